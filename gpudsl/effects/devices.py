@@ -1,0 +1,67 @@
+"""The programs that list devices and manage sessions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from gpudsl.effects.connection import Resident, devices_of
+from gpudsl.effects.evaluation import stored
+from gpudsl.effects.interpreter import DeviceInfo
+from gpudsl.effects.program import GPU, Effect, fail, pure, snapshot
+from gpudsl.effects.session import Session, Target, new_session
+from gpudsl.effects.trees import tensors_in
+from gpudsl.graph.errors import InvalidArgument
+from gpudsl.graph.location import caller
+
+A = TypeVar("A")
+
+
+def list_devices() -> GPU[list[DeviceInfo]]:
+    """The devices of each available interpreter of the current target, in order of preference."""
+
+    def survey(session: Session) -> list[DeviceInfo]:
+        found = (info for each, _ in session._available() for info in devices_of(each))
+        return list(dict.fromkeys(found))
+
+    return Effect(survey, caller())
+
+
+def active_backend() -> GPU[str]:
+    """The name of the interpreter that this part of the program prefers, of those available."""
+    return Effect(lambda session: session._first().name, caller())
+
+
+def open_session(target: Target | None, device: int | None = None) -> GPU[Session]:
+    """Opens a new session, with its own memory, on the device with this id or the default one."""
+    target = snapshot(target)
+    return Effect(lambda _: new_session(target, device), caller())
+
+
+def close_session(session: Session) -> GPU[None]:
+    """Closes `session` and frees its tensors. Closing it again does nothing."""
+    if not isinstance(session, Session):
+        return fail(InvalidArgument(f"close_session takes a session, not {session!r}"))
+    return Effect(lambda _: session._close(), caller())
+
+
+def with_session(target: Target | None, use: Callable[[Session], GPU[A]]) -> GPU[A]:
+    """Runs `use(session)` on a new session, and always closes it.
+
+    The result may hold downloaded arrays, but none of the session's tensors.
+    """
+    where = caller()
+
+    def inside(session: Session) -> GPU[A]:
+        def check(result: A) -> GPU[A]:
+            own = session._connections()
+            for source in map(stored, tensors_in(result)):
+                if isinstance(source, Resident) and source.home in own:
+                    message = "with_session cannot return a tensor of its session: download it"
+                    return fail(InvalidArgument(message, where=where))
+            return pure(result)
+
+        body = pure(session).flat_map(use).on(session)
+        return body.flat_map(check).ensure(close_session(session))
+
+    return open_session(target).flat_map(inside)

@@ -1,0 +1,60 @@
+"""Gives the lazy tensors of a tree their values, in one graph."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from gpudsl.effects import trees
+from gpudsl.effects.connection import Connection, on_host
+from gpudsl.effects.session import Session
+from gpudsl.graph import node
+from gpudsl.graph.casting import Array, cast
+from gpudsl.graph.freeze import freeze
+from gpudsl.graph.node import Source
+from gpudsl.tensor.tensor import Tensor
+
+A = TypeVar("A")
+
+
+def stored(tensor: Tensor) -> Source | None:
+    """Where the tensor's elements are, or None when they have yet to be computed."""
+    source = tensor._node.op
+    return source if isinstance(source, Source) else None
+
+
+def _run_lazy(
+    session: Session, tensors: list[Tensor], method: Callable[..., list[A]]
+) -> dict[int, A]:
+    lazy = [each for each in tensors if stored(each) is None]
+    if not lazy:
+        return {}
+    frozen = freeze([each._node for each in lazy], lift_floats=True)
+    results = session._perform(lambda connection: method(connection, *frozen))
+    return dict(zip(map(id, lazy), results, strict=True))
+
+
+def settle(session: Session, tree: Any) -> Any:
+    """`tree` with its lazy tensors computed. Tensors that have a value stay where they are."""
+    computed = _run_lazy(session, trees.tensors_in(tree), Connection.compute)
+    new = {key: Tensor(node.leaf(source)) for key, source in computed.items()}
+    return trees.replace(tree, new) if new else tree
+
+
+def make_resident(session: Session, tree: Any) -> Any:
+    """`tree` with every tensor on the session's device."""
+    tensors = trees.tensors_in(tree)
+    sources = _run_lazy(session, tensors, Connection.compute)
+    for tensor in tensors:
+        if source := stored(tensor):
+            sources[id(tensor)] = session._perform(lambda there: there.adopt(source))
+    new = {id(each): Tensor(node.leaf(sources[id(each)], each.dtype)) for each in tensors}
+    return trees.replace(tree, new) if new else tree
+
+
+def to_host(session: Session, tree: Any) -> Any:
+    """`tree` with a new array for each tensor."""
+    tensors = trees.tensors_in(tree)
+    arrays: dict[int, Array] = _run_lazy(session, tensors, Connection.fetch)
+    for tensor in tensors:
+        if source := stored(tensor):
+            arrays[id(tensor)] = cast(on_host(source, copy=True), tensor.dtype)
+    return trees.replace(tree, arrays) if arrays else tree

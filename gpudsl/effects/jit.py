@@ -1,0 +1,153 @@
+"""`jit` and `explain`: pure functions of tensors, called with host data."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar, overload
+
+from gpudsl.effects.connection import Connection, guarded
+from gpudsl.effects.evaluation import settle, stored
+from gpudsl.effects.interpreter import Interpreter
+from gpudsl.effects.program import GPU, Effect, defer, fail, snapshot
+from gpudsl.effects.registry import lookup
+from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
+from gpudsl.effects.runloop import as_failure
+from gpudsl.effects.session import Session, Target, session_for
+from gpudsl.effects.tracing import Arguments, Spec, Static, Trace, take_arguments, trace
+from gpudsl.graph import node
+from gpudsl.graph.cache import Cache
+from gpudsl.graph.errors import GPUError, InvalidArgument, KernelFailed
+from gpudsl.graph.location import caller
+from gpudsl.graph.plan import Plan
+from gpudsl.tensor.tensor import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SIGNATURES_KEPT = 1024
+
+
+class Jitted(Generic[F]):
+    """What `jit` gives. Calling it runs the function and returns a `GPUResult` of host arrays.
+
+    Attributes:
+        fn: The function itself, for use on tensors.
+    """
+
+    def __init__(self, f: F, on: Target | None, static: str | Iterable[str]) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self.fn: F = f.fn if isinstance(f, Jitted) else f
+        self._on = snapshot(on)
+        self._static = frozenset([static] if isinstance(static, str) else static)
+        self._traces: Cache[Trace] = Cache(_SIGNATURES_KEPT)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> GPUResult[Any]:
+        try:
+            arguments = self._take(args, kwargs, copy=False)
+            traced = self._trace(arguments)
+        except GPUError as error:
+            return GPUFailed(error._detached(caller()))
+        try:
+            outputs = _launch(session_for(self._on), traced, arguments, Connection.fetch)
+        except (GPUError, MemoryError) as error:
+            return GPUFailed(as_failure(error, caller()))
+        return GPUSuccess(traced.result(outputs))
+
+    def program(self, *args: Any, **kwargs: Any) -> GPU[Any]:
+        """The same call as a program that gives resident tensors. Host data is read now.
+
+        It runs on the target given to `jit`, or else wherever the program around it runs.
+        """
+        try:
+            arguments = self._take(args, kwargs, copy=True)
+        except GPUError as error:
+            return fail(error)
+        where = caller()
+
+        def launch(traced: Trace, session: Session) -> Any:
+            outputs = _launch(session, traced, arguments, Connection.compute)
+            return traced.result([Tensor(node.leaf(each)) for each in outputs])
+
+        call = defer(lambda: Effect(functools.partial(launch, self._trace(arguments)), where))
+        return call if self._on is None else call.on(self._on)
+
+    def _trace(self, arguments: Arguments) -> Trace:
+        return self._traces.get(arguments.signature, lambda: trace(self.fn, arguments))
+
+    @functools.cached_property
+    def _static_positions(self) -> frozenset[int]:
+        parameters = inspect.signature(self.fn).parameters
+        unknown = self._static - parameters.keys()
+        if unknown and all(each.kind != each.VAR_KEYWORD for each in parameters.values()):
+            raise InvalidArgument(f"static= names {sorted(unknown)}, not in {list(parameters)}")
+        return frozenset(
+            at
+            for at, each in enumerate(parameters.values())
+            if each.name in self._static and each.kind <= each.POSITIONAL_OR_KEYWORD
+        )
+
+    def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, copy: bool) -> Arguments:
+        if self._static:
+            positions = self._static_positions
+            args = tuple(Static(x) if at in positions else x for at, x in enumerate(args))
+            kwargs = {key: Static(x) if key in self._static else x for key, x in kwargs.items()}
+        return take_arguments(args, kwargs, copy=copy)
+
+
+def _launch(
+    session: Session, traced: Trace, arguments: Arguments, method: Callable[..., list[Any]]
+) -> list[Any]:
+    values = arguments.values
+    kinds = set(map(type, values))
+    if Spec in kinds:
+        raise InvalidArgument("a Spec has no data to run on: it is for gd.explain")
+    if Tensor in kinds:
+        values = [stored(x) if isinstance(x, Tensor) else x for x in settle(session, values)]
+    bound = traced.bind(values)
+    return session._perform(lambda connection: method(connection, *bound))
+
+
+@overload
+def jit(f: F, on: Target | None = None, *, static: str | Iterable[str] = ()) -> Jitted[F]: ...
+@overload
+def jit(
+    *, on: Target | None = None, static: str | Iterable[str] = ()
+) -> Callable[[F], Jitted[F]]: ...
+def jit(f: Any = None, on: Target | None = None, *, static: str | Iterable[str] = ()) -> Any:
+    """Makes a pure function of tensors callable on trees of host arrays or resident tensors.
+
+    The function is traced once for each signature. Arrays, lists of numbers, Python floats and
+    NumPy scalars are run-time arguments. Ints, bools, strings, None and the parameters named in
+    `static` belong to the signature. Use it as `jit(f)`, `@jit` or `@jit(on=...)`.
+    """
+    if f is None:
+        return lambda later: Jitted(later, on, static)
+    return Jitted(f, on, static)
+
+
+def explain(
+    f: Callable[..., Any], *args: Any, on: Target | None = None, arch: str | None = None
+) -> GPUResult[Plan]:
+    """How `f(*args)` would run, without running it. A `Spec` can stand for any array.
+
+    With `arch`, the plan is for that architecture, and a single interpreter needs no device.
+    """
+    jitted = f if isinstance(f, Jitted) else Jitted(f, None, ())
+    target = jitted._on if on is None else on
+    try:
+        graph = jitted._trace(jitted._take(args, {}, copy=False)).graph
+    except GPUError as error:
+        return GPUFailed(error._detached(caller()))
+
+    def describe(interpreter: Interpreter) -> Plan:
+        return guarded(
+            KernelFailed, f"planning for {interpreter.name}", interpreter.explain, graph, arch
+        )
+
+    try:
+        if arch is not None and isinstance(target, str | Interpreter):
+            return GPUSuccess(describe(lookup(target) if isinstance(target, str) else target))
+        return GPUSuccess(session_for(target)._ask(lambda interpreter, _: describe(interpreter)))
+    except GPUError as error:
+        return GPUFailed(as_failure(error, caller()))

@@ -1,0 +1,191 @@
+"""Runs programs, in one loop over an explicit stack of frames.
+
+At any moment the loop either has a program to start, or an outcome to hand to the top frame.
+An outcome is a value or an exception. A `GPUError` is a failure, which `recover` may take. Any
+other exception passes through cleanups and `@do` bodies, and is raised again by `run`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any, NamedTuple, TypeVar
+
+from gpudsl.effects.evaluation import settle
+from gpudsl.effects.program import (
+    GPU,
+    Effect,
+    Ensure,
+    Fail,
+    On,
+    Pure,
+    Recover,
+    Steps,
+    Then,
+    not_a_program,
+)
+from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
+from gpudsl.effects.session import Session, Target, session_for
+from gpudsl.graph.errors import GPUError, InvalidArgument, OutOfMemory
+from gpudsl.graph.location import caller
+
+A = TypeVar("A")
+
+_NOTHING: Any = object()
+
+
+class _Settle(NamedTuple):
+    """The end of a scope: the tensors of the result are computed here."""
+
+    where: str | None
+
+
+class _Leave(NamedTuple):
+    """The end of an `on`."""
+
+    outer: Session | None
+
+
+class _Resume(NamedTuple):
+    """A `@do` body that waits for an outcome."""
+
+    body: Generator[Any, Any, Any]
+    where: str | None
+
+
+class _AfterCleanup(NamedTuple):
+    """The outcome of an `ensure` body, put aside while its cleanup runs."""
+
+    value: Any
+    error: BaseException | None
+
+
+def run(program: GPU[A], on: Target | None = None) -> GPUResult[A]:
+    """Runs `program` on a target, by default the first available of cuda, metal, llvm and cpu.
+
+    Device, compiler, shape and argument problems come back as `GPUFailed`. Any other exception
+    from your own callback, and Ctrl-C, is raised once the cleanups have run.
+    """
+    if not isinstance(program, GPU):
+        return GPUFailed(not_a_program("what run was given", program)._detached(caller()))
+    return _Machine(On(program, on, caller())).finish()
+
+
+def as_failure(error: GPUError | MemoryError, where: str | None) -> GPUError:
+    """What one of our own effects raised, as a failure on the line that asked for the effect."""
+    if isinstance(error, GPUError):
+        return error.with_traceback(None)._detached(where)
+    return OutOfMemory(f"the host is out of memory: {error}", where=where)
+
+
+class _Machine:
+    def __init__(self, program: GPU[Any]) -> None:
+        self.stack: list[Any] = []
+        self.session: Any = None
+        self.next: GPU[Any] | None = program
+        self.value: Any = None
+        self.error: BaseException | None = None
+        self.where: str | None = None
+        # Lets nested scopes skip a result that an inner one has settled and no callback has seen.
+        self.settled: Any = _NOTHING
+
+    def finish(self) -> GPUResult[Any]:
+        while self.next is not None or self.stack:
+            try:
+                while self.next is not None or self.stack:
+                    if self.next is not None:
+                        self.start()
+                    else:
+                        self.deliver(self.stack.pop())
+            except GPUError as error:
+                self.next, self.value, self.error = None, None, error._detached(self.where)
+            except BaseException as error:
+                self.next, self.value, self.error = None, None, error
+        if self.error is None:
+            return GPUSuccess(self.value)
+        if isinstance(self.error, GPUError):
+            return GPUFailed(self.error)
+        try:
+            raise self.error
+        finally:
+            self.error = None  # Or the traceback would hold this frame, and this frame the error.
+
+    def start(self) -> None:
+        program, self.next, self.value, self.error = self.next, None, None, None
+        match program:
+            case Then():
+                self.stack.append(program)
+                self.next = program.first
+            case Pure(value):
+                self.value = value
+            case Effect(action, where):
+                self.perform(where, action, self.session)
+            case Fail(error):
+                self.error = error._detached()
+            case Steps(start, where):
+                self.where = where
+                body = start()
+                if not isinstance(body, Generator):
+                    raise InvalidArgument("a @do function must be a generator: use `yield from`")
+                self.stack.append(_Resume(body, where))
+            case Recover() | Ensure():
+                self.stack += program, _Settle(program.where)
+                self.next = program.body
+            case On(body, target, where):
+                self.where = where
+                session = session_for(target)
+                self.stack += _Leave(self.session), _Settle(where)
+                self.session, self.next = session, body
+            case _:
+                raise InvalidArgument("programs are made by gd.pure, gd.upload and the like")
+
+    def perform(self, where: str | None, action: Any, *args: Any) -> None:
+        try:
+            self.value = action(*args)
+        except (GPUError, MemoryError) as error:
+            self.value, self.error = None, as_failure(error, where)
+
+    def deliver(self, frame: Any) -> None:
+        error = self.error
+        match frame:
+            case Then(_, f, gives_program, where) if error is None:
+                self.where, self.settled = where, _NOTHING
+                self.value = f(self.value)
+                if gives_program:
+                    self.go_on("the result of the function given to flat_map", self.value)
+            case _Resume():
+                self.resume(frame)
+            case _Settle(where) if error is None and self.value is not self.settled:
+                self.perform(where, settle, self.session, self.value)
+                self.settled = self.value
+            case _Leave(outer):
+                self.session = outer
+            case Recover(_, handler, kinds, where) if isinstance(error, kinds):
+                self.where, self.settled = where, _NOTHING
+                self.go_on("the result of the handler given to recover", handler(error))
+            case Ensure(_, cleanup):
+                self.stack.append(_AfterCleanup(self.value, error))
+                self.next = cleanup
+            case _AfterCleanup(value, earlier):
+                interrupted = error is not None and not isinstance(error, GPUError)
+                if error is None or (earlier is not None and not interrupted):
+                    self.value, self.error = value, earlier
+
+    def resume(self, frame: _Resume) -> None:
+        self.where, self.settled = frame.where, _NOTHING
+        try:
+            if self.error is None:
+                program = frame.body.send(self.value)
+            elif isinstance(self.error, GPUError):
+                program = frame.body.throw(self.error._detached())
+            else:
+                program = frame.body.throw(self.error)
+        except StopIteration as stop:
+            self.value, self.error = stop.value, None
+        else:
+            self.stack.append(frame)
+            self.go_on("what was yielded", program)
+
+    def go_on(self, what: str, program: object) -> None:
+        if not isinstance(program, GPU):
+            raise not_a_program(what, program)
+        self.next = program

@@ -1,0 +1,178 @@
+"""Calls a pure function on placeholders, to get the graph for one signature."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpudsl.effects import trees
+from gpudsl.effects.evaluation import stored
+from gpudsl.effects.program import GPU
+from gpudsl.graph import node
+from gpudsl.graph.dtypes import F64, DType, as_dtype
+from gpudsl.graph.errors import InvalidArgument
+from gpudsl.graph.freeze import freeze
+from gpudsl.graph.graph import Graph, Shape
+from gpudsl.graph.node import Placeholder
+from gpudsl.tensor.arguments import shape_of
+from gpudsl.tensor.host import host_array, is_array_like, is_number_list
+from gpudsl.tensor.tensor import Tensor
+
+
+@dataclass(frozen=True, init=False)
+class Spec:
+    """Stands for an array of this shape and dtype, where no data is needed."""
+
+    shape: Shape
+    dtype: DType
+
+    def __init__(self, shape: Any, dtype: Any) -> None:
+        object.__setattr__(self, "shape", shape_of("Spec", shape))
+        object.__setattr__(self, "dtype", as_dtype(dtype))
+        node.check_size(self.shape, self.dtype)
+
+
+class _Dynamic(NamedTuple):
+    """What the trace knows of a run-time argument."""
+
+    shape: Shape
+    dtype: DType
+    storage: DType
+    is_scalar: bool = False
+    is_weak: bool = False
+
+
+class Static:
+    """An argument that belongs to the signature. `1`, `1.0` and `True` differ, as do the zeros."""
+
+    __slots__ = ("key", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        leaves, structure = trees.flatten(value)
+        spelled = ((type(x), repr(x) if isinstance(x, float | np.floating) else x) for x in leaves)
+        self.key = (structure, *spelled)
+
+    def __hash__(self) -> int:
+        try:
+            return hash(self.key)
+        except TypeError as error:
+            raise InvalidArgument(f"a static argument must be hashable: {error}") from None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self.key == other.key
+
+
+class Arguments(NamedTuple):
+    """The arguments of one call. `values` has an entry for each leaf."""
+
+    structure: trees.Structure
+    kinds: tuple[_Dynamic | Static, ...]
+    values: list[Any]
+
+    @property
+    def signature(self) -> Hashable:
+        """Equal for calls that can share a trace."""
+        return self.structure, self.kinds
+
+
+def _is_leaf(value: object) -> bool:
+    return type(value) is Spec or is_number_list(value)
+
+
+def take_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], *, copy: bool) -> Arguments:
+    """Sorts the leaves of a call into buffers, run-time scalars and parts of the signature."""
+    values, structure = trees.flatten((args, kwargs), _is_leaf)
+    kinds: list[_Dynamic | Static] = []
+    for at, value in enumerate(values):
+        if isinstance(value, Tensor | Spec):
+            source = stored(value) if isinstance(value, Tensor) else None
+            kinds.append(_Dynamic(value.shape, value.dtype, (source or value).dtype))
+        elif isinstance(value, np.generic) and not isinstance(value, str):
+            dtype = as_dtype(value.dtype)
+            kinds.append(_Dynamic((), dtype, dtype, is_scalar=True))
+        elif isinstance(value, float):
+            values[at] = np.float64(value)
+            kinds.append(_Dynamic((), F64, F64, is_scalar=True, is_weak=True))
+        elif value is None or isinstance(value, int | str | Static):
+            kinds.append(value if isinstance(value, Static) else Static(value))
+        elif isinstance(value, np.ndarray | list | complex) or is_array_like(value):
+            array = values[at] = host_array(value, copy=copy)
+            kinds.append(_Dynamic(array.shape, array.dtype, array.dtype))
+        else:
+            raise InvalidArgument(
+                f"a {type(value).__name__} object is not array data: "
+                "name its parameter in static= to make it part of the signature"
+            )
+    return Arguments(structure, tuple(kinds), values)
+
+
+_TENSOR = object()
+
+
+class Trace(NamedTuple):
+    """A function at one signature.
+
+    An entry of `inputs` or `scalars` is the position of an argument's leaf, or else something
+    that the function captured.
+    """
+
+    graph: Graph
+    inputs: list[Any]
+    scalars: list[Any]
+    structure: trees.Structure
+    leaves: list[Any]
+
+    def bind(self, values: list[Any]) -> tuple[Graph, list[Any], list[Any]]:
+        """The graph, with its inputs and scalars for a call with these leaves."""
+        inputs = [values[each] if type(each) is int else each for each in self.inputs]
+        scalars = [values[each] if type(each) is int else each for each in self.scalars]
+        return self.graph, inputs, scalars
+
+    def result(self, outputs: list[Any]) -> Any:
+        """What the function returned, with `outputs` in place of its tensors."""
+        rest = iter(outputs)
+        leaves = [next(rest) if leaf is _TENSOR else leaf for leaf in self.leaves]
+        return trees.unflatten(self.structure, leaves)
+
+
+def trace(f: Callable[..., Any], arguments: Arguments) -> Trace:
+    """Calls `f` once, with a placeholder for each run-time argument."""
+    position: dict[Any, int] = {}
+    leaves = []
+    for at, kind in enumerate(arguments.kinds):
+        if isinstance(kind, Static):
+            leaves.append(kind.value)
+        else:
+            source = Placeholder(kind.shape, kind.storage, is_scalar=kind.is_scalar)
+            position[source] = at
+            leaves.append(Tensor(node.leaf(source, kind.dtype), weak=kind.is_weak))
+    args, kwargs = trees.unflatten(arguments.structure, leaves)
+    bind_parameters(f, args, kwargs)
+    results, structure = trees.flatten(f(*args, **kwargs))
+    if any(isinstance(each, GPU) for each in results):
+        raise InvalidArgument("a traced function must return tensors: use gd.run for a program")
+    frozen = freeze([each._node for each in results if isinstance(each, Tensor)], lift_floats=False)
+    return Trace(
+        frozen.graph,
+        [position.get(each, each) for each in frozen.inputs],
+        [position.get(each, each) for each in frozen.scalars],
+        structure,
+        [_TENSOR if isinstance(each, Tensor) else each for each in results],
+    )
+
+
+def bind_parameters(f: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    """Refuses a call that `f` would not accept."""
+    if not callable(f):
+        raise InvalidArgument(f"expected a function of tensors, not a {type(f).__name__}")
+    try:
+        inspect.signature(f, follow_wrapped=False).bind(*args, **kwargs)
+    except TypeError as error:
+        raise InvalidArgument(f"{getattr(f, '__name__', 'the function')}: {error}") from None
+    except ValueError:
+        pass  # A built-in that does not declare its parameters.

@@ -1,0 +1,109 @@
+"""The programs that move data to and from a device."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias, TypeVar, overload
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gpudsl.effects.evaluation import make_resident, to_host
+from gpudsl.effects.packing import PackMode, storage_for
+from gpudsl.effects.program import GPU, Effect, fail
+from gpudsl.effects.session import Session
+from gpudsl.graph import node
+from gpudsl.graph.errors import GPUError, InvalidArgument
+from gpudsl.graph.location import caller
+from gpudsl.tensor.arguments import ShapeLike, shape_holding
+from gpudsl.tensor.host import host_array
+from gpudsl.tensor.tensor import Tensor
+
+A = TypeVar("A")
+D = TypeVar("D", bound=np.generic)
+D2 = TypeVar("D2", bound=np.generic)
+D3 = TypeVar("D3", bound=np.generic)
+_Of: TypeAlias = Tensor[D, *tuple[Any, ...]]
+
+
+@overload
+def upload(
+    array: NDArray[D] | D,
+    *,
+    dtype: None = None,
+    shape: ShapeLike | None = None,
+    pack: PackMode = ...,
+    copy: bool = True,
+) -> GPU[_Of[D]]: ...
+@overload
+def upload(
+    array: object,
+    *,
+    dtype: type[D] | np.dtype[D],
+    shape: ShapeLike | None = None,
+    pack: PackMode = ...,
+    copy: bool = True,
+) -> GPU[_Of[D]]: ...
+@overload
+def upload(
+    array: object,
+    *,
+    dtype: DTypeLike | None = None,
+    shape: ShapeLike | None = None,
+    pack: PackMode = ...,
+    copy: bool = True,
+) -> GPU[_Of[Any]]: ...
+def upload(
+    array: object,
+    *,
+    dtype: Any = None,
+    shape: ShapeLike | None = None,
+    pack: PackMode = PackMode.EXACT,
+    copy: bool = True,
+) -> GPU[Tensor]:
+    """The program that puts host data on the device.
+
+    Args:
+        array: An array in any layout, nested lists, a scalar, or anything with `__array__` or
+            DLPack. It is read now, so later changes to it do not affect the program.
+        dtype: Converts the data, as `astype` does.
+        shape: Reads the data, in row-major order, as this shape. The sizes must match.
+        pack: Stores the data in a narrower type.
+        copy: False lends the array instead. It must not change while the program or its
+            tensor is in use.
+    """
+    try:
+        if isinstance(array, Tensor):
+            raise InvalidArgument("upload takes host data: use gd.compute for a tensor")
+        data = host_array(array, dtype, copy=copy)
+        if shape is not None:
+            node.check_size(shape := shape_holding("upload", shape, data.shape), data.dtype)
+            data = data.reshape(shape)
+        seen_as = data.dtype
+        data = host_array(data, storage_for(seen_as, pack), copy=False)
+    except GPUError as error:
+        return fail(error)
+
+    def send(session: Session) -> Tensor:
+        return Tensor(node.leaf(session._perform(lambda there: there.upload(data)), seen_as))
+
+    return Effect(send, caller())
+
+
+@overload
+def download(tree: _Of[D]) -> GPU[NDArray[D]]: ...
+@overload
+def download(tree: tuple[_Of[D], _Of[D2]]) -> GPU[tuple[NDArray[D], NDArray[D2]] | Any]: ...
+@overload
+def download(
+    tree: tuple[_Of[D], _Of[D2], _Of[D3]],
+) -> GPU[tuple[NDArray[D], NDArray[D2], NDArray[D3]] | Any]: ...
+@overload
+def download(tree: object) -> GPU[Any]: ...
+def download(tree: object) -> GPU[Any]:
+    """The program that gives `tree` with a NumPy array, which is yours, for each tensor."""
+    return Effect(lambda session: to_host(session, tree), caller())
+
+
+def compute(tree: A) -> GPU[A]:
+    """The program that gives `tree` with its tensors evaluated and resident on the device."""
+    return Effect(lambda session: make_resident(session, tree), caller())

@@ -1,0 +1,133 @@
+"""Trees: values nested in tuples, named tuples, lists, dicts, dataclasses and `GPUSuccess`.
+
+Nothing here recurses, so depth is no limit.
+"""
+
+import dataclasses
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from returns.result import Success
+
+from gpudsl.graph.errors import InvalidArgument
+from gpudsl.tensor.tensor import Tensor
+
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+class _Container(NamedTuple):
+    kind: type
+    labels: Hashable  # Whatever else is needed to build it again: keys, or field names.
+    length: int
+
+
+# A tree in postfix order, with None for each leaf. It is hashable, and holds no leaf.
+Structure: TypeAlias = tuple[_Container | None, ...]
+
+
+def _split(value: Any) -> tuple[Hashable, Sequence[Any]] | None:
+    """A container's labels and children. None for a leaf."""
+    kind = type(value)
+    if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
+        return None, value
+    if kind is dict or kind is OrderedDict or kind is defaultdict:
+        factory = (value.default_factory,) if kind is defaultdict else ()
+        return (factory, tuple(value)), list(value.values())
+    if kind is Success:
+        return None, [value.unwrap()]
+    if hasattr(kind, "__dataclass_fields__"):
+        fields = (each.name for each in dataclasses.fields(value) if hasattr(value, each.name))
+        names = tuple(dict.fromkeys([*fields, *getattr(value, "__dict__", ())]))
+        return names, [getattr(value, name) for name in names]
+    return None
+
+
+def _join(kind: Any, labels: Any, children: list[Any]) -> Any:
+    if kind is tuple or kind is list:
+        return kind(children)
+    if issubclass(kind, tuple):
+        return kind._make(children)  # type: ignore[attr-defined]
+    if kind is dict or kind is OrderedDict or kind is defaultdict:
+        return kind(*labels[0], zip(labels[1], children, strict=True))
+    if kind is Success:
+        return Success(children[0])
+    made = object.__new__(kind)  # __post_init__ has run once, and may not expect these leaves.
+    for name, child in zip(labels, children, strict=True):
+        object.__setattr__(made, name, child)
+    return made
+
+
+def tensors_in(tree: object) -> list[Tensor]:
+    """The distinct tensors of `tree`, from left to right."""
+    found: list[Tensor] = []
+    seen: dict[int, object] = {}
+    stack = [tree]
+    while stack:
+        value = stack.pop()
+        if type(value) not in _ATOMS and id(value) not in seen:
+            seen[id(value)] = value
+            if isinstance(value, Tensor):
+                found.append(value)
+            elif parts := _split(value):
+                stack.extend(reversed(parts[1]))
+    return found
+
+
+def replace(tree: Any, new: dict[int, Any]) -> Any:
+    """`tree` with the leaves whose `id` is in `new` replaced. Other parts are the same objects."""
+    done, entered = dict(new), set()
+    stack: list[tuple[Any, Any]] = [(tree, None)]
+    while stack:
+        value, parts = stack.pop()
+        if parts:
+            children = [done.get(id(child), child) for child in parts[1]]
+            changed = any(a is not b for a, b in zip(children, parts[1], strict=True))
+            done[id(value)] = _join(type(value), parts[0], children) if changed else value
+        elif id(value) not in done and (parts := _split(value)):
+            if id(value) in entered:
+                raise InvalidArgument("a tree of tensors contains itself")
+            entered.add(id(value))
+            stack.append((value, parts))
+            stack.extend((child, None) for child in parts[1])
+    return done.get(id(tree), tree)
+
+
+def flatten(
+    tree: object, is_leaf: Callable[[Any], bool] = lambda _: False
+) -> tuple[list[Any], Structure]:
+    """The leaves of `tree` from left to right, and what `unflatten` needs to rebuild it."""
+    leaves: list[Any] = []
+    structure: list[_Container | None] = []
+    path: dict[int, _Container] = {}
+    stack: list[Iterator[Any]] = [iter([tree])]
+    while stack:
+        for value in stack[-1]:
+            parts = _split(value)
+            if parts is None or is_leaf(value):
+                leaves.append(value)
+                structure.append(None)
+            elif id(value) in path:
+                raise InvalidArgument("a tree contains itself")
+            else:
+                path[id(value)] = _Container(type(value), parts[0], len(parts[1]))
+                stack.append(iter(parts[1]))
+                break
+        else:
+            stack.pop()
+            if path:
+                structure.append(path.popitem()[1])
+    return leaves, tuple(structure)
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    """A new tree with these leaves."""
+    leaves = iter(leaves)
+    stack: list[Any] = []
+    for entry in structure:
+        if entry is None:
+            stack.append(next(leaves))
+        else:
+            start = len(stack) - entry.length
+            stack[start:] = [_join(entry.kind, entry.labels, stack[start:])]
+    return stack[0]

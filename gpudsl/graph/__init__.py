@@ -1,0 +1,1 @@
+"""The symbolic graph: what tensors build and what interpreters read."""

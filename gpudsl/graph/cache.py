@@ -1,0 +1,57 @@
+"""A bounded, thread-safe memo for things derived from graphs."""
+
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+V = TypeVar("V")
+
+
+class Cache(Generic[V]):
+    """Drops the least recently used entries once their weights pass `capacity`.
+
+    The newest entry always stays. Two threads that miss together both build, and neither waits.
+    """
+
+    def __init__(self, capacity: int, weigh: Callable[[V], int] = lambda _: 1) -> None:
+        self._capacity = capacity
+        self._weigh = weigh
+        self._entries: OrderedDict[Hashable, V] = OrderedDict()
+        self._weight = 0
+        self._lock = threading.RLock()
+        _LIVE.add(self)
+
+    def get(self, key: Hashable, build: Callable[[], V]) -> V:
+        """The value kept under `key`, which `build` makes if there is none."""
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+                return self._entries[key]
+        value = build()
+        with self._lock:
+            if self._entries.setdefault(key, value) is value:
+                self._weight += self._weigh(value)
+            while self._weight > self._capacity and len(self._entries) > 1:
+                self._weight -= self._weigh(self._entries.popitem(last=False)[1])
+        return value
+
+    def clear(self) -> None:
+        """Forgets everything."""
+        with self._lock:
+            self._entries.clear()
+            self._weight = 0
+
+
+_LIVE: weakref.WeakSet[Cache[Any]] = weakref.WeakSet()
+
+
+def _unlock_all() -> None:
+    """A thread that held a lock at `fork` does not exist in the child."""
+    for cache in _LIVE:
+        cache._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_all)

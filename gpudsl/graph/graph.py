@@ -1,0 +1,69 @@
+"""A finished graph: a flat list of steps that holds no data and no source lines."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+from gpudsl.graph.dtypes import DType
+from gpudsl.graph.primitives import Call, Constant, Primitive
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Step(NamedTuple):
+    """One operation. `operands` are the positions of earlier steps."""
+
+    op: Primitive
+    operands: tuple[int, ...]
+    shape: Shape
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        """The size of this step's value if it were stored."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Steps in dependency order. Equal graphs compute the same function, so it is a cache key."""
+
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.steps, self.outputs))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Graph, (self.steps, self.outputs)  # Hashes differ between processes.
+
+    def walk(self) -> Iterator[tuple[int, Step, list[int]]]:
+        """Each position and step, with the values that nothing needs after that step."""
+        last_use = {each: at for at, step in enumerate(self.steps) for each in step.operands}
+        last_use.update(dict.fromkeys(self.outputs, -1))
+        for at, step in enumerate(self.steps):
+            yield at, step, [each for each in set(step.operands) if last_use[each] == at]
+
+    def line(self, at: int) -> str:
+        """One step as text."""
+        op, operands, shape, dtype = self.steps[at]
+        match op:
+            case Constant():
+                what = str(op.value(dtype))
+            case Call(name):
+                what = f"Call({name!r})"
+            case _:
+                what = repr(op)
+        return " ".join([f"%{at}: {dtype}{list(shape)} = {what}", *(f"%{k}" for k in operands)])
+
+    def __str__(self) -> str:
+        result = "return " + ", ".join(f"%{at}" for at in self.outputs)
+        return "\n".join([*map(self.line, range(len(self.steps))), result])

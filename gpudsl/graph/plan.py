@@ -1,0 +1,67 @@
+"""How an interpreter would run a graph: what `explain` gives."""
+
+import math
+from dataclasses import dataclass, field
+
+from gpudsl.graph.graph import Graph
+from gpudsl.graph.primitives import Call, Input, Map, Reduce
+
+
+@dataclass(frozen=True)
+class PlannedKernel:
+    """One launch.
+
+    Attributes:
+        summary: Its loop extents and operations, on one line.
+        emitter: What generated it: `general`, or the name of a specialist.
+        source: The text that the interpreter compiles.
+        loops: The fused loop nest, the same for every target.
+    """
+
+    summary: str
+    emitter: str
+    source: str = field(repr=False)
+    loops: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The launches that compute a graph.
+
+    Attributes:
+        backend: The interpreter's name.
+        kernels: In launch order.
+        peak_bytes: Inputs, outputs and temporaries together: the `memory_limit` it needs.
+        flops: Scalar operations in the graph as written. A multiply-add counts as two.
+    """
+
+    backend: str
+    kernels: tuple[PlannedKernel, ...]
+    peak_bytes: int
+    flops: int
+
+    def __str__(self) -> str:
+        count = f"{len(self.kernels)} kernel{'' if len(self.kernels) == 1 else 's'}"
+        head = f"{self.backend}: {count}, {self.peak_bytes:,} bytes at peak, {self.flops:,} flops"
+        rows = (f"{k:4}  {each.emitter:8} {each.summary}" for k, each in enumerate(self.kernels))
+        return "\n".join([head, *rows])
+
+
+def count_flops(graph: Graph) -> int:
+    """The scalar operations of `graph`, casts aside."""
+    total = 0
+    for op, operands, shape, _ in graph.steps:
+        match op:
+            case Map(name) if name != "cast":
+                total += math.prod(shape)
+            case Reduce():
+                total += math.prod(graph.steps[operands[0]].shape)
+            case Call(_, body):
+                total += count_flops(body)
+    return total
+
+
+def boundary_bytes(graph: Graph) -> int:
+    """The bytes of the inputs and outputs of `graph`."""
+    inputs = {step.op: step.nbytes for step in graph.steps if isinstance(step.op, Input)}
+    return sum(inputs.values()) + sum(graph.steps[at].nbytes for at in graph.outputs)

@@ -1,0 +1,74 @@
+"""The table of scalar operations, and the dtypes in which each one works."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from gpudsl.graph import dtypes
+from gpudsl.graph.dtypes import DType, Promotable
+from gpudsl.graph.errors import InvalidArgument
+
+
+class ScalarOp(NamedTuple):
+    """One row of the table.
+
+    Attributes:
+        ufunc: Decides the dtypes. None where they are not NumPy's to decide.
+        cost: Rough time, in additions. Fusion weighs recomputing against storing with it.
+    """
+
+    ufunc: np.ufunc | None
+    cost: int = 1
+
+
+SCALAR_OPS: dict[str, ScalarOp] = {
+    "cast": ScalarOp(None),
+    "where": ScalarOp(None),
+    "add": ScalarOp(np.add),
+    "subtract": ScalarOp(np.subtract),
+    "multiply": ScalarOp(np.multiply),
+    "divide": ScalarOp(np.divide, 5),
+    "floor_divide": ScalarOp(np.floor_divide, 60),
+    "remainder": ScalarOp(np.remainder, 60),
+    "pow": ScalarOp(np.power, 100),
+    "negative": ScalarOp(np.negative),
+    "abs": ScalarOp(np.absolute),
+    "minimum": ScalarOp(np.minimum, 3),
+    "maximum": ScalarOp(np.maximum, 3),
+    "equal": ScalarOp(np.equal),
+    "not_equal": ScalarOp(np.not_equal),
+    "less": ScalarOp(np.less),
+    "less_equal": ScalarOp(np.less_equal),
+    "bitwise_and": ScalarOp(np.bitwise_and),
+    "bitwise_or": ScalarOp(np.bitwise_or),
+    "bitwise_xor": ScalarOp(np.bitwise_xor),
+    "bitwise_invert": ScalarOp(np.invert),
+    "bitwise_left_shift": ScalarOp(np.left_shift, 2),
+    "bitwise_right_shift": ScalarOp(np.right_shift, 2),
+    "sqrt": ScalarOp(np.sqrt, 8),
+    "exp": ScalarOp(np.exp, 20),
+    "log": ScalarOp(np.log, 28),
+    "tanh": ScalarOp(np.tanh, 28),
+}
+
+
+# `typed` because NumPy's float64 compares equal to Python's `float`.
+@cache
+def _resolve(name: str, operands: tuple[Promotable, ...], _typed: object) -> tuple[DType, ...]:
+    ufunc = SCALAR_OPS[name].ufunc
+    assert ufunc is not None
+    if not any(isinstance(each, np.dtype) for each in operands):
+        operands = tuple(np.dtype(each) for each in operands)
+    plain, half = dtypes.without_bfloat16(operands)
+    try:
+        found = ufunc.resolve_dtypes((*plain, None))
+    except TypeError:
+        names = " and ".join(getattr(each, "__name__", str(each)) for each in operands)
+        raise InvalidArgument(f"{name} is not defined for {names}: use astype first") from None
+    return tuple(half if each == dtypes.F16 else dtypes.as_dtype(each) for each in found)
+
+
+def signature(name: str, operands: tuple[Promotable, ...]) -> tuple[DType, ...]:
+    """The dtype each operand is converted to, followed by the dtype of the result."""
+    return _resolve(name, operands, tuple(map(type, operands)))

@@ -1,0 +1,63 @@
+"""Turns what users pass as operands (tensors, arrays, Python scalars) into graph nodes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gpudsl.graph import node
+from gpudsl.graph.casting import cast
+from gpudsl.graph.dtypes import BOOL, DType, Promotable, is_integer
+from gpudsl.graph.errors import InvalidArgument
+from gpudsl.graph.node import HostData, Node
+from gpudsl.tensor.host import host_array
+from gpudsl.tensor.tensor import Tensor
+
+
+def is_python_number(x: object) -> bool:
+    """Whether `x` is a weak scalar. NumPy's float64 is a Python float too, but is not weak."""
+    return isinstance(x, int | float) and not isinstance(x, np.generic)
+
+
+def is_weak(x: object) -> bool:
+    """Whether `x` takes its precision from the other operands."""
+    return x._weak if isinstance(x, Tensor) else is_python_number(x)
+
+
+def node_of(x: object, dtype: object = None) -> Node:
+    """The node of a tensor, or a constant holding a snapshot of host data."""
+    if isinstance(x, Tensor):
+        return x._node
+    array = host_array(x, dtype, copy=True)
+    return node.leaf(HostData(array)) if array.ndim else node.constant(array)
+
+
+def operand(x: object) -> Any:
+    """`x` as a tensor, unless it is a Python number, which has no dtype yet."""
+    return x if isinstance(x, Tensor) or is_python_number(x) else Tensor(node_of(x))
+
+
+def promotable(x: Tensor | float) -> Promotable:
+    """What an operand contributes to type promotion."""
+    if isinstance(x, Tensor):
+        return float if x._weak else x._node.dtype
+    return BOOL if isinstance(x, bool) else int if isinstance(x, int) else float
+
+
+def fits(value: int, dtype: DType) -> bool:
+    """Whether the integer type `dtype` can hold `value`."""
+    limits = np.iinfo(dtype)
+    return limits.min <= value <= limits.max
+
+
+def converted(x: Tensor | float, dtype: DType) -> Node:
+    """An operand in the dtype that promotion chose."""
+    if isinstance(x, Tensor):
+        return node.cast(x._node, dtype)
+    try:
+        value = np.array(x, dtype if is_integer(dtype) else np.float64)
+    except OverflowError:
+        shown = x if abs(x) < 10**40 else "given"
+        raise InvalidArgument(f"the Python integer {shown} does not fit {dtype}") from None
+    return node.constant(cast(value, dtype))

@@ -1,0 +1,113 @@
+"""Functions that fold axes away."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gpudsl.graph import node
+from gpudsl.graph.dtypes import BOOL, F64, I64, U64, DType, accumulator, as_dtype, is_float
+from gpudsl.graph.node import Node
+from gpudsl.graph.primitives import Monoid
+from gpudsl.tensor import signatures as like
+from gpudsl.tensor.arguments import Axes, axes_of
+from gpudsl.tensor.operands import converted, node_of
+from gpudsl.tensor.signatures import typed
+from gpudsl.tensor.tensor import Tensor
+
+
+def _axes(name: str, x: Node, axis: Axes | None) -> tuple[int, ...]:
+    rank = len(x.shape)
+    return tuple(range(rank) if axis is None else sorted(axes_of(name, axis, rank)))
+
+
+def _shaped(result: Node, x: Node, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    shape = [
+        1 if k in axes else size for k, size in enumerate(x.shape) if keepdims or k not in axes
+    ]
+    return Tensor(node.reshape(result, tuple(shape)))
+
+
+def _total(x: Node, axes: tuple[int, ...], dtype: DType) -> Node:
+    """The sum in the accumulator type of `dtype`. Adding bools is their `or`, as in NumPy."""
+    wide = I64 if dtype == BOOL else accumulator(dtype)
+    return node.reduce("sum", node.cast(node.cast(x, dtype), wide), axes)
+
+
+@typed(like.total)
+def sum(
+    x: Any, /, axis: Axes | None = None, *, dtype: Any = None, keepdims: bool = False
+) -> Tensor:
+    """The sum over `axis`, or over everything. Integers and bools add up in 64 bits."""
+    source = node_of(x)
+    axes = _axes("sum", source, axis)
+    if dtype is None:
+        dtype = source.dtype if is_float(source.dtype) else U64 if source.dtype.kind == "u" else I64
+    dtype = as_dtype(dtype)
+    return _shaped(node.cast(_total(source, axes, dtype), dtype), source, axes, keepdims)
+
+
+@typed(like.total)
+def mean(
+    x: Any, /, axis: Axes | None = None, *, dtype: Any = None, keepdims: bool = False
+) -> Tensor:
+    """The mean over `axis`, or over everything. Integers give float64, and no elements NaN."""
+    source = node_of(x)
+    axes = _axes("mean", source, axis)
+    if dtype is None:
+        dtype = source.dtype if is_float(source.dtype) else F64
+    dtype = as_dtype(dtype)
+    total = _total(source, axes, dtype)
+    total = total if is_float(dtype) else node.cast(total, F64)
+    count = converted(math.prod(source.shape[k] for k in axes), total.dtype)
+    result = node.elementwise("divide", [total, count], total.dtype)
+    return _shaped(node.cast(result, dtype), source, axes, keepdims)
+
+
+def _extreme(monoid: Monoid, x: Any, axis: Axes | None, keepdims: bool) -> Tensor:
+    source = node_of(x)
+    axes = _axes(monoid, source, axis)
+    wide = node.cast(source, accumulator(source.dtype))
+    return _shaped(node.cast(node.reduce(monoid, wide, axes), source.dtype), source, axes, keepdims)
+
+
+@typed(like.extreme)
+def min(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """The smallest element over `axis`, or of all. NaN propagates, and -0 is below +0."""
+    return _extreme("min", x, axis, keepdims)
+
+
+@typed(like.extreme)
+def max(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """The largest element over `axis`, or of all. NaN propagates, and -0 is below +0."""
+    return _extreme("max", x, axis, keepdims)
+
+
+def _position(monoid: Monoid, x: Any, axis: Axes | None, keepdims: bool) -> Tensor:
+    source = node_of(x)
+    axes = _axes(monoid, source, axis)
+    wide = node.cast(source, accumulator(source.dtype))
+    if len(axes) == 1:
+        return _shaped(node.reduce(monoid, wide, axes), source, axes, keepdims)
+    kept = tuple(k for k in range(len(source.shape)) if k not in axes)
+    shape = (*(source.shape[k] for k in kept), math.prod(source.shape[k] for k in axes))
+    rows = node.reshape(node.transpose(wide, kept + axes), shape)
+    return _shaped(node.reduce(monoid, rows, (len(kept),)), source, axes, keepdims)
+
+
+@typed(like.position)
+def argmin(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first NaN, or else of the first smallest element.
+
+    Over several axes, positions count through those axes in row-major order.
+    """
+    return _position("argmin", x, axis, keepdims)
+
+
+@typed(like.position)
+def argmax(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first NaN, or else of the first largest element.
+
+    Over several axes, positions count through those axes in row-major order.
+    """
+    return _position("argmax", x, axis, keepdims)

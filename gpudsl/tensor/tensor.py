@@ -1,0 +1,235 @@
+"""`Tensor`: an immutable, lazy array, with NumPy's operators and methods."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar, TypeVarTuple
+
+import numpy as np
+
+from gpudsl.graph.errors import InvalidArgument, InvalidShape
+from gpudsl.graph.node import Node
+from gpudsl.tensor import indexing
+from gpudsl.tensor import signatures as like
+from gpudsl.tensor.signatures import typed
+
+if TYPE_CHECKING:
+    from gpudsl.tensor.arguments import Axes, ShapeLike
+
+D = TypeVar("D", bound=np.generic)
+Dims = TypeVarTuple("Dims")
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
+    """The method for an elementwise function. Weak floats stay weak, as Python's own do."""
+
+    def method(*xs: Any) -> Any:
+        result = getattr(elementwise, name)(*(xs[::-1] if reflected else xs))
+        if result._node.dtype.kind == "f" and all(map(operands.is_weak, xs)):
+            return Tensor(result._node, weak=True)
+        return result
+
+    return method
+
+
+def _not_known(what: str, instead: str) -> Callable[..., NoReturn]:
+    def method(*_: Any, **__: Any) -> NoReturn:
+        raise InvalidArgument(f"{what} needs the tensor's value, which is not computed: {instead}")
+
+    return method
+
+
+_DOWNLOAD = "write `value = yield from gd.download(x)`, or return it from a jit function"
+
+
+class Tensor(Generic[D, *Dims]):
+    """A node of a symbolic graph. Building one runs nothing.
+
+    Tensors come from `upload`, `asarray` and the arguments of `jit` functions. The type
+    parameters are the dtype and one name for each axis, as in `Tensor[float32, Batch, In]`.
+    """
+
+    __slots__ = ("__weakref__", "_node", "_weak")
+    __array_ufunc__ = None  # Makes `array + tensor` ours to answer.
+
+    def __init__(self, node: Node, *, weak: bool = False) -> None:
+        if not isinstance(node, Node):
+            raise InvalidArgument("tensors are made by gd.upload and gd.asarray")
+        self._node = node
+        self._weak = weak
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
+        return self._node.shape
+
+    @property
+    def dtype(self) -> np.dtype[D]:
+        """The element type."""
+        return self._node.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.dtype}{list(self.shape)})"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise InvalidShape("a tensor of rank 0 has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor[D, *tuple[Any, ...]]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: object) -> Tensor[D, *tuple[Any, ...]]:
+        return Tensor(indexing.index(self._node, key))
+
+    def __copy__(self) -> Tensor[D, *Dims]:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Tensor[D, *Dims]:
+        return self
+
+    if not TYPE_CHECKING:  # Type checkers should go on rejecting these.
+        __bool__ = _not_known("bool(x), `if`, `and` or `or`", f"use gd.where, & and |; {_DOWNLOAD}")
+        __float__ = _not_known("float(x)", _DOWNLOAD)
+        __int__ = _not_known("int(x)", _DOWNLOAD)
+        __array__ = _not_known("np.asarray(x)", _DOWNLOAD)
+
+        def __setitem__(self, key, value):
+            raise InvalidArgument("tensors are immutable: build a new one, as with gd.where")
+
+    __hash__ = None  # type: ignore[assignment]
+    __eq__ = typed(like.comparison)(_operator("equal"))  # type: ignore[assignment]
+    __ne__ = typed(like.comparison)(_operator("not_equal"))  # type: ignore[assignment]
+    __lt__ = typed(like.comparison)(_operator("less"))
+    __le__ = typed(like.comparison)(_operator("less_equal"))
+    __gt__ = typed(like.comparison)(_operator("greater"))
+    __ge__ = typed(like.comparison)(_operator("greater_equal"))
+    __neg__ = typed(like.unary)(_operator("negative"))
+    __pos__ = typed(like.unary)(_operator("positive"))
+    __abs__ = typed(like.unary)(_operator("abs"))
+    __invert__ = typed(like.unary)(_operator("bitwise_invert"))
+    __add__ = typed(like.arithmetic)(_operator("add"))
+    __radd__ = typed(like.arithmetic)(_operator("add", reflected=True))
+    __sub__ = typed(like.arithmetic)(_operator("subtract"))
+    __rsub__ = typed(like.arithmetic)(_operator("subtract", reflected=True))
+    __mul__ = typed(like.arithmetic)(_operator("multiply"))
+    __rmul__ = typed(like.arithmetic)(_operator("multiply", reflected=True))
+    __truediv__ = typed(like.division)(_operator("divide"))
+    __rtruediv__ = typed(like.division)(_operator("divide", reflected=True))
+    __floordiv__ = typed(like.arithmetic)(_operator("floor_divide"))
+    __rfloordiv__ = typed(like.arithmetic)(_operator("floor_divide", reflected=True))
+    __mod__ = typed(like.arithmetic)(_operator("remainder"))
+    __rmod__ = typed(like.arithmetic)(_operator("remainder", reflected=True))
+    __pow__ = typed(like.arithmetic)(_operator("pow"))
+    __rpow__ = typed(like.arithmetic)(_operator("pow", reflected=True))
+    __and__ = typed(like.arithmetic)(_operator("bitwise_and"))
+    __rand__ = typed(like.arithmetic)(_operator("bitwise_and", reflected=True))
+    __or__ = typed(like.arithmetic)(_operator("bitwise_or"))
+    __ror__ = typed(like.arithmetic)(_operator("bitwise_or", reflected=True))
+    __xor__ = typed(like.arithmetic)(_operator("bitwise_xor"))
+    __rxor__ = typed(like.arithmetic)(_operator("bitwise_xor", reflected=True))
+    __lshift__ = typed(like.arithmetic)(_operator("bitwise_left_shift"))
+    __rlshift__ = typed(like.arithmetic)(_operator("bitwise_left_shift", reflected=True))
+    __rshift__ = typed(like.arithmetic)(_operator("bitwise_right_shift"))
+    __rrshift__ = typed(like.arithmetic)(_operator("bitwise_right_shift", reflected=True))
+
+    @typed(like.matmul)
+    def __matmul__(self, other: Any) -> Any:
+        return products.matmul(self, other)
+
+    def __rmatmul__(self, other: np.ndarray[Any, Any] | list[Any]) -> Tensor[Any, *tuple[Any, ...]]:
+        return products.matmul(other, self)
+
+    def dot(self, other: Any) -> Tensor[Any, *tuple[Any, ...]]:
+        """`gd.dot(self, other)`."""
+        return products.dot(self, other)
+
+    @typed(like.astype)
+    def astype(self, dtype: Any, /) -> Any:
+        """`gd.astype(self, dtype)`."""
+        return manipulation.astype(self, dtype)
+
+    @typed(like.clip)
+    def clip(self, min: Any = None, max: Any = None) -> Any:
+        """`gd.clip(self, min, max)`."""
+        return elementwise.clip(self, min, max)
+
+    def reshape(self, *shape: ShapeLike) -> Tensor[D, *tuple[Any, ...]]:
+        """`gd.reshape`, with the lengths as one tuple or as several arguments."""
+        lengths: Any = shape[0] if len(shape) == 1 else shape
+        return manipulation.reshape(self, lengths)
+
+    def transpose(self, *axes: Axes | None) -> Tensor[D, *tuple[Any, ...]]:
+        """`gd.permute_dims`, with the axes as one tuple or as several arguments."""
+        order: Any = axes[0] if len(axes) == 1 else axes or None
+        return manipulation.permute_dims(self, order)
+
+    def squeeze(self, axis: Axes | None = None) -> Tensor[D, *tuple[Any, ...]]:
+        """`gd.squeeze(self, axis)`."""
+        return manipulation.squeeze(self, axis)
+
+    if TYPE_CHECKING:
+        T: like.Reversed
+        mT: like.MatrixTransposed  # noqa: N815
+    else:
+
+        @property
+        def T(self):  # noqa: N802
+            """The tensor with its axes reversed."""
+            return manipulation.permute_dims(self)
+
+        @property
+        def mT(self):  # noqa: N802
+            """The tensor with its last two axes swapped."""
+            return manipulation.matrix_transpose(self)
+
+    @typed(like.total)
+    def sum(self, axis: Axes | None = None, *, dtype: Any = None, keepdims: bool = False) -> Any:
+        """`gd.sum(self, ...)`."""
+        return reductions.sum(self, axis, dtype=dtype, keepdims=keepdims)
+
+    @typed(like.total)
+    def mean(self, axis: Axes | None = None, *, dtype: Any = None, keepdims: bool = False) -> Any:
+        """`gd.mean(self, ...)`."""
+        return reductions.mean(self, axis, dtype=dtype, keepdims=keepdims)
+
+    @typed(like.extreme)
+    def min(self, axis: Axes | None = None, *, keepdims: bool = False) -> Any:
+        """`gd.min(self, ...)`."""
+        return reductions.min(self, axis, keepdims=keepdims)
+
+    @typed(like.extreme)
+    def max(self, axis: Axes | None = None, *, keepdims: bool = False) -> Any:
+        """`gd.max(self, ...)`."""
+        return reductions.max(self, axis, keepdims=keepdims)
+
+    @typed(like.position)
+    def argmin(self, axis: Axes | None = None, *, keepdims: bool = False) -> Any:
+        """`gd.argmin(self, ...)`."""
+        return reductions.argmin(self, axis, keepdims=keepdims)
+
+    @typed(like.position)
+    def argmax(self, axis: Axes | None = None, *, keepdims: bool = False) -> Any:
+        """`gd.argmax(self, ...)`."""
+        return reductions.argmax(self, axis, keepdims=keepdims)
+
+
+Tensor0: TypeAlias = Tensor[D, *tuple[()]]
+Tensor1: TypeAlias = Tensor[D, Any]
+Tensor2: TypeAlias = Tensor[D, Any, Any]
+Tensor3: TypeAlias = Tensor[D, Any, Any, Any]
+Tensor4: TypeAlias = Tensor[D, Any, Any, Any, Any]
+
+# These modules need the class, and its methods need them.
+from gpudsl.tensor import elementwise, manipulation, operands, products, reductions  # noqa: E402
