@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gpudsl.effects.interpreter import Device, DeviceInfo, Executable, Interpreter
+from gpudsl.effects.interpreter import Device, DeviceInfo, Executable, HostDevice, Interpreter
 
 if TYPE_CHECKING:
     from .cpu import CPU
@@ -16,4 +16,4 @@ else:
         return getattr(importlib.import_module(f".{name.lower()}", __name__), name)
 
 
-__all__ = ["CPU", "LLVM", "Device", "DeviceInfo", "Executable", "Interpreter"]
+__all__ = ["CPU", "LLVM", "Device", "DeviceInfo", "Executable", "HostDevice", "Interpreter"]

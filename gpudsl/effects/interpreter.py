@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpudsl.graph.casting import Array
-from gpudsl.graph.errors import Unsupported
+from gpudsl.graph.errors import InvalidArgument, Unsupported
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.plan import Plan
+from gpudsl.tensor.arguments import integer
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,19 @@ class Device(ABC):
         """Lets go of the device. Called once, after its buffers have been dropped."""
 
 
+class HostDevice(Device):
+    """A device whose buffers are NumPy arrays, which leaves only `compile` to write."""
+
+    def upload(self, array: Array) -> Array:
+        return array
+
+    def download(self, buffer: Array) -> Array:
+        return buffer.copy()
+
+    def take(self, buffer: Array) -> Array:
+        return buffer
+
+
 class Interpreter(ABC):
     """Gives programs their meaning on one kind of device.
 
@@ -82,6 +96,12 @@ class Interpreter(ABC):
     memory_limit: int | None = None
     cache: bool = True
 
+    def __init__(self, *, cache: bool = True, memory_limit: int | None = None) -> None:
+        if memory_limit is not None and integer("memory_limit", memory_limit) < 0:
+            raise InvalidArgument(f"memory_limit must not be negative, as {memory_limit} is")
+        self.cache = bool(cache)
+        self.memory_limit = memory_limit
+
     @abstractmethod
     def devices(self) -> list[DeviceInfo]:
         """The devices present. The first is the default. May raise `DeviceUnavailable`."""
@@ -93,6 +113,10 @@ class Interpreter(ABC):
     def explain(self, graph: Graph, arch: str | None) -> Plan:
         """How `graph` would run, on this machine or on the architecture named."""
         raise Unsupported(f"{self.name} does not describe its plans")
+
+    def __repr__(self) -> str:
+        options = (f"{key}={value!r}" for key, value in self.__getstate__().items())
+        return f"{type(self).__name__}({', '.join(options)})"
 
     def __getstate__(self) -> dict[str, Any]:
         """The options. A copy opens a session of its own."""

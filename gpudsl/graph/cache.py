@@ -17,7 +17,7 @@ class Cache(Generic[V]):
     """
 
     def __init__(self, capacity: int, weigh: Callable[[V], int] = lambda _: 1) -> None:
-        self._capacity = capacity
+        self.capacity = capacity
         self._weigh = weigh
         self._entries: OrderedDict[Hashable, V] = OrderedDict()
         self._weight = 0
@@ -34,7 +34,7 @@ class Cache(Generic[V]):
         with self._lock:
             if self._entries.setdefault(key, value) is value:
                 self._weight += self._weigh(value)
-            while self._weight > self._capacity and len(self._entries) > 1:
+            while self._weight > self.capacity and len(self._entries) > 1:
                 self._weight -= self._weigh(self._entries.popitem(last=False)[1])
         return value
 

@@ -3,8 +3,7 @@
 import platform
 from functools import partial
 
-from gpudsl.effects.interpreter import Device, DeviceInfo, Executable, Interpreter
-from gpudsl.graph.casting import Array
+from gpudsl.effects.interpreter import DeviceInfo, Executable, HostDevice, Interpreter
 from gpudsl.graph.errors import InvalidArgument
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.plan import Plan, PlannedKernel, boundary_bytes, count_flops
@@ -21,7 +20,7 @@ class CPU(Interpreter):
     def devices(self) -> list[DeviceInfo]:
         return [DeviceInfo(0, self.name, f"NumPy on {platform.machine()}", unified_memory=True)]
 
-    def open(self, device: int) -> Device:
+    def open(self, device: int) -> HostDevice:
         return _Host()
 
     def explain(self, graph: Graph, arch: str | None) -> Plan:
@@ -37,19 +36,7 @@ class CPU(Interpreter):
                 live.pop(each, None)
         return Plan(self.name, tuple(kernels), boundary_bytes(graph) + peak, count_flops(graph))
 
-    def __repr__(self) -> str:
-        return "CPU()"
 
-
-class _Host(Device):
-    def upload(self, array: Array) -> Array:
-        return array
-
-    def download(self, buffer: Array) -> Array:
-        return buffer.copy()
-
-    def take(self, buffer: Array) -> Array:
-        return buffer
-
+class _Host(HostDevice):
     def compile(self, graph: Graph) -> Executable:
         return Executable(partial(evaluate, graph))

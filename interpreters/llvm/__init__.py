@@ -1,0 +1,94 @@
+"""`llvm`: fused, vectorised, threaded native code, with no C compiler."""
+
+import os
+from typing import get_args
+
+from gpudsl.compiler.fusion.nest import render
+from gpudsl.compiler.pipeline import Policy
+from gpudsl.effects.interpreter import DeviceInfo, Executable, HostDevice, Interpreter
+from gpudsl.graph.cache import Cache
+from gpudsl.graph.errors import DeviceUnavailable, InvalidArgument
+from gpudsl.graph.graph import Graph
+from gpudsl.graph.plan import Plan, PlannedKernel, boundary_bytes, count_flops
+from gpudsl.tensor.arguments import integer
+
+from . import machine
+from .executable import KERNELS, NativePlan, Options, generate
+
+_MOST_THREADS = 1024
+
+# Shared by all sessions, and measured in steps. Each counts as 200 at least.
+_PLANS: Cache[NativePlan] = Cache(200_000, lambda plan: max(plan.steps, 200))
+
+
+class LLVM(Interpreter):
+    """Compiles graphs for the processor that it runs on.
+
+    Args:
+        threads: By default, the cores that the process may use. Results do not depend on it.
+        fast_math: Lets `+ - * /` be contracted and reassociated, and zeros lose their sign.
+        cache: False compiles afresh for every run.
+        memory_limit: The most bytes that one session may have live.
+        policy: `prefer_specialist` uses the tiled matmul where it applies, `general` never does,
+            and `cross_check` runs both and fails with `KernelFailed` if they disagree.
+
+    Raises:
+        InvalidArgument: For an option that is out of range.
+    """
+
+    name = "llvm"
+
+    def __init__(
+        self,
+        *,
+        threads: int | None = None,
+        fast_math: bool = False,
+        cache: bool = True,
+        memory_limit: int | None = None,
+        policy: Policy = "prefer_specialist",
+    ) -> None:
+        super().__init__(cache=cache, memory_limit=memory_limit)
+        if threads is not None:
+            threads = integer("threads", threads)
+            if not 1 <= threads <= _MOST_THREADS:
+                raise InvalidArgument(f"threads must be from 1 to {_MOST_THREADS}, not {threads}")
+        if policy not in get_args(Policy):
+            raise InvalidArgument(f"policy must be one of {get_args(Policy)}, not {policy!r}")
+        self.threads = threads
+        self.fast_math = bool(fast_math)
+        self.policy = policy
+
+    def devices(self) -> list[DeviceInfo]:
+        if os.name != "posix":
+            raise DeviceUnavailable("llvm needs POSIX threads: it runs on Linux and macOS")
+        return [DeviceInfo(0, self.name, machine.host().cpu, unified_memory=True)]
+
+    def open(self, device: int) -> HostDevice:
+        return _Processor(self._options(machine.host()), self.cache)
+
+    def explain(self, graph: Graph, arch: str | None) -> Plan:
+        target = machine.host() if arch is None else machine.named(arch)
+        lowered, texts = generate(graph, self._options(target))
+        kernels = tuple(
+            PlannedKernel(launch.kernel.summary(), routine.emitter, text, render(launch.kernel))
+            for (launch, routine), text in zip(lowered.launches, texts, strict=True)
+        )
+        peak = boundary_bytes(graph) + lowered.workspace.size
+        return Plan(self.name, kernels, peak, count_flops(graph))
+
+    def _options(self, target: machine.Machine) -> Options:
+        return Options(target, self.threads or machine.usable_cores(), self.fast_math, self.policy)
+
+
+class _Processor(HostDevice):
+    def __init__(self, options: Options, cache: bool) -> None:
+        self._options = options
+        self._cache = cache
+
+    def compile(self, graph: Graph) -> Executable:
+        options = self._options
+        if self._cache:
+            plan = _PLANS.get((graph, options), lambda: NativePlan(graph, options, KERNELS))
+        else:
+            plan = NativePlan(graph, options, Cache(KERNELS.capacity))
+        return Executable(plan, plan.workspace_bytes)

@@ -1,0 +1,1 @@
+"""Fusion: a graph becomes a few kernels, each a nest of loops around scalar expressions."""

@@ -1,0 +1,1 @@
+"""Speed measurements, as ratios to peers in one run."""

@@ -1,0 +1,243 @@
+"""A kernel while fusion is filling it: its loops, what it computes, and the room that is left."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Literal, NamedTuple
+
+from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.fusion.affine import Affine, Axis, innermost, path
+from gpudsl.compiler.fusion.indices import ZERO, Index, axes_in, offset_of, through_view
+from gpudsl.compiler.fusion.prepare import Folding, Prepared
+from gpudsl.compiler.hardware import TINY, Limits
+from gpudsl.graph.dtypes import I64, is_integer
+from gpudsl.graph.graph import Shape
+from gpudsl.graph.primitives import Constant, Map, Parameter
+
+_GRID_COPIES, _COPIES = 16, 64  # The most that unrolling may multiply the grid's code, or any.
+
+# An integer constant on the right of these is part of the code, which it makes much shorter.
+# Any other is an argument, because constants are often lengths, and those must not recompile.
+_WANT_LITERALS = {"floor_divide", "remainder", "pow", "bitwise_left_shift", "bitwise_right_shift"}
+
+
+class Slot(NamedTuple):
+    """A buffer of the whole plan."""
+
+    kind: Literal["input", "output", "temporary"]
+    number: int  # type: ignore[assignment]
+
+
+class Launch(NamedTuple):
+    """A kernel with its arguments. A scalar is a graph parameter or a constant's bits."""
+
+    kernel: k.Kernel
+    buffers: tuple[Slot, ...]
+    scalars: tuple[Parameter | Constant, ...]
+
+
+class Element(NamedTuple):
+    """The element of a step that a kernel needs."""
+
+    at: int
+    index: Index  # type: ignore[assignment]
+
+
+class _Entry(NamedTuple):
+    """How an element is had: from a slot, through an expression, or as its operand's (a view)."""
+
+    element: Element
+    how: Slot | k.Expression | None
+    operands: Sequence[Element] = ()
+    shift: Affine | None = None  # Added to a position that was found within a piece.
+
+
+class Draft:
+    """Entries arrive users first, as fusion walks the graph backwards."""
+
+    def __init__(self, prepared: Prepared, limits: Limits, shape: Shape, number: int) -> None:
+        self.steps, self.facts, self.limits = prepared.graph.steps, prepared.facts, limits
+        self.shape = shape
+        self.number = number
+        self.axes: list[Axis] = []
+        self.trips: list[float] = []  # The mean extent of each axis, given its limit.
+        self.loops: dict[Hashable, tuple[int, ...]] = {}
+        self.product: int | None = None  # The axis of a claimed sum.
+        self.operations = 0
+        self.table_bytes = 0
+        self.needed: set[int] = set()  # Steps that are, or may yet be, read from a buffer.
+        self.entries: list[_Entry] = []
+        self.writes: list[tuple[Slot, Element]] = []
+
+        extents = [size for size in shape if size > 1]
+        looped = len(extents)
+        while looped > 1 and extents[looped - 1] <= TINY:
+            if math.prod(extents[looped - 1 :]) > _GRID_COPIES:
+                break
+            looped -= 1
+        self.grid = self.add_axes(None, extents, [at >= looped for at in range(len(extents))])
+        positions = map(Affine.of, self.grid)
+        self.index: Index = tuple(next(positions) if size > 1 else ZERO for size in shape)
+
+    def add_axes(
+        self, parent: int | None, extents: Sequence[int], unrolled: Sequence[bool], level: int = 0
+    ) -> tuple[int, ...]:
+        """New loops, each inside the one before."""
+        first = len(self.axes)
+        for extent, copies in zip(extents, unrolled, strict=True):
+            self.axes.append(Axis(extent, parent, copies, level))
+            self.trips.append(extent)
+            parent = parent if copies else len(self.axes) - 1
+        return tuple(range(first, len(self.axes)))
+
+    def scope(self, index: Index) -> int | None:
+        """The outermost loop that binds all of `index`."""
+        return innermost(axis for axis in axes_in(index) if not self.axes[axis].unrolled)
+
+    def copies(self, index: Index) -> int:
+        """How many times unrolling repeats the code for an element at `index`."""
+        return math.prod(self.axes[a].extent for a in axes_in(index) if self.axes[a].unrolled)
+
+    def passes(self, scope: int | None) -> float:
+        """How many times the body of `scope` runs."""
+        return math.prod(self.trips[axis] for axis in path(self.axes, scope))
+
+    def rows(self, scope: int | None) -> int:
+        """Among how many independent iterations the body of `scope` can be shared out."""
+        return math.prod(self.axes[a].extent for a in path(self.axes, scope) if a in self.grid)
+
+    def evaluations(self, index: Index) -> float:
+        """How many times the kernel would compute an element at `index`."""
+        if self.product in axes_in(index):  # The specialist packs it, once for each large block.
+            return 2 * math.prod(self.trips[axis] for axis in axes_in(index))
+        return self.passes(self.scope(index)) * self.copies(index)
+
+    def has_room(self, at: int, operations: int, writes: int = 0) -> bool:
+        """Whether step `at` fits, given that its operands may all become buffers."""
+        needed = (self.needed - {at}).union(filter(self.may_be_buffer, self.steps[at].operands))
+        return (
+            self.operations + operations <= self.limits.operations
+            and len(needed) + len(self.writes) + writes <= self.limits.buffers
+        )
+
+    def may_be_buffer(self, at: int) -> bool:
+        """Whether step `at` could take one of the kernel's buffer arguments."""
+        return not isinstance(self.steps[at].op, Constant | Parameter)
+
+    def read(self, element: Element, slot: Slot | None) -> None:
+        """Gets an element from a buffer, or else from a scalar argument."""
+        self.entries.append(_Entry(element, slot))
+
+    def compute(self, element: Element) -> Sequence[Element]:
+        """Computes an element here, and says which elements that needs."""
+        at, index = element
+        step = self.steps[at]
+        match step.op:
+            case Map(name):
+                needs = [Element(x, index if self.steps[x].shape else ()) for x in step.operands]
+                entry = _Entry(element, k.Apply(name), needs)
+            case Folding():
+                entry = self._fold(element, step.op)
+            case _:
+                (source,) = step.operands
+                inner = through_view(step, self.steps[source].shape, index, self.axes)
+                entry = _Entry(element, None, [Element(source, inner)])
+        self.operations += 0 if entry.how is None else self.copies(index)
+        self.needed.discard(at)
+        self.needed.update(filter(self.may_be_buffer, step.operands))
+        self.entries.append(entry)
+        return entry.operands
+
+    def _fold(self, element: Element, op: Folding) -> _Entry:
+        (source,) = self.steps[element.at].operands
+        shape, grain = self.steps[source].shape, self.facts[source].grain
+        scope, copies = self.scope(element.index), self.copies(element.index)
+        order = sorted(op.axes, key=lambda dimension: dimension == grain)
+        cut = op.axes[0] if op.piece else None
+        extents = [op.piece or 0 if each == cut else shape[each] for each in order]
+        unrolled = []
+        for dimension, extent in zip(order, extents, strict=True):
+            unrolled.append(extent <= TINY and copies * extent <= _COPIES and dimension != cut)
+            copies *= extent if unrolled[-1] else 1
+
+        index, start, limit = list(element.index), None, None
+        if cut is not None:
+            start = Affine.weighted([(index.pop(0), extents[order.index(cut)])])
+            limit = Affine.weighted([(start, -1)], shape[cut])
+        level = self.facts[element.at].level
+        key = (scope, level, limit, cut is not None and order.index(cut), *extents, *unrolled)
+        if key not in self.loops:
+            self.loops[key] = self.add_axes(scope, extents, unrolled, level)
+        axes = self.loops[key]
+        for dimension, axis in zip(order, axes, strict=True):
+            index[dimension] = Affine.of(axis)
+            if start is not None and dimension == cut:
+                self.axes[axis] = self.axes[axis]._replace(limit=limit)
+                self.trips[axis] = shape[cut] / self.steps[element.at].shape[0]
+                index[cut] = Affine.weighted([(start, 1), (index[cut], 1)])
+        if op.claimed:
+            (self.product,) = axes
+        shift = start if op.monoid.startswith("arg") else None
+        how = k.Fold(op.monoid, axes, op.claimed)
+        return _Entry(element, how, [Element(source, tuple(index))], shift)
+
+    def tabulate(self, at: int, uses: list[Index], scope: int | None, free: list[int]) -> Element:
+        """Serves `uses` from a table over the dimensions `free`. Gives the element that fills it."""
+        step = self.steps[at]
+        shape = tuple(step.shape[each] for each in free)
+        axes = self.add_axes(scope, shape, [False] * len(free))
+        self.loops[at] = axes
+        self.table_bytes += math.prod(shape) * step.dtype.itemsize
+        moving = dict(zip(free, map(Affine.of, axes), strict=True))
+        fill = Element(at, tuple(moving.get(each, fixed) for each, fixed in enumerate(uses[0])))
+        table = Element(~at, ())
+        for index in uses:
+            offset = offset_of(tuple(index[each] for each in free), shape)
+            self.entries.append(_Entry(Element(at, index), k.Lookup(offset), [table]))
+        how = k.Table(axes, offset_of(tuple(moving.values()), shape), math.prod(shape))
+        self.entries.append(_Entry(table, how, [fill]))
+        return fill
+
+    def finish(self) -> Launch:
+        """The kernel, and what to pass to it."""
+        values = k.Values()
+        position: dict[Element, int] = {}
+        constants: dict[int, Constant] = {}
+        buffers: dict[Slot, int] = {}
+        scalars: dict[int, int] = {}
+        for element, how, needs, shift in reversed(self.entries):
+            op, _, shape, dtype = self.steps[max(element.at, ~element.at)]
+            operands = tuple([position[each] for each in needs])
+            if isinstance(how, Slot):
+                read = k.Read(
+                    buffers.setdefault(how, len(buffers)), offset_of(element.index, shape)
+                )
+                made = values.add(read, (), dtype)
+            elif how is None and needs:
+                (made,) = operands
+            elif how is None:
+                made = values.add(k.Scalar(scalars.setdefault(element.at, len(scalars))), (), dtype)
+                if isinstance(op, Constant) and is_integer(dtype):
+                    constants[made] = op
+            else:
+                if (
+                    isinstance(how, k.Apply)
+                    and how.name in _WANT_LITERALS
+                    and operands[1] in constants
+                ):
+                    operands = (operands[0], values.add(constants[operands[1]], (), dtype))
+                made = values.add(how, operands, dtype)
+            if shift is not None:
+                made = values.add(
+                    k.Apply("add"), (made, values.add(k.Position(shift), (), I64)), I64
+                )
+            position[element] = made
+        offset = offset_of(self.index, self.shape)
+        writes = tuple(
+            k.Write(buffers.setdefault(slot, len(buffers)), offset, position[element])
+            for slot, element in self.writes
+        )
+        kernel = k.Kernel(tuple(self.axes), self.grid, values.done(), writes)
+        arguments = (self.steps[at].op for at in scalars)
+        return Launch(kernel, tuple(buffers), tuple(arguments))  # type: ignore[arg-type]

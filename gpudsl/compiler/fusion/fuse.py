@@ -1,0 +1,195 @@
+"""Decides where each value of a graph is computed.
+
+The graph is walked from its outputs back. Each step then knows all of its *uses*: which kernels
+need it, and at which index. It is put in the first of these places that suits it:
+
+1. inline, in the outermost loop that binds its index, unless that would repeat real work;
+2. in a table, filled once for each row and then looked up;
+3. in a buffer, written by a kernel that it joins or starts.
+
+A reduction is never computed twice, so every user of one sees the same bits.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpudsl.compiler.fusion.affine import path
+from gpudsl.compiler.fusion.draft import Draft, Element, Launch, Slot
+from gpudsl.compiler.fusion.indices import Index, axes_in, is_flat
+from gpudsl.compiler.fusion.prepare import Folding, Prepared
+from gpudsl.compiler.hardware import Limits
+from gpudsl.graph.primitives import Input, Map, Reshape
+
+_STORE_COST = 16  # A trip through memory, in additions. Less work than this is simply repeated.
+_MOST_USES = 32  # Repeated stencils multiply the uses of a value; past this it is stored.
+_ROUNDING = 1.001  # Counts of evaluations are floats, since pieces have a mean length.
+
+_Uses = dict[Draft, list[Index]]
+
+
+class Fused(NamedTuple):
+    """Launches in order, and the bytes of each temporary that they pass among them."""
+
+    launches: list[Launch]
+    temporaries: list[int]
+
+
+def fuse(prepared: Prepared, limits: Limits) -> Fused:
+    """The kernels that compute a prepared graph. The time taken is linear in its size."""
+    fuser = _Fuser(prepared, limits)
+    for at in reversed(range(len(prepared.graph.steps))):
+        if at in fuser.uses or at in fuser.outputs:
+            fuser.place(at)
+    return Fused([draft.finish() for draft in reversed(fuser.drafts)], fuser.temporaries)
+
+
+class _Fuser:
+    def __init__(self, prepared: Prepared, limits: Limits) -> None:
+        self.prepared, self.limits = prepared, limits
+        self.steps, self.facts = prepared.graph.steps, prepared.facts
+        self.drafts: list[Draft] = []  # The last to run comes first.
+        self.temporaries: list[int] = []
+        self.uses: dict[int, dict[tuple[Draft, Index], None]] = defaultdict(dict)
+        self.outputs: dict[int, list[Slot]] = defaultdict(list)
+        for number, at in enumerate(prepared.graph.outputs):
+            while isinstance(self.steps[at].op, Reshape):  # It moves no data.
+                (at,) = self.steps[at].operands
+            if self.steps[at].nbytes:
+                self.outputs[at].append(Slot("output", number))
+
+    def place(self, at: int) -> None:
+        uses: _Uses = defaultdict(list)
+        for draft, index in self.uses.pop(at, ()):
+            uses[draft].append(index)
+        slots = self.outputs.pop(at, [])
+        if not self.steps[at].operands:
+            self.place_leaf(at, uses, slots)
+        elif not slots and self.can_inline(at, uses):
+            for draft, indices in uses.items():
+                for index in indices:
+                    self.compute(draft, Element(at, index))
+        elif slots or not self.tabulate(at, uses):
+            self.store(at, uses, slots)
+
+    def compute(self, draft: Draft, element: Element) -> None:
+        for at, index in draft.compute(element):
+            self.uses[at][draft, index] = None
+
+    def new_draft(self, at: int) -> Draft:
+        self.drafts.append(
+            Draft(self.prepared, self.limits, self.steps[at].shape, len(self.drafts))
+        )
+        return self.drafts[-1]
+
+    def place_leaf(self, at: int, uses: _Uses, slots: list[Slot]) -> None:
+        op = self.steps[at].op
+        for slot in slots:
+            draft = self.new_draft(at)
+            draft.writes.append((slot, Element(at, draft.index)))
+            uses[draft].append(draft.index)
+        for draft, indices in uses.items():
+            for index in indices:
+                draft.read(
+                    Element(at, index), Slot("input", op.index) if isinstance(op, Input) else None
+                )
+
+    def can_inline(self, at: int, uses: _Uses) -> bool:
+        (op, _, shape, _), facts = self.steps[at], self.facts[at]
+        if isinstance(op, Reshape):
+            return True
+        every = [(draft, index) for draft, indices in uses.items() for index in indices]
+        if not facts.reads_flat and any(is_flat(index, shape) for _, index in every):
+            return False
+        if not isinstance(op, Map | Folding):
+            return True
+        repeats = sum(draft.evaluations(index) for draft, index in every) / math.prod(shape)
+        if not all(draft.has_room(at, sum(map(draft.copies, uses[draft]))) for draft in uses):
+            return False
+        if isinstance(op, Map):
+            return len(every) <= _MOST_USES and facts.work * (repeats - _ROUNDING) <= _STORE_COST
+        draft, index = every[0]
+        return (
+            len(every) == 1
+            and repeats <= _ROUNDING
+            and op.piece is None
+            and self.can_loop(draft, op, index)
+            and not self.starves(at, draft, draft.scope(index))
+        )
+
+    def can_loop(self, draft: Draft, op: Folding, index: Index) -> bool:
+        """A specialist's kernel has one loop, its product, whose rows and columns are the grid's."""
+        if not op.claimed:
+            return draft.product is None
+        if draft.loops or len(draft.grid) < 2 or draft.axes[draft.grid[-1]].unrolled:
+            return False
+        row, column = draft.grid[-2:]
+        moves = [axes_in(part) & {row, column} for part in (index[:-3], index[-3:-2], index[-1:])]
+        return moves == [set(), {row}, {column}]
+
+    def starves(self, at: int, draft: Draft, scope: int | None) -> bool:
+        """Whether few workers would do much work, which a kernel of its own would spread out."""
+        size, rows = math.prod(self.steps[at].shape), draft.rows(scope)
+        work = size * self.facts[at].work / rows
+        return rows < min(size, self.limits.rows) and work > self.limits.serial_work
+
+    def tabulate(self, at: int, uses: _Uses) -> bool:
+        op, _, shape, dtype = self.steps[at]
+        (draft, indices), *others = uses.items()
+        if others or draft.product is not None or any(is_flat(index, shape) for index in indices):
+            return False
+        if not draft.has_room(at, 1) or (isinstance(op, Folding) and (op.piece or op.claimed)):
+            return False
+        loops = path(draft.axes, draft.scope(indices[0]))
+        for depth in range(len(loops), -1, -1):
+            scope = loops[depth - 1] if depth else None
+            free = _varying(indices, set(loops[:depth]))
+            size = math.prod(shape[each] for each in free)
+            if size * dtype.itemsize + draft.table_bytes > self.limits.table_bytes:
+                return False
+            on_every_path = all(scope in path(draft.axes, draft.scope(i)) for i in indices)
+            if size > 1 and (scope is None or on_every_path):
+                if draft.passes(scope) * size <= _ROUNDING * math.prod(shape):
+                    if self.starves(at, draft, scope):
+                        return False
+                    self.compute(draft, draft.tabulate(at, indices, scope, free))
+                    return True
+        return False
+
+    def store(self, at: int, uses: _Uses, slots: list[Slot]) -> None:
+        draft = self.host_for(at, uses, slots) or self.new_draft(at)
+        uses.pop(draft, None)
+        if not slots:
+            slots = [Slot("temporary", len(self.temporaries))]
+            self.temporaries.append(self.steps[at].nbytes)
+        for user, indices in uses.items():
+            for index in indices:
+                user.read(Element(at, index), slots[0])
+        draft.writes += [(slot, Element(at, draft.index)) for slot in slots]
+        self.compute(draft, Element(at, draft.index))
+
+    def host_for(self, at: int, uses: _Uses, slots: list[Slot]) -> Draft | None:
+        """A kernel that can write step `at` as well, and runs before its other users."""
+        op, _, shape, _ = self.steps[at]
+        host = max(uses, key=lambda draft: draft.number, default=None)
+        if host is None or uses[host] != [host.index]:
+            # Results, and the first stages of split reductions, tend to read the same data.
+            is_sibling = slots or (isinstance(op, Folding) and op.piece)
+            host = self.drafts[-1] if is_sibling and self.drafts else None
+            if host in uses or (host and host.product is not None):
+                return None
+        if host is None or host.shape != shape:
+            return None
+        if isinstance(op, Folding) and not self.can_loop(host, op, host.index):
+            return None
+        return host if host.has_room(at, host.copies(host.index), len(slots) or 1) else None
+
+
+def _varying(indices: Sequence[Index], bound: set[int]) -> list[int]:
+    """The dimensions in which the uses differ, or which move with an axis outside `bound`."""
+    return [
+        dimension
+        for dimension, positions in enumerate(zip(*indices, strict=True))
+        if len(set(positions)) > 1 or not axes_in(positions) <= bound
+    ]

@@ -1,0 +1,74 @@
+"""Which element of its operand an element of a view is.
+
+An index has one position for each axis, and stays affine, so no kernel divides to find an element.
+Where a reshape makes that impossible, the index becomes *flat*: one row-major position. That is
+all that stored data and elementwise operations need, and anything else is stored first.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from gpudsl.compiler.fusion.affine import Affine, Axis
+from gpudsl.graph.graph import Shape, Step
+from gpudsl.graph.primitives import Broadcast, Reshape, Slice, Transpose
+
+Index: TypeAlias = tuple[Affine, ...]
+
+ZERO = Affine()
+
+
+def is_flat(index: Index, shape: Shape) -> bool:
+    """Whether `index` is one position for several axes."""
+    return len(index) != len(shape)
+
+
+def axes_in(index: Index) -> set[int]:
+    """The loop axes that `index` moves with."""
+    return {axis for position in index for axis, _ in position.terms}
+
+
+def offset_of(index: Index, shape: Shape) -> Affine:
+    """The row-major position of an element."""
+    if len(index) == 1:
+        return index[0]
+    return Affine.weighted((each, math.prod(shape[k + 1 :])) for k, each in enumerate(index))
+
+
+def through_view(step: Step, source: Shape, index: Index, axes: Sequence[Axis]) -> Index:
+    """The index into the operand, of shape `source`, of element `index` of the view `step`."""
+    if math.prod(source) == 1:
+        return (ZERO,) * len(source)
+    match step.op:
+        case Broadcast():
+            return tuple(ZERO if size == 1 else at for at, size in zip(index, source, strict=True))
+        case Transpose(order):
+            return tuple(index[order.index(k)] for k in range(len(source)))
+        case Slice(starts, steps):
+            parts = zip(index, steps, starts, strict=True)
+            return tuple(Affine.weighted([(at, by)], start) for at, by, start in parts)
+    assert isinstance(step.op, Reshape)
+    if not is_flat(index, step.shape) and squeezed(step.shape) == squeezed(source):
+        moving = (at for at, size in zip(index, step.shape, strict=True) if size != 1)
+        return tuple(ZERO if size == 1 else next(moving) for size in source)
+    offset = offset_of(index, step.shape)
+    return _unflatten(offset, source, axes) or (offset,)
+
+
+def squeezed(shape: Shape) -> Shape:
+    """`shape` without its axes of length 1."""
+    return tuple(size for size in shape if size != 1)
+
+
+def _unflatten(offset: Affine, shape: Shape, axes: Sequence[Axis]) -> Index | None:
+    """Peels off one axis at a time, as long as what is left over never carries into the next."""
+    positions = []
+    for size in reversed(shape[1:]):
+        low = Affine(tuple(term for term in offset.terms if term[1] % size), offset.constant)
+        least, greatest = low.bounds(axes)
+        carry = least // size
+        if greatest // size != carry:
+            return None
+        positions.append(Affine(low.terms, low.constant - carry * size))
+        offset = Affine(tuple((a, by // size) for a, by in offset.terms if by % size == 0), carry)
+    return (offset, *reversed(positions))

@@ -1,0 +1,135 @@
+"""Arranges a tidy kernel as nested loops, with each value in the outermost one that can hold it.
+
+This tree is what every schedule starts from.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.fusion.affine import innermost
+from gpudsl.graph.primitives import Constant
+
+
+class Loop(NamedTuple):
+    """A loop, or the top of the kernel when `axis` is None.
+
+    Attributes:
+        body: The positions of values, and inner loops, in order.
+        folds: The values that accumulate once in each pass.
+        fills: The table that gets an element in each pass.
+        writes: The kernel's writes, in the innermost loop of the grid.
+    """
+
+    axis: int | None
+    body: tuple[int | Loop, ...]
+    folds: tuple[int, ...] = ()
+    fills: int | None = None
+    writes: tuple[k.Write, ...] = ()
+
+    def inner(self) -> list[Loop]:
+        """The loops directly inside this one."""
+        return [item for item in self.body if isinstance(item, Loop)]
+
+    def values(self) -> list[int]:
+        """The values directly inside this loop."""
+        return [item for item in self.body if isinstance(item, int)]
+
+    def walk(self) -> Iterator[Loop]:
+        """This loop and all of those within it."""
+        yield self
+        for loop in self.inner():
+            yield from loop.walk()
+
+
+def nest(kernel: k.Kernel) -> Loop:
+    """The loops of `kernel`.
+
+    Within a loop, items go by *stage*: the level of the last reduction that they wait for. A shared
+    reduction loop opens its stage, and so runs after all that any of its folds needs.
+    """
+    scopes: list[int | None] = []
+    stages: list[int] = []
+    items: dict[int | None, list[tuple[tuple[float, int, int], bool, int]]] = defaultdict(list)
+    folds: dict[int | None, list[int]] = defaultdict(list)
+    fills: dict[int | None, int] = {}
+
+    def chain(axes: tuple[int, ...], stage: float, at: int) -> None:
+        for depth, axis in enumerate(axes):
+            order = (float("inf") if depth else stage, at, 1)
+            items[kernel.axes[axis].parent].append((order, True, axis))
+
+    for at, (op, operands, _) in enumerate(kernel.values):
+        stage = max([stages[each] for each in operands], default=0)
+        if isinstance(op, k.Fold | k.Table):
+            scope = kernel.axes[op.axes[0]].parent
+        else:
+            moves = [axis for axis, _ in op.offset.terms] if isinstance(op, k.ADDRESSED) else []
+            scope = innermost([*moves, *(scopes[each] for each in operands)])
+        if isinstance(op, k.Fold):
+            stage = kernel.axes[op.axes[0]].level
+            if op.axes[0] not in folds:
+                chain(op.axes, stage, -1)
+            folds[op.axes[0]].append(at)
+        else:
+            items[scope].append(((stage, at, 0), False, at))
+        if isinstance(op, k.Table):
+            chain(op.axes, stage, at)
+            fills[op.axes[-1]] = at
+        scopes.append(scope)
+        stages.append(stage)
+    chain(kernel.grid, float("inf"), 0)
+
+    def build(axis: int | None) -> Loop:
+        body = tuple(build(what) if is_loop else what for _, is_loop, what in sorted(items[axis]))
+        writes = kernel.writes if axis == innermost(kernel.grid) else ()
+        return Loop(axis, body, tuple(folds[axis]), fills.get(axis), writes)
+
+    return build(None)
+
+
+def render(kernel: k.Kernel) -> str:
+    """The nest as text."""
+    return "\n".join(_lines(kernel, nest(kernel)))
+
+
+def _lines(kernel: k.Kernel, loop: Loop) -> Iterator[str]:
+    for item in loop.body:
+        if isinstance(item, Loop):
+            assert item.axis is not None
+            extent, _, _, _, limit = kernel.axes[item.axis]
+            bound = f"min({extent}, {limit})" if limit else extent
+            yield f"{'parallel' if item.axis in kernel.grid else 'for'} i{item.axis} < {bound}:"
+            yield from ("  " + line for line in _lines(kernel, item))
+        else:
+            yield f"v{item}: {kernel.values[item].dtype} = {_spell(kernel.values[item])}"
+    for at in loop.folds:
+        yield f"v{at}: {kernel.values[at].dtype} <- {_spell(kernel.values[at])}"
+    if loop.fills is not None:
+        table, (operand,), _ = kernel.values[loop.fills]
+        assert isinstance(table, k.Table)
+        yield f"v{loop.fills}[{table.offset}] = v{operand}"
+    for buffer, offset, value in loop.writes:
+        yield f"buffer{buffer}[{offset}] = v{value}"
+
+
+def _spell(value: k.Value) -> str:
+    operands = ", ".join(f"v{each}" for each in value.operands)
+    match value.op:
+        case k.Scalar(number):
+            return f"scalar{number}"
+        case Constant() as constant:
+            return str(constant.value(value.dtype))
+        case k.Read(buffer, offset):
+            return f"buffer{buffer}[{offset}]"
+        case k.Position(offset):
+            return str(offset)
+        case k.Table(size=size):
+            return f"table({size})"
+        case k.Lookup(offset):
+            return f"{operands}[{offset}]"
+        case k.Apply(name) | k.Combine(name) | k.Fold(name):
+            return f"{name}({operands})"

@@ -1,0 +1,220 @@
+"""Rewrites a graph for fusion, and estimates what each of its values costs.
+
+Calls are inlined, equal steps become one, empty sums become zeros, and a reduction is split in
+two stages where one stage would starve the device or walk memory against its grain.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpudsl.compiler.fusion.indices import squeezed
+from gpudsl.compiler.hardware import Limits
+from gpudsl.graph.dtypes import BOOL, I64, DType
+from gpudsl.graph.graph import Graph, Shape, Step
+from gpudsl.graph.primitives import (
+    Broadcast,
+    Call,
+    Constant,
+    Input,
+    Map,
+    Monoid,
+    Primitive,
+    Reduce,
+    Reshape,
+    Slice,
+    Transpose,
+)
+from gpudsl.graph.scalar_ops import SCALAR_OPS
+
+_MOST_WORK = 1 << 20  # Estimates saturate: a graph with shared parts would double them each step.
+_SHORTEST_SPLIT = 256  # A shorter reduction is cheap to finish, whatever it took to get its terms.
+_PIECES = 256  # What a starved reduction is cut into, when each piece is still worth a task.
+
+# Going down the columns of a large array reads this many rows side by side, which the hardware
+# prefetchers can follow, and not one column from top to bottom, which they cannot.
+_ROWS_TOGETHER = 16
+_WIDE_ROW_BYTES, _UNCACHED_BYTES = 1 << 10, 1 << 20
+
+# A specialist adds its blocks one after another, so its error would grow past this length.
+_LONGEST_PRODUCT = 1 << 16
+_SMALL_PRODUCT, _PRODUCT_PIECE = 128 * 128, 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Folding(Reduce):
+    """A reduction, as fusion sees it.
+
+    With `piece`, it folds each run of that many positions of `axes[0]` on its own, and the result
+    has a new first axis over the runs. `claimed` marks the sum of a specialist's matrix product.
+    """
+
+    piece: int | None = None
+    claimed: bool = False
+
+
+class Facts(NamedTuple):
+    """What is known of a step from the steps before it.
+
+    Attributes:
+        work: To compute one element from stored and broadcast values, in additions.
+        level: The most reductions on a path from the inputs. Equal levels are independent.
+        reads_flat: Whether an element can be found from its row-major position alone.
+        grain: The axis along which the data behind it is contiguous, if it is read only once.
+    """
+
+    work: int
+    level: int
+    reads_flat: bool
+    grain: int | None
+
+
+class Prepared(NamedTuple):
+    """A graph with no `Call`, whose reductions are all `Folding`, and facts for each step."""
+
+    graph: Graph
+    facts: list[Facts]
+
+
+def prepare(graph: Graph, limits: Limits, claims: Callable[[Step], bool]) -> Prepared:
+    """`claims` says whether a specialist wants a `Call` step."""
+    rewriter = _Rewriter(limits, claims)
+    outputs = rewriter.inline(graph, None, claimed=False)
+    return Prepared(Graph(tuple(rewriter.steps), outputs), rewriter.facts)
+
+
+def _last_long_axis(shape: Shape) -> int | None:
+    return max((k for k, size in enumerate(shape) if size > 1), default=None)
+
+
+class _Rewriter:
+    def __init__(self, limits: Limits, claims: Callable[[Step], bool]) -> None:
+        self.limits = limits
+        self.claims = claims
+        self.steps: list[Step] = []
+        self.facts: list[Facts] = []
+        self.positions: dict[Step, int] = {}
+
+    def inline(self, graph: Graph, inputs: list[int] | None, claimed: bool) -> tuple[int, ...]:
+        new: list[int] = []
+        for step in graph.steps:
+            operands = [new[each] for each in step.operands]
+            match step.op:
+                case Input(index) if inputs is not None:
+                    new.append(inputs[index])
+                case Call(_, body):
+                    new += self.inline(body, operands, self.claims(step))
+                case Reduce(monoid, axes):
+                    new.append(self.reduce(monoid, operands[0], axes, claimed))
+                case op:
+                    new.append(self.add(op, operands, step.shape, step.dtype))
+        return tuple(new[each] for each in graph.outputs)
+
+    def add(self, op: Primitive, operands: list[int], shape: Shape, dtype: DType) -> int:
+        step = Step(op, tuple(operands), shape, dtype)
+        at = self.positions.setdefault(step, len(self.steps))
+        if at == len(self.steps):
+            self.facts.append(self.facts_of(step))
+            self.steps.append(step)
+        return at
+
+    def facts_of(self, step: Step) -> Facts:
+        if not step.operands:
+            return Facts(0, 0, True, _last_long_axis(step.shape))
+        known, source = self.facts[step.operands[0]], self.steps[step.operands[0]].shape
+        grain = known.grain
+        match step.op:
+            case Map(name):
+                every = [self.facts[k] for k in dict.fromkeys(step.operands)]
+                full = [self.facts[k] for k in dict.fromkeys(step.operands) if self.steps[k].shape]
+                work = SCALAR_OPS[name].cost + sum(each.work for each in full or every)
+                grain = next((each.grain for each in full if each.grain is not None), None)
+                level = max(each.level for each in every)
+                return Facts(min(work, _MOST_WORK), level, all(e.reads_flat for e in full), grain)
+            case Folding(_, axes, piece):
+                work = 0 if piece else math.prod(source[k] for k in axes) * (known.work + 1)
+                return Facts(
+                    min(work, _MOST_WORK), known.level + 1, False, _last_long_axis(step.shape)
+                )
+            case Broadcast():
+                return Facts(0, known.level, math.prod(source) == 1, None)
+            case Transpose(order):
+                return known._replace(
+                    reads_flat=False, grain=grain if grain is None else order.index(grain)
+                )
+            case Slice():
+                kept = grain is not None and step.shape[grain] > 1
+                return known._replace(reads_flat=False, grain=grain if kept else None)
+        if grain is not None and squeezed(source) == squeezed(step.shape):
+            long_axes = [k for k, size in enumerate(step.shape) if size != 1]
+            return known._replace(grain=long_axes[len(squeezed(source[:grain]))])
+        in_order = grain is not None and grain == _last_long_axis(source)
+        return known._replace(grain=_last_long_axis(step.shape) if in_order else None)
+
+    def reduce(self, monoid: Monoid, x: int, axes: tuple[int, ...], claimed: bool = False) -> int:
+        _, _, source, dtype = self.steps[x]
+        shape = tuple(1 if k in axes else size for k, size in enumerate(source))
+        result = I64 if monoid.startswith("arg") else dtype
+        if 0 in source:
+            zero = self.add(Constant(bytes(result.itemsize)), [], (), result)
+            return self.add(Broadcast(), [self.reshape(zero, (1,) * len(shape))], shape, result)
+        axes = tuple(k for k in axes if source[k] > 1)
+        piece = self.product_piece(source, axes) if claimed else self.piece(x, axes)
+        if piece is None:
+            return self.add(Folding(monoid, axes, None, claimed), [x], shape, result)
+        if len(axes) > 1 and source[axes[0]] < self.limits.rows:
+            return self.reduce(monoid, self.reduce(monoid, x, axes[1:]), axes[:1])
+        if piece >= source[axes[0]]:
+            return self.add(Folding(monoid, axes, None, claimed), [x], shape, result)
+        pieces = (-(-source[axes[0]] // piece), *shape)
+        partial = self.add(Folding(monoid, axes, piece, claimed), [x], pieces, result)
+        if monoid in ("argmin", "argmax"):
+            extreme: Monoid = "min" if monoid == "argmin" else "max"
+            best = self.add(Folding(extreme, axes, piece), [x], pieces, dtype)
+            return self.reshape(self.first_best(extreme, best, partial), shape)
+        return self.reshape(self.reduce(monoid, partial, (0,)), shape)
+
+    def reshape(self, x: int, shape: Shape) -> int:
+        return self.add(Reshape(), [x], shape, self.steps[x].dtype)
+
+    def first_best(self, extreme: Monoid, values: int, positions: int) -> int:
+        """The least of the pieces' `positions` among those whose value is the best, or NaN."""
+        _, _, shape, dtype = self.steps[values]
+        best = self.add(Broadcast(), [self.reduce(extreme, values, (0,))], shape, dtype)
+        ties = self.add(Map("equal"), [values, best], shape, BOOL)
+        nans = self.add(Map("not_equal"), [values, values], shape, BOOL)
+        wins = self.add(Map("bitwise_or"), [ties, nans], shape, BOOL)
+        never = self.add(Constant(np.int64(np.iinfo(I64).max).tobytes()), [], (), I64)
+        return self.reduce(
+            "min", self.add(Map("where"), [wins, positions, never], shape, I64), (0,)
+        )
+
+    def piece(self, x: int, axes: tuple[int, ...]) -> int | None:
+        """How many positions of the first reduced axis to fold apart, or None for all at once."""
+        step, (work, _, _, grain), limits = self.steps[x], self.facts[x], self.limits
+        length = math.prod(step.shape[k] for k in axes)
+        if length < 4 * _ROWS_TOGETHER:
+            return None
+        inner = length // step.shape[axes[0]]
+        if grain is not None and grain not in axes and step.nbytes >= _UNCACHED_BYTES:
+            if step.shape[grain] * step.dtype.itemsize >= _WIDE_ROW_BYTES:
+                return max(1, _ROWS_TOGETHER // inner)
+        rows = math.prod(step.shape) // length
+        if _last_long_axis(step.shape) not in axes:
+            rows, work = -(-rows // limits.lanes), (work + 1) * min(rows, limits.lanes)
+        if rows >= limits.rows or length < _SHORTEST_SPLIT:
+            return None
+        work = min(work + 1, limits.serial_work // _SHORTEST_SPLIT)
+        if length * work < limits.serial_work:
+            return None
+        terms = max(length * rows // _PIECES, limits.serial_work // 4 // work)
+        return 1 << max(0, terms // inner - 1).bit_length()  # A whole number of vectors.
+
+    def product_piece(self, source: Shape, axes: tuple[int, ...]) -> int | None:
+        length = math.prod(source[k] for k in axes)
+        if math.prod(source) // length <= _SMALL_PRODUCT and length >= 2 * _PRODUCT_PIECE:
+            return min(_PRODUCT_PIECE * -(-length // (_PRODUCT_PIECE * _PIECES)), _LONGEST_PRODUCT)
+        return _LONGEST_PRODUCT if length > _LONGEST_PRODUCT else None

@@ -1,0 +1,284 @@
+"""Writes loop IR with Python's operators.
+
+A pure operation is emitted once, in the outermost block where its operands exist. Schedules and
+math functions can therefore be written naively, and the back end needs no optimisation passes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, TypeAlias
+
+from gpudsl.compiler.loops import ir
+from gpudsl.graph.dtypes import BOOL, F32, I64, DType, is_float
+
+Number: TypeAlias = "Term | int | float"
+
+
+class Term:
+    """An operand, with the depth of the block that defines it. `==` is `eq`, and `!=` is `ne`."""
+
+    __slots__ = ("builder", "depth", "dtype", "lanes", "operand")
+
+    def __init__(self, builder: Builder, operand: ir.Operand, depth: int) -> None:
+        self.builder = builder
+        self.operand = operand
+        self.depth = depth
+        self.dtype = operand.dtype
+        self.lanes = operand.lanes
+
+    @property
+    def known(self) -> int | None:
+        """The value of an integer literal."""
+        literal = self.operand
+        return literal.bits if type(literal) is ir.Literal and not is_float(self.dtype) else None
+
+    def like(self, number: Number) -> Term:
+        """`number` as a term, of this dtype if it has none."""
+        return number if isinstance(number, Term) else self.builder.literal(number, self.dtype)
+
+    def apply(self, operation: str, *others: Number, dtype: DType | None = None) -> Term:
+        """An operation with this term as its first operand."""
+        terms = (self, *map(self.like, others))
+        return self.builder.pure(operation, terms, self.dtype if dtype is None else dtype)
+
+    def convert(self, dtype: DType) -> Term:
+        """The same number in `dtype`, as in C."""
+        return self if dtype == self.dtype else self.apply("convert", dtype=dtype)
+
+    def bitcast(self, dtype: DType) -> Term:
+        """The same bits in `dtype`."""
+        return self if dtype == self.dtype else self.apply("bitcast", dtype=dtype)
+
+    def select(self, if_true: Number, if_false: Number) -> Term:
+        """Chooses between two numbers, of which at least one is a term."""
+        model = if_true if isinstance(if_true, Term) else if_false
+        assert isinstance(model, Term)
+        return self.apply("select", model.like(if_true), model.like(if_false), dtype=model.dtype)
+
+    def mad(self, factor: Number, addend: Number) -> Term:
+        """`self * factor + addend`, fused if that is faster."""
+        return self.apply("mad", factor, addend) if is_float(self.dtype) else self * factor + addend
+
+    def spread(self, lanes: int) -> Term:
+        """This term with `lanes` lanes."""
+        if self.lanes == lanes:
+            return self
+        if isinstance(self.operand, ir.Literal):
+            return Term(self.builder, self.operand._replace(lanes=lanes), 0)
+        assert self.lanes == 1
+        return self.builder.let("splat", (self,), self.dtype, lanes)
+
+    def halves(self) -> tuple[Term, Term]:
+        """The lower and the upper lanes."""
+        half, b = self.lanes // 2, self.builder
+        low, high = (b.let("lanes", (self, b.literal(at)), self.dtype, half) for at in (0, half))
+        return low, high
+
+    def __add__(self, other: Number) -> Term:
+        other = self.like(other)
+        return self if other.known == 0 else other if self.known == 0 else self.apply("add", other)
+
+    def __sub__(self, other: Number) -> Term:
+        return self if self.like(other).known == 0 else self.apply("sub", other)
+
+    def __rsub__(self, other: float) -> Term:
+        return self.like(other) - self
+
+    def __mul__(self, other: Number) -> Term:
+        return self if self.like(other).known == 1 else self.apply("mul", other)
+
+    def __truediv__(self, other: Number) -> Term:
+        return self.apply("div", other)
+
+    def __mod__(self, other: Number) -> Term:
+        return self.apply("rem", other)
+
+    def __neg__(self) -> Term:
+        return self.apply("neg") if is_float(self.dtype) else 0 - self
+
+    def __abs__(self) -> Term:
+        return self.apply("abs") if is_float(self.dtype) else (self < 0).select(-self, self)
+
+    def __and__(self, other: Number) -> Term:
+        return self.apply("and", other)
+
+    def __or__(self, other: Number) -> Term:
+        return self.apply("or", other)
+
+    def __xor__(self, other: Number) -> Term:
+        return self.apply("xor", other)
+
+    def __invert__(self) -> Term:
+        return self ^ -1
+
+    def __lshift__(self, other: Number) -> Term:
+        return self.apply("shl", other)
+
+    def __rshift__(self, other: Number) -> Term:
+        return self.apply("shr", other)
+
+    def __eq__(self, other: Number) -> Term:  # type: ignore[override]
+        return self.apply("eq", other, dtype=BOOL)
+
+    def __ne__(self, other: Number) -> Term:  # type: ignore[override]
+        return self.apply("ne", other, dtype=BOOL)
+
+    def __lt__(self, other: Number) -> Term:
+        return self.apply("lt", other, dtype=BOOL)
+
+    def __le__(self, other: Number) -> Term:
+        return self.apply("le", other, dtype=BOOL)
+
+    def __gt__(self, other: Number) -> Term:
+        return self.like(other) < self
+
+    def __ge__(self, other: Number) -> Term:
+        return self.like(other) <= self
+
+
+class _Block(NamedTuple):
+    statements: list[ir.Statement]
+    known: dict[Hashable, Term]
+    assigns: dict[ir.Register, None]
+
+
+class Accumulator:
+    """A register that changes from one pass of a loop to the next."""
+
+    def __init__(self, initial: Term) -> None:
+        self._builder = initial.builder
+        self._own = self._builder.register(initial.dtype, initial.lanes)
+        self.set(initial)
+
+    def get(self) -> Term:
+        """Its value now."""
+        return self._builder.here(self._own)
+
+    def set(self, value: Number) -> None:
+        """Changes it."""
+        target = self._own.operand
+        assert isinstance(target, ir.Register)
+        operand = self._own.like(value).spread(target.lanes).operand
+        self._builder.emit(ir.Assign(target, operand))
+        for block in self._builder.blocks[self._own.depth + 1 :]:
+            block.assigns[target] = None
+
+
+class Builder:
+    """One routine under construction."""
+
+    def __init__(self) -> None:
+        self.blocks = [_Block([], {}, {})]
+        self._numbers = itertools.count()
+        self._arguments: dict[Hashable, tuple[int, ir.Argument]] = {}
+
+    def finish(self, tasks: int, emitter: str) -> ir.Routine:
+        """The routine."""
+        arguments = tuple(argument for _, argument in self._arguments.values())
+        return ir.Routine(tuple(self.blocks[0].statements), arguments, tasks, emitter)
+
+    def literal(self, value: float, dtype: DType = I64) -> Term:
+        """A number. An integer wraps into range, and a float rounds."""
+        if is_float(dtype):
+            bits = int.from_bytes(struct.pack("<f" if dtype == F32 else "<d", value), "little")
+        elif dtype == BOOL:
+            bits = int(bool(value))
+        else:
+            bias = 1 << (8 * dtype.itemsize - 1) if dtype.kind == "i" else 0
+            bits = (int(value) + bias) % (1 << 8 * dtype.itemsize) - bias
+        return Term(self, ir.Literal(bits, dtype, 1), 0)
+
+    def register(self, dtype: DType, lanes: int, depth: int | None = None) -> Term:
+        """A new register, of the current block unless `depth` is given."""
+        made = ir.Register(next(self._numbers), dtype, lanes)
+        return Term(self, made, len(self.blocks) - 1 if depth is None else depth)
+
+    def emit(self, statement: ir.Statement) -> None:
+        """Appends to the current block."""
+        self.blocks[-1].statements.append(statement)
+
+    def let(
+        self,
+        operation: str,
+        terms: tuple[Term, ...],
+        dtype: DType,
+        lanes: int,
+        relaxed: bool = False,
+    ) -> Term:
+        """A pure operation on exactly these operands."""
+        assert ir.OPERATIONS[operation] == len(terms)
+        operands = tuple([term.operand for term in terms])
+        depth = max([term.depth for term in terms], default=0)
+        block, key = self.blocks[depth], (operation, operands, dtype, lanes, relaxed)
+        made = block.known.get(key)
+        if made is None:
+            made = block.known[key] = self.register(dtype, lanes, depth)
+            block.statements.append(ir.Let(made.operand, operation, operands, relaxed))  # type: ignore[arg-type]
+        return made
+
+    def pure(
+        self, operation: str, terms: tuple[Term, ...], dtype: DType, relaxed: bool = False
+    ) -> Term:
+        """A pure operation on each lane. One-lane operands are spread to match the others."""
+        lanes = max([term.lanes for term in terms])
+        return self.let(
+            operation, tuple([each.spread(lanes) for each in terms]), dtype, lanes, relaxed
+        )
+
+    def here(self, term: Term) -> Term:
+        """A copy of `term` that belongs to the current block, as does all that is made from it."""
+        made = self.register(term.dtype, term.lanes)
+        self.emit(ir.Let(made.operand, "copy", (term.operand,)))  # type: ignore[arg-type]
+        return made
+
+    def ramp(self, lanes: int, dtype: DType) -> Term:
+        """0, 1, 2 and so on."""
+        return self.let("ramp", (), dtype, lanes)
+
+    def argument(self, key: Hashable, argument: ir.Argument) -> int:
+        """The number of the argument that plays the part `key`.
+
+        Arguments are told apart by their part and never by value, so that two sizes which happen
+        to be equal do not change the code.
+        """
+        return self._arguments.setdefault(key, (len(self._arguments), argument))[0]
+
+    def scalar(self, key: Hashable, argument: ir.Argument, dtype: DType) -> Term:
+        """The value of an argument."""
+        return self.let("argument", (self.literal(self.argument(key, argument)),), dtype, 1)
+
+    def size(self, key: Hashable, value: int) -> Term:
+        """An integer that the code receives when it runs."""
+        return self.scalar(key, ir.SizeArgument(value), I64)
+
+    def load(self, access: ir.Access, dtype: DType, lanes: int) -> Term:
+        """Reads memory, in the current block."""
+        made = self.register(dtype, lanes)
+        self.emit(ir.Load(made.operand, access))  # type: ignore[arg-type]
+        return made
+
+    @contextmanager
+    def loop(self, start: Term | int, stop: Term | int, step: int = 1) -> Iterator[Term]:
+        """A `For`, whose index is given to the body."""
+        start, stop = (
+            self.literal(each) if isinstance(each, int) else each for each in (start, stop)
+        )
+        self.blocks.append(_Block([], {}, {}))
+        index = self.register(I64, 1)
+        yield index
+        body, _, assigns = self.blocks.pop()
+        self.emit(
+            ir.For(index.operand, start.operand, stop.operand, step, tuple(body), tuple(assigns))
+        )  # type: ignore[arg-type]
+
+    @contextmanager
+    def when(self, condition: Term) -> Iterator[None]:
+        """An `If`."""
+        self.blocks.append(_Block([], {}, {}))
+        yield
+        body, _, assigns = self.blocks.pop()
+        self.emit(ir.If(condition.operand, tuple(body), tuple(assigns)))

@@ -1,0 +1,73 @@
+"""Conversion between any two dtypes, from the few conversions that all hardware has."""
+
+import math
+
+import numpy as np
+
+from gpudsl.compiler.loops.builder import Term
+from gpudsl.graph.dtypes import BF16, BOOL, F16, F32, F64, I32, U16, U32, DType, is_float, is_half
+
+
+def cast(x: Term, dtype: DType, converts_half: bool) -> Term:
+    """`x` as `dtype`: rounded once, saturated into integers, and 0 for NaN."""
+    if x.dtype == dtype:
+        return x
+    if is_half(x.dtype):
+        return cast(_widen(x, converts_half), dtype, converts_half)
+    if dtype == BOOL:
+        return x != 0
+    if is_half(dtype):
+        return _narrow(_float32_for_narrowing(x), dtype, converts_half)
+    if is_float(x.dtype) and not is_float(dtype):
+        limits = np.iinfo(dtype)
+        inside = x.convert(I32 if dtype.itemsize < 4 else dtype).convert(dtype)
+        below = (x == x).select(inside.like(limits.min), 0)
+        return (x >= limits.max + 1).select(limits.max, (x > limits.min).select(inside, below))
+    return x.convert(dtype)
+
+
+def _float32_for_narrowing(x: Term) -> Term:
+    """`x` rounded to odd: an inexact result gets its last bit set, so it cannot pass for a tie."""
+    if x.dtype == F32 or x.dtype.itemsize < 4:
+        return x.convert(F32)
+    if x.dtype.itemsize == 8 and not is_float(x.dtype):
+        sticky = ((x & 0x7FF) != 0).select((x & ~0x7FF) | 0x800, x)
+        x = (abs(x.convert(F64)) >= 2.0**53).select(sticky, x)
+    exact = x.convert(F64)
+    nearest = exact.convert(F32)
+    back = nearest.convert(F64)
+    toward_zero = nearest.bitcast(U32) - (abs(back) > abs(exact)).convert(U32)
+    return (toward_zero | (back != exact).convert(U32)).bitcast(F32)
+
+
+def _widen(x: Term, converts_half: bool) -> Term:
+    if x.dtype == F16 and converts_half:
+        return x.convert(F32)
+    bits = x.bitcast(U16).convert(U32)
+    if x.dtype == BF16:
+        return (bits << 16).bitcast(F32)
+    size = bits & 0x7FFF
+    normal = (size << 13) + (size >= 0x7C00).select(size.like(224 << 23), 112 << 23)
+    subnormal = (size.convert(I32).convert(F32) * 2.0**-24).bitcast(U32)
+    return ((size < 0x400).select(subnormal, normal) | ((bits & 0x8000) << 16)).bitcast(F32)
+
+
+def _drop_bits(bits: Term, count: int) -> Term:
+    """Shifts right, rounding to nearest even."""
+    return (bits + ((1 << count - 1) - 1) + ((bits >> count) & 1)) >> count
+
+
+def _narrow(x: Term, dtype: DType, converts_half: bool) -> Term:
+    if dtype == F16 and converts_half:
+        return x.convert(F16)
+    if dtype == BF16:
+        bits = (x != x).select(0x7FC0, _drop_bits(x.bitcast(U32), 16))
+    else:
+        size = abs(x)
+        # The last place of 0.5 is float16's smallest step, so this addition does the rounding.
+        subnormal = (size + 0.5).bitcast(U32) - size.like(0.5).bitcast(U32)
+        normal = _drop_bits(size.bitcast(U32) - (112 << 23), 13)
+        special = (size <= math.inf).select(normal.like(0x7C00), 0x7E00)
+        bits = (size < 2.0**-14).select(subnormal, (size < 65520.0).select(normal, special))
+        bits |= (x.bitcast(U32) >> 16) & 0x8000
+    return bits.convert(U16).bitcast(dtype)

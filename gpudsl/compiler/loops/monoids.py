@@ -1,0 +1,52 @@
+"""Reductions as monoids over tuples of registers: a value, and for `argmin` its position too."""
+
+import math
+from typing import TypeAlias
+
+import numpy as np
+
+from gpudsl.compiler.loops.builder import Builder, Term
+from gpudsl.graph.dtypes import BOOL, DType, is_float
+from gpudsl.graph.primitives import Monoid
+
+State: TypeAlias = tuple[Term, ...]
+
+
+def identity(builder: Builder, monoid: Monoid, dtype: DType, position: DType) -> State:
+    """The state before any element."""
+    if monoid == "sum":
+        return (builder.literal(0, dtype),)
+    low, high = (
+        (-math.inf, math.inf)
+        if is_float(dtype)
+        else (0, 1)
+        if dtype == BOOL
+        else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
+    worst = builder.literal(high if monoid.endswith("min") else low, dtype)
+    return (worst, builder.literal(0, position)) if monoid.startswith("arg") else (worst,)
+
+
+def _beats(monoid: Monoid, x: Term, best: Term) -> Term:
+    """Whether `x` is strictly better, where a NaN is better than any number."""
+    no_better = x >= best if monoid == "argmin" else x <= best
+    return ~no_better & (best == best) if is_float(x.dtype) else ~no_better
+
+
+def absorb(monoid: Monoid, state: State, x: Term, position: Term) -> State:
+    """The state after one more element, which comes later than all that it has seen."""
+    if not monoid.startswith("arg"):
+        return merge(monoid, state, (x,))
+    wins = _beats(monoid, x, state[0])
+    return wins.select(x, state[0]), wins.select(position.convert(state[1].dtype), state[1])
+
+
+def merge(monoid: Monoid, a: State, b: State) -> State:
+    """The state for the elements of both, however they were interleaved."""
+    if monoid == "sum":
+        return (a[0] + b[0],)
+    if monoid in ("min", "max"):
+        on_bools = "and" if monoid == "min" else "or"
+        return (a[0].apply(on_bools if a[0].dtype == BOOL else monoid, b[0]),)
+    wins = _beats(monoid, b[0], a[0]) | (~_beats(monoid, a[0], b[0]) & (b[1] < a[1]))
+    return wins.select(b[0], a[0]), wins.select(b[1], a[1])

@@ -1,0 +1,130 @@
+"""Each operation of the scalar table, as loop IR with the meaning in docs/semantics.md."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpudsl.compiler.loops import functions
+from gpudsl.compiler.loops.builder import Accumulator, Term
+from gpudsl.compiler.loops.casts import cast
+from gpudsl.graph.dtypes import BOOL, F32, DType, is_float, is_half
+
+
+class Arithmetic(NamedTuple):
+    """The choices that scalar code depends on."""
+
+    converts_half: bool
+    fast_math: bool
+
+    def apply(self, name: str, operands: Sequence[Term], dtype: DType) -> Term:
+        """The scalar operation `name`, whose result has `dtype`."""
+        if name != "where":
+            # Float32 has over twice the bits of a half, so rounding twice changes nothing.
+            operands = [
+                cast(x, F32, self.converts_half) if is_half(x.dtype) else x for x in operands
+            ]
+        first = operands[0]
+        if first.dtype == BOOL and name in _ON_BOOLS:
+            result = _ON_BOOLS[name](*operands)
+        elif self.fast_math and is_float(first.dtype) and name in _RELAXED:
+            result = first.builder.pure(_RELAXED[name], tuple(operands), first.dtype, relaxed=True)
+        else:
+            result = RULES[name](*operands)
+        return cast(result, dtype, self.converts_half)
+
+
+def _divmod(a: Term, b: Term) -> tuple[Term, Term]:
+    return _float_divmod(a, b) if is_float(a.dtype) else _integer_divmod(a, b)
+
+
+def _integer_divmod(a: Term, b: Term) -> tuple[Term, Term]:
+    signed = a.dtype.kind == "i"
+    traps = (b == 0) | (b == -1) if signed else b == 0
+    divisor = b if b.known not in (None, 0, -1) else traps.select(1, b)
+    quotient = a / divisor
+    rest = a - quotient * divisor
+    if signed:
+        rounded_up = (rest != 0) & ((rest ^ b) < 0)
+        quotient = (b == -1).select(-a, quotient - rounded_up.convert(a.dtype))
+        rest = rounded_up.select(rest + b, rest)
+    return (b == 0).select(0, quotient), rest
+
+
+def _float_divmod(a: Term, b: Term) -> tuple[Term, Term]:
+    """Python's rule: the quotient is recovered from the exact remainder."""
+    rest = a % b
+    quotient = (a - rest) / b
+    crosses = (rest != 0.0) & ((rest < 0.0) ^ (b < 0.0))
+    quotient = crosses.select(quotient - 1.0, quotient)
+    whole = quotient.apply("floor")
+    whole = (quotient - whole > 0.5).select(whole + 1.0, whole)
+    whole = (quotient == 0.0).select(functions.copysign(a.like(0.0), a / b), whole)
+    rest = (rest == 0.0).select(functions.copysign(a.like(0.0), b), crosses.select(rest + b, rest))
+    return (b == 0.0).select(a / b, whole), rest
+
+
+def _power(base: Term, exponent: Term) -> Term:
+    if is_float(base.dtype):
+        return functions.power(base, exponent)
+    if exponent.known is not None and exponent.known >= 0:
+        result = base.like(1)
+        for bit in f"{exponent.known:b}":
+            result = base * (result * result) if bit == "1" else result * result
+        return result
+    lanes = max(base.lanes, exponent.lanes)
+    state = [Accumulator(each.spread(lanes)) for each in (base.like(1), base, exponent)]
+    with base.builder.loop(0, 8 * base.dtype.itemsize):
+        result, square, bits = (each.get() for each in state)
+        after = (((bits & 1) != 0).select(result * square, result), square * square, bits >> 1)
+        for accumulator, value in zip(state, after, strict=True):
+            accumulator.set(value)
+    # For 1 and -1 the bits of a negative exponent give the right answer too.
+    return ((exponent < 0) & (abs(base) != 1)).select(0, state[0].get())
+
+
+def _shift(operation: str, x: Term, count: Term) -> Term:
+    width = 8 * x.dtype.itemsize
+    inside = count.bitcast(np.dtype(f"u{x.dtype.itemsize}")) < width
+    emptied = x >> (width - 1) if operation == "shr" and x.dtype.kind == "i" else 0
+    return inside.select(x.apply(operation, count & (width - 1)), emptied)
+
+
+RULES: dict[str, Callable[..., Term]] = {
+    "cast": lambda x: x,
+    "where": Term.select,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "floor_divide": lambda a, b: _divmod(a, b)[0],
+    "remainder": lambda a, b: _divmod(a, b)[1],
+    "pow": _power,
+    "negative": operator.neg,
+    "abs": operator.abs,
+    "minimum": lambda a, b: a.apply("min", b),
+    "maximum": lambda a, b: a.apply("max", b),
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "bitwise_invert": operator.invert,
+    "bitwise_left_shift": lambda x, count: _shift("shl", x, count),
+    "bitwise_right_shift": lambda x, count: _shift("shr", x, count),
+    "sqrt": lambda x: x.apply("sqrt"),
+    "exp": functions.exp,
+    "log": functions.log,
+    "tanh": functions.tanh,
+}
+_ON_BOOLS: dict[str, Callable[..., Term]] = {
+    "add": operator.or_,
+    "maximum": operator.or_,
+    "multiply": operator.and_,
+    "minimum": operator.and_,
+    "abs": lambda x: x,
+}
+_RELAXED = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}

@@ -1,0 +1,79 @@
+"""The processor that code is generated for: this one, or a named architecture."""
+
+import math
+import os
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from gpudsl.compiler.hardware import Processor
+from gpudsl.graph.errors import InvalidArgument
+
+_X86 = "x86_64-unknown-linux-gnu"
+_V3 = "+avx,+avx2,+f16c,+fma"
+
+
+class Machine(NamedTuple):
+    """A target, in LLVM's terms."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        """Whether the instruction set includes `feature`."""
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_arm(self) -> bool:
+        """Whether this is 64-bit Arm."""
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def least_masked_bytes(self) -> float:
+        """The smallest element that one instruction can load or store under a mask."""
+        return 1 if self.has("avx512bw") else 4 if self.has("avx") else math.inf
+
+    def processor(self, threads: int) -> Processor:
+        """What the schedule needs to know."""
+        width = 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+        registers = 32 if self.is_arm or width == 64 else 16
+        return Processor(width, registers, self.is_arm or self.has("f16c"), threads)
+
+
+ARCHITECTURES = {
+    "x86-64": Machine(_X86, "x86-64", ""),
+    "x86-64-v3": Machine(_X86, "x86-64-v3", _V3),
+    "x86-64-v4": Machine(_X86, "x86-64-v4", f"{_V3},+avx512f,+avx512bw"),
+    "aarch64": Machine("aarch64-unknown-linux-gnu", "generic", "+neon"),
+    "apple-m1": Machine("arm64-apple-darwin", "apple-m1", "+neon"),
+}
+
+
+def named(arch: str) -> Machine:
+    """The machine for an `arch` argument."""
+    if not isinstance(arch, str) or arch not in ARCHITECTURES:
+        raise InvalidArgument(f"llvm has no arch {arch!r}; there are: {', '.join(ARCHITECTURES)}")
+    return ARCHITECTURES[arch]
+
+
+@cache
+def host() -> Machine:
+    """This machine."""
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # Not every system reports them. The CPU's name then implies them.
+        features = ""
+    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    try:
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):  # No such file, or the quota is "max".
+        return cores or 1
+    return min(cores or 1, math.ceil(quota / period))

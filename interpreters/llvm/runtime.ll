@@ -1,0 +1,234 @@
+; The native runtime: runs a whole plan in one call, sharing each launch's tasks with a thread pool.
+;
+; A plan is an array of i64: the number of launches, the most arguments of any, and then for each
+; launch its kernel, its tasks, its argument count, and a (slot, offset) pair for each argument.
+; An argument's value is frame[slot] + offset. frame[0] is zero, and frame[1] is the cancel flag.
+;
+; The caller of a launch publishes a job, sets the open bit of `state`, and starts on the tasks
+; itself. A worker adds 2 to `state`, and helps only if that bit was set. The caller then clears the
+; bit and waits for `state` to reach zero, so it never waits for a worker that has yet to wake.
+; A caller that finds the pool busy with another thread's launch does its tasks alone.
+
+; A job is its kernel, arguments, task count, cancel flag and next task.
+%job = type { ptr, ptr, i64, ptr, [12 x i64], i64, [15 x i64] }
+; A pool is its epoch, state, busy flag, sleeper count, job, mutex and condition: a line or two each.
+%pool = type { [16 x i64], [16 x i64], [8 x i64], [8 x i64], %job, [16 x i64], [16 x i64] }
+
+declare i32 @pthread_mutex_init(ptr, ptr)
+declare i32 @pthread_mutex_lock(ptr)
+declare i32 @pthread_mutex_unlock(ptr)
+declare i32 @pthread_cond_init(ptr, ptr)
+declare i32 @pthread_cond_wait(ptr, ptr)
+declare i32 @pthread_cond_broadcast(ptr)
+declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_detach(ptr)
+declare i32 @sched_yield()
+
+define void @init_pool(ptr %pool) nounwind {
+  %mutex = getelementptr %pool, ptr %pool, i64 0, i32 5
+  %condition = getelementptr %pool, ptr %pool, i64 0, i32 6
+  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
+  call i32 @pthread_cond_init(ptr %condition, ptr null)
+  ret void
+}
+
+; The worker finds its pool in the first word of its scratch. Gives pthread_create's error number.
+define i32 @start_worker(ptr %pool, ptr %scratch) nounwind {
+  %handle = alloca ptr
+  store ptr %pool, ptr %scratch
+  %error = call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr %scratch)
+  %started = icmp eq i32 %error, 0
+  br i1 %started, label %detach, label %done
+detach:
+  %thread = load ptr, ptr %handle
+  call i32 @pthread_detach(ptr %thread)
+  br label %done
+done:
+  ret i32 %error
+}
+
+define internal void @set_job(ptr %job, ptr %kernel, ptr %arguments, i64 %tasks, ptr %cancel) nounwind {
+  store ptr %kernel, ptr %job
+  %arguments.at = getelementptr %job, ptr %job, i64 0, i32 1
+  store ptr %arguments, ptr %arguments.at
+  %tasks.at = getelementptr %job, ptr %job, i64 0, i32 2
+  store i64 %tasks, ptr %tasks.at
+  %cancel.at = getelementptr %job, ptr %job, i64 0, i32 3
+  store ptr %cancel, ptr %cancel.at
+  %next = getelementptr %job, ptr %job, i64 0, i32 5
+  store i64 0, ptr %next
+  ret void
+}
+
+define internal void @take_tasks(ptr %job, ptr %scratch) nounwind {
+  %kernel = load ptr, ptr %job
+  %arguments.at = getelementptr %job, ptr %job, i64 0, i32 1
+  %arguments = load ptr, ptr %arguments.at
+  %tasks.at = getelementptr %job, ptr %job, i64 0, i32 2
+  %tasks = load i64, ptr %tasks.at
+  %cancel.at = getelementptr %job, ptr %job, i64 0, i32 3
+  %cancel = load ptr, ptr %cancel.at
+  %next = getelementptr %job, ptr %job, i64 0, i32 5
+  br label %claim
+claim:
+  %task = atomicrmw add ptr %next, i64 1 monotonic
+  %exists = icmp slt i64 %task, %tasks
+  %flag = load atomic i64, ptr %cancel monotonic, align 8
+  %wanted = icmp eq i64 %flag, 0
+  %go = and i1 %exists, %wanted
+  br i1 %go, label %run, label %done
+run:
+  call void %kernel(ptr %arguments, i64 %task, ptr %scratch)
+  br label %claim
+done:
+  ret void
+}
+
+; Spins for a moment after each job, since launches come in bursts, and then sleeps.
+define internal ptr @worker(ptr %scratch) nounwind {
+entry:
+  %pool = load ptr, ptr %scratch
+  %state = getelementptr %pool, ptr %pool, i64 0, i32 1
+  %sleepers = getelementptr %pool, ptr %pool, i64 0, i32 3
+  %job = getelementptr %pool, ptr %pool, i64 0, i32 4
+  %mutex = getelementptr %pool, ptr %pool, i64 0, i32 5
+  %condition = getelementptr %pool, ptr %pool, i64 0, i32 6
+  br label %watch
+watch:
+  %seen = phi i64 [0, %entry], [%seen, %spin], [%seen, %wake], [%epoch, %leave]
+  %spins = phi i64 [0, %entry], [%spun, %spin], [0, %wake], [0, %leave]
+  %epoch = load atomic i64, ptr %pool acquire, align 8
+  %news = icmp ne i64 %epoch, %seen
+  br i1 %news, label %join, label %spin
+spin:
+  call void @relax()
+  %spun = add i64 %spins, 1
+  %patient = icmp slt i64 %spun, $spins
+  br i1 %patient, label %watch, label %retire
+retire:
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  atomicrmw add ptr %sleepers, i64 1 seq_cst
+  br label %check
+check:
+  %latest = load atomic i64, ptr %pool seq_cst, align 8
+  %same = icmp eq i64 %latest, %seen
+  br i1 %same, label %sleep, label %wake
+sleep:
+  call i32 @pthread_cond_wait(ptr %condition, ptr %mutex)
+  br label %check
+wake:
+  atomicrmw sub ptr %sleepers, i64 1 seq_cst
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  br label %watch
+join:
+  %before = atomicrmw add ptr %state, i64 2 acq_rel
+  %open = trunc i64 %before to i1
+  br i1 %open, label %help, label %leave
+help:
+  call void @take_tasks(ptr %job, ptr %scratch)
+  br label %leave
+leave:
+  atomicrmw sub ptr %state, i64 2 acq_rel
+  br label %watch
+}
+
+define internal void @launch(ptr %pool, ptr %kernel, ptr %arguments, i64 %tasks, ptr %cancel, ptr %scratch) nounwind {
+entry:
+  %own = alloca %job
+  %state = getelementptr %pool, ptr %pool, i64 0, i32 1
+  %busy = getelementptr %pool, ptr %pool, i64 0, i32 2
+  %sleepers = getelementptr %pool, ptr %pool, i64 0, i32 3
+  %job = getelementptr %pool, ptr %pool, i64 0, i32 4
+  %mutex = getelementptr %pool, ptr %pool, i64 0, i32 5
+  %condition = getelementptr %pool, ptr %pool, i64 0, i32 6
+  %several = icmp sgt i64 %tasks, 1
+  %pooled = icmp ne ptr %pool, null
+  %share = and i1 %several, %pooled
+  br i1 %share, label %reserve, label %alone
+reserve:
+  %taken = atomicrmw xchg ptr %busy, i64 1 acquire
+  %free = icmp eq i64 %taken, 0
+  br i1 %free, label %publish, label %alone
+alone:
+  call void @set_job(ptr %own, ptr %kernel, ptr %arguments, i64 %tasks, ptr %cancel)
+  call void @take_tasks(ptr %own, ptr %scratch)
+  ret void
+publish:
+  call void @set_job(ptr %job, ptr %kernel, ptr %arguments, i64 %tasks, ptr %cancel)
+  atomicrmw or ptr %state, i64 1 acq_rel
+  atomicrmw add ptr %pool, i64 1 seq_cst
+  %asleep = load atomic i64, ptr %sleepers seq_cst, align 8
+  %any = icmp ne i64 %asleep, 0
+  br i1 %any, label %rouse, label %work
+rouse:
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call i32 @pthread_cond_broadcast(ptr %condition)
+  br label %work
+work:
+  call void @take_tasks(ptr %job, ptr %scratch)
+  atomicrmw and ptr %state, i64 -2 acq_rel
+  br label %await
+await:
+  %spins = phi i64 [0, %work], [%spun, %spin], [%spun, %yield]
+  %helpers = load atomic i64, ptr %state acquire, align 8
+  %finished = icmp eq i64 %helpers, 0
+  br i1 %finished, label %release, label %spin
+spin:
+  call void @relax()
+  %spun = add i64 %spins, 1
+  %patient = icmp slt i64 %spun, $spins
+  br i1 %patient, label %await, label %yield
+yield:
+  call i32 @sched_yield()
+  br label %await
+release:
+  store atomic i64 0, ptr %busy release, align 8
+  ret void
+}
+
+define void @run_plan(ptr %pool, ptr %plan, ptr %frame, ptr %scratch) nounwind {
+entry:
+  %launches = load i64, ptr %plan
+  %most.at = getelementptr i64, ptr %plan, i64 1
+  %most = load i64, ptr %most.at
+  %arguments = alloca i64, i64 %most
+  %cancel = getelementptr i64, ptr %frame, i64 1
+  %first = getelementptr i64, ptr %plan, i64 2
+  br label %next
+next:
+  %left = phi i64 [%launches, %entry], [%fewer, %go]
+  %record = phi ptr [%first, %entry], [%pair, %go]
+  %more = icmp sgt i64 %left, 0
+  br i1 %more, label %read, label %done
+read:
+  %kernel = load ptr, ptr %record
+  %tasks.at = getelementptr i64, ptr %record, i64 1
+  %tasks = load i64, ptr %tasks.at
+  %count.at = getelementptr i64, ptr %record, i64 2
+  %count = load i64, ptr %count.at
+  %pairs = getelementptr i64, ptr %record, i64 3
+  br label %argument
+argument:
+  %number = phi i64 [0, %read], [%following, %resolve]
+  %pair = getelementptr [2 x i64], ptr %pairs, i64 %number
+  %pending = icmp slt i64 %number, %count
+  br i1 %pending, label %resolve, label %go
+resolve:
+  %slot = load i64, ptr %pair
+  %offset.at = getelementptr i64, ptr %pair, i64 1
+  %offset = load i64, ptr %offset.at
+  %base.at = getelementptr i64, ptr %frame, i64 %slot
+  %base = load i64, ptr %base.at
+  %value = add i64 %base, %offset
+  %value.at = getelementptr i64, ptr %arguments, i64 %number
+  store i64 %value, ptr %value.at
+  %following = add i64 %number, 1
+  br label %argument
+go:
+  call void @launch(ptr %pool, ptr %kernel, ptr %arguments, i64 %tasks, ptr %cancel, ptr %scratch)
+  %fewer = sub i64 %left, 1
+  br label %next
+done:
+  ret void
+}

@@ -1,0 +1,131 @@
+"""Loads the native runtime, keeps its thread pools, and calls plans without the GIL."""
+
+import ctypes
+import os
+import threading
+from array import array
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from gpudsl.compiler.cpu.lanes import SCRATCH_BYTES
+
+from . import native
+from .buffers import Block
+from .machine import Machine, host
+
+ZERO_SLOT, CANCEL_SLOT, FIRST_FREE_SLOT = range(3)
+
+_SPINS = 4000  # About 0.1 ms: longer than Python takes between two calls in a loop.
+_POOL_BYTES = 1024  # No less than the size of %pool.
+
+
+def runtime_text(machine: Machine) -> str:
+    """The runtime's module for `machine`."""
+    text = files(__package__).joinpath("runtime.ll").read_text().replace("$spins", str(_SPINS))
+    # Tells the core that this is a busy wait.
+    hint, argument = (
+        ("llvm.aarch64.isb", "i32 15") if machine.is_arm else ("llvm.x86.sse2.pause", "")
+    )
+    declaration = f"declare void @{hint}({argument[:3]})"
+    if not machine.is_arm and not machine.triple.startswith("x86"):
+        hint, declaration = "llvm.donothing", "declare void @llvm.donothing()"
+    relax = f"define internal void @relax() nounwind {{\n  call void @{hint}({argument})\n  ret void\n}}"
+    return f'target triple = "{machine.triple}"\n{text}\n{declaration}\n{relax}\n'
+
+
+class _Entries(NamedTuple):
+    init_pool: Any
+    start_worker: Any
+    run_plan: Any
+
+
+@cache
+def _entries() -> _Entries:
+    library = native.immortal(
+        native.link(native.object_code(runtime_text(host()), host()), _Entries._fields)
+    )
+    pointer = ctypes.c_void_p
+    return _Entries(
+        ctypes.CFUNCTYPE(None, pointer)(library["init_pool"]),
+        ctypes.CFUNCTYPE(ctypes.c_int, pointer, pointer)(library["start_worker"]),
+        ctypes.CFUNCTYPE(None, pointer, pointer, pointer, pointer)(library["run_plan"]),
+    )
+
+
+class _Pools:
+    """One pool for each thread count that has been asked for. Workers live as long as the process."""
+
+    def __init__(self) -> None:
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)  # A child has none of the workers.
+
+    def reset(self) -> None:
+        self._addresses: dict[int, int | None] = {1: None}
+        self._lock = threading.Lock()
+
+    def address(self, threads: int) -> int | None:
+        if threads not in self._addresses:
+            with self._lock:
+                if threads not in self._addresses:
+                    self._addresses[threads] = self._start(threads)
+        return self._addresses[threads]
+
+    def _start(self, threads: int) -> int:
+        pool = native.immortal(Block(_POOL_BYTES))
+        ctypes.memset(pool.address, 0, _POOL_BYTES)
+        _entries().init_pool(pool.address)
+        for _ in range(threads - 1):
+            scratch = Block(SCRATCH_BYTES)
+            if _entries().start_worker(pool.address, scratch.address):
+                break  # The system allows no more threads. Fewer give the same results.
+            native.immortal(scratch)
+        return pool.address
+
+
+class _Caller(threading.local):
+    def __init__(self) -> None:
+        self.scratch = Block(SCRATCH_BYTES)
+
+
+_pools, _caller = _Pools(), _Caller()
+
+
+def run_plan(plan: "array[int]", frame: "array[int]", threads: int, *, is_long: bool) -> None:
+    """Runs every launch of `plan`. A long one gives way to Ctrl-C between tasks."""
+    run = _entries().run_plan
+    arguments = (
+        _pools.address(threads),
+        plan.buffer_info()[0],
+        frame.buffer_info()[0],
+        _caller.scratch.address,
+    )
+    if not is_long or threading.current_thread() is not threading.main_thread():
+        run(*arguments)
+        return
+    # Python handles signals only on the main thread, and only while that is not in native code.
+    running, done = threading.Lock(), threading.Event()
+
+    def work() -> None:
+        with running:
+            if not frame[CANCEL_SLOT]:
+                run(*arguments)
+        done.set()
+
+    try:
+        threading.Thread(target=work, name="gpudsl plan").start()
+        done.wait()
+    except BaseException:
+        frame[CANCEL_SLOT] = 1
+        _wait_for(running)
+        raise
+
+
+def _wait_for(lock: threading.Lock) -> None:
+    """Outlasts further interrupts: the buffers must not be freed under a running kernel."""
+    while True:
+        try:
+            with lock:
+                return
+        except KeyboardInterrupt:
+            continue
