@@ -35,7 +35,7 @@ def _run_lazy(
 def settle(session: Session, tree: Any) -> Any:
     """`tree` with its lazy tensors computed. Tensors that have a value stay where they are."""
     computed = _run_lazy(session, trees.tensors_in(tree), Connection.compute)
-    new = {key: Tensor(node.leaf(source)) for key, source in computed.items()}
+    new: dict[int, Tensor] = {key: Tensor(node.leaf(source)) for key, source in computed.items()}
     return trees.replace(tree, new) if new else tree
 
 
@@ -46,7 +46,9 @@ def make_resident(session: Session, tree: Any) -> Any:
     for tensor in tensors:
         if source := stored(tensor):
             sources[id(tensor)] = session._perform(lambda there: there.adopt(source))
-    new = {id(each): Tensor(node.leaf(sources[id(each)], each.dtype)) for each in tensors}
+    new: dict[int, Tensor] = {
+        id(each): Tensor(node.leaf(sources[id(each)], each.dtype)) for each in tensors
+    }
     return trees.replace(tree, new) if new else tree
 
 

@@ -5,7 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
-from typing import Any, Generic, Never, NoReturn, ParamSpec, TypeAlias, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Never,
+    NoReturn,
+    ParamSpec,
+    TypeAlias,
+    TypeVar,
+    overload,
+)
 
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.session import Session, Target
@@ -75,6 +85,11 @@ class GPU(Generic[A_co]):
         raise InvalidArgument(
             "a program has no truth value: get its result with `yield from` or run"
         )
+
+    if not TYPE_CHECKING:
+
+        def __array__(self, *_, **__):
+            raise InvalidArgument("a program is not an array: get its result with `yield from`")
 
     def __repr__(self) -> str:
         return f"<GPU program: {type(self).__name__}>"

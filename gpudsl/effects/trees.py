@@ -10,10 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 from returns.result import Success
 
+from gpudsl.effects.program import GPU
 from gpudsl.graph.errors import InvalidArgument
 from gpudsl.tensor.tensor import Tensor
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+_DICTS: frozenset[object] = frozenset({dict, OrderedDict, defaultdict})
 
 
 class _Container(NamedTuple):
@@ -31,12 +33,12 @@ def _split(value: Any) -> tuple[Hashable, Sequence[Any]] | None:
     kind = type(value)
     if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
         return None, value
-    if kind is dict or kind is OrderedDict or kind is defaultdict:
+    if kind in _DICTS:
         factory = (value.default_factory,) if kind is defaultdict else ()
         return (factory, tuple(value)), list(value.values())
     if kind is Success:
         return None, [value.unwrap()]
-    if hasattr(kind, "__dataclass_fields__"):
+    if hasattr(kind, "__dataclass_fields__") and not isinstance(value, GPU):
         fields = (each.name for each in dataclasses.fields(value) if hasattr(value, each.name))
         names = tuple(dict.fromkeys([*fields, *getattr(value, "__dict__", ())]))
         return names, [getattr(value, name) for name in names]
@@ -47,8 +49,8 @@ def _join(kind: Any, labels: Any, children: list[Any]) -> Any:
     if kind is tuple or kind is list:
         return kind(children)
     if issubclass(kind, tuple):
-        return kind._make(children)  # type: ignore[attr-defined]
-    if kind is dict or kind is OrderedDict or kind is defaultdict:
+        return kind._make(children)
+    if kind in _DICTS:
         return kind(*labels[0], zip(labels[1], children, strict=True))
     if kind is Success:
         return Success(children[0])

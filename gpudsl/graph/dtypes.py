@@ -10,7 +10,7 @@ from gpudsl.graph.errors import InvalidArgument
 
 if TYPE_CHECKING:
 
-    class bfloat16(np.floating[Any]):  # type: ignore[misc]  # noqa: N801
+    class bfloat16(np.floating[Any]):  # noqa: N801
         """Stands in for `ml_dtypes.bfloat16`, which type checkers cannot use as a type."""
 
         def __new__(cls, value: float = 0.0, /) -> "bfloat16": ...

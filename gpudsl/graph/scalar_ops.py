@@ -1,7 +1,7 @@
 """The table of scalar operations, and the dtypes in which each one works."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -53,9 +53,9 @@ SCALAR_OPS: dict[str, ScalarOp] = {
 }
 
 
-# `typed` because NumPy's float64 compares equal to Python's `float`.
+# `_typed` is part of the key because NumPy's float64 compares equal to Python's `float`.
 @cache
-def _resolve(name: str, operands: tuple[Promotable, ...], _typed: object) -> tuple[DType, ...]:
+def _resolve(name: str, operands: tuple[Any, ...], _typed: object) -> tuple[DType, ...]:
     ufunc = SCALAR_OPS[name].ufunc
     assert ufunc is not None
     if not any(isinstance(each, np.dtype) for each in operands):
@@ -71,4 +71,5 @@ def _resolve(name: str, operands: tuple[Promotable, ...], _typed: object) -> tup
 
 def signature(name: str, operands: tuple[Promotable, ...]) -> tuple[DType, ...]:
     """The dtype each operand is converted to, followed by the dtype of the result."""
-    return _resolve(name, operands, tuple(map(type, operands)))
+    given: tuple[Any, ...] = operands
+    return _resolve(name, given, tuple(map(type, given)))

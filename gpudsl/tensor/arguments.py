@@ -9,6 +9,7 @@ import numpy as np
 
 from gpudsl.graph.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.graph import Shape
+from gpudsl.graph.node import MAX_BYTES
 
 Axes: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
@@ -58,6 +59,8 @@ def shape_holding(name: str, shape: ShapeLike, old: Shape) -> Shape:
     size, known = math.prod(old), math.prod(each for each in given if each != -1)
     if given.count(-1) == 1 and known > 0:
         result = tuple(size // known if each == -1 else each for each in given)
+    if math.prod(result) > MAX_BYTES:
+        raise InvalidShape(f"{name}: the size of shape {given} overflows 64 bits")
     if any(each < 0 for each in result) or math.prod(result) != size:
         raise InvalidShape(f"{name}: the {size} elements of {old} do not fill shape {given}")
     return result

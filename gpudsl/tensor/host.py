@@ -1,5 +1,6 @@
 """Takes host data as people have it, and gives an array that any device can read."""
 
+from array import array as python_array
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,8 @@ def is_array_like(data: object) -> bool:
     """Whether `data` offers its elements through one of the array protocols."""
     protocols = ("__array__", "__array_interface__", "__dlpack__")
     return not isinstance(data, type) and (
-        isinstance(data, memoryview) or any(hasattr(data, name) for name in protocols)
+        isinstance(data, memoryview | python_array | range)
+        or any(hasattr(data, name) for name in protocols)
     )
 
 

@@ -108,9 +108,14 @@ class Tensor(Generic[D, *Dims]):
         def __setitem__(self, key, value):
             raise InvalidArgument("tensors are immutable: build a new one, as with gd.where")
 
-    __hash__ = None  # type: ignore[assignment]
-    __eq__ = typed(like.comparison)(_operator("equal"))  # type: ignore[assignment]
-    __ne__ = typed(like.comparison)(_operator("not_equal"))  # type: ignore[assignment]
+    @typed(like.comparison)
+    def __eq__(self, other: object) -> Any:  # type: ignore[override]
+        return elementwise.equal(self, other)
+
+    @typed(like.comparison)
+    def __ne__(self, other: object) -> Any:  # type: ignore[override]
+        return elementwise.not_equal(self, other)
+
     __lt__ = typed(like.comparison)(_operator("less"))
     __le__ = typed(like.comparison)(_operator("less_equal"))
     __gt__ = typed(like.comparison)(_operator("greater"))

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpudsl.graph import primitives as p
 from gpudsl.graph.casting import Array, cast
-from gpudsl.graph.dtypes import BF16, F32, F64, is_float
+from gpudsl.graph.dtypes import BF16, BOOL, F32, F64, U8, is_float
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 
@@ -29,6 +29,8 @@ def evaluate(graph: Graph, inputs: Sequence[Array], scalars: Sequence[np.generic
 def _step(step: Step, xs: list[Array], inputs: Sequence[Array], scalars: Sequence[Any]) -> Any:
     """The value of a step, in its dtype or in one that is then rounded to it."""
     match step.op:
+        case p.Input(index) if step.dtype == BOOL:  # NumPy's loops differ on bytes above 1.
+            return inputs[index].view(U8) != 0
         case p.Input(index):
             return inputs[index]
         case p.Parameter(index):
@@ -114,6 +116,6 @@ _REDUCTIONS: dict[str, Callable[[Array, tuple[int, ...]], Any]] = {
     "sum": _sum,
     "min": _min,
     "max": lambda x, axes: -_min(-x, axes) if is_float(x.dtype) else x.max(axes, keepdims=True),
-    "argmin": lambda x, axes: x.argmin(*axes, keepdims=True),
-    "argmax": lambda x, axes: x.argmax(*axes, keepdims=True),
+    "argmin": lambda x, axes: x.argmin(axes[0], keepdims=True),
+    "argmax": lambda x, axes: x.argmax(axes[0], keepdims=True),
 }

@@ -9,7 +9,8 @@ from .instructions import Function, numbers, suffix, vector_of
 # A partial vector that no instruction can move goes through the stack, an element at a time.
 SPILL_BYTES = 2048
 _MOVE = """\
-define internal void @move.{t}(ptr %to, i64 %to.stride, ptr %from, i64 %from.stride, i64 %count) noinline nounwind {{
+define internal void @move.{t}(
+    ptr %to, i64 %to.stride, ptr %from, i64 %from.stride, i64 %count) noinline nounwind {{
 entry:
   br label %next
 next:

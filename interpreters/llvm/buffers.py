@@ -46,7 +46,7 @@ class Pool:
         grain = 1 << (size.bit_length() - 4)  # Sizes within an eighth of each other share blocks.
         size = -(-size // grain) * grain
         for key, block in reversed(self._idle.copy().items()):
-            if block.size == size and self._idle.pop(key, None):
+            if block.size == size and self._idle.pop(key, None) is block:
                 return block
         try:
             return Block(size)

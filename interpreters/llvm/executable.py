@@ -48,6 +48,12 @@ def generate(graph: Graph, options: Options) -> tuple[Lowered, list[str]]:
     return lowered, [texts[id(routine)] for _, routine in lowered.launches]
 
 
+def _load(text: str, machine: Machine, kernels: Cache[Any]) -> Any:
+    return kernels.get(
+        (machine, text), lambda: native.link(native.object_code(text, machine), [ENTRY])
+    )
+
+
 class NativePlan:
     """A graph as one native call.
 
@@ -71,12 +77,7 @@ class NativePlan:
             isinstance(each.op, Parameter) for each in graph.steps
         )
 
-        def build(text: str) -> Any:
-            return native.link(native.object_code(text, options.machine), [ENTRY])
-
-        self._libraries = {
-            text: kernels.get((options.machine, text), lambda: build(text)) for text in texts
-        }  # noqa: B023
+        self._libraries = {text: _load(text, options.machine, kernels) for text in set(texts)}
         words = [len(texts), max((len(each.arguments) for _, each in lowered.launches), default=0)]
         for (launch, routine), text in zip(lowered.launches, texts, strict=True):
             words += self._libraries[text][ENTRY], routine.tasks, len(routine.arguments)

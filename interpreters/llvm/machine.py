@@ -3,7 +3,6 @@
 import math
 import os
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -73,7 +72,8 @@ def usable_cores() -> int:
     """The cores that this process may run on, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        with open("/sys/fs/cgroup/cpu.max", "rb") as limit:
+            quota, period = map(int, limit.read().split())
     except (OSError, ValueError):  # No such file, or the quota is "max".
         return cores or 1
     return min(cores or 1, math.ceil(quota / period))

@@ -102,7 +102,7 @@ class _Printer(Function):
                     self.join(done, assigns, before, skipped)
 
     def enter(self, condition: str, assigns: tuple[ir.Register, ...]) -> tuple[list[str], str, str]:
-        """Opens a block under `condition`. Gives the values before, and the labels before and after."""
+        """Opens a conditional block. Gives the values before, and the labels around it."""
         skipped, self.label = self.label, f"body{len(self.lines)}"
         done = f"after.{self.label}"
         self.lines += [f"  br i1 {condition}, label %{self.label}, label %{done}", f"{self.label}:"]

@@ -30,7 +30,7 @@ def runtime_text(machine: Machine) -> str:
     declaration = f"declare void @{hint}({argument[:3]})"
     if not machine.is_arm and not machine.triple.startswith("x86"):
         hint, declaration = "llvm.donothing", "declare void @llvm.donothing()"
-    relax = f"define internal void @relax() nounwind {{\n  call void @{hint}({argument})\n  ret void\n}}"
+    relax = f"define internal void @relax() {{\n  call void @{hint}({argument})\n  ret void\n}}"
     return f'target triple = "{machine.triple}"\n{text}\n{declaration}\n{relax}\n'
 
 
@@ -54,7 +54,7 @@ def _entries() -> _Entries:
 
 
 class _Pools:
-    """One pool for each thread count that has been asked for. Workers live as long as the process."""
+    """A pool for each thread count in use. Workers live as long as the process."""
 
     def __init__(self) -> None:
         self.reset()

@@ -52,7 +52,7 @@ class Frame:
                 starts.append(offset.constant)
 
     def tile(self, blocks: Sequence[int]) -> tuple[int, dict[int, tuple[Term, Term]]]:
-        """The number of tasks when the grid is cut into `blocks`, and this task's range of each axis."""
+        """How many tasks `blocks` cut the grid into, and this task's range of each axis."""
         b, ranges, counts = self.builder, {}, []
         task = b.let("task", (), I64, 1)
         for axis, block in reversed(list(zip(self.kernel.grid, blocks, strict=True))):

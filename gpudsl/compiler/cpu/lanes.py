@@ -88,11 +88,7 @@ class _Model:
         width = self.processor.vector_bytes // self.itemsize(hot)
         packed = dict(list(self.packable(loop, axis, 4 * width))[:_MOST_PACKED])
         lanes = width * self.unroll(loop, hot, axis, width, packed)
-        tables = [self.kernel.values[each.fills] for each in loop.walk() if each.fills is not None]
-        private = [
-            each for each in tables if isinstance(each.op, k.Table) and axis not in each.op.axes
-        ]
-        if lanes * sum(each.op.size * each.dtype.itemsize for each in private) > _LANE_TABLE_BYTES:  # type: ignore[union-attr]
+        if lanes * self.table_bytes(loop) > _LANE_TABLE_BYTES:
             return None
 
         cost: dict[int | None, float] = {}
@@ -111,6 +107,10 @@ class _Model:
 
         cost[axis] = total(loop) + len(loop.folds) * math.log2(lanes) * _PER_FOLDED_HALF
         return Lanes({axis: lanes}, packed, cost)
+
+    def table_bytes(self, loop: Loop) -> int:
+        values = (self.kernel.values[at] for each in loop.walk() for at in each.values())
+        return sum(op.size * dtype.itemsize for op, _, dtype in values if isinstance(op, k.Table))
 
     def passes(self, loop: Loop) -> int:
         return math.prod(self.extents[axis] for axis in path(self.kernel.axes, loop.axis))

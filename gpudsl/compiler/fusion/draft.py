@@ -26,7 +26,7 @@ class Slot(NamedTuple):
     """A buffer of the whole plan."""
 
     kind: Literal["input", "output", "temporary"]
-    number: int  # type: ignore[assignment]
+    number: int
 
 
 class Launch(NamedTuple):
@@ -183,7 +183,7 @@ class Draft:
         return _Entry(element, how, [Element(source, tuple(index))], shift)
 
     def tabulate(self, at: int, uses: list[Index], scope: int | None, free: list[int]) -> Element:
-        """Serves `uses` from a table over the dimensions `free`. Gives the element that fills it."""
+        """Serves `uses` from a table over the dimensions `free`. Gives what fills it."""
         step = self.steps[at]
         shape = tuple(step.shape[each] for each in free)
         axes = self.add_axes(scope, shape, [False] * len(free))

@@ -119,7 +119,7 @@ class _Fuser:
         )
 
     def can_loop(self, draft: Draft, op: Folding, index: Index) -> bool:
-        """A specialist's kernel has one loop, its product, whose rows and columns are the grid's."""
+        """A specialist's kernel has one loop, its product, and that product's grid."""
         if not op.claimed:
             return draft.product is None
         if draft.loops or len(draft.grid) < 2 or draft.axes[draft.grid[-1]].unrolled:
@@ -149,12 +149,12 @@ class _Fuser:
             if size * dtype.itemsize + draft.table_bytes > self.limits.table_bytes:
                 return False
             on_every_path = all(scope in path(draft.axes, draft.scope(i)) for i in indices)
-            if size > 1 and (scope is None or on_every_path):
-                if draft.passes(scope) * size <= _ROUNDING * math.prod(shape):
-                    if self.starves(at, draft, scope):
-                        return False
-                    self.compute(draft, draft.tabulate(at, indices, scope, free))
-                    return True
+            repeats = draft.passes(scope) * size > _ROUNDING * math.prod(shape)
+            if size > 1 and (scope is None or on_every_path) and not repeats:
+                if self.starves(at, draft, scope):
+                    return False
+                self.compute(draft, draft.tabulate(at, indices, scope, free))
+                return True
         return False
 
     def store(self, at: int, uses: _Uses, slots: list[Slot]) -> None:

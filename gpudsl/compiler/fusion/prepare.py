@@ -199,9 +199,9 @@ class _Rewriter:
         if length < 4 * _ROWS_TOGETHER:
             return None
         inner = length // step.shape[axes[0]]
-        if grain is not None and grain not in axes and step.nbytes >= _UNCACHED_BYTES:
-            if step.shape[grain] * step.dtype.itemsize >= _WIDE_ROW_BYTES:
-                return max(1, _ROWS_TOGETHER // inner)
+        kept = 0 if grain is None or grain in axes else step.shape[grain] * step.dtype.itemsize
+        if kept >= _WIDE_ROW_BYTES and step.nbytes >= _UNCACHED_BYTES:
+            return max(1, _ROWS_TOGETHER // inner)
         rows = math.prod(step.shape) // length
         if _last_long_axis(step.shape) not in axes:
             rows, work = -(-rows // limits.lanes), (work + 1) * min(rows, limits.lanes)

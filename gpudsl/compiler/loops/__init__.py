@@ -1,1 +1,1 @@
-"""The loop IR that schedules emit and printers read, and the scalar code that every target shares."""
+"""The loop IR that schedules emit and printers read, and the scalar code that all targets share."""

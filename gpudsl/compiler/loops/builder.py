@@ -36,6 +36,12 @@ class Term:
         literal = self.operand
         return literal.bits if type(literal) is ir.Literal and not is_float(self.dtype) else None
 
+    @property
+    def register(self) -> ir.Register:
+        """The operand, which is not a literal."""
+        assert isinstance(self.operand, ir.Register)
+        return self.operand
+
     def like(self, number: Number) -> Term:
         """`number` as a term, of this dtype if it has none."""
         return number if isinstance(number, Term) else self.builder.literal(number, self.dtype)
@@ -160,8 +166,7 @@ class Accumulator:
 
     def set(self, value: Number) -> None:
         """Changes it."""
-        target = self._own.operand
-        assert isinstance(target, ir.Register)
+        target = self._own.register
         operand = self._own.like(value).spread(target.lanes).operand
         self._builder.emit(ir.Assign(target, operand))
         for block in self._builder.blocks[self._own.depth + 1 :]:
@@ -217,7 +222,7 @@ class Builder:
         made = block.known.get(key)
         if made is None:
             made = block.known[key] = self.register(dtype, lanes, depth)
-            block.statements.append(ir.Let(made.operand, operation, operands, relaxed))  # type: ignore[arg-type]
+            block.statements.append(ir.Let(made.register, operation, operands, relaxed))
         return made
 
     def pure(
@@ -232,7 +237,7 @@ class Builder:
     def here(self, term: Term) -> Term:
         """A copy of `term` that belongs to the current block, as does all that is made from it."""
         made = self.register(term.dtype, term.lanes)
-        self.emit(ir.Let(made.operand, "copy", (term.operand,)))  # type: ignore[arg-type]
+        self.emit(ir.Let(made.register, "copy", (term.operand,)))
         return made
 
     def ramp(self, lanes: int, dtype: DType) -> Term:
@@ -258,7 +263,7 @@ class Builder:
     def load(self, access: ir.Access, dtype: DType, lanes: int) -> Term:
         """Reads memory, in the current block."""
         made = self.register(dtype, lanes)
-        self.emit(ir.Load(made.operand, access))  # type: ignore[arg-type]
+        self.emit(ir.Load(made.register, access))
         return made
 
     @contextmanager
@@ -272,8 +277,8 @@ class Builder:
         yield index
         body, _, assigns = self.blocks.pop()
         self.emit(
-            ir.For(index.operand, start.operand, stop.operand, step, tuple(body), tuple(assigns))
-        )  # type: ignore[arg-type]
+            ir.For(index.register, start.operand, stop.operand, step, tuple(body), tuple(assigns))
+        )
 
     @contextmanager
     def when(self, condition: Term) -> Iterator[None]:

@@ -15,10 +15,10 @@ def economise(
     polynomial of the interval, which of all with that leading term strays least from zero.
     """
     scale, shift = 2 / (high - low), -(high + low) / (high - low)
-    chebyshev = [[Fraction(1)], [shift, scale]]
+    zero, chebyshev = Fraction(0), [[Fraction(1)], [shift, scale]]
     while len(chebyshev) < len(series):
         before, last = chebyshev[-2:]
-        parts = zip([*last, 0], [0, *last], [*before, 0, 0], strict=True)
+        parts = zip([*last, zero], [zero, *last], [*before, zero, zero], strict=True)
         chebyshev.append([2 * (shift * same + scale * lower) - old for same, lower, old in parts])
     result = list(series)
     for top in range(len(series) - 1, degree, -1):

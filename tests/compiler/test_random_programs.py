@@ -1,0 +1,58 @@
+"""Random programs against the oracle, with every buffer up against an unreadable page."""
+
+import ctypes
+import math
+import mmap
+
+import numpy as np
+import pytest
+
+import gpudsl as gd
+from gpudsl.compiler.cpu import schedule
+from gpudsl.compiler.hardware import Limits
+from gpudsl.interpreters import LLVM, llvm
+from gpudsl.interpreters.llvm.buffers import POOL
+from tests.definitions import assert_same
+from tests.machines import VARIANTS
+from tests.random_programs import random_program
+
+# Tight limits make small programs take the paths that large ones do.
+SETTINGS = {
+    "usual": ("llvm", Limits()),
+    "eager to split": (VARIANTS["llvm-wide"], Limits(serial_work=1024)),
+    "cramped": (
+        VARIANTS["llvm-baseline"],
+        Limits(operations=12, buffers=5, table_bytes=2048, serial_work=512),
+    ),
+    "cross-checked": (LLVM(policy="cross_check", threads=1), Limits()),
+}
+
+
+def fenced(shape, dtype, at_end):
+    """An array that starts or ends at a page which faults when it is touched."""
+    size, page = math.prod(shape) * dtype.itemsize, mmap.PAGESIZE
+    span = -(-size // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, span + 2 * page), np.uint8)
+    memory[:] = 0xA5
+    for fence in (0, page + span):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), page, 0) == 0
+    start = page + (span - size) * at_end
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_random_programs_agree_with_the_oracle(setting, monkeypatch, request):
+    target, limits = SETTINGS[setting]
+    monkeypatch.setattr(schedule, "Limits", lambda: limits)
+    monkeypatch.setattr(llvm, "_PLANS", llvm.Cache(0))
+    session = gd.run(gd.open_session(target)).unwrap()
+    first = 1_000_000 * list(SETTINGS).index(setting)
+    for seed in range(first, first + request.config.getoption("--programs")):
+        monkeypatch.setattr(POOL, "empty", lambda *what, end=seed % 2: fenced(*what, end))
+        function, arrays = random_program(seed)
+        inputs = [POOL.empty(each.shape, each.dtype) for each in arrays]
+        for copy, each in zip(inputs, arrays, strict=True):
+            copy[...] = each
+        expected = gd.jit(function, on="cpu")(*arrays).unwrap()
+        for got, want in zip(gd.jit(function, on=session)(*inputs).unwrap(), expected, strict=True):
+            assert_same(got, want, f"seed {seed}")

@@ -1,0 +1,161 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import gpudsl as gd
+from benchmarks.workloads import WORKLOADS
+from tests.definitions import DTYPES, FLOATS, INTEGERS, assert_same, numbers
+
+NAMES = ["sum", "min", "max", "argmin", "argmax"]
+f, inf, nan = np.float32, np.inf, np.nan
+
+
+def whole_numbers(shape, dtype, seed=0):
+    """Data whose sums are exact in any order, and which has many ties."""
+    return np.random.default_rng(seed).integers(-5 * (dtype is not gd.bool), 6, shape).astype(dtype)
+
+
+def numpy_reduction(name, x, axes, keepdims=False):
+    if not name.startswith("arg") or not isinstance(axes, tuple):
+        return np.asarray(getattr(np, name)(x, axes, keepdims=keepdims))
+    moved = np.moveaxis(x, sorted(axes), range(-len(axes), 0))
+    found = getattr(np, name)(moved.reshape(*moved.shape[: x.ndim - len(axes)], -1), -1)
+    return np.expand_dims(found, axes) if keepdims else np.asarray(found)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_dtype(call, dtype):
+    x = whole_numbers((19, 37), dtype)
+    cases = list(itertools.product([*NAMES, "mean"], [0, -1]))
+    results = call(lambda x: [getattr(gd, name)(x, axis) for name, axis in cases], x)
+    for (name, axis), got in zip(cases, results, strict=True):
+        if dtype in FLOATS:
+            want = numpy_reduction(name, x.astype(np.result_type(f, x.dtype)), axis)
+            want = want if name.startswith("arg") else want.astype(dtype)
+        else:
+            want = numpy_reduction(name, x, axis)
+        assert_same(got, want, (name, axis))
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (2, 3, 4), (5, 1, 70), (33, 9, 3)])
+def test_any_axes(call, shape):
+    x = whole_numbers(shape, f)
+    subsets = [each for n in range(x.ndim + 1) for each in itertools.combinations(range(x.ndim), n)]
+    cases = [(name, axes, len(axes or ()) % 2 == 0) for name in NAMES for axes in [None, *subsets]]
+    results = call(
+        lambda x: [getattr(x, name)(axes, keepdims=keep) for name, axes, keep in cases], x
+    )
+    for case, got in zip(cases, results, strict=True):
+        assert_same(got, numpy_reduction(case[0], x, *case[1:]), case)
+
+
+LARGE = [
+    ((300_007,), 0),
+    ((3, 200_001), 1),
+    ((200_001, 3), 0),
+    ((1001, 700), 0),
+    ((2, 500, 400), (0, 1, 2)),
+    ((700, 5, 90), (0, 2)),
+]
+
+
+@pytest.mark.parametrize(("shape", "axes"), LARGE)
+def test_large_reductions(call, shape, axes):
+    x = whole_numbers(shape, f)
+    x.flat[[x.size // 2 + 1, x.size - 1]] = -9
+    x.flat[-2] = 9
+    for name, got in zip(
+        NAMES, call(lambda x: [getattr(x, n)(axes) for n in NAMES], x), strict=True
+    ):
+        assert_same(got, numpy_reduction(name, x, axes), name)
+
+
+def test_every_length_around_the_vector_widths(call):
+    for length in [*range(1, 36), 63, 64, 65, 127, 129, 1023, 1025, 2049, 4100]:
+        x = whole_numbers(length, f, length) - 9  # So that a spare lane's zero would win.
+        for name, got in zip(
+            NAMES, call(lambda x: [getattr(x, n)() for n in NAMES], x), strict=True
+        ):
+            assert_same(got, numpy_reduction(name, x, None), (name, length))
+
+
+@pytest.mark.parametrize("length", [3, 21, 300, 150_001])
+@pytest.mark.parametrize("dtype", [gd.float32, gd.float64])
+def test_nan_wins_zeros_are_ordered_and_the_first_is_found(call, length, dtype):
+    x, middle = np.zeros((7, length), dtype), length // 2
+    x[0, [0, middle, -1]] = inf, nan, -nan
+    x[1, middle] = -0.0
+    x[2], x[2, middle] = -0.0, 0.0
+    x[3], x[4] = inf, -inf
+    x[5, [middle, -1]] = np.finfo(dtype).smallest_subnormal * np.array([1, -1])
+    x[6, [middle, -1]] = inf, -inf
+    tiny = x[5, middle]
+    expected = {
+        "sum": [nan, 0.0, 0.0, inf, -inf, 0.0, nan],
+        "min": [nan, -0.0, -0.0, inf, -inf, -tiny, -inf],
+        "max": [nan, 0.0, 0.0, inf, -inf, tiny, inf],
+        "argmin": [middle, 0, 0, 0, 0, length - 1, length - 1],
+        "argmax": [middle, 0, 0, 0, 0, middle, middle],
+    }
+    for data, axis in [(x, 1), (x.T.copy(), 0)]:
+        results = call(lambda x, axis: {n: getattr(x, n)(axis) for n in NAMES}, data, axis)
+        for name, values in expected.items():
+            assert_same(results[name], np.array(values, np.int64 if "arg" in name else dtype), name)
+
+
+def test_empty_axes(call):
+    x = np.zeros((0, 3), f)
+    total, mean, none, product = call(lambda x: (x.sum(0), x.mean(0), x.max(1), x.T @ x), x)
+    assert_same(total, f([0, 0, 0]))
+    assert_same(mean, f([nan] * 3))
+    assert_same(none, f([]))
+    assert_same(product, np.zeros((3, 3), f))
+    for name in NAMES[1:]:
+        with pytest.raises(gd.InvalidShape, match="empty axis"):
+            call(lambda x, name: getattr(x, name)(0), x, name)
+
+
+@pytest.mark.parametrize("dtype", [gd.float32, gd.float64])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((10**6,), 0), ((10**6, 2), 0), ((40, 50_000), 1), ((4000, 1500), 0)]
+)
+def test_error_does_not_grow_with_length(call, shape, axis, dtype):
+    term = dtype(1 / 255)
+    exact = math.fsum([float(term)] * shape[axis])
+    got = call(lambda x: x.sum(axis), np.full(shape, term))
+    assert np.max(np.abs(got.astype(np.float64) - exact)) <= 8 * np.finfo(dtype).eps * exact
+
+
+def test_accumulator_types(call):
+    half, byte = np.ones((3000, 2), np.float16), np.full(1000, 200, np.uint8)
+    assert_same(call(lambda x: x.sum(0), half), np.float16([3000, 3000]))
+    assert_same(call(lambda x: (x * 100).mean(), half), np.float16(100))
+    assert_same(
+        call(lambda x: x.T @ x, half.astype(gd.bfloat16)), np.full((2, 2), 3000).astype(gd.bfloat16)
+    )
+    for dtype in [None, *INTEGERS[:2], gd.bool, gd.float32]:
+        assert_same(call(lambda x: x.sum(dtype=dtype), byte), byte.sum(dtype=dtype), dtype)  # noqa: B023
+    assert numbers(call(gd.sum, np.int64([2**62] * 3))) == [-(2**62)]
+
+
+def test_a_sum_has_the_same_bits_wherever_it_is_used(call):
+    def is_largest(x):
+        sums = x.sum(axis=1)
+        return (sums == sums.max()).sum(), sums - sums[::-1][::-1]
+
+    count, differences = call(is_largest, np.random.default_rng(0).standard_normal((50, 999), f))
+    assert count == 1
+    assert not differences.any()
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_workloads_at_awkward_sizes(call, name):
+    function, shapes, dtype = WORKLOADS[name]
+    awkward = {3: 3, 8: 2, 16: 11, 64: 21, 256: 45, 1024: 77, 2048: 131}
+    random = np.random.default_rng(0)
+    xs = [random.standard_normal([awkward.get(n, 203) for n in shape], dtype) for shape in shapes]
+    want = function(np, *(x.astype(np.float64) for x in xs))
+    got = call(lambda *xs: function(gd, *xs), *xs)
+    np.testing.assert_allclose(got, want, rtol=0, atol=1e-5 * np.abs(want).max())

@@ -1,0 +1,50 @@
+"""A third party's interpreter, which records what it is asked and fails on request."""
+
+from gpudsl.interpreters import CPU, Device, DeviceInfo, Executable, Interpreter
+
+
+class Fake(Interpreter):
+    """`faults` maps an effect to the exception it raises, or to a function that may give one."""
+
+    def __init__(self, name="fake", **faults):
+        self.name, self.faults, self.effects = name, faults, []
+
+    def note(self, effect, subject=None):
+        self.effects.append(effect)
+        fault = self.faults.get(effect)
+        if fault := fault(subject) if callable(fault) else fault:
+            raise fault
+
+    def devices(self):
+        return [DeviceInfo(number, self.name, f"fake {number}", False) for number in (0, 1)]
+
+    def open(self, device):
+        self.note("open")
+        self.device = device
+        return _FakeDevice(self)
+
+
+class _FakeDevice(Device):
+    def __init__(self, owner):
+        self.note = owner.note
+
+    def upload(self, array):
+        self.note("upload", array)
+        return [array.copy()]
+
+    def download(self, buffer):
+        self.note("download")
+        return buffer[0].copy()
+
+    def compile(self, graph):
+        self.note("compile", graph)
+        oracle = CPU().open(0).compile(graph).run
+
+        def run(buffers, scalars):
+            self.note("launch", graph)
+            return [[each] for each in oracle([buffer[0] for buffer in buffers], scalars)]
+
+        return Executable(run)
+
+    def close(self):
+        self.note("close")

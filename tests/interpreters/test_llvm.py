@@ -1,0 +1,251 @@
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from functools import partial
+
+import numpy as np
+import pytest
+
+import gpudsl as gd
+from benchmarks import workloads
+from gpudsl.compiler.cpu import matmul
+from gpudsl.interpreters import LLVM
+from gpudsl.interpreters.llvm import buffers, machine, native, runtime
+from tests.definitions import assert_same
+
+RANDOM = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+def in_new_process(script, **environment):
+    prelude = "import os, signal, threading, numpy as np, gpudsl as gd\nfrom gpudsl.interpreters import LLVM\n"
+    command = [sys.executable, "-c", prelude + textwrap.dedent(script)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=120, env=os.environ | environment
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_new_data_and_new_floats_compile_once(compiles):
+    for rate in [0.5, 1.0, 2.0, 0.0, -0.0, np.inf]:
+        x = normal(100)
+        program = gd.upload(x).flat_map(lambda x: gd.download(x * rate + 1.0))  # noqa: B023
+        assert_same(gd.run(program, "llvm").unwrap(), x * rate + 1)
+    assert len(compiles) == 1
+
+
+BATCHED = {
+    "gelu": (partial(workloads.gelu, gd), lambda n: [(n,)]),
+    "softmax": (partial(workloads.softmax, gd), lambda n: [(n, 100)]),
+    "layer_norm": (partial(workloads.layer_norm, gd), lambda n: [(n, 64), (64,), (64,)]),
+    "nearest_centre": (partial(workloads.nearest_centre, gd), lambda n: [(n, 16), (8, 16)]),
+    "dense": (lambda x, w: gd.tanh(x @ w), lambda n: [(n, 32), (32, 48)]),
+    "mean over the batch": (lambda x: x.mean(axis=0), lambda n: [(n, 50)]),
+    "last rows": (lambda x: x[::-1] - x[-1], lambda n: [(n, 50)]),
+}
+
+
+@pytest.mark.parametrize("name", BATCHED)
+def test_a_hundred_batch_sizes_cost_a_handful_of_compiles(name, compiles):
+    f, shapes = BATCHED[name]
+    compiled, oracle = gd.jit(f, on="llvm"), gd.jit(f, on="cpu")
+    for batch in range(1, 101):
+        xs = [normal(*shape) for shape in shapes(batch)]
+        np.testing.assert_allclose(compiled(*xs).unwrap(), oracle(*xs).unwrap(), atol=1e-5)
+    assert 1 <= len(compiles) <= 6
+
+
+def test_cache_option(compiles):
+    for cache, total in [(True, 1), (False, 4)]:
+        f = gd.jit(gd.exp, on=LLVM(cache=cache))
+        for _ in range(3):
+            f(normal(8)).unwrap()
+        assert len(compiles) == total
+
+
+def test_fast_math_option():
+    a, b = np.float32([1e20] * 8), np.float32([1e10] * 8)
+
+    def cancel(a, b, c):
+        return a * b + c * b
+
+    for fast in (False, True):
+        target = LLVM(fast_math=fast)
+        assert (
+            "reassoc" in gd.explain(cancel, a, b, a, on=target).unwrap().kernels[0].source
+        ) == fast
+        contracts = fast and (machine.host().has("fma") or machine.host().is_arm)
+        assert gd.jit(cancel, on=target)(a, b, -a).unwrap().all() == contracts
+    x = np.full(10**6, 0.1, np.float32)  # Sums and functions keep their accuracy.
+    careful, relaxed = (
+        gd.jit(lambda x: gd.exp(x).sum(), on=LLVM(fast_math=f))(x) for f in (False, True)
+    )
+    assert careful == relaxed
+
+
+def test_policy_option(monkeypatch):
+    a, b = normal(30, 300), normal(300, 20)
+    for policy, emitters in [
+        ("prefer_specialist", {"matmul"}),
+        ("general", {"general"}),
+        ("cross_check", {"matmul", "general"}),
+    ]:
+        target = LLVM(policy=policy)
+        assert {
+            each.emitter for each in gd.explain(gd.matmul, a, b, on=target).unwrap().kernels
+        } == emitters
+        np.testing.assert_allclose(gd.jit(gd.matmul, on=target)(a, b).unwrap(), a @ b, atol=1e-4)
+
+    multiply = matmul._Product.multiply
+    monkeypatch.setattr(
+        matmul._Product,
+        "multiply",
+        lambda self, sums, start, stop: multiply(self, sums, start, stop - 1),
+    )
+    for x, y in [(a, b), (a.astype(int), b.astype(int))]:
+        error = gd.jit(gd.matmul, on=LLVM(policy="cross_check", cache=False))(x, y).failure()
+        assert isinstance(error, gd.KernelFailed)
+        assert "matmul" in error.message
+
+
+def test_peak_bytes_is_the_memory_limit_that_a_call_needs():
+    f, xs = partial(workloads.attention, gd), [normal(2, 100, 16)] * 3
+    peak = gd.explain(f, *xs, on="llvm").unwrap().peak_bytes
+    assert gd.jit(f, on=LLVM(memory_limit=peak))(*xs).unwrap().shape == (2, 100, 16)
+    assert isinstance(gd.jit(f, on=LLVM(memory_limit=peak - 1))(*xs).failure(), gd.OutOfMemory)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"threads": 0},
+        {"threads": 1.5},
+        {"memory_limit": -1},
+        {"memory_limit": "1G"},
+        {"policy": "fast"},
+    ],
+)
+def test_bad_options(options):
+    with pytest.raises(gd.InvalidArgument, match=next(iter(options))):
+        LLVM(**options)
+
+
+def test_the_thread_count_changes_no_bit():
+    def f(x):
+        return x.sum(), x.sum(0), x.mean(1), x.T @ x, x[:9] @ x.T, workloads.softmax(gd, x)
+
+    x = normal(3001, 500)
+    results = [gd.jit(f, on=LLVM(threads=n))(x).unwrap() for n in (1, 2, 2, 7)]
+    for first, *others in zip(*results, strict=True):
+        for other in others:
+            assert_same(other, first)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_threads_option_starts_workers_that_work_and_then_sleep():
+    script = """
+        import time
+        def tasks(): return set(os.listdir("/proc/self/task"))
+        def state(task): return open(f"/proc/self/task/{task}/stat").read().rsplit(")")[-1].split()
+        before, x = tasks(), np.ones((600, 600), np.float32)
+        gd.jit(gd.matmul, on=LLVM(threads=1))(x, x).unwrap()
+        print(len(tasks() - before))
+        f = gd.jit(gd.matmul, on=LLVM(threads=3))
+        f(x, x).unwrap()
+        workers = tasks() - before
+        while not all(int(state(each)[11]) for each in workers): f(x, x)  # Until each has CPU time.
+        while not all(state(each)[0] == "S" for each in workers): time.sleep(0.01)
+        print(len(workers))
+    """
+    assert in_new_process(script) == ["0", "2"]
+
+
+def test_a_plan_is_one_native_call(monkeypatch):
+    calls, entries = [], runtime._entries()
+    counted = entries._replace(run_plan=lambda *args: calls.append(1) or entries.run_plan(*args))
+    monkeypatch.setattr(runtime, "_entries", lambda: counted)
+    f, xs = partial(workloads.attention, gd), [normal(2, 100, 16)] * 3
+    assert len(gd.explain(f, *xs, on="llvm").unwrap().kernels) > 1
+    gd.jit(f, on="llvm")(*xs).unwrap()
+    assert calls == [1]
+
+
+def test_other_threads_run_during_a_plan_and_ctrl_c_stops_it():
+    script = """
+        from gpudsl.interpreters.llvm import runtime
+        entries = runtime._entries()
+        def run_plan(*args):  # The timer's thread needs the GIL to send its signal.
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            entries.run_plan(*args)
+        runtime._entries = lambda: entries._replace(run_plan=run_plan)
+        x = gd.asarray(np.ones(3_000_000, np.float32))  # Hours of work.
+        try:
+            gd.run(gd.download(gd.tanh(x[:, None] - x).max(axis=1)).ensure(gd.defer(lambda: print("cleanup"))), "llvm")
+        except KeyboardInterrupt:
+            runtime._entries = lambda: entries
+            print("stopped", gd.run(gd.download(x.sum()), "llvm").unwrap() == x.size)
+    """
+    assert in_new_process(script) == ["cleanup", "stopped", "True"]
+
+
+def test_fork_after_a_parallel_kernel():
+    script = """
+        x, target = np.ones(10**6), LLVM(threads=2)
+        print(gd.jit(gd.sum, on=target)(x).unwrap(), flush=True)
+        if not (child := os.fork()):
+            print(gd.jit(lambda x: (x + x).sum(), on=target)(x).unwrap(), flush=True)
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert in_new_process(script) == ["1000000.0", "2000000.0", "0"]
+
+
+def test_no_compiler_or_linker_is_needed():
+    assert in_new_process('print(gd.jit(gd.sum, on="llvm")([1, 2]).unwrap())', PATH="") == ["3"]
+
+
+def test_pooled_memory_is_reused_but_never_under_a_view():
+    f, x = gd.jit(gd.add, on="llvm"), np.zeros(100_000)
+    addresses = {f(x, 1.0).unwrap().ctypes.data for _ in range(5)}
+    assert len(addresses) == 1
+    view = f(x, 1.0).unwrap()[5:][::2]
+    assert f(x, 2.0).unwrap().ctypes.data not in addresses
+    assert (view == 1).all()
+
+
+def test_the_pool_has_a_bound():
+    pool, byte = buffers.Pool(), np.dtype(np.uint8)
+    held = [pool.empty((100 << 20,), byte) for _ in range(8)]  # Never touched, so never paged in.
+    held.clear()
+    assert 400 << 20 <= pool.idle_bytes <= 512 << 20
+
+
+def test_a_missing_symbol_is_an_error_and_not_a_crash():
+    text = "declare void @nowhere()\ndefine void @kernel() {\ncall void @nowhere()\nret void\n}"
+    with pytest.raises(RuntimeError):
+        native.link(native.object_code(text, machine.host()), ["kernel"])
+
+
+@pytest.mark.parametrize(
+    ("arch", "lanes"),
+    [("x86-64", 4), ("x86-64-v3", 8), ("x86-64-v4", 16), ("aarch64", 4), ("apple-m1", 4)],
+)
+def test_every_architecture_compiles_to_vectors_of_its_width(arch, lanes):
+    def f(x, h):
+        return workloads.attention(gd, x, x, x), gd.log(h).astype(gd.float64) ** 1.5, x.argmax(1)
+
+    plan = gd.explain(
+        f, gd.Spec((2, 300, 64), "f4"), gd.Spec((999,), "f2"), on="llvm", arch=arch
+    ).unwrap()
+    target = machine.named(arch)
+    for text in [runtime.runtime_text(target), *(each.source for each in plan.kernels)]:
+        assert not re.search(rb"__(trunc|extend|gnu_)", native.object_code(text, target))
+    (short,) = gd.explain(gd.exp, gd.Spec((1000, 9), "f4"), on="llvm", arch=arch).unwrap().kernels
+    assert f"fmuladd.v{4 * lanes}f32" in short.source
+    assert "expf" not in short.source

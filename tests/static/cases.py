@@ -1,0 +1,166 @@
+"""What type checkers must accept, and, on the lines marked `# rejected`, what they must not."""
+
+from typing import Any, NewType, assert_never, assert_type
+
+import numpy as np
+from numpy.typing import NDArray
+
+import gpudsl as gd
+from gpudsl import Tensor, Tensor0, Tensor1, Tensor2, Tensor3
+from gpudsl import float32 as f32
+from gpudsl import float64 as f64
+from gpudsl import int32 as i32
+
+Batch = NewType("Batch", int)
+Time = NewType("Time", int)
+In = NewType("In", int)
+Out = NewType("Out", int)
+
+
+def softmax(x: Tensor2[f32]) -> Tensor2[f32]:
+    e = gd.exp(x - gd.max(x, axis=-1, keepdims=True))
+    return e / gd.sum(e, axis=-1, keepdims=True)
+
+
+def ranks_and_dtypes(v: Tensor1[f32], m: Tensor2[f32], d: Tensor2[f64], t: Tensor3[f32]) -> None:
+    softmax(m)
+    softmax(d.astype(f32))
+    softmax(t.sum(axis=0))
+    softmax(gd.mean(t, 1))
+    softmax(v[:, None])
+    softmax(v.reshape(2, -1))
+    softmax(v - m.max(axis=1, keepdims=True))
+    softmax(v[:, None] * v)
+    softmax(v * v[:, None])
+    softmax(v + m)
+    softmax(t[None][0].sum(axis=0))
+    softmax(t[0].T)
+    softmax(t[0].mT)
+    softmax(t @ m[0])
+    softmax(t[0] @ m)
+    softmax(gd.where(v > 0, v, t[0]))
+    softmax(np.ones((2, 2), f32) @ m)
+    softmax(t.astype("float32").max(1))
+    softmax(gd.where(m > 0, v, 0.0))
+    softmax(v)  # rejected
+    softmax(t)  # rejected
+    softmax(d)  # rejected
+    softmax(d * 2.0)  # rejected
+    softmax(m.sum(axis=0))  # rejected
+    softmax(m.astype(f64))  # rejected
+    softmax(m > 0)  # rejected
+    softmax(m.astype(i32))  # rejected
+    softmax(gd.exp(d))  # rejected
+    softmax(gd.exp(v))  # rejected
+    softmax(gd.argmin(t, axis=0))  # rejected
+    whole: Tensor0[f32] = m.sum()
+    softmax(whole)  # rejected
+
+
+def named_axes(
+    x: Tensor[f32, Batch, In],
+    w: Tensor[f32, In, Out],
+    b: Tensor[f32, Out],
+    u: Tensor[f32, In],
+    s: Tensor[f32, Batch, Time, In],
+    wide: Tensor[f64, In, Out],
+) -> None:
+    assert_type(x @ w, Tensor[f32, Batch, Out])
+    assert_type(gd.matmul(x, w) + b, Tensor[f32, Batch, Out])
+    assert_type(b * (x @ w), Tensor[f32, Batch, Out])
+    assert_type(x @ u, Tensor[f32, Batch])
+    assert_type(u @ w, Tensor[f32, Out])
+    assert_type(s @ w, Tensor[f32, Batch, Time, Out])
+    assert_type(s @ s.mT, Tensor[f32, Batch, Time, Time])
+    assert_type(w.T @ x.T, Tensor[f32, Out, Batch])
+    softmax((x @ s.mT)[0])
+    assert_type(x @ wide, Tensor[Any, Batch, Out])
+    w @ x  # rejected
+    gd.matmul(w, x)  # rejected
+    x @ b  # rejected
+    x @ w.T  # rejected
+    wide @ x  # rejected
+    s @ s  # rejected
+
+
+def elementwise(
+    x: Tensor[f32, Batch, In],
+    d: Tensor[f64, Batch, In],
+    n: Tensor[i32, Batch, In],
+    w: Tensor[f32, In, Out],
+    h: Tensor[gd.bfloat16, In],
+    one: Tensor0[f32],
+) -> None:
+    assert_type(x * x - 1, Tensor[f32, Batch, In])
+    assert_type(2.0 / x**2, Tensor[f32, Batch, In])
+    assert_type(one * x + one, Tensor[f32, Batch, In])
+    assert_type(gd.clip(gd.tanh(-x), 0.0, None), Tensor[f32, Batch, In])
+    assert_type(gd.where(x > 0, x, 0.0), Tensor[f32, Batch, In])
+    assert_type((x < d) & (n == 3), Tensor[gd.bool, Batch, In])
+    assert_type(n // 2 + n, Tensor[i32, Batch, In])
+    assert_type(h * 0.5, Tensor[gd.bfloat16, In])
+    assert_type(x + d, Tensor[Any, Batch, In])
+    assert_type(n * 0.5, Tensor[Any, Batch, In])
+    assert_type(n / n, Tensor[Any, Batch, In])
+    assert_type(gd.sqrt(n), Tensor[Any, Batch, In])
+    assert_type(x * np.float64(2), Tensor[Any, Batch, In])
+    softmax(x + w)
+    softmax(x + np.ones(3, f32))
+    softmax(x + h)
+
+
+@gd.do
+def classify(features: NDArray[f32], weights: NDArray[f32]) -> gd.Do[NDArray[f32]]:
+    x = yield from gd.upload(features)
+    w = yield from gd.upload(weights)
+    d = yield from gd.upload(weights, dtype=f64)
+    softmax(d)  # rejected
+    name = yield from gd.active_backend()
+    assert_type(name, str)
+    scores, labels = yield from gd.download((x, x.argmax(axis=1)))
+    assert_type(scores, NDArray[f32])
+    assert_type(labels, NDArray[np.int64])
+    assert_type((yield from gd.download({"x": x})), Any)
+    return (yield from gd.download(softmax(x @ w)))
+
+
+@gd.do
+def wrong_result() -> gd.Do[str]:
+    return (yield from gd.pure(1))  # rejected
+
+
+def programs(features: NDArray[f32], p: gd.GPU[int]) -> None:
+    assert_type(classify(features, features), gd.GPU[NDArray[f32]])
+    assert_type(p.map(str).ensure(p).on(["llvm", "cpu"]), gd.GPU[str])
+    assert_type(p.bind(lambda n: gd.pure(n > 0)), gd.GPU[bool])
+    assert_type(p.recover(lambda e: gd.pure(e.code), only=gd.Other), gd.GPU[int])
+    assert_type(p.recover(gd.fail), gd.GPU[int])
+    assert_type(gd.sequence([p, p]), gd.GPU[list[int]])
+    assert_type(gd.defer(lambda: p), gd.GPU[int])
+    assert_type(gd.with_session("cpu", lambda _: p), gd.GPU[int])
+    classify(features)  # rejected
+    p.flat_map(str)  # rejected
+    p.recover(lambda e: gd.pure(e.code))  # rejected
+    gd.run(1)  # rejected
+
+
+def results(p: gd.GPU[int]) -> None:
+    match gd.run(p):
+        case gd.GPUSuccess(value):
+            assert_type(value, int)
+        case gd.GPUFailed(error):
+            assert_type(error, gd.GPUError)
+        case other:
+            assert_never(other)
+    match gd.run(p):
+        case gd.GPUSuccess(_):
+            pass
+        case unhandled:
+            assert_never(unhandled)  # rejected
+
+
+def jitted(features: NDArray[f32], m: Tensor2[f32], v: Tensor1[f32]) -> None:
+    fast = gd.jit(softmax, on="llvm")
+    fast(features).unwrap().anything()
+    fast.fn(m)
+    fast.fn(v)  # rejected
