@@ -151,31 +151,30 @@ class Draft:
 
     def _fold(self, element: Element, op: Folding) -> _Entry:
         (source,) = self.steps[element.at].operands
-        shape, grain = self.steps[source].shape, self.facts[source].grain
-        scope, copies = self.scope(element.index), self.copies(element.index)
-        order = sorted(op.axes, key=lambda dimension: dimension == grain)
-        cut = op.axes[0] if op.piece else None
-        extents = [op.piece or 0 if each == cut else shape[each] for each in order]
-        unrolled = []
-        for dimension, extent in zip(order, extents, strict=True):
-            unrolled.append(extent <= TINY and copies * extent <= _COPIES and dimension != cut)
+        index, copies = list(element.index), self.copies(element.index)
+        extents = [self.steps[source].shape[each] for each in op.axes]
+        start = limit = None
+        if op.piece:
+            start = Affine.weighted([(index.pop(0), op.piece)])
+            limit = Affine.weighted([(start, -1)], extents[0])
+            extents[0] = op.piece
+        unrolled: list[bool] = []
+        for extent in extents:
+            is_cut = limit is not None and not unrolled
+            unrolled.append(extent <= TINY and copies * extent <= _COPIES and not is_cut)
             copies *= extent if unrolled[-1] else 1
 
-        index, start, limit = list(element.index), None, None
-        if cut is not None:
-            start = Affine.weighted([(index.pop(0), extents[order.index(cut)])])
-            limit = Affine.weighted([(start, -1)], shape[cut])
-        level = self.facts[element.at].level
-        key = (scope, level, limit, cut is not None and order.index(cut), *extents, *unrolled)
+        scope, level = self.scope(element.index), self.facts[element.at].level
+        key = (scope, level, limit, *extents, *unrolled)
         if key not in self.loops:
             self.loops[key] = self.add_axes(scope, extents, unrolled, level)
         axes = self.loops[key]
-        for dimension, axis in zip(order, axes, strict=True):
+        for dimension, axis in zip(op.axes, axes, strict=True):
             index[dimension] = Affine.of(axis)
-            if start is not None and dimension == cut:
-                self.axes[axis] = self.axes[axis]._replace(limit=limit)
-                self.trips[axis] = shape[cut] / self.steps[element.at].shape[0]
-                index[cut] = Affine.weighted([(start, 1), (index[cut], 1)])
+        if start is not None and limit is not None:
+            self.axes[axes[0]] = self.axes[axes[0]]._replace(limit=limit)
+            self.trips[axes[0]] = limit.constant / self.steps[element.at].shape[0]
+            index[op.axes[0]] = Affine.weighted([(start, 1), (Affine.of(axes[0]), 1)])
         if op.claimed:
             (self.product,) = axes
         shift = start if op.monoid.startswith("arg") else None

@@ -46,7 +46,7 @@ _SMALL_PRODUCT, _PRODUCT_PIECE = 128 * 128, 2048
 
 @dataclass(frozen=True, slots=True)
 class Folding(Reduce):
-    """A reduction, as fusion sees it.
+    """A reduction, as fusion sees it. `axes` are in loop order, and none has length 1.
 
     With `piece`, it folds each run of that many positions of `axes[0]` on its own, and the result
     has a new first axis over the runs. `claimed` marks the sum of a specialist's matrix product.
@@ -109,6 +109,8 @@ class _Rewriter:
                     new += self.inline(body, operands, self.claims(step))
                 case Reduce(monoid, axes):
                     new.append(self.reduce(monoid, operands[0], axes, claimed))
+                case Map("pow") if self.is_two(operands[1]):
+                    new.append(self.add(Map("multiply"), operands[:1] * 2, step.shape, step.dtype))
                 case op:
                     new.append(self.add(op, operands, step.shape, step.dtype))
         return tuple(new[each] for each in graph.outputs)
@@ -120,6 +122,10 @@ class _Rewriter:
             self.facts.append(self.facts_of(step))
             self.steps.append(step)
         return at
+
+    def is_two(self, at: int) -> bool:
+        op, _, _, dtype = self.steps[at]
+        return isinstance(op, Constant) and op.value(dtype).item() == 2
 
     def facts_of(self, step: Step) -> Facts:
         if not step.operands:
@@ -161,7 +167,8 @@ class _Rewriter:
         if 0 in source:
             zero = self.add(Constant(bytes(result.itemsize)), [], (), result)
             return self.add(Broadcast(), [self.reshape(zero, (1,) * len(shape))], shape, result)
-        axes = tuple(k for k in axes if source[k] > 1)
+        grain = self.facts[x].grain
+        axes = tuple(sorted((k for k in axes if source[k] > 1), key=lambda k: k == grain))
         piece = self.product_piece(source, axes) if claimed else self.piece(x, axes)
         if piece is None:
             return self.add(Folding(monoid, axes, None, claimed), [x], shape, result)
