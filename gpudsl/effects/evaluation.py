@@ -10,19 +10,19 @@ from gpudsl.graph import node
 from gpudsl.graph.casting import Array, cast
 from gpudsl.graph.freeze import freeze
 from gpudsl.graph.node import Source
-from gpudsl.tensor.tensor import Tensor
+from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 A = TypeVar("A")
 
 
-def stored(tensor: Tensor) -> Source | None:
+def stored(tensor: AnyTensor) -> Source | None:
     """Where the tensor's elements are, or None when they have yet to be computed."""
     source = tensor._node.op
     return source if isinstance(source, Source) else None
 
 
 def _run_lazy(
-    session: Session, tensors: list[Tensor], method: Callable[..., list[A]]
+    session: Session, tensors: list[AnyTensor], method: Callable[..., list[A]]
 ) -> dict[int, A]:
     lazy = [each for each in tensors if stored(each) is None]
     if not lazy:
@@ -35,7 +35,7 @@ def _run_lazy(
 def settle(session: Session, tree: Any) -> Any:
     """`tree` with its lazy tensors computed. Tensors that have a value stay where they are."""
     computed = _run_lazy(session, trees.tensors_in(tree), Connection.compute)
-    new: dict[int, Tensor] = {key: Tensor(node.leaf(source)) for key, source in computed.items()}
+    new: dict[int, AnyTensor] = {key: Tensor(node.leaf(source)) for key, source in computed.items()}
     return trees.replace(tree, new) if new else tree
 
 
@@ -46,7 +46,7 @@ def make_resident(session: Session, tree: Any) -> Any:
     for tensor in tensors:
         if source := stored(tensor):
             sources[id(tensor)] = session._perform(lambda there: there.adopt(source))
-    new: dict[int, Tensor] = {
+    new: dict[int, AnyTensor] = {
         id(each): Tensor(node.leaf(sources[id(each)], each.dtype)) for each in tensors
     }
     return trees.replace(tree, new) if new else tree

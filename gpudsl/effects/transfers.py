@@ -16,7 +16,7 @@ from gpudsl.graph.errors import GPUError, InvalidArgument
 from gpudsl.graph.location import caller
 from gpudsl.tensor.arguments import ShapeLike, shape_holding
 from gpudsl.tensor.host import host_array
-from gpudsl.tensor.tensor import Tensor
+from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 A = TypeVar("A")
 D = TypeVar("D", bound=np.generic)
@@ -59,7 +59,7 @@ def upload(
     shape: ShapeLike | None = None,
     pack: PackMode = PackMode.EXACT,
     copy: bool = True,
-) -> GPU[Tensor]:
+) -> GPU[AnyTensor]:
     """The program that puts host data on the device.
 
     Args:
@@ -83,7 +83,7 @@ def upload(
     except GPUError as error:
         return fail(error)
 
-    def send(session: Session) -> Tensor:
+    def send(session: Session) -> AnyTensor:
         return Tensor(node.leaf(session._perform(lambda there: there.upload(data)), seen_as))
 
     return Effect(send, caller())

@@ -12,7 +12,7 @@ from returns.result import Success
 
 from gpudsl.effects.program import GPU
 from gpudsl.graph.errors import InvalidArgument
-from gpudsl.tensor.tensor import Tensor
+from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 _DICTS: frozenset[object] = frozenset({dict, OrderedDict, defaultdict})
@@ -60,9 +60,9 @@ def _join(kind: Any, labels: Any, children: list[Any]) -> Any:
     return made
 
 
-def tensors_in(tree: object) -> list[Tensor]:
+def tensors_in(tree: object) -> list[AnyTensor]:
     """The distinct tensors of `tree`, from left to right."""
-    found: list[Tensor] = []
+    found: list[AnyTensor] = []
     seen: dict[int, object] = {}
     stack = [tree]
     while stack:

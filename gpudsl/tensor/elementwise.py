@@ -13,16 +13,16 @@ from gpudsl.graph.scalar_ops import signature
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.operands import converted, fits, is_python_number, node_of, operand, promotable
 from gpudsl.tensor.signatures import typed
-from gpudsl.tensor.tensor import Tensor
+from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 
-def _apply(name: str, *xs: Any) -> Tensor:
+def _apply(name: str, *xs: Any) -> AnyTensor:
     operands = [operand(x) for x in xs]
     *dtypes, result = signature(name, tuple(map(promotable, operands)))
     return Tensor(node.elementwise(name, list(map(converted, operands, dtypes)), result))
 
 
-def _compare(name: str, x1: Any, x2: Any) -> Tensor:
+def _compare(name: str, x1: Any, x2: Any) -> AnyTensor:
     """Integers compare by value, even where no one dtype holds both sides."""
     a, b = operand(x1), operand(x2)
     *dtypes, _ = signature(name, (promotable(a), promotable(b)))
@@ -42,11 +42,11 @@ def _compare(name: str, x1: Any, x2: Any) -> Tensor:
     return _apply(name, a, b)
 
 
-def _truth(x: Any) -> Tensor:
+def _truth(x: Any) -> AnyTensor:
     return Tensor(node.cast(node_of(x), BOOL))
 
 
-def _where(condition: Any, x1: Any, x2: Any) -> Tensor:
+def _where(condition: Any, x1: Any, x2: Any) -> AnyTensor:
     a, b = operand(x1), operand(x2)
     dtype = promote(promotable(a), promotable(b))
     operands = [_truth(condition)._node, converted(a, dtype), converted(b, dtype)]
@@ -54,43 +54,43 @@ def _where(condition: Any, x1: Any, x2: Any) -> Tensor:
 
 
 @typed(like.arithmetic)
-def add(x1: Any, x2: Any, /) -> Tensor:
+def add(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 + x2`."""
     return _apply("add", x1, x2)
 
 
 @typed(like.arithmetic)
-def subtract(x1: Any, x2: Any, /) -> Tensor:
+def subtract(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 - x2`."""
     return _apply("subtract", x1, x2)
 
 
 @typed(like.arithmetic)
-def multiply(x1: Any, x2: Any, /) -> Tensor:
+def multiply(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 * x2`."""
     return _apply("multiply", x1, x2)
 
 
 @typed(like.division)
-def divide(x1: Any, x2: Any, /) -> Tensor:
+def divide(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 / x2`. Integers give float64."""
     return _apply("divide", x1, x2)
 
 
 @typed(like.arithmetic)
-def floor_divide(x1: Any, x2: Any, /) -> Tensor:
+def floor_divide(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 // x2`. An integer divided by zero is 0."""
     return _apply("floor_divide", x1, x2)
 
 
 @typed(like.arithmetic)
-def remainder(x1: Any, x2: Any, /) -> Tensor:
+def remainder(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 % x2`, with the sign of `x2`. An integer modulo zero is 0."""
     return _apply("remainder", x1, x2)
 
 
 @typed(like.arithmetic)
-def pow(x1: Any, x2: Any, /) -> Tensor:
+def pow(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 ** x2`. Between integers, a negative element of `x2` truncates `1 / x1 ** -x2`."""
     base, exponent = operand(x1), operand(x2)
     dtype = signature("pow", (promotable(base), promotable(exponent)))[-1]
@@ -98,13 +98,13 @@ def pow(x1: Any, x2: Any, /) -> Tensor:
         if exponent < 0 and is_integer(dtype):
             raise InvalidArgument(f"pow: {dtype} to the negative power {exponent}: use a float")
         if exponent in (2, 3):
-            x: Tensor = Tensor(converted(base, dtype))
+            x: AnyTensor = Tensor(converted(base, dtype))
             return _apply("multiply", x, x if exponent == 2 else _apply("multiply", x, x))
     return _apply("pow", base, exponent)
 
 
 @typed(like.unary)
-def square(x: Any, /) -> Tensor:
+def square(x: Any, /) -> AnyTensor:
     """`x * x`."""
     x = Tensor(node_of(x))
     x = x.astype(np.int8) if x.dtype == BOOL else x
@@ -112,39 +112,39 @@ def square(x: Any, /) -> Tensor:
 
 
 @typed(like.unary)
-def negative(x: Any, /) -> Tensor:
+def negative(x: Any, /) -> AnyTensor:
     """`-x`."""
     return _apply("negative", x)
 
 
 @typed(like.unary)
-def positive(x: Any, /) -> Tensor:
+def positive(x: Any, /) -> AnyTensor:
     """`+x`."""
     return Tensor(node_of(x))
 
 
 @typed(like.unary)
-def abs(x: Any, /) -> Tensor:
+def abs(x: Any, /) -> AnyTensor:
     """The magnitude. The most negative integer stays as it is."""
     return _apply("abs", x)
 
 
 @typed(like.arithmetic)
-def minimum(x1: Any, x2: Any, /) -> Tensor:
+def minimum(x1: Any, x2: Any, /) -> AnyTensor:
     """The smaller operand. NaN propagates, and -0 is below +0."""
     return _apply("minimum", x1, x2)
 
 
 @typed(like.arithmetic)
-def maximum(x1: Any, x2: Any, /) -> Tensor:
+def maximum(x1: Any, x2: Any, /) -> AnyTensor:
     """The larger operand. NaN propagates, and -0 is below +0."""
     return _apply("maximum", x1, x2)
 
 
 @typed(like.clip)
-def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
+def clip(x: Any, /, min: Any = None, max: Any = None) -> AnyTensor:
     """`minimum(maximum(x, min), max)`. A bound may be None."""
-    result: Tensor = Tensor(node_of(x))
+    result: AnyTensor = Tensor(node_of(x))
     dtype = result.dtype
     if is_integer(dtype):  # A bound beyond the dtype's range limits nothing.
         min = None if type(min) is int and min < np.iinfo(dtype).min else min
@@ -161,126 +161,126 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
 
 
 @typed(like.where)
-def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
+def where(condition: Any, x1: Any, x2: Any, /) -> AnyTensor:
     """`x1` where `condition` holds, and `x2` elsewhere."""
     return _where(condition, x1, x2)
 
 
 @typed(like.comparison)
-def equal(x1: Any, x2: Any, /) -> Tensor:
+def equal(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 == x2`."""
     return _compare("equal", x1, x2)
 
 
 @typed(like.comparison)
-def not_equal(x1: Any, x2: Any, /) -> Tensor:
+def not_equal(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 != x2`."""
     return _compare("not_equal", x1, x2)
 
 
 @typed(like.comparison)
-def less(x1: Any, x2: Any, /) -> Tensor:
+def less(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 < x2`."""
     return _compare("less", x1, x2)
 
 
 @typed(like.comparison)
-def less_equal(x1: Any, x2: Any, /) -> Tensor:
+def less_equal(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 <= x2`."""
     return _compare("less_equal", x1, x2)
 
 
 @typed(like.comparison)
-def greater(x1: Any, x2: Any, /) -> Tensor:
+def greater(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 > x2`."""
     return _compare("less", x2, x1)
 
 
 @typed(like.comparison)
-def greater_equal(x1: Any, x2: Any, /) -> Tensor:
+def greater_equal(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 >= x2`."""
     return _compare("less_equal", x2, x1)
 
 
 @typed(like.comparison)
-def logical_and(x1: Any, x2: Any, /) -> Tensor:
+def logical_and(x1: Any, x2: Any, /) -> AnyTensor:
     """Whether both are non-zero."""
     return _apply("bitwise_and", _truth(x1), _truth(x2))
 
 
 @typed(like.comparison)
-def logical_or(x1: Any, x2: Any, /) -> Tensor:
+def logical_or(x1: Any, x2: Any, /) -> AnyTensor:
     """Whether either is non-zero."""
     return _apply("bitwise_or", _truth(x1), _truth(x2))
 
 
 @typed(like.comparison)
-def logical_xor(x1: Any, x2: Any, /) -> Tensor:
+def logical_xor(x1: Any, x2: Any, /) -> AnyTensor:
     """Whether exactly one is non-zero."""
     return _apply("bitwise_xor", _truth(x1), _truth(x2))
 
 
 @typed(like.predicate)
-def logical_not(x: Any, /) -> Tensor:
+def logical_not(x: Any, /) -> AnyTensor:
     """Whether `x` is zero."""
     return _apply("bitwise_invert", _truth(x))
 
 
 @typed(like.arithmetic)
-def bitwise_and(x1: Any, x2: Any, /) -> Tensor:
+def bitwise_and(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 & x2`."""
     return _apply("bitwise_and", x1, x2)
 
 
 @typed(like.arithmetic)
-def bitwise_or(x1: Any, x2: Any, /) -> Tensor:
+def bitwise_or(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 | x2`."""
     return _apply("bitwise_or", x1, x2)
 
 
 @typed(like.arithmetic)
-def bitwise_xor(x1: Any, x2: Any, /) -> Tensor:
+def bitwise_xor(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 ^ x2`."""
     return _apply("bitwise_xor", x1, x2)
 
 
 @typed(like.unary)
-def bitwise_invert(x: Any, /) -> Tensor:
+def bitwise_invert(x: Any, /) -> AnyTensor:
     """`~x`."""
     return _apply("bitwise_invert", x)
 
 
 @typed(like.arithmetic)
-def bitwise_left_shift(x1: Any, x2: Any, /) -> Tensor:
+def bitwise_left_shift(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 << x2`. A count out of range shifts everything out."""
     return _apply("bitwise_left_shift", x1, x2)
 
 
 @typed(like.arithmetic)
-def bitwise_right_shift(x1: Any, x2: Any, /) -> Tensor:
+def bitwise_right_shift(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 >> x2`. A count out of range shifts everything out."""
     return _apply("bitwise_right_shift", x1, x2)
 
 
 @typed(like.floating)
-def sqrt(x: Any, /) -> Tensor:
+def sqrt(x: Any, /) -> AnyTensor:
     """The square root, correctly rounded."""
     return _apply("sqrt", x)
 
 
 @typed(like.floating)
-def exp(x: Any, /) -> Tensor:
+def exp(x: Any, /) -> AnyTensor:
     """`e` to the power `x`."""
     return _apply("exp", x)
 
 
 @typed(like.floating)
-def log(x: Any, /) -> Tensor:
+def log(x: Any, /) -> AnyTensor:
     """The natural logarithm."""
     return _apply("log", x)
 
 
 @typed(like.floating)
-def tanh(x: Any, /) -> Tensor:
+def tanh(x: Any, /) -> AnyTensor:
     """The hyperbolic tangent."""
     return _apply("tanh", x)

@@ -11,31 +11,31 @@ from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import Axes, ShapeLike, axes_of, integers, shape_holding, shape_of
 from gpudsl.tensor.operands import node_of
 from gpudsl.tensor.signatures import typed
-from gpudsl.tensor.tensor import Tensor
+from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 
 @typed(like.asarray)
-def asarray(obj: Any, /, dtype: Any = None) -> Tensor:
+def asarray(obj: Any, /, dtype: Any = None) -> AnyTensor:
     """A constant holding a snapshot of host data. A tensor is passed through."""
     x = node_of(obj, dtype)
     return Tensor(x if dtype is None else node.cast(x, as_dtype(dtype)))
 
 
 @typed(like.astype)
-def astype(x: Any, dtype: Any, /) -> Tensor:
+def astype(x: Any, dtype: Any, /) -> AnyTensor:
     """`x` as `dtype`. A float becomes an integer by truncating and saturating; NaN gives 0."""
     return Tensor(node.cast(node_of(x), as_dtype(dtype)))
 
 
 @typed(like.reshape)
-def reshape(x: Any, /, shape: ShapeLike) -> Tensor:
+def reshape(x: Any, /, shape: ShapeLike) -> AnyTensor:
     """The elements of `x`, in row-major order, in `shape`. One length may be -1."""
     source = node_of(x)
     return Tensor(node.reshape(source, shape_holding("reshape", shape, source.shape)))
 
 
 @typed(like.reshape)
-def broadcast_to(x: Any, /, shape: ShapeLike) -> Tensor:
+def broadcast_to(x: Any, /, shape: ShapeLike) -> AnyTensor:
     """`x` repeated to fill `shape`."""
     source, target = node_of(x), shape_of("broadcast_to", shape)
     if node.common_shape("broadcast_to", [source.shape, target]) != target:
@@ -44,7 +44,7 @@ def broadcast_to(x: Any, /, shape: ShapeLike) -> Tensor:
 
 
 @typed(like.permute_dims)
-def permute_dims(x: Any, /, axes: Axes | None = None) -> Tensor:
+def permute_dims(x: Any, /, axes: Axes | None = None) -> AnyTensor:
     """`x` with its axes in the order given, or reversed when none is."""
     source = node_of(x)
     rank = len(source.shape)
@@ -58,7 +58,7 @@ transpose = permute_dims
 
 
 @typed(like.matrix_transpose)
-def matrix_transpose(x: Any, /) -> Tensor:
+def matrix_transpose(x: Any, /) -> AnyTensor:
     """`x` with its last two axes swapped."""
     source = node_of(x)
     rank = len(source.shape)
@@ -68,7 +68,7 @@ def matrix_transpose(x: Any, /) -> Tensor:
 
 
 @typed(like.expand_dims)
-def expand_dims(x: Any, /, axis: Axes = 0) -> Tensor:
+def expand_dims(x: Any, /, axis: Axes = 0) -> AnyTensor:
     """`x` with a new axis of length 1 at each position in `axis`."""
     source = node_of(x)
     rank = len(source.shape) + len(integers("expand_dims: an axis", axis))
@@ -77,7 +77,7 @@ def expand_dims(x: Any, /, axis: Axes = 0) -> Tensor:
 
 
 @typed(like.expand_dims)
-def squeeze(x: Any, /, axis: Axes | None = None) -> Tensor:
+def squeeze(x: Any, /, axis: Axes | None = None) -> AnyTensor:
     """`x` without the given axes of length 1, or without all of them."""
     source = node_of(x)
     ones = [k for k, size in enumerate(source.shape) if size == 1]

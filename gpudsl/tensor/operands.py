@@ -12,7 +12,7 @@ from gpudsl.graph.dtypes import BOOL, DType, Promotable, is_integer
 from gpudsl.graph.errors import InvalidArgument
 from gpudsl.graph.node import HostData, Node
 from gpudsl.tensor.host import host_array
-from gpudsl.tensor.tensor import Tensor
+from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 
 def is_python_number(x: object) -> bool:
@@ -38,7 +38,7 @@ def operand(x: object) -> Any:
     return x if isinstance(x, Tensor) or is_python_number(x) else Tensor(node_of(x))
 
 
-def promotable(x: Tensor | float) -> Promotable:
+def promotable(x: AnyTensor | float) -> Promotable:
     """What an operand contributes to type promotion."""
     if isinstance(x, Tensor):
         return float if x._weak else x._node.dtype
@@ -51,7 +51,7 @@ def fits(value: int, dtype: DType) -> bool:
     return limits.min <= value <= limits.max
 
 
-def converted(x: Tensor | float, dtype: DType) -> Node:
+def converted(x: AnyTensor | float, dtype: DType) -> Node:
     """An operand in the dtype that promotion chose."""
     if isinstance(x, Tensor):
         return node.cast(x._node, dtype)

@@ -16,7 +16,7 @@ from gpudsl.graph.primitives import Call
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.operands import node_of
 from gpudsl.tensor.signatures import typed
-from gpudsl.tensor.tensor import Tensor
+from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 
 @lru_cache(maxsize=256)
@@ -55,13 +55,13 @@ def _product(name: str, a: Node, b: Node) -> Node:
 
 
 @typed(like.matmul)
-def matmul(x1: Any, x2: Any, /) -> Tensor:
+def matmul(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 @ x2`. Leading axes broadcast, and a vector counts as a row or a column."""
     return Tensor(_product("matmul", node_of(x1), node_of(x2)))
 
 
 @typed(like.dot)
-def dot(x1: Any, x2: Any, /) -> Tensor:
+def dot(x1: Any, x2: Any, /) -> AnyTensor:
     """NumPy's `dot`: sums over the last axis of `x1` and the last but one (or only) of `x2`."""
     a, b = node_of(x1), node_of(x2)
     if not a.shape or not b.shape:

@@ -13,7 +13,7 @@ from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import Axes, axes_of
 from gpudsl.tensor.operands import converted, node_of
 from gpudsl.tensor.signatures import typed
-from gpudsl.tensor.tensor import Tensor
+from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 
 def _axes(name: str, x: Node, axis: Axes | None) -> tuple[int, ...]:
@@ -21,7 +21,7 @@ def _axes(name: str, x: Node, axis: Axes | None) -> tuple[int, ...]:
     return tuple(range(rank) if axis is None else sorted(axes_of(name, axis, rank)))
 
 
-def _shaped(result: Node, x: Node, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+def _shaped(result: Node, x: Node, axes: tuple[int, ...], keepdims: bool) -> AnyTensor:
     shape = [
         1 if k in axes else size for k, size in enumerate(x.shape) if keepdims or k not in axes
     ]
@@ -37,7 +37,7 @@ def _total(x: Node, axes: tuple[int, ...], dtype: DType) -> Node:
 @typed(like.total)
 def sum(
     x: Any, /, axis: Axes | None = None, *, dtype: Any = None, keepdims: bool = False
-) -> Tensor:
+) -> AnyTensor:
     """The sum over `axis`, or over everything. Integers and bools add up in 64 bits."""
     source = node_of(x)
     axes = _axes("sum", source, axis)
@@ -50,7 +50,7 @@ def sum(
 @typed(like.total)
 def mean(
     x: Any, /, axis: Axes | None = None, *, dtype: Any = None, keepdims: bool = False
-) -> Tensor:
+) -> AnyTensor:
     """The mean over `axis`, or over everything. Integers give float64, and no elements NaN."""
     source = node_of(x)
     axes = _axes("mean", source, axis)
@@ -64,7 +64,7 @@ def mean(
     return _shaped(node.cast(result, dtype), source, axes, keepdims)
 
 
-def _extreme(monoid: Monoid, x: Any, axis: Axes | None, keepdims: bool) -> Tensor:
+def _extreme(monoid: Monoid, x: Any, axis: Axes | None, keepdims: bool) -> AnyTensor:
     source = node_of(x)
     axes = _axes(monoid, source, axis)
     wide = node.cast(source, accumulator(source.dtype))
@@ -72,18 +72,18 @@ def _extreme(monoid: Monoid, x: Any, axis: Axes | None, keepdims: bool) -> Tenso
 
 
 @typed(like.extreme)
-def min(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+def min(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
     """The smallest element over `axis`, or of all. NaN propagates, and -0 is below +0."""
     return _extreme("min", x, axis, keepdims)
 
 
 @typed(like.extreme)
-def max(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+def max(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
     """The largest element over `axis`, or of all. NaN propagates, and -0 is below +0."""
     return _extreme("max", x, axis, keepdims)
 
 
-def _position(monoid: Monoid, x: Any, axis: Axes | None, keepdims: bool) -> Tensor:
+def _position(monoid: Monoid, x: Any, axis: Axes | None, keepdims: bool) -> AnyTensor:
     source = node_of(x)
     axes = _axes(monoid, source, axis)
     wide = node.cast(source, accumulator(source.dtype))
@@ -96,7 +96,7 @@ def _position(monoid: Monoid, x: Any, axis: Axes | None, keepdims: bool) -> Tens
 
 
 @typed(like.position)
-def argmin(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+def argmin(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
     """The position of the first NaN, or else of the first smallest element.
 
     Over several axes, positions count through those axes in row-major order.
@@ -105,7 +105,7 @@ def argmin(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Te
 
 
 @typed(like.position)
-def argmax(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+def argmax(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
     """The position of the first NaN, or else of the first largest element.
 
     Over several axes, positions count through those axes in row-major order.

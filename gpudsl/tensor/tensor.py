@@ -230,6 +230,7 @@ class Tensor(Generic[D, *Dims]):
         return reductions.argmax(self, axis, keepdims=keepdims)
 
 
+AnyTensor: TypeAlias = Tensor[Any, *tuple[Any, ...]]
 Tensor0: TypeAlias = Tensor[D, *tuple[()]]
 Tensor1: TypeAlias = Tensor[D, Any]
 Tensor2: TypeAlias = Tensor[D, Any, Any]

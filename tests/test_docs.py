@@ -1,0 +1,56 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    each
+    for each in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in each.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_print_what_the_page_shows(page, capsys):
+    names = {"__name__": "example"}
+    blocks = re.findall(
+        r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", page.read_text(), re.DOTALL
+    )
+    for code, shown in blocks:
+        exec(compile(code, str(page), "exec"), names)
+        printed = capsys.readouterr().out
+        assert printed == shown or not shown
+
+
+def quickstart(*arguments):
+    command = [sys.executable, ROOT / "tutorials/quickstart.py", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("mode", "size"), [(None, (512, 512)), ("L", (700, 400)), ("RGBA", (1, 1))]
+)
+def test_quickstart(tmp_path, mode, size):
+    given, output = [], tmp_path / "out.png"
+    if mode:
+        given.append(tmp_path / "in.png")
+        Image.linear_gradient("L").resize(size).convert(mode).save(given[0])
+    done = quickstart(*given, "--colours", 5, "--rounds", 2, "--output", output)
+    assert done.returncode == 0, done.stderr
+    assert "agree bit for bit" in done.stdout
+    with Image.open(output) as picture:
+        assert picture.size == size
+        colours = np.unique(np.asarray(picture).reshape(-1, 3), axis=0)
+    assert len(colours) == min(5, size[0])
+
+
+def test_quickstart_refuses_what_is_not_a_picture(tmp_path):
+    for path in (tmp_path / "missing.png", ROOT / "README.md"):
+        done = quickstart(path)
+        assert done.returncode == 1
+        assert done.stderr.startswith(f"cannot read {path}")
