@@ -23,7 +23,8 @@ def normal(*shape):
 
 
 def in_new_process(script, **environment):
-    prelude = "import os, signal, threading, numpy as np, gpudsl as gd\nfrom gpudsl.interpreters import LLVM\n"
+    prelude = "import os, signal, threading, numpy as np, gpudsl as gd\n"
+    prelude += "from gpudsl.interpreters import LLVM\n"
     command = [sys.executable, "-c", prelude + textwrap.dedent(script)]
     done = subprocess.run(
         command, capture_output=True, text=True, timeout=120, env=os.environ | environment
@@ -185,8 +186,9 @@ def test_other_threads_run_during_a_plan_and_ctrl_c_stops_it():
             entries.run_plan(*args)
         runtime._entries = lambda: entries._replace(run_plan=run_plan)
         x = gd.asarray(np.ones(3_000_000, np.float32))  # Hours of work.
+        program = gd.download(gd.tanh(x[:, None] - x).max(axis=1))
         try:
-            gd.run(gd.download(gd.tanh(x[:, None] - x).max(axis=1)).ensure(gd.defer(lambda: print("cleanup"))), "llvm")
+            gd.run(program.ensure(gd.defer(lambda: print("cleanup"))), "llvm")
         except KeyboardInterrupt:
             runtime._entries = lambda: entries
             print("stopped", gd.run(gd.download(x.sum()), "llvm").unwrap() == x.size)

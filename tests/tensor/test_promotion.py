@@ -11,7 +11,23 @@ from tests.definitions import DTYPES
 NUMPY_DTYPES = [each for each in DTYPES if each is not gd.bfloat16]
 ARRAYS = [np.ones(2, each) for each in NUMPY_DTYPES]
 SCALARS = [True, 1, 2, 1.0, np.float32(1), np.float64(1), np.int16(1)]
-BINARY = "add sub mul truediv floordiv mod and_ or_ xor lshift rshift eq lt ge matmul".split()
+BINARY = [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "and_",
+    "or_",
+    "xor",
+    "lshift",
+    "rshift",
+    "eq",
+    "lt",
+    "ge",
+    "matmul",
+]
 
 
 def outcome(f, *args):
@@ -54,7 +70,21 @@ def test_where_promotes_as_in_numpy():
 
 
 @pytest.mark.parametrize(
-    "name", "negative abs square sqrt exp log tanh bitwise_invert sum mean max argmin".split()
+    "name",
+    [
+        "negative",
+        "abs",
+        "square",
+        "sqrt",
+        "exp",
+        "log",
+        "tanh",
+        "bitwise_invert",
+        "sum",
+        "mean",
+        "max",
+        "argmin",
+    ],
 )
 def test_unary_functions_promote_as_in_numpy(name):
     for x in ARRAYS + SCALARS:
