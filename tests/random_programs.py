@@ -80,7 +80,17 @@ def stencil(rng, x, _):
     return x[(*before, slice(1, None))] + x[(*before, slice(None, -1))]
 
 
+def neighbours(rng, x, y):
+    """A stencil over part of a costly value, most of which is then never used."""
+    costly = small(reduced(rng, x, y))
+    part = costly[
+        tuple(rng.choice([0, slice(None), slice(None)]) if n else slice(None) for n in costly.shape)
+    ]
+    return stencil(rng, part, y)
+
+
 MOVES = [
+    neighbours,
     sliced,
     reshaped,
     reduced,

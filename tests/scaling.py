@@ -3,12 +3,12 @@
 import sys
 
 
-def calls_made(action):
+def calls_made(action, *events):
     count = 0
 
     def note(frame, event, argument):
         nonlocal count
-        count += event in ("call", "c_call")
+        count += event in (events or ("call", "c_call"))
 
     sys.setprofile(note)
     try:

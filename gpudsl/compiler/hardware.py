@@ -18,7 +18,7 @@ class Limits:
         serial_work: Work, in additions, that is not worth a launch of its own to spread out.
     """
 
-    operations: int = 160
+    operations: int = 480
     buffers: int = 30
     table_bytes: int = 256 << 10
     rows: int = 32

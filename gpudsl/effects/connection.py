@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -24,7 +24,8 @@ from gpudsl.graph.errors import (
     OutOfMemory,
     TransferFailed,
 )
-from gpudsl.graph.graph import Graph, Shape
+from gpudsl.graph.freeze import Frozen
+from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.node import HostData, Placeholder, Source
 
 A = TypeVar("A")
@@ -32,7 +33,7 @@ A = TypeVar("A")
 # The graphs that a session keeps compiled, measured in steps. Each counts as 200 at least.
 _CACHED_STEPS, _LEAST_STEPS = 200_000, 200
 
-_ESCAPED = (
+ESCAPED = (
     "a tensor made from the arguments of a jit function is used outside its trace; "
     "to call one jit function from another, use its .fn"
 )
@@ -87,6 +88,7 @@ class Connection:
         chosen = ids[0] if device is None else device
         self.ledger = Ledger(interpreter.memory_limit)
         self._held: weakref.WeakKeyDictionary[Source, Allocation] = weakref.WeakKeyDictionary()
+        self._borrowers: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._caching = interpreter.cache
         self._compiled: Cache[_Compiled] = Cache(_CACHED_STEPS, lambda each: each.steps)
         self._device: Device = guarded(
@@ -98,6 +100,10 @@ class Connection:
     def close(self) -> None:
         """Frees every buffer and lets go of the device. Closing again does nothing."""
         self.closed = True
+        for borrower in list(self._borrowers):  # Their copies can no longer be used.
+            for source in filter(None, [each() for each in self._held.keyrefs()]):
+                if isinstance(source, Resident) and source.home is self:
+                    borrower._held.pop(source, None)
         self._held.clear()
         self._compiled.clear()
         with contextlib.suppress(IndexError):  # Of two threads, only one gets the device.
@@ -128,19 +134,15 @@ class Connection:
         """A host copy of elements that are resident here."""
         return self._receive(self._device.download, self._allocation(source), source.shape)
 
-    def compute(
-        self, graph: Graph, inputs: Sequence[Source | Array], scalars: Sequence[Any]
-    ) -> list[Resident]:
-        """Runs `graph` and keeps its outputs here."""
-        made = zip(graph.outputs, self._launch(graph, inputs, scalars), strict=True)
-        return [self._resident(*graph.steps[at][2:], each) for at, each in made]
+    def compute(self, work: Frozen) -> list[Resident]:
+        """Runs a graph and keeps its outputs here."""
+        return [self._resident(step.shape, step.dtype, made) for step, made in self._launch(work)]
 
-    def fetch(
-        self, graph: Graph, inputs: Sequence[Source | Array], scalars: Sequence[Any]
-    ) -> list[Array]:
-        """Runs `graph` and hands its outputs to the host."""
-        made = zip(graph.outputs, self._launch(graph, inputs, scalars), strict=True)
-        return [self._receive(self._device.take, each, graph.steps[at].shape) for at, each in made]
+    def fetch(self, work: Frozen) -> list[Array]:
+        """Runs a graph and hands its outputs to the host."""
+        return [
+            self._receive(self._device.take, made, step.shape) for step, made in self._launch(work)
+        ]
 
     def _resident(self, shape: Shape, dtype: DType, allocation: Allocation) -> Resident:
         resident = Resident(shape, dtype, self)
@@ -171,6 +173,8 @@ class Connection:
         if isinstance(source, Resident):
             source.home.check_open()
         if held is None:
+            if isinstance(source, Resident):
+                source.home._borrowers.add(self)
             held = self._held[source] = self._send(on_host(source, copy=False))
         return held
 
@@ -181,30 +185,46 @@ class Connection:
         sizes = [graph.steps[at].nbytes for at in graph.outputs] + [executable.workspace_bytes]
         return _Compiled(executable, sizes, max(len(graph.steps), _LEAST_STEPS))
 
-    def _launch(
-        self, graph: Graph, inputs: Sequence[Source | Array], scalars: Sequence[Any]
-    ) -> list[Allocation]:
+    def _launch(self, work: Frozen) -> Iterable[tuple[Step, Allocation]]:
+        graph, inputs, scalars, _ = work
         self.check_open()
         if Placeholder in map(type, scalars):
-            raise InvalidArgument(_ESCAPED)
-        if self._caching:
-            executable, sizes, _ = self._compiled.get(graph, lambda: self._compile(graph))
-        else:
-            executable, sizes, _ = self._compile(graph)
-        held = [
-            self._allocation(each) if isinstance(each, Source) else self._send(each)
-            for each in inputs
-        ]
-        *outputs, _workspace = self.ledger.reserve(sizes)
-        arguments = [each.buffer for each in held]
-        buffers = guarded(
-            KernelFailed, f"running on {self.name}", executable.run, arguments, scalars
-        )
-        if len(buffers) != len(outputs):
-            raise KernelFailed(f"{self.name} gave {len(buffers)} outputs for {len(outputs)}")
+            raise InvalidArgument(ESCAPED)
+        with _Blame(work):
+            if self._caching:
+                executable, sizes, _ = self._compiled.get(graph, lambda: self._compile(graph))
+            else:
+                executable, sizes, _ = self._compile(graph)
+        held = [self._allocation(x) if isinstance(x, Source) else self._send(x) for x in inputs]
+        with _Blame(work):
+            *outputs, _workspace = self.ledger.reserve(sizes)
+            arguments = [each.buffer for each in held]
+            buffers = guarded(
+                KernelFailed, f"running on {self.name}", executable.run, arguments, scalars
+            )
+            if len(buffers) != len(outputs):
+                raise KernelFailed(f"{self.name} gave {len(buffers)} outputs for {len(outputs)}")
         for allocation, buffer in zip(outputs, buffers, strict=True):
             allocation.buffer = buffer
-        return outputs
+        return zip([graph.steps[at] for at in graph.outputs], outputs, strict=True)
+
+
+class _Blame:
+    """Gives a graph's failure the line of the step at fault, or else of its largest output."""
+
+    def __init__(self, work: Frozen) -> None:
+        self._work = work
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, GPUError):
+            graph, _, _, lines = self._work
+            at = error._step
+            if at not in range(len(lines)):
+                at = max(graph.outputs, key=lambda each: graph.steps[each].nbytes, default=None)
+            raise error.with_traceback(None)._detached(None if at is None else lines[at]) from None
 
 
 def on_host(source: Source, *, copy: bool) -> Array:
@@ -213,7 +233,7 @@ def on_host(source: Source, *, copy: bool) -> Array:
         return source.home.read(source)
     if isinstance(source, HostData):
         return source.array.copy() if copy else source.array
-    raise InvalidArgument(_ESCAPED)
+    raise InvalidArgument(ESCAPED)
 
 
 def own_connection(interpreter: Interpreter) -> Connection:

@@ -8,11 +8,12 @@ from typing import TypeVar
 from gpudsl.effects.connection import Resident, devices_of
 from gpudsl.effects.evaluation import stored
 from gpudsl.effects.interpreter import DeviceInfo
-from gpudsl.effects.program import GPU, Effect, fail, pure, snapshot
+from gpudsl.effects.program import GPU, Effect, fail, not_a_function, pure, snapshot
 from gpudsl.effects.session import Session, Target, new_session
-from gpudsl.effects.trees import tensors_in
+from gpudsl.effects.trees import leaves_in
 from gpudsl.graph.errors import InvalidArgument
 from gpudsl.graph.location import caller
+from gpudsl.tensor.tensor import Tensor
 
 A = TypeVar("A")
 
@@ -50,12 +51,14 @@ def with_session(target: Target | None, use: Callable[[Session], GPU[A]]) -> GPU
 
     The result may hold downloaded arrays, but none of the session's tensors.
     """
+    if not callable(use):
+        return not_a_function("with_session", use)
     where = caller()
 
     def inside(session: Session) -> GPU[A]:
         def check(result: A) -> GPU[A]:
             own = session._connections()
-            for source in map(stored, tensors_in(result)):
+            for source in map(stored, leaves_in(result, Tensor)):
                 if isinstance(source, Resident) and source.home in own:
                     message = "with_session cannot return a tensor of its session: download it"
                     return fail(InvalidArgument(message, where=where))

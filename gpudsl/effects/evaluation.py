@@ -5,9 +5,11 @@ from typing import Any, TypeVar
 
 from gpudsl.effects import trees
 from gpudsl.effects.connection import Connection, on_host
+from gpudsl.effects.program import GPU
 from gpudsl.effects.session import Session
 from gpudsl.graph import node
 from gpudsl.graph.casting import Array, cast
+from gpudsl.graph.errors import InvalidArgument
 from gpudsl.graph.freeze import freeze
 from gpudsl.graph.node import Source
 from gpudsl.tensor.tensor import AnyTensor, Tensor
@@ -28,20 +30,26 @@ def _run_lazy(
     if not lazy:
         return {}
     frozen = freeze([each._node for each in lazy], lift_floats=True)
-    results = session._perform(lambda connection: method(connection, *frozen))
+    results = session._perform(lambda connection: method(connection, frozen))
     return dict(zip(map(id, lazy), results, strict=True))
+
+
+def _tensors_for(name: str, tree: Any) -> list[AnyTensor]:
+    if trees.leaves_in(tree, GPU):
+        raise InvalidArgument(f"{name} takes tensors, not a program: use flat_map or `yield from`")
+    return trees.leaves_in(tree, Tensor)
 
 
 def settle(session: Session, tree: Any) -> Any:
     """`tree` with its lazy tensors computed. Tensors that have a value stay where they are."""
-    computed = _run_lazy(session, trees.tensors_in(tree), Connection.compute)
+    computed = _run_lazy(session, trees.leaves_in(tree, Tensor), Connection.compute)
     new: dict[int, AnyTensor] = {key: Tensor(node.leaf(source)) for key, source in computed.items()}
     return trees.replace(tree, new) if new else tree
 
 
 def make_resident(session: Session, tree: Any) -> Any:
     """`tree` with every tensor on the session's device."""
-    tensors = trees.tensors_in(tree)
+    tensors = _tensors_for("compute", tree)
     sources = _run_lazy(session, tensors, Connection.compute)
     for tensor in tensors:
         if source := stored(tensor):
@@ -54,7 +62,7 @@ def make_resident(session: Session, tree: Any) -> Any:
 
 def to_host(session: Session, tree: Any) -> Any:
     """`tree` with a new array for each tensor."""
-    tensors = trees.tensors_in(tree)
+    tensors = _tensors_for("download", tree)
     arrays: dict[int, Array] = _run_lazy(session, tensors, Connection.fetch)
     for tensor in tensors:
         if source := stored(tensor):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, overload
 
-from gpudsl.effects.connection import Connection, guarded
+from gpudsl.effects.connection import ESCAPED, Connection, guarded
 from gpudsl.effects.evaluation import settle, stored
 from gpudsl.effects.interpreter import Interpreter
 from gpudsl.effects.program import GPU, Effect, defer, fail, snapshot
@@ -15,7 +16,7 @@ from gpudsl.effects.registry import lookup
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.runloop import as_failure
 from gpudsl.effects.session import Session, Target, session_for
-from gpudsl.effects.tracing import Arguments, Spec, Static, Trace, take_arguments, trace
+from gpudsl.effects.tracing import TRACING, Arguments, Spec, Static, Trace, take_arguments, trace
 from gpudsl.graph import node
 from gpudsl.graph.cache import Cache
 from gpudsl.graph.errors import GPUError, InvalidArgument, KernelFailed
@@ -36,11 +37,26 @@ class Jitted(Generic[F]):
     """
 
     def __init__(self, f: F, on: Target | None, static: str | Iterable[str]) -> None:
+        if isinstance(f, Jitted):
+            f, on, static = f.fn, f._on if on is None else on, static or f._static
         functools.update_wrapper(self, f, updated=())
-        self.fn: F = f.fn if isinstance(f, Jitted) else f
+        self.fn: F = f
         self._on = snapshot(on)
-        self._static = frozenset([static] if isinstance(static, str) else static)
+        is_many = isinstance(static, Iterable) and not isinstance(static, str)
+        self._static: tuple[Any, ...] = tuple(static) if is_many else (static,)
         self._traces: Cache[Trace] = Cache(_SIGNATURES_KEPT)
+
+    def __reduce__(self) -> Any:
+        """By name where it has replaced a function of a module, since `fn` then has no name."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Jitted, (self.fn, self._on, self._static)
+
+    if not TYPE_CHECKING:
+
+        def __get__(self, instance, owner=None):
+            return self if instance is None else _Method(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> GPUResult[Any]:
         try:
@@ -51,6 +67,8 @@ class Jitted(Generic[F]):
         try:
             outputs = _launch(session_for(self._on), traced, arguments, Connection.fetch)
         except (GPUError, MemoryError) as error:
+            if TRACING.get() and error == InvalidArgument(ESCAPED):
+                raise  # It is the outer function that has failed.
             return GPUFailed(as_failure(error, caller()))
         return GPUSuccess(traced.result(outputs))
 
@@ -77,15 +95,14 @@ class Jitted(Generic[F]):
 
     @functools.cached_property
     def _static_positions(self) -> frozenset[int]:
-        parameters = inspect.signature(self.fn).parameters
-        unknown = self._static - parameters.keys()
-        if unknown and all(each.kind != each.VAR_KEYWORD for each in parameters.values()):
-            raise InvalidArgument(f"static= names {sorted(unknown)}, not in {list(parameters)}")
-        return frozenset(
-            at
-            for at, each in enumerate(parameters.values())
-            if each.name in self._static and each.kind <= each.POSITIONAL_OR_KEYWORD
-        )
+        parameters = inspect.signature(self.fn).parameters.values()
+        plain = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        any_keyword = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        for name in self._static:
+            if name not in plain and not (any_keyword and isinstance(name, str)):
+                raise InvalidArgument(f"static= takes names from {plain}, not {name!r}")
+        positional = (p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+        return frozenset(at for at, name in enumerate(positional) if name in self._static)
 
     def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, copy: bool) -> Arguments:
         if self._static:
@@ -93,6 +110,23 @@ class Jitted(Generic[F]):
             args = tuple(Static(x) if at in positions else x for at, x in enumerate(args))
             kwargs = {key: Static(x) if key in self._static else x for key, x in kwargs.items()}
         return take_arguments(args, kwargs, copy=copy)
+
+
+class _Method(NamedTuple):
+    """A `jit` method of an object, which is its first argument."""
+
+    jitted: Jitted[Any]
+    instance: object
+
+    @property
+    def fn(self) -> Callable[..., Any]:
+        return functools.partial(self.jitted.fn, self.instance)
+
+    def program(self, *args: Any, **kwargs: Any) -> GPU[Any]:
+        return self.jitted.program(self.instance, *args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> GPUResult[Any]:
+        return self.jitted(self.instance, *args, **kwargs)
 
 
 def _launch(
@@ -105,7 +139,7 @@ def _launch(
     if Tensor in kinds:
         values = [stored(x) if isinstance(x, Tensor) else x for x in settle(session, values)]
     bound = traced.bind(values)
-    return session._perform(lambda connection: method(connection, *bound))
+    return session._perform(lambda connection: method(connection, bound))
 
 
 @overload
@@ -118,8 +152,10 @@ def jit(f: Any = None, on: Target | None = None, *, static: str | Iterable[str] 
     """Makes a pure function of tensors callable on trees of host arrays or resident tensors.
 
     The function is traced once for each signature. Arrays, lists of numbers, Python floats and
-    NumPy scalars are run-time arguments. Ints, bools, strings, None and the parameters named in
-    `static` belong to the signature. Use it as `jit(f)`, `@jit` or `@jit(on=...)`.
+    NumPy scalars are run-time arguments. Ints, bools, strings, None, functions, dtypes and the
+    parameters named in `static` belong to the signature.
+
+    Use it as `jit(f)`, `@jit` or `@jit(on=...)`.
     """
     if f is None:
         return lambda later: Jitted(later, on, static)
@@ -136,7 +172,7 @@ def explain(
     jitted = f if isinstance(f, Jitted) else Jitted(f, None, ())
     target = jitted._on if on is None else on
     try:
-        graph = jitted._trace(jitted._take(args, {}, copy=False)).graph
+        graph = jitted._trace(jitted._take(args, {}, copy=False)).frozen.graph
     except GPUError as error:
         return GPUFailed(error._detached(caller()))
 

@@ -1,30 +1,38 @@
 """Counts the bytes that a session has live, and enforces `memory_limit`."""
 
-import itertools
+import weakref
 from typing import Any
 
 from gpudsl.graph.errors import OutOfMemory
 
 
+class Allocation:
+    """A device buffer, counted for as long as this object lives."""
+
+    __slots__ = ("__weakref__", "buffer")
+    buffer: Any
+
+
 class Ledger:
     """The live allocations on one open device.
 
-    It takes no lock, since buffers are released by finalisers, at any point in any thread.
+    One may be dropped at any point in any thread, so that takes no lock and runs no Python code.
     """
 
     def __init__(self, limit: int | None) -> None:
         self._limit = limit
-        self._sizes: dict[int, int] = {}
-        self._tickets = itertools.count()
+        self._sizes: dict[weakref.ref[Allocation], int] = {}
 
     @property
     def live(self) -> int:
         """The bytes allocated and not yet dropped."""
         return sum(self._sizes.copy().values())
 
-    def reserve(self, sizes: list[int]) -> "list[Allocation]":
+    def reserve(self, sizes: list[int]) -> list[Allocation]:
         """One allocation for each size, or `OutOfMemory` and none."""
-        made = [Allocation(self._sizes, next(self._tickets), size) for size in sizes]
+        made = [Allocation() for _ in sizes]
+        for at, size in enumerate(sizes):
+            self._sizes[weakref.ref(made[at], self._sizes.pop)] = size
         if self._limit is not None and (live := self.live) > self._limit:
             made.clear()
             raise OutOfMemory(
@@ -32,18 +40,3 @@ class Ledger:
                 f"and memory_limit is {self._limit:,}"
             )
         return made
-
-
-class Allocation:
-    """A device buffer, counted for as long as this object lives."""
-
-    __slots__ = ("_sizes", "_ticket", "buffer")
-
-    def __init__(self, sizes: dict[int, int], ticket: int, size: int) -> None:
-        self._sizes = sizes
-        self._ticket = ticket
-        self.buffer: Any = None
-        sizes[ticket] = size
-
-    def __del__(self) -> None:
-        self._sizes.pop(self._ticket, None)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
+from types import UnionType
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -14,6 +15,7 @@ from typing import (
     ParamSpec,
     TypeAlias,
     TypeVar,
+    get_args,
     overload,
 )
 
@@ -39,11 +41,11 @@ class GPU(Generic[A_co]):
 
     def map(self, f: Callable[[A_co], B]) -> GPU[B]:
         """Applies `f` to the result."""
-        return Then(self, f, False, caller())
+        return Then(self, f, False, caller()) if callable(f) else not_a_function("map", f)
 
     def flat_map(self, f: Callable[[A_co], GPU[B]]) -> GPU[B]:
         """Goes on with the program that `f` makes from the result."""
-        return Then(self, f, True, caller())
+        return Then(self, f, True, caller()) if callable(f) else not_a_function("flat_map", f)
 
     bind = flat_map
 
@@ -51,14 +53,16 @@ class GPU(Generic[A_co]):
     def recover(self, handler: Callable[[GPUError], GPU[B]]) -> GPU[A_co | B]: ...
     @overload
     def recover(
-        self, handler: Callable[[E], GPU[B]], only: type[E] | tuple[type[E], ...]
+        self, handler: Callable[[E], GPU[B]], only: type[E] | Sequence[type[E]] | UnionType
     ) -> GPU[A_co | B]: ...
     def recover(self, handler: Callable[[Any], GPU[Any]], only: Any = GPUError) -> GPU[Any]:
         """On a failure of a kind in `only`, goes on with the program that `handler` makes.
 
         Tensors in the result are computed first, so that their failures are seen too.
         """
-        kinds = tuple(only) if isinstance(only, tuple | list | set | frozenset) else (only,)
+        if not callable(handler):
+            return not_a_function("recover", handler)
+        kinds = tuple(only) if isinstance(only, tuple | list) else get_args(only) or (only,)
         if not all(isinstance(kind, type) and issubclass(kind, GPUError) for kind in kinds):
             return fail(InvalidArgument(f"recover: only={only!r} is not a kind of GPUError"))
         return Recover(self, handler, kinds, caller())
@@ -159,7 +163,12 @@ def snapshot(target: Any) -> Any:
 
 def not_a_program(what: str, value: object) -> InvalidArgument:
     """The error for a value given where a program is needed."""
-    return InvalidArgument(f"{what} is a {type(value).__name__}, not a GPU program: see gd.pure")
+    return InvalidArgument(f"{what} must be a GPU program, not {type(value).__name__}: see gd.pure")
+
+
+def not_a_function(name: str, value: object) -> GPU[Never]:
+    """The program that fails because `name` was given `value` in place of a function."""
+    return fail(InvalidArgument(f"{name} takes a function, not {value!r}"))
 
 
 def _as_result(error: GPUError) -> GPU[GPUResult[Any]]:
@@ -189,14 +198,15 @@ def defer(thunk: Callable[[], Any]) -> GPU[Any]:
         made = thunk()
         return made if isinstance(made, GPU) else pure(made)
 
-    return pure(None).flat_map(force)
+    return pure(None).flat_map(force) if callable(thunk) else not_a_function("defer", thunk)
 
 
 def do(f: Callable[P, Do[A]]) -> Callable[P, GPU[A]]:
     """Turns a generator function into a function that returns a program.
 
     In the body, `x = yield from program` gives a result or raises a copy of the failure, so
-    `try` and `finally` work. The body starts afresh on each run.
+    `try` and `finally` work. The body starts afresh on each run, with the very objects that were
+    passed: an `upload` in it reads its array then, and an iterator is used up by the first run.
     """
 
     @functools.wraps(f)
@@ -208,6 +218,8 @@ def do(f: Callable[P, Do[A]]) -> Callable[P, GPU[A]]:
 
 def traverse(f: Callable[[A], GPU[B]], items: Iterable[A]) -> GPU[list[B]]:
     """Runs `f(item)` for each item in order, up to the first failure, and lists the results."""
+    if not callable(f):
+        return not_a_function("traverse", f)
     if isinstance(items, GPU) or not isinstance(items, Iterable):
         return fail(InvalidArgument(f"expected an iterable, not a {type(items).__name__}"))
     try:

@@ -7,10 +7,11 @@ other exception passes through cleanups and `@do` bodies, and is raised again by
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeVar
 
 from gpudsl.effects.evaluation import settle
+from gpudsl.effects.interrupts import Interrupts
 from gpudsl.effects.program import (
     GPU,
     Effect,
@@ -26,7 +27,7 @@ from gpudsl.effects.program import (
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.session import Session, Target, session_for
 from gpudsl.graph.errors import GPUError, InvalidArgument, OutOfMemory
-from gpudsl.graph.location import caller
+from gpudsl.graph.location import boundary, caller
 
 A = TypeVar("A")
 
@@ -67,7 +68,8 @@ def run(program: GPU[A], on: Target | None = None) -> GPUResult[A]:
     """
     if not isinstance(program, GPU):
         return GPUFailed(not_a_program("what run was given", program)._detached(caller()))
-    return _Machine(On(program, on, caller())).finish()
+    with Interrupts() as interrupts:
+        return _Machine(On(program, on, caller()), interrupts).finish()
 
 
 def as_failure(error: GPUError | MemoryError, where: str | None) -> GPUError:
@@ -78,7 +80,9 @@ def as_failure(error: GPUError | MemoryError, where: str | None) -> GPUError:
 
 
 class _Machine:
-    def __init__(self, program: GPU[Any]) -> None:
+    def __init__(self, program: GPU[Any], interrupts: Interrupts) -> None:
+        self.interrupts = interrupts
+        self.cleanups = 0  # Under way. Ctrl-C waits for them.
         self.stack: list[Any] = []
         self.session: Any = None
         self.next: GPU[Any] | None = program
@@ -88,6 +92,7 @@ class _Machine:
         # Lets nested scopes skip a result that an inner one has settled and no callback has seen.
         self.settled: Any = _NOTHING
 
+    @boundary
     def finish(self) -> GPUResult[Any]:
         while self.next is not None or self.stack:
             try:
@@ -99,6 +104,7 @@ class _Machine:
             except GPUError as error:
                 self.next, self.value, self.error = None, None, error._detached(self.where)
             except BaseException as error:
+                self.interrupts.pending &= not isinstance(error, KeyboardInterrupt)
                 self.next, self.value, self.error = None, None, error
         if self.error is None:
             return GPUSuccess(self.value)
@@ -111,6 +117,8 @@ class _Machine:
 
     def start(self) -> None:
         program, self.next, self.value, self.error = self.next, None, None, None
+        if not self.cleanups:
+            self.interrupts.raise_pending()
         match program:
             case Then():
                 self.stack.append(program)
@@ -120,10 +128,10 @@ class _Machine:
             case Effect(action, where):
                 self.perform(where, action, self.session)
             case Fail(error):
-                self.error = error._detached()
+                self.error = error._detached(self.where)
             case Steps(start, where):
                 self.where = where
-                body = start()
+                body = self.call(start)
                 if not isinstance(body, Generator):
                     raise InvalidArgument("a @do function must be a generator: use `yield from`")
                 self.stack.append(_Resume(body, where))
@@ -132,24 +140,32 @@ class _Machine:
                 self.next = program.body
             case On(body, target, where):
                 self.where = where
-                session = session_for(target)
+                session = self.call(session_for, target)
                 self.stack += _Leave(self.session), _Settle(where)
                 self.session, self.next = session, body
             case _:
                 raise InvalidArgument("programs are made by gd.pure, gd.upload and the like")
 
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Runs a callback or an effect. Only here can Ctrl-C arrive unannounced."""
+        try:
+            self.interrupts.allowed = not self.cleanups
+            return function(*args)
+        finally:
+            self.interrupts.allowed = False
+
     def perform(self, where: str | None, action: Any, *args: Any) -> None:
         try:
-            self.value = action(*args)
+            self.value = self.call(action, *args)
         except (GPUError, MemoryError) as error:
-            self.value, self.error = None, as_failure(error, where)
+            self.value, self.error = None, as_failure(error, where or self.where)
 
     def deliver(self, frame: Any) -> None:
         error = self.error
         match frame:
             case Then(_, f, gives_program, where) if error is None:
-                self.where, self.settled = where, _NOTHING
-                self.value = f(self.value)
+                self.where, self.settled = where or self.where, _NOTHING
+                self.value = self.call(f, self.value)
                 if gives_program:
                     self.go_on("the result of the function given to flat_map", self.value)
             case _Resume():
@@ -160,12 +176,14 @@ class _Machine:
             case _Leave(outer):
                 self.session = outer
             case Recover(_, handler, kinds, where) if isinstance(error, kinds):
-                self.where, self.settled = where, _NOTHING
-                self.go_on("the result of the handler given to recover", handler(error))
+                self.where, self.settled = where or self.where, _NOTHING
+                self.go_on("the result of the handler given to recover", self.call(handler, error))
             case Ensure(_, cleanup):
                 self.stack.append(_AfterCleanup(self.value, error))
+                self.cleanups += 1
                 self.next = cleanup
             case _AfterCleanup(value, earlier):
+                self.cleanups -= 1
                 interrupted = error is not None and not isinstance(error, GPUError)
                 if error is None or (earlier is not None and not interrupted):
                     self.value, self.error = value, earlier
@@ -174,16 +192,16 @@ class _Machine:
         self.where, self.settled = frame.where, _NOTHING
         try:
             if self.error is None:
-                program = frame.body.send(self.value)
+                program = self.call(frame.body.send, self.value)
             elif isinstance(self.error, GPUError):
-                program = frame.body.throw(self.error._detached())
+                program = self.call(frame.body.throw, self.error._detached())
             else:
-                program = frame.body.throw(self.error)
+                program = self.call(frame.body.throw, self.error)
         except StopIteration as stop:
             self.value, self.error = stop.value, None
         else:
             self.stack.append(frame)
-            self.go_on("what was yielded", program)
+            self.go_on("a step of a @do function or a sequence", program)
 
     def go_on(self, what: str, program: object) -> None:
         if not isinstance(program, GPU):

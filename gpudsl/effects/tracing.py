@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from dataclasses import dataclass
+from enum import Enum
+from itertools import compress
+from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +19,18 @@ from gpudsl.effects.program import GPU
 from gpudsl.graph import node
 from gpudsl.graph.dtypes import F64, DType, as_dtype
 from gpudsl.graph.errors import InvalidArgument
-from gpudsl.graph.freeze import freeze
-from gpudsl.graph.graph import Graph, Shape
+from gpudsl.graph.freeze import Frozen, freeze
+from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Placeholder
 from gpudsl.tensor.arguments import shape_of
-from gpudsl.tensor.host import host_array, is_array_like, is_number_list
+from gpudsl.tensor.host import host_array, is_array_like, is_scalar_list
+from gpudsl.tensor.operands import node_of
 from gpudsl.tensor.tensor import Tensor
+
+TRACING = ContextVar("tracing", default=False)
+
+# What belongs to the signature without being named in `static=`.
+_CONSTANTS = (int, str, NoneType, Enum, type, np.dtype, FunctionType, BuiltinFunctionType)
 
 
 @dataclass(frozen=True, init=False)
@@ -49,13 +59,19 @@ class _Dynamic(NamedTuple):
 class Static:
     """An argument that belongs to the signature. `1`, `1.0` and `True` differ, as do the zeros."""
 
-    __slots__ = ("key", "value")
+    __slots__ = ("_leaves", "_structure", "key")
 
     def __init__(self, value: Any) -> None:
-        self.value = value
-        leaves, structure = trees.flatten(value)
-        spelled = ((type(x), repr(x) if isinstance(x, float | np.floating) else x) for x in leaves)
-        self.key = (structure, *spelled)
+        self._leaves, self._structure = trees.flatten(value)
+        spelled = (
+            (type(x), repr(x) if isinstance(x, float | np.floating) else x) for x in self._leaves
+        )
+        self.key = (self._structure, *spelled)
+
+    @property
+    def value(self) -> Any:
+        """The argument as it was when the key was taken."""
+        return trees.unflatten(self._structure, self._leaves)
 
     def __hash__(self) -> int:
         try:
@@ -81,7 +97,7 @@ class Arguments(NamedTuple):
 
 
 def _is_leaf(value: object) -> bool:
-    return type(value) is Spec or is_number_list(value)
+    return type(value) is Spec or is_scalar_list(value)
 
 
 def take_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], *, copy: bool) -> Arguments:
@@ -98,7 +114,7 @@ def take_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], *, copy: bool)
         elif isinstance(value, float):
             values[at] = np.float64(value)
             kinds.append(_Dynamic((), F64, F64, is_scalar=True, is_weak=True))
-        elif value is None or isinstance(value, int | str | Static):
+        elif isinstance(value, (Static, *_CONSTANTS)):
             kinds.append(value if isinstance(value, Static) else Static(value))
         elif isinstance(value, np.ndarray | list | complex) or is_array_like(value):
             array = values[at] = host_array(value, copy=copy)
@@ -117,21 +133,20 @@ _TENSOR = object()
 class Trace(NamedTuple):
     """A function at one signature.
 
-    An entry of `inputs` or `scalars` is the position of an argument's leaf, or else something
+    Each input and scalar of `frozen` is the position of an argument's leaf, or else something
     that the function captured.
     """
 
-    graph: Graph
-    inputs: list[Any]
-    scalars: list[Any]
+    frozen: Frozen
     structure: trees.Structure
     leaves: list[Any]
 
-    def bind(self, values: list[Any]) -> tuple[Graph, list[Any], list[Any]]:
-        """The graph, with its inputs and scalars for a call with these leaves."""
-        inputs = [values[each] if type(each) is int else each for each in self.inputs]
-        scalars = [values[each] if type(each) is int else each for each in self.scalars]
-        return self.graph, inputs, scalars
+    def bind(self, values: list[Any]) -> Frozen:
+        """The work for a call with these leaves."""
+        graph, inputs, scalars, lines = self.frozen
+        inputs = [values[each] if type(each) is int else each for each in inputs]
+        scalars = [values[each] if type(each) is int else each for each in scalars]
+        return Frozen(graph, inputs, scalars, lines)
 
     def result(self, outputs: list[Any]) -> Any:
         """What the function returned, with `outputs` in place of its tensors."""
@@ -152,21 +167,25 @@ def trace(f: Callable[..., Any], arguments: Arguments) -> Trace:
             position[source] = at
             leaves.append(Tensor(node.leaf(source, kind.dtype), weak=kind.is_weak))
     args, kwargs = trees.unflatten(arguments.structure, leaves)
-    bind_parameters(f, args, kwargs)
-    results, structure = trees.flatten(f(*args, **kwargs))
+    _check_call(f, args, kwargs)
+    token = TRACING.set(True)
+    try:
+        results, structure = trees.flatten(f(*args, **kwargs))
+    finally:
+        TRACING.reset(token)
     if any(isinstance(each, GPU) for each in results):
         raise InvalidArgument("a traced function must return tensors: use gd.run for a program")
-    frozen = freeze([each._node for each in results if isinstance(each, Tensor)], lift_floats=False)
-    return Trace(
-        frozen.graph,
-        [position.get(each, each) for each in frozen.inputs],
-        [position.get(each, each) for each in frozen.scalars],
-        structure,
-        [_TENSOR if isinstance(each, Tensor) else each for each in results],
+    # An array in the result is a constant, so that each call gets a copy of its own.
+    is_output = [isinstance(each, Tensor | np.ndarray) for each in results]
+    graph, inputs, scalars, lines = freeze(
+        list(map(node_of, compress(results, is_output))), lift_floats=False
     )
+    inputs, scalars = ([position.get(each, each) for each in some] for some in (inputs, scalars))
+    leaves = [_TENSOR if output else each for each, output in zip(results, is_output, strict=True)]
+    return Trace(Frozen(graph, inputs, scalars, lines), structure, leaves)
 
 
-def bind_parameters(f: Callable[..., Any], args: Any, kwargs: Any) -> None:
+def _check_call(f: Callable[..., Any], args: Any, kwargs: Any) -> None:
     """Refuses a call that `f` would not accept."""
     if not callable(f):
         raise InvalidArgument(f"expected a function of tensors, not a {type(f).__name__}")

@@ -6,16 +6,17 @@ Nothing here recurses, so depth is no limit.
 import dataclasses
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from returns.result import Success
 
 from gpudsl.effects.program import GPU
 from gpudsl.graph.errors import InvalidArgument
-from gpudsl.tensor.tensor import AnyTensor, Tensor
+
+A = TypeVar("A")
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
-_DICTS: frozenset[object] = frozenset({dict, OrderedDict, defaultdict})
+_BASES = (OrderedDict, dict, list, BaseException, object)
 
 
 class _Container(NamedTuple):
@@ -33,43 +34,49 @@ def _split(value: Any) -> tuple[Hashable, Sequence[Any]] | None:
     kind = type(value)
     if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
         return None, value
-    if kind in _DICTS:
-        factory = (value.default_factory,) if kind is defaultdict else ()
-        return (factory, tuple(value)), list(value.values())
     if kind is Success:
         return None, [value.unwrap()]
-    if hasattr(kind, "__dataclass_fields__") and not isinstance(value, GPU):
-        fields = (each.name for each in dataclasses.fields(value) if hasattr(value, each.name))
-        names = tuple(dict.fromkeys([*fields, *getattr(value, "__dict__", ())]))
-        return names, [getattr(value, name) for name in names]
-    return None
+    is_record = hasattr(kind, "__dataclass_fields__") and not isinstance(value, GPU)
+    if not (is_record or isinstance(value, dict | list)):
+        return None
+    names = [name for name in getattr(value, "__dict__", ()) if not name.startswith("__")]
+    if is_record:
+        names += [each.name for each in dataclasses.fields(value) if hasattr(value, each.name)]
+    names = list(dict.fromkeys(names + ["default_factory"] * isinstance(value, defaultdict)))
+    children = [getattr(value, name) for name in names]
+    if isinstance(value, dict):  # The keys' types tell 1 from 1.0.
+        return (tuple(names), tuple(value), tuple(map(type, value))), [*children, *value.values()]
+    return (tuple(names), (), ()), [*children, *value] if isinstance(value, list) else children
 
 
 def _join(kind: Any, labels: Any, children: list[Any]) -> Any:
     if kind is tuple or kind is list:
         return kind(children)
-    if issubclass(kind, tuple):
-        return kind._make(children)
-    if kind in _DICTS:
-        return kind(*labels[0], zip(labels[1], children, strict=True))
-    if kind is Success:
-        return Success(children[0])
-    made = object.__new__(kind)  # __post_init__ has run once, and may not expect these leaves.
-    for name, child in zip(labels, children, strict=True):
+    if labels is None:
+        return Success(children[0]) if kind is Success else kind._make(children)
+    names, keys, _ = labels
+    # No __init__ is called: it has run once, and may not expect these leaves.
+    base: Any = next(each for each in _BASES if issubclass(kind, each))
+    made = base.__new__(kind)
+    for name, child in zip(names, children, strict=False):
         object.__setattr__(made, name, child)
+    if base is list:
+        list.extend(made, children[len(names) :])
+    for key, child in zip(keys, children[len(names) :], strict=False):
+        base.__setitem__(made, key, child)
     return made
 
 
-def tensors_in(tree: object) -> list[AnyTensor]:
-    """The distinct tensors of `tree`, from left to right."""
-    found: list[AnyTensor] = []
+def leaves_in(tree: object, kind: type[A]) -> list[A]:
+    """The distinct leaves of `tree` that are of this kind, from left to right."""
+    found: list[A] = []
     seen: dict[int, object] = {}
     stack = [tree]
     while stack:
         value = stack.pop()
         if type(value) not in _ATOMS and id(value) not in seen:
             seen[id(value)] = value
-            if isinstance(value, Tensor):
+            if isinstance(value, kind):
                 found.append(value)
             elif parts := _split(value):
                 stack.extend(reversed(parts[1]))
@@ -78,17 +85,20 @@ def tensors_in(tree: object) -> list[AnyTensor]:
 
 def replace(tree: Any, new: dict[int, Any]) -> Any:
     """`tree` with the leaves whose `id` is in `new` replaced. Other parts are the same objects."""
-    done, entered = dict(new), set()
+    done, entered, on_cycles = dict(new), set(), set()
     stack: list[tuple[Any, Any]] = [(tree, None)]
     while stack:
         value, parts = stack.pop()
         if parts:
             children = [done.get(id(child), child) for child in parts[1]]
             changed = any(a is not b for a, b in zip(children, parts[1], strict=True))
+            if changed and id(value) in on_cycles:
+                raise InvalidArgument("a tree of tensors contains itself")
             done[id(value)] = _join(type(value), parts[0], children) if changed else value
         elif id(value) not in done and (parts := _split(value)):
             if id(value) in entered:
-                raise InvalidArgument("a tree of tensors contains itself")
+                on_cycles.add(id(value))
+                continue
             entered.add(id(value))
             stack.append((value, parts))
             stack.extend((child, None) for child in parts[1])

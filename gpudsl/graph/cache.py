@@ -54,4 +54,5 @@ def _unlock_all() -> None:
         cache._lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_unlock_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_all)

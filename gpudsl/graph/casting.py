@@ -13,6 +13,8 @@ def cast(x: Array, dtype: DType) -> Array:
     """`x` as `dtype`: floats round once to nearest even, and saturate into integers."""
     if x.dtype == dtype:
         return x
+    if not x.size:  # Its other axes may be too long for a wider type.
+        return np.empty(x.shape, dtype)
     with np.errstate(all="ignore"):
         if x.dtype == BF16:
             x = x.astype(F32)

@@ -12,6 +12,8 @@ class GPUError(Exception):
         message: What was wrong, with the values.
     """
 
+    _step: int | None = None
+
     def __init__(self, message: str = "", *, where: str | None = None) -> None:
         super().__init__(message)
         self.message = message
@@ -21,6 +23,11 @@ class GPUError(Exception):
     def where(self) -> str | None:
         """The user's `file:line` that built the failing operation."""
         return self._where or raiser(self.__traceback__)
+
+    def at_step(self, position: int) -> Self:
+        """For interpreters: blames a step of the graph, whose line then becomes `where`."""
+        self._step = position
+        return self
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, GPUError):

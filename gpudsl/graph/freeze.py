@@ -1,7 +1,7 @@
 """Turns linked nodes into a flat graph, separating structure from data."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,11 +12,18 @@ from gpudsl.graph.primitives import Constant, Input, Map, Parameter, Primitive
 
 
 class Frozen(NamedTuple):
-    """A graph, with what to pass for each of its `Input` and `Parameter` steps."""
+    """A graph, and all that is kept out of it.
+
+    Attributes:
+        inputs: For each `Input`: a source, or an array to send.
+        scalars: For each `Parameter`: a NumPy scalar, or a placeholder while tracing.
+        lines: For each step, the user's line that built it.
+    """
 
     graph: Graph
-    inputs: list[Source]
-    scalars: list[np.generic | Placeholder]
+    inputs: list[Any]
+    scalars: list[Any]
+    lines: list[str | None]
 
 
 def freeze(roots: Sequence[Node], *, lift_floats: bool, first: Sequence[Source] = ()) -> Frozen:
@@ -28,6 +35,7 @@ def freeze(roots: Sequence[Node], *, lift_floats: bool, first: Sequence[Source] 
     steps: list[Step] = []
     inputs: dict[Source, int] = {source: index for index, source in enumerate(first)}
     scalars: list[np.generic | Placeholder] = []
+    lines: list[str | None] = []
     position: dict[Node, int] = {}
     for node in _dependency_order(roots):
         source = node.op
@@ -46,9 +54,10 @@ def freeze(roots: Sequence[Node], *, lift_floats: bool, first: Sequence[Source] 
         steps.append(Step(op, tuple([position[each] for each in node.operands]), node.shape, dtype))
         if dtype != node.dtype:
             steps.append(Step(Map("cast"), (len(steps) - 1,), node.shape, node.dtype))
+        lines += [node.where] * (len(steps) - len(lines))
         position[node] = len(steps) - 1
     graph = Graph(tuple(steps), tuple(position[root] for root in roots))
-    return Frozen(graph, list(inputs), scalars)
+    return Frozen(graph, list(inputs), scalars, lines)
 
 
 def _dependency_order(roots: Sequence[Node]) -> Iterator[Node]:

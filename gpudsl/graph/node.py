@@ -11,6 +11,7 @@ from gpudsl.graph.casting import Array
 from gpudsl.graph.dtypes import I64, DType
 from gpudsl.graph.errors import InvalidShape
 from gpudsl.graph.graph import Shape
+from gpudsl.graph.location import caller
 from gpudsl.graph.primitives import (
     Broadcast,
     Constant,
@@ -63,7 +64,7 @@ class Node:
     A leaf's dtype is wider than its source's when the data was packed.
     """
 
-    __slots__ = ("depth", "dtype", "op", "operands", "shape")
+    __slots__ = ("depth", "dtype", "op", "operands", "shape", "where")
 
     def __init__(
         self, op: Primitive | Source, operands: tuple[Node, ...], shape: Shape, dtype: DType
@@ -73,6 +74,7 @@ class Node:
         self.operands = operands
         self.shape = shape
         self.dtype = dtype
+        self.where = caller()
         self.depth: int = max([each.depth for each in operands], default=0) + 1
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.primitives import Call, Input, Map, Reduce
+from gpudsl.graph.scalar_ops import SCALAR_OPS
 
 
 @dataclass(frozen=True)
@@ -47,17 +48,17 @@ class Plan:
         return "\n".join([head, *rows])
 
 
-def count_flops(graph: Graph) -> int:
-    """The scalar operations of `graph`, casts aside."""
+def count_flops(graph: Graph, *, by_cost: bool = False) -> int:
+    """The scalar operations of `graph`, casts aside. `by_cost` counts slow ones several times."""
     total = 0
     for op, operands, shape, _ in graph.steps:
         match op:
             case Map(name) if name != "cast":
-                total += math.prod(shape)
+                total += math.prod(shape) * (SCALAR_OPS[name].cost if by_cost else 1)
             case Reduce():
                 total += math.prod(graph.steps[operands[0]].shape)
             case Call(_, body):
-                total += count_flops(body)
+                total += count_flops(body, by_cost=by_cost)
     return total
 
 

@@ -1,6 +1,7 @@
 """Takes host data as people have it, and gives an array that any device can read."""
 
 from array import array as python_array
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from gpudsl.graph.dtypes import DType, as_dtype, is_integer
 from gpudsl.graph.errors import GPUError, InvalidArgument, InvalidShape, OutOfMemory
 from gpudsl.graph.node import MAX_RANK, check_size
 
-_PYTHON_NUMBERS = frozenset({bool, int, float})
+_SCALARS = (int, float, complex, np.generic, str, bytes, NoneType)
 
 
 def host_array(data: object, dtype: object = None, *, copy: bool) -> Array:
@@ -29,7 +30,7 @@ def host_array(data: object, dtype: object = None, *, copy: bool) -> Array:
         flags = array.flags
         if (copy and array is given) or not (flags.c_contiguous and flags.aligned):
             array = array.copy(order="C")
-    except MemoryError as error:
+    except (MemoryError, ValueError) as error:  # NumPy has two words for too large.
         raise OutOfMemory(f"the host cannot hold a copy of the data: {error}") from None
     return array
 
@@ -43,11 +44,16 @@ def is_array_like(data: object) -> bool:
     )
 
 
-def is_number_list(data: object) -> bool:
-    """Whether `data` is a list, nested or not, of nothing but numbers."""
-    return type(data) is list and all(
-        issubclass(kind, int | float | complex | np.generic) for kind in _element_types(data)
-    )
+def is_scalar_list(data: object) -> bool:
+    """Whether `data` is a list, nested or not, that can only be meant as one array."""
+    if type(data) is not list:
+        return False
+    kinds = _element_types(data)
+    if NoneType in kinds and kinds.isdisjoint(
+        (int, float)
+    ):  # Optional arguments, not gaps in data.
+        return False
+    return all(issubclass(kind, _SCALARS) for kind in kinds)
 
 
 def _element_types(data: list[Any] | tuple[Any, ...]) -> set[type]:
@@ -68,19 +74,42 @@ def _element_types(data: list[Any] | tuple[Any, ...]) -> set[type]:
     raise InvalidShape(f"a list contains itself or is nested more than {MAX_RANK} deep")
 
 
+def _refuse_lossy(kinds: set[type]) -> None:
+    # By name, since numpy.ma is slow to import and Tensor's module imports this one.
+    names = {
+        base.__name__
+        for kind in kinds
+        for base in kind.__mro__
+        if base.__module__.startswith(("numpy.ma", "gpudsl."))
+    }
+    if "MaskedArray" in names:
+        raise InvalidArgument("a masked array would lose its mask: pass array.filled(value)")
+    if "Tensor" in names:
+        raise InvalidArgument(
+            "a list or tuple of tensors is not an array: use its tensors one by one"
+        )
+
+
 def _convert(data: Any, wanted: DType | None) -> Array:
     kinds = _element_types(data) if isinstance(data, list | tuple) else {type(data)}
-    if any(base.__name__ == "MaskedArray" for kind in kinds for base in kind.__mro__):
-        raise InvalidArgument("a masked array would lose its mask: pass array.filled(value)")
-    # Going straight to the integer type keeps all 64 bits and refuses what does not fit.
-    exact = wanted is not None and is_integer(wanted) and kinds <= _PYTHON_NUMBERS - {float}
+    _refuse_lossy(kinds)
+    direct = None
+    if wanted is not None and kinds <= {bool, int} and is_integer(wanted):
+        direct = wanted  # Keeps all 64 bits, and refuses what does not fit.
     try:
         if hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
             return np.from_dlpack(data)
-        return np.asarray(data, wanted if exact else None)
+        array = np.asanyarray(data, direct)
+        if array.dtype == object and wanted is not None and kinds <= {bool, int, float}:
+            array = array.astype(np.float64)  # Integers past 64 bits.
     except (GPUError, MemoryError):
         raise
     except Exception as error:
         if isinstance(error, ValueError) and "inhomogeneous" in str(error):
             raise InvalidShape("the list is ragged: its rows differ in length or depth") from None
         raise InvalidArgument(f"cannot read a {type(data).__name__} as an array: {error}") from None
+    _refuse_lossy({type(array)})
+    if array.dtype == object and (odd := kinds - {bool, int, float}):
+        names = ", ".join(sorted(kind.__name__ for kind in odd))
+        raise InvalidArgument(f"array data must be numbers, not objects: got {names}")
+    return np.asarray(array)

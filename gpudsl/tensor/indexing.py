@@ -50,6 +50,8 @@ def _range(entry: slice, length: int) -> range:
 
 
 def _position(entry: Any, axis: int, length: int) -> int:
+    if isinstance(entry, np.ndarray) and not entry.ndim:
+        entry = entry[()]
     if not isinstance(entry, int | np.integer) or isinstance(entry, bool):
         raise InvalidArgument(
             f"cannot index with a {type(entry).__name__}: use integers, slices, None and `...`"

@@ -22,7 +22,7 @@ def asarray(obj: Any, /, dtype: Any = None) -> AnyTensor:
 
 
 @typed(like.astype)
-def astype(x: Any, dtype: Any, /) -> AnyTensor:
+def astype(x: Any, /, dtype: Any) -> AnyTensor:
     """`x` as `dtype`. A float becomes an integer by truncating and saturating; NaN gives 0."""
     return Tensor(node.cast(node_of(x), as_dtype(dtype)))
 

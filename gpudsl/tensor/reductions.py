@@ -36,7 +36,7 @@ def _total(x: Node, axes: tuple[int, ...], dtype: DType) -> Node:
 
 @typed(like.total)
 def sum(
-    x: Any, /, axis: Axes | None = None, *, dtype: Any = None, keepdims: bool = False
+    x: Any, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
 ) -> AnyTensor:
     """The sum over `axis`, or over everything. Integers and bools add up in 64 bits."""
     source = node_of(x)
@@ -49,7 +49,7 @@ def sum(
 
 @typed(like.total)
 def mean(
-    x: Any, /, axis: Axes | None = None, *, dtype: Any = None, keepdims: bool = False
+    x: Any, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
 ) -> AnyTensor:
     """The mean over `axis`, or over everything. Integers give float64, and no elements NaN."""
     source = node_of(x)

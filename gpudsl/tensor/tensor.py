@@ -41,6 +41,7 @@ def _not_known(what: str, instead: str) -> Callable[..., NoReturn]:
 
 
 _DOWNLOAD = "write `value = yield from gd.download(x)`, or return it from a jit function"
+_STATIC = "give a jit function such an argument as an int or a tuple, or name it in static="
 
 
 class Tensor(Generic[D, *Dims]):
@@ -101,20 +102,25 @@ class Tensor(Generic[D, *Dims]):
 
     if not TYPE_CHECKING:  # Type checkers should go on rejecting these.
         __bool__ = _not_known("bool(x), `if`, `and` or `or`", f"use gd.where, & and |; {_DOWNLOAD}")
-        __float__ = _not_known("float(x)", _DOWNLOAD)
-        __int__ = _not_known("int(x)", _DOWNLOAD)
+        __float__ = _not_known("float(x)", f"{_DOWNLOAD}; or {_STATIC}")
+        __int__ = _not_known("int(x)", f"{_DOWNLOAD}; or {_STATIC}")
+        __index__ = _not_known("a length, axis or index", _STATIC)
         __array__ = _not_known("np.asarray(x)", _DOWNLOAD)
+
+        def __array_function__(self, function, *_):
+            name = function.__name__
+            raise InvalidArgument(f"NumPy's {name} cannot take a tensor: use gd's, or {_DOWNLOAD}")
 
         def __setitem__(self, key, value):
             raise InvalidArgument("tensors are immutable: build a new one, as with gd.where")
 
     @typed(like.comparison)
     def __eq__(self, other: object) -> Any:  # type: ignore[override]
-        return elementwise.equal(self, other)
+        return NotImplemented if other is None else elementwise.equal(self, other)
 
     @typed(like.comparison)
     def __ne__(self, other: object) -> Any:  # type: ignore[override]
-        return elementwise.not_equal(self, other)
+        return NotImplemented if other is None else elementwise.not_equal(self, other)
 
     __lt__ = typed(like.comparison)(_operator("less"))
     __le__ = typed(like.comparison)(_operator("less_equal"))
@@ -161,7 +167,7 @@ class Tensor(Generic[D, *Dims]):
         return products.dot(self, other)
 
     @typed(like.astype)
-    def astype(self, dtype: Any, /) -> Any:
+    def astype(self, dtype: Any) -> Any:
         """`gd.astype(self, dtype)`."""
         return manipulation.astype(self, dtype)
 
@@ -200,12 +206,12 @@ class Tensor(Generic[D, *Dims]):
             return manipulation.matrix_transpose(self)
 
     @typed(like.total)
-    def sum(self, axis: Axes | None = None, *, dtype: Any = None, keepdims: bool = False) -> Any:
+    def sum(self, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
         """`gd.sum(self, ...)`."""
         return reductions.sum(self, axis, dtype=dtype, keepdims=keepdims)
 
     @typed(like.total)
-    def mean(self, axis: Axes | None = None, *, dtype: Any = None, keepdims: bool = False) -> Any:
+    def mean(self, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
         """`gd.mean(self, ...)`."""
         return reductions.mean(self, axis, dtype=dtype, keepdims=keepdims)
 

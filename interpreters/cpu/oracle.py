@@ -8,6 +8,7 @@ import numpy as np
 from gpudsl.graph import primitives as p
 from gpudsl.graph.casting import Array, cast
 from gpudsl.graph.dtypes import BF16, BOOL, F32, F64, U8, is_float
+from gpudsl.graph.errors import OutOfMemory
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 
@@ -19,8 +20,11 @@ def evaluate(graph: Graph, inputs: Sequence[Array], scalars: Sequence[np.generic
     values: dict[int, Array] = {}
     with np.errstate(all="ignore"):
         for at, step, finished in graph.walk():
-            result = _step(step, [values[each] for each in step.operands], inputs, scalars)
-            values[at] = cast(np.asarray(result), step.dtype)
+            try:
+                result = _step(step, [values[each] for each in step.operands], inputs, scalars)
+                values[at] = cast(np.asarray(result), step.dtype)
+            except MemoryError as error:
+                raise OutOfMemory(f"running on cpu: {error}").at_step(at) from None
             for each in finished:
                 del values[each]
     return [values[at].copy(order="C") for at in graph.outputs]

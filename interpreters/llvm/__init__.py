@@ -1,13 +1,12 @@
 """`llvm`: fused, vectorised, threaded native code, with no C compiler."""
 
-import os
 from typing import get_args
 
 from gpudsl.compiler.fusion.nest import render
 from gpudsl.compiler.pipeline import Policy
 from gpudsl.effects.interpreter import DeviceInfo, Executable, HostDevice, Interpreter
 from gpudsl.graph.cache import Cache
-from gpudsl.graph.errors import DeviceUnavailable, InvalidArgument
+from gpudsl.graph.errors import InvalidArgument
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.plan import Plan, PlannedKernel, boundary_bytes, count_flops
 from gpudsl.tensor.arguments import integer
@@ -59,8 +58,6 @@ class LLVM(Interpreter):
         self.policy = policy
 
     def devices(self) -> list[DeviceInfo]:
-        if os.name != "posix":
-            raise DeviceUnavailable("llvm needs POSIX threads: it runs on Linux and macOS")
         return [DeviceInfo(0, self.name, machine.host().cpu, unified_memory=True)]
 
     def open(self, device: int) -> HostDevice:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,7 @@ _LONG_FLOPS = 1 << 32  # A plan past this may take long enough for someone to pr
 _WORD = (1 << 64) - 1
 
 # Machine code by its text, which holds no sizes. A kernel takes a few pages.
-KERNELS: Cache[Any] = Cache(2048)
+KERNELS: Cache[native.Library] = Cache(2048)
 
 
 class Options(NamedTuple):
@@ -48,9 +48,9 @@ def generate(graph: Graph, options: Options) -> tuple[Lowered, list[str]]:
     return lowered, [texts[id(routine)] for _, routine in lowered.launches]
 
 
-def _load(text: str, machine: Machine, kernels: Cache[Any]) -> Any:
+def _load(text: str, machine: Machine, kernels: Cache[native.Library]) -> native.Library:
     return kernels.get(
-        (machine, text), lambda: native.link(native.object_code(text, machine), [ENTRY])
+        (machine, text), lambda: native.Library(native.object_code(text, machine), [ENTRY])
     )
 
 
@@ -61,7 +61,7 @@ class NativePlan:
     then the inputs.
     """
 
-    def __init__(self, graph: Graph, options: Options, kernels: Cache[Any]) -> None:
+    def __init__(self, graph: Graph, options: Options, kernels: Cache[native.Library]) -> None:
         lowered, texts = generate(graph, options)
         self.steps = len(graph.steps)
         self.workspace_bytes = lowered.workspace.size
@@ -70,7 +70,7 @@ class NativePlan:
         self._threads = (
             options.threads if any(each.tasks > 1 for _, each in lowered.launches) else 1
         )
-        self._is_long = count_flops(graph) >= _LONG_FLOPS
+        self._is_long = count_flops(graph, by_cost=True) >= _LONG_FLOPS
         self._starts = lowered.workspace.starts
         self._first_scalar = runtime.FIRST_FREE_SLOT + 1 + len(self._outputs)
         self._first_input = self._first_scalar + sum(

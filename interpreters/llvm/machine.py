@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from functools import cache
 from typing import NamedTuple
 
@@ -9,6 +10,16 @@ import llvmlite.binding as llvm
 
 from gpudsl.compiler.hardware import Processor
 from gpudsl.graph.errors import InvalidArgument
+
+if os.name != "posix":
+    raise ImportError("it needs POSIX threads, as on Linux and macOS")
+
+# Held around every use of LLVM. A target machine serves one compilation at a time, and a forked
+# child must not inherit llvmlite's own lock from a thread that it does not have.
+LLVM_LOCK = threading.RLock()
+os.register_at_fork(
+    before=LLVM_LOCK.acquire, after_in_parent=LLVM_LOCK.release, after_in_child=LLVM_LOCK.release
+)
 
 _X86 = "x86_64-unknown-linux-gnu"
 _V3 = "+avx,+avx2,+f16c,+fma"
@@ -61,11 +72,12 @@ def named(arch: str) -> Machine:
 @cache
 def host() -> Machine:
     """This machine."""
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # Not every system reports them. The CPU's name then implies them.
-        features = ""
-    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    with LLVM_LOCK:
+        try:
+            features = llvm.get_host_cpu_features().flatten()
+        except RuntimeError:  # Not every system reports them. The CPU's name then implies them.
+            features = ""
+        return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 def usable_cores() -> int:

@@ -2,23 +2,16 @@
 
 import ctypes
 import itertools
-import os
-import threading
 from collections.abc import Iterable
 from functools import cache
 from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
-from .machine import Machine, host
+from .machine import LLVM_LOCK, Machine, host
 
 A = TypeVar("A")
 
-# A target machine serves one compilation at a time, and a child must not inherit one half done.
-_lock = threading.RLock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
 _library_numbers = itertools.count()
 
 
@@ -47,20 +40,31 @@ def _linker() -> Any:
 
 def object_code(text: str, machine: Machine) -> bytes:
     """The object file for a module."""
-    with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+    with LLVM_LOCK, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         target = _target_machine(machine)
         module.data_layout = str(target.target_data)
         module.verify()
         return bytes(target.emit_object(module))
 
 
-def link(code: bytes, symbols: Iterable[str]) -> Any:
-    """A library that maps each of `symbols` to its address, and is unloaded when dropped.
+class Library:
+    """Object code, loaded until this is dropped. `library[symbol]` is an address.
 
     A symbol that the code needs and the process lacks is an error here, and not a crash later.
     """
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    for symbol in symbols:
-        builder.export_symbol(symbol)
-    with _lock:
-        return builder.link(_linker(), f"gpudsl{next(_library_numbers)}")
+
+    _loaded: Any = None
+
+    def __init__(self, code: bytes, symbols: Iterable[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        with LLVM_LOCK:
+            self._loaded = builder.link(_linker(), f"gpudsl{next(_library_numbers)}")
+
+    def __getitem__(self, symbol: str) -> int:
+        return int(self._loaded[symbol])
+
+    def __del__(self, _lock: Any = LLVM_LOCK) -> None:
+        with _lock:
+            self._loaded = None

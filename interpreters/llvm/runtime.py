@@ -4,6 +4,7 @@ import ctypes
 import os
 import threading
 from array import array
+from concurrent.futures import Future
 from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -43,7 +44,7 @@ class _Entries(NamedTuple):
 @cache
 def _entries() -> _Entries:
     library = native.immortal(
-        native.link(native.object_code(runtime_text(host()), host()), _Entries._fields)
+        native.Library(native.object_code(runtime_text(host()), host()), _Entries._fields)
     )
     pointer = ctypes.c_void_p
     return _Entries(
@@ -93,28 +94,29 @@ _pools, _caller = _Pools(), _Caller()
 
 def run_plan(plan: "array[int]", frame: "array[int]", threads: int, *, is_long: bool) -> None:
     """Runs every launch of `plan`. A long one gives way to Ctrl-C between tasks."""
-    run = _entries().run_plan
-    arguments = (
-        _pools.address(threads),
-        plan.buffer_info()[0],
-        frame.buffer_info()[0],
-        _caller.scratch.address,
-    )
+    arguments = (_pools.address(threads), plan.buffer_info()[0], frame.buffer_info()[0])
+
+    def run() -> None:
+        _entries().run_plan(*arguments, _caller.scratch.address)
+
     if not is_long or threading.current_thread() is not threading.main_thread():
-        run(*arguments)
+        run()
         return
     # Python handles signals only on the main thread, and only while that is not in native code.
-    running, done = threading.Lock(), threading.Event()
+    running, outcome = threading.Lock(), Future[None]()
 
     def work() -> None:
         with running:
-            if not frame[CANCEL_SLOT]:
-                run(*arguments)
-        done.set()
+            try:
+                if not frame[CANCEL_SLOT]:
+                    run()
+                outcome.set_result(None)
+            except BaseException as error:
+                outcome.set_exception(error)
 
     try:
         threading.Thread(target=work, name="gpudsl plan").start()
-        done.wait()
+        outcome.result()
     except BaseException:
         frame[CANCEL_SLOT] = 1
         _wait_for(running)

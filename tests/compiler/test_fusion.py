@@ -115,8 +115,21 @@ def test_dead_temporaries_make_room():
 
 def test_kernels_keep_within_their_limits():
     kernels = plan_of(lambda *xs: sum(x * x for x in xs), *[(100,)] * 200).kernels
-    assert 200 / 30 < len(kernels) < 10
+    assert 200 / 30 < len(kernels) < 12
     assert not any("buffer30" in each.loops for each in kernels)
+
+
+def test_a_full_kernel_is_never_cut_within_a_reduction():
+    def distances(a, b):
+        return ((a[:, None] - b) ** 2).sum(-1).min(-1)
+
+    for first in (gd.matmul, distances):
+        for count in range(15, 32):
+            shapes = [(512, 512)] * 2 + [(512,)] * count
+            assert temporary_bytes(lambda a, b, *rest: sum(rest, first(a, b)), *shapes) <= 1 << 20  # noqa: B023
+        for count in range(155, 163):
+            f = lambda a, b: sum([1.0] * count, first(a, b))  # noqa: B023, E731
+            assert temporary_bytes(f, (512, 512), (512, 512)) <= 1 << 20
 
 
 def chain(steps, x):

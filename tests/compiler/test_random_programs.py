@@ -22,7 +22,7 @@ SETTINGS = {
     "eager to split": (VARIANTS["llvm-wide"], Limits(serial_work=1024)),
     "cramped": (
         VARIANTS["llvm-baseline"],
-        Limits(operations=12, buffers=5, table_bytes=2048, serial_work=512),
+        Limits(operations=36, buffers=7, table_bytes=2048, serial_work=512),
     ),
     "cross-checked": (LLVM(policy="cross_check", threads=1), Limits()),
 }

@@ -1,3 +1,6 @@
+import itertools
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -81,6 +84,18 @@ def test_work_before_and_after_a_product(call, at):
     got, want = call(AROUND[at], *xs), AROUND[at](*xs)
     assert got.dtype == want.dtype
     np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("inner", [9, 4096])
+def test_products_of_broadcast_operands(call, inner):
+    shapes = [(), (inner,), (8, 1), (8, inner)]
+    for left, right in itertools.product(shapes, repeat=2):
+        a, b = (np.asarray(whole_numbers(each, gd.float32)) for each in (left, right))
+
+        def product(xp, a, b):
+            return xp.broadcast_to(a, (8, inner)) @ xp.broadcast_to(b, (8, inner)).T + 0
+
+        assert_same(call(partial(product, gd), a, b), product(np, a, b), (left, right))
 
 
 def test_nan_and_infinity_reach_only_their_own_row_and_column(call):

@@ -140,6 +140,25 @@ def test_accumulator_types(call):
     assert numbers(call(gd.sum, np.int64([2**62] * 3))) == [-(2**62)]
 
 
+@pytest.mark.parametrize("shape", [(9, 9, 2), (100, 33, 50)])
+def test_differences_within_part_of_a_reduction(call, shape):
+    def differences(x):
+        sums = x.sum(-1)
+        return sums[0, 1:] - sums[0, :-1]
+
+    x = whole_numbers(shape, f)
+    assert_same(call(differences, x), differences(x))
+
+
+def test_many_large_row_buffers_in_one_expression(call):
+    def spread(x):
+        y = (x - x.max(1, keepdims=True)) % 5
+        return (y - y.sum(1, keepdims=True)).max(1).sum(1)
+
+    xs = [whole_numbers((32, 2000, 64 + k), gd.float32, k) for k in range(6)]
+    assert_same(call(lambda xs: sum(map(spread, xs)), xs), sum(map(spread, xs)))
+
+
 def test_a_sum_has_the_same_bits_wherever_it_is_used(call):
     def is_largest(x):
         sums = x.sum(axis=1)

@@ -1,6 +1,6 @@
 import array
 import dataclasses
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict, defaultdict, namedtuple
 
 import numpy as np
 import pytest
@@ -89,6 +89,7 @@ def test_dtype_and_shape(interpreter):
     assert_same(round_trip([2**64 - 1, 1], interpreter, dtype=gd.uint64), np.uint64([2**64 - 1, 1]))
     assert_same(round_trip([np.nan, 1e9, -1.9], interpreter, dtype="int8"), np.int8([0, 127, -1]))
     assert_same(round_trip(BASE.T, interpreter, shape=24), BASE.T.ravel())
+    assert_same(round_trip([10**30], interpreter, dtype=gd.float64), [1e30])
     assert_same(round_trip(True, interpreter), True)
     assert_same(round_trip(3, interpreter), 3)
 
@@ -154,6 +155,21 @@ Pair = namedtuple("Pair", "left right")
 class Layer:
     weights: object
     name: str = "dense"
+
+
+class Named(dict):
+    def __init__(self, name, **items):
+        super().__init__(items)
+        self.name = name
+
+
+def test_subclasses_of_dict_keep_their_class_and_attributes(interpreter):
+    def trees(x):
+        return Named("n", x=x + 1), defaultdict(list, x=x + 1)
+
+    named, lists = gd.jit(trees, on=interpreter)(np.array(1)).unwrap()
+    assert (type(named), named.name, named) == (Named, "n", {"x": 2})
+    assert (lists["x"], lists["new"]) == (2, [])
 
 
 def test_trees_keep_their_form(interpreter):

@@ -42,7 +42,7 @@ def test_every_slice_of_a_short_axis(call):
     ends = [None, -7, -5, -1, 0, 2, 5, 7]
     slices = list(itertools.starmap(slice, itertools.product(ends, ends, [None, 2, -1, -3, 9])))
     x = np.arange(5)
-    for each, got in zip(slices, call(lambda x: [x[each] for each in slices], x), strict=True):
+    for each, got in zip(slices, call(lambda x: [x[s] for s in slices], x), strict=True):
         assert_same(got, x[each], each)
 
 

@@ -1,3 +1,7 @@
+import dataclasses
+import pickle
+from typing import Generic, TypeVar
+
 import numpy as np
 import pytest
 
@@ -41,6 +45,7 @@ def test_data_floats_and_numpy_scalars_are_run_time_arguments():
 def test_everything_else_is_the_signature():
     identity, traces = counting(lambda x: x)
     signatures = [1, True, 2, "1", None, X, X[:2], X.astype(int), (X,), [X], {"a": X}, {"b": X}]
+    signatures += [{1: X}, {1.0: X}, [None], gd.exp, gd.float32]
     for each in signatures * 2:
         assert type(identity(each).unwrap()) is type(each)
     assert len(traces) == len(signatures)
@@ -60,6 +65,47 @@ def test_static_parameters():
     assert f(X, scale=2, axes=[0], activation=gd.negative).unwrap() == -12
     assert "hashable" in f(X, X).failure().message
     assert "typo" in gd.jit(f.fn, static="typo")(X, 1).failure().message
+
+
+def test_a_static_argument_is_read_when_it_is_given():
+    f, factors = gd.jit(lambda x, c: x * c[0], static="c"), [2.0]
+    program = f.program(X, factors).flat_map(gd.download)
+    factors[0] = 5.0
+    assert_same(gd.run(program).unwrap(), 2 * X)
+    assert_same(gd.jit(f)(X, [2.0]).unwrap(), 2 * X)
+
+
+def test_each_call_gets_its_own_copy_of_a_constant_result():
+    f = gd.jit(lambda: np.zeros(2))
+    f().unwrap()[:] = 1
+    assert not f().unwrap().any()
+
+
+V = TypeVar("V")
+
+
+@dataclasses.dataclass
+class Layer(Generic[V]):
+    weights: V
+    activation: object = gd.negative
+
+    def __post_init__(self):
+        self.doubled = 2 * self.weights
+
+    @gd.jit
+    def apply(self, x):
+        return self.activation(self.doubled @ x)
+
+
+def test_methods_of_dataclasses():
+    layer = Layer[np.ndarray](X)
+    assert layer.apply(X).unwrap() == -28
+    assert gd.run(layer.apply.program(X).flat_map(gd.download)).unwrap() == -28
+    assert gd.jit(layer.apply.fn)(X).unwrap() == -28
+
+
+def test_it_pickles():
+    assert pickle.loads(pickle.dumps(gd.jit(gd.sum, "cpu", static="axis")))(X, [0]).unwrap() == 6
 
 
 def test_resident_tensors_are_not_sent_again():
@@ -93,7 +139,12 @@ def test_bad_calls_are_failures():
         "Spec": f(gd.Spec((3,), gd.float32)),
         "outside its trace": gd.run(gd.download(leaked[0] + 1)),
         "outside its": gd.run(gd.download(leaked[1] + 1)),
-        ".fn": gd.jit(lambda x: f(x).failure())(X).bind(gd.GPUFailed),
+        ".fn": gd.jit(lambda x: f(x).unwrap())(X),
+        "static=": gd.jit(gd.reshape)(X, [2, 2]),
+        "names from": gd.jit(gd.exp, static=0)(X),
+        "NoneType": f([1.0, None]),
+        "strings": f(["a"]),
+        "one by one": gd.jit(gd.sum)([X, X]),
         "gd.run": gd.jit(gd.download)(X),
         "gd.where": gd.jit(lambda x: x if x[0] > 0 else -x)(X),
         "complex": gd.run(f.program(1j)),

@@ -1,6 +1,8 @@
 import gc
 import inspect
 import pickle
+import signal
+import statistics
 import sys
 import weakref
 
@@ -9,7 +11,7 @@ import pytest
 
 import gpudsl as gd
 from tests.fakes import Fake
-from tests.scaling import assert_linear
+from tests.scaling import assert_linear, calls_made
 
 X = np.arange(6.0).reshape(2, 3)
 
@@ -108,11 +110,23 @@ def test_a_bad_shape_fails_with_the_line_that_built_it():
 
 
 def test_a_failed_effect_names_the_line_that_asked_for_it():
-    target = Fake(launch=gd.KernelFailed("no"))
-    program, line = gd.download(gd.asarray(X) + 1), this_line()
-    assert gd.run(program, target).failure().where == line
-    program, line = gd.upload("text"), this_line()
-    assert gd.run(program).failure().where == line
+    target = Fake(download=gd.TransferFailed("no"))
+    for program, line in [
+        (gd.upload("text"), this_line()),
+        (gd.pure("text").flat_map(gd.upload), this_line()),
+        (gd.traverse(gd.upload, ["text"]), this_line()),
+        (gd.upload(X).flat_map(gd.download), this_line()),
+        (gd.defer(lambda: statistics.fmean(gd.asarray(X))), this_line()),
+    ]:
+        assert gd.run(program, target).failure().where == line
+
+
+def test_a_failed_computation_names_the_line_that_built_it():
+    huge, huge_line = gd.broadcast_to(gd.asarray(X), (2**50, 2, 3)) + 1, this_line()
+    total, total_line = huge.sum(), this_line()
+    assert gd.run(gd.download(total), "cpu").failure().where == huge_line
+    assert gd.jit(lambda: total, on="cpu")().failure().where == huge_line
+    assert gd.run(gd.pure(total), Fake(compile=gd.Unsupported())).failure().where == total_line
 
 
 @pytest.mark.parametrize("effect", ["open", "upload", "compile", "launch", "download", "close"])
@@ -182,6 +196,9 @@ def test_a_result_without_lazy_tensors_is_the_same_object():
     cycle, other = [], {"n": 1}
     cycle.append(cycle)
     assert gd.run(gd.pure(cycle)).unwrap() is cycle
+    assert gd.run(gd.pure([cycle, gd.asarray(X) + 1])).unwrap()[0] is cycle
+    cycle.append(gd.asarray(X) + 1)
+    assert "itself" in gd.run(gd.pure(cycle)).failure().message
     inner = gd.pure(gd.asarray(X) + 1)
     assert gd.run(gd.pure(inner)).unwrap() is inner
     assert gd.run(gd.pure((gd.asarray(X) + 1, other))).unwrap()[1] is other
@@ -213,6 +230,45 @@ def test_ctrl_c_inside_an_interpreter_closes_the_session():
     with pytest.raises(KeyboardInterrupt):
         gd.run(gd.with_session(target, lambda _: gd.download(gd.asarray(X) + 1)))
     assert target.effects[-1] == "close"
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # In finalisers.
+def test_ctrl_c_at_any_moment_is_raised_and_skips_no_cleanup():
+    log = []
+    body = gd.defer(lambda: log.append("body")).flat_map(lambda _: gd.upload(X)).map(len)
+    cleanup = gd.pure(None).map(lambda _: log.extend(["cleanup"]))
+    program = gd.sequence([body.ensure(cleanup)] * 2)
+    gd.run(program, "cpu").unwrap()
+
+    def interrupt_at(call):
+        def count(frame, event, _):
+            nonlocal call
+            if event == "call" and (call := call - 1) == 0:
+                sys.setprofile(None)
+                signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+
+        sys.setprofile(count)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    for call in range(1, calls_made(lambda: gd.run(program, "cpu"), "call") - 20):
+        log.clear()
+        interrupt_at(call)
+        try:
+            gd.run(program, "cpu")
+            raised = False
+        except KeyboardInterrupt:
+            raised = True
+        sys.setprofile(None)
+        assert raised, call
+        assert log.count("cleanup") >= log.count("body"), call
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_recover_takes_several_kinds():
+    for kinds in [(gd.Other, gd.OutOfMemory), [gd.OutOfMemory], gd.Other | gd.OutOfMemory]:
+        assert (
+            gd.run(gd.fail(gd.OutOfMemory()).recover(gd.pure, kinds)).unwrap() == gd.OutOfMemory()
+        )
 
 
 def test_a_failure_holds_no_frames_or_buffers():
@@ -279,6 +335,14 @@ MISUSE = {
     "on a number": lambda: gd.pure(1).on(3),
     "on a list of numbers": lambda: gd.pure(1).on([3]),
     "close a name": lambda: gd.close_session("cpu"),
+    "download a program": lambda: gd.download([gd.upload(X)]),
+    "compute a program": lambda: gd.compute(gd.upload(X)),
+    "map a program": lambda: gd.pure(1).map(gd.pure(2)),
+    "flat_map a program": lambda: gd.pure(1).flat_map(gd.pure(2)),
+    "recover with a program": lambda: gd.pure(1).recover(gd.pure(2)),
+    "defer a program": lambda: gd.defer(gd.pure(2)),
+    "traverse with a program": lambda: gd.traverse(gd.pure(2), [1]),
+    "use a program": lambda: gd.with_session("cpu", gd.pure(2)),
     "upload a tensor": lambda: gd.upload(gd.asarray(X)),
 }
 

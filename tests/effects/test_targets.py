@@ -127,6 +127,15 @@ def test_another_interpreter_copies_a_tensor_once():
     assert (home.effects.count("download"), away.effects.count("upload")) == (1, 2)
 
 
+def test_closing_a_session_frees_the_copies_of_its_tensors():
+    home, away = gd.run(gd.traverse(gd.open_session, ["cpu", "llvm"])).unwrap()
+    x = gd.run(gd.upload(X), home).unwrap()
+    gd.run(gd.download(x + 1), away).unwrap()
+    assert away.live_bytes == X.nbytes
+    gd.run(gd.close_session(home)).unwrap()
+    assert away.live_bytes == 0
+
+
 def test_compute_moves_a_tensor_out_of_a_session_that_then_closes():
     inner = gd.with_session(
         Fake(), lambda _: gd.upload(X).flat_map(lambda x: gd.compute(x).on("cpu"))

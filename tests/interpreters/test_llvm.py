@@ -11,7 +11,7 @@ import pytest
 import gpudsl as gd
 from benchmarks import workloads
 from gpudsl.compiler.cpu import matmul
-from gpudsl.interpreters import LLVM
+from gpudsl.interpreters import CPU, LLVM
 from gpudsl.interpreters.llvm import buffers, machine, native, runtime
 from tests.definitions import assert_same
 
@@ -48,6 +48,7 @@ BATCHED = {
     "nearest_centre": (partial(workloads.nearest_centre, gd), lambda n: [(n, 16), (8, 16)]),
     "dense": (lambda x, w: gd.tanh(x @ w), lambda n: [(n, 32), (32, 48)]),
     "mean over the batch": (lambda x: x.mean(axis=0), lambda n: [(n, 50)]),
+    "integer mean": (lambda x: x.astype(gd.int32).sum(axis=0) // len(x), lambda n: [(n, 50)]),
     "last rows": (lambda x: x[::-1] - x[-1], lambda n: [(n, 50)]),
 }
 
@@ -115,11 +116,12 @@ def test_policy_option(monkeypatch):
         assert "matmul" in error.message
 
 
-def test_peak_bytes_is_the_memory_limit_that_a_call_needs():
+@pytest.mark.parametrize("kind", [CPU, LLVM])
+def test_peak_bytes_is_the_memory_limit_that_a_call_needs(kind):
     f, xs = partial(workloads.attention, gd), [normal(2, 100, 16)] * 3
-    peak = gd.explain(f, *xs, on="llvm").unwrap().peak_bytes
-    assert gd.jit(f, on=LLVM(memory_limit=peak))(*xs).unwrap().shape == (2, 100, 16)
-    assert isinstance(gd.jit(f, on=LLVM(memory_limit=peak - 1))(*xs).failure(), gd.OutOfMemory)
+    peak = gd.explain(f, *xs, on=kind()).unwrap().peak_bytes
+    assert gd.jit(f, on=kind(memory_limit=peak))(*xs).unwrap().shape == (2, 100, 16)
+    assert isinstance(gd.jit(f, on=kind(memory_limit=peak - 1))(*xs).failure(), gd.OutOfMemory)
 
 
 @pytest.mark.parametrize(
@@ -180,6 +182,7 @@ def test_a_plan_is_one_native_call(monkeypatch):
 def test_other_threads_run_during_a_plan_and_ctrl_c_stops_it():
     script = """
         from gpudsl.interpreters.llvm import runtime
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         entries = runtime._entries()
         def run_plan(*args):  # The timer's thread needs the GIL to send its signal.
             threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -208,6 +211,35 @@ def test_fork_after_a_parallel_kernel():
     assert in_new_process(script) == ["1000000.0", "2000000.0", "0"]
 
 
+def test_fork_while_another_thread_compiles():
+    script = """
+        def compile_one(): return gd.jit(gd.sum, on=LLVM(cache=False))([1, 2]).unwrap()
+        def keep_compiling():
+            while True: compile_one()
+        compile_one()
+        threading.Thread(target=keep_compiling, daemon=True).start()
+        for _ in range(40):
+            if not (child := os.fork()):
+                signal.alarm(30)
+                os._exit(int(compile_one()))
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+        os._exit(0)
+    """
+    assert in_new_process(script) == ["3"] * 40
+
+
+def test_a_signal_handler_may_run_programs_during_a_long_plan():
+    script = """
+        f, x = gd.jit(gd.matmul, on=LLVM(threads=1)), np.ones((1500, 1500), np.float32)
+        f(x, x), f(x[:64, :64], x[:64, :64])
+        signal.signal(signal.SIGALRM, lambda *_: f(-x[:64, :64], -x[:64, :64] * 2))
+        signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)
+        print((f(x, x).unwrap() == 1500).all())
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """
+    assert in_new_process(script) == ["True"]
+
+
 def test_no_compiler_or_linker_is_needed():
     assert in_new_process('print(gd.jit(gd.sum, on="llvm")([1, 2]).unwrap())', PATH="") == ["3"]
 
@@ -231,7 +263,7 @@ def test_the_pool_has_a_bound():
 def test_a_missing_symbol_is_an_error_and_not_a_crash():
     text = "declare void @nowhere()\ndefine void @kernel() {\ncall void @nowhere()\nret void\n}"
     with pytest.raises(RuntimeError):
-        native.link(native.object_code(text, machine.host()), ["kernel"])
+        native.Library(native.object_code(text, machine.host()), ["kernel"])
 
 
 @pytest.mark.parametrize(

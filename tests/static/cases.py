@@ -104,6 +104,8 @@ def elementwise(
     assert_type(n / n, Tensor[Any, Batch, In])
     assert_type(gd.sqrt(n), Tensor[Any, Batch, In])
     assert_type(x * np.float64(2), Tensor[Any, Batch, In])
+    assert_type(x.clip(np.float64(0), 1), Tensor[Any, Batch, In])
+    softmax(gd.where(d > 0, d, np.float32(0)).sum(axis=np.array([], int), dtype=f32))
     softmax(x + w)
     softmax(x + np.ones(3, f32))
     softmax(x + h)

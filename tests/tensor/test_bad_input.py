@@ -55,6 +55,7 @@ EXPRESSIONS = [
     (lambda: float(x), InvalidArgument, "gd.download"),
     (lambda: int(x), InvalidArgument, "gd.download"),
     (lambda: np.asarray(x), InvalidArgument, "gd.download"),
+    (lambda: np.linalg.norm(x), InvalidArgument, "NumPy's norm"),
     (lambda: x.__setitem__(0, 1), InvalidArgument, "immutable"),
     (lambda: gd.Tensor([1]), InvalidArgument, "gd.upload"),
 ]
@@ -92,6 +93,11 @@ HOST_DATA = [
     (lambda: [1j], InvalidArgument, "complex"),
     (lambda: np.complex64(1), InvalidArgument, "complex"),
     (lambda: MASKED, InvalidArgument, "mask"),
+    (
+        lambda: type("Wrapper", (), {"__array__": lambda *_, **__: MASKED})(),
+        InvalidArgument,
+        "mask",
+    ),
     (lambda: [MASKED, MASKED], InvalidArgument, "mask"),
     (lambda: np.zeros(2, "datetime64[s]"), InvalidArgument, "datetime64"),
     (lambda: np.zeros(2, "i4,f4"), InvalidArgument, "not supported"),

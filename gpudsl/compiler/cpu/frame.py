@@ -43,7 +43,7 @@ class Frame:
         self.terms: dict[int, Term] = {}
         self.vector: Vector | None = None
         self._scratch: dict[Hashable, ir.Scratch] = {}
-        self._scratch_bytes = 0
+        self.scratch_bytes = 0  # In use now.
         self._starts: dict[Hashable, list[int]] = {}
         reads = [(op.buffer, op.offset) for op, _, _ in kernel.values if isinstance(op, k.Read)]
         for buffer, offset in sorted([*reads, *(write[:2] for write in kernel.writes)]):
@@ -148,12 +148,12 @@ class Frame:
     def scratch(self, key: Hashable, size: int) -> ir.Scratch:
         """`size` bytes of the thread's scratch, the same ones for the same `key`."""
         if key not in self._scratch:
-            start = self.builder.size(("scratch", key), self._scratch_bytes)
+            start = self.builder.size(("scratch", key), self.scratch_bytes)
             self._scratch[key] = ir.Scratch(start.operand)
-            self._scratch_bytes += -(-size // _CACHE_LINE) * _CACHE_LINE
-            if self._scratch_bytes > SCRATCH_BYTES:
+            self.scratch_bytes += -(-size // _CACHE_LINE) * _CACHE_LINE
+            if self.scratch_bytes > SCRATCH_BYTES:
                 raise AssertionError(
-                    f"a kernel was scheduled with {self._scratch_bytes} bytes of scratch"
+                    f"a kernel was scheduled with {self.scratch_bytes} bytes of scratch"
                 )
         return self._scratch[key]
 

@@ -84,7 +84,7 @@ class _Emitter(Frame):
         axis, b = loop.axis, self.builder
         assert axis is not None
         start, stop = self.ranges.get(axis) or (b.literal(0), self.extent(axis))
-        lanes = self.lanes.of.get(axis, 1)
+        lanes, scratch_outside = self.lanes.of.get(axis, 1), self.scratch_bytes
         sums = (self.kernel.values[at] for at in loop.folds)
         in_runs = self.kernel.axes[axis].extent > 2 * _RUN * lanes and any(
             isinstance(op, k.Fold) and op.monoid == "sum" and is_float(dtype)
@@ -102,6 +102,7 @@ class _Emitter(Frame):
             self.last_pass(axis, whole, stop, lanes, body)
         else:
             self.sweep(axis, start, stop, lanes, body)
+        self.scratch_bytes = scratch_outside
         for reduction in reductions:
             self.terms[reduction.at] = reduction.result(across_lanes=lanes > 1)
 
@@ -152,6 +153,8 @@ class _Emitter(Frame):
         key = ("lookup", at) if op.offset.constant else None
         if lanes == 1:
             return self.access(memory, op.offset, key)
+        assert self.vector is not None
+        assert not op.offset.stride(self.vector.axis)
         return self.dense(memory, self.position(op.offset, key) * lanes), lanes
 
     def packed(self, at: int) -> ir.Access:

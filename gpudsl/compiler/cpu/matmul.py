@@ -49,6 +49,9 @@ def emit_matmul(
         return None
     left, right = kernel.values[product].operands
     row, column = kernel.grid[-2:]
+    limit = kernel.axes[op.axes[0]].limit
+    if limit and (limit.stride(row) or limit.stride(column)):
+        return None
     if _strides(kernel, left, column) or _strides(kernel, right, row):
         return None
     emitter = _Product(kernel, processor, arithmetic, loops[0], left, right)

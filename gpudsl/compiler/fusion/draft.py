@@ -16,10 +16,11 @@ from gpudsl.graph.graph import Shape
 from gpudsl.graph.primitives import Constant, Map, Parameter
 
 _GRID_COPIES, _COPIES = 16, 64  # The most that unrolling may multiply the grid's code, or any.
+_OPERATIONS_FOR_THE_REST, _BUFFERS_FOR_THE_REST = 1 / 3, 3 / 4  # See `has_room`.
 
 # An integer constant on the right of these is part of the code, which it makes much shorter.
 # Any other is an argument, because constants are often lengths, and those must not recompile.
-_WANT_LITERALS = {"floor_divide", "remainder", "pow", "bitwise_left_shift", "bitwise_right_shift"}
+_WANT_LITERALS = {"pow", "bitwise_left_shift", "bitwise_right_shift"}
 
 
 class Slot(NamedTuple):
@@ -114,11 +115,19 @@ class Draft:
         return self.passes(self.scope(index)) * self.copies(index)
 
     def has_room(self, at: int, operations: int, writes: int = 0) -> bool:
-        """Whether step `at` fits, given that its operands may all become buffers."""
+        """Whether step `at` fits, given that its operands may all become buffers.
+
+        Room is held back for what is larger than the kernel's result. To cut the kernel there
+        would store all the terms of a reduction.
+        """
+        most_operations, most_buffers = self.limits.operations, self.limits.buffers
+        if math.prod(self.steps[at].shape) <= math.prod(self.shape):
+            most_operations = int(most_operations * _OPERATIONS_FOR_THE_REST)
+            most_buffers = int(most_buffers * _BUFFERS_FOR_THE_REST)
         needed = (self.needed - {at}).union(filter(self.may_be_buffer, self.steps[at].operands))
         return (
-            self.operations + operations <= self.limits.operations
-            and len(needed) + len(self.writes) + writes <= self.limits.buffers
+            self.operations + operations <= most_operations
+            and len(needed) + len(self.writes) + writes <= most_buffers
         )
 
     def may_be_buffer(self, at: int) -> bool:

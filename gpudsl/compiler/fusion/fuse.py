@@ -144,13 +144,16 @@ class _Fuser:
         loops = path(draft.axes, draft.scope(indices[0]))
         for depth in range(len(loops), -1, -1):
             scope = loops[depth - 1] if depth else None
-            free = _varying(indices, set(loops[:depth]))
+            bound = set(loops[:depth])
+            free = _varying(indices, bound)
             size = math.prod(shape[each] for each in free)
             if size * dtype.itemsize + draft.table_bytes > self.limits.table_bytes:
                 return False
+            # Where a use looks must not depend on the loops that the table is filled within.
+            moves = any(axes_in(tuple(i[each] for each in free)) & bound for i in indices)
             on_every_path = all(scope in path(draft.axes, draft.scope(i)) for i in indices)
             repeats = draft.passes(scope) * size > _ROUNDING * math.prod(shape)
-            if size > 1 and (scope is None or on_every_path) and not repeats:
+            if size > 1 and (scope is None or on_every_path) and not (moves or repeats):
                 if self.starves(at, draft, scope):
                     return False
                 self.compute(draft, draft.tabulate(at, indices, scope, free))

@@ -9,7 +9,7 @@ import numpy as np
 from gpudsl.compiler.loops import functions
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.casts import cast
-from gpudsl.graph.dtypes import BOOL, F32, DType, is_float, is_half
+from gpudsl.graph.dtypes import BOOL, F32, F64, I32, DType, is_float, is_half
 
 
 class Arithmetic(NamedTuple):
@@ -42,8 +42,12 @@ def _divmod(a: Term, b: Term) -> tuple[Term, Term]:
 def _integer_divmod(a: Term, b: Term) -> tuple[Term, Term]:
     signed = a.dtype.kind == "i"
     traps = (b == 0) | (b == -1) if signed else b == 0
-    divisor = b if b.known not in (None, 0, -1) else traps.select(1, b)
-    quotient = a / divisor
+    divisor = traps.select(1, b)
+    if a.dtype.itemsize == 8:
+        quotient = a / divisor
+    else:  # Vector units divide only floats. With this many bits to spare, no quotient is off.
+        real, whole = (F64, a.dtype) if a.dtype.itemsize == 4 else (F32, I32)
+        quotient = (a.convert(real) / divisor.convert(real)).convert(whole).convert(a.dtype)
     rest = a - quotient * divisor
     if signed:
         rounded_up = (rest != 0) & ((rest ^ b) < 0)
