@@ -15,8 +15,6 @@ from gpudsl.graph.errors import DeviceUnavailable, InvalidArgument, Unsupported
 
 A = TypeVar("A")
 
-Choice: TypeAlias = "str | Interpreter | Session"
-Target: TypeAlias = "Choice | Sequence[Choice]"
 
 DEFAULT_PREFERENCE = ("cuda", "metal", "llvm", "cpu")
 ENVIRONMENT_VARIABLE = "GPUDSL_BACKEND"
@@ -114,6 +112,10 @@ class Session:
             except Unsupported as error:
                 refusals.append((connection.name, error.with_traceback(None)._detached()))
         raise refusals[0][1]._detached()
+
+
+Choice: TypeAlias = str | Interpreter | Session
+Target: TypeAlias = Choice | Sequence[Choice]
 
 
 def _name(choice: Choice) -> str:

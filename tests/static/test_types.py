@@ -2,6 +2,9 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
+
+import gpudsl as gd
 
 CASES = Path(__file__).with_name("cases.py")
 
@@ -14,3 +17,10 @@ def test_mypy_rejects_the_marked_lines_and_no_others():
     assert rejected == {at for at, line in enumerate(lines, 1) if line.endswith("# rejected")}, (
         report
     )
+
+
+def test_the_types_can_be_written_at_run_time():
+    assert get_args(gd.Tensor2[gd.float32])[0] is get_args(gd.Tensor0[gd.float32])[0] is gd.float32
+    assert get_args(gd.GPUResult[int]) == (gd.GPUSuccess[int], gd.GPUFailed[gd.GPUError])
+    assert get_args(gd.Do[int])[-1] is int
+    assert gd.Session in get_args(gd.Target | None)
