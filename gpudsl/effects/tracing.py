@@ -97,7 +97,7 @@ class Arguments(NamedTuple):
 
 
 def _is_leaf(value: object) -> bool:
-    return type(value) is Spec or is_scalar_list(value)
+    return is_scalar_list(value) if type(value) is list else type(value) is Spec
 
 
 def take_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], *, copy: bool) -> Arguments:

@@ -8,6 +8,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
 from returns.result import Success
 
 from gpudsl.effects.program import GPU
@@ -15,7 +16,7 @@ from gpudsl.graph.errors import InvalidArgument
 
 A = TypeVar("A")
 
-_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None), np.ndarray})
 _BASES = (OrderedDict, dict, list, BaseException, object)
 
 
@@ -32,6 +33,10 @@ Structure: TypeAlias = tuple[_Container | None, ...]
 def _split(value: Any) -> tuple[Hashable, Sequence[Any]] | None:
     """A container's labels and children. None for a leaf."""
     kind = type(value)
+    if kind in _ATOMS:
+        return None
+    if kind is dict:  # The keys' types tell 1 from 1.0.
+        return ((), tuple(value), tuple(map(type, value))), list(value.values())
     if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
         return None, value
     if kind is Success:
@@ -44,7 +49,7 @@ def _split(value: Any) -> tuple[Hashable, Sequence[Any]] | None:
         names += [each.name for each in dataclasses.fields(value) if hasattr(value, each.name)]
     names = list(dict.fromkeys(names + ["default_factory"] * isinstance(value, defaultdict)))
     children = [getattr(value, name) for name in names]
-    if isinstance(value, dict):  # The keys' types tell 1 from 1.0.
+    if isinstance(value, dict):
         return (tuple(names), tuple(value), tuple(map(type, value))), [*children, *value.values()]
     return (tuple(names), (), ()), [*children, *value] if isinstance(value, list) else children
 
