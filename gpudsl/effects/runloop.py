@@ -153,6 +153,7 @@ class _Machine:
             return function(*args)
         finally:
             self.interrupts.allowed = False
+            del args  # An error thrown into a generator holds this frame, through its traceback.
 
     def perform(self, where: str | None, action: Any, *args: Any) -> None:
         try:

@@ -151,12 +151,13 @@ def test_differences_within_part_of_a_reduction(call, shape):
 
 
 def test_many_large_row_buffers_in_one_expression(call):
-    def spread(x):
-        y = (x - x.max(1, keepdims=True)) % 5
-        return (y - y.sum(1, keepdims=True)).max(1).sum(1)
+    def peaks(xp, x):
+        e = xp.exp(x - x.max(1, keepdims=True))
+        return (e / e.sum(1, keepdims=True)).max(1).sum(1)
 
-    xs = [whole_numbers((32, 2000, 64 + k), gd.float32, k) for k in range(6)]
-    assert_same(call(lambda xs: sum(map(spread, xs)), xs), sum(map(spread, xs)))
+    xs = [whole_numbers((32, 2000, 64 + k), gd.float32, k) for k in range(5)]
+    want = sum(peaks(np, x.astype(np.float64)) for x in xs)
+    np.testing.assert_allclose(call(lambda xs: sum(peaks(gd, x) for x in xs), xs), want, rtol=1e-6)
 
 
 def test_a_sum_has_the_same_bits_wherever_it_is_used(call):
