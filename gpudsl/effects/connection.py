@@ -12,7 +12,7 @@ import numpy as np
 
 from gpudsl.effects.interpreter import Device, DeviceInfo, Executable, Interpreter
 from gpudsl.effects.memory import Allocation, Ledger
-from gpudsl.graph.cache import Cache
+from gpudsl.graph.cache import Cache, compiled_graphs
 from gpudsl.graph.casting import Array
 from gpudsl.graph.dtypes import DType
 from gpudsl.graph.errors import (
@@ -29,9 +29,6 @@ from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.node import HostData, Placeholder, Source
 
 A = TypeVar("A")
-
-# The graphs that a session keeps compiled, measured in steps. Each counts as 200 at least.
-_CACHED_STEPS, _LEAST_STEPS = 200_000, 200
 
 ESCAPED = (
     "a tensor made from the arguments of a jit function is used outside its trace; "
@@ -90,7 +87,7 @@ class Connection:
         self._held: weakref.WeakKeyDictionary[Source, Allocation] = weakref.WeakKeyDictionary()
         self._borrowers: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._caching = interpreter.cache
-        self._compiled: Cache[_Compiled] = Cache(_CACHED_STEPS, lambda each: each.steps)
+        self._compiled: Cache[_Compiled] = compiled_graphs(lambda each: each.steps)
         self._device: Device = guarded(
             DeviceUnavailable, f"opening {self.name}", interpreter.open, chosen
         )
@@ -183,7 +180,7 @@ class Connection:
             KernelFailed, f"compiling for {self.name}", self._device.compile, graph
         )
         sizes = [graph.steps[at].nbytes for at in graph.outputs] + [executable.workspace_bytes]
-        return _Compiled(executable, sizes, max(len(graph.steps), _LEAST_STEPS))
+        return _Compiled(executable, sizes, len(graph.steps))
 
     def _launch(self, work: Frozen) -> Iterable[tuple[Step, Allocation]]:
         graph, inputs, scalars, _ = work

@@ -35,9 +35,10 @@ def _run_lazy(
 
 
 def _tensors_for(name: str, tree: Any) -> list[AnyTensor]:
-    if trees.leaves_in(tree, GPU):
+    found = trees.leaves_in(tree, Tensor, GPU)
+    if any(isinstance(each, GPU) for each in found):
         raise InvalidArgument(f"{name} takes tensors, not a program: use flat_map or `yield from`")
-    return trees.leaves_in(tree, Tensor)
+    return found
 
 
 def settle(session: Session, tree: Any) -> Any:

@@ -6,15 +6,13 @@ Nothing here recurses, so depth is no limit.
 import dataclasses
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from returns.result import Success
 
 from gpudsl.effects.program import GPU
 from gpudsl.graph.errors import InvalidArgument
-
-A = TypeVar("A")
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), np.ndarray})
 _BASES = (OrderedDict, dict, list, BaseException, object)
@@ -72,16 +70,16 @@ def _join(kind: Any, labels: Any, children: list[Any]) -> Any:
     return made
 
 
-def leaves_in(tree: object, kind: type[A]) -> list[A]:
-    """The distinct leaves of `tree` that are of this kind, from left to right."""
-    found: list[A] = []
+def leaves_in(tree: object, *kinds: type) -> list[Any]:
+    """The distinct leaves of `tree` that are of these kinds, from left to right."""
+    found = []
     seen: dict[int, object] = {}
     stack = [tree]
     while stack:
         value = stack.pop()
         if type(value) not in _ATOMS and id(value) not in seen:
             seen[id(value)] = value
-            if isinstance(value, kind):
+            if isinstance(value, kinds):
                 found.append(value)
             elif parts := _split(value):
                 stack.extend(reversed(parts[1]))

@@ -9,6 +9,8 @@ from typing import Any, Generic, TypeVar
 
 V = TypeVar("V")
 
+_MOST_STEPS, _LEAST_STEPS_EACH = 200_000, 200
+
 
 class Cache(Generic[V]):
     """Drops the least recently used entries once their weights pass `capacity`.
@@ -43,6 +45,11 @@ class Cache(Generic[V]):
         with self._lock:
             self._entries.clear()
             self._weight = 0
+
+
+def compiled_graphs(steps: Callable[[V], int]) -> Cache[V]:
+    """A cache with room for many small graphs, or for a few huge ones."""
+    return Cache(_MOST_STEPS, lambda value: max(steps(value), _LEAST_STEPS_EACH))
 
 
 _LIVE: weakref.WeakSet[Cache[Any]] = weakref.WeakSet()

@@ -49,9 +49,8 @@ def is_scalar_list(data: object) -> bool:
     if type(data) is not list:
         return False
     kinds = _element_types(data)
-    if NoneType in kinds and kinds.isdisjoint(
-        (int, float)
-    ):  # Optional arguments, not gaps in data.
+    # With no number beside them, Nones are optional arguments and not gaps in data.
+    if NoneType in kinds and kinds.isdisjoint((int, float)):
         return False
     return all(issubclass(kind, _SCALARS) for kind in kinds)
 

@@ -5,7 +5,7 @@ from typing import get_args
 from gpudsl.compiler.fusion.nest import render
 from gpudsl.compiler.pipeline import Policy
 from gpudsl.effects.interpreter import DeviceInfo, Executable, HostDevice, Interpreter
-from gpudsl.graph.cache import Cache
+from gpudsl.graph.cache import Cache, compiled_graphs
 from gpudsl.graph.errors import InvalidArgument
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.plan import Plan, PlannedKernel, boundary_bytes, count_flops
@@ -16,8 +16,7 @@ from .executable import KERNELS, NativePlan, Options, generate
 
 _MOST_THREADS = 1024
 
-# Shared by all sessions, and measured in steps. Each counts as 200 at least.
-_PLANS: Cache[NativePlan] = Cache(200_000, lambda plan: max(plan.steps, 200))
+_PLANS: Cache[NativePlan] = compiled_graphs(lambda plan: plan.steps)  # For all sessions.
 
 
 class LLVM(Interpreter):

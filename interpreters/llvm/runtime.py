@@ -25,12 +25,12 @@ def runtime_text(machine: Machine) -> str:
     """The runtime's module for `machine`."""
     text = files(__package__).joinpath("runtime.ll").read_text().replace("$spins", str(_SPINS))
     # Tells the core that this is a busy wait.
-    hint, argument = (
-        ("llvm.aarch64.isb", "i32 15") if machine.is_arm else ("llvm.x86.sse2.pause", "")
-    )
-    declaration = f"declare void @{hint}({argument[:3]})"
-    if not machine.is_arm and not machine.triple.startswith("x86"):
-        hint, declaration = "llvm.donothing", "declare void @llvm.donothing()"
+    if machine.is_arm:
+        hint, parameter, argument = "llvm.aarch64.isb", "i32", "i32 15"
+    else:
+        hint = "llvm.x86.sse2.pause" if machine.triple.startswith("x86") else "llvm.donothing"
+        parameter = argument = ""
+    declaration = f"declare void @{hint}({parameter})"
     relax = f"define internal void @relax() {{\n  call void @{hint}({argument})\n  ret void\n}}"
     return f'target triple = "{machine.triple}"\n{text}\n{declaration}\n{relax}\n'
 

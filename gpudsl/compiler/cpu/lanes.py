@@ -13,6 +13,7 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine, path
 from gpudsl.compiler.fusion.nest import Loop
 from gpudsl.compiler.hardware import TINY, Processor
+from gpudsl.graph.dtypes import is_float
 
 SCRATCH_BYTES = 1 << 20  # What each thread has.
 _LANE_TABLE_BYTES = SCRATCH_BYTES // 4  # Tables, once each lane has its own.
@@ -120,7 +121,7 @@ class _Model:
         folded = [self.kernel.values[at].operands[0] for at in loop.folds]
         used = [*loop.values(), *folded, *(write.value for write in loop.writes)]
         dtypes = [self.kernel.values[at].dtype for at in used]
-        return max((max(each.itemsize, 4 * (each.kind in "fV")) for each in dtypes), default=4)
+        return max((max(each.itemsize, 4 * is_float(each)) for each in dtypes), default=4)
 
     def accesses(self, loop: Loop, packed: dict[int, int]) -> Iterator[tuple[Affine, float]]:
         for at in loop.values():

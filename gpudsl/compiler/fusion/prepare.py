@@ -170,11 +170,9 @@ class _Rewriter:
         grain = self.facts[x].grain
         axes = tuple(sorted((k for k in axes if source[k] > 1), key=lambda k: k == grain))
         piece = self.product_piece(source, axes) if claimed else self.piece(x, axes)
-        if piece is None:
-            return self.add(Folding(monoid, axes, None, claimed), [x], shape, result)
-        if len(axes) > 1 and source[axes[0]] < self.limits.rows:
+        if piece is not None and len(axes) > 1 and source[axes[0]] < self.limits.rows:
             return self.reduce(monoid, self.reduce(monoid, x, axes[1:]), axes[:1])
-        if piece >= source[axes[0]]:
+        if piece is None or piece >= source[axes[0]]:
             return self.add(Folding(monoid, axes, None, claimed), [x], shape, result)
         pieces = (-(-source[axes[0]] // piece), *shape)
         partial = self.add(Folding(monoid, axes, piece, claimed), [x], pieces, result)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from gpudsl.graph.dtypes import DType
+from gpudsl.graph.dtypes import DType, is_float
 
 # The pure operations, and how many operands each takes. Their meaning is C's, except as noted.
 OPERATIONS = {
@@ -49,7 +49,7 @@ class Literal(NamedTuple):
     is_literal: bool = True  # Keeps it from comparing equal to a register.
 
     def __str__(self) -> str:
-        return f"{self.dtype}({self.bits:#x})" if self.dtype.kind in "fV" else str(self.bits)
+        return f"{self.dtype}({self.bits:#x})" if is_float(self.dtype) else str(self.bits)
 
 
 Operand: TypeAlias = Register | Literal
