@@ -1,6 +1,7 @@
 """What the compiler needs to know about a target."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 TINY = 4  # An inner axis this short is unrolled, and a stride this small is part of the code.
 
@@ -41,3 +42,38 @@ class Processor:
     registers: int
     converts_half: bool
     threads: int = 1
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A GPU, as its schedule sees it.
+
+    Attributes:
+        arch: Its architecture's name.
+        units: Multiprocessors or cores, each of which runs some blocks at a time.
+        warp: How many neighbouring threads can exchange registers. 1 where none can.
+        most_threads: In a block.
+        most_blocks: In a launch.
+        shared_bytes: The memory that the threads of a block can share.
+        argument_bytes: All of a kernel's arguments together, at 8 bytes for each buffer.
+        buffers: How many buffers a kernel can be given.
+        alignment: A kernel's buffer can start at any multiple of this many bytes in an allocation.
+        float64: Whether it has that type. Every other dtype works everywhere.
+        converts_half: Whether an instruction converts between float16 and float32.
+        matrix_unit: The matrix instruction that its warps have.
+        blas: Whether its driver has a library for matrix products.
+    """
+
+    arch: str
+    units: int
+    warp: int
+    most_threads: int
+    most_blocks: int
+    shared_bytes: int
+    argument_bytes: int
+    buffers: int
+    alignment: int
+    float64: bool
+    converts_half: bool
+    matrix_unit: Literal["mma", "simdgroup"] | None = None
+    blas: bool = False

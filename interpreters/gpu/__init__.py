@@ -1,0 +1,1 @@
+"""What the GPU interpreters share: the printer, the launch plan and the driver protocol."""
