@@ -7,7 +7,10 @@ from gpudsl.effects.interpreter import Device, DeviceInfo, Executable, HostDevic
 
 if TYPE_CHECKING:
     from .cpu import CPU
+    from .cuda import CUDA
     from .llvm import LLVM
+    from .metal import Metal
+    from .opencl import OpenCL
 else:
 
     def __getattr__(name: str) -> Any:
@@ -16,4 +19,15 @@ else:
         return getattr(importlib.import_module(f".{name.lower()}", __name__), name)
 
 
-__all__ = ["CPU", "LLVM", "Device", "DeviceInfo", "Executable", "HostDevice", "Interpreter"]
+__all__ = [
+    "CPU",
+    "CUDA",
+    "LLVM",
+    "Device",
+    "DeviceInfo",
+    "Executable",
+    "HostDevice",
+    "Interpreter",
+    "Metal",
+    "OpenCL",
+]

@@ -1,0 +1,87 @@
+"""`opencl`: the GPU schedule as OpenCL C, run through pyopencl."""
+
+from typing import Any, NamedTuple
+
+from gpudsl.compiler.hardware import Profile
+from gpudsl.effects.interpreter import Deviation, DeviceInfo
+from gpudsl.effects.registry import Once, Owner
+from gpudsl.graph.errors import DeviceUnavailable, InvalidArgument
+
+from ..gpu.driver import Driver
+from ..gpu.interpreter import GPUInterpreter
+from .dialect import DIALECT
+from .profiles import PROFILES
+
+
+class OpenCL(GPUInterpreter):
+    """Runs graphs on any OpenCL 1.2 device: a GPU from AMD, Intel or NVIDIA, or a CPU through PoCL.
+
+    The devices of all platforms are numbered together, with GPUs first. `explain` knows the
+    architectures `generic` and `generic-fp64`.
+
+    Args:
+        block_size: The threads in a work-group. By default the schedule chooses.
+        fast_math: Lets `+ - * /` be contracted and reassociated.
+        debug: Waits for each kernel in turn, so that a failure names the one at fault.
+        cache: False compiles afresh for every run.
+        memory_limit: The most bytes that one session may have live.
+        policy: `prefer_specialist` uses the tiled matmul where it applies, `general` never does,
+            and `cross_check` runs both and fails with `KernelFailed` if they disagree.
+
+    Raises:
+        InvalidArgument: For an option that is out of range.
+    """
+
+    name = "opencl"
+    dialect = DIALECT
+
+    def devices(self) -> list[DeviceInfo]:
+        return list(_started().infos)
+
+    def driver(self, device: int) -> Driver:
+        if device not in range(len(_started().infos)):
+            raise DeviceUnavailable(f"opencl has no device {device!r}")
+        return _driver(device)
+
+    def profile(self, arch: str) -> Profile:
+        if not isinstance(arch, str) or arch not in PROFILES:
+            raise InvalidArgument(f"opencl knows {', '.join(PROFILES)}, and not {arch!r}")
+        return PROFILES[arch]
+
+    def deviations(self) -> frozenset[Deviation]:
+        return _started().deviations
+
+
+class _Runtime(NamedTuple):
+    devices: list[Any]
+    infos: list[DeviceInfo]
+    deviations: frozenset[Deviation]
+    owner: Owner
+
+
+@Once
+def _runtime() -> _Runtime:
+    try:
+        from . import driver
+    except ImportError as error:
+        raise DeviceUnavailable(f"opencl needs `pip install pyopencl` ({error})") from None
+    devices = driver.usable_devices()
+    infos = [
+        DeviceInfo(at, OpenCL.name, device.name.strip(), bool(device.host_unified_memory))
+        for at, device in enumerate(devices)
+    ]
+    return _Runtime(devices, infos, driver.deviations_of(devices[0]), Owner("OpenCL"))
+
+
+def _started() -> _Runtime:
+    runtime = _runtime()
+    runtime.owner.check()
+    return runtime
+
+
+@Once
+def _driver(device: int) -> Driver:
+    from .driver import OpenCLDriver
+
+    runtime = _runtime()
+    return OpenCLDriver(runtime.devices[device], runtime.owner)
