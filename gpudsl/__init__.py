@@ -22,15 +22,16 @@ from gpudsl.effects.devices import (
     open_session,
     with_session,
 )
+from gpudsl.effects.explain import explain
 from gpudsl.effects.interpreter import DeviceInfo, Interpreter
-from gpudsl.effects.jit import Jitted, explain, jit
+from gpudsl.effects.jit import Jitted, jit
 from gpudsl.effects.packing import PackMode
 from gpudsl.effects.program import GPU, Do, defer, do, fail, pure, sequence, traverse
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.runloop import run
 from gpudsl.effects.session import Session, Target
 from gpudsl.effects.tracing import Spec
-from gpudsl.effects.transfers import compute, download, upload
+from gpudsl.effects.transfers import asarray, compute, download, upload
 from gpudsl.graph.dtypes import bfloat16
 from gpudsl.graph.errors import (
     DeviceUnavailable,
@@ -82,7 +83,6 @@ from gpudsl.tensor.elementwise import (
     where,
 )
 from gpudsl.tensor.manipulation import (
-    asarray,
     astype,
     broadcast_to,
     expand_dims,

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gpudsl.effects.interpreter import Device, DeviceInfo, Executable, Interpreter
+from gpudsl.effects.interpreter import CONNECTIONS, Device, DeviceInfo, Executable, Interpreter
 from gpudsl.effects.memory import Allocation, Ledger
+from gpudsl.graph import node
 from gpudsl.graph.cache import Cache, compiled_graphs
-from gpudsl.graph.casting import Array
-from gpudsl.graph.dtypes import DType
+from gpudsl.graph.casting import Array, cast
+from gpudsl.graph.dtypes import DType, as_dtype
 from gpudsl.graph.errors import (
     DeviceUnavailable,
     GPUError,
@@ -26,7 +27,7 @@ from gpudsl.graph.errors import (
 )
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Shape, Step
-from gpudsl.graph.node import HostData, Placeholder, Source
+from gpudsl.graph.node import HostData, Node, Placeholder, Source
 
 A = TypeVar("A")
 
@@ -68,6 +69,7 @@ class Resident(Source):
 
 class _Compiled(NamedTuple):
     executable: Executable
+    stored: list[DType]  # For each output.
     sizes: list[int]  # Of each output, and then of the workspace.
     steps: int
 
@@ -123,22 +125,36 @@ class Connection:
             return source
         return self._resident(source.shape, source.dtype, self._allocation(source))
 
-    def upload(self, array: Array) -> Resident:
-        """The elements of an array that nobody changes, resident here."""
-        return self._resident(array.shape, array.dtype, self._send(array))
+    def upload(self, data: Array | Resident) -> Resident:
+        """Elements that nobody changes, resident here for as long as the result lives."""
+        made = self._bring(data) if isinstance(data, Resident) else self._send(data)
+        return self._resident(data.shape, data.dtype, made)
+
+    def borrow(self, array: object, *, copy: bool) -> Resident:
+        """The elements of another library's array, which is on this device."""
+        what = f"taking a {type(array).__name__} through DLPack"
+        buffer, shape, dtype = guarded(
+            TransferFailed, what, lambda: self._device.borrow(array, copy=copy)
+        )
+        shape, dtype = tuple(shape), as_dtype(dtype)
+        return self._resident(shape, dtype, self._count(buffer, shape, dtype))
 
     def read(self, source: Resident) -> Array:
         """A host copy of elements that are resident here."""
         return self._receive(self._device.download, self._allocation(source), source.shape)
 
-    def compute(self, work: Frozen) -> list[Resident]:
-        """Runs a graph and keeps its outputs here."""
-        return [self._resident(step.shape, step.dtype, made) for step, made in self._launch(work)]
+    def compute(self, work: Frozen) -> list[Node]:
+        """Runs a graph and keeps its outputs here, as leaves."""
+        return [
+            node.leaf(self._resident(step.shape, stored, made), step.dtype)
+            for step, stored, made in self._launch(work)
+        ]
 
     def fetch(self, work: Frozen) -> list[Array]:
         """Runs a graph and hands its outputs to the host."""
         return [
-            self._receive(self._device.take, made, step.shape) for step, made in self._launch(work)
+            cast(self._receive(self._device.take, made, step.shape), step.dtype)
+            for step, _, made in self._launch(work)
         ]
 
     def _resident(self, shape: Shape, dtype: DType, allocation: Allocation) -> Resident:
@@ -154,6 +170,22 @@ class Connection:
         (made,) = self.ledger.reserve([array.nbytes])
         made.buffer = guarded(TransferFailed, f"upload to {self.name}", self._device.upload, array)
         return made
+
+    def _count(self, buffer: Any, shape: Shape, dtype: DType) -> Allocation:
+        (made,) = self.ledger.reserve([math.prod(shape) * dtype.itemsize])
+        made.buffer = buffer
+        return made
+
+    def _bring(self, source: Source) -> Allocation:
+        """A buffer for elements from elsewhere: the one they have, if this device can use it."""
+        self.check_open()
+        if isinstance(source, Resident):
+            home, what = source.home, f"sharing a buffer with {self.name}"
+            theirs = home._allocation(source).buffer
+            ours = guarded(TransferFailed, what, self._device.share, home._device, theirs)
+            if ours is not None:
+                return self._count(ours, source.shape, source.dtype)
+        return self._send(on_host(source, copy=False))
 
     def _receive(self, method: Callable[[Any], Array], held: Allocation, shape: Shape) -> Array:
         array = np.asarray(
@@ -172,28 +204,33 @@ class Connection:
         if held is None:
             if isinstance(source, Resident):
                 source.home._borrowers.add(self)
-            held = self._held[source] = self._send(on_host(source, copy=False))
+            held = self._held[source] = self._bring(source)
         return held
 
     def _compile(self, graph: Graph) -> _Compiled:
         executable = guarded(
             KernelFailed, f"compiling for {self.name}", self._device.compile, graph
         )
-        sizes = [graph.steps[at].nbytes for at in graph.outputs] + [executable.workspace_bytes]
-        return _Compiled(executable, sizes, len(graph.steps))
+        outputs = [graph.steps[at] for at in graph.outputs]
+        stored = list(executable.dtypes or [step.dtype for step in outputs])
+        if len(stored) != len(outputs):
+            raise KernelFailed(f"{self.name} gave {len(stored)} dtypes for {len(outputs)} outputs")
+        sizes = [math.prod(step.shape) * stored[k].itemsize for k, step in enumerate(outputs)]
+        return _Compiled(executable, stored, [*sizes, executable.workspace_bytes], len(graph.steps))
 
-    def _launch(self, work: Frozen) -> Iterable[tuple[Step, Allocation]]:
+    def _launch(self, work: Frozen) -> Iterable[tuple[Step, DType, Allocation]]:
         graph, inputs, scalars, _ = work
         self.check_open()
         if Placeholder in map(type, scalars):
             raise InvalidArgument(ESCAPED)
-        with _Blame(work):
+        with Blame(work):
             if self._caching:
-                executable, sizes, _ = self._compiled.get(graph, lambda: self._compile(graph))
+                compiled = self._compiled.get(graph, lambda: self._compile(graph))
             else:
-                executable, sizes, _ = self._compile(graph)
+                compiled = self._compile(graph)
+        executable, stored, sizes, _ = compiled
         held = [self._allocation(x) if isinstance(x, Source) else self._send(x) for x in inputs]
-        with _Blame(work):
+        with Blame(work):
             *outputs, _workspace = self.ledger.reserve(sizes)
             arguments = [each.buffer for each in held]
             buffers = guarded(
@@ -203,14 +240,15 @@ class Connection:
                 raise KernelFailed(f"{self.name} gave {len(buffers)} outputs for {len(outputs)}")
         for allocation, buffer in zip(outputs, buffers, strict=True):
             allocation.buffer = buffer
-        return zip([graph.steps[at] for at in graph.outputs], outputs, strict=True)
+        return zip([graph.steps[at] for at in graph.outputs], stored, outputs, strict=True)
 
 
-class _Blame:
+class Blame:
     """Gives a graph's failure the line of the step at fault, or else of its largest output."""
 
-    def __init__(self, work: Frozen) -> None:
+    def __init__(self, work: Frozen, *, or_output: bool = True) -> None:
         self._work = work
+        self._or_output = or_output
 
     def __enter__(self) -> None:
         pass
@@ -220,7 +258,8 @@ class _Blame:
             graph, _, _, lines = self._work
             at = error._step
             if at not in range(len(lines)):
-                at = max(graph.outputs, key=lambda each: graph.steps[each].nbytes, default=None)
+                suspects = graph.outputs if self._or_output else ()
+                at = max(suspects, key=lambda each: graph.steps[each].nbytes, default=None)
             raise error.with_traceback(None)._detached(None if at is None else lines[at]) from None
 
 
@@ -233,10 +272,20 @@ def on_host(source: Source, *, copy: bool) -> Array:
     raise InvalidArgument(ESCAPED)
 
 
-def own_connection(interpreter: Interpreter) -> Connection:
-    """The connection that an interpreter uses when no session is named."""
-    state = vars(interpreter)
-    found: Connection = state.get("_own_connection") or state.setdefault(
-        "_own_connection", Connection(interpreter)
-    )
+def own_connection(interpreter: Interpreter, *, retry: bool) -> Connection:
+    """The connection that an interpreter uses when no session is named.
+
+    Looking for a missing library or driver takes longer than a small call does. So without
+    `retry`, an interpreter that has been unavailable is taken to be so still.
+    """
+    opened = vars(interpreter).setdefault(CONNECTIONS, {})
+    found: Connection | None = opened.get("own")
+    if found is None:
+        if not retry and "why not" in opened:
+            raise DeviceUnavailable(opened["why not"])
+        try:
+            found = opened.setdefault("own", Connection(interpreter))
+        except DeviceUnavailable as error:
+            opened["why not"] = error.message
+            raise
     return found

@@ -44,20 +44,19 @@ def _tensors_for(name: str, tree: Any) -> list[AnyTensor]:
 def settle(session: Session, tree: Any) -> Any:
     """`tree` with its lazy tensors computed. Tensors that have a value stay where they are."""
     computed = _run_lazy(session, trees.leaves_in(tree, Tensor), Connection.compute)
-    new: dict[int, AnyTensor] = {key: Tensor(node.leaf(source)) for key, source in computed.items()}
+    new: dict[int, AnyTensor] = {key: Tensor(leaf) for key, leaf in computed.items()}
     return trees.replace(tree, new) if new else tree
 
 
 def make_resident(session: Session, tree: Any) -> Any:
     """`tree` with every tensor on the session's device."""
     tensors = _tensors_for("compute", tree)
-    sources = _run_lazy(session, tensors, Connection.compute)
+    leaves = _run_lazy(session, tensors, Connection.compute)
     for tensor in tensors:
         if source := stored(tensor):
-            sources[id(tensor)] = session._perform(lambda there: there.adopt(source))
-    new: dict[int, AnyTensor] = {
-        id(each): Tensor(node.leaf(sources[id(each)], each.dtype)) for each in tensors
-    }
+            adopted = session._perform(lambda there: there.adopt(source))
+            leaves[id(tensor)] = node.leaf(adopted, tensor.dtype)
+    new: dict[int, AnyTensor] = {key: Tensor(leaf) for key, leaf in leaves.items()}
     return trees.replace(tree, new) if new else tree
 
 

@@ -3,15 +3,29 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpudsl.graph.casting import Array
+from gpudsl.graph.dtypes import ALL, DType
 from gpudsl.graph.errors import InvalidArgument, Unsupported
-from gpudsl.graph.graph import Graph
+from gpudsl.graph.graph import Graph, Shape
 from gpudsl.graph.plan import Plan
 from gpudsl.tensor.arguments import integer
+
+# Where an interpreter keeps the connections that belong to no session. They are not its options.
+CONNECTIONS = "_connections"
+
+
+class Deviation(Enum):
+    """A way in which a device may depart from the semantics. The value says how."""
+
+    FLUSHES_SUBNORMALS = (
+        "A subnormal float32 or bfloat16 operand or result may be taken as a zero of its sign."
+    )
+    ROUNDS_DIVISION = "In float32, division is within 2.5 ulp and sqrt within 3 ulp."
 
 
 @dataclass(frozen=True)
@@ -38,10 +52,12 @@ class Executable(NamedTuple):
         run: Takes a buffer for each `Input` and a scalar for each `Parameter`, and changes none
             of them. Gives one new buffer for each output. Any thread may call it.
         workspace_bytes: What a run allocates besides its outputs.
+        dtypes: How each output is stored, if any is narrower than the graph says.
     """
 
     run: Callable[[Sequence[Any], Sequence[np.generic]], Sequence[Any]]
     workspace_bytes: int = 0
+    dtypes: Sequence[DType] | None = None
 
 
 class Device(ABC):
@@ -61,6 +77,20 @@ class Device(ABC):
     def take(self, buffer: Any) -> Array:
         """Like `download`, for an output that is never used again and so need not be copied."""
         return self.download(buffer)
+
+    def borrow(self, obj: Any, *, copy: bool) -> tuple[Any, Shape, DType]:
+        """A buffer, shape and dtype for another library's array on this device, through DLPack.
+
+        Without `copy` the buffer may be the array's own memory, which it then keeps alive.
+        """
+        raise Unsupported("this device cannot take arrays through DLPack")
+
+    def share(self, other: "Device", buffer: Any) -> Any | None:
+        """`other`'s buffer as one of this device's, or None if it must be copied through the host.
+
+        The result must stay valid after `other` closes.
+        """
+        return None
 
     @abstractmethod
     def compile(self, graph: Graph) -> Executable:
@@ -110,6 +140,14 @@ class Interpreter(ABC):
     def open(self, device: int) -> Device:
         """Opens the device with this id."""
 
+    def dtypes(self) -> frozenset[DType]:
+        """The types that the default device has. Only float64 may be missing."""
+        return frozenset(ALL)
+
+    def deviations(self) -> frozenset[Deviation]:
+        """The ways in which the default device may depart from the semantics."""
+        return frozenset()
+
     def explain(self, graph: Graph, arch: str | None) -> Plan:
         """How `graph` would run, on this machine or on the architecture named."""
         raise Unsupported(f"{self.name} does not describe its plans")
@@ -120,4 +158,4 @@ class Interpreter(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """The options. A copy opens a session of its own."""
-        return {key: value for key, value in vars(self).items() if key != "_own_connection"}
+        return {key: value for key, value in vars(self).items() if key != CONNECTIONS}

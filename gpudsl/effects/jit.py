@@ -1,4 +1,4 @@
-"""`jit` and `explain`: pure functions of tensors, called with host data."""
+"""`jit`: pure functions of tensors, called with host data."""
 
 from __future__ import annotations
 
@@ -8,20 +8,16 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, overload
 
-from gpudsl.effects.connection import ESCAPED, Connection, guarded
-from gpudsl.effects.evaluation import settle, stored
-from gpudsl.effects.interpreter import Interpreter
-from gpudsl.effects.program import GPU, Effect, defer, fail, snapshot
-from gpudsl.effects.registry import lookup
+from gpudsl.effects.connection import ESCAPED, Connection
+from gpudsl.effects.evaluation import stored
+from gpudsl.effects.program import GPU, Effect, fail, snapshot
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.runloop import as_failure
 from gpudsl.effects.session import Session, Target, session_for
 from gpudsl.effects.tracing import TRACING, Arguments, Spec, Static, Trace, take_arguments, trace
-from gpudsl.graph import node
 from gpudsl.graph.cache import Cache
-from gpudsl.graph.errors import GPUError, InvalidArgument, KernelFailed
+from gpudsl.graph.errors import GPUError, InvalidArgument
 from gpudsl.graph.location import caller
-from gpudsl.graph.plan import Plan
 from gpudsl.tensor.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -61,11 +57,18 @@ class Jitted(Generic[F]):
     def __call__(self, *args: Any, **kwargs: Any) -> GPUResult[Any]:
         try:
             arguments = self._take(args, kwargs, copy=False)
-            traced = self._trace(arguments)
+            traced = None if arguments.any_lazy else self._trace(arguments)
         except GPUError as error:
             return GPUFailed(error._detached(caller()))
         try:
-            outputs = _launch(session_for(self._on), traced, arguments, Connection.fetch)
+            session = session_for(self._on)
+            if traced is None:
+                arguments = arguments.settled(session)
+                try:
+                    traced = self._trace(arguments)
+                except GPUError as error:
+                    return GPUFailed(error._detached(caller()))
+            outputs = _launch(session, traced, arguments, Connection.fetch)
         except (GPUError, MemoryError) as error:
             if TRACING.get() and error == InvalidArgument(ESCAPED):
                 raise  # It is the outer function that has failed.
@@ -83,11 +86,12 @@ class Jitted(Generic[F]):
             return fail(error)
         where = caller()
 
-        def launch(traced: Trace, session: Session) -> Any:
-            outputs = _launch(session, traced, arguments, Connection.compute)
-            return traced.result([Tensor(node.leaf(each)) for each in outputs])
+        def launch(ready: Arguments) -> GPU[Any]:
+            traced = self._trace(ready)
+            run = Effect(lambda there: _launch(there, traced, ready, Connection.compute), where)
+            return run.map(lambda leaves: traced.result(list(map(Tensor, leaves))))
 
-        call = defer(lambda: Effect(functools.partial(launch, self._trace(arguments)), where))
+        call = Effect(arguments.settled, where).flat_map(launch)
         return call if self._on is None else call.on(self._on)
 
     def _trace(self, arguments: Arguments) -> Trace:
@@ -137,7 +141,7 @@ def _launch(
     if Spec in kinds:
         raise InvalidArgument("a Spec has no data to run on: it is for gd.explain")
     if Tensor in kinds:
-        values = [stored(x) if isinstance(x, Tensor) else x for x in settle(session, values)]
+        values = [stored(x) if isinstance(x, Tensor) else x for x in values]
     bound = traced.bind(values)
     return session._perform(lambda connection: method(connection, bound))
 
@@ -160,30 +164,3 @@ def jit(f: Any = None, on: Target | None = None, *, static: str | Iterable[str] 
     if f is None:
         return lambda later: Jitted(later, on, static)
     return Jitted(f, on, static)
-
-
-def explain(
-    f: Callable[..., Any], *args: Any, on: Target | None = None, arch: str | None = None
-) -> GPUResult[Plan]:
-    """How `f(*args)` would run, without running it. A `Spec` can stand for any array.
-
-    With `arch`, the plan is for that architecture, and a single interpreter needs no device.
-    """
-    jitted = f if isinstance(f, Jitted) else Jitted(f, None, ())
-    target = jitted._on if on is None else on
-    try:
-        graph = jitted._trace(jitted._take(args, {}, copy=False)).frozen.graph
-    except GPUError as error:
-        return GPUFailed(error._detached(caller()))
-
-    def describe(interpreter: Interpreter) -> Plan:
-        return guarded(
-            KernelFailed, f"planning for {interpreter.name}", interpreter.explain, graph, arch
-        )
-
-    try:
-        if arch is not None and isinstance(target, str | Interpreter):
-            return GPUSuccess(describe(lookup(target) if isinstance(target, str) else target))
-        return GPUSuccess(session_for(target)._ask(lambda interpreter, _: describe(interpreter)))
-    except GPUError as error:
-        return GPUFailed(as_failure(error, caller()))

@@ -69,7 +69,7 @@ class Session:
             if self._owner:
                 found = interpreter, Connection(interpreter, self._device)
             else:
-                found = interpreter, own_connection(interpreter)
+                found = interpreter, own_connection(interpreter, retry=self._exact)
         except DeviceUnavailable as error:
             if self._exact or at == len(self._choices):
                 raise

@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpudsl.effects import trees
-from gpudsl.effects.evaluation import stored
+from gpudsl.effects.borrowing import borrow
+from gpudsl.effects.evaluation import settle, stored
 from gpudsl.effects.program import GPU
+from gpudsl.effects.session import Session
 from gpudsl.graph import node
 from gpudsl.graph.dtypes import F64, DType, as_dtype
 from gpudsl.graph.errors import InvalidArgument
@@ -23,9 +25,9 @@ from gpudsl.graph.freeze import Frozen, freeze
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Placeholder
 from gpudsl.tensor.arguments import shape_of
-from gpudsl.tensor.host import host_array, is_array_like, is_scalar_list
+from gpudsl.tensor.host import cuda_device, host_array, is_array_like, is_scalar_list
 from gpudsl.tensor.operands import node_of
-from gpudsl.tensor.tensor import Tensor
+from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 TRACING = ContextVar("tracing", default=False)
 
@@ -89,11 +91,27 @@ class Arguments(NamedTuple):
     structure: trees.Structure
     kinds: tuple[_Dynamic | Static, ...]
     values: list[Any]
+    any_lazy: bool
 
     @property
     def signature(self) -> Hashable:
         """Equal for calls that can share a trace."""
         return self.structure, self.kinds
+
+    def settled(self, session: Session) -> Arguments:
+        """With every tensor computed. Only then is it known how each is stored."""
+        if not self.any_lazy:
+            return self
+        values = settle(session, self.values)
+        kinds = tuple(
+            _resident(value) if isinstance(value, Tensor) else kind
+            for value, kind in zip(values, self.kinds, strict=True)
+        )
+        return Arguments(self.structure, kinds, values, any_lazy=False)
+
+
+def _resident(tensor: AnyTensor) -> _Dynamic:
+    return _Dynamic(tensor.shape, tensor.dtype, (stored(tensor) or tensor).dtype)
 
 
 def _is_leaf(value: object) -> bool:
@@ -104,10 +122,13 @@ def take_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], *, copy: bool)
     """Sorts the leaves of a call into buffers, run-time scalars and parts of the signature."""
     values, structure = trees.flatten((args, kwargs), _is_leaf)
     kinds: list[_Dynamic | Static] = []
+    any_lazy = False
     for at, value in enumerate(values):
-        if isinstance(value, Tensor | Spec):
-            source = stored(value) if isinstance(value, Tensor) else None
-            kinds.append(_Dynamic(value.shape, value.dtype, (source or value).dtype))
+        if isinstance(value, Tensor):
+            any_lazy |= stored(value) is None
+            kinds.append(_resident(value))
+        elif isinstance(value, Spec):
+            kinds.append(_Dynamic(value.shape, value.dtype, value.dtype))
         elif isinstance(value, np.generic) and not isinstance(value, str):
             dtype = as_dtype(value.dtype)
             kinds.append(_Dynamic((), dtype, dtype, is_scalar=True))
@@ -117,14 +138,17 @@ def take_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], *, copy: bool)
         elif isinstance(value, (Static, *_CONSTANTS)):
             kinds.append(value if isinstance(value, Static) else Static(value))
         elif isinstance(value, np.ndarray | list | complex) or is_array_like(value):
-            array = values[at] = host_array(value, copy=copy)
+            device = cuda_device(value)
+            array = values[at] = (
+                host_array(value, copy=copy) if device is None else borrow(value, device, copy=copy)
+            )
             kinds.append(_Dynamic(array.shape, array.dtype, array.dtype))
         else:
             raise InvalidArgument(
                 f"a {type(value).__name__} object is not array data: "
                 "name its parameter in static= to make it part of the signature"
             )
-    return Arguments(structure, tuple(kinds), values)
+    return Arguments(structure, tuple(kinds), values, any_lazy)
 
 
 _TENSOR = object()

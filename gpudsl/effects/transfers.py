@@ -7,15 +7,22 @@ from typing import Any, TypeAlias, TypeVar, overload
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from gpudsl.effects.borrowing import borrow, converted
+from gpudsl.effects.connection import Resident
 from gpudsl.effects.evaluation import make_resident, to_host
 from gpudsl.effects.packing import PackMode, storage_for
 from gpudsl.effects.program import GPU, Effect, fail
 from gpudsl.effects.session import Session
 from gpudsl.graph import node
+from gpudsl.graph.casting import Array
+from gpudsl.graph.dtypes import DType, as_dtype
 from gpudsl.graph.errors import GPUError, InvalidArgument
 from gpudsl.graph.location import caller
+from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import ShapeLike, shape_holding
-from gpudsl.tensor.host import host_array
+from gpudsl.tensor.host import cuda_device, host_array
+from gpudsl.tensor.operands import node_of
+from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 A = TypeVar("A")
@@ -60,11 +67,12 @@ def upload(
     pack: PackMode = PackMode.EXACT,
     copy: bool = True,
 ) -> GPU[AnyTensor]:
-    """The program that puts host data on the device.
+    """The program that puts an array on the device.
 
     Args:
         array: An array in any layout, nested lists, a scalar, or anything with `__array__` or
             DLPack. It is read now, so later changes to it do not affect the program.
+            An array on a CUDA device is copied there, and never passes through the host.
         dtype: Converts the data, as `astype` does.
         shape: Reads the data, in row-major order, as this shape. The sizes must match.
         pack: Stores the data in a narrower type.
@@ -74,19 +82,53 @@ def upload(
     try:
         if isinstance(array, Tensor):
             raise InvalidArgument("upload takes host data: use gd.compute for a tensor")
-        data = host_array(array, dtype, copy=copy)
-        if shape is not None:
-            node.check_size(shape := shape_holding("upload", shape, data.shape), data.dtype)
-            data = data.reshape(shape)
-        seen_as = data.dtype
-        data = host_array(data, storage_for(seen_as, pack), copy=False)
+        device = cuda_device(array)
+        data, seen_as = (
+            _from_host(array, dtype, shape, pack, copy)
+            if device is None
+            else _from_cuda(borrow(array, device, copy=copy), dtype, shape, pack)
+        )
     except GPUError as error:
         return fail(error)
+    where = caller()
 
     def send(session: Session) -> AnyTensor:
-        return Tensor(node.leaf(session._perform(lambda there: there.upload(data)), seen_as))
+        leaf = node.leaf(session._perform(lambda there: there.upload(data)), seen_as)
+        leaf.where = where
+        return Tensor(leaf)
 
-    return Effect(send, caller())
+    return Effect(send, where)
+
+
+def _from_host(
+    array: object, dtype: Any, shape: ShapeLike | None, pack: PackMode, copy: bool
+) -> tuple[Array | Resident, DType]:
+    data = host_array(array, dtype, copy=copy)
+    if shape is not None:
+        node.check_size(shape := shape_holding("upload", shape, data.shape), data.dtype)
+        data = data.reshape(shape)
+    return host_array(data, storage_for(data.dtype, pack), copy=False), data.dtype
+
+
+def _from_cuda(
+    source: Resident, dtype: Any, shape: ShapeLike | None, pack: PackMode
+) -> tuple[Array | Resident, DType]:
+    x = node.cast(node.leaf(source), source.dtype if dtype is None else as_dtype(dtype))
+    if shape is not None:
+        x = node.reshape(x, shape_holding("upload", shape, x.shape))
+    return converted(source, node.cast(x, storage_for(x.dtype, pack))), x.dtype
+
+
+@typed(like.asarray)
+def asarray(obj: Any, /, dtype: Any = None) -> AnyTensor:
+    """A constant holding a snapshot of an array, on the host or on the CUDA device that has it.
+
+    A tensor is passed through.
+    """
+    if (device := cuda_device(obj)) is not None:
+        obj = Tensor(node.leaf(borrow(obj, device, copy=True)))
+    x = node_of(obj, dtype)
+    return Tensor(x if dtype is None else node.cast(x, as_dtype(dtype)))
 
 
 @overload

@@ -45,7 +45,8 @@ def freeze(roots: Sequence[Node], *, lift_floats: bool, first: Sequence[Source] 
             op = Parameter(len(scalars))
             scalars.append(source)
         elif isinstance(source, Source):
-            op, dtype = Input(inputs.setdefault(source, len(inputs))), source.dtype
+            dtype = source.dtype
+            op = Input(inputs.setdefault(source, len(inputs)), packed=dtype != node.dtype)
         elif lift_floats and isinstance(source, Constant) and is_float(dtype):
             op = Parameter(len(scalars))
             scalars.append(source.value(dtype))

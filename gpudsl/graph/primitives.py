@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
@@ -16,9 +16,10 @@ Monoid: TypeAlias = Literal["sum", "min", "max", "argmin", "argmax"]
 
 @dataclass(frozen=True, slots=True)
 class Input:
-    """The graph's `index`th buffer."""
+    """The graph's `index`th buffer. If `packed`, its one use is a cast to the tensor's dtype."""
 
     index: int
+    packed: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,9 @@ from gpudsl.graph.node import MAX_RANK, check_size
 
 _SCALARS = (int, float, complex, np.generic, str, bytes, NoneType)
 
+# DLPack's device types: the CPU and memory pinned by CUDA or ROCm; CUDA, plain and managed.
+_ON_HOST, _ON_CUDA = (1, 3, 11), (2, 13)
+
 
 def host_array(data: object, dtype: object = None, *, copy: bool) -> Array:
     """`data` as an aligned, row-major, native-order array of a supported dtype.
@@ -42,6 +45,22 @@ def is_array_like(data: object) -> bool:
         isinstance(data, memoryview | python_array | range)
         or any(hasattr(data, name) for name in protocols)
     )
+
+
+def cuda_device(data: Any) -> int | None:
+    """The id of the CUDA device that holds `data`, or None for data that the host can read."""
+    if isinstance(data, np.ndarray):
+        return None
+    try:
+        kind, device = map(int, data.__dlpack_device__())
+    except Exception:  # It has no DLPack, or none for this array, and may yet have `__array__`.
+        return None
+    if kind not in (*_ON_HOST, *_ON_CUDA):
+        raise InvalidArgument(
+            f"this {type(data).__name__} is on a device of DLPack type {kind}, and only arrays "
+            "on the host or on CUDA can be read: copy it to the host first"
+        )
+    return device if kind in _ON_CUDA else None
 
 
 def is_scalar_list(data: object) -> bool:
@@ -92,6 +111,11 @@ def _refuse_lossy(kinds: set[type]) -> None:
 def _convert(data: Any, wanted: DType | None) -> Array:
     kinds = _element_types(data) if isinstance(data, list | tuple) else {type(data)}
     _refuse_lossy(kinds)
+    if cuda_device(data) is not None:
+        raise InvalidArgument(
+            f"this {type(data).__name__} is on a CUDA device: "
+            "make it a tensor first, with gd.upload or gd.asarray"
+        )
     direct = None
     if wanted is not None and kinds <= {bool, int} and is_integer(wanted):
         direct = wanted  # Keeps all 64 bits, and refuses what does not fit.

@@ -1,4 +1,4 @@
-"""Functions that make a tensor, or change its dtype or the arrangement of its elements."""
+"""Functions that change a tensor's dtype or the arrangement of its elements."""
 
 from __future__ import annotations
 
@@ -12,13 +12,6 @@ from gpudsl.tensor.arguments import Axes, ShapeLike, axes_of, integers, shape_ho
 from gpudsl.tensor.operands import node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
-
-
-@typed(like.asarray)
-def asarray(obj: Any, /, dtype: Any = None) -> AnyTensor:
-    """A constant holding a snapshot of host data. A tensor is passed through."""
-    x = node_of(obj, dtype)
-    return Tensor(x if dtype is None else node.cast(x, as_dtype(dtype)))
 
 
 @typed(like.astype)

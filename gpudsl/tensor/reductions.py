@@ -6,7 +6,17 @@ import math
 from typing import Any
 
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import BOOL, F64, I64, U64, DType, accumulator, as_dtype, is_float
+from gpudsl.graph.dtypes import (
+    BOOL,
+    F64,
+    I64,
+    U64,
+    DType,
+    accumulator,
+    as_dtype,
+    is_float,
+    is_integer,
+)
 from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import Monoid
 from gpudsl.tensor import signatures as like
@@ -58,9 +68,14 @@ def mean(
         dtype = source.dtype if is_float(source.dtype) else F64
     dtype = as_dtype(dtype)
     total = _total(source, axes, dtype)
-    total = total if is_float(dtype) else node.cast(total, F64)
-    count = converted(math.prod(source.shape[k] for k in axes), total.dtype)
-    result = node.elementwise("divide", [total, count], total.dtype)
+    count = math.prod(source.shape[k] for k in axes)
+    if is_integer(dtype) and dtype.itemsize < 8:
+        # What NumPy's float64 quotient truncates to, in a way that every device can work out.
+        whole: AnyTensor = Tensor(node.cast(total, I64))
+        result = node_of((whole + (whole < 0) * (count - 1)) // count)
+    else:
+        total = total if is_float(dtype) else node.cast(total, F64)
+        result = node.elementwise("divide", [total, converted(count, total.dtype)], total.dtype)
     return _shaped(node.cast(result, dtype), source, axes, keepdims)
 
 

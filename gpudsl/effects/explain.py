@@ -1,0 +1,42 @@
+"""`explain`: how a function would run, without running it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gpudsl.effects.connection import Blame, guarded
+from gpudsl.effects.interpreter import Interpreter
+from gpudsl.effects.jit import Jitted
+from gpudsl.effects.registry import lookup
+from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
+from gpudsl.effects.runloop import as_failure
+from gpudsl.effects.session import Target, session_for
+from gpudsl.graph.errors import GPUError, KernelFailed
+from gpudsl.graph.location import caller
+from gpudsl.graph.plan import Plan
+
+
+def explain(
+    f: Callable[..., Any], *args: Any, on: Target | None = None, arch: str | None = None
+) -> GPUResult[Plan]:
+    """How `f(*args)` would run, without running it. A `Spec` can stand for any array.
+
+    With `arch`, the plan is for that architecture, and a single interpreter needs no device.
+    """
+    jitted = f if isinstance(f, Jitted) else Jitted(f, None, ())
+    target = jitted._on if on is None else on
+    try:
+        work = jitted._trace(jitted._take(args, {}, copy=False)).frozen
+    except GPUError as error:
+        return GPUFailed(error._detached(caller()))
+
+    def describe(interpreter: Interpreter) -> Plan:
+        what = f"planning for {interpreter.name}"
+        with Blame(work, or_output=False):
+            return guarded(KernelFailed, what, interpreter.explain, work.graph, arch)
+
+    try:
+        if isinstance(target, str | Interpreter):
+            return GPUSuccess(describe(lookup(target) if isinstance(target, str) else target))
+        return GPUSuccess(session_for(target)._ask(lambda interpreter, _: describe(interpreter)))
+    except GPUError as error:
+        return GPUFailed(as_failure(error, caller()))

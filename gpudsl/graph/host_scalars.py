@@ -1,0 +1,67 @@
+"""Float64 work on lone scalars, which the host does for a device that has no such type."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpudsl.graph.casting import Array, cast
+from gpudsl.graph.dtypes import F32, DType
+from gpudsl.graph.scalar_ops import SCALAR_OPS
+
+
+def _pow(x: Array, y: Array) -> Any:
+    # NumPy takes an exponent of 0.5 to mean sqrt, which differs from C99 at -0 and -inf.
+    return np.power(abs(x) if y == 0.5 and (x == 0 or np.isinf(x)) else x, y)
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "cast": lambda x: x,
+    "where": np.where,
+    "pow": _pow,
+    "minimum": lambda x, y: (x if np.signbit(x) else y) if x == y else np.minimum(x, y),
+    "maximum": lambda x, y: (y if np.signbit(x) else x) if x == y else np.maximum(x, y),
+}
+
+
+def apply(name: str, operands: Sequence[Array], dtype: DType) -> Array:
+    """A cast, or a scalar operation that works in float64."""
+    rule = _RULES.get(name) or SCALAR_OPS[name].ufunc
+    assert rule is not None
+    with np.errstate(all="ignore"):
+        return cast(np.asarray(rule(*operands)), dtype)
+
+
+def float32_towards(limit: float, x: Array) -> Array:
+    """`x` rounded to float32 in the direction of `limit`, which is an infinity."""
+    nearest = cast(x, F32)
+    if not (nearest < x if limit > 0 else nearest > x):
+        return nearest
+    with np.errstate(all="ignore"):
+        return np.asarray(np.nextafter(nearest, np.float32(limit)))
+
+
+def integer_bound(name: str, scalar_first: bool, dtype: DType, end: int, x: Array) -> Array:
+    """An end of the range of integers that pass a comparison with `x`, as float64 sees them.
+
+    `end` is 0 for the least and 1 for the greatest. Where none pass, the least is the larger.
+    """
+    limits, value = np.iinfo(dtype), float(x)
+
+    def first(holds: Callable[[float], bool]) -> int:
+        low, high = limits.min, limits.max + 1
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if holds(float(middle)) else (middle + 1, high)
+        return low
+
+    reaches, passes = first(value.__le__), first(value.__lt__)
+    if name == "equal":
+        start, stop = reaches, passes
+    elif scalar_first:
+        start, stop = passes if name == "less" else reaches, limits.max + 1
+    else:
+        start, stop = limits.min, reaches if name == "less" else passes
+    ends = (1, 0) if start >= stop or math.isnan(value) else (start, stop - 1)
+    return np.array(ends[end], dtype)

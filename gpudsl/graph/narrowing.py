@@ -1,0 +1,291 @@
+"""Takes float64 out of a graph, for a device that has no such type, or says why it cannot.
+
+Three kinds of float64 step go with no change to any result:
+
+- Arithmetic purely among scalar arguments and constants, such as the `1 - s` of `x * (1 - s)`.
+  The host does it in float64 as it packs the arguments of a run, and passes on what is needed.
+- Views and `where`s that only pick among those scalars, and are then cast. The scalars are cast.
+- A narrower tensor's comparison with such a scalar. It is compared with bounds in its own type.
+
+All other float64 work is done in float32 if float64 steps connect it to a packed input, since the
+user has then asked for that precision. If not, it is `Unsupported`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from gpudsl.graph import host_scalars
+from gpudsl.graph.casting import Array, cast
+from gpudsl.graph.dtypes import BOOL, F32, F64, U8, DType, is_float
+from gpudsl.graph.errors import Unsupported
+from gpudsl.graph.graph import Graph, Shape, Step
+from gpudsl.graph.primitives import (
+    Broadcast,
+    Call,
+    Constant,
+    Input,
+    Map,
+    Parameter,
+    Primitive,
+    Reshape,
+    Slice,
+    Transpose,
+)
+
+_CAST, _WHERE = Map("cast"), Map("where")
+_VIEWS = (Reshape, Broadcast, Transpose, Slice)
+_COMPARISONS = frozenset(map(Map, ("less", "less_equal", "equal", "not_equal")))
+_ELSEWHERE = "or name an interpreter with float64 after it, as in on=[{backend!r}, 'llvm']"
+
+
+class Narrowed(NamedTuple):
+    """A graph with no float64, and how to work out its parameters.
+
+    Attributes:
+        graph: It has the same inputs and outputs. An output that was float64 is float32.
+        host_steps: The old graph's steps that the host works out for each run, by position.
+        parameters: For each `Parameter` of `graph`, one of those steps and a function of its value.
+    """
+
+    graph: Graph
+    host_steps: dict[int, Step]
+    parameters: list[tuple[int, Callable[[Array], Array]]]
+
+    def scalars(self, given: Sequence[np.generic]) -> list[np.generic]:
+        """The parameters of the new graph, from those of the old one."""
+        values: dict[int, Array] = {}
+        for at, step in self.host_steps.items():
+            values[at] = _on_host(step, values, given)
+        return [finish(values[at]).flat[0] for at, finish in self.parameters]
+
+
+def refuse_float64(backend: str) -> Unsupported:
+    """The failure for float64 data that was not packed."""
+    return Unsupported(
+        f"{backend} has no float64, and this data is float64: convert it to float32, "
+        f"upload it with pack=PackMode.PREFER_F32, {_ELSEWHERE.format(backend=backend)}"
+    )
+
+
+def without_float64(graph: Graph, backend: str) -> Narrowed:
+    """`graph` for a device with no float64.
+
+    Raises:
+        Unsupported: Blaming the step that brought float64 in.
+    """
+    survey = _Survey(graph)
+    if (at := survey.first_unpacked()) is not None:
+        if isinstance(graph.steps[at].op, Input):
+            raise refuse_float64(backend).at_step(at)
+        raise Unsupported(
+            f"{backend} has no float64, and this line brings it in by {_origin(graph, at)}: "
+            f"make the operands float32 first, as with astype, {_ELSEWHERE.format(backend=backend)}"
+        ).at_step(at)
+    return _Rewriter(survey).narrowed()
+
+
+def _origin(graph: Graph, at: int) -> str:
+    op, operands, _, _ = graph.steps[at]
+    if op == _CAST:
+        return f"casting or promoting {graph.steps[operands[0]].dtype}"
+    return "making a tensor of Python floats"
+
+
+def _on_host(step: Step, values: dict[int, Array], given: Sequence[np.generic]) -> Array:
+    match step.op:
+        case Parameter(index):
+            return np.asarray(given[index])
+        case Constant() as constant:
+            return np.asarray(constant.value(step.dtype))
+        case op:
+            assert isinstance(op, Map)
+            return host_scalars.apply(op.name, [values[k] for k in step.operands], step.dtype)
+
+
+def _stored(dtype: DType) -> DType:
+    return F32 if dtype == F64 else dtype
+
+
+def _has_float64(step: Step) -> bool:
+    inner = step.op.body.steps if isinstance(step.op, Call) else ()
+    return step.dtype == F64 or any(map(_has_float64, inner))
+
+
+def _in_float32(body: Graph) -> Graph:
+    """The body of a `Call` whose float64 work is to be done in float32."""
+    steps = []
+    for op, operands, shape, dtype in body.steps:
+        if isinstance(op, Call):
+            op = Call(op.name, _in_float32(op.body))
+        elif isinstance(op, Constant) and dtype == F64:
+            op = Constant(cast(np.asarray(op.value(F64)), F32).tobytes())
+        elif op == _CAST and _stored(body.steps[operands[0]].dtype) == _stored(dtype):
+            op = Reshape()
+        steps.append(Step(op, operands, shape, _stored(dtype)))
+    return Graph(tuple(steps), body.outputs)
+
+
+class _Survey:
+    """Sorts the steps of a graph into the kinds that the module's docstring lists.
+
+    Attributes:
+        host: The steps that the host can work out.
+        picks: Those that only pick among float64 values of the host.
+        bounded: For a comparison with a host scalar, the narrow tensor and that scalar.
+        wanted: The types in which each step is needed. A host step or a pick may have several.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, steps = graph, graph.steps
+        self.host: set[int] = set()
+        self.picks: set[int] = set()
+        self.bounded: dict[int, tuple[int, int]] = {}
+        for at, (op, operands, _, dtype) in enumerate(steps):
+            wide = self.wide_operands(at)
+            is_wide = dtype == F64 or bool(wide)
+            if isinstance(op, Parameter | Constant) or (
+                isinstance(op, Map) and is_wide and self.host.issuperset(operands)
+            ):
+                self.host.add(at)
+            elif wide and (op == _WHERE or isinstance(op, _VIEWS)) and all(map(self.exact, wide)):
+                self.picks.add(at)
+            elif wide and op in _COMPARISONS:
+                for x, scalar in (operands, operands[::-1]):
+                    if scalar in self.host and steps[x].op == _CAST and not self.is_packed(x):
+                        self.bounded[at] = steps[x].operands[0], scalar
+        self.wanted: list[dict[DType, None]] = [{} for _ in steps]  # Sets that keep their order.
+        for at in graph.outputs:
+            self.wanted[at][_stored(steps[at].dtype)] = None
+        for at in reversed(range(len(steps))):
+            for dtype in () if at in self.host else self.wanted[at]:
+                for operand, needed in self.needs(at, dtype):
+                    self.wanted[operand][needed] = None
+
+    def wide_operands(self, at: int) -> list[int]:
+        steps = self.graph.steps
+        return [each for each in steps[at].operands if steps[each].dtype == F64]
+
+    def exact(self, at: int) -> bool:
+        """Whether a step can be had in any type, as if cast from its float64 value."""
+        return at in self.host or at in self.picks
+
+    def is_exact_cast(self, at: int) -> bool:
+        op, operands, _, _ = self.graph.steps[at]
+        return op == _CAST and operands[0] in self.picks
+
+    def is_packed(self, at: int) -> bool:
+        op, operands, _, dtype = self.graph.steps[at]
+        source = self.graph.steps[operands[0]].op if op == _CAST and dtype == F64 else None
+        return isinstance(source, Input) and source.packed
+
+    def needs(self, at: int, dtype: DType) -> list[tuple[int, DType]]:
+        """The operands from which the device makes a step in `dtype`, each with its type."""
+        steps = self.graph.steps
+        operands = self.bounded[at][:1] if at in self.bounded else steps[at].operands
+        wide = dtype if at in self.picks or self.is_exact_cast(at) else F32
+        return [(k, wide if steps[k].dtype == F64 else steps[k].dtype) for k in operands]
+
+    def first_unpacked(self) -> int | None:
+        """The first step of any float64 work that would be rounded and has no packed input."""
+        steps = self.graph.steps
+        leader = list(range(len(steps)))  # Union-find, in which a group's first step leads it.
+
+        def find(at: int) -> int:
+            while leader[at] != at:
+                leader[at] = leader[leader[at]]
+                at = leader[at]
+            return at
+
+        rounded = {at for at in self.graph.outputs if steps[at].dtype == F64}
+        for at, step in enumerate(steps):
+            if isinstance(step.op, Input) and step.dtype == F64:
+                return at
+            if not self.wanted[at] or at in self.host or at in self.bounded:
+                continue
+            wide = self.wide_operands(at)
+            if (wide or _has_float64(step)) and not (at in self.picks or self.is_exact_cast(at)):
+                rounded.add(at)
+            for each in set(wide) - self.host:
+                first, second = sorted([find(at), find(each)])
+                leader[second] = first
+        packed = {find(at) for at in rounded if self.is_packed(at)}
+        return min(set(map(find, rounded)) - packed, default=None)
+
+
+class _Rewriter:
+    def __init__(self, survey: _Survey) -> None:
+        self.survey = survey
+        self.old = survey.graph.steps
+        self.steps: list[Step] = []
+        self.parameters: list[tuple[int, Callable[[Array], Array]]] = []
+        self.known: dict[int, Array] = {}  # Host steps that depend on no parameter.
+
+    def narrowed(self) -> Narrowed:
+        survey = self.survey
+        new: dict[tuple[int, DType], int] = {}
+        for at, step in enumerate(self.old):
+            is_fixed = not isinstance(step.op, Parameter) and self.known.keys() >= {*step.operands}
+            if at in survey.host and is_fixed:
+                self.known[at] = _on_host(step, self.known, ())
+            for dtype in survey.wanted[at]:
+                if at in survey.host:
+                    new[at, dtype] = self.scalar(at, dtype, partial(cast, dtype=dtype))
+                else:
+                    operands = [new[each] for each in survey.needs(at, dtype)]
+                    new[at, dtype] = self.on_device(at, operands, dtype)
+        outputs = tuple(new[at, _stored(self.old[at].dtype)] for at in survey.graph.outputs)
+        needed = {at for at, _ in self.parameters}
+        for at in sorted(survey.host, reverse=True):
+            needed.update(self.old[at].operands if at in needed else ())
+        host_steps = {at: self.old[at] for at in sorted(needed)}
+        return Narrowed(Graph(tuple(self.steps), outputs), host_steps, self.parameters)
+
+    def add(self, op: Primitive, operands: Sequence[int], shape: Shape, dtype: DType) -> int:
+        if op == _CAST and self.steps[operands[0]].dtype == dtype:
+            return operands[0]
+        self.steps.append(Step(op, tuple(operands), shape, dtype))
+        return len(self.steps) - 1
+
+    def scalar(self, at: int, dtype: DType, finish: Callable[[Array], Array]) -> int:
+        """A function of a host step's value."""
+        if at in self.known:
+            return self.add(Constant(finish(self.known[at]).tobytes()), (), (), dtype)
+        self.parameters.append((at, finish))
+        return self.add(Parameter(len(self.parameters) - 1), (), (), dtype)
+
+    def on_device(self, at: int, operands: list[int], dtype: DType) -> int:
+        op, old_operands, shape, _ = self.old[at]
+        if at in self.survey.bounded:
+            assert isinstance(op, Map)
+            scalar = self.survey.bounded[at][1]
+            if op.name != "not_equal":
+                return self.compare(op.name, operands[0], scalar, scalar == old_operands[0])
+            equal = self.compare("equal", operands[0], scalar, scalar_first=False)
+            return self.add(Map("bitwise_invert"), [equal], shape, BOOL)
+        if isinstance(op, Call) and _has_float64(self.old[at]):
+            op = Call(op.name, _in_float32(op.body))
+        return self.add(op, operands, shape, dtype)
+
+    def compare(self, name: str, x: int, scalar: int, scalar_first: bool) -> int:
+        _, _, shape, dtype = self.steps[x]
+        dtype = F32 if is_float(dtype) else U8 if dtype == BOOL else dtype
+        x = self.add(_CAST, [x], shape, dtype)
+        if dtype == F32:
+            low, high = (partial(host_scalars.float32_towards, to) for to in (math.inf, -math.inf))
+            if name != "equal":
+                bound = self.scalar(scalar, F32, high if scalar_first == (name == "less") else low)
+                return self.add(Map(name), [bound, x] if scalar_first else [x, bound], shape, BOOL)
+        else:
+            low, high = (
+                partial(host_scalars.integer_bound, name, scalar_first, dtype, end)
+                for end in (0, 1)
+            )
+        above = self.add(Map("less_equal"), [self.scalar(scalar, dtype, low), x], shape, BOOL)
+        below = self.add(Map("less_equal"), [x, self.scalar(scalar, dtype, high)], shape, BOOL)
+        return self.add(Map("bitwise_and"), [above, below], shape, BOOL)
