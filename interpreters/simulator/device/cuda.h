@@ -1,0 +1,73 @@
+// The part of CUDA C++ that the simulator knows.
+#include "common.h"
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(...)
+#define __align__(n) alignas(n)
+#define __shared__ SIM_NEXT
+
+// The generated definition does the instruction's work, and the operands after it are dropped.
+#define asm SIM_NEXT
+#define __asm__ SIM_NEXT
+#define SIM_DROP(...)
+#define volatile(...)
+#define __volatile__(...)
+
+struct SimIndex {
+  unsigned x, y, z;
+};
+#define threadIdx (SimIndex{sim_thread(), 0, 0})
+#define blockIdx (SimIndex{sim_block(), 0, 0})
+#define blockDim (SimIndex{sim_threads(), 1, 1})
+#define gridDim (SimIndex{sim_blocks(), 1, 1})
+constexpr int warpSize = 32;
+
+#define __syncthreads() sim_barrier(SIM_SITE("__syncthreads"), 3)
+#define __shfl_sync(mask, value, lane) \
+  sim_shuffle_from(SIM_SITE("__shfl_sync"), mask, value, unsigned(lane) % 32)
+#define __shfl_xor_sync(mask, value, bits) \
+  sim_shuffle_from(SIM_SITE("__shfl_xor_sync"), mask, value, SIM_LANE ^ (bits))
+#define __shfl_down_sync(mask, value, delta) \
+  sim_shuffle_from(SIM_SITE("__shfl_down_sync"), mask, value, sim_lane_above(delta))
+
+struct SimFragments {
+  unsigned a[4], b[2];
+  float c[4];
+};
+extern "C" void sim_mma(const SimSite*, bool bfloat, SimFragments*);
+
+#define make_uchar2(...) uchar2(__VA_ARGS__)
+#define make_uchar4(...) uchar4(__VA_ARGS__)
+#define make_ushort2(...) ushort2(__VA_ARGS__)
+#define make_ushort4(...) ushort4(__VA_ARGS__)
+#define make_int2(...) int2(__VA_ARGS__)
+#define make_int4(...) int4(__VA_ARGS__)
+#define make_uint2(...) uint2(__VA_ARGS__)
+#define make_uint4(...) uint4(__VA_ARGS__)
+#define make_float2(...) float2(__VA_ARGS__)
+#define make_float4(...) float4(__VA_ARGS__)
+
+#define SIM_BITS(name, To, From) SIM_INLINE To name(From x) { return __builtin_bit_cast(To, x); }
+SIM_BITS(__uint_as_float, float, unsigned)
+SIM_BITS(__int_as_float, float, int)
+SIM_BITS(__float_as_uint, unsigned, float)
+SIM_BITS(__float_as_int, int, float)
+SIM_BITS(__longlong_as_double, double, long long)
+SIM_BITS(__double_as_longlong, long long, double)
+
+// Only functions with one right answer, which the host therefore shares with a GPU.
+#define SIM_MATH(name, floats, doubles, values)                                \
+  static SIM_INLINE float name##f floats { return __builtin_##name##f values; } \
+  static SIM_INLINE float name floats { return __builtin_##name##f values; }    \
+  static SIM_INLINE double name doubles { return __builtin_##name values; }
+#define SIM_UNARY(name) SIM_MATH(name, (float x), (double x), (x))
+#define SIM_BINARY(name) SIM_MATH(name, (float x, float y), (double x, double y), (x, y))
+SIM_UNARY(sqrt) SIM_UNARY(floor) SIM_UNARY(ceil) SIM_UNARY(trunc) SIM_UNARY(rint) SIM_UNARY(fabs)
+SIM_BINARY(fmod) SIM_BINARY(copysign) SIM_BINARY(fmin) SIM_BINARY(fmax)
+SIM_MATH(fma, (float x, float y, float z), (double x, double y, double z), (x, y, z))
+
+template <class T> SIM_INLINE T min(T a, T b) { return b < a || a != a ? b : a; }
+template <class T> SIM_INLINE T max(T a, T b) { return b > a || a != a ? b : a; }

@@ -1,0 +1,9 @@
+"""How the simulator fails. A driver turns these into the errors of the real one's place."""
+
+
+class Fault(Exception):
+    """A launch did what a GPU refuses or leaves undefined. It has changed no buffer."""
+
+
+class BuildError(Exception):
+    """The text does not compile, or uses what the simulator does not know."""
