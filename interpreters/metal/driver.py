@@ -1,0 +1,237 @@
+"""Drives one Metal GPU through pyobjc.
+
+A failed command buffer leaves its outputs as they were, and later ones run regardless. So each
+memory remembers the submission that filled it, a submission inherits the failure of those that
+filled its inputs, and reading the memory raises that failure in any thread, every time.
+"""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpudsl.graph.casting import Array
+from gpudsl.graph.errors import (
+    DeviceUnavailable,
+    GPUError,
+    KernelFailed,
+    Other,
+    OutOfMemory,
+    Unsupported,
+)
+
+from ..gpu.driver import Dispatch, Driver, LibraryCall
+from .libraries import Libraries, family_of
+from .profiles import named
+
+
+@dataclass(eq=False)
+class _Submission:
+    commands: Any  # The MTLCommandBuffer, until its outcome is known.
+    label: str
+    needs: "set[_Submission]" = field(default_factory=set)
+    failure: GPUError | None = None
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure._detached()
+
+
+_HOST = _Submission(None, "an upload")
+
+
+@dataclass(eq=False, slots=True)
+class _Memory:
+    buffer: Any
+    maker: _Submission | None  # The first to use it. No later one writes to it.
+
+
+class _Pipeline(NamedTuple):
+    state: Any
+    most_threads: int
+
+
+class MetalDriver(Driver):
+    """One command queue, and buffers that the host and the GPU share."""
+
+    def __init__(self, libraries: Libraries, device: Any) -> None:
+        self._metal, self._pool, self._owner = libraries
+        self._device = device
+        self._running: deque[_Submission] = deque()
+        self._unlock()
+        os.register_at_fork(after_in_child=self._unlock)
+        with self._calling():
+            self._queue = device.newCommandQueue()
+            if self._queue is None:
+                raise DeviceUnavailable(f"{device.name()} gave no command queue")
+            self._largest = device.maxBufferLength()
+            family = named(family_of(device) or "")
+            self.profile = replace(
+                family,
+                most_threads=min(family.most_threads, device.maxThreadsPerThreadgroup().width),
+                shared_bytes=min(family.shared_bytes, device.maxThreadgroupMemoryLength()),
+            )
+
+    def _unlock(self) -> None:
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        if self._owner:
+            self._owner.check()
+        with self._pool():
+            yield
+
+    def allocate(self, nbytes: int) -> _Memory:
+        if nbytes > self._largest:
+            raise OutOfMemory(
+                f"Metal cannot hold {nbytes} bytes in one buffer: its limit is {self._largest}"
+            )
+        with self._calling():
+            shared = self._metal.MTLResourceStorageModeShared
+            buffer = self._device.newBufferWithLength_options_(nbytes, shared)
+        if buffer is None:
+            raise OutOfMemory(f"Metal could not allocate {nbytes} bytes")
+        return _Memory(buffer, None)
+
+    def write(self, data: Array) -> _Memory:
+        memory = self.allocate(data.nbytes)
+        with self._calling():
+            _mapped(memory, data.nbytes)[:] = data
+        memory.maker = _HOST
+        return memory
+
+    def read(self, memory: _Memory, into: Array) -> None:
+        with self._calling():
+            self._finish(memory.maker or _HOST)
+            into[:] = _mapped(memory, into.nbytes)
+
+    def build(self, source: str, names: Sequence[str], *, debug: bool) -> list[_Pipeline]:
+        metal = self._metal
+        with self._calling():
+            options = metal.MTLCompileOptions.alloc().init()
+            if options.respondsToSelector_("setMathMode:"):  # From macOS 15.
+                options.setMathMode_(metal.MTLMathModeSafe)
+                options.setMathFloatingPointFunctions_(metal.MTLMathFloatingPointFunctionsPrecise)
+            else:
+                options.setFastMathEnabled_(False)
+            library, error = self._device.newLibraryWithSource_options_error_(source, options, None)
+            if library is None:  # An error beside a library holds only warnings.
+                raise KernelFailed(f"a Metal kernel does not compile:\n{_text(error)}")
+            return [self._pipeline(library, name) for name in names]
+
+    def _pipeline(self, library: Any, name: str) -> _Pipeline:
+        function = library.newFunctionWithName_(name)
+        if function is None:
+            raise KernelFailed(f"the Metal library has no kernel named {name}")
+        state, error = self._device.newComputePipelineStateWithFunction_error_(function, None)
+        if state is None:
+            raise KernelFailed(f"Metal cannot make a pipeline of {name}: {_text(error)}")
+        width = state.threadExecutionWidth()
+        if self.profile.warp not in (1, width):
+            raise Unsupported(
+                f"{name} was planned for SIMD groups of {self.profile.warp}, and has {width}"
+            )
+        return _Pipeline(state, state.maxTotalThreadsPerThreadgroup())
+
+    def submit(self, commands: Sequence[Dispatch | LibraryCall], *, debug: bool) -> None:
+        dispatches = [each for each in commands if isinstance(each, Dispatch)]
+        assert len(dispatches) == len(commands)
+        for each in dispatches:  # Past its limit, Metal aborts the process or skips the kernel.
+            if each.threads > each.function.most_threads:
+                raise KernelFailed(
+                    f"{each.label} needs {each.threads} threads in a group, and this GPU allows it"
+                    f" {each.function.most_threads}: give Metal a smaller block_size"
+                )
+        with self._calling():
+            if debug:
+                for each in dispatches:
+                    self._finish(self._commit([each]))
+            elif dispatches:
+                self._commit(dispatches).check()
+
+    def _commit(self, dispatches: Sequence[Dispatch]) -> _Submission:
+        first, others = dispatches[0].label, len(dispatches) - 1
+        label = f"{first} or one of the {others} after it" if others else first
+        with self._lock:
+            submission = _Submission(self._encode(dispatches), label)
+            for each in dispatches:
+                for memory, _, _ in each.buffers:
+                    memory.maker = memory.maker or submission
+                    submission.needs.add(memory.maker)
+            submission.commands.commit()
+            self._running.append(submission)
+            self._retire()
+        return submission
+
+    def _encode(self, dispatches: Sequence[Dispatch]) -> Any:
+        commands = self._queue.commandBuffer()  # It retains the buffers that it is given.
+        encoder = None if commands is None else commands.computeCommandEncoder()
+        if encoder is None:
+            raise Other("Metal gave no command buffer")
+        try:
+            for each in dispatches:
+                encoder.setComputePipelineState_(each.function.state)
+                for index, (memory, start, _) in enumerate(each.buffers):
+                    encoder.setBuffer_offset_atIndex_(memory.buffer, start, index)
+                constants = each.constants
+                encoder.setBytes_length_atIndex_(constants, len(constants), len(each.buffers))
+                grid, group = (each.blocks, 1, 1), (each.threads, 1, 1)
+                encoder.dispatchThreadgroups_threadsPerThreadgroup_(grid, group)
+        finally:  # Dropping an open encoder aborts the process.
+            encoder.endEncoding()
+        return commands
+
+    def _finish(self, submission: _Submission) -> None:
+        """Waits for a submission and those before it, and raises its failure."""
+        while True:
+            with self._lock:
+                self._retire()
+                if submission.commands is None:
+                    return submission.check()
+                oldest = self._running[0].commands
+            oldest.waitUntilCompleted()
+
+    def _retire(self) -> None:
+        """Records the outcome of the submissions that have ended, oldest first."""
+        metal = self._metal
+        while self._running:
+            oldest = self._running[0]
+            status = oldest.commands.status()
+            if status not in (
+                metal.MTLCommandBufferStatusCompleted,
+                metal.MTLCommandBufferStatusError,
+            ):
+                return
+            oldest.failure = next(filter(None, (each.failure for each in oldest.needs)), None)
+            if status == metal.MTLCommandBufferStatusError and not oldest.failure:
+                oldest.failure = self._typed(oldest.label, oldest.commands.error())
+            self._running.popleft()
+            oldest.commands = None
+            oldest.needs.clear()
+
+    def _typed(self, label: str, error: Any) -> GPUError:
+        metal = self._metal
+        message, code = f"{label}: {_text(error)}", 0 if error is None else int(error.code())
+        if code == metal.MTLCommandBufferErrorOutOfMemory:
+            return OutOfMemory(message)
+        faults = (
+            metal.MTLCommandBufferErrorPageFault,
+            metal.MTLCommandBufferErrorStackOverflow,
+            metal.MTLCommandBufferErrorTimeout,
+        )
+        return KernelFailed(message) if code in faults else Other(message, code)
+
+
+def _mapped(memory: _Memory, nbytes: int) -> Array:
+    """The buffer's own bytes. The array does not keep the buffer alive."""
+    return np.frombuffer(memory.buffer.contents().as_buffer(nbytes), np.uint8)
+
+
+def _text(error: Any) -> str:
+    return "Metal gave no reason" if error is None else str(error.localizedDescription())
