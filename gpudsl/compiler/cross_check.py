@@ -5,23 +5,34 @@ from collections.abc import Callable
 import numpy as np
 
 from gpudsl.graph.dtypes import BOOL, DType, is_float
+from gpudsl.graph.errors import KernelFailed
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.primitives import Call, Constant, Map, Primitive, Reduce
 
-# Two orders of one sum differ by at most this many roundings of the sum of the terms' sizes:
-# the longest serial runs of the specialist and of the general emitter, added up.
-_ROUNDINGS = 600
 
+def with_cross_check(graph: Graph, roundings: Callable[[Step], int]) -> tuple[Graph, list[int]]:
+    """`graph` with an extra output, true on a disagreement, for each of the steps returned.
 
-def with_cross_check(graph: Graph, claims: Callable[[Step], bool]) -> tuple[Graph, list[Step]]:
-    """`graph` with an extra output, true on a disagreement, for each of the steps returned."""
-    checked = [at for at, step in enumerate(graph.steps) if step.nbytes and claims(step)]
+    `roundings` is 0 for a step that no specialist claims. For any other, the two results may differ
+    by that many roundings of the sum of the terms' sizes.
+    """
     steps = list(graph.steps)
-    flags = [_append_check(steps, at) for at in checked]
-    return Graph(tuple(steps), (*graph.outputs, *flags)), [steps[at] for at in checked]
+    checked = [at for at, step in enumerate(steps) if step.nbytes and roundings(step)]
+    flags = [_append_check(steps, at, roundings(steps[at])) for at in checked]
+    return Graph(tuple(steps), (*graph.outputs, *flags)), checked
 
 
-def _append_check(steps: list[Step], special: int) -> int:
+def disagreement(graph: Graph, at: int) -> KernelFailed:
+    """The failure for a checked step whose flag is set."""
+    call, _, shape, dtype = graph.steps[at]
+    assert isinstance(call, Call)
+    return KernelFailed(
+        f"cross_check: the specialist for {call.name} with result {dtype}{list(shape)} "
+        "disagrees with the general emitter"
+    ).at_step(at)
+
+
+def _append_check(steps: list[Step], special: int, roundings: int) -> int:
     call, operands, shape, dtype = steps[special]
     assert isinstance(call, Call)
 
@@ -36,7 +47,7 @@ def _append_check(steps: list[Step], special: int) -> int:
         sizes = add(plain, *(add(Map("abs"), x, shape=steps[x].shape) for x in operands))
         form = np.finfo(dtype)
         relative, absolute, infinity = (
-            add(Constant(np.array(_ROUNDINGS * each, dtype).tobytes()), shape=())
+            add(Constant(np.array(roundings * each, dtype).tobytes()), shape=())
             for each in (float(form.eps) / 2, float(form.smallest_subnormal), np.inf)
         )
         allowed = add(Map("add"), add(Map("multiply"), sizes, relative), absolute)

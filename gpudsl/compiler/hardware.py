@@ -15,16 +15,24 @@ class Limits:
         buffers: Buffers that one kernel reads and writes.
         table_bytes: Scratch that a kernel may keep for each row it is working on.
         rows: Independent rows needed to keep the device busy.
-        lanes: How many neighbouring rows one worker takes together.
         serial_work: Work, in additions, that is not worth a launch of its own to spread out.
+        store_cost: A trip through the device's memory, in additions.
+        unrolled_terms: A reduction this short, inside another, becomes straight code.
+        alignment: Each temporary starts at a multiple of this many bytes.
     """
 
     operations: int = 480
     buffers: int = 30
     table_bytes: int = 256 << 10
     rows: int = 32
-    lanes: int = 32
     serial_work: int = 1 << 17
+    store_cost: int = 16
+    unrolled_terms: int = TINY
+    alignment: int = 64
+
+
+class PastLimitError(Exception):
+    """A kernel needs more of something than the device has. A smaller kernel may not."""
 
 
 @dataclass(frozen=True)

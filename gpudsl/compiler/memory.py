@@ -5,17 +5,16 @@ from typing import NamedTuple
 
 from gpudsl.compiler.fusion.fuse import Fused
 
-ALIGNMENT = 64
-
 
 class Workspace(NamedTuple):
-    """The byte at which each temporary starts, and the bytes needed in all."""
+    """The byte at which each temporary starts, its own bytes, and those needed in all."""
 
     starts: dict[int, int]
+    sizes: list[int]
     size: int
 
 
-def lay_out(fused: Fused) -> Workspace:
+def lay_out(fused: Fused, alignment: int) -> Workspace:
     """Gives each temporary the lowest gap that fits, from its first launch to its last."""
     used = [
         [slot.number for slot in each.buffers if slot.kind == "temporary"]
@@ -27,7 +26,7 @@ def lay_out(fused: Fused) -> Workspace:
     top = peak = 0
 
     def size_of(number: int) -> int:
-        return -(-fused.temporaries[number] // ALIGNMENT) * ALIGNMENT
+        return -(-fused.temporaries[number] // alignment) * alignment
 
     for at, numbers in enumerate(used):
         for number in (each for each in numbers if each not in starts):
@@ -51,4 +50,4 @@ def lay_out(fused: Fused) -> Workspace:
                 top = start
             else:
                 gaps.insert(place, (start, end))
-    return Workspace(starts, peak)
+    return Workspace(starts, fused.temporaries, peak)

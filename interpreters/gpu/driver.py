@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 from gpudsl.compiler.gpu.library import Gemm
 from gpudsl.compiler.hardware import Profile
 from gpudsl.graph.casting import Array
+from gpudsl.graph.dtypes import DType
+from gpudsl.graph.errors import Unsupported
+from gpudsl.graph.graph import Shape
 
 
 class Span(NamedTuple):
@@ -64,6 +67,10 @@ class Driver(ABC):
     @abstractmethod
     def read(self, memory: Any, into: Array) -> None:
         """Waits for what has been submitted, and copies all of `memory` to a flat uint8 array."""
+
+    def borrow(self, obj: Any, *, copy: bool) -> tuple[Any, Shape, DType]:
+        """The memory, shape and dtype of another library's array on this device."""
+        raise Unsupported("this device cannot take arrays through DLPack")
 
     @abstractmethod
     def build(self, source: str, names: Sequence[str], *, debug: bool) -> list[Any]:

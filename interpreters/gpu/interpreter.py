@@ -3,17 +3,45 @@
 from abc import abstractmethod
 from typing import ClassVar
 
+from gpudsl.compiler.fusion.nest import render
+from gpudsl.compiler.gpu.frame import Target
 from gpudsl.compiler.hardware import Profile
-from gpudsl.compiler.pipeline import Policy
+from gpudsl.compiler.pipeline import Policy, as_policy
+from gpudsl.effects.connection import devices_of
 from gpudsl.effects.interpreter import Device, Interpreter
+from gpudsl.graph.dtypes import F64, DType
+from gpudsl.graph.errors import DeviceUnavailable, InvalidArgument
+from gpudsl.graph.graph import Graph
+from gpudsl.graph.plan import Plan, PlannedKernel, boundary_bytes, count_flops
+from gpudsl.tensor.arguments import integer
 
+from .device import GPUDevice
+from .dialect import Dialect
 from .driver import Driver
+from .executable import Options, generate
+from .printer import source
+
+_BLOCK_SIZES, _USUAL_BLOCK_SIZE = (32, 64, 128, 256, 512, 1024), 256
 
 
 class GPUInterpreter(Interpreter):
-    """Schedules graphs for a profile, prints them in a dialect, and runs them through a driver."""
+    """Schedules graphs for a profile, prints them in a dialect, and runs them through a driver.
 
-    dialect: ClassVar[object]
+    Args:
+        block_size: Threads in a block, for all kernels but the tiled products: a power of two from
+            32 to 1024. By default 256, or the device's limit if that is lower.
+        fast_math: Lets a product and the sum that takes it be rounded once.
+        debug: Waits for each kernel in turn, so that a failure names the one at fault.
+        cache: False compiles afresh for every run.
+        memory_limit: The most bytes that one session may have live.
+        policy: `prefer_specialist` uses the matmul specialists where they apply, `general` never
+            does, and `cross_check` runs both and fails with `KernelFailed` if they disagree.
+
+    Raises:
+        InvalidArgument: For an option that is out of range.
+    """
+
+    dialect: ClassVar[Dialect]
 
     def __init__(
         self,
@@ -26,6 +54,14 @@ class GPUInterpreter(Interpreter):
         policy: Policy = "prefer_specialist",
     ) -> None:
         super().__init__(cache=cache, memory_limit=memory_limit)
+        if block_size is not None:
+            block_size = integer("block_size", block_size)
+            if block_size not in _BLOCK_SIZES:
+                raise InvalidArgument(f"block_size must be one of {_BLOCK_SIZES}, not {block_size}")
+        self.block_size = block_size
+        self.fast_math = bool(fast_math)
+        self.debug = bool(debug)
+        self.policy = as_policy(policy)
 
     @abstractmethod
     def driver(self, device: int) -> Driver:
@@ -36,4 +72,47 @@ class GPUInterpreter(Interpreter):
         """The profile of a named architecture, with no need for a device or a library."""
 
     def open(self, device: int) -> Device:
-        raise NotImplementedError
+        driver = self.driver(device)
+        options = self._options(driver.profile)
+        return GPUDevice(self.name, driver, self.dialect, options, cache=self.cache)
+
+    def dtypes(self) -> frozenset[DType]:
+        return super().dtypes() - (set() if self._default_profile().float64 else {F64})
+
+    def explain(self, graph: Graph, arch: str | None) -> Plan:
+        try:
+            profile = self._default_profile() if arch is None else self.profile(arch)
+        except DeviceUnavailable as error:
+            raise InvalidArgument(
+                f"{self.name} has no device to plan for, so name one with arch=: {error.message}"
+            ) from None
+        computed, _, lowered, printed = generate(
+            graph, self._options(profile), self.dialect, self.name
+        )
+        kernels = tuple(
+            PlannedKernel(
+                launch.kernel.summary(),
+                routine.emitter,
+                str(routine) if text is None else source([text], self.dialect),
+                render(launch.kernel),
+            )
+            for (launch, routine), text in zip(lowered.launches, printed, strict=True)
+        )
+        peak = boundary_bytes(computed) + lowered.workspace.size
+        return Plan(self.name, kernels, peak, count_flops(graph))
+
+    def _default_profile(self) -> Profile:
+        return self.driver(devices_of(self)[0].id).profile
+
+    def _options(self, profile: Profile) -> Options:
+        fitting = [size for size in _BLOCK_SIZES if size <= profile.most_threads]
+        if not fitting:
+            raise DeviceUnavailable(
+                f"{profile.arch} allows only {profile.most_threads} threads in a block"
+            )
+        if self.block_size not in (None, *fitting):
+            raise InvalidArgument(
+                f"block_size is {self.block_size}, but {profile.arch} allows {profile.most_threads}"
+            )
+        threads = self.block_size or min(_USUAL_BLOCK_SIZE, fitting[-1])
+        return Options(Target(profile, threads, self.fast_math), self.policy, self.debug)

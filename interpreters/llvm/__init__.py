@@ -1,9 +1,7 @@
 """`llvm`: fused, vectorised, threaded native code, with no C compiler."""
 
-from typing import get_args
-
 from gpudsl.compiler.fusion.nest import render
-from gpudsl.compiler.pipeline import Policy
+from gpudsl.compiler.pipeline import Policy, as_policy
 from gpudsl.effects.interpreter import DeviceInfo, Executable, HostDevice, Interpreter
 from gpudsl.graph.cache import Cache, compiled_graphs
 from gpudsl.graph.errors import InvalidArgument
@@ -50,11 +48,9 @@ class LLVM(Interpreter):
             threads = integer("threads", threads)
             if not 1 <= threads <= _MOST_THREADS:
                 raise InvalidArgument(f"threads must be from 1 to {_MOST_THREADS}, not {threads}")
-        if policy not in get_args(Policy):
-            raise InvalidArgument(f"policy must be one of {get_args(Policy)}, not {policy!r}")
         self.threads = threads
         self.fast_math = bool(fast_math)
-        self.policy = policy
+        self.policy = as_policy(policy)
 
     def devices(self) -> list[DeviceInfo]:
         return [DeviceInfo(0, self.name, machine.host().cpu, unified_memory=True)]

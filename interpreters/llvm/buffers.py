@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gpudsl.compiler.memory import ALIGNMENT
+from gpudsl.compiler.hardware import Limits
 from gpudsl.graph.casting import Array
 from gpudsl.graph.dtypes import DType
 from gpudsl.graph.graph import Shape
@@ -19,8 +19,8 @@ class Block:
     __slots__ = ("_memory", "address", "size")
 
     def __init__(self, size: int) -> None:
-        self._memory = np.empty(size + ALIGNMENT, np.uint8)
-        self.address: int = -(-self._memory.ctypes.data // ALIGNMENT) * ALIGNMENT
+        self._memory = np.empty(size + Limits.alignment, np.uint8)
+        self.address: int = -(-self._memory.ctypes.data // Limits.alignment) * Limits.alignment
         self.size = size
 
 

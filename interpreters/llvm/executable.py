@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gpudsl.compiler.cpu.schedule import cpu_schedule
+from gpudsl.compiler.cross_check import disagreement
 from gpudsl.compiler.fusion.draft import Launch
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.pipeline import Lowered, Policy, lower
 from gpudsl.graph.cache import Cache
 from gpudsl.graph.casting import Array
 from gpudsl.graph.dtypes import U8
-from gpudsl.graph.errors import KernelFailed
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.plan import count_flops
 from gpudsl.graph.primitives import Constant, Parameter
@@ -39,7 +39,7 @@ class Options(NamedTuple):
     policy: Policy
 
 
-def generate(graph: Graph, options: Options) -> tuple[Lowered, list[str]]:
+def generate(graph: Graph, options: Options) -> tuple[Lowered[ir.Routine], list[str]]:
     """The launches for `graph`, and the text of each one's kernel."""
     schedule = cpu_schedule(options.machine.processor(options.threads), fast_math=options.fast_math)
     lowered = lower(graph, schedule, options.policy)
@@ -65,7 +65,7 @@ class NativePlan:
         lowered, texts = generate(graph, options)
         self.steps = len(graph.steps)
         self.workspace_bytes = lowered.workspace.size
-        self._checked = lowered.checked
+        self._graph, self._checked = graph, lowered.checked
         self._outputs = [lowered.graph.steps[at][2:] for at in lowered.graph.outputs]
         self._threads = (
             options.threads if any(each.tasks > 1 for _, each in lowered.launches) else 1
@@ -109,10 +109,7 @@ class NativePlan:
         frame.extend([int.from_bytes(each.tobytes(), "little") for each in scalars])
         frame.extend([each.ctypes.data for each in inputs])
         runtime.run_plan(self._plan, frame, self._threads, is_long=self._is_long)
-        for step in reversed(self._checked):
+        for at in reversed(self._checked):
             if outputs.pop().any():
-                raise KernelFailed(
-                    f"cross_check: the specialist for {step.op.name} with result {step.dtype}"  # type: ignore[union-attr]
-                    f"{list(step.shape)} disagrees with the general emitter"
-                )
+                raise disagreement(self._graph, at)
         return outputs

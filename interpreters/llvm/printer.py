@@ -62,7 +62,8 @@ class _Printer(Function):
         return self.value(f"icmp ne {vector_of('i8', target.lanes)} {x}, zeroinitializer")
 
     def place(self, access: ir.Access, of: ir.Operand) -> accesses.Place:
-        memory, offset, stride, count = access
+        memory, offset, stride, count, _ = access
+        assert not isinstance(memory, ir.Shared)
         if isinstance(memory, ir.Buffer):
             base = self.buffers[memory.argument]
         else:
@@ -129,7 +130,7 @@ class _Printer(Function):
         for register in carried:  # Filled in below, once the body has named the new values.
             self.names[register.number] = self.value("")
         self.block(loop.body)
-        after = self.value(f"add nsw i64 {self.name(loop.index)}, {loop.step}")
+        after = self.value(f"add nsw i64 {self.name(loop.index)}, {self.name(loop.step)}")
         self.names[loop.index.number] = after
         more = self.value(f"icmp slt i64 {after}, {stop}")
         self.lines.append(f"  br i1 {more}, label %{head}, label %{done}")

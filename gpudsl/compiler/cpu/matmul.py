@@ -7,18 +7,16 @@ packing it, and whatever follows the product is done while its rows are still in
 """
 
 import math
-from collections.abc import Iterable
 from contextlib import ExitStack
 
-from gpudsl.compiler.cpu.frame import Frame
+from gpudsl.compiler.cpu.frame import TaskFrame
 from gpudsl.compiler.cpu.tasks import LEAST_TASK_COST
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.hardware import TINY, Processor
+from gpudsl.compiler.hardware import Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.scalars import Arithmetic
-from gpudsl.graph.graph import Step
-from gpudsl.graph.primitives import Call
+from gpudsl.compiler.products import Product, find_product, strides
 
 _SLAB = 256  # Of the inner axis.
 _BLOCK_ROW_BYTES = 1 << 10  # So a slab of the right operand is 256 KiB.
@@ -27,34 +25,13 @@ _TILE_VECTORS, _MOST_TILE_ROWS = 2, 12
 _TASKS_PER_THREAD = 2  # Few, since each one packs its operands again.
 
 
-def claims_matmul(step: Step) -> bool:
-    """Whether this is a product with enough rows, columns and terms to fill a tile's worth."""
-    if not (isinstance(step.op, Call) and step.op.name == "matmul"):
-        return False
-    inner = step.op.body.steps[0].shape[-1]
-    return step.shape[-2] > 1 and min(step.shape[-1], inner) > TINY
-
-
 def emit_matmul(
     kernel: k.Kernel, processor: Processor, arithmetic: Arithmetic
 ) -> ir.Routine | None:
     """The routine for a kernel built around one claimed product, or None to decline it."""
-    loops = [at for at, value in enumerate(kernel.values) if isinstance(value.op, k.Fold | k.Table)]
-    if len(loops) != 1 or len(kernel.grid) < 2:
+    if (product := find_product(kernel)) is None:
         return None
-    op, (product,), _ = kernel.values[loops[0]]
-    if not (
-        isinstance(op, k.Fold) and op.claimed and kernel.values[product].op == k.Apply("multiply")
-    ):
-        return None
-    left, right = kernel.values[product].operands
-    row, column = kernel.grid[-2:]
-    limit = kernel.axes[op.axes[0]].limit
-    if limit and (limit.stride(row) or limit.stride(column)):
-        return None
-    if _strides(kernel, left, column) or _strides(kernel, right, row):
-        return None
-    emitter = _Product(kernel, processor, arithmetic, loops[0], left, right)
+    emitter = _Product(kernel, processor, arithmetic, product)
     with ExitStack() as batch:
         for axis in kernel.grid[:-2]:
             emitter.index[axis] = batch.enter_context(emitter.builder.loop(*emitter.ranges[axis]))
@@ -62,40 +39,17 @@ def emit_matmul(
     return emitter.builder.finish(emitter.tasks, "matmul")
 
 
-def _cone(kernel: k.Kernel, roots: Iterable[int]) -> list[int]:
-    """The values that `roots` need, in order, short of any fold."""
-    needed = set(roots)
-    for at in range(max(needed), -1, -1):
-        if at in needed and not isinstance(kernel.values[at].op, k.Fold):
-            needed.update(kernel.values[at].operands)
-    return [at for at in sorted(needed) if not isinstance(kernel.values[at].op, k.Fold)]
-
-
-def _strides(kernel: k.Kernel, at: int, axis: int) -> int:
-    """How far the reads behind a value move for a step of `axis`."""
-    ops = (kernel.values[each].op for each in _cone(kernel, [at]))
-    return sum(abs(op.offset.stride(axis)) for op in ops if isinstance(op, k.ADDRESSED))
-
-
 def _even_block(extent: int, pieces: int, unit: int) -> int:
     return -(-extent // (pieces * unit)) * unit
 
 
-class _Product(Frame):
+class _Product(TaskFrame):
     def __init__(
-        self,
-        kernel: k.Kernel,
-        processor: Processor,
-        arithmetic: Arithmetic,
-        at: int,
-        left: int,
-        right: int,
+        self, kernel: k.Kernel, processor: Processor, arithmetic: Arithmetic, product: Product
     ) -> None:
         super().__init__(kernel, arithmetic)
-        fold, _, self.dtype = kernel.values[at]
-        assert isinstance(fold, k.Fold)
-        self.at, self.left, self.right = at, left, right
-        (self.inner,), (self.row, self.column) = fold.axes, kernel.grid[-2:]
+        self.at, self.left, self.right, self.row, self.column, self.inner = product
+        self.dtype = kernel.values[self.at].dtype
         self.width = processor.vector_bytes // self.dtype.itemsize
         self.tile_columns = _TILE_VECTORS * self.width
         # Besides the sums, registers hold a row of the panel and two broadcast elements.
@@ -156,10 +110,6 @@ class _Product(Frame):
                 with b.when(stop == terms):
                     self.finish_rows(sums, first, count)
 
-    def compute(self, roots: list[int]) -> None:
-        for at in _cone(self.kernel, roots):
-            self.terms[at] = self.evaluate(at)
-
     def store(self, memory: ir.Scratch, offset: Term, at: int) -> None:
         """Packs a vector of an operand. Spare lanes are zero, since stray subnormals are slow."""
         assert self.vector is not None
@@ -182,7 +132,7 @@ class _Product(Frame):
         def along_a_row() -> None:
             self.sweep(self.column, left, right, self.tile_columns, element)
 
-        if _strides(self.kernel, self.right, self.inner) < _strides(
+        if strides(self.kernel, self.right, self.inner) < strides(
             self.kernel, self.right, self.column
         ):
             self.sweep(self.column, left, right, self.tile_columns, down_a_panel)

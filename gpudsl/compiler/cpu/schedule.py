@@ -3,15 +3,19 @@
 from functools import partial
 
 from gpudsl.compiler.cpu.general import emit_general
-from gpudsl.compiler.cpu.matmul import claims_matmul, emit_matmul
+from gpudsl.compiler.cpu.matmul import emit_matmul
+from gpudsl.compiler.cpu.pieces import choose_piece
 from gpudsl.compiler.hardware import Limits, Processor
+from gpudsl.compiler.loops.ir import Routine
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.compiler.pipeline import Schedule, Specialist
+from gpudsl.compiler.products import claims_matmul
 
 
-def cpu_schedule(processor: Processor, *, fast_math: bool) -> Schedule:
+def cpu_schedule(processor: Processor, *, fast_math: bool) -> Schedule[Routine]:
     """The schedule for `processor`."""
-    arithmetic = Arithmetic(processor.converts_half, fast_math)
+    arithmetic, limits = Arithmetic(processor.converts_half, fast_math), Limits()
     general = partial(emit_general, processor=processor, arithmetic=arithmetic)
     matmul = partial(emit_matmul, processor=processor, arithmetic=arithmetic)
-    return Schedule(Limits(), general, (Specialist(claims_matmul, matmul),))
+    piece = partial(choose_piece, limits=limits)
+    return Schedule(limits, piece, general, (Specialist(claims_matmul, matmul),))

@@ -167,13 +167,15 @@ class Draft:
             start = Affine.weighted([(index.pop(0), op.piece)])
             limit = Affine.weighted([(start, -1)], extents[0])
             extents[0] = op.piece
+        scope, level = self.scope(element.index), self.facts[element.at].level
+        is_nested = scope is not None and scope not in self.grid
+        short = self.limits.unrolled_terms if is_nested else TINY
         unrolled: list[bool] = []
         for extent in extents:
             is_cut = limit is not None and not unrolled
-            unrolled.append(extent <= TINY and copies * extent <= _COPIES and not is_cut)
+            unrolled.append(extent <= short and copies * extent <= _COPIES and not is_cut)
             copies *= extent if unrolled[-1] else 1
 
-        scope, level = self.scope(element.index), self.facts[element.at].level
         key = (scope, level, limit, *extents, *unrolled)
         if key not in self.loops:
             self.loops[key] = self.add_axes(scope, extents, unrolled, level)

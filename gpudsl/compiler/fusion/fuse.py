@@ -5,7 +5,8 @@ need it, and at which index. It is put in the first of these places that suits i
 
 1. inline, in the outermost loop that binds its index, unless that would repeat real work;
 2. in a table, filled once for each row and then looked up;
-3. in a buffer, written by a kernel that it joins or starts.
+3. inline after all, where repeating the work costs less than a trip through the device's memory;
+4. in a buffer, written by a kernel that it joins or starts.
 
 A reduction is never computed twice, so every user of one sees the same bits.
 """
@@ -22,7 +23,7 @@ from gpudsl.compiler.fusion.prepare import Folding, Prepared
 from gpudsl.compiler.hardware import Limits
 from gpudsl.graph.primitives import Input, Map, Reshape
 
-_STORE_COST = 16  # A trip through memory, in additions. Less work than this is simply repeated.
+_TABLE_COST = 16  # A trip through scratch, in additions. Less work than this is simply repeated.
 _MOST_USES = 32  # Repeated stencils multiply the uses of a value; past this it is stored.
 _ROUNDING = 1.001  # Counts of evaluations are floats, since pieces have a mean length.
 
@@ -66,12 +67,21 @@ class _Fuser:
         slots = self.outputs.pop(at, [])
         if not self.steps[at].operands:
             self.place_leaf(at, uses, slots)
-        elif not slots and self.can_inline(at, uses):
-            for draft, indices in uses.items():
-                for index in indices:
-                    self.compute(draft, Element(at, index))
-        elif slots or not self.tabulate(at, uses):
+        elif slots or at in self.prepared.stored:
             self.store(at, uses, slots)
+        elif not (self.inline(at, uses, _TABLE_COST) or self.tabulate(at, uses)):
+            # A specialist repeats an operand more often than fusion reckons, so it gets no more.
+            feeds_product = any(draft.product is not None for draft in uses)
+            if feeds_product or not self.inline(at, uses, self.limits.store_cost):
+                self.store(at, uses, slots)
+
+    def inline(self, at: int, uses: _Uses, waste: int) -> bool:
+        if not self.can_inline(at, uses, waste):
+            return False
+        for draft, indices in uses.items():
+            for index in indices:
+                self.compute(draft, Element(at, index))
+        return True
 
     def compute(self, draft: Draft, element: Element) -> None:
         for at, index in draft.compute(element):
@@ -95,7 +105,7 @@ class _Fuser:
                     Element(at, index), Slot("input", op.index) if isinstance(op, Input) else None
                 )
 
-    def can_inline(self, at: int, uses: _Uses) -> bool:
+    def can_inline(self, at: int, uses: _Uses, waste: int) -> bool:
         (op, _, shape, _), facts = self.steps[at], self.facts[at]
         if isinstance(op, Reshape):
             return True
@@ -108,7 +118,7 @@ class _Fuser:
         if not all(draft.has_room(at, sum(map(draft.copies, uses[draft]))) for draft in uses):
             return False
         if isinstance(op, Map):
-            return len(every) <= _MOST_USES and facts.work * (repeats - _ROUNDING) <= _STORE_COST
+            return len(every) <= _MOST_USES and facts.work * (repeats - _ROUNDING) <= waste
         draft, index = every[0]
         return (
             len(every) == 1
@@ -175,6 +185,8 @@ class _Fuser:
     def host_for(self, at: int, uses: _Uses, slots: list[Slot]) -> Draft | None:
         """A kernel that can write step `at` as well, and runs before its other users."""
         op, _, shape, _ = self.steps[at]
+        if isinstance(op, Folding) and at in self.prepared.stored:
+            return None
         host = max(uses, key=lambda draft: draft.number, default=None)
         if host is None or uses[host] != [host.index]:
             # Results, and the first stages of split reductions, tend to read the same data.

@@ -1,13 +1,13 @@
 """Rewrites a graph for fusion, and estimates what each of its values costs.
 
 Calls are inlined, equal steps become one, empty sums become zeros, and a reduction is split in
-two stages where one stage would starve the device or walk memory against its grain.
+two stages where the schedule asks for that.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -31,17 +31,6 @@ from gpudsl.graph.primitives import (
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 
 _MOST_WORK = 1 << 20  # Estimates saturate: a graph with shared parts would double them each step.
-_SHORTEST_SPLIT = 256  # A shorter reduction is cheap to finish, whatever it took to get its terms.
-_PIECES = 256  # What a starved reduction is cut into, when each piece is still worth a task.
-
-# Going down the columns of a large array reads this many rows side by side, which the hardware
-# prefetchers can follow, and not one column from top to bottom, which they cannot.
-_ROWS_TOGETHER = 16
-_WIDE_ROW_BYTES, _UNCACHED_BYTES = 1 << 10, 1 << 20
-
-# A specialist adds its blocks one after another, so its error would grow past this length.
-_LONGEST_PRODUCT = 1 << 16
-_SMALL_PRODUCT, _PRODUCT_PIECE = 128 * 128, 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,18 +61,68 @@ class Facts(NamedTuple):
     grain: int | None
 
 
+class Terms(NamedTuple):
+    """What a reduction folds: `axes` of `step`, in loop order, or a specialist's product."""
+
+    step: Step
+    axes: tuple[int, ...]
+    facts: Facts
+    claimed: bool
+
+    @property
+    def length(self) -> int:
+        """How many terms each result has."""
+        return math.prod(self.step.shape[k] for k in self.axes)
+
+    @property
+    def rows(self) -> int:
+        """How many results there are."""
+        return math.prod(self.step.shape) // self.length
+
+    @property
+    def inner(self) -> int:
+        """How many terms lie at each position of the first axis."""
+        return self.length // self.step.shape[self.axes[0]]
+
+    @property
+    def runs_along_rows(self) -> bool:
+        """Whether the last axis is one of those folded."""
+        return _last_long_axis(self.step.shape) in self.axes
+
+
+# How many positions of the first reduced axis to fold apart, or None for all at once.
+Piece: TypeAlias = Callable[[Terms], int | None]
+# A specialist takes a call with the work around it, or else alone, from buffers to a buffer.
+Claim: TypeAlias = Literal["fused", "alone"] | None
+
+
 class Prepared(NamedTuple):
-    """A graph with no `Call`, whose reductions are all `Folding`, and facts for each step."""
+    """A graph with no `Call`, whose reductions are all `Folding`.
+
+    Attributes:
+        facts: For each step.
+        stored: The steps that must go to a buffer.
+    """
 
     graph: Graph
     facts: list[Facts]
+    stored: set[int]
 
 
-def prepare(graph: Graph, limits: Limits, claims: Callable[[Step], bool]) -> Prepared:
+def prepare(
+    graph: Graph, limits: Limits, piece: Piece, claims: Callable[[Graph, Step], Claim]
+) -> Prepared:
     """`claims` says whether a specialist wants a `Call` step."""
-    rewriter = _Rewriter(limits, claims)
-    outputs = rewriter.inline(graph, None, claimed=False)
-    return Prepared(Graph(tuple(rewriter.steps), outputs), rewriter.facts)
+    rewriter = _Rewriter(limits, piece, claims)
+    outputs = rewriter.inline(graph, None, None)
+    return Prepared(Graph(tuple(rewriter.steps), outputs), rewriter.facts, rewriter.stored)
+
+
+def behind_views(steps: Sequence[Step], at: int) -> int:
+    """The step whose elements step `at` only rearranges."""
+    while isinstance(steps[at].op, Reshape | Broadcast | Transpose | Slice):
+        (at,) = steps[at].operands
+    return at
 
 
 def _last_long_axis(shape: Shape) -> int | None:
@@ -91,14 +130,18 @@ def _last_long_axis(shape: Shape) -> int | None:
 
 
 class _Rewriter:
-    def __init__(self, limits: Limits, claims: Callable[[Step], bool]) -> None:
+    def __init__(
+        self, limits: Limits, piece: Piece, claims: Callable[[Graph, Step], Claim]
+    ) -> None:
         self.limits = limits
+        self.piece = piece
+        self.stored: set[int] = set()
         self.claims = claims
         self.steps: list[Step] = []
         self.facts: list[Facts] = []
         self.positions: dict[Step, int] = {}
 
-    def inline(self, graph: Graph, inputs: list[int] | None, claimed: bool) -> tuple[int, ...]:
+    def inline(self, graph: Graph, inputs: list[int] | None, claim: Claim) -> tuple[int, ...]:
         new: list[int] = []
         for step in graph.steps:
             operands = [new[each] for each in step.operands]
@@ -106,9 +149,14 @@ class _Rewriter:
                 case Input(index) if inputs is not None:
                     new.append(inputs[index])
                 case Call(_, body):
-                    new += self.inline(body, operands, self.claims(step))
+                    wanted = self.claims(graph, step)
+                    new += self.inline(body, operands, wanted)
+                    if wanted == "alone":
+                        self.stored.update(
+                            behind_views(self.steps, each) for each in (*operands, new[-1])
+                        )
                 case Reduce(monoid, axes):
-                    new.append(self.reduce(monoid, operands[0], axes, claimed))
+                    new.append(self.reduce(monoid, operands[0], axes, claim))
                 case Map("pow") if self.is_two(operands[1]):
                     new.append(self.add(Map("multiply"), operands[:1] * 2, step.shape, step.dtype))
                 case op:
@@ -160,7 +208,7 @@ class _Rewriter:
         in_order = grain is not None and grain == _last_long_axis(source)
         return known._replace(grain=_last_long_axis(step.shape) if in_order else None)
 
-    def reduce(self, monoid: Monoid, x: int, axes: tuple[int, ...], claimed: bool = False) -> int:
+    def reduce(self, monoid: Monoid, x: int, axes: tuple[int, ...], claim: Claim = None) -> int:
         _, _, source, dtype = self.steps[x]
         shape = tuple(1 if k in axes else size for k, size in enumerate(source))
         result = I64 if monoid.startswith("arg") else dtype
@@ -169,7 +217,9 @@ class _Rewriter:
             return self.add(Broadcast(), [self.reshape(zero, (1,) * len(shape))], shape, result)
         grain = self.facts[x].grain
         axes = tuple(sorted((k for k in axes if source[k] > 1), key=lambda k: k == grain))
-        piece = self.product_piece(source, axes) if claimed else self.piece(x, axes)
+        claimed, piece = claim is not None, None
+        if axes and claim != "alone":
+            piece = self.piece(Terms(self.steps[x], axes, self.facts[x], claimed))
         if piece is not None and len(axes) > 1 and source[axes[0]] < self.limits.rows:
             return self.reduce(monoid, self.reduce(monoid, x, axes[1:]), axes[:1])
         if piece is None or piece >= source[axes[0]]:
@@ -196,30 +246,3 @@ class _Rewriter:
         return self.reduce(
             "min", self.add(Map("where"), [wins, positions, never], shape, I64), (0,)
         )
-
-    def piece(self, x: int, axes: tuple[int, ...]) -> int | None:
-        """How many positions of the first reduced axis to fold apart, or None for all at once."""
-        step, (work, _, _, grain), limits = self.steps[x], self.facts[x], self.limits
-        length = math.prod(step.shape[k] for k in axes)
-        if length < 4 * _ROWS_TOGETHER:
-            return None
-        inner = length // step.shape[axes[0]]
-        kept = 0 if grain is None or grain in axes else step.shape[grain] * step.dtype.itemsize
-        if kept >= _WIDE_ROW_BYTES and step.nbytes >= _UNCACHED_BYTES:
-            return max(1, _ROWS_TOGETHER // inner)
-        rows = math.prod(step.shape) // length
-        if _last_long_axis(step.shape) not in axes:
-            rows, work = -(-rows // limits.lanes), (work + 1) * min(rows, limits.lanes)
-        if rows >= limits.rows or length < _SHORTEST_SPLIT:
-            return None
-        work = min(work + 1, limits.serial_work // _SHORTEST_SPLIT)
-        if length * work < limits.serial_work:
-            return None
-        terms = max(length * rows // _PIECES, limits.serial_work // 4 // work)
-        return 1 << max(0, terms // inner - 1).bit_length()  # A whole number of vectors.
-
-    def product_piece(self, source: Shape, axes: tuple[int, ...]) -> int | None:
-        length = math.prod(source[k] for k in axes)
-        if math.prod(source) // length <= _SMALL_PRODUCT and length >= 2 * _PRODUCT_PIECE:
-            return min(_PRODUCT_PIECE * -(-length // (_PRODUCT_PIECE * _PIECES)), _LONGEST_PRODUCT)
-        return _LONGEST_PRODUCT if length > _LONGEST_PRODUCT else None

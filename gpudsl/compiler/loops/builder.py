@@ -80,9 +80,12 @@ class Term:
 
     def halves(self) -> tuple[Term, Term]:
         """The lower and the upper lanes."""
-        half, b = self.lanes // 2, self.builder
-        low, high = (b.let("lanes", (self, b.literal(at)), self.dtype, half) for at in (0, half))
-        return low, high
+        half = self.lanes // 2
+        return self.part(0, half), self.part(half, half)
+
+    def part(self, first: int, lanes: int) -> Term:
+        """That many consecutive lanes."""
+        return self.builder.let("lanes", (self, self.builder.literal(first)), self.dtype, lanes)
 
     def __add__(self, other: Number) -> Term:
         other = self.like(other)
@@ -95,7 +98,10 @@ class Term:
         return self.like(other) - self
 
     def __mul__(self, other: Number) -> Term:
-        return self if self.like(other).known == 1 else self.apply("mul", other)
+        other = self.like(other)
+        if self.known == 0 and other.lanes == 1:
+            return self
+        return self if other.known == 1 else self.apply("mul", other)
 
     def __truediv__(self, other: Number) -> Term:
         return self.apply("div", other)
@@ -174,9 +180,10 @@ class Accumulator:
 
 
 class Builder:
-    """One routine under construction."""
+    """One routine under construction. Its sizes and positions have the dtype `index`."""
 
-    def __init__(self) -> None:
+    def __init__(self, index: DType = I64) -> None:
+        self.index = index
         self.blocks = [_Block([], {}, {})]
         self._numbers = itertools.count()
         self._arguments: dict[Hashable, tuple[int, ir.Argument]] = {}
@@ -186,8 +193,9 @@ class Builder:
         arguments = tuple(argument for _, argument in self._arguments.values())
         return ir.Routine(tuple(self.blocks[0].statements), arguments, tasks, emitter)
 
-    def literal(self, value: float, dtype: DType = I64) -> Term:
-        """A number. An integer wraps into range, and a float rounds."""
+    def literal(self, value: float, dtype: DType | None = None) -> Term:
+        """A number, by default an index. An integer wraps into range, and a float rounds."""
+        dtype = self.index if dtype is None else dtype
         if is_float(dtype):
             bits = int.from_bytes(struct.pack("<f" if dtype == F32 else "<d", value), "little")
         elif dtype == BOOL:
@@ -258,7 +266,7 @@ class Builder:
 
     def size(self, key: Hashable, value: int) -> Term:
         """An integer that the code receives when it runs."""
-        return self.scalar(key, ir.SizeArgument(value), I64)
+        return self.scalar(key, ir.SizeArgument(value), self.index)
 
     def load(self, access: ir.Access, dtype: DType, lanes: int) -> Term:
         """Reads memory, in the current block."""
@@ -267,18 +275,15 @@ class Builder:
         return made
 
     @contextmanager
-    def loop(self, start: Term | int, stop: Term | int, step: int = 1) -> Iterator[Term]:
+    def loop(self, start: Term | int, stop: Term | int, step: Term | int = 1) -> Iterator[Term]:
         """A `For`, whose index is given to the body."""
-        start, stop = (
-            self.literal(each) if isinstance(each, int) else each for each in (start, stop)
-        )
+        bounds = [self.literal(x) if isinstance(x, int) else x for x in (start, stop, step)]
+        first, end, by = (each.operand for each in bounds)
         self.blocks.append(_Block([], {}, {}))
-        index = self.register(I64, 1)
+        index = self.register(self.index, 1)
         yield index
         body, _, assigns = self.blocks.pop()
-        self.emit(
-            ir.For(index.register, start.operand, stop.operand, step, tuple(body), tuple(assigns))
-        )
+        self.emit(ir.For(index.register, first, end, by, tuple(body), tuple(assigns)))
 
     @contextmanager
     def when(self, condition: Term) -> Iterator[None]:

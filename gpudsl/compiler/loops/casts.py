@@ -30,14 +30,16 @@ def _float32_for_narrowing(x: Term) -> Term:
     """`x` rounded to odd: an inexact result gets its last bit set, so it cannot pass for a tie."""
     if x.dtype == F32 or x.dtype.itemsize < 4:
         return x.convert(F32)
-    if x.dtype.itemsize == 8 and not is_float(x.dtype):
-        sticky = ((x & 0x7FF) != 0).select((x & ~0x7FF) | 0x800, x)
-        x = (abs(x.convert(F64)) >= 2.0**53).select(sticky, x)
-    exact = x.convert(F64)
-    nearest = exact.convert(F32)
+    if not is_float(x.dtype):
+        # Keeps from 13 bits, two more than a float16 has, to the 24 that float32 holds exactly.
+        size, low = abs(x.convert(F32)), x.like(0)
+        for dropped in range(11, 8 * x.dtype.itemsize - 13, 11):
+            low = (size >= 2.0 ** (13 + dropped)).select(x.like((1 << dropped) - 1), low)
+        return ((x | ((x & low) + low)) & ~low).convert(F32)
+    nearest = x.convert(F32)
     back = nearest.convert(F64)
-    toward_zero = nearest.bitcast(U32) - (abs(back) > abs(exact)).convert(U32)
-    return (toward_zero | (back != exact).convert(U32)).bitcast(F32)
+    toward_zero = nearest.bitcast(U32) - (abs(back) > abs(x)).convert(U32)
+    return (toward_zero | (back != x).convert(U32)).bitcast(F32)
 
 
 def _widen(x: Term, converts_half: bool) -> Term:

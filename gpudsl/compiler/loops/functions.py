@@ -9,7 +9,7 @@ import numpy as np
 
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.polynomials import economise, horner
-from gpudsl.graph.dtypes import F32, F64, I32, U32, U64, DType
+from gpudsl.graph.dtypes import F32, I32, U32, U64, DType
 
 _LN2 = sum((Fraction(2, k * 3**k) for k in range(1, 80, 2)), Fraction())  # 2 atanh(1/3)
 _MOST_R = Fraction(347, 1000)  # |r| <= ln(2) / 2, in exp(x) = 2^n exp(r)
@@ -137,13 +137,13 @@ def log(x: Term) -> Term:
 
 
 @cache
-def _long_log_tail() -> list[float]:
-    return _atanh_series(5, 7)
+def _long_log_tail(dtype: DType) -> list[float]:
+    return _atanh_series(5, 3 if dtype == F32 else 7)
 
 
 def _long_log(x: Term) -> tuple[Term, Term]:
-    """`log(x)` as the sum of two float64, good to about 64 bits."""
-    form = _format(F64)
+    """`log(x)` as the sum of two floats, good to about 11 bits more than one has."""
+    form, two_thirds = _format(x.dtype), float(x.dtype.type(2 / 3))
     n, f = _split(x)
     d, d_low = two_sum(f, f.like(2.0))
     s = f / d
@@ -151,9 +151,9 @@ def _long_log(x: Term) -> tuple[Term, Term]:
     z, z_low = _two_product(s, s)
     cube, cube_low = _two_product(s, z)
     cube_low += s.mad(z_low, z * s_low * 3.0)
-    third, third_low = _two_product(cube, cube.like(2 / 3))
-    third_low += cube.mad(float(Fraction(2, 3) - Fraction(2 / 3)), cube_low * (2 / 3))
-    rest = (cube * z).mad(horner(z, _long_log_tail()), s_low.mad(2.0, third_low))
+    third, third_low = _two_product(cube, cube.like(two_thirds))
+    third_low += cube.mad(float(Fraction(2, 3) - Fraction(two_thirds)), cube_low * two_thirds)
+    rest = (cube * z).mad(horner(z, _long_log_tail(x.dtype)), s_low.mad(2.0, third_low))
     high, first_lost = two_sum(n * form.ln2_high, s * 2.0)
     high, second_lost = two_sum(high, third)
     high, low = two_sum(high, n.mad(form.ln2_low, rest + (first_lost + second_lost)))
@@ -163,12 +163,9 @@ def _long_log(x: Term) -> tuple[Term, Term]:
 def power(x: Term, y: Term) -> Term:
     """`exp(y log |x|)` in more precision than the result has, with C99's special cases."""
     size = abs(x)
-    if x.dtype == F32:
-        result = exp(y.convert(F64) * log(size.convert(F64))).convert(F32)
-    else:
-        high, low = _long_log(size)
-        product, lost = _two_product(y, high)
-        result = exp(product, (abs(product) < 1000.0).select(y.mad(low, lost), 0.0))
+    high, low = _long_log(size)
+    product, lost = _two_product(y, high)
+    result = exp(product, (abs(product) < 1000.0).select(y.mad(low, lost), 0.0))
     result = ((size == 1.0) & (y == y)).select(1.0, result)
     whole = y.apply("floor") == y
     odd = whole & ((y * 0.5).apply("floor") != y * 0.5)

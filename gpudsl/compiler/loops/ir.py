@@ -2,6 +2,9 @@
 
 A register has one lane, or several when a schedule has vectorised a loop. Half floats can be moved,
 selected and bitcast; `convert` takes float16 only where the hardware has the instruction.
+
+On a GPU a task is a block, and each of its threads runs the whole body. All threads of the block
+must reach a `Barrier` together, and all of a warp must reach a `shuffle` or a matrix operation.
 """
 
 from __future__ import annotations
@@ -26,7 +29,16 @@ OPERATIONS = {
     "lanes": 2,  # Consecutive lanes of the first operand, from the literal second on.
     "task": 0,  # The number of this task among those of the launch.
     "argument": 1,  # The routine's argument with that literal number.
+    "thread": 0,  # The number of this thread in its block.
+    "shuffle": 2,  # The uint32 of the thread whose number differs in the bits of a literal.
+    # A warp's `left @ right + sums`. Operands are 16 x 16 and 16 x 8 halves, as four and two pairs
+    # in each thread, and 16 x 8 float32, as four lanes. `gpu/matrix_units.py` says which are where.
+    "mma": 7,
 }
+
+# As a number of lanes: the register is an 8 x 8 matrix that a warp holds between its threads.
+# It can be loaded and stored, with rows `stride` apart, assigned zero, and given to `mad`.
+MATRIX = 0
 
 
 class Register(NamedTuple):
@@ -69,21 +81,36 @@ class Scratch:
     start: Operand
 
 
-class Access(NamedTuple):
-    """Lane `n` is element `offset + n * stride`. With `count`, only that many lanes are touched."""
+@dataclass(frozen=True, slots=True)
+class Shared:
+    """The `number`th array that the threads of a block share."""
 
-    memory: Buffer | Scratch
+    number: int
+
+
+Memory: TypeAlias = Buffer | Scratch | Shared
+
+
+class Access(NamedTuple):
+    """Lane `n` is element `offset + n * stride`. With `count`, only that many lanes are touched.
+
+    `aligned` promises a stride of 1, and an offset that is a multiple of the number of lanes.
+    """
+
+    memory: Memory
     offset: Operand
     stride: Operand
     count: Operand | None = None  # type: ignore[assignment]
+    aligned: bool = False
 
     def __str__(self) -> str:
-        memory = self.memory
-        name = (
-            f"argument{memory.argument}"
-            if isinstance(memory, Buffer)
-            else f"scratch@{memory.start}"
-        )
+        match self.memory:
+            case Buffer(argument):
+                name = f"argument{argument}"
+            case Scratch(start):
+                name = f"scratch@{start}"
+            case Shared(number):
+                name = f"shared{number}"
         return f"{name}[{self.offset} by {self.stride}{f' for {self.count}' if self.count else ''}]"
 
 
@@ -128,7 +155,7 @@ class For:
     index: Register
     start: Operand
     stop: Operand
-    step: int
+    step: Operand
     body: tuple[Statement, ...]
     assigns: tuple[Register, ...]
 
@@ -142,7 +169,12 @@ class If:
     assigns: tuple[Register, ...]
 
 
-Statement: TypeAlias = Let | Load | Store | Assign | For | If
+@dataclass(frozen=True, slots=True)
+class Barrier:
+    """Waits for the block's other threads, and for what they have stored in shared memory."""
+
+
+Statement: TypeAlias = Let | Load | Store | Assign | For | If | Barrier
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,12 +203,17 @@ Argument: TypeAlias = SizeArgument | BufferArgument | ScalarArgument
 
 
 class Routine(NamedTuple):
-    """A scheduled kernel: `body` runs once for each of `tasks`, in any order or all at once."""
+    """A scheduled kernel: `body` runs once for each of `tasks`, in any order or all at once.
+
+    On a GPU each task has `threads`, and the arrays whose dtypes and lengths are in `shared`.
+    """
 
     body: tuple[Statement, ...]
     arguments: tuple[Argument, ...]
     tasks: int
     emitter: str
+    threads: int = 1
+    shared: tuple[tuple[DType, int], ...] = ()
 
     def __str__(self) -> str:
         return "\n".join(_lines(self.body))
@@ -200,5 +237,7 @@ def _lines(body: tuple[Statement, ...]) -> Iterator[str]:
                 yield f"for {index} in range({start}, {stop}, {step}):"
             case If(condition):
                 yield f"if {condition}:"
+            case Barrier():
+                yield "barrier"
         if isinstance(statement, For | If):
             yield from ("  " + line for line in _lines(statement.body))

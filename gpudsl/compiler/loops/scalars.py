@@ -17,6 +17,7 @@ class Arithmetic(NamedTuple):
 
     converts_half: bool
     fast_math: bool
+    divides_integers: bool = False  # In every lane at once, as a GPU does and a vector unit cannot.
 
     def apply(self, name: str, operands: Sequence[Term], dtype: DType) -> Term:
         """The scalar operation `name`, whose result has `dtype`."""
@@ -30,20 +31,22 @@ class Arithmetic(NamedTuple):
             result = _ON_BOOLS[name](*operands)
         elif self.fast_math and is_float(first.dtype) and name in _RELAXED:
             result = first.builder.pure(_RELAXED[name], tuple(operands), first.dtype, relaxed=True)
+        elif self.divides_integers and not is_float(first.dtype) and name in _DIVISIONS:
+            result = _integer_divmod(first, operands[1], directly=True)[_DIVISIONS.index(name)]
         else:
             result = RULES[name](*operands)
         return cast(result, dtype, self.converts_half)
 
 
 def _divmod(a: Term, b: Term) -> tuple[Term, Term]:
-    return _float_divmod(a, b) if is_float(a.dtype) else _integer_divmod(a, b)
+    return _float_divmod(a, b) if is_float(a.dtype) else _integer_divmod(a, b, directly=False)
 
 
-def _integer_divmod(a: Term, b: Term) -> tuple[Term, Term]:
+def _integer_divmod(a: Term, b: Term, *, directly: bool) -> tuple[Term, Term]:
     signed = a.dtype.kind == "i"
     traps = (b == 0) | (b == -1) if signed else b == 0
     divisor = traps.select(1, b)
-    if a.dtype.itemsize == 8:
+    if directly or a.dtype.itemsize == 8:
         quotient = a / divisor
     else:  # Vector units divide only floats. With this many bits to spare, no quotient is off.
         real, whole = (F64, a.dtype) if a.dtype.itemsize == 4 else (F32, I32)
@@ -131,4 +134,5 @@ _ON_BOOLS: dict[str, Callable[..., Term]] = {
     "minimum": operator.and_,
     "abs": lambda x: x,
 }
+_DIVISIONS = ("floor_divide", "remainder")
 _RELAXED = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}

@@ -1,0 +1,36 @@
+"""Drops the pure operations whose results nothing uses."""
+
+from dataclasses import replace
+
+from gpudsl.compiler.loops import ir
+
+
+def prune(body: tuple[ir.Statement, ...]) -> tuple[ir.Statement, ...]:
+    """`body` without them. A register is set before its uses, so one pass backwards finds all."""
+    return _prune(body, set())
+
+
+def _prune(
+    body: tuple[ir.Statement, ...], used: set[ir.Operand | None]
+) -> tuple[ir.Statement, ...]:
+    kept = []
+    for statement in reversed(body):
+        match statement:
+            case ir.Let(target) | ir.Load(target) if target not in used:
+                continue
+            case ir.Let(_, _, operands):
+                used.update(operands)
+            case ir.Load(_, access):
+                used.update(access[1:4])
+            case ir.Store(access, value):
+                used.update((*access[1:4], value))
+            case ir.Assign(_, value):
+                used.add(value)
+            case ir.For(_, start, stop, step):
+                used.update((start, stop, step))
+            case ir.If(condition):
+                used.add(condition)
+        if isinstance(statement, ir.For | ir.If):
+            statement = replace(statement, body=_prune(statement.body, used))
+        kept.append(statement)
+    return tuple(reversed(kept))

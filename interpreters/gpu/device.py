@@ -1,0 +1,61 @@
+"""A session's view of a GPU: typed buffers and compiled graphs, over the driver's raw bytes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gpudsl.effects.interpreter import Device, Executable
+from gpudsl.graph.cache import Cache, compiled_graphs
+from gpudsl.graph.casting import Array
+from gpudsl.graph.dtypes import F64, U8, DType
+from gpudsl.graph.graph import Graph, Shape
+from gpudsl.graph.narrowing import refuse_float64
+
+from .dialect import Dialect
+from .driver import Driver
+from .executable import KERNELS, Buffer, LaunchPlan, Options, build, generate
+
+PLANS: Cache[LaunchPlan] = compiled_graphs(lambda plan: plan.steps)  # For all sessions.
+
+
+class GPUDevice(Device):
+    """It holds nothing of its own, so opening and closing cost nothing."""
+
+    def __init__(
+        self, backend: str, driver: Driver, dialect: Dialect, options: Options, *, cache: bool
+    ) -> None:
+        self._backend, self._driver, self._dialect = backend, driver, dialect
+        self._options, self._cache = options, cache
+
+    def upload(self, array: Array) -> Buffer:
+        if array.dtype == F64 and not self._options.target.profile.float64:
+            raise refuse_float64(self._backend)
+        memory = self._driver.write(array.reshape(-1).view(U8)) if array.size else None
+        return Buffer(memory, array.dtype, array.size)
+
+    def download(self, buffer: Buffer) -> Array:
+        array = np.empty(buffer.size, buffer.dtype)
+        if buffer.size:
+            self._driver.read(buffer.memory, array.view(U8))
+        return array
+
+    def borrow(self, obj: Any, *, copy: bool) -> tuple[Buffer, Shape, DType]:
+        memory, shape, dtype = self._driver.borrow(obj, copy=copy)
+        return Buffer(memory, dtype, math.prod(shape)), shape, dtype
+
+    def share(self, other: Device, buffer: Any) -> Any | None:
+        return buffer if isinstance(other, GPUDevice) and other._driver is self._driver else None
+
+    def compile(self, graph: Graph) -> Executable:
+        if self._cache:
+            key = graph, self._driver, self._options
+            plan = PLANS.get(key, lambda: self._plan(graph, KERNELS))
+        else:
+            plan = self._plan(graph, Cache(KERNELS.capacity))
+        return Executable(plan, plan.workspace.size, plan.dtypes)
+
+    def _plan(self, graph: Graph, kept: Cache[list[Any]]) -> LaunchPlan:
+        generated = generate(graph, self._options, self._dialect, self._backend)
+        functions = build(self._driver, generated, self._dialect, kept, debug=self._options.debug)
+        return LaunchPlan(self._driver, generated, functions, debug=self._options.debug)
