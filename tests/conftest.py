@@ -1,12 +1,27 @@
+import importlib
+import re
+from functools import cache, partial
+
 import pytest
 from hypothesis import settings
 
 import gpudsl as gd
 from gpudsl.interpreters.llvm import native
 from tests.machines import VARIANTS
+from tests.subject import Subject, refused
+from tests.tools import require
 
-# An interpreter joins the conformance suite by being named here.
-INTERPRETERS = ["cpu", "llvm"]
+# An interpreter joins the conformance suite by being named here, with its class and fixed options.
+INTERPRETERS = {
+    "cpu": ("CPU", {}),
+    "llvm": ("LLVM", {}),
+    "cuda-sim": ("CUDA", {"simulate": True}),
+    "metal-sim": ("Metal", {"simulate": True}),
+    "opencl": ("OpenCL", {}),
+    "cuda": ("CUDA", {}),
+    "metal": ("Metal", {}),
+}
+HARDWARE = ("cuda", "metal")  # No package can supply these, so they run only where they exist.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -14,6 +29,62 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--programs", type=int, default=150, help="random programs for each test")
+    parser.addoption(
+        "--interpreters",
+        help="comma-separated interpreters for the conformance suite, each of which must work "
+        f"(default: {', '.join(INTERPRETERS)}; the last two only where they exist)",
+    )
+
+
+def pytest_configure(config):
+    if unknown := set(named(config)) - set(INTERPRETERS):
+        raise pytest.UsageError(f"--interpreters takes {list(INTERPRETERS)}, not {sorted(unknown)}")
+
+
+def named(config):
+    option = config.getoption("interpreters")
+    return [] if option is None else list(dict.fromkeys(map(str.strip, option.split(","))))
+
+
+@cache
+def why_unavailable(name):
+    outcome = gd.run(gd.pure(None), name)
+    return outcome.failure().message if isinstance(outcome, gd.GPUFailed) else None
+
+
+def pytest_generate_tests(metafunc):
+    own = " ".join(str(mark.args[0]) for mark in metafunc.definition.iter_markers("parametrize"))
+    wanted = set(metafunc.fixturenames) - set(re.findall(r"\w+", own))
+    for fixture in sorted(wanted & {"interpreter", "call", "compiling"}):
+        names = named(metafunc.config) or [
+            name for name in INTERPRETERS if name not in HARDWARE or not why_unavailable(name)
+        ]
+        if fixture == "call" and "llvm" in names:
+            names += VARIANTS
+        if fixture == "compiling":
+            names = [name for name in names if name != "cpu"]
+        metafunc.parametrize(fixture, names, indirect=True)
+
+
+def available(request):
+    name = request.param
+    if why := why_unavailable(name):
+        if name in named(request.config):
+            pytest.fail(f"{name} is unavailable: {why}", pytrace=False)
+        require(False, f"{name} is unavailable: {why}")
+    return name
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A device that declares no float64 must refuse a case with that type as a parameter."""
+    given = pyfuncitem.funcargs.values()
+    lacks_it = any(isinstance(x, Subject) and not x.has_float64 for x in given)
+    if lacks_it and any(x is gd.float64 for x in given):
+        with refused():
+            yield
+        return True
+    return (yield)
 
 
 @pytest.fixture(autouse=True)
@@ -21,25 +92,29 @@ def _no_backend_setting(monkeypatch):
     monkeypatch.delenv("GPUDSL_BACKEND", raising=False)
 
 
-@pytest.fixture(params=INTERPRETERS)
+@pytest.fixture
 def interpreter(request):
     """The name of each interpreter."""
-    return request.param
+    return available(request)
 
 
-@pytest.fixture(params=[*INTERPRETERS, *VARIANTS])
+@pytest.fixture
+def subject(interpreter):
+    """What `interpreter` declares."""
+    return Subject(interpreter)
+
+
+@pytest.fixture
 def call(request):
     """`call(f, *arrays)` on each interpreter, and on `llvm` as other processors would get it."""
-    target = VARIANTS.get(request.param, request.param)
+    return Subject(VARIANTS.get(request.param) or available(request))
 
-    def call(f, *args):
-        match gd.jit(f, on=target)(*args):
-            case gd.GPUSuccess(value):
-                return value
-            case gd.GPUFailed(error):
-                raise error
 
-    return call
+@pytest.fixture
+def compiling(request):
+    """`compiling(**options)` makes each interpreter that generates code."""
+    kind, fixed = INTERPRETERS[available(request)]
+    return partial(getattr(importlib.import_module("gpudsl.interpreters"), kind), **fixed)
 
 
 @pytest.fixture

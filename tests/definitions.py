@@ -11,6 +11,8 @@ import gpudsl as gd
 INTEGERS = [gd.int8, gd.int16, gd.int32, gd.int64, gd.uint8, gd.uint16, gd.uint32, gd.uint64]
 FLOATS = [gd.float16, gd.bfloat16, gd.float32, gd.float64]
 DTYPES = [gd.bool, *INTEGERS, *FLOATS]
+# On and beside the widths of vectors, warps, tiles and blocks, and what a block takes at once.
+WIDTHS = [width + by for width in (64, 128, 256, 512, 1024, 2048) for by in (-1, 0, 1)]
 
 
 def wrap(value, dtype):
@@ -72,13 +74,17 @@ def random_bits(dtype, count, seed=0):
     return np.frombuffer(random.bytes(count * np.dtype(dtype).itemsize), dtype)
 
 
+def same_bits(a, b):
+    """For each element, whether its bits are equal or both are NaN."""
+    with np.errstate(invalid="ignore"):
+        return (a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}")) | ((a != a) & (b != b))
+
+
 def assert_same(actual, expected, what=""):
     """Equal in dtype, shape and bits, except that any NaN matches any NaN."""
     expected = np.asarray(expected)
     assert isinstance(actual, np.ndarray), what
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), what
     a, b = actual.ravel(), expected.ravel()
-    with np.errstate(invalid="ignore"):
-        wrong = (a.view(f"u{a.itemsize}") != b.view(f"u{a.itemsize}")) & ~((a != a) & (b != b))
-    at = np.flatnonzero(wrong)[:5]
+    at = np.flatnonzero(~same_bits(a, b))[:5]
     assert not at.size, f"{what}: at {at}, {a[at]} is not {b[at]}"

@@ -1,5 +1,8 @@
 """A third party's interpreter, which records what it is asked and fails on request."""
 
+import numpy as np
+
+from gpudsl.graph.narrowing import refuse_float64, without_float64
 from gpudsl.interpreters import CPU, Device, DeviceInfo, Executable, Interpreter
 
 
@@ -48,3 +51,30 @@ class _FakeDevice(Device):
 
     def close(self):
         self.note("close")
+
+
+class Single(Fake):
+    """It has no float64."""
+
+    def dtypes(self):
+        return super().dtypes() - {np.dtype(np.float64)}
+
+    def open(self, device):
+        return _SingleDevice(self)
+
+
+class _SingleDevice(_FakeDevice):
+    def upload(self, array):
+        if array.dtype == np.float64:
+            raise refuse_float64("fake")
+        return super().upload(array)
+
+    def compile(self, graph):
+        narrowed = without_float64(graph, "fake")
+        steps, run = narrowed.graph.steps, super().compile(narrowed.graph).run
+        bodies = [step.op.body.steps for step in steps if hasattr(step.op, "body")]
+        assert all(step.dtype != np.float64 for each in [steps, *bodies] for step in each)
+        return Executable(
+            lambda buffers, scalars: run(buffers, narrowed.scalars(scalars)),
+            dtypes=[steps[at].dtype for at in narrowed.graph.outputs],
+        )

@@ -1,5 +1,7 @@
+import inspect
 import math
 import operator
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from tests.definitions import (
     DTYPES,
     FLOATS,
     INTEGERS,
+    WIDTHS,
     assert_same,
     convert,
     numbers,
@@ -16,6 +19,7 @@ from tests.definitions import (
     special_values,
     wrap,
 )
+from tests.subject import refused
 
 COMPARISONS = {
     "equal": operator.eq,
@@ -43,11 +47,17 @@ def pairs(left, right=None):
 
 
 def check(call, rules, dtype, *arrays):
-    results = call(lambda *xs: {name: getattr(gd, name)(*xs) for name in rules}, *arrays)
+    """Each rule is a function of Python numbers, and takes as many of `arrays` as its name does."""
+    counts = {name: len(inspect.signature(getattr(gd, name)).parameters) for name in rules}
+    results = call(lambda *xs: {n: getattr(gd, n)(*xs[: counts[n]]) for n in rules}, *arrays)
+
+    def each_element(rule, *xs):
+        found = list(map(rule, *map(numbers, xs)))
+        return np.array([wrap(x, dtype) for x in found] if dtype in INTEGERS else found, dtype)
+
     for name, rule in rules.items():
-        expected = list(map(rule, *map(numbers, arrays)))
-        expected = [wrap(each, dtype) for each in expected] if dtype in INTEGERS else expected
-        assert_same(results[name], np.array(expected, dtype), name)
+        given = arrays[: counts[name]]
+        call.assert_follows(results[name], partial(each_element, rule), *given, name=name)
 
 
 def integer_power(base, exponent):
@@ -81,9 +91,7 @@ def test_integers_wrap_floor_and_never_trap(call, dtype):
         "square": lambda a: a * a,
         "bitwise_invert": operator.invert,
     }
-    a, b = pairs(dtype)
-    check(call, binary, dtype, a, b)
-    check(call, unary, dtype, a)
+    check(call, binary | unary, dtype, *pairs(dtype))
 
 
 @pytest.mark.parametrize("dtype", [gd.int8, gd.int32, gd.uint64])
@@ -106,17 +114,18 @@ def test_float_arithmetic_is_correctly_rounded(call, dtype):
     binary = ["add", "subtract", "multiply", "divide", "floor_divide", "remainder"]
     unary = ["negative", "positive", "abs", "square", "sqrt"]
 
-    def apply(xp, a, b):
-        return [getattr(xp, each)(a, b) for each in binary] + [
-            getattr(xp, each)(a) for each in unary
+    def apply(a, b):
+        return [getattr(gd, each)(a, b) for each in binary] + [
+            getattr(gd, each)(a) for each in unary
         ]
 
-    with np.errstate(all="ignore"):
-        wide = np.float32 if dtype is gd.bfloat16 else dtype
-        expected = [each.astype(dtype) for each in apply(np, a.astype(wide), b.astype(wide))]
-    results = call(lambda a, b: apply(gd, a, b), a, b)
-    for name, got, want in zip(binary + unary, results, expected, strict=True):
-        assert_same(got, want, name)
+    def rule(name, *xs):
+        wide = np.float32 if xs[0].dtype == gd.bfloat16 else xs[0].dtype
+        return getattr(np, name)(*(x.astype(wide) for x in xs)).astype(xs[0].dtype)
+
+    for name, got in zip(binary + unary, call(apply, a, b), strict=True):
+        given = (a, b) if name in binary else (a,)
+        call.assert_follows(got, partial(rule, name), *given, name=name)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -136,14 +145,8 @@ def test_arithmetic_on_bools_is_logic(call):
     either, both = operator.or_, operator.and_
     rules = {"add": either, "maximum": either, "bitwise_or": either, "bitwise_xor": operator.xor}
     rules |= {"multiply": both, "minimum": both, "bitwise_and": both}
-    a, b = pairs(gd.bool)
-    check(call, rules, gd.bool, a, b)
-    check(
-        call,
-        {"bitwise_invert": operator.not_, "logical_not": operator.not_, "abs": bool},
-        gd.bool,
-        a,
-    )
+    rules |= {"bitwise_invert": operator.not_, "logical_not": operator.not_, "abs": bool}
+    check(call, rules, gd.bool, *pairs(gd.bool))
 
 
 MIXED = [
@@ -205,25 +208,32 @@ def test_casts_round_once_and_saturate(call, source):
             np.unique(near_ties(source).view(f"u{np.dtype(source).itemsize}")).view(source),
         ]
     )
-    results = call(lambda x: [x.astype(each) for each in DTYPES], x)
-    for target, got in zip(DTYPES, results, strict=True):
-        assert_same(got, np.array([convert(each, target) for each in numbers(x)], target), target)
+
+    def rule(target, x):
+        return np.array([convert(each, target) for each in numbers(x)], target)
+
+    results = call(lambda x: [x.astype(each) for each in call.dtypes], x)
+    for target, got in zip(call.dtypes, results, strict=True):
+        call.assert_follows(got, partial(rule, target), x, name=target)
+    if not call.has_float64:
+        with refused():
+            call(lambda x: x.astype(gd.float64), x)
 
 
+@pytest.mark.parametrize("wide", [gd.float32, gd.float64])
 @pytest.mark.parametrize("dtype", [gd.float16, gd.bfloat16])
-def test_every_half_survives_a_round_trip(call, dtype):
+def test_every_half_survives_a_round_trip(call, dtype, wide):
     x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
-    wide, back = call(lambda x: (x.astype(gd.float32), x.astype(gd.float64).astype(dtype)), x)
-    with np.errstate(invalid="ignore"):
-        assert_same(wide, x.astype(np.float32))
-    assert_same(back, x)
+    there, back = call(lambda x: (x.astype(wide), x.astype(wide).astype(dtype)), x)
+    call.assert_follows(there, lambda x: x.astype(wide), x)
+    call.assert_follows(back, lambda x: x, x)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_where_moves_bits(call, dtype):
     a, b = pairs(dtype)
     mask = random_bits(gd.bool, len(a))
-    assert_same(call(gd.where, mask, a, b), np.where(mask, a, b))
+    call.assert_follows(call(gd.where, mask, a, b), np.where, mask, a, b)
 
 
 def test_clip(call):
@@ -233,7 +243,7 @@ def test_clip(call):
             x.clip(0.0, 1),
             x.clip(max=x[::-1]),
             n.clip(-1, 300),
-            n.clip(0.5, 9),
+            n.clip(np.float32(0.5), 9),
             n.clip(9, 2),
         ],
         x,
@@ -242,8 +252,9 @@ def test_clip(call):
     assert_same(got[0], np.float32([0, 0, 0.5, np.nan, 1]))
     assert_same(got[1], np.float32([-2, np.nan, 0.5, np.nan, -2]))
     assert_same(got[2], n)
-    assert_same(got[3], np.float64([0.5, 5, 9]))
+    assert_same(got[3], np.float32([0.5, 5, 9]))
     assert_same(got[4], np.uint8([2, 2, 2]))
+    call.assert_float64(lambda n: n.clip(0.5, 9), [n], np.float64([0.5, 5, 9]))
 
 
 f = np.float32
@@ -251,7 +262,6 @@ AS_WRITTEN = {
     "adding zero clears the sign": (lambda x: 1 / (x + 0.0), [f([-0.0])], f([np.inf])),
     "no contraction": (lambda a, b, c: a * b + c * b, [f([1e20]), f([1e10]), f([-1e20])], f([0])),
     "no reassociation": (lambda a, b: (a + b) - a, [f([1e8]), f([1])], f([0])),
-    "no reciprocal": (lambda x: x / 3, [f([5])], f([5]) / f(3)),
     "zero times infinity": (lambda x: x * 0, [f([np.inf, -1])], f([np.nan, -0.0])),
     "x minus x": (lambda x: x - x, [f([np.inf, 1])], f([np.nan, 0])),
     "a cast pair rounds": (
@@ -263,7 +273,6 @@ AS_WRITTEN = {
     "constants keep every bit": (lambda x: x * (1 / 3), [f([1])], f([1 / 3])),
     "two zero constants": (lambda x: 1 / (x * 0.0) - 1 / (x * -0.0), [f([1])], f([np.inf])),
     "NaN as a literal": (lambda x: gd.where(x > 0, x, np.nan), [f([1, -1])], f([1, np.nan])),
-    "subnormals count": (lambda x: x * 0.5 + x, [f([3e-45])], f([4.2e-45])),
     "any byte but zero is true": (
         lambda x: x & (x == x[0]),
         [np.uint8([2, 1, 0]).view(bool)],
@@ -273,14 +282,25 @@ AS_WRITTEN = {
 }
 
 
-@pytest.mark.parametrize("name", AS_WRITTEN)
-def test_arithmetic_is_done_as_written(call, name):
-    function, arguments, expected = AS_WRITTEN[name]
-    assert_same(call(function, *arguments), expected)
+def test_arithmetic_is_done_as_written(call):
+    given = {name: arguments for name, (_, arguments, _) in AS_WRITTEN.items()}
+    got = call(lambda given: {name: AS_WRITTEN[name][0](*given[name]) for name in given}, given)
+    for name, (_, _, expected) in AS_WRITTEN.items():
+        assert_same(got[name], expected, name)
+
+
+def test_no_reciprocal_and_subnormals_count(call):
+    x, small = f([5]), f([3e-45])
+    third, more = call(lambda x, small: (x / 3, small * 0.5 + small), x, small)
+    call.assert_follows(third, lambda x: x / 3, x, name="divide")
+    call.assert_follows(more, lambda x: x * 0.5 + x, small)
 
 
 @pytest.mark.parametrize("dtype", [gd.uint8, gd.float16, gd.float32, gd.int64])
-def test_every_length_around_the_vector_widths(call, dtype):
-    for length in [*range(0, 36), 63, 64, 65, 127, 129, 255, 257, 1023, 1025, 200_003]:
-        x = (np.arange(length) % 50).astype(dtype)
-        assert_same(call(lambda x: x * 2 + x[::-1], x), x * 2 + x[::-1], length)
+def test_every_length_around_the_widths(call, dtype):
+    def both_ways(xs):
+        return [x * 2 + x[::-1] for x in xs] + [x * 3 for x in xs] + [x[1:] + 1 for x in xs]
+
+    xs = [(np.arange(length) % 50).astype(dtype) for length in [*range(36), *WIDTHS, 200_003]]
+    for got, want in zip(call(both_ways, xs), both_ways(xs), strict=True):
+        assert_same(got, want, want.shape)

@@ -3,6 +3,7 @@
 import math
 from fractions import Fraction
 from functools import cache
+from itertools import compress
 
 import ml_dtypes
 import mpmath
@@ -10,7 +11,8 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from tests.definitions import FLOATS, assert_same, last_place, numbers, random_bits
+from tests.definitions import FLOATS, assert_same, last_place, numbers, random_bits, same_bits
+from tests.subject import flushed, is_subnormal, value
 
 TRUE = {"exp": mpmath.exp, "log": mpmath.log, "tanh": mpmath.tanh, "pow": mpmath.power}
 
@@ -47,13 +49,25 @@ def worst_ulps(got, exact, dtype):
     return float(max(abs(Fraction(a) - b) / last_place(b, dtype) for a, b in pairs))
 
 
+def explained_by_flushing(name, got, xs):
+    """The elements that are what a flushed operand or a flushed result gives."""
+    oracle = gd.jit(getattr(gd, name), on="cpu")
+    plain, from_zeros = value(oracle(*xs)), value(oracle(*map(flushed, xs)))
+    by_operand = np.any(list(map(is_subnormal, xs)), axis=0) & same_bits(got, from_zeros)
+    return by_operand | is_subnormal(plain) & same_bits(got, flushed(plain))
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("name", TRUE)
-def test_within_four_ulp(call, name, dtype):
-    xs, exact = cases(name, dtype)
-    got = call(getattr(gd, name), *xs)
-    assert got.dtype == dtype
-    assert worst_ulps(got, exact, dtype) <= 4
+def test_within_four_ulp(call, dtype):
+    given = {name: cases(name, dtype)[0] for name in TRUE}
+    results = call(lambda given: {name: getattr(gd, name)(*given[name]) for name in TRUE}, given)
+    for name, got in results.items():
+        xs, exact = cases(name, dtype)
+        assert got.dtype == dtype
+        if call.flushes:
+            judged = ~explained_by_flushing(name, got, xs)
+            got, exact = got[judged], list(compress(exact, judged))
+        assert worst_ulps(got, exact, dtype) <= 4, name
 
 
 @pytest.mark.parametrize("name", TRUE)
@@ -82,11 +96,15 @@ C99 = {
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_special_values_are_c99s(call, dtype):
-    for name, rows in C99.items():
-        *xs, expected = np.array(rows, np.float64).T.astype(dtype)
-        assert_same(call(getattr(gd, name), *xs), expected, name)
-    x = np.array([-0.0, -inf, 4]).astype(dtype)
-    assert_same(call(lambda x: x**0.5, x), np.array([0, inf, 2]).astype(dtype))
+    tables = {name: list(np.array(rows, np.float64).T.astype(dtype)) for name, rows in C99.items()}
+    got, roots = call(
+        lambda tables, x: ({name: getattr(gd, name)(*tables[name][:-1]) for name in C99}, x**0.5),
+        tables,
+        np.array([-0.0, -inf, 4]).astype(dtype),
+    )
+    for name in C99:
+        assert_same(got[name], tables[name][-1], name)
+    assert_same(roots, np.array([0, inf, 2]).astype(dtype))
 
 
 @pytest.mark.parametrize("dtype", [gd.float32, gd.float64])

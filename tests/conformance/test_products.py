@@ -33,11 +33,65 @@ SHAPES = [
 ]
 
 
+def each_product(pairs):
+    return [a @ b for a, b in pairs]
+
+
 @pytest.mark.parametrize("dtype", [gd.float32, gd.float64])
 def test_matmul_is_numpys(call, dtype):
-    for left, right in SHAPES:
-        a, b = whole_numbers(left, dtype, 1), whole_numbers(right, dtype, 2)
-        assert_same(call(gd.matmul, a, b), a @ b + 0, (left, right))
+    pairs = [(whole_numbers(a, dtype, 1), whole_numbers(b, dtype, 2)) for a, b in SHAPES]
+    for (a, b), got in zip(pairs, call(each_product, pairs), strict=True):
+        assert_same(got, a @ b + 0, (a.shape, b.shape))
+
+
+# Rows, inner length and columns: whole tiles, one more or less, and no multiple of anything.
+TILED = [
+    (16, 16, 8),
+    (32, 32, 32),
+    (64, 64, 64),
+    (128, 32, 128),
+    (31, 33, 63),
+    (65, 15, 33),
+    (127, 17, 129),
+    (129, 72, 40),
+    (50, 300, 70),
+]
+LAYOUTS = {
+    "plain": lambda a, b, bias: a @ b,
+    "left transposed": lambda a, b, bias: a.T @ b,
+    "right transposed": lambda a, b, bias: a @ b.T,
+    "both transposed, with an epilogue": lambda a, b, bias: (a.T @ b.T * 2 + bias).clip(0, None),
+}
+
+
+@pytest.mark.parametrize("dtype", [gd.float16, gd.bfloat16, gd.float32])
+def test_products_around_the_tile_sizes(call, dtype):
+    given, expected = [], []
+    for rows, inner, columns in TILED:
+        a, b = whole_numbers((rows, inner), dtype, 1), whole_numbers((inner, columns), dtype, 2)
+        bias, a_t, b_t = whole_numbers(columns, dtype, 3), a.T.copy(), b.T.copy()
+        given.append([(a, b, bias), (a_t, b, bias), (a, b_t, bias), (a_t, b_t, bias)])
+        product = (a.astype(float) @ b.astype(float) + 0).astype(dtype)  # Rounded before the rest.
+        finished = (product.astype(float) * 2 + bias.astype(float)).clip(0, None).astype(dtype)
+        expected += [product] * 3 + [finished]
+
+    def products(given):
+        return [f(*xs) for each in given for f, xs in zip(LAYOUTS.values(), each, strict=True)]
+
+    cases = itertools.product(TILED, LAYOUTS)
+    for case, got, want in zip(cases, call(products, given), expected, strict=True):
+        assert_same(got, want, case)
+
+
+@pytest.mark.parametrize("dtype", [gd.float16, gd.bfloat16])
+def test_half_products_round_once(call, dtype):
+    """Each product needs twice a half's bits, each sum passes float16's range, and all is exact."""
+    random = np.random.default_rng(0)
+    shapes = [(2, 40, 48), (2, 48, 36)]
+    a, b = (random.integers(-255, 256, shape).astype(dtype) for shape in shapes)
+    a = (a.astype(float) / 16).astype(dtype)
+    a[..., :2], b[..., 0, :], b[..., 1, :] = 512, 256, -256
+    assert_same(call(gd.matmul, a, b), (a.astype(float) @ b.astype(float) + 0).astype(dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -49,13 +103,14 @@ def test_every_dtype(call, dtype):
     assert_same(call(gd.matmul, a, b), want)
 
 
-@pytest.mark.parametrize(
-    ("left", "right"),
-    [((), (3,)), ((5,), (5,)), ((4, 5), (5, 6)), ((2, 4, 5), (3, 5, 6)), ((5,), (3, 5, 6))],
-)
-def test_dot_is_numpys(call, left, right):
-    a, b = whole_numbers(left, gd.int32, 1), whole_numbers(right, gd.int16, 2)
-    assert_same(call(gd.dot, np.asarray(a), b), np.dot(a, b))
+def test_dot_is_numpys(call):
+    shapes = [((), (3,)), ((5,), (5,)), ((4, 5), (5, 6)), ((2, 4, 5), (3, 5, 6)), ((5,), (3, 5, 6))]
+    xs = [
+        (np.asarray(whole_numbers(a, gd.int32, 1)), whole_numbers(b, gd.int16, 2))
+        for a, b in shapes
+    ]
+    for (a, b), got in zip(xs, call(lambda xs: [gd.dot(*pair) for pair in xs], xs), strict=True):
+        assert_same(got, np.dot(a, b), (a.shape, b.shape))
 
 
 AROUND = [
@@ -76,34 +131,43 @@ AROUND = [
 ]
 
 
-@pytest.mark.parametrize("at", range(len(AROUND)))
-def test_work_before_and_after_a_product(call, at):
+def test_work_before_and_after_a_product(call):
     xs = [
         whole_numbers(shape, gd.float32, k) for k, shape in enumerate([(23, 41), (41, 23), (41,)])
     ]
-    got, want = call(AROUND[at], *xs), AROUND[at](*xs)
-    assert got.dtype == want.dtype
-    np.testing.assert_array_equal(got, want)
+    # Each case has inputs of its own, so that no two share a product.
+    results = call(
+        lambda every: [f(*xs) for f, xs in zip(AROUND, every, strict=True)], [xs] * len(AROUND)
+    )
+    for at, got in enumerate(results):
+        np.testing.assert_array_equal(got, AROUND[at](*xs), f"case {at}", strict=True)
 
 
 @pytest.mark.parametrize("inner", [9, 4096])
 def test_products_of_broadcast_operands(call, inner):
-    shapes = [(), (inner,), (8, 1), (8, inner)]
-    for left, right in itertools.product(shapes, repeat=2):
-        a, b = (np.asarray(whole_numbers(each, gd.float32)) for each in (left, right))
+    def products(xp, pairs):
+        full = (8, inner)
+        return [xp.broadcast_to(a, full) @ xp.broadcast_to(b, full).T + 0 for a, b in pairs]
 
-        def product(xp, a, b):
-            return xp.broadcast_to(a, (8, inner)) @ xp.broadcast_to(b, (8, inner)).T + 0
+    xs = [np.asarray(whole_numbers(x, gd.float32)) for x in [(), (inner,), (8, 1), (8, inner)]]
+    pairs = list(itertools.product(xs, repeat=2))
+    results = call(partial(products, gd), pairs)
+    for (a, b), got, want in zip(pairs, results, products(np, pairs), strict=True):
+        assert_same(got, want, (a.shape, b.shape))
 
-        assert_same(call(partial(product, gd), a, b), product(np, a, b), (left, right))
 
-
-def test_nan_and_infinity_reach_only_their_own_row_and_column(call):
-    a, b = np.ones((7, 9), np.float32), np.ones((9, 19), np.float32)
-    a[6, 8], b[0, 18] = np.nan, np.inf
-    want = np.full((7, 19), 9, np.float32)
-    want[:, 18], want[6] = np.inf, np.nan
-    assert_same(call(gd.matmul, a, b), want)
+@pytest.mark.parametrize("dtype", [gd.float32, gd.float16, gd.bfloat16])
+def test_nan_and_infinity_reach_only_their_own_row_and_column(call, dtype):
+    pairs, expected = [], []
+    for rows, inner, columns in [(7, 9, 19), (70, 41, 67)]:
+        a, b = np.ones((rows, inner), dtype), np.ones((inner, columns), dtype)
+        a[-1, -1], b[0, -1], b[-1, 0] = np.nan, np.inf, -np.inf
+        want = np.full((rows, columns), inner, dtype)
+        want[:, -1], want[:, 0], want[-1] = np.inf, -np.inf, np.nan
+        pairs.append((a, b))
+        expected.append(want)
+    for got, want in zip(call(each_product, pairs), expected, strict=True):
+        assert_same(got, want)
 
 
 def test_error_does_not_grow_with_the_inner_length(call):

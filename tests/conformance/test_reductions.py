@@ -1,12 +1,14 @@
 import itertools
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 
 import gpudsl as gd
 from benchmarks.workloads import WORKLOADS
-from tests.definitions import DTYPES, FLOATS, INTEGERS, assert_same, numbers
+from tests.definitions import DTYPES, FLOATS, INTEGERS, WIDTHS, assert_same, numbers
+from tests.subject import refused
 
 NAMES = ["sum", "min", "max", "argmin", "argmax"]
 f, inf, nan = np.float32, np.inf, np.nan
@@ -25,11 +27,26 @@ def numpy_reduction(name, x, axes, keepdims=False):
     return np.expand_dims(found, axes) if keepdims else np.asarray(found)
 
 
+def quotient(count, total):
+    return (total.astype(np.promote_types(f, total.dtype)) / count).astype(total.dtype)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype(call, dtype):
     x = whole_numbers((19, 37), dtype)
-    cases = list(itertools.product([*NAMES, "mean"], [0, -1]))
-    results = call(lambda x: [getattr(gd, name)(x, axis) for name, axis in cases], x)
+    cases = list(itertools.product(NAMES, [0, -1]))
+    # A mean of integers is float64 unless it is given another type.
+    mean_type = dtype if dtype in FLOATS else gd.float64 if call.has_float64 else f
+    given = None if dtype in FLOATS or call.has_float64 else f
+    terms = x % 8 if given and x.dtype.kind == "u" else x  # Float32 would round the sums.
+    results, means = call(
+        lambda x, terms: (
+            [getattr(gd, name)(x, axis) for name, axis in cases],
+            [gd.mean(terms, axis, given) for axis in (0, 1)],
+        ),
+        x,
+        terms,
+    )
     for (name, axis), got in zip(cases, results, strict=True):
         if dtype in FLOATS:
             want = numpy_reduction(name, x.astype(np.result_type(f, x.dtype)), axis)
@@ -37,6 +54,13 @@ def test_every_dtype(call, dtype):
         else:
             want = numpy_reduction(name, x, axis)
         assert_same(got, want, (name, axis))
+    for axis, got in enumerate(means):
+        total = terms.astype(np.promote_types(f, mean_type)).sum(axis)
+        rule = partial(quotient, x.shape[axis])
+        call.assert_follows(got, rule, total.astype(mean_type), name="divide")
+    if given:
+        with refused():
+            call(gd.mean, x)
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (2, 3, 4), (5, 1, 70), (33, 9, 3)])
@@ -72,13 +96,22 @@ def test_large_reductions(call, shape, axes):
         assert_same(got, numpy_reduction(name, x, axes), name)
 
 
-def test_every_length_around_the_vector_widths(call):
-    for length in [*range(1, 36), 63, 64, 65, 127, 129, 1023, 1025, 2049, 4100]:
-        x = whole_numbers(length, f, length) - 9  # So that a spare lane's zero would win.
-        for name, got in zip(
-            NAMES, call(lambda x: [getattr(x, n)() for n in NAMES], x), strict=True
-        ):
-            assert_same(got, numpy_reduction(name, x, None), (name, length))
+def check_each(call, cases):
+    results = call(lambda cases: [[getattr(x, n)(k) for n in NAMES] for x, k in cases], cases)
+    for (x, axis), found in zip(cases, results, strict=True):
+        for name, got in zip(NAMES, found, strict=True):
+            assert_same(got, numpy_reduction(name, x, axis), (name, x.shape, axis))
+
+
+def test_every_length_around_the_widths(call):
+    # All are negative, so that a spare lane's zero would win.
+    check_each(call, [(whole_numbers(n, f, n) - 9, None) for n in [*range(1, 36), *WIDTHS, 4100]])
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_rows_and_columns_around_the_widths(call, axis):
+    shapes = [(9, 31), (8, 32), (7, 33), (257, 5), (33, 255), (32, 256), (31, 257), (3, 1025)]
+    check_each(call, [(whole_numbers(shape, f) - 9, axis) for shape in shapes])
 
 
 @pytest.mark.parametrize("length", [3, 21, 300, 150_001])
@@ -99,10 +132,14 @@ def test_nan_wins_zeros_are_ordered_and_the_first_is_found(call, length, dtype):
         "argmin": [middle, 0, 0, 0, 0, length - 1, length - 1],
         "argmax": [middle, 0, 0, 0, 0, middle, middle],
     }
-    for data, axis in [(x, 1), (x.T.copy(), 0)]:
-        results = call(lambda x, axis: {n: getattr(x, n)(axis) for n in NAMES}, data, axis)
+    if_flushed = {"sum": 0.0, "min": -0.0, "max": 0.0, "argmin": 0, "argmax": 0}  # Row 5.
+    cases = [(x, 1), (x.T.copy(), 0)]
+    for results in call(lambda xs: [{n: getattr(x, n)(k) for n in NAMES} for x, k in xs], cases):
         for name, values in expected.items():
-            assert_same(results[name], np.array(values, np.int64 if "arg" in name else dtype), name)
+            want = np.array(values, np.int64 if "arg" in name else dtype)
+            if call.flushes and dtype is f and results[name][5] != want[5]:
+                want[5] = if_flushed[name]
+            assert_same(results[name], want, name)
 
 
 def test_empty_axes(call):
@@ -130,14 +167,28 @@ def test_error_does_not_grow_with_length(call, shape, axis, dtype):
 
 def test_accumulator_types(call):
     half, byte = np.ones((3000, 2), np.float16), np.full(1000, 200, np.uint8)
-    assert_same(call(lambda x: x.sum(0), half), np.float16([3000, 3000]))
-    assert_same(call(lambda x: (x * 100).mean(), half), np.float16(100))
-    assert_same(
-        call(lambda x: x.T @ x, half.astype(gd.bfloat16)), np.full((2, 2), 3000).astype(gd.bfloat16)
-    )
-    for dtype in [None, *INTEGERS[:2], gd.bool, gd.float32]:
-        assert_same(call(lambda x: x.sum(dtype=dtype), byte), byte.sum(dtype=dtype), dtype)  # noqa: B023
-    assert numbers(call(gd.sum, np.int64([2**62] * 3))) == [-(2**62)]
+    dtypes = [None, *INTEGERS[:2], gd.bool, gd.float32]
+
+    def work(half, byte, large):
+        brain = half.astype(gd.bfloat16)
+        sums = [byte.sum(dtype=each) for each in dtypes]
+        return half.sum(0), (half * 100).mean(), brain.T @ brain, large.sum(), sums
+
+    columns, mean, product, wrapped, sums = call(work, half, byte, np.int64([2**62] * 3))
+    assert_same(columns, np.float16([3000, 3000]))
+    assert_same(mean, np.float16(100))
+    assert_same(product, np.full((2, 2), 3000).astype(gd.bfloat16))
+    assert numbers(wrapped) == [-(2**62)]
+    for dtype, got in zip(dtypes, sums, strict=True):
+        assert_same(got, byte.sum(dtype=dtype), dtype)
+
+
+def test_a_mean_in_an_integer_type_truncates(call):
+    x, dtypes = whole_numbers((40, 3), gd.int32) * 19, [gd.int8, gd.uint16, gd.int32]
+    got = call(lambda x: [x.mean(1, each) for each in dtypes], x)
+    for dtype, each in zip(dtypes, got, strict=True):
+        assert_same(each, x.mean(1, dtype))
+    call.assert_float64(lambda x: x.mean(1, gd.int64), [x], x.mean(1, np.int64))
 
 
 @pytest.mark.parametrize("shape", [(9, 9, 2), (100, 33, 50)])

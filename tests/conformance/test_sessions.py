@@ -11,7 +11,7 @@ import pytest
 import gpudsl as gd
 from tests.definitions import assert_same
 
-X = np.arange(8.0)
+X = np.arange(8, dtype=np.float32)
 
 
 def test_devices_and_the_active_backend(interpreter):

@@ -7,6 +7,7 @@ import pytest
 
 import gpudsl as gd
 from tests.definitions import DTYPES, assert_same, special_values
+from tests.subject import refused, value
 
 BASE = np.arange(24, dtype=np.float32).reshape(4, 6)
 
@@ -60,25 +61,37 @@ HOST_DATA = {
 
 
 @pytest.mark.parametrize("name", HOST_DATA)
-def test_host_data_as_people_have_it(interpreter, name, tmp_path):
+def test_host_data_as_people_have_it(subject, name, tmp_path):
     data, expected = HOST_DATA[name](tmp_path)
+    expected, dtype = np.asarray(expected), None
+    if expected.dtype == np.float64 and not subject.has_float64:
+        with refused():
+            round_trip(data, subject.target)
+        with refused():
+            subject(lambda x: gd.maximum(x, x), data)
+        expected, dtype = expected.astype(np.float32), gd.float32
+    else:
+        assert_same(subject(lambda x: gd.maximum(x, x), data), expected)
     for copy in (True, False):
-        program = gd.upload(data, copy=copy).flat_map(lambda x: gd.download((x, gd.maximum(x, x))))
-        for got in gd.run(program, interpreter).unwrap():
+        program = gd.upload(data, dtype=dtype, copy=copy).map(lambda x: (x, gd.maximum(x, x)))
+        for got in value(gd.run(program.flat_map(gd.download), subject.target)):
             assert_same(got, expected)
-    assert_same(gd.jit(lambda x: gd.maximum(x, x), on=interpreter)(data).unwrap(), expected)
 
 
 def round_trip(data, on, **options):
-    return gd.run(gd.upload(data, **options).flat_map(gd.download), on).unwrap()
+    return value(gd.run(gd.upload(data, **options).flat_map(gd.download), on))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_dtype_comes_back_whole(interpreter, dtype):
+def test_every_dtype_comes_back_whole(subject, dtype):
     x = special_values(dtype)
-    assert_same(round_trip(x, interpreter), x)
-    identity = gd.jit(lambda x: x, on=interpreter)
-    assert_same(np.array([identity(scalar).unwrap() for scalar in x]), x)
+    assert_same(round_trip(x, subject.target), x)
+    subject.assert_follows(np.array([subject(lambda x: x, scalar) for scalar in x]), np.array, x)
+
+
+@pytest.mark.parametrize("dtype", [gd.float32, gd.float64])
+def test_an_integer_past_64_bits_can_be_a_float(subject, dtype):
+    assert_same(round_trip([10**30], subject.target, dtype=dtype), dtype([1e30]))
 
 
 def test_dtype_and_shape(interpreter):
@@ -89,7 +102,6 @@ def test_dtype_and_shape(interpreter):
     assert_same(round_trip([2**64 - 1, 1], interpreter, dtype=gd.uint64), np.uint64([2**64 - 1, 1]))
     assert_same(round_trip([np.nan, 1e9, -1.9], interpreter, dtype="int8"), np.int8([0, 127, -1]))
     assert_same(round_trip(BASE.T, interpreter, shape=24), BASE.T.ravel())
-    assert_same(round_trip([10**30], interpreter, dtype=gd.float64), [1e30])
     assert_same(round_trip(True, interpreter), True)
     assert_same(round_trip(3, interpreter), 3)
 
@@ -108,31 +120,38 @@ PACKED = [
 
 
 @pytest.mark.parametrize(("mode", "data", "expected", "itemsize"), PACKED)
-def test_packing_narrows_storage_and_not_the_dtype(interpreter, mode, data, expected, itemsize):
-    session = gd.run(gd.open_session(interpreter)).unwrap()
-    x = gd.run(gd.upload(data, pack=gd.PackMode[mode]).flat_map(gd.compute), session).unwrap()
+def test_packing_narrows_storage_and_not_the_dtype(subject, mode, data, expected, itemsize):
+    session = gd.run(gd.open_session(subject.target)).unwrap()
+    program = gd.upload(data, pack=gd.PackMode[mode]).flat_map(gd.compute)
+    in_float32 = data.dtype == np.float64 and not subject.has_float64
+    if in_float32 and itemsize == 8:
+        with refused():
+            value(gd.run(program, session))
+        return
+    x = value(gd.run(program, session))
     assert x.dtype == data.dtype
     assert session.live_bytes == data.size * itemsize
     expected = np.array(expected, data.dtype)
     assert_same(gd.run(gd.download(x), session).unwrap(), expected)
-    assert_same(gd.run(gd.download(x * 3), session).unwrap(), expected * 3)
-    assert_same(gd.jit(lambda x: x * 3, on=session)(x).unwrap(), expected * 3)
+    tripled = (expected.astype(np.float32) * 3).astype(data.dtype) if in_float32 else expected * 3
+    assert_same(gd.run(gd.download(x * 3), session).unwrap(), tripled)
+    assert_same(gd.jit(lambda x: x * 3, on=session)(x).unwrap(), tripled)
 
 
 def test_a_program_is_unmoved_by_reruns_and_by_its_source_changing(interpreter):
-    source = np.arange(100_000.0)
+    source = np.arange(100_000, dtype=np.float32)
     constant, call = gd.asarray(source), gd.jit(gd.negative).program(source)
     program = gd.sequence([gd.upload(source), gd.pure(constant), call]).flat_map(gd.download)
     source[:] = -1
     for _ in range(2):
         results = gd.run(program, interpreter).unwrap()
         for got, sign in zip(results, [1, 1, -1], strict=True):
-            assert_same(got, sign * np.arange(100_000.0))
+            assert_same(got, sign * np.arange(100_000, dtype=np.float32))
             got[:] = 7  # The caller owns it.
 
 
 def test_lending_makes_no_copy(interpreter):
-    source = np.zeros(3)
+    source = np.zeros(3, np.float32)
     program = gd.upload(source, copy=False).flat_map(gd.download)
     source[0] = 1
     got = gd.run(program, interpreter).unwrap()
@@ -141,7 +160,7 @@ def test_lending_makes_no_copy(interpreter):
 
 
 def test_results_share_no_memory(interpreter):
-    x = np.arange(50_000.0)
+    x = np.arange(50_000, dtype=np.float32)
     results = gd.jit(lambda x: (x, x, x + 1, x + 1, x.reshape(2, -1)), on=interpreter)(x).unwrap()
     for at, result in enumerate(results):
         assert result.flags.writeable
@@ -180,7 +199,7 @@ def test_trees_keep_their_form(interpreter):
             "more": OrderedDict(n=3, x=x),
         }
 
-    x = np.array(2.0)
+    x = np.array(2, np.float32)
     program = gd.upload(x).map(tree)
     assert gd.run(program.flat_map(gd.download), interpreter).unwrap() == tree(x)
     assert gd.run(program.flat_map(gd.compute).flat_map(gd.download), interpreter).unwrap() == tree(

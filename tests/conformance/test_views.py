@@ -65,16 +65,19 @@ def test_named_view_functions(call):
 
 
 @pytest.mark.parametrize("dtype", [gd.uint8, gd.float32, gd.float64])
-@pytest.mark.parametrize("shape", [(1, 1), (9, 1030), (1030, 9), (257, 263), (3, 130, 131)])
-def test_transposes_around_the_tile_sizes(call, shape, dtype):
-    x = np.random.default_rng(0).integers(0, 100, shape).astype(dtype)
-    y = np.ascontiguousarray(x.mT)
-    alone, mixed = call(lambda x: x.mT, x), call(lambda x, y: x.mT + y[..., ::-1], x, y)
-    assert_same(alone, y)
-    assert_same(mixed, y + y[..., ::-1])
+def test_transposes_around_the_tile_sizes(call, dtype):
+    shapes = [(1, 1), (9, 1030), (1030, 9), (31, 33), (32, 64), (65, 127), (128, 128), (257, 263)]
+    random = np.random.default_rng(0)
+    xs = [random.integers(0, 100, shape).astype(dtype) for shape in [*shapes, (3, 130, 131)]]
+    ys = [np.ascontiguousarray(x.mT) for x in xs]
+    alone = call(lambda xs: [x.mT for x in xs], xs)
+    mixed = call(lambda xs, ys: [x.mT + y[..., ::-1] for x, y in zip(xs, ys, strict=True)], xs, ys)
+    for y, first, second in zip(ys, alone, mixed, strict=True):
+        assert_same(first, y, y.shape)
+        assert_same(second, y + y[..., ::-1], y.shape)
 
 
 def test_rank_zero_and_high_rank(call):
-    assert_same(call(lambda x: (x + 1)[None][0][...], np.array(2.0)), np.array(3.0))
+    assert_same(call(lambda x: (x + 1)[None][0][...], np.array(2, np.float32)), np.float32(3))
     x = np.arange(2**10).reshape((2,) * 10)
     assert_same(call(lambda x: (x.T + x).sum((0, 3, 9)), x), (x.T + x).sum((0, 3, 9)))

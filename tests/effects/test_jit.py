@@ -175,3 +175,30 @@ def test_explain_runs_nothing(compiles):
     assert isinstance(gd.explain(f, X, X[:2], on="llvm").failure(), gd.InvalidShape)
     assert isinstance(gd.explain(f, *specs, on=Fake()).failure(), gd.Unsupported)
     assert "aarch64" in gd.explain(f, *specs, on="llvm", arch="z80").failure().message
+
+
+def test_explain_opens_no_device_and_blames_the_step_at_fault():
+    class Planner(Fake):
+        def explain(self, graph, arch):
+            raise gd.Unsupported(f"for {arch}").at_step(1)
+
+    def f(x):
+        y = gd.exp(x)
+        return gd.tanh(y)
+
+    target = Planner(open=gd.DeviceUnavailable("no driver"))
+    for arch in (None, "new"):
+        error = gd.explain(f, X, on=target, arch=arch).failure()
+        assert error == gd.Unsupported(f"for {arch}")
+        assert error.where == f"{__file__}:{f.__code__.co_firstlineno + 1}"
+    assert target.effects == []
+    assert gd.explain(f, X, on=[target, Planner(), "cpu"]).unwrap().backend == "cpu"
+
+
+def test_a_function_that_fails_on_a_lazy_argument_is_blamed_on_its_own_line():
+    def f(x):
+        return x @ x[:2]
+
+    lazy = gd.asarray(X) + 1
+    for outcome in (gd.jit(f, on="cpu")(lazy), gd.run(gd.jit(f).program(lazy), "cpu")):
+        assert outcome.failure().where == f"{__file__}:{f.__code__.co_firstlineno + 1}"

@@ -1,0 +1,193 @@
+"""Arrays that are already on a CUDA device, with a fake `cuda` that counts trips to the host."""
+
+import gc
+import pickle
+import weakref
+
+import numpy as np
+import pytest
+
+import gpudsl as gd
+from gpudsl.effects import registry
+from tests.definitions import assert_same
+from tests.fakes import Fake, _FakeDevice
+from tests.subject import value
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+CUDA, PINNED, ROCM, MANAGED = 2, 3, 10, 13
+
+
+class Foreign:
+    """Another library's array. Like theirs, it refuses NumPy unless the host can read it."""
+
+    def __init__(self, data, kind=CUDA, device=0):
+        self.data, self.place = data.copy(), (kind, device)
+
+    def __dlpack_device__(self):
+        return self.place
+
+    def __dlpack__(self, **options):
+        assert self.place[0] == PINNED
+        return self.data.__dlpack__(**options)
+
+
+class FakeCUDA(Fake):
+    def open(self, device):
+        self.note("open")
+        return _Card(self, device)
+
+    @property
+    def trips(self):
+        return [each for each in self.effects if each in ("upload", "download")]
+
+
+class _Card(_FakeDevice):
+    def __init__(self, owner, number):
+        super().__init__(owner)
+        self.number = number
+
+    def borrow(self, obj, *, copy):
+        self.note("borrow")
+        assert obj.place[1] == self.number
+        return [obj.data.copy() if copy else obj.data], obj.data.shape, obj.data.dtype
+
+    def share(self, other, buffer):
+        return buffer if isinstance(other, _Card) and other.number == self.number else None
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    monkeypatch.setitem(registry._loaded, "cuda", FakeCUDA("cuda"))
+    return registry._loaded["cuda"]
+
+
+@pytest.mark.parametrize("kind", [CUDA, MANAGED])
+def test_only_the_result_crosses_to_the_host(cuda, kind):
+    array, double = Foreign(X, kind), gd.jit(lambda tree: tree["x"] * 2)
+    results = [
+        gd.run(gd.upload(array).flat_map(lambda x: gd.download(x * 2))),
+        gd.run(gd.download(gd.asarray(array) * 2)),
+        gd.run(double.program({"x": array}).flat_map(gd.download)),
+        double({"x": array}),
+    ]
+    for result in results:
+        assert_same(value(result), X * 2)
+    assert cuda.trips == ["download"] * len(results)
+
+
+def test_the_array_is_read_when_it_is_given_unless_it_is_lent(cuda):
+    array = Foreign(X)
+    programs = [gd.upload(array), gd.pure(gd.asarray(array)), gd.jit(gd.positive).program(array)]
+    lent = gd.upload(array, copy=False)
+    array.data += 1
+    for _ in range(2):
+        for program in programs:
+            assert_same(value(gd.run(program.flat_map(gd.download))), X)
+        assert_same(value(gd.run(lent.flat_map(gd.download))), X + 1)
+
+
+def test_dtype_shape_and_pack_are_applied_on_the_device(cuda):
+    session = value(gd.run(gd.open_session("cuda")))
+    options = {"dtype": gd.int32, "shape": (3, -1), "pack": gd.PackMode.PREFER_I8}
+    x = value(gd.run(gd.upload(Foreign(X * 100.5), **options), session))
+    assert (cuda.trips, session.live_bytes) == ([], 6)
+    want = value(gd.run(gd.upload(X * 100.5, **options).flat_map(gd.download), "cpu"))
+    assert_same(value(gd.run(gd.download(x), session)), want)
+    assert gd.asarray(Foreign(X), gd.int8).dtype == gd.int8
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "kind"),
+    [
+        (X, {"shape": 7}, gd.InvalidShape),
+        (X, {"dtype": "complex64"}, gd.InvalidArgument),
+        (X, {"pack": gd.PackMode.PREFER_I8}, gd.InvalidArgument),
+        (X.astype(complex), {}, gd.InvalidArgument),
+    ],
+)
+def test_bad_arguments_give_a_program_that_fails(cuda, data, options, kind):
+    assert type(gd.run(gd.upload(Foreign(data), **options)).failure()) is kind
+
+
+def test_a_session_counts_it_limits_it_and_frees_it(cuda):
+    limited = FakeCUDA("limited")
+    limited.memory_limit = X.nbytes
+    session, program = value(gd.run(gd.open_session(limited))), gd.upload(Foreign(X))
+    x = value(gd.run(program, session))
+    assert (session.live_bytes, limited.trips, cuda.trips) == (X.nbytes, [], [])
+    assert isinstance(gd.run(program, session).failure(), gd.OutOfMemory)
+    del x
+    assert session.live_bytes == 0
+    assert isinstance(gd.jit(gd.sum, on=session)(Foreign(X)).failure(), gd.OutOfMemory)
+    x = value(gd.run(program, session))
+    value(gd.run(gd.close_session(session)))
+    assert "closed" in gd.run(gd.download(x)).failure().message
+    assert_same(value(gd.run(program.flat_map(gd.download))), X)
+
+
+def test_a_lent_array_is_let_go_with_its_last_tensor(cuda):
+    array = Foreign(X)
+    memory, x = weakref.ref(array.data), value(gd.run(gd.upload(array, copy=False)))
+    value(gd.jit(gd.exp)(array))
+    del array
+    gc.collect()
+    assert memory() is not None
+    del x
+    assert memory() is None
+
+
+@pytest.mark.parametrize(("device", "target"), [(0, Fake()), (1, "cuda")])
+def test_any_other_device_copies_it_once(cuda, device, target):
+    x = gd.asarray(Foreign(X, device=device))
+    results = [value(gd.run(gd.compute(x + k), target)) for k in range(3)]
+    assert cuda.effects.count("download") == 1
+    assert_same(value(gd.run(gd.download(results[2]))), X + 2)
+
+
+def test_sessions_on_one_device_share_a_buffer(cuda):
+    home, away = value(gd.run(gd.traverse(gd.open_session, ["cuda", "cuda"])))
+    moved = value(gd.run(gd.compute(value(gd.run(gd.upload(X), home))), away))
+    value(gd.run(gd.close_session(home)))
+    assert (cuda.trips, away.live_bytes) == (["upload"], X.nbytes)
+    assert_same(value(gd.run(gd.download(moved))), X)
+
+
+@pytest.mark.parametrize(
+    ("stand_in", "device", "kind"),
+    [
+        (FakeCUDA(open=gd.DeviceUnavailable("no driver")), 0, gd.DeviceUnavailable),
+        (FakeCUDA(), 7, gd.DeviceUnavailable),
+        (FakeCUDA(borrow=BufferError("requires grad")), 0, gd.TransferFailed),
+        (FakeCUDA(borrow=MemoryError()), 0, gd.OutOfMemory),
+        (Fake(), 0, gd.Unsupported),
+    ],
+)
+def test_failures_are_typed(monkeypatch, stand_in, device, kind):
+    monkeypatch.setitem(registry._loaded, "cuda", stand_in)
+    array, f = Foreign(X, device=device), gd.jit(gd.exp, on="cpu")
+    for outcome in (gd.run(gd.upload(array), "cpu"), f(array), gd.run(f.program(array), "cpu")):
+        assert type(outcome.failure()) is kind
+        assert outcome.failure().where.startswith(__file__)
+
+
+def test_pinned_memory_is_host_data_and_other_devices_are_refused(cuda):
+    assert_same(value(gd.jit(gd.negative, on="cpu")(Foreign(X, PINNED))), -X)
+    for outcome in (gd.run(gd.upload(Foreign(X, ROCM))), gd.jit(gd.exp)(Foreign(X, ROCM))):
+        assert isinstance(outcome.failure(), gd.InvalidArgument)
+        assert "DLPack type 10" in outcome.failure().message
+    assert "borrow" not in cuda.effects
+
+
+def test_as_a_bare_operand_it_is_refused(cuda):
+    with pytest.raises(gd.InvalidArgument, match=r"gd\.upload or gd\.asarray"):
+        gd.asarray(X) + Foreign(X)
+
+
+def test_explain_needs_only_its_shape(cuda):
+    assert value(gd.explain(gd.exp, Foreign(X), on="cpu")).flops == X.size
+    assert cuda.trips == []
+
+
+def test_an_interpreter_that_has_borrowed_still_pickles(cuda):
+    gd.asarray(Foreign(X))
+    assert pickle.loads(pickle.dumps(cuda)).name == "cuda"
