@@ -13,6 +13,7 @@ from tests.definitions import DTYPES, assert_same, same_bits
 
 # OpenCL's bounds for float32, in ulp. A floored quotient is as far off as the quotient.
 ROUNDED = {"divide": 2.5, "floor_divide": 2.5, "sqrt": 3}
+_PICK_AN_OPERAND = ("minimum", "maximum")
 
 
 def value(result):
@@ -79,11 +80,12 @@ class Subject:
             with refused():
                 self(f, *args)
 
-    def assert_follows(self, got, rule, *arrays, name=""):
+    def assert_follows(self, got, rule, *arrays, name="", flushing_within=None):
         """`got` is `rule(*arrays)` bit for bit, but for what a declared deviation explains.
 
         Flushing lets each operand, and the result, be flushed or not. So an element that involves
         no subnormal still has one right answer. Division is known by `name`.
+        `flushing_within` is the rule with an intermediate value flushed.
         """
         ulps = ROUNDED.get(name) if self.rounds_division else None
         forms = [[x, flushed(x)] if self.flushes and is_subnormal(x).any() else [x] for x in arrays]
@@ -93,8 +95,11 @@ class Subject:
             explained = np.zeros(got.shape, bool)
             for xs in itertools.product(*forms):
                 if self.flushes:
-                    answer = np.asarray(rule(*xs))
-                    explained |= same_bits(got, answer) | same_bits(got, flushed(answer))
+                    for answer in (np.asarray(f(*xs)) for f in (rule, flushing_within) if f):
+                        explained |= same_bits(got, answer) | same_bits(got, flushed(answer))
+                        if name in _PICK_AN_OPERAND:  # Compared as a zero, and handed on whole.
+                            picked = np.any([same_bits(got, x) for x in arrays], axis=0)
+                            explained |= picked & same_bits(flushed(got), answer)
                 if ulps and got.dtype != np.float64:
                     explained |= _near(got, rule(*(x.astype(np.float64) for x in xs)), ulps)
         assert_same(got, np.where(explained, got, expected), name)

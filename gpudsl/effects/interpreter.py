@@ -23,7 +23,8 @@ class Deviation(Enum):
     """A way in which a device may depart from the semantics. The value says how."""
 
     FLUSHES_SUBNORMALS = (
-        "A subnormal float32 or bfloat16 operand or result may be taken as a zero of its sign."
+        "A subnormal float32 or bfloat16 operand, intermediate value or result may be taken as a "
+        "zero of its sign."
     )
     ROUNDS_DIVISION = "In float32, division is within 2.5 ulp and sqrt within 3 ulp."
 

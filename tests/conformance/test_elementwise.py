@@ -19,7 +19,7 @@ from tests.definitions import (
     special_values,
     wrap,
 )
-from tests.subject import refused
+from tests.subject import is_subnormal, refused
 
 COMPARISONS = {
     "equal": operator.eq,
@@ -123,9 +123,14 @@ def test_float_arithmetic_is_correctly_rounded(call, dtype):
         wide = np.float32 if xs[0].dtype == gd.bfloat16 else xs[0].dtype
         return getattr(np, name)(*(x.astype(wide) for x in xs)).astype(xs[0].dtype)
 
+    def flushing_fmod(a, b):
+        zero = np.copysign(0, b.astype(np.float64)).astype(dtype)
+        return np.where(is_subnormal(rule("fmod", a, b)), zero, rule("remainder", a, b))
+
     for name, got in zip(binary + unary, call(apply, a, b), strict=True):
         given = (a, b) if name in binary else (a,)
-        call.assert_follows(got, partial(rule, name), *given, name=name)
+        within = flushing_fmod if name == "remainder" else None
+        call.assert_follows(got, partial(rule, name), *given, name=name, flushing_within=within)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

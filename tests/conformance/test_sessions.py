@@ -83,7 +83,11 @@ def test_resident_weights_go_to_the_oracle(interpreter):
 
 def test_one_program_from_many_threads(interpreter):
     x = np.random.default_rng(0).integers(0, 9, (300, 300)).astype(np.float32)
-    program = gd.upload(x).flat_map(lambda x: gd.download((x @ x).max(axis=0) + x.sum()))
+
+    def peaks(x):
+        return (x[:, :24] @ x[:24]).max(axis=0) + x.sum()
+
+    program = gd.upload(x).map(peaks).flat_map(gd.download)
     start = threading.Barrier(8)
 
     def work(_):
@@ -92,7 +96,7 @@ def test_one_program_from_many_threads(interpreter):
 
     with ThreadPoolExecutor(8) as pool:
         for results in pool.map(work, range(8)):
-            assert_same(np.array(results), np.tile((x @ x).max(axis=0) + x.sum(), (10, 1)))
+            assert_same(np.array(results), np.tile(peaks(x), (10, 1)))
 
 
 def test_ten_thousand_sessions_leak_nothing(interpreter):

@@ -11,6 +11,7 @@ import gpudsl as gd
 from gpudsl.effects import registry
 from gpudsl.interpreters import CPU, LLVM
 from tests.fakes import Fake
+from tests.scaling import calls_made
 
 X = np.arange(4.0)
 
@@ -50,6 +51,19 @@ def test_the_default_prefers_a_gpu_and_then_llvm(monkeypatch):
     for name in ("metal", "cuda"):
         monkeypatch.setitem(registry._loaded, name, Fake(name))
         assert backend() == name
+
+
+def test_a_list_looks_for_a_missing_device_once_and_a_name_every_time(monkeypatch):
+    for name in ("cuda", "metal"):
+        monkeypatch.setitem(registry._loaded, name, missing())
+    default, named = gd.jit(gd.exp), gd.jit(gd.exp, on="llvm")
+    for f in (default, named) * 2:
+        f(X).unwrap()
+    assert calls_made(lambda: default(X)) <= 1.3 * calls_made(lambda: named(X))
+    cuda = registry._loaded["cuda"]
+    assert cuda.effects == ["open"]
+    cuda.faults.clear()
+    assert [backend(), backend("cuda"), backend()] == ["llvm", "missing", "missing"]
 
 
 @pytest.mark.parametrize(
