@@ -1,0 +1,18 @@
+"""The `gpudsl` command. Each subcommand is a module."""
+
+import typer
+
+from gpudsl.cli.doctor import doctor
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(doctor)
+
+
+@app.callback()
+def _group() -> None:
+    """Tensor programs as values, with interchangeable interpreters."""
+
+
+def main() -> None:
+    """Runs the command line."""
+    app(prog_name="gpudsl")

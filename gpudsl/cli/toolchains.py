@@ -1,0 +1,143 @@
+"""Finds the vendors' compilers and the simulators', and asks their versions."""
+
+import importlib
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpudsl.graph.errors import DeviceUnavailable, InvalidArgument
+
+_SECONDS = 30
+
+# Run in a process of its own: a copy of NVRTC that is loaded here is the one that `cuda` would get.
+_ASK_NVRTC = """
+import ctypes, sys
+if sys.argv[1]:
+    path = sys.argv[1]
+else:
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+    path = load_nvidia_dynamic_lib("nvrtc").abs_path
+major, minor = ctypes.c_int(), ctypes.c_int()
+ctypes.CDLL(path).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+print(f"{major.value}.{minor.value}", path, sep="\\n")
+"""
+_NVRTC_FILES = ("lib*/libnvrtc.so*", "targets/*/lib/libnvrtc.so*", "bin/**/nvrtc64_*.dll")
+_GET_XCODE = "kernels run without it. To get it, install Xcode on macOS"
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A tool, with its version or else what is wrong."""
+
+    name: str
+    path: str | None = None
+    version: str | None = None
+    problem: str | None = None
+
+
+def cuda_tools(home: Path | None) -> list[Tool]:
+    """NVRTC and nvcc, from the toolkit at `home` or from wherever they are installed."""
+    if home is None:
+        folders = [os.environ.get(name) for name in ("CUDA_PATH", "CUDA_HOME")]
+        bins = [Path(each, "bin") for each in folders if each]
+        compiler = next(filter(None, (shutil.which("nvcc", path=each) for each in bins)), None)
+        return [_nvrtc(""), _nvcc(compiler or shutil.which("nvcc"))]
+    library = next((path for each in _NVRTC_FILES for path in sorted(home.glob(each))), None)
+    compiler = shutil.which("nvcc", path=home / "bin")
+    if not (library or compiler):
+        raise InvalidArgument(f"{home} is not a CUDA toolkit: it has neither bin/nvcc nor NVRTC")
+    nvrtc = _nvrtc(str(library)) if library else Tool("NVRTC", problem=f"not found in {home}")
+    return [nvrtc, _nvcc(compiler)]
+
+
+def metal_tools(sdk: Path | None) -> list[Tool]:
+    """The SDK at `sdk` or else Xcode's own, and the Metal compiler that goes with it."""
+    xcrun = shutil.which("xcrun")
+    found = _sdk(sdk) if sdk else _default_sdk(xcrun)
+    if not (xcrun and found.path):
+        return [found, Tool("Metal compiler", problem=f"not found; {_GET_XCODE}")]
+    return [found, _ask("Metal compiler", [xcrun, "--sdk", found.path, "metal"])]
+
+
+def simulator_tools() -> list[Tool]:
+    """The C++ compiler of `cuda-sim` and `metal-sim`."""
+    simulator = importlib.import_module("gpudsl.interpreters.simulator")
+    try:
+        return [_ask("C++ compiler", simulator.compiler())]
+    except DeviceUnavailable as error:
+        return [Tool("C++ compiler", problem=error.message)]
+
+
+def _nvrtc(library: str) -> Tool:
+    try:
+        version, path = _output([sys.executable, "-c", _ASK_NVRTC, library]).splitlines()[-2:]
+    except DeviceUnavailable as error:
+        remedy = "not found: `pip install cuda-bindings nvidia-cuda-nvrtc`"
+        return Tool("NVRTC", library or None, problem=error.message if library else remedy)
+    return Tool("NVRTC", path, version)
+
+
+def _nvcc(path: str | None) -> Tool:
+    if path is None:
+        return Tool("nvcc", problem="not found; cuda compiles with NVRTC, and does not need it")
+    return _ask("nvcc", [path], r"V(\d[\d.]*)")
+
+
+def _default_sdk(xcrun: str | None) -> Tool:
+    if xcrun is None:
+        return Tool("Metal SDK", problem=f"not found; {_GET_XCODE}")
+    try:
+        return _sdk(Path(_output([xcrun, "--sdk", "macosx", "--show-sdk-path"])))
+    except (DeviceUnavailable, InvalidArgument) as error:
+        return Tool("Metal SDK", problem=error.message)
+
+
+def _sdk(path: Path) -> Tool:
+    framework = "System/Library/Frameworks/Metal.framework"
+    try:
+        version = json.loads((path / "SDKSettings.json").read_bytes())["Version"]
+    except (OSError, ValueError, LookupError, TypeError):
+        version = None
+    if not (version and (path / framework).is_dir()):
+        raise InvalidArgument(
+            f"{path} is not a macOS SDK, which has SDKSettings.json and {framework}:"
+            " `xcrun --show-sdk-path` names one"
+        )
+    return Tool("Metal SDK", str(path), str(version))
+
+
+def _ask(name: str, command: list[str], pattern: str = r"(.+)") -> Tool:
+    """Runs `command --version`, and takes the version from what it prints."""
+    path = shlex.join(command)
+    try:
+        found = re.search(pattern, _output([*command, "--version"]))
+    except DeviceUnavailable as error:
+        return Tool(name, path, problem=error.message)
+    return Tool(name, path, found[1]) if found else Tool(name, path, problem="it gave no version")
+
+
+def _output(command: list[str]) -> str:
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise DeviceUnavailable(f"it gave no answer in {_SECONDS} seconds") from None
+    except OSError as error:
+        raise DeviceUnavailable(f"it does not run: {error}") from None
+    if done.returncode:
+        last = done.stderr.strip().rpartition("\n")[2]
+        raise DeviceUnavailable(last or f"it ended with status {done.returncode}")
+    return done.stdout.strip()
