@@ -62,7 +62,7 @@ class _Gemm:
 
     def _at(self, address: int, count: int) -> Array:
         raw = (ctypes.c_char * (count * self._dtype.itemsize)).from_address(address)
-        return np.frombuffer(raw, self._dtype)
+        return np.frombuffer(memoryview(raw), self._dtype)
 
     def _matrices(
         self, name: str, address: int, shape: tuple[int, int, int], op: int, lead: int, stride: int

@@ -198,22 +198,23 @@ class MetalDriver(Driver):
             oldest.waitUntilCompleted()
 
     def _retire(self) -> None:
-        """Records the outcome of the submissions that have ended, oldest first."""
-        metal = self._metal
-        while self._running:
-            oldest = self._running[0]
-            status = oldest.commands.status()
-            if status not in (
-                metal.MTLCommandBufferStatusCompleted,
-                metal.MTLCommandBufferStatusError,
-            ):
-                return
-            oldest.failure = next(filter(None, (each.failure for each in oldest.needs)), None)
-            if status == metal.MTLCommandBufferStatusError and not oldest.failure:
-                oldest.failure = self._typed(oldest.label, oldest.commands.error())
-            self._running.popleft()
-            oldest.commands = None
-            oldest.needs.clear()
+        """Forgets the submissions that have ended, oldest first."""
+        while self._running and self._settle(self._running[0]):
+            self._running.popleft().needs.clear()
+
+    def _settle(self, submission: _Submission) -> bool:
+        """Records the outcome, if there is one yet. An interrupt may make this run twice."""
+        if submission.commands is None:
+            return True
+        status = submission.commands.status()
+        failed = status == self._metal.MTLCommandBufferStatusError
+        if not failed and status != self._metal.MTLCommandBufferStatusCompleted:
+            return False
+        failure = next(filter(None, (each.failure for each in submission.needs)), None)
+        if failed and not failure:
+            failure = self._typed(submission.label, submission.commands.error())
+        submission.failure, submission.commands = failure, None
+        return True
 
     def _typed(self, label: str, error: Any) -> GPUError:
         metal = self._metal

@@ -47,7 +47,8 @@ def usable_devices() -> list[cl.Device]:
     if not usable:
         raise DeviceUnavailable(
             "OpenCL has no device: install your GPU's OpenCL driver, or to run on the processor,"
-            " `apt-get install pocl-opencl-icd`"
+            " `apt-get install pocl-opencl-icd`. PoCL shows none if it cannot write its cache:"
+            " XDG_CACHE_HOME moves that"
         )
     return sorted(usable, key=lambda device: not device.type & cl.device_type.GPU)
 

@@ -276,7 +276,7 @@ def test_a_forked_child_is_told_to_spawn(monkeypatch):
         driver.allocate(8)
 
 
-def test_each_missing_piece_names_its_remedy(monkeypatch):
+def test_each_missing_piece_names_its_remedy(kernel, monkeypatch):
     found = stand_in.stand_ins("sm_90")
     monkeypatch.setattr(ctypes, "CDLL", raising(OSError()))
     with pytest.raises(gd.DeviceUnavailable, match="ubuntu-drivers install"):
@@ -329,7 +329,7 @@ assert not {"cupy", "cuda.bindings", "Metal", "pyopencl"} & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
-def test_names_options_and_profiles():
+def test_names_options_and_profiles(driver):
     turing = CUDA(simulate=True, arch="sm_75")
     copy = pickle.loads(pickle.dumps(turing))
     assert (CUDA().name, copy.name, lookup("cuda-sim").arch) == ("cuda", "cuda-sim", "sm_90")
@@ -366,3 +366,16 @@ def test_real_nvrtc_reports_errors_spills_and_lines():
         code, _ = compile_cubin(nvidia.nvrtc(), SOURCE, "sm_90", debug=debug)
         assert (b".debug_line" in code) == debug
     assert nvidia.spills("8 bytes stack frame, 4 bytes spill stores, 12 bytes spill loads") == 16
+
+
+@pytest.mark.parametrize("name", ["cuda-sim", "metal-sim"])
+def test_a_simulator_goes_on_working_after_fork(driver, name):
+    script = f"""
+import os, gpudsl as gd
+twice = gd.jit(lambda x: x + x, on={name!r})
+assert twice([1, 2]).unwrap().tolist() == [2, 4]
+if not os.fork():
+    os._exit(twice([1, 2, 3]).unwrap().tolist() != [2, 4, 6])
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

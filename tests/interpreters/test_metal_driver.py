@@ -199,7 +199,7 @@ def test_an_interrupted_encoder_is_ended_inside_a_pool(kernel, monkeypatch):
     assert events[-3:] == ["pool", "end", "drain"]
 
 
-def test_each_missing_piece_names_its_remedy(monkeypatch):
+def test_each_missing_piece_names_its_remedy(kernel, monkeypatch):
     found, driver = stand_in.stand_ins("apple9"), fresh(owner=Owner("Metal"))
     monkeypatch.setattr(sys, "platform", "linux")
     with pytest.raises(gd.DeviceUnavailable, match=r"macOS.*metal-sim"):
@@ -225,7 +225,7 @@ def test_a_device_gets_its_familys_profile(arch):
     )
 
 
-def test_names_and_options():
+def test_names_and_options(driver):
     first = Metal(simulate=True, arch="apple7")
     copy = pickle.loads(pickle.dumps(first))
     assert (Metal().name, copy.name, lookup("metal-sim").arch) == ("metal", "metal-sim", "apple9")
@@ -235,3 +235,17 @@ def test_names_and_options():
         Metal().profile("m1")
     with pytest.raises(gd.InvalidArgument, match="simulate=True"):
         Metal(arch="apple9")
+
+
+def test_a_generated_plan_of_several_kernels_is_one_command_buffer(driver, deferred):
+    def spread(x):
+        return (x - x.mean(axis=0)).max(axis=1)
+
+    x = np.arange(64 * 500, dtype=np.float32).reshape(64, 500) % 8
+    counts = []
+    for debug in (False, True):
+        deferred.clear()
+        found = gd.jit(spread, on=Metal(simulate=True, debug=debug))(x).unwrap()
+        np.testing.assert_array_equal(found, spread(x))
+        counts.append(len(deferred))
+    assert counts[0] == 1 < counts[1]

@@ -1,0 +1,185 @@
+"""The stand-ins against cupy and cuda-bindings as installed.
+
+The driver runs on the stand-ins, so it can call nothing that they lack. What they have is checked
+here, and none of it needs a GPU.
+"""
+
+import importlib
+import importlib.util
+import inspect
+import re
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import gpudsl as gd
+from gpudsl.interpreters.cuda import driver, libraries, nvrtc, stand_in
+from gpudsl.interpreters.gpu.driver import Dispatch, Span
+from tests import nvidia
+from tests.tools import require
+
+
+@pytest.fixture(scope="module")
+def cupy():
+    require(importlib.util.find_spec("cupy"), "cupy is missing: pip install cupy-cuda13x")
+    return importlib.import_module("cupy")
+
+
+@pytest.fixture(scope="module")
+def fake():
+    return stand_in.Cupy("sm_90", stand_in.Nvrtc("sm_90"))
+
+
+def binary(pattern):
+    """One of cupy's extension modules. That for cuBLAS cannot be imported without cuBLAS."""
+    (root,) = importlib.util.find_spec("cupy_backends").submodule_search_locations
+    (path,) = (each for each in Path(root).glob(pattern) if each.suffix in (".so", ".pyd"))
+    return path.read_bytes().decode("latin-1")
+
+
+def from_cython(text):
+    """The signature that Cython puts first in a docstring, without its C types."""
+    inside = re.match(r"[\w.]+\((.*)\)( -> .*)?$", text.splitlines()[0])[1]
+    untyped = [re.sub(r"^[\w ]+ (?=\w+(=|$))", "", each) for each in inside.split(", ")]
+    return inspect.signature(eval(f"lambda {', '.join(untyped)}: None"))
+
+
+def signature(function):
+    try:
+        return inspect.signature(function)
+    except ValueError:
+        return from_cython(function.__doc__)
+
+
+def assert_accepts(real, imitation):
+    """Any call that fits `imitation` binds the same parameters of `real`."""
+    ours = [
+        each for each in inspect.signature(imitation).parameters.values() if each.name != "self"
+    ]
+    theirs = real.replace(parameters=[p for p in real.parameters.values() if p.name != "self"])
+    positional = [each.name for each in ours if each.kind is not each.KEYWORD_ONLY]
+    keywords = {each.name: each.name for each in ours if each.kind is each.KEYWORD_ONLY}
+    bound = theirs.bind(*positional, **keywords).arguments
+    assert list(bound) == [each.name for each in ours], imitation
+
+
+def public(thing):
+    return [name for name in dir(thing) if not name.startswith("_")]
+
+
+def test_a_drifting_stand_in_would_be_noticed(cupy):
+    real = signature(cupy.ndarray.get)
+    with pytest.raises(AssertionError):
+        assert_accepts(real, lambda self, out: None)
+    with pytest.raises(TypeError):
+        assert_accepts(real, lambda self, *, into: None)
+
+
+def test_every_member_of_the_stand_in_is_in_cupy(cupy, fake):
+    array = fake.empty(1, np.uint8)
+    for imitation, real in [
+        (fake, cupy),
+        (fake.cuda.runtime, cupy.cuda.runtime),
+        (fake.cuda.driver, cupy.cuda.driver),
+        (array, cupy.ndarray),
+        (array.data, cupy.cuda.MemoryPointer),
+        (array.device, cupy.cuda.Device),
+        (stand_in.RawModule, cupy.RawModule),
+    ]:
+        for name in public(imitation):
+            member = getattr(real, name)
+            if inspect.isroutine(getattr(imitation, name)):
+                assert_accepts(signature(member), getattr(imitation, name))
+    assert public(fake.cuda) == ["Device", "Stream", "cublas", "driver", "runtime"]
+    assert_accepts(signature(cupy.cuda.Device), fake.cuda.Device)
+    assert_accepts(signature(cupy.cuda.Stream.synchronize), fake.cuda.Stream.null.synchronize)
+    assert_accepts(signature(cupy.RawKernel.__call__), stand_in.RawKernel.__call__)
+    assert cupy.cuda.Stream.null.ptr == 0
+    for manager in (cupy.cuda.Device, cupy.cuda.Stream):
+        assert {"__enter__", "__exit__"} <= set(dir(manager))
+
+
+def test_device_properties_have_cupys_keys(cupy, fake):
+    nvidia.nvrtc()
+    text = binary("cuda/api/runtime.*")
+    for key in fake.cuda.runtime.getDeviceProperties(0):
+        assert f"{key}\0" in text
+        assert hasattr(importlib.import_module("cuda.bindings.runtime").cudaDeviceProp, key)
+
+
+def test_the_cublas_stand_in_has_cupys_signatures(cupy, fake):
+    text = binary("cuda/libs/cublas.*")
+    for name in public(fake.cuda.cublas):
+        member = getattr(fake.cuda.cublas, name)
+        if name.startswith("CUBLAS"):
+            assert name in text
+        else:
+            assert_accepts(from_cython(re.search(rf"\0({name}\([^\0]*)", text)[1]), member)
+    # Scalars go by address, as the driver passes them. They went by value in old releases.
+    assert re.search(r"sgemmStridedBatched\([^\0]*(size|intptr)_t alpha", text)
+
+
+def test_the_nvrtc_stand_in_has_the_real_signatures():
+    real = nvidia.nvrtc()
+    for name in public(stand_in.Nvrtc):
+        assert_accepts(signature(getattr(real, name)), getattr(stand_in.Nvrtc, name))
+    assert real.nvrtcResult(nvrtc.COMPILATION).name == "NVRTC_ERROR_COMPILATION"
+    assert real.nvrtcResult(nvrtc.OUT_OF_MEMORY).name == "NVRTC_ERROR_OUT_OF_MEMORY"
+    assert {"sm_75", "sm_90"} <= set(nvrtc.architectures(real))
+
+
+def test_error_codes_mean_what_the_driver_takes_them_to(cupy):
+    nvidia.nvrtc()
+    codes = importlib.import_module("cuda.bindings.driver").CUresult
+    assert {codes(each).name.removeprefix("CUDA_ERROR_") for each in driver._KERNEL_FAULTS} == {
+        *("ILLEGAL_ADDRESS", "LAUNCH_TIMEOUT", "ASSERT", "HARDWARE_STACK_ERROR", "INVALID_PC"),
+        *("ILLEGAL_INSTRUCTION", "MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "LAUNCH_FAILED"),
+    }
+    assert codes(driver._NO_MEMORY).name == "CUDA_ERROR_OUT_OF_MEMORY"
+    error = cupy.cuda.runtime.CUDARuntimeError
+    assert "cudaErrorMemoryAllocation" in str(error(driver._NO_MEMORY))
+    assert "cudaErrorIllegalAddress" in str(error(700))
+    assert error(700).status == 700
+    assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)
+
+
+def unbacked(cupy, shape, dtype):
+    """A real cupy array at address 4096, whose elements are never touched."""
+    memory = cupy.cuda.UnownedMemory(4096, 1024, None, 0)
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+
+def test_a_launch_gives_cupy_views_and_a_struct_by_value(cupy):
+    calls, memory, constants = [], unbacked(cupy, 1024, np.uint8), bytes(range(24))
+    spans = [Span(memory, 0, 1024), Span(memory, 256, 16)]
+    driver._launch(Dispatch(lambda *args: calls.append(args), 3, 64, spans, constants, ""))
+    ((grid, block, (*buffers, struct)),) = calls
+    assert (grid, block, [each.data.ptr for each in buffers]) == ((3,), (64,), [4096, 4352])
+    assert (struct.size, struct.tobytes()) == (1, constants)
+    assert cupy.cuda.function.CNumpyArray(struct).ptr == struct.ctypes.data
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, ml_dtypes.bfloat16, np.float64])
+@pytest.mark.parametrize("shape", [(), (4, 6)])
+def test_borrowing_works_on_real_cupy_arrays(cupy, fake, monkeypatch, shape, dtype):
+    class Producer:
+        def __dlpack_device__(self):
+            return 2, 0
+
+    monkeypatch.setattr(fake, "from_dlpack", lambda _: unbacked(cupy, shape, dtype))
+    ours = driver.CUDADriver(libraries.Libraries(fake, None, None, None), 0)
+    memory, *found = ours.borrow(Producer(), copy=False)
+    assert found == [shape, dtype]
+    assert (memory.data.ptr, memory.dtype) == (4096, np.uint8)
+    assert memory.shape == (np.empty(shape, dtype).nbytes,)
+
+
+def test_cupys_own_error_for_no_device_is_caught(cupy, monkeypatch):
+    def no_device():
+        raise cupy.cuda.runtime.CUDARuntimeError(100)
+
+    monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", no_device)
+    with pytest.raises(gd.DeviceUnavailable, match="cudaErrorNoDevice"):
+        libraries.usable_devices(libraries.Libraries(cupy, None, None, None))
