@@ -101,11 +101,9 @@ class Speller:
 
     def extreme(self, name: str, dtype: DType) -> str:
         """The definition of `min` or `max` for floats: NaN propagates, and -0 is below +0."""
-        kind, (beats, merge) = TYPES[dtype], ("<", "|") if name == "min" else (">", "&")
-        zeros = self.from_bits(
-            f"{self.to_bits('x', dtype)} {merge} {self.to_bits('y', dtype)}", dtype
-        )
+        kind, (beats, sign) = TYPES[dtype], ("<", "<") if name == "min" else (">", ">=")
+        wins_tie = f"(i{8 * dtype.itemsize}){self.to_bits('x', dtype)} {sign} 0"
         return (
             f"{self.dialect.function} {kind} {name}_{kind}({kind} x, {kind} y) {{\n"
-            f"  return x == y ? {zeros} : x {beats} y || x != x ? x : y;\n}}"
+            f"  return (x == y ? {wins_tie} : x {beats} y || x != x) ? x : y;\n}}"
         )

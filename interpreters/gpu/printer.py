@@ -55,6 +55,7 @@ def print_routine(routine: ir.Routine, dialect: Dialect) -> Printed:
     members += ["u32 padding;"] * (sum(dtype.itemsize for _, dtype in fields) % 8 // 4)
     text = "\n".join(
         [
+            f"// {routine.emitter}: {routine.layout}",
             f"struct {struct} {{ {' '.join(members)} }};",
             dialect.kernel.format(name=_UNNAMED, threads=routine.threads) + "(",
             "    " + ",\n    ".join(parameters) + ") {",

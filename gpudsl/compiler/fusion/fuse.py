@@ -171,6 +171,11 @@ class _Fuser:
         return False
 
     def store(self, at: int, uses: _Uses, slots: list[Slot]) -> None:
+        most = self.limits.buffers // 2
+        while len(slots) > most:  # One value is many outputs. Later kernels copy it to the rest.
+            copy, (slots, rest) = self.new_draft(at), (slots[:-most], slots[-most:])
+            copy.writes += [(slot, Element(at, copy.index)) for slot in rest]
+            uses[copy].append(copy.index)
         draft = self.host_for(at, uses, slots) or self.new_draft(at)
         uses.pop(draft, None)
         if not slots:

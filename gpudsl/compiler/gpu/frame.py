@@ -50,6 +50,7 @@ class BlockFrame(Frame):
         super().__init__(kernel, arithmetic, _index_dtype(kernel))
         self.target, self.threads = target, threads
         self.thread = self.builder.let("thread", (), self.builder.index, 1)
+        self.layout = ""
         self._blocks = 0
         self._shared: dict[Hashable, tuple[DType, int]] = {}
 
@@ -65,9 +66,13 @@ class BlockFrame(Frame):
         scalars = [dtype for op, _, dtype in self.kernel.values if isinstance(op, k.Scalar)]
         argument_bytes = 8 * (buffers + 1) + sizes * self.builder.index.itemsize
         argument_bytes += sum(max(4, dtype.itemsize) for dtype in scalars)
+        if buffers > profile.buffers:
+            raise PastLimitError(f"{buffers} buffers on {profile.arch}")
         if argument_bytes > profile.argument_bytes:
             raise PastLimitError(f"{argument_bytes} bytes of arguments on {profile.arch}")
-        return routine._replace(body=prune(routine.body), threads=self.threads, shared=shared)
+        return routine._replace(
+            body=prune(routine.body), threads=self.threads, shared=shared, layout=self.layout
+        )
 
     @contextmanager
     def tasks(self, count: int, together: int = 1) -> Iterator[tuple[Term, Term]]:

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.fusion.nest import Loop, nest
+from gpudsl.compiler.gpu.choice import choose_teams
 from gpudsl.compiler.gpu.combine import combine
-from gpudsl.compiler.gpu.frame import BlockFrame, Target
-from gpudsl.compiler.gpu.teams import choose_teams, table_length
+from gpudsl.compiler.gpu.frame import ACCESS_BYTES, BlockFrame, Target
+from gpudsl.compiler.gpu.teams import table_length
 from gpudsl.compiler.gpu.transposes import emit_transposed
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
@@ -32,6 +34,7 @@ class _Emitter(BlockFrame):
     def __init__(self, kernel: k.Kernel, top: Loop, target: Target) -> None:
         super().__init__(kernel, target, target.threads)
         self.teams = teams = choose_teams(kernel, top, target)
+        self.layout = str(teams)
         self.together = self.threads // teams.size
         if teams.apart:
             self.member, self.slot = self.split(self.thread, self.together)
@@ -119,7 +122,7 @@ class _Emitter(BlockFrame):
                 reduction.end_run()
 
     def body(self, loop: Loop, reductions: list[Reduction], counts: Term | None) -> None:
-        filled = set()
+        filled, vectors = set(), self.neighbours(loop)
         for item in loop.body:
             if isinstance(item, Loop):
                 self.loop(item)
@@ -133,8 +136,10 @@ class _Emitter(BlockFrame):
             elif isinstance(op, k.Lookup):
                 access, lanes = self.entry(operands[0], item)
                 self.terms[item] = self.builder.load(access, dtype, lanes)
-            else:
+            elif item not in vectors:
                 self.terms[item] = self.evaluate(item)
+            elif item == min(vectors[item]):
+                self.read_together(vectors[item])
         for reduction in reductions:
             reduction.step(counts)
         if loop.fills is not None:
@@ -145,6 +150,30 @@ class _Emitter(BlockFrame):
         if loop.writes:
             with self.once(self.counts):
                 self.write(loop.writes)
+
+    def neighbours(self, loop: Loop) -> dict[int, list[int]]:
+        """For each read that an unrolled axis has left beside others, all that fill its vector."""
+        reads = {
+            x.op: at for at in loop.values() if isinstance((x := self.kernel.values[at]).op, k.Read)
+        }
+        found: dict[int, list[int]] = {}
+        for op, at in reads.items():
+            assert isinstance(op, k.Read)
+            terms, constant = op.offset
+            lanes = ACCESS_BYTES // self.kernel.values[at].dtype.itemsize
+            has_lanes = self.vector is not None and op.offset.stride(self.vector.axis)
+            if not (has_lanes or constant % lanes or any(stride % lanes for _, stride in terms)):
+                rest = (k.Read(op.buffer, Affine(terms, constant + lane)) for lane in range(lanes))
+                if len(group := [reads[each] for each in rest if each in reads]) == lanes:
+                    found |= dict.fromkeys(group, group)
+        return found
+
+    def read_together(self, group: list[int]) -> None:
+        op, _, dtype = self.kernel.values[group[0]]
+        assert isinstance(op, k.Read)
+        access, _ = self.element(op.buffer, op.offset, dtype)
+        vector = self.builder.load(access._replace(aligned=True), dtype, len(group))
+        self.terms |= {at: vector.part(lane, 1) for lane, at in enumerate(group)}
 
     def meet(self) -> None:
         if self.teams.size > 1:

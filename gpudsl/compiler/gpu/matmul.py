@@ -106,6 +106,7 @@ class TiledProduct(BlockFrame):
         super().__init__(kernel, target, self.block)
         self.product, self.dtype = product, kernel.values[product.at].dtype
         self.rows, self.columns = min(self.choices(), key=self.time)
+        self.layout = f"tiles of {self.rows} x {self.columns} x {self.depth}"
         self.left = self.slab(product.left, product.row, self.rows, is_left=True)
         self.right = self.slab(product.right, product.column, self.columns, is_left=False)
         with self.tiles({product.row: self.rows, product.column: self.columns}) as self.corner:

@@ -1,8 +1,8 @@
 """Splits a reduction that would leave most of the device idle. A second stage adds the pieces."""
 
 from gpudsl.compiler.fusion.prepare import Terms
+from gpudsl.compiler.gpu.costs import RESIDENT
 from gpudsl.compiler.gpu.frame import Target
-from gpudsl.compiler.gpu.teams import RESIDENT
 from gpudsl.compiler.products import LONGEST_PRODUCT
 
 _TERMS_EACH = 32  # A thread is given at least this many, so that a piece is worth combining.

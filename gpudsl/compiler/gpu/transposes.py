@@ -41,7 +41,7 @@ class _Tiles(BlockFrame):
         self, kernel: k.Kernel, target: Target, staged: list[int], grain: int, last: int
     ) -> None:
         super().__init__(kernel, target, target.threads)
-        b = self.builder
+        b, self.layout = self.builder, f"transposing tiles of {_SIDE} x {_SIDE}"
         tiles = {at: self.shared(at, kernel.values[at].dtype, _SIDE * _PITCH) for at in staged}
         with self.tiles({grain: _SIDE, last: _SIDE}) as self.corner:
             self.barrier()  # For those who still read the last tile.

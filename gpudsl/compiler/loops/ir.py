@@ -206,6 +206,7 @@ class Routine(NamedTuple):
     """A scheduled kernel: `body` runs once for each of `tasks`, in any order or all at once.
 
     On a GPU each task has `threads`, and the arrays whose dtypes and lengths are in `shared`.
+    `layout` says in words how the threads share the work.
     """
 
     body: tuple[Statement, ...]
@@ -214,6 +215,7 @@ class Routine(NamedTuple):
     emitter: str
     threads: int = 1
     shared: tuple[tuple[DType, int], ...] = ()
+    layout: str = ""
 
     def __str__(self) -> str:
         return "\n".join(_lines(self.body))

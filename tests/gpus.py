@@ -1,0 +1,20 @@
+"""The GPU interpreters, scheduling as they would for other devices."""
+
+from dataclasses import replace
+
+import gpudsl as gd
+from tests.tools import require
+
+
+def altered(interpreter, **changes):
+    """`interpreter` with some fields of its profile changed. It must be available."""
+    outcome = gd.run(gd.pure(None), interpreter)
+    require(isinstance(outcome, gd.GPUSuccess), f"{interpreter.name} is unavailable: {outcome}")
+
+    class Altered(type(interpreter)):
+        def _options(self, profile):
+            return super()._options(replace(profile, **changes))
+
+    made = Altered.__new__(Altered)
+    vars(made).update(interpreter.__getstate__())
+    return made
