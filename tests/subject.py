@@ -100,6 +100,6 @@ class Subject:
                         if name in _PICK_AN_OPERAND:  # Compared as a zero, and handed on whole.
                             picked = np.any([same_bits(got, x) for x in arrays], axis=0)
                             explained |= picked & same_bits(flushed(got), answer)
-                if ulps and got.dtype != np.float64:
+                if ulps and got.dtype.type in (gd.float16, gd.bfloat16, gd.float32):
                     explained |= _near(got, rule(*(x.astype(np.float64) for x in xs)), ulps)
         assert_same(got, np.where(explained, got, expected), name)

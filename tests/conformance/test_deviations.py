@@ -6,9 +6,10 @@ import pytest
 import gpudsl as gd
 from gpudsl.effects.interpreter import Deviation
 from gpudsl.effects.registry import lookup
+from gpudsl.interpreters.cpu import oracle
 from tests.definitions import DTYPES, assert_same, random_bits, same_bits
 from tests.fakes import Fake
-from tests.subject import Subject
+from tests.subject import Subject, flushed
 
 f = np.float32
 FLUSHES, ROUNDS = Deviation.FLUSHES_SUBNORMALS, Deviation.ROUNDS_DIVISION
@@ -21,21 +22,34 @@ def test_only_permitted_deviations_are_declared(interpreter):
     assert missing <= ({np.dtype(gd.float64)} if interpreter in PERMITTED else set())
 
 
-def test_no_deviation_is_undeclared(interpreter):
+def observed(target):
+    """The deviations that show in its answers."""
+
     def probes(xp, small, a, b):
-        operands = [small * 2.0**40, small + small, xp.sqrt(small), small / 2.0**-30, small > 0]
+        operands = [small * 2.0**40, small + small, small > 0, xp.sqrt(small) > 0]
         results = [a * 2.0**-130, a * 2.0**-100 * 2.0**-30, a * 2.0**-126 - b * 2.0**-126]
         return {FLUSHES: operands + results, ROUNDS: [a / b, 1 / b, a / 3, xp.sqrt(a)]}
 
     fractions = [random_bits(gd.uint32, 4096, seed) >> 9 for seed in range(3)]
     xs = [fractions[0].view(f), *((each | f(1).view(np.uint32)).view(f) for each in fractions[1:])]
-    got, want = Subject(interpreter)(lambda *xs: probes(gd, *xs), *xs), probes(np, *xs)
-    seen = {
+    got, want = Subject(target)(lambda *xs: probes(gd, *xs), *xs), probes(np, *xs)
+    return {
         kind
         for kind in Deviation
         if not all(same_bits(a, b).all() for a, b in zip(got[kind], want[kind], strict=True))
     }
-    assert seen <= lookup(interpreter).deviations()
+
+
+def test_no_deviation_is_undeclared(interpreter):
+    assert observed(interpreter) <= lookup(interpreter).deviations()
+
+
+def test_the_probes_find_a_deviation_that_is_there(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(oracle._RULES, "divide", lambda a, b: a * (1 / b))
+        assert observed("cpu") == {ROUNDS}
+    monkeypatch.setitem(oracle._RULES, "multiply", lambda a, b: flushed(a * b))
+    assert observed("cpu") == {FLUSHES}
 
 
 def test_float16_subnormals_are_kept_everywhere(call):

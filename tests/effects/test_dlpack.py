@@ -9,25 +9,26 @@ import pytest
 
 import gpudsl as gd
 from gpudsl.effects import registry
+from gpudsl.interpreters import CUDA
 from tests.definitions import assert_same
 from tests.fakes import Fake, _FakeDevice
 from tests.subject import value
+from tests.tools import require
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
-CUDA, PINNED, ROCM, MANAGED = 2, 3, 10, 13
+ON_CUDA, PINNED, ROCM, MANAGED = 2, 3, 10, 13
 
 
 class Foreign:
-    """Another library's array. Like theirs, it refuses NumPy unless the host can read it."""
+    """Another library's array. Its memory is the host's, wherever it claims to be."""
 
-    def __init__(self, data, kind=CUDA, device=0):
+    def __init__(self, data, kind=ON_CUDA, device=0):
         self.data, self.place = data.copy(), (kind, device)
 
     def __dlpack_device__(self):
         return self.place
 
     def __dlpack__(self, **options):
-        assert self.place[0] == PINNED
         return self.data.__dlpack__(**options)
 
 
@@ -61,7 +62,7 @@ def cuda(monkeypatch):
     return registry._loaded["cuda"]
 
 
-@pytest.mark.parametrize("kind", [CUDA, MANAGED])
+@pytest.mark.parametrize("kind", [ON_CUDA, MANAGED])
 def test_only_the_result_crosses_to_the_host(cuda, kind):
     array, double = Foreign(X, kind), gd.jit(lambda tree: tree["x"] * 2)
     results = [
@@ -191,3 +192,23 @@ def test_explain_needs_only_its_shape(cuda):
 def test_an_interpreter_that_has_borrowed_still_pickles(cuda):
     gd.asarray(Foreign(X))
     assert pickle.loads(pickle.dumps(cuda)).name == "cuda"
+
+
+def test_through_the_real_driver_on_the_simulator(monkeypatch):
+    monkeypatch.setitem(registry._loaded, "cuda", CUDA(simulate=True))
+    require(gd.run(gd.pure(True), "cuda").value_or(False), "cuda-sim needs a C++ compiler")
+    driver, trips = registry._loaded["cuda"].driver(0), []
+    for name in ("write", "read"):
+        method = getattr(driver, name)
+        monkeypatch.setattr(driver, name, lambda *xs, f=method: trips.append(f.__name__) or f(*xs))
+    array, empty = Foreign(X), Foreign(X[:0])
+    array.data = array.data.T
+    snapshot = gd.upload(array, dtype=gd.float64, shape=6, pack=gd.PackMode.PREFER_F16)
+    array.data += 1
+    limited = CUDA(simulate=True, memory_limit=1000)
+    program = snapshot.flat_map(lambda x: gd.download(x * 2))
+    assert_same(value(gd.run(program, limited)), X.T.ravel().astype(float) * 2)
+    assert_same(value(gd.jit(lambda x, e: x + e.sum())(array, empty)), X.T + 1)
+    assert trips == ["read"] * 2
+    assert_same(value(gd.jit(gd.negative, on="llvm")(array)), -X.T - 1)
+    assert trips == ["read"] * 3
