@@ -1,5 +1,6 @@
 """Finds the host's C++ compiler, and builds the runtime and kernels with it."""
 
+import atexit
 import hashlib
 import importlib.util
 import os
@@ -29,12 +30,19 @@ _COMMON = ["-std=gnu++17", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-
 _COMMON += ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fno-stack-protector"]
 # An optimiser would drop or merge some of the accesses that are to be checked. It would also take
 # longer than it saves, for all but the largest launches.
-_KERNEL = ["-O0", "-nostdinc", "-fsigned-char", "-fwrapv", "-fno-asynchronous-unwind-tables"]
-_KERNEL += ["-fsanitize=thread,bounds,integer-divide-by-zero,signed-integer-overflow"]
+_KERNEL = [
+    "-O0",
+    "-nostdinc",
+    "-fno-builtin",
+    "-fsigned-char",
+    "-fwrapv",
+    "-fno-asynchronous-unwind-tables",
+]
+_KERNEL += ["-fsanitize=thread,integer-divide-by-zero,signed-integer-overflow"]
 _KERNEL += ["-Wno-attributes", "-Werror=return-type", "-Wframe-larger-than=131072"]
-_GCC = ["-Werror=frame-larger-than=131072", "-Werror=vla"]
+_GCC = ["-fsanitize=bounds", "-Werror=frame-larger-than=131072", "-Werror=vla"]
 # Clang would otherwise leave out the read in `x += y`.
-_CLANG = ["-Werror=frame-larger-than", "-Werror=vla", "-Wno-pass-failed"]
+_CLANG = ["-fsanitize=array-bounds", "-Werror=frame-larger-than", "-Werror=vla", "-Wno-pass-failed"]
 _CLANG += ["-mllvm", "-tsan-instrument-read-before-write"]
 
 
@@ -83,8 +91,10 @@ def _run(*command: str | Path, folder: Path | None = None) -> str:
 
 
 @cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="gpudsl-", ignore_cleanup_errors=True)
+def _scratch() -> Path:
+    folder = tempfile.mkdtemp(prefix="gpudsl-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 def _cache_folder() -> Path:
@@ -94,7 +104,7 @@ def _cache_folder() -> Path:
         tempfile.TemporaryFile(dir=folder).close()
     except (OSError, RuntimeError):
         # A private folder: code is never loaded from a place that other users can write to.
-        return Path(_scratch().name)
+        return _scratch()
     return folder
 
 

@@ -66,8 +66,19 @@ SIM_BITS(__double_as_longlong, long long, double)
 #define SIM_UNARY(name) SIM_MATH(name, (float x), (double x), (x))
 #define SIM_BINARY(name) SIM_MATH(name, (float x, float y), (double x, double y), (x, y))
 SIM_UNARY(sqrt) SIM_UNARY(floor) SIM_UNARY(ceil) SIM_UNARY(trunc) SIM_UNARY(rint) SIM_UNARY(fabs)
-SIM_BINARY(fmod) SIM_BINARY(copysign) SIM_BINARY(fmin) SIM_BINARY(fmax)
+SIM_BINARY(fmod) SIM_BINARY(copysign)
 SIM_MATH(fma, (float x, float y, float z), (double x, double y, double z), (x, y, z))
 
-template <class T> SIM_INLINE T min(T a, T b) { return b < a || a != a ? b : a; }
-template <class T> SIM_INLINE T max(T a, T b) { return b > a || a != a ? b : a; }
+// As PTX's min and max: a NaN gives way to the other operand, and -0 is less than +0.
+template <class T>
+SIM_INLINE T min(T a, T b) {
+  return b < a || a != a || (a == b && __builtin_signbit(double(b))) ? b : a;
+}
+template <class T>
+SIM_INLINE T max(T a, T b) {
+  return b > a || a != a || (a == b && __builtin_signbit(double(a))) ? b : a;
+}
+#define fminf(...) min<float>(__VA_ARGS__)
+#define fmaxf(...) max<float>(__VA_ARGS__)
+#define fmin(...) min(__VA_ARGS__)
+#define fmax(...) max(__VA_ARGS__)

@@ -18,7 +18,7 @@
 
 constexpr u64 kThreadBits = kMostThreads - 1, kManyReaders = 1 << 10, kPhase = 1 << 11;
 constexpr int kBlockShift = 33;
-constexpr u64 kChunk = 256 << 10, kWidestGap = 64 << 20;
+constexpr u64 kChunk = 256 << 10, kWidestGap = 64 << 20, kMappedStamps = 4 << 20;
 // An arena that is kept between launches, so that a small one makes no system call.
 constexpr u64 kKeptBytes = 64 << 20;
 
@@ -42,10 +42,15 @@ static struct {
   u64 clock, block_start, shared_fence, global_fence;
 } memory;
 
-static char* map_pages(u64 size) {
+// Huge pages take a sixth of the time to fault in, if most of them will be used.
+static char* map_pages(u64 size, bool dense) {
   void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  return pages == MAP_FAILED ? nullptr : static_cast<char*>(pages);
+  if (pages == MAP_FAILED) return nullptr;
+#ifdef MADV_HUGEPAGE
+  madvise(pages, size, dense ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+#endif
+  return static_cast<char*>(pages);
 }
 
 template <class T>
@@ -55,8 +60,14 @@ static T* zeroed(u64 count) {
   return static_cast<T*>(data);
 }
 
+static u64 stamp_bytes(const Region& region) { return 16 * ((region.size >> region.shift) + 1); }
+
 static void release_memory() {
-  for (u64 i = 0; i < memory.count; ++i) free(memory.regions[i].writes);
+  for (u64 i = 0; i < memory.count; ++i) {
+    Region& region = memory.regions[i];
+    if (stamp_bytes(region) < kMappedStamps) free(region.writes);
+    else if (region.writes) munmap(region.writes, stamp_bytes(region));
+  }
   free(memory.regions), free(memory.chunks), free(memory.addresses);
   if (memory.arena && memory.arena != memory.kept) munmap(memory.arena, memory.span);
   char* kept = memory.kept;
@@ -110,8 +121,8 @@ static void prepare_memory(const Launch& launch, bool bytewise) {
 
   u64 span = 0;
   for (u64 i = 0; i < memory.count; ++i) span += room(memory.regions[i]);
-  if (!memory.kept) memory.kept = map_pages(kKeptBytes);
-  memory.arena = span <= kKeptBytes ? memory.kept : map_pages(span);
+  if (!memory.kept) memory.kept = map_pages(kKeptBytes, false);
+  memory.arena = span <= kKeptBytes ? memory.kept : map_pages(span, true);
   if (!memory.arena) stop(kOutOfMemory);
   memory.span = span;
   memory.chunks = zeroed<Region*>(span / kChunk);
@@ -124,9 +135,10 @@ static void prepare_memory(const Launch& launch, bool bytewise) {
     for (u64 end = at + room(region); at < end; at += kChunk) memory.chunks[at / kChunk] = &region;
     if (!region.shared) memcpy(region.start, region.origin, region.size);
     if (region.writable) {
-      u64 stamps = (region.size >> region.shift) + 1;
-      region.writes = zeroed<u64>(2 * stamps);
-      region.reads = region.writes + stamps;
+      u64 bytes = stamp_bytes(region);
+      void* stamps = bytes < kMappedStamps ? calloc(bytes, 1) : map_pages(bytes, true);
+      if (!(region.writes = static_cast<u64*>(stamps))) stop(kOutOfMemory);
+      region.reads = region.writes + bytes / 16;
     }
   }
   for (u64 i = 0; i < launch.count; ++i) {

@@ -18,13 +18,8 @@ EXPORT int sim_resume() {
 }
 
 EXPORT int sim_start(const Launch* launch) {
-  if (!scheduler.stacks) {
-    u64 size = (kMostThreads + 1) * kStackBytes;
-    if (!(scheduler.stacks = map_pages(size))) return kOutOfMemory;
-#ifdef MADV_NOHUGEPAGE
-    madvise(scheduler.stacks, size, MADV_NOHUGEPAGE);  // Only the top of each is ever touched.
-#endif
-  }
+  if (!scheduler.stacks) scheduler.stacks = map_pages((kMostThreads + 1) * kStackBytes, false);
+  if (!scheduler.stacks) return kOutOfMemory;
   now.launch = launch;
   begin(run_grid<false>);
   return sim_resume();
