@@ -6,9 +6,9 @@ import importlib
 import sys
 from typing import Any, NamedTuple
 
-from gpudsl.effects.registry import Owner
 from gpudsl.graph.errors import DeviceUnavailable
 
+from ..gpu.loading import Owner
 from .nvrtc import architectures
 from .profiles import OLDEST, capability
 

@@ -58,7 +58,7 @@ class Driver(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Any:
-        """Memory of a size above zero, with any contents."""
+        """Memory of a size above zero. Only the first submission that names it writes to it."""
 
     @abstractmethod
     def write(self, data: Array) -> Any:

@@ -5,11 +5,11 @@ from typing import Any
 from gpudsl.compiler.hardware import Profile
 from gpudsl.compiler.pipeline import Policy
 from gpudsl.effects.interpreter import Deviation, DeviceInfo
-from gpudsl.effects.registry import Once
 from gpudsl.graph.errors import DeviceUnavailable, InvalidArgument
 
 from ..gpu.driver import Driver
 from ..gpu.interpreter import GPUInterpreter
+from ..gpu.loading import Once
 from .dialect import DIALECT
 from .libraries import Libraries, load, usable_devices
 from .profiles import named

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from gpudsl.effects.registry import Owner
 from gpudsl.graph.errors import DeviceUnavailable
 
+from ..gpu.loading import Owner
 from .profiles import FAMILIES
 
 

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 from gpudsl.compiler.hardware import Profile
 from gpudsl.effects.interpreter import Deviation, DeviceInfo
-from gpudsl.effects.registry import Once, Owner
 from gpudsl.graph.errors import DeviceUnavailable, InvalidArgument
 
 from ..gpu.driver import Driver
 from ..gpu.interpreter import GPUInterpreter
+from ..gpu.loading import Once, Owner
 from .dialect import DIALECT
 from .profiles import PROFILES
 

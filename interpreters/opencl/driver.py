@@ -11,7 +11,6 @@ import pyopencl as cl
 
 from gpudsl.compiler.hardware import Profile
 from gpudsl.effects.interpreter import Deviation
-from gpudsl.effects.registry import Owner
 from gpudsl.graph.casting import Array
 from gpudsl.graph.errors import (
     DeviceUnavailable,
@@ -23,6 +22,7 @@ from gpudsl.graph.errors import (
 )
 
 from ..gpu.driver import Dispatch, Driver, LibraryCall, Span
+from ..gpu.loading import Owner
 from .profiles import GENERIC
 
 _NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
