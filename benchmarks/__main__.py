@@ -1,10 +1,8 @@
 """`python -m benchmarks [workload ...]`: times `llvm` beside its peers, and checks every result."""
 
 import argparse
-import multiprocessing
 import os
 import statistics
-import time
 from importlib.metadata import version
 from typing import Any
 
@@ -12,6 +10,7 @@ import numpy as np
 
 import gpudsl as gd
 from benchmarks.contenders import CONTENDERS, serve
+from benchmarks.harness import is_right, show, show_heads, start, take_turns
 from benchmarks.workloads import WORKLOADS
 
 _TURN_SECONDS = 0.1
@@ -24,32 +23,15 @@ _ENVIRONMENT = {
 }
 
 
-def check(who: str, got: np.ndarray, exact: np.ndarray) -> None:
-    """Stops the run on a wrong result. A near tie may move a few positions."""
-    if got.shape != exact.shape:
-        right = False
-    elif exact.dtype.kind == "i":
-        right = bool(np.mean(got != exact) <= 1e-4)
-    else:
-        right = bool(np.abs(got - exact).max() <= 1e-4 * np.abs(exact).max())
-    if not right:
-        raise SystemExit(f"{who} gave a wrong result")
-
-
 def measure(name: str, pipes: dict[str, Any], rounds: int) -> dict[str, float]:
     """Each contender's median seconds, over turns taken in rotation."""
     workload = WORKLOADS[name]
     exact = np.asarray(workload.function(np, *(x.astype(np.float64) for x in workload.inputs())))
-    times: dict[str, list[float]] = {who: [] for who in pipes}
     for who, pipe in pipes.items():
         pipe.send(name)
-        check(f"{who} on {name}", pipe.recv(), exact)
-    for _ in range(rounds):
-        for who, pipe in pipes.items():
-            time.sleep(_PAUSE_SECONDS)
-            pipe.send(_TURN_SECONDS)
-            times[who] += pipe.recv()
-    return {who: statistics.median(each) for who, each in times.items()}
+        if not is_right(pipe.recv(), exact):
+            raise SystemExit(f"{who} on {name} gave a wrong result")
+    return take_turns(pipes, rounds, _TURN_SECONDS, _PAUSE_SECONDS)
 
 
 def main() -> None:
@@ -61,23 +43,14 @@ def main() -> None:
         parser.error(f"give one round or more, and workloads from: {', '.join(WORKLOADS)}")
 
     os.environ.update(_ENVIRONMENT)
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    for who in CONTENDERS:
-        pipes[who], theirs = context.Pipe()
-        context.Process(target=serve, args=(who, theirs), daemon=True).start()
-        theirs.close()
+    pipes = {who: start(serve, who) for who in CONTENDERS}
 
     ours, *peers = CONTENDERS
     (device,) = gd.run(gd.list_devices(), "llvm").unwrap()
     versions = ", ".join(f"{each} {version(each)}" for each in ("llvmlite", "jax", "numpy"))
     print(f"{device.name}, {os.cpu_count()} cores; {versions}\n")
     heads = ["workload", *(f"{who} ms" for who in CONTENDERS), *(f"speed / {who}" for who in peers)]
-
-    def show(*cells: str) -> None:
-        print("|", " | ".join(cell.ljust(15) for cell in cells), "|", flush=True)
-
-    show(*heads)
-    show(*["-" * 15] * len(heads))
+    show_heads(*heads)
     ratios = []
     for name in options.workloads or WORKLOADS:
         seconds = measure(name, pipes, options.rounds)

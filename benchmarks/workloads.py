@@ -47,7 +47,11 @@ def nearest_centre(xp: Any, points: Any, centres: Any) -> Any:
 
 
 def gravity(xp: Any, position: Any, mass: Any) -> Any:
-    d = position[None, :, :] - position[:, None, :]
+    return pull(xp, position, position, mass)
+
+
+def pull(xp: Any, on: Any, position: Any, mass: Any) -> Any:
+    d = position[None, :, :] - on[:, None, :]
     r2 = xp.sum(d * d, axis=-1) + 0.01
     return xp.sum(d * (mass / (r2 * xp.sqrt(r2)))[:, :, None], axis=1)
 
@@ -72,7 +76,8 @@ class Workload(NamedTuple):
     def inputs(self) -> list[np.ndarray]:
         """The same standard normal arrays in every process."""
         random = np.random.default_rng(0)
-        return [random.standard_normal(shape).astype(self.dtype) for shape in self.shapes]
+        drawn = (random.standard_normal(shape, np.float32) for shape in self.shapes)
+        return [each.astype(self.dtype, copy=False) for each in drawn]
 
 
 _N = 1 << 23
