@@ -94,7 +94,8 @@ class Kernel:
         ):
             arrays.append(array := self._memory(given, parameter, size))
             kind = Kind.WRITABLE if array.flags.writeable and not constant else Kind.READ_ONLY
-            fields += [array.ctypes.data, array.size, size, kind, label]
+            # An empty one has no address, or it could come between two that overlap.
+            fields += [array.size and array.ctypes.data, array.size, size, kind, label]
         flush = self._built.language == "metal"
         if report := self._built.runtime.launch(
             self._entry, blocks, threads, flush, fields + self._shared

@@ -38,6 +38,7 @@ _KERNEL = [
     "-fwrapv",
     "-fno-asynchronous-unwind-tables",
 ]
+_KERNEL += ["-fno-sanitize=undefined"]  # Zig has all of it on unless told.
 _KERNEL += ["-fsanitize=thread,integer-divide-by-zero,signed-integer-overflow"]
 _KERNEL += ["-Wno-attributes", "-Werror=return-type", "-Wframe-larger-than=131072"]
 _GCC = ["-fsanitize=bounds", "-Werror=frame-larger-than=131072", "-Werror=vla"]

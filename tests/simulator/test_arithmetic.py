@@ -11,8 +11,12 @@ FLOATS = "const IN_GLOBAL float* f = (const IN_GLOBAL float*)x;"
 FLOATS += " IN_GLOBAL float* g = (IN_GLOBAL float*)y;"
 HALVES = {
     "cuda": """
-__device__ float from_half(u16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
-__device__ u16 to_half(float x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+__device__ float from_half(u16 x) {
+  float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y;
+}
+__device__ u16 to_half(float x) {
+  u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
+}
 """,
     "metal": """
 inline float from_half(u16 x) { return float(as_type<half>(x)); }
@@ -121,7 +125,7 @@ def test_mma_multiplies(host, name, dtype):
         run(mma, x, 128, blocks=1, threads=16)
 
 
-# Each of two simdgroups multiplies 8 rows of A, which is 16 by 16, by B, which is stored transposed.
+# Each of two simdgroups multiplies 8 rows of a 16 by 16 A by B, which is stored transposed.
 SIMDGROUPS = f"""{FLOATS}
 SHARED float s[384];
 for (u32 i = t; i < 384; i += 64) s[i] = f[i];

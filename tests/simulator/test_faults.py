@@ -70,7 +70,8 @@ CASES = {
         X,
     ),
     "misaligned_write": (
-        "if (t % 4 == 0) *(IN_GLOBAL uint4*)(y + i<< + 2|>>) = UINT4(x[i], x[i+1], x[i+2], x[i+3]);",
+        "if (t % 4 == 0) *(IN_GLOBAL uint4*)(y + i<< + 2|>>) ="
+        " UINT4(x[i], x[i+1], x[i+2], x[i+3]);",
         "misaligned access.*writes 16 bytes",
         X,
     ),

@@ -34,7 +34,8 @@ def test_kernels_tell_their_needs(host, language):
 def test_a_kernel_with_no_bound_takes_the_largest_block():
     text = """extern "C" __global__ void k(unsigned* y) {
       __shared__ unsigned s[1024];
-      s[threadIdx.x] = threadIdx.x; __syncthreads(); y[threadIdx.x] = s[blockDim.x - 1 - threadIdx.x];
+      s[threadIdx.x] = threadIdx.x; __syncthreads();
+      y[threadIdx.x] = s[blockDim.x - 1 - threadIdx.x];
     }"""
     mirror, y = build(text, "cuda").kernels["k"], allocate(4096)
     assert mirror.most_threads is None
@@ -178,7 +179,8 @@ def test_no_compiler_says_how_to_get_one(tmp_path, monkeypatch):
 def test_processes_race_to_fill_the_cache_or_do_without(tmp_path, usable):
     home = tmp_path / "a home"
     home.mkdir() if usable else home.touch()
-    code = f"from tests.simulator.kernels import *; print(run(kernel('cuda', '{ADD}'), [0] * 128, 128, 7)[0])"
+    code = "from tests.simulator.kernels import kernel, run\n"
+    code += f"print(run(kernel('cuda', '{ADD}'), [0] * 128, 128, 7)[0])"
     environment = {**os.environ, "HOME": str(home), "XDG_CACHE_HOME": str(home)}
     children = [
         subprocess.Popen(
