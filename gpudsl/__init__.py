@@ -208,3 +208,8 @@ __all__ = [
     "where",
     "with_session",
 ]
+
+from gpudsl._names_array import *  # noqa: F403
+from gpudsl._names_index import *  # noqa: F403
+from gpudsl._names_jax import *  # noqa: F403
+from gpudsl._names_math import *  # noqa: F403

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -27,7 +27,7 @@ from gpudsl.graph.errors import (
 )
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Shape, Step
-from gpudsl.graph.node import HostData, Node, Placeholder, Source
+from gpudsl.graph.node import HostData, Line, Node, Placeholder, Site, Source
 
 A = TypeVar("A")
 
@@ -256,11 +256,19 @@ class Blame:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if isinstance(error, GPUError):
             graph, _, _, lines = self._work
-            at = error._step
-            if at not in range(len(lines)):
-                suspects = graph.outputs if self._or_output else ()
-                at = max(suspects, key=lambda each: graph.steps[each].nbytes, default=None)
-            raise error.with_traceback(None)._detached(None if at is None else lines[at]) from None
+            where = _line_at(lines, error._path)
+            if where is None and self._or_output and graph.outputs:
+                largest = max(graph.outputs, key=lambda each: graph.steps[each].nbytes)
+                where = _line_at(lines, [largest])
+            raise error.with_traceback(None)._detached(where) from None
+
+
+def _line_at(lines: Sequence[Line], path: Sequence[int]) -> str | None:
+    line = lines[path[0]] if path and path[0] in range(len(lines)) else None
+    if not isinstance(line, Site):
+        return line
+    is_inside = len(path) > 2 and path[1] in range(len(line.bodies))
+    return (_line_at(line.bodies[path[1]], path[2:]) if is_inside else None) or line.where
 
 
 def on_host(source: Source, *, copy: bool) -> Array:

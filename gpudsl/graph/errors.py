@@ -12,7 +12,7 @@ class GPUError(Exception):
         message: What was wrong, with the values.
     """
 
-    _step: int | None = None
+    _path: tuple[int, ...] = ()  # A step, and then a body and a step of it for each level down.
 
     def __init__(self, message: str = "", *, where: str | None = None) -> None:
         super().__init__(message)
@@ -26,7 +26,12 @@ class GPUError(Exception):
 
     def at_step(self, position: int) -> Self:
         """For interpreters: blames a step of the graph, whose line then becomes `where`."""
-        self._step = position
+        self._path = (position,)
+        return self
+
+    def within(self, position: int, body: int) -> Self:
+        """For interpreters: the step blamed so far is in that body of a loop or a branch."""
+        self._path = (position, body, *self._path)
         return self
 
     def __eq__(self, other: object) -> bool:
@@ -96,3 +101,8 @@ class Other(GPUError):
     def __init__(self, message: str = "", code: int = 0, *, where: str | None = None) -> None:
         super().__init__(message, where=where)
         self.code = code
+
+
+def out_of_range(index: int, axis: int, length: int) -> InvalidArgument:
+    """The failure for a bad index."""
+    return InvalidArgument(f"index {index} is out of range for axis {axis} of length {length}")

@@ -1,14 +1,16 @@
 """Turns linked nodes into a flat graph, separating structure from data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpudsl.graph.dtypes import is_float
 from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.node import Node, Placeholder, Source
-from gpudsl.graph.primitives import Constant, Input, Map, Parameter, Primitive
+from gpudsl.graph.node import Line, Node, Placeholder, Source
+from gpudsl.graph.primitives import CheckIndex, Constant, Control, Input, Map, Parameter, Primitive
+
+_FALLIBLE = CheckIndex | Control
 
 
 class Frozen(NamedTuple):
@@ -23,7 +25,7 @@ class Frozen(NamedTuple):
     graph: Graph
     inputs: list[Any]
     scalars: list[Any]
-    lines: list[str | None]
+    lines: list[Line]
 
 
 def freeze(roots: Sequence[Node], *, lift_floats: bool, first: Sequence[Source] = ()) -> Frozen:
@@ -35,9 +37,9 @@ def freeze(roots: Sequence[Node], *, lift_floats: bool, first: Sequence[Source] 
     steps: list[Step] = []
     inputs: dict[Source, int] = {source: index for index, source in enumerate(first)}
     scalars: list[np.generic | Placeholder] = []
-    lines: list[str | None] = []
+    lines: list[Line] = []
     position: dict[Node, int] = {}
-    for node in _dependency_order(roots):
+    for node in _order(roots, lambda _: False):
         source = node.op
         op: Primitive
         dtype = node.dtype
@@ -61,8 +63,56 @@ def freeze(roots: Sequence[Node], *, lift_floats: bool, first: Sequence[Source] 
     return Frozen(graph, list(inputs), scalars, lines)
 
 
-def _dependency_order(roots: Sequence[Node]) -> Iterator[Node]:
-    """Operands before users. The deepest operand goes first, which keeps few values alive."""
+class Enclosed(NamedTuple):
+    """Bodies whose inputs are their arguments and then `captured`, with the lines of each."""
+
+    bodies: tuple[Graph, ...]
+    captured: list[Node]
+    lines: list[list[Line]]
+
+
+def enclose(results: Sequence[Sequence[Node]], arguments: Sequence[Node], since: int) -> Enclosed:
+    """A body for each list of `results`, from the nodes built after the serial number `since`.
+
+    `arguments` are leaves made for the purpose. Any other leaf or older node is captured. So what
+    was written inside a body stays there, and cannot fail unless that body runs.
+    """
+    inputs = {node: index for index, node in enumerate(arguments)}
+
+    def is_input(node: Node) -> bool:
+        is_older = node.serial < since and not isinstance(node.op, Constant)
+        return is_older or isinstance(node.op, Source)
+
+    bodies, lines = [], []
+    for roots in results:
+        steps: list[Step] = []
+        position: dict[Node, int] = {}
+        for node in _order(roots, is_input):
+            if is_input(node):
+                op, operands = Input(inputs.setdefault(node, len(inputs))), ()
+                steps.append(Step(op, operands, node.shape, node.dtype))
+            else:
+                assert not isinstance(node.op, Source)
+                used = tuple([position[each] for each in node.operands])
+                steps.append(Step(node.op, used, node.shape, node.dtype))
+            position[node] = len(steps) - 1
+        bodies.append(Graph(tuple(steps), tuple(position[root] for root in roots)))
+        lines.append([node.where for node in position])
+    return Enclosed(tuple(bodies), list(inputs)[len(arguments) :], lines)
+
+
+def _order(roots: Sequence[Node], is_input: Callable[[Node], bool]) -> list[Node]:
+    """Operands before users, and what can fail in the order in which it was written."""
+    order = list(_dependency_order(roots, is_input))
+    fallible = [node for node in order if isinstance(node.op, _FALLIBLE)]
+    if len(fallible) < 2:
+        return order
+    fallible.sort(key=lambda node: node.serial)
+    return list(_dependency_order([*fallible, *roots], is_input))
+
+
+def _dependency_order(roots: Sequence[Node], is_input: Callable[[Node], bool]) -> Iterator[Node]:
+    """The deepest operand goes first, which keeps few values alive."""
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(roots)]
     while stack:
@@ -72,5 +122,6 @@ def _dependency_order(roots: Sequence[Node]) -> Iterator[Node]:
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            deepest_first = sorted(node.operands, key=lambda each: -each.depth)
-            stack.extend([(operand, False) for operand in reversed(deepest_first)])
+            if node.operands and not is_input(node):
+                deepest_first = sorted(node.operands, key=lambda each: -each.depth)
+                stack.extend([(operand, False) for operand in reversed(deepest_first)])

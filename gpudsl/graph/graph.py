@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from textwrap import indent
 from typing import NamedTuple, TypeAlias
 
 from gpudsl.graph.dtypes import DType
-from gpudsl.graph.primitives import Call, Constant, Primitive
+from gpudsl.graph.primitives import Branch, Call, Constant, Control, Loop, Primitive
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -60,10 +61,17 @@ class Graph:
                 what = str(op.value(dtype))
             case Call(name):
                 what = f"Call({name!r})"
+            case Loop(_, trips):
+                what = f"Loop({trips=})"
+            case Branch():
+                what = "Branch()"
             case _:
                 what = repr(op)
         return " ".join([f"%{at}: {dtype}{list(shape)} = {what}", *(f"%{k}" for k in operands)])
 
     def __str__(self) -> str:
-        result = "return " + ", ".join(f"%{at}" for at in self.outputs)
-        return "\n".join([*map(self.line, range(len(self.steps))), result])
+        lines = []
+        for at, (op, _, _, _) in enumerate(self.steps):
+            lines.append(self.line(at))
+            lines += [indent(str(x), "  ") for x in (op.bodies if isinstance(op, Control) else ())]
+        return "\n".join([*lines, "return " + ", ".join(f"%{at}" for at in self.outputs)])

@@ -2,30 +2,45 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from gpudsl.graph.casting import Array
-from gpudsl.graph.dtypes import I64, DType
-from gpudsl.graph.errors import InvalidShape
+from gpudsl.graph.dtypes import BOOL, I64, DType
+from gpudsl.graph.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.location import caller
 from gpudsl.graph.primitives import (
+    Assemble,
     Broadcast,
+    CheckIndex,
+    Combine,
     Constant,
+    Control,
+    Gather,
+    Iota,
     Map,
     Monoid,
     Primitive,
     Reduce,
     Reshape,
+    Result,
+    Scan,
+    Scatter,
     Slice,
+    Sort,
     Transpose,
+    Window,
 )
 
 MAX_RANK = 64  # NumPy's, since every result becomes a NumPy array.
 MAX_BYTES = 2**63 - 1
+
+next_serial = itertools.count().__next__  # A node that is built later has a higher one.
 
 
 class Source:
@@ -58,13 +73,23 @@ class Placeholder(Source):
         self.is_scalar = is_scalar
 
 
+class Site(NamedTuple):
+    """The user's line that built a loop or a branch, and those of the steps in each body."""
+
+    where: str | None
+    bodies: Sequence[Sequence[Line]]
+
+
+Line: TypeAlias = Site | str | None
+
+
 class Node:
     """A leaf, or a primitive applied to nodes. Never changed, and compared by identity.
 
     A leaf's dtype is wider than its source's when the data was packed.
     """
 
-    __slots__ = ("depth", "dtype", "op", "operands", "shape", "where")
+    __slots__ = ("depth", "dtype", "op", "operands", "serial", "shape", "where")
 
     def __init__(
         self, op: Primitive | Source, operands: tuple[Node, ...], shape: Shape, dtype: DType
@@ -74,7 +99,8 @@ class Node:
         self.operands = operands
         self.shape = shape
         self.dtype = dtype
-        self.where = caller()
+        self.where: Line = caller()
+        self.serial = next_serial()
         self.depth: int = max([each.depth for each in operands], default=0) + 1
 
 
@@ -145,17 +171,96 @@ def transpose(x: Node, axes: tuple[int, ...]) -> Node:
 
 def take_ranges(x: Node, ranges: Sequence[range]) -> Node:
     """The elements of `x` at one in-bounds range of positions for each axis."""
-    shape = tuple(map(len, ranges))
-    starts = tuple(each.start if each else 0 for each in ranges)
-    steps = tuple(each.step if len(each) > 1 else 1 for each in ranges)
-    if shape == x.shape and all(step == 1 for step in steps):
+    shape, place = tuple(map(len, ranges)), _slice(ranges)
+    if shape == x.shape and all(step == 1 for step in place.steps):
         return x
-    return Node(Slice(starts, steps), (x,), shape, x.dtype)
+    return Node(place, (x,), shape, x.dtype)
+
+
+def _slice(ranges: Sequence[range]) -> Slice:
+    starts = tuple(each.start if each else 0 for each in ranges)
+    return Slice(starts, tuple(each.step if len(each) > 1 else 1 for each in ranges))
+
+
+def along(shape: Shape, axis: int, positions: range) -> list[range]:
+    """The ranges for `positions` of one axis, and all of the others."""
+    return [positions if k == axis else range(size) for k, size in enumerate(shape)]
+
+
+def iota(length: int) -> Node:
+    """0 up to `length`, as int64."""
+    return Node(Iota(), (), (length,), I64)
+
+
+def window(x: Node, axis: int, length: int) -> Node:
+    """Each run of `length` positions of `axis`, along a new last axis. It has at least so many."""
+    shape = tuple(size - length + 1 if k == axis else size for k, size in enumerate(x.shape))
+    return Node(Window(axis), (x,), (*shape, length), x.dtype)
+
+
+def assemble(shape: Shape, parts: Sequence[tuple[Node, Sequence[range]]]) -> Node:
+    """Parts of one dtype, each at its in-bounds ranges. They cover `shape`, and later ones win."""
+    kept = [(x, _slice(ranges)) for x, ranges in parts if 0 not in x.shape]
+    if not kept:
+        return reshape(parts[0][0], shape)
+    nodes, places = zip(*kept, strict=True)
+    if nodes[-1].shape == shape and len(nodes) == 1 and -1 not in places[-1].steps:
+        return nodes[-1]  # type: ignore[no-any-return]
+    return Node(Assemble(places), nodes, shape, nodes[0].dtype)
+
+
+def concatenate(xs: Sequence[Node], axis: int) -> Node:
+    """`xs` joined along `axis`. They have one dtype, and agree on the other axes."""
+    ends = list(itertools.accumulate((x.shape[axis] for x in xs), initial=0))
+    places = (along(xs[0].shape, axis, range(*pair)) for pair in itertools.pairwise(ends))
+    shape = tuple(ends[-1] if k == axis else size for k, size in enumerate(xs[0].shape))
+    return assemble(shape, list(zip(xs, places, strict=True)))
+
+
+def check_index(indices: Node, axis: int, length: int) -> Node:
+    """Integers as positions on an axis. The graph fails when it runs if one is out of range."""
+    if length == 0 and 0 not in indices.shape:
+        raise InvalidArgument(f"every index is out of range for axis {axis} of length 0")
+    return Node(CheckIndex(axis, length), (indices,), indices.shape, I64)
+
+
+def gather(x: Node, positions: Node, axis: int) -> Node:
+    """`x` at int64 `positions` of `axis`, which is not empty unless the result is."""
+    shape = (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])
+    return Node(Gather(axis), (x, positions), shape, x.dtype)
+
+
+def scatter(
+    combine: Combine, x: Node, positions: Node, updates: Node, *, ascending: bool = False
+) -> Node:
+    """The matrix `x`, with the rows of `updates` combined into it at int64 `positions`.
+
+    Only `set` takes half floats, and bools have no `sum` or `prod`.
+    """
+    return Node(Scatter(combine, ascending), (x, positions, updates), x.shape, x.dtype)
+
+
+def argsort(x: Node) -> Node:
+    """The positions that sort the last axis of `x`."""
+    return Node(Sort(), (x,), x.shape, I64)
+
+
+def scan(monoid: Monoid, x: Node, axis: int) -> Node:
+    """The running `monoid` along `axis`. Half floats have none, and bools no `sum` or `prod`."""
+    return Node(Scan(monoid, axis), (x,), x.shape, x.dtype)
+
+
+def control(op: Control, operands: Sequence[Node], lines: Sequence[Sequence[Line]]) -> list[Node]:
+    """The values of a loop or a branch. `lines` has those of the steps in each of its bodies."""
+    whole, body = Node(op, tuple(operands), (), BOOL), op.bodies[0]
+    whole.where = Site(caller(), lines)
+    steps = (body.steps[at] for at in body.outputs)
+    return [Node(Result(k), (whole,), step.shape, step.dtype) for k, step in enumerate(steps)]
 
 
 def reduce(monoid: Monoid, x: Node, axes: tuple[int, ...]) -> Node:
     """`x` folded over ascending `axes`, which stay with length 1."""
-    if monoid != "sum" and any(x.shape[axis] == 0 for axis in axes):
+    if monoid not in ("sum", "prod") and any(x.shape[axis] == 0 for axis in axes):
         raise InvalidShape(f"{monoid}: an empty axis has no {monoid}, shape {x.shape}, axes {axes}")
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     return Node(Reduce(monoid, axes), (x,), shape, I64 if monoid.startswith("arg") else x.dtype)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from gpudsl.graph.graph import Graph
-from gpudsl.graph.primitives import Call, Input, Map, Reduce
+from gpudsl.graph.primitives import Branch, Call, Input, Loop, Map, Reduce, Scan, Scatter, Sort
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 
 
@@ -33,7 +33,8 @@ class Plan:
         backend: The interpreter's name.
         kernels: In launch order.
         peak_bytes: Inputs, outputs and temporaries together: the `memory_limit` it needs.
-        flops: Scalar operations in the graph as written. A multiply-add counts as two.
+        flops: Scalar operations in the graph as written. A multiply-add counts as two, a
+            branch as its longer side, and a loop of unknown length as one pass.
     """
 
     backend: str
@@ -55,7 +56,15 @@ def count_flops(graph: Graph, *, by_cost: bool = False) -> int:
         match op:
             case Map(name) if name != "cast":
                 total += math.prod(shape) * (SCALAR_OPS[name].cost if by_cost else 1)
-            case Reduce():
+            case Scatter():
+                total += math.prod(graph.steps[operands[2]].shape)
+            case Sort():
+                total += math.prod(shape) * (shape[-1] - 1).bit_length() * (16 if by_cost else 1)
+            case Loop(body, trips):
+                total += count_flops(body, by_cost=by_cost) * (1 if trips is None else trips)
+            case Branch(bodies):
+                total += max(count_flops(body, by_cost=by_cost) for body in bodies)
+            case Reduce() | Scan():
                 total += math.prod(graph.steps[operands[0]].shape)
             case Call(_, body):
                 total += count_flops(body, by_cost=by_cost)

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from gpudsl.graph.dtypes import DType
     from gpudsl.graph.graph import Graph
 
-Monoid: TypeAlias = Literal["sum", "min", "max", "argmin", "argmax"]
+Monoid: TypeAlias = Literal["sum", "prod", "min", "max", "argmin", "argmax"]
+Combine: TypeAlias = Literal["set", "sum", "prod", "min", "max"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,11 @@ class Constant:
     def value(self, dtype: DType) -> np.generic:
         """The scalar that the bits spell in `dtype`."""
         return np.frombuffer(self.bits, dtype)[0]  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True, slots=True)
+class Iota:
+    """0, 1, 2 and so on: one axis of int64."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +79,69 @@ class Slice:
 
 
 @dataclass(frozen=True, slots=True)
+class Window:
+    """Position `i` on `axis`, with `j` on a new last axis, is position `i + j` of the operand."""
+
+    axis: int
+
+
+@dataclass(frozen=True, slots=True)
+class Assemble:
+    """Operand `k` is the slice `places[k]` of the result, unless a later one overwrites it.
+
+    The operands cover the result, and none is empty.
+    """
+
+    places: tuple[Slice, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class CheckIndex:
+    """Integers as int64 positions on an axis of `length`, with negative ones wrapped.
+
+    One that is out of range fails the whole graph. `axis` is only for the message.
+    """
+
+    axis: int
+    length: int
+
+
+@dataclass(frozen=True, slots=True)
+class Gather:
+    """The first operand with `axis` replaced by the axes of the second, which has int64 positions.
+
+    A position that is out of range stands for the nearer end.
+    """
+
+    axis: int
+
+
+@dataclass(frozen=True, slots=True)
+class Scatter:
+    """A matrix, in which row `positions[k]` is combined with `updates[k]` for each `k` in turn.
+
+    Those are the three operands. A position that is out of range changes nothing. `ascending`
+    promises that no position is below the one before it.
+    """
+
+    combine: Combine
+    ascending: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Sort:
+    """The int64 positions that sort the last axis. Ties keep their order, and NaN comes last."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """Each position of `axis` folded with all those before it. `monoid` gives no position."""
+
+    monoid: Monoid
+    axis: int
+
+
+@dataclass(frozen=True, slots=True)
 class Reduce:
     """Folds `axes` (ascending) down to length 1. `argmin` and `argmax` take exactly one."""
 
@@ -88,6 +157,42 @@ class Call:
     body: Graph
 
 
+@dataclass(frozen=True, slots=True)
+class Loop:
+    """While the first operand, a lone bool, is true, the outputs of `body` replace the first ones.
+
+    The operands are the inputs of `body`. `trips` is how many times it runs, if that is known.
+    Only `Result` takes the values of a loop or a branch, whose own shape and dtype mean nothing.
+    """
+
+    body: Graph
+    trips: int | None = None
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        """The graphs inside."""
+        return (self.body,)
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """Runs `bodies[0]` if the first operand, a lone bool, is true, and else `bodies[1]`.
+
+    The operands, that one included, are the inputs of both.
+    """
+
+    bodies: tuple[Graph, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """The `index`th value of a `Loop` or a `Branch`."""
+
+    index: int
+
+
+View: TypeAlias = Reshape | Broadcast | Transpose | Slice | Window
+Control: TypeAlias = Loop | Branch
 Primitive: TypeAlias = (
-    Input | Parameter | Constant | Map | Reshape | Broadcast | Transpose | Slice | Reduce | Call
-)
+    Input | Parameter | Constant | Iota | Map | View | Assemble | CheckIndex | Gather | Scatter
+) | (Sort | Scan | Reduce | Call | Control | Result)

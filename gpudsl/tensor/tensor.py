@@ -94,6 +94,11 @@ class Tensor(Generic[D, *Dims]):
     def __getitem__(self, key: object) -> Tensor[D, *tuple[Any, ...]]:
         return Tensor(indexing.index(self._node, key))
 
+    @property
+    def at(self) -> updates.Indexer[D, *Dims]:
+        """Pure updates: `x.at[index].set(v)`, and `add`, `multiply`, `min` and `max` likewise."""
+        return updates.Indexer(self)
+
     def __copy__(self) -> Tensor[D, *Dims]:
         return self
 
@@ -112,7 +117,7 @@ class Tensor(Generic[D, *Dims]):
             raise InvalidArgument(f"NumPy's {name} cannot take a tensor: use gd's, or {_DOWNLOAD}")
 
         def __setitem__(self, key, value):
-            raise InvalidArgument("tensors are immutable: build a new one, as with gd.where")
+            raise InvalidArgument("tensors are immutable: write `x = x.at[index].set(value)`")
 
     @typed(like.comparison)
     def __eq__(self, other: object) -> Any:  # type: ignore[override]
@@ -244,4 +249,4 @@ Tensor3: TypeAlias = Tensor[D, Any, Any, Any]
 Tensor4: TypeAlias = Tensor[D, Any, Any, Any, Any]
 
 # These modules need the class, and its methods need them.
-from gpudsl.tensor import elementwise, manipulation, operands, products, reductions  # noqa: E402
+from gpudsl.tensor import elementwise, manipulation, operands, products, reductions, updates  # noqa: E402

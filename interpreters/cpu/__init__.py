@@ -1,17 +1,18 @@
 """`cpu`: the oracle."""
 
 import platform
+from collections.abc import Iterator
 from functools import partial
 
 from gpudsl.effects.interpreter import DeviceInfo, Executable, HostDevice, Interpreter
 from gpudsl.graph.errors import InvalidArgument
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.plan import Plan, PlannedKernel, boundary_bytes, count_flops
-from gpudsl.graph.primitives import Call, Map, Reduce
+from gpudsl.graph.primitives import Constant, Control, Input, Parameter, Result, View
 
 from .oracle import evaluate
 
-_WORK = (Map, Reduce, Call)
+_FREE = Input | Parameter | Constant | View | Control  # Steps that take no memory of their own.
 
 
 class CPU(Interpreter):
@@ -28,10 +29,7 @@ class CPU(Interpreter):
     def explain(self, graph: Graph, arch: str | None) -> Plan:
         if arch is not None:
             raise InvalidArgument(f"cpu generates no code, so arch={arch!r} means nothing to it")
-        lines = [
-            graph.line(at) for at, step in enumerate(graph.steps) if isinstance(step.op, _WORK)
-        ]
-        kernels = tuple(PlannedKernel(line, "numpy", line) for line in lines)
+        kernels = tuple(PlannedKernel(line, "numpy", line) for line in _work(graph))
         peak = boundary_bytes(graph) + _workspace_bytes(graph)
         return Plan(self.name, kernels, peak, count_flops(graph))
 
@@ -41,12 +39,22 @@ class _Host(HostDevice):
         return Executable(partial(evaluate, graph), _workspace_bytes(graph))
 
 
+def _work(graph: Graph) -> Iterator[str]:
+    for at, (op, _, _, _) in enumerate(graph.steps):
+        if isinstance(op, Control):
+            yield from (line for body in op.bodies for line in _work(body))
+        elif not isinstance(op, _FREE | Result):
+            yield graph.line(at)
+
+
 def _workspace_bytes(graph: Graph) -> int:
     """The most that is live of the values between steps. NumPy's own scratch is left out."""
     sizes, outputs, live, peak = {}, set(graph.outputs), 0, 0
     for at, step, finished in graph.walk():
-        sizes[at] = step.nbytes if isinstance(step.op, _WORK) and at not in outputs else 0
+        sizes[at] = 0 if isinstance(step.op, _FREE) or at in outputs else step.nbytes
         live += sizes[at]
-        peak = max(peak, live)
+        bodies = step.op.bodies if isinstance(step.op, Control) else ()
+        inside = [_workspace_bytes(x) + sum(x.steps[k].nbytes for k in x.outputs) for x in bodies]
+        peak = max(peak, live + max(inside, default=0))
         live -= sum(map(sizes.pop, finished))
     return peak

@@ -1,33 +1,52 @@
 """What a graph means. NumPy decides, except where docs/semantics.md does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gpudsl.graph import primitives as p
 from gpudsl.graph.casting import Array, cast
-from gpudsl.graph.dtypes import BF16, BOOL, F32, F64, U8, is_float
-from gpudsl.graph.errors import OutOfMemory
-from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.scalar_ops import SCALAR_OPS
+from gpudsl.graph.dtypes import BF16, BOOL, F32, I64, U8
+from gpudsl.graph.errors import GPUError, OutOfMemory, out_of_range
+from gpudsl.graph.graph import Graph, Shape, Step
 
-_SERIAL_TERMS = 128  # A longer sum of products is split in halves.
+from . import folds
+from .scalars import apply, wide
 
 
 def evaluate(graph: Graph, inputs: Sequence[Array], scalars: Sequence[np.generic]) -> list[Array]:
     """A new array for each output of `graph`."""
-    values: dict[int, Array] = {}
+    values: dict[int, Any] = {}
     with np.errstate(all="ignore"):
         for at, step, finished in graph.walk():
-            try:
-                result = _step(step, [values[each] for each in step.operands], inputs, scalars)
-                values[at] = cast(np.asarray(result), step.dtype)
-            except MemoryError as error:
-                raise OutOfMemory(f"running on cpu: {error}").at_step(at) from None
+            xs = [values[each] for each in step.operands]
+            if isinstance(step.op, p.Control):
+                values[at] = _control(at, step.op, xs)
+            else:
+                try:
+                    values[at] = cast(np.asarray(_step(step, xs, inputs, scalars)), step.dtype)
+                except MemoryError as error:
+                    raise OutOfMemory(f"running on cpu: {error}").at_step(at) from None
+                except GPUError as error:
+                    raise error.at_step(at) from None
             for each in finished:
                 del values[each]
     return [values[at].copy(order="C") for at in graph.outputs]
+
+
+def _control(at: int, op: p.Control, xs: list[Array]) -> list[Array]:
+    def run(body: int) -> list[Array]:
+        try:
+            return evaluate(op.bodies[body], xs, ())
+        except GPUError as error:
+            raise error.within(at, body) from None
+
+    if isinstance(op, p.Branch):
+        return run(0 if xs[0] else 1)
+    while xs[0]:
+        xs[: len(op.body.outputs)] = run(0)
+    return xs
 
 
 def _step(step: Step, xs: list[Array], inputs: Sequence[Array], scalars: Sequence[Any]) -> Any:
@@ -41,85 +60,51 @@ def _step(step: Step, xs: list[Array], inputs: Sequence[Array], scalars: Sequenc
             return scalars[index]
         case p.Constant() as constant:
             return constant.value(step.dtype)
+        case p.Iota():
+            return np.arange(step.shape[0], dtype=I64)
         case p.Map(name):
-            rule = _RULES.get(name) or SCALAR_OPS[name].ufunc
-            assert rule is not None
-            return rule(*(cast(x, F32) if x.dtype == BF16 else x for x in xs))
+            return apply(name, *xs)
         case p.Reshape():
             return xs[0].reshape(step.shape)
         case p.Broadcast():
             return np.broadcast_to(xs[0], step.shape)
         case p.Transpose(axes):
             return xs[0].transpose(axes)
-        case p.Slice(starts, steps):
-            strided = xs[0][tuple(slice(a, None, by) for a, by in zip(starts, steps, strict=True))]
-            return strided[tuple(map(slice, step.shape))]
+        case p.Slice() as place:
+            return _sliced(xs[0], place, step.shape)
+        case p.Window(axis):
+            return np.lib.stride_tricks.sliding_window_view(xs[0], step.shape[-1], axis)
+        case p.Assemble(places):
+            whole = np.empty(step.shape, step.dtype)
+            for place, part in zip(places, xs, strict=True):
+                _sliced(whole, place, part.shape)[...] = part
+            return whole
+        case p.CheckIndex(axis, length):
+            if (bad := (xs[0] < -length) | (xs[0] >= length)).any():
+                raise out_of_range(int(xs[0][bad][0]), axis, length)
+            return xs[0].astype(I64) + length * (xs[0] < 0)
+        case p.Gather() if 0 in step.shape:
+            return np.empty(step.shape, step.dtype)
+        case p.Gather(axis):
+            return xs[0][(slice(None),) * axis + (xs[1].clip(0, xs[0].shape[axis] - 1),)]
+        case p.Scatter(combine):
+            return folds.scatter(combine, *xs)
+        case p.Sort():
+            return np.argsort(cast(xs[0], F32) if xs[0].dtype == BF16 else xs[0], kind="stable")
+        case p.Scan(monoid, axis):
+            return folds.scan(monoid, xs[0], axis)
         case p.Reduce(monoid, axes):
-            return _REDUCTIONS[monoid](xs[0], axes)
+            return folds.REDUCTIONS[monoid](xs[0], axes)
         case p.Call("matmul"):
-            return _matmul(*map(_wide, xs))
+            return folds.matmul(*map(wide, xs))
         case p.Call(_, body):
             return evaluate(body, xs, ())[0]
+        case p.Result(index):
+            return xs[0][index]
 
 
-def _wide(x: Array) -> Array:
-    return cast(x, F64) if is_float(x.dtype) else x
-
-
-def _pow(x: Array, y: Array) -> Any:
-    if is_float(x.dtype):
-        # Given a single exponent, NumPy takes 0.5 to mean sqrt, which differs at -0 and -inf.
-        return np.where((y == 0.5) & ((x == 0) | np.isinf(x)), abs(x), _wide(x) ** _wide(y))
-    return np.where(y >= 0, x ** np.maximum(y, 0), np.where(abs(x) == 1, x ** (y & 1), 0))
-
-
-def _minimum(x: Array, y: Array) -> Any:
-    return np.where(x == y, np.where(np.signbit(x), x, y), np.minimum(x, y))
-
-
-def _maximum(x: Array, y: Array) -> Any:
-    return np.where(x == y, np.where(np.signbit(x), y, x), np.maximum(x, y))
-
-
-_RULES: dict[str, Callable[..., Any]] = {
-    "cast": lambda x: x,
-    "where": np.where,
-    "pow": _pow,
-    "minimum": _minimum,
-    "maximum": _maximum,
-    "exp": lambda x: np.exp(_wide(x)),
-    "log": lambda x: np.log(_wide(x)),
-    "tanh": lambda x: np.tanh(_wide(x)),
-}
-
-
-def _sum(x: Array, axes: tuple[int, ...]) -> Array:
-    """NumPy sums pairwise only along a contiguous axis, so each axis is made one in turn."""
-    x = _wide(x) + x.dtype.type(0)
-    for axis in reversed(axes):
-        rows = np.ascontiguousarray(np.moveaxis(x, axis, -1))
-        x = np.expand_dims(rows.sum(axis=-1, dtype=x.dtype), axis)
-    return x
-
-
-def _min(x: Array, axes: tuple[int, ...]) -> Any:
-    least = x.min(axes, keepdims=True)
-    if not is_float(x.dtype):
-        return least
-    return np.where(least == 0, np.where(np.signbit(x).any(axes, keepdims=True), -0.0, 0.0), least)
-
-
-def _matmul(a: Array, b: Array) -> Array:
-    half = a.shape[-1] // 2
-    if a.shape[-1] <= _SERIAL_TERMS or not is_float(a.dtype):
-        return a @ b + 0  # type: ignore[no-any-return]
-    return _matmul(a[..., :half], b[..., :half, :]) + _matmul(a[..., half:], b[..., half:, :])
-
-
-_REDUCTIONS: dict[str, Callable[[Array, tuple[int, ...]], Any]] = {
-    "sum": _sum,
-    "min": _min,
-    "max": lambda x, axes: -_min(-x, axes) if is_float(x.dtype) else x.max(axes, keepdims=True),
-    "argmin": lambda x, axes: x.argmin(axes[0], keepdims=True),
-    "argmax": lambda x, axes: x.argmax(axes[0], keepdims=True),
-}
+def _sliced(x: Array, place: p.Slice, shape: Shape) -> Array:
+    strided = x[
+        (*(slice(a, None, by) for a, by in zip(place.starts, place.steps, strict=True)), ...)
+    ]
+    return strided[(*map(slice, shape), ...)]

@@ -21,6 +21,8 @@ class Arithmetic(NamedTuple):
 
     def apply(self, name: str, operands: Sequence[Term], dtype: DType) -> Term:
         """The scalar operation `name`, whose result has `dtype`."""
+        if name == "bitcast":
+            return operands[0].bitcast(dtype)
         if name != "where":
             # Float32 has over twice the bits of a half, so rounding twice changes nothing.
             operands = [

@@ -1,0 +1,1 @@
+"""Scans, sorts and scatters as parallel algorithms, written in simpler primitives."""

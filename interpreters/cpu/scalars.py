@@ -1,0 +1,49 @@
+"""What each scalar operation means."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpudsl.graph.casting import Array, cast
+from gpudsl.graph.dtypes import BF16, F32, F64, is_float
+from gpudsl.graph.scalar_ops import SCALAR_OPS
+
+
+def apply(name: str, *xs: Array) -> Any:
+    """The result, in its dtype or in one that is then rounded to it."""
+    rule = _RULES.get(name) or SCALAR_OPS[name].ufunc
+    assert rule is not None
+    return rule(*(cast(x, F32) if x.dtype == BF16 else x for x in xs))
+
+
+def wide(x: Array) -> Array:
+    """`x` as float64, if it is a float."""
+    return cast(x, F64) if is_float(x.dtype) else x
+
+
+def _pow(x: Array, y: Array) -> Any:
+    if is_float(x.dtype):
+        # Given a single exponent, NumPy takes 0.5 to mean sqrt, which differs at -0 and -inf.
+        return np.where((y == 0.5) & ((x == 0) | np.isinf(x)), abs(x), wide(x) ** wide(y))
+    return np.where(y >= 0, x ** np.maximum(y, 0), np.where(abs(x) == 1, x ** (y & 1), 0))
+
+
+def _minimum(x: Array, y: Array) -> Any:
+    return np.where(x == y, np.where(np.signbit(x), x, y), np.minimum(x, y))
+
+
+def _maximum(x: Array, y: Array) -> Any:
+    return np.where(x == y, np.where(np.signbit(x), y, x), np.maximum(x, y))
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "cast": lambda x: x,
+    "where": np.where,
+    "pow": _pow,
+    "minimum": _minimum,
+    "maximum": _maximum,
+    "exp": lambda x: np.exp(wide(x)),
+    "log": lambda x: np.log(wide(x)),
+    "tanh": lambda x: np.tanh(wide(x)),
+}

@@ -1,0 +1,1 @@
+"""`jax`: the graph as written, handed to XLA."""
