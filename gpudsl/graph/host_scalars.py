@@ -8,6 +8,7 @@ import numpy as np
 
 from gpudsl.graph.casting import Array, cast
 from gpudsl.graph.dtypes import F32, DType
+from gpudsl.graph.host_functions import FUNCTIONS
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 
 
@@ -22,6 +23,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "pow": _pow,
     "minimum": lambda x, y: (x if np.signbit(x) else y) if x == y else np.minimum(x, y),
     "maximum": lambda x, y: (y if np.signbit(x) else x) if x == y else np.maximum(x, y),
+    **FUNCTIONS,
 }
 
 

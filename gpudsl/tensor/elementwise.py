@@ -16,7 +16,8 @@ from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 
-def _apply(name: str, *xs: Any) -> AnyTensor:
+def apply(name: str, *xs: Any) -> AnyTensor:
+    """The row `name` of the table of scalar operations, on operands of any kind."""
     operands = [operand(x) for x in xs]
     *dtypes, result = signature(name, tuple(map(promotable, operands)))
     return Tensor(node.elementwise(name, list(map(converted, operands, dtypes)), result))
@@ -35,11 +36,11 @@ def _compare(name: str, x1: Any, x2: Any) -> AnyTensor:
             return Tensor(node.broadcast(node.constant(answer), shape))
         if set(dtypes) == {I64, U64}:
             signed_first = dtypes[0] == I64
-            negative = _apply("less", a if signed_first else b, 0)
+            negative = apply("less", a if signed_first else b, 0)
             if_negative = bool(getattr(np, name)(*((-1, 0) if signed_first else (0, -1))))
-            unsigned = _apply(name, a.astype(U64), b.astype(U64))
+            unsigned = apply(name, a.astype(U64), b.astype(U64))
             return _where(negative, if_negative, unsigned)
-    return _apply(name, a, b)
+    return apply(name, a, b)
 
 
 def _truth(x: Any) -> AnyTensor:
@@ -56,37 +57,37 @@ def _where(condition: Any, x1: Any, x2: Any) -> AnyTensor:
 @typed(like.arithmetic)
 def add(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 + x2`."""
-    return _apply("add", x1, x2)
+    return apply("add", x1, x2)
 
 
 @typed(like.arithmetic)
 def subtract(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 - x2`."""
-    return _apply("subtract", x1, x2)
+    return apply("subtract", x1, x2)
 
 
 @typed(like.arithmetic)
 def multiply(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 * x2`."""
-    return _apply("multiply", x1, x2)
+    return apply("multiply", x1, x2)
 
 
 @typed(like.division)
 def divide(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 / x2`. Integers give float64."""
-    return _apply("divide", x1, x2)
+    return apply("divide", x1, x2)
 
 
 @typed(like.arithmetic)
 def floor_divide(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 // x2`. An integer divided by zero is 0."""
-    return _apply("floor_divide", x1, x2)
+    return apply("floor_divide", x1, x2)
 
 
 @typed(like.arithmetic)
 def remainder(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 % x2`, with the sign of `x2`. An integer modulo zero is 0."""
-    return _apply("remainder", x1, x2)
+    return apply("remainder", x1, x2)
 
 
 @typed(like.arithmetic)
@@ -99,8 +100,8 @@ def pow(x1: Any, x2: Any, /) -> AnyTensor:
             raise InvalidArgument(f"pow: {dtype} to the negative power {exponent}: use a float")
         if exponent in (2, 3):
             x: AnyTensor = Tensor(converted(base, dtype))
-            return _apply("multiply", x, x if exponent == 2 else _apply("multiply", x, x))
-    return _apply("pow", base, exponent)
+            return apply("multiply", x, x if exponent == 2 else apply("multiply", x, x))
+    return apply("pow", base, exponent)
 
 
 @typed(like.unary)
@@ -108,13 +109,21 @@ def square(x: Any, /) -> AnyTensor:
     """`x * x`."""
     x = Tensor(node_of(x))
     x = x.astype(np.int8) if x.dtype == BOOL else x
-    return _apply("multiply", x, x)
+    return apply("multiply", x, x)
+
+
+@typed(like.unary)
+def reciprocal(x: Any, /) -> AnyTensor:
+    """`1 / x`, in the same dtype. As in NumPy an integer's is truncated, and that of 0 is 0."""
+    x = Tensor(node_of(x))
+    x = x.astype(np.int8) if x.dtype == BOOL else x
+    return _where(apply("abs", x) == 1, x, 0) if is_integer(x.dtype) else apply("divide", 1, x)
 
 
 @typed(like.unary)
 def negative(x: Any, /) -> AnyTensor:
     """`-x`."""
-    return _apply("negative", x)
+    return apply("negative", x)
 
 
 @typed(like.unary)
@@ -126,19 +135,19 @@ def positive(x: Any, /) -> AnyTensor:
 @typed(like.unary)
 def abs(x: Any, /) -> AnyTensor:
     """The magnitude. The most negative integer stays as it is."""
-    return _apply("abs", x)
+    return apply("abs", x)
 
 
 @typed(like.arithmetic)
 def minimum(x1: Any, x2: Any, /) -> AnyTensor:
     """The smaller operand. NaN propagates, and -0 is below +0."""
-    return _apply("minimum", x1, x2)
+    return apply("minimum", x1, x2)
 
 
 @typed(like.arithmetic)
 def maximum(x1: Any, x2: Any, /) -> AnyTensor:
     """The larger operand. NaN propagates, and -0 is below +0."""
-    return _apply("maximum", x1, x2)
+    return apply("maximum", x1, x2)
 
 
 @typed(like.clip)
@@ -156,7 +165,7 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> AnyTensor:
     }
     result = result.astype(promote(dtype, *map(promotable, bounds.values())))
     for name, bound in bounds.items():
-        result = _apply(name, result, bound)
+        result = apply(name, result, bound)
     return result
 
 
@@ -205,82 +214,82 @@ def greater_equal(x1: Any, x2: Any, /) -> AnyTensor:
 @typed(like.comparison)
 def logical_and(x1: Any, x2: Any, /) -> AnyTensor:
     """Whether both are non-zero."""
-    return _apply("bitwise_and", _truth(x1), _truth(x2))
+    return apply("bitwise_and", _truth(x1), _truth(x2))
 
 
 @typed(like.comparison)
 def logical_or(x1: Any, x2: Any, /) -> AnyTensor:
     """Whether either is non-zero."""
-    return _apply("bitwise_or", _truth(x1), _truth(x2))
+    return apply("bitwise_or", _truth(x1), _truth(x2))
 
 
 @typed(like.comparison)
 def logical_xor(x1: Any, x2: Any, /) -> AnyTensor:
     """Whether exactly one is non-zero."""
-    return _apply("bitwise_xor", _truth(x1), _truth(x2))
+    return apply("bitwise_xor", _truth(x1), _truth(x2))
 
 
 @typed(like.predicate)
 def logical_not(x: Any, /) -> AnyTensor:
     """Whether `x` is zero."""
-    return _apply("bitwise_invert", _truth(x))
+    return apply("bitwise_invert", _truth(x))
 
 
 @typed(like.arithmetic)
 def bitwise_and(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 & x2`."""
-    return _apply("bitwise_and", x1, x2)
+    return apply("bitwise_and", x1, x2)
 
 
 @typed(like.arithmetic)
 def bitwise_or(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 | x2`."""
-    return _apply("bitwise_or", x1, x2)
+    return apply("bitwise_or", x1, x2)
 
 
 @typed(like.arithmetic)
 def bitwise_xor(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 ^ x2`."""
-    return _apply("bitwise_xor", x1, x2)
+    return apply("bitwise_xor", x1, x2)
 
 
 @typed(like.unary)
 def bitwise_invert(x: Any, /) -> AnyTensor:
     """`~x`."""
-    return _apply("bitwise_invert", x)
+    return apply("bitwise_invert", x)
 
 
 @typed(like.arithmetic)
 def bitwise_left_shift(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 << x2`. A count out of range shifts everything out."""
-    return _apply("bitwise_left_shift", x1, x2)
+    return apply("bitwise_left_shift", x1, x2)
 
 
 @typed(like.arithmetic)
 def bitwise_right_shift(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 >> x2`. A count out of range shifts everything out."""
-    return _apply("bitwise_right_shift", x1, x2)
+    return apply("bitwise_right_shift", x1, x2)
 
 
 @typed(like.floating)
 def sqrt(x: Any, /) -> AnyTensor:
     """The square root, correctly rounded."""
-    return _apply("sqrt", x)
+    return apply("sqrt", x)
 
 
 @typed(like.floating)
 def exp(x: Any, /) -> AnyTensor:
     """`e` to the power `x`."""
-    return _apply("exp", x)
+    return apply("exp", x)
 
 
 @typed(like.floating)
 def log(x: Any, /) -> AnyTensor:
     """The natural logarithm."""
-    return _apply("log", x)
+    return apply("log", x)
 
 
 @typed(like.floating)
 def tanh(x: Any, /) -> AnyTensor:
     """The hyperbolic tangent."""
-    return _apply("tanh", x)
+    return apply("tanh", x)

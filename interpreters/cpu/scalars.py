@@ -7,13 +7,18 @@ import numpy as np
 
 from gpudsl.graph.casting import Array, cast
 from gpudsl.graph.dtypes import BF16, F32, F64, is_float
+from gpudsl.graph.host_functions import FUNCTIONS
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 
 
 def apply(name: str, *xs: Array) -> Any:
     """The result, in its dtype or in one that is then rounded to it."""
+    if name == "nextafter":  # The neighbour in the operands' own type.
+        return np.where(xs[0] == xs[1], xs[1], np.nextafter(*xs))
     rule = _RULES.get(name) or SCALAR_OPS[name].ufunc
     assert rule is not None
+    if name in _IN_FLOAT64:
+        return rule(*map(wide, xs))
     return rule(*(cast(x, F32) if x.dtype == BF16 else x for x in xs))
 
 
@@ -43,7 +48,11 @@ _RULES: dict[str, Callable[..., Any]] = {
     "pow": _pow,
     "minimum": _minimum,
     "maximum": _maximum,
-    "exp": lambda x: np.exp(wide(x)),
-    "log": lambda x: np.log(wide(x)),
-    "tanh": lambda x: np.tanh(wide(x)),
+    **FUNCTIONS,
+}
+# NumPy's float32 forms of these can be several ulp off.
+_IN_FLOAT64 = {
+    *("exp", "expm1", "log", "log1p", "log2", "log10", "logaddexp", "hypot", "erf", "erfc"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 }
