@@ -7,7 +7,7 @@ import numpy as np
 
 from gpudsl.graph.dtypes import is_float
 from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.node import Line, Node, Placeholder, Source
+from gpudsl.graph.node import Line, Node, Placeholder, Source, leaf
 from gpudsl.graph.primitives import CheckIndex, Constant, Control, Input, Map, Parameter, Primitive
 
 _FALLIBLE = CheckIndex | Control
@@ -61,6 +61,12 @@ def freeze(roots: Sequence[Node], *, lift_floats: bool, first: Sequence[Source] 
         position[node] = len(steps) - 1
     graph = Graph(tuple(steps), tuple(position[root] for root in roots))
     return Frozen(graph, list(inputs), scalars, lines)
+
+
+def define(f: Callable[..., Sequence[Node]], *like: Step | Node) -> Graph:
+    """The graph of a function of nodes, for arguments with these shapes and dtypes."""
+    sources = [Placeholder(each.shape, each.dtype) for each in like]
+    return freeze(f(*map(leaf, sources)), lift_floats=False, first=sources).graph
 
 
 class Enclosed(NamedTuple):

@@ -40,6 +40,8 @@ from gpudsl.graph.primitives import (
 MAX_RANK = 64  # NumPy's, since every result becomes a NumPy array.
 MAX_BYTES = 2**63 - 1
 
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal")
+
 next_serial = itertools.count().__next__  # A node that is built later has a higher one.
 
 
@@ -132,6 +134,13 @@ def elementwise(name: str, operands: Sequence[Node], dtype: DType) -> Node:
     shape = common_shape(name, [each.shape for each in operands])
     spread = tuple(broadcast(each, shape) if each.shape else each for each in operands)
     return Node(Map(name), spread, shape, dtype)
+
+
+def apply(name: str, *operands: Node | float) -> Node:
+    """`elementwise` with no promotion, for passes. Numbers take the dtype of the last node."""
+    dtype = [each.dtype for each in operands if isinstance(each, Node)][-1]
+    nodes = [x if isinstance(x, Node) else constant(np.array(x, dtype)) for x in operands]
+    return elementwise(name, nodes, BOOL if name in _COMPARISONS else dtype)
 
 
 def common_shape(name: str, shapes: Sequence[Shape]) -> Shape:

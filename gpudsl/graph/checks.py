@@ -1,0 +1,189 @@
+"""Rewrites a graph so that it reports a failure in an extra output, where it would have raised.
+
+Kernels cannot raise, so a *fault* is threaded through the graph as two int64 scalars: the number
+of the first step that failed, or 0, and the index at fault. Work goes on after a fault, safely,
+since gathers clamp and scatters skip. Only loops stop, because they might otherwise never end.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+from gpudsl.graph import node
+from gpudsl.graph.dtypes import BOOL, I64, U64
+from gpudsl.graph.errors import GPUError, KernelFailed, out_of_range
+from gpudsl.graph.freeze import define
+from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.node import Node, apply
+from gpudsl.graph.primitives import Branch, Call, CheckIndex, Constant, Control, Input, Loop, Result
+
+# Given a `Call` in its graph: a function of its result and operands that says if it is wrong.
+Test: TypeAlias = Callable[[Graph, Step], Graph | None]
+_Fault: TypeAlias = Sequence[int]
+
+
+def with_fault(graph: Graph, test: Test = lambda graph, step: None) -> Graph:
+    """`graph` with no `CheckIndex`. If it can fail, it has one more output: two int64."""
+    if not _can_fail(graph, test):
+        return graph
+    writer = _Writer(test, itertools.count(1))
+    zero = writer.add(Step(Constant(bytes(8)), (), (), I64))
+    outputs, fault = writer.copy(graph, (zero, zero))
+    outputs += writer.use(lambda *xs: [node.concatenate(_each_as_one(xs), 0)], *fault)
+    return Graph(tuple(writer.steps), tuple(outputs))
+
+
+def failure(graph: Graph, number: int, index: int) -> GPUError:
+    """What a fault means, in the graph as it was before this or any pass that keeps its order."""
+    path, (op, operands, shape, dtype), within = next(
+        itertools.islice(_sites(graph), number - 1, None)
+    )
+    error: GPUError
+    if isinstance(op, CheckIndex):
+        is_unsigned = within.steps[operands[0]].dtype == U64
+        error = out_of_range(index % 2**64 if is_unsigned else index, op.axis, op.length)
+    else:
+        assert isinstance(op, Call)
+        error = KernelFailed(
+            f"cross_check: the specialist for {op.name} with result {dtype}{list(shape)} "
+            "disagrees with the general emitter"
+        )
+    error._path = path
+    return error
+
+
+def _sites(
+    graph: Graph, path: tuple[int, ...] = ()
+) -> Iterator[tuple[tuple[int, ...], Step, Graph]]:
+    """The steps that have a number, each with its path and its graph."""
+    for at, step in enumerate(graph.steps):
+        if isinstance(step.op, CheckIndex | Call):
+            yield (*path, at), step, graph
+        elif isinstance(step.op, Control):
+            for number, body in enumerate(step.op.bodies):
+                yield from _sites(body, (*path, at, number))
+
+
+def _can_fail(graph: Graph, test: Test) -> bool:
+    return any(
+        isinstance(step.op, CheckIndex) or test(within, step) for _, step, within in _sites(graph)
+    )
+
+
+def _each_as_one(xs: Sequence[Node]) -> list[Node]:
+    return [node.reshape(x, (1,)) for x in xs]
+
+
+def _is_bad(indices: Node, length: int) -> Node:
+    if indices.dtype == U64:
+        return apply("less_equal", length, indices)
+    wide = node.cast(indices, I64)
+    return apply("bitwise_or", apply("less", wide, -length), apply("less_equal", length, wide))
+
+
+def _wrapped(indices: Node, length: int) -> Node:
+    wide = node.cast(indices, I64)
+    if indices.dtype.kind == "u":
+        return wide
+    return apply("where", apply("less", wide, 0), apply("add", wide, length), wide)
+
+
+def _first_suspect(indices: Node, length: int) -> Node:
+    """The first index that is out of range, or else the first of all."""
+    flat = node.reshape(indices, (math.prod(indices.shape),))
+    if flat.shape != (1,):
+        flat = node.gather(flat, node.reduce("argmax", _is_bad(flat, length), (0,)), 0)
+    return node.reshape(flat, ())
+
+
+def _noted(old: Sequence[Node], failed: Node, number: int, index: Node | int) -> list[Node]:
+    is_first = apply("bitwise_and", failed, apply("equal", old[0], 0))
+    return [apply("where", is_first, *pair) for pair in zip((number, index), old, strict=True)]
+
+
+class _Writer:
+    def __init__(self, test: Test, numbers: Iterator[int]) -> None:
+        self.test, self.numbers = test, numbers
+        self.steps: list[Step] = []
+
+    def add(self, step: Step) -> int:
+        self.steps.append(step)
+        return len(self.steps) - 1
+
+    def splice(self, graph: Graph, operands: Sequence[int]) -> list[int]:
+        new: list[int] = []
+        for step in graph.steps:
+            if isinstance(step.op, Input):
+                new.append(operands[step.op.index])
+            else:
+                new.append(self.add(step._replace(operands=tuple(new[k] for k in step.operands))))
+        return [new[at] for at in graph.outputs]
+
+    def use(self, f: Callable[..., Sequence[Node]], *operands: int) -> list[int]:
+        return self.splice(define(f, *(self.steps[each] for each in operands)), operands)
+
+    def copy(
+        self, graph: Graph, fault: _Fault, room: int | None = None
+    ) -> tuple[list[int], _Fault]:
+        """The outputs of `graph`, and the fault after it. Inputs from `room` on move up by two."""
+        new: list[int] = []
+        for old in graph.steps:
+            step = old._replace(operands=tuple(new[each] for each in old.operands))
+            match step.op:
+                case Input(index) if room is not None and index >= room:
+                    made = self.add(step._replace(op=Input(index + 2)))
+                case CheckIndex(_, length):
+                    made, fault = self.check_index(step, length, fault)
+                case Call():
+                    made, fault = self.call(step, self.test(graph, old), fault)
+                case Loop() | Branch():
+                    made, fault = self.control(step, step.op, fault)
+                case _:
+                    made = self.add(step)
+            new.append(made)
+        return [new[at] for at in graph.outputs], fault
+
+    def check_index(self, step: Step, length: int, fault: _Fault) -> tuple[int, _Fault]:
+        number = next(self.numbers)
+
+        def checked(indices: Node, *old: Node) -> list[Node]:
+            if 0 in indices.shape:
+                return [_wrapped(indices, length), *old]
+            suspect = _first_suspect(indices, length)
+            new = _noted(old, _is_bad(suspect, length), number, node.cast(suspect, I64))
+            return [_wrapped(indices, length), *new]
+
+        made, *after = self.use(checked, *step.operands, *fault)
+        return made, after
+
+    def call(self, step: Step, test: Graph | None, fault: _Fault) -> tuple[int, _Fault]:
+        number, made = next(self.numbers), self.add(step)
+        if test is None:
+            return made, fault
+        wrong = self.splice(test, (made, *step.operands))
+        return made, self.use(lambda failed, *old: _noted(old, failed, number, 0), *wrong, *fault)
+
+    def control(self, step: Step, op: Control, fault: _Fault) -> tuple[int, _Fault]:
+        """The fault becomes two more operands, and two more values."""
+        operands, values = list(step.operands), len(op.bodies[0].outputs)
+        room, bodies = values if isinstance(op, Loop) else len(operands), []
+        for body in op.bodies:
+            inner = _Writer(self.test, self.numbers)
+            given = [inner.add(Step(Input(room + k), (), (), I64)) for k in range(2)]
+            outputs, after = inner.copy(body, given, room)
+            if isinstance(op, Loop):
+                outputs[0] = inner.unless_failed(outputs[0], after)
+            bodies.append(Graph(tuple(inner.steps), (*outputs, *after)))
+        if isinstance(op, Loop):
+            operands[0] = self.unless_failed(operands[0], fault)
+        operands[room:room] = fault
+        new = Loop(bodies[0], op.trips) if isinstance(op, Loop) else Branch(tuple(bodies))
+        made = self.add(Step(new, tuple(operands), (), BOOL))
+        return made, [self.add(Step(Result(values + k), (made,), (), I64)) for k in range(2)]
+
+    def unless_failed(self, flag: int, fault: _Fault) -> int:
+        def both(flag: Node, number: Node) -> list[Node]:
+            return [apply("bitwise_and", flag, apply("equal", number, 0))]
+
+        return self.use(both, flag, fault[0])[0]
