@@ -20,8 +20,9 @@ from gpudsl.graph.errors import GPUError, InvalidArgument
 from gpudsl.graph.location import caller
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import ShapeLike, shape_holding
-from gpudsl.tensor.host import cuda_device, host_array
-from gpudsl.tensor.operands import node_of
+from gpudsl.tensor.device import check_device
+from gpudsl.tensor.host import cuda_device, host_array, lent_array
+from gpudsl.tensor.operands import holding, node_as, node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
@@ -120,15 +121,33 @@ def _from_cuda(
 
 
 @typed(like.asarray)
-def asarray(obj: Any, /, dtype: Any = None) -> AnyTensor:
+def asarray(
+    obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None
+) -> AnyTensor:
     """A constant holding a snapshot of an array, on the host or on the CUDA device that has it.
 
-    A tensor is passed through.
+    A tensor is passed through, and lists that hold tensors are stacked. `copy=False` lends the
+    array, which must then not change, and is an error if it would have to be converted.
     """
-    if (device := cuda_device(obj)) is not None:
-        obj = Tensor(node.leaf(borrow(obj, device, copy=True)))
-    x = node_of(obj, dtype)
-    return Tensor(x if dtype is None else node.cast(x, as_dtype(dtype)))
+    check_device("asarray", device)
+    lend = copy is not None and not copy
+    if (cuda := cuda_device(obj)) is not None:
+        obj = Tensor(node.leaf(borrow(obj, cuda, copy=not lend)))
+    if not lend:
+        return Tensor(node_as(obj, dtype))
+    x = node_of(obj) if isinstance(obj, Tensor) else holding(lent_array(obj))
+    if dtype is not None and as_dtype(dtype) != x.dtype:
+        raise InvalidArgument(f"asarray: copy=False cannot make {x.dtype} into {as_dtype(dtype)}")
+    return Tensor(x)
+
+
+@typed(like.from_dlpack)
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> AnyTensor:
+    """`asarray` of an array that has `__dlpack__`."""
+    check_device("from_dlpack", device)
+    if not hasattr(x, "__dlpack__"):
+        raise InvalidArgument(f"from_dlpack: a {type(x).__name__} has no __dlpack__: use asarray")
+    return asarray(x, copy=copy)
 
 
 @overload

@@ -45,6 +45,18 @@ def axes_of(name: str, axes: Axes, rank: int) -> tuple[int, ...]:
     return result
 
 
+def axis_of(name: str, axis: SupportsIndex, rank: int) -> int:
+    """One axis, counted from the front."""
+    return axes_of(name, integer(f"{name}: the axis", axis), rank)[0]
+
+
+def one_of(what: str, value: object, choices: Sequence[str]) -> str:
+    """`value`, which must be one of these words."""
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidArgument(f"{what} must be one of {list(choices)}, not {value!r}")
+    return value
+
+
 def shape_of(name: str, shape: ShapeLike) -> Shape:
     """A shape with no negative length."""
     result = integers(f"{name}: a length", shape)

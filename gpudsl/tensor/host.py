@@ -38,6 +38,18 @@ def host_array(data: object, dtype: object = None, *, copy: bool) -> Array:
     return array
 
 
+def lent_array(data: object) -> Array:
+    """`host_array` in the very memory of `data`."""
+    if not isinstance(data, (*_SCALARS, list, tuple, range)):
+        given = _convert(data, None)
+        if (array := host_array(given, copy=False)) is given:
+            return array
+    raise InvalidArgument(
+        f"copy=False lends an aligned, row-major array in native byte order, "
+        f"and this {type(data).__name__} would have to be copied"
+    )
+
+
 def is_array_like(data: object) -> bool:
     """Whether `data` offers its elements through one of the array protocols."""
     protocols = ("__array__", "__array_interface__", "__dlpack__")
@@ -67,14 +79,14 @@ def is_scalar_list(data: object) -> bool:
     """Whether `data` is a list, nested or not, that can only be meant as one array."""
     if type(data) is not list:
         return False
-    kinds = _element_types(data)
+    kinds = element_types(data)
     # With no number beside them, Nones are optional arguments and not gaps in data.
     if NoneType in kinds and kinds.isdisjoint((int, float)):
         return False
     return all(issubclass(kind, _SCALARS) for kind in kinds)
 
 
-def _element_types(data: list[Any] | tuple[Any, ...]) -> set[type]:
+def element_types(data: list[Any] | tuple[Any, ...]) -> set[type]:
     """The types at the bottom of nested sequences, found level by level so that a cycle ends."""
     found: set[type] = set()
     level = [data]
@@ -104,12 +116,12 @@ def _refuse_lossy(kinds: set[type]) -> None:
         raise InvalidArgument("a masked array would lose its mask: pass array.filled(value)")
     if "Tensor" in names:
         raise InvalidArgument(
-            "a list or tuple of tensors is not an array: use its tensors one by one"
+            "a list or tuple of tensors is not host data: make it one tensor with gd.stack"
         )
 
 
 def _convert(data: Any, wanted: DType | None) -> Array:
-    kinds = _element_types(data) if isinstance(data, list | tuple) else {type(data)}
+    kinds = element_types(data) if isinstance(data, list | tuple) else {type(data)}
     _refuse_lossy(kinds)
     if cuda_device(data) is not None:
         raise InvalidArgument(

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gpudsl.graph import node
-from gpudsl.graph.casting import cast
-from gpudsl.graph.dtypes import BOOL, DType, Promotable, is_integer
-from gpudsl.graph.errors import InvalidArgument
+from gpudsl.graph.casting import Array, cast
+from gpudsl.graph.dtypes import BOOL, DType, Promotable, as_dtype, is_integer, promote
+from gpudsl.graph.errors import InvalidArgument, InvalidShape
+from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import HostData, Node
-from gpudsl.tensor.host import host_array
+from gpudsl.tensor.host import element_types, host_array
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 
@@ -26,11 +28,41 @@ def is_weak(x: object) -> bool:
 
 
 def node_of(x: object, dtype: object = None) -> Node:
-    """The node of a tensor, or a constant holding a snapshot of host data."""
+    """The node of a tensor, or a constant holding a snapshot of host data.
+
+    Lists that hold tensors are stacked. `dtype` is for what is not yet a tensor.
+    """
     if isinstance(x, Tensor):
         return x._node
-    array = host_array(x, dtype, copy=True)
+    if isinstance(x, list | tuple) and any(issubclass(kind, Tensor) for kind in element_types(x)):
+        rows = [node_as(each, dtype) for each in x]
+        if len(shapes := dict.fromkeys(row.shape for row in rows)) > 1:
+            raise InvalidShape(f"the list is ragged: its rows have shapes {list(shapes)}")
+        return node.concatenate([node.reshape(row, (1, *row.shape)) for row in alike(rows)], 0)
+    return holding(host_array(x, dtype, copy=True))
+
+
+def holding(array: Array) -> Node:
+    """The constant for an array that nobody will change."""
     return node.leaf(HostData(array)) if array.ndim else node.constant(array)
+
+
+def node_as(x: object, dtype: object) -> Node:
+    """`node_of(x)` in `dtype`, unless that is None."""
+    return node_of(x) if dtype is None else node.cast(node_of(x, dtype), as_dtype(dtype))
+
+
+def alike(xs: Sequence[Node]) -> list[Node]:
+    """`xs` in their common dtype."""
+    dtype = promote(*{x.dtype for x in xs})
+    return [node.cast(x, dtype) for x in xs]
+
+
+def spread(name: str, x: Node, shape: Shape) -> Node:
+    """`x` repeated to `shape`, which it must broadcast to."""
+    if node.common_shape(name, [x.shape, shape]) != shape:
+        raise InvalidShape(f"{name}: {x.shape} does not broadcast to {shape}")
+    return node.broadcast(x, shape)
 
 
 def operand(x: object) -> Any:

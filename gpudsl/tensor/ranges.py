@@ -1,0 +1,177 @@
+"""Evenly spaced numbers.
+
+Float64 results follow NumPy's arithmetic bit for bit. In a narrower type that arithmetic drifts,
+and a device may have no float64, so they are counted in 64-bit fixed point and then rounded.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from fractions import Fraction
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from gpudsl.graph import node
+from gpudsl.graph.dtypes import (
+    BOOL,
+    F32,
+    F64,
+    I64,
+    DType,
+    accumulator,
+    as_dtype,
+    is_float,
+    promote,
+)
+from gpudsl.graph.errors import InvalidArgument, InvalidShape
+from gpudsl.tensor import elementwise
+from gpudsl.tensor import signatures as like
+from gpudsl.tensor.arguments import shape_of
+from gpudsl.tensor.device import check_device
+from gpudsl.tensor.operands import node_as, node_of, operand, promotable
+from gpudsl.tensor.signatures import typed
+from gpudsl.tensor.tensor import AnyTensor, Tensor
+
+_BITS = 62  # Of an int64, with room for the sign and a carry.
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.ndarray | np.generic) and not value.ndim else value
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(number := _plain(value), int | float) and abs(number) <= sys.float_info.max
+
+
+def _number(what: str, value: Any) -> Any:
+    """A finite number that is known now."""
+    if isinstance(value, Tensor):
+        raise InvalidArgument(
+            f"{what} decides the length, so it cannot be a tensor or a jit function's float: "
+            "name it in static=, or write `start + step * gd.arange(n)`"
+        )
+    if not _is_finite(value):
+        shown = "an integer beyond float64" if isinstance(value, int) else repr(value)
+        raise InvalidArgument(f"{what} must be a finite real number, not {shown}")
+    return _plain(value)
+
+
+def _counting(length: int) -> AnyTensor:
+    return Tensor(node.iota(length))
+
+
+def _line(start: int, step: int, length: int) -> AnyTensor:
+    """`start + i * step`, wrapped to int64."""
+    start, step = ((each + 2**63) % 2**64 - 2**63 for each in (start, step))
+    scaled = _counting(length) if step == 1 else _counting(length) * step
+    return scaled + start if start else scaled
+
+
+def _floors(start: Fraction, step: Fraction, length: int) -> AnyTensor:
+    """`floor(start + i * step)`. Fractional parts are rounded up, so whole numbers are met."""
+    whole = _line(math.floor(start), math.floor(step), length)
+    if step.denominator == 1:
+        return whole
+    places = _BITS - length.bit_length()
+    first, stride = (math.ceil(each % 1 * 2**places) for each in (start, step))
+    return whole + (_line(first, stride, length) >> places)
+
+
+def _rounded(start: Fraction, step: Fraction, length: int, dtype: DType) -> AnyTensor:
+    """`start + i * step` as float32 or a half type, by way of 62 bits of the largest term."""
+    largest = max(abs(start), abs(start + (length - 1) * step))
+    places = _BITS - math.frexp(largest)[1]
+    if places >= 0 and start.denominator == step.denominator == 1:
+        return _floors(start, step, length).astype(dtype)
+    unit = Fraction(2) ** -places
+    counts = _floors(start / unit + Fraction(1, 2), step / unit, length).astype(F32)
+    # The unit may be out of float32's range where the terms are not.
+    half = min(max(-places // 2, -126), 127)
+    rest = min(max(-places - half, -126), 127)
+    return (counts * 2.0**half * 2.0**rest).astype(dtype)
+
+
+def _with(x: AnyTensor, position: int, value: Any) -> AnyTensor:
+    """`x` with a term that must be exact, however small it is beside the others."""
+    return elementwise.where(_counting(len(x)) == position, Tensor(node_as(value, x.dtype)), x)
+
+
+@typed(like.arange)
+def arange(
+    start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None
+) -> AnyTensor:
+    """The numbers from `start` up to but not including `stop`, or from 0 if only one is given.
+
+    The default dtype is int64 if all three are integers, and else float64.
+    """
+    check_device("arange", device)
+    start, stop = (0, start) if stop is None else (start, stop)
+    given = {"start": start, "stop": stop, "step": 1 if step is None else step}
+    start, stop, step = (_number(f"arange: {name}", each) for name, each in given.items())
+    if step == 0:
+        raise InvalidArgument("arange: step must not be zero")
+    is_whole = all(isinstance(each, int) for each in (start, stop, step))
+    steps = -((start - stop) // step) if is_whole else (float(stop) - start) / step
+    if steps >= node.MAX_BYTES:
+        raise InvalidShape(f"arange: from {start} to {stop} by {step} overflows 64 bits")
+    # A quotient that underflows still has its first term.
+    length = max(math.ceil(steps), 1) if (stop > start if step > 0 else stop < start) else 0
+    wanted = as_dtype(dtype) if dtype is not None else I64 if is_whole else F64
+    if length < 2:
+        return Tensor(node.broadcast(node_of(start if length else 0, wanted), (length,)))
+    if wanted == F64:
+        return _with(_counting(length).astype(F64) * float(start + step - start) + start, 0, start)
+    if is_float(wanted):
+        return _with(_rounded(Fraction(start), Fraction(step), length, wanted), 0, start)
+    if wanted == BOOL and length > 2:
+        raise InvalidArgument(f"arange: there are two bools, not {length}")
+    first, second = int(start), int(start + step)  # As in NumPy, these set the stride and must fit.
+    node_of([first, second], wanted)
+    return _line(first, second - first, length).astype(wanted)
+
+
+def _between(start: Any, stop: Any, length: int, steps: int, dtype: DType) -> AnyTensor:
+    """Terms worked out on the device, along a new first axis."""
+    wide = accumulator(dtype)
+    first: AnyTensor = Tensor(node_as(start, wide))
+    last: AnyTensor = Tensor(node_as(stop, wide))
+    span = last - first
+    at = _counting(length).reshape(length, *(1,) * span.ndim)
+    count, step = at.astype(wide), span / steps
+    if wide == F64:
+        terms = elementwise.where(step == 0, count / steps * span, count * step) + first
+        return elementwise.where(at == steps, last, terms)
+    from_last = last - (steps - at).astype(wide) * step  # The nearer end gives the smaller error.
+    return elementwise.where(at <= steps // 2, first + count * step, from_last).astype(dtype)
+
+
+@typed(like.linspace)
+def linspace(
+    start: Any,
+    stop: Any,
+    /,
+    num: SupportsIndex = 50,
+    endpoint: bool = True,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+) -> AnyTensor:
+    """`num` evenly spaced numbers from `start` to `stop`. An integer dtype rounds them down.
+
+    The ends may be tensors, and the numbers then run along a new first axis.
+    """
+    check_device("linspace", device)
+    (length,) = shape_of("linspace", [num])
+    steps = max(length - bool(endpoint), 1)
+    natural = promote(*(promotable(operand(each)) for each in (start, stop)), float)
+    wanted = natural if dtype is None else as_dtype(dtype)
+    if wanted == F64 or not (_is_finite(start) and _is_finite(stop)):
+        terms = _between(start, stop, length, steps, wanted if is_float(wanted) else natural)
+        return (terms if is_float(wanted) else terms // 1).astype(wanted)
+    first, last = (Fraction(_plain(each)) for each in (start, stop))
+    if not is_float(wanted):
+        return _floors(first, (last - first) / steps, length).astype(wanted)
+    terms = _rounded(first, (last - first) / steps, length, wanted)
+    return _with(_with(terms, 0, start), steps, stop)
