@@ -32,8 +32,8 @@ from gpudsl.graph.node import HostData, Line, Node, Placeholder, Site, Source
 A = TypeVar("A")
 
 ESCAPED = (
-    "a tensor made from the arguments of a jit function is used outside its trace; "
-    "to call one jit function from another, use its .fn"
+    "a tensor made from the arguments of a jit function or of a loop's body is used outside its "
+    "trace; to call a jit function from one of those, use its .fn"
 )
 
 
@@ -65,6 +65,16 @@ class Resident(Source):
     def __init__(self, shape: Shape, dtype: DType, home: Connection) -> None:
         super().__init__(shape, dtype)
         self.home = home
+
+
+class Carried(Placeholder):
+    """An argument of a loop's body. Once that has returned, `escaped` says which it was."""
+
+    __slots__ = ("escaped",)
+
+    def __init__(self, shape: Shape, dtype: DType) -> None:
+        super().__init__(shape, dtype)
+        self.escaped: str | None = None
 
 
 class _Compiled(NamedTuple):
@@ -277,6 +287,11 @@ def on_host(source: Source, *, copy: bool) -> Array:
         return source.home.read(source)
     if isinstance(source, HostData):
         return source.array.copy() if copy else source.array
+    if isinstance(source, Carried) and source.escaped:
+        raise InvalidArgument(
+            f"a tensor made from the {source.escaped} is used outside its trace: "
+            "a value leaves a loop only in the carry that the body returns"
+        )
     raise InvalidArgument(ESCAPED)
 
 

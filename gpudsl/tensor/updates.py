@@ -1,1 +1,176 @@
-"""`x.at[...]`."""
+"""Pure updates of some of a tensor's elements: `x.at[...]`, and `bincount`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Generic, SupportsIndex, TypeVar, TypeVarTuple
+
+import numpy as np
+
+from gpudsl.graph import node
+from gpudsl.graph.dtypes import BOOL, I64, U64, DType, accumulator, is_float, promote
+from gpudsl.graph.errors import InvalidArgument, InvalidShape, out_of_range
+from gpudsl.graph.graph import Shape
+from gpudsl.graph.node import Node
+from gpudsl.graph.primitives import Combine
+from gpudsl.tensor.arguments import integer, shape_of
+from gpudsl.tensor.indexing import Selection, flat_positions, moved, picked, select
+from gpudsl.tensor.operands import converted, is_weak, node_of, operand, promotable
+from gpudsl.tensor.tensor import AnyTensor, Tensor
+
+D = TypeVar("D", bound=np.generic)
+Dims = TypeVarTuple("Dims")
+
+_OPERATIONS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
+_FOR_BOOLS: dict[Combine, Combine] = {"sum": "max", "prod": "min"}
+
+
+class Indexer(Generic[D, *Dims]):
+    """`x.at`, which waits for an index."""
+
+    __slots__ = ("_x",)
+    __iter__ = None  # Or Python would iterate by indexing.
+
+    def __init__(self, x: Tensor[D, *Dims]) -> None:
+        self._x = x._node
+
+    def __getitem__(self, key: object) -> Update[D, *Dims]:
+        return Update(self._x, select(self._x.shape, key))
+
+
+class Update(Generic[D, *Dims]):
+    """`x.at[index]`. Each method but `get` gives a new tensor of the shape and dtype of `x`.
+
+    Values broadcast to the shape of `x[index]`. An element that is named several times takes part
+    each time, as with NumPy's `add.at`.
+    """
+
+    __slots__ = ("_selection", "_x")
+
+    def __init__(self, x: Node, selection: Selection) -> None:
+        self._x = x
+        self._selection = selection
+
+    def get(self) -> Tensor[D, *tuple[Any, ...]]:
+        """`x[index]`."""
+        return Tensor(picked(self._x, self._selection))
+
+    def set(self, values: object, /) -> Tensor[D, *Dims]:
+        """`x` with `values`, cast as by `astype`, in those places. Of duplicates the last wins."""
+        dtype = self._x.dtype
+        is_host = not isinstance(values, Tensor) and not is_weak(values)
+        new = node_of(values, dtype) if is_host else converted(operand(values), dtype)
+        return self._apply("set", "set", new)
+
+    def add(self, values: object, /) -> Tensor[D, *Dims]:
+        """`x` with `values` added in those places. The sums are the same on every run."""
+        return self._combine("add", "sum", values)
+
+    def multiply(self, values: object, /) -> Tensor[D, *Dims]:
+        """`x` multiplied by `values` in those places."""
+        return self._combine("multiply", "prod", values)
+
+    def min(self, values: object, /) -> Tensor[D, *Dims]:
+        """`x` lowered to `values` in those places. NaN propagates."""
+        return self._combine("min", "min", values)
+
+    def max(self, values: object, /) -> Tensor[D, *Dims]:
+        """`x` raised to `values` in those places. NaN propagates."""
+        return self._combine("max", "max", values)
+
+    def _combine(self, name: str, combine: Combine, values: object) -> Tensor[D, *Dims]:
+        dtype = self._x.dtype
+        if isinstance(values, list | tuple) and (is_float(dtype) or not values):
+            values = Tensor(node_of(values, dtype))  # Python's floats are weak in a list too.
+        given = operand(values)
+        common = promote(dtype, promotable(given))
+        if is_float(dtype) and not (isinstance(given, Tensor) and is_float(given.dtype)):
+            common = dtype  # Integers are no reason for float64.
+        if (is_float(common), common == BOOL) != (is_float(dtype), dtype == BOOL):
+            raise InvalidArgument(
+                f"at[...].{name}: these values would make {common} of a tensor of {dtype}: "
+                "convert one of them with astype"
+            )
+        new = node.cast(converted(given, common), accumulator(common))
+        return self._apply(
+            name, _FOR_BOOLS.get(combine, combine) if dtype == BOOL else combine, new
+        )
+
+    def _apply(self, name: str, combine: Combine, values: Node) -> Tensor[D, *Dims]:
+        x, selection = self._x, self._selection
+        values = _spread(name, values, selection.shape)
+        if selection.arrays:
+            return Tensor(_scattered(combine, x, selection, values))
+        part = node.reshape(values, tuple(map(len, selection.ranges)))
+        if combine != "set":
+            old = node.cast(node.take_ranges(x, selection.ranges), part.dtype)
+            part = node.elementwise(_OPERATIONS[combine], [old, part], part.dtype)
+        return Tensor(_replaced(x, selection.ranges, part))
+
+
+def _spread(name: str, values: Node, shape: Shape) -> Node:
+    """As in NumPy, values may have more leading axes than their place, if those have length 1."""
+    extra = max(len(values.shape) - len(shape), 0)
+    pairs = zip(reversed(values.shape), reversed((1,) * extra + shape), strict=False)
+    if any(size not in (1, wanted) for size, wanted in pairs):
+        raise InvalidShape(
+            f"at[...].{name}: values of shape {values.shape} do not broadcast to {shape}, "
+            "which is the shape of x[...]"
+        )
+    return node.broadcast(node.reshape(values, values.shape[extra:]), shape)
+
+
+def _replaced(x: Node, ranges: list[range], part: Node) -> Node:
+    if 0 in part.shape:
+        return x
+    under = [] if part.shape == x.shape else [(x, list(map(range, x.shape)))]
+    return node.assemble(x.shape, [*under, (node.cast(part, x.dtype), ranges)])
+
+
+def _scattered(combine: Combine, x: Node, selection: Selection, values: Node) -> Node:
+    """Sees the slices of `x` as a matrix, with a row for each position on the other axes."""
+    given, arrays, sliced, common, before, _ = selection
+    indexed = [axis for axis in range(len(x.shape)) if axis not in sliced]
+    places = {k: arrays.get(k) or node.constant(np.int64(given[k].start)) for k in indexed}
+    ranges = [given[k] if k in sliced else range(size) for k, size in enumerate(x.shape)]
+    lengths, count = [len(ranges[axis]) for axis in sliced], math.prod(common)
+    order, width = (*indexed, *sliced), math.prod(lengths)
+
+    part = node.transpose(node.cast(node.take_ranges(x, ranges), values.dtype), order)
+    matrix = node.scatter(
+        combine,
+        node.reshape(part, (math.prod(x.shape[axis] for axis in indexed), width)),
+        node.reshape(flat_positions(x.shape, places), (count,)),
+        node.reshape(moved(values, lengths, count, before, 0), (count, width)),
+    )
+    back = tuple(map(order.index, range(len(order))))
+    return _replaced(x, ranges, node.transpose(node.reshape(matrix, part.shape), back))
+
+
+def bincount(x: Any, /, weights: Any = None, *, length: SupportsIndex) -> Tensor[Any, Any]:
+    """How often each of 0 up to `length` occurs in the vector `x`, or the sum of its `weights`.
+
+    Counts are int64, and sums have the dtype that `sum` would give. Any other value in `x` is
+    `InvalidArgument`. A negative one in a tensor is named there as its uint64.
+    """
+    (size,) = shape_of("bincount", integer("bincount: the length", length))
+    bins = node_of(x, I64 if isinstance(x, list | tuple) and not x else None)
+    if is_float(bins.dtype):
+        raise InvalidArgument(f"bincount: x must hold integers, not {bins.dtype}")
+    if len(bins.shape) != 1:
+        raise InvalidShape(f"bincount: x must have one axis, not shape {bins.shape}")
+    terms = node.constant(np.int64(1)) if weights is None else node_of(weights)
+    if weights is not None and terms.shape != bins.shape:
+        raise InvalidShape(f"bincount: x has shape {bins.shape}, and weights {terms.shape}")
+    if isinstance(bins.op, node.HostData):
+        known = bins.op.array if bins.dtype != BOOL else bins.op.array.astype(I64)
+        if (bad := (known < 0) | (known >= size)).any():
+            raise out_of_range(int(known[bad][0]), 0, size)
+    dtype: DType = terms.dtype if is_float(terms.dtype) else U64 if terms.dtype.kind == "u" else I64
+    wide = accumulator(dtype)
+    # As unsigned, a negative value is out of range and does not wrap.
+    positions = node.check_index(node.cast(bins, U64), 0, size)
+    column = node.reshape(node.broadcast(node.cast(terms, wide), bins.shape), (*bins.shape, 1))
+    sums = node.scatter("sum", node.broadcast(converted(0, wide), (size, 1)), positions, column)
+    result: AnyTensor = Tensor(node.reshape(node.cast(sums, dtype), (size,)))
+    return result

@@ -1,0 +1,71 @@
+"""Functions that pick elements at given positions of one axis."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, SupportsIndex, TypeVar, overload
+
+import numpy as np
+
+from gpudsl.graph import node
+from gpudsl.graph.errors import InvalidShape
+from gpudsl.graph.node import Node
+from gpudsl.tensor.arguments import axes_of, integer
+from gpudsl.tensor.indexing import checked, flat_positions, index_array
+from gpudsl.tensor.operands import node_of
+from gpudsl.tensor.tensor import AnyTensor, Tensor
+
+D = TypeVar("D", bound=np.generic)
+
+
+def with_axis(name: str, x: Node, axis: SupportsIndex | None) -> tuple[Node, int]:
+    """`x` and one of its axes, counted from the front. None stands for that of `x` flattened."""
+    if axis is None:
+        return node.reshape(x, (math.prod(x.shape),)), 0
+    return x, axes_of(name, integer(f"{name}: the axis", axis), len(x.shape))[0]
+
+
+@overload
+def take(
+    x: Tensor[D, *tuple[Any, ...]], indices: object, /, axis: SupportsIndex | None = None
+) -> Tensor[D, *tuple[Any, ...]]: ...
+@overload
+def take(x: object, indices: object, /, axis: SupportsIndex | None = None) -> AnyTensor: ...
+def take(x: Any, indices: Any, /, axis: SupportsIndex | None = None) -> AnyTensor:
+    """`x` at `indices` of `axis`, or of `x` flattened. Their axes take the place of that one."""
+    source, axis = with_axis("take", node_of(x), axis)
+    positions = checked(index_array(indices), axis, source.shape[axis])
+    return Tensor(node.gather(source, positions, axis))
+
+
+@overload
+def take_along_axis(
+    x: Tensor[D, *tuple[Any, ...]], indices: object, /, axis: SupportsIndex | None = -1
+) -> Tensor[D, *tuple[Any, ...]]: ...
+@overload
+def take_along_axis(
+    x: object, indices: object, /, axis: SupportsIndex | None = -1
+) -> AnyTensor: ...
+def take_along_axis(x: Any, indices: Any, /, axis: SupportsIndex | None = -1) -> AnyTensor:
+    """Each line of `x` along `axis` at its own line of `indices`, such as `argsort` gives.
+
+    `indices` has the rank of `x`, and the two broadcast on the other axes. None flattens `x`.
+    """
+    source, axis = with_axis("take_along_axis", node_of(x), axis)
+    given, shape = index_array(indices), source.shape
+    if len(given.shape) != len(shape) or any(
+        k != axis and a != b and 1 not in (a, b)
+        for k, (a, b) in enumerate(zip(shape, given.shape, strict=True))
+    ):
+        raise InvalidShape(
+            f"take_along_axis: indices of shape {given.shape} must have the rank of {shape}, "
+            f"and broadcast with it on every axis but {axis}"
+        )
+    positions = {
+        k: node.reshape(node.iota(size), (size,) + (1,) * (len(shape) - 1 - k))
+        for k, size in enumerate(shape)
+        if k != axis and size != 1
+    }
+    positions[axis] = checked(given, axis, shape[axis])
+    flat = node.reshape(source, (math.prod(shape),))
+    return Tensor(node.gather(flat, flat_positions(shape, positions), 0))
