@@ -1,30 +1,63 @@
-"""Near-best polynomials, derived in exact arithmetic from Taylor series."""
+"""Near-best polynomials, and the constants of the math functions, derived when first used."""
 
-from collections.abc import Sequence
+import decimal
+import math
+from collections.abc import Callable, Sequence
+from decimal import Decimal
 from fractions import Fraction
+from functools import cache
 
 from gpudsl.compiler.loops.builder import Term
 
+_DIGITS = 60  # Divided differences of the highest degree in use lose about 20.
 
-def economise(
-    series: Sequence[Fraction], low: Fraction, high: Fraction, degree: int
-) -> list[float]:
-    """The coefficients of a polynomial of `degree` that is close to `series` on `[low, high]`.
 
-    Each term above that degree is traded for lower ones by subtracting a multiple of the Chebyshev
-    polynomial of the interval, which of all with that leading term strays least from zero.
+def _odd_series(n: int, sign: int, bits: int) -> Fraction:
+    """`atan(1 / n)` for a `sign` of -1, and `atanh(1 / n)` for 1, to about that many bits."""
+    one, count = 1 << bits, math.ceil(bits / math.log2(n * n))
+    return Fraction(
+        sum(sign**k * one // ((2 * k + 1) * n ** (2 * k + 1)) for k in range(count)), one
+    )
+
+
+LN2 = 2 * _odd_series(3, 1, 128)
+LN10 = 3 * LN2 + 2 * _odd_series(9, 1, 128)
+
+
+@cache
+def pi() -> Fraction:
+    """By Machin's formula, with enough bits to reduce the largest float64 angle."""
+    return 16 * _odd_series(5, -1, 1400) - 4 * _odd_series(239, -1, 1400)
+
+
+def series(ratio: Callable[[int], Decimal]) -> Decimal:
+    """The sum of 1 and further terms, of which the `k`th is the one before times `ratio(k)`."""
+    total, term, k = Decimal(0), Decimal(1), 0
+    while total + term != total:
+        k += 1
+        total, term = total + term, term * ratio(k)
+    return total
+
+
+@cache
+def fit(f: Callable[[Decimal], Decimal], low: float, high: float, degree: int) -> tuple[float, ...]:
+    """The coefficients of the polynomial that equals `f` at the Chebyshev nodes of `[low, high]`.
+
+    Its largest error is within a small factor of the least that its degree allows.
     """
-    scale, shift = 2 / (high - low), -(high + low) / (high - low)
-    zero, chebyshev = Fraction(0), [[Fraction(1)], [shift, scale]]
-    while len(chebyshev) < len(series):
-        before, last = chebyshev[-2:]
-        parts = zip([*last, zero], [zero, *last], [*before, zero, zero], strict=True)
-        chebyshev.append([2 * (shift * same + scale * lower) - old for same, lower, old in parts])
-    result = list(series)
-    for top in range(len(series) - 1, degree, -1):
-        weight = result[top] / chebyshev[top][top]
-        result = [result[k] - weight * chebyshev[top][k] for k in range(top)]
-    return [float(each) for each in result]
+    count = degree + 1
+    with decimal.localcontext(decimal.Context(prec=_DIGITS, rounding=decimal.ROUND_HALF_EVEN)):
+        # The nodes are cut short, so that no platform's cosine can change a coefficient.
+        places = (math.cos(math.pi * (k + 0.5) / count) for k in range(count))
+        nodes = [Decimal(f"{low + (high - low) * (1 + each) / 2:.7f}") for each in places]
+        weights = list(map(f, nodes))
+        for order in range(1, count):  # Newton's divided differences.
+            for k in reversed(range(order, count)):
+                weights[k] = (weights[k] - weights[k - 1]) / (nodes[k] - nodes[k - order])
+        result: list[Decimal] = []
+        for node, weight in zip(reversed(nodes), reversed(weights), strict=True):
+            result = [a - node * b for a, b in zip([weight, *result], [*result, 0], strict=True)]
+        return tuple(map(float, result))
 
 
 def horner(x: Term, coefficients: Sequence[float]) -> Term:

@@ -6,9 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpudsl.compiler.loops import functions
+from gpudsl.compiler.loops import (
+    error_function,
+    exponentials,
+    logarithms,
+    number_parts,
+    trigonometry,
+)
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.casts import cast
+from gpudsl.compiler.loops.functions import times_sign
 from gpudsl.graph.dtypes import BOOL, F32, F64, I32, DType, is_float, is_half
 
 
@@ -23,7 +30,7 @@ class Arithmetic(NamedTuple):
         """The scalar operation `name`, whose result has `dtype`."""
         if name == "bitcast":
             return operands[0].bitcast(dtype)
-        if name != "where":
+        if name not in _ON_BITS:
             # Float32 has over twice the bits of a half, so rounding twice changes nothing.
             operands = [
                 cast(x, F32, self.converts_half) if is_half(x.dtype) else x for x in operands
@@ -69,14 +76,14 @@ def _float_divmod(a: Term, b: Term) -> tuple[Term, Term]:
     quotient = crosses.select(quotient - 1.0, quotient)
     whole = quotient.apply("floor")
     whole = (quotient - whole > 0.5).select(whole + 1.0, whole)
-    whole = (quotient == 0.0).select(functions.copysign(a.like(0.0), a / b), whole)
-    rest = (rest == 0.0).select(functions.copysign(a.like(0.0), b), crosses.select(rest + b, rest))
+    whole = (quotient == 0.0).select(times_sign(a.like(0.0), a / b), whole)
+    rest = (rest == 0.0).select(times_sign(a.like(0.0), b), crosses.select(rest + b, rest))
     return (b == 0.0).select(a / b, whole), rest
 
 
 def _power(base: Term, exponent: Term) -> Term:
     if is_float(base.dtype):
-        return functions.power(base, exponent)
+        return logarithms.power(base, exponent)
     if exponent.known is not None and exponent.known >= 0:
         result = base.like(1)
         for bit in f"{exponent.known:b}":
@@ -125,9 +132,37 @@ RULES: dict[str, Callable[..., Term]] = {
     "bitwise_left_shift": lambda x, count: _shift("shl", x, count),
     "bitwise_right_shift": lambda x, count: _shift("shr", x, count),
     "sqrt": lambda x: x.apply("sqrt"),
-    "exp": functions.exp,
-    "log": functions.log,
-    "tanh": functions.tanh,
+    "sign": number_parts.sign,
+    "floor": number_parts.floor,
+    "ceil": number_parts.ceil,
+    "trunc": number_parts.trunc,
+    "round": number_parts.rint,
+    "signbit": number_parts.signbit,
+    "copysign": number_parts.copysign,
+    "nextafter": number_parts.nextafter,
+    "exp": exponentials.exp,
+    "expm1": exponentials.expm1,
+    "sinh": exponentials.sinh,
+    "cosh": exponentials.cosh,
+    "tanh": exponentials.tanh,
+    "log": logarithms.log,
+    "log1p": logarithms.log1p,
+    "log2": logarithms.log2,
+    "log10": logarithms.log10,
+    "logaddexp": logarithms.logaddexp,
+    "asinh": logarithms.asinh,
+    "acosh": logarithms.acosh,
+    "atanh": logarithms.atanh,
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "tan": trigonometry.tan,
+    "asin": trigonometry.asin,
+    "acos": trigonometry.acos,
+    "atan": trigonometry.atan,
+    "atan2": trigonometry.atan2,
+    "hypot": trigonometry.hypot,
+    "erf": error_function.erf,
+    "erfc": error_function.erfc,
 }
 _ON_BOOLS: dict[str, Callable[..., Term]] = {
     "add": operator.or_,
@@ -136,5 +171,6 @@ _ON_BOOLS: dict[str, Callable[..., Term]] = {
     "minimum": operator.and_,
     "abs": lambda x: x,
 }
+_ON_BITS = ("where", "sign", "signbit", "copysign", "nextafter")  # These take halves as they are.
 _DIVISIONS = ("floor_divide", "remainder")
 _RELAXED = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
