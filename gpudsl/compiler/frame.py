@@ -93,10 +93,10 @@ class Frame(ABC):
         return total + offset.constant if key is None else total
 
     def access(
-        self, memory: ir.Memory, offset: Affine, key: Hashable = None
+        self, memory: ir.Memory, offset: Affine, key: Hashable = None, moved: Term | int = 0
     ) -> tuple[ir.Access, int]:
-        """The elements at `offset` for the active lanes, and how many lanes that takes."""
-        first = self.position(offset, key).operand
+        """The elements at `offset + moved` for the active lanes, and how many lanes that takes."""
+        first = (self.position(offset, key) + moved).operand
         if self.vector is None or not (stride := offset.stride(self.vector.axis)):
             return ir.Access(memory, first, self.builder.literal(1).operand), 1
         count = None if self.vector.count is None else self.vector.count.operand
@@ -110,6 +110,27 @@ class Frame(ABC):
             return along * self.vector.step
         return self.builder.literal(stride * self.vector.step)
 
+    def each_position(self, offset: Affine, key: Hashable) -> Term:
+        """`offset` in every lane."""
+        first, b = self.position(offset, key), self.builder
+        if self.vector and (stride := offset.stride(self.vector.axis)):
+            return first + b.ramp(self.vector.lanes, b.index) * self.lane_stride(stride)
+        return first
+
+    def indirect(self, at: int, op: k.Fetch | k.Update, position: Term) -> tuple[ir.Access, int]:
+        """Like `element`, for an int64 `position` that is in range."""
+        b, key = self.builder, ("indirect", at)
+        memory = ir.Buffer(b.argument(("buffer", op.buffer), ir.BufferArgument(op.buffer, 0)))
+        moved = position.convert(b.index) * (1 if op.stride == 1 else b.size((key, 0), op.stride))
+        if moved.lanes == 1:
+            return self.access(memory, op.offset, key, moved)
+        offsets, mask = (
+            self.each_position(op.offset, key) + moved,
+            self.vector and self.vector.mask(),
+        )
+        offsets = offsets if mask is None else mask.select(offsets, 0)
+        return ir.Access(memory, offsets.operand, b.literal(0).operand), offsets.lanes
+
     def evaluate(self, at: int) -> Term:
         """Computes a value that has no loop or table of its own, from its operands."""
         b, (op, operands, dtype) = self.builder, self.kernel.values[at]
@@ -122,10 +143,12 @@ class Frame(ABC):
                 access, lanes = self.element(buffer, offset, dtype)
                 return b.load(access, dtype, lanes)
             case k.Position(offset):
-                first = self.position(offset, ("position", at))
-                if self.vector and (stride := offset.stride(self.vector.axis)):
-                    first += b.ramp(self.vector.lanes, b.index) * self.lane_stride(stride)
-                return first.convert(I64)
+                return self.each_position(offset, ("position", at)).convert(I64)
+            case k.Fetch(buffer, _, stride, length):
+                last = b.size(("last", buffer, stride, length), length - 1).convert(I64)
+                position = self.terms[operands[0]].apply("min", last).apply("max", 0)
+                access, lanes = self.indirect(at, op, position)
+                return b.load(access, dtype, lanes)
             case k.Apply(name):
                 return self.arithmetic.apply(name, [self.terms[each] for each in operands], dtype)
         assert isinstance(op, k.Combine)

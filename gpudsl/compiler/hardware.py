@@ -18,6 +18,7 @@ class Limits:
         serial_work: Work, in additions, that is not worth a launch of its own to spread out.
         store_cost: A trip through the device's memory, in additions.
         unrolled_terms: A reduction this short, inside another, becomes straight code.
+        scatters_in_order: Whether one thread applies a scatter's updates, or they are sorted.
         alignment: Each temporary starts at a multiple of this many bytes.
     """
 
@@ -28,6 +29,7 @@ class Limits:
     serial_work: int = 1 << 17
     store_cost: int = 16
     unrolled_terms: int = TINY
+    scatters_in_order: bool = True
     alignment: int = 64
 
 

@@ -3,7 +3,7 @@
 import bisect
 from typing import NamedTuple
 
-from gpudsl.compiler.fusion.fuse import Fused
+from gpudsl.compiler.ordering import Joiner
 
 
 class Workspace(NamedTuple):
@@ -14,11 +14,11 @@ class Workspace(NamedTuple):
     size: int
 
 
-def lay_out(fused: Fused, alignment: int) -> Workspace:
-    """Gives each temporary the lowest gap that fits, from its first launch to its last."""
+def lay_out(plan: Joiner, alignment: int) -> Workspace:
+    """Gives each temporary the lowest gap that fits, from its first use to its last."""
     used = [
-        [slot.number for slot in each.buffers if slot.kind == "temporary"]
-        for each in fused.launches
+        list(dict.fromkeys([*each, *(plan.twins[x] for x in each if x in plan.twins)]))
+        for each in plan.moments
     ]
     last_use = {number: at for at, numbers in enumerate(used) for number in numbers}
     starts: dict[int, int] = {}
@@ -26,7 +26,7 @@ def lay_out(fused: Fused, alignment: int) -> Workspace:
     top = peak = 0
 
     def size_of(number: int) -> int:
-        return -(-fused.temporaries[number] // alignment) * alignment
+        return -(-max(1, plan.sizes[number]) // alignment) * alignment
 
     for at, numbers in enumerate(used):
         for number in (each for each in numbers if each not in starts):
@@ -50,4 +50,4 @@ def lay_out(fused: Fused, alignment: int) -> Workspace:
                 top = start
             else:
                 gaps.insert(place, (start, end))
-    return Workspace(starts, fused.temporaries, peak)
+    return Workspace(starts, plan.sizes, peak)

@@ -5,14 +5,16 @@ from dataclasses import replace
 from functools import cache
 from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar, get_args
 
-from gpudsl.compiler.cross_check import with_cross_check
-from gpudsl.compiler.fusion.draft import Launch
+from gpudsl.compiler.cross_check import disagreement
 from gpudsl.compiler.fusion.fuse import fuse
-from gpudsl.compiler.fusion.kernel import Kernel
+from gpudsl.compiler.fusion.kernel import Kernel, MergeRuns
+from gpudsl.compiler.fusion.launches import Fused, Launch
 from gpudsl.compiler.fusion.prepare import Claim, Piece, prepare
 from gpudsl.compiler.fusion.tidy import tidy
 from gpudsl.compiler.hardware import Limits, PastLimitError
 from gpudsl.compiler.memory import Workspace, lay_out
+from gpudsl.compiler.ordering import Joiner, Order
+from gpudsl.graph.checks import with_fault
 from gpudsl.graph.errors import InvalidArgument, Unsupported
 from gpudsl.graph.graph import Graph, Step
 
@@ -45,6 +47,7 @@ class Schedule(NamedTuple, Generic[R]):
     limits: Limits
     piece: Piece
     general: Callable[[Kernel], R]
+    merge: Callable[[MergeRuns], R]
     specialists: tuple[Specialist[R], ...]
 
 
@@ -52,15 +55,19 @@ class Lowered(NamedTuple, Generic[R]):
     """A graph as launches.
 
     Attributes:
-        graph: What they compute. Under `cross_check` it has one more output for each of `checked`:
-            a bool that says the specialist for that step disagreed with the general emitter.
+        graph: What they compute. If that can fail, it has one more output: the fault.
         launches: With the routine for each. Equal kernels share one routine object.
+        order: When each launch runs.
+        swapped: The temporaries that trade places in loops.
+        flags: The temporaries that decide a loop or a branch.
     """
 
     graph: Graph
-    checked: list[int]
     launches: list[tuple[Launch, R]]
+    order: Order
     workspace: Workspace
+    swapped: list[int]
+    flags: frozenset[int]
 
 
 def as_policy(policy: Policy) -> Policy:
@@ -77,32 +84,46 @@ def lower(graph: Graph, schedule: Schedule[R], policy: Policy) -> Lowered[R]:
     def claim(within: Graph, step: Step) -> Claim:
         return next((each.claim for each in specialists if each.claims(within, step)), None)
 
-    def roundings(step: Step) -> int:
-        claimants = [each.unchecked_terms for each in specialists if each.claims(graph, step)]
-        if not claimants:
-            return 0
-        terms = max(max(graph.steps[each].shape) for each in step.operands)
-        return _ROUNDINGS + 2 * min(terms, *claimants[:1])  # Truncating counts as two roundings.
+    @cache
+    def test(within: Graph, step: Step) -> Graph | None:
+        claimants = [each.unchecked_terms for each in specialists if each.claims(within, step)]
+        if not claimants or not step.nbytes:
+            return None
+        terms = max(max(within.steps[each].shape) for each in step.operands)
+        # Truncating counts as two roundings.
+        return disagreement(within, step, _ROUNDINGS + 2 * min(terms, claimants[0]))
 
     @cache
-    def emit(fused: Kernel) -> tuple[Kernel, R]:
+    def emit(fused: Kernel | MergeRuns) -> tuple[Kernel | MergeRuns, R]:
+        if isinstance(fused, MergeRuns):
+            return fused, schedule.merge(fused)
         kernel = tidy(fused)
         offers = (each.emit(kernel) for each in specialists)
         return kernel, next(filter(None, offers), None) or schedule.general(kernel)
 
-    whole, checked = with_cross_check(graph, roundings) if policy == "cross_check" else (graph, [])
-    limits = schedule.limits
-    prepared = prepare(whole, limits, schedule.piece, claim)
-    while True:
-        fused = fuse(prepared, limits)
-        try:
-            emitted = [(launch, *emit(launch.kernel)) for launch in fused.launches]
-        except PastLimitError as error:
-            # What a kernel needs is known exactly only now. Fusion's limits make this rare.
-            if limits.operations <= _FEWEST_OPERATIONS:
-                raise Unsupported(f"even a kernel of one operation needs {error}") from None
-            halves = limits.operations // 2, limits.table_bytes // 2
-            limits = replace(limits, operations=halves[0], table_bytes=halves[1])
-        else:
-            launches = [(each._replace(kernel=kernel), made) for each, kernel, made in emitted]
-            return Lowered(whole, checked, launches, lay_out(fused, limits.alignment))
+    def fuse_to_fit(part: Graph) -> Fused:
+        limits = schedule.limits
+        prepared = prepare(part, limits, schedule.piece, claim)
+        while True:
+            fused = fuse(prepared, limits)
+            try:
+                for launch in fused.launches:
+                    if isinstance(launch, Launch):
+                        emit(launch.kernel)
+            except PastLimitError as error:
+                # What a kernel needs is known exactly only now. Fusion's limits make this rare.
+                if limits.operations <= _FEWEST_OPERATIONS:
+                    raise Unsupported(f"even a kernel of one operation needs {error}") from None
+                halves = limits.operations // 2, limits.table_bytes // 2
+                limits = replace(limits, operations=halves[0], table_bytes=halves[1])
+            else:
+                return fused
+
+    whole = with_fault(graph, test) if policy == "cross_check" else with_fault(graph)
+    plan = Joiner(fuse_to_fit)
+    order = plan.join(whole, {})
+    emitted = ((launch, *emit(launch.kernel)) for launch in plan.launches)
+    launches = [(launch._replace(kernel=kernel), made) for launch, kernel, made in emitted]
+    workspace = lay_out(plan, schedule.limits.alignment)
+    flags = frozenset(plan.flags).union(plan.twins.get(each, each) for each in plan.flags)
+    return Lowered(whole, launches, order, workspace, [*plan.twins, *plan.twins.values()], flags)

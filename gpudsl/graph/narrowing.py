@@ -8,13 +8,14 @@ Three kinds of float64 step go with no change to any result:
 - A narrower tensor's comparison with such a scalar. It is compared with bounds in its own type.
 
 All other float64 work is done in float32 if float64 steps connect it to a packed input, since the
-user has then asked for that precision. If not, it is `Unsupported`.
+user has then asked for that precision. If not, it is `Unsupported`. A loop or a branch connects all
+of its float64 operands and results, and the host's scalars reach its bodies as parameters.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -26,20 +27,21 @@ from gpudsl.graph.dtypes import BOOL, F32, F64, U8, DType, is_float
 from gpudsl.graph.errors import Unsupported
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.primitives import (
-    Broadcast,
+    Branch,
     Call,
     Constant,
+    Control,
     Input,
+    Loop,
     Map,
     Parameter,
     Primitive,
     Reshape,
-    Slice,
-    Transpose,
+    Result,
+    View,
 )
 
 _CAST, _WHERE = Map("cast"), Map("where")
-_VIEWS = (Reshape, Broadcast, Transpose, Slice)
 _COMPARISONS = frozenset(map(Map, ("less", "less_equal", "equal", "not_equal")))
 _ELSEWHERE = "or name an interpreter with float64 after it, as in on=[{backend!r}, 'llvm']"
 
@@ -49,7 +51,7 @@ class Narrowed(NamedTuple):
 
     Attributes:
         graph: It has the same inputs and outputs. An output that was float64 is float32.
-        host_steps: The old graph's steps that the host works out for each run, by position.
+        host_steps: The steps of the old graph and its bodies that the host works out for each run.
         parameters: For each `Parameter` of `graph`, one of those steps and a function of its value.
     """
 
@@ -79,7 +81,25 @@ def without_float64(graph: Graph, backend: str) -> Narrowed:
     Raises:
         Unsupported: Blaming the step that brought float64 in.
     """
-    survey = _Survey(graph)
+    host = _Host([], {}, [])
+    narrow = _narrowed(graph, backend, host, None)
+    needed = {at for at, _ in host.parameters}
+    for at in reversed(range(len(host.steps))):
+        needed.update(host.steps[at].operands if at in needed else ())
+    return Narrowed(narrow, {at: host.steps[at] for at in sorted(needed)}, host.parameters)
+
+
+class _Host(NamedTuple):
+    """The host's work for a graph and all of its bodies. `known` needs no parameter."""
+
+    steps: list[Step]
+    known: dict[int, Array]
+    parameters: list[tuple[int, Callable[[Array], Array]]]
+
+
+def _narrowed(graph: Graph, backend: str, host: _Host, given: Mapping[int, int] | None) -> Graph:
+    """For a body, `given` has the host's step for each input that is one."""
+    survey = _Survey(graph, given)
     if (at := survey.first_unpacked()) is not None:
         if isinstance(graph.steps[at].op, Input):
             raise refuse_float64(backend).at_step(at)
@@ -87,7 +107,7 @@ def without_float64(graph: Graph, backend: str) -> Narrowed:
             f"{backend} has no float64, and this line brings it in by {_origin(graph, at)}: "
             f"make the operands float32 first, as with astype, {_ELSEWHERE.format(backend=backend)}"
         ).at_step(at)
-    return _Rewriter(survey).narrowed()
+    return _Rewriter(survey, backend, host).narrowed()
 
 
 def _origin(graph: Graph, at: int) -> str:
@@ -141,19 +161,22 @@ class _Survey:
         wanted: The types in which each step is needed. A host step or a pick may have several.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, given: Mapping[int, int] | None) -> None:
         self.graph, steps = graph, graph.steps
+        self.given, self.is_body = given or {}, given is not None
         self.host: set[int] = set()
         self.picks: set[int] = set()
         self.bounded: dict[int, tuple[int, int]] = {}
         for at, (op, operands, _, dtype) in enumerate(steps):
             wide = self.wide_operands(at)
             is_wide = dtype == F64 or bool(wide)
-            if isinstance(op, Parameter | Constant) or (
-                isinstance(op, Map) and is_wide and self.host.issuperset(operands)
+            if (
+                isinstance(op, Parameter | Constant)
+                or (isinstance(op, Input) and op.index in self.given)
+                or (isinstance(op, Map) and is_wide and self.host.issuperset(operands))
             ):
                 self.host.add(at)
-            elif wide and (op == _WHERE or isinstance(op, _VIEWS)) and all(map(self.exact, wide)):
+            elif wide and (op == _WHERE or isinstance(op, View)) and all(map(self.exact, wide)):
                 self.picks.add(at)
             elif wide and op in _COMPARISONS:
                 for x, scalar in (operands, operands[::-1]):
@@ -169,7 +192,16 @@ class _Survey:
 
     def wide_operands(self, at: int) -> list[int]:
         steps = self.graph.steps
-        return [each for each in steps[at].operands if steps[each].dtype == F64]
+        operands, passed = enumerate(steps[at].operands), self.passed(at)
+        return [each for k, each in operands if steps[each].dtype == F64 and k not in passed]
+
+    def passed(self, at: int) -> dict[int, int]:
+        """By number, the operands of a loop or a branch that its bodies get from the host."""
+        op, operands, _, _ = self.graph.steps[at]
+        if not isinstance(op, Control):
+            return {}
+        first = len(op.body.outputs) if isinstance(op, Loop) else 1
+        return {k: each for k, each in enumerate(operands) if k >= first and each in self.host}
 
     def exact(self, at: int) -> bool:
         """Whether a step can be had in any type, as if cast from its float64 value."""
@@ -189,7 +221,10 @@ class _Survey:
         steps = self.graph.steps
         operands = self.bounded[at][:1] if at in self.bounded else steps[at].operands
         wide = dtype if at in self.picks or self.is_exact_cast(at) else F32
-        return [(k, wide if steps[k].dtype == F64 else steps[k].dtype) for k in operands]
+        needs = [(k, wide if steps[k].dtype == F64 else steps[k].dtype) for k in operands]
+        for number, each in self.passed(at).items():  # No body reads it, so any type will do.
+            needs[number] = each, BOOL
+        return needs
 
     def first_unpacked(self) -> int | None:
         """The first step of any float64 work that would be rounded and has no packed input."""
@@ -203,36 +238,40 @@ class _Survey:
             return at
 
         rounded = {at for at in self.graph.outputs if steps[at].dtype == F64}
+        # What crosses the edge of a body has been allowed outside it.
+        allowed = set(rounded) if self.is_body else set()
         for at, step in enumerate(steps):
-            if isinstance(step.op, Input) and step.dtype == F64:
-                return at
+            if isinstance(step.op, Input) and step.dtype == F64 and at not in self.host:
+                if not self.is_body:
+                    return at
+                allowed.add(at)
             if not self.wanted[at] or at in self.host or at in self.bounded:
                 continue
             wide = self.wide_operands(at)
             if (wide or _has_float64(step)) and not (at in self.picks or self.is_exact_cast(at)):
                 rounded.add(at)
+            if isinstance(step.op, Result) and step.dtype == F64:
+                wide = list(step.operands)
             for each in set(wide) - self.host:
                 first, second = sorted([find(at), find(each)])
                 leader[second] = first
-        packed = {find(at) for at in rounded if self.is_packed(at)}
-        return min(set(map(find, rounded)) - packed, default=None)
+        allowed.update(filter(self.is_packed, rounded))
+        return min(set(map(find, rounded)) - set(map(find, allowed)), default=None)
 
 
 class _Rewriter:
-    def __init__(self, survey: _Survey) -> None:
-        self.survey = survey
+    def __init__(self, survey: _Survey, backend: str, host: _Host) -> None:
+        self.survey, self.backend, self.host = survey, backend, host
         self.old = survey.graph.steps
         self.steps: list[Step] = []
-        self.parameters: list[tuple[int, Callable[[Array], Array]]] = []
-        self.known: dict[int, Array] = {}  # Host steps that depend on no parameter.
+        self.on_host: dict[int, int] = {}  # For a step that the host works out, which of its own.
 
-    def narrowed(self) -> Narrowed:
+    def narrowed(self) -> Graph:
         survey = self.survey
         new: dict[tuple[int, DType], int] = {}
         for at, step in enumerate(self.old):
-            is_fixed = not isinstance(step.op, Parameter) and self.known.keys() >= {*step.operands}
-            if at in survey.host and is_fixed:
-                self.known[at] = _on_host(step, self.known, ())
+            if at in survey.host:
+                self.on_host[at] = self.give_to_host(step)
             for dtype in survey.wanted[at]:
                 if at in survey.host:
                     new[at, dtype] = self.scalar(at, dtype, partial(cast, dtype=dtype))
@@ -240,11 +279,17 @@ class _Rewriter:
                     operands = [new[each] for each in survey.needs(at, dtype)]
                     new[at, dtype] = self.on_device(at, operands, dtype)
         outputs = tuple(new[at, _stored(self.old[at].dtype)] for at in survey.graph.outputs)
-        needed = {at for at, _ in self.parameters}
-        for at in sorted(survey.host, reverse=True):
-            needed.update(self.old[at].operands if at in needed else ())
-        host_steps = {at: self.old[at] for at in sorted(needed)}
-        return Narrowed(Graph(tuple(self.steps), outputs), host_steps, self.parameters)
+        return Graph(tuple(self.steps), outputs)
+
+    def give_to_host(self, step: Step) -> int:
+        if isinstance(step.op, Input):
+            return self.survey.given[step.op.index]
+        steps, known, _ = self.host
+        step = step._replace(operands=tuple(self.on_host[each] for each in step.operands))
+        if not isinstance(step.op, Parameter) and known.keys() >= {*step.operands}:
+            known[len(steps)] = _on_host(step, known, ())
+        steps.append(step)
+        return len(steps) - 1
 
     def add(self, op: Primitive, operands: Sequence[int], shape: Shape, dtype: DType) -> int:
         if op == _CAST and self.steps[operands[0]].dtype == dtype:
@@ -254,10 +299,11 @@ class _Rewriter:
 
     def scalar(self, at: int, dtype: DType, finish: Callable[[Array], Array]) -> int:
         """A function of a host step's value."""
-        if at in self.known:
-            return self.add(Constant(finish(self.known[at]).tobytes()), (), (), dtype)
-        self.parameters.append((at, finish))
-        return self.add(Parameter(len(self.parameters) - 1), (), (), dtype)
+        (_, known, parameters), at = self.host, self.on_host[at]
+        if at in known:
+            return self.add(Constant(finish(known[at]).tobytes()), (), (), dtype)
+        parameters.append((at, finish))
+        return self.add(Parameter(len(parameters) - 1), (), (), dtype)
 
     def on_device(self, at: int, operands: list[int], dtype: DType) -> int:
         op, old_operands, shape, _ = self.old[at]
@@ -270,7 +316,17 @@ class _Rewriter:
             return self.add(Map("bitwise_invert"), [equal], shape, BOOL)
         if isinstance(op, Call) and _has_float64(self.old[at]):
             op = Call(op.name, _in_float32(op.body))
+        if isinstance(op, Control):
+            bodies = tuple(self.body(at, *each) for each in enumerate(op.bodies))
+            op = Loop(bodies[0], op.trips) if isinstance(op, Loop) else Branch(bodies)
         return self.add(op, operands, shape, dtype)
+
+    def body(self, at: int, number: int, body: Graph) -> Graph:
+        given = {k: self.on_host[each] for k, each in self.survey.passed(at).items()}
+        try:
+            return _narrowed(body, self.backend, self.host, given)
+        except Unsupported as error:
+            raise error.within(at, number) from None
 
     def compare(self, name: str, x: int, scalar: int, scalar_first: bool) -> int:
         _, _, shape, dtype = self.steps[x]

@@ -7,6 +7,8 @@ from gpudsl.graph.graph import Graph
 from gpudsl.graph.primitives import Branch, Call, Input, Loop, Map, Reduce, Scan, Scatter, Sort
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 
+_TRIP_COST, _ENDLESS = 1000, 1 << 40
+
 
 @dataclass(frozen=True)
 class PlannedKernel:
@@ -50,7 +52,10 @@ class Plan:
 
 
 def count_flops(graph: Graph, *, by_cost: bool = False) -> int:
-    """The scalar operations of `graph`, casts aside. `by_cost` counts slow ones several times."""
+    """The scalar operations of `graph`, casts aside.
+
+    `by_cost` counts slow ones several times, and a loop of unknown length as very long.
+    """
     total = 0
     for op, operands, shape, _ in graph.steps:
         match op:
@@ -61,7 +66,8 @@ def count_flops(graph: Graph, *, by_cost: bool = False) -> int:
             case Sort():
                 total += math.prod(shape) * (shape[-1] - 1).bit_length() * (16 if by_cost else 1)
             case Loop(body, trips):
-                total += count_flops(body, by_cost=by_cost) * (1 if trips is None else trips)
+                each = count_flops(body, by_cost=by_cost) + (_TRIP_COST if by_cost else 0)
+                total += each * (trips if trips is not None else _ENDLESS if by_cost else 1)
             case Branch(bodies):
                 total += max(count_flops(body, by_cost=by_cost) for body in bodies)
             case Reduce() | Scan():

@@ -173,7 +173,7 @@ class CUDADriver(Driver):
 def _launch(command: Dispatch) -> None:
     buffers = [
         memory if nbytes == memory.size else memory[start : start + nbytes]
-        for memory, start, nbytes in command.buffers
+        for memory, start, nbytes, _ in command.buffers
     ]
     # cupy passes a NumPy array by value if it has exactly one element, of whatever size.
     constants = np.frombuffer(command.constants, f"V{len(command.constants)}")

@@ -13,11 +13,15 @@ from gpudsl.graph.graph import Shape
 
 
 class Span(NamedTuple):
-    """Part of an allocation. It is not empty, and starts at a multiple of `Profile.alignment`."""
+    """Part of an allocation. It is not empty, and starts at a multiple of `Profile.alignment`.
+
+    `written` says that a command may change it, even after an earlier submission has filled it.
+    """
 
     memory: Any
     start: int
     nbytes: int
+    written: bool = False
 
 
 class Dispatch(NamedTuple):
@@ -58,7 +62,7 @@ class Driver(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Any:
-        """Memory of a size above zero. Only the first submission that names it writes to it."""
+        """Memory of a size above zero."""
 
     @abstractmethod
     def write(self, data: Array) -> Any:

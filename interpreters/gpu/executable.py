@@ -6,22 +6,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpudsl.compiler.cross_check import disagreement
-from gpudsl.compiler.fusion.draft import Launch, Slot
+from gpudsl.compiler.fusion.launches import Launch, Slot
 from gpudsl.compiler.gpu.frame import Target
 from gpudsl.compiler.gpu.library import LibraryRoutine
 from gpudsl.compiler.gpu.schedule import Scheduled, gpu_schedule
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.pipeline import Lowered, Policy, lower
 from gpudsl.graph.cache import Cache
-from gpudsl.graph.dtypes import U8, DType
+from gpudsl.graph.checks import failure
+from gpudsl.graph.dtypes import I64, U8, DType
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.narrowing import without_float64
 from gpudsl.graph.primitives import Constant
 
 from .dialect import Dialect
-from .driver import Dispatch, Driver, LibraryCall, Span
+from .driver import Dispatch, Driver, Span
 from .printer import Printed, print_routine, source
+from .run import Run, Unbound
 
 # Each driver's kernels by name. An entry is empty until the build that it is part of has finished.
 KERNELS: Cache[list[Any]] = Cache(2048)
@@ -87,15 +88,7 @@ def build(
     return {name: entry[0] for name, entry in entries.items()}
 
 
-class _Step(NamedTuple):
-    """A command with no buffers yet. Each of `patches` is a byte of its constants and a scalar."""
-
-    command: Dispatch | LibraryRoutine
-    slots: list[Slot]
-    patches: list[tuple[int, int]]
-
-
-def _dispatch(launch: Launch, routine: ir.Routine, printed: Printed, function: Any) -> _Step:
+def _dispatch(launch: Launch, routine: ir.Routine, printed: Printed, function: Any) -> Unbound:
     constants, patches = bytearray(), []
     for at, size in printed.fields:
         match routine.arguments[at]:
@@ -110,21 +103,27 @@ def _dispatch(launch: Launch, routine: ir.Routine, printed: Printed, function: A
     slots = [launch.buffers[routine.arguments[at].number] for at in printed.buffers]  # type: ignore[union-attr]
     label = f"{routine.emitter} kernel {launch.kernel.summary()}"
     command = Dispatch(function, routine.tasks, routine.threads, (), bytes(constants), label)
-    return _Step(command, slots, patches)
+    return Unbound(command, slots, patches)
 
 
 class LaunchPlan:
-    """A graph as one submission. Calling it waits for nothing, unless it has a `cross_check`."""
+    """A graph as commands. Calling it waits only for what decides a branch, a loop or a failure."""
 
     def __init__(
-        self, driver: Driver, generated: Generated, functions: dict[str, Any], *, debug: bool
+        self,
+        driver: Driver,
+        asked: Graph,
+        generated: Generated,
+        functions: dict[str, Any],
+        *,
+        debug: bool,
     ) -> None:
         graph, self._scalars, lowered, kernels = generated
         self.steps = len(graph.steps)
         self.dtypes = [graph.steps[at].dtype for at in graph.outputs]
         self.workspace = lowered.workspace
         self._driver, self._debug = driver, debug
-        self._failures = [disagreement(graph, at) for at in lowered.checked]
+        self._asked, self._order, self._flags = asked, lowered.order, lowered.flags
         self._outputs = [
             Buffer(None, dtype, math.prod(shape))
             for _, _, shape, dtype in (lowered.graph.steps[at] for at in lowered.graph.outputs)
@@ -132,7 +131,7 @@ class LaunchPlan:
         self._launches = []
         for (launch, routine), printed in zip(lowered.launches, kernels, strict=True):
             if isinstance(routine, LibraryRoutine):
-                step = _Step(routine, [launch.buffers[each] for each in routine.buffers], [])
+                step = Unbound(routine, [launch.buffers[each] for each in routine.buffers], [])
             else:
                 assert printed is not None
                 step = _dispatch(launch, routine, printed, functions[printed.name])
@@ -144,28 +143,21 @@ class LaunchPlan:
             x._replace(memory=driver.allocate(x.nbytes)) if x.size else x for x in self._outputs
         ]
         workspace = driver.allocate(total) if total else None
+        spans = {
+            Slot("temporary", number): Span(driver.allocate(1), 0, 1, written=True)
+            if number in self._flags  # The host reads only whole allocations.
+            else Span(workspace, start, sizes[number], written=True)
+            for number, start in starts.items()
+        }
+        spans |= {Slot("input", k): Span(x.memory, 0, x.nbytes) for k, x in enumerate(inputs)}
+        spans |= {
+            Slot("output", k): Span(x.memory, 0, x.nbytes, True) for k, x in enumerate(outputs)
+        }
         bits = [each.tobytes() for each in self._scalars(scalars)]
-
-        def span(slot: Slot) -> Span:
-            if slot.kind == "temporary":
-                return Span(workspace, starts[slot.number], sizes[slot.number])
-            buffer = (inputs if slot.kind == "input" else outputs)[slot.number]
-            return Span(buffer.memory, 0, buffer.nbytes)
-
-        commands: list[Dispatch | LibraryCall] = []
-        for command, slots, patches in self._launches:
-            spans = list(map(span, slots))
-            if isinstance(command, LibraryRoutine):
-                commands += [LibraryCall(gemm, *spans) for gemm in command.calls]
-                continue
-            constants = bytearray(command.constants)
-            for start, number in patches:
-                constants[start : start + len(bits[number])] = bits[number]
-            commands.append(command._replace(buffers=spans, constants=bytes(constants)))
-        if commands:
-            driver.submit(commands, debug=self._debug)
-        for failure, flag in zip(self._failures, outputs[len(self.dtypes) :], strict=True):
-            driver.read(flag.memory, differs := np.empty(1, U8))
-            if differs[0]:
-                raise failure._detached()
-        return outputs[: len(self.dtypes)]
+        Run(driver, self._launches, spans, bits, debug=self._debug).all_of(self._order)
+        if len(outputs) > len(self.dtypes):
+            fault = np.empty(2, I64)
+            driver.read(outputs.pop().memory, fault.view(U8))
+            if fault[0]:
+                raise failure(self._asked, *fault.tolist())
+        return outputs

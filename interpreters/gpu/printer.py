@@ -200,6 +200,8 @@ class _Printer(Speller):
     def elements(self, access: ir.Access, of: ir.Operand) -> list[tuple[str, str]]:
         """Each lane's element, and the condition for touching it if there is one."""
         (name, _), offset = self.memory(access, of.dtype), self.one(access.offset)
+        if access.offset.lanes > 1:
+            return [(f"{name}[{each}]", "") for each in self.lanes(access.offset)]
         stride, places = access.stride, [f"{name}[{offset}]"]
         for lane in range(1, of.lanes):
             if isinstance(stride, ir.Literal) and stride.bits < 2**16:

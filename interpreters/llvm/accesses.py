@@ -76,8 +76,21 @@ def load(f: Function, place: Place) -> str:
             ]
             result = f.shuffle(place.kind, result, order, run(start))
         return result
-    result = "poison"
-    for lane, at in enumerate(_each_lane(f, place)):
+    return _one_by_one(f, place, _each_lane(f, place))
+
+
+def gather(f: Function, place: Place, offsets: str) -> str:
+    """The elements at a vector of `offsets` from the pointer."""
+    pointers = []
+    for lane in range(place.lanes):
+        offset = f.value(f"extractelement <{place.lanes} x i64> {offsets}, i32 {lane}")
+        pointers.append(f.value(f"getelementptr {place.scalar}, ptr {place.pointer}, i64 {offset}"))
+    return _one_by_one(f, place, pointers)
+
+
+def _one_by_one(f: Function, place: Place, pointers: list[str]) -> str:
+    result, scalar = "poison", place.scalar
+    for lane, at in enumerate(pointers):
         element = f.value(f"load {scalar}, ptr {at}")
         result = f.value(f"insertelement {place.kind} {result}, {scalar} {element}, i32 {lane}")
     return result

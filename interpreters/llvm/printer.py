@@ -69,7 +69,9 @@ class _Printer(Function):
         else:
             base = self.value(f"getelementptr i8, ptr %scratch, i64 {self.name(memory.start)}")
         scalar, size = stored_type(of.dtype), of.dtype.itemsize
-        pointer = self.value(f"getelementptr {scalar}, ptr {base}, i64 {self.name(offset)}")
+        pointer = base
+        if offset.lanes == 1:
+            pointer = self.value(f"getelementptr {scalar}, ptr {base}, i64 {self.name(offset)}")
         active = None if count is None else self.name(count)
         can_mask = size >= self.least_masked_bytes
         return accesses.Place(pointer, scalar, size, of.lanes, self.name(stride), active, can_mask)
@@ -84,6 +86,9 @@ class _Printer(Function):
                     self.names[target.number] = self.from_memory(target, x)
                 case ir.Let(target, _, operands):
                     self.names[target.number] = self.pure(statement, list(map(self.name, operands)))
+                case ir.Load(target, access) if access.offset.lanes > 1:
+                    x = accesses.gather(self, self.place(access, target), self.name(access.offset))
+                    self.names[target.number] = self.from_memory(target, x)
                 case ir.Load(target, access):
                     x = accesses.load(self, self.place(access, target))
                     self.names[target.number] = self.from_memory(target, x)

@@ -1,8 +1,12 @@
 ; The native runtime: runs a whole plan in one call, sharing each launch's tasks with a thread pool.
 ;
-; A plan is an array of i64: the number of launches, the most arguments of any, and then for each
-; launch its kernel, its tasks, its argument count, and a (slot, offset) pair for each argument.
-; An argument's value is frame[slot] + offset. frame[0] is zero, and frame[1] is the cancel flag.
+; A plan is an array of i64: the most arguments of any record, and then records. A launch is its
+; kernel, its tasks, its argument count, and a (slot, offset) pair for each argument. An argument's
+; value is frame[slot] + offset. frame[0] is zero, and frame[1] is the cancel flag.
+;
+; A small number in place of the kernel makes another kind of record. 0 ends the plan. 1 jumps by
+; `tasks` words from its own end, and 2 does so if the byte that its argument points to is zero.
+; 3 swaps the two slots of the frame that its arguments name.
 ;
 ; The caller of a launch publishes a job, sets the open bit of `state`, and starts on the tasks
 ; itself. A worker adds 2 to `state`, and helps only if that bit was set. The caller then clears the
@@ -189,17 +193,15 @@ release:
 
 define void @run_plan(ptr %pool, ptr %plan, ptr %frame, ptr %scratch) nounwind {
 entry:
-  %launches = load i64, ptr %plan
-  %most.at = getelementptr i64, ptr %plan, i64 1
-  %most = load i64, ptr %most.at
+  %most = load i64, ptr %plan
   %arguments = alloca i64, i64 %most
   %cancel = getelementptr i64, ptr %frame, i64 1
-  %first = getelementptr i64, ptr %plan, i64 2
+  %first = getelementptr i64, ptr %plan, i64 1
   br label %next
 next:
-  %left = phi i64 [%launches, %entry], [%fewer, %go]
-  %record = phi ptr [%first, %entry], [%pair, %go]
-  %more = icmp sgt i64 %left, 0
+  %record = phi ptr [%first, %entry], [%pair, %go], [%pair, %test], [%pair, %swap], [%target, %jump]
+  %cancelled = load atomic i64, ptr %cancel monotonic, align 8
+  %more = icmp eq i64 %cancelled, 0
   br i1 %more, label %read, label %done
 read:
   %kernel = load ptr, ptr %record
@@ -213,7 +215,7 @@ argument:
   %number = phi i64 [0, %read], [%following, %resolve]
   %pair = getelementptr [2 x i64], ptr %pairs, i64 %number
   %pending = icmp slt i64 %number, %count
-  br i1 %pending, label %resolve, label %go
+  br i1 %pending, label %resolve, label %decide
 resolve:
   %slot = load i64, ptr %pair
   %offset.at = getelementptr i64, ptr %pair, i64 1
@@ -225,9 +227,30 @@ resolve:
   store i64 %value, ptr %value.at
   %following = add i64 %number, 1
   br label %argument
+decide:
+  %kind = ptrtoint ptr %kernel to i64
+  switch i64 %kind, label %go [i64 0, label %done  i64 1, label %jump  i64 2, label %test  i64 3, label %swap]
+test:
+  %flag.at = load ptr, ptr %arguments
+  %flag = load i8, ptr %flag.at
+  %holds = icmp ne i8 %flag, 0
+  br i1 %holds, label %next, label %jump
+jump:
+  %target = getelementptr i64, ptr %pair, i64 %tasks
+  br label %next
+swap:
+  %one = load i64, ptr %arguments
+  %one.at = getelementptr i64, ptr %frame, i64 %one
+  %second.at = getelementptr i64, ptr %arguments, i64 1
+  %other = load i64, ptr %second.at
+  %other.at = getelementptr i64, ptr %frame, i64 %other
+  %one.value = load i64, ptr %one.at
+  %other.value = load i64, ptr %other.at
+  store i64 %other.value, ptr %one.at
+  store i64 %one.value, ptr %other.at
+  br label %next
 go:
   call void @launch(ptr %pool, ptr %kernel, ptr %arguments, i64 %tasks, ptr %cancel, ptr %scratch)
-  %fewer = sub i64 %left, 1
   br label %next
 done:
   ret void

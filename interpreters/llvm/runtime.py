@@ -16,6 +16,7 @@ from .buffers import Block
 from .machine import Machine, host
 
 ZERO_SLOT, CANCEL_SLOT, FIRST_FREE_SLOT = range(3)
+END, JUMP, JUMP_UNLESS, SWAP = range(4)  # The records of a plan that are not launches.
 
 _SPINS = 4000  # About 0.1 ms: longer than Python takes between two calls in a loop.
 _POOL_BYTES = 1024  # No less than the size of %pool.

@@ -48,7 +48,7 @@ _HOST = _Submission(None, "an upload")
 @dataclass(eq=False, slots=True)
 class _Memory:
     buffer: Any
-    maker: _Submission | None  # The first to use it. No later one writes to it.
+    maker: _Submission | None  # The last that may have written to it.
 
 
 class _Pipeline(NamedTuple):
@@ -161,9 +161,10 @@ class MetalDriver(Driver):
         with self._lock:
             submission = _Submission(self._encode(dispatches), label)
             for each in dispatches:
-                for memory, _, _ in each.buffers:
-                    memory.maker = memory.maker or submission
-                    submission.needs.add(memory.maker)
+                for memory, _, _, written in each.buffers:
+                    submission.needs.add(memory.maker or submission)
+                    if written or not memory.maker:
+                        memory.maker = submission
             submission.commands.commit()
             self._running.append(submission)
             self._retire()
@@ -177,7 +178,7 @@ class MetalDriver(Driver):
         try:
             for each in dispatches:
                 encoder.setComputePipelineState_(each.function.state)
-                for index, (memory, start, _) in enumerate(each.buffers):
+                for index, (memory, start, _, _) in enumerate(each.buffers):
                     encoder.setBuffer_offset_atIndex_(memory.buffer, start, index)
                 constants = each.constants
                 encoder.setBytes_length_atIndex_(constants, len(constants), len(each.buffers))

@@ -60,6 +60,7 @@ def choose_lanes(kernel: k.Kernel, top: Loop, processor: Processor) -> Lanes:
 class _Model:
     def __init__(self, kernel: k.Kernel, processor: Processor, extents: list[int]) -> None:
         self.kernel, self.processor, self.extents = kernel, processor, extents
+        self.serial, self.apparent = kernel.serial_axes(), kernel.apparent_offsets()
 
     def best(self, loop: Loop) -> Lanes:
         inner = [self.best(each) for each in loop.inner()]
@@ -80,6 +81,8 @@ class _Model:
         return plain
 
     def vectorised(self, loop: Loop, axis: int) -> Lanes | None:
+        if axis in self.serial:
+            return None
         within = [each.axis for each in loop.walk() if each.axis is not None]
         if any((limit := self.kernel.axes[each].limit) and limit.stride(axis) for each in within):
             return None  # The lanes would disagree on a trip count.
@@ -128,6 +131,8 @@ class _Model:
             op = self.kernel.values[at].op
             if isinstance(op, k.Read | k.Lookup) and at not in packed:
                 yield op.offset, _GATHER_PER_LANE
+            elif isinstance(op, k.Fetch):
+                yield self.apparent[at], _GATHER_PER_LANE
         if loop.fills is not None:
             yield self.kernel.values[loop.fills].op.offset, _SCATTER_PER_LANE  # type: ignore[union-attr]
         for write in loop.writes:

@@ -4,6 +4,7 @@ from functools import partial
 
 from gpudsl.compiler.cpu.general import emit_general
 from gpudsl.compiler.cpu.matmul import emit_matmul
+from gpudsl.compiler.cpu.merge import emit_merge
 from gpudsl.compiler.cpu.pieces import choose_piece
 from gpudsl.compiler.hardware import Limits, Processor
 from gpudsl.compiler.loops.ir import Routine
@@ -18,4 +19,5 @@ def cpu_schedule(processor: Processor, *, fast_math: bool) -> Schedule[Routine]:
     general = partial(emit_general, processor=processor, arithmetic=arithmetic)
     matmul = partial(emit_matmul, processor=processor, arithmetic=arithmetic)
     piece = partial(choose_piece, limits=limits)
-    return Schedule(limits, piece, general, (Specialist(claims_matmul, matmul),))
+    merge = partial(emit_merge, arithmetic=arithmetic)
+    return Schedule(limits, piece, general, merge, (Specialist(claims_matmul, matmul),))

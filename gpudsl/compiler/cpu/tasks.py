@@ -16,18 +16,18 @@ def choose_blocks(kernel: k.Kernel, top: Loop, lanes: Lanes, processor: Processo
     """The length of a block along each axis of the grid. Outer axes are cut first."""
     most = _TASKS_PER_THREAD * processor.threads if processor.threads > 1 else 1
     wanted = max(min(lanes.cost[None] / LEAST_TASK_COST, most), lanes.cost[None] / _MOST_TASK_COST)
-    blocks, loop = {}, top
+    blocks, loop, serial = {}, top, kernel.serial_axes()
     for axis in kernel.grid:
         around = sum(lanes.cost[each.axis] for each in loop.inner() if each.axis != axis)
         if around:
             wanted = min(wanted, lanes.cost[axis] / (_RECOMPUTE_RATIO * around))
         unit = lanes.of.get(axis, 1)
         units = -(-kernel.axes[axis].extent // unit)
-        pieces = max(1, min(units, int(wanted)))
+        pieces = 1 if axis in serial else max(1, min(units, int(wanted)))
         blocks[axis] = -(-units // pieces) * unit
         wanted /= pieces
         loop = loop.inner()[-1]
-    if len(kernel.grid) > 1 and not any(isinstance(op, k.Fold) for op, _, _ in kernel.values):
+    if len(kernel.grid) > 1 and not any(isinstance(x.op, k.Fold | k.Update) for x in kernel.values):
         blocks |= _transposed_tile(kernel, lanes)
     return list(blocks.values())
 

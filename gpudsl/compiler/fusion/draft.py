@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine, Axis, innermost, path
-from gpudsl.compiler.fusion.indices import ZERO, Index, axes_in, offset_of, through_view
-from gpudsl.compiler.fusion.prepare import Folding, Prepared
+from gpudsl.compiler.fusion.facts import Folding
+from gpudsl.compiler.fusion.indices import (
+    WHOLE,
+    ZERO,
+    Index,
+    axes_in,
+    is_flat,
+    offset_of,
+    through_view,
+)
+from gpudsl.compiler.fusion.launches import Launch, Nested, Slot
+from gpudsl.compiler.fusion.prepare import Prepared
 from gpudsl.compiler.hardware import TINY, Limits
 from gpudsl.graph.dtypes import I64, is_integer
 from gpudsl.graph.graph import Shape
-from gpudsl.graph.primitives import Constant, Map, Parameter
+from gpudsl.graph.primitives import Constant, Gather, Iota, Map, Parameter, Reshape, Scatter, View
 
 _GRID_COPIES, _COPIES = 16, 64  # The most that unrolling may multiply the grid's code, or any.
 _OPERATIONS_FOR_THE_REST, _BUFFERS_FOR_THE_REST = 1 / 3, 3 / 4  # See `has_room`.
@@ -21,21 +32,6 @@ _OPERATIONS_FOR_THE_REST, _BUFFERS_FOR_THE_REST = 1 / 3, 3 / 4  # See `has_room`
 # An integer constant on the right of these is part of the code, which it makes much shorter.
 # Any other is an argument, because constants are often lengths, and those must not recompile.
 _WANT_LITERALS = {"pow", "bitwise_left_shift", "bitwise_right_shift"}
-
-
-class Slot(NamedTuple):
-    """A buffer of the whole plan."""
-
-    kind: Literal["input", "output", "temporary"]
-    number: int
-
-
-class Launch(NamedTuple):
-    """A kernel with its arguments. A scalar is a graph parameter or a constant's bits."""
-
-    kernel: k.Kernel
-    buffers: tuple[Slot, ...]
-    scalars: tuple[Parameter | Constant, ...]
 
 
 class Element(NamedTuple):
@@ -59,6 +55,7 @@ class Draft:
 
     def __init__(self, prepared: Prepared, limits: Limits, shape: Shape, number: int) -> None:
         self.steps, self.facts, self.limits = prepared.graph.steps, prepared.facts, limits
+        self.stored = prepared.stored
         self.shape = shape
         self.number = number
         self.axes: list[Axis] = []
@@ -69,7 +66,8 @@ class Draft:
         self.table_bytes = 0
         self.needed: set[int] = set()  # Steps that are, or may yet be, read from a buffer.
         self.entries: list[_Entry] = []
-        self.writes: list[tuple[Slot, Element]] = []
+        self.writes: list[tuple[Slot, Affine, Element]] = []
+        self.is_serial = False  # Then it should take on no more work than it must.
 
         extents = [size for size in shape if size > 1]
         looped = len(extents)
@@ -127,16 +125,38 @@ class Draft:
         needed = (self.needed - {at}).union(filter(self.may_be_buffer, self.steps[at].operands))
         return (
             self.operations + operations <= most_operations
-            and len(needed) + len(self.writes) + writes <= most_buffers
+            and len(needed) + len({slot for slot, _, _ in self.writes}) + writes <= most_buffers
         )
 
     def may_be_buffer(self, at: int) -> bool:
         """Whether step `at` could take one of the kernel's buffer arguments."""
-        return not isinstance(self.steps[at].op, Constant | Parameter)
+        return not isinstance(self.steps[at].op, Constant | Parameter | Iota)
 
     def read(self, element: Element, slot: Slot | None) -> None:
-        """Gets an element from a buffer, or else from a scalar argument."""
-        self.entries.append(_Entry(element, slot))
+        """Gets an element from a buffer, or else from a scalar argument or its own index."""
+        is_iota = slot is None and isinstance(self.steps[element.at].op, Iota)
+        self.entries.append(_Entry(element, k.Position(*element.index) if is_iota else slot))
+
+    def write(self, slot: Slot, at: int, offset: Affine | None = None) -> Element:
+        """Stores step `at`, which has the kernel's shape, in order or else at `offset`."""
+        element = Element(at, self.index)
+        self.writes.append((slot, offset or offset_of(self.index, self.shape), element))
+        self.needed.update(filter(self.may_be_buffer, [at]))
+        return element
+
+    def update(self, slot: Slot, at: int) -> Sequence[Element]:
+        """Applies the updates of the scatter `at` to `slot`, and says which elements that needs."""
+        op, (_, positions, updates), (rows, width), _ = self.steps[at]
+        assert isinstance(op, Scatter)
+        turn, column = self.index
+        needs = [Element(positions, (turn,)), Element(updates, self.index)]
+        own = [Element(~positions, (turn,)), Element(at, WHOLE)]
+        how = k.Update(0, column, width, rows, op.combine)
+        self.entries.append(_Entry(Element(at, self.index), how, needs + own))
+        self.entries += [_Entry(own[0], k.Position(turn)), _Entry(own[1], slot)]
+        self.needed.update((positions, updates, ~at))
+        self.is_serial = True
+        return needs
 
     def compute(self, element: Element) -> Sequence[Element]:
         """Computes an element here, and says which elements that needs."""
@@ -148,6 +168,8 @@ class Draft:
                 entry = _Entry(element, k.Apply(name), needs)
             case Folding():
                 entry = self._fold(element, step.op)
+            case Gather(axis):
+                entry = self._fetch(element, axis)
             case _:
                 (source,) = step.operands
                 inner = through_view(step, self.steps[source].shape, index, self.axes)
@@ -157,6 +179,25 @@ class Draft:
         self.needed.update(filter(self.may_be_buffer, step.operands))
         self.entries.append(entry)
         return entry.operands
+
+    def _fetch(self, element: Element, axis: int) -> _Entry:
+        """The position is followed through views as if it were one more loop."""
+        source, positions = self.steps[element.at].operands
+        length, end = self.steps[source].shape[axis], axis + len(self.steps[positions].shape)
+        moving, axes = len(self.axes), [*self.axes, Axis(length, None)]
+        own = Affine.of(moving) if length > 1 else ZERO
+        index = (*element.index[:axis], own, *element.index[end:])
+        while moving in axes_in(index):
+            op, operands, shape, _ = step = self.steps[source]
+            is_view = isinstance(op, View) and source not in self.stored
+            if not is_view or (is_flat(index, shape) and not isinstance(op, Reshape)):
+                offset = offset_of(index, shape)
+                how = k.Fetch(0, offset.fixed({moving: 0}), offset.stride(moving), length)
+                needs = [Element(positions, element.index[axis:end]), Element(source, WHOLE)]
+                return _Entry(element, how, needs)
+            (source,) = operands
+            index = through_view(step, self.steps[source].shape, index, axes)
+        return _Entry(element, None, [Element(source, index)])
 
     def _fold(self, element: Element, op: Folding) -> _Entry:
         (source,) = self.steps[element.at].operands
@@ -209,7 +250,7 @@ class Draft:
         self.entries.append(_Entry(table, how, [fill]))
         return fill
 
-    def finish(self) -> Launch:
+    def finish(self) -> Launch | Nested:
         """The kernel, and what to pass to it."""
         values = k.Values()
         position: dict[Element, int] = {}
@@ -219,7 +260,11 @@ class Draft:
         for element, how, needs, shift in reversed(self.entries):
             op, _, shape, dtype = self.steps[max(element.at, ~element.at)]
             operands = tuple([position[each] for each in needs])
-            if isinstance(how, Slot):
+            if isinstance(how, Slot) and element.index == WHOLE:
+                made = buffers.setdefault(how, len(buffers))
+            elif isinstance(how, k.Fetch | k.Update):
+                made = values.add(replace(how, buffer=operands[-1]), operands[:-1], dtype)
+            elif isinstance(how, Slot):
                 read = k.Read(
                     buffers.setdefault(how, len(buffers)), offset_of(element.index, shape)
                 )
@@ -243,10 +288,9 @@ class Draft:
                     k.Apply("add"), (made, values.add(k.Position(shift), (), I64)), I64
                 )
             position[element] = made
-        offset = offset_of(self.index, self.shape)
         writes = tuple(
             k.Write(buffers.setdefault(slot, len(buffers)), offset, position[element])
-            for slot, element in self.writes
+            for slot, offset, element in self.writes
         )
         kernel = k.Kernel(tuple(self.axes), self.grid, values.done(), writes)
         arguments = (self.steps[at].op for at in scalars)

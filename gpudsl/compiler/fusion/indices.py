@@ -11,11 +11,12 @@ from typing import TypeAlias
 
 from gpudsl.compiler.fusion.affine import Affine, Axis
 from gpudsl.graph.graph import Shape, Step
-from gpudsl.graph.primitives import Broadcast, Reshape, Slice, Transpose
+from gpudsl.graph.primitives import Broadcast, Reshape, Slice, Transpose, Window
 
 Index: TypeAlias = tuple[Affine, ...]
 
 ZERO = Affine()
+WHOLE: Index = (Affine(constant=-1),)  # No element: asks for the buffer that holds them all.
 
 
 def is_flat(index: Index, shape: Shape) -> bool:
@@ -47,12 +48,21 @@ def through_view(step: Step, source: Shape, index: Index, axes: Sequence[Axis]) 
         case Slice(starts, steps):
             parts = zip(index, steps, starts, strict=True)
             return tuple(Affine.weighted([(at, by)], start) for at, by, start in parts)
+        case Window(axis):
+            slid = Affine.weighted([(index[axis], 1), (index[-1], 1)])
+            return (*index[:axis], slid, *index[axis + 1 : -1])
     assert isinstance(step.op, Reshape)
     if not is_flat(index, step.shape) and squeezed(step.shape) == squeezed(source):
         moving = (at for at, size in zip(index, step.shape, strict=True) if size != 1)
         return tuple(ZERO if size == 1 else next(moving) for size in source)
     offset = offset_of(index, step.shape)
     return _unflatten(offset, source, axes) or (offset,)
+
+
+def placed(place: Slice, index: Index, shape: Shape) -> Affine:
+    """The row-major position, in a whole of `shape`, of element `index` of the slice `place`."""
+    parts = zip(index, place.steps, place.starts, strict=True)
+    return offset_of(tuple(Affine.weighted([(at, by)], start) for at, by, start in parts), shape)
 
 
 def squeezed(shape: Shape) -> Shape:

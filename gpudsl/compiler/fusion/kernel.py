@@ -11,8 +11,12 @@ from typing import NamedTuple, TypeAlias
 
 from gpudsl.compiler.fusion.affine import Affine, Axis
 from gpudsl.graph.dtypes import DType
+from gpudsl.graph.primitives import Combine as Combining
 from gpudsl.graph.primitives import Constant, Monoid
 from gpudsl.graph.scalar_ops import SCALAR_OPS
+
+FETCH_COST = 6
+_SCATTERED = 1031  # Stands for a stride that depends on data: far, and never aligned.
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +32,31 @@ class Read:
 
     buffer: int
     offset: Affine
+
+
+@dataclass(frozen=True, slots=True)
+class Fetch:
+    """Like `Read`, `stride` times the operand further on. That is clamped to `range(length)`."""
+
+    buffer: int
+    offset: Affine
+    stride: int
+    length: int
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """Combines the second operand into the element that `Fetch` would read given the first.
+
+    Nothing happens if that is out of range. The third operand is the update's turn: a `Position`
+    whose axis must run in order. Only a CPU is given these.
+    """
+
+    buffer: int
+    offset: Affine
+    stride: int
+    length: int
+    combine: Combining
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,9 +106,9 @@ class Lookup:
 
 
 Expression: TypeAlias = (
-    Scalar | Constant | Read | Position | Apply | Fold | Combine | Table | Lookup
+    Scalar | Constant | Read | Fetch | Update | Position | Apply | Fold | Combine | Table | Lookup
 )
-ADDRESSED = (Read, Position, Table, Lookup)  # The expressions that have an `offset`.
+ADDRESSED = (Read, Fetch, Update, Position, Table, Lookup)  # Those that have an `offset`.
 
 
 class Value(NamedTuple):
@@ -99,6 +128,8 @@ class Value(NamedTuple):
                 return len(self.operands)
             case Read() | Lookup() | Position():
                 return 1
+            case Fetch() | Update():
+                return FETCH_COST
         return 0
 
 
@@ -125,10 +156,44 @@ class Kernel(NamedTuple):
             match op:
                 case Apply(name) | Combine(name):
                     names.append(name)
+                case Fetch():
+                    names.append("gather")
+                case Update():
+                    names.append(f"scatter {op.combine}")
                 case Fold(monoid, axes):
                     names.append(f"{monoid}{[self.axes[axis].extent for axis in axes]}")
         grid = [self.axes[axis].extent for axis in self.grid]
         return f"{grid} {' '.join(dict.fromkeys(names)) or 'copy'}"
+
+    def serial_axes(self) -> set[int]:
+        """The axes that must run in order, on one thread."""
+        turns = (self.values[x.operands[2]].op for x in self.values if isinstance(x.op, Update))
+        return {axis for op in turns if isinstance(op, Position) for axis, _ in op.offset.terms}
+
+    def apparent_offsets(self) -> dict[int, Affine]:
+        """For estimates: how each `Fetch` moves through memory, were its positions at random."""
+        moves: list[set[int]] = []
+        found = {}
+        for at, (op, operands, _) in enumerate(self.values):
+            axes = {axis for each in operands for axis in moves[each]}
+            if isinstance(op, Fetch):
+                jumps = [(Affine.of(axis), _SCATTERED) for axis in axes]
+                found[at] = Affine.weighted([(op.offset, 1), *jumps])
+            axes.update(axis for axis, _ in (op.offset.terms if isinstance(op, ADDRESSED) else ()))
+            moves.append(axes.difference(op.axes) if isinstance(op, Fold | Table) else axes)
+        return found
+
+
+class MergeRuns(NamedTuple):
+    """From one buffer to another, merges neighbouring sorted runs of `width` uint64 in each row."""
+
+    rows: int
+    length: int
+    width: int
+
+    def summary(self) -> str:
+        """The same on one line."""
+        return f"[{self.rows}, {self.length}] merge runs of {self.width}"
 
 
 class Values:

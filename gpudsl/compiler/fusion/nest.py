@@ -91,8 +91,10 @@ def nest(kernel: k.Kernel) -> Loop:
     return build(None)
 
 
-def render(kernel: k.Kernel) -> str:
+def render(kernel: k.Kernel | k.MergeRuns) -> str:
     """The nest as text."""
+    if isinstance(kernel, k.MergeRuns):
+        return kernel.summary()
     return "\n".join(_lines(kernel, nest(kernel)))
 
 
@@ -125,6 +127,11 @@ def _spell(value: k.Value) -> str:
             return str(constant.value(value.dtype))
         case k.Read(buffer, offset):
             return f"buffer{buffer}[{offset}]"
+        case k.Fetch(buffer, offset, stride):
+            return f"buffer{buffer}[{offset} + {stride}*{operands}]"
+        case k.Update(buffer, offset, stride, _, combine):
+            position, update, _ = value.operands
+            return f"{combine}(buffer{buffer}[{offset} + {stride}*v{position}], v{update})"
         case k.Position(offset):
             return str(offset)
         case k.Table(size=size):

@@ -1,21 +1,25 @@
-"""Rewrites a graph for fusion, and estimates what each of its values costs.
+"""Rewrites a graph for fusion.
 
-Calls are inlined, equal steps become one, empty sums become zeros, and a reduction is split in
-two stages where the schedule asks for that.
+Calls are inlined, scans and sorts become simpler steps, equal steps become one, empty sums become
+zeros, and a reduction is split in two stages where the schedule asks for that.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpudsl.compiler.fusion.indices import squeezed
+from gpudsl.compiler.expansions import scans, scatters, sorts
+from gpudsl.compiler.fusion.facts import Facts, Folding, facts_of, last_long_axis
 from gpudsl.compiler.hardware import Limits
-from gpudsl.graph.dtypes import BOOL, I64, DType
+from gpudsl.graph.dtypes import BOOL, F32, F64, I64, DType
+from gpudsl.graph.freeze import define
 from gpudsl.graph.graph import Graph, Shape, Step
+from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import (
+    Assemble,
     Broadcast,
     Call,
     Constant,
@@ -25,40 +29,15 @@ from gpudsl.graph.primitives import (
     Primitive,
     Reduce,
     Reshape,
+    Scan,
+    Scatter,
     Slice,
+    Sort,
     Transpose,
 )
-from gpudsl.graph.scalar_ops import SCALAR_OPS
 
-_MOST_WORK = 1 << 20  # Estimates saturate: a graph with shared parts would double them each step.
-
-
-@dataclass(frozen=True, slots=True)
-class Folding(Reduce):
-    """A reduction, as fusion sees it. `axes` are in loop order, and none has length 1.
-
-    With `piece`, it folds each run of that many positions of `axes[0]` on its own, and the result
-    has a new first axis over the runs. `claimed` marks the sum of a specialist's matrix product.
-    """
-
-    piece: int | None = None
-    claimed: bool = False
-
-
-class Facts(NamedTuple):
-    """What is known of a step from the steps before it.
-
-    Attributes:
-        work: To compute one element from stored and broadcast values, in additions.
-        level: The most reductions on a path from the inputs. Equal levels are independent.
-        reads_flat: Whether an element can be found from its row-major position alone.
-        grain: The axis along which the data behind it is contiguous, if it is read only once.
-    """
-
-    work: int
-    level: int
-    reads_flat: bool
-    grain: int | None
+_MOST_MERGED_PARTS = 16  # A longer chain of updates is cut, so that the work stays linear.
+_SHORT_SCATTER = 64  # A float32 sum of no more terms than this may be serial.
 
 
 class Terms(NamedTuple):
@@ -87,7 +66,7 @@ class Terms(NamedTuple):
     @property
     def runs_along_rows(self) -> bool:
         """Whether the last axis is one of those folded."""
-        return _last_long_axis(self.step.shape) in self.axes
+        return last_long_axis(self.step.shape) in self.axes
 
 
 # How many positions of the first reduced axis to fold apart, or None for all at once.
@@ -97,7 +76,7 @@ Claim: TypeAlias = Literal["fused", "alone"] | None
 
 
 class Prepared(NamedTuple):
-    """A graph with no `Call`, whose reductions are all `Folding`.
+    """A graph with no `Call`, `Scan` or whole `Sort`, whose reductions are all `Folding`.
 
     Attributes:
         facts: For each step.
@@ -125,8 +104,9 @@ def behind_views(steps: Sequence[Step], at: int) -> int:
     return at
 
 
-def _last_long_axis(shape: Shape) -> int | None:
-    return max((k for k, size in enumerate(shape) if size > 1), default=None)
+def _slice_of(outer: Slice, inner: Slice) -> Slice:
+    axes = list(zip(outer.starts, outer.steps, inner.starts, inner.steps, strict=True))
+    return Slice(tuple(a + by * b for a, by, b, _ in axes), tuple(x * y for _, x, _, y in axes))
 
 
 class _Rewriter:
@@ -148,6 +128,16 @@ class _Rewriter:
             match step.op:
                 case Input(index) if inputs is not None:
                     new.append(inputs[index])
+                case _ if 0 in step.shape:
+                    new.append(self.filled(0, step.shape, step.dtype))
+                case Scan(monoid, axis):
+                    new.append(self.expand(partial(scans.running, monoid, axis), operands))
+                case Sort() if not isinstance(step.op, sorts.Merge):
+                    new.append(self.expand(sorts.order_of, operands))
+                case Scatter():
+                    new.append(self.scatter(step.op, operands))
+                case Assemble():
+                    new.append(self.assemble(step, step.op, operands))
                 case Call(_, body):
                     wanted = self.claims(graph, step)
                     new += self.inline(body, operands, wanted)
@@ -167,7 +157,7 @@ class _Rewriter:
         step = Step(op, tuple(operands), shape, dtype)
         at = self.positions.setdefault(step, len(self.steps))
         if at == len(self.steps):
-            self.facts.append(self.facts_of(step))
+            self.facts.append(facts_of(step, self.steps, self.facts))
             self.steps.append(step)
         return at
 
@@ -175,46 +165,45 @@ class _Rewriter:
         op, _, _, dtype = self.steps[at]
         return isinstance(op, Constant) and op.value(dtype).item() == 2
 
-    def facts_of(self, step: Step) -> Facts:
-        if not step.operands:
-            return Facts(0, 0, True, _last_long_axis(step.shape))
-        known, source = self.facts[step.operands[0]], self.steps[step.operands[0]].shape
-        grain = known.grain
-        match step.op:
-            case Map(name):
-                every = [self.facts[k] for k in dict.fromkeys(step.operands)]
-                full = [self.facts[k] for k in dict.fromkeys(step.operands) if self.steps[k].shape]
-                work = SCALAR_OPS[name].cost + sum(each.work for each in full or every)
-                grain = next((each.grain for each in full if each.grain is not None), None)
-                level = max(each.level for each in every)
-                return Facts(min(work, _MOST_WORK), level, all(e.reads_flat for e in full), grain)
-            case Folding(_, axes, piece):
-                work = 0 if piece else math.prod(source[k] for k in axes) * (known.work + 1)
-                return Facts(
-                    min(work, _MOST_WORK), known.level + 1, False, _last_long_axis(step.shape)
-                )
-            case Broadcast():
-                return Facts(0, known.level, math.prod(source) == 1, None)
-            case Transpose(order):
-                return known._replace(
-                    reads_flat=False, grain=grain if grain is None else order.index(grain)
-                )
-            case Slice():
-                kept = grain is not None and step.shape[grain] > 1
-                return known._replace(reads_flat=False, grain=grain if kept else None)
-        if grain is not None and squeezed(source) == squeezed(step.shape):
-            long_axes = [k for k, size in enumerate(step.shape) if size != 1]
-            return known._replace(grain=long_axes[len(squeezed(source[:grain]))])
-        in_order = grain is not None and grain == _last_long_axis(source)
-        return known._replace(grain=_last_long_axis(step.shape) if in_order else None)
+    def filled(self, value: int, shape: Shape, dtype: DType) -> int:
+        scalar = self.add(Constant(np.array(value, dtype).tobytes()), [], (), dtype)
+        return self.add(Broadcast(), [self.reshape(scalar, (1,) * len(shape))], shape, dtype)
+
+    def expand(self, f: Callable[..., Sequence[Node]], operands: list[int]) -> int:
+        return self.inline(define(f, *(self.steps[each] for each in operands)), operands, None)[0]
+
+    def scatter(self, op: Scatter, operands: list[int]) -> int:
+        (x, positions, updates), (_, _, shape, dtype) = operands, self.steps[operands[0]]
+        (count,) = self.steps[positions].shape
+        if count == 0:
+            return x
+        if not self.limits.scatters_in_order:
+            return self.expand(partial(scatters.in_parallel, op), operands)
+        if dtype != F32 or op.combine not in ("sum", "prod") or count <= _SHORT_SCATTER:
+            return self.add(op, operands, shape, dtype)
+        x, updates = (self.add(Map("cast"), [k], self.steps[k].shape, F64) for k in (x, updates))
+        return self.add(
+            Map("cast"), [self.add(op, [x, positions, updates], shape, F64)], shape, F32
+        )
+
+    def assemble(self, step: Step, op: Assemble, operands: list[int]) -> int:
+        """A part that is itself assembled gives its own parts, which saves it a buffer."""
+        parts: list[tuple[Slice, int]] = []
+        for place, at in zip(op.places, operands, strict=True):
+            inner, within, _, _ = self.steps[at]
+            if isinstance(inner, Assemble) and len(within) < _MOST_MERGED_PARTS:
+                parts += zip(map(partial(_slice_of, place), inner.places), within, strict=True)
+            else:
+                parts.append((place, at))
+        places, sources = zip(*parts, strict=True)
+        return self.add(Assemble(places), list(sources), step.shape, step.dtype)
 
     def reduce(self, monoid: Monoid, x: int, axes: tuple[int, ...], claim: Claim = None) -> int:
         _, _, source, dtype = self.steps[x]
         shape = tuple(1 if k in axes else size for k, size in enumerate(source))
         result = I64 if monoid.startswith("arg") else dtype
         if 0 in source:
-            zero = self.add(Constant(bytes(result.itemsize)), [], (), result)
-            return self.add(Broadcast(), [self.reshape(zero, (1,) * len(shape))], shape, result)
+            return self.filled(1 if monoid == "prod" else 0, shape, result)
         grain = self.facts[x].grain
         axes = tuple(sorted((k for k in axes if source[k] > 1), key=lambda k: k == grain))
         claimed, piece = claim is not None, None

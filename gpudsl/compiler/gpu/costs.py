@@ -49,6 +49,7 @@ class Survey:
     def __init__(self, kernel: k.Kernel, top: Loop, target: Target) -> None:
         self.kernel, self.top, self.target = kernel, top, target
         self.loops = {loop.axis: loop for loop in top.walk()}
+        self._apparent = kernel.apparent_offsets()
         self._read: dict[tuple[int, ...], int | None] = {}
         self.accesses = {axis: list(self._accesses(loop)) for axis, loop in self.loops.items()}
         self.cost: dict[int | None, int] = {}
@@ -71,8 +72,11 @@ class Survey:
 
     def _accesses(self, loop: Loop) -> Iterator[_Access]:
         values = self.kernel.values
-        for op, _, dtype in (values[at] for at in loop.values()):
-            if isinstance(op, k.Lookup):
+        for at in loop.values():
+            op, _, dtype = values[at]
+            if isinstance(op, k.Fetch):
+                yield _Access(op.buffer, self._apparent[at], dtype.itemsize, False)
+            elif isinstance(op, k.Lookup):
                 yield _Access(None, op.offset, dtype.itemsize, False)
             elif isinstance(op, k.Read):
                 walk = (op.buffer, *(stride for _, stride in op.offset.terms))

@@ -39,6 +39,11 @@ def _index_dtype(kernel: k.Kernel) -> DType:
     offsets += [write.offset for write in kernel.writes]
     offsets += [axis.limit for axis in kernel.axes if axis.limit]
     reach = [each.bounds(kernel.axes)[1] for each in offsets] + [x.extent for x in kernel.axes]
+    reach += [
+        op.offset.bounds(kernel.axes)[1] + abs(op.stride) * op.length
+        for op, _, _ in kernel.values
+        if isinstance(op, k.Fetch)
+    ]
     return U32 if max(reach) < 2**31 else U64
 
 
@@ -165,6 +170,12 @@ class BlockFrame(Frame):
         vector = self.vector
         aligned = vector is not None and vector.step == 1 and is_aligned(offset, vector.axis, lanes)
         return access._replace(offset=first.operand, aligned=aligned), lanes
+
+    def indirect(self, at: int, op: k.Fetch | k.Update, position: Term) -> tuple[ir.Access, int]:
+        (access, lanes), vector = super().indirect(at, op, position), self.vector
+        if vector is None or vector.step > 1 or position.lanes > 1 or op.stride % lanes:
+            return access, lanes
+        return access._replace(aligned=is_aligned(op.offset, vector.axis, lanes)), lanes
 
     def evaluate(self, at: int) -> Term:
         op, operands, dtype = self.kernel.values[at]

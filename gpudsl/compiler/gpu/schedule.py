@@ -7,6 +7,7 @@ from gpudsl.compiler.gpu import library, matrix_units
 from gpudsl.compiler.gpu.combine import EXCHANGE_WORDS
 from gpudsl.compiler.gpu.frame import Target
 from gpudsl.compiler.gpu.general import emit_general
+from gpudsl.compiler.gpu.merge import emit_merge
 from gpudsl.compiler.gpu.pieces import choose_piece
 from gpudsl.compiler.hardware import Limits
 from gpudsl.compiler.loops.ir import Routine
@@ -32,6 +33,7 @@ def gpu_schedule(target: Target) -> Schedule[Scheduled]:
         serial_work=_SERIAL_WORK,
         store_cost=_STORE_COST,
         unrolled_terms=_UNROLLED_TERMS,
+        scatters_in_order=False,
         alignment=profile.alignment,
     )
     specialists: list[Specialist[Scheduled]] = []
@@ -49,4 +51,4 @@ def gpu_schedule(target: Target) -> Schedule[Scheduled]:
     emit = partial(matrix_units.ThreadTiles.emit, target=target)
     specialists.append(Specialist(matrix_units.claims_tiled, emit))
     piece, general = partial(choose_piece, target=target), partial(emit_general, target=target)
-    return Schedule(limits, piece, general, tuple(specialists))
+    return Schedule(limits, piece, general, partial(emit_merge, target=target), tuple(specialists))

@@ -94,6 +94,7 @@ Memory: TypeAlias = Buffer | Scratch | Shared
 class Access(NamedTuple):
     """Lane `n` is element `offset + n * stride`. With `count`, only that many lanes are touched.
 
+    A load may instead have an `offset` for each lane, and then has no `stride` or `count`.
     `aligned` promises a stride of 1, and an offset that is a multiple of the number of lanes.
     """
 

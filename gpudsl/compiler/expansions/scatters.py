@@ -1,0 +1,53 @@
+"""A scatter with no write to a computed address, so that threads need neither order nor atomics.
+
+The updates are sorted by position, and those for one position are folded by a scan that starts
+afresh where the position changes. Each row of the result then looks for its own last update.
+"""
+
+import numpy as np
+
+from gpudsl.compiler.expansions.scans import SCALAR_OP, Values, scan
+from gpudsl.compiler.expansions.sorts import argsort
+from gpudsl.graph import node
+from gpudsl.graph.dtypes import U64
+from gpudsl.graph.node import Node, apply
+from gpudsl.graph.primitives import Scatter
+
+
+def in_parallel(op: Scatter, x: Node, positions: Node, updates: Node) -> list[Node]:
+    """What the primitive `Scatter` gives."""
+    (rows, _), (count,) = x.shape, positions.shape
+    if count > 1 and not op.ascending:
+        inside = apply("minimum", node.cast(positions, U64), rows)  # Negative ones become `rows`.
+        order = node.reshape(argsort(node.reshape(inside, (1, count)), rows.bit_length()), (count,))
+        positions = node.cast(node.gather(inside, order, 0), positions.dtype)
+        updates = node.gather(updates, order, 0)
+    if count > 1 and op.combine != "set":
+        updates = _folded(SCALAR_OP[op.combine], positions, updates)
+    last = _last_not_above(positions, node.iota(rows))
+    found = apply("equal", node.gather(positions, last, 0), node.iota(rows))
+    new = node.gather(updates, last, 0)
+    if op.combine != "set":
+        new = apply(SCALAR_OP[op.combine], x, new)
+    return [apply("where", node.reshape(found, (rows, 1)), new, x)]
+
+
+def _folded(name: str, positions: Node, updates: Node) -> Node:
+    """Each update, combined with those before it that have its position."""
+    count, width = updates.shape
+
+    def within_a_run(a: Values, b: Values) -> Values:
+        return b[0], apply("where", apply("equal", a[0], b[0]), apply(name, a[1], b[1]), b[1])
+
+    pair = node.reshape(positions, (1, count, 1)), node.reshape(updates, (1, count, width))
+    return node.reshape(scan(within_a_run, pair)[1], updates.shape)
+
+
+def _last_not_above(ascending: Node, wanted: Node) -> Node:
+    """A binary search. It gives 0 where all are above, and may pass the end where none is."""
+    found = node.constant(np.int64(0))
+    for bit in reversed(range((ascending.shape[0] - 1).bit_length())):
+        probe = apply("add", found, 1 << bit)
+        fits = apply("less_equal", node.gather(ascending, probe, 0), wanted)
+        found = apply("where", fits, probe, found)
+    return node.broadcast(found, wanted.shape)

@@ -1,0 +1,68 @@
+"""A sort as rounds of merging, on words that hold a key above a position.
+
+The position makes each word unique, so the sort is stable. A key too wide to share a word is sorted
+a digit at a time, from the lowest.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpudsl.graph import node
+from gpudsl.graph.dtypes import F64, I64, U32, U64, accumulator, is_float
+from gpudsl.graph.node import Node, apply
+from gpudsl.graph.primitives import Map, Sort
+
+
+@dataclass(frozen=True, slots=True)
+class Merge(Sort):
+    """Merges neighbouring sorted runs of `width` uint64, along each row of a matrix."""
+
+    width: int
+
+
+def order_of(x: Node) -> list[Node]:
+    """What the primitive `Sort` gives."""
+    keys, bits = _keys(node.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])))
+    return [node.reshape(argsort(keys, bits), x.shape)]
+
+
+def argsort(keys: Node, bits: int) -> Node:
+    """The positions that sort each row of a matrix of uint64, which use only their low `bits`."""
+    rows, length = keys.shape
+    low = (length - 1).bit_length()
+    starts = node.reshape(apply("multiply", node.iota(rows), length), (rows, 1))
+
+    def permuted(x: Node, order: Node) -> Node:
+        return node.gather(node.reshape(x, (rows * length,)), apply("add", order, starts), 0)
+
+    order = None
+    for shift in range(0, max(bits, 1), 64 - low):
+        digits = apply("bitwise_right_shift", permuted(keys, order) if order else keys, shift)
+        words = apply("multiply", digits, 1 << low)
+        words = apply("bitwise_or", words, node.cast(node.iota(length), U64))
+        for level in range(low):
+            words = Node(Merge(1 << level), (words,), words.shape, U64)
+        moves = node.cast(apply("bitwise_and", words, (1 << low) - 1), I64)
+        order = permuted(order, moves) if order else moves
+    assert order is not None
+    return order
+
+
+def _keys(x: Node) -> tuple[Node, int]:
+    """Unsigned integers in the order of `x`, and their width. Zeros tie, as do NaNs."""
+    if not is_float(x.dtype):
+        keys = node.cast(x, U64)
+        if x.dtype.kind == "i":
+            keys = apply("add", keys, 1 << 8 * x.dtype.itemsize - 1)
+        return keys, 8 * x.dtype.itemsize
+    # By its bits alone, since a device that flushes subnormals would find them all equal.
+    x, unsigned = node.cast(x, accumulator(x.dtype)), U64 if x.dtype == F64 else U32
+    sign = 1 << 8 * unsigned.itemsize - 1
+    bits = Node(Map("bitcast"), (x,), x.shape, unsigned)
+    size = apply("bitwise_and", bits, sign - 1)
+    negative = apply("less_equal", sign, bits)
+    keys = apply("where", negative, apply("subtract", sign, size), apply("add", size, sign))
+    is_nan = apply("less", int(np.array(np.inf, x.dtype).view(unsigned)), size)
+    return node.cast(apply("where", is_nan, 2 * sign - 1, keys), U64), 8 * unsigned.itemsize
