@@ -2,38 +2,66 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, SupportsIndex
 
 from gpudsl.graph import node
 from gpudsl.graph.dtypes import as_dtype
 from gpudsl.graph.errors import InvalidShape
 from gpudsl.tensor import signatures as like
-from gpudsl.tensor.arguments import Axes, ShapeLike, axes_of, integers, shape_holding, shape_of
-from gpudsl.tensor.operands import node_of
+from gpudsl.tensor.arguments import (
+    Axes,
+    ShapeLike,
+    axes_of,
+    axis_of,
+    integers,
+    shape_holding,
+    shape_of,
+)
+from gpudsl.tensor.axes import flat
+from gpudsl.tensor.device import check_device
+from gpudsl.tensor.operands import node_of, spread
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 
 @typed(like.astype)
-def astype(x: Any, /, dtype: Any) -> AnyTensor:
-    """`x` as `dtype`. A float becomes an integer by truncating and saturating; NaN gives 0."""
+def astype(x: Any, /, dtype: Any, *, copy: bool = True, device: Any = None) -> AnyTensor:
+    """`x` as `dtype`. A float becomes an integer by truncating and saturating; NaN gives 0.
+
+    `copy` changes nothing, since a tensor is immutable.
+    """
+    check_device("astype", device)
     return Tensor(node.cast(node_of(x), as_dtype(dtype)))
 
 
 @typed(like.reshape)
-def reshape(x: Any, /, shape: ShapeLike) -> AnyTensor:
-    """The elements of `x`, in row-major order, in `shape`. One length may be -1."""
+def reshape(x: Any, /, shape: ShapeLike, *, copy: bool | None = None) -> AnyTensor:
+    """The elements of `x`, in row-major order, in `shape`. One length may be -1.
+
+    `copy` changes nothing, since a tensor is immutable.
+    """
     source = node_of(x)
     return Tensor(node.reshape(source, shape_holding("reshape", shape, source.shape)))
 
 
-@typed(like.reshape)
+@typed(like.ravel)
+def ravel(x: Any, /) -> AnyTensor:
+    """The elements of `x`, in row-major order, as a vector."""
+    return Tensor(flat(node_of(x)))
+
+
+@typed(like.broadcast_to)
 def broadcast_to(x: Any, /, shape: ShapeLike) -> AnyTensor:
     """`x` repeated to fill `shape`."""
-    source, target = node_of(x), shape_of("broadcast_to", shape)
-    if node.common_shape("broadcast_to", [source.shape, target]) != target:
-        raise InvalidShape(f"broadcast_to: {source.shape} does not broadcast to {target}")
-    return Tensor(node.broadcast(source, target))
+    return Tensor(spread("broadcast_to", node_of(x), shape_of("broadcast_to", shape)))
+
+
+@typed(like.broadcast_arrays)
+def broadcast_arrays(*arrays: Any) -> list[AnyTensor]:
+    """Each tensor repeated to the shape that they all broadcast to."""
+    sources = list(map(node_of, arrays))
+    shape = node.common_shape("broadcast_arrays", [each.shape for each in sources])
+    return [Tensor(node.broadcast(each, shape)) for each in sources]
 
 
 @typed(like.permute_dims)
@@ -48,6 +76,38 @@ def permute_dims(x: Any, /, axes: Axes | None = None) -> AnyTensor:
 
 
 transpose = permute_dims
+
+
+@typed(like.moveaxis)
+def moveaxis(x: Any, /, source: Axes, destination: Axes) -> AnyTensor:
+    """`x` with the axes `source` at the places `destination`, and the others in their order."""
+    given = node_of(x)
+    rank = len(given.shape)
+    old, new = axes_of("moveaxis", source, rank), axes_of("moveaxis", destination, rank)
+    if len(old) != len(new):
+        raise InvalidShape(f"moveaxis: axes {source} do not pair up with places {destination}")
+    rest = (k for k in range(rank) if k not in old)
+    order = tuple(old[new.index(k)] if k in new else next(rest) for k in range(rank))
+    return Tensor(node.transpose(given, order))
+
+
+@typed(like.swapaxes)
+def swapaxes(x: Any, /, axis1: SupportsIndex, axis2: SupportsIndex) -> AnyTensor:
+    """`x` with two axes swapped."""
+    source = node_of(x)
+    rank = len(source.shape)
+    a, b = axis_of("swapaxes", axis1, rank), axis_of("swapaxes", axis2, rank)
+    return Tensor(node.transpose(source, tuple({a: b, b: a}.get(k, k) for k in range(rank))))
+
+
+@typed(like.flip)
+def flip(x: Any, /, axis: Axes | None = None) -> AnyTensor:
+    """`x` reversed along `axis`, or along every axis."""
+    source = node_of(x)
+    rank = len(source.shape)
+    axes = range(rank) if axis is None else axes_of("flip", axis, rank)
+    ranges = [range(size)[:: -1 if k in axes else 1] for k, size in enumerate(source.shape)]
+    return Tensor(node.take_ranges(source, ranges))
 
 
 @typed(like.matrix_transpose)

@@ -26,7 +26,8 @@ from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 
-def _axes(name: str, x: Node, axis: Axes | None) -> tuple[int, ...]:
+def folded_axes(name: str, x: Node, axis: Axes | None) -> tuple[int, ...]:
+    """The axes that an `axis` argument names, ascending."""
     rank = len(x.shape)
     return tuple(range(rank) if axis is None else sorted(axes_of(name, axis, rank)))
 
@@ -38,10 +39,17 @@ def _shaped(result: Node, x: Node, axes: tuple[int, ...], keepdims: bool) -> Any
     return Tensor(node.reshape(result, tuple(shape)))
 
 
-def _total(x: Node, axes: tuple[int, ...], dtype: DType) -> Node:
-    """The sum in the accumulator type of `dtype`. Adding bools is their `or`, as in NumPy."""
+def total_dtype(given: DType, wanted: Any) -> DType:
+    """The dtype of a sum or a product."""
+    if wanted is not None:
+        return as_dtype(wanted)
+    return given if is_float(given) else U64 if given.kind == "u" else I64
+
+
+def _total(x: Node, axes: tuple[int, ...], dtype: DType, monoid: Monoid = "sum") -> Node:
+    """The fold in the accumulator type of `dtype`. Adding bools is their `or`, as in NumPy."""
     wide = I64 if dtype == BOOL else accumulator(dtype)
-    return node.reduce("sum", node.cast(node.cast(x, dtype), wide), axes)
+    return node.reduce(monoid, node.cast(node.cast(x, dtype), wide), axes)
 
 
 @typed(like.total)
@@ -50,11 +58,49 @@ def sum(
 ) -> AnyTensor:
     """The sum over `axis`, or over everything. Integers and bools add up in 64 bits."""
     source = node_of(x)
-    axes = _axes("sum", source, axis)
-    if dtype is None:
-        dtype = source.dtype if is_float(source.dtype) else U64 if source.dtype.kind == "u" else I64
-    dtype = as_dtype(dtype)
+    axes = folded_axes("sum", source, axis)
+    dtype = total_dtype(source.dtype, dtype)
     return _shaped(node.cast(_total(source, axes, dtype), dtype), source, axes, keepdims)
+
+
+@typed(like.total)
+def prod(
+    x: Any, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
+) -> AnyTensor:
+    """The product over `axis`, or over everything. Integers and bools multiply in 64 bits."""
+    source = node_of(x)
+    axes = folded_axes("prod", source, axis)
+    dtype = total_dtype(source.dtype, dtype)
+    return _shaped(node.cast(_total(source, axes, dtype, "prod"), dtype), source, axes, keepdims)
+
+
+@typed(like.position)
+def count_nonzero(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
+    """How many elements are not zero, over `axis` or in all. NaN counts."""
+    truth = node.cast(node_of(x), BOOL)
+    axes = folded_axes("count_nonzero", truth, axis)
+    return _shaped(_total(truth, axes, I64), truth, axes, keepdims)
+
+
+def _quantified(name: str, x: Any, axis: Axes | None, keepdims: bool) -> AnyTensor:
+    truth = node.cast(node_of(x), BOOL)
+    axes = folded_axes(name, truth, axis)
+    if 0 in truth.shape:
+        shape = tuple(1 if k in axes else size for k, size in enumerate(truth.shape))
+        return _shaped(node.broadcast(node_of(name == "all"), shape), truth, axes, keepdims)
+    return _extreme("min" if name == "all" else "max", Tensor(truth), axes, keepdims)
+
+
+@typed(like.quantifier)
+def all(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
+    """Whether no element is zero, over `axis` or in all. It is true of no elements."""
+    return _quantified("all", x, axis, keepdims)
+
+
+@typed(like.quantifier)
+def any(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
+    """Whether some element is not zero, over `axis` or in all."""
+    return _quantified("any", x, axis, keepdims)
 
 
 @typed(like.total)
@@ -63,7 +109,7 @@ def mean(
 ) -> AnyTensor:
     """The mean over `axis`, or over everything. Integers give float64, and no elements NaN."""
     source = node_of(x)
-    axes = _axes("mean", source, axis)
+    axes = folded_axes("mean", source, axis)
     if dtype is None:
         dtype = source.dtype if is_float(source.dtype) else F64
     dtype = as_dtype(dtype)
@@ -81,7 +127,7 @@ def mean(
 
 def _extreme(monoid: Monoid, x: Any, axis: Axes | None, keepdims: bool) -> AnyTensor:
     source = node_of(x)
-    axes = _axes(monoid, source, axis)
+    axes = folded_axes(monoid, source, axis)
     wide = node.cast(source, accumulator(source.dtype))
     return _shaped(node.cast(node.reduce(monoid, wide, axes), source.dtype), source, axes, keepdims)
 
@@ -100,7 +146,7 @@ def max(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTe
 
 def _position(monoid: Monoid, x: Any, axis: Axes | None, keepdims: bool) -> AnyTensor:
     source = node_of(x)
-    axes = _axes(monoid, source, axis)
+    axes = folded_axes(monoid, source, axis)
     wide = node.cast(source, accumulator(source.dtype))
     if len(axes) == 1:
         return _shaped(node.reduce(monoid, wide, axes), source, axes, keepdims)

@@ -12,6 +12,8 @@ from gpudsl.graph.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.node import Node
 from gpudsl.tensor import indexing
 from gpudsl.tensor import signatures as like
+from gpudsl.tensor.device import LazyDevice, check_device
+from gpudsl.tensor.namespace import namespace
 from gpudsl.tensor.signatures import typed
 
 if TYPE_CHECKING:
@@ -33,11 +35,25 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
     return method
 
 
-def _not_known(what: str, instead: str) -> Callable[..., NoReturn]:
+def _method(name: str) -> Callable[..., Any]:
+    """The method for a function whose first argument is the tensor."""
+
+    def method(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(namespace(), name)(self, *args, **kwargs)
+
+    method.__doc__ = f"`gd.{name}(self, ...)`."
+    return method
+
+
+def _refused(message: str) -> Callable[..., NoReturn]:
     def method(*_: Any, **__: Any) -> NoReturn:
-        raise InvalidArgument(f"{what} needs the tensor's value, which is not computed: {instead}")
+        raise InvalidArgument(message)
 
     return method
+
+
+def _not_known(what: str, instead: str) -> Callable[..., NoReturn]:
+    return _refused(f"{what} needs the tensor's value, which is not computed: {instead}")
 
 
 _DOWNLOAD = "write `value = yield from gd.download(x)`, or return it from a jit function"
@@ -47,7 +63,8 @@ _STATIC = "give a jit function such an argument as an int or a tuple, or name it
 class Tensor(Generic[D, *Dims]):
     """A node of a symbolic graph. Building one runs nothing.
 
-    Tensors come from `upload`, `asarray` and the arguments of `jit` functions. The type
+    Tensors come from `upload`, `asarray`, functions such as `zeros`, and the arguments of `jit`
+    functions. A method such as `x.sum(...)` is the function `gd.sum(x, ...)`. The type
     parameters are the dtype and one name for each axis, as in `Tensor[float32, Batch, In]`.
     """
 
@@ -80,6 +97,31 @@ class Tensor(Generic[D, *Dims]):
         """The number of elements."""
         return math.prod(self.shape)
 
+    @property
+    def itemsize(self) -> int:
+        """The bytes in an element."""
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the elements would take."""
+        return self.size * self.itemsize
+
+    @property
+    def device(self) -> LazyDevice:
+        """The one symbolic device. A program says where a tensor is computed."""
+        return LazyDevice.ANY
+
+    def to_device(self, device: LazyDevice, /, *, stream: None = None) -> Tensor[D, *Dims]:
+        """The tensor itself, given the one device that there is."""
+        check_device("to_device", device)
+        if stream is not None:
+            raise InvalidArgument(f"to_device: a lazy tensor is on no stream, not {stream!r}")
+        return self
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        return namespace(api_version)
+
     def __repr__(self) -> str:
         return f"Tensor({self.dtype}{list(self.shape)})"
 
@@ -99,8 +141,11 @@ class Tensor(Generic[D, *Dims]):
         """Pure updates: `x.at[index].set(v)`, and `add`, `multiply`, `min` and `max` likewise."""
         return updates.Indexer(self)
 
-    def __copy__(self) -> Tensor[D, *Dims]:
+    def copy(self) -> Tensor[D, *Dims]:
+        """The tensor itself, since it is immutable."""
         return self
+
+    __copy__ = copy
 
     def __deepcopy__(self, memo: object) -> Tensor[D, *Dims]:
         return self
@@ -109,15 +154,19 @@ class Tensor(Generic[D, *Dims]):
         __bool__ = _not_known("bool(x), `if`, `and` or `or`", f"use gd.where, & and |; {_DOWNLOAD}")
         __float__ = _not_known("float(x)", f"{_DOWNLOAD}; or {_STATIC}")
         __int__ = _not_known("int(x)", f"{_DOWNLOAD}; or {_STATIC}")
+        __complex__ = _not_known("complex(x)", _DOWNLOAD)
         __index__ = _not_known("a length, axis or index", _STATIC)
         __array__ = _not_known("np.asarray(x)", _DOWNLOAD)
+        __dlpack__ = __dlpack_device__ = _not_known("DLPack", _DOWNLOAD)
+        item = _not_known("x.item()", _DOWNLOAD)
+        tolist = _not_known("x.tolist()", _DOWNLOAD)
+        __setitem__ = _refused("tensors are immutable: write `x = x.at[index].set(value)`")
+        sort = _refused("tensors are immutable: write `x = gd.sort(x)`")
+        fill = _refused("tensors are immutable: write `x = gd.full_like(x, value)`")
 
         def __array_function__(self, function, *_):
             name = function.__name__
             raise InvalidArgument(f"NumPy's {name} cannot take a tensor: use gd's, or {_DOWNLOAD}")
-
-        def __setitem__(self, key, value):
-            raise InvalidArgument("tensors are immutable: write `x = x.at[index].set(value)`")
 
     @typed(like.comparison)
     def __eq__(self, other: object) -> Any:  # type: ignore[override]
@@ -167,21 +216,7 @@ class Tensor(Generic[D, *Dims]):
     def __rmatmul__(self, other: np.ndarray[Any, Any] | list[Any]) -> Tensor[Any, *tuple[Any, ...]]:
         return products.matmul(other, self)
 
-    def dot(self, other: Any) -> Tensor[Any, *tuple[Any, ...]]:
-        """`gd.dot(self, other)`."""
-        return products.dot(self, other)
-
-    @typed(like.astype)
-    def astype(self, dtype: Any) -> Any:
-        """`gd.astype(self, dtype)`."""
-        return manipulation.astype(self, dtype)
-
-    @typed(like.clip)
-    def clip(self, min: Any = None, max: Any = None) -> Any:
-        """`gd.clip(self, min, max)`."""
-        return elementwise.clip(self, min, max)
-
-    def reshape(self, *shape: ShapeLike) -> Tensor[D, *tuple[Any, ...]]:
+    def reshape(self, *shape: ShapeLike, copy: bool | None = None) -> Tensor[D, *tuple[Any, ...]]:
         """`gd.reshape`, with the lengths as one tuple or as several arguments."""
         lengths: Any = shape[0] if len(shape) == 1 else shape
         return manipulation.reshape(self, lengths)
@@ -190,10 +225,6 @@ class Tensor(Generic[D, *Dims]):
         """`gd.permute_dims`, with the axes as one tuple or as several arguments."""
         order: Any = axes[0] if len(axes) == 1 else axes or None
         return manipulation.permute_dims(self, order)
-
-    def squeeze(self, axis: Axes | None = None) -> Tensor[D, *tuple[Any, ...]]:
-        """`gd.squeeze(self, axis)`."""
-        return manipulation.squeeze(self, axis)
 
     if TYPE_CHECKING:
         T: like.Reversed
@@ -210,35 +241,32 @@ class Tensor(Generic[D, *Dims]):
             """The tensor with its last two axes swapped."""
             return manipulation.matrix_transpose(self)
 
-    @typed(like.total)
-    def sum(self, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-        """`gd.sum(self, ...)`."""
-        return reductions.sum(self, axis, dtype=dtype, keepdims=keepdims)
-
-    @typed(like.total)
-    def mean(self, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-        """`gd.mean(self, ...)`."""
-        return reductions.mean(self, axis, dtype=dtype, keepdims=keepdims)
-
-    @typed(like.extreme)
-    def min(self, axis: Axes | None = None, *, keepdims: bool = False) -> Any:
-        """`gd.min(self, ...)`."""
-        return reductions.min(self, axis, keepdims=keepdims)
-
-    @typed(like.extreme)
-    def max(self, axis: Axes | None = None, *, keepdims: bool = False) -> Any:
-        """`gd.max(self, ...)`."""
-        return reductions.max(self, axis, keepdims=keepdims)
-
-    @typed(like.position)
-    def argmin(self, axis: Axes | None = None, *, keepdims: bool = False) -> Any:
-        """`gd.argmin(self, ...)`."""
-        return reductions.argmin(self, axis, keepdims=keepdims)
-
-    @typed(like.position)
-    def argmax(self, axis: Axes | None = None, *, keepdims: bool = False) -> Any:
-        """`gd.argmax(self, ...)`."""
-        return reductions.argmax(self, axis, keepdims=keepdims)
+    all = typed(like.quantifier)(_method("all"))
+    any = typed(like.quantifier)(_method("any"))
+    argmax = typed(like.position)(_method("argmax"))
+    argmin = typed(like.position)(_method("argmin"))
+    argsort = typed(like.argsort)(_method("argsort"))
+    astype = typed(like.astype)(_method("astype"))
+    clip = typed(like.clip)(_method("clip"))
+    conj = typed(like.unary)(_method("conj"))
+    cumprod = typed(like.cumsum)(_method("cumprod"))
+    cumsum = typed(like.cumsum)(_method("cumsum"))
+    dot = typed(like.dot)(_method("dot"))
+    flatten = typed(like.ravel)(_method("ravel"))
+    max = typed(like.extreme)(_method("max"))
+    mean = typed(like.total)(_method("mean"))
+    min = typed(like.extreme)(_method("min"))
+    prod = typed(like.total)(_method("prod"))
+    ravel = typed(like.ravel)(_method("ravel"))
+    repeat = typed(like.repeat)(_method("repeat"))
+    round = typed(like.round)(_method("round"))
+    searchsorted = typed(like.searchsorted)(_method("searchsorted"))
+    squeeze = typed(like.expand_dims)(_method("squeeze"))
+    std = typed(like.var)(_method("std"))
+    sum = typed(like.total)(_method("sum"))
+    swapaxes = typed(like.swapaxes)(_method("swapaxes"))
+    take = typed(like.take)(_method("take"))
+    var = typed(like.var)(_method("var"))
 
 
 AnyTensor: TypeAlias = Tensor[Any, *tuple[Any, ...]]
@@ -249,4 +277,4 @@ Tensor3: TypeAlias = Tensor[D, Any, Any, Any]
 Tensor4: TypeAlias = Tensor[D, Any, Any, Any, Any]
 
 # These modules need the class, and its methods need them.
-from gpudsl.tensor import elementwise, manipulation, operands, products, reductions, updates  # noqa: E402
+from gpudsl.tensor import elementwise, manipulation, operands, products, updates  # noqa: E402

@@ -38,7 +38,6 @@ EXPRESSIONS = [
     (lambda: x[::0], InvalidArgument, "zero"),
     (lambda: x[1.5:], InvalidArgument, "1.5"),
     (lambda: x[True], InvalidArgument, "bool"),
-    (lambda: x[[0, 1]], InvalidArgument, "list"),
     (lambda: len(x[0, 0]), InvalidShape, "rank 0"),
     (lambda: x.astype(complex), InvalidArgument, "complex"),
     (lambda: x.astype("real"), InvalidArgument, "'real' is not a dtype"),

@@ -1,0 +1,228 @@
+"""Sums of products over labelled axes: `einsum`, and the products that are cases of it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias
+
+from gpudsl.graph import node
+from gpudsl.graph.dtypes import accumulator
+from gpudsl.graph.errors import InvalidArgument, InvalidShape
+from gpudsl.graph.node import Node
+from gpudsl.tensor import products, reductions
+from gpudsl.tensor import signatures as like
+from gpudsl.tensor.arguments import axes_of, axis_of, integer
+from gpudsl.tensor.axes import diagonal, flat
+from gpudsl.tensor.operands import alike, node_of
+from gpudsl.tensor.signatures import typed
+from gpudsl.tensor.tensor import AnyTensor, Tensor
+
+# A negative number labels an axis of `...`, counted from its end so that they broadcast.
+Label: TypeAlias = str | int
+
+_DOTS = "..."
+_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+
+
+class _Term(NamedTuple):
+    x: Node
+    labels: Sequence[Label]
+
+    def grouped(self, *groups: Sequence[Label]) -> Node:
+        """With one axis for each group. The labels that it lacks count as length 1."""
+        lengths = dict(zip(self.labels, self.x.shape, strict=True))
+        order = [self.labels.index(each) for each in itertools.chain(*groups) if each in lengths]
+        shape = tuple(math.prod(lengths.get(each, 1) for each in group) for group in groups)
+        return node.reshape(node.transpose(self.x, tuple(order)), shape)
+
+    def arranged(self, labels: Sequence[Label]) -> Node:
+        """With one axis for each label."""
+        return self.grouped(*([each] for each in labels))
+
+    def summed(self, kept: Collection[Label]) -> _Term:
+        """Summed over every other label."""
+        gone = [k for k, each in enumerate(self.labels) if each not in kept]
+        total = reductions.sum(Tensor(self.x), gone, self.x.dtype) if gone else Tensor(self.x)
+        return _Term(node_of(total), [each for each in self.labels if each in kept])
+
+
+def _simplified(x: Node, labels: Sequence[Label]) -> _Term:
+    """With no axis of length 1, which broadcasts, and with no label twice."""
+    rest = [each for each, size in zip(labels, x.shape, strict=True) if size != 1]
+    x = node.reshape(x, tuple(size for size in x.shape if size != 1))
+    for later in reversed(range(len(rest))):
+        if (axis := rest.index(rest[later])) != later:
+            x = diagonal(x, axis, later)
+            del rest[later]
+    return _Term(x, rest)
+
+
+def _product(a: _Term, b: _Term, kept: Collection[Label], sizes: dict[Label, int]) -> _Term:
+    """`a * b`, summed over the shared labels that are not kept."""
+    batch = [each for each in a.labels if each in b.labels and each in kept]
+    inner = [each for each in a.labels if each not in kept]
+    rows = [each for each in a.labels if each not in b.labels]
+    columns = [each for each in b.labels if each not in a.labels]
+    if not (inner and rows and columns):  # No element is used often enough to gain from tiles.
+        larger = max(a, b, key=lambda term: math.prod(term.x.shape))
+        labels = list(dict.fromkeys([*larger.labels, *a.labels, *b.labels]))
+        terms = node.elementwise("multiply", [a.arranged(labels), b.arranged(labels)], a.x.dtype)
+        return _Term(terms, labels).summed(kept)
+    leading, labels = [[each] for each in batch], batch + rows + columns
+    left, right = a.grouped(*leading, rows, inner), b.grouped(*leading, inner, columns)
+    result = node_of(products.matmul(Tensor(left), Tensor(right)))
+    return _Term(node.reshape(result, tuple(sizes[each] for each in labels)), labels)
+
+
+def _next_pair(
+    terms: Sequence[_Term], output: Sequence[Label], sizes: dict[Label, int]
+) -> tuple[int, int, set[Label]]:
+    """The two terms whose product frees the most elements, and the labels that it keeps.
+
+    Terms that share no label go last.
+    """
+    uses = Counter(itertools.chain(output, *(term.labels for term in terms)))
+
+    def size(labels: Collection[Label]) -> int:
+        return math.prod(sizes[each] for each in labels)
+
+    options = []
+    for i, j in itertools.combinations(range(len(terms)), 2):
+        a, b = set(terms[i].labels), set(terms[j].labels)
+        kept = {each for each in a | b if uses[each] > (each in a) + (each in b)}
+        options.append((a.isdisjoint(b), size(kept) - size(a) - size(b), size(a | b), i, j, kept))
+    return min(options)[-3:]
+
+
+def _contract(
+    name: str, xs: Sequence[Node], inputs: Sequence[Sequence[Label]], output: Sequence[Label]
+) -> AnyTensor:
+    """The product of `xs`, summed over each label that is not in `output`."""
+    sizes: dict[Label, int] = {}
+    for x, labels in zip(xs, inputs, strict=True):
+        for label, size in zip(labels, x.shape, strict=True):
+            known, own = sizes.get(label, 1), x.shape[labels.index(label)]
+            if own != size or (known != size and 1 not in (known, size)):
+                what = "a batch axis" if isinstance(label, int) and label < 0 else repr(label)
+                raise InvalidShape(
+                    f"{name}: {what} has lengths {known if own == size else own} and {size}, "
+                    f"in shapes {', '.join(str(each.shape) for each in xs)}"
+                )
+            sizes[label] = known if size == 1 else size
+    xs, shape = alike(xs), tuple(sizes[each] for each in output)
+    dtype = xs[0].dtype
+    if 0 in sizes.values():
+        return Tensor(node.broadcast(node_of(0, dtype), shape))
+    terms = list(map(_simplified, (node.cast(x, accumulator(dtype)) for x in xs), inputs))
+    uses = Counter(itertools.chain(output, *(term.labels for term in terms)))
+    terms = [term.summed([each for each in term.labels if uses[each] > 1]) for term in terms]
+    while len(terms) > 1:
+        i, j, kept = _next_pair(terms, output, sizes)
+        terms[i] = _product(terms[i], terms[j], kept, sizes)
+        del terms[j]
+    return Tensor(node.cast(terms[0].arranged(output), dtype))
+
+
+def _from_text(text: str) -> tuple[list[list[Label]], list[Label] | None]:
+    left, arrow, right = text.replace(" ", "").partition("->")
+    terms: list[list[Label]] = []
+    for term in [*left.split(","), right]:
+        if not _TERM.fullmatch(term):
+            raise InvalidArgument(f"einsum: {term!r} in {text!r} is not letters and one `...`")
+        terms.append(re.findall(r"\.\.\.|\w", term))
+    return terms[:-1], terms[-1] if arrow else None
+
+
+def _from_list(labels: Any) -> list[Label]:
+    if isinstance(labels, list | tuple | range):
+        found: list[Label] = [_DOTS if k is ... else integer("einsum: a label", k) for k in labels]
+        if found.count(_DOTS) < 2 and all(isinstance(k, str) or k >= 0 for k in found):
+            return found
+    raise InvalidArgument(f"einsum: {labels!r} is not a list of labels from 0 up and one `...`")
+
+
+def _spelled_out(labels: Sequence[Label], hidden: int) -> list[Label]:
+    return [k for each in labels for k in (range(-hidden, 0) if each == _DOTS else [each])]
+
+
+@typed(like.einsum)
+def einsum(subscripts: Any, /, *operands: Any, optimize: Any = True) -> AnyTensor:
+    """NumPy's `einsum`, as in `einsum("bij,bjk->bik", a, b)` or with lists of integer labels.
+
+    Operands are multiplied in pairs, through `matmul`, in an order that keeps what lies between
+    small. That is so whatever `optimize` says. Half types are rounded once, at the end.
+    """
+    if isinstance(subscripts, str):
+        written, result = _from_text(subscripts)
+    else:
+        *arguments, last = subscripts, *operands
+        result = None if len(arguments) % 2 else _from_list(last) if arguments else []
+        written, operands = list(map(_from_list, operands[::2])), (subscripts, *operands[1:-1:2])
+    if len(written) != len(operands):
+        raise InvalidArgument(
+            f"einsum: there are subscripts for {len(written)} operands, not {len(operands)}"
+        )
+    xs, inputs, most = list(map(node_of, operands)), [], 0
+    for x, labels in zip(xs, written, strict=True):
+        hidden = len(x.shape) - len(labels) + (_DOTS in labels)
+        if hidden < 0 or (hidden and _DOTS not in labels):
+            shown = "".join(map(str, labels)) if isinstance(subscripts, str) else labels
+            raise InvalidShape(f"einsum: subscripts {shown!r} do not fit shape {x.shape}")
+        inputs.append(_spelled_out(labels, hidden))
+        most = max(most, hidden)
+    uses = Counter(each for each in itertools.chain(*written) if each != _DOTS)
+    if result is None:
+        result = [_DOTS, *sorted(each for each, count in uses.items() if count == 1)]
+    for each in result:
+        if each != _DOTS and (each not in uses or result.count(each) > 1):
+            fault = "twice" if each in uses else "and no operand has"
+            raise InvalidArgument(f"einsum: the output has {each!r} {fault}")
+    if most and _DOTS not in result:
+        raise InvalidShape(f"einsum: `...` stands for {most} axes, so the output needs it too")
+    return _contract("einsum", xs, inputs, _spelled_out(result, most))
+
+
+@typed(like.tensordot)
+def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> AnyTensor:
+    """The sum of products over the last `axes` axes of `x1` and the first of `x2`.
+
+    `axes` may instead be a pair that lists those of each. The other axes of `x1` come first.
+    """
+    a, b = node_of(x1), node_of(x2)
+    given = f"axes {axes} of {a.shape} and {b.shape}"
+    if not (isinstance(axes, list | tuple) or getattr(axes, "ndim", 0)):
+        count = integer("tensordot: axes", axes)
+        if not 0 <= count <= min(len(a.shape), len(b.shape)):
+            raise InvalidShape(f"tensordot: cannot sum over {given}")
+        axes = range(-count, 0), range(count)
+    if len(axes) != 2:
+        raise InvalidArgument(f"tensordot: axes must be a count or a pair, not {axes}")
+    left, right = (axes_of("tensordot", k, len(x.shape)) for k, x in zip(axes, (a, b), strict=True))
+    if [a.shape[k] for k in left] != [b.shape[k] for k in right]:
+        raise InvalidShape(f"tensordot: lengths differ over {given}")
+    first, shared = range(len(a.shape)), dict(zip(right, left, strict=True))
+    second = [shared.get(k, len(first) + k) for k in range(len(b.shape))]
+    output = [each for each in (*first, *second) if each not in left]
+    return _contract("tensordot", [a, b], [first, second], output)
+
+
+@typed(like.vecdot)
+def vecdot(x1: Any, x2: Any, /, axis: SupportsIndex = -1) -> AnyTensor:
+    """The dot products of the vectors along `axis`. The other axes broadcast."""
+    a, b = node_of(x1), node_of(x2)
+    left, right = (axis_of("vecdot", axis, len(x.shape)) for x in (a, b))
+    if a.shape[left] != b.shape[right]:
+        raise InvalidShape(f"vecdot: lengths differ on axis {axis} of {a.shape} and {b.shape}")
+    first, second = (list(range(1 - len(x.shape), 0)) for x in (a, b))
+    inputs = [*first[:left], 0, *first[left:]], [*second[:right], 0, *second[right:]]
+    return _contract("vecdot", [a, b], inputs, max(first, second, key=len))
+
+
+@typed(like.outer)
+def outer(x1: Any, x2: Any, /) -> AnyTensor:
+    """The matrix of each element of `x1` times each of `x2`."""
+    return _contract("outer", [flat(node_of(x1)), flat(node_of(x2))], ["i", "j"], "ij")

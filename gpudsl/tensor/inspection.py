@@ -1,0 +1,144 @@
+"""What the Array API asks of a namespace about its dtypes, devices and limits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from gpudsl.graph import dtypes
+from gpudsl.graph.dtypes import BOOL, F64, FLOATS, I64, SIGNED, UNSIGNED, DType, as_dtype, promote
+from gpudsl.graph.errors import InvalidArgument
+from gpudsl.graph.node import MAX_RANK
+from gpudsl.tensor.arguments import one_of
+from gpudsl.tensor.device import LazyDevice, check_device
+from gpudsl.tensor.operands import is_python_number, promotable
+from gpudsl.tensor.tensor import Tensor
+
+_KINDS: dict[str, tuple[DType, ...]] = {
+    "bool": (BOOL,),
+    "signed integer": SIGNED,
+    "unsigned integer": UNSIGNED,
+    "integral": SIGNED + UNSIGNED,
+    "real floating": FLOATS,
+    "complex floating": (),
+    "numeric": SIGNED + UNSIGNED + FLOATS,
+}
+
+
+def _dtype_of(x: object) -> DType:
+    return as_dtype(x.dtype if isinstance(x, Tensor | np.ndarray | np.generic) else x)
+
+
+def result_type(*arrays_and_dtypes: object) -> np.dtype[Any]:
+    """The dtype that promotion gives these tensors, arrays, dtypes and Python numbers."""
+    if not arrays_and_dtypes:
+        raise InvalidArgument("result_type: needs a tensor, a dtype or a number")
+    given: tuple[Any, ...] = arrays_and_dtypes
+    return promote(
+        *(
+            promotable(x) if isinstance(x, Tensor) or is_python_number(x) else _dtype_of(x)
+            for x in given
+        )
+    )
+
+
+def can_cast(from_: object, to: object, /) -> bool:
+    """Whether promotion can take a dtype, or that of a tensor, to the dtype `to`."""
+    return promote(_dtype_of(from_), as_dtype(to)) == as_dtype(to)
+
+
+def isdtype(dtype: object, kind: object) -> bool:
+    """Whether `dtype` is of a kind, or of any in a tuple.
+
+    A kind is a dtype, "bool", "signed integer", "unsigned integer", "integral", "real floating",
+    "complex floating" or "numeric".
+    """
+    if isinstance(dtype, Tensor):
+        raise InvalidArgument("isdtype: takes a dtype, not a tensor: pass x.dtype")
+    members = [
+        _KINDS[one_of("a kind", each, list(_KINDS))] if isinstance(each, str) else [as_dtype(each)]
+        for each in (kind if isinstance(kind, tuple) else [kind])
+    ]
+    found = as_dtype(dtype)
+    return any(found in each for each in members)
+
+
+@dataclass(frozen=True)
+class FloatInfo:
+    """What `finfo` gives. `tiny` is NumPy's name for `smallest_normal`."""
+
+    bits: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    smallest_subnormal: float
+    tiny: float
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class IntegerInfo:
+    """What `iinfo` gives."""
+
+    bits: int
+    max: int
+    min: int
+    dtype: DType
+
+
+def finfo(type: object, /) -> FloatInfo:
+    """The limits of a float dtype, or of a tensor's, as Python numbers."""
+    if not dtypes.is_float(dtype := _dtype_of(type)):
+        raise InvalidArgument(f"finfo: {dtype} is not a float type")
+    form = ml_dtypes.finfo(dtype)
+    limits = form.eps, form.max, form.min, form.tiny, form.smallest_subnormal, form.tiny
+    eps, high, low, normal, subnormal, tiny = map(float, limits)
+    return FloatInfo(form.bits, eps, high, low, normal, subnormal, tiny, dtype)
+
+
+def iinfo(type: object, /) -> IntegerInfo:
+    """The limits of an integer dtype, or of a tensor's."""
+    if not dtypes.is_integer(dtype := _dtype_of(type)):
+        raise InvalidArgument(f"iinfo: {dtype} is not an integer type")
+    form = np.iinfo(dtype)
+    return IntegerInfo(form.bits, form.max, form.min, dtype)
+
+
+class NamespaceInfo:
+    """What `__array_namespace_info__()` gives. An interpreter may have fewer dtypes."""
+
+    def capabilities(self) -> dict[str, Any]:
+        """A shape that depends on data comes from a program, which the standard cannot use."""
+        return {
+            "boolean indexing": False,
+            "data-dependent shapes": False,
+            "max dimensions": MAX_RANK,
+        }
+
+    def default_device(self) -> LazyDevice:
+        """The one symbolic device."""
+        return LazyDevice.ANY
+
+    def devices(self) -> list[LazyDevice]:
+        """The one symbolic device. `list_devices` gives the real ones."""
+        return list(LazyDevice)
+
+    def default_dtypes(self, *, device: object = None) -> dict[str, DType]:
+        """NumPy's, with none for complex numbers."""
+        check_device("default_dtypes", device)
+        return {"real floating": F64, "integral": I64, "indexing": I64}
+
+    def dtypes(self, *, device: object = None, kind: object = None) -> dict[str, DType]:
+        """The standard's dtypes of a kind, by name. It does not have the half types."""
+        check_device("dtypes", device)
+        standard = (each for each in dtypes.ALL if not dtypes.is_half(each))
+        return {each.name: each for each in standard if kind is None or isdtype(each, kind)}
+
+
+def __array_namespace_info__() -> NamespaceInfo:  # noqa: N807
+    """The Array API's description of this namespace."""
+    return NamespaceInfo()

@@ -1,0 +1,119 @@
+"""Sorting, and searching what is sorted."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Generic, Literal, NamedTuple, SupportsIndex, TypeVar
+
+import numpy as np
+
+from gpudsl.graph import node
+from gpudsl.graph.dtypes import I64, is_float, is_integer
+from gpudsl.graph.errors import InvalidArgument, InvalidShape
+from gpudsl.graph.node import Node
+from gpudsl.tensor import elementwise, reductions
+from gpudsl.tensor import signatures as like
+from gpudsl.tensor.arguments import axis_of, integer, one_of
+from gpudsl.tensor.axes import flat, flipped, lane, moved, part
+from gpudsl.tensor.operands import node_of
+from gpudsl.tensor.signatures import typed
+from gpudsl.tensor.tensor import AnyTensor, Tensor
+
+D = TypeVar("D", bound=np.generic)
+
+
+def _order(x: Node, axis: int, descending: bool) -> Node:
+    if descending:  # Both keep ties as ties, and NaN as NaN.
+        x = node.elementwise("negative" if is_float(x.dtype) else "bitwise_invert", [x], x.dtype)
+    last = len(x.shape) - 1
+    return moved(node.argsort(moved(x, axis, last)), last, axis)
+
+
+def _picked(x: Node, positions: Node, axis: int) -> Node:
+    """`x` along `axis` at `positions`, which are in range and have its other axes."""
+    whole = Tensor(node.reshape(node.iota(math.prod(x.shape)), x.shape))
+    starts: AnyTensor = Tensor(part(node_of(whole), axis, slice(1)))
+    offsets = starts + Tensor(positions) * math.prod(x.shape[axis + 1 :])
+    return node.gather(flat(x), node_of(offsets), 0)
+
+
+@typed(like.argsort)
+def argsort(
+    x: Any, /, axis: SupportsIndex | None = -1, *, descending: bool = False, stable: bool = True
+) -> AnyTensor:
+    """The positions that sort `axis`, or the flattened tensor.
+
+    In both directions NaN comes last and ties keep their order, whatever `stable` says.
+    """
+    return Tensor(_order(*lane("argsort", node_of(x), axis), descending))
+
+
+@typed(like.sort)
+def sort(
+    x: Any, /, axis: SupportsIndex | None = -1, *, descending: bool = False, stable: bool = True
+) -> AnyTensor:
+    """`x` in the order that `argsort` gives. -0 and +0 are a tie."""
+    source, at = lane("sort", node_of(x), axis)
+    return Tensor(_picked(source, _order(source, at, descending), at))
+
+
+class TopK(NamedTuple, Generic[D]):
+    """What `top_k` gives."""
+
+    values: Tensor[D, *tuple[Any, ...]]
+    indices: Tensor[np.int64, *tuple[Any, ...]]
+
+
+@typed(like.top_k)
+def top_k(x: Any, k: SupportsIndex, /, axis: SupportsIndex = -1) -> TopK[Any]:
+    """The `k` largest elements along `axis`, largest first, and their positions.
+
+    As in `argmax`, NaN counts as largest and a tie goes to the lowest position.
+    """
+    source, count = node_of(x), integer("top_k: k", k)
+    at = axis_of("top_k", axis, len(source.shape))
+    length = source.shape[at]
+    if not 0 <= count <= length:
+        raise InvalidShape(f"top_k: k is {count}, and axis {at} has length {length}")
+    if count == 1:
+        positions: AnyTensor = reductions.argmax(Tensor(source), at, keepdims=True)
+    else:  # Read from its end, an ascending sort has NaN first but its ties the wrong way round.
+        order = flipped(_order(flipped(source, at), at, descending=False), at)
+        positions = length - 1 - Tensor(part(order, at, slice(count)))
+    return TopK(Tensor(_picked(source, node_of(positions), at)), positions)
+
+
+def _precedes(a: AnyTensor, b: AnyTensor) -> AnyTensor:
+    """`a < b` in the order of a sort."""
+    return (a < b) | ((b != b) & (a == a)) if is_float(b.dtype) else a < b
+
+
+@typed(like.searchsorted)
+def searchsorted(
+    x1: Any, x2: Any, /, side: Literal["left", "right"] = "left", sorter: Any = None
+) -> AnyTensor:
+    """Where each element of `x2` would go in the ascending vector `x1`, in which NaN is last.
+
+    `side` is the side of its equals. `sorter` has the positions that sort `x1`, if it is not.
+    """
+    is_left = one_of("searchsorted: side", side, ("left", "right")) == "left"
+    table = node_of(x1)
+    keys: AnyTensor = Tensor(node_of(x2))
+    if len(table.shape) != 1:
+        raise InvalidShape(f"searchsorted: searches a vector, not shape {table.shape}")
+    (size,) = table.shape
+    if sorter is not None:
+        order = node_of(sorter)
+        if order.shape != table.shape:
+            raise InvalidShape(f"searchsorted: sorter has shape {order.shape}, not {table.shape}")
+        if size and not is_integer(order.dtype):
+            raise InvalidArgument(f"searchsorted: sorter must hold integers, not {order.dtype}")
+        table = node.gather(table, node.check_index(order, 0, size), 0) if size else table
+    # The answer is within `size` of `low`. Every key takes the same steps, so there is no branch.
+    low: AnyTensor = Tensor(node_of(0, I64))
+    while size:
+        step = (size + 1) // 2
+        probe: AnyTensor = Tensor(node.gather(table, node_of(low + (step - 1)), 0))
+        is_past = _precedes(probe, keys) if is_left else ~_precedes(keys, probe)
+        low, size = elementwise.where(is_past, low + step, low), size - step
+    return Tensor(node.broadcast(node_of(low), keys.shape))
