@@ -1,3 +1,5 @@
 """Public names."""
 
-__all__: list[str] = []
+from gpudsl.effects.to_jax import to_jax
+
+__all__ = ["to_jax"]

@@ -8,6 +8,7 @@ from gpudsl.effects.interpreter import Device, DeviceInfo, Executable, HostDevic
 if TYPE_CHECKING:
     from .cpu import CPU
     from .cuda import CUDA
+    from .jax import JAX
     from .llvm import LLVM
     from .metal import Metal
     from .opencl import OpenCL
@@ -22,6 +23,7 @@ else:
 __all__ = [
     "CPU",
     "CUDA",
+    "JAX",
     "LLVM",
     "Device",
     "DeviceInfo",

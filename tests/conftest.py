@@ -15,6 +15,7 @@ from tests.tools import require
 INTERPRETERS = {
     "cpu": ("CPU", {}),
     "llvm": ("LLVM", {}),
+    "jax": ("JAX", {}),
     "cuda-sim": ("CUDA", {"simulate": True}),
     "metal-sim": ("Metal", {"simulate": True}),
     "opencl": ("OpenCL", {}),
@@ -62,7 +63,7 @@ def pytest_generate_tests(metafunc):
         if fixture == "call" and "llvm" in names:
             names += VARIANTS
         if fixture == "compiling":
-            names = [name for name in names if name != "cpu"]
+            names = [name for name in names if name not in ("cpu", "jax")]
         metafunc.parametrize(fixture, names, indirect=True)
 
 
@@ -112,7 +113,7 @@ def call(request):
 
 @pytest.fixture
 def compiling(request):
-    """`compiling(**options)` makes each interpreter that generates code."""
+    """`compiling(**options)` makes each interpreter that uses our compiler."""
     kind, fixed = INTERPRETERS[available(request)]
     return partial(getattr(importlib.import_module("gpudsl.interpreters"), kind), **fixed)
 

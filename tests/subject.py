@@ -31,12 +31,12 @@ def refused():
 
 
 def is_subnormal(x):
-    """Of the types that float32 arithmetic can flush. No float16 is that small."""
-    if x.dtype.type not in (gd.float32, gd.bfloat16):
+    """Of the types that can be flushed. No float16 is too small for float32 arithmetic."""
+    if x.dtype.type not in (gd.float32, gd.bfloat16, gd.float64):
         return np.zeros(x.shape, bool)
     with np.errstate(invalid="ignore"):
-        size = abs(x.astype(np.float32))
-    return (size > 0) & (size < np.finfo(np.float32).tiny)
+        size = abs(x.astype(np.float64))
+    return (size > 0) & (size < float(ml_dtypes.finfo(x.dtype).tiny))
 
 
 def flushed(x):
@@ -67,10 +67,15 @@ class Subject:
         self.dtypes = [each for each in DTYPES if np.dtype(each) in interpreter.dtypes()]
         self.has_float64 = gd.float64 in self.dtypes
         self.flushes = Deviation.FLUSHES_SUBNORMALS in interpreter.deviations()
+        self.flushes_float64 = Deviation.FLUSHES_FLOAT64_SUBNORMALS in interpreter.deviations()
         self.rounds_division = Deviation.ROUNDS_DIVISION in interpreter.deviations()
 
     def __call__(self, f, *args):
         return value(gd.jit(f, on=self.target)(*args))
+
+    def may_flush(self, dtype):
+        """Whether a subnormal of `dtype` may be taken as zero."""
+        return self.flushes_float64 if dtype == gd.float64 else self.flushes
 
     def assert_float64(self, f, args, expected):
         """`f` needs float64: it gives `expected` where there is that type, and else is refused."""
@@ -88,13 +93,16 @@ class Subject:
         `flushing_within` is the rule with an intermediate value flushed.
         """
         ulps = ROUNDED.get(name) if self.rounds_division else None
-        forms = [[x, flushed(x)] if self.flushes and is_subnormal(x).any() else [x] for x in arrays]
+        forms = [
+            [x, flushed(x)] if self.may_flush(x.dtype) and is_subnormal(x).any() else [x]
+            for x in arrays
+        ]
         with np.errstate(all="ignore"):
             expected = np.asarray(rule(*arrays))
             assert (got.dtype, got.shape) == (expected.dtype, expected.shape), name
             explained = np.zeros(got.shape, bool)
             for xs in itertools.product(*forms):
-                if self.flushes:
+                if self.may_flush(got.dtype) or any(len(each) > 1 for each in forms):
                     for answer in (np.asarray(f(*xs)) for f in (rule, flushing_within) if f):
                         explained |= same_bits(got, answer) | same_bits(got, flushed(answer))
                         if name in _PICK_AN_OPERAND:  # Compared as a zero, and handed on whole.

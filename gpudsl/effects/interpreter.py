@@ -26,6 +26,7 @@ class Deviation(Enum):
         "A subnormal float32 or bfloat16 operand, intermediate value or result may be taken as a "
         "zero of its sign."
     )
+    FLUSHES_FLOAT64_SUBNORMALS = "The same holds of a subnormal float64."
     ROUNDS_DIVISION = "In float32, division is within 2.5 ulp and sqrt within 3 ulp."
 
 

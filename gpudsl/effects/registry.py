@@ -13,6 +13,7 @@ _BUILT_IN = {
     "cpu": "gpudsl.interpreters.cpu:CPU",
     "cuda": "gpudsl.interpreters.cuda:CUDA",
     "cuda-sim": "gpudsl.interpreters.cuda:simulated",
+    "jax": "gpudsl.interpreters.jax:JAX",
     "llvm": "gpudsl.interpreters.llvm:LLVM",
     "metal": "gpudsl.interpreters.metal:Metal",
     "metal-sim": "gpudsl.interpreters.metal:simulated",

@@ -1,0 +1,32 @@
+"""`to_jax`: a function of tensors as a function of JAX arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gpudsl.effects.jit import Jitted
+from gpudsl.effects.registry import lookup
+from gpudsl.graph.errors import InvalidArgument
+
+
+def to_jax(f: Callable[..., Any], *, check: bool = True) -> Callable[..., Any]:
+    """A JAX function over pytrees, fit for `jax.jit`, `jax.grad`, `jax.vmap` and sharding.
+
+    `f` is a pure function of tensors, and is traced once for each signature, as by `jit`. The
+    result returns JAX arrays and raises its errors, as any JAX function does.
+
+    Args:
+        f: The function, or what `jit` made of it.
+        check: Whether an index out of range fails, and an integer result that does not fit 32
+            bits outside JAX's x64 mode. With False, a gather takes the nearer end, an update is
+            dropped, the integer wraps, and the compiled code never calls back into Python.
+
+    Raises:
+        DeviceUnavailable: If JAX is not installed.
+    """
+    if not callable(f):
+        raise InvalidArgument(f"to_jax takes a function of tensors, not a {type(f).__name__}")
+    interpreter: Any = lookup("jax")
+    function: Callable[..., Any] = interpreter.function(
+        f if isinstance(f, Jitted) else Jitted(f, None, ()), check=bool(check)
+    )
+    return function
