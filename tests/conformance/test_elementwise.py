@@ -1,6 +1,4 @@
-import inspect
 import math
-import operator
 from functools import partial
 
 import numpy as np
@@ -19,21 +17,8 @@ from tests.definitions import (
     special_values,
     wrap,
 )
+from tests.elementwise_rules import ARITHMETIC, COMPARISONS, PREDICATES, apply, arity, rules
 from tests.subject import is_subnormal, refused
-
-COMPARISONS = {
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-}
-LOGICAL = {
-    "logical_and": lambda a, b: bool(a and b),
-    "logical_or": lambda a, b: bool(a or b),
-    "logical_xor": lambda a, b: bool(a) != bool(b),
-}
 
 
 def pairs(left, right=None):
@@ -46,52 +31,22 @@ def pairs(left, right=None):
     )
 
 
-def check(call, rules, dtype, *arrays):
+def check(call, table, dtype, *arrays):
     """Each rule is a function of Python numbers, and takes as many of `arrays` as its name does."""
-    counts = {name: len(inspect.signature(getattr(gd, name)).parameters) for name in rules}
-    results = call(lambda *xs: {n: getattr(gd, n)(*xs[: counts[n]]) for n in rules}, *arrays)
+    results = call(lambda *xs: {name: apply(name, *xs) for name in table}, *arrays)
 
     def each_element(rule, *xs):
         found = list(map(rule, *map(numbers, xs)))
         return np.array([wrap(x, dtype) for x in found] if dtype in INTEGERS else found, dtype)
 
-    for name, rule in rules.items():
-        given = arrays[: counts[name]]
+    for name, rule in table.items():
+        given = arrays[: arity(name)]
         call.assert_follows(results[name], partial(each_element, rule), *given, name=name)
 
 
-def integer_power(base, exponent):
-    if exponent >= 0:
-        return pow(base, exponent, 1 << 64)
-    return base ** (exponent % 2) if abs(base) == 1 else 0
-
-
-@pytest.mark.parametrize("dtype", INTEGERS)
-def test_integers_wrap_floor_and_never_trap(call, dtype):
-    bits = np.iinfo(dtype).bits
-    binary = {
-        "add": operator.add,
-        "subtract": operator.sub,
-        "multiply": operator.mul,
-        "floor_divide": lambda a, b: a // b if b else 0,
-        "remainder": lambda a, b: a % b if b else 0,
-        "pow": integer_power,
-        "minimum": min,
-        "maximum": max,
-        "bitwise_and": operator.and_,
-        "bitwise_or": operator.or_,
-        "bitwise_xor": operator.xor,
-        "bitwise_left_shift": lambda a, n: a << (n if 0 <= n < bits else bits),
-        "bitwise_right_shift": lambda a, n: a >> (n if 0 <= n < bits else bits),
-    }
-    unary = {
-        "negative": operator.neg,
-        "positive": operator.pos,
-        "abs": abs,
-        "square": lambda a: a * a,
-        "bitwise_invert": operator.invert,
-    }
-    check(call, binary | unary, dtype, *pairs(dtype))
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_exact_functions_follow_their_definitions(call, dtype):
+    check(call, rules(dtype), dtype, *pairs(dtype))
 
 
 @pytest.mark.parametrize("dtype", [gd.int8, gd.int32, gd.uint64])
@@ -99,25 +54,18 @@ def test_integer_constants_mean_what_tensors_do(call, dtype):
     x = np.concatenate([special_values(dtype), random_bits(dtype, 9)])
     constants = [0, 1, 2, 7, 64] + [-1, -3] * (dtype is not gd.uint64)
 
-    def apply(x, ns):
+    def work(x, ns):
         return [(x // n, x % n, x << n, x >> n, x ** abs(n)) for n in ns]
 
     with np.errstate(all="ignore"):
-        expected = apply(x, constants)
-    for got, want in zip(call(lambda x: apply(x, constants), x), expected, strict=True):
+        expected = work(x, constants)
+    for got, want in zip(call(lambda x: work(x, constants), x), expected, strict=True):
         assert_same(np.array(got), np.array(want))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_float_arithmetic_is_correctly_rounded(call, dtype):
     a, b = pairs(dtype)
-    binary = ["add", "subtract", "multiply", "divide", "floor_divide", "remainder"]
-    unary = ["negative", "positive", "abs", "square", "sqrt"]
-
-    def apply(a, b):
-        return [getattr(gd, each)(a, b) for each in binary] + [
-            getattr(gd, each)(a) for each in unary
-        ]
 
     def rule(name, *xs):
         wide = np.float32 if xs[0].dtype == gd.bfloat16 else xs[0].dtype
@@ -127,31 +75,54 @@ def test_float_arithmetic_is_correctly_rounded(call, dtype):
         zero = np.copysign(0, b.astype(np.float64)).astype(dtype)
         return np.where(is_subnormal(rule("fmod", a, b)), zero, rule("remainder", a, b))
 
-    for name, got in zip(binary + unary, call(apply, a, b), strict=True):
-        given = (a, b) if name in binary else (a,)
+    results = call(lambda *xs: {name: apply(name, *xs) for name in ARITHMETIC}, a, b)
+    for name, got in results.items():
+        given = (a, b)[: arity(name)]
         within = flushing_fmod if name == "remainder" else None
-        call.assert_follows(got, partial(rule, name), *given, name=name, flushing_within=within)
+        known = "divide" if name == "reciprocal" else name
+        call.assert_follows(got, partial(rule, name), *given, name=known, flushing_within=within)
+
+
+WHOLE_PARTS = ["floor", "ceil", "trunc", "round"]
+
+
+@pytest.mark.parametrize("dtype", [gd.float32, gd.float64])
+def test_whole_parts_at_ties_and_where_fractions_end(call, dtype):
+    ends = [2.0 ** (np.finfo(dtype).nmant + k) for k in (-2, -1, 0, 1)]
+    x = np.array([at + k / 2 for at in (0, *ends, 2**31, 2**63) for k in range(-7, 8)], dtype)
+    x = np.concatenate([x, np.nextafter(x, dtype(math.inf)), np.nextafter(x, dtype(0))])
+    check(call, {name: rules(dtype)[name] for name in WHOLE_PARTS}, dtype, np.concatenate([x, -x]))
+
+
+@pytest.mark.parametrize("dtype", [gd.float16, gd.bfloat16])
+def test_the_exact_functions_of_every_half(call, dtype):
+    """In the order of their bits, a number's neighbours are the elements beside it."""
+    x = np.arange(np.array(math.inf, dtype).view(np.uint16) + 1, dtype=np.uint16).view(dtype)
+    x, names = np.stack([x, -x]), [*WHOLE_PARTS, "sign"]
+
+    def work(x):
+        ends = gd.copysign(math.inf, x), 0
+        return [gd.nextafter(x, end) for end in ends], {name: apply(name, x) for name in names}
+
+    def rule(name, x):
+        return getattr(np, name)(x.astype(float)).astype(dtype)
+
+    (outward, inward), parts = call(work, x)
+    assert_same(outward, np.concatenate([x[:, 1:], x[:, -1:]], axis=1))
+    assert_same(inward, np.concatenate([np.zeros((2, 1), dtype), x[:, :-1]], axis=1))
+    for name, got in parts.items():
+        call.assert_follows(got, partial(rule, name), x, name=name)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_minimum_and_maximum_keep_nan_and_order_zeros(call, dtype):
-    def rule(pick):
-        def ordered(a, b):
-            if math.isnan(a) or math.isnan(b):
-                return math.nan
-            return pick(a, b, key=lambda x: (x, math.copysign(1, x)))
+def test_the_sign_of_a_nan_can_be_set_and_read(call, dtype):
+    def work(nan, x):
+        signed = gd.copysign(nan, x)
+        return gd.signbit(signed), gd.copysign(2, signed)
 
-        return ordered
-
-    check(call, {"minimum": rule(min), "maximum": rule(max)}, dtype, *pairs(dtype))
-
-
-def test_arithmetic_on_bools_is_logic(call):
-    either, both = operator.or_, operator.and_
-    rules = {"add": either, "maximum": either, "bitwise_or": either, "bitwise_xor": operator.xor}
-    rules |= {"multiply": both, "minimum": both, "bitwise_and": both}
-    rules |= {"bitwise_invert": operator.not_, "logical_not": operator.not_, "abs": bool}
-    check(call, rules, gd.bool, *pairs(gd.bool))
+    bits, twos = call(work, np.full(2, math.nan, dtype), np.array([-0.0, 1], dtype))
+    assert_same(bits, [True, False])
+    assert_same(twos, np.array([-2, 2], dtype))
 
 
 MIXED = [
@@ -164,7 +135,7 @@ MIXED = [
 
 @pytest.mark.parametrize(("left", "right"), [(each, each) for each in DTYPES] + MIXED)
 def test_comparisons_go_by_value(call, left, right):
-    check(call, COMPARISONS | LOGICAL, gd.bool, *pairs(left, right))
+    check(call, PREDICATES, gd.bool, *pairs(left, right))
 
 
 def test_comparison_with_a_python_integer_out_of_range(call):

@@ -1,79 +1,150 @@
-"""exp, log, tanh and pow against mpmath."""
+"""The functions that round, against mpmath, and every function of every dtype and size."""
 
+import itertools
 import math
-from fractions import Fraction
 from functools import cache
-from itertools import compress
 
-import ml_dtypes
-import mpmath
 import numpy as np
 import pytest
 
 import gpudsl as gd
-from tests.definitions import FLOATS, assert_same, last_place, numbers, random_bits, same_bits
-from tests.subject import flushed, is_subnormal, value
+from benchmarks.ulp_samples import arguments
+from benchmarks.ulp_truth import TRUE, truth
+from gpudsl.interpreters import LLVM
+from tests.definitions import DTYPES, FLOATS, WIDTHS, assert_same, special_values
+from tests.elementwise_rules import NAMES, apply, arity, numpys_dtype, promotions
+from tests.subject import Subject, flushed, is_subnormal, refused, value
 
-TRUE = {"exp": mpmath.exp, "log": mpmath.log, "tanh": mpmath.tanh, "pow": mpmath.power}
-
-
-def arguments(name, dtype, count):
-    """Finite arguments with finite results, over the whole range and around 0 and 1."""
-    random, form = np.random.default_rng(0), ml_dtypes.finfo(dtype)
-    lowest, highest = math.log(float(form.smallest_subnormal)), 0.99 * math.log(float(form.max))
-    anywhere = np.array(numbers(random_bits(dtype, count)))
-    near_one = 1 + random.uniform(-0.4, 0.5, count) * 2.0 ** -random.integers(0, form.nmant, count)
-    x = np.concatenate(
-        [anywhere, near_one, random.uniform(-2, 2, count), random.uniform(lowest, highest, count)]
-    )
-    x = x[np.isfinite(x)].astype(dtype).astype(np.float64)
-    if name in ("exp", "tanh"):
-        return [x[(x < highest) & (x > 2 * lowest) | (name == "tanh")].astype(dtype)]
-    x = abs(x[(x != 0) & (abs(x) != 1)])
-    y = np.clip(
-        random.uniform(lowest, highest, len(x)) / np.log(x), -float(form.max), float(form.max)
-    )
-    return [x.astype(dtype)] if name == "log" else [x.astype(dtype), y.astype(dtype)]
+BOUND = {gd.float16: 1, gd.bfloat16: 1, gd.float32: 4, gd.float64: 4}
 
 
 @cache
-def cases(name, dtype, count=500):
-    xs = arguments(name, dtype, count)
-    with mpmath.workprec(120):
-        exact = [TRUE[name](*map(mpmath.mpf, each)) for each in zip(*map(numbers, xs), strict=True)]
-    return xs, [Fraction(*mpmath.libmp.to_rational(each._mpf_)) for each in exact]
+def cases(dtype):
+    """Each function's arguments and true values."""
+    given = {name: arguments(name, dtype, 120) for name in TRUE}
+    return {name: (xs, truth(name, xs)) for name, xs in given.items()}
 
 
-def worst_ulps(got, exact, dtype):
-    pairs = zip(numbers(got), exact, strict=True)
-    return float(max(abs(Fraction(a) - b) / last_place(b, dtype) for a, b in pairs))
+def of_one_length(arrays):
+    """Repeated to the length of the longest, so that their work can share kernels."""
+    length = max(len(x) for xs in arrays.values() for x in xs)
+    return {name: [np.resize(x, length) for x in xs] for name, xs in arrays.items()}
 
 
-def explained_by_flushing(name, got, xs):
-    """The elements that are what a flushed operand or a flushed result gives."""
-    oracle = gd.jit(getattr(gd, name), on="cpu")
-    plain, from_zeros = value(oracle(*xs)), value(oracle(*map(flushed, xs)))
-    by_operand = np.any(list(map(is_subnormal, xs)), axis=0) & same_bits(got, from_zeros)
-    return by_operand | is_subnormal(plain) & same_bits(got, flushed(plain))
+def errors(call, name, got, xs, exact):
+    """In ulp, from the nearest answer that flushing, where it is declared, explains."""
+    if not call.may_flush(got.dtype):
+        return exact.errors(got)
+
+    def allowing_zero(exact, got):
+        is_zero = (got == 0) & (np.signbit(got.astype(float)) == np.signbit(exact.whole))
+        return np.where(is_zero & may_vanish(exact, got.dtype), 0, exact.errors(got))
+
+    found = allowing_zero(exact, got)
+    at = np.flatnonzero(np.any(list(map(is_subnormal, xs)), axis=0))
+    for others in itertools.product(*([x[at], flushed(x[at])] for x in xs)) if at.size else ():
+        found[at] = np.minimum(found[at], allowing_zero(truth(name, others), got[at]))
+    return found
+
+
+def may_vanish(exact, dtype):
+    """Whether a subnormal is within the bound of the true value."""
+    return exact.is_subnormal(dtype, slack=BOUND[dtype.type]) & (dtype != gd.float16)
+
+
+def assert_within(bound, found, name, got, xs):
+    at = found.argmax()
+    assert found[at] <= bound, f"{name}{[x[at] for x in xs]} = {got[at]!r}: {found[at]} ulp off"
+
+
+def check_every_function(call, dtype):
+    given = of_one_length({name: xs for name, (xs, _) in cases(dtype).items()})
+    results = call(lambda given: {name: apply(name, *xs) for name, xs in given.items()}, given)
+    for name, (xs, exact) in cases(dtype).items():
+        got = results[name][: len(xs[0])]
+        assert got.dtype == dtype
+        assert_within(BOUND[dtype], errors(call, name, got, xs, exact), name, got, xs)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_within_four_ulp(call, dtype):
-    given = {name: cases(name, dtype)[0] for name in TRUE}
-    results = call(lambda given: {name: getattr(gd, name)(*given[name]) for name in TRUE}, given)
+def test_within_four_ulp_and_special_values_as_in_c99(call, dtype):
+    check_every_function(call, dtype)
+
+
+def test_fast_math_leaves_the_functions_alone():
+    check_every_function(Subject(LLVM(fast_math=True)), gd.float32)
+
+
+@pytest.mark.parametrize("dtype", [gd.float16, gd.bfloat16, gd.float32])
+def test_the_oracle_rounds_once(dtype):
+    for name, (xs, exact) in cases(dtype).items():
+        got = value(gd.jit(getattr(gd, name), on="cpu")(*xs))
+        assert_within(0.501, exact.errors(got), name, got, xs)
+
+
+@pytest.mark.parametrize("dtype", [each for each in DTYPES if each not in FLOATS])
+def test_integers_and_bools_are_converted_first(call, dtype):
+    x = special_values(dtype)
+    xs = np.tile(x, 3), np.concatenate([x, x[::-1], np.roll(x, 1)])
+    wide = promotions(dtype)
+    names = [name for name in wide if wide[name] in call.dtypes]
+    if len(names) < len(wide):
+        with refused():
+            call(gd.sin, x)
+    results = call(lambda *xs: {name: apply(name, *xs) for name in names}, *xs)
     for name, got in results.items():
-        xs, exact = cases(name, dtype)
-        assert got.dtype == dtype
-        if call.flushes:
-            judged = ~explained_by_flushing(name, got, xs)
-            got, exact = got[judged], list(compress(exact, judged))
-        assert worst_ulps(got, exact, dtype) <= 4, name
+        given = [x.astype(wide[name]) for x in xs[: arity(name)]]
+        assert got.dtype == wide[name], name
+        if name in TRUE and wide[name] in FLOATS:
+            found = errors(call, name, got, given, truth(name, given))
+            assert_within(BOUND[wide[name]], found, name, got, given)
+        else:
+            oracle = gd.jit(getattr(gd, name), on="cpu")
+            call.assert_follows(got, lambda *xs, f=oracle: value(f(*xs)), *given, name=name)
 
 
-@pytest.mark.parametrize("name", TRUE)
-def test_the_oracle_rounds_float32_once(name):
-    xs, exact = cases(name, gd.float32)
-    assert worst_ulps(gd.jit(getattr(gd, name), on="cpu")(*xs).unwrap(), exact, gd.float32) < 0.501
+def test_every_function_of_empty_tensors(call):
+    def work(xs):
+        return {(name, at): apply(name, xs[at], xs[at][:1]) for name, at in wanted}
+
+    dtypes = list(enumerate(call.dtypes))
+    wanted = {(name, at): numpys_dtype(name, each) for name in NAMES for at, each in dtypes}
+    wanted = {key: found for key, found in wanted.items() if found in call.dtypes}
+    got = call(work, [np.empty((3, 0), each) for each in call.dtypes])
+    assert {key: x.shape for key, x in got.items()} == dict.fromkeys(wanted, (3, 0))
+
+
+@pytest.mark.parametrize("dtype", [gd.float16, gd.float32, gd.float64])
+def test_a_result_depends_neither_on_the_length_nor_on_the_other_lanes(call, dtype):
+    """The sine takes its long way for a whole vector when one lane needs it."""
+
+    def work(xs):
+        return [(gd.sin(x), gd.nextafter(x, 0), gd.signbit(x)) for x in xs]
+
+    x = np.random.default_rng(0).normal(0, 9, max(WIDTHS)).astype(dtype)
+    calm, is_huge = x.copy(), np.arange(len(x)) % 37 == 2
+    x[is_huge] = np.finfo(dtype).max / np.arange(1, is_huge.sum() + 1)
+    lengths = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, *WIDTHS]
+    (sines, *_), *results = call(work, [calm, *(x[:length] for length in lengths)])
+    whole = results[-1]
+    assert_within(4, truth("sin", [x]).errors(whole[0]), "sin", whole[0], [x])
+    assert_same(whole[0][~is_huge], sines[~is_huge])
+    for length, (sines, steps, signs) in zip(lengths, results, strict=True):
+        assert_same(sines, whole[0][:length], length)
+        assert_same(steps, np.nextafter(x, dtype(0))[:length], length)
+        assert_same(signs, np.signbit(x[:length]), length)
+
+
+def test_huge_angles_inside_reductions_and_products(call):
+    def work(xp, x, s):
+        waves = xp.sin(x * s)
+        return waves.sum(axis=0), xp.cos(x + xp.sin(s)).max(axis=1), xp.cos(x) @ xp.sin(x).T
+
+    x = np.random.default_rng(0).normal(0, 9, (37, 70)).astype(np.float32)
+    x[::5, ::7] *= 2.0**70
+    s = np.float32(2.0**20)
+    for got, want in zip(call(lambda *xs: work(gd, *xs), x, s), work(np, x, s), strict=True):
+        np.testing.assert_allclose(got, want, atol=2e-5)
 
 
 inf, nan = math.inf, math.nan
@@ -81,6 +152,13 @@ C99 = {
     "exp": [(0.0, 1), (-0.0, 1), (inf, inf), (-inf, 0.0), (nan, nan), (800, inf), (-800, 0.0)],
     "log": [(0.0, -inf), (-0.0, -inf), (1, 0.0), (inf, inf), (-inf, nan), (-1, nan), (nan, nan)],
     "tanh": [(0.0, 0.0), (-0.0, -0.0), (inf, 1), (-inf, -1), (nan, nan), (50, 1), (-60000, -1)],
+    "expm1": [(-inf, -1), (-800, -1), (800, inf)],
+    "cos": [(0.0, 1), (-0.0, 1)],
+    "cosh": [(0.0, 1), (-0.0, 1), (-800, inf)],
+    "erf": [(inf, 1), (-inf, -1), (7, 1)],
+    "erfc": [(0.0, 1), (-0.0, 1), (-inf, 2), (-7, 2), (30, 0.0)],
+    "hypot": [(3, -4, 5), (-7.5, 0.0, 7.5), (nan, -inf, inf), (inf, nan, inf)],
+    "logaddexp": [(-inf, 3, 3), (-2, -inf, -2), (-inf, -inf, -inf), (inf, inf, inf)],
     "pow": [
         *[(x, zero, 1) for x in (nan, inf, 0.0, -2) for zero in (0.0, -0.0)],
         *[(1, y, 1) for y in (nan, inf, -inf, 0.5)],
@@ -95,8 +173,9 @@ C99 = {
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_special_values_are_c99s(call, dtype):
+def test_values_that_must_be_met_exactly(call, dtype):
     tables = {name: list(np.array(rows, np.float64).T.astype(dtype)) for name, rows in C99.items()}
+    tables = of_one_length(tables)
     got, roots = call(
         lambda tables, x: ({name: getattr(gd, name)(*tables[name][:-1]) for name in C99}, x**0.5),
         tables,
@@ -112,3 +191,13 @@ def test_powers_that_floats_can_hold_are_exact(call, dtype):
     rows = [(b, e, b**e) for b in range(2, 200) for e in range(1, 24) if b**e < 2**24]
     base, exponent, expected = np.array(rows, dtype).T
     assert_same(call(gd.pow, base, exponent), expected)
+
+
+@pytest.mark.parametrize("dtype", [gd.float32, gd.float64])
+def test_the_logarithm_of_a_power_of_the_base_is_exact(call, dtype):
+    form = np.finfo(dtype)
+    twos, tens = np.arange(form.minexp, form.maxexp), np.arange(11 if form.bits == 32 else 23)
+    powers = np.ldexp(1.0, twos).astype(dtype), np.array([10 ** int(k) for k in tens], dtype)
+    got = call(lambda a, b: (gd.log2(a), gd.log10(b)), *powers)
+    assert_same(got[0], twos.astype(dtype))
+    assert_same(got[1], tens.astype(dtype))

@@ -40,7 +40,7 @@ _MIDDLE = 2
 
 _NEAR = Curve(lambda z: _erf_over_x(z) - 1, 0, 1, (6, 11))
 _LOG_ERFCX = {
-    dtype: Curve(lambda t: _erfcx(t + _MIDDLE).ln(), 1 - _MIDDLE, end - _MIDDLE, (8, 22))
+    dtype: Curve(lambda t: _erfcx(t + _MIDDLE).ln(), 1 - _MIDDLE, end - _MIDDLE, (8, 23))
     for dtype, end in _ERF_IS_ONE.items()
 }
 _EXCESS = {

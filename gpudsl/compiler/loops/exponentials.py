@@ -16,7 +16,7 @@ from gpudsl.compiler.loops.functions import (
 from gpudsl.compiler.loops.polynomials import LN2, horner, series
 
 # (exp(r) - 1 - r) / r^2, for |r| <= ln(2) / 2
-_EXP_TAIL = Curve(lambda r: series(lambda k: r / (k + 2)) / 2, -0.347, 0.347, (4, 10))
+_EXP_TAIL = Curve(lambda r: series(lambda k: r / (k + 2)) / 2, -0.347, 0.347, (4, 9))
 # (sinh(x) - x) / x^3, in x^2
 _SINH_TAIL = Curve(lambda z: series(lambda k: z / ((2 * k + 2) * (2 * k + 3))) / 6, 0, 1, (2, 6))
 _OVER_LN2 = 0.6932

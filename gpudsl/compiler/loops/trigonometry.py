@@ -30,7 +30,7 @@ _SIN_TAIL = Curve(lambda z: -_wave(z, 3) / 6, 0, _MOST_Z, (2, 5))
 _COS_TAIL = Curve(lambda z: -_wave(z, 2) / 2, 0, _MOST_Z, (3, 6))
 _TAN_TAIL = Curve(lambda z: (_wave(z, 1) / _wave(z, 0) - 1) / z, 0, _MOST_Z, (6, 14))
 _ASIN_TAIL = Curve(lambda z: (_asin_over_x(z) - 1) / z, 0, 0.25, (4, 12))
-_ATAN_TAIL = Curve(lambda z: (_atan_over_x(z) - 1) / z, 0, 1, (8, 20))
+_ATAN_TAIL = Curve(lambda z: (_atan_over_x(z) - 1) / z, 0, 1, (8, 19))
 
 
 def _odd(tail: Curve, r: Term, z: Term) -> Term:
