@@ -6,8 +6,6 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, overload
 
-import numpy as np
-
 from gpudsl.effects import trees
 from gpudsl.effects.carries import Tree, Type, as_type, joined, nodes_under, origins, type_of
 from gpudsl.effects.connection import Carried
@@ -25,6 +23,8 @@ from gpudsl.tensor.tensor import AnyTensor, Tensor, Tensor0
 
 A = TypeVar("A")
 T = TypeVar("T", bound=AnyTensor)
+
+_INT, _FLOAT = Type(I64, weak=True), Type(F64, weak=True)
 
 
 def cond(
@@ -53,7 +53,7 @@ def cond(
         a, b = as_type(leaf, dtype), as_type(no.data[path], dtype)
         if a is None or b is None:
             raise InvalidArgument(yes.differs("cond", no, path, *types) + ": use astype")
-        if dtype == F64 and types[0].weak and types[1].weak:
+        if dtype == F64 and all(each.weak for each in types):
             weak.add(path)
         if a is b and a.serial < since:
             found[path] = a
@@ -156,8 +156,7 @@ class _Step(NamedTuple):
 
 
 def _carry(given: Tree, types: dict[str, Type], values: dict[str, Node]) -> Any:
-    weak = {path for path, (dtype, is_weak) in types.items() if is_weak and dtype == F64}
-    return given.holding({path: Tensor(x, weak=path in weak) for path, x in values.items()})
+    return given.holding({at: Tensor(x, weak=types[at] == _FLOAT) for at, x in values.items()})
 
 
 def _settled(name: str, body: Callable[..., Any], init: object, counters: list[Node]) -> _Step:
@@ -183,29 +182,42 @@ def _settled(name: str, body: Callable[..., Any], init: object, counters: list[N
     step = traced({path: type_of(leaf) for path, leaf in given.data.items()})
     numbers = [path for path, leaf in given.data.items() if is_weak(leaf)]
     while True:  # Types only ever widen, so this ends.
-        weak = {step.arguments[path] for path in numbers if step.types[path].weak}
-        narrow, wide = dict(step.types), dict(step.types)
-        for path in numbers:
-            old, leaf = step.types[path], step.returned.data[path]
-            narrow[path] = wide[path] = joined([old, type_of(leaf)])
-            if old.weak:
-                narrow[path] = joined([old, *origins(leaf, weak)])
-                if is_float(narrow[path].dtype) != is_float(wide[path].dtype):
-                    is_sum = is_integer(old.dtype) and narrow[path].dtype == np.uint64
-                    narrow[path] = narrow[path] if is_sum else Type(F64, weak=True)
-        if narrow == step.types:
+        types = step.types
+        plain = {at: joined([types[at], type_of(step.returned.data[at])]) for at in numbers}
+        widened = {at: x for at, x in plain.items() if x.dtype != types[at].dtype}
+        if (guessed := types | _guesses(step)) != types:
+            try:
+                step = traced(guessed)
+            except GPUError:  # The body widens on purpose, to make room for a number.
+                step = traced(types | {at: plain[at] for at in numbers if guessed[at] != types[at]})
+        elif widened:
+            step = traced(types | widened)
+        else:
             break
-        try:
-            step = traced(narrow)
-        except GPUError:  # The body widened on purpose, and has a number that needs the room.
-            step = traced(wide)
-    floats = [path for path in numbers if step.types[path] == Type(F64, weak=True)]
+    results = step.results()
+    floats = [
+        path
+        for path in numbers
+        if step.types[path] == _FLOAT and results[path] is not step.arguments[path]
+    ]
     if floats and _works_in_float32(step):
         with contextlib.suppress(GPUError):
             narrowed = traced(step.types | dict.fromkeys(floats, Type(F32)))
             narrowed.results()
             return narrowed
     return step
+
+
+def _guesses(step: _Step) -> dict[str, Type]:
+    """The types that the body would give the Python numbers of the carry, were they such."""
+    weak = {x: path for path, x in step.arguments.items() if step.types[path].weak}
+    found = {}
+    for path in weak.values():
+        leaf = step.returned.data[path]
+        found[path] = joined([step.types[path], *origins(leaf, weak)])
+        if found[path].weak and type_of(leaf).dtype == F64:  # As by `/` or `sqrt` of an int.
+            found[path] = _FLOAT
+    return found
 
 
 def _works_in_float32(step: _Step) -> bool:

@@ -14,7 +14,7 @@ from gpudsl.graph.dtypes import BOOL, I64, is_integer
 from gpudsl.graph.errors import InvalidArgument, InvalidShape, out_of_range
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import HostData, Node
-from gpudsl.tensor.host import host_array, is_array_like
+from gpudsl.tensor.host import element_types, host_array, is_array_like
 
 
 class Selection(NamedTuple):
@@ -76,20 +76,15 @@ def flat_positions(shape: Shape, positions: Mapping[int, Node]) -> Node:
     first, *others = sorted(positions)
     flat = positions[first]
     for axis in others:
-        flat = _arithmetic("add", _arithmetic("multiply", flat, shape[axis]), positions[axis])
+        flat = node.apply("add", node.apply("multiply", flat, shape[axis]), positions[axis])
     return flat
-
-
-def _arithmetic(name: str, x: Node, y: Node | int) -> Node:
-    other = y if isinstance(y, Node) else node.constant(np.int64(y))
-    return node.elementwise(name, [x, other], I64)
 
 
 def _counted(positions: range) -> Node:
     result = node.iota(len(positions))
     if len(positions) > 1 and positions.step != 1:
-        result = _arithmetic("multiply", result, positions.step)
-    return _arithmetic("add", result, positions.start) if positions.start else result
+        result = node.apply("multiply", result, positions.step)
+    return node.apply("add", result, positions.start) if positions.start else result
 
 
 def _with_axes(x: Node, count: int) -> Node:
@@ -142,18 +137,21 @@ def checked(indices: Node | Array, axis: int, length: int) -> Node:
 
 def index_array(given: Any) -> Node | Array:
     """The integers of a tensor or of host data."""
-    # `Tensor` needs this module while its class is being made, so it is not named here.
-    found: Node | Array | None = getattr(given, "_node", None)
-    if not isinstance(found, Node):
-        is_sequence = isinstance(given, list | tuple | range)
-        if not (is_sequence or isinstance(given, int) or is_array_like(given)):
-            raise InvalidArgument(
-                f"cannot index with a {type(given).__name__}: "
-                "use integers, arrays of them, slices, None and `...`"
-            )
+    from gpudsl.tensor.operands import node_of  # It needs `Tensor`, which needs this module.
+
+    is_sequence = isinstance(given, list | tuple | range)
+    if not (is_sequence or isinstance(given, int) or is_array_like(given)):
+        raise InvalidArgument(
+            f"cannot index with a {type(given).__name__}: "
+            "use integers, arrays of them, slices, None and `...`"
+        )
+    kinds = element_types(given) if isinstance(given, list | tuple) else {type(given)}
+    found: Node | Array
+    if any(hasattr(kind, "_node") for kind in kinds):
+        found = node_of(given)
+    else:
         found = host_array(given, copy=False)
-        if is_sequence and not found.size:
-            found = found.astype(I64)
+        found = found.astype(I64) if is_sequence and not found.size else found
     if found.dtype == BOOL:
         raise InvalidArgument(
             "cannot index with a bool mask, since the shape would depend on its values: select "

@@ -10,7 +10,7 @@ import numpy as np
 from gpudsl.graph import node
 from gpudsl.graph.errors import InvalidShape
 from gpudsl.graph.node import Node
-from gpudsl.tensor.arguments import axes_of, integer
+from gpudsl.tensor.arguments import axis_of
 from gpudsl.tensor.indexing import checked, flat_positions, index_array
 from gpudsl.tensor.operands import node_of
 from gpudsl.tensor.tensor import AnyTensor, Tensor
@@ -22,7 +22,7 @@ def with_axis(name: str, x: Node, axis: SupportsIndex | None) -> tuple[Node, int
     """`x` and one of its axes, counted from the front. None stands for that of `x` flattened."""
     if axis is None:
         return node.reshape(x, (math.prod(x.shape),)), 0
-    return x, axes_of(name, integer(f"{name}: the axis", axis), len(x.shape))[0]
+    return x, axis_of(name, axis, len(x.shape))
 
 
 @overload

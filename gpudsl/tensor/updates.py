@@ -15,7 +15,7 @@ from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import Combine
 from gpudsl.tensor.arguments import integer, shape_of
 from gpudsl.tensor.indexing import Selection, flat_positions, moved, picked, select
-from gpudsl.tensor.operands import converted, is_weak, node_of, operand, promotable
+from gpudsl.tensor.operands import converted, node_as, node_of, operand, promotable
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 D = TypeVar("D", bound=np.generic)
@@ -57,10 +57,7 @@ class Update(Generic[D, *Dims]):
 
     def set(self, values: object, /) -> Tensor[D, *Dims]:
         """`x` with `values`, cast as by `astype`, in those places. Of duplicates the last wins."""
-        dtype = self._x.dtype
-        is_host = not isinstance(values, Tensor) and not is_weak(values)
-        new = node_of(values, dtype) if is_host else converted(operand(values), dtype)
-        return self._apply("set", "set", new)
+        return self._apply("set", "set", node_as(values, self._x.dtype))
 
     def add(self, values: object, /) -> Tensor[D, *Dims]:
         """`x` with `values` added in those places. The sums are the same on every run."""
@@ -81,7 +78,7 @@ class Update(Generic[D, *Dims]):
     def _combine(self, name: str, combine: Combine, values: object) -> Tensor[D, *Dims]:
         dtype = self._x.dtype
         if isinstance(values, list | tuple) and (is_float(dtype) or not values):
-            values = Tensor(node_of(values, dtype))  # Python's floats are weak in a list too.
+            values = Tensor(node_as(values, dtype))  # Python's floats are weak in a list too.
         given = operand(values)
         common = promote(dtype, promotable(given))
         if is_float(dtype) and not (isinstance(given, Tensor) and is_float(given.dtype)):

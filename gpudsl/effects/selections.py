@@ -1,0 +1,232 @@
+"""The programs whose shapes depend on data.
+
+Each has two stages on the device, and between them the host reads one number: how many elements
+there will be. The first stage keeps all that the second needs, so nothing is computed twice.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, SupportsIndex, TypeAlias, TypeVar, overload
+
+import numpy as np
+
+from gpudsl.effects.evaluation import settle, to_host
+from gpudsl.effects.program import GPU, Effect, fail
+from gpudsl.effects.session import Session
+from gpudsl.graph import node
+from gpudsl.graph.dtypes import BOOL, I64
+from gpudsl.graph.errors import GPUError, InvalidShape
+from gpudsl.graph.location import caller
+from gpudsl.graph.node import Node
+from gpudsl.tensor.arguments import axis_of
+from gpudsl.tensor.operands import converted, node_as, node_of
+from gpudsl.tensor.tensor import AnyTensor, Tensor, Tensor1
+
+A = TypeVar("A")
+D = TypeVar("D", bound=np.generic)
+P = ParamSpec("P")
+_Of: TypeAlias = Tensor[D, *tuple[Any, ...]]
+
+
+class UniqueCountsResult(NamedTuple):
+    """What `unique_counts` gives. The fields are as in `UniqueAllResult`."""
+
+    values: Tensor1[Any]
+    counts: Tensor1[np.int64]
+
+
+class UniqueInverseResult(NamedTuple):
+    """What `unique_inverse` gives. The fields are as in `UniqueAllResult`."""
+
+    values: Tensor1[Any]
+    inverse_indices: _Of[np.int64]
+
+
+class UniqueAllResult(NamedTuple):
+    """What `unique_all` gives.
+
+    Attributes:
+        values: The distinct elements, sorted.
+        indices: Where each first occurs in `x` flattened.
+        inverse_indices: For each element of `x`, in its shape, its position in `values`.
+        counts: How often each occurs.
+    """
+
+    values: Tensor1[Any]
+    indices: Tensor1[np.int64]
+    inverse_indices: _Of[np.int64]
+    counts: Tensor1[np.int64]
+
+
+def _never_raises(f: Callable[P, GPU[A]]) -> Callable[P, GPU[A]]:
+    @functools.wraps(f)
+    def build(*args: P.args, **kwargs: P.kwargs) -> GPU[A]:
+        try:
+            return f(*args, **kwargs)
+        except GPUError as error:
+            return fail(error)
+
+    return build
+
+
+class _Mask(NamedTuple):
+    """A resident vector of bools, of which `total` are true."""
+
+    flags: Node
+    total: int
+
+    def running(self) -> Node:
+        """How many are true up to each position, that one included."""
+        return node.scan("sum", node.cast(self.flags, I64), 0)
+
+    def kept(self, values: Node) -> Node:
+        """The elements of a vector where the mask is true.
+
+        Each goes to the number of true flags before it. So a kept element is the last to be sent
+        to its place, and those after the last kept one are sent out of range.
+        """
+        places = node.apply("subtract", self.running(), node.cast(self.flags, I64))
+        return _placed(values, places, self.total, ascending=True)
+
+    def positions(self) -> Node:
+        return self.kept(node.iota(self.flags.shape[0]))
+
+
+def _placed(values: Node, places: Node, length: int, *, ascending: bool) -> Node:
+    blank = node.broadcast(converted(0, values.dtype), (length, 1))
+    column = node.reshape(values, (*values.shape, 1))
+    return _flat(node.scatter("set", blank, places, column, ascending=ascending))
+
+
+def _flat(x: Node) -> Node:
+    return node.reshape(x, (math.prod(x.shape),))
+
+
+def _staged(flags: Node, needed: list[Node], finish: Callable[..., A]) -> GPU[A]:
+    """Computes `flags` and `needed`, and then the tensors of `finish(mask, *needed)`."""
+    total = node.reduce("sum", node.cast(_flat(flags), I64), (0,))
+    first: list[AnyTensor] = [Tensor(each) for each in (total, flags, *needed)]
+
+    def action(session: Session) -> Any:
+        count, resident, *rest = settle(session, first)
+        mask = _Mask(_flat(resident._node), int(to_host(session, count)[0]))
+        return settle(session, finish(mask, *(each._node for each in rest)))
+
+    return Effect(action, caller())
+
+
+@overload
+def compress(mask: object, x: _Of[D], /, axis: SupportsIndex | None = None) -> GPU[_Of[D]]: ...
+@overload
+def compress(mask: object, x: object, /, axis: SupportsIndex | None = None) -> GPU[AnyTensor]: ...
+@_never_raises
+def compress(mask: Any, x: Any, /, axis: SupportsIndex | None = None) -> GPU[AnyTensor]:
+    """The program that gives the elements of `x` where `mask` is true, in order.
+
+    With no `axis` it is NumPy's `x[mask]`: the mask has the shape of `x`, or of its leading axes,
+    which become one. With an `axis` it is NumPy's `compress`: the mask is a vector, which picks
+    positions of that axis and counts as false past its end.
+    """
+    flags, source = node_as(mask, BOOL), node_of(x)
+    rank = len(flags.shape)
+    if axis is None:
+        if flags.shape != source.shape[:rank]:
+            raise InvalidShape(
+                f"compress: a mask of shape {flags.shape} fits neither {source.shape} nor its "
+                "leading axes: give an axis to select along another"
+            )
+        along, shape = 0, (math.prod(flags.shape), *source.shape[rank:])
+    elif rank == 1:
+        along, shape = axis_of("compress", axis, len(source.shape)), source.shape
+    else:
+        raise InvalidShape(f"compress: with an axis the mask is a vector, not of {flags.shape}")
+
+    def finish(mask: _Mask, resident: Node) -> AnyTensor:
+        resident = node.reshape(resident, shape)
+        if shape == mask.flags.shape:
+            return Tensor(mask.kept(resident))
+        positions = mask.positions()
+        if mask.flags.shape[0] > shape[along]:
+            positions = node.check_index(positions, along, shape[along])
+        return Tensor(node.gather(resident, positions, along))
+
+    return _staged(flags, [source], finish)
+
+
+@_never_raises
+def nonzero(x: object, /) -> GPU[tuple[Tensor1[np.int64], ...]]:
+    """The program that gives the positions of the non-zero elements: a vector for each axis."""
+    flags = node_as(x, BOOL)
+    if not flags.shape:
+        raise InvalidShape("nonzero: a tensor of shape () has no positions: use x[None]")
+
+    def finish(mask: _Mask) -> tuple[Tensor1[np.int64], ...]:
+        rest, found = mask.positions(), []
+        for size in reversed(flags.shape[1:]):
+            found.append(node.apply("remainder", rest, size))
+            rest = node.apply("floor_divide", rest, size)
+        return tuple(Tensor(each) for each in (rest, *reversed(found)))
+
+    return _staged(flags, [], finish)
+
+
+def _unique(x: object, pick: Callable[[UniqueAllResult], A], *, with_order: bool) -> GPU[A]:
+    """Only the fields that `pick` keeps are computed. Two of them need the sorting order."""
+    source = node_of(x)
+    flat = _flat(source)
+    (size,) = flat.shape
+    order = node.argsort(flat)
+    ordered = node.gather(flat, order, 0)
+    later, earlier = (node.take_ranges(ordered, [range(size)[k]]) for k in np.s_[1:, :-1])
+    leading = node.broadcast(converted(True, BOOL), (min(size, 1),))
+    is_new = node.concatenate([leading, node.apply("not_equal", later, earlier)], 0)
+
+    def finish(mask: _Mask, ordered: Node, order: Node = order) -> A:
+        starts, end = mask.positions(), node.broadcast(converted(size, I64), (min(size, 1),))
+        stops = node.concatenate([node.take_ranges(starts, [range(1, mask.total)]), end], 0)
+        inverse = _placed(node.apply("subtract", mask.running(), 1), order, size, ascending=False)
+        fields = (
+            node.gather(ordered, starts, 0),
+            node.gather(order, starts, 0),
+            node.reshape(inverse, source.shape),
+            node.apply("subtract", stops, starts),
+        )
+        return pick(UniqueAllResult._make(map(Tensor, fields)))
+
+    return _staged(is_new, [ordered, order] if with_order else [ordered], finish)
+
+
+@overload
+def unique_values(x: _Of[D], /) -> GPU[Tensor1[D]]: ...
+@overload
+def unique_values(x: object, /) -> GPU[Tensor1[Any]]: ...
+@_never_raises
+def unique_values(x: object, /) -> GPU[Tensor1[Any]]:
+    """The program that gives the distinct elements of `x`, sorted.
+
+    Each NaN is distinct, and they come last. The two zeros are one value, given as it first occurs.
+    """
+    return _unique(x, lambda found: found.values, with_order=False)
+
+
+@_never_raises
+def unique_counts(x: object, /) -> GPU[UniqueCountsResult]:
+    """The program that gives `unique_values`, and how often each occurs."""
+    return _unique(x, lambda all: UniqueCountsResult(all.values, all.counts), with_order=False)
+
+
+@_never_raises
+def unique_inverse(x: object, /) -> GPU[UniqueInverseResult]:
+    """The program that gives `unique_values`, and the indices into them that make `x` again."""
+    return _unique(
+        x, lambda all: UniqueInverseResult(all.values, all.inverse_indices), with_order=True
+    )
+
+
+@_never_raises
+def unique_all(x: object, /) -> GPU[UniqueAllResult]:
+    """The program that gives `unique_values` with their first positions, inverse and counts."""
+    return _unique(x, lambda found: found, with_order=True)

@@ -1,0 +1,218 @@
+"""The layers of neural networks, as plain compositions of the array functions.
+
+Half floats are worked on in float32, and rounded once. Integers become the float type that `exp`
+gives them, except in `relu`, `conv2d` and `max_pool2d`.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gpudsl.graph import node
+from gpudsl.graph.dtypes import BOOL, DType, accumulator, is_float, promote
+from gpudsl.graph.errors import InvalidArgument, InvalidShape
+from gpudsl.graph.scalar_ops import signature
+from gpudsl.tensor import signatures as like
+from gpudsl.tensor.arguments import Axes, axes_of
+from gpudsl.tensor.convolution import avg_pool2d, conv2d, max_pool2d
+from gpudsl.tensor.elementwise import exp, log, maximum, minimum, sqrt, where
+from gpudsl.tensor.operands import converted, node_as, node_of, spread
+from gpudsl.tensor.signatures import typed
+from gpudsl.tensor.tensor import AnyTensor, Tensor
+from gpudsl.tensor.transcendental import erfc
+
+__all__ = [
+    "attention",
+    "avg_pool2d",
+    "conv2d",
+    "gelu",
+    "layer_norm",
+    "log_softmax",
+    "logsumexp",
+    "max_pool2d",
+    "relu",
+    "sigmoid",
+    "softmax",
+]
+
+_GELU_VANISHES = -64.0  # Below this it is -0 in every dtype.
+_SAFE_TO_SQUARE = 2.0**30  # Even float32 can add up 2**63 squares of differences of such numbers.
+
+
+def _floats(*xs: object) -> tuple[list[Any], DType]:
+    """The tensors in the type to work in, and the type of the result."""
+    nodes = list(map(node_of, xs))
+    dtype = signature("exp", (promote(*(x.dtype for x in nodes)),))[-1]
+    return [Tensor(node.cast(x, accumulator(dtype))) for x in nodes], dtype
+
+
+def _axes(name: str, x: AnyTensor, axis: Axes | None) -> tuple[int, ...]:
+    return tuple(range(x.ndim)) if axis is None else axes_of(name, axis, x.ndim)
+
+
+def _flag(what: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InvalidArgument(f"{what} must be True or False, not {value!r}")
+    return bool(value)
+
+
+@typed(like.unary)
+def relu(x: Any, /) -> AnyTensor:
+    """`maximum(x, 0)`, in the dtype of `x`."""
+    x = Tensor(node_of(x))
+    return maximum(x, x.dtype.type(0))
+
+
+def _logistic(x: AnyTensor) -> AnyTensor:
+    small = exp(-abs(x))
+    return where(x < 0, small, 1) / (1 + small)
+
+
+@typed(like.floating)
+def sigmoid(x: Any, /) -> AnyTensor:
+    """`1 / (1 + exp(-x))`, with no overflow, and accurate where it is near 0."""
+    (x,), dtype = _floats(x)
+    return _logistic(x).astype(dtype)
+
+
+def gelu(x: Any, /, *, approximate: bool = False) -> AnyTensor:
+    """`x` times the standard normal distribution function of `x`.
+
+    With `approximate`, that function is `(1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`.
+    """
+    (x,), dtype = _floats(x)
+    x = maximum(x, _GELU_VANISHES)  # Or minus infinity would be multiplied by zero.
+    if _flag("gelu: approximate", approximate):
+        share = _logistic(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
+    else:
+        share = 0.5 * erfc(x * -math.sqrt(0.5))
+    result: AnyTensor = (x * share).astype(dtype)
+    return result
+
+
+def _shifted(x: AnyTensor, axes: tuple[int, ...]) -> tuple[AnyTensor, AnyTensor]:
+    """`x` less its largest element, and that element, or the lowest finite float if it is above."""
+    lowest = float(np.finfo(x.dtype).min)
+    if any(x.shape[axis] == 0 for axis in axes):
+        return x, Tensor(converted(lowest, x.dtype))
+    top = maximum(x.max(axes, keepdims=True), lowest)
+    return where(x == top, 0, x - top), top  # An infinity less itself counts as 0.
+
+
+def _softmax(x: AnyTensor, axes: tuple[int, ...]) -> AnyTensor:
+    weights = exp(_shifted(x, axes)[0])
+    # The largest weight is 1, unless all are 0.
+    return weights / maximum(weights.sum(axes, keepdims=True), 1)
+
+
+def softmax(x: Any, /, axis: Axes | None = -1) -> AnyTensor:
+    """`exp(x)` divided by its sum over `axis`, with no overflow.
+
+    A row that is all `-inf` gives zeros, and the `+inf` elements of a row share it equally.
+    """
+    (x,), dtype = _floats(x)
+    return _softmax(x, _axes("softmax", x, axis)).astype(dtype)
+
+
+def log_softmax(x: Any, /, axis: Axes | None = -1) -> AnyTensor:
+    """`log(softmax(x, axis))`, and finite even where `softmax` underflows."""
+    (x,), dtype = _floats(x)
+    axes = _axes("log_softmax", x, axis)
+    shifted, _ = _shifted(x, axes)
+    return (shifted - log(maximum(exp(shifted).sum(axes, keepdims=True), 1))).astype(dtype)
+
+
+def logsumexp(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
+    """`log(sum(exp(x)))` over `axis`, or over everything, with no overflow. Of none it is -inf."""
+    (x,), dtype = _floats(x)
+    axes = _axes("logsumexp", x, axis)
+    shifted, top = _shifted(x, axes)
+    result = (top + log(exp(shifted).sum(axes, keepdims=True))).astype(dtype)
+    return result if keepdims else result.squeeze(axes)
+
+
+def layer_norm(
+    x: Any, /, weight: Any = None, bias: Any = None, *, axis: Axes | None = -1, eps: Any = 1e-5
+) -> AnyTensor:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, with the moments taken over `axis`.
+
+    `weight` and `bias` broadcast to `x`, and the result has the dtype of `x`. It stays accurate
+    for a row whose mean dwarfs its spread, and for values up to the largest float.
+    """
+    (x,), dtype = _floats(x)
+    axes = _axes("layer_norm", x, axis)
+    if isinstance(eps, int | float) and not eps >= 0:
+        raise InvalidArgument(f"layer_norm: eps must be 0 or more, not {eps}")
+    small = _parameter("layer_norm: eps", eps, x)
+    if x.size:
+        # Neither the sum nor the squares may overflow, so each is taken of scaled values.
+        down = 2.0 ** -math.prod(x.shape[k] for k in axes).bit_length()
+        scale = minimum(_SAFE_TO_SQUARE / abs(x).max(axes, keepdims=True), 1)
+        near = x * scale - (x * down).mean(axes, keepdims=True) * scale / down
+        error = near.mean(axes, keepdims=True)  # What rounding left of the mean.
+        variance = maximum((near * near).mean(axes, keepdims=True) - error * error, 0)
+        tiny = float(np.finfo(x.dtype).tiny)
+        x = (near - error) * (1 / sqrt(maximum(variance + small * scale * scale, tiny)))
+    x = x if weight is None else x * _parameter("layer_norm: weight", weight, x)
+    x = x if bias is None else x + _parameter("layer_norm: bias", bias, x)
+    result: AnyTensor = x.astype(dtype)
+    return result
+
+
+def _parameter(what: str, value: object, x: AnyTensor) -> AnyTensor:
+    """`value` in the dtype of `x`, which it must broadcast to."""
+    found = node_as(value, x.dtype)
+    spread(what, found, x.shape)
+    return Tensor(found)
+
+
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    /,
+    mask: Any = None,
+    *,
+    causal: bool = False,
+    scale: Any = None,
+) -> AnyTensor:
+    """`softmax(scale * query @ key.mT) @ value`. A query that may see no key gives zeros.
+
+    Args:
+        query: Of shape `(..., L, E)`. The leading axes of all operands broadcast.
+        key: Of shape `(..., S, E)`.
+        value: Of shape `(..., S, V)`. The result has shape `(..., L, V)`.
+        mask: Broadcasts to `(..., L, S)`. Bools say which keys a query may see, and floats are
+            added to the scores.
+        causal: Query `i` sees only the keys up to `i`.
+        scale: By default `1 / sqrt(E)`.
+    """
+    (q, k, v), dtype = _floats(query, key, value)
+    shapes = f"query {q.shape}, key {k.shape} and value {v.shape}"
+    if min(q.ndim, k.ndim, v.ndim) < 2 or (q.shape[-1], v.shape[-2]) != k.shape[:-3:-1]:
+        raise InvalidShape(f"attention: {shapes} are not (..., L, E), (..., S, E) and (..., S, V)")
+    batch = node.common_shape(
+        f"attention of {shapes}, batch axes", [x.shape[:-2] for x in (q, k, v)]
+    )
+    factor = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+    scores = (q * _parameter("attention: scale", factor, q)) @ k.mT
+    if mask is not None:
+        given: AnyTensor = Tensor(node_of(mask))
+        full = (*batch, *scores.shape[-2:])
+        if node.common_shape("attention: mask", [given.shape, full])[-2:] != full[-2:]:
+            raise InvalidShape(f"attention: mask {given.shape} does not broadcast to {full}")
+        if given.dtype == BOOL:
+            scores = where(given, scores, -math.inf)
+        elif is_float(given.dtype):
+            added: AnyTensor = Tensor(node_as(mask, q.dtype))
+            scores = where(added == -math.inf, added, scores + added)
+        else:
+            raise InvalidArgument(f"attention: the mask must be bool or float, not {given.dtype}")
+    if _flag("attention: causal", causal):
+        rows: AnyTensor = Tensor(node.iota(q.shape[-2]))
+        scores = where(rows[:, None] >= Tensor(node.iota(k.shape[-2])), scores, -math.inf)
+    result: AnyTensor = (_softmax(scores, (scores.ndim - 1,)) @ v).astype(dtype)
+    return result
