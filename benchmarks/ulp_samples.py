@@ -68,6 +68,8 @@ class _Sampler:
             own.append(self.around(*(math.log(2) * k / 4 for k in range(1, 8))))
         elif name in ("erf", "erfc"):
             own = [self.uniform(0, 6), self.uniform(0, math.sqrt(-self.lowest))]
+            underflows = math.sqrt(-self.underflow - math.log(-math.pi * self.underflow) / 2)
+            own.append(abs(self.around(underflows)))
         else:
             own = [self.around(math.sqrt(0.5), math.sqrt(2), math.sqrt(2) - 1), self.uniform(1, 2)]
         return np.concatenate([_SPECIAL, self.ends, np.negative(self.ends), self.anywhere(), *own])

@@ -16,6 +16,8 @@ class ScalarOp(NamedTuple):
     Attributes:
         ufunc: Decides the dtypes. None where they are not NumPy's to decide.
         cost: Rough time, in additions. Fusion weighs recomputing against storing with it.
+            For a function it is about the number of operations on its usual float32 path, with a
+            division as 5 and a square root as 8.
     """
 
     ufunc: np.ufunc | None
@@ -48,38 +50,38 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "bitwise_left_shift": ScalarOp(np.left_shift, 2),
     "bitwise_right_shift": ScalarOp(np.right_shift, 2),
     "sqrt": ScalarOp(np.sqrt, 8),
-    "sign": ScalarOp(np.sign, 4),
+    "sign": ScalarOp(np.sign, 6),
     # The graph has these only for floats.
     "floor": ScalarOp(np.floor),
     "ceil": ScalarOp(np.ceil, 3),
-    "trunc": ScalarOp(np.trunc, 5),
+    "trunc": ScalarOp(np.trunc, 4),
     "round": ScalarOp(np.rint, 7),
-    "signbit": ScalarOp(np.signbit),
+    "signbit": ScalarOp(np.signbit, 2),
     "copysign": ScalarOp(np.copysign, 3),
-    "nextafter": ScalarOp(np.nextafter, 16),
-    "hypot": ScalarOp(np.hypot, 28),
+    "nextafter": ScalarOp(np.nextafter, 20),
+    "hypot": ScalarOp(np.hypot, 26),
     "exp": ScalarOp(np.exp, 20),
-    "expm1": ScalarOp(np.expm1, 28),
+    "expm1": ScalarOp(np.expm1, 22),
     "log": ScalarOp(np.log, 28),
-    "log1p": ScalarOp(np.log1p, 40),
-    "log2": ScalarOp(np.log2, 32),
+    "log1p": ScalarOp(np.log1p, 38),
+    "log2": ScalarOp(np.log2, 30),
     "log10": ScalarOp(np.log10, 32),
-    "logaddexp": ScalarOp(np.logaddexp, 70),
-    "sin": ScalarOp(np.sin, 40),
-    "cos": ScalarOp(np.cos, 40),
-    "tan": ScalarOp(np.tan, 45),
-    "asin": ScalarOp(np.arcsin, 30),
+    "logaddexp": ScalarOp(np.logaddexp, 72),
+    "sin": ScalarOp(np.sin, 34),
+    "cos": ScalarOp(np.cos, 34),
+    "tan": ScalarOp(np.tan, 36),
+    "asin": ScalarOp(np.arcsin, 26),
     "acos": ScalarOp(np.arccos, 30),
-    "atan": ScalarOp(np.arctan, 30),
-    "atan2": ScalarOp(np.arctan2, 40),
-    "sinh": ScalarOp(np.sinh, 35),
-    "cosh": ScalarOp(np.cosh, 30),
+    "atan": ScalarOp(np.arctan, 24),
+    "atan2": ScalarOp(np.arctan2, 36),
+    "sinh": ScalarOp(np.sinh, 36),
+    "cosh": ScalarOp(np.cosh, 28),
     "tanh": ScalarOp(np.tanh, 28),
-    "asinh": ScalarOp(np.arcsinh, 60),
-    "acosh": ScalarOp(np.arccosh, 60),
-    "atanh": ScalarOp(np.arctanh, 50),
-    "erf": ScalarOp(np.exp, 45),  # NumPy has neither. Their dtypes are those of `exp`.
-    "erfc": ScalarOp(np.exp, 60),
+    "asinh": ScalarOp(np.arcsinh, 56),
+    "acosh": ScalarOp(np.arccosh, 50),
+    "atanh": ScalarOp(np.arctanh, 46),
+    "erf": ScalarOp(np.exp, 46),  # NumPy has neither. Their dtypes are those of `exp`.
+    "erfc": ScalarOp(np.exp, 64),
 }
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -88,9 +88,9 @@ def test_integers_and_bools_are_converted_first(call, dtype):
     xs = np.tile(x, 3), np.concatenate([x, x[::-1], np.roll(x, 1)])
     wide = promotions(dtype)
     names = [name for name in wide if wide[name] in call.dtypes]
-    if len(names) < len(wide):
+    for name in sorted(wide.keys() - names):
         with refused():
-            call(gd.sin, x)
+            call(partial(apply, name), *xs)
     results = call(lambda *xs: {name: apply(name, *xs) for name in names}, *xs)
     for name, got in results.items():
         given = [x.astype(wide[name]) for x in xs[: arity(name)]]

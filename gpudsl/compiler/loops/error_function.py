@@ -65,6 +65,6 @@ def erfc(x: Term) -> Term:
     q = size / (size + _KNEE)
     excess = q * _EXCESS[x.dtype](q - 0.5)
     drift = z_lost + size.mad(2.0, 1.0 - divisor) / divisor
-    rough = exp(-z) / divisor
-    result = rough.mad(excess - drift.mad(excess, drift), rough)
+    bell = exp(-z)
+    result = bell.mad(excess - drift.mad(excess, drift), bell) / divisor
     return (x < 0.0).select(2.0 - result, result)

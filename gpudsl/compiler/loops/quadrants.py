@@ -23,21 +23,22 @@ def quarter_turns(size: Term) -> tuple[Term, Term]:
     """
     count_bits = 12 if size.dtype == F32 else 22
     turns, rest = map(Accumulator, _of_moderate(size, count_bits))
-    is_huge = size > 1.5 * 2**count_bits
-    with size.builder.when(_in_any_lane(is_huge)):
+    limit = 1.5 * 2**count_bits
+    with size.builder.when(_any_sign_bit(limit - size)):
         own = size.builder.here(size)  # Or the builder would hoist the work out of the branch.
-        applies = is_huge & (own < math.inf)
+        is_huge = (own > limit) & (own < math.inf)
         for accumulator, value in zip((turns, rest), _of_huge(own), strict=True):
-            accumulator.set(applies.select(value, accumulator.get()))
+            accumulator.set(is_huge.select(value, accumulator.get()))
     return turns.get(), rest.get()
 
 
-def _in_any_lane(holds: Term) -> Term:
-    while holds.lanes % 2 == 0:
-        holds = operator.or_(*holds.halves())
-    if holds.lanes == 1:
-        return holds
-    return reduce(operator.or_, (holds.part(lane, 1) for lane in range(holds.lanes)))
+def _any_sign_bit(x: Term) -> Term:
+    """Whether one is set in any lane. LLVM is slow to take apart a vector of bools."""
+    bits = x.bitcast(layout(x).signed)
+    while bits.lanes % 2 == 0:
+        bits = operator.or_(*bits.halves())
+    lanes = [bits.part(k, 1) for k in range(bits.lanes)] if bits.lanes > 1 else [bits]
+    return reduce(operator.or_, lanes) < 0
 
 
 def _of_moderate(size: Term, count_bits: int) -> tuple[Term, Term]:

@@ -28,8 +28,6 @@ class Arithmetic(NamedTuple):
 
     def apply(self, name: str, operands: Sequence[Term], dtype: DType) -> Term:
         """The scalar operation `name`, whose result has `dtype`."""
-        if name == "bitcast":
-            return operands[0].bitcast(dtype)
         if name not in _ON_BITS:
             # Float32 has over twice the bits of a half, so rounding twice changes nothing.
             operands = [
@@ -44,6 +42,8 @@ class Arithmetic(NamedTuple):
             result = _integer_divmod(first, operands[1], directly=True)[_DIVISIONS.index(name)]
         else:
             result = RULES[name](*operands)
+        if name == "bitcast":
+            return result.bitcast(dtype)
         return cast(result, dtype, self.converts_half)
 
 
@@ -109,6 +109,7 @@ def _shift(operation: str, x: Term, count: Term) -> Term:
 
 RULES: dict[str, Callable[..., Term]] = {
     "cast": lambda x: x,
+    "bitcast": lambda x: x,
     "where": Term.select,
     "add": operator.add,
     "subtract": operator.sub,
@@ -171,6 +172,7 @@ _ON_BOOLS: dict[str, Callable[..., Term]] = {
     "minimum": operator.and_,
     "abs": lambda x: x,
 }
-_ON_BITS = ("where", "sign", "signbit", "copysign", "nextafter")  # These take halves as they are.
+# These take halves as they are.
+_ON_BITS = ("bitcast", "where", "sign", "signbit", "copysign", "nextafter")
 _DIVISIONS = ("floor_divide", "remainder")
 _RELAXED = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
