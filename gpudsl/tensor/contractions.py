@@ -159,8 +159,7 @@ def einsum(subscripts: Any, /, *operands: Any, optimize: Any = True) -> AnyTenso
     if isinstance(subscripts, str):
         written, result = _from_text(subscripts)
     else:
-        *arguments, last = subscripts, *operands
-        result = None if len(arguments) % 2 else _from_list(last) if arguments else []
+        result = _from_list(operands[-1]) if operands and len(operands) % 2 == 0 else None
         written, operands = list(map(_from_list, operands[::2])), (subscripts, *operands[1:-1:2])
     if len(written) != len(operands):
         raise InvalidArgument(
@@ -194,7 +193,7 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> AnyTensor:
     """
     a, b = node_of(x1), node_of(x2)
     given = f"axes {axes} of {a.shape} and {b.shape}"
-    if not (isinstance(axes, list | tuple) or getattr(axes, "ndim", 0)):
+    if not (isinstance(axes, list | tuple) or getattr(axes, "ndim", None)):
         count = integer("tensordot: axes", axes)
         if not 0 <= count <= min(len(a.shape), len(b.shape)):
             raise InvalidShape(f"tensordot: cannot sum over {given}")

@@ -29,6 +29,7 @@ _KINDS: dict[str, tuple[DType, ...]] = {
 
 
 def _dtype_of(x: object) -> DType:
+    x = complex if isinstance(x, complex) else x
     return as_dtype(x.dtype if isinstance(x, Tensor | np.ndarray | np.generic) else x)
 
 
@@ -94,7 +95,7 @@ def finfo(type: object, /) -> FloatInfo:
     """The limits of a float dtype, or of a tensor's, as Python numbers."""
     if not dtypes.is_float(dtype := _dtype_of(type)):
         raise InvalidArgument(f"finfo: {dtype} is not a float type")
-    form = ml_dtypes.finfo(dtype)
+    form = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     limits = form.eps, form.max, form.min, form.tiny, form.smallest_subnormal, form.tiny
     eps, high, low, normal, subnormal, tiny = map(float, limits)
     return FloatInfo(form.bits, eps, high, low, normal, subnormal, tiny, dtype)

@@ -32,9 +32,9 @@ def _parts(name: str, arrays: Any) -> list[Node]:
 def joined(name: str, parts: Sequence[Node], axis: SupportsIndex) -> Node:
     """Parts of one dtype along `axis`, once they are seen to fit."""
     shape = parts[0].shape
-    at = axis_of(name, axis, len(shape))
+    at = axis_of(name, axis, max(len(each.shape) for each in parts))
     for each in parts:
-        if len(each.shape) != len(shape) or resized(each.shape, at, shape[at]) != shape:
+        if len(each.shape) != len(shape) or resized(each.shape, at) != resized(shape, at):
             raise InvalidShape(f"{name}: shapes {shape} and {each.shape} differ beside axis {at}")
     return node.concatenate(parts, at)
 

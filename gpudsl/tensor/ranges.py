@@ -30,7 +30,7 @@ from gpudsl.tensor import elementwise
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import shape_of
 from gpudsl.tensor.device import check_device
-from gpudsl.tensor.operands import node_as, node_of, operand, promotable
+from gpudsl.tensor.operands import fits, node_as, node_of, operand, promotable
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
@@ -56,6 +56,12 @@ def _number(what: str, value: Any) -> Any:
         shown = "an integer beyond float64" if isinstance(value, int) else repr(value)
         raise InvalidArgument(f"{what} must be a finite real number, not {shown}")
     return _plain(value)
+
+
+def _check_fit(name: str, terms: list[int], dtype: DType) -> None:
+    for term in terms:
+        if dtype != BOOL and not fits(term, dtype):
+            raise InvalidArgument(f"{name}: the term {term} does not fit {dtype}")
 
 
 def _counting(length: int) -> AnyTensor:
@@ -128,7 +134,7 @@ def arange(
     if wanted == BOOL and length > 2:
         raise InvalidArgument(f"arange: there are two bools, not {length}")
     first, second = int(start), int(start + step)  # As in NumPy, these set the stride and must fit.
-    node_of([first, second], wanted)
+    _check_fit("arange", [first, second], wanted)
     return _line(first, second - first, length).astype(wanted)
 
 
@@ -167,11 +173,14 @@ def linspace(
     steps = max(length - bool(endpoint), 1)
     natural = promote(*(promotable(operand(each)) for each in (start, stop)), float)
     wanted = natural if dtype is None else as_dtype(dtype)
+    if wanted == BOOL:
+        raise InvalidArgument("linspace: dtype must be a number type, not bool")
     if wanted == F64 or not (_is_finite(start) and _is_finite(stop)):
         terms = _between(start, stop, length, steps, wanted if is_float(wanted) else natural)
         return (terms if is_float(wanted) else terms // 1).astype(wanted)
     first, last = (Fraction(_plain(each)) for each in (start, stop))
-    if not is_float(wanted):
-        return _floors(first, (last - first) / steps, length).astype(wanted)
-    terms = _rounded(first, (last - first) / steps, length, wanted)
-    return _with(_with(terms, 0, start), steps, stop)
+    step = (last - first) / steps
+    if is_float(wanted):
+        return _with(_with(_rounded(first, step, length, wanted), 0, start), steps, stop)
+    _check_fit("linspace", [math.floor(first + k * step) for k in (0, max(length - 1, 0))], wanted)
+    return _floors(first, step, length).astype(wanted)

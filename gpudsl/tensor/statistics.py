@@ -98,9 +98,8 @@ def diff(
     if order < 0:
         raise InvalidArgument(f"diff: n is {order}, which is negative")
     if order:
-        parts = alike(
-            [node_of(each) for each in (prepend, Tensor(source), append) if each is not None]
-        )
+        before, after = ([] if each is None else [node_of(each)] for each in (prepend, append))
+        parts = alike([*before, source, *after])
         edge = resized(source.shape, at, 1)
         source = joined("diff", [p if p.shape else node.broadcast(p, edge) for p in parts], at)
     name = "not_equal" if source.dtype == BOOL else "subtract"

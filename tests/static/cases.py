@@ -166,3 +166,75 @@ def jitted(features: NDArray[f32], m: Tensor2[f32], v: Tensor1[f32]) -> None:
     fast(features).unwrap().anything()
     fast.fn(m)
     fast.fn(v)  # rejected
+
+
+def creation(x: Tensor[f32, Batch, In], v: Tensor1[f32], kind: str, shape: list[int]) -> None:
+    assert_type(gd.zeros_like(x), Tensor[f32, Batch, In])
+    assert_type(gd.full_like(x, 1, dtype=i32), Tensor[i32, Batch, In])
+    assert_type(gd.ones_like(x, x.dtype, device=x.device), Tensor[f32, Batch, In])
+    assert_type(gd.astype(x, f64, copy=False), Tensor[f64, Batch, In])
+    assert_type(gd.arange(0, 1, 0.1, dtype=f32), Tensor1[f32])
+    assert_type(gd.linspace(0, gd.pi, 9, dtype=f32), Tensor1[f32])
+    assert_type(gd.zeros(3), Tensor1[f64])
+    softmax(gd.zeros(x.shape, f32))
+    softmax(gd.ones(shape, dtype=kind))
+    softmax(gd.full((2, 3), v.max()))
+    softmax(gd.eye(3, dtype=f32))
+    softmax(gd.linspace(v, v + 1, 5))
+    softmax(gd.meshgrid(v, v)[0])
+    softmax(gd.meshgrid(v, gd.arange(3))[0])
+    softmax(gd.asarray([v, v], copy=True))
+    softmax(gd.zeros_like(v))  # rejected
+    softmax(gd.zeros((2, 3)))  # rejected
+    softmax(gd.eye(3))  # rejected
+    softmax(gd.arange(3, dtype=f32))  # rejected
+    gd.zeros(3, device="cuda")  # rejected
+    gd.complex64(1)  # rejected
+
+
+def rearranging(x: Tensor[f32, Batch, In], v: Tensor1[f32], d: Tensor2[f64]) -> None:
+    assert_type(gd.tril(gd.roll(gd.flip(x, 0), 1)), Tensor[f32, Batch, In])
+    assert_type(x.flatten(), Tensor1[f32])
+    softmax(gd.stack([v, v], axis=1))
+    softmax(gd.concat((x, v[None])))
+    softmax(gd.concat([x, d.astype(f32), np.ones((1, 3), f32)]))
+    softmax(gd.pad(x, ((1, 1), (0, 0)), "edge"))
+    softmax(gd.sliding_window_view(v, 3))
+    softmax(gd.tile(v, (2, 1)).repeat([1, 2], axis=0).swapaxes(0, 1))
+    softmax(gd.split(x, 2)[0].take([0], axis=0))
+    softmax(gd.broadcast_arrays(v, x)[0])
+    softmax(gd.unstack(x[None])[0])
+    gd.concat([x, d]).sum()
+    softmax(gd.flip(v))  # rejected
+    softmax(gd.pad(d, 1))  # rejected
+    softmax(x.ravel())  # rejected
+    gd.pad(x, 1, "mirror")  # rejected
+
+
+def analysing(
+    x: Tensor[f32, Batch, In], u: Tensor[f32, In], b: Tensor[f32, Out], n: Tensor2[i32]
+) -> None:
+    assert_type(gd.sort(x, descending=True), Tensor[f32, Batch, In])
+    assert_type(x.argsort(0), Tensor[np.int64, Batch, In])
+    assert_type(gd.searchsorted(u, x), Tensor[np.int64, Batch, In])
+    assert_type(x.cumsum(1).round(2), Tensor[f32, Batch, In])
+    assert_type(gd.outer(u, b), Tensor[f32, In, Out])
+    assert_type(x.std(ddof=1), Tensor0[f32])
+    assert_type(x.prod(), Tensor0[f32])
+    assert_type((x > 0).all(), Tensor0[gd.bool])
+    assert_type(gd.finfo(x).eps, float)
+    values, indices = gd.top_k(x, 2)
+    softmax(values)
+    softmax(x - x.var(1, keepdims=True))
+    softmax(gd.diff(x, prepend=x[:, :1]))
+    softmax(n.cumsum(0, dtype=f32))
+    softmax(n.var(0, f32, keepdims=True))
+    softmax(gd.cumulative_sum(x, axis=1, include_initial=True))
+    softmax(gd.einsum("bi,o->bo", x, b))
+    softmax(gd.tensordot(u, b, axes=0))
+    softmax(gd.vecdot(x[:, None], x))
+    gd.einsum("ij,ij", x, n).sum()
+    softmax(indices)  # rejected
+    softmax(gd.sort(u))  # rejected
+    softmax(x.any(0))  # rejected
+    softmax(gd.outer(u, b).var())  # rejected
