@@ -12,7 +12,7 @@ from gpudsl.compiler.hardware import TINY
 from gpudsl.compiler.loops import ir, monoids
 from gpudsl.compiler.loops.builder import Builder, Term
 from gpudsl.compiler.loops.scalars import Arithmetic
-from gpudsl.graph.dtypes import I32, I64, DType
+from gpudsl.graph.dtypes import I32, I64, U64, DType
 from gpudsl.graph.primitives import Constant, Monoid
 
 
@@ -153,8 +153,8 @@ class Frame(ABC):
                 return self.arithmetic.apply(name, [self.terms[each] for each in operands], dtype)
         assert isinstance(op, k.Combine)
         state = monoids.identity(b, op.monoid, self.kernel.values[operands[0]].dtype, I32)
-        for position, operand in enumerate(operands):
-            state = self.absorb(op.monoid, state, operand, b.literal(position, I32))
+        for turn, operand in enumerate(operands):
+            state = self.absorb(op.monoid, state, operand, b.literal(turn, I32))
         return state[-1].convert(dtype)
 
     def compute(self, roots: Iterable[int]) -> None:
@@ -170,6 +170,16 @@ class Frame(ABC):
         if monoid == "sum" and op == k.Apply("multiply"):
             return (self.terms[operands[0]].mad(self.terms[operands[1]], state[0]),)
         return monoids.absorb(monoid, state, self.terms[at], position)
+
+    def update(self, at: int, op: k.Update) -> None:
+        """Carries out value `at`."""
+        b, (_, operands, dtype) = self.builder, self.kernel.values[at]
+        position, value, _ = (self.terms[each] for each in operands)
+        with b.when(position.bitcast(U64) < b.size(("rows", at), op.length).convert(U64)):
+            access, lanes = self.indirect(at, op, position)
+            if op.combine != "set":
+                (value,) = monoids.merge(op.combine, (b.load(access, dtype, lanes),), (value,))
+            b.emit(ir.Store(access, value.spread(lanes).operand))
 
     def write(self, writes: Sequence[k.Write]) -> None:
         """Stores results."""

@@ -43,7 +43,7 @@ class Joiner:
         flags: The temporaries that decide a loop or a branch.
     """
 
-    def __init__(self, fuse: Callable[[Graph], Fused]) -> None:
+    def __init__(self, fuse: Callable[[Graph, int], Fused]) -> None:
         self._fuse = fuse
         self.launches: list[Launch] = []
         self.sizes: list[int] = []
@@ -51,9 +51,9 @@ class Joiner:
         self.twins: dict[int, int] = {}
         self.flags: set[int] = set()
 
-    def join(self, graph: Graph, outside: Mapping[Slot, Slot]) -> Order:
-        """Adds `graph`. `outside` has its inputs and outputs, unless they are the plan's own."""
-        fused, first = self._fuse(graph), len(self.sizes)
+    def join(self, fused: Fused, outside: Mapping[Slot, Slot]) -> Order:
+        """Adds a graph. `outside` has its inputs and outputs, unless they are the plan's own."""
+        first = len(self.sizes)
         self.sizes += fused.temporaries
 
         def renamed(slot: Slot) -> Slot:
@@ -73,24 +73,24 @@ class Joiner:
 
     def _nest(self, nested: Nested) -> Repeat | Choose:
         op, inputs, results = nested
-        outputs, flag = results, inputs[0]
-        if isinstance(op, Loop):
-            outputs = [Slot("temporary", len(self.sizes) + k) for k in range(len(results))]
-            self.sizes += [self.sizes[each.number] for each in results]
-        pairs = tuple((a.number, b.number) for a, b in zip(results, outputs, strict=True) if a != b)
+        flag, carried = inputs[0], len(results) if isinstance(op, Loop) else 0
+        fused = [self._fuse(body, carried) for body in op.bodies]
+        outputs, pairs = list(results), []
+        for number in sorted(set(range(carried)) - fused[0].in_place):
+            outputs[number] = Slot("temporary", len(self.sizes))
+            self.sizes.append(self.sizes[results[number].number])
+            pairs.append((results[number].number, outputs[number].number))
         self.twins.update(pairs)
         if flag.kind == "temporary":
             self.flags.add(flag.number)
         outside = {Slot("input", number): slot for number, slot in inputs.items()}
         outside |= {Slot("output", number): slot for number, slot in enumerate(outputs)}
         self._use(list(outside.values()))
-        bodies = tuple(self.join(body, outside) for body in op.bodies)
+        bodies = tuple(self.join(body, outside) for body in fused)
         self._use(list(outside.values()))
-        return (
-            Repeat(flag, op.trips, bodies[0], pairs)
-            if isinstance(op, Loop)
-            else Choose(flag, bodies)
-        )
+        if isinstance(op, Loop):
+            return Repeat(flag, op.trips, bodies[0], tuple(pairs))
+        return Choose(flag, bodies)
 
     def _use(self, slots: Sequence[Slot]) -> None:
         self.moments.append([slot.number for slot in slots if slot.kind == "temporary"])

@@ -101,11 +101,11 @@ def lower(graph: Graph, schedule: Schedule[R], policy: Policy) -> Lowered[R]:
         offers = (each.emit(kernel) for each in specialists)
         return kernel, next(filter(None, offers), None) or schedule.general(kernel)
 
-    def fuse_to_fit(part: Graph) -> Fused:
+    def fuse_to_fit(part: Graph, carried: int) -> Fused:
         limits = schedule.limits
         prepared = prepare(part, limits, schedule.piece, claim)
         while True:
-            fused = fuse(prepared, limits)
+            fused = fuse(prepared, limits, carried)
             try:
                 for launch in fused.launches:
                     if isinstance(launch, Launch):
@@ -121,7 +121,7 @@ def lower(graph: Graph, schedule: Schedule[R], policy: Policy) -> Lowered[R]:
 
     whole = with_fault(graph, test) if policy == "cross_check" else with_fault(graph)
     plan = Joiner(fuse_to_fit)
-    order = plan.join(whole, {})
+    order = plan.join(fuse_to_fit(whole, 0), {})
     emitted = ((launch, *emit(launch.kernel)) for launch in plan.launches)
     launches = [(launch._replace(kernel=kernel), made) for launch, kernel, made in emitted]
     workspace = lay_out(plan, schedule.limits.alignment)

@@ -25,6 +25,7 @@ from gpudsl.graph import host_scalars
 from gpudsl.graph.casting import Array, cast
 from gpudsl.graph.dtypes import BOOL, F32, F64, U8, DType, is_float
 from gpudsl.graph.errors import Unsupported
+from gpudsl.graph.float64_survey import Survey, has_float64, stored
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.primitives import (
     Branch,
@@ -37,12 +38,9 @@ from gpudsl.graph.primitives import (
     Parameter,
     Primitive,
     Reshape,
-    Result,
-    View,
 )
 
-_CAST, _WHERE = Map("cast"), Map("where")
-_COMPARISONS = frozenset(map(Map, ("less", "less_equal", "equal", "not_equal")))
+_CAST = Map("cast")
 _ELSEWHERE = "or name an interpreter with float64 after it, as in on=[{backend!r}, 'llvm']"
 
 
@@ -99,7 +97,7 @@ class _Host(NamedTuple):
 
 def _narrowed(graph: Graph, backend: str, host: _Host, given: Mapping[int, int] | None) -> Graph:
     """For a body, `given` has the host's step for each input that is one."""
-    survey = _Survey(graph, given)
+    survey = Survey(graph, given)
     if (at := survey.first_unpacked()) is not None:
         if isinstance(graph.steps[at].op, Input):
             raise refuse_float64(backend).at_step(at)
@@ -128,15 +126,6 @@ def _on_host(step: Step, values: dict[int, Array], given: Sequence[np.generic]) 
             return host_scalars.apply(op.name, [values[k] for k in step.operands], step.dtype)
 
 
-def _stored(dtype: DType) -> DType:
-    return F32 if dtype == F64 else dtype
-
-
-def _has_float64(step: Step) -> bool:
-    inner = step.op.body.steps if isinstance(step.op, Call) else ()
-    return step.dtype == F64 or any(map(_has_float64, inner))
-
-
 def _in_float32(body: Graph) -> Graph:
     """The body of a `Call` whose float64 work is to be done in float32."""
     steps = []
@@ -145,122 +134,14 @@ def _in_float32(body: Graph) -> Graph:
             op = Call(op.name, _in_float32(op.body))
         elif isinstance(op, Constant) and dtype == F64:
             op = Constant(cast(np.asarray(op.value(F64)), F32).tobytes())
-        elif op == _CAST and _stored(body.steps[operands[0]].dtype) == _stored(dtype):
+        elif op == _CAST and stored(body.steps[operands[0]].dtype) == stored(dtype):
             op = Reshape()
-        steps.append(Step(op, operands, shape, _stored(dtype)))
+        steps.append(Step(op, operands, shape, stored(dtype)))
     return Graph(tuple(steps), body.outputs)
 
 
-class _Survey:
-    """Sorts the steps of a graph into the kinds that the module's docstring lists.
-
-    Attributes:
-        host: The steps that the host can work out.
-        picks: Those that only pick among float64 values of the host.
-        bounded: For a comparison with a host scalar, the narrow tensor and that scalar.
-        wanted: The types in which each step is needed. A host step or a pick may have several.
-    """
-
-    def __init__(self, graph: Graph, given: Mapping[int, int] | None) -> None:
-        self.graph, steps = graph, graph.steps
-        self.given, self.is_body = given or {}, given is not None
-        self.host: set[int] = set()
-        self.picks: set[int] = set()
-        self.bounded: dict[int, tuple[int, int]] = {}
-        for at, (op, operands, _, dtype) in enumerate(steps):
-            wide = self.wide_operands(at)
-            is_wide = dtype == F64 or bool(wide)
-            if (
-                isinstance(op, Parameter | Constant)
-                or (isinstance(op, Input) and op.index in self.given)
-                or (isinstance(op, Map) and is_wide and self.host.issuperset(operands))
-            ):
-                self.host.add(at)
-            elif wide and (op == _WHERE or isinstance(op, View)) and all(map(self.exact, wide)):
-                self.picks.add(at)
-            elif wide and op in _COMPARISONS:
-                for x, scalar in (operands, operands[::-1]):
-                    if scalar in self.host and steps[x].op == _CAST and not self.is_packed(x):
-                        self.bounded[at] = steps[x].operands[0], scalar
-        self.wanted: list[dict[DType, None]] = [{} for _ in steps]  # Sets that keep their order.
-        for at in graph.outputs:
-            self.wanted[at][_stored(steps[at].dtype)] = None
-        for at in reversed(range(len(steps))):
-            for dtype in () if at in self.host else self.wanted[at]:
-                for operand, needed in self.needs(at, dtype):
-                    self.wanted[operand][needed] = None
-
-    def wide_operands(self, at: int) -> list[int]:
-        steps = self.graph.steps
-        operands, passed = enumerate(steps[at].operands), self.passed(at)
-        return [each for k, each in operands if steps[each].dtype == F64 and k not in passed]
-
-    def passed(self, at: int) -> dict[int, int]:
-        """By number, the operands of a loop or a branch that its bodies get from the host."""
-        op, operands, _, _ = self.graph.steps[at]
-        if not isinstance(op, Control):
-            return {}
-        first = len(op.body.outputs) if isinstance(op, Loop) else 1
-        return {k: each for k, each in enumerate(operands) if k >= first and each in self.host}
-
-    def exact(self, at: int) -> bool:
-        """Whether a step can be had in any type, as if cast from its float64 value."""
-        return at in self.host or at in self.picks
-
-    def is_exact_cast(self, at: int) -> bool:
-        op, operands, _, _ = self.graph.steps[at]
-        return op == _CAST and operands[0] in self.picks
-
-    def is_packed(self, at: int) -> bool:
-        op, operands, _, dtype = self.graph.steps[at]
-        source = self.graph.steps[operands[0]].op if op == _CAST and dtype == F64 else None
-        return isinstance(source, Input) and source.packed
-
-    def needs(self, at: int, dtype: DType) -> list[tuple[int, DType]]:
-        """The operands from which the device makes a step in `dtype`, each with its type."""
-        steps = self.graph.steps
-        operands = self.bounded[at][:1] if at in self.bounded else steps[at].operands
-        wide = dtype if at in self.picks or self.is_exact_cast(at) else F32
-        needs = [(k, wide if steps[k].dtype == F64 else steps[k].dtype) for k in operands]
-        for number, each in self.passed(at).items():  # No body reads it, so any type will do.
-            needs[number] = each, BOOL
-        return needs
-
-    def first_unpacked(self) -> int | None:
-        """The first step of any float64 work that would be rounded and has no packed input."""
-        steps = self.graph.steps
-        leader = list(range(len(steps)))  # Union-find, in which a group's first step leads it.
-
-        def find(at: int) -> int:
-            while leader[at] != at:
-                leader[at] = leader[leader[at]]
-                at = leader[at]
-            return at
-
-        rounded = {at for at in self.graph.outputs if steps[at].dtype == F64}
-        # What crosses the edge of a body has been allowed outside it.
-        allowed = set(rounded) if self.is_body else set()
-        for at, step in enumerate(steps):
-            if isinstance(step.op, Input) and step.dtype == F64 and at not in self.host:
-                if not self.is_body:
-                    return at
-                allowed.add(at)
-            if not self.wanted[at] or at in self.host or at in self.bounded:
-                continue
-            wide = self.wide_operands(at)
-            if (wide or _has_float64(step)) and not (at in self.picks or self.is_exact_cast(at)):
-                rounded.add(at)
-            if isinstance(step.op, Result) and step.dtype == F64:
-                wide = list(step.operands)
-            for each in set(wide) - self.host:
-                first, second = sorted([find(at), find(each)])
-                leader[second] = first
-        allowed.update(filter(self.is_packed, rounded))
-        return min(set(map(find, rounded)) - set(map(find, allowed)), default=None)
-
-
 class _Rewriter:
-    def __init__(self, survey: _Survey, backend: str, host: _Host) -> None:
+    def __init__(self, survey: Survey, backend: str, host: _Host) -> None:
         self.survey, self.backend, self.host = survey, backend, host
         self.old = survey.graph.steps
         self.steps: list[Step] = []
@@ -278,7 +159,7 @@ class _Rewriter:
                 else:
                     operands = [new[each] for each in survey.needs(at, dtype)]
                     new[at, dtype] = self.on_device(at, operands, dtype)
-        outputs = tuple(new[at, _stored(self.old[at].dtype)] for at in survey.graph.outputs)
+        outputs = tuple(new[at, stored(self.old[at].dtype)] for at in survey.graph.outputs)
         return Graph(tuple(self.steps), outputs)
 
     def give_to_host(self, step: Step) -> int:
@@ -314,7 +195,7 @@ class _Rewriter:
                 return self.compare(op.name, operands[0], scalar, scalar == old_operands[0])
             equal = self.compare("equal", operands[0], scalar, scalar_first=False)
             return self.add(Map("bitwise_invert"), [equal], shape, BOOL)
-        if isinstance(op, Call) and _has_float64(self.old[at]):
+        if isinstance(op, Call) and has_float64(self.old[at]):
             op = Call(op.name, _in_float32(op.body))
         if isinstance(op, Control):
             bodies = tuple(self.body(at, *each) for each in enumerate(op.bodies))

@@ -104,7 +104,8 @@ def _step(step: Step, xs: list[Array], inputs: Sequence[Array], scalars: Sequenc
 
 
 def _sliced(x: Array, place: p.Slice, shape: Shape) -> Array:
-    strided = x[
-        (*(slice(a, None, by) for a, by in zip(place.starts, place.steps, strict=True)), ...)
-    ]
-    return strided[(*map(slice, shape), ...)]
+    """A view, even of rank 0."""
+    strides: list[Any] = list(map(slice, place.starts, [None] * len(shape), place.steps))
+    lengths: list[Any] = list(map(slice, shape))
+    view: Array = x[(*strides, ...)][(*lengths, ...)]
+    return view

@@ -8,10 +8,9 @@ from gpudsl.compiler.cpu.tasks import choose_blocks
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.nest import Loop, nest
 from gpudsl.compiler.hardware import Processor
-from gpudsl.compiler.loops import ir, monoids
+from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.compiler.reduction import RUN, Reduction, needs_runs
-from gpudsl.graph.dtypes import U64
 
 
 def emit_general(kernel: k.Kernel, processor: Processor, arithmetic: Arithmetic) -> ir.Routine:
@@ -85,15 +84,6 @@ class _Emitter(TaskFrame):
             self.terms[at] = self.builder.load(self.packed(at), dtype, self.tables[at][1])
         else:
             self.terms[at] = self.evaluate(at)
-
-    def update(self, at: int, op: k.Update) -> None:
-        b, (_, operands, dtype) = self.builder, self.kernel.values[at]
-        position, value, _ = (self.terms[each] for each in operands)
-        with b.when(position.bitcast(U64) < b.size(("rows", at), op.length).bitcast(U64)):
-            access, lanes = self.indirect(at, op, position)
-            if op.combine != "set":
-                (value,) = monoids.merge(op.combine, (b.load(access, dtype, lanes),), (value,))
-            b.emit(ir.Store(access, value.spread(lanes).operand))
 
     def allocate(self, at: int, size: int) -> None:
         """Scratch for value `at`. Within a vector loop, each element is a whole vector."""

@@ -17,12 +17,12 @@ from gpudsl.graph.primitives import Scatter
 def in_parallel(op: Scatter, x: Node, positions: Node, updates: Node) -> list[Node]:
     """What the primitive `Scatter` gives."""
     (rows, _), (count,) = x.shape, positions.shape
-    if count > 1 and not op.ascending:
+    if not op.ascending:
         inside = apply("minimum", node.cast(positions, U64), rows)  # Negative ones become `rows`.
         order = node.reshape(argsort(node.reshape(inside, (1, count)), rows.bit_length()), (count,))
         positions = node.cast(node.gather(inside, order, 0), positions.dtype)
         updates = node.gather(updates, order, 0)
-    if count > 1 and op.combine != "set":
+    if op.combine != "set":
         updates = _folded(SCALAR_OP[op.combine], positions, updates)
     last = _last_not_above(positions, node.iota(rows))
     found = apply("equal", node.gather(positions, last, 0), node.iota(rows))

@@ -67,7 +67,7 @@ class Draft:
         self.needed: set[int] = set()  # Steps that are, or may yet be, read from a buffer.
         self.entries: list[_Entry] = []
         self.writes: list[tuple[Slot, Affine, Element]] = []
-        self.is_serial = False  # Then it should take on no more work than it must.
+        self.is_closed = False  # Then it takes on no other results, and only the cheapest work.
 
         extents = [size for size in shape if size > 1]
         looped = len(extents)
@@ -137,6 +137,10 @@ class Draft:
         is_iota = slot is None and isinstance(self.steps[element.at].op, Iota)
         self.entries.append(_Entry(element, k.Position(*element.index) if is_iota else slot))
 
+    def sources(self) -> dict[int, Slot]:
+        """The buffer of each step that is read from one."""
+        return {x.element.at: x.how for x in self.entries if isinstance(x.how, Slot)}
+
     def write(self, slot: Slot, at: int, offset: Affine | None = None) -> Element:
         """Stores step `at`, which has the kernel's shape, in order or else at `offset`."""
         element = Element(at, self.index)
@@ -155,7 +159,7 @@ class Draft:
         self.entries.append(_Entry(Element(at, self.index), how, needs + own))
         self.entries += [_Entry(own[0], k.Position(turn)), _Entry(own[1], slot)]
         self.needed.update((positions, updates, ~at))
-        self.is_serial = True
+        self.is_closed = True
         return needs
 
     def compute(self, element: Element) -> Sequence[Element]:

@@ -49,7 +49,7 @@ class Update:
     """Combines the second operand into the element that `Fetch` would read given the first.
 
     Nothing happens if that is out of range. The third operand is the update's turn: a `Position`
-    whose axis must run in order. Only a CPU is given these.
+    whose axis must run in order. A GPU is given only scatters of one update.
     """
 
     buffer: int

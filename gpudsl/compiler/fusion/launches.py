@@ -35,7 +35,11 @@ class Nested(NamedTuple):
 
 
 class Fused(NamedTuple):
-    """Launches in order, and the bytes of each temporary that they pass among them."""
+    """Launches in order, and the bytes of each temporary that they pass among them.
+
+    The outputs in `in_place` must be given the memory of the input with their number.
+    """
 
     launches: list[Launch | Nested]
     temporaries: list[int]
+    in_place: frozenset[int]

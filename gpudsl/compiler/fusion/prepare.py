@@ -5,6 +5,7 @@ zeros, and a reduction is split in two stages where the schedule asks for that.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
@@ -123,6 +124,7 @@ class _Rewriter:
 
     def inline(self, graph: Graph, inputs: list[int] | None, claim: Claim) -> tuple[int, ...]:
         new: list[int] = []
+        users = Counter([*graph.outputs, *(each for step in graph.steps for each in step.operands)])
         for step in graph.steps:
             operands = [new[each] for each in step.operands]
             match step.op:
@@ -137,7 +139,8 @@ class _Rewriter:
                 case Scatter():
                     new.append(self.scatter(step.op, operands))
                 case Assemble():
-                    new.append(self.assemble(step, step.op, operands))
+                    private = {new[each] for each in step.operands if users[each] == 1}
+                    new.append(self.assemble(step, step.op, operands, private))
                 case Call(_, body):
                     wanted = self.claims(graph, step)
                     new += self.inline(body, operands, wanted)
@@ -177,7 +180,7 @@ class _Rewriter:
         (count,) = self.steps[positions].shape
         if count == 0:
             return x
-        if not self.limits.scatters_in_order:
+        if count > 1 and not self.limits.scatters_in_order:
             return self.expand(partial(scatters.in_parallel, op), operands)
         if dtype != F32 or op.combine not in ("sum", "prod") or count <= _SHORT_SCATTER:
             return self.add(op, operands, shape, dtype)
@@ -186,12 +189,12 @@ class _Rewriter:
             Map("cast"), [self.add(op, [x, positions, updates], shape, F64)], shape, F32
         )
 
-    def assemble(self, step: Step, op: Assemble, operands: list[int]) -> int:
-        """A part that is itself assembled gives its own parts, which saves it a buffer."""
+    def assemble(self, step: Step, op: Assemble, operands: list[int], private: set[int]) -> int:
+        """A part that is assembled for this alone gives its own parts, which saves it a buffer."""
         parts: list[tuple[Slice, int]] = []
         for place, at in zip(op.places, operands, strict=True):
             inner, within, _, _ = self.steps[at]
-            if isinstance(inner, Assemble) and len(within) < _MOST_MERGED_PARTS:
+            if isinstance(inner, Assemble) and at in private and len(within) < _MOST_MERGED_PARTS:
                 parts += zip(map(partial(_slice_of, place), inner.places), within, strict=True)
             else:
                 parts.append((place, at))

@@ -76,6 +76,8 @@ class Survey:
             op, _, dtype = values[at]
             if isinstance(op, k.Fetch):
                 yield _Access(op.buffer, self._apparent[at], dtype.itemsize, False)
+            elif isinstance(op, k.Update):
+                yield _Access(op.buffer, op.offset, dtype.itemsize, True)
             elif isinstance(op, k.Lookup):
                 yield _Access(None, op.offset, dtype.itemsize, False)
             elif isinstance(op, k.Read):
@@ -109,7 +111,7 @@ class Survey:
                 traffic += _PER_LINE * lines + (0 if is_near else _PER_SECTOR * sectors)
                 if not access.is_write:
                     wait = max(wait, _CACHE_WAIT if is_near else _MEMORY_WAIT)
-            body = [(issued + wait, issued + traffic)]
+            body: list[tuple[float, float]] = [(issued + wait, issued + traffic)]
             body += [cost(each, spread, vector) for each in loop.inner()]
             passes = 1
             if axis is not None:

@@ -42,7 +42,7 @@ def _index_dtype(kernel: k.Kernel) -> DType:
     reach += [
         op.offset.bounds(kernel.axes)[1] + abs(op.stride) * op.length
         for op, _, _ in kernel.values
-        if isinstance(op, k.Fetch)
+        if isinstance(op, k.Fetch | k.Update)
     ]
     return U32 if max(reach) < 2**31 else U64
 

@@ -136,6 +136,9 @@ class _Emitter(BlockFrame):
             elif isinstance(op, k.Lookup):
                 access, lanes = self.entry(operands[0], item)
                 self.terms[item] = self.builder.load(access, dtype, lanes)
+            elif isinstance(op, k.Update):
+                with self.once(self.counts):
+                    self.update(item, op)
             elif item not in vectors:
                 self.terms[item] = self.evaluate(item)
             elif item == min(vectors[item]):
