@@ -213,3 +213,4 @@ from gpudsl._names_array import *  # noqa: F403
 from gpudsl._names_index import *  # noqa: F403
 from gpudsl._names_jax import *  # noqa: F403
 from gpudsl._names_math import *  # noqa: F403
+from gpudsl._names_scalar import *  # noqa: E402, F403

@@ -8,9 +8,18 @@ import numpy as np
 from gpudsl.graph.dtypes import is_float
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.node import Line, Node, Placeholder, Source, leaf
-from gpudsl.graph.primitives import CheckIndex, Constant, Control, Input, Map, Parameter, Primitive
+from gpudsl.graph.primitives import (
+    CheckIndex,
+    Constant,
+    Control,
+    Input,
+    Map,
+    Parameter,
+    Primitive,
+    Run,
+)
 
-_FALLIBLE = CheckIndex | Control
+_FALLIBLE = CheckIndex | Control | Run
 
 
 class Frozen(NamedTuple):

@@ -29,6 +29,7 @@ from gpudsl.graph.primitives import (
     Reduce,
     Reshape,
     Result,
+    Run,
     Scan,
     Scatter,
     Slice,
@@ -36,6 +37,7 @@ from gpudsl.graph.primitives import (
     Transpose,
     Window,
 )
+from gpudsl.graph.scalar_ir import Program
 
 MAX_RANK = 64  # NumPy's, since every result becomes a NumPy array.
 MAX_BYTES = 2**63 - 1
@@ -257,6 +259,15 @@ def argsort(x: Node) -> Node:
 def scan(monoid: Monoid, x: Node, axis: int) -> Node:
     """The running `monoid` along `axis`. Half floats have none, and bools no `sum` or `prod`."""
     return Node(Scan(monoid, axis), (x,), x.shape, x.dtype)
+
+
+def run(
+    program: Program, shape: Shape, arguments: Sequence[Node], tables: Sequence[Node] = ()
+) -> list[Node]:
+    """The results of `program` for each element of `shape`, which its `arguments` broadcast to."""
+    spread = [broadcast(each, shape) if each.shape else each for each in arguments]
+    whole = Node(Run(program), (*spread, *tables), shape, BOOL)
+    return [Node(Result(k), (whole,), shape, x) for k, x in enumerate(program.functions[0].results)]
 
 
 def control(op: Control, operands: Sequence[Node], lines: Sequence[Sequence[Line]]) -> list[Node]:

@@ -10,6 +10,7 @@ import numpy as np
 if TYPE_CHECKING:
     from gpudsl.graph.dtypes import DType
     from gpudsl.graph.graph import Graph
+    from gpudsl.graph.scalar_ir import Program
 
 Monoid: TypeAlias = Literal["sum", "prod", "min", "max", "argmin", "argmax"]
 Combine: TypeAlias = Literal["set", "sum", "prod", "min", "max"]
@@ -185,8 +186,19 @@ class Branch:
 
 
 @dataclass(frozen=True, slots=True)
+class Run:
+    """Runs a scalar program for each element. Its dtype means nothing: `Result` takes its values.
+
+    The operands are the program's arguments, each with this step's shape or rank 0, and then its
+    tables. The failure of the element at the lowest position is that of the whole graph.
+    """
+
+    program: Program
+
+
+@dataclass(frozen=True, slots=True)
 class Result:
-    """The `index`th value of a `Loop` or a `Branch`."""
+    """The `index`th value of a `Loop`, a `Branch` or a `Run`."""
 
     index: int
 
@@ -195,4 +207,4 @@ View: TypeAlias = Reshape | Broadcast | Transpose | Slice | Window
 Control: TypeAlias = Loop | Branch
 Primitive: TypeAlias = (
     Input | Parameter | Constant | Iota | Map | View | Assemble | CheckIndex | Gather | Scatter
-) | (Sort | Scan | Reduce | Call | Control | Result)
+) | (Sort | Scan | Reduce | Call | Control | Run | Result)

@@ -8,23 +8,37 @@ from gpudsl.effects.interpreter import DeviceInfo, Executable, HostDevice, Inter
 from gpudsl.graph.errors import InvalidArgument
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.plan import Plan, PlannedKernel, boundary_bytes, count_flops
-from gpudsl.graph.primitives import Constant, Control, Input, Parameter, Result, View
+from gpudsl.graph.primitives import Constant, Control, Input, Parameter, Result, Run, View
 
 from .oracle import evaluate
 
-_FREE = Input | Parameter | Constant | View | Control  # Steps that take no memory of their own.
+_FREE = (
+    Input | Parameter | Constant | View | Control | Run
+)  # Steps that take no memory of their own.
 
 
 class CPU(Interpreter):
-    """NumPy, step by step on the graph as written. Other interpreters are checked against it."""
+    """NumPy, step by step on the graph as written. Other interpreters are checked against it.
+
+    Args:
+        debug: Lets `gd.debug_print` print.
+        cache: Has no effect, since nothing is compiled.
+        memory_limit: The most bytes that one session may have live.
+    """
 
     name = "cpu"
+
+    def __init__(
+        self, *, debug: bool = False, cache: bool = True, memory_limit: int | None = None
+    ) -> None:
+        super().__init__(cache=cache, memory_limit=memory_limit)
+        self.debug = bool(debug)
 
     def devices(self) -> list[DeviceInfo]:
         return [DeviceInfo(0, self.name, f"NumPy on {platform.machine()}", unified_memory=True)]
 
     def open(self, device: int) -> HostDevice:
-        return _Host()
+        return _Host(self.debug)
 
     def explain(self, graph: Graph, arch: str | None) -> Plan:
         if arch is not None:
@@ -35,15 +49,18 @@ class CPU(Interpreter):
 
 
 class _Host(HostDevice):
+    def __init__(self, debug: bool) -> None:
+        self._debug = debug
+
     def compile(self, graph: Graph) -> Executable:
-        return Executable(partial(evaluate, graph), _workspace_bytes(graph))
+        return Executable(partial(evaluate, graph, debug=self._debug), _workspace_bytes(graph))
 
 
 def _work(graph: Graph) -> Iterator[str]:
     for at, (op, _, _, _) in enumerate(graph.steps):
         if isinstance(op, Control):
             yield from (line for body in op.bodies for line in _work(body))
-        elif not isinstance(op, _FREE | Result):
+        elif isinstance(op, Run) or not isinstance(op, _FREE | Result):
             yield graph.line(at)
 
 

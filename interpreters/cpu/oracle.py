@@ -11,21 +11,26 @@ from gpudsl.graph.dtypes import BF16, BOOL, F32, I64, U8
 from gpudsl.graph.errors import GPUError, OutOfMemory, out_of_range
 from gpudsl.graph.graph import Graph, Shape, Step
 
-from . import folds
+from . import folds, programs
 from .scalars import apply, wide
 
 
-def evaluate(graph: Graph, inputs: Sequence[Array], scalars: Sequence[np.generic]) -> list[Array]:
+def evaluate(
+    graph: Graph, inputs: Sequence[Array], scalars: Sequence[np.generic], *, debug: bool = False
+) -> list[Array]:
     """A new array for each output of `graph`."""
     values: dict[int, Any] = {}
     with np.errstate(all="ignore"):
         for at, step, finished in graph.walk():
             xs = [values[each] for each in step.operands]
             if isinstance(step.op, p.Control):
-                values[at] = _control(at, step.op, xs)
+                values[at] = _control(at, step.op, xs, debug)
             else:
                 try:
-                    values[at] = cast(np.asarray(_step(step, xs, inputs, scalars)), step.dtype)
+                    if isinstance(step.op, p.Run):
+                        values[at] = programs.run(step.op.program, xs, step.shape, debug=debug)
+                    else:
+                        values[at] = cast(np.asarray(_step(step, xs, inputs, scalars)), step.dtype)
                 except MemoryError as error:
                     raise OutOfMemory(f"running on cpu: {error}").at_step(at) from None
                 except GPUError as error:
@@ -35,10 +40,10 @@ def evaluate(graph: Graph, inputs: Sequence[Array], scalars: Sequence[np.generic
     return [values[at].copy(order="C") for at in graph.outputs]
 
 
-def _control(at: int, op: p.Control, xs: list[Array]) -> list[Array]:
+def _control(at: int, op: p.Control, xs: list[Array], debug: bool) -> list[Array]:
     def run(body: int) -> list[Array]:
         try:
-            return evaluate(op.bodies[body], xs, ())
+            return evaluate(op.bodies[body], xs, (), debug=debug)
         except GPUError as error:
             raise error.within(at, body) from None
 
