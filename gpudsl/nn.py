@@ -7,7 +7,7 @@ gives them, except in `relu`, `conv2d` and `max_pool2d`.
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple, overload
 
 import numpy as np
 
@@ -37,6 +37,9 @@ __all__ = [
     "sigmoid",
     "softmax",
 ]
+
+F = TypeVar("F", bound=np.floating[Any])
+Dims = TypeVarTuple("Dims")
 
 _GELU_VANISHES = -64.0  # Below this it is -0 in every dtype.
 _SAFE_TO_SQUARE = 2.0**30  # Even float32 can add up 2**63 squares of differences of such numbers.
@@ -78,6 +81,10 @@ def sigmoid(x: Any, /) -> AnyTensor:
     return _logistic(x).astype(dtype)
 
 
+@overload
+def gelu(x: Tensor[F, *Dims], /, *, approximate: bool = False) -> Tensor[F, *Dims]: ...
+@overload
+def gelu(x: object, /, *, approximate: bool = False) -> AnyTensor: ...
 def gelu(x: Any, /, *, approximate: bool = False) -> AnyTensor:
     """`x` times the standard normal distribution function of `x`.
 
@@ -108,6 +115,10 @@ def _softmax(x: AnyTensor, axes: tuple[int, ...]) -> AnyTensor:
     return weights / maximum(weights.sum(axes, keepdims=True), 1)
 
 
+@overload
+def softmax(x: Tensor[F, *Dims], /, axis: Axes | None = -1) -> Tensor[F, *Dims]: ...
+@overload
+def softmax(x: object, /, axis: Axes | None = -1) -> AnyTensor: ...
 def softmax(x: Any, /, axis: Axes | None = -1) -> AnyTensor:
     """`exp(x)` divided by its sum over `axis`, with no overflow.
 
@@ -117,6 +128,10 @@ def softmax(x: Any, /, axis: Axes | None = -1) -> AnyTensor:
     return _softmax(x, _axes("softmax", x, axis)).astype(dtype)
 
 
+@overload
+def log_softmax(x: Tensor[F, *Dims], /, axis: Axes | None = -1) -> Tensor[F, *Dims]: ...
+@overload
+def log_softmax(x: object, /, axis: Axes | None = -1) -> AnyTensor: ...
 def log_softmax(x: Any, /, axis: Axes | None = -1) -> AnyTensor:
     """`log(softmax(x, axis))`, and finite even where `softmax` underflows."""
     (x,), dtype = _floats(x)
@@ -134,6 +149,20 @@ def logsumexp(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) ->
     return result if keepdims else result.squeeze(axes)
 
 
+@overload
+def layer_norm(
+    x: Tensor[F, *Dims],
+    /,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    axis: Axes | None = -1,
+    eps: Any = 1e-5,
+) -> Tensor[F, *Dims]: ...
+@overload
+def layer_norm(
+    x: object, /, weight: Any = None, bias: Any = None, *, axis: Axes | None = -1, eps: Any = 1e-5
+) -> AnyTensor: ...
 def layer_norm(
     x: Any, /, weight: Any = None, bias: Any = None, *, axis: Axes | None = -1, eps: Any = 1e-5
 ) -> AnyTensor:

@@ -21,15 +21,22 @@ from gpudsl.tensor.host import is_array_like
 from gpudsl.tensor.operands import converted, fits, is_weak, node_of, operand, promotable
 from gpudsl.tensor.tensor import AnyTensor, Tensor, Tensor0
 
-A = TypeVar("A")
 T = TypeVar("T", bound=AnyTensor)
 
 _INT, _FLOAT = Type(I64, weak=True), Type(F64, weak=True)
 
 
+@overload
 def cond(
-    pred: object, if_true: Callable[..., A], if_false: Callable[..., object], *operands: object
-) -> A:
+    pred: object, if_true: Callable[..., T], if_false: Callable[..., T], *operands: object
+) -> T: ...
+@overload
+def cond(
+    pred: object, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: object
+) -> Any: ...
+def cond(
+    pred: object, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: object
+) -> Any:
     """`if_true(*operands) if pred else if_false(*operands)`, for a `pred` of shape `()`.
 
     Both functions are traced, and only one runs. They give trees of the same structure, shapes and
@@ -66,8 +73,7 @@ def cond(
         sides = list(zip(*pairs.values(), strict=True))
         bodies, captured, lines = enclose(sides, [node.leaf(Placeholder((), BOOL))], since)
         found |= zip(pairs, node.control(Branch(bodies), [flag, *captured], lines), strict=True)
-    result: A = yes.holding({path: Tensor(x, weak=path in weak) for path, x in found.items()})
-    return result
+    return yes.holding({path: Tensor(x, weak=path in weak) for path, x in found.items()})
 
 
 @overload

@@ -75,7 +75,7 @@ def _sweeps(
 def _windows(x: Node, sweeps: Sequence[_Sweep], fill: float) -> AnyTensor:
     """`(..., H, W)` as `(..., rows, columns, window height, window width)`."""
     widths = [(0, 0)] * (len(x.shape) - 2) + [(each.before, each.after) for each in sweeps]
-    padded = pad(Tensor(x), widths, constant_values=fill)
+    padded: AnyTensor = pad(Tensor(x), widths, constant_values=fill)
     every = sliding_window_view(padded, [each.reach for each in sweeps], (-2, -1))
     steps = [each.stride for each in sweeps] + [each.dilation for each in sweeps]
     return every[(..., *(slice(None, None, step) for step in steps))]

@@ -14,6 +14,7 @@ from gpudsl.graph.dtypes import BOOL, I64, is_integer
 from gpudsl.graph.errors import InvalidArgument, InvalidShape, out_of_range
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import HostData, Node
+from gpudsl.graph.primitives import CheckIndex
 from gpudsl.tensor.host import element_types, host_array, is_array_like
 
 
@@ -50,16 +51,21 @@ def picked(x: Node, selection: Selection) -> Node:
     # The axes from the first array to the last become one, so no element of `x` has to move.
     first, stop = min(arrays), max(arrays) + 1
     between = [axis for axis in range(first, stop) if axis not in arrays]
-    inner = {axis: _with_axes(each, len(between)) for axis, each in arrays.items()}
-    for k, axis in enumerate(between):
-        inner[axis] = _with_axes(_counted(ranges[axis]), len(between) - 1 - k)
     length = math.prod(x.shape[first:stop])
     rows = node.reshape(x, (*x.shape[:first], length, *x.shape[stop:]))
     rows = node.take_ranges(rows, [*ranges[:first], range(length), *ranges[stop:]])
-    found = node.gather(rows, flat_positions(x.shape, inner), first)
+    found = gathered(rows, crossed_positions(x.shape, selection, between), first)
     lengths = [len(ranges[axis]) for axis in sliced]
     at = sum(axis < first for axis in sliced)
     return node.reshape(moved(found, lengths, math.prod(common), at, before), shape)
+
+
+def gathered(x: Node, positions: Node, axis: int) -> Node:
+    """`x` at positions from `checked`. On an empty axis they have failed, so any value will do."""
+    if not x.shape[axis]:
+        zero = node.constant(np.zeros((), x.dtype))
+        x = node.broadcast(zero, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    return node.gather(x, positions, axis)
 
 
 def moved(x: Node, lengths: Sequence[int], count: int, at: int, to: int) -> Node:
@@ -78,6 +84,14 @@ def flat_positions(shape: Shape, positions: Mapping[int, Node]) -> Node:
     for axis in others:
         flat = node.apply("add", node.apply("multiply", flat, shape[axis]), positions[axis])
     return flat
+
+
+def crossed_positions(shape: Shape, selection: Selection, others: Sequence[int]) -> Node:
+    """The flat positions of the arrays, with one more axis for the range of each of `others`."""
+    positions = {axis: _with_axes(each, len(others)) for axis, each in selection.arrays.items()}
+    for k, axis in enumerate(others):
+        positions[axis] = _with_axes(_counted(selection.ranges[axis]), len(others) - 1 - k)
+    return flat_positions(shape, positions)
 
 
 def _counted(positions: range) -> Node:
@@ -128,7 +142,10 @@ def select(shape: Shape, key: object) -> Selection:
 def checked(indices: Node | Array, axis: int, length: int) -> Node:
     """Integers as positions on an axis. Those of the host are checked now."""
     if isinstance(indices, Node):
-        return node.check_index(indices, axis, length)
+        if length:
+            return node.check_index(indices, axis, length)
+        # Every index is bad, and yet a loop over an empty tensor must not fail.
+        return Node(CheckIndex(axis, 0), (indices,), indices.shape, I64)
     if (bad := (indices < -length) | (indices >= length)).any():
         raise out_of_range(int(indices[bad][0]), axis, length)
     positions = np.asarray(indices.astype(I64) + length * (indices < 0), order="C")

@@ -11,14 +11,14 @@ from gpudsl.graph import node
 from gpudsl.graph.errors import InvalidShape
 from gpudsl.graph.node import Node
 from gpudsl.tensor.arguments import axis_of
-from gpudsl.tensor.indexing import checked, flat_positions, index_array
+from gpudsl.tensor.indexing import checked, flat_positions, gathered, index_array
 from gpudsl.tensor.operands import node_of
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 D = TypeVar("D", bound=np.generic)
 
 
-def with_axis(name: str, x: Node, axis: SupportsIndex | None) -> tuple[Node, int]:
+def _with_axis(name: str, x: Node, axis: SupportsIndex | None) -> tuple[Node, int]:
     """`x` and one of its axes, counted from the front. None stands for that of `x` flattened."""
     if axis is None:
         return node.reshape(x, (math.prod(x.shape),)), 0
@@ -33,9 +33,9 @@ def take(
 def take(x: object, indices: object, /, axis: SupportsIndex | None = None) -> AnyTensor: ...
 def take(x: Any, indices: Any, /, axis: SupportsIndex | None = None) -> AnyTensor:
     """`x` at `indices` of `axis`, or of `x` flattened. Their axes take the place of that one."""
-    source, axis = with_axis("take", node_of(x), axis)
+    source, axis = _with_axis("take", node_of(x), axis)
     positions = checked(index_array(indices), axis, source.shape[axis])
-    return Tensor(node.gather(source, positions, axis))
+    return Tensor(gathered(source, positions, axis))
 
 
 @overload
@@ -51,7 +51,7 @@ def take_along_axis(x: Any, indices: Any, /, axis: SupportsIndex | None = -1) ->
 
     `indices` has the rank of `x`, and the two broadcast on the other axes. None flattens `x`.
     """
-    source, axis = with_axis("take_along_axis", node_of(x), axis)
+    source, axis = _with_axis("take_along_axis", node_of(x), axis)
     given, shape = index_array(indices), source.shape
     if len(given.shape) != len(shape) or any(
         k != axis and a != b and 1 not in (a, b)
@@ -68,4 +68,4 @@ def take_along_axis(x: Any, indices: Any, /, axis: SupportsIndex | None = -1) ->
     }
     positions[axis] = checked(given, axis, shape[axis])
     flat = node.reshape(source, (math.prod(shape),))
-    return Tensor(node.gather(flat, flat_positions(shape, positions), 0))
+    return Tensor(gathered(flat, flat_positions(shape, positions), 0))

@@ -8,19 +8,22 @@ from typing import Any, Generic, SupportsIndex, TypeVar, TypeVarTuple
 import numpy as np
 
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import BOOL, I64, U64, DType, accumulator, is_float, promote
+from gpudsl.graph.dtypes import BOOL, I64, U64, DType, accumulator, is_float, is_integer, promote
 from gpudsl.graph.errors import InvalidArgument, InvalidShape, out_of_range
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import Combine
 from gpudsl.tensor.arguments import integer, shape_of
-from gpudsl.tensor.indexing import Selection, flat_positions, moved, picked, select
+from gpudsl.tensor.indexing import Selection, crossed_positions, moved, picked, select
 from gpudsl.tensor.operands import converted, node_as, node_of, operand, promotable
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 D = TypeVar("D", bound=np.generic)
 Dims = TypeVarTuple("Dims")
 
+# Setting out columns of a 2048 x 1024 matrix as positions beat transposing it up to this share of
+# them, on llvm with two cores.
+_SMALL_SHARE = 1 / 4
 _OPERATIONS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 _FOR_BOOLS: dict[Combine, Combine] = {"sum": "max", "prod": "min"}
 
@@ -83,6 +86,12 @@ class Update(Generic[D, *Dims]):
         common = promote(dtype, promotable(given))
         if is_float(dtype) and not (isinstance(given, Tensor) and is_float(given.dtype)):
             common = dtype  # Integers are no reason for float64.
+        elif (
+            name in ("add", "multiply")
+            and is_integer(dtype)
+            and is_integer(promote(promotable(given)))
+        ):
+            common = dtype  # The result wraps anyway.
         if (is_float(common), common == BOOL) != (is_float(dtype), dtype == BOOL):
             raise InvalidArgument(
                 f"at[...].{name}: these values would make {common} of a tensor of {dtype}: "
@@ -118,29 +127,36 @@ def _spread(name: str, values: Node, shape: Shape) -> Node:
 
 
 def _replaced(x: Node, ranges: list[range], part: Node) -> Node:
-    if 0 in part.shape:
-        return x
     under = [] if part.shape == x.shape else [(x, list(map(range, x.shape)))]
     return node.assemble(x.shape, [*under, (node.cast(part, x.dtype), ranges)])
 
 
 def _scattered(combine: Combine, x: Node, selection: Selection, values: Node) -> Node:
-    """Sees the slices of `x` as a matrix, with a row for each position on the other axes."""
-    given, arrays, sliced, common, before, _ = selection
-    indexed = [axis for axis in range(len(x.shape)) if axis not in sliced]
-    places = {k: arrays.get(k) or node.constant(np.int64(given[k].start)) for k in indexed}
-    ranges = [given[k] if k in sliced else range(size) for k, size in enumerate(x.shape)]
-    lengths, count = [len(ranges[axis]) for axis in sliced], math.prod(common)
-    order, width = (*indexed, *sliced), math.prod(lengths)
+    """Sees `x` as a matrix whose columns run through sliced axes, and updates its rows.
+
+    For a large update, all of the sliced axes are cut and moved there. A small one leaves `x` as
+    it is: only whole axes at its end make the columns, and the other slices become positions.
+    """
+    given, arrays, sliced, common, before, shape = selection
+    axes, ranges = range(len(x.shape)), list(map(range, x.shape))
+    if math.prod(shape) > _SMALL_SHARE * math.prod(x.shape):
+        columns, ranges = sliced, [given[k] if k in sliced else ranges[k] for k in axes]
+    else:
+        whole = [k in sliced and given[k] == ranges[k] for k in axes]
+        columns = [k for k in axes if all(whole[k:])]
+    rows = [k for k in axes if k not in columns]
+    positions = crossed_positions(x.shape, selection, [k for k in rows if k not in arrays])
+    order, count = (*rows, *columns), math.prod(positions.shape)
+    width, lengths = math.prod(len(ranges[k]) for k in columns), [len(given[k]) for k in sliced]
 
     part = node.transpose(node.cast(node.take_ranges(x, ranges), values.dtype), order)
     matrix = node.scatter(
         combine,
-        node.reshape(part, (math.prod(x.shape[axis] for axis in indexed), width)),
-        node.reshape(flat_positions(x.shape, places), (count,)),
-        node.reshape(moved(values, lengths, count, before, 0), (count, width)),
+        node.reshape(part, (math.prod(x.shape[k] for k in rows), width)),
+        node.reshape(positions, (count,)),
+        node.reshape(moved(values, lengths, math.prod(common), before, 0), (count, width)),
     )
-    back = tuple(map(order.index, range(len(order))))
+    back = tuple(map(order.index, axes))
     return _replaced(x, ranges, node.transpose(node.reshape(matrix, part.shape), back))
 
 
