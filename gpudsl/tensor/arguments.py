@@ -15,6 +15,11 @@ Axes: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 
+def plain(value: Any) -> Any:
+    """A NumPy scalar as a Python number. Anything else stays as it is."""
+    return value.item() if isinstance(value, np.ndarray | np.generic) and not value.ndim else value
+
+
 def integer(what: str, value: Any) -> int:
     """`value` as an int. Floats and bools are refused."""
     try:

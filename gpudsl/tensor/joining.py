@@ -10,12 +10,13 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import I64, is_integer
+from gpudsl.graph.dtypes import I64, is_float, is_integer
 from gpudsl.graph.errors import InvalidArgument, InvalidShape, OutOfMemory
 from gpudsl.graph.node import Node
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import Axes, ShapeLike, axis_of, integer, integers, shape_of
 from gpudsl.tensor.axes import flat, lane, part, resized
+from gpudsl.tensor.host import host_array
 from gpudsl.tensor.operands import alike, holding, node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
@@ -130,13 +131,14 @@ def tile(x: Any, repetitions: ShapeLike, /) -> AnyTensor:
     """The whole of `x`, so many times along each axis. The shorter of the two gets leading ones."""
     source, counts = node_of(x), shape_of("tile", repetitions)
     pairs = list(itertools.zip_longest(counts[::-1], source.shape[::-1], fillvalue=1))[::-1]
-    apart = node.reshape(source, tuple(each for _, length in pairs for each in (1, length)))
-    copies = node.broadcast(apart, tuple(itertools.chain(*pairs)))
+    old = [(length,) if count == 1 else (1, length) for count, length in pairs]
+    new = [(length,) if count == 1 else (count, length) for count, length in pairs]
+    copies = node.broadcast(node.reshape(source, sum(old, ())), sum(new, ()))
     return Tensor(node.reshape(copies, tuple(map(math.prod, pairs))))
 
 
 @typed(like.repeat)
-def repeat(x: Any, repeats: Any, /, axis: SupportsIndex | None = None) -> AnyTensor:
+def repeat(x: Any, /, repeats: Any, axis: SupportsIndex | None = None) -> AnyTensor:
     """Each position of `axis`, or each element, `repeats` times: one count, or one for each.
 
     The counts decide the shape, so they are ints or a host array, and not a tensor.
@@ -147,19 +149,22 @@ def repeat(x: Any, repeats: Any, /, axis: SupportsIndex | None = None) -> AnyTen
             "NumPy array, which a jit function takes as a tuple or from outside its arguments"
         )
     source, at = lane("repeat", node_of(x), axis)
-    counts, length = integers("repeat: a count", repeats), source.shape[at]
-    if len(counts) not in (1, length):
-        raise InvalidShape(f"repeat: {len(counts)} counts do not fit an axis of length {length}")
-    if min(counts, default=0) < 0:
-        raise InvalidArgument(f"repeat: the count {min(counts)} is negative")
-    if len(set(counts)) <= 1:
-        count = max(counts, default=0)
+    counts, length = host_array(repeats, copy=False), source.shape[at]
+    if counts.size and is_float(counts.dtype):
+        raise InvalidArgument(f"repeat: a count must be an integer, not {counts.flat[0]}")
+    if counts.shape not in ((), (1,), (length,)):
+        raise InvalidShape(f"repeat: counts of shape {counts.shape} do not fit length {length}")
+    distinct = list(map(int, np.unique(counts))) or [0]
+    if distinct[0] < 0:
+        raise InvalidArgument(f"repeat: the count {distinct[0]} is negative")
+    if len(distinct) == 1:
         apart = node.reshape(source, resized(source.shape, at, length, 1))
-        copies = node.broadcast(apart, resized(source.shape, at, length, count))
-        return Tensor(node.reshape(copies, resized(source.shape, at, length * count)))
-    node.check_size((sum(counts),), I64)
+        copies = node.broadcast(apart, resized(source.shape, at, length, *distinct))
+        return Tensor(node.reshape(copies, resized(source.shape, at, length * distinct[0])))
+    total = sum(counts.tolist())
+    node.check_size((total,), I64)
     try:
-        positions = np.repeat(np.arange(length), counts)
+        positions = np.repeat(np.arange(length), counts.astype(I64))
     except MemoryError:
-        raise OutOfMemory(f"repeat: the host cannot hold {sum(counts)} positions") from None
+        raise OutOfMemory(f"repeat: the host cannot hold {total} positions") from None
     return Tensor(node.gather(source, holding(positions), at))

@@ -11,8 +11,6 @@ import sys
 from fractions import Fraction
 from typing import Any, SupportsIndex
 
-import numpy as np
-
 from gpudsl.graph import node
 from gpudsl.graph.dtypes import (
     BOOL,
@@ -28,7 +26,7 @@ from gpudsl.graph.dtypes import (
 from gpudsl.graph.errors import InvalidArgument, InvalidShape
 from gpudsl.tensor import elementwise
 from gpudsl.tensor import signatures as like
-from gpudsl.tensor.arguments import shape_of
+from gpudsl.tensor.arguments import plain, shape_of
 from gpudsl.tensor.device import check_device
 from gpudsl.tensor.operands import fits, node_as, node_of, operand, promotable
 from gpudsl.tensor.signatures import typed
@@ -37,12 +35,8 @@ from gpudsl.tensor.tensor import AnyTensor, Tensor
 _BITS = 62  # Of an int64, with room for the sign and a carry.
 
 
-def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.ndarray | np.generic) and not value.ndim else value
-
-
 def _is_finite(value: Any) -> bool:
-    return isinstance(number := _plain(value), int | float) and abs(number) <= sys.float_info.max
+    return isinstance(number := plain(value), int | float) and abs(number) <= sys.float_info.max
 
 
 def _number(what: str, value: Any) -> Any:
@@ -55,7 +49,7 @@ def _number(what: str, value: Any) -> Any:
     if not _is_finite(value):
         shown = "an integer beyond float64" if isinstance(value, int) else repr(value)
         raise InvalidArgument(f"{what} must be a finite real number, not {shown}")
-    return _plain(value)
+    return plain(value)
 
 
 def _check_fit(name: str, terms: list[int], dtype: DType) -> None:
@@ -106,7 +100,7 @@ def _with(x: AnyTensor, position: int, value: Any) -> AnyTensor:
 
 @typed(like.arange)
 def arange(
-    start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None
+    start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None
 ) -> AnyTensor:
     """The numbers from `start` up to but not including `stop`, or from 0 if only one is given.
 
@@ -147,17 +141,17 @@ def _between(start: Any, stop: Any, length: int, steps: int, dtype: DType) -> An
     at = _counting(length).reshape(length, *(1,) * span.ndim)
     count, step = at.astype(wide), span / steps
     if wide == F64:
-        terms = elementwise.where(step == 0, count / steps * span, count * step) + first
-        return elementwise.where(at == steps, last, terms)
-    from_last = last - (steps - at).astype(wide) * step  # The nearer end gives the smaller error.
-    return elementwise.where(at <= steps // 2, first + count * step, from_last).astype(dtype)
+        terms = elementwise.where((step == 0).any(), count / steps * span, count * step) + first
+    else:  # The nearer end gives the smaller error.
+        from_last = last - (steps - at).astype(wide) * step
+        terms = elementwise.where(at <= steps // 2, first + count * step, from_last)
+    return elementwise.where(at == steps, last, terms).astype(dtype)
 
 
 @typed(like.linspace)
 def linspace(
     start: Any,
     stop: Any,
-    /,
     num: SupportsIndex = 50,
     endpoint: bool = True,
     *,
@@ -178,9 +172,13 @@ def linspace(
     if wanted == F64 or not (_is_finite(start) and _is_finite(stop)):
         terms = _between(start, stop, length, steps, wanted if is_float(wanted) else natural)
         return (terms if is_float(wanted) else terms // 1).astype(wanted)
-    first, last = (Fraction(_plain(each)) for each in (start, stop))
+    first, last = (Fraction(plain(each)) for each in (start, stop))
     step = (last - first) / steps
     if is_float(wanted):
         return _with(_with(_rounded(first, step, length, wanted), 0, start), steps, stop)
     _check_fit("linspace", [math.floor(first + k * step) for k in (0, max(length - 1, 0))], wanted)
-    return _floors(first, step, length).astype(wanted)
+    if first.denominator > 1 or length * step.denominator > 2**_BITS:
+        return _floors(first, step, length).astype(wanted)
+    whole, rest = divmod(step.numerator, step.denominator)
+    carried = _line(0, rest, length) // step.denominator
+    return (_line(int(first), whole, length) + carried).astype(wanted)

@@ -28,27 +28,63 @@ _Index: TypeAlias = SupportsIndex
 
 @overload
 def sort(
-    x: T[D, *S], /, axis: _Index = -1, *, descending: bool = False, stable: bool = True
+    x: T[D, *S],
+    /,
+    axis: _Index = -1,
+    kind: str | None = None,
+    *,
+    descending: bool = False,
+    stable: bool = True,
 ) -> T[D, *S]: ...
 @overload
 def sort(
-    x: _Of[D], /, axis: _Index | None, *, descending: bool = False, stable: bool = True
+    x: _Of[D],
+    /,
+    axis: _Index | None,
+    kind: str | None = None,
+    *,
+    descending: bool = False,
+    stable: bool = True,
 ) -> _Of[D]: ...
 @overload
 def sort(
-    x: _Host, /, axis: _Index | None = -1, *, descending: bool = False, stable: bool = True
+    x: _Host,
+    /,
+    axis: _Index | None = -1,
+    kind: str | None = None,
+    *,
+    descending: bool = False,
+    stable: bool = True,
 ) -> _Of[Any]: ...
 @overload
 def argsort(
-    x: T[D, *S], /, axis: _Index = -1, *, descending: bool = False, stable: bool = True
+    x: T[D, *S],
+    /,
+    axis: _Index = -1,
+    kind: str | None = None,
+    *,
+    descending: bool = False,
+    stable: bool = True,
 ) -> T[np.int64, *S]: ...
 @overload
 def argsort(
-    x: _Of[D], /, axis: _Index | None, *, descending: bool = False, stable: bool = True
+    x: _Of[D],
+    /,
+    axis: _Index | None,
+    kind: str | None = None,
+    *,
+    descending: bool = False,
+    stable: bool = True,
 ) -> _Of[np.int64]: ...
 @overload
 def argsort(
-    x: _Host, /, axis: _Index | None = -1, *, descending: bool = False, stable: bool = True
+    x: _Host,
+    /,
+    axis: _Index | None = -1,
+    kind: str | None = None,
+    *,
+    descending: bool = False,
+    stable: bool = True,
 ) -> _Of[np.int64]: ...
 @overload
 def top_k(x: _Of[D], k: _Index, /, axis: _Index = -1) -> TopK[D]: ...

@@ -105,7 +105,6 @@ _Number: TypeAlias = float | np.generic | NDArray[Any]
 @overload
 def arange(
     start: _Number,
-    /,
     stop: _Number | None = None,
     step: _Number = 1,
     *,
@@ -115,7 +114,6 @@ def arange(
 @overload
 def arange(
     start: _Number,
-    /,
     stop: _Number | None = None,
     step: _Number = 1,
     dtype: DTypeLike | None = None,
@@ -126,7 +124,6 @@ def arange(
 def linspace(
     start: float,
     stop: float,
-    /,
     num: _Index = 50,
     endpoint: bool = True,
     *,
@@ -137,7 +134,6 @@ def linspace(
 def linspace(
     start: object,
     stop: object,
-    /,
     num: _Index = 50,
     endpoint: bool = True,
     *,
@@ -148,7 +144,6 @@ def linspace(
 def linspace(
     start: object,
     stop: object,
-    /,
     num: _Index = 50,
     endpoint: bool = True,
     *,

@@ -22,6 +22,11 @@ from gpudsl.tensor.tensor import AnyTensor, Tensor
 D = TypeVar("D", bound=np.generic)
 
 
+def _check_kind(name: str, kind: str | None) -> None:
+    if kind is not None:
+        one_of(f"{name}: kind", kind, ("stable", "quicksort", "mergesort", "heapsort"))
+
+
 def _order(x: Node, axis: int, descending: bool) -> Node:
     if descending:  # Both keep ties as ties, and NaN as NaN.
         x = node.elementwise("negative" if is_float(x.dtype) else "bitwise_invert", [x], x.dtype)
@@ -39,20 +44,34 @@ def _picked(x: Node, positions: Node, axis: int) -> Node:
 
 @typed(like.argsort)
 def argsort(
-    x: Any, /, axis: SupportsIndex | None = -1, *, descending: bool = False, stable: bool = True
+    x: Any,
+    /,
+    axis: SupportsIndex | None = -1,
+    kind: str | None = None,
+    *,
+    descending: bool = False,
+    stable: bool = True,
 ) -> AnyTensor:
     """The positions that sort `axis`, or the flattened tensor.
 
-    In both directions NaN comes last and ties keep their order, whatever `stable` says.
+    In both directions NaN comes last and ties keep their order, whatever `kind` and `stable` say.
     """
+    _check_kind("argsort", kind)
     return Tensor(_order(*lane("argsort", node_of(x), axis), descending))
 
 
 @typed(like.sort)
 def sort(
-    x: Any, /, axis: SupportsIndex | None = -1, *, descending: bool = False, stable: bool = True
+    x: Any,
+    /,
+    axis: SupportsIndex | None = -1,
+    kind: str | None = None,
+    *,
+    descending: bool = False,
+    stable: bool = True,
 ) -> AnyTensor:
     """`x` in the order that `argsort` gives. -0 and +0 are a tie."""
+    _check_kind("sort", kind)
     source, at = lane("sort", node_of(x), axis)
     return Tensor(_picked(source, _order(source, at, descending), at))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from numbers import Real
 from typing import Any, Literal, SupportsIndex
 
 from gpudsl.graph import node
@@ -13,7 +12,7 @@ from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import Monoid
 from gpudsl.tensor import elementwise, reductions
 from gpudsl.tensor import signatures as like
-from gpudsl.tensor.arguments import Axes, axis_of, integer
+from gpudsl.tensor.arguments import Axes, axis_of, integer, plain
 from gpudsl.tensor.axes import lane, part, resized
 from gpudsl.tensor.joining import joined
 from gpudsl.tensor.operands import alike, converted, node_of
@@ -116,14 +115,14 @@ def _spread(
     dtype = as_dtype(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else F64
     if not is_float(dtype):
         raise InvalidArgument(f"{name}: dtype must be a float type, not {dtype}")
-    if ddof is not None and not (isinstance(correction, Real) and correction == 0):
+    if ddof is not None and not (isinstance(correction, int | float) and correction == 0):
         raise InvalidArgument(f"{name}: correction and ddof are one thing, so give only one")
     lost, count = correction if ddof is None else ddof, math.prod(x.shape[k] for k in axes)
     if isinstance(lost, Tensor) and not lost.shape:
         lost = lost.astype(lost.dtype if lost.dtype == F64 else accumulator(dtype))
         freedom: Any = elementwise.maximum(count - lost, 0)
-    elif isinstance(lost, Real):
-        freedom = max(count - float(lost), 0.0)
+    elif isinstance(number := plain(lost), int | float):
+        freedom = max(count - number, 0)
     else:
         raise InvalidArgument(f"{name}: the correction must be a number, not {lost!r}")
     wide: AnyTensor = Tensor(node.cast(x, accumulator(dtype)))

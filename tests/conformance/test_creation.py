@@ -41,15 +41,20 @@ def test_float32_ranges_are_correctly_rounded(subject):
 
 
 def test_a_range_is_exact_beyond_float32s_integers(subject):
-    count, far = 2**26 + 1, slice(-300, None)
+    count, far = 2**25 + 1, slice(-300, None)
     got = subject(lambda: gd.linspace(-1, 2, count, dtype=f)[far])
-    assert_same(got, (np.arange(count - 300, count) * 3 / 2**26 - 1).astype(f))
+    assert_same(got, (np.arange(count - 300, count) * 3 / 2**25 - 1).astype(f))
 
 
 @pytest.mark.parametrize("dtype", [gd.float16, gd.bfloat16, gd.int16])
 def test_other_narrow_ranges(subject, dtype):
     got = subject(lambda: gd.linspace(-29, 3000, 234, dtype=dtype))
     assert_same(got, rounded(-29, 13, 234, dtype))
+
+
+def test_integer_terms_are_exact_floors(subject):
+    got = subject(lambda: gd.linspace(0, 10**7 + 1, 10**7 + 1, dtype=gd.int32)[-9:])
+    assert_same(got, np.int32([*range(10**7 - 8, 10**7), 10**7 + 1]))
 
 
 def test_a_jit_float_fills_and_spans_with_no_float64(subject):

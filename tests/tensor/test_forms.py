@@ -59,7 +59,12 @@ CREATION = [
     ],
     lambda xp, a: [xp.arange(2**62, 2**62 + 3), xp.arange(2**64 - 3, 2**64, dtype=np.uint64)],
     lambda xp, a: [xp.linspace(0.1, 7, n, end) for n in (0, 1, 2, 23) for end in (True, False)],
-    lambda xp, a: [xp.linspace(2, 2), xp.linspace(0, 5e-323, 40), xp.linspace(3, -3, num=7)],
+    lambda xp, a: [
+        xp.linspace(start=2, stop=2),
+        xp.linspace([1, 0.1], [1, 7], 23),
+        xp.linspace(0, 5e-323, 40),
+        xp.linspace(3, -3, num=7),
+    ],
     lambda xp, a: [xp.linspace(-7, 9, 5, dtype=int), xp.linspace(-1.5, 2, 6, dtype=i8)],
     lambda xp, a: [
         xp.linspace(a.s, 5, 9),
@@ -113,7 +118,12 @@ MANIPULATION = [
     ],
     lambda xp, a: [xp.tile(a.m, k) for k in (2, (2, 1), (2, 1, 3), (0, 2), ())] + [xp.tile(a.s, 3)],
     lambda xp, a: [xp.repeat(a.m, *k) for k in [(2,), (3, 0), ([2], -1), (0, 1), ([1, 0, 3], 0)]],
-    lambda xp, a: [xp.repeat(a.s, 2), a.u.repeat(np.uint8([2, 0, 1])), xp.repeat(a.e, [], axis=0)],
+    lambda xp, a: [
+        xp.repeat(a.s, repeats=2),
+        xp.repeat(a.u, [True, False, True]),
+        a.u.repeat(np.uint8([2, 0, 1])),
+        xp.repeat(a.e, [], axis=0),
+    ],
     lambda xp, a: [xp.pad(a.m, k) for k in (0, 1, (1, 2), [[1], [2]], ((0, 1), (2, 0)), [(2, 1)])],
     lambda xp, a: [xp.pad(a.t, np.array([[1, 0], [0, 0], [0, 2]])), xp.pad(a.e, 1), xp.pad(a.b, 1)],
     lambda xp, a: [xp.pad(a.m, 1, constant_values=k) for k in (7, (8, 9), ((1, 2), (3, 4)), a.s)],
@@ -128,7 +138,7 @@ MANIPULATION = [
 SEARCHING = [
     lambda xp, a: [xp.sort(a.t, k) for k in (0, 1, -1, None)] + [xp.sort(a.b), xp.sort(a.e, 0)],
     lambda xp, a: [a.t.argsort(k, stable=True) for k in (0, 1, -1, None)] + [xp.argsort(a.e)],
-    lambda xp, a: [xp.sort(a.s, None), xp.sort([3, 1, 2]), xp.sort(a.m[:, :1])],
+    lambda xp, a: [xp.sort(a.s, None), xp.sort([3, 1, 2], kind="stable"), xp.sort(a.m[:, :1])],
     lambda xp, a: [xp.searchsorted(xp.sort(a.v), x, "right") for x in (a.m, a.s, a.e, a.t, 1, 0.5)],
     lambda xp, a: [xp.searchsorted(a.n, x, sorter=xp.argsort(a.n)) for x in (7, 1000, a.u, [6.5])],
     lambda xp, a: [xp.searchsorted(a.v[:0], a.m), xp.searchsorted(f32([0.1]), 0.1, side="right")],
