@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from gpudsl.graph.casting import Array, cast
-from gpudsl.graph.dtypes import F32, DType
+from gpudsl.graph.dtypes import F32, I32, DType
 from gpudsl.graph.host_functions import FUNCTIONS
 from gpudsl.graph.scalar_ops import SCALAR_OPS
+
+_INFINITY = 0x7F800000  # The bits of that float32.
 
 
 def _pow(x: Array, y: Array) -> Any:
@@ -35,35 +37,35 @@ def apply(name: str, operands: Sequence[Array], dtype: DType) -> Array:
         return cast(np.asarray(rule(*operands)), dtype)
 
 
-def float32_towards(limit: float, x: Array) -> Array:
-    """`x` rounded to float32 in the direction of `limit`, which is an infinity."""
-    nearest = cast(x, F32)
-    if not (nearest < x if limit > 0 else nearest > x):
-        return nearest
-    with np.errstate(all="ignore"):
-        return np.asarray(np.nextafter(nearest, np.float32(limit)))
+def _float32_of(rank: int) -> float:
+    return math.copysign(float(np.int32(abs(rank)).view(F32)), rank)
 
 
 def integer_bound(name: str, scalar_first: bool, dtype: DType, end: int, x: Array) -> Array:
     """An end of the range of integers that pass a comparison with `x`, as float64 sees them.
 
     `end` is 0 for the least and 1 for the greatest. Where none pass, the least is the larger.
+    A float32 stands here as its rank, an int32: the bits of its size, negated if it is negative.
     """
-    limits, value = np.iinfo(dtype), float(x)
+    value = float(x)
+    number: Callable[[int], float] = _float32_of if dtype == F32 else float
+    least, most = (
+        (-_INFINITY, _INFINITY) if dtype == F32 else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
 
     def first(holds: Callable[[float], bool]) -> int:
-        low, high = limits.min, limits.max + 1
+        low, high = least, most + 1
         while low < high:
             middle = (low + high) // 2
-            low, high = (low, middle) if holds(float(middle)) else (middle + 1, high)
+            low, high = (low, middle) if holds(number(middle)) else (middle + 1, high)
         return low
 
     reaches, passes = first(value.__le__), first(value.__lt__)
     if name == "equal":
         start, stop = reaches, passes
     elif scalar_first:
-        start, stop = passes if name == "less" else reaches, limits.max + 1
+        start, stop = passes if name == "less" else reaches, most + 1
     else:
-        start, stop = limits.min, reaches if name == "less" else passes
+        start, stop = least, reaches if name == "less" else passes
     ends = (1, 0) if start >= stop or math.isnan(value) else (start, stop - 1)
-    return np.array(ends[end], dtype)
+    return np.array(ends[end], I32 if dtype == F32 else dtype)

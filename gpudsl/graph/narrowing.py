@@ -5,7 +5,7 @@ Three kinds of float64 step go with no change to any result:
 - Arithmetic purely among scalar arguments and constants, such as the `1 - s` of `x * (1 - s)`.
   The host does it in float64 as it packs the arguments of a run, and passes on what is needed.
 - Views and `where`s that only pick among those scalars, and are then cast. The scalars are cast.
-- A narrower tensor's comparison with such a scalar. It is compared with bounds in its own type.
+- A narrower tensor's comparison with such a scalar. It is compared with integer bounds.
 
 All other float64 work is done in float32 if float64 steps connect it to a packed input, since the
 user has then asked for that precision. If not, it is `Unsupported`. A loop or a branch connects all
@@ -14,7 +14,6 @@ of its float64 operands and results, and the host's scalars reach its bodies as 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -23,7 +22,7 @@ import numpy as np
 
 from gpudsl.graph import host_scalars
 from gpudsl.graph.casting import Array, cast
-from gpudsl.graph.dtypes import BOOL, F32, F64, U8, DType, is_float
+from gpudsl.graph.dtypes import BOOL, F32, F64, I32, U8, DType, is_float
 from gpudsl.graph.errors import Unsupported
 from gpudsl.graph.float64_survey import Survey, has_float64, stored
 from gpudsl.graph.graph import Graph, Shape, Step
@@ -40,7 +39,7 @@ from gpudsl.graph.primitives import (
     Reshape,
 )
 
-_CAST = Map("cast")
+_CAST, _WHERE = Map("cast"), Map("where")
 _ELSEWHERE = "or name an interpreter with float64 after it, as in on=[{backend!r}, 'llvm']"
 
 
@@ -213,16 +212,23 @@ class _Rewriter:
         _, _, shape, dtype = self.steps[x]
         dtype = F32 if is_float(dtype) else U8 if dtype == BOOL else dtype
         x = self.add(_CAST, [x], shape, dtype)
-        if dtype == F32:
-            low, high = (partial(host_scalars.float32_towards, to) for to in (math.inf, -math.inf))
-            if name != "equal":
-                bound = self.scalar(scalar, F32, high if scalar_first == (name == "less") else low)
-                return self.add(Map(name), [bound, x] if scalar_first else [x, bound], shape, BOOL)
-        else:
-            low, high = (
-                partial(host_scalars.integer_bound, name, scalar_first, dtype, end)
-                for end in (0, 1)
-            )
+        low, high = (
+            partial(host_scalars.integer_bound, name, scalar_first, dtype, end) for end in (0, 1)
+        )
+        if dtype == F32:  # As floats, the bounds might be subnormal, and be flushed.
+            x, dtype = self.rank(x), I32
         above = self.add(Map("less_equal"), [self.scalar(scalar, dtype, low), x], shape, BOOL)
         below = self.add(Map("less_equal"), [x, self.scalar(scalar, dtype, high)], shape, BOOL)
         return self.add(Map("bitwise_and"), [above, below], shape, BOOL)
+
+    def rank(self, x: int) -> int:
+        shape = self.steps[x].shape
+        zero, most = (
+            self.add(Constant(np.int32(k).tobytes()), (), (), I32) for k in (0, 2**31 - 1)
+        )
+        bits = self.add(Map("bitcast"), [x], shape, I32)
+        size = self.add(Map("bitwise_and"), [bits, most], shape, I32)
+        choices = self.add(Map("negative"), [size], shape, I32), size
+        return self.add(
+            _WHERE, [self.add(Map("less"), [bits, zero], shape, BOOL), *choices], shape, I32
+        )

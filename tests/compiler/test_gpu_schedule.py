@@ -122,6 +122,16 @@ def test_who_multiplies_and_what_joins_the_kernel(on, arch, dtype, size, emitter
     assert [each.emitter for each in plan.kernels] == emitters
 
 
+@pytest.mark.parametrize("dtype", [gd.float16, gd.bfloat16])
+def test_halves_that_another_kernel_made_reach_the_tensor_cores(dtype):
+    def f(x, a, b):
+        return gd.tanh(gd.tanh(x * 2) @ a) @ b
+
+    plan = plan_of(f, *[(1024, 1024)] * 3, dtype=dtype)
+    assert [each.emitter for each in plan.kernels] == ["general", "mma", "mma"]
+    assert plan.peak_bytes <= 6 * 2 * 1024**2
+
+
 def test_the_library_declines_what_it_cannot_address():
     square = (2000, 2000)
     for f, emitter in [(lambda a: a.T @ a[:, 5:], "blas"), (lambda a: a[::-1] @ a, "matmul")]:

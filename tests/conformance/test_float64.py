@@ -55,7 +55,21 @@ def test_comparisons_with_a_float64_scalar_are_exact(subject):
     xs = [special_values(each) for each in [gd.bool, gd.float16, *INTEGERS[::3], gd.uint64]]
     xs += [f([0.1, -0.0, 1, 3e38, np.inf, np.nan]), np.int64([0, 1, 2, 3]) + 2**53]
     compare = gd.jit(lambda xs, s: [op(x, s) for x in xs for op in operators], on=subject.target)
-    scalars = [0.0, 0.1, float(f(0.1)), 0.5, 1, 127, 127.5, 2**53, 2**53 + 2, 2**63, 2**64, 1e300]
+    scalars = [
+        0.0,
+        1e-50,
+        0.1,
+        float(f(0.1)),
+        0.5,
+        1,
+        127,
+        127.5,
+        2**53,
+        2**53 + 2,
+        2**63,
+        2**64,
+        1e300,
+    ]
     for s in map(np.float64, [*scalars, np.inf, *(-x for x in scalars), -np.inf, np.nan]):
         want = [op(x.astype(np.float64), s) for x in xs for op in operators]
         assert_same(np.concatenate(value(compare(xs, s))), np.concatenate(want), s)

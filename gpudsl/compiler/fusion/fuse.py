@@ -94,10 +94,13 @@ class _Fuser(Board):
         elif not (self.inline(at, uses, _TABLE_COST) or self.tabulate(at, uses)):
             # A specialist repeats an operand more often than fusion reckons, so it gets no more.
             feeds_product = any(draft.product is not None for draft in uses)
-            if feeds_product or not self.inline(at, uses, self.limits.store_cost):
+            waste = 0 if feeds_product else self.limits.store_cost
+            # If anything is stored of a widening cast, its operand takes less room.
+            widens = op == Map("cast") and self.steps[step.operands[0]].nbytes < step.nbytes
+            if not self.inline(at, uses, math.inf if widens else waste):
                 self.store(at, uses, slots)
 
-    def inline(self, at: int, uses: Uses, waste: int) -> bool:
+    def inline(self, at: int, uses: Uses, waste: float) -> bool:
         if not self.can_inline(at, uses, waste):
             return False
         for draft, indices in uses.items():
@@ -108,7 +111,7 @@ class _Fuser(Board):
     def compute(self, draft: Draft, element: Element) -> None:
         self.need(draft, *draft.compute(element))
 
-    def can_inline(self, at: int, uses: Uses, waste: int) -> bool:
+    def can_inline(self, at: int, uses: Uses, waste: float) -> bool:
         (op, _, shape, _), facts = self.steps[at], self.facts[at]
         if isinstance(op, Reshape):
             return True

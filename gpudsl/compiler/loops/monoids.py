@@ -14,8 +14,8 @@ State: TypeAlias = tuple[Term, ...]
 
 def identity(builder: Builder, monoid: Monoid, dtype: DType, position: DType) -> State:
     """The state before any element."""
-    if monoid == "sum":
-        return (builder.literal(0, dtype),)
+    if monoid in ("sum", "prod"):
+        return (builder.literal(int(monoid == "prod"), dtype),)
     low, high = (
         (-math.inf, math.inf)
         if is_float(dtype)
@@ -45,6 +45,8 @@ def merge(monoid: Monoid, a: State, b: State) -> State:
     """The state for the elements of both, however they were interleaved."""
     if monoid == "sum":
         return (a[0] + b[0],)
+    if monoid == "prod":
+        return (a[0] * b[0],)
     if monoid in ("min", "max"):
         on_bools = "and" if monoid == "min" else "or"
         return (a[0].apply(on_bools if a[0].dtype == BOOL else monoid, b[0]),)
