@@ -29,7 +29,8 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--programs", type=int, default=150, help="random programs for each test")
+    parser.addoption("--programs", type=int, help="random programs for each test that fuzzes")
+    parser.addoption("--first-seed", type=int, help="the seed of the first random program")
     parser.addoption(
         "--interpreters",
         help="comma-separated interpreters for the conformance suite, each of which must work "

@@ -26,8 +26,6 @@ def apply(name: str, xs: Sequence[Array], dtype: DType, one: Array | None) -> Ar
     is unchanged, but can be neither contracted with a sum nor folded. Without it, XLA is free to
     do both, and functions work in their operands' own type.
     """
-    if name == "bitcast":
-        return lax.bitcast_convert_type(xs[0], dtype)
     if xs[0].dtype == BOOL and name in _ON_BOOLS:
         return _ON_BOOLS[name](*xs)
     if is_float(xs[0].dtype) and name not in _MOVES_BITS:
@@ -36,7 +34,8 @@ def apply(name: str, xs: Sequence[Array], dtype: DType, one: Array | None) -> Ar
         xs = [cast(x, F32) if is_half(x.dtype) else x for x in xs]
         if one is not None and name in ("add", "subtract", "divide", "sqrt"):
             xs = [x * one.astype(x.dtype) for x in xs]
-    return cast(RULES[name](*xs), dtype)
+    result = RULES[name](*xs)
+    return lax.bitcast_convert_type(result, dtype) if name == "bitcast" else cast(result, dtype)
 
 
 def _integer_divmod(a: Array, b: Array) -> tuple[Array, Array]:
@@ -126,6 +125,7 @@ def _sign(x: Array) -> Array:
 
 RULES: dict[str, Rule] = {
     "cast": lambda x: x,
+    "bitcast": lambda x: x,
     "where": jnp.where,
     "add": lax.add,
     "subtract": lax.sub,

@@ -3,18 +3,17 @@
 import ctypes
 import math
 import mmap
+from copy import copy
 
 import numpy as np
 import pytest
 
-import gpudsl as gd
 from gpudsl.compiler.cpu import schedule
 from gpudsl.compiler.hardware import Limits
 from gpudsl.interpreters import LLVM, llvm
 from gpudsl.interpreters.llvm.buffers import POOL
-from tests.definitions import assert_same
+from tests.fuzz.harness import fuzz, seeds
 from tests.machines import VARIANTS
-from tests.random_programs import random_program
 
 # Tight limits make small programs take the paths that large ones do.
 SETTINGS = {
@@ -45,14 +44,14 @@ def test_random_programs_agree_with_the_oracle(setting, monkeypatch, request):
     target, limits = SETTINGS[setting]
     monkeypatch.setattr(schedule, "Limits", lambda: limits)
     monkeypatch.setattr(llvm, "_PLANS", llvm.Cache(0))
-    session = gd.run(gd.open_session(target)).unwrap()
-    first = 1_000_000 * list(SETTINGS).index(setting)
-    for seed in range(first, first + request.config.getoption("--programs")):
-        monkeypatch.setattr(POOL, "empty", lambda *what, end=seed % 2: fenced(*what, end))
-        function, arrays = random_program(seed)
+
+    def fence(program):
+        monkeypatch.setattr(POOL, "empty", lambda *what: fenced(*what, program.seed % 2))
+        scalar, *arrays = program.arguments
         inputs = [POOL.empty(each.shape, each.dtype) for each in arrays]
-        for copy, each in zip(inputs, arrays, strict=True):
-            copy[...] = each
-        expected = gd.jit(function, on="cpu")(*arrays).unwrap()
-        for got, want in zip(gd.jit(function, on=session)(*inputs).unwrap(), expected, strict=True):
-            assert_same(got, want, f"seed {seed}")
+        for room, each in zip(inputs, arrays, strict=True):
+            room[...] = each
+        return [scalar, *inputs]
+
+    first = 1_000_000 * (1 + list(SETTINGS).index(setting))
+    fuzz(request, copy(target), seeds(request, 100, first), prepare=fence)

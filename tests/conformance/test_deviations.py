@@ -6,32 +6,40 @@ import pytest
 import gpudsl as gd
 from gpudsl.effects.interpreter import Deviation
 from gpudsl.effects.registry import lookup
-from gpudsl.interpreters.cpu import oracle
+from gpudsl.interpreters.cpu import scalars
 from tests.definitions import DTYPES, assert_same, random_bits, same_bits
 from tests.fakes import Fake
 from tests.subject import Subject, flushed
 
 f = np.float32
 FLUSHES, ROUNDS = Deviation.FLUSHES_SUBNORMALS, Deviation.ROUNDS_DIVISION
-PERMITTED = {"metal": {FLUSHES}, "metal-sim": {FLUSHES}, "opencl": {FLUSHES, ROUNDS}}
+FLUSHES_64 = Deviation.FLUSHES_FLOAT64_SUBNORMALS
+WITHOUT_FLOAT64 = {"metal": {FLUSHES}, "metal-sim": {FLUSHES}, "opencl": {FLUSHES, ROUNDS}}
+PERMITTED = WITHOUT_FLOAT64 | {"jax": {FLUSHES, FLUSHES_64}}
 
 
 def test_only_permitted_deviations_are_declared(interpreter):
     assert lookup(interpreter).deviations() <= PERMITTED.get(interpreter, set())
     missing = set(map(np.dtype, DTYPES)) - lookup(interpreter).dtypes()
-    assert missing <= ({np.dtype(gd.float64)} if interpreter in PERMITTED else set())
+    assert missing <= ({np.dtype(gd.float64)} if interpreter in WITHOUT_FLOAT64 else set())
 
 
 def observed(target):
     """The deviations that show in its answers."""
 
-    def probes(xp, small, a, b):
+    def probes(xp, small, a, b, *tiny):
         operands = [small * 2.0**40, small + small, small > 0, xp.sqrt(small) > 0]
         results = [a * 2.0**-130, a * 2.0**-100 * 2.0**-30, a * 2.0**-126 - b * 2.0**-126]
-        return {FLUSHES: operands + results, ROUNDS: [a / b, 1 / b, a / 3, xp.sqrt(a)]}
+        wide = [y for x in tiny for y in (x * 2.0**40, x + x, x > 0, (x + 2.0**-1000) * 2.0**-60)]
+        return {
+            FLUSHES: operands + results,
+            FLUSHES_64: wide,
+            ROUNDS: [a / b, 1 / b, a / 3, xp.sqrt(a)],
+        }
 
     fractions = [random_bits(gd.uint32, 4096, seed) >> 9 for seed in range(3)]
     xs = [fractions[0].view(f), *((each | f(1).view(np.uint32)).view(f) for each in fractions[1:])]
+    xs += [fractions[0].astype(np.uint64).view(np.float64)] * Subject(target).has_float64
     got, want = Subject(target)(lambda *xs: probes(gd, *xs), *xs), probes(np, *xs)
     return {
         kind
@@ -46,10 +54,10 @@ def test_no_deviation_is_undeclared(interpreter):
 
 def test_the_probes_find_a_deviation_that_is_there(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setitem(oracle._RULES, "divide", lambda a, b: a * (1 / b))
+        patch.setitem(scalars._RULES, "divide", lambda a, b: a * (1 / b))
         assert observed("cpu") == {ROUNDS}
-    monkeypatch.setitem(oracle._RULES, "multiply", lambda a, b: flushed(a * b))
-    assert observed("cpu") == {FLUSHES}
+    monkeypatch.setitem(scalars._RULES, "multiply", lambda a, b: flushed(a * b))
+    assert observed("cpu") == {FLUSHES, FLUSHES_64}
 
 
 def test_float16_subnormals_are_kept_everywhere(call):

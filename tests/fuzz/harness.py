@@ -1,0 +1,145 @@
+"""Runs random programs on an interpreter and on the oracle, and compares results and failures."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import gpudsl as gd
+from gpudsl.effects.jit import Jitted
+from tests.definitions import same_bits
+from tests.fuzz.programs import MOST_MOVES, Features, Program
+from tests.subject import Subject
+
+# The contract's 4, and the oracle's own error. Its float32 results are rounded from float64.
+ULPS = {gd.float32: 4.5, gd.float64: 5}
+
+
+def features_of(target):
+    subject = Subject(target)
+    return Features(subject.has_float64, not subject.rounds_division)
+
+
+def seeds(request, usual_count, usual_first=0):
+    """What `--programs` and `--first-seed` ask for."""
+    count, first = map(request.config.getoption, ["--programs", "--first-seed"])
+    first = usual_first if first is None else first
+    return range(first, first + (usual_count if count is None else count))
+
+
+def difference(program, got, want):
+    """How two results of `program` differ, or None."""
+    if isinstance(got, gd.GPUFailed) or isinstance(want, gd.GPUFailed):
+        a, b = (x.failure() if isinstance(x, gd.GPUFailed) else None for x in (got, want))
+        if a == b and a.where == b.where and "out of range" in b.message:
+            return None
+        return f"it gave {a or 'values'}, and the oracle {b or 'values'}"
+    for at, (a, b) in enumerate(zip(got.unwrap(), want.unwrap(), strict=True)):
+        if (a.dtype, a.shape) != (b.dtype, b.shape):
+            return f"output {at} is {a.dtype}{a.shape}, not {b.dtype}{b.shape}"
+        a, b = a.ravel(), b.ravel()
+        agrees = same_bits(a, b)
+        if program.inexact[at]:
+            with np.errstate(invalid="ignore"):
+                agrees |= (abs(a - b) <= ULPS[b.dtype.type] * np.spacing(abs(b))) & (b != 0)
+        if (wrong := np.flatnonzero(~agrees)).size:
+            some = wrong[:5]
+            return f"output {at} has {wrong.size} wrong: at {some}, {a[some]} is not {b[some]}"
+    return None
+
+
+class Trial:
+    """A program, traced once, and the oracle's answer to it."""
+
+    def __init__(self, program):
+        self.program = program
+        self.oracle = gd.jit(program, on="cpu")
+        self.expected = self.oracle(*program.arguments)
+
+    def on(self, target, arguments):
+        jitted = Jitted(self.program, target, ())
+        jitted._traces = self.oracle._traces
+        return jitted(*arguments)
+
+
+def graph_of(jitted, program):
+    return jitted._trace(jitted._take(tuple(program.arguments), {}, copy=False)).frozen.graph
+
+
+def _together(trials, target):
+    """The result of each, from one graph that holds them all."""
+    outcome = gd.jit(
+        lambda given: [each.program(*xs) for each, xs in zip(trials, given, strict=True)], on=target
+    )([each.program.arguments for each in trials])
+    if isinstance(outcome, gd.GPUFailed):
+        return [outcome] * len(trials)
+    return list(map(gd.GPUSuccess, outcome.unwrap()))
+
+
+def fuzz(request, target, seeds, *, batch=1, prepare=lambda program: program.arguments):
+    """Fails the test, naming each seed that differs and showing its smallest part that does.
+
+    Up to `batch` programs that should succeed share one build. `prepare` is called before a program
+    runs alone, and gives its arguments.
+    """
+    features, reports, waiting = features_of(target), [], []
+
+    def alone(trial):
+        return difference(trial.program, trial.on(target, prepare(trial.program)), trial.expected)
+
+    def report(trial):
+        if problem := alone(trial):
+            rerun = _command(request, trial.program.seed, 1)
+            part = _smallest(trial, alone) if len(seeds) == 1 else ""
+            reports.append(f"seed {trial.program.seed}: {problem}\n{rerun}{part}")
+            print(reports[-1], flush=True)
+        return problem
+
+    def flush():
+        prepare(waiting[0].program)
+        pairs = zip(waiting, _together(waiting, target), strict=True)
+        found = {each: difference(each.program, got, each.expected) for each, got in pairs}
+        if any(found.values()) and not sum(bool(report(x)) for x in found if found[x]):
+            first, last = (waiting[k].program.seed for k in (0, -1))
+            problem, rerun = (
+                max(filter(None, found.values())),
+                _command(request, first, last - first + 1),
+            )
+            reports.append(f"seeds {first} to {last}, only in one graph: {problem}\n{rerun}")
+        waiting.clear()
+
+    for seed in seeds:
+        # If native code crashes, this is the last line that `pytest -s` has shown.
+        print(f"seed {seed}", end="\r", flush=True)
+        trial = Trial(Program(seed, features))
+        if batch == 1 or len(seeds) == 1 or isinstance(trial.expected, gd.GPUFailed):
+            report(trial)
+        else:
+            waiting.append(trial)
+        if len(waiting) == batch or (waiting and seed == seeds[-1]):
+            flush()
+    if reports:
+        head = f"{len(reports)} of {len(seeds)} differ. A seed that is run alone is also cut down."
+        pytest.fail("\n".join([head, *reports]), pytrace=False)
+
+
+def _command(request, first, count):
+    chosen = request.config.getoption("interpreters")
+    options = (
+        f" --interpreters {chosen}" * bool(chosen) + f" --first-seed {first} --programs {count}"
+    )
+    return f'    pytest "{request.node.nodeid}"{options}'
+
+
+def _smallest(trial, differs):
+    """The first of the program's tensors that is wrong when it is the only output."""
+    seed, features = trial.program.seed, trial.program.features
+    for moves in range(1, MOST_MOVES + 1):
+        for only in itertools.count():
+            part = Trial(Program(seed, features, moves, only))
+            if not part.program.inexact:
+                break
+            if problem := differs(part):
+                graph = graph_of(part.oracle, part.program)
+                return f"\nAfter the moves {part.program.moves}, {problem}\n{graph}"
+    return f"\nNo one tensor is wrong alone.\n{graph_of(trial.oracle, trial.program)}"
