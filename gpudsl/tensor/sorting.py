@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, NamedTuple, SupportsIndex, TypeVar
 import numpy as np
 
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import I64, is_float, is_integer
+from gpudsl.graph.dtypes import F32, F64, I64, U64, is_float, is_integer, promote
 from gpudsl.graph.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.node import Node
 from gpudsl.tensor import elementwise, reductions
@@ -102,9 +102,18 @@ def top_k(x: Any, k: SupportsIndex, /, axis: SupportsIndex = -1) -> TopK[Any]:
     return TopK(Tensor(_picked(source, node_of(positions), at)), positions)
 
 
+def _less(a: AnyTensor, b: AnyTensor) -> AnyTensor:
+    """`a < b`, without the float64 that a wide integer and a narrow float would promote to."""
+    dtypes = a.dtype, b.dtype
+    if F64 in dtypes or promote(*dtypes) != F64 or not any(map(is_float, dtypes)):
+        return a < b
+    left, right, whole = a.astype(F32), b.astype(F32), U64 if U64 in dtypes else I64
+    return elementwise.where(left == right, a.astype(whole) < b.astype(whole), left < right)
+
+
 def _precedes(a: AnyTensor, b: AnyTensor) -> AnyTensor:
     """`a < b` in the order of a sort."""
-    return (a < b) | ((b != b) & (a == a)) if is_float(b.dtype) else a < b
+    return _less(a, b) | ((b != b) & (a == a)) if is_float(b.dtype) else _less(a, b)
 
 
 @typed(like.searchsorted)

@@ -88,6 +88,19 @@ def test_a_python_float_is_searched_for_exactly_with_no_float64(subject):
     assert subject(lambda *xs: search(gd, *xs), table, 0.1) == search(np, table, 0.1) == [0, 3, 4]
 
 
+def test_integers_and_float32_are_compared_exactly_with_no_float64(subject):
+    def search(xp, *xs):
+        return [
+            xp.searchsorted(*pair, side) for pair in (xs, xs[::-1]) for side in ("left", "right")
+        ]
+
+    floats = f([-np.inf, -(2**31), -0.5, 0, 2**24, 2**24 + 2, 2**31, np.nan])
+    whole = np.int32([-(2**31), 1 - 2**31, 0, 2**24, 2**24 + 1, 2**24 + 3, 2**31 - 1])
+    found = subject(lambda *xs: search(gd, *xs), floats, whole)
+    for got, want in zip(found, search(np, floats, whole), strict=True):
+        assert_same(got, want)
+
+
 def test_a_bad_sorter_is_a_failure(subject):
     with pytest.raises(gd.InvalidArgument, match="index 7 is out of range for axis 0 of length 3"):
         subject(lambda x, sorter: gd.searchsorted(x, x, sorter=sorter), f([1, 2, 3]), [0, 7, 2])
