@@ -62,6 +62,8 @@ def _step(step: Step, xs: list[Array], inputs: Sequence[Array], scalars: Sequenc
             return constant.value(step.dtype)
         case p.Iota():
             return np.arange(step.shape[0], dtype=I64)
+        case p.Map("bitcast"):
+            return xs[0].view(step.dtype)
         case p.Map(name):
             return apply(name, *xs)
         case p.Reshape():
