@@ -125,9 +125,18 @@ class Type(NamedTuple):
         )
 
 
+WEAK_INT, WEAK_FLOAT = Type(I64, weak=True), Type(F64, weak=True)
+
+
+class CarriedInt(Tensor[np.int64]):
+    """A Python int in a body. Arithmetic sees an int64, and inner loops and branches a number."""
+
+    __slots__ = ()
+
+
 def type_of(leaf: Any) -> Type:
     """The type of a tensor or a Python number."""
-    return Type(promote(promotable(leaf)), is_weak(leaf))
+    return Type(promote(promotable(leaf)), is_weak(leaf) or isinstance(leaf, CarriedInt))
 
 
 def joined(types: Collection[Type]) -> Type:
@@ -149,14 +158,15 @@ def origins(result: Any, weak: Collection[Node]) -> Iterable[Type]:
     In the graph such a number is an int64 or a float64, and so widens all that it meets. This
     looks back through the arithmetic in those two types, to what was there before the widening.
     """
-    if not isinstance(result, Tensor) or is_weak(result):
+    if not isinstance(result, Tensor) or type_of(result).weak:
         return [type_of(result)]
     found: set[Type] = set()
     stack, seen = [result._node], {result._node}
     while stack:
         x = stack.pop()
         is_wide = x.dtype in (I64, F64)
-        if is_wide and isinstance(x.op, Map):
+        truncates = x.dtype == I64 and any(is_float(each.dtype) for each in x.operands)
+        if is_wide and isinstance(x.op, Map) and not truncates:
             stack += [each for each in x.operands if each not in seen]
             seen.update(x.operands)
         else:

@@ -7,7 +7,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, overload
 
 from gpudsl.effects import trees
-from gpudsl.effects.carries import Tree, Type, as_type, joined, nodes_under, origins, type_of
+from gpudsl.effects.carries import (
+    WEAK_FLOAT,
+    WEAK_INT,
+    CarriedInt,
+    Tree,
+    Type,
+    as_type,
+    joined,
+    nodes_under,
+    origins,
+    type_of,
+)
 from gpudsl.effects.connection import Carried
 from gpudsl.effects.jit import Jitted
 from gpudsl.effects.tracing import TRACING
@@ -22,8 +33,6 @@ from gpudsl.tensor.operands import converted, fits, is_weak, node_of, operand, p
 from gpudsl.tensor.tensor import AnyTensor, Tensor, Tensor0
 
 T = TypeVar("T", bound=AnyTensor)
-
-_INT, _FLOAT = Type(I64, weak=True), Type(F64, weak=True)
 
 
 @overload
@@ -132,7 +141,7 @@ class _Step(NamedTuple):
     returned: Tree
 
     def tree(self, values: dict[str, Node]) -> Any:
-        return _carry(self.given, self.types, values)
+        return self.given.holding(_tensors(self.types, values))
 
     def results(self) -> dict[str, Node]:
         found = {}
@@ -161,8 +170,8 @@ class _Step(NamedTuple):
         return self.tree(self.initial | dict(zip(changed, last, strict=True)))
 
 
-def _carry(given: Tree, types: dict[str, Type], values: dict[str, Node]) -> Any:
-    return given.holding({at: Tensor(x, weak=types[at] == _FLOAT) for at, x in values.items()})
+def _tensors(types: dict[str, Type], values: dict[str, Node]) -> dict[str, AnyTensor]:
+    return {path: Tensor(x, weak=types[path] == WEAK_FLOAT) for path, x in values.items()}
 
 
 def _settled(name: str, body: Callable[..., Any], init: object, counters: list[Node]) -> _Step:
@@ -174,7 +183,9 @@ def _settled(name: str, body: Callable[..., Any], init: object, counters: list[N
         since = node.next_serial()
         counting = [node.leaf(Carried(x.shape, x.dtype)) for x in counters]
         arguments = {path: node.leaf(Carried(x.shape, x.dtype)) for path, x in initial.items()}
-        returned = _call(name, body, *map(Tensor, counting), _carry(given, types, arguments))
+        ints = {path: CarriedInt(x) for path, x in arguments.items() if types[path] == WEAK_INT}
+        carry = given.holding(_tensors(types, arguments) | ints)
+        returned = _call(name, body, *map(Tensor, counting), carry)
         named = [("counter", x) for x in counting] + [
             (f"carry{p}", x) for p, x in arguments.items()
         ]
@@ -186,7 +197,7 @@ def _settled(name: str, body: Callable[..., Any], init: object, counters: list[N
         return _Step(name, given, types, initial, since, counting, arguments, result)
 
     step = traced({path: type_of(leaf) for path, leaf in given.data.items()})
-    numbers = [path for path, leaf in given.data.items() if is_weak(leaf)]
+    numbers = [path for path, leaf in given.data.items() if type_of(leaf).weak]
     while True:  # Types only ever widen, so this ends.
         types = step.types
         plain = {at: joined([types[at], type_of(step.returned.data[at])]) for at in numbers}
@@ -204,7 +215,7 @@ def _settled(name: str, body: Callable[..., Any], init: object, counters: list[N
     floats = [
         path
         for path in numbers
-        if step.types[path] == _FLOAT and results[path] is not step.arguments[path]
+        if step.types[path] == WEAK_FLOAT and results[path] is not step.arguments[path]
     ]
     if floats and _works_in_float32(step):
         with contextlib.suppress(GPUError):
@@ -221,8 +232,9 @@ def _guesses(step: _Step) -> dict[str, Type]:
     for path in weak.values():
         leaf = step.returned.data[path]
         found[path] = joined([step.types[path], *origins(leaf, weak)])
-        if found[path].weak and type_of(leaf).dtype == F64:  # As by `/` or `sqrt` of an int.
-            found[path] = _FLOAT
+        is_unexplained = type_of(leaf).dtype == F64 and found[path].dtype in (I64, F64)
+        if step.types[path] == WEAK_INT and is_unexplained:  # As a float it will widen nothing.
+            found[path] = WEAK_FLOAT
     return found
 
 

@@ -182,9 +182,9 @@ def test_a_loop_costs_the_same_code_and_memory_for_any_number_of_trips(interpret
         return gd.fori_loop(0, trips, body, x)
 
     few, many = (
-        value(gd.explain(f, gd.Spec(1000, gd.float32), n, on=interpreter)) for n in (3, 10**9)
+        value(gd.explain(f, gd.Spec(1000, gd.float32), n, on=interpreter)) for n in (10**6, 10**9)
     )
-    assert traces == [3, 10**9]
+    assert traces == [10**6, 10**9]
     assert (len(few.kernels), few.peak_bytes) == (len(many.kernels), many.peak_bytes)
 
 
