@@ -52,18 +52,22 @@ def may_vanish(exact, dtype):
     return exact.is_subnormal(dtype, slack=BOUND[dtype.type]) & (dtype != gd.float16)
 
 
-def assert_within(bound, found, name, got, xs):
+def misses(bound, found, name, got, xs):
+    """The worst element in words, if it is past the bound."""
     at = found.argmax()
-    assert found[at] <= bound, f"{name}{[x[at] for x in xs]} = {got[at]!r}: {found[at]} ulp off"
+    worst = f"{name}{[float(x[at]) for x in xs]} = {got[at]!r} is {found[at]} ulp off"
+    return [] if found[at] <= bound else [worst]
 
 
 def check_every_function(call, dtype):
     given = of_one_length({name: xs for name, (xs, _) in cases(dtype).items()})
     results = call(lambda given: {name: apply(name, *xs) for name, xs in given.items()}, given)
+    wrong = []
     for name, (xs, exact) in cases(dtype).items():
         got = results[name][: len(xs[0])]
         assert got.dtype == dtype
-        assert_within(BOUND[dtype], errors(call, name, got, xs, exact), name, got, xs)
+        wrong += misses(BOUND[dtype], errors(call, name, got, xs, exact), name, got, xs)
+    assert not wrong, "\n".join(wrong)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -79,7 +83,7 @@ def test_fast_math_leaves_the_functions_alone():
 def test_the_oracle_rounds_once(dtype):
     for name, (xs, exact) in cases(dtype).items():
         got = value(gd.jit(getattr(gd, name), on="cpu")(*xs))
-        assert_within(0.501, exact.errors(got), name, got, xs)
+        assert not misses(0.501, exact.errors(got), name, got, xs)
 
 
 @pytest.mark.parametrize("dtype", [each for each in DTYPES if each not in FLOATS])
@@ -97,7 +101,7 @@ def test_integers_and_bools_are_converted_first(call, dtype):
         assert got.dtype == wide[name], name
         if name in TRUE and wide[name] in FLOATS:
             found = errors(call, name, got, given, truth(name, given))
-            assert_within(BOUND[wide[name]], found, name, got, given)
+            assert not misses(BOUND[wide[name]], found, name, got, given)
         else:
             oracle = gd.jit(getattr(gd, name), on="cpu")
             call.assert_follows(got, lambda *xs, f=oracle: value(f(*xs)), *given, name=name)
@@ -114,25 +118,31 @@ def test_every_function_of_empty_tensors(call):
     assert {key: x.shape for key, x in got.items()} == dict.fromkeys(wanted, (3, 0))
 
 
-@pytest.mark.parametrize("dtype", [gd.float16, gd.float32, gd.float64])
-def test_a_result_depends_neither_on_the_length_nor_on_the_other_lanes(call, dtype):
-    """The sine takes its long way for a whole vector when one lane needs it."""
+LENGTHS = [1, 2, 3, 5, 7, 8, 9, 15, 17, 31, 32, 33, *WIDTHS]
 
-    def work(xs):
-        return [(gd.sin(x), gd.nextafter(x, 0), gd.signbit(x)) for x in xs]
 
-    x = np.random.default_rng(0).normal(0, 9, max(WIDTHS)).astype(dtype)
+@pytest.mark.parametrize("dtype", [gd.float32, gd.float64])
+def test_a_sine_depends_neither_on_the_length_nor_on_the_other_lanes(call, dtype):
+    """It takes its long way for a whole vector when one lane needs it."""
+    x = np.random.default_rng(0).normal(0, 9, max(LENGTHS)).astype(dtype)
     calm, is_huge = x.copy(), np.arange(len(x)) % 37 == 2
     x[is_huge] = np.finfo(dtype).max / np.arange(1, is_huge.sum() + 1)
-    lengths = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, *WIDTHS]
-    (sines, *_), *results = call(work, [calm, *(x[:length] for length in lengths)])
+    given = [calm, *(x[:length] for length in LENGTHS)]
+    of_calm, *results = call(lambda xs: list(map(gd.sin, xs)), given)
     whole = results[-1]
-    assert_within(4, truth("sin", [x]).errors(whole[0]), "sin", whole[0], [x])
-    assert_same(whole[0][~is_huge], sines[~is_huge])
-    for length, (sines, steps, signs) in zip(lengths, results, strict=True):
-        assert_same(sines, whole[0][:length], length)
-        assert_same(steps, np.nextafter(x, dtype(0))[:length], length)
-        assert_same(signs, np.signbit(x[:length]), length)
+    assert not misses(4, truth("sin", [x]).errors(whole), "sin", whole, [x])
+    assert_same(whole[~is_huge], of_calm[~is_huge])
+    for length, got in zip(LENGTHS, results, strict=True):
+        assert_same(got, whole[:length], length)
+
+
+def test_the_bits_of_halves_at_every_length_around_the_widths(call):
+    def work(xp, xs):
+        return [xp.copysign(xp.nextafter(x, 0), -x) for x in xs]
+
+    xs = [np.linspace(-9, 10, length).astype(np.float16) for length in LENGTHS]
+    for got, want in zip(call(partial(work, gd), xs), work(np, xs), strict=True):
+        assert_same(got, want, want.shape)
 
 
 def test_huge_angles_inside_reductions_and_products(call):

@@ -56,7 +56,8 @@ def fit(f: Callable[[Decimal], Decimal], low: float, high: float, degree: int) -
                 weights[k] = (weights[k] - weights[k - 1]) / (nodes[k] - nodes[k - order])
         result: list[Decimal] = []
         for node, weight in zip(reversed(nodes), reversed(weights), strict=True):
-            result = [a - node * b for a, b in zip([weight, *result], [*result, 0], strict=True)]
+            pairs = zip([weight, *result], [*result, Decimal(0)], strict=True)
+            result = [lower - node * same for lower, same in pairs]
         return tuple(map(float, result))
 
 
