@@ -3,72 +3,26 @@
 from typing import Any
 
 from gpudsl.compiler.hardware import Profile
-from gpudsl.compiler.pipeline import Policy
 from gpudsl.effects.interpreter import Deviation, DeviceInfo
-from gpudsl.graph.errors import DeviceUnavailable, InvalidArgument
+from gpudsl.graph.errors import DeviceUnavailable
 
 from ..gpu.driver import Driver
-from ..gpu.interpreter import GPUInterpreter
 from ..gpu.loading import Once
+from ..gpu.simulable import Simulable
 from .dialect import DIALECT
 from .libraries import Libraries, load, usable_devices
 from .profiles import named
 
-_SIMULATED_BY_DEFAULT = "apple9"
 
-
-class Metal(GPUInterpreter):
+class Metal(Simulable):
     """Runs graphs on a Mac's GPU through pyobjc. It has no float64, and may flush subnormals.
 
-    Args:
-        simulate: Runs the same kernels and launches on the CPU, under checks, as `metal-sim`.
-        arch: The family to simulate: `apple7` to `apple10`, or `mac2`. By default, `apple9`.
-        block_size: The threads in a threadgroup. By default the schedule chooses.
-        fast_math: Lets `+ - * /` be contracted and reassociated.
-        debug: Gives each kernel its own command buffer and waits for it, so that a failure names
-            the one at fault.
-        cache: False compiles afresh for every run.
-        memory_limit: The most bytes that one session may have live.
-        policy: `prefer_specialist` uses `simdgroup_matrix` where it applies, `general` never does,
-            and `cross_check` runs both and fails with `KernelFailed` if they disagree.
-
-    Raises:
-        InvalidArgument: For an option that is out of range, or `arch` without `simulate`.
+    Its specialists are `simdgroup_matrix` and a tiled matmul. `debug` gives each kernel its own
+    command buffer. With `simulate` it is `metal-sim`, by default as `apple9`.
     """
 
+    _backend, _simulated_by_default = "metal", "apple9"
     dialect = DIALECT
-
-    def __init__(
-        self,
-        *,
-        simulate: bool = False,
-        arch: str | None = None,
-        block_size: int | None = None,
-        fast_math: bool = False,
-        debug: bool = False,
-        cache: bool = True,
-        memory_limit: int | None = None,
-        policy: Policy = "prefer_specialist",
-    ) -> None:
-        if arch is not None and not simulate:
-            raise InvalidArgument(f"arch={arch!r} needs simulate=True: a real GPU has its own")
-        self.simulate = bool(simulate)
-        self.arch = (
-            named(_SIMULATED_BY_DEFAULT if arch is None else arch).arch if simulate else None
-        )
-        super().__init__(
-            block_size=block_size,
-            fast_math=fast_math,
-            debug=debug,
-            cache=cache,
-            memory_limit=memory_limit,
-            policy=policy,
-        )
-
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        """`metal` or `metal-sim`."""
-        return "metal-sim" if self.simulate else "metal"
 
     def devices(self) -> list[DeviceInfo]:
         libraries, devices = _machine(self.arch)

@@ -17,19 +17,7 @@ class OpenCL(GPUInterpreter):
     """Runs graphs on any OpenCL 1.2 device: a GPU from AMD, Intel or NVIDIA, or a CPU through PoCL.
 
     The devices of all platforms are numbered together, with GPUs first. `explain` knows the
-    architectures `generic` and `generic-fp64`.
-
-    Args:
-        block_size: The threads in a work-group. By default the schedule chooses.
-        fast_math: Lets `+ - * /` be contracted and reassociated.
-        debug: Waits for each kernel in turn, so that a failure names the one at fault.
-        cache: False compiles afresh for every run.
-        memory_limit: The most bytes that one session may have live.
-        policy: `prefer_specialist` uses the tiled matmul where it applies, `general` never does,
-            and `cross_check` runs both and fails with `KernelFailed` if they disagree.
-
-    Raises:
-        InvalidArgument: For an option that is out of range.
+    architectures `generic` and `generic-fp64`. The options are those of `GPUInterpreter`.
     """
 
     name = "opencl"
