@@ -38,8 +38,8 @@ _FORBIDDEN = re.compile(
 _LIBRARY = """abs absdiff acos all any array asin atan atan2 atomic ceil clamp clz copysign cos
     cross ctz distance divide dot exp exp10 exp2 fabs fast fdim floor fma fmax fmin fmod fract
     frexp isfinite isinf isnan ldexp length log log10 log2 matrix max min mix modf mulhi
-    normalize popcount pow powr precise rint rotate round rsqrt sampler saturate select sign signbit sin
-    sincos smoothstep sqrt step tan tanh transpose trunc vec"""
+    normalize popcount pow powr precise rint rotate round rsqrt sampler saturate select sign
+    signbit sin sincos smoothstep sqrt step tan tanh transpose trunc vec"""
 _SPACE = r"\b(device|constant|threadgroup|thread)\b"
 
 

@@ -12,9 +12,10 @@ import pytest
 
 import gpudsl as gd
 from gpudsl.effects.interpreter import Deviation
+from gpudsl.effects.registry import lookup
 from gpudsl.interpreters import Metal
 from gpudsl.interpreters.gpu.driver import Dispatch, Span
-from gpudsl.interpreters.gpu.loading import Owner, lookup
+from gpudsl.interpreters.gpu.loading import Owner
 from gpudsl.interpreters.metal import libraries, stand_in
 from gpudsl.interpreters.metal.driver import MetalDriver
 from tests.tools import require
