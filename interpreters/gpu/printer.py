@@ -97,12 +97,12 @@ class _Printer(Speller):
         self.lines.append("  " * self.depth + text)
 
     @contextmanager
-    def braces(self, head: str) -> Iterator[None]:
+    def braces(self, head: str, tail: str = "") -> Iterator[None]:
         self.line(f"{head} {{")
         self.depth += 1
         yield
         self.depth -= 1
-        self.line("}")
+        self.line("}" + tail)
 
     def lanes(self, operand: ir.Operand) -> list[str]:
         if isinstance(operand, ir.Register):
@@ -142,21 +142,26 @@ class _Printer(Speller):
                 case ir.Assign(target, value):
                     self.accumulators.add(target)
                     self.declare(target, self.lanes(value))
-                case ir.For(index, start, stop, step, inner):
-                    self.names[index.number] = [str(index)]
-                    if all(isinstance(each, ir.Literal) for each in (start, stop, step)):
-                        self.line("#pragma unroll")
-                    first, end, by = map(self.one, (start, stop, step))
-                    kind = TYPES[index.dtype]
-                    with self.braces(
-                        f"for ({kind} {index} = {first}; {index} < {end}; {index} += {by})"
-                    ):
-                        self.block(inner)
+                case ir.For():
+                    self.loop(statement)
                 case ir.If(condition, inner):
                     with self.braces(f"if ({self.one(condition)})"):
                         self.block(inner)
                 case ir.Barrier():
                     self.line(self.dialect.barrier)
+
+    def loop(self, loop: ir.For) -> None:
+        index, bounds = loop.index, (loop.start, loop.stop, loop.step)
+        first, end, by = map(self.one, bounds)
+        if loop.entered:
+            self.declare(index, [first])
+            with self.braces("do", f" while (({index} += {by}) < {end});"):
+                return self.block(loop.body)
+        self.names[index.number], kind = [str(index)], TYPES[index.dtype]
+        if all(isinstance(each, ir.Literal) for each in bounds):
+            self.line("#pragma unroll")
+        with self.braces(f"for ({kind} {index} = {first}; {index} < {end}; {index} += {by})"):
+            return self.block(loop.body)
 
     def let(self, let: ir.Let) -> None:
         target, operands, dtype = let.target, let.operands, let.target.dtype

@@ -82,6 +82,22 @@ def test_no_thread_loops_alone_over_a_long_axis(shape, axis, on):
         assert not any("atomic" in each.source for each in (first, *rest))
 
 
+def test_there_is_no_way_around_a_barrier():
+    """Each way around one doubles the time that PoCL takes to compile what follows."""
+
+    def peaks(x):
+        return (x - x.max(1, keepdims=True)).sum(1).max(1)
+
+    for f, shapes in [(peaks, [(32, 2000, 64)]), (gd.matmul, [(300, 300)] * 2)]:
+        source = plan_of(f, *shapes, on="opencl").kernels[0].source
+        heads, around = {}, set()
+        for indent, word in re.findall(r"^( +)(\w+)", source, re.MULTILINE):
+            heads[len(indent)] = word
+            if word == "barrier":
+                around |= {heads[depth] for depth in range(2, len(indent), 2)}
+        assert around == {"do"}
+
+
 def test_columns_are_reduced_by_teams_that_lie_apart():
     assert "down columns" in layouts(lambda x: x.sum(0), (4096, 2048))[0]
 

@@ -82,7 +82,8 @@ class BlockFrame(Frame):
         rounds = -(-groups // min(profile.most_blocks, _BLOCKS_PER_UNIT * profile.units))
         self._blocks = -(-groups // rounds)
         total, stride = b.size("tasks", count), b.size("task stride", self._blocks * together)
-        with b.loop(b.let("task", (), b.index, 1) * together, total, stride) as first:
+        start = b.let("task", (), b.index, 1) * together
+        with b.loop(start, total, stride, entered=True) as first:
             yield first, total
 
     @contextmanager

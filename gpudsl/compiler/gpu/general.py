@@ -109,12 +109,13 @@ class _Emitter(BlockFrame):
             stop = (start + most).apply("min", stop)
         is_padded = self.in_step and self.together > 1 and (axis in teams.blocks or bool(limit))
         low, high = own, most if is_padded else stop - start
+        entered = self.in_step and extent > 0
         with ExitStack() as loops:
             if in_runs:
-                low = loops.enter_context(b.loop(low, high, RUN * length))
+                low = loops.enter_context(b.loop(low, high, RUN * length, entered=entered))
                 high = (low + RUN * length).apply("min", high)
             with (
-                b.loop(low, high, length) as at,
+                b.loop(low, high, length, entered=entered) as at,
                 self.below(start + at, stop, may_pass=is_padded) as first,
             ):
                 yield first, stop

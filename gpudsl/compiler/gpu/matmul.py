@@ -142,7 +142,7 @@ class TiledProduct(BlockFrame):
             return self.sum_run(b.literal(0), length)
         zero = b.literal(0, self.dtype)
         totals = [Accumulator(zero.spread(lanes)) for lanes in self.piece_lanes()]
-        with b.loop(0, length, self.run) as start:
+        with b.loop(0, length, self.run, entered=True) as start:
             pieces = self.sum_run(start, (start + self.run).apply("min", length))
             for total, piece in zip(totals, pieces, strict=True):
                 total.set(total.get() + piece.sums)
@@ -151,7 +151,7 @@ class TiledProduct(BlockFrame):
     def sum_run(self, start: Term, stop: Term) -> list[Piece]:
         """Each pass multiplies the slab that the pass before it fetched."""
         b, sums = self.builder, self.zeros()
-        with b.loop(start, stop + self.depth, self.depth) as first:
+        with b.loop(start, stop + self.depth, self.depth, entered=True) as first:
             fetched = [x for slab in (self.left, self.right) for x in self.fetch(slab, first, stop)]
             with b.when(start < first):
                 self.multiply(sums)

@@ -275,7 +275,9 @@ class Builder:
         return made
 
     @contextmanager
-    def loop(self, start: Term | int, stop: Term | int, step: Term | int = 1) -> Iterator[Term]:
+    def loop(
+        self, start: Term | int, stop: Term | int, step: Term | int = 1, *, entered: bool = False
+    ) -> Iterator[Term]:
         """A `For`, whose index is given to the body."""
         bounds = [self.literal(x) if isinstance(x, int) else x for x in (start, stop, step)]
         first, end, by = (each.operand for each in bounds)
@@ -283,7 +285,7 @@ class Builder:
         index = self.register(self.index, 1)
         yield index
         body, _, assigns = self.blocks.pop()
-        self.emit(ir.For(index.register, first, end, by, tuple(body), tuple(assigns)))
+        self.emit(ir.For(index.register, first, end, by, tuple(body), tuple(assigns), entered))
 
     @contextmanager
     def when(self, condition: Term) -> Iterator[None]:

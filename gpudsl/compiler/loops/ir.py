@@ -150,7 +150,11 @@ class Assign:
 
 @dataclass(frozen=True, slots=True)
 class For:
-    """`for index in range(start, stop, step)`. It sets the outer accumulators in `assigns`."""
+    """`for index in range(start, stop, step)`. It sets the outer accumulators in `assigns`.
+
+    `entered` promises that `start < stop`, so that there need be no way around the body. PoCL
+    copies all the code that follows a barrier for each way around that barrier.
+    """
 
     index: Register
     start: Operand
@@ -158,6 +162,7 @@ class For:
     step: Operand
     body: tuple[Statement, ...]
     assigns: tuple[Register, ...]
+    entered: bool = False
 
 
 @dataclass(frozen=True, slots=True)
