@@ -1,6 +1,7 @@
 import importlib
 import re
 from functools import cache, partial
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -22,6 +23,8 @@ INTERPRETERS = {
     "metal": ("Metal", {}),
 }
 HARDWARE = ("cuda", "metal")  # No package can supply these, so they run only where they exist.
+QUICK = ("cpu", "llvm", *VARIANTS)  # The conformance tests of all others are marked `sweep`.
+CONFORMANCE = Path(__file__).with_name("conformance")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -63,7 +66,9 @@ def pytest_generate_tests(metafunc):
             names += VARIANTS
         if fixture == "compiling":
             names = [name for name in names if name != "cpu"]
-        metafunc.parametrize(fixture, names, indirect=True)
+        sweep = [pytest.mark.sweep] if CONFORMANCE in metafunc.definition.path.parents else []
+        cases = [pytest.param(name, marks=[] if name in QUICK else sweep) for name in names]
+        metafunc.parametrize(fixture, cases, indirect=True)
 
 
 def available(request):

@@ -121,11 +121,13 @@ def test_ten_thousand_sessions_leak_nothing(interpreter):
 
     tracemalloc.start()
     try:
-        before = after(100)
-        bytes_more, objects_more, files_more = after(10_000) - before
+        before, halfway, end = after(100), after(5000), after(5000)
     finally:
         tracemalloc.stop()
-    assert bytes_more < 10_000  # Less than a byte for each round.
+    # A table made before tracing began counts in full once it is rebuilt, even at the same size.
+    # Adding and removing entries does that within the first half.
+    bytes_more, (_, objects_more, files_more) = end[0] - halfway[0], end - before
+    assert bytes_more < 5000  # Less than a byte for each round.
     assert objects_more < 100
     assert files_more == 0
 
