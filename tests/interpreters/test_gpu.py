@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from benchmarks.workloads import WORKLOADS
+from benchmarks.gpu_workloads import cases
 from gpudsl.compiler.gpu import frame, library, matmul
 from gpudsl.interpreters import CUDA, Metal, OpenCL
 from gpudsl.interpreters.gpu import executable
@@ -207,9 +207,9 @@ def sm_90_kernels(f, shapes, dtype):
     return [each.source for each in plan.kernels if each.emitter != "blas"]
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", cases())
 def test_the_benchmarks_kernels_spill_no_registers(name):
-    workload = WORKLOADS[name]
+    workload = cases()[name].workload
     for source in sm_90_kernels(partial(workload.function, gd), workload.shapes, workload.dtype):
         assert nvidia.spills(nvidia.cubin(source, "sm_90")[1]) == 0
 
