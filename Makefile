@@ -1,28 +1,47 @@
 # Each command has a virtual environment of its own under .venv, made from pinned versions.
 PYTHON ?= python3
 PROGRAMS ?= 2000
+GPU_PROGRAMS ?= 400
+PYTEST = .venv/dev/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal
 export NO_MKDOCS_2_WARNING = 1
 
-.PHONY: demo test fuzz bench docs clean
+# PoCL compiles in about half the time without its optimiser, which is kept for the files that test
+# exact arithmetic. `make conformance POCL_QUICK=` keeps it for all.
+POCL_QUICK ?= POCL_EXTRA_BUILD_FLAGS=-cl-opt-disable POCL_WORK_GROUP_METHOD=loops
+OPTIMISED = $(patsubst %,tests/conformance/test_%.py,deviations edge_cases elementwise functions)
+
+.PHONY: demo test conformance fuzz fuzz-gpu bench bench-gpu docs clean
 .PRECIOUS: .venv/%/ready
 
 # make demo PHOTO=path/to/picture.jpg
 demo: .venv/demo/ready
 	.venv/demo/bin/python tutorials/quickstart.py $(if $(PHOTO),"$(PHOTO)")
 
-test: .venv/dev/ready
+test: .venv/dev/ready .venv/wheels/ready
 	.venv/dev/bin/ruff check .
 	.venv/dev/bin/ruff format --check .
 	.venv/dev/bin/mypy --strict
 	PYTHONPATH=. .venv/dev/bin/lint-imports
 	.venv/dev/bin/mkdocs build --strict --quiet
-	.venv/dev/bin/pytest -q -n auto --maxprocesses 8
+	$(PYTEST) -m 'not sweep'
+
+# The tests that `make test` leaves out: the conformance suite on every GPU interpreter.
+conformance: .venv/dev/ready
+	$(PYTEST) -m sweep $(OPTIMISED)
+	$(POCL_QUICK) $(PYTEST) -m sweep tests/conformance $(addprefix --ignore=,$(OPTIMISED))
 
 fuzz: .venv/dev/ready
-	.venv/dev/bin/pytest -q -n auto tests/compiler/test_random_programs.py --programs $(PROGRAMS)
+	$(PYTEST) tests/compiler/test_random_programs.py --programs $(PROGRAMS)
+
+fuzz-gpu: .venv/dev/ready
+	$(PYTEST) tests/compiler/test_random_gpu_programs.py --programs $(GPU_PROGRAMS)
 
 bench: .venv/bench/ready
 	.venv/bench/bin/python -m benchmarks
+
+# make bench-gpu OPTIONS='--scale 0.1 softmax'
+bench-gpu: .venv/bench-gpu/ready
+	.venv/bench-gpu/bin/python -m benchmarks.gpu $(OPTIONS)
 
 docs: .venv/dev/ready
 	.venv/dev/bin/mkdocs serve
@@ -30,8 +49,19 @@ docs: .venv/dev/ready
 clean:
 	rm -rf .venv site build *.egg-info
 
+# torch pins NVIDIA's libraries itself, and through sympy an older mpmath.
+.venv/bench-gpu/ready: UNPINNED = -e '/^cuda-/d' -e '/^nvidia-/d' -e '/^mpmath=/d'
+
 .venv/%/ready: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpudsl needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv --clear .venv/$*
-	.venv/$*/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	sed -e '/^#/d' $(UNPINNED) constraints.txt > .venv/$*/pins.txt
+	.venv/$*/bin/python -m pip install --quiet --constraint .venv/$*/pins.txt --editable '.[$*]'
+	touch $@
+
+# The tests read pyobjc's description of Metal from its macOS wheel, on any system.
+.venv/wheels/ready: .venv/dev/ready
+	rm -rf $(@D)
+	.venv/dev/bin/python -m pip download --quiet --constraint constraints.txt --no-deps \
+		--platform macosx_10_13_universal2 --only-binary=:all: --dest $(@D) pyobjc-framework-Metal
 	touch $@
