@@ -105,7 +105,7 @@ class Survey:
                 traffic += _PER_LINE * lines + (0 if is_near else _PER_SECTOR * sectors)
                 if not access.is_write:
                     wait = max(wait, _CACHE_WAIT if is_near else _MEMORY_WAIT)
-            body = [(issued + wait, issued + traffic)]
+            body: list[tuple[float, float]] = [(issued + wait, issued + traffic)]
             body += [cost(each, spread, vector) for each in loop.inner()]
             passes = 1
             if axis is not None:
