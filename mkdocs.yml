@@ -11,7 +11,9 @@ nav:
   - programs.md
   - tensors.md
   - interpreters.md
+  - gpus.md
   - semantics.md
+  - verification.md
   - performance.md
   - architecture.md
   - reference.md

@@ -3,7 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gpudsl.effects.interpreter import Device, DeviceInfo, Executable, HostDevice, Interpreter
+from gpudsl.effects.interpreter import (
+    Deviation,
+    Device,
+    DeviceInfo,
+    Executable,
+    HostDevice,
+    Interpreter,
+)
 
 if TYPE_CHECKING:
     from .cpu import CPU
@@ -23,6 +30,7 @@ __all__ = [
     "CPU",
     "CUDA",
     "LLVM",
+    "Deviation",
     "Device",
     "DeviceInfo",
     "Executable",
