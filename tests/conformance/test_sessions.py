@@ -119,15 +119,16 @@ def test_ten_thousand_sessions_leak_nothing(interpreter):
             ]
         )
 
+    before = after(100)
+    after(6000)  # Tracing makes a round several times slower.
     tracemalloc.start()
     try:
-        before, halfway, end = after(100), after(5000), after(5000)
+        # A table from before tracing counts in full once it is rebuilt, even at the same size.
+        settled, end = after(2000), after(2000)
     finally:
         tracemalloc.stop()
-    # A table made before tracing began counts in full once it is rebuilt, even at the same size.
-    # Adding and removing entries does that within the first half.
-    bytes_more, (_, objects_more, files_more) = end[0] - halfway[0], end - before
-    assert bytes_more < 5000  # Less than a byte for each round.
+    _, objects_more, files_more = end - before
+    assert end[0] - settled[0] < 2000  # Less than a byte for each round.
     assert objects_more < 100
     assert files_more == 0
 
