@@ -5,11 +5,6 @@ GPU_PROGRAMS ?= 400
 PYTEST = .venv/dev/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal
 export NO_MKDOCS_2_WARNING = 1
 
-# PoCL compiles in about half the time without its optimiser, which is kept for the files that test
-# exact arithmetic. `make conformance POCL_QUICK=` keeps it for all.
-POCL_QUICK ?= POCL_EXTRA_BUILD_FLAGS=-cl-opt-disable POCL_WORK_GROUP_METHOD=loops
-OPTIMISED = $(patsubst %,tests/conformance/test_%.py,deviations edge_cases elementwise functions)
-
 .PHONY: demo test conformance fuzz fuzz-gpu bench bench-gpu docs clean
 .PRECIOUS: .venv/%/ready
 
@@ -26,9 +21,10 @@ test: .venv/dev/ready .venv/wheels/ready
 	$(PYTEST) -m 'not sweep'
 
 # The tests that `make test` leaves out: the conformance suite on every GPU interpreter.
+# With as many units as a small GPU, PoCL gets the same plans on any host, and tiles that it
+# compiles sooner.
 conformance: .venv/dev/ready
-	$(PYTEST) -m sweep $(OPTIMISED)
-	$(POCL_QUICK) $(PYTEST) -m sweep tests/conformance $(addprefix --ignore=,$(OPTIMISED))
+	POCL_MAX_PTHREAD_COUNT=16 $(PYTEST) -m sweep tests/conformance
 
 fuzz: .venv/dev/ready
 	$(PYTEST) tests/compiler/test_random_programs.py --programs $(PROGRAMS)
