@@ -11,6 +11,7 @@ from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.hardware import TINY
 from gpudsl.compiler.loops import ir, monoids
 from gpudsl.compiler.loops.builder import Builder, Term
+from gpudsl.compiler.loops.masking import Table, run_masked
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.graph.dtypes import I32, I64, U64, DType
 from gpudsl.graph.primitives import Constant, Monoid
@@ -48,6 +49,7 @@ class Frame(ABC):
         self.builder = Builder(index)
         self.index: dict[int, Term] = {}
         self.terms: dict[int, Term] = {}
+        self.results: dict[int, list[Term]] = {}  # Of each scalar program.
         self.vector: Vector | None = None
         self._starts: dict[Hashable, list[int]] = {}
         reads = [(op.buffer, op.offset) for op, _, _ in kernel.values if isinstance(op, k.Read)]
@@ -117,10 +119,37 @@ class Frame(ABC):
             return first + b.ramp(self.vector.lanes, b.index) * self.lane_stride(stride)
         return first
 
+    def whole(self, buffer: int) -> ir.Buffer:
+        """One of the kernel's buffers, from its start."""
+        return ir.Buffer(self.builder.argument(("buffer", buffer), ir.BufferArgument(buffer, 0)))
+
+    def counted(self) -> Term | None:
+        """Whether this thread's work here is its own, and no repeat of another's. None if it is."""
+        return None
+
+    def run(self, op: k.Run, operands: Sequence[int]) -> list[Term]:
+        """The results of a scalar program."""
+        b = self.builder
+        tables = [
+            Table(
+                None if buffer is None else self.whole(buffer),
+                [
+                    b.size(("shape", buffer, shape, axis), n).convert(I64)
+                    for axis, n in enumerate(shape)
+                ],
+            )
+            for buffer, shape in op.tables
+        ]
+        arguments, active = (
+            [self.terms[each] for each in operands],
+            self.vector and self.vector.mask(),
+        )
+        return run_masked(b, self.arithmetic, op.flat, arguments, tables, active, self.counted())
+
     def indirect(self, at: int, op: k.Fetch | k.Update, position: Term) -> tuple[ir.Access, int]:
         """Like `element`, for an int64 `position` that is in range."""
         b, key = self.builder, ("indirect", at)
-        memory = ir.Buffer(b.argument(("buffer", op.buffer), ir.BufferArgument(op.buffer, 0)))
+        memory = self.whole(op.buffer)
         moved = position.convert(b.index) * (1 if op.stride == 1 else b.size((key, 0), op.stride))
         if moved.lanes == 1:
             return self.access(memory, op.offset, key, moved)
@@ -149,6 +178,11 @@ class Frame(ABC):
                 position = self.terms[operands[0]].apply("min", last).apply("max", 0)
                 access, lanes = self.indirect(at, op, position)
                 return b.load(access, dtype, lanes)
+            case k.Run():
+                self.results[at] = self.run(op, operands)
+                return b.literal(0, dtype)
+            case k.Pick(number):
+                return self.results[operands[0]][number]
             case k.Apply(name):
                 return self.arithmetic.apply(name, [self.terms[each] for each in operands], dtype)
         assert isinstance(op, k.Combine)

@@ -19,6 +19,7 @@ class Limits:
         store_cost: A trip through the device's memory, in additions.
         unrolled_terms: A reduction this short, inside another, becomes straight code.
         scatters_in_order: Whether one thread applies a scatter's updates, or they are sorted.
+        prints: Whether `debug_print` is kept.
         alignment: Each temporary starts at a multiple of this many bytes.
     """
 
@@ -30,6 +31,7 @@ class Limits:
     store_cost: int = 16
     unrolled_terms: int = TINY
     scatters_in_order: bool = True
+    prints: bool = False
     alignment: int = 64
 
 

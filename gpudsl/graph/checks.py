@@ -11,23 +11,35 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import BOOL, I64, U64
+from gpudsl.graph.dtypes import BOOL, I32, I64, U64
 from gpudsl.graph.errors import GPUError, KernelFailed, out_of_range
 from gpudsl.graph.freeze import define
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.node import Node, apply
-from gpudsl.graph.primitives import Branch, Call, CheckIndex, Constant, Control, Input, Loop, Result
+from gpudsl.graph.primitives import (
+    Branch,
+    Call,
+    CheckIndex,
+    Constant,
+    Control,
+    Input,
+    Loop,
+    Result,
+    Run,
+)
 
 # Given a `Call` in its graph: a function of its result and operands that says if it is wrong.
 Test: TypeAlias = Callable[[Graph, Step], Graph | None]
 _Fault: TypeAlias = Sequence[int]
+
+_SITE = 1 << 32  # A step's number is a multiple of this. A scalar program adds that of its reason.
 
 
 def with_fault(graph: Graph, test: Test = lambda graph, step: None) -> Graph:
     """`graph` with no `CheckIndex`. If it can fail, it has one more output: two int64."""
     if not _can_fail(graph, test):
         return graph
-    writer = _Writer(test, itertools.count(1))
+    writer = _Writer(test, itertools.count(_SITE, _SITE))
     zero = writer.add(Step(Constant(bytes(8)), (), (), I64))
     outputs, fault = writer.copy(graph, (zero, zero))
     outputs += writer.use(lambda *xs: [node.concatenate(_each_as_one(xs), 0)], *fault)
@@ -36,38 +48,35 @@ def with_fault(graph: Graph, test: Test = lambda graph, step: None) -> Graph:
 
 def failure(graph: Graph, number: int, index: int) -> GPUError:
     """What a fault means, in the graph as it was before this or any pass that keeps its order."""
-    path, (op, operands, shape, dtype), within = next(
-        itertools.islice(_sites(graph), number - 1, None)
-    )
+    site, reason = divmod(number, _SITE)
+    path, (op, operands, shape, dtype), within = list(_sites(graph))[site - 1]
     error: GPUError
     if isinstance(op, CheckIndex):
         is_unsigned = within.steps[operands[0]].dtype == U64
         error = out_of_range(index % 2**64 if is_unsigned else index, op.axis, op.length)
+    elif isinstance(op, Run):
+        tables = operands[len(op.program.functions[0].parameters) :]
+        error = op.program.reasons[reason - 1].error(index, [within.steps[k].shape for k in tables])
     else:
         assert isinstance(op, Call)
         error = KernelFailed(
             f"cross_check: the specialist for {op.name} with result {dtype}{list(shape)} "
             "disagrees with the general emitter"
         )
-    error._path = path
-    return error
+    return error.at_step(*path)
 
 
-def _sites(
-    graph: Graph, path: tuple[int, ...] = ()
-) -> Iterator[tuple[tuple[int, ...], Step, Graph]]:
-    """The steps that have a number, each with its path and its graph."""
-    for at, step in enumerate(graph.steps):
-        if isinstance(step.op, CheckIndex | Call):
-            yield (*path, at), step, graph
-        elif isinstance(step.op, Control):
-            for number, body in enumerate(step.op.bodies):
-                yield from _sites(body, (*path, at, number))
+def _sites(graph: Graph) -> Iterator[tuple[tuple[int, ...], Step, Graph]]:
+    """The steps that have a number."""
+    return (each for each in graph.nested() if isinstance(each[1].op, CheckIndex | Run | Call))
 
 
 def _can_fail(graph: Graph, test: Test) -> bool:
     return any(
-        isinstance(step.op, CheckIndex) or test(within, step) for _, step, within in _sites(graph)
+        step.op.program.reasons
+        if isinstance(step.op, Run)
+        else isinstance(step.op, CheckIndex) or test(within, step)
+        for _, step, within in _sites(graph)
     )
 
 
@@ -97,7 +106,7 @@ def _first_suspect(indices: Node, length: int) -> Node:
     return node.reshape(flat, ())
 
 
-def _noted(old: Sequence[Node], failed: Node, number: int, index: Node | int) -> list[Node]:
+def _noted(old: Sequence[Node], failed: Node, number: Node | int, index: Node | int) -> list[Node]:
     is_first = apply("bitwise_and", failed, apply("equal", old[0], 0))
     return [apply("where", is_first, *pair) for pair in zip((number, index), old, strict=True)]
 
@@ -137,6 +146,8 @@ class _Writer:
                     made, fault = self.check_index(step, length, fault)
                 case Call():
                     made, fault = self.call(step, self.test(graph, old), fault)
+                case Run():
+                    made, fault = self.run(step, step.op, fault)
                 case Loop() | Branch():
                     made, fault = self.control(step, step.op, fault)
                 case _:
@@ -163,6 +174,24 @@ class _Writer:
             return made, fault
         wrong = self.splice(test, (made, *step.operands))
         return made, self.use(lambda failed, *old: _noted(old, failed, number, 0), *wrong, *fault)
+
+    def run(self, step: Step, op: Run, fault: _Fault) -> tuple[int, _Fault]:
+        """Once flattened, a program that can fail has two more values: a reason and an index."""
+        number, made = next(self.numbers), self.add(step)
+        if not op.program.reasons or 0 in step.shape:
+            return made, fault
+        first = len(op.program.functions[0].results)
+        reasons = self.add(Step(Result(first), (made,), step.shape, I32))
+        indices = self.add(Step(Result(first + 1), (made,), step.shape, I64))
+
+        def checked(reasons: Node, indices: Node, *old: Node) -> list[Node]:
+            reasons, indices = (node.reshape(x, (math.prod(x.shape),)) for x in (reasons, indices))
+            at = node.reshape(node.reduce("argmax", apply("less", 0, reasons), (0,)), ())
+            reason = node.cast(node.gather(reasons, at, 0), I64)
+            index = node.gather(indices, at, 0) if any(x.bounds for x in op.program.reasons) else 0
+            return _noted(old, apply("less", 0, reason), apply("add", reason, number), index)
+
+        return made, self.use(checked, reasons, indices, *fault)
 
     def control(self, step: Step, op: Control, fault: _Fault) -> tuple[int, _Fault]:
         """The fault becomes two more operands, and two more values."""

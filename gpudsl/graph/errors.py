@@ -24,9 +24,9 @@ class GPUError(Exception):
         """The user's `file:line` that built the failing operation."""
         return self._where or raiser(self.__traceback__)
 
-    def at_step(self, position: int) -> Self:
+    def at_step(self, position: int, *within: int) -> Self:
         """For interpreters: blames a step of the graph, whose line then becomes `where`."""
-        self._path = (position,)
+        self._path = (position, *within)
         return self
 
     def within(self, position: int, body: int) -> Self:

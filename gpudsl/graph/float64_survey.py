@@ -13,6 +13,7 @@ from gpudsl.graph.primitives import (
     Map,
     Parameter,
     Result,
+    Run,
     View,
 )
 
@@ -27,6 +28,8 @@ def stored(dtype: DType) -> DType:
 
 def has_float64(step: Step) -> bool:
     """Whether a step gives float64, or is a call that works in it."""
+    if isinstance(step.op, Run):
+        return F64 in step.op.program.dtypes
     inner = step.op.body.steps if isinstance(step.op, Call) else ()
     return step.dtype == F64 or any(map(has_float64, inner))
 

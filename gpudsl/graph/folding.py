@@ -58,7 +58,7 @@ def scan(operation: Operation, xs: Values, group: int) -> Values:
 
 
 def _members(xs: Values, start: int, stop: int, size: int) -> list[Values]:
-    """For the groups of `size` in a range: all their first elements, all their second, and so on."""
+    """For the groups of `size` in a range: all their first elements, their second, and so on."""
     return [_part(xs, range(first, stop, size)) for first in range(start, start + size)]
 
 

@@ -53,6 +53,13 @@ class Graph:
         for at, step in enumerate(self.steps):
             yield at, step, [each for each in set(step.operands) if last_use[each] == at]
 
+    def nested(self) -> Iterator[tuple[tuple[int, ...], Step, Graph]]:
+        """Each step, and then those of its bodies, with the path to it and the graph it is in."""
+        for at, step in enumerate(self.steps):
+            yield (at,), step, self
+            for number, body in enumerate(step.op.bodies if isinstance(step.op, Control) else ()):
+                yield from (((at, number, *path), *rest) for path, *rest in body.nested())  # type: ignore[misc]
+
     def line(self, at: int) -> str:
         """One step as text."""
         op, operands, shape, dtype = self.steps[at]

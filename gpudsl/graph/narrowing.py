@@ -15,12 +15,14 @@ of its float64 operands and results, and the host's scalars reach its bodies as 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from gpudsl.graph import host_scalars
+from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.casting import Array, cast
 from gpudsl.graph.dtypes import BOOL, F32, F64, I32, U8, DType, is_float
 from gpudsl.graph.errors import Unsupported
@@ -37,6 +39,7 @@ from gpudsl.graph.primitives import (
     Parameter,
     Primitive,
     Reshape,
+    Run,
 )
 
 _CAST, _WHERE = Map("cast"), Map("where")
@@ -111,6 +114,8 @@ def _origin(graph: Graph, at: int) -> str:
     op, operands, _, _ = graph.steps[at]
     if op == _CAST:
         return f"casting or promoting {graph.steps[operands[0]].dtype}"
+    if isinstance(op, Run):
+        return f"running the kernel {op.program.functions[0].name} in float64"
     return "making a tensor of Python floats"
 
 
@@ -137,6 +142,25 @@ def _in_float32(body: Graph) -> Graph:
             op = Reshape()
         steps.append(Step(op, operands, shape, stored(dtype)))
     return Graph(tuple(steps), body.outputs)
+
+
+def _program_in_float32(program: s.Program) -> s.Program:
+    def narrow(x: s.Operand | s.Local) -> s.Operand | s.Local:
+        if isinstance(x, s.Literal) and x.dtype == F64:
+            return s.Literal(cast(np.asarray(x.value), F32).tobytes(), F32)
+        return replace(x, dtype=stored(x.dtype))
+
+    return s.Program(
+        tuple(
+            s.Function(
+                name,
+                s.substituted(parameters, narrow),
+                tuple(map(stored, results)),
+                s.substituted(body, narrow),
+            )
+            for name, parameters, results, body in program.functions
+        )
+    )
 
 
 class _Rewriter:
@@ -196,6 +220,8 @@ class _Rewriter:
             return self.add(Map("bitwise_invert"), [equal], shape, BOOL)
         if isinstance(op, Call) and has_float64(self.old[at]):
             op = Call(op.name, _in_float32(op.body))
+        if isinstance(op, Run) and has_float64(self.old[at]):
+            op = Run(_program_in_float32(op.program))
         if isinstance(op, Control):
             bodies = tuple(self.body(at, *each) for each in enumerate(op.bodies))
             op = Loop(bodies[0], op.trips) if isinstance(op, Loop) else Branch(bodies)

@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
+from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.graph import Graph
-from gpudsl.graph.primitives import Branch, Call, Input, Loop, Map, Reduce, Scan, Scatter, Sort
+from gpudsl.graph.primitives import Branch, Call, Input, Loop, Map, Reduce, Run, Scan, Scatter, Sort
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 
 _TRIP_COST, _ENDLESS = 1000, 1 << 40
@@ -70,6 +71,12 @@ def count_flops(graph: Graph, *, by_cost: bool = False) -> int:
                 total += each * (trips if trips is not None else _ENDLESS if by_cost else 1)
             case Branch(bodies):
                 total += max(count_flops(body, by_cost=by_cost) for body in bodies)
+            case Run(program):
+                each = sum(isinstance(x, s.Let) and x.name != "cast" for x in program.statements())
+                may_go_on = any(program.cycles) or s.Loop in map(type, program.statements())
+                total += math.prod(shape) * (
+                    each if not by_cost else _ENDLESS if may_go_on else 8 * each
+                )
             case Reduce() | Scan():
                 total += math.prod(graph.steps[operands[0]].shape)
             case Call(_, body):

@@ -7,7 +7,7 @@ and is set before it is read. Equal programs compute the same, so a program is a
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -58,7 +58,7 @@ Operand: TypeAlias = Variable | Literal
 
 @dataclass(frozen=True, slots=True)
 class Table:
-    """The `number`th whole tensor that the program is given. Its elements are in row-major order."""
+    """The `number`th whole tensor that the program is given, in row-major order."""
 
     number: int
 
@@ -306,6 +306,14 @@ class Program:
             dict.fromkeys([*(x.reason for x in fails), *(x.reason for x in self.recursions)])
         )
 
+    @cached_property
+    def dtypes(self) -> frozenset[DType]:
+        """The types that it works in."""
+        found: set[DType] = set()
+        for function in self.functions:
+            substituted((function.parameters, function.body), lambda x: found.add(x.dtype))
+        return frozenset(found)
+
     def statements(self) -> Iterator[Statement]:
         """Those of all its functions, at every depth."""
         return (each for function in self.functions for each in walk(function.body))
@@ -324,6 +332,15 @@ def walk(body: Body) -> Iterator[Statement]:
         yield statement
         for inner in bodies_of(statement):
             yield from walk(inner)
+
+
+def substituted(x: Any, f: Callable[[Any], Any]) -> Any:
+    """A statement or a body, with `f` applied to each variable, literal and local array."""
+    if isinstance(x, Variable | Literal | Local):
+        return f(x)
+    if isinstance(x, Statement):
+        return type(x)(*(substituted(getattr(x, each.name), f) for each in fields(x)))
+    return tuple(substituted(each, f) for each in x) if type(x) is tuple else x
 
 
 def spelled(body: Body) -> Iterator[str]:

@@ -34,6 +34,7 @@ DIALECT = Dialect(
     words="make_uint{length}({words})",
     operations={
         "task": "blockIdx.x",
+        "long": "ll",
         "thread": "threadIdx.x",
         "shuffle": "__shfl_xor_sync(0xffffffffu, {0}, {1})",
         "as f32": "__uint_as_float({0})",
@@ -57,4 +58,5 @@ DIALECT = Dialect(
         "mma_float16": _mma("mma_float16", "f16"),
         "mma_bfloat16": _mma("mma_bfloat16", "bf16"),
     },
+    abilities=frozenset(["recursion", "extern", "print"]),
 )

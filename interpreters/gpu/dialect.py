@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from gpudsl.graph.abilities import Ability
+
 
 class Dialect(NamedTuple):
     """A language, as the printer needs it.
@@ -20,6 +22,7 @@ class Dialect(NamedTuple):
         words: A vector, from its `length` and its `words`.
         operations: Expressions, by an operation's name or by that and a type: `sqrt f32`.
         helpers: Definitions, by the name that code uses. A source has those that it needs.
+        abilities: What scalar programs may do. To print, `operations` must spell `long`.
     """
 
     header: str
@@ -34,3 +37,4 @@ class Dialect(NamedTuple):
     words: str
     operations: Mapping[str, str]
     helpers: Mapping[str, str]
+    abilities: frozenset[Ability] = frozenset()

@@ -12,6 +12,7 @@ from gpudsl.compiler.gpu.library import LibraryRoutine
 from gpudsl.compiler.gpu.schedule import Scheduled, gpu_schedule
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.pipeline import Lowered, Policy, lower
+from gpudsl.graph.abilities import refuse_lacking
 from gpudsl.graph.cache import Cache
 from gpudsl.graph.checks import failure
 from gpudsl.graph.dtypes import I64, U8, DType
@@ -66,6 +67,7 @@ class Generated(NamedTuple):
 
 def generate(graph: Graph, options: Options, dialect: Dialect, backend: str) -> Generated:
     """Schedules and prints `graph`. It needs no device."""
+    refuse_lacking(graph, backend, dialect.abilities, debug=options.debug)
     narrowed = None if options.target.profile.float64 else without_float64(graph, backend)
     graph = graph if narrowed is None else narrowed.graph
     lowered = lower(graph, gpu_schedule(options.target), options.policy)

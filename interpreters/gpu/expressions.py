@@ -1,5 +1,6 @@
 """The C spelling of the loop IR's types, literals and pure operations, for one lane."""
 
+import string
 import sys
 
 import numpy as np
@@ -35,6 +36,12 @@ for _real in ("f32", "f64"):
 def stored_type(dtype: DType) -> str:
     """The type of an element in memory."""
     return "u8" if dtype == BOOL else TYPES[dtype]
+
+
+def c_string(text: str) -> str:
+    """A literal in which nothing has a meaning to a preprocessor or to the printer."""
+    plain = (string.ascii_letters + string.digits + " %.").encode()
+    return '"' + "".join(chr(x) if x in plain else f"\\{x:03o}" for x in ir.c_bytes(text)) + '"'
 
 
 class Speller:

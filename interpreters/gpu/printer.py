@@ -5,7 +5,7 @@ A kernel's parameters are its buffers, and then one struct with all of its sizes
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from gpudsl.compiler.loops import ir
 from gpudsl.graph.dtypes import BOOL, F32, F64, U32, DType
 
 from .dialect import Dialect
-from .expressions import TYPES, Speller, stored_type
+from .expressions import TYPES, Speller, c_string, stored_type
 
 _UNNAMED = "@"  # Stands for the kernel's name, which comes from the rest of its text.
 
@@ -24,6 +24,7 @@ class Printed(NamedTuple):
 
     Attributes:
         buffers: The routine's argument for each buffer parameter.
+        definitions: The user's own functions that it calls.
         fields: The routine's argument and the bytes for each field of the struct, without gaps.
     """
 
@@ -31,6 +32,7 @@ class Printed(NamedTuple):
     text: str
     buffers: tuple[int, ...]
     fields: tuple[tuple[int, int], ...]
+    definitions: tuple[str, ...] = ()
 
 
 def print_routine(routine: ir.Routine, dialect: Dialect) -> Printed:
@@ -38,6 +40,8 @@ def print_routine(routine: ir.Routine, dialect: Dialect) -> Printed:
     printer = _Printer(dialect)
     for number, (dtype, size) in enumerate(routine.shared):
         printer.line(dialect.array.format(type=stored_type(dtype), name=f"s{number}", size=size))
+    for number, (dtype, size) in enumerate(routine.private):
+        printer.line(f"{stored_type(dtype)} p{number}[{size}];")
     printer.block(routine.body)
     buffers, struct = sorted(printer.buffers), f"{_UNNAMED}_arguments"
     parameters = [
@@ -63,12 +67,13 @@ def print_routine(routine: ir.Routine, dialect: Dialect) -> Printed:
             "}\n",
         ]
     )
-    name = "k_" + hashlib.sha256(text.encode()).hexdigest()[:16]
+    definitions = tuple(printer.definitions)
+    name = "k_" + hashlib.sha256("".join([*definitions, text]).encode()).hexdigest()[:16]
     sizes = tuple((at, dtype.itemsize) for at, dtype in fields)
-    return Printed(name, text.replace(_UNNAMED, name), tuple(buffers), sizes)
+    return Printed(name, text.replace(_UNNAMED, name), tuple(buffers), sizes, definitions)
 
 
-def source(kernels: Iterable[Printed], dialect: Dialect) -> str:
+def source(kernels: Sequence[Printed], dialect: Dialect) -> str:
     """What to compile: the header, the helpers that `kernels` need, and then those."""
     texts, speller = "\n".join(each.text for each in kernels), Speller(dialect)
     words = set(re.findall(r"\w+", texts))
@@ -79,6 +84,7 @@ def source(kernels: Iterable[Printed], dialect: Dialect) -> str:
         for dtype in (F32, F64)
         if f"{name}_{TYPES[dtype]}" in words
     ]
+    helpers += dict.fromkeys(text for each in kernels for text in each.definitions)
     return "\n".join([dialect.header, *helpers, texts])
 
 
@@ -92,6 +98,7 @@ class _Printer(Speller):
         self.buffers: dict[int, DType] = {}
         self.written: set[int] = set()
         self.fields: dict[int, DType] = {}
+        self.definitions: dict[str, None] = {}
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)
@@ -112,6 +119,9 @@ class _Printer(Speller):
 
     def one(self, operand: ir.Operand) -> str:
         return self.lanes(operand)[0]
+
+    def typed(self, operand: ir.Operand) -> str:
+        return f"({TYPES[operand.dtype]}){self.one(operand)}"
 
     def declare(self, target: ir.Register, values: list[str] | None = None) -> list[str]:
         """A variable for each lane."""
@@ -147,6 +157,19 @@ class _Printer(Speller):
                 case ir.If(condition, inner):
                     with self.braces(f"if ({self.one(condition)})"):
                         self.block(inner)
+                case ir.Repeat(condition, inner):
+                    with self.braces("for (;;)"):
+                        self.block(inner)
+                        self.line(f"if (!{self.one(condition)}) break;")
+                case ir.Extern(target, symbol, definition, _, operands):
+                    self.definitions |= dict.fromkeys(filter(None, [definition]))
+                    self.declare(target, [f"{symbol}({', '.join(map(self.typed, operands))})"])
+                case ir.Print():
+                    for form, pieces in statement.calls(self.operations["long"]):
+                        texts = (
+                            c_string(x) if isinstance(x, str) else self.typed(x) for x in pieces
+                        )
+                        self.line(f"printf({', '.join([c_string(form), *texts])});")
                 case ir.Barrier():
                     self.line(self.dialect.barrier)
 
@@ -176,6 +199,8 @@ class _Printer(Speller):
             case "ramp", _:
                 lanes = (ir.Literal(lane, dtype, 1) for lane in range(target.lanes))
                 self.names[target.number] = list(map(self.literal, lanes))
+            case "any", _:
+                self.declare(target, [" || ".join(xs[0])])
             case "splat", _:
                 self.names[target.number] = xs[0] * target.lanes
             case "lanes", (_, ir.Literal(first)):
@@ -198,6 +223,8 @@ class _Printer(Speller):
         """The name of the array, and its address space."""
         if isinstance(access.memory, ir.Shared):
             return f"s{access.memory.number}", self.dialect.shared
+        if isinstance(access.memory, ir.Private):
+            return f"p{access.memory.number}", ""
         assert isinstance(access.memory, ir.Buffer)
         self.buffers[access.memory.argument] = dtype
         return f"b{access.memory.argument}", self.dialect.device

@@ -23,6 +23,7 @@ class LLVM(Interpreter):
     Args:
         threads: By default, the cores that the process may use. Results do not depend on it.
         fast_math: Lets `+ - * /` be contracted and reassociated, and zeros lose their sign.
+        debug: Lets `gd.debug_print` print.
         cache: False compiles afresh for every run.
         memory_limit: The most bytes that one session may have live.
         policy: `prefer_specialist` uses the tiled matmul where it applies, `general` never does,
@@ -39,6 +40,7 @@ class LLVM(Interpreter):
         *,
         threads: int | None = None,
         fast_math: bool = False,
+        debug: bool = False,
         cache: bool = True,
         memory_limit: int | None = None,
         policy: Policy = "prefer_specialist",
@@ -50,6 +52,7 @@ class LLVM(Interpreter):
                 raise InvalidArgument(f"threads must be from 1 to {_MOST_THREADS}, not {threads}")
         self.threads = threads
         self.fast_math = bool(fast_math)
+        self.debug = bool(debug)
         self.policy = as_policy(policy)
 
     def devices(self) -> list[DeviceInfo]:
@@ -69,7 +72,8 @@ class LLVM(Interpreter):
         return Plan(self.name, kernels, peak, count_flops(graph))
 
     def _options(self, target: machine.Machine) -> Options:
-        return Options(target, self.threads or machine.usable_cores(), self.fast_math, self.policy)
+        threads = self.threads or machine.usable_cores()
+        return Options(target, threads, self.fast_math, self.policy, self.debug)
 
 
 class _Processor(HostDevice):

@@ -81,11 +81,20 @@ def load(f: Function, place: Place) -> str:
 
 def gather(f: Function, place: Place, offsets: str) -> str:
     """The elements at a vector of `offsets` from the pointer."""
+    return _one_by_one(f, place, _at_offsets(f, place, offsets))
+
+
+def scatter(f: Function, place: Place, offsets: str, x: str) -> None:
+    """Puts the lanes of `x` at a vector of `offsets` from the pointer."""
+    _store_one_by_one(f, place, _at_offsets(f, place, offsets), x)
+
+
+def _at_offsets(f: Function, place: Place, offsets: str) -> list[str]:
     pointers = []
     for lane in range(place.lanes):
         offset = f.value(f"extractelement <{place.lanes} x i64> {offsets}, i32 {lane}")
         pointers.append(f.value(f"getelementptr {place.scalar}, ptr {place.pointer}, i64 {offset}"))
-    return _one_by_one(f, place, pointers)
+    return pointers
 
 
 def _one_by_one(f: Function, place: Place, pointers: list[str]) -> str:
@@ -108,9 +117,13 @@ def store(f: Function, place: Place, x: str) -> None:
     elif stride == "1":
         f.lines.append(f"  store {place.kind} {x}, ptr {pointer}, align {itemsize}")
     else:
-        for lane, at in enumerate(_each_lane(f, place)):
-            element = f.value(f"extractelement {place.kind} {x}, i32 {lane}")
-            f.lines.append(f"  store {scalar} {element}, ptr {at}")
+        _store_one_by_one(f, place, _each_lane(f, place), x)
+
+
+def _store_one_by_one(f: Function, place: Place, pointers: list[str], x: str) -> None:
+    for lane, at in enumerate(pointers):
+        element = f.value(f"extractelement {place.kind} {x}, i32 {lane}")
+        f.lines.append(f"  store {place.scalar} {element}, ptr {at}")
 
 
 def _each_lane(f: Function, place: Place) -> list[str]:

@@ -38,11 +38,13 @@ class Options(NamedTuple):
     threads: int
     fast_math: bool
     policy: Policy
+    debug: bool = False
 
 
 def generate(graph: Graph, options: Options) -> tuple[Lowered[ir.Routine], list[str]]:
     """The launches for `graph`, and the text of each one's kernel."""
-    schedule = cpu_schedule(options.machine.processor(options.threads), fast_math=options.fast_math)
+    processor = options.machine.processor(options.threads)
+    schedule = cpu_schedule(processor, fast_math=options.fast_math, debug=options.debug)
     lowered = lower(graph, schedule, options.policy)
     routines = {id(routine): routine for _, routine in lowered.launches}
     texts = {key: print_routine(routine, options.machine) for key, routine in routines.items()}
@@ -125,6 +127,8 @@ class NativePlan:
         match argument:
             case ir.SizeArgument(value):
                 return runtime.ZERO_SLOT, value
+            case ir.SymbolArgument(library, symbol):
+                return runtime.ZERO_SLOT, native.address_of(library, symbol)
             case ir.ScalarArgument(number):
                 scalar = launch.scalars[number]
                 if isinstance(scalar, Constant):

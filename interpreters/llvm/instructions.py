@@ -124,6 +124,9 @@ class Function:
         match let.operation:
             case "copy":
                 return xs[0]
+            case "any":
+                bits = self.value(f"bitcast {kind} {xs[0]} to i{source.lanes}")
+                return self.value(f"icmp ne i{source.lanes} {bits}, 0")
             case "splat":
                 return self.splat(scalar, target.lanes, xs[0])
             case "lanes" if target.lanes == 1:

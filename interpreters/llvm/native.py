@@ -1,12 +1,15 @@
 """Turns LLVM text into machine code in this process."""
 
 import ctypes
+import ctypes.util
 import itertools
 from collections.abc import Iterable
 from functools import cache
 from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
+
+from gpudsl.graph.errors import InvalidArgument
 
 from .machine import LLVM_LOCK, Machine, host
 
@@ -45,6 +48,17 @@ def object_code(text: str, machine: Machine) -> bytes:
         module.data_layout = str(target.target_data)
         module.verify()
         return bytes(target.emit_object(module))
+
+
+@cache
+def address_of(library: str | None, symbol: str) -> int:
+    """Where a C function is. Its library stays loaded."""
+    try:
+        function = ctypes.CDLL(library or ctypes.util.find_library("m"))[symbol]
+    except (OSError, AttributeError) as error:
+        where = library or "the C library"
+        raise InvalidArgument(f"extern: cannot load {symbol} from {where}: {error}") from None
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 class Library:

@@ -1,13 +1,13 @@
 """Prints a routine as an LLVM function, already in SSA form, so that it needs no IR passes.
 
 The function is `void kernel(i64* arguments, i64 task, i8* scratch)`. Each argument is 64 bits: a
-size, an address, or a scalar in the low bits.
+size, an address, or a scalar in the low bits. The word before the first points to the cancel flag.
 """
 
 from gpudsl.compiler.loops import ir
 from gpudsl.graph.dtypes import BOOL
 
-from . import accesses
+from . import accesses, calls
 from .instructions import Function, literal, stored_type, type_of, vector_of
 from .machine import Machine
 
@@ -30,6 +30,10 @@ def print_routine(routine: ir.Routine, machine: Machine) -> str:
             f"define void @{ENTRY}(ptr %arguments, i64 %task, ptr %scratch) #0 {{",
             "entry:",
             f"  %spill = alloca [{accesses.SPILL_BYTES} x i8], align 16",
+            *(
+                f"  %private{number} = alloca [{size} x {stored_type(dtype)}], align 16"
+                for number, (dtype, size) in enumerate(routine.private)
+            ),
             *printer.lines,
             "  ret void",
             "}",
@@ -66,6 +70,8 @@ class _Printer(Function):
         assert not isinstance(memory, ir.Shared)
         if isinstance(memory, ir.Buffer):
             base = self.buffers[memory.argument]
+        elif isinstance(memory, ir.Private):
+            base = f"%private{memory.number}"
         else:
             base = self.value(f"getelementptr i8, ptr %scratch, i64 {self.name(memory.start)}")
         scalar, size = stored_type(of.dtype), of.dtype.itemsize
@@ -96,7 +102,17 @@ class _Printer(Function):
                     place, x = self.place(access, value), self.name(value)
                     if value.dtype == BOOL:
                         x = self.value(f"zext {type_of(value)} {x} to {place.kind}")
-                    accesses.store(self, place, x)
+                    if access.offset.lanes > 1:
+                        accesses.scatter(self, place, self.name(access.offset), x)
+                    else:
+                        accesses.store(self, place, x)
+                case ir.Extern(target, _, _, address):
+                    function = self.argument(address, "ptr")
+                    self.names[target.number] = calls.extern(self, statement, function, self.name)
+                case ir.Print():
+                    calls.print_line(self, statement, self.name)
+                case ir.Repeat():
+                    self.repeat(statement)
                 case ir.Assign(target, value):
                     self.names[target.number] = self.name(value)
                 case ir.For():
@@ -142,3 +158,20 @@ class _Printer(Function):
         for at, (register, old) in enumerate(zip(carried, [start, *before], strict=True)):
             self.lines[first_phi + at] += self.phi(register, old, skipped)
         self.join(done, loop.assigns, before, skipped)
+
+    def repeat(self, loop: ir.Repeat) -> None:
+        cancel, before = self.argument(-1, "ptr"), list(map(self.name, loop.assigns))
+        origin, head = self.label, f"repeat{len(self.lines)}"
+        self.lines += [f"  br label %{head}", f"{head}:"]
+        self.label, first_phi = head, len(self.lines)
+        for register in loop.assigns:  # As in `loop`.
+            self.names[register.number] = self.value("")
+        self.block(loop.body)
+        for at, (register, old) in enumerate(zip(loop.assigns, before, strict=True)):
+            self.lines[first_phi + at] += self.phi(register, old, origin)
+        flag = self.value(f"load atomic i64, ptr {cancel} monotonic, align 8")
+        more = self.value(
+            f"and i1 {self.name(loop.condition)}, {self.value(f'icmp eq i64 {flag}, 0')}"
+        )
+        self.label = f"after.{head}"
+        self.lines += [f"  br i1 {more}, label %{head}, label %{self.label}", f"{self.label}:"]

@@ -194,8 +194,11 @@ release:
 define void @run_plan(ptr %pool, ptr %plan, ptr %frame, ptr %scratch) nounwind {
 entry:
   %most = load i64, ptr %plan
-  %arguments = alloca i64, i64 %most
+  %room = add i64 %most, 1
+  %before = alloca i64, i64 %room
+  %arguments = getelementptr i64, ptr %before, i64 1
   %cancel = getelementptr i64, ptr %frame, i64 1
+  store ptr %cancel, ptr %before
   %first = getelementptr i64, ptr %plan, i64 1
   br label %next
 next:

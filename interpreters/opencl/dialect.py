@@ -21,6 +21,7 @@ DIALECT = Dialect(
     words="(uint{length})({words})",
     operations={
         "task": "get_group_id(0)",
+        "long": "l",
         "thread": "get_local_id(0)",
         "as f32": "as_float({0})",
         "as f64": "as_double({0})",
@@ -28,4 +29,5 @@ DIALECT = Dialect(
         "bits f64": "as_ulong({0})",
     },
     helpers={"f64": "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\ntypedef double f64;"},
+    abilities=frozenset(["print"]),
 )

@@ -27,6 +27,9 @@ _GATHER_PER_LANE, _SCATTER_PER_LANE = 1.5, 2.0
 # has fewer, to keep them in registers and to compile quickly.
 _UNROLL_FOR_COST = ((4, 48), (2, 200))
 _UNROLL_FROM_VECTORS = 8
+# A scalar program's loop is one long chain. But all lanes wait for the slowest, so fewer pay.
+_UNROLL_LOOPS_OF_SIZE = ((2, 200),)
+_LANE_LOCAL_BYTES = 16 << 10  # Its arrays should stay in the nearest cache.
 
 # A kernel this cheap is scheduled as if its first axis were long, and so reuses that machine code.
 _NEGLIGIBLE_COST, _LONG = 1 << 13, 1 << 10
@@ -89,10 +92,18 @@ class _Model:
         hot = max(
             loop.walk(), key=lambda each: self.passes(each) * self.own_cost(each, None, 1, {})
         )
-        width = self.processor.vector_bytes // self.itemsize(hot)
+        programs = self.kernel.programs(at for each in loop.walk() for at in each.values())
+        looping = [each for each in self.kernel.programs(hot.values()) if each.has_loop]
+        itemsize = max((each.itemsize for each in looping), default=0) or self.itemsize(hot)
+        width = self.processor.vector_bytes // itemsize
         packed = dict(list(self.packable(loop, axis, 4 * width))[:_MOST_PACKED])
         lanes = width * self.unroll(loop, hot, axis, width, packed)
+        if looping and self.extents[axis] >= _UNROLL_FROM_VECTORS * width:
+            size = max(each.size for each in looping)
+            lanes = width * next((by for by, most in _UNROLL_LOOPS_OF_SIZE if size <= most), 1)
         if lanes * self.table_bytes(loop) > _LANE_TABLE_BYTES:
+            return None
+        if lanes * sum(each.local_bytes for each in programs) > _LANE_LOCAL_BYTES:
             return None
 
         cost: dict[int | None, float] = {}

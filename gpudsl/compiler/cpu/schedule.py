@@ -13,9 +13,9 @@ from gpudsl.compiler.pipeline import Schedule, Specialist
 from gpudsl.compiler.products import claims_matmul
 
 
-def cpu_schedule(processor: Processor, *, fast_math: bool) -> Schedule[Routine]:
+def cpu_schedule(processor: Processor, *, fast_math: bool, debug: bool) -> Schedule[Routine]:
     """The schedule for `processor`."""
-    arithmetic, limits = Arithmetic(processor.converts_half, fast_math), Limits()
+    arithmetic, limits = Arithmetic(processor.converts_half, fast_math), Limits(prints=debug)
     general = partial(emit_general, processor=processor, arithmetic=arithmetic)
     matmul = partial(emit_matmul, processor=processor, arithmetic=arithmetic)
     piece = partial(choose_piece, limits=limits)

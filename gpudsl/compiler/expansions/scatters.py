@@ -6,10 +6,11 @@ afresh where the position changes. Each row of the result then looks for its own
 
 import numpy as np
 
-from gpudsl.compiler.expansions.scans import SCALAR_OP, Values, scan
+from gpudsl.compiler.expansions.scans import GROUP, SCALAR_OP
 from gpudsl.compiler.expansions.sorts import argsort
 from gpudsl.graph import node
 from gpudsl.graph.dtypes import U64
+from gpudsl.graph.folding import Values, scan
 from gpudsl.graph.node import Node, apply
 from gpudsl.graph.primitives import Scatter
 
@@ -40,7 +41,7 @@ def _folded(name: str, positions: Node, updates: Node) -> Node:
         return b[0], apply("where", apply("equal", a[0], b[0]), apply(name, a[1], b[1]), b[1])
 
     pair = node.reshape(positions, (1, count, 1)), node.reshape(updates, (1, count, width))
-    return node.reshape(scan(within_a_run, pair)[1], updates.shape)
+    return node.reshape(scan(within_a_run, pair, GROUP)[1], updates.shape)
 
 
 def _last_not_above(ascending: Node, wanted: Node) -> Node:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine, Axis, innermost, path
-from gpudsl.compiler.fusion.facts import Folding
+from gpudsl.compiler.fusion.facts import Folding, Picked
 from gpudsl.compiler.fusion.indices import (
     WHOLE,
     ZERO,
@@ -22,11 +22,12 @@ from gpudsl.compiler.fusion.indices import (
 from gpudsl.compiler.fusion.launches import Launch, Nested, Slot
 from gpudsl.compiler.fusion.prepare import Prepared
 from gpudsl.compiler.hardware import TINY, Limits
-from gpudsl.graph.dtypes import I64, is_integer
+from gpudsl.graph.dtypes import BOOL, I64, is_integer
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.primitives import Constant, Gather, Iota, Map, Parameter, Reshape, Scatter, View
 
 _GRID_COPIES, _COPIES = 16, 64  # The most that unrolling may multiply the grid's code, or any.
+_PROGRAM_COST_PER_OPERATION = 4
 _OPERATIONS_FOR_THE_REST, _BUFFERS_FOR_THE_REST = 1 / 3, 3 / 4  # See `has_room`.
 
 # An integer constant on the right of these is part of the code, which it makes much shorter.
@@ -47,7 +48,7 @@ class _Entry(NamedTuple):
     element: Element
     how: Slot | k.Expression | None
     operands: Sequence[Element] = ()
-    shift: Affine | None = None  # Added to a position that was found within a piece.
+    shift: Affine | None = None  # Added to a position found within a piece, or given to a program.
 
 
 class Draft:
@@ -124,9 +125,14 @@ class Draft:
             most_buffers = int(most_buffers * _BUFFERS_FOR_THE_REST)
         needed = (self.needed - {at}).union(filter(self.may_be_buffer, self.steps[at].operands))
         return (
-            self.operations + operations <= most_operations
+            self.operations + operations * self.size_of(at) <= most_operations
             and len(needed) + len({slot for slot, _, _ in self.writes}) + writes <= most_buffers
         )
+
+    def size_of(self, at: int) -> int:
+        """How many operations step `at` counts as."""
+        op = self.steps[at].op
+        return 1 + op.facts.size // _PROGRAM_COST_PER_OPERATION if isinstance(op, Picked) else 1
 
     def may_be_buffer(self, at: int) -> bool:
         """Whether step `at` could take one of the kernel's buffer arguments."""
@@ -172,17 +178,42 @@ class Draft:
                 entry = _Entry(element, k.Apply(name), needs)
             case Folding():
                 entry = self._fold(element, step.op)
+            case Picked():
+                entry = self._pick(element, step.op)
             case Gather(axis):
                 entry = self._fetch(element, axis)
             case _:
                 (source,) = step.operands
                 inner = through_view(step, self.steps[source].shape, index, self.axes)
                 entry = _Entry(element, None, [Element(source, inner)])
-        self.operations += 0 if entry.how is None else self.copies(index)
+        self.operations += 0 if entry.how is None else self.copies(index) * self.size_of(at)
         self.needed.discard(at)
         self.needed.update(filter(self.may_be_buffer, step.operands))
         self.entries.append(entry)
         return entry.operands
+
+    def _pick(self, element: Element, op: Picked) -> _Entry:
+        index, (_, operands, shape, _) = element.index, self.steps[element.at]
+        count = len(op.flat.parameters)
+        needs = [Element(x, index if self.steps[x].shape else ()) for x in operands[:count]]
+        needs += [Element(x, WHOLE) for x in operands[count:] if self.steps[x].nbytes]
+        if not op.facts.is_plain:
+            self.loops[op.flat] = ()  # So no specialist takes this kernel.
+        # What prints must run for each element, even if their arguments are the same.
+        return _Entry(
+            element, k.Pick(op.number), needs, offset_of(index, shape) if op.facts.prints else None
+        )
+
+    def _run(self, entry: _Entry, operands: tuple[int, ...], values: k.Values) -> int:
+        op, sources, _, _ = self.steps[entry.element.at]
+        assert isinstance(op, Picked)
+        count = len(op.flat.parameters)
+        arguments, buffers = operands[:count], iter(operands[count:])
+        whole = [self.steps[each] for each in sources[count:]]
+        tables = tuple((next(buffers) if each.nbytes else None, each.shape) for each in whole)
+        if entry.shift is not None:
+            arguments += (values.add(k.Position(entry.shift), (), I64),)
+        return values.add(k.Run(op.flat, tables), arguments, BOOL)
 
     def _fetch(self, element: Element, axis: int) -> _Entry:
         """The position is followed through views as if it were one more loop."""
@@ -261,11 +292,14 @@ class Draft:
         constants: dict[int, Constant] = {}
         buffers: dict[Slot, int] = {}
         scalars: dict[int, int] = {}
-        for element, how, needs, shift in reversed(self.entries):
+        for entry in reversed(self.entries):
+            element, how, needs, shift = entry
             op, _, shape, dtype = self.steps[max(element.at, ~element.at)]
             operands = tuple([position[each] for each in needs])
             if isinstance(how, Slot) and element.index == WHOLE:
                 made = buffers.setdefault(how, len(buffers))
+            elif isinstance(how, k.Pick):
+                made, shift = values.add(how, (self._run(entry, operands, values),), dtype), None
             elif isinstance(how, k.Fetch | k.Update):
                 made = values.add(replace(how, buffer=operands[-1]), operands[:-1], dtype)
             elif isinstance(how, Slot):

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from gpudsl.compiler.fusion.indices import squeezed
 from gpudsl.compiler.fusion.kernel import FETCH_COST
+from gpudsl.graph.divergence import Divergence, divergence_of
+from gpudsl.graph.flattening import Flat
 from gpudsl.graph.graph import Shape, Step
 from gpudsl.graph.primitives import (
     Broadcast,
@@ -14,6 +16,7 @@ from gpudsl.graph.primitives import (
     Map,
     Reduce,
     Reshape,
+    Run,
     Slice,
     Transpose,
     Window,
@@ -33,6 +36,23 @@ class Folding(Reduce):
 
     piece: int | None = None
     claimed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Picked(Run):
+    """The `number`th result of a scalar program, as a step of its own.
+
+    With `together`, all of its results are stored by one kernel, since it is too costly to repeat.
+    """
+
+    flat: Flat
+    number: int
+    together: bool
+
+    @property
+    def facts(self) -> Divergence:
+        """What is known of the program."""
+        return divergence_of(self.flat)
 
 
 class Facts(NamedTuple):
@@ -60,17 +80,23 @@ def facts_of(step: Step, steps: Sequence[Step], facts: Sequence[Facts]) -> Facts
     """For a step that comes after `steps`."""
     level = max((facts[k].level for k in step.operands), default=0)
     stored = Facts(0, level, True, last_long_axis(step.shape))
+    if isinstance(step.op, Map | Picked):
+        arguments = (
+            step.operands[: len(step.op.flat.parameters)]
+            if isinstance(step.op, Picked)
+            else step.operands
+        )
+        every = [facts[k] for k in dict.fromkeys(arguments)]
+        full = [facts[k] for k in dict.fromkeys(arguments) if steps[k].shape]
+        own = step.op.facts.cost if isinstance(step.op, Picked) else SCALAR_OPS[step.op.name].cost
+        work = min(own + sum(each.work for each in full or every), _MOST_WORK)
+        grain = next((each.grain for each in full if each.grain is not None), None)
+        return Facts(work, level, all(each.reads_flat for each in full), grain)
     if not step.operands:
         return stored
     known, source = facts[step.operands[0]], steps[step.operands[0]].shape
     grain = known.grain
     match step.op:
-        case Map(name):
-            every = [facts[k] for k in dict.fromkeys(step.operands)]
-            full = [facts[k] for k in dict.fromkeys(step.operands) if steps[k].shape]
-            work = SCALAR_OPS[name].cost + sum(each.work for each in full or every)
-            grain = next((each.grain for each in full if each.grain is not None), None)
-            return Facts(min(work, _MOST_WORK), level, all(e.reads_flat for e in full), grain)
         case Folding(_, axes, piece):
             work = 0 if piece else math.prod(source[k] for k in axes) * (known.work + 1)
             return Facts(min(work, _MOST_WORK), level + 1, False, stored.grain)

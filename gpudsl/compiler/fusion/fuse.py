@@ -13,13 +13,13 @@ A reduction is never computed twice, so every user of one sees the same bits.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from gpudsl.compiler.expansions.sorts import Merge
 from gpudsl.compiler.fusion.affine import path
 from gpudsl.compiler.fusion.board import Board, Uses
 from gpudsl.compiler.fusion.draft import Draft, Element
-from gpudsl.compiler.fusion.facts import Folding
+from gpudsl.compiler.fusion.facts import Folding, Picked
 from gpudsl.compiler.fusion.indices import WHOLE, Index, axes_in, is_flat
 from gpudsl.compiler.fusion.launches import Fused, Slot
 from gpudsl.compiler.fusion.prepare import Prepared
@@ -34,6 +34,7 @@ from gpudsl.graph.primitives import (
     Iota,
     Map,
     Parameter,
+    Primitive,
     Reshape,
     Result,
     Scatter,
@@ -62,6 +63,7 @@ class _Fuser(Board):
     def __init__(self, prepared: Prepared, limits: Limits, carried: int) -> None:
         super().__init__(prepared, limits)
         self.wholes = Wholes(self, carried)
+        self.bundles: dict[Hashable, Draft] = {}  # The kernel for all of a program's results.
         self.outputs: dict[int, list[Slot]] = defaultdict(list)
         for number, at in enumerate(prepared.graph.outputs):
             if self.steps[at].nbytes:
@@ -118,8 +120,10 @@ class _Fuser(Board):
         every = [(draft, index) for draft, indices in uses.items() for index in indices]
         if not facts.reads_flat and any(is_flat(index, shape) for _, index in every):
             return False
-        if not isinstance(op, Map | Gather | Folding):
+        if not isinstance(op, Map | Picked | Gather | Folding):
             return True
+        if not all(self.can_run(draft, op) for draft in uses):
+            return False
         if facts.work > _TABLE_COST and any(draft.is_closed for draft in uses):
             return False
         repeats = sum(draft.evaluations(index) for draft, index in every) / math.prod(shape)
@@ -135,6 +139,10 @@ class _Fuser(Board):
             and self.can_loop(draft, op, index)
             and not self.starves(at, draft, draft.scope(index))
         )
+
+    def can_run(self, draft: Draft, op: Primitive) -> bool:
+        """A specialist's kernel has no room for a program with loops or arrays of its own."""
+        return draft.product is None or not isinstance(op, Picked) or op.facts.is_plain
 
     def can_loop(self, draft: Draft, op: Folding, index: Index) -> bool:
         """A specialist's kernel has one loop, its product, and that product's grid."""
@@ -197,7 +205,17 @@ class _Fuser(Board):
 
     def host_for(self, at: int, uses: Uses, slots: list[Slot]) -> Draft | None:
         """A kernel that can write step `at` as well, and runs before its other users."""
-        op, _, shape, _ = self.steps[at]
+        op, operands, shape, _ = self.steps[at]
+        if isinstance(op, Picked) and op.together:
+            key = op.flat, operands, shape
+            last = self.drafts[-1] if self.drafts else None
+            if (
+                last is None
+                or self.bundles.get(key) is not last
+                or len(last.writes) > self.limits.buffers // 2
+            ):
+                self.bundles[key] = self.new_draft(at)
+            return self.bundles[key]
         if isinstance(op, Folding) and at in self.prepared.stored:
             return None
         host = max(uses, key=lambda draft: draft.number, default=None)
@@ -207,7 +225,7 @@ class _Fuser(Board):
             host = self.drafts[-1] if is_sibling and self.drafts else None
             if host in uses or (host and host.product is not None):
                 return None
-        if host is None or host.shape != shape or host.is_closed:
+        if host is None or host.shape != shape or host.is_closed or not self.can_run(host, op):
             return None
         if isinstance(op, Folding) and not self.can_loop(host, op, host.index):
             return None

@@ -6,11 +6,15 @@ Buffers and scalars are numbered within the kernel, so equal kernels do equal wo
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from gpudsl.compiler.fusion.affine import Affine, Axis
+from gpudsl.graph.divergence import Divergence, divergence_of
 from gpudsl.graph.dtypes import DType
+from gpudsl.graph.flattening import Flat
+from gpudsl.graph.graph import Shape
 from gpudsl.graph.primitives import Combine as Combining
 from gpudsl.graph.primitives import Constant, Monoid
 from gpudsl.graph.scalar_ops import SCALAR_OPS
@@ -74,6 +78,24 @@ class Apply:
 
 
 @dataclass(frozen=True, slots=True)
+class Run:
+    """A scalar program on the operands, whose results `Pick` takes.
+
+    Each of `tables` is a buffer, or None if it is empty, and a shape.
+    """
+
+    flat: Flat
+    tables: tuple[tuple[int | None, Shape], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Pick:
+    """The `number`th result of the operand, which is a `Run`."""
+
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
 class Fold:
     """The operand reduced over the loops `axes`. Folds over the same axes share those loops."""
 
@@ -106,7 +128,19 @@ class Lookup:
 
 
 Expression: TypeAlias = (
-    Scalar | Constant | Read | Fetch | Update | Position | Apply | Fold | Combine | Table | Lookup
+    Scalar
+    | Constant
+    | Read
+    | Fetch
+    | Update
+    | Position
+    | Apply
+    | Run
+    | Pick
+    | Fold
+    | Combine
+    | Table
+    | Lookup
 )
 ADDRESSED = (Read, Fetch, Update, Position, Table, Lookup)  # Those that have an `offset`.
 
@@ -124,6 +158,8 @@ class Value(NamedTuple):
         match self.op:
             case Apply(name):
                 return SCALAR_OPS[name].cost
+            case Run(flat):
+                return divergence_of(flat).cost
             case Combine():
                 return len(self.operands)
             case Read() | Lookup() | Position():
@@ -156,6 +192,8 @@ class Kernel(NamedTuple):
             match op:
                 case Apply(name) | Combine(name):
                     names.append(name)
+                case Run(flat):
+                    names.append(flat.name)
                 case Fetch():
                     names.append("gather")
                 case Update():
@@ -164,6 +202,11 @@ class Kernel(NamedTuple):
                     names.append(f"{monoid}{[self.axes[axis].extent for axis in axes]}")
         grid = [self.axes[axis].extent for axis in self.grid]
         return f"{grid} {' '.join(dict.fromkeys(names)) or 'copy'}"
+
+    def programs(self, values: Iterable[int]) -> list[Divergence]:
+        """What is known of the scalar programs among some of the values."""
+        ops = (self.values[at].op for at in values)
+        return [divergence_of(op.flat) for op in ops if isinstance(op, Run)]
 
     def serial_axes(self) -> set[int]:
         """The axes that must run in order, on one thread."""

@@ -132,6 +132,10 @@ def _spell(value: k.Value) -> str:
         case k.Update(buffer, offset, stride, _, combine):
             position, update, _ = value.operands
             return f"{combine}(buffer{buffer}[{offset} + {stride}*v{position}], v{update})"
+        case k.Run(flat):
+            return f"{flat.name}({operands})"
+        case k.Pick(number):
+            return f"{operands}.{number}"
         case k.Position(offset):
             return str(offset)
         case k.Table(size=size):

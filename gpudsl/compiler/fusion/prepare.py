@@ -13,9 +13,11 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from gpudsl.compiler.expansions import scans, scatters, sorts
-from gpudsl.compiler.fusion.facts import Facts, Folding, facts_of, last_long_axis
+from gpudsl.compiler.fusion.facts import Facts, Folding, Picked, facts_of, last_long_axis
 from gpudsl.compiler.hardware import Limits
+from gpudsl.graph.divergence import divergence_of
 from gpudsl.graph.dtypes import BOOL, F32, F64, I64, DType
+from gpudsl.graph.flattening import flatten
 from gpudsl.graph.freeze import define
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.node import Node
@@ -30,6 +32,8 @@ from gpudsl.graph.primitives import (
     Primitive,
     Reduce,
     Reshape,
+    Result,
+    Run,
     Scan,
     Scatter,
     Slice,
@@ -125,6 +129,7 @@ class _Rewriter:
     def inline(self, graph: Graph, inputs: list[int] | None, claim: Claim) -> tuple[int, ...]:
         new: list[int] = []
         users = Counter([*graph.outputs, *(each for step in graph.steps for each in step.operands)])
+        picks: dict[int, list[int]] = {}  # For each `Run`.
         for step in graph.steps:
             operands = [new[each] for each in step.operands]
             match step.op:
@@ -132,6 +137,11 @@ class _Rewriter:
                     new.append(inputs[index])
                 case _ if 0 in step.shape:
                     new.append(self.filled(0, step.shape, step.dtype))
+                case Run():
+                    picks[len(new)] = self.run(step.op, operands, step.shape, users[len(new)] > 1)
+                    new.append(-1)
+                case Result(index) if step.operands[0] in picks:
+                    new.append(picks[step.operands[0]][index])
                 case Scan(monoid, axis):
                     new.append(self.expand(partial(scans.running, monoid, axis), operands))
                 case Sort() if not isinstance(step.op, sorts.Merge):
@@ -174,6 +184,18 @@ class _Rewriter:
 
     def expand(self, f: Callable[..., Sequence[Node]], operands: list[int]) -> int:
         return self.inline(define(f, *(self.steps[each] for each in operands)), operands, None)[0]
+
+    def run(self, op: Run, operands: list[int], shape: Shape, has_several_uses: bool) -> list[int]:
+        """The results lie side by side, so fusion meets them one after the other."""
+        flat = flatten(op.program, prints=self.limits.prints)
+        facts = divergence_of(flat)
+        together = facts.prints or (has_several_uses and not facts.is_plain)
+        picks = [
+            self.add(Picked(op.program, flat, number, together), operands, shape, result.dtype)
+            for number, result in enumerate(flat.results)
+        ]
+        self.stored.update(picks if together else ())
+        return picks
 
     def scatter(self, op: Scatter, operands: list[int]) -> int:
         (x, positions, updates), (_, _, shape, dtype) = operands, self.steps[operands[0]]

@@ -65,6 +65,9 @@ class _Choices(Survey):
         limits = [self.kernel.axes[each].limit for each in within]
         if not sizes or self.table_bytes[axis] or any(x and x.stride(axis) for x in limits):
             return 1, 1
+        values = (at for each in self.loops[axis].walk() for at in each.values())
+        if not all(each.is_plain for each in self.kernel.programs(values)):
+            return 1, 1  # Threads can go their own ways, and lanes cannot.
         members = 1 if teams.apart else teams.size
         lanes = min(ACCESS_BYTES // max(sizes), _MOST_LANES_APART if teams.apart else ACCESS_BYTES)
         cost = sum(self.cost[each] for each in within)

@@ -25,6 +25,7 @@ class Target(NamedTuple):
     profile: Profile
     threads: int
     fast_math: bool
+    debug: bool = False
 
 
 def is_aligned(offset: Affine, axis: int, lanes: int) -> bool:
@@ -44,6 +45,8 @@ def _index_dtype(kernel: k.Kernel) -> DType:
         for op, _, _ in kernel.values
         if isinstance(op, k.Fetch | k.Update)
     ]
+    programs = (op for op, _, _ in kernel.values if isinstance(op, k.Run))
+    reach += [math.prod(filter(None, shape)) for op in programs for _, shape in op.tables]
     return U32 if max(reach) < 2**31 else U64
 
 
@@ -159,8 +162,7 @@ class BlockFrame(Frame):
 
     def element(self, buffer: int, offset: Affine, dtype: DType) -> tuple[ir.Access, int]:
         key, start = self.neighbourhood(buffer, offset)
-        pointer = self.builder.argument(("buffer", buffer), ir.BufferArgument(buffer, 0))
-        return self.shifted(ir.Buffer(pointer), offset, self.builder.size(key, start), start)
+        return self.shifted(self.whole(buffer), offset, self.builder.size(key, start), start)
 
     def shifted(
         self, memory: ir.Memory, offset: Affine, base: Term, constant: int

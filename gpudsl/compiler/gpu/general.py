@@ -1,8 +1,10 @@
 """The general emitter: turns any kernel's nest into loop IR, with the teams chosen."""
 
 import math
+import operator
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import reduce
 
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine
@@ -183,17 +185,18 @@ class _Emitter(BlockFrame):
         if self.teams.size > 1:
             self.barrier()
 
+    def counted(self) -> Term | None:
+        return self.one_if(self.counts)
+
+    def one_if(self, conditions: list[Term]) -> Term | None:
+        """True where `conditions` hold, and in one member if all have the same values."""
+        conditions = [*conditions, self.member == 0] if self.in_step else conditions
+        return reduce(operator.and_, conditions) if conditions else None
+
     @contextmanager
     def once(self, conditions: list[Term]) -> Iterator[None]:
-        """Runs code where `conditions` hold, and in one member if all have the same values."""
-        conditions = [*conditions, self.member == 0] if self.in_step else conditions
-        if not conditions:
-            yield
-            return
-        every = conditions[0]
-        for condition in conditions[1:]:
-            every &= condition
-        with self.builder.when(every):
+        every = self.one_if(conditions)
+        with nullcontext() if every is None else self.builder.when(every):
             yield
 
     def entry(self, table: int, at: int) -> tuple[ir.Access, int]:

@@ -34,6 +34,7 @@ def gpu_schedule(target: Target) -> Schedule[Scheduled]:
         store_cost=_STORE_COST,
         unrolled_terms=_UNROLLED_TERMS,
         scatters_in_order=False,
+        prints=target.debug,
         alignment=profile.alignment,
     )
     specialists: list[Specialist[Scheduled]] = []

@@ -22,6 +22,8 @@ def emit_transposed(kernel: k.Kernel, target: Target) -> ir.Routine | None:
     """The routine for a kernel that tiles would help, or None."""
     if len(kernel.grid) < 2 or any(isinstance(x.op, k.Fold | k.Table) for x in kernel.values):
         return None
+    if not all(each.is_plain for each in kernel.programs(range(len(kernel.values)))):
+        return None
     *outer, last = kernel.grid
     for axis in reversed(outer):
         room, staged = target.profile.shared_bytes, []

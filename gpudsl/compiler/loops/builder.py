@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
@@ -77,6 +77,10 @@ class Term:
             return Term(self.builder, self.operand._replace(lanes=lanes), 0)
         assert self.lanes == 1
         return self.builder.let("splat", (self,), self.dtype, lanes)
+
+    def any(self) -> Term:
+        """Whether any lane of this bool is true."""
+        return self if self.lanes == 1 else self.builder.let("any", (self,), BOOL, 1)
 
     def halves(self) -> tuple[Term, Term]:
         """The lower and the upper lanes."""
@@ -187,11 +191,13 @@ class Builder:
         self.blocks = [_Block([], {}, {})]
         self._numbers = itertools.count()
         self._arguments: dict[Hashable, tuple[int, ir.Argument]] = {}
+        self._private: list[tuple[DType, int]] = []
 
     def finish(self, tasks: int, emitter: str) -> ir.Routine:
         """The routine."""
         arguments = tuple(argument for _, argument in self._arguments.values())
-        return ir.Routine(tuple(self.blocks[0].statements), arguments, tasks, emitter)
+        body, private = tuple(self.blocks[0].statements), tuple(self._private)
+        return ir.Routine(body, arguments, tasks, emitter, private=private)
 
     def literal(self, value: float, dtype: DType | None = None) -> Term:
         """A number, by default an index. An integer wraps into range, and a float rounds."""
@@ -268,6 +274,11 @@ class Builder:
         """An integer that the code receives when it runs."""
         return self.scalar(key, ir.SizeArgument(value), self.index)
 
+    def private(self, dtype: DType, size: int) -> ir.Private:
+        """A new array for each thread."""
+        self._private.append((dtype, size))
+        return ir.Private(len(self._private) - 1)
+
     def load(self, access: ir.Access, dtype: DType, lanes: int) -> Term:
         """Reads memory, in the current block."""
         made = self.register(dtype, lanes)
@@ -294,3 +305,12 @@ class Builder:
         yield
         body, _, assigns = self.blocks.pop()
         self.emit(ir.If(condition.operand, tuple(body), tuple(assigns)))
+
+    @contextmanager
+    def repeat(self) -> Iterator[Callable[[Term], None]]:
+        """A `Repeat`. The body ends by giving its condition to the function."""
+        conditions: list[Term] = []
+        self.blocks.append(_Block([], {}, {}))
+        yield conditions.append
+        body, _, assigns = self.blocks.pop()
+        self.emit(ir.Repeat(conditions[0].operand, tuple(body), tuple(assigns)))

@@ -27,6 +27,7 @@ OPERATIONS = {
     "splat": 1,  # Every lane gets the operand.
     "ramp": 0,  # Each lane gets its own number.
     "lanes": 2,  # Consecutive lanes of the first operand, from the literal second on.
+    "any": 1,  # Whether any lane of a bool is true, as one lane.
     "task": 0,  # The number of this task among those of the launch.
     "argument": 1,  # The routine's argument with that literal number.
     "thread": 0,  # The number of this thread in its block.
@@ -39,6 +40,8 @@ OPERATIONS = {
 # As a number of lanes: the register is an 8 x 8 matrix that a warp holds between its threads.
 # It can be loaded and stored, with rows `stride` apart, assigned zero, and given to `mad`.
 MATRIX = 0
+
+_MOST_PRINTED = 32  # CUDA's printf takes no more arguments.
 
 
 class Register(NamedTuple):
@@ -88,13 +91,20 @@ class Shared:
     number: int
 
 
-Memory: TypeAlias = Buffer | Scratch | Shared
+@dataclass(frozen=True, slots=True)
+class Private:
+    """The `number`th array that each thread has for itself."""
+
+    number: int
+
+
+Memory: TypeAlias = Buffer | Scratch | Shared | Private
 
 
 class Access(NamedTuple):
     """Lane `n` is element `offset + n * stride`. With `count`, only that many lanes are touched.
 
-    A load may instead have an `offset` for each lane, and then has no `stride` or `count`.
+    There may instead be an `offset` for each lane, and then `stride` and `count` mean nothing.
     `aligned` promises a stride of 1, and an offset that is a multiple of the number of lanes.
     """
 
@@ -112,6 +122,8 @@ class Access(NamedTuple):
                 name = f"scratch@{start}"
             case Shared(number):
                 name = f"shared{number}"
+            case Private(number):
+                name = f"private{number}"
         return f"{name}[{self.offset} by {self.stride}{f' for {self.count}' if self.count else ''}]"
 
 
@@ -176,11 +188,49 @@ class If:
 
 
 @dataclass(frozen=True, slots=True)
+class Repeat:
+    """Runs `body`, and again while the one-lane `condition` that it makes holds.
+
+    A CPU leaves it early if the plan is cancelled. `assigns` is as for `For`.
+    """
+
+    condition: Operand
+    body: tuple[Statement, ...]
+    assigns: tuple[Register, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Extern:
+    """Calls a C function on single lanes: by `symbol` on a GPU, else through argument `address`."""
+
+    target: Register
+    symbol: str
+    definition: str | None
+    address: int
+    operands: tuple[Operand, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Print:
+    """Prints a line of texts and of single lanes, which are int64, uint64, float32 or float64."""
+
+    pieces: tuple[str | Operand, ...]
+
+    def calls(self, long: str) -> Iterator[tuple[str, tuple[str | Operand, ...]]]:
+        """A format and its arguments for each `printf`. `long` is how it spells 64 bits."""
+        codes = {"int64": f"%{long}d", "uint64": f"%{long}u", "float32": "%.9g", "float64": "%.17g"}
+        for first in range(0, max(1, len(self.pieces)), _MOST_PRINTED):
+            some = self.pieces[first : first + _MOST_PRINTED]
+            form = "".join("%s" if isinstance(x, str) else codes[x.dtype.name] for x in some)
+            yield form + "\n" * (first + _MOST_PRINTED >= len(self.pieces)), some
+
+
+@dataclass(frozen=True, slots=True)
 class Barrier:
     """Waits for the block's other threads, and for what they have stored in shared memory."""
 
 
-Statement: TypeAlias = Let | Load | Store | Assign | For | If | Barrier
+Statement: TypeAlias = Let | Load | Store | Assign | For | If | Repeat | Extern | Print | Barrier
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,14 +255,23 @@ class ScalarArgument:
     number: int
 
 
-Argument: TypeAlias = SizeArgument | BufferArgument | ScalarArgument
+@dataclass(frozen=True, slots=True)
+class SymbolArgument:
+    """The address of a C function, in a shared library or else in the C library."""
+
+    library: str | None
+    symbol: str
+
+
+Argument: TypeAlias = SizeArgument | BufferArgument | ScalarArgument | SymbolArgument
 
 
 class Routine(NamedTuple):
     """A scheduled kernel: `body` runs once for each of `tasks`, in any order or all at once.
 
     On a GPU each task has `threads`, and the arrays whose dtypes and lengths are in `shared`.
-    `layout` says in words how the threads share the work.
+    Each thread, on any device, has those in `private`. `layout` says in words how the threads
+    share the work.
     """
 
     body: tuple[Statement, ...]
@@ -222,9 +281,15 @@ class Routine(NamedTuple):
     threads: int = 1
     shared: tuple[tuple[DType, int], ...] = ()
     layout: str = ""
+    private: tuple[tuple[DType, int], ...] = ()
 
     def __str__(self) -> str:
         return "\n".join(_lines(self.body))
+
+
+def c_bytes(text: str) -> bytes:
+    """`text` as a C string can hold it."""
+    return text.replace("\0", "\\0").encode(errors="backslashreplace")
 
 
 def _lines(body: tuple[Statement, ...]) -> Iterator[str]:
@@ -245,7 +310,13 @@ def _lines(body: tuple[Statement, ...]) -> Iterator[str]:
                 yield f"for {index} in range({start}, {stop}, {step}):"
             case If(condition):
                 yield f"if {condition}:"
+            case Repeat(condition):
+                yield f"repeat while {condition}:"
+            case Extern(target, symbol, _, _, operands):
+                yield f"{typed(target)} = extern {symbol}({', '.join(map(str, operands))})"
+            case Print(pieces):
+                yield f"print{pieces}"
             case Barrier():
                 yield "barrier"
-        if isinstance(statement, For | If):
+        if isinstance(statement, For | If | Repeat):
             yield from ("  " + line for line in _lines(statement.body))

@@ -18,7 +18,7 @@ def _prune(
         match statement:
             case ir.Let(target) | ir.Load(target) if target not in used:
                 continue
-            case ir.Let(_, _, operands):
+            case ir.Let(operands=operands) | ir.Extern(operands=operands):
                 used.update(operands)
             case ir.Load(_, access):
                 used.update(access[1:4])
@@ -28,9 +28,11 @@ def _prune(
                 used.add(value)
             case ir.For(_, start, stop, step):
                 used.update((start, stop, step))
-            case ir.If(condition):
+            case ir.Print(pieces):
+                used.update(each for each in pieces if not isinstance(each, str))
+            case ir.If(condition) | ir.Repeat(condition):
                 used.add(condition)
-        if isinstance(statement, ir.For | ir.If):
+        if isinstance(statement, ir.For | ir.If | ir.Repeat):
             statement = replace(statement, body=_prune(statement.body, used))
         kept.append(statement)
     return tuple(reversed(kept))

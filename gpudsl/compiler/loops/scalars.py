@@ -38,6 +38,8 @@ class Arithmetic(NamedTuple):
             result = _ON_BOOLS[name](*operands)
         elif self.fast_math and is_float(first.dtype) and name in _RELAXED:
             result = first.builder.pure(_RELAXED[name], tuple(operands), first.dtype, relaxed=True)
+        elif name in _DIVISIONS and (by := operands[1].known or 0) > 0 and by.bit_count() == 1:
+            result = first & by - 1 if name == "remainder" else first >> by.bit_length() - 1
         elif self.divides_integers and not is_float(first.dtype) and name in _DIVISIONS:
             result = _integer_divmod(first, operands[1], directly=True)[_DIVISIONS.index(name)]
         else:

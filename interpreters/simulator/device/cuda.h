@@ -82,3 +82,18 @@ SIM_INLINE T max(T a, T b) {
 #define fmaxf(...) max<float>(__VA_ARGS__)
 #define fmin(...) min(__VA_ARGS__)
 #define fmax(...) max(__VA_ARGS__)
+
+// For `extern`. These are the host's, so their last bits may differ from a GPU's.
+SIM_UNARY(acos) SIM_UNARY(acosh) SIM_UNARY(asin) SIM_UNARY(asinh) SIM_UNARY(atan) SIM_UNARY(atanh)
+SIM_UNARY(cbrt) SIM_UNARY(cos) SIM_UNARY(cosh) SIM_UNARY(erf) SIM_UNARY(erfc) SIM_UNARY(exp)
+SIM_UNARY(exp2) SIM_UNARY(expm1) SIM_UNARY(lgamma) SIM_UNARY(log) SIM_UNARY(log10) SIM_UNARY(log1p)
+SIM_UNARY(log2) SIM_UNARY(logb) SIM_UNARY(nearbyint) SIM_UNARY(round) SIM_UNARY(sin) SIM_UNARY(sinh)
+SIM_UNARY(tan) SIM_UNARY(tanh) SIM_UNARY(tgamma)
+SIM_BINARY(atan2) SIM_BINARY(fdim) SIM_BINARY(hypot) SIM_BINARY(nextafter) SIM_BINARY(pow)
+SIM_BINARY(remainder)
+SIM_MATH(ldexp, (float x, int n), (double x, int n), (x, n))
+extern "C" {
+double j0(double), j1(double), jn(int, double), y0(double), y1(double), yn(int, double);
+int printf(const char*, ...), fflush(void*);
+}
+#define printf(...) (printf(__VA_ARGS__), fflush(0))

@@ -1,0 +1,256 @@
+"""Writes a flat scalar program as loop IR, in which each lane follows its own path under a mask."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from gpudsl.compiler.loops import ir
+from gpudsl.compiler.loops.builder import Accumulator, Builder, Term
+from gpudsl.compiler.loops.scalars import Arithmetic
+from gpudsl.graph import scalar_ir as s
+from gpudsl.graph.divergence import cost_of, divergence_of
+from gpudsl.graph.dtypes import BOOL, F32, F64, I64, U16, U64, DType, is_float, is_half
+from gpudsl.graph.flattening import Flat
+from gpudsl.graph.liveness import Live, ways_out
+
+_WORTH_SKIPPING = 24  # In additions: an arm this costly is jumped over when no lane takes it.
+
+
+class Table(NamedTuple):
+    """A whole tensor, and its lengths as int64. An empty one has no memory."""
+
+    memory: ir.Memory | None
+    shape: Sequence[Term]
+
+
+def run_masked(
+    builder: Builder,
+    arithmetic: Arithmetic,
+    flat: Flat,
+    arguments: Sequence[Term],
+    tables: Sequence[Table],
+    active: Term | None,
+    may_print: Term | None,
+) -> list[Term]:
+    """The results in the `active` lanes, or in all. Only where it `may_print` does it print."""
+    lanes = max((each.lanes for each in arguments), default=1)
+    lowering = _Lowering(builder, arithmetic, flat, lanes, tables, may_print)
+    lowering.values = dict(zip(flat.parameters, arguments, strict=False))
+    spread = frozenset(x for x, term in lowering.values.items() if term.lanes > 1)
+    lowering.varying = lowering.facts.varying(spread)
+    lowering.active = active if active is not None and lanes > 1 else builder.literal(1, BOOL)
+    lowering.body(flat.body)
+    return list(map(lowering.get, flat.results))
+
+
+def _both(a: Term, b: Term) -> Term:
+    return b if a.known == 1 or b.known == 0 else a if b.known == 1 or a.known == 0 else a & b
+
+
+def _either(a: Term, b: Term) -> Term:
+    return b if a.known == 0 else a if b.known == 0 else a | b
+
+
+class _Lowering:
+    """`active` is the mask of the lanes that are here, and `exits` that of those past a label."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        arithmetic: Arithmetic,
+        flat: Flat,
+        lanes: int,
+        tables: Sequence[Table],
+        may_print: Term | None,
+    ) -> None:
+        self.builder, self.arithmetic, self.lanes = builder, arithmetic, lanes
+        self.facts, self.tables, self.may_print = divergence_of(flat), tables, may_print
+        self.values: dict[s.Variable, Term] = {}
+        self.varying: set[s.Variable] = set()
+        self.active = self.nobody = builder.literal(0, BOOL)
+        self.exits: dict[int, Term] = {}
+        self.locals: dict[s.Local, ir.Private] = {}
+
+    def get(self, operand: s.Operand) -> Term:
+        if isinstance(operand, s.Variable) and operand in self.values:
+            return self.values[operand]
+        value = operand.value if isinstance(operand, s.Literal) else np.zeros((), operand.dtype)
+        if is_half(operand.dtype):
+            return self.builder.literal(int(value.view(U16)), U16).bitcast(operand.dtype)
+        return self.builder.literal(value.item(), operand.dtype)  # type: ignore[arg-type]
+
+    def body(self, body: s.Body) -> None:
+        for statement in body:
+            if self.active.known == 0:
+                break
+            match statement:
+                case s.If():
+                    self.branch(statement)
+                case s.Block(label, inner):
+                    self.block(label, inner)
+                case s.Loop(inner):
+                    live = self.facts.live.before[id(statement)]
+                    with (
+                        self.carrying(inner, live) as (load, store),
+                        self.builder.repeat() as again,
+                    ):
+                        load()
+                        self.body(inner)
+                        store()
+                        again(self.active.any())
+                    self.active = self.nobody
+                case s.Exit(label):
+                    if label in self.exits:
+                        self.exits[label] = _either(self.exits[label], self.active)
+                    self.active = self.nobody
+                case s.Store(array, position, value):
+                    self.store(array, self.get(position), self.get(value))
+                case s.Print(pieces):
+                    self.print(pieces)
+                case s.Let() | s.Length() | s.Load() | s.Extern():
+                    target, new = statement.target, self.value(statement)
+                    if id(statement) in self.facts.masked and target in self.values:
+                        new = self.active.select(new, self.values[target])
+                    self.values[target] = new
+
+    def block(self, label: int, body: s.Body) -> None:
+        """If all who enter come out at its end, nobody need be counted on the way."""
+        before, is_leaky = self.active, bool(ways_out(body) - {label})
+        if is_leaky:
+            self.exits[label] = self.nobody
+        self.body(body)
+        self.active = _either(self.active, self.exits.pop(label)) if is_leaky else before
+
+    def branch(self, statement: s.If) -> None:
+        before, condition, ends = self.active, self.get(statement.condition), []
+        opposite = ~condition if condition.known is None else condition.like(1 - condition.known)
+        for arm, holds in ((statement.then, condition), (statement.otherwise, opposite)):
+            self.active = _both(before, holds)
+            if cost_of(arm) < _WORTH_SKIPPING or self.active.known is not None:
+                self.body(arm)
+            else:
+                live, taken = self.facts.live.after[id(statement)], self.active.any()
+                with self.carrying(arm, live) as (_, store), self.builder.when(taken):
+                    self.body(arm)
+                    store()
+            ends.append(self.active)
+        self.active = _either(*ends) if ways_out((statement,)) else before
+
+    @contextmanager
+    def carrying(
+        self, body: s.Body, live: Live
+    ) -> Iterator[tuple[Callable[[], None], Callable[[], None]]]:
+        """Accumulators for all that `body` changes. Gives functions that load and store them."""
+        variables = self.facts.changed_by(body, live)
+        labels = sorted(ways_out(body) & self.exits.keys())
+        # Between blocks, a vector unit holds a mask best at the width of the data.
+        wide = np.dtype(f"i{self.facts.itemsize}") if self.lanes > 1 else BOOL
+
+        def current() -> list[Term]:
+            masks = [self.active, *(self.exits[label] for label in labels)]
+            masks = [x if wide == BOOL else -x.convert(wide) for x in masks]
+            return [*map(self.get, variables), *masks]
+
+        widths = [self.lanes if each in self.varying else 1 for each in variables]
+        widths += [self.lanes] * (1 + len(labels))
+        held = [Accumulator(x.spread(lanes)) for x, lanes in zip(current(), widths, strict=True)]
+
+        def load() -> None:
+            terms = [each.get() for each in held]
+            self.values.update(zip(variables, terms, strict=False))
+            self.active, *left = (x if wide == BOOL else x < 0 for x in terms[len(variables) :])
+            self.exits.update(zip(labels, left, strict=True))
+
+        def store() -> None:
+            for accumulator, term in zip(held, current(), strict=True):
+                accumulator.set(term)
+
+        outside = dict(self.values)
+        yield load, store
+        self.values = outside
+        load()
+
+    def value(self, statement: s.Let | s.Length | s.Load | s.Extern) -> Term:
+        dtype = statement.target.dtype
+        match statement:
+            case s.Let(_, "cast", (source,)) if source.dtype == dtype:
+                return self.get(source)
+            case s.Let(_, name, operands):
+                return self.arithmetic.apply(name, list(map(self.get, operands)), dtype)
+            case s.Length(_, table, axis):
+                return self.tables[table.number].shape[axis]
+            case s.Extern(target, function, operands):
+                return self.extern(target, function, list(map(self.get, operands)))
+        position = self.get(statement.position)
+        if isinstance(statement.array, s.Local):
+            return self.builder.load(self.place(statement.array, position), dtype, self.lanes)
+        memory, shape = self.tables[statement.array.number]
+        if memory is None:
+            return self.get(s.Literal.of(0, dtype))
+        offset = self.clamped(position, reduce(operator.mul, shape, position.like(1)))
+        access = ir.Access(memory, offset.operand, self.builder.literal(1).operand)
+        return self.builder.load(access, dtype, offset.lanes)
+
+    def clamped(self, position: Term, size: Term) -> Term:
+        """Parked lanes may hold anything."""
+        last = (size - 1).bitcast(U64)
+        return position.bitcast(U64).apply("min", last).convert(self.builder.index)
+
+    def place(self, array: s.Local, position: Term) -> ir.Access:
+        """Each element of a local array is a whole vector."""
+        b = self.builder
+        if array not in self.locals:
+            self.locals[array] = b.private(array.dtype, array.size * self.lanes)
+        offset = self.clamped(position, position.like(array.size)) * self.lanes
+        if offset.lanes > 1:
+            offset += b.ramp(self.lanes, b.index)
+        return ir.Access(self.locals[array], offset.operand, b.literal(1).operand)
+
+    def store(self, array: s.Local, position: Term, value: Term) -> None:
+        b, place = self.builder, self.place(array, position)
+        if self.lanes == 1:
+            with b.when(self.active):
+                b.emit(ir.Store(place, value.operand))
+        else:
+            old = b.load(place, array.dtype, self.lanes)
+            b.emit(ir.Store(place, self.active.select(value, old).operand))
+
+    def each_lane(self, mask: Term, terms: Sequence[Term]) -> Iterator[tuple[int, list[Term]]]:
+        """Runs code once for each lane in `mask`, with its own values."""
+        for lane in range(self.lanes):
+            on, *own = (x.part(lane, 1) if x.lanes > 1 else x for x in (mask, *terms))
+            with self.builder.when(on):
+                yield lane, own
+
+    def extern(self, target: s.Variable, function: s.Foreign, operands: list[Term]) -> Term:
+        b, dtype = self.builder, target.dtype
+        address = b.argument(function, ir.SymbolArgument(function.library, function.symbol))
+        results = Accumulator(b.literal(0, dtype).spread(self.lanes))
+        for lane, own in self.each_lane(self.active, operands):
+            made, arguments = b.register(dtype, 1), tuple(x.operand for x in own)
+            b.emit(ir.Extern(made.register, function.symbol, function.cuda, address, arguments))
+            if self.lanes > 1:
+                made = (b.ramp(self.lanes, I64) == lane).select(made, results.get())
+            results.set(made)
+        return results.get()
+
+    def print(self, pieces: Sequence[str | s.Operand]) -> None:
+        numbers = [self.printable(self.get(x)) for x in pieces if not isinstance(x, str)]
+        mask = self.active if self.may_print is None else _both(self.active, self.may_print)
+        for _, own in self.each_lane(mask, numbers):
+            rest = (each.operand for each in own)
+            self.builder.emit(
+                ir.Print(tuple(x if isinstance(x, str) else next(rest) for x in pieces))
+            )
+
+    def printable(self, x: Term) -> Term:
+        """In one of four types, and with no sign on a NaN."""
+        dtype: DType = U64 if x.dtype == U64 else I64
+        if is_float(x.dtype):
+            dtype = F64 if x.dtype == F64 else F32
+        x = self.arithmetic.apply("cast", [x], dtype)
+        return (x != x).select(float("nan"), x) if is_float(dtype) else x
