@@ -11,7 +11,6 @@ bitwise_not = elementwise.bitwise_invert
 left_shift = elementwise.bitwise_left_shift
 right_shift = elementwise.bitwise_right_shift
 around = number_parts.round
-fix = number_parts.trunc
 conjugate = number_parts.conj
 arcsin = transcendental.asin
 arccos = transcendental.acos

@@ -1,5 +1,6 @@
 """The elementwise functions' names, dtypes and arguments, and that the harness misses none."""
 
+import decimal
 import inspect
 
 import array_api_strict
@@ -8,6 +9,7 @@ import pytest
 
 import gpudsl as gd
 from benchmarks.ulp_truth import TRUE
+from gpudsl.compiler.loops.polynomials import fit
 from gpudsl.graph.primitives import Map
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 from gpudsl.tensor import spellings
@@ -21,7 +23,8 @@ from tests.elementwise_rules import (
     promotions,
     rules,
 )
-from tests.subject import Subject
+from tests.fakes import Single
+from tests.subject import Subject, value
 
 # The Array API keeps a bool a bool, where NumPy converts it or refuses.
 KEEP_BOOLS = ("positive", "conj", "round")
@@ -126,3 +129,18 @@ def test_python_numbers_and_lists_are_operands(on_host):
     expected = [np.float16([np.pi]), np.float16([-3]), [5.0], -2.0, False]
     for found, wanted in zip(got, expected, strict=True):
         assert_same(found, wanted)
+
+
+def test_a_device_with_no_float64_steps_packed_data_by_a_float32():
+    x = np.array([1.0, -0.25])
+    packed = gd.upload(x, pack=gd.PackMode.PREFER_F32)
+    got = value(gd.run(packed.flat_map(lambda x: gd.download(gd.nextafter(x, 9.0))), Single()))
+    assert_same(got, np.nextafter(x.astype(np.float32), 9).astype(np.float64))
+
+
+def test_the_callers_decimal_context_does_not_reach_the_polynomials():
+    def cube(x):
+        return x**3 / 7
+
+    with decimal.localcontext(prec=3, traps=[decimal.Inexact]):
+        assert fit(cube, 0, 1, 3) == pytest.approx([0, 0, 0, 1 / 7], rel=1e-15, abs=1e-40)
