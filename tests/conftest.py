@@ -30,6 +30,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--programs", type=int, help="random programs for each test that fuzzes")
+    parser.addoption("--moves", type=int, help="the most moves in a random program (default: 10)")
     parser.addoption("--first-seed", type=int, help="the seed of the first random program")
     parser.addoption(
         "--interpreters",

@@ -9,6 +9,11 @@ from jax import numpy as jnp
 from gpudsl.graph.dtypes import is_float
 
 
+def settled(x: Array) -> Array:
+    """`x`, with its origin hidden from XLA's simplifier."""
+    return lax.optimization_barrier(x)  # type: ignore[no-any-return, no-untyped-call]
+
+
 def signed_bits(x: Array) -> Array:
     """The bits of a float, as a signed integer."""
     return lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))

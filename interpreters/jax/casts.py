@@ -6,7 +6,7 @@ from jax import numpy as jnp
 
 from gpudsl.graph.dtypes import BOOL, F32, F64, I32, DType, is_float, is_half, is_integer
 
-from .bits import magnitude, signed_bits
+from .bits import magnitude, settled, signed_bits
 from .derivatives import differentiated_as
 
 
@@ -22,7 +22,7 @@ def cast(x: Array, dtype: DType) -> Array:
         x = _rounded_to_odd(x) if x.dtype.itemsize >= 4 and x.dtype != F32 else x.astype(F32)
     result = x.astype(dtype)
     if is_float(dtype) and is_float(x.dtype) and dtype.itemsize < x.dtype.itemsize:
-        return lax.optimization_barrier(result)  # type: ignore[no-any-return]  # Or a cast back undoes it.
+        return settled(result)  # Or a cast back would undo it.
     return result
 
 
@@ -34,7 +34,7 @@ def _rounded_to_odd(x: Array) -> Array:
             sticky = (x | ((x & 0x7FF) + 0x7FF)) >> 11 << 11
             x = jnp.where(abs(x.astype(F32)) >= 2.0**52, sticky, x)
         x = x.astype(F64)
-    nearest = lax.optimization_barrier(x.astype(F32))
+    nearest = settled(x.astype(F32))
     back = nearest.astype(F64)
     toward_zero = signed_bits(nearest) - (abs(back) > abs(x)).astype(I32)
     return lax.bitcast_convert_type(toward_zero | (back != x).astype(I32), np.float32)

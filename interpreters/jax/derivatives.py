@@ -8,6 +8,8 @@ import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from gpudsl.graph.dtypes import is_float
+
 Rule = Callable[..., Array]
 
 
@@ -31,8 +33,7 @@ def differentiated_as(plain: Rule) -> Callable[[Rule], Rule]:
 
         @wraps(exact)
         def rule(*xs: Array) -> Array:
-            is_smooth = jax.dtypes.issubdtype(xs[0].dtype, jax.numpy.floating)
-            return guarded(*xs) if is_smooth else exact(*xs)  # type: ignore[no-any-return]
+            return guarded(*xs) if is_float(xs[0].dtype) else exact(*xs)
 
         return rule
 

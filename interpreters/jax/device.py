@@ -16,9 +16,10 @@ from gpudsl.graph.graph import Graph
 from gpudsl.graph.plan import Plan, PlannedKernel, boundary_bytes, count_flops
 
 from .settings import own_settings
-from .stages import Piece, Program, compiler
+from .stages import Program, compiler
 
-PIECES: Cache[Piece] = compiled_graphs(lambda piece: piece.steps)  # For all sessions.
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+PROGRAMS: Cache[Program] = compiled_graphs(lambda each: each.steps)  # For all sessions.
 
 
 class XLADevice(Device):
@@ -58,9 +59,11 @@ class XLADevice(Device):
         return Plan("jax", kernels, peak, count_flops(graph))
 
     def _program(self, graph: Graph) -> Program:
-        pieces = PIECES if self._cache else Cache[Piece](PIECES.capacity)
-        with _calling_jax():
-            return Program(graph, compiler(self._device, pieces))
+        def build() -> Program:
+            with _calling_jax():
+                return Program(graph, compiler(self._device))
+
+        return PROGRAMS.get((graph, self._device), build) if self._cache else build()
 
 
 @contextmanager
@@ -69,7 +72,7 @@ def _calling_jax() -> Iterator[None]:
     try:
         with (
             jax.core.eval_context(),
-            jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+            jax.sharding.use_abstract_mesh(_NO_MESH),
             own_settings(),
             jax.disable_jit(False),
             jax.debug_nans(False),

@@ -70,7 +70,7 @@ def _stand_in(leaf: Any) -> Any:
     if not isinstance(leaf, Array):
         return leaf
     kind = jax.typeof(leaf)
-    if jax.dtypes.issubdtype(kind.dtype, jax.dtypes.extended):
+    if jnp.issubdtype(kind.dtype, jax.dtypes.extended):
         raise InvalidArgument(f"{kind.dtype} is not a dtype of tensors: see jax.random.key_data")
     is_python_float = kind.weak_type and not kind.shape and is_float(kind.dtype)
     return 0.0 if is_python_float else Spec(kind.shape, kind.dtype)
@@ -115,7 +115,7 @@ class _Specialised:
             meshes = [each.mesh for each in shardings if each.mesh.explicit_axes]
             if not meshes or isinstance(error, jax.errors.JaxRuntimeError):
                 raise
-        whole = jax.NamedSharding(meshes[0], jax.P())
+        whole = jax.NamedSharding(meshes[0], jax.P())  # type: ignore[no-untyped-call]
         with jax.sharding.use_abstract_mesh(meshes[0]):
             return jax.jit(jax.sharding.auto_axes(self._evaluate, out_sharding=whole))(given)
 
@@ -174,18 +174,38 @@ def _(size: int, is_batched: list[Fault], fault: Fault) -> tuple[Fault, Fault]:
 
 
 def _refuse_float64(work: Frozen) -> None:
-    """A float64 array can be neither taken nor given. What Python floats alone make is float32."""
+    """Arrays of float64 can be neither taken, given nor differentiated."""
     graph, inputs, _, _ = work
-    has_data: list[bool] = []
     with Blame(work):
+        _follow(graph, [type(each) is int for each in inputs])
+        has_data: list[bool] = []
         for at, (op, operands, shape, dtype) in enumerate(graph.steps):
             has_data.append(bool(shape) or isinstance(op, p.Input))
             has_data[at] |= any(has_data[each] for each in operands)
-            if dtype == F64 and isinstance(op, p.Input) and type(inputs[op.index]) is int:
-                raise Unsupported(f"a float64 argument needs {_X64}, or pass float32").at_step(at)
             if dtype == F64 and at in graph.outputs and has_data[at]:
-                way_out = "or convert it with astype(gd.float32)"
-                raise Unsupported(f"a float64 result needs {_X64}, {way_out}").at_step(at)
+                raise _needs_x64("a float64 result").at_step(at)
+
+
+def _follow(graph: Graph, from_caller: Sequence[bool]) -> None:
+    """Refuses float64 wherever the derivative of one of the caller's arrays could flow."""
+    flows: list[bool] = []
+    for at, (op, operands, _, dtype) in enumerate(graph.steps):
+        given = [flows[each] for each in operands]
+        reached = from_caller[op.index] if isinstance(op, p.Input) else any(given)
+        flows.append(reached and (is_float(dtype) or isinstance(op, p.Control)))
+        is_python_float = isinstance(op, p.Result) and not graph.steps[at].shape
+        flows[at] &= not (is_python_float and dtype == F64)
+        if flows[at] and dtype == F64:
+            raise _needs_x64("float64 data").at_step(at)
+        for body, inner in enumerate(op.bodies if isinstance(op, p.Control) else ()):
+            try:
+                _follow(inner, given)
+            except Unsupported as error:
+                raise error.within(at, body) from None
+
+
+def _needs_x64(what: str) -> Unsupported:
+    return Unsupported(f"{what} needs {_X64}. Or else convert to float32")
 
 
 def _narrowed(x: Array, graph: Graph, at: int, lowering: Lowering) -> Array:

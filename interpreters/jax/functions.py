@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax import numpy as jnp
 
-from .bits import signed_bits
+from .bits import settled, signed_bits
 from .derivatives import Rule, differentiated_as
 
 _LN2 = Decimal(2).ln()
@@ -70,7 +70,7 @@ def _tanh(x: Array) -> Array:
 
 
 def _log1p(x: Array) -> Array:
-    rounded = lax.optimization_barrier(1 + x)  # Or XLA takes the 1 away again.
+    rounded = settled(1 + x)  # Or XLA takes the 1 away again.
     plain = lax.log(rounded)
     refined = jnp.where(jnp.isfinite(plain), plain + (x - (rounded - 1)) / rounded, plain)
     return jnp.where(rounded == 1, x, refined)

@@ -1,6 +1,7 @@
 """What each primitive means in JAX. It must be traced with 64-bit types enabled."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -56,6 +57,7 @@ class Lowering:
     ) -> None:
         self.one = one
         self._checked = checked
+        self._numbers: dict[tuple[int, ...], int] = {}
         self.checks: list[Check] = []
         self.fault = Fault(jnp.asarray(-1, I32), jnp.asarray(0, I64))
         self._parameters = parameters
@@ -79,9 +81,12 @@ class Lowering:
             return
         first = lax.argmin(holds.ravel().astype(np.uint8), 0, folds.index_type(holds.size))
         is_new = (self.fault.check < 0) & ~holds.all()
-        found = len(self.checks), folds.take(values.ravel(), first, 0).astype(I64)
-        self.fault = Fault(*map(jnp.where, [is_new] * 2, found, self.fault))
-        self.checks.append(check)
+        found = folds.take(values.ravel(), first, 0).astype(I64)
+        number = self._numbers.setdefault(check.path, len(self.checks))  # JAX may trace it again.
+        self.checks[number : number + 1] = [check]
+        self.fault = Fault(
+            jnp.where(is_new, number, self.fault.check), jnp.where(is_new, found, self.fault.value)
+        )
 
     def repeat(
         self, loop: p.Loop, xs: Sequence[Array], path: tuple[int, ...], most: Array | None = None
@@ -90,9 +95,9 @@ class Lowering:
         count = len(loop.body.outputs)
 
         def trip(state: Any) -> Any:
-            carried, self.fault, done = state
-            results = self.evaluate(loop.body, [*carried, *xs[count:]], (*path, 0))
-            return _varying_as(xs, (results, self.fault, done + 1))
+            carried, fault, done = state
+            results, fault = self._inside(loop.body, (*path, 0), fault, *carried, *xs[count:])
+            return _varying_as(xs, (results, fault, done + 1))
 
         def goes_on(state: Any) -> Any:
             carried, fault, done = state
@@ -107,16 +112,19 @@ class Lowering:
         return list(results)
 
     def _branch(self, branch: p.Branch, xs: Sequence[Array], path: tuple[int, ...]) -> list[Array]:
-        def side(body: int) -> Callable[..., Any]:
-            def run(fault: Fault, *operands: Array) -> Any:
-                self.fault = fault
-                results = self.evaluate(branch.bodies[body], operands, (*path, body))
-                return _varying_as(xs, (results, self.fault))
+        def side(body: int, *given: Any) -> Any:
+            return _varying_as(xs, self._inside(branch.bodies[body], (*path, body), *given))
 
-            return run
-
-        results, self.fault = lax.cond(xs[0].reshape(()), side(0), side(1), self.fault, *xs)
+        sides = partial(side, 0), partial(side, 1)
+        results, self.fault = lax.cond(xs[0].reshape(()), *sides, self.fault, *xs)
         return list(results)
+
+    def _inside(self, body: Graph, path: tuple[int, ...], fault: Fault, *xs: Array) -> Any:
+        """The outputs of `body` and the fault after it. Its tracers do not outlive the call."""
+        outside, self.fault = self.fault, fault
+        results = self.evaluate(body, xs, path)
+        fault, self.fault = self.fault, outside
+        return results, fault
 
     def _step(self, step: Step, xs: Any, inputs: Sequence[Array], path: tuple[int, ...]) -> Any:
         match step.op:

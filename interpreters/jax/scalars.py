@@ -85,7 +85,7 @@ def _power(base: Array, exponent: Array) -> Array:
         return jnp.where(is_edge, abs(base), lax.pow(base, exponent))
     base, exponent = jnp.broadcast_arrays(base, exponent)
 
-    def next_bit(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def next_bit(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         result, square, bits = state
         return jnp.where(bits & 1 != 0, result * square, result), square * square, bits >> 1
 

@@ -12,7 +12,6 @@ import jax
 import numpy as np
 from jax import Array
 
-from gpudsl.graph.cache import Cache
 from gpudsl.graph.dtypes import F32, I32
 from gpudsl.graph.errors import GPUError
 from gpudsl.graph.graph import Graph, Step
@@ -25,7 +24,7 @@ _MOST_STEPS = 1000  # In one piece.
 _MOST_WORK = 1 << 28  # In a loop that cannot be interrupted, counted in additions.
 _WORK_OF_A_STEP = 100
 _SECONDS_IN_A_CALL = 0.05  # What the trips given to one call aim at.
-_AS_WRITTEN = {
+_AS_WRITTEN: dict[str, str | bool] = {
     "xla_disable_hlo_passes": "algsimp,simplify-fp-conversions",
     "xla_allow_excess_precision": False,
     "xla_cpu_enable_fast_math": False,
@@ -52,13 +51,15 @@ class Piece:
         there = jax.sharding.SingleDeviceSharding(device)
         kinds = [((), F32), *((step.shape, step.dtype) for step in operands)]
         kinds += [((), I32)] * isinstance(work, Loop)
-        specs = [jax.ShapeDtypeStruct(*kind, sharding=there) for kind in kinds]
+        specs = [jax.ShapeDtypeStruct(*kind, sharding=there) for kind in kinds]  # type: ignore[no-untyped-call]
         self.compiled = jax.jit(gpudsl, out_shardings=there).lower(*specs).compile(_AS_WRITTEN)
         self.workspace_bytes = getattr(self.compiled.memory_analysis(), "temp_size_in_bytes", 0)
         self._one = jax.device_put(np.float32(1), device)
 
     def __call__(self, xs: Sequence[Any]) -> list[Array]:
-        results, fault = jax.block_until_ready(self.compiled(self._one, *xs))
+        results, fault = self.compiled(self._one, *xs)
+        for each in results:
+            each.block_until_ready()
         if fault is not None and (error := failure(self.checks, fault)):
             raise error
         return list(results)
@@ -67,12 +68,15 @@ class Piece:
 Compile: TypeAlias = Callable[[Graph | Loop, Sequence[Step]], Piece]
 
 
-def compiler(device: Any, pieces: Cache[Piece]) -> Compile:
-    """Makes pieces for `device`, or finds them among `pieces`."""
+def compiler(device: Any) -> Compile:
+    """Makes pieces for `device`. Equal ones, as a long unrolled loop has, are compiled once."""
+    pieces: dict[object, Piece] = {}
 
     def piece(work: Graph | Loop, operands: Sequence[Step]) -> Piece:
-        key = work, device, *((step.shape, step.dtype) for step in operands)
-        return pieces.get(key, lambda: Piece(work, operands, device))
+        key = work, *((step.shape, step.dtype) for step in operands)
+        if key not in pieces:
+            pieces[key] = Piece(work, operands, device)
+        return pieces[key]
 
     return piece
 
@@ -95,6 +99,7 @@ class Program:
 
     def __init__(self, graph: Graph, piece: Compile) -> None:
         self.pieces: list[Piece] = []
+        self.steps = len(graph.steps)
         self._graph, self._piece = graph, piece
         self._last_use = {each: at for at, x in enumerate(graph.steps) for each in x.operands}
         self._last_use.update(dict.fromkeys(graph.outputs, len(graph.steps)))

@@ -8,16 +8,17 @@ import pytest
 import gpudsl as gd
 from gpudsl.effects.jit import Jitted
 from tests.definitions import same_bits
-from tests.fuzz.programs import MOST_MOVES, Features, Program
+from tests.fuzz.programs import Features, Program
 from tests.subject import Subject
 
 # The contract's 4, and the oracle's own error. Its float32 results are rounded from float64.
 ULPS = {gd.float32: 4.5, gd.float64: 5}
 
 
-def features_of(target):
+def features_of(target, request):
     subject = Subject(target)
-    return Features(subject.has_float64, not subject.rounds_division)
+    moves = request.config.getoption("--moves") or Features().moves
+    return Features(subject.has_float64, not subject.rounds_division, moves)
 
 
 def seeds(request, usual_count, usual_first=0):
@@ -82,7 +83,7 @@ def fuzz(request, target, seeds, *, batch=1, prepare=lambda program: program.arg
     Up to `batch` programs that should succeed share one build. `prepare` is called before a program
     runs alone, and gives its arguments.
     """
-    features, reports, waiting = features_of(target), [], []
+    features, reports, waiting = features_of(target, request), [], []
 
     def alone(trial):
         return difference(trial.program, trial.on(target, prepare(trial.program)), trial.expected)
@@ -124,17 +125,16 @@ def fuzz(request, target, seeds, *, batch=1, prepare=lambda program: program.arg
 
 
 def _command(request, first, count):
-    chosen = request.config.getoption("interpreters")
-    options = (
-        f" --interpreters {chosen}" * bool(chosen) + f" --first-seed {first} --programs {count}"
-    )
-    return f'    pytest "{request.node.nodeid}"{options}'
+    options = {name: request.config.getoption(name) for name in ("--interpreters", "--moves")}
+    options |= {"--first-seed": first, "--programs": count}
+    given = " ".join(f"{name} {value}" for name, value in options.items() if value is not None)
+    return f'    pytest "{request.node.nodeid}" {given}'
 
 
 def _smallest(trial, differs):
     """The first of the program's tensors that is wrong when it is the only output."""
     seed, features = trial.program.seed, trial.program.features
-    for moves in range(1, MOST_MOVES + 1):
+    for moves in range(1, features.moves + 1):
         for only in itertools.count():
             part = Trial(Program(seed, features, moves, only))
             if not part.program.inexact:

@@ -212,9 +212,15 @@ def neighbours(s, x):
     return stencil(s, costly[tuple(s.choice([0, slice(None), slice(None)]) for _ in costly.shape)])
 
 
+def _terms(x, y):
+    """A product in floats is exact only if an integer operand is small too."""
+    in_floats = gd.isdtype(gd.result_type(x, y), "real floating")
+    return [as_float(x), as_float(y)] if in_floats else [x, y]
+
+
 @move(5)
 def multiplied(s, x):
-    y = s.pick()
+    x, y = _terms(x, s.pick())
     match s.randrange(6):
         case 0:
             return gd.vecdot(x, s.like(y, x.shape), axis=s.axis(x) - x.ndim)
@@ -229,7 +235,7 @@ def multiplied(s, x):
 @move(2)
 def contracted(s, x):
     """Axes of equal length may share a letter, within one operand too."""
-    operands, lengths = [x, s.pick()][: s.choice([1, 2, 2])], {}
+    operands, lengths = _terms(x, s.pick())[: s.choice([1, 2, 2])], {}
 
     def letter(length):
         same = [each for each, n in lengths.items() if n == length]
@@ -328,6 +334,7 @@ def inexact(s, x):
     """A function is judged in ulp if it is an output, and goes on as a few of its middle bits."""
     name, x = s.choice(INEXACT + INEXACT_PAIRS), as_float(x)
     x = x if x.dtype == gd.float64 else x.astype(gd.float32)
+    x = abs(x) if name == "logaddexp" else x  # Its bound is not in ulp of a result that cancels.
     xs = [x, as_float(s.like(s.pick(), x.shape)).astype(x.dtype)][: 1 + (name in INEXACT_PAIRS)]
     steps = tuple(s.choice([0.4, 0.13 if name != "acosh" else 1.7]) for _ in xs)
     result = getattr(gd, name)(*(each * step for each, step in zip(xs, steps, strict=True)))
@@ -344,7 +351,7 @@ def _next_carry(s):
     def body(*given):
         *counters, old = given
         inner = s.inside(seed, [*counters, *old])
-        inner.grow(inner.randint(1, 4))
+        inner.grow(inner.randint(1, 1 + s.features.moves // 3))
 
         def new(like):
             fresh = inner.like(like, like.shape, inner.pool[-1] if inner.chance(0.7) else None)

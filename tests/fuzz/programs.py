@@ -13,14 +13,14 @@ from tests.fuzz.values import DTYPES, LARGEST, fitted, is_float, small, wrapped
 LENGTHS = [1, 2, 3, 3, 4, 5, 7, 8, 9, 16, 17, 31, 33, 64, 70, 130, 300, 1100]
 LONG = [2049, 5000, 20_011, 70_001]
 MOST_ELEMENTS = 80_000  # A sum of so many products is still exact in float32.
-MOST_MOVES = 10
 
 
 class Features(NamedTuple):
-    """What a device has. A seed gives the same program wherever these are equal."""
+    """What programs may have. A seed gives the same program wherever these are equal."""
 
     float64: bool = True
     exact_division: bool = True
+    moves: int = 10
 
 
 class Refused(Exception):
@@ -181,7 +181,7 @@ class Program:
         moves: After a trace, the name of each move.
     """
 
-    def __init__(self, seed, features, most_moves=MOST_MOVES, only=None):
+    def __init__(self, seed, features, most_moves=math.inf, only=None):
         self.seed, self.features, self.most_moves, self.only = seed, features, most_moves, only
         rng = random.Random(seed)
         self._lengths = rng.sample(LENGTHS, 3) + [0] * (rng.random() < 0.04)
@@ -202,7 +202,7 @@ class Program:
     def __call__(self, scalar, *inputs):
         s = self._scope(self.seed + 2**40)
         s.pool, s.scalar, s.last = list(inputs), scalar, inputs[0]
-        count, others = s.randint(1, MOST_MOVES), s.choice([0, 1, 1, 2])
+        count, others = s.randint(1, self.features.moves), s.choice([0, 1, 1, 2])
         for _ in range(min(count, self.most_moves)):
             s.grow(1)
         made = s.pool[len(inputs) :] or s.pool

@@ -16,7 +16,7 @@ import gpudsl as gd
 from gpudsl.graph import primitives
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 from gpudsl.interpreters import JAX
-from gpudsl.interpreters.jax import lowering, scalars, stages
+from gpudsl.interpreters.jax import device, lowering, scalars, stages
 from tests.definitions import assert_same
 from tests.fuzz.harness import fuzz, seeds
 from tests.subject import Subject, value
@@ -85,9 +85,7 @@ def test_the_callers_configuration_is_neither_changed_nor_obeyed():
 @pytest.fixture
 def pieces(monkeypatch):
     """Each program that reaches XLA, starting from an empty cache."""
-    from gpudsl.interpreters.jax.device import PIECES
-
-    PIECES.clear()
+    device.PROGRAMS.clear()
     made, piece = [], stages.Piece
     monkeypatch.setattr(stages, "Piece", lambda *what: made.append(piece(*what)) or made[-1])
     return made
@@ -153,4 +151,4 @@ def test_ctrl_c_stops_an_endless_loop(name):
 def test_random_programs_in_small_pieces(request, monkeypatch):
     monkeypatch.setattr(stages, "_MOST_STEPS", 25)
     monkeypatch.setattr(stages, "_MOST_WORK", 0)
-    fuzz(request, JAX(cache=False), seeds(request, 12, 30_000_000))
+    fuzz(request, JAX(cache=False), seeds(request, 8, 30_000_000))

@@ -110,6 +110,20 @@ def test_guards_put_no_nan_in_a_gradient():
     close(slopes, f([0, 0, 1, 1, 1, 1, 1, 0, 0, 0, 1, jax.grad(jnp.hypot)(0.0, 0.0), 1, 1]))
 
 
+@pytest.mark.parametrize("name", ["gelu", "sigmoid", "softmax", "logsumexp", "layer_norm"])
+def test_layers_have_gradients_on_flat_and_steep_rows(name):
+    plain = {
+        "gelu": partial(jax.nn.gelu, approximate=False),
+        "logsumexp": partial(jax.nn.logsumexp, axis=-1),
+        "layer_norm": partial(jax.nn.standardize, algorithm="stable"),
+    }.get(name) or getattr(jax.nn, name)
+    ours = getattr(gd.nn, name)
+    ours = gd.to_jax(partial(ours, axis=-1) if name == "logsumexp" else ours)
+    x = np.stack([X[0], X[1] * 100, X[2] * 1e-20, X[3] * 0])
+    got, want = (jax.jit(jax.grad(lambda x, g=g: weighed(g(x))))(x) for g in (ours, plain))
+    close(got, want)
+
+
 def test_of_duplicate_updates_only_the_last_set_has_a_gradient():
     def updated(x, v):
         return gd.stack([x.at[K].set(v).sum(), x.at[K].multiply(v).sum()])
@@ -190,7 +204,12 @@ def test_64_bit_data_needs_the_x64_mode_and_says_so():
     def widened(x):
         return x.astype(gd.float64) / 3
 
-    for function, x in [(widened, X), (lambda x: x.astype(f), X.astype(float))]:
+    for function, x in [
+        (widened, X),
+        (widened, K),
+        (lambda x: x.astype(f), X.astype(float)),
+        (lambda x: gd.cond(x[0, 0] > 0, lambda: widened(x).astype(f), lambda: x), X),
+    ]:
         with pytest.raises(gd.Unsupported, match=r"float64 .* JAX_ENABLE_X64=1"):
             gd.to_jax(function)(x)
     total = gd.to_jax(gd.sum)
@@ -218,7 +237,9 @@ def test_a_bad_index_fails_under_every_transformation():
         with pytest.raises(Exception, match=message) as caught:
             jax.block_until_ready(jax.jit(each)(X, np.int32(k)))
         assert where in str(caught.value)
-    close(jax.jit(batched)(X, np.int32([0, 2])), X[0, 0] + X.reshape(2, -1).sum(1))
+    with jax.checking_leaks():
+        got = jax.jit(jax.vmap(gd.to_jax(lookup), (None, 0)))(X, np.int32([0, 2]))
+    close(got, X[0, 0] + X.reshape(2, -1).sum(1))
     assert jax.jit(batched).lower(X, np.zeros(50, np.int32)).as_text().count("_callback(") == 1
 
 
