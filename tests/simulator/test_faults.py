@@ -19,6 +19,8 @@ FIRSTS = np.repeat(X[::64], 64)
 PRELUDE = """
 struct Many { u32 words[64]; };
 FUNCTION u32 last(uint4 v) { return v.w; }
+FUNCTION void meet() { BARRIER; }
+FUNCTION u32 find(u32 n) { for (u32 j = 0; j < 64; ++j) if (j == n) return j; return 0; }
 FUNCTION u32 deep(u32 n) { return n ? deep(n - 1) + 1 : 0; }
 """
 FILL = "SHARED u32 s[64]; s[t] = x[i];"
@@ -167,6 +169,28 @@ CASES = {
         "for (u32 j = t; j < <<100|128>>; j += 64) BARRIER; y[i] = x[i];",
         "divergent barrier",
         X,
+    ),
+    "barrier_in_another_turn": (
+        "for (u32 j = 0; j < 2; ++j) if (j == <<t|b>> % 2) BARRIER; y[i] = x[i];",
+        "divergent barrier.*thread 1 does in another turn",
+        X,
+    ),
+    "call_in_other_turns_of_two_loops": (
+        "for (u32 j = 0; j < 2; ++j) for (u32 k = 0; k < 2; ++k)"
+        " if (j != k && j == <<t / 32|b>>) meet(); y[i] = x[i];",
+        "divergent barrier.*thread 32 does in another turn",
+        X,
+    ),
+    "turns_of_loops_that_ended_do_not_count": (
+        "for (u32 j = 0; j < 2; ++j) { for (u32 k = 0;; ++k) if (k == find(t % 8)) break;"
+        " <<if (j == t % 2)|>> BARRIER; } y[i] = x[i];",
+        "divergent barrier.*another turn",
+        X,
+    ),
+    "shuffle_in_another_turn": (
+        "for (u32 j = 0; j < 2; ++j) if (j == <<t % 2|t / 32>>) y[i] = SHUFFLE(x[i], 1);",
+        "divergent warp.*thread 1 does in another turn",
+        SWAPPED,
     ),
     "shuffle_in_branch": (
         "u32 v = x[i ^ 1]; if (t >= <<48|32>>) v = SHUFFLE(x[i], 1); y[i] = v;",

@@ -43,6 +43,14 @@ EXPORT u32 sim_threads() { return now.launch->threads; }
 EXPORT u32 sim_blocks() { return now.launch->blocks; }
 EXPORT void* sim_address(u32 argument) { return memory.addresses[argument]; }
 EXPORT bool sim_step(int line) { return step(line), false; }
+EXPORT bool sim_turn(int line) { return ++now.turn, step(line), false; }
+EXPORT void sim_leave_loop(u64* outer) { now.turn = *outer; }
+
+EXPORT u64 sim_enter_loop() {
+  u64 outer = now.turn;
+  now.turn *= 0x9e3779b97f4a7c15;
+  return outer;
+}
 
 EXPORT void sim_barrier(const Site* site, u32 fences) {
   scheduler.threads[now.thread].fences = fences;

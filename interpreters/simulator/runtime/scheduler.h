@@ -13,6 +13,7 @@ using Collective = void (*)(void* const* operands, u32 lanes);
 struct Thread {
   Progress progress;
   const Site* site;
+  u64 turn;
   void* fiber;
   char* stack;
   Collective collective;
@@ -44,7 +45,7 @@ static inline void step(int line) {
 
 static void wait(Progress progress, const Site* site) {
   Thread& thread = scheduler.threads[now.thread];
-  thread.progress = progress, thread.site = site, thread.stack = now.stack;
+  thread.progress = progress, thread.site = site, thread.turn = now.turn, thread.stack = now.stack;
   sim_switch(&thread.fiber, scheduler.fiber);
 }
 
@@ -69,12 +70,12 @@ static void run_threads() {
 static void resume(u32 index) {
   Thread& thread = scheduler.threads[index];
   if (thread.progress == kFresh) {
-    thread.stack = stack_of(index);
+    thread.stack = stack_of(index), thread.turn = 0;
     thread.fiber = new_fiber(top_of(index), run_threads);
   } else if (thread.progress != kReady) {
     return;
   }
-  now.thread = index, now.stack = thread.stack;
+  now.thread = index, now.stack = thread.stack, now.turn = thread.turn;
   sim_switch(&scheduler.fiber, thread.fiber);
 }
 
@@ -92,6 +93,10 @@ static Thread* converge(u32 first, u32 end, Progress progress, const char* kind)
     if (other != site) {
       fault(nullptr, site->line, kind, "waits at %s, but thread %u waits at the %s on line %d",
             site->name, i, other->name, other->line);
+    }
+    if (threads[i].turn != threads[leader].turn) {
+      fault(nullptr, site->line, kind, "waits at %s, but thread %u does in another turn of a loop",
+            site->name, i);
     }
   }
   for (u32 i = first; i < end; ++i) threads[i].progress = kReady;
