@@ -5,10 +5,10 @@ memory remembers the submission that filled it, a submission inherits the failur
 filled its inputs, and reading the memory raises that failure in any thread, every time.
 """
 
+import itertools
 import os
 import threading
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from gpudsl.graph.errors import (
     Unsupported,
 )
 
+from ..gpu.backlog import Backlog, Held
 from ..gpu.driver import Dispatch, Driver, LibraryCall
 from .libraries import Libraries, family_of
 from .profiles import named
@@ -48,6 +49,7 @@ _HOST = _Submission(None, "an upload")
 @dataclass(eq=False, slots=True)
 class _Memory:
     buffer: Any
+    held: Held
     maker: _Submission | None  # The last that may have written to it.
 
 
@@ -60,16 +62,18 @@ class MetalDriver(Driver):
     """One command queue, and buffers that the host and the GPU share."""
 
     def __init__(self, libraries: Libraries, device: Any) -> None:
-        self._metal, self._pool, self._owner = libraries
+        self._metal, self._pool, self._owner, self._bound = libraries
         self._device = device
-        self._running: deque[_Submission] = deque()
+        self._numbers = itertools.count()
         self._unlock()
-        os.register_at_fork(after_in_child=self._unlock)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._unlock)
         with self._calling():
             self._queue = device.newCommandQueue()
             if self._queue is None:
                 raise DeviceUnavailable(f"{device.name()} gave no command queue")
             self._largest = device.maxBufferLength()
+            self._running: Backlog[_Submission] = Backlog(self._largest)
             family = named(family_of(device) or "")
             self.profile = replace(
                 family,
@@ -92,12 +96,19 @@ class MetalDriver(Driver):
             raise OutOfMemory(
                 f"Metal cannot hold {nbytes} bytes in one buffer: its limit is {self._largest}"
             )
-        with self._calling():
-            shared = self._metal.MTLResourceStorageModeShared
-            buffer = self._device.newBufferWithLength_options_(nbytes, shared)
+        buffer = self._buffer(nbytes)
+        if buffer is None:  # Queued work may be all that holds some memory.
+            with self._calling():
+                self._wait_while(lambda: True)
+            buffer = self._buffer(nbytes)
         if buffer is None:
             raise OutOfMemory(f"Metal could not allocate {nbytes} bytes")
-        return _Memory(buffer, None)
+        return _Memory(buffer, Held(next(self._numbers), nbytes), None)
+
+    def _buffer(self, nbytes: int) -> Any:
+        with self._calling():
+            shared = self._metal.MTLResourceStorageModeShared
+            return self._device.newBufferWithLength_options_(nbytes, shared)
 
     def write(self, data: Array) -> _Memory:
         memory = self.allocate(data.nbytes)
@@ -115,10 +126,13 @@ class MetalDriver(Driver):
         metal = self._metal
         with self._calling():
             options = metal.MTLCompileOptions.alloc().init()
+            # The default language depends on how Python was linked, and can be as old as 1.2.
             if options.respondsToSelector_("setMathMode:"):  # From macOS 15.
+                options.setLanguageVersion_(metal.MTLLanguageVersion3_2)
                 options.setMathMode_(metal.MTLMathModeSafe)
                 options.setMathFloatingPointFunctions_(metal.MTLMathFloatingPointFunctionsPrecise)
-            else:
+            else:  # From macOS 11: the first with simdgroup matrices and buffers of `long`.
+                options.setLanguageVersion_(metal.MTLLanguageVersion2_3)
                 options.setFastMathEnabled_(False)
             library, error = self._device.newLibraryWithSource_options_error_(source, options, None)
             if library is None:  # An error beside a library holds only warnings.
@@ -153,7 +167,10 @@ class MetalDriver(Driver):
                 for each in dispatches:
                     self._finish(self._commit([each]))
             elif dispatches:
-                self._commit(dispatches).check()
+                submission = self._commit(dispatches)
+                # The newest is left running, so that the GPU has work while the host makes more.
+                self._wait_while(lambda: self._running.over_budget and len(self._running) > 1)
+                submission.check()
 
     def _commit(self, dispatches: Sequence[Dispatch]) -> _Submission:
         first, others = dispatches[0].label, len(dispatches) - 1
@@ -166,7 +183,8 @@ class MetalDriver(Driver):
                     if written or not memory.maker:
                         memory.maker = submission
             submission.commands.commit()
-            self._running.append(submission)
+            held = {span.memory.held for each in dispatches for span in each.buffers}
+            self._running.append(submission, held)
             self._retire()
         return submission
 
@@ -178,8 +196,10 @@ class MetalDriver(Driver):
         try:
             for each in dispatches:
                 encoder.setComputePipelineState_(each.function.state)
-                for index, (memory, start, _, _) in enumerate(each.buffers):
+                for index, (memory, start, nbytes, _) in enumerate(each.buffers):
                     encoder.setBuffer_offset_atIndex_(memory.buffer, start, index)
+                    if self._bound:
+                        self._bound(encoder, index, nbytes)
                 constants = each.constants
                 encoder.setBytes_length_atIndex_(constants, len(constants), len(each.buffers))
                 grid, group = (each.blocks, 1, 1), (each.threads, 1, 1)
@@ -190,11 +210,16 @@ class MetalDriver(Driver):
 
     def _finish(self, submission: _Submission) -> None:
         """Waits for a submission and those before it, and raises its failure."""
+        self._wait_while(lambda: submission.commands is not None)
+        submission.check()
+
+    def _wait_while(self, needed: Callable[[], bool]) -> None:
+        """Waits for the oldest submission, as long as there is one and that is needed."""
         while True:
             with self._lock:
                 self._retire()
-                if submission.commands is None:
-                    return submission.check()
+                if not (self._running and needed()):
+                    return
                 oldest = self._running[0].commands
             oldest.waitUntilCompleted()
 

@@ -1,6 +1,8 @@
 """Finds Metal and its devices, or says how to get them."""
 
 import importlib
+import importlib.metadata
+import re
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,6 +13,9 @@ from gpudsl.graph.errors import DeviceUnavailable
 from ..gpu.loading import Owner
 from .profiles import FAMILIES
 
+# Before this, pyobjc does not know that it owns what a `new...` method returns, and never frees it.
+OLDEST_PYOBJC = (13, 1)
+
 
 class Libraries(NamedTuple):
     """What the driver calls in pyobjc, or the simulator's stand-ins for it.
@@ -19,11 +24,14 @@ class Libraries(NamedTuple):
         metal: The `Metal` module.
         pool: `objc.autorelease_pool`. Python has no run loop to drain one.
         owner: None for stand-ins, which a forked child can go on using.
+        bound: Tells a stand-in's encoder how many bytes the binding at an index has, so that it
+            can check accesses. Metal itself is never told where a binding ends.
     """
 
     metal: Any
     pool: Callable[[], AbstractContextManager[object]]
     owner: Owner | None
+    bound: Callable[[Any, int, int], None] | None = None
 
 
 def load() -> Libraries:
@@ -35,6 +43,16 @@ def load() -> Libraries:
     except ImportError as error:
         message = f"metal needs `pip install pyobjc-framework-Metal` ({error})"
         raise DeviceUnavailable(message) from None
+    try:
+        version = importlib.metadata.version("pyobjc-framework-Metal")
+    except importlib.metadata.PackageNotFoundError:  # As in a bundled application.
+        version = objc.__version__
+    if tuple(map(int, re.findall(r"\d+", version))) < OLDEST_PYOBJC:
+        oldest = ".".join(map(str, OLDEST_PYOBJC))
+        raise DeviceUnavailable(
+            f"pyobjc {version} would leak every buffer, so metal needs"
+            f" `pip install 'pyobjc-framework-Metal>={oldest}'`"
+        )
     return Libraries(metal, objc.autorelease_pool, Owner("Metal"))
 
 

@@ -49,6 +49,7 @@ class Buffer:
 class CompileOptions:
     def __init__(self) -> None:
         self._safe = self._precise = False
+        self._version = Metal.MTLLanguageVersion1_2
 
     @classmethod
     def alloc(cls) -> Self:
@@ -59,6 +60,9 @@ class CompileOptions:
 
     def respondsToSelector_(self, selector: str) -> bool:
         return hasattr(self, selector.replace(":", "_"))
+
+    def setLanguageVersion_(self, version: int) -> None:
+        self._version = version
 
     def setMathMode_(self, mode: int) -> None:
         self._safe = mode == Metal.MTLMathModeSafe
@@ -90,11 +94,17 @@ class Pipeline:
         return _SIMD_WIDTH
 
 
+class _Binding(NamedTuple):
+    buffer: Buffer
+    offset: int
+    end: int
+
+
 class _Launch(NamedTuple):
     pipeline: Pipeline
     grid: tuple[int, int, int]
     group: tuple[int, int, int]
-    bound: dict[int, tuple[Buffer, int] | bytes]
+    bound: dict[int, _Binding | bytes]
 
 
 class Encoder:
@@ -102,14 +112,19 @@ class Encoder:
 
     def __init__(self, commands: "CommandBuffer") -> None:
         self._launches = commands._launches
-        self._bound: dict[int, tuple[Buffer, int] | bytes] = {}
+        self._bound: dict[int, _Binding | bytes] = {}
         self._open = True
 
     def setComputePipelineState_(self, state: Pipeline) -> None:
         self._pipeline = state
 
     def setBuffer_offset_atIndex_(self, buffer: Buffer, offset: int, index: int) -> None:
-        self._bound[index] = buffer, offset
+        self._bound[index] = _Binding(buffer, offset, buffer._host.size)
+
+    def _limit(self, index: int, nbytes: int) -> None:
+        binding = self._bound[index]
+        assert isinstance(binding, _Binding)
+        self._bound[index] = binding._replace(end=binding.offset + nbytes)
 
     def setBytes_length_atIndex_(self, data: bytes, length: int, index: int) -> None:
         self._bound[index] = bytes(data[:length])
@@ -160,14 +175,14 @@ class CommandBuffer:
             blocks, threads, [self._argument(bound[at]) for at in sorted(bound)]
         )
 
-    def _argument(self, binding: tuple[Buffer, int] | bytes) -> Array | bytes:
+    def _argument(self, binding: _Binding | bytes) -> Array | bytes:
         if isinstance(binding, bytes):
             _within("bytes in setBytes", len(binding), _MOST_SET_BYTES)
             return binding
-        buffer, offset = binding
+        buffer, offset, end = binding
         if offset % self._limits.alignment or not 0 <= offset < buffer._host.size:
             raise simulator.Fault(f"the offset {offset} is not aligned, or is outside its buffer")
-        return buffer._host[offset:]  # Metal is not told where a binding ends.
+        return buffer._host[offset:end]
 
     def waitUntilCompleted(self) -> None:
         pass
@@ -241,6 +256,8 @@ class Device:
     ) -> tuple[Library | None, Error | None]:
         if not (options._safe and options._precise):
             return None, Error(Metal.MTLLibraryErrorUnsupported, "fast math cannot be simulated")
+        if options._version < Metal.MTLLanguageVersion2_3:
+            return None, Error(Metal.MTLLibraryErrorUnsupported, "the language is older than 2.3")
         if not self._limits.matrix_unit and re.search(r"\bsimdgroup_(load|store|mul)", source):
             return None, Error(Metal.MTLLibraryErrorUnsupported, "simdgroup matrices need apple7")
         try:
@@ -269,6 +286,9 @@ class Metal:
     MTLCommandBufferStatusNotEnqueued = 0
     MTLCommandBufferStatusCompleted = 4
     MTLCommandBufferStatusError = 5
+    MTLLanguageVersion1_2 = 0x10002
+    MTLLanguageVersion2_3 = 0x20003
+    MTLLanguageVersion3_2 = 0x30002
     MTLLibraryErrorUnsupported = 1
     MTLLibraryErrorCompileFailure = 3
     MTLMathFloatingPointFunctionsPrecise = 1
@@ -288,4 +308,4 @@ class Metal:
 def stand_ins(arch: str) -> Libraries:
     """The libraries of a Mac with one GPU of this family."""
     simulator.compiler()
-    return Libraries(Metal(arch), contextlib.nullcontext, None)
+    return Libraries(Metal(arch), contextlib.nullcontext, None, Encoder._limit)

@@ -1,11 +1,11 @@
 """Drives one OpenCL device through pyopencl."""
 
 import threading
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import pyopencl as cl
 
@@ -21,13 +21,16 @@ from gpudsl.graph.errors import (
     TransferFailed,
 )
 
+from ..gpu.backlog import Backlog, Held
 from ..gpu.driver import Dispatch, Driver, LibraryCall, Span
 from ..gpu.loading import Owner
 from .profiles import GENERIC
 
+T = TypeVar("T")
+
 _NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
-# A queued launch holds on to its buffers, so a loop that never reads must not run far ahead.
+# Each queued launch takes some of the runtime's own memory, however small its buffers are.
 _MOST_QUEUED = 256
 
 
@@ -85,12 +88,12 @@ class OpenCLDriver(Driver):
     def __init__(self, device: cl.Device, owner: Owner) -> None:
         self._device = device
         self._owner = owner
-        self._lock = threading.Lock()  # A kernel object holds its arguments until it is queued.
-        self._queued: deque[tuple[cl.Event, str]] = deque()
+        self._lock = threading.RLock()  # A kernel object holds its arguments until it is queued.
         self._failure: str | None = None
         with self._calling(DeviceUnavailable, f"opening {device.name}"):
             self.profile = profile_of(device)
             self._largest = device.max_mem_alloc_size
+            self._queued: Backlog[tuple[cl.Event, str]] = Backlog(self._largest)
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
         # Without -cl-std, a device compiles the latest OpenCL C 1.x that it has.
@@ -114,10 +117,19 @@ class OpenCLDriver(Driver):
                 f"{self.profile.arch} cannot hold {nbytes} bytes in one buffer:"
                 f" its limit is {self._largest}"
             )
-        if data is None:
-            return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-        return cl.Buffer(self._context, flags, hostbuf=data)
+        flags = cl.mem_flags.READ_WRITE | (0 if data is None else cl.mem_flags.COPY_HOST_PTR)
+        return self._with_room(lambda: cl.Buffer(self._context, flags, nbytes, data))
+
+    def _with_room(self, call: Callable[[], T]) -> T:
+        """Tries again once the queue is empty, since it may be all that holds some memory."""
+        try:
+            return call()
+        except cl.Error as error:
+            if error.code not in _NO_MEMORY:
+                raise
+        with self._lock:
+            self._retire(0)
+        return call()
 
     def allocate(self, nbytes: int) -> cl.Buffer:
         with self._calling(Other, f"allocating {nbytes} bytes"):
@@ -155,10 +167,16 @@ class OpenCLDriver(Driver):
             for command in commands:
                 assert isinstance(command, Dispatch)
                 with self._calling(KernelFailed, command.label):
-                    self._queued.append((self._launch(command), command.label))
+                    # A runtime may find room for a buffer only when a launch first needs it.
+                    event = self._with_room(partial(self._launch, command))
+                    held = {Held(x.memory.int_ptr, x.memory.size) for x in command.buffers}
+                    self._queued.append((event, command.label), held)
                     self._retire(0 if debug else _MOST_QUEUED)
             with self._calling(KernelFailed, "starting OpenCL kernels"):
                 self._queue.flush()
+                # These are left running, so that the device has work while the host makes more.
+                while self._queued.over_budget and len(self._queued) > len(commands):
+                    self._retire(len(self._queued) - 1)
 
     def _launch(self, command: Dispatch) -> cl.Event:
         kernel, threads = command.function, command.threads

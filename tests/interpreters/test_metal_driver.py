@@ -1,20 +1,23 @@
 """The Metal driver, on hand-written kernels, with faults injected through the stand-in."""
 
 import contextlib
+import importlib.metadata
 import os
 import pickle
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import gpudsl as gd
 from gpudsl.effects.interpreter import Deviation
+from gpudsl.effects.registry import lookup
 from gpudsl.interpreters import Metal
 from gpudsl.interpreters.gpu.driver import Dispatch, Span
-from gpudsl.interpreters.gpu.loading import Owner, lookup
+from gpudsl.interpreters.gpu.loading import Owner
 from gpudsl.interpreters.metal import libraries, stand_in
 from gpudsl.interpreters.metal.driver import MetalDriver
 from tests.tools import require
@@ -161,6 +164,84 @@ def test_older_systems_turn_fast_math_off_the_old_way(driver, monkeypatch):
     monkeypatch.setattr(stand_in.CompileOptions, "setFastMathEnabled_", lambda *_: None)
     with pytest.raises(gd.KernelFailed, match="fast math"):
         driver.build(SOURCE, ["add"], debug=False)
+
+
+def test_the_language_is_one_that_the_system_and_the_kernels_have(driver, monkeypatch):
+    options, versions = stand_in.CompileOptions, []
+    monkeypatch.setattr(options, "setLanguageVersion_", lambda _, number: versions.append(number))
+    for _ in range(2):
+        with pytest.raises(gd.KernelFailed, match=r"older than 2\.3"):
+            driver.build(SOURCE, ["add"], debug=False)
+        monkeypatch.delattr(options, "setMathMode_", raising=False)
+    assert [divmod(each, 1 << 16) for each in versions] == [(3, 2), (2, 3)]
+
+
+def test_an_access_ends_with_its_span_and_not_its_buffer(driver, kernel):
+    room = driver.write(np.zeros(1024, np.uint8))
+    for spans in [
+        (Span(room, 0, 252), Span(room, 256, 256)),
+        (Span(room, 0, 256), Span(room, 256, 4)),
+    ]:
+        with pytest.raises(gd.KernelFailed, match="out-of-bounds"):
+            start(driver, kernel, buffers=spans)
+
+
+def pending(committed):
+    return sum(each.status() == 0 for each in committed)
+
+
+def test_a_loop_that_never_reads_runs_only_so_many_bytes_ahead(kernel, deferred, monkeypatch):
+    monkeypatch.setattr("gpudsl.interpreters.gpu.backlog.MOST_BYTES", 4500)
+    driver, x, ahead = fresh(), None, []
+    for _ in range(8):  # Each makes 1280 bytes, and shares 256 with the one before.
+        x = start(driver, kernel, x)
+        ahead.append(pending(deferred))
+    assert ahead == [1, 2, 3, 3, 3, 3, 3, 3]
+    np.testing.assert_array_equal(get(driver, x), X + 16)
+
+
+@pytest.mark.parametrize(("nbytes", "ahead"), [(4096, 8), (8192, 1)])
+def test_a_shared_buffer_counts_once_and_the_newest_runs_on(
+    kernel, deferred, monkeypatch, nbytes, ahead
+):
+    monkeypatch.setattr("gpudsl.interpreters.gpu.backlog.MOST_BYTES", 4500)
+    driver = fresh()
+    room = driver.allocate(nbytes)
+    spans = [Span(room, 0, 256), Span(room, 256, 256)]
+    for _ in range(8):
+        driver.submit([Dispatch(kernel, 1, 64, spans, bytes(8), "")], debug=False)
+    assert pending(deferred) == ahead
+
+
+def test_memory_that_only_queued_work_holds_is_waited_for(kernel, deferred, monkeypatch):
+    monkeypatch.setattr(stand_in, "MEMORY_BYTES", 4000)
+    driver = fresh()
+    broken, _held = start(driver, kernel, **OVERRUN), driver.allocate(1500)
+    assert pending(deferred) == 1
+    assert driver.allocate(2000)
+    with pytest.raises(gd.KernelFailed, match="bounds"):
+        get(driver, broken)
+
+
+@pytest.mark.parametrize("installed", [True, False])
+def test_a_pyobjc_that_leaks_is_refused(monkeypatch, installed):
+    def version(name):
+        if not installed:
+            raise importlib.metadata.PackageNotFoundError(name)
+        return {"pyobjc-framework-Metal": number}[name]
+
+    objc = SimpleNamespace(autorelease_pool=contextlib.nullcontext)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setitem(sys.modules, "Metal", stand_in.Metal)
+    monkeypatch.setitem(sys.modules, "objc", objc)
+    monkeypatch.setattr(importlib.metadata, "version", version)
+    for number in ["9.2", "12.2.2", "13.0", "13.1", "14.0a1"]:
+        objc.__version__ = "99.0" if installed else number
+        if number in ("13.1", "14.0a1"):
+            assert libraries.load().metal is stand_in.Metal
+        else:
+            with pytest.raises(gd.DeviceUnavailable, match=rf"{number}.*pip install.*Metal>=13\.1"):
+                libraries.load()
 
 
 def test_memory_is_limited_and_comes_back(kernel, monkeypatch):

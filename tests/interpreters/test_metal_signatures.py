@@ -20,9 +20,9 @@ from tests.interpreters.test_metal_driver import OVERRUN, SOURCE, fresh, get, st
 from tests.tools import require
 
 # pyobjc lists a method of a class only when the runtime's own description is not enough.
-# These are NSObject's, NSError's, and two setters of plain enums on MTLCompileOptions.
+# These are NSObject's, NSError's, and three setters of plain enums on MTLCompileOptions.
 UNLISTED = {"alloc", "init", "respondsToSelector:", "code", "localizedDescription"}
-UNLISTED |= {"setMathMode:", "setMathFloatingPointFunctions:"}
+UNLISTED |= {"setLanguageVersion:", "setMathMode:", "setMathFloatingPointFunctions:"}
 
 CLASSES = [
     each
@@ -71,6 +71,12 @@ def test_every_method_is_a_real_selector(selectors):
     for owner, name in METHODS:
         parameters = set(inspect.signature(getattr(owner, name)).parameters) - {"self"}
         assert len(parameters) == name.count("_"), name
+
+
+def test_pyobjc_frees_what_it_is_given_to_own(selectors):
+    owned = {name: each["retval"] for name, each in selectors.items() if name.startswith("new")}
+    assert "newBufferWithLength:options:" in owned
+    assert [name for name, result in owned.items() if not result.get("already_retained")] == []
 
 
 def test_constants_and_functions_are_the_real_ones(metadata):

@@ -89,17 +89,54 @@ def test_threads_share_a_kernel_without_mixing_arguments(driver, kernel):
         np.testing.assert_array_equal(get(driver, memory), X + 2 * amount)
 
 
-def test_only_debug_or_a_long_queue_waits(spare, module, monkeypatch):
+@pytest.fixture
+def waits(module, monkeypatch):
+    """Makes a launch do nothing, and end only when it is waited for. Lists those that were."""
     waits = []
 
     class Pending:
         command_execution_status = module.cl.command_execution_status.QUEUED
 
-        def wait(self):
-            waits.append(self)
-            self.command_execution_status = 0
+        def __init__(self, command):
+            self.held = command.buffers
 
-    monkeypatch.setattr(spare, "_launch", lambda _: Pending())
+        def wait(self):
+            waits.append(1)
+            self.command_execution_status, self.held = 0, None
+
+    monkeypatch.setattr(module.OpenCLDriver, "_launch", lambda _, command: Pending(command))
+    return waits
+
+
+@pytest.mark.parametrize(
+    ("nbytes", "shared", "ahead"), [(1024, False, 4), (4096, True, 8), (8192, True, 1)]
+)
+def test_a_loop_runs_only_so_many_bytes_ahead(
+    driver, module, waits, monkeypatch, nbytes, shared, ahead
+):
+    monkeypatch.setattr("gpudsl.interpreters.gpu.backlog.MOST_BYTES", 4500)
+    spare = module.OpenCLDriver(driver._device, driver._owner)
+    room = spare.allocate(nbytes)
+    for _ in range(8):
+        spans = [Span(room if shared else spare.allocate(nbytes), 0, 256)]
+        spare.submit([Dispatch(None, 1, 64, spans, bytes(8), "")] * 2, debug=False)
+    assert len(waits) == 2 * (8 - ahead)
+
+
+@pytest.mark.parametrize("short", ["Buffer", "_launch"])
+def test_memory_that_only_queued_work_holds_is_waited_for(spare, module, waits, monkeypatch, short):
+    start(spare, None)
+    owner = module.cl if short == "Buffer" else spare
+    works, fails = getattr(owner, short), failing(module.cl, -4)
+    monkeypatch.setattr(owner, short, lambda *xs: (works if len(waits) == 2 else fails)(*xs))
+    start(spare, None)
+    assert len(waits) == 2
+    monkeypatch.setattr(owner, short, fails)
+    with pytest.raises(gd.OutOfMemory):
+        start(spare, None)
+
+
+def test_only_debug_or_a_long_queue_waits(spare, module, waits):
     start(spare, None, debug=True)
     assert len(waits) == 2
     for _ in range(module._MOST_QUEUED // 2):
