@@ -24,7 +24,8 @@ class Blas:
         self._cublas = cublas
         self._handle: int | None = None
         self._unlock()
-        os.register_at_fork(after_in_child=self._unlock)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._unlock)
 
     def _unlock(self) -> None:
         self._lock = threading.Lock()

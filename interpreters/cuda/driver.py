@@ -24,6 +24,7 @@ from gpudsl.graph.errors import (
 )
 from gpudsl.graph.graph import Shape
 
+from ..gpu.backlog import MOST_BYTES
 from ..gpu.driver import Dispatch, Driver, LibraryCall
 from .blas import Blas
 from .libraries import Libraries, arch_of
@@ -52,6 +53,7 @@ class CUDADriver(Driver):
         self._blas = Blas(cublas) if cublas else None
         cuda = self._cupy.cuda
         self._stream = cuda.Stream.null
+        self._staged = 0  # Bytes uploaded since the last wait.
         self._errors = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError)
         self._blas_errors = (cublas.CUBLASError,) if cublas else ()
         # cupy never unloads a module, so the same code must not be loaded again and again.
@@ -66,13 +68,21 @@ class CUDADriver(Driver):
         )
 
     @contextmanager
-    def _calling(self, kind: type[GPUError], what: str) -> Iterator[None]:
-        """Makes this device and its stream current, and gives failures their types."""
+    def _calling(self, kind: type[GPUError], what: str) -> Iterator[Any]:
+        """Makes this device and its stream current, and gives failures their types.
+
+        It yields the stream that the caller had current on this device.
+        """
         if self._owner:
             self._owner.check()
         try:
-            with self._cupy.cuda.Device(self._device), self._stream:
-                yield
+            with self._cupy.cuda.Device(self._device):
+                theirs = self._cupy.cuda.get_current_stream()
+                try:  # The end of a `with` would not bring back a stream chosen by `use`.
+                    self._stream.use()
+                    yield theirs
+                finally:
+                    theirs.use()
         except MemoryError as error:
             raise OutOfMemory(f"{what}: {error}") from None
         except self._blas_errors as error:
@@ -99,11 +109,17 @@ class CUDADriver(Driver):
 
     def write(self, data: Array) -> Any:
         with self._calling(TransferFailed, f"uploading {data.nbytes} bytes"):
-            return self._cupy.array(data)  # Through pinned memory, so it waits for nothing.
+            # cupy does not wait, but keeps a pinned copy until the stream has reached the upload.
+            if self._staged > MOST_BYTES:
+                self._stream.synchronize()
+                self._staged = 0
+            self._staged += data.nbytes
+            return self._cupy.array(data)
 
     def read(self, memory: Any, into: Array) -> None:
         with self._calling(TransferFailed, f"downloading {into.nbytes} bytes"):
             memory.get(out=into)
+            self._staged = 0
 
     def build(self, source: str, names: Sequence[str], *, debug: bool) -> list[Any]:
         cubin, _ = compile_cubin(self._nvrtc, source, self.profile.arch, debug=debug)
@@ -137,14 +153,16 @@ class CUDADriver(Driver):
         array is strided or not aligned.
         """
         what = f"taking a {type(obj).__name__} through DLPack"
-        with self._calling(TransferFailed, what):
+        with self._calling(TransferFailed, what) as theirs:
             try:
                 kind, device = obj.__dlpack_device__()
                 if kind not in (_DLPACK_CUDA, _DLPACK_MANAGED):
                     raise InvalidArgument(f"{what}: it is not in CUDA memory")
                 if kind == _DLPACK_CUDA:
                     self._check_device(device, what)
-                # The producer makes the current stream wait for its own.
+                # A producer makes our stream wait for its own. But cupy takes its own to be the
+                # current one, which by now is ours.
+                _order(theirs, self._stream)
                 array = self._cupy.from_dlpack(obj)
             except self._errors:
                 raise
@@ -158,8 +176,11 @@ class CUDADriver(Driver):
             array = array.view(f"u{dtype.itemsize}")
             if copy or not array.flags.c_contiguous or array.data.ptr % _WIDEST_ACCESS:
                 array = array.copy()
-                # DLPack cannot make the producer's stream wait for ours before it reuses memory.
-                self._stream.synchronize()
+                # The producer may change or reuse its memory as soon as this returns.
+                if isinstance(obj, self._cupy.ndarray):
+                    _order(self._stream, theirs)
+                else:  # DLPack does not say which stream it would do that on.
+                    self._stream.synchronize()
             return array.reshape(-1).view(np.uint8), shape, dtype
 
     def _check_device(self, device: int, what: str) -> None:
@@ -168,6 +189,12 @@ class CUDADriver(Driver):
                 f"{what}: it is on CUDA device {device}, and this session on {self._device};"
                 f' move it, or use open_session("cuda", {device})'
             )
+
+
+def _order(first: Any, then: Any) -> None:
+    """Makes what is queued later on one stream wait for what is on another. The host goes on."""
+    if first != then:
+        then.wait_event(first.record())
 
 
 def _launch(command: Dispatch) -> None:

@@ -6,6 +6,7 @@ fault, as it does under CUDA_LAUNCH_BLOCKING=1, but a fault does not outlast its
 # ruff: noqa: N802, N803
 
 import itertools
+import threading
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,9 +36,7 @@ class CUDAError(RuntimeError):
         self.status = status
 
 
-class Context:
-    """Both `Device` and `Stream`. There is one of each, and it is always idle."""
-
+class Device:
     def __init__(self, device: int | None = None) -> None:
         self.id = device
 
@@ -47,14 +46,34 @@ class Context:
     def __exit__(self, *args: object) -> None:
         pass
 
+
+_CURRENT = threading.local()
+
+
+class Stream:
+    """It is always idle, so there is nothing for an event to stand for."""
+
+    def use(self) -> Self:
+        _CURRENT.stream = self
+        return self
+
+    def record(self) -> object:
+        return object()
+
+    def wait_event(self, event: object) -> None:
+        pass
+
     def synchronize(self) -> None:
         pass
+
+
+_NULL = Stream()
 
 
 class DeviceArray:
     """`cupy.ndarray`, over host memory."""
 
-    device = Context(0)
+    device = Device(0)
 
     def __init__(self, host: Array, cupy: "Cupy") -> None:
         self._host, self._cupy = host, cupy
@@ -148,13 +167,16 @@ class Runtime:
 class Cupy:
     """`cupy`, with one device."""
 
+    ndarray = DeviceArray
+
     def __init__(self, arch: str, nvrtc: "Nvrtc") -> None:
         self._limits = named(arch)
         self._nvrtc = nvrtc
         self._live: dict[int, range] = {}  # The addresses of each allocation.
         self.cuda = SimpleNamespace(
-            Device=Context,
-            Stream=SimpleNamespace(null=Context()),
+            Device=Device,
+            Stream=SimpleNamespace(null=_NULL),
+            get_current_stream=lambda: getattr(_CURRENT, "stream", _NULL),
             runtime=Runtime(arch),
             driver=SimpleNamespace(CUDADriverError=CUDAError),
             cublas=Cublas(self._live),

@@ -16,13 +16,14 @@ import pytest
 
 import gpudsl as gd
 from gpudsl.compiler.gpu.library import Gemm, Matrices
+from gpudsl.effects.registry import lookup
 from gpudsl.interpreters import CUDA
 from gpudsl.interpreters.cuda import blas, libraries, stand_in, stand_in_blas
 from gpudsl.interpreters.cuda.driver import CUDADriver
 from gpudsl.interpreters.cuda.nvrtc import compile_cubin
 from gpudsl.interpreters.cuda.stand_in import CUDAError
 from gpudsl.interpreters.gpu.driver import Dispatch, LibraryCall, Span
-from gpudsl.interpreters.gpu.loading import Once, Owner, lookup
+from gpudsl.interpreters.gpu.loading import Once, Owner
 from tests import nvidia
 from tests.tools import require
 
@@ -92,28 +93,68 @@ def test_kernels_run_in_order_from_many_threads(driver, kernel):
 
 def test_only_debug_waits_before_a_read(driver, kernel, monkeypatch):
     waits = []
-    monkeypatch.setattr(stand_in.Context, "synchronize", lambda _: waits.append(1))
+    monkeypatch.setattr(stand_in.Stream, "synchronize", lambda _: waits.append(1))
     run(driver, kernel)
     assert not waits
     run(driver, kernel, debug=True)
     assert len(waits) == 2
 
 
-def test_every_call_has_the_device_and_then_the_stream_current(driver, kernel, monkeypatch):
-    current, seen = [], []
-    monkeypatch.setattr(stand_in.Context, "__enter__", lambda self: current.append(self.id))
-    monkeypatch.setattr(stand_in.Context, "__exit__", lambda *_: current.pop() and None)
+def test_uploads_wait_only_once_too_many_bytes_are_staged(monkeypatch):
+    driver, waits = fresh(), []
+    monkeypatch.setattr("gpudsl.interpreters.cuda.driver.MOST_BYTES", 2 * X.nbytes)
+    monkeypatch.setattr(stand_in.Stream, "synchronize", lambda _: waits.append(1))
+    for _ in range(9):
+        get(driver, put(driver, X).memory)
+    assert not waits
+    for _ in range(9):
+        put(driver, X)
+    assert len(waits) == 2
+
+
+class Busy(stand_in.Stream):
+    """A non-blocking stream, whose work is done only once something waits for it."""
+
+    def __init__(self):
+        self.work, self.waited_for = [], []
+
+    def record(self):
+        return self
+
+    def wait_event(self, event):
+        self.waited_for.append(event)
+
+
+@pytest.fixture
+def busy(driver, monkeypatch):
+    """The caller's current stream."""
+    null = driver._cupy.cuda.Stream.null
+    monkeypatch.setattr(null, "wait_event", lambda event: [work() for work in event.work])
+    yield Busy().use()
+    null.use()
+
+
+def test_every_call_has_the_device_and_the_stream_current(driver, kernel, busy, monkeypatch):
+    cuda, devices, seen = driver._cupy.cuda, [], []
+    monkeypatch.setattr(stand_in.Device, "__enter__", lambda self: devices.append(self.id))
+    monkeypatch.setattr(stand_in.Device, "__exit__", lambda *_: devices.pop() and None)
 
     def watch(owner, name):
+        def watched(*args, **options):
+            seen.append([*devices, cuda.get_current_stream()])
+            return call(*args, **options)
+
         call = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *a, **k: seen.append([*current]) or call(*a, **k))
+        monkeypatch.setattr(owner, name, watched)
 
     watch(stand_in.Cupy, "empty")
     watch(stand_in.RawKernel, "__call__")
     watch(stand_in.DeviceArray, "get")
     run(driver, kernel)
-    assert seen == [[0, None]] * 6
-    assert not current
+    assert seen == [[0, cuda.Stream.null]] * 6
+    with pytest.raises(gd.KernelFailed):
+        run(driver, kernel, blocks=0)
+    assert (devices, cuda.get_current_stream()) == ([], busy)
 
 
 @pytest.mark.parametrize(
@@ -253,6 +294,31 @@ def test_borrowing_copies_only_when_it_must(driver, dtype, device):
         assert memory.data.ptr % 16 == 0
         np.testing.assert_array_equal(get(driver, memory, dtype), array.ravel())
     assert driver.borrow(foreign(grid[:0]), copy=True) == (None, (0, 8), dtype)
+
+
+@pytest.mark.parametrize("copy", [False, True])
+def test_an_array_is_not_read_before_the_current_stream_has_made_it(driver, busy, copy):
+    host = stand_in.simulator.allocate(X.nbytes).view(np.float32)
+    busy.work.append(lambda: np.copyto(host, X))
+    memory, _, _ = driver.borrow(foreign(host), copy=copy)
+    np.testing.assert_array_equal(get(driver, memory), X)
+
+
+def test_cupys_stream_waits_for_a_copy_and_for_others_the_host_does(driver, busy, monkeypatch):
+    null, waits = driver._cupy.cuda.Stream.null, []
+    monkeypatch.setattr(null, "synchronize", lambda: waits.append(1))
+    monkeypatch.setattr(null, "record", lambda: "the copy")
+    own = driver._cupy.array(X)
+    vars(own).update(vars(foreign(own._host)))
+    driver.borrow(own, copy=True)
+    assert (busy.waited_for, waits) == (["the copy"], [])
+    driver.borrow(foreign(X), copy=True)
+    assert (busy.waited_for, waits) == (["the copy"], [1])
+
+
+def test_a_system_with_no_fork_can_open_a_device(monkeypatch):
+    monkeypatch.delattr(os, "register_at_fork")
+    assert fresh().profile.blas
 
 
 def test_what_cannot_be_borrowed_says_why(driver):

@@ -87,18 +87,19 @@ def test_every_member_of_the_stand_in_is_in_cupy(cupy, fake):
         (array.data, cupy.cuda.MemoryPointer),
         (array.device, cupy.cuda.Device),
         (stand_in.RawModule, cupy.RawModule),
+        (stand_in.Stream, cupy.cuda.Stream),
     ]:
         for name in public(imitation):
             member = getattr(real, name)
             if inspect.isroutine(getattr(imitation, name)):
                 assert_accepts(signature(member), getattr(imitation, name))
-    assert public(fake.cuda) == ["Device", "Stream", "cublas", "driver", "runtime"]
+    checked = {"Device", "Stream", "cublas", "driver", "get_current_stream", "runtime"}
+    assert set(public(fake.cuda)) == checked
     assert_accepts(signature(cupy.cuda.Device), fake.cuda.Device)
-    assert_accepts(signature(cupy.cuda.Stream.synchronize), fake.cuda.Stream.null.synchronize)
+    assert_accepts(signature(cupy.cuda.get_current_stream), fake.cuda.get_current_stream)
     assert_accepts(signature(cupy.RawKernel.__call__), stand_in.RawKernel.__call__)
     assert cupy.cuda.Stream.null.ptr == 0
-    for manager in (cupy.cuda.Device, cupy.cuda.Stream):
-        assert {"__enter__", "__exit__"} <= set(dir(manager))
+    assert {"__enter__", "__exit__"} <= set(dir(cupy.cuda.Device))
 
 
 def test_device_properties_have_cupys_keys(cupy, fake):
