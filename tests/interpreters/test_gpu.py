@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,7 @@ from tests import nvidia
 from tests.conformance.test_reductions import whole_numbers
 from tests.definitions import assert_same
 from tests.gpus import altered
+from tests.large_products import TILES, check_largest_tiles, check_library
 from tests.subject import value
 
 SIMULATORS = {"cuda-sim": partial(CUDA, simulate=True), "metal-sim": partial(Metal, simulate=True)}
@@ -91,32 +93,15 @@ def test_a_graph_is_one_build_and_one_submission_and_new_floats_need_no_build(gp
     assert_same(value(gd.run(gd.download(sums), target)), np.full(23, 42, np.float32))
 
 
-LAYOUTS = {
-    "plain": lambda a, b, v: (a @ b + v).clip(0, None),
-    "transposed": lambda a, b, v: (b.T @ a.T).T + v,
-}
-
-
 @pytest.mark.parametrize(
     ("kind", "dtype", "terms", "tile"),
     [
-        ("cuda-sim", gd.float32, 300, "matmul: tiles of 128 x 64"),
-        ("cuda-sim", gd.float64, 40, "matmul: tiles of 64 x 64"),
-        ("cuda-sim", gd.int8, 48, "matmul: tiles of 128 x 64"),
-        ("cuda-sim", gd.float16, 72, "mma: tiles of 128 x 128"),
-        ("cuda-sim", gd.bfloat16, 37, "mma: tiles of 128 x 128"),
-        ("metal-sim", gd.float32, 300, "simdgroup: tiles of 64 x 64"),
-        ("metal-sim", gd.int32, 37, "matmul: tiles of 128 x 64"),
+        *((f"{name}-sim", *case) for name, *case in TILES),
         ("opencl", gd.float32, 37, "matmul: tiles of 128 x 64"),
     ],
 )
 def test_the_largest_tiles(kind, dtype, terms, tile):
-    target = altered(KINDS[kind](), units=1, most_blocks=3)
-    for (rows, columns), f in zip([(256, 248), (251, 253)], LAYOUTS.values(), strict=True):
-        shapes = (rows, terms), (terms, columns), (columns,)
-        xs = [whole_numbers(shape, dtype, k) for k, shape in enumerate(shapes)]
-        assert tile in value(gd.explain(f, *xs, on=target)).kernels[0].source
-        assert_same(value(gd.jit(f, on=target)(*xs)), value(gd.jit(f, on="cpu")(*xs)))
+    check_largest_tiles(KINDS[kind](), dtype, terms, tile)
 
 
 def test_tensor_cores_add_a_long_product_in_runs():
@@ -129,11 +114,7 @@ def test_tensor_cores_add_a_long_product_in_runs():
 
 @pytest.mark.parametrize("dtype", [gd.float32, gd.float64])
 def test_large_products_reach_the_library_in_any_layout(dtype):
-    target = altered(CUDA(simulate=True))
-    a, b = whole_numbers((2, 130, 4200), dtype, 1), whole_numbers((2, 4200, 135), dtype, 2)
-    for f in [gd.matmul, lambda a, b: b.mT[:, 3:] @ a.mT, lambda a, b: a[1] @ b]:
-        assert [each.emitter for each in value(gd.explain(f, a, b, on=target)).kernels] == ["blas"]
-        assert_same(value(gd.jit(f, on=target)(a, b)), value(gd.jit(f, on="cpu")(a, b)))
+    check_library(altered(CUDA(simulate=True)), dtype)
 
 
 @pytest.mark.parametrize("dtype", [gd.float32, gd.float16, gd.int32])
@@ -202,9 +183,26 @@ def test_a_bug_planted_in_a_generated_kernel_is_caught(simulator, bug, monkeypat
     assert_same(value(gd.jit(centred, on=target)(x)), value(gd.jit(centred, on="cpu")(x)))
 
 
+def test_an_overrun_of_a_temporary_is_caught(simulator, monkeypatch):
+    """The partial sums are followed in the workspace by the padding that aligns them."""
+    rewritten(r"\n +(b\d+)\[(r\d+)\] = (\w+);", r"\g<0> \1[\2 + 24] = \3;")(monkeypatch)
+    f = gd.jit(lambda x: x.sum(1), on=simulator(cache=False))
+    assert "out-of-bounds" in f(np.ones((3, 1 << 16), np.float32)).failure().message
+
+
 def sm_90_kernels(f, shapes, dtype):
-    plan = value(gd.explain(f, *(gd.Spec(each, dtype) for each in shapes), on="cuda", arch="sm_90"))
-    return [each.source for each in plan.kernels if each.emitter != "blas"]
+    """Those that are generated with cuBLAS and without it. There is at least one."""
+    specs, sources = [gd.Spec(each, dtype) for each in shapes], set()
+
+    class WithoutBlas(CUDA):
+        def profile(self, arch):
+            return replace(super().profile(arch), blas=False)
+
+    for target in (CUDA(), WithoutBlas()):
+        plan = value(gd.explain(f, *specs, on=target, arch="sm_90"))
+        sources |= {each.source for each in plan.kernels if each.emitter != "blas"}
+    assert sources
+    return sorted(sources)
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
