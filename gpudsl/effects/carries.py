@@ -128,15 +128,9 @@ class Type(NamedTuple):
 WEAK_INT, WEAK_FLOAT = Type(I64, weak=True), Type(F64, weak=True)
 
 
-class CarriedInt(Tensor[np.int64]):
-    """A Python int in a body. Arithmetic sees an int64, and inner loops and branches a number."""
-
-    __slots__ = ()
-
-
 def type_of(leaf: Any) -> Type:
     """The type of a tensor or a Python number."""
-    return Type(promote(promotable(leaf)), is_weak(leaf) or isinstance(leaf, CarriedInt))
+    return Type(promote(promotable(leaf)), is_weak(leaf))
 
 
 def joined(types: Collection[Type]) -> Type:

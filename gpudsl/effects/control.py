@@ -10,7 +10,6 @@ from gpudsl.effects import trees
 from gpudsl.effects.carries import (
     WEAK_FLOAT,
     WEAK_INT,
-    CarriedInt,
     Tree,
     Type,
     as_type,
@@ -94,16 +93,18 @@ def fori_loop(
 def fori_loop(lower: object, upper: object, body: Callable[..., Any], init: object) -> Any:
     """The last `carry` of `for i in range(lower, upper): carry = body(i, carry)`, from `init`.
 
-    The bounds are integers, or integer tensors of shape `()`. `i` has their dtype, which is int64
-    for Python's. `body` keeps the structure, shapes and dtypes of the carry, which is a tree. A
-    Python number in `init` takes the dtype that `body` gives it.
+    The bounds are integers, or integer tensors of shape `()`. `i` has their dtype. For Python's it
+    is an int64 that widens no float. `body` keeps the structure, shapes and dtypes of the carry,
+    which is a tree. A Python number in `init` takes the dtype that `body` gives it.
     """
     start, stop = _bounds(lower, upper)
     trips = None
     if isinstance(start.op, Constant) and isinstance(stop.op, Constant):
         ends: list[Any] = [start.op.value(start.dtype), stop.op.value(stop.dtype)]
         trips = max(int(ends[1]) - int(ends[0]), 0)
-    step = _settled("fori_loop", body, init, [start])
+    step = _settled(
+        "fori_loop", body, init, [Tensor(start, weak=is_weak(lower) and is_weak(upper))]
+    )
     # The body runs only below `stop`, so this cannot overflow.
     after = node.elementwise("add", [step.counters[0], converted(1, start.dtype)], start.dtype)
     first, again = (node.elementwise("less", [i, stop], BOOL) for i in (start, after))
@@ -171,10 +172,10 @@ class _Step(NamedTuple):
 
 
 def _tensors(types: dict[str, Type], values: dict[str, Node]) -> dict[str, AnyTensor]:
-    return {path: Tensor(x, weak=types[path] == WEAK_FLOAT) for path, x in values.items()}
+    return {path: Tensor(x, weak=types[path].weak) for path, x in values.items()}
 
 
-def _settled(name: str, body: Callable[..., Any], init: object, counters: list[Node]) -> _Step:
+def _settled(name: str, body: Callable[..., Any], init: object, counters: list[AnyTensor]) -> _Step:
     """Traces `body` once, or until each Python number in `init` has found its dtype."""
     given = Tree(init, "the initial carry")
 
@@ -183,9 +184,8 @@ def _settled(name: str, body: Callable[..., Any], init: object, counters: list[N
         since = node.next_serial()
         counting = [node.leaf(Carried(x.shape, x.dtype)) for x in counters]
         arguments = {path: node.leaf(Carried(x.shape, x.dtype)) for path, x in initial.items()}
-        ints = {path: CarriedInt(x) for path, x in arguments.items() if types[path] == WEAK_INT}
-        carry = given.holding(_tensors(types, arguments) | ints)
-        returned = _call(name, body, *map(Tensor, counting), carry)
+        shown = [Tensor(x, weak=is_weak(each)) for x, each in zip(counting, counters, strict=True)]
+        returned = _call(name, body, *shown, given.holding(_tensors(types, arguments)))
         named = [("counter", x) for x in counting] + [
             (f"carry{p}", x) for p, x in arguments.items()
         ]

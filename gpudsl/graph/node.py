@@ -11,7 +11,7 @@ import numpy as np
 
 from gpudsl.graph.casting import Array
 from gpudsl.graph.dtypes import BOOL, I64, DType
-from gpudsl.graph.errors import InvalidArgument, InvalidShape
+from gpudsl.graph.errors import InvalidShape
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.location import caller
 from gpudsl.graph.primitives import (
@@ -228,8 +228,6 @@ def concatenate(xs: Sequence[Node], axis: int) -> Node:
 
 def check_index(indices: Node, axis: int, length: int) -> Node:
     """Integers as positions on an axis. The graph fails when it runs if one is out of range."""
-    if length == 0 and 0 not in indices.shape:
-        raise InvalidArgument(f"every index is out of range for axis {axis} of length 0")
     return Node(CheckIndex(axis, length), (indices,), indices.shape, I64)
 
 

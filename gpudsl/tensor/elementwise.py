@@ -11,7 +11,7 @@ from gpudsl.graph.dtypes import BOOL, I64, U64, is_integer, promote
 from gpudsl.graph.errors import InvalidArgument
 from gpudsl.graph.scalar_ops import signature
 from gpudsl.tensor import signatures as like
-from gpudsl.tensor.operands import converted, fits, is_python_number, node_of, operand, promotable
+from gpudsl.tensor.operands import converted, fits, is_python_number, node_of, operand, promotables
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
@@ -19,14 +19,14 @@ from gpudsl.tensor.tensor import AnyTensor, Tensor
 def apply(name: str, *xs: Any) -> AnyTensor:
     """The row `name` of the table of scalar operations, on operands of any kind."""
     operands = [operand(x) for x in xs]
-    *dtypes, result = signature(name, tuple(map(promotable, operands)))
+    *dtypes, result = signature(name, promotables(*operands))
     return Tensor(node.elementwise(name, list(map(converted, operands, dtypes)), result))
 
 
 def _compare(name: str, x1: Any, x2: Any) -> AnyTensor:
     """Integers compare by value, even where no one dtype holds both sides."""
     a, b = operand(x1), operand(x2)
-    *dtypes, _ = signature(name, (promotable(a), promotable(b)))
+    *dtypes, _ = signature(name, promotables(a, b))
     if is_integer(dtypes[0]):
         if any(is_python_number(x) and not fits(x, dtypes[0]) for x in (a, b)):
             # Such a number is on the same side of every element as it is of zero.
@@ -49,7 +49,7 @@ def _truth(x: Any) -> AnyTensor:
 
 def _where(condition: Any, x1: Any, x2: Any) -> AnyTensor:
     a, b = operand(x1), operand(x2)
-    dtype = promote(promotable(a), promotable(b))
+    dtype = promote(*promotables(a, b))
     operands = [_truth(condition)._node, converted(a, dtype), converted(b, dtype)]
     return Tensor(node.elementwise("where", operands, dtype))
 
@@ -94,7 +94,7 @@ def remainder(x1: Any, x2: Any, /) -> AnyTensor:
 def pow(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 ** x2`. Between integers, a negative element of `x2` truncates `1 / x1 ** -x2`."""
     base, exponent = operand(x1), operand(x2)
-    dtype = signature("pow", (promotable(base), promotable(exponent)))[-1]
+    dtype = signature("pow", promotables(base, exponent))[-1]
     if type(exponent) is int:
         if exponent < 0 and is_integer(dtype):
             raise InvalidArgument(f"pow: {dtype} to the negative power {exponent}: use a float")
@@ -163,7 +163,7 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> AnyTensor:
         for name, bound in (("maximum", min), ("minimum", max))
         if bound is not None
     }
-    result = result.astype(promote(dtype, *map(promotable, bounds.values())))
+    result = result.astype(promote(dtype, *promotables(result, *bounds.values())[1:]))
     for name, bound in bounds.items():
         result = apply(name, result, bound)
     return result

@@ -14,7 +14,6 @@ from gpudsl.graph.dtypes import BOOL, I64, is_integer
 from gpudsl.graph.errors import InvalidArgument, InvalidShape, out_of_range
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import HostData, Node
-from gpudsl.graph.primitives import CheckIndex
 from gpudsl.tensor.host import element_types, host_array, is_array_like
 
 
@@ -142,10 +141,7 @@ def select(shape: Shape, key: object) -> Selection:
 def checked(indices: Node | Array, axis: int, length: int) -> Node:
     """Integers as positions on an axis. Those of the host are checked now."""
     if isinstance(indices, Node):
-        if length:
-            return node.check_index(indices, axis, length)
-        # Every index is bad, and yet a loop over an empty tensor must not fail.
-        return Node(CheckIndex(axis, 0), (indices,), indices.shape, I64)
+        return node.check_index(indices, axis, length)
     if (bad := (indices < -length) | (indices >= length)).any():
         raise out_of_range(int(indices[bad][0]), axis, length)
     positions = np.asarray(indices.astype(I64) + length * (indices < 0), order="C")

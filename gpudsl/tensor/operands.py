@@ -9,7 +9,16 @@ import numpy as np
 
 from gpudsl.graph import node
 from gpudsl.graph.casting import Array, cast
-from gpudsl.graph.dtypes import BOOL, DType, Promotable, as_dtype, is_integer, promote
+from gpudsl.graph.dtypes import (
+    BOOL,
+    I64,
+    DType,
+    Promotable,
+    as_dtype,
+    is_float,
+    is_integer,
+    promote,
+)
 from gpudsl.graph.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import HostData, Node
@@ -73,8 +82,21 @@ def operand(x: object) -> Any:
 def promotable(x: AnyTensor | float) -> Promotable:
     """What an operand contributes to type promotion."""
     if isinstance(x, Tensor):
-        return float if x._weak else x._node.dtype
+        return float if x._weak and is_float(x._node.dtype) else x._node.dtype
     return BOOL if isinstance(x, bool) else int if isinstance(x, int) else float
+
+
+def promotables(*xs: AnyTensor | float) -> tuple[Promotable, ...]:
+    """The same for operands that meet. A weak int tensor, like a loop's counter, widens no float.
+
+    Beside integers it stays an int64, since nobody knows yet whether it would fit their type.
+    """
+    found = tuple(map(promotable, xs))
+    if not any(isinstance(each, np.dtype) and is_float(each) for each in found):
+        return found
+    return tuple(
+        int if is_weak(x) and each is I64 else each for x, each in zip(xs, found, strict=True)
+    )
 
 
 def fits(value: int, dtype: DType) -> bool:

@@ -9,20 +9,12 @@ import numpy as np
 
 from gpudsl.graph import node
 from gpudsl.graph.errors import InvalidShape
-from gpudsl.graph.node import Node
-from gpudsl.tensor.arguments import axis_of
+from gpudsl.tensor.axes import lane
 from gpudsl.tensor.indexing import checked, flat_positions, gathered, index_array
 from gpudsl.tensor.operands import node_of
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 D = TypeVar("D", bound=np.generic)
-
-
-def _with_axis(name: str, x: Node, axis: SupportsIndex | None) -> tuple[Node, int]:
-    """`x` and one of its axes, counted from the front. None stands for that of `x` flattened."""
-    if axis is None:
-        return node.reshape(x, (math.prod(x.shape),)), 0
-    return x, axis_of(name, axis, len(x.shape))
 
 
 @overload
@@ -33,7 +25,7 @@ def take(
 def take(x: object, indices: object, /, axis: SupportsIndex | None = None) -> AnyTensor: ...
 def take(x: Any, indices: Any, /, axis: SupportsIndex | None = None) -> AnyTensor:
     """`x` at `indices` of `axis`, or of `x` flattened. Their axes take the place of that one."""
-    source, axis = _with_axis("take", node_of(x), axis)
+    source, axis = lane("take", node_of(x), axis)
     positions = checked(index_array(indices), axis, source.shape[axis])
     return Tensor(gathered(source, positions, axis))
 
@@ -51,7 +43,7 @@ def take_along_axis(x: Any, indices: Any, /, axis: SupportsIndex | None = -1) ->
 
     `indices` has the rank of `x`, and the two broadcast on the other axes. None flattens `x`.
     """
-    source, axis = _with_axis("take_along_axis", node_of(x), axis)
+    source, axis = lane("take_along_axis", node_of(x), axis)
     given, shape = index_array(indices), source.shape
     if len(given.shape) != len(shape) or any(
         k != axis and a != b and 1 not in (a, b)

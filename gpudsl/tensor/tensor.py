@@ -24,11 +24,11 @@ Dims = TypeVarTuple("Dims")
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
-    """The method for an elementwise function. Weak floats stay weak, as Python's own do."""
+    """The method for an elementwise function. Weak numbers stay weak, as Python's own do."""
 
     def method(*xs: Any) -> Any:
         result = getattr(elementwise, name)(*(xs[::-1] if reflected else xs))
-        if result._node.dtype.kind == "f" and all(map(operands.is_weak, xs)):
+        if result._node.dtype.itemsize == 8 and all(map(operands.is_weak, xs)):
             return Tensor(result._node, weak=True)
         return result
 

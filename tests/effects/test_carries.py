@@ -164,8 +164,16 @@ def keep(_, s):
 
 
 REFUSED = [
-    (lambda: thrice(lambda i, s: s * i, x), InvalidArgument, "has float32 but .* has float64"),
-    (lambda: thrice(lambda i, s: i, 0.5), InvalidArgument, "a Python float but .* int64"),
+    (
+        lambda: thrice(lambda i, s: s * gd.argmax(s), x),
+        InvalidArgument,
+        "has float32 but .* has float64",
+    ),
+    (
+        lambda: thrice(lambda i, s: gd.argmax(x), 0.5),
+        InvalidArgument,
+        "a Python float but .* int64",
+    ),
     (lambda: thrice(lambda i, s: 0.5, octets[0]), InvalidArgument, "uint8 but .* a Python float"),
     (lambda: thrice(lambda i, s: 300, octets[0]), InvalidArgument, "300 does not fit uint8"),
     (lambda: thrice(lambda i, s: s + 1, False), InvalidArgument, "bool but .* int64"),
@@ -229,3 +237,13 @@ def test_a_tensor_that_escapes_from_a_body_is_named(which, name):
         assert isinstance(error, InvalidArgument)
         assert f"{name}, of the fori_loop at {loop} is used outside" in error.message
         assert error.where.startswith(__file__)
+
+
+def test_the_counter_widens_no_float_and_never_wraps():
+    def body(i, carry):
+        x, hits = carry
+        return gd.where(i > 1, x * (i % 2 + 1) + i, gd.clip(x, i, None)), hits + (small < i)
+
+    small, x = gd.asarray(np.int8(100)), np.float16([0, 1])
+    got, hits = gd.jit(lambda x: gd.fori_loop(0, 300, body, (x, 0)), on="cpu")(x * 0).unwrap()
+    assert (got.dtype, hits) == (np.float16, 199)

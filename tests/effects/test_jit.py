@@ -144,7 +144,7 @@ def test_bad_calls_are_failures():
         "names from": gd.jit(gd.exp, static=0)(X),
         "NoneType": f([1.0, None]),
         "strings": f(["a"]),
-        "one by one": gd.jit(gd.sum)([X, X]),
+        "gd.stack": gd.run(gd.upload([gd.asarray(X)])),
         "gd.run": gd.jit(gd.download)(X),
         "gd.where": gd.jit(lambda x: x if x[0] > 0 else -x)(X),
         "complex": gd.run(f.program(1j)),
