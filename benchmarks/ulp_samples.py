@@ -84,6 +84,8 @@ class _Sampler:
             share = abs(self.log_spaced(-30, 0))
             own = [(x, x + self.random.normal(0, 3, len(x))), (np.log(share), np.log1p(-share))]
             own.append((self.log_spaced(-60, 0), self.uniform(-50, 0)))
+            faint = self.uniform(self.lowest, self.underflow + 9)
+            own.append((self.ends[1] * self.log_spaced(0, 30), faint))
         else:
             own = [(x, x * self.random.uniform(-3, 3, len(x)))]
         special = [each.ravel() for each in np.meshgrid(*[_SPECIAL + self.ends] * 2)]

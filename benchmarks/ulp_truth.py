@@ -90,8 +90,8 @@ class Truth(NamedTuple):
     def is_subnormal(self, dtype: Any, slack: float = 0) -> np.ndarray:
         """Whether the true value is that small, or no more than `slack` ulp larger."""
         form = ml_dtypes.finfo(dtype)
-        is_finest = (self.place == form.minexp - form.nmant) & ~self.is_special
-        return is_finest & (abs(self.whole) < 2.0**form.nmant + slack)
+        least_normal = np.ldexp(1.0, form.minexp - self.place)
+        return ~self.is_special & (abs(self.whole + self.fraction) < least_normal + slack)
 
 
 def truth(name: str, xs: Sequence[np.ndarray]) -> Truth:

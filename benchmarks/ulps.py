@@ -32,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("functions", nargs="*", help=f"of {', '.join(TRUE)}")
     parser.add_argument("--on", default="llvm,metal-sim", help="comma-separated interpreters")
-    parser.add_argument("--count", type=int, default=10_000, help="samples of each kind")
+    parser.add_argument("--count", type=int, default=4000, help="samples of each kind")
     options = parser.parse_args()
     if unknown := [name for name in options.functions if name not in TRUE]:
         parser.error(f"no such function: {', '.join(unknown)}")

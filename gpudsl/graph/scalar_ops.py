@@ -66,7 +66,7 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "log1p": ScalarOp(np.log1p, 38),
     "log2": ScalarOp(np.log2, 30),
     "log10": ScalarOp(np.log10, 32),
-    "logaddexp": ScalarOp(np.logaddexp, 72),
+    "logaddexp": ScalarOp(np.logaddexp, 78),
     "sin": ScalarOp(np.sin, 34),
     "cos": ScalarOp(np.cos, 34),
     "tan": ScalarOp(np.tan, 36),

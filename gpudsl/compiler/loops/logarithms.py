@@ -127,8 +127,11 @@ def logaddexp(x: Term, y: Term) -> Term:
     rises = x < y
     high, low = rises.select(y, x), rises.select(x, y)
     gap, lost = two_sum(low, -high)
-    small = exp(gap, (gap > -_PAST_EXP).select(lost, 0.0))
-    return high + _log1p((x == y).select(1.0, small))  # Equal infinities have no difference.
+    lift = layout(x).width  # Keeps the exponential normal wherever it can matter.
+    lifted = exp(gap, (gap > -_PAST_EXP).select(lost, 0.0), halvings=-lift)
+    small = (x == y).select(1.0, lifted * 0.5**lift)  # Equal infinities have no difference.
+    both_tiny = abs(high) + small < 0.5**lift
+    return both_tiny.select(high.mad(2.0**lift, lifted) * 0.5**lift, high + _log1p(small))
 
 
 def _long_log(x: Term) -> tuple[Term, Term]:
