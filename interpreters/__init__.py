@@ -3,7 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gpudsl.effects.interpreter import Device, DeviceInfo, Executable, HostDevice, Interpreter
+from gpudsl.effects.interpreter import (
+    Deviation,
+    Device,
+    DeviceInfo,
+    Executable,
+    HostDevice,
+    Interpreter,
+)
 
 if TYPE_CHECKING:
     from .cpu import CPU
@@ -25,6 +32,7 @@ __all__ = [
     "CUDA",
     "JAX",
     "LLVM",
+    "Deviation",
     "Device",
     "DeviceInfo",
     "Executable",

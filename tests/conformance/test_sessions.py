@@ -119,13 +119,16 @@ def test_ten_thousand_sessions_leak_nothing(interpreter):
             ]
         )
 
+    before = after(100)
+    after(6000)  # Tracing makes a round several times slower.
     tracemalloc.start()
     try:
-        before = after(100)
-        bytes_more, objects_more, files_more = after(10_000) - before
+        # A table from before tracing counts in full once it is rebuilt, even at the same size.
+        settled, end = after(2000), after(2000)
     finally:
         tracemalloc.stop()
-    assert bytes_more < 10_000  # Less than a byte for each round.
+    _, objects_more, files_more = end - before
+    assert end[0] - settled[0] < 2000  # Less than a byte for each round.
     assert objects_more < 100
     assert files_more == 0
 
