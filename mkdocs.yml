@@ -10,8 +10,12 @@ nav:
   - index.md
   - programs.md
   - tensors.md
+  - indexing.md
+  - control-flow.md
+  - nn-random.md
   - interpreters.md
   - gpus.md
+  - jax.md
   - semantics.md
   - verification.md
   - performance.md
