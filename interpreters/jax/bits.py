@@ -25,6 +25,11 @@ def magnitude(x: Array) -> Array:
     return bits & np.iinfo(bits.dtype).max
 
 
+def flushed(x: Array) -> Array:
+    """A subnormal as zero, if it compares as one. The C library goes astray on such a value."""
+    return jnp.where(x == 0, jnp.copysign(jnp.zeros_like(x), x), x)
+
+
 def _mirrored(bits: Array) -> Array:
     return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax import numpy as jnp
 
-from .bits import settled, signed_bits
+from .bits import flushed, settled, signed_bits
 from .derivatives import Rule, differentiated_as
 
 _LN2 = Decimal(2).ln()
@@ -98,7 +98,10 @@ def _logaddexp(x: Array, y: Array) -> Array:
     from_high = gap - low
     lost = (low - (gap - from_high)) - (high + from_high)
     n, p = _split_exp(gap, jnp.where(gap > -1000, lost, 0))
-    return jnp.where(jnp.isfinite(gap), high + _log1p(_scaled(1 + p, n)), high)
+    # A subnormal term would be flushed, and may still count beside a tiny `high`.
+    enlarged = (high * 2.0**64 + _scaled(1 + p, n + 64)) * 2.0**-64
+    total = jnp.where((n < -64) & (abs(high) < 1), enlarged, high + _log1p(_scaled(1 + p, n)))
+    return jnp.where(jnp.isfinite(gap), total, jnp.where(high == 0, 0, high))
 
 
 def _erfc(x: Array) -> Array:
@@ -126,6 +129,7 @@ _FORMULAS: dict[str, tuple[Rule, Rule]] = {
     "asin": (lax.asin, lambda x: lax.atan2(x, lax.sqrt((1 - x) * (1 + x)))),
     # XLA has a rougher `atan2` for when it sees a constant 1.
     "atan": (lax.atan, lambda x: lax.atan2(x, jnp.where(x == x, 1, x))),
+    "atan2": (lax.atan2, lambda y, x: lax.atan2(flushed(y), flushed(x))),
     "sinh": (lax.sinh, _sinh),
     "cosh": (lax.cosh, _cosh),
     "tanh": (lax.tanh, _tanh),
@@ -134,11 +138,7 @@ _FORMULAS: dict[str, tuple[Rule, Rule]] = {
 }
 FUNCTIONS: dict[str, Rule] = {
     "log": lax.log,
-    "sin": lax.sin,
-    "cos": lax.cos,
-    "tan": lax.tan,
     "acos": lax.acos,
-    "atan2": lax.atan2,
     "asinh": lax.asinh,
     "acosh": lax.acosh,
     "hypot": jnp.hypot,

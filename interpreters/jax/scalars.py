@@ -9,7 +9,8 @@ from jax import numpy as jnp
 
 from gpudsl.graph.dtypes import BOOL, F32, F64, DType, is_float, is_half
 
-from .bits import magnitude, ranked, signed_bits, unranked
+from .angles import CIRCULAR
+from .bits import flushed, magnitude, ranked, signed_bits, unranked
 from .casts import cast
 from .derivatives import Rule, differentiated_as
 from .functions import FUNCTIONS
@@ -80,6 +81,7 @@ def _plain_power(base: Array, exponent: Array) -> Array:
 @differentiated_as(_plain_power)
 def _power(base: Array, exponent: Array) -> Array:
     if is_float(base.dtype):
+        base, exponent = flushed(base), flushed(exponent)
         # Given a constant 0.5, LLVM takes a square root, which differs at -0 and -inf.
         is_edge = (exponent == 0.5) & ((base == 0) | jnp.isinf(base))
         return jnp.where(is_edge, abs(base), lax.pow(base, exponent))
@@ -158,6 +160,7 @@ RULES: dict[str, Rule] = {
     "copysign": _copysign,
     "nextafter": _nextafter,
     **FUNCTIONS,
+    **CIRCULAR,
 }
 _ON_BOOLS: dict[str, Rule] = {
     "add": operator.or_,

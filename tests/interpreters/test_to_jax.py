@@ -110,7 +110,9 @@ def test_guards_put_no_nan_in_a_gradient():
     close(slopes, f([0, 0, 1, 1, 1, 1, 1, 0, 0, 0, 1, jax.grad(jnp.hypot)(0.0, 0.0), 1, 1]))
 
 
-@pytest.mark.parametrize("name", ["gelu", "sigmoid", "softmax", "logsumexp", "layer_norm"])
+@pytest.mark.parametrize(
+    "name", ["gelu", "sigmoid", "softmax", "log_softmax", "logsumexp", "layer_norm"]
+)
 def test_layers_have_gradients_on_flat_and_steep_rows(name):
     plain = {
         "gelu": partial(jax.nn.gelu, approximate=False),
@@ -119,7 +121,7 @@ def test_layers_have_gradients_on_flat_and_steep_rows(name):
     }.get(name) or getattr(jax.nn, name)
     ours = getattr(gd.nn, name)
     ours = gd.to_jax(partial(ours, axis=-1) if name == "logsumexp" else ours)
-    x = np.stack([X[0], X[1] * 100, X[2] * 1e-20, X[3] * 0])
+    x = np.stack([X[0], X[1] * 100, X[2] * 1e-20, X[3] * 0, X[0].round()])
     got, want = (jax.jit(jax.grad(lambda x, g=g: weighed(g(x))))(x) for g in (ours, plain))
     close(got, want)
 
