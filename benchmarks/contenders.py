@@ -36,11 +36,15 @@ CONTENDERS = {"llvm": _gpudsl, "jax.jit": _jax, "numpy": _numpy}
 
 
 def serve(name: str, pipe: Connection) -> None:
+    answer(lambda workload: CONTENDERS[name](WORKLOADS[workload]), pipe)
+
+
+def answer(prepare: Callable[[str], Callable[[], Any]], pipe: Connection) -> None:
     """Answers a workload's name with its result, and a number of seconds with times of calls."""
     call: Callable[[], Any] = list
     while (request := pipe.recv()) is not None:
         if isinstance(request, str):
-            call = CONTENDERS[name](WORKLOADS[request])
+            call = prepare(request)
             pipe.send(np.asarray(call()))
             continue
         call()  # Wakes its threads and refills the caches.

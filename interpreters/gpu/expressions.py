@@ -1,6 +1,5 @@
 """The C spelling of the loop IR's types, literals and pure operations, for one lane."""
 
-import string
 import sys
 
 import numpy as np
@@ -39,9 +38,8 @@ def stored_type(dtype: DType) -> str:
 
 
 def c_string(text: str) -> str:
-    """A literal in which nothing has a meaning to a preprocessor or to the printer."""
-    plain = (string.ascii_letters + string.digits + " %.").encode()
-    return '"' + "".join(chr(x) if x in plain else f"\\{x:03o}" for x in ir.c_bytes(text)) + '"'
+    """A literal with each byte escaped, so that no tool that reads the source can mistake it."""
+    return '"' + "".join(f"\\{x:03o}" for x in ir.c_bytes(text)) + '"'
 
 
 class Speller:

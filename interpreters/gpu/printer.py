@@ -4,6 +4,7 @@ A kernel's parameters are its buffers, and then one struct with all of its sizes
 """
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -169,7 +170,7 @@ class _Printer(Speller):
                         texts = (
                             c_string(x) if isinstance(x, str) else self.typed(x) for x in pieces
                         )
-                        self.line(f"printf({', '.join([c_string(form), *texts])});")
+                        self.line(f"printf({', '.join([json.dumps(form), *texts])});")
                 case ir.Barrier():
                     self.line(self.dialect.barrier)
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from gpudsl.effects.interpreter import Device, Executable
+from gpudsl.graph.abilities import refuse_lacking
 from gpudsl.graph.cache import Cache, compiled_graphs
 from gpudsl.graph.casting import Array
 from gpudsl.graph.dtypes import BOOL, U8
@@ -60,6 +61,7 @@ class XLADevice(Device):
 
     def _program(self, graph: Graph) -> Program:
         def build() -> Program:
+            refuse_lacking(graph, "jax", (), debug=False)
             with _calling_jax():
                 return Program(graph, compiler(self._device))
 

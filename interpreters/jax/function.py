@@ -14,6 +14,7 @@ from gpudsl.effects.connection import Blame, on_host
 from gpudsl.effects.jit import Jitted
 from gpudsl.effects.tracing import Arguments, Spec, Static, take_arguments, trace
 from gpudsl.graph import primitives as p
+from gpudsl.graph.abilities import refuse_lacking
 from gpudsl.graph.cache import Cache
 from gpudsl.graph.dtypes import BOOL, F32, F64, U8, is_float, is_integer
 from gpudsl.graph.errors import InvalidArgument, Unsupported
@@ -127,6 +128,8 @@ class _Specialised:
                 return jnp.asarray(_host(on_host(source, copy=False)))
             return lax.convert_element_type(given[source], self._kinds[source].dtype)  # type: ignore[union-attr]
 
+        with Blame(self._trace.frozen):
+            refuse_lacking(graph, "jax", (), debug=False)
         lowering = Lowering(None, list(map(value, scalars)), checked=self._check)
         outputs = lowering.evaluate(graph, list(map(value, inputs)))
         if not self._x64:
@@ -192,7 +195,7 @@ def _follow(graph: Graph, from_caller: Sequence[bool]) -> None:
     for at, (op, operands, _, dtype) in enumerate(graph.steps):
         given = [flows[each] for each in operands]
         reached = from_caller[op.index] if isinstance(op, p.Input) else any(given)
-        flows.append(reached and (is_float(dtype) or isinstance(op, p.Control)))
+        flows.append(reached and (is_float(dtype) or isinstance(op, p.Control | p.Run)))
         is_python_float = isinstance(op, p.Result) and not graph.steps[at].shape
         flows[at] &= not (is_python_float and dtype == F64)
         if flows[at] and dtype == F64:

@@ -1,6 +1,8 @@
 """What each primitive means in JAX. It must be traced with 64-bit types enabled."""
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,9 +14,12 @@ from jax import numpy as jnp
 from gpudsl.graph import primitives as p
 from gpudsl.graph.dtypes import I32, I64, U64, DType, is_float
 from gpudsl.graph.errors import GPUError, out_of_range
+from gpudsl.graph.flattening import flatten
 from gpudsl.graph.graph import Graph, Shape, Step
+from gpudsl.graph.scalar_ir import Program
 
 from . import folds, scalars
+from .programs import Elements
 
 
 class Fault(NamedTuple):
@@ -126,6 +131,21 @@ class Lowering:
         fault, self.fault = self.fault, outside
         return results, fault
 
+    def _run(
+        self, program: Program, shape: Shape, xs: Sequence[Array], path: tuple[int, ...]
+    ) -> list[Array]:
+        flat = flatten(program, prints=False)
+        arguments, tables = xs[: len(flat.parameters)], xs[len(flat.parameters) :]
+        elements = Elements(flat, math.prod(shape), tables, self.one, partial(_varying_as, xs))
+        results, shapes = elements.run(arguments), [each.shape for each in tables]
+        if program.reasons:
+            *results, reasons, indices = results
+            first = jnp.argmax(reasons > 0)
+            for number, reason in enumerate(program.reasons, 1):
+                check = Check(path, I64, partial(reason.error, tables=shapes))
+                self.require(reasons[first] != number, indices[first], check)
+        return [each.reshape(shape) for each in results]
+
     def _step(self, step: Step, xs: Any, inputs: Sequence[Array], path: tuple[int, ...]) -> Any:
         match step.op:
             case p.Input(index):
@@ -177,6 +197,8 @@ class Lowering:
                 return self.repeat(loop, xs, path)
             case p.Branch() as branch:
                 return self._branch(branch, xs, path)
+            case p.Run(program):
+                return self._run(program, step.shape, xs, path)
             case p.Result(index):
                 return xs[0][index]
 

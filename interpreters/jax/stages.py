@@ -16,7 +16,7 @@ from gpudsl.graph.dtypes import F32, I32
 from gpudsl.graph.errors import GPUError
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.plan import count_flops
-from gpudsl.graph.primitives import Branch, Control, Input, Loop, Parameter, Result
+from gpudsl.graph.primitives import Branch, Control, Input, Loop, Parameter, Result, Run
 
 from .lowering import Check, Lowering, failure
 
@@ -167,7 +167,7 @@ class Program:
         writes = [
             at
             for at in positions
-            if self._last_use.get(at, 0) >= end and not isinstance(steps[at].op, Control)
+            if self._last_use.get(at, 0) >= end and not isinstance(steps[at].op, Control | Run)
         ]
         own = [steps[at]._replace(op=Input(k), operands=()) for k, at in enumerate(reads)]
         own += [

@@ -42,7 +42,7 @@ def fenced(shape, dtype, at_end):
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_random_programs_agree_with_the_oracle(setting, monkeypatch, request):
     target, limits = SETTINGS[setting]
-    monkeypatch.setattr(schedule, "Limits", lambda: limits)
+    monkeypatch.setattr(schedule, "Limits", lambda **_: limits)
     monkeypatch.setattr(llvm, "_PLANS", llvm.Cache(0))
 
     def fence(program):
