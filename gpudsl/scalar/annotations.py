@@ -15,8 +15,11 @@ from gpudsl.graph.dtypes import ALL, BOOL, I64, DType
 from gpudsl.tensor.tensor import Tensor
 
 _DTYPES: dict[Any, DType] = {int: I64, bool: BOOL, **{each.type: each for each in ALL}}
-_OPEN = (Any, object, typing.Union, UnionType, collections.abc.Callable, typing.Final, str)
-_OPEN += (np.generic, np.number, np.floating, np.integer)  # type: ignore[assignment]
+# These name no one type, so they count as no annotation.
+_OPEN = (
+    *(Any, object, typing.Union, UnionType, collections.abc.Callable, typing.Final, str),
+    *(np.generic, np.number, np.floating, np.integer),
+)
 
 
 @dataclass(frozen=True, slots=True)

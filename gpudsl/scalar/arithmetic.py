@@ -139,12 +139,13 @@ def compare(w: Writer, name: str, a: Scalar, b: Scalar) -> Scalar:
     for x, other in ((a, b), (b, a)):
         if x.constant is not None and not is_float(other.dtype):
             bound = x.constant
-            if isinstance(bound, float) and math.isfinite(bound):
-                if "less" in name or bound.is_integer():
-                    bound = (math.ceil if (name == "less") == (x is b) else math.floor)(bound)
+            if isinstance(bound, float) and (
+                bound.is_integer() or (bound % 1 > 0 and "less" in name)
+            ):
+                bound = (math.ceil if (name == "less") == (x is b) else math.floor)(bound)
             dtype = I64 if other.dtype == BOOL else other.dtype
             if dtype not in w.constant(bound).type.holders and not isinstance(bound, bool):
-                # It is on the same side of every such integer, or equal to none.
+                # It is on the same side of every such integer, or is equal to none.
                 return w.constant(_ORDERS[name](*((bound, 0) if x is a else (0, bound))))
             a, b = (w.constant(bound), b) if x is a else (a, w.constant(bound))
             break

@@ -73,16 +73,20 @@ def load(w: Writer, value: Value, index: Value) -> Value:
     """`value[index]`."""
     if isinstance(value, tuple):
         return _item(w, value, index)
-    array: s.Table | s.Local
     if isinstance(value, Array):
-        kind, array = element_type(w, value), _local(w, value)
-        position = place(w, value, index)
-    elif isinstance(value, Whole):
-        kind, array, position = Number(value.dtype), value.table, _offset(w, value, index)
-    else:
+        return element(w, value, place(w, value, index))
+    if not isinstance(value, Whole):
         raise not_whole(w, value, "cannot be indexed")
+    position, target = _offset(w, value, index), w.variable(value.dtype)
+    w.code.append(s.Load(target, value.table, position))
+    return Scalar(Number(value.dtype), target)
+
+
+def element(w: Writer, array: Array, position: s.Operand) -> Scalar:
+    """Reads an element of a local array."""
+    kind = element_type(w, array)
     target = w.variable(kind.dtype)
-    w.code.append(s.Load(target, array, position))
+    w.code.append(s.Load(target, _local(w, array), position))
     return Scalar(kind, target)
 
 

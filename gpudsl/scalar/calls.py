@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from gpudsl.graph import scalar_ir as s
-from gpudsl.graph.dtypes import DType
+from gpudsl.graph.dtypes import DType, is_float
 from gpudsl.graph.errors import GPUError
-from gpudsl.scalar import advice, annotations, captures
-from gpudsl.scalar.annotations import Declared
+from gpudsl.scalar import advice, captures
+from gpudsl.scalar.annotations import Declared, annotation
 from gpudsl.scalar.arrays import int64
 from gpudsl.scalar.captures import Captures
 from gpudsl.scalar.conforming import conformed, declared_type
@@ -77,7 +77,8 @@ class Calls:
         if isinstance(found, tuple | list):
             reads = (self.captures.read(captures.item, found, k) for k in range(len(found)))
             items = tuple(self.captured(w, each) for each in reads)
-            return type(found)._make(items) if hasattr(found, "_fields") else items  # type: ignore[attr-defined]
+            named: Value = getattr(found, "_make", tuple)(items)  # Fields keep their names.
+            return named
         if isinstance(found, str) or not isinstance(found, Tensor | np.ndarray | np.generic):
             return Static(found)
         try:
@@ -91,7 +92,7 @@ class Calls:
         table = s.Table(self.first + self.tables.index(position))
         if like.ndim:
             return Whole(table, like.dtype, like.ndim)
-        x = w.fresh(w.weak_float if getattr(like, "_weak", False) else Number(like.dtype))
+        x = w.fresh(w.weak_float if is_weak_float(found) else Number(like.dtype))
         w.prologue.append(s.Load(x.operand, table, int64(0)))
         return x  # type: ignore[no-any-return]
 
@@ -120,7 +121,7 @@ class Calls:
         given = _bound(w, function, signature, args, kwargs).arguments
         arguments, undeclared = {}, set()
         for name, parameter in signature.parameters.items():
-            declared = self.captures.read(annotations.annotation, function, name)
+            declared = self.captures.read(annotation, function, name)
             if parameter.kind is parameter.VAR_KEYWORD:
                 raise w.refusal(f"{function.__name__} takes `**{name}`", "name each parameter")
             if parameter.kind is parameter.VAR_POSITIONAL:
@@ -199,6 +200,11 @@ class Calls:
             self.attempt.doubts.append(writer.refusal("no path returns a value", way))
         else:
             writer.finish(kind)
+
+
+def is_weak_float(x: object) -> bool:
+    """Whether `x` is a tensor that stands for a Python float. A loop's counter is just an `int`."""
+    return isinstance(x, Tensor) and x._weak and is_float(x.dtype)
 
 
 def result_dtypes(kind: Type | None) -> tuple[DType, ...]:

@@ -105,11 +105,11 @@ def fingerprint(x: Any, position: int) -> Hashable:
     if isinstance(x, float):
         return "float", struct.pack("d", x)
     if isinstance(x, int | Declared):
-        return type(x), x
+        return Static(type(x)), x
     if isinstance(x, str):
         return position, type(x), x
     if isinstance(x, Tensor | np.ndarray):
-        return position, type(x), x.dtype.name, x.ndim, isinstance(x, Tensor) and x._weak
+        return position, Static(type(x)), x.dtype.name, x.ndim, getattr(x, "_weak", False)
     if isinstance(x, tuple | list):
         return position, type(x), len(x)
     if isinstance(x, FunctionType):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -17,6 +17,7 @@ from gpudsl.graph.dtypes import BOOL, F64, I64, DType, is_float, promote
 from gpudsl.graph.errors import GPUError, InvalidArgument
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node
+from gpudsl.scalar.calls import is_weak_float
 from gpudsl.scalar.translation import Argument, Translation, translated
 from gpudsl.scalar.values import INTEGERS, Conflict, Number, joined, leaves, mapped
 from gpudsl.tensor.arguments import Axes, ShapeLike, axes_of, shape_of
@@ -53,7 +54,7 @@ def generate(shape: ShapeLike, f: Callable[..., object], /) -> Any: ...
 def generate(shape: ShapeLike, f: Callable[..., object], /) -> Any:
     """The tensor whose element at `i, j, ...` is `f(i, j, ...)`."""
     sizes = shape_of("generate", shape)
-    indices = (
+    indices: Iterator[AnyTensor] = (
         Tensor(node.reshape(node.iota(size), (size, *[1] * (len(sizes) - axis - 1))))
         for axis, size in enumerate(sizes)
     )
@@ -130,14 +131,14 @@ def filter(pred: Callable[[Any], object], x: object, /) -> GPU[Any]:
 
 def _applied(name: str, f: object, xs: tuple[object, ...], shape: Shape | None) -> Any:
     """Given a `shape`, all of `xs` are mapped over."""
-    given = mapped(operand, xs)
+    f, given = _function(name, f), mapped(operand, xs)
     flat = list(leaves(given))
     real = _real(flat)
     ranks = mapped(
         lambda x: Argument(_type(x, real), None if shape is not None or is_weak(x) else x.ndim),
         given,
     )
-    found, captured = translated(_function(name, f), ranks, real)
+    found, captured = translated(f, ranks, real)
     for at, dtype in found.narrowed:
         converted(flat[at], dtype)
     elements = [x for k, x in enumerate(flat) if k not in found.whole]
@@ -209,9 +210,9 @@ def _real(xs: Sequence[Any]) -> DType:
 
 
 def _type(x: Any, real: DType) -> Number:
-    if isinstance(x, bool) or not is_weak(x):
-        return Number(BOOL if isinstance(x, bool) else x.dtype)
-    return Number(I64, True, INTEGERS) if isinstance(x, int) else Number(real, weak=True)
+    if isinstance(x, int):
+        return Number(BOOL) if isinstance(x, bool) else Number(I64, True, INTEGERS)
+    return Number(real, weak=True) if isinstance(x, float) or is_weak_float(x) else Number(x.dtype)
 
 
 def _either(name: str, a: Number, b: Number) -> Number:
@@ -235,7 +236,7 @@ def _node(x: Any, dtype: DType) -> Node:
 
 
 def _tables(xs: Sequence[Any], real: DType) -> list[Node]:
-    nodes = (node.cast(x._node, real) if is_weak(x) else node_of(x) for x in xs)
+    nodes = (node.cast(x._node, real) if is_weak_float(x) else node_of(x) for x in xs)
     return [node.reshape(x, x.shape or (1,)) for x in nodes]
 
 

@@ -225,7 +225,7 @@ class Expressions(Flow):
         if not isinstance(owner, tuple):
             raise self.refusal(*advice.for_syntax(part))
         ends = (part.lower, part.upper, part.step)
-        start, stop, step = (x and self._known_int(x, "a part of a slice") for x in ends)
+        start, stop, step = (self._known_int(x, "a part of a slice") if x else None for x in ends)
         if step == 0:
             raise self.refusal("the step of a slice is zero", "give it another")
         return owner[start:stop:step]

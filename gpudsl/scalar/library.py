@@ -225,9 +225,11 @@ def _public(*modules: Any) -> list[Any]:
     ]
 
 
-_OF_ONE = ("sqrt", "exp", "expm1", "log1p", "log2", "log10", "erf", "erfc")
-_OF_ONE += ("sin", "cos", "tan", "asin", "acos", "atan")  # type: ignore[assignment]
-_OF_ONE += ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")  # type: ignore[assignment]
+_OF_ONE = (
+    *("sqrt", "exp", "expm1", "log1p", "log2", "log10", "erf", "erfc"),
+    *("sin", "cos", "tan", "asin", "acos", "atan"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
 _FLOATING = {
     *_public(transcendental),
     *(getattr(elementwise, name) for name in ("divide", "sqrt", "exp", "log", "tanh")),

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import __future__
-
 import ast
 import dis
 import linecache
@@ -83,7 +81,7 @@ def _parsed(function: FunctionType) -> Source:
 
 
 def _definition(code: CodeType, text: str) -> Definition | None:
-    flags = code.co_flags & __future__.annotations.compiler_flag
+    flags = code.co_flags & annotations.compiler_flag  # That of the import from `__future__`.
     file = _FILES.get((text, flags), lambda: _compiled(text, flags))
     trees = [x for x in file.definitions if _start(x) == (code.co_name, code.co_firstlineno)]
     twins = [
@@ -163,7 +161,8 @@ def _argument(instruction: dis.Instruction) -> object:
 
 
 def _instructions(code: CodeType) -> list[tuple[str, object]]:
-    kept, places = [], {}
+    kept: list[dis.Instruction] = []
+    places = {}
     for each in dis.get_instructions(code):
         places[each.offset] = len(kept)
         kept += [each] * (each.opname not in _PADDING)

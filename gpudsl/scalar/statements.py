@@ -10,8 +10,8 @@ from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 from gpudsl.graph import scalar_ir as s
-from gpudsl.scalar import advice, annotations, arrays
-from gpudsl.scalar.annotations import Declared
+from gpudsl.scalar import advice, arrays
+from gpudsl.scalar.annotations import ANY, Declared, annotation, evaluated
 from gpudsl.scalar.arithmetic import negated
 from gpudsl.scalar.conforming import conformed, declared_type, family
 from gpudsl.scalar.expressions import Expressions, Outside
@@ -53,7 +53,7 @@ class Statements(Expressions):
         self, attempt: Attempt, outside: Outside, function: FunctionType, key: Hashable
     ) -> None:
         super().__init__(attempt, outside, function, key)
-        self.result: Declared = self.read(annotations.annotation, "return")
+        self.result: Declared = self.read(annotation, "return")
         self._declared: dict[str, Declared] = {}
         self._returns: list[_Return] = []
         self._loops: list[tuple[Target, Target]] = []  # For `break`, and for `continue`.
@@ -66,7 +66,7 @@ class Statements(Expressions):
         if self.function.__code__.co_flags & _SUSPENDS:
             raise self.refusal("a generator or a coroutine cannot be a kernel", "use `return`")
         self.names = dict(parameters)
-        self._declared = {name: self.read(annotations.annotation, name) for name in parameters}
+        self._declared = {name: self.read(annotation, name) for name in parameters}
 
         def body() -> None:
             if isinstance(tree, ast.Lambda):
@@ -93,10 +93,10 @@ class Statements(Expressions):
 
     def bind(self, name: str, value: Value) -> None:
         """An annotated name keeps its width, for as long as it is given the same family."""
-        kind = declared_type(self, self._declared.get(name, annotations.ANY))
-        if isinstance(kind, Number) and isinstance(value, Scalar):
-            if family(kind.dtype) == family(value.dtype):
-                value = Scalar(kind, self.operand(value, kind.dtype))
+        kind = declared_type(self, self._declared.get(name, ANY))
+        match kind, value:
+            case Number(dtype), Scalar() as x if family(dtype) == family(x.dtype):
+                value = Scalar(Number(dtype), self.operand(x, dtype))
         self.names[name] = value
 
     def _run(self, body: Sequence[ast.stmt]) -> None:
@@ -115,19 +115,16 @@ class Statements(Expressions):
                 for target in targets:
                     self._assign(target, found)
             case ast.AnnAssign(ast.Name(name), hint, given):
-                declared = self._declared[name] = self.read(
-                    annotations.evaluated, ast.unparse(hint)
-                )
+                declared = self._declared[name] = self.read(evaluated, ast.unparse(hint))
                 if given is not None:
                     self.names[name] = conformed(self, self.value(given), declared, f"`{name}`")
             case ast.AnnAssign(target, _, given):
                 if given is not None:
                     self._assign(target, self.value(given))
             case ast.AugAssign(ast.Subscript() as target, op, value):
-                array, index = self._element(target)
-                old = arrays.load(self, array, index)
-                new = self.operate(op, old, self.value(value))
-                arrays.store(self, array, arrays.place(self, array, index), new)
+                array, position = self._element(target)
+                old = arrays.element(self, array, position)
+                arrays.store(self, array, position, self.operate(op, old, self.value(value)))
             case ast.AugAssign(target, op, value):
                 self._assign(target, self.operate(op, self.value(target), self.value(value)))
             case ast.If(test, then, otherwise):
@@ -179,19 +176,18 @@ class Statements(Expressions):
                     for pair in zip(targets, items, strict=True):
                         self._assign(*pair)
                 case ast.Subscript():
-                    array, index = self._element(target)
-                    arrays.store(self, array, arrays.place(self, array, index), value)
+                    arrays.store(self, *self._element(target), value)
                 case _:
                     raise self.refusal(*advice.for_syntax(target))
 
-    def _element(self, target: ast.Subscript) -> tuple[Array, Value]:
+    def _element(self, target: ast.Subscript) -> tuple[Array, s.Operand]:
         array = self.value(target.value)
         if not isinstance(array, Array):
             raise self.refusal(
                 "only a list that the kernel has made can be written to",
                 "return the value, or update a tensor outside the kernel with `x.at[i].set(v)`",
             )
-        return array, self.value(target.slice)
+        return array, arrays.place(self, array, self.value(target.slice))
 
     def _return(self, node: ast.expr) -> NoReturn:
         """Each arm that may end in a call gets its own return, so that the call is a tail call."""
@@ -257,7 +253,8 @@ class Statements(Expressions):
                 if call.keywords or not 1 <= len(bounds := self.values(call.args)) <= 3:
                     raise self.refusal("`range` takes one to three integers", "mend the arguments")
             elif isinstance(over := self.value(node.iter), tuple):
-                return self._unrolled(node, over, broken)
+                self._unrolled(node, over, broken)
+                return
             elif isinstance(over, Static):
                 what = f"a kernel cannot loop over {described(over)}"
                 raise self.refusal(what, "loop over `range(...)`, a tuple or a list of numbers")

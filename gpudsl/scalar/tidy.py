@@ -1,4 +1,4 @@
-"""Turns a draft into a body: closes its gaps, finds its tail calls and drops needless statements."""
+"""Turns a draft into a body: closes its gaps, finds its tail calls and drops what is needless."""
 
 from __future__ import annotations
 

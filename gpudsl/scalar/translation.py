@@ -149,10 +149,10 @@ def _program(
     # What is only converted arrives converted, so a Python float is rounded once.
     uses = Counter(x for each in s.walk(body) for x in tidy.read_by(each))
     for each in body:
-        if isinstance(each, s.Let) and each.name == "cast" and uses[each.operands[0]] == 1:
-            if each.operands[0] in parameters:
-                parameters[parameters.index(each.operands[0])] = each.target
-                body = tuple(x for x in body if x is not each)
+        match each:
+            case s.Let(target, "cast", (x,)) if x in parameters and uses[x] == 1:
+                parameters[parameters.index(x)] = target
+                body = tuple(other for other in body if other is not each)
     first = int(body == (s.TailCall(1, tuple(parameters)),))
     name = getattr(calls.captures.found[0], "__name__", "kernel")
     functions = [s.Function(name, tuple(parameters), results, body)][first:]
@@ -170,11 +170,11 @@ def _program(
     stacked = {k for call in program.recursions for k in program.cycles[call.function]}
     for instance in instances:
         writer, given = instance.writer, leaves(tuple(instance.parameters.values()))
-        if instance.number - first in stacked:
-            if writer.first_array or any(isinstance(each, Array) for each in given):
-                with writer.blaming(writer.first_array or writer.at):
-                    raise writer.refusal(
-                        "a kernel that recurses by a call that is not a tail call cannot have a list",
-                        "use a tuple, or turn the recursion into a loop",
-                    )
+        has_array = writer.first_array or any(isinstance(each, Array) for each in given)
+        if has_array and instance.number - first in stacked:
+            with writer.blaming(writer.first_array or writer.at):
+                raise writer.refusal(
+                    "a kernel that recurses by a call that is not a tail call has no lists",
+                    "use a tuple, or turn the recursion into a loop",
+                )
     return program

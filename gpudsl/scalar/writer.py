@@ -87,6 +87,7 @@ class Writer:
         self.narrowed: set[tuple[object, DType]] = set()
         self.ranges: dict[object, s.Operand] = {}
         self.next_number = itertools.count().__next__
+        self._computed: dict[Hashable, s.Variable] = {}
         self._lengths: dict[tuple[Whole, int], s.Variable] = {}
 
     def refusal(self, what: str, advice: str) -> InvalidArgument:
@@ -112,11 +113,13 @@ class Writer:
     @contextmanager
     def writing(self, code: Draft) -> Iterator[None]:
         """Statements go to `code` meanwhile."""
-        outer, self.code = self.code, code
+        outer, self.code, known = self.code, code, len(self._computed)
         try:
             yield
         finally:
             self.code = outer
+            while len(self._computed) > known:  # Not every path goes through `code`.
+                self._computed.popitem()
 
     def variable(self, dtype: DType) -> s.Variable:
         """A new one."""
@@ -129,11 +132,12 @@ class Writer:
         )
 
     def let(self, name: str, dtype: DType, *operands: s.Operand) -> s.Variable:
-        """The result of an operation."""
-        target = self.variable(dtype)
-        self.definitions[target] = s.Let(target, name, operands)
-        self.code.append(self.definitions[target])
-        return target
+        """The result of an operation, which is not repeated if every path here has done it."""
+        if (key := (name, dtype, operands)) not in self._computed:
+            target = self._computed[key] = self.variable(dtype)
+            self.definitions[target] = s.Let(target, name, operands)
+            self.code.append(self.definitions[target])
+        return self._computed[key]
 
     def length(self, whole: Whole, axis: int) -> s.Variable:
         """The length of an axis."""
