@@ -100,6 +100,34 @@ def test_a_weak_value_is_not_cut_short():
     assert computed(lambda x, n: x < n, U8, 256) == [True, True]
 
 
+def test_edges_of_mixed_types():
+    def f(u, n, flag):
+        orders = u < n, u == n, u < -1, u < 2.5, u == 2**63 + 5, n < math.nan, n != math.nan
+        return *orders, u >> n, flag + flag, flag**2, n**-1, 2**-1, math.cbrt(-27 * n**3)
+
+    xs = np.uint64([1, 2**63 + 5]), I64, np.array([True, False])
+    found = value(gd.run(gd.download(gd.map(f, *xs)), "cpu"))
+    rows = map(f, *(each.tolist() for each in xs))
+    for column, expected in zip(found, zip(*rows, strict=True), strict=True):
+        assert column.tolist() == pytest.approx(list(expected), rel=1e-15)
+
+
+def test_types_settle_through_recursion_and_tuples():
+    def pair(n):
+        if n == 0:
+            return 0, 0.5
+        a, b = pair(n - 1)
+        return b, a + b
+
+    def total(n, so_far=0):
+        return so_far if n == 0 else total(n - 1, so_far + n / 2)
+
+    found = value(gd.run(gd.download(gd.map(pair, [7])), "cpu"))
+    assert tuple(each.item() for each in found) == pair(7)
+    assert computed(total, [1000]) == [250250]
+    assert not program(total, I64).recursions
+
+
 def test_the_counter_of_a_device_loop_is_an_int():
     def work(x):
         def step(i, x):
