@@ -102,7 +102,8 @@ class Divergence:
         return found
 
     def changed_by(self, body: s.Body, wanted: Live) -> list[s.Variable]:
-        """The variables that `body` sets, and that are `wanted` or are kept for parked lanes."""
+        """The variables that `body` sets, and that are `wanted`, or read after one of its exits."""
+        wanted = wanted.union(*(self.live.at_exit[label] for label in ways_out(body)))
         found = {
             target: None
             for statement in s.walk(body)

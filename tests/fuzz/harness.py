@@ -1,6 +1,7 @@
 """Runs random programs on an interpreter and on the oracle, and compares results and failures."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -32,7 +33,7 @@ def difference(program, got, want):
     """How two results of `program` differ, or None."""
     if isinstance(got, gd.GPUFailed) or isinstance(want, gd.GPUFailed):
         a, b = (x.failure() if isinstance(x, gd.GPUFailed) else None for x in (got, want))
-        if a == b and a.where == b.where and "out of range" in b.message:
+        if a == b and a.where == b.where and re.search("out of range|assert", b.message):
             return None
         return f"it gave {a or 'values'}, and the oracle {b or 'values'}"
     for at, (a, b) in enumerate(zip(got.unwrap(), want.unwrap(), strict=True)):

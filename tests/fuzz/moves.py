@@ -9,6 +9,7 @@ import string
 import numpy as np
 
 import gpudsl as gd
+from tests.fuzz.kernels import TABLE, kernel_of
 from tests.fuzz.values import LARGEST, as_float, fitted, is_float, safe_scale, small, tame
 
 REARRANGING, MOVES = [], []
@@ -399,4 +400,32 @@ def looped(s, x):
     return s.keep(results)
 
 
-INDEXING = [gathered, gathered, overwritten, accumulated, counted, looped, branched]
+@move(3)
+def mapped(s, x):
+    kernel = kernel_of(s.randrange(10**6), s.risk / 4)
+    a, b = (each.astype(gd.int64) % 101 for each in (x, s.like(x, x.shape[s.chance(0.3) :])))
+    real = as_float(s.like(x, x.shape[s.chance(0.3) :])).astype(gd.float32)
+    table = fitted(s.pick().astype(gd.int64) % 9, (TABLE,))
+    return s.keep(gd.map(kernel, a, b if s.chance(0.8) else s.randrange(9), real, table))
+
+
+def _composed(f, g):
+    """Affine maps of integers, which wrap: associative, and not commutative."""
+    return f[0] * g[0], f[1] * g[0] + g[1]
+
+
+def _last_nonzero(a, b):
+    return b if b != 0 else a
+
+
+@move(2)
+def folded(s, x):
+    axes, whole = s.axes(x), x.astype(gd.int32)
+    f, start, xs = _last_nonzero, 5, x
+    if s.chance(0.5):
+        f, start, xs = _composed, (3, 1), (whole | 1, s.like(whole, x.shape))
+    made = gd.scan(f, xs, axes) if s.chance(0.5) else gd.reduce(f, start, xs, axes)
+    return s.keep(made) if isinstance(made, tuple) else made
+
+
+INDEXING = [mapped, gathered, gathered, overwritten, accumulated, counted, looped, branched]
