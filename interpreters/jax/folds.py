@@ -31,8 +31,11 @@ def reduce(monoid: str, x: Array, axes: tuple[int, ...]) -> Array:
     if monoid in ("sum", "prod"):
         return (lax.reduce_sum if monoid == "sum" else lax.reduce_prod)(x, axes)
     if monoid in ("argmin", "argmax"):
-        find = lax.argmin if monoid == "argmin" else lax.argmax
-        return find(sort_key(x, monoid[3:]), axes[0], index_type(x.shape[axes[0]])).astype(I64)
+        # JAX's own `argmax` cannot lower 64-bit keys outside its x64 mode.
+        keys, length = sort_key(x, monoid[3:]), x.shape[axes[0]]
+        is_best = keys == getattr(keys, monoid[3:])(axes, keepdims=True)
+        places = lax.broadcasted_iota(index_type(length), x.shape, axes[0])
+        return jnp.where(is_best, places, length).min(axes).astype(I64)
     plain = partial(lax.reduce_min if monoid == "min" else lax.reduce_max, axes=axes)
     return differentiated_as(plain)(lambda x: unranked(plain(ranked(x, monoid)), x.dtype))(x)
 

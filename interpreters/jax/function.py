@@ -127,7 +127,7 @@ class _Specialised:
                 return jnp.asarray(_host(on_host(source, copy=False)))
             return lax.convert_element_type(given[source], self._kinds[source].dtype)  # type: ignore[union-attr]
 
-        lowering = Lowering(None, list(map(value, scalars)), checked=self._check)
+        lowering = Lowering(None, list(map(value, scalars)), checked=self._check, x64=self._x64)
         outputs = lowering.evaluate(graph, list(map(value, inputs)))
         if not self._x64:
             pairs = zip(outputs, graph.outputs, strict=True)

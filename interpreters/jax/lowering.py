@@ -47,16 +47,23 @@ def failure(checks: Sequence[Check], fault: Fault) -> GPUError | None:
 class Lowering:
     """One trace of a graph. Nothing traps: `fault` records the first failure, and work goes on.
 
+    Without `checked`, it records nothing. `x64` is the mode of whoever will transform the trace.
+
     Attributes:
         one: See `scalars.apply`.
         checks: What `fault` refers to.
     """
 
     def __init__(
-        self, one: Array | None, parameters: Sequence[Array] = (), *, checked: bool = True
+        self,
+        one: Array | None,
+        parameters: Sequence[Array] = (),
+        *,
+        checked: bool = True,
+        x64: bool = True,
     ) -> None:
         self.one = one
-        self._checked = checked
+        self._checked, self._x64 = checked, x64
         self._numbers: dict[tuple[int, ...], int] = {}
         self.checks: list[Check] = []
         self.fault = Fault(jnp.asarray(-1, I32), jnp.asarray(0, I64))
@@ -169,7 +176,8 @@ class Lowering:
             case p.Reduce(monoid, axes):
                 result = folds.reduce(monoid, xs[0], axes).reshape(step.shape)
                 return self._from_zero(result) if monoid == "sum" else result
-            case p.Call("matmul"):
+            # Outside its x64 mode, JAX narrows a product that it transforms.
+            case p.Call("matmul") if self._x64 or step.dtype.itemsize < 8:
                 return self._from_zero(folds.matmul(*xs))
             case p.Call(_, body):
                 return self.evaluate(body, xs)[0]

@@ -190,6 +190,22 @@ def test_python_floats_and_positions_need_no_x64_mode():
         close(jax.grad(each, (0, 1), has_aux=True)(X, 0.1)[0], jax.grad(plain, (0, 1))(X, 0.1))
 
 
+@pytest.mark.parametrize("dtype", [gd.int64, gd.uint64, gd.float64])
+def test_values_inside_keep_64_bits_when_transformed(dtype):
+    def work(n):
+        x = (n.astype(gd.int64) * -(2**33 + 1)).astype(dtype)
+        folded = [x.sum(), x.max(), (-x).min(), x[:1].prod(), x[:2] @ n[:2].astype(dtype) % 2**40]
+        placed = [x.at[K].add(x), x.at[K].max(x), x.at[K].min(x), x.at[K].set(x), x.at[::2].set(1)]
+        ys = [*folded, *placed, gd.sort(x), x.cumsum(), x // 7, x % 2**35, x**1, abs(x), x[K]]
+        ys += [x.argmax(), x.argmin(), gd.fori_loop(0, 2, lambda i, y: y + y[i], x)]
+        whole = gd.concat([y.astype(gd.int64).reshape(-1) for y in ys])
+        return gd.stack([whole >> 32, whole]).astype(gd.int32)
+
+    batch = np.int32([[3, 1, 4, 1, 5], [9, 2, 6, 5, 3]])
+    want = [value(gd.jit(work, on="cpu")(n)) for n in batch]
+    assert_same(np.asarray(jax.jit(jax.vmap(jax.jit(gd.to_jax(work))))(batch)), want)
+
+
 def test_random_numbers_are_the_same_as_on_any_interpreter():
     def draws(seed):
         key, other = gd.random.split(gd.random.fold_in(gd.random.key(7), seed))
