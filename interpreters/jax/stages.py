@@ -27,6 +27,8 @@ _SECONDS_IN_A_CALL = 0.05  # What the trips given to one call aim at.
 _AS_WRITTEN: dict[str, str | bool] = {
     "xla_disable_hlo_passes": "algsimp,simplify-fp-conversions",
     "xla_allow_excess_precision": False,
+    # Without the simplifier before it, this library gives wrong minima of bytes.
+    "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_cpu_enable_fast_math": False,
     "xla_cpu_enable_fast_min_max": False,
 }

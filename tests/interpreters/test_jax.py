@@ -125,6 +125,11 @@ def test_a_loop_compiles_once_and_makes_many_trips_in_a_call(monkeypatch):
     assert len(calls) == 1 + 4  # Of 1, 64, 4096 and the remaining trips.
 
 
+def test_positions_among_bytes_down_a_column():
+    x = np.random.default_rng(0).integers(-7, 8, (31, 64, 4)).astype(np.uint8)
+    assert_same(Subject("jax")(lambda x: x.argmin(axis=0), x), x.argmin(axis=0))
+
+
 def forever(x):
     return gd.while_loop(lambda x: x[0] == x[0], lambda x: x + 1, x)
 
