@@ -18,7 +18,7 @@ from gpudsl.graph.scalar_ops import signature
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import Axes, axes_of
 from gpudsl.tensor.convolution import avg_pool2d, conv2d, max_pool2d
-from gpudsl.tensor.elementwise import exp, log, maximum, minimum, sqrt, where
+from gpudsl.tensor.elementwise import exp, log, maximum, sqrt, where
 from gpudsl.tensor.operands import converted, node_as, node_of, spread
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
@@ -106,13 +106,14 @@ def _shifted(x: AnyTensor, axes: tuple[int, ...]) -> tuple[AnyTensor, AnyTensor]
     if any(x.shape[axis] == 0 for axis in axes):
         return x, Tensor(converted(lowest, x.dtype))
     top = maximum(x.max(axes, keepdims=True), lowest)
-    return where(x == top, 0, x - top), top  # An infinity less itself counts as 0.
+    # An infinity less itself counts as 0. A finite tie keeps its difference, and so its gradient.
+    return where((x == top) & (top == math.inf), 0, x - top), top
 
 
 def _softmax(x: AnyTensor, axes: tuple[int, ...]) -> AnyTensor:
     weights = exp(_shifted(x, axes)[0])
     # The largest weight is 1, unless all are 0.
-    return weights / maximum(weights.sum(axes, keepdims=True), 1)
+    return weights / maximum(weights.sum(axes, keepdims=True), 0.5)
 
 
 @overload
@@ -137,7 +138,7 @@ def log_softmax(x: Any, /, axis: Axes | None = -1) -> AnyTensor:
     (x,), dtype = _floats(x)
     axes = _axes("log_softmax", x, axis)
     shifted, _ = _shifted(x, axes)
-    return (shifted - log(maximum(exp(shifted).sum(axes, keepdims=True), 1))).astype(dtype)
+    return (shifted - log(maximum(exp(shifted).sum(axes, keepdims=True), 0.5))).astype(dtype)
 
 
 def logsumexp(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
@@ -179,7 +180,7 @@ def layer_norm(
     if x.size:
         # Neither the sum nor the squares may overflow, so each is taken of scaled values.
         down = 2.0 ** -math.prod(x.shape[k] for k in axes).bit_length()
-        scale = minimum(_SAFE_TO_SQUARE / abs(x).max(axes, keepdims=True), 1)
+        scale = _SAFE_TO_SQUARE / maximum(abs(x).max(axes, keepdims=True), _SAFE_TO_SQUARE)
         near = x * scale - (x * down).mean(axes, keepdims=True) * scale / down
         error = near.mean(axes, keepdims=True)  # What rounding left of the mean.
         variance = maximum((near * near).mean(axes, keepdims=True) - error * error, 0)

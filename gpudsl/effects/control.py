@@ -184,7 +184,9 @@ def _settled(name: str, body: Callable[..., Any], init: object, counters: list[A
         since = node.next_serial()
         counting = [node.leaf(Carried(x.shape, x.dtype)) for x in counters]
         arguments = {path: node.leaf(Carried(x.shape, x.dtype)) for path, x in initial.items()}
-        shown = [Tensor(x, weak=is_weak(each)) for x, each in zip(counting, counters, strict=True)]
+        shown: list[AnyTensor] = [
+            Tensor(x, weak=is_weak(each)) for x, each in zip(counting, counters, strict=True)
+        ]
         returned = _call(name, body, *shown, given.holding(_tensors(types, arguments)))
         named = [("counter", x) for x in counting] + [
             (f"carry{p}", x) for p, x in arguments.items()

@@ -75,25 +75,27 @@ def _each_as_one(xs: Sequence[Node]) -> list[Node]:
     return [node.reshape(x, (1,)) for x in xs]
 
 
-def _is_bad(indices: Node, length: int) -> Node:
+def _is_bad(indices: Node, check: CheckIndex) -> Node:
     if indices.dtype == U64:
-        return apply("less_equal", length, indices)
+        return apply("less_equal", check.length, indices)
     wide = node.cast(indices, I64)
-    return apply("bitwise_or", apply("less", wide, -length), apply("less_equal", length, wide))
+    return apply(
+        "bitwise_or", apply("less", wide, check.least), apply("less_equal", check.length, wide)
+    )
 
 
-def _wrapped(indices: Node, length: int) -> Node:
+def _wrapped(indices: Node, check: CheckIndex) -> Node:
     wide = node.cast(indices, I64)
-    if indices.dtype.kind == "u":
+    if indices.dtype.kind == "u" or not check.wraps:
         return wide
-    return apply("where", apply("less", wide, 0), apply("add", wide, length), wide)
+    return apply("where", apply("less", wide, 0), apply("add", wide, check.length), wide)
 
 
-def _first_suspect(indices: Node, length: int) -> Node:
+def _first_suspect(indices: Node, check: CheckIndex) -> Node:
     """The first index that is out of range, or else the first of all."""
     flat = node.reshape(indices, (math.prod(indices.shape),))
     if flat.shape != (1,):
-        flat = node.gather(flat, node.reduce("argmax", _is_bad(flat, length), (0,)), 0)
+        flat = node.gather(flat, node.reduce("argmax", _is_bad(flat, check), (0,)), 0)
     return node.reshape(flat, ())
 
 
@@ -133,8 +135,8 @@ class _Writer:
             match step.op:
                 case Input(index) if room is not None and index >= room:
                     made = self.add(step._replace(op=Input(index + 2)))
-                case CheckIndex(_, length):
-                    made, fault = self.check_index(step, length, fault)
+                case CheckIndex():
+                    made, fault = self.check_index(step, step.op, fault)
                 case Call():
                     made, fault = self.call(step, self.test(graph, old), fault)
                 case Loop() | Branch():
@@ -144,15 +146,15 @@ class _Writer:
             new.append(made)
         return [new[at] for at in graph.outputs], fault
 
-    def check_index(self, step: Step, length: int, fault: _Fault) -> tuple[int, _Fault]:
+    def check_index(self, step: Step, check: CheckIndex, fault: _Fault) -> tuple[int, _Fault]:
         number = next(self.numbers)
 
         def checked(indices: Node, *old: Node) -> list[Node]:
             if 0 in indices.shape:
-                return [_wrapped(indices, length), *old]
-            suspect = _first_suspect(indices, length)
-            new = _noted(old, _is_bad(suspect, length), number, node.cast(suspect, I64))
-            return [_wrapped(indices, length), *new]
+                return [_wrapped(indices, check), *old]
+            suspect = _first_suspect(indices, check)
+            new = _noted(old, _is_bad(suspect, check), number, node.cast(suspect, I64))
+            return [_wrapped(indices, check), *new]
 
         made, *after = self.use(checked, *step.operands, *fault)
         return made, after

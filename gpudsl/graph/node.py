@@ -226,9 +226,9 @@ def concatenate(xs: Sequence[Node], axis: int) -> Node:
     return assemble(shape, list(zip(xs, places, strict=True)))
 
 
-def check_index(indices: Node, axis: int, length: int) -> Node:
+def check_index(indices: Node, axis: int, length: int, *, wraps: bool = True) -> Node:
     """Integers as positions on an axis. The graph fails when it runs if one is out of range."""
-    return Node(CheckIndex(axis, length), (indices,), indices.shape, I64)
+    return Node(CheckIndex(axis, length, wraps), (indices,), indices.shape, I64)
 
 
 def gather(x: Node, positions: Node, axis: int) -> Node:

@@ -97,13 +97,19 @@ class Assemble:
 
 @dataclass(frozen=True, slots=True)
 class CheckIndex:
-    """Integers as int64 positions on an axis of `length`, with negative ones wrapped.
+    """Integers as int64 positions on an axis of `length`. If it `wraps`, -1 is the last.
 
     One that is out of range fails the whole graph. `axis` is only for the message.
     """
 
     axis: int
     length: int
+    wraps: bool = True
+
+    @property
+    def least(self) -> int:
+        """The lowest index that is in range."""
+        return -self.length if self.wraps else 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,17 @@ from typing import Any, Generic, SupportsIndex, TypeVar, TypeVarTuple
 import numpy as np
 
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import BOOL, I64, U64, DType, accumulator, is_float, is_integer, promote
+from gpudsl.graph.dtypes import (
+    BOOL,
+    I64,
+    U8,
+    U64,
+    DType,
+    accumulator,
+    is_float,
+    is_integer,
+    promote,
+)
 from gpudsl.graph.errors import InvalidArgument, InvalidShape, out_of_range
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node
@@ -164,7 +174,7 @@ def bincount(x: Any, /, weights: Any = None, *, length: SupportsIndex) -> Tensor
     """How often each of 0 up to `length` occurs in the vector `x`, or the sum of its `weights`.
 
     Counts are int64, and sums have the dtype that `sum` would give. Any other value in `x` is
-    `InvalidArgument`. A negative one in a tensor is named there as its uint64.
+    `InvalidArgument`.
     """
     (size,) = shape_of("bincount", integer("bincount: the length", length))
     bins = node_of(x, I64 if isinstance(x, list | tuple) and not x else None)
@@ -181,8 +191,8 @@ def bincount(x: Any, /, weights: Any = None, *, length: SupportsIndex) -> Tensor
             raise out_of_range(int(known[bad][0]), 0, size)
     dtype: DType = terms.dtype if is_float(terms.dtype) else U64 if terms.dtype.kind == "u" else I64
     wide = accumulator(dtype)
-    # As unsigned, a negative value is out of range and does not wrap.
-    positions = node.check_index(node.cast(bins, U64), 0, size)
+    whole = node.cast(bins, U8) if bins.dtype == BOOL else bins
+    positions = node.check_index(whole, 0, size, wraps=False)
     column = node.reshape(node.broadcast(node.cast(terms, wide), bins.shape), (*bins.shape, 1))
     sums = node.scatter("sum", node.broadcast(converted(0, wide), (size, 1)), positions, column)
     result: AnyTensor = Tensor(node.reshape(node.cast(sums, dtype), (size,)))

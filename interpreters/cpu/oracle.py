@@ -81,8 +81,8 @@ def _step(step: Step, xs: list[Array], inputs: Sequence[Array], scalars: Sequenc
             for place, part in zip(places, xs, strict=True):
                 _sliced(whole, place, part.shape)[...] = part
             return whole
-        case p.CheckIndex(axis, length):
-            if (bad := (xs[0] < -length) | (xs[0] >= length)).any():
+        case p.CheckIndex(axis, length) as check:
+            if (bad := (xs[0] < check.least) | (xs[0] >= length)).any():
                 raise out_of_range(int(xs[0][bad][0]), axis, length)
             return xs[0].astype(I64) + length * (xs[0] < 0)
         case p.Gather() if 0 in step.shape:

@@ -160,11 +160,11 @@ class Lowering:
                 return jnp.moveaxis(runs, axis + 1, -1)
             case p.Assemble(places):
                 return _assemble(step.shape, places, xs)
-            case p.CheckIndex(axis, length):
+            case p.CheckIndex(axis, length) as op:
                 x = xs[0] if xs[0].dtype == U64 else xs[0].astype(I64)
                 check = Check(path, x.dtype, lambda index: out_of_range(index, axis, length))
-                self.require((x < length) & (x >= (0 if x.dtype == U64 else -length)), x, check)
-                return jnp.where(x < 0, x + length, jnp.minimum(x, length)).astype(I64)
+                self.require((x < length) & (x >= (0 if x.dtype == U64 else op.least)), x, check)
+                return jnp.where(x < 0, x - op.least, jnp.minimum(x, length)).astype(I64)
             case p.Gather(axis):
                 return folds.take(xs[0], xs[1], axis)
             case p.Scatter(combine):

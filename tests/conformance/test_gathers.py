@@ -169,7 +169,7 @@ def test_every_index_is_checked_and_the_first_line_is_blamed(interpreter):
         at[k, 1] = 1
     assert_same(value(jitted(X, at))[2], np.float32([4, 5]))
     at[3, 0] = -1  # As an index it would wrap, and be counted.
-    assert isinstance(jitted(X, at).failure(), gd.InvalidArgument)
+    assert jitted(X, at).failure() == out_of_range(-1, 0, 6)
 
 
 def test_an_empty_axis_fails_only_if_it_is_indexed(interpreter):
