@@ -1,11 +1,12 @@
 # Each command has a virtual environment of its own under .venv, made from pinned versions.
 PYTHON ?= python3
 PROGRAMS ?= 2000
-GPU_PROGRAMS ?= 400
+GPU_PROGRAMS ?= 100
+SEED ?= 0
 PYTEST = .venv/dev/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal
 export NO_MKDOCS_2_WARNING = 1
 
-.PHONY: demo test conformance fuzz fuzz-gpu bench bench-gpu docs clean
+.PHONY: demo test conformance large fuzz fuzz-gpu bench bench-gpu docs clean
 .PRECIOUS: .venv/%/ready
 
 # make demo PHOTO=path/to/picture.jpg
@@ -26,14 +27,21 @@ test: .venv/dev/ready .venv/wheels/ready
 conformance: .venv/dev/ready
 	POCL_MAX_PTHREAD_COUNT=16 $(PYTEST) -m sweep tests/conformance
 
+large: .venv/dev/ready
+	.venv/dev/bin/pytest -q -m sweep tests/large
+
+# Each test runs that many programs.
 fuzz: .venv/dev/ready
-	$(PYTEST) tests/compiler/test_random_programs.py --programs $(PROGRAMS)
+	$(PYTEST) -k agree tests/fuzz tests/compiler/test_random_programs.py --interpreters cpu,llvm \
+		--programs $(PROGRAMS) --first-seed $(SEED)
 
 fuzz-gpu: .venv/dev/ready
-	$(PYTEST) tests/compiler/test_random_gpu_programs.py --programs $(GPU_PROGRAMS)
+	$(PYTEST) -k agree tests/fuzz tests/compiler/test_random_gpu_programs.py \
+		--interpreters cuda-sim,metal-sim,opencl,jax --programs $(GPU_PROGRAMS) --first-seed $(SEED)
 
 bench: .venv/bench/ready
 	.venv/bench/bin/python -m benchmarks
+	.venv/bench/bin/python -m benchmarks.kernels
 
 # make bench-gpu OPTIONS='--scale 0.1 softmax'
 bench-gpu: .venv/bench-gpu/ready

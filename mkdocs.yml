@@ -12,6 +12,7 @@ nav:
   - tensors.md
   - indexing.md
   - control-flow.md
+  - kernels.md
   - nn-random.md
   - interpreters.md
   - gpus.md

@@ -59,6 +59,8 @@ from gpudsl.graph.errors import (
     Unsupported,
 )
 from gpudsl.graph.plan import Plan
+from gpudsl.scalar.combinators import filter, generate, map, reduce, scan
+from gpudsl.scalar.marks import debug_print, extern, kernel
 from gpudsl.tensor.contractions import einsum, outer, tensordot, vecdot
 from gpudsl.tensor.creation import (
     empty,
@@ -317,6 +319,7 @@ __all__ = [
     "cumsum",
     "cumulative_prod",
     "cumulative_sum",
+    "debug_print",
     "defer",
     "diff",
     "divide",
@@ -334,8 +337,10 @@ __all__ = [
     "expand_dims",
     "explain",
     "expm1",
+    "extern",
     "eye",
     "fail",
+    "filter",
     "finfo",
     "flip",
     "float16",
@@ -347,6 +352,7 @@ __all__ = [
     "from_dlpack",
     "full",
     "full_like",
+    "generate",
     "greater",
     "greater_equal",
     "hypot",
@@ -363,6 +369,7 @@ __all__ = [
     "isinf",
     "isnan",
     "jit",
+    "kernel",
     "left_shift",
     "less",
     "less_equal",
@@ -377,6 +384,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "map",
     "matmul",
     "matrix_transpose",
     "max",
@@ -411,6 +419,7 @@ __all__ = [
     "ravel",
     "real",
     "reciprocal",
+    "reduce",
     "remainder",
     "repeat",
     "reshape",
@@ -420,6 +429,7 @@ __all__ = [
     "roll",
     "round",
     "run",
+    "scan",
     "searchsorted",
     "sequence",
     "sign",
@@ -469,4 +479,3 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
-from gpudsl._names_scalar import *  # noqa: E402, F403

@@ -1,3 +1,4 @@
+import linecache
 import re
 import subprocess
 import sys
@@ -29,11 +30,13 @@ def test_examples_run_and_print_what_the_page_shows(page, capsys):
     blocks = re.findall(
         r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", page.read_text(), re.DOTALL
     )
-    for code, shown in blocks:
+    for number, (code, shown) in enumerate(blocks):
+        source = f"<{page.name} {number}>"  # Kernels find their text as they do in a notebook.
+        linecache.cache[source] = len(code), None, code.splitlines(keepends=True), source
         for name in re.findall(r'"(\w+-sim)"', code):
             outcome = gd.run(gd.pure(None), name)
             require(isinstance(outcome, gd.GPUSuccess), f"{name} is unavailable: {outcome}")
-        exec(compile(code, str(page), "exec"), names)
+        exec(compile(code, source, "exec"), names)
         printed = capsys.readouterr().out
         assert printed == shown or not shown
 
@@ -90,3 +93,14 @@ def test_quickstart_refuses_what_is_not_a_picture(tmp_path):
         done = quickstart(path)
         assert done.returncode == 1
         assert done.stderr.startswith(f"cannot read {path}")
+
+
+def test_mandelbrot(tmp_path):
+    output = tmp_path / "set.png"
+    command = [sys.executable, ROOT / "tutorials/mandelbrot.py", "--width=64", "--output", output]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    with Image.open(output) as picture:
+        inside = ~np.asarray(picture).any(axis=-1)
+    assert inside.shape == (48, 64)
+    assert inside.sum() * 0.05**2 == pytest.approx(1.507, rel=0.1)  # The set's area.

@@ -130,7 +130,7 @@ class _Specialised:
 
         with Blame(self._trace.frozen):
             refuse_lacking(graph, "jax", (), debug=False)
-        lowering = Lowering(None, list(map(value, scalars)), checked=self._check)
+        lowering = Lowering(None, list(map(value, scalars)), checked=self._check, x64=self._x64)
         outputs = lowering.evaluate(graph, list(map(value, inputs)))
         if not self._x64:
             pairs = zip(outputs, graph.outputs, strict=True)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -35,13 +34,14 @@ class Check(NamedTuple):
     path: tuple[int, ...]
     dtype: DType
     error: Callable[[int], GPUError]
+    reason: int = 0  # Tells apart the checks of one step.
 
 
 def failure(checks: Sequence[Check], fault: Fault) -> GPUError | None:
     """What a computed `fault` stands for."""
     if (found := int(fault.check)) < 0:
         return None
-    (*outer, at), dtype, describe = checks[found]
+    (*outer, at), dtype, describe, _ = checks[found]
     error = describe(int(np.asarray(fault.value).astype(dtype))).at_step(at)
     while outer:
         body, position = outer.pop(), outer.pop()
@@ -52,16 +52,23 @@ def failure(checks: Sequence[Check], fault: Fault) -> GPUError | None:
 class Lowering:
     """One trace of a graph. Nothing traps: `fault` records the first failure, and work goes on.
 
+    Without `checked`, it records nothing. `x64` is the mode of whoever will transform the trace.
+
     Attributes:
         one: See `scalars.apply`.
         checks: What `fault` refers to.
     """
 
     def __init__(
-        self, one: Array | None, parameters: Sequence[Array] = (), *, checked: bool = True
+        self,
+        one: Array | None,
+        parameters: Sequence[Array] = (),
+        *,
+        checked: bool = True,
+        x64: bool = True,
     ) -> None:
         self.one = one
-        self._checked = checked
+        self._checked, self._x64 = checked, x64
         self._numbers: dict[tuple[int, ...], int] = {}
         self.checks: list[Check] = []
         self.fault = Fault(jnp.asarray(-1, I32), jnp.asarray(0, I64))
@@ -87,7 +94,8 @@ class Lowering:
         first = lax.argmin(holds.ravel().astype(np.uint8), 0, folds.index_type(holds.size))
         is_new = (self.fault.check < 0) & ~holds.all()
         found = folds.take(values.ravel(), first, 0).astype(I64)
-        number = self._numbers.setdefault(check.path, len(self.checks))  # JAX may trace it again.
+        key = (*check.path, check.reason)  # JAX may trace it again.
+        number = self._numbers.setdefault(key, len(self.checks))
         self.checks[number : number + 1] = [check]
         self.fault = Fault(
             jnp.where(is_new, number, self.fault.check), jnp.where(is_new, found, self.fault.value)
@@ -142,7 +150,7 @@ class Lowering:
             *results, reasons, indices = results
             first = jnp.argmax(reasons > 0)
             for number, reason in enumerate(program.reasons, 1):
-                check = Check(path, I64, partial(reason.error, tables=shapes))
+                check = Check(path, I64, partial(reason.error, tables=shapes), number)
                 self.require(reasons[first] != number, indices[first], check)
         return [each.reshape(shape) for each in results]
 
@@ -173,11 +181,11 @@ class Lowering:
                 return jnp.moveaxis(runs, axis + 1, -1)
             case p.Assemble(places):
                 return _assemble(step.shape, places, xs)
-            case p.CheckIndex(axis, length):
+            case p.CheckIndex(axis, length) as op:
                 x = xs[0] if xs[0].dtype == U64 else xs[0].astype(I64)
                 check = Check(path, x.dtype, lambda index: out_of_range(index, axis, length))
-                self.require((x < length) & (x >= (0 if x.dtype == U64 else -length)), x, check)
-                return jnp.where(x < 0, x + length, jnp.minimum(x, length)).astype(I64)
+                self.require((x < length) & (x >= (0 if x.dtype == U64 else op.least)), x, check)
+                return jnp.where(x < 0, x - op.least, jnp.minimum(x, length)).astype(I64)
             case p.Gather(axis):
                 return folds.take(xs[0], xs[1], axis)
             case p.Scatter(combine):
@@ -189,7 +197,8 @@ class Lowering:
             case p.Reduce(monoid, axes):
                 result = folds.reduce(monoid, xs[0], axes).reshape(step.shape)
                 return self._from_zero(result) if monoid == "sum" else result
-            case p.Call("matmul"):
+            # Outside its x64 mode, JAX narrows a product that it transforms.
+            case p.Call("matmul") if self._x64 or step.dtype.itemsize < 8:
                 return self._from_zero(folds.matmul(*xs))
             case p.Call(_, body):
                 return self.evaluate(body, xs)[0]

@@ -6,6 +6,8 @@ import pytest
 import gpudsl as gd
 from tests.subject import Subject
 
+pytestmark = pytest.mark.sweep
+
 LENGTH = 2**31 + 2**20
 MARKS = {3: 7, 2**31 - 1: 11, 2**31: -13, 2**31 + 12345: 100, LENGTH - 1: -128}
 llvm = Subject("llvm")
