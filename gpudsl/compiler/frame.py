@@ -127,7 +127,7 @@ class Frame(ABC):
         """Whether this thread's work here is its own, and no repeat of another's. None if it is."""
         return None
 
-    def run(self, op: k.Run, operands: Sequence[int]) -> list[Term]:
+    def results_of(self, op: k.Run, operands: Sequence[int]) -> list[Term]:
         """The results of a scalar program."""
         b = self.builder
         tables = [
@@ -179,7 +179,7 @@ class Frame(ABC):
                 access, lanes = self.indirect(at, op, position)
                 return b.load(access, dtype, lanes)
             case k.Run():
-                self.results[at] = self.run(op, operands)
+                self.results[at] = self.results_of(op, operands)
                 return b.literal(0, dtype)
             case k.Pick(number):
                 return self.results[operands[0]][number]

@@ -31,7 +31,7 @@ def variable(function: FunctionType, name: str) -> Any:
             return (function.__closure__ or ())[free.index(name)].cell_contents
         except ValueError:
             return MISSING
-    return function.__globals__.get(name, function.__builtins__.get(name, MISSING))
+    return function.__globals__.get(name, getattr(function, "__builtins__", {}).get(name, MISSING))
 
 
 def default(function: FunctionType, name: str) -> Any:

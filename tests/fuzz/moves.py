@@ -401,7 +401,7 @@ def looped(s, x):
 
 
 @move(3)
-def mapped(s, x):
+def kernel_mapped(s, x):
     kernel = kernel_of(s.randrange(10**6), s.risk / 4)
     a, b = (each.astype(gd.int64) % 101 for each in (x, s.like(x, x.shape[s.chance(0.3) :])))
     real = as_float(s.like(x, x.shape[s.chance(0.3) :])).astype(gd.float32)
@@ -419,7 +419,7 @@ def _last_nonzero(a, b):
 
 
 @move(2)
-def folded(s, x):
+def kernel_folded(s, x):
     axes, whole = s.axes(x), x.astype(gd.int32)
     f, start, xs = _last_nonzero, 5, x
     if s.chance(0.5):
@@ -428,4 +428,4 @@ def folded(s, x):
     return s.keep(made) if isinstance(made, tuple) else made
 
 
-INDEXING = [mapped, gathered, gathered, overwritten, accumulated, counted, looped, branched]
+INDEXING = [kernel_mapped, gathered, gathered, overwritten, accumulated, counted, looped, branched]

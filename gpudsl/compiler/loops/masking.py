@@ -81,7 +81,7 @@ class _Lowering:
         value = operand.value if isinstance(operand, s.Literal) else np.zeros((), operand.dtype)
         if is_half(operand.dtype):
             return self.builder.literal(int(value.view(U16)), U16).bitcast(operand.dtype)
-        return self.builder.literal(value.item(), operand.dtype)  # type: ignore[arg-type]
+        return self.builder.literal(value.item(), operand.dtype)
 
     def body(self, body: s.Body) -> None:
         for statement in body:
