@@ -18,6 +18,7 @@ from gpudsl.graph.flattening import Flat
 from gpudsl.graph.liveness import Live, ways_out
 
 _WORTH_SKIPPING = 24  # In additions: an arm this costly is jumped over when no lane takes it.
+_WIDEST_TEST = 32  # In bytes.
 
 
 class Table(NamedTuple):
@@ -42,21 +43,36 @@ def run_masked(
     lowering.values = dict(zip(flat.parameters, arguments, strict=False))
     spread = frozenset(x for x, term in lowering.values.items() if term.lanes > 1)
     lowering.varying = lowering.facts.varying(spread)
-    lowering.active = active if active is not None and lanes > 1 else builder.literal(1, BOOL)
+    everybody = builder.literal(1, BOOL)
+    lowering.active = lowering.mask(everybody if active is None or lanes == 1 else active)
     lowering.body(flat.body)
     return list(map(lowering.get, flat.results))
 
 
 def _both(a: Term, b: Term) -> Term:
-    return b if a.known == 1 or b.known == 0 else a if b.known == 1 or a.known == 0 else a & b
+    return b if a.known or b.known == 0 else a if b.known or a.known == 0 else a & b
 
 
 def _either(a: Term, b: Term) -> Term:
     return b if a.known == 0 else a if b.known == 0 else a | b
 
 
+def _holds(mask: Term) -> Term:
+    return mask if mask.dtype == BOOL else mask < 0
+
+
+def _any(mask: Term) -> Term:
+    while mask.lanes * mask.dtype.itemsize > _WIDEST_TEST:
+        mask = operator.or_(*mask.halves())
+    return _holds(mask).any()
+
+
 class _Lowering:
-    """`active` is the mask of the lanes that are here, and `exits` that of those past a label."""
+    """`active` is the mask of the lanes that are here, and `exits` that of those past a label.
+
+    A vector's mask is -1 or 0 in integers as wide as the data. LLVM would pack and unpack a vector
+    of bools at each use.
+    """
 
     def __init__(
         self,
@@ -71,9 +87,15 @@ class _Lowering:
         self.facts, self.tables, self.may_print = divergence_of(flat), tables, may_print
         self.values: dict[s.Variable, Term] = {}
         self.varying: set[s.Variable] = set()
-        self.active = self.nobody = builder.literal(0, BOOL)
+        self.wide = np.dtype(f"i{self.facts.itemsize}") if lanes > 1 else BOOL
+        self.active = self.nobody = builder.literal(0, self.wide)
         self.exits: dict[int, Term] = {}
         self.locals: dict[s.Local, ir.Private] = {}
+
+    def mask(self, condition: Term) -> Term:
+        if condition.known is not None:
+            return self.builder.literal(-condition.known, self.wide)
+        return condition if self.wide == BOOL else -condition.convert(self.wide)
 
     def get(self, operand: s.Operand) -> Term:
         if isinstance(operand, s.Variable) and operand in self.values:
@@ -101,7 +123,7 @@ class _Lowering:
                         load()
                         self.body(inner)
                         store()
-                        again(self.active.any())
+                        again(_any(self.active))
                     self.active = self.nobody
                 case s.Exit(label):
                     if label in self.exits:
@@ -114,7 +136,7 @@ class _Lowering:
                 case s.Let() | s.Length() | s.Load() | s.Extern():
                     target, new = statement.target, self.value(statement)
                     if id(statement) in self.facts.masked and target in self.values:
-                        new = self.active.select(new, self.values[target])
+                        new = _holds(self.active).select(new, self.values[target])
                     self.values[target] = new
 
     def block(self, label: int, body: s.Body) -> None:
@@ -126,14 +148,14 @@ class _Lowering:
         self.active = _either(self.active, self.exits.pop(label)) if is_leaky else before
 
     def branch(self, statement: s.If) -> None:
-        before, condition, ends = self.active, self.get(statement.condition), []
-        opposite = ~condition if condition.known is None else condition.like(1 - condition.known)
+        before, condition, ends = self.active, self.mask(self.get(statement.condition)), []
+        opposite = ~condition if condition.known is None else condition.like(-(not condition.known))
         for arm, holds in ((statement.then, condition), (statement.otherwise, opposite)):
             self.active = _both(before, holds)
             if cost_of(arm) < _WORTH_SKIPPING or self.active.known is not None:
                 self.body(arm)
             else:
-                live, taken = self.facts.live.after[id(statement)], self.active.any()
+                live, taken = self.facts.live.after[id(statement)], _any(self.active)
                 with self.carrying(arm, live) as (_, store), self.builder.when(taken):
                     self.body(arm)
                     store()
@@ -147,13 +169,9 @@ class _Lowering:
         """Accumulators for all that `body` changes. Gives functions that load and store them."""
         variables = self.facts.changed_by(body, live)
         labels = sorted(ways_out(body) & self.exits.keys())
-        # Between blocks, a vector unit holds a mask best at the width of the data.
-        wide = np.dtype(f"i{self.facts.itemsize}") if self.lanes > 1 else BOOL
 
         def current() -> list[Term]:
-            masks = [self.active, *(self.exits[label] for label in labels)]
-            masks = [x if wide == BOOL else -x.convert(wide) for x in masks]
-            return [*map(self.get, variables), *masks]
+            return [*map(self.get, variables), self.active, *(self.exits[x] for x in labels)]
 
         widths = [self.lanes if each in self.varying else 1 for each in variables]
         widths += [self.lanes] * (1 + len(labels))
@@ -162,7 +180,7 @@ class _Lowering:
         def load() -> None:
             terms = [each.get() for each in held]
             self.values.update(zip(variables, terms, strict=False))
-            self.active, *left = (x if wide == BOOL else x < 0 for x in terms[len(variables) :])
+            self.active, *left = terms[len(variables) :]
             self.exits.update(zip(labels, left, strict=True))
 
         def store() -> None:
@@ -217,13 +235,13 @@ class _Lowering:
                 b.emit(ir.Store(place, value.operand))
         else:
             old = b.load(place, array.dtype, self.lanes)
-            b.emit(ir.Store(place, self.active.select(value, old).operand))
+            b.emit(ir.Store(place, _holds(self.active).select(value, old).operand))
 
     def each_lane(self, mask: Term, terms: Sequence[Term]) -> Iterator[tuple[int, list[Term]]]:
         """Runs code once for each lane in `mask`, with its own values."""
         for lane in range(self.lanes):
             on, *own = (x.part(lane, 1) if x.lanes > 1 else x for x in (mask, *terms))
-            with self.builder.when(on):
+            with self.builder.when(_holds(on)):
                 yield lane, own
 
     def extern(self, target: s.Variable, function: s.Foreign, operands: list[Term]) -> Term:
@@ -240,7 +258,9 @@ class _Lowering:
 
     def print(self, pieces: Sequence[str | s.Operand]) -> None:
         numbers = [self.printable(self.get(x)) for x in pieces if not isinstance(x, str)]
-        mask = self.active if self.may_print is None else _both(self.active, self.may_print)
+        mask = (
+            self.active if self.may_print is None else _both(self.active, self.mask(self.may_print))
+        )
         for _, own in self.each_lane(mask, numbers):
             rest = (each.operand for each in own)
             self.builder.emit(
