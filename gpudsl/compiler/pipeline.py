@@ -59,7 +59,7 @@ class Lowered(NamedTuple, Generic[R]):
         launches: With the routine for each. Equal kernels share one routine object.
         order: When each launch runs.
         swapped: The temporaries that trade places in loops.
-        flags: The temporaries that decide a loop or a branch.
+        flags: The temporaries that decide a loop or a branch, or trade places with one that does.
     """
 
     graph: Graph
@@ -125,5 +125,5 @@ def lower(graph: Graph, schedule: Schedule[R], policy: Policy) -> Lowered[R]:
     emitted = ((launch, *emit(launch.kernel)) for launch in plan.launches)
     launches = [(launch._replace(kernel=kernel), made) for launch, kernel, made in emitted]
     workspace = lay_out(plan, schedule.limits.alignment)
-    flags = frozenset(plan.flags).union(plan.twins.get(each, each) for each in plan.flags)
+    flags = frozenset(plan.flags).union(*(x for x in plan.twins.items() if plan.flags & set(x)))
     return Lowered(whole, launches, order, workspace, [*plan.twins, *plan.twins.values()], flags)

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpudsl.effects import trees
+from gpudsl.effects.connection import Carried
 from gpudsl.effects.program import GPU
-from gpudsl.graph.dtypes import BOOL, F64, I64, DType, Promotable, is_float, promote
+from gpudsl.graph.dtypes import BOOL, F64, I64, DType, Promotable, is_float, is_integer, promote
 from gpudsl.graph.errors import GPUError, InvalidArgument, InvalidShape
 from gpudsl.graph.node import Node, Placeholder
 from gpudsl.graph.primitives import Constant, Map
-from gpudsl.tensor.operands import converted, is_weak, operand, promotable
+from gpudsl.tensor.operands import converted, fits, is_weak, operand, promotable
 from gpudsl.tensor.tensor import Tensor
 
 # Leaves that are no data. They pass through, and count as part of the structure.
@@ -139,11 +140,48 @@ def joined(types: Collection[Type]) -> Type:
     return Type(promote(*(each.promotable for each in types)), weak)
 
 
+def common_type(leaves: Collection[Any]) -> Type:
+    """`joined` for the leaves themselves: int64, if a weak one might not fit the others' type."""
+    found = joined([type_of(leaf) for leaf in leaves])
+    return found if all(_narrowing(leaf, found.dtype) is not None for leaf in leaves) else Type(I64)
+
+
 def as_type(leaf: Any, dtype: DType) -> Node | None:
     """The leaf in `dtype`. None unless it has that dtype, or is weak and can take it."""
-    found = type_of(leaf)
-    fits = (promote(dtype, found.promotable) if found.weak else found.dtype) == dtype
-    return converted(leaf, dtype) if fits else None
+    found, carried = type_of(leaf), _narrowing(leaf, dtype)
+    if (
+        carried is None
+        or (promote(dtype, found.promotable) if found.weak else found.dtype) != dtype
+    ):
+        return None
+    for each in carried:
+        each.has_narrowed = True
+    return converted(leaf, dtype)
+
+
+def _narrowing(leaf: Any, dtype: DType) -> list[Carried] | None:
+    """The carried numbers that would have to take `dtype` for the leaf to. None if it cannot.
+
+    A counter cannot, nor what a loop or a branch has made: nobody knows whether it would fit.
+    """
+    if (
+        not isinstance(leaf, Tensor)
+        or type_of(leaf) != WEAK_INT
+        or dtype == I64
+        or not is_integer(dtype)
+    ):
+        return []
+    stack, seen, carried = [leaf._node], {leaf._node}, []
+    while stack:
+        op, operands = stack[-1].op, stack.pop().operands
+        if isinstance(op, Carried) and op.may_narrow:
+            carried.append(op)
+        elif isinstance(op, Map):
+            stack += [each for each in operands if each not in seen and each.dtype == I64]
+            seen.update(operands)
+        elif not (isinstance(op, Constant) and fits(int(op.value(I64).item()), dtype)):
+            return None
+    return carried
 
 
 def origins(result: Any, weak: Collection[Node]) -> Iterable[Type]:

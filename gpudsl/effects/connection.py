@@ -68,13 +68,17 @@ class Resident(Source):
 
 
 class Carried(Placeholder):
-    """An argument of a loop's body. Once that has returned, `escaped` says which it was."""
+    """An argument of a loop's body. Once that has returned, `escaped` says which it was.
 
-    __slots__ = ("escaped",)
+    One that began as a Python int `may_narrow` while its dtype is sought, and notes if it has.
+    """
+
+    __slots__ = ("escaped", "has_narrowed", "may_narrow")
 
     def __init__(self, shape: Shape, dtype: DType) -> None:
         super().__init__(shape, dtype)
         self.escaped: str | None = None
+        self.may_narrow = self.has_narrowed = False
 
 
 class _Compiled(NamedTuple):

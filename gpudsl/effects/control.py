@@ -13,6 +13,7 @@ from gpudsl.effects.carries import (
     Tree,
     Type,
     as_type,
+    common_type,
     joined,
     nodes_under,
     origins,
@@ -22,7 +23,7 @@ from gpudsl.effects.connection import Carried
 from gpudsl.effects.jit import Jitted
 from gpudsl.effects.tracing import TRACING
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import BOOL, F32, F64, I64, is_float, is_integer, promote
+from gpudsl.graph.dtypes import BOOL, F32, F64, I64, DType, is_float, is_integer, promote
 from gpudsl.graph.errors import GPUError, InvalidArgument, InvalidShape
 from gpudsl.graph.freeze import enclose
 from gpudsl.graph.node import Node, Placeholder, Source
@@ -64,17 +65,17 @@ def cond(
     pairs: dict[str, tuple[Node, Node]] = {}
     for path, leaf in yes.data.items():
         types = type_of(leaf), type_of(no.data[path])
-        dtype = joined(types).dtype
+        dtype, is_number = common_type([leaf, no.data[path]])
         a, b = as_type(leaf, dtype), as_type(no.data[path], dtype)
         if a is None or b is None:
             raise InvalidArgument(yes.differs("cond", no, path, *types) + ": use astype")
-        if dtype == F64 and all(each.weak for each in types):
+        if is_number:
             weak.add(path)
         if a is b and a.serial < since:
             found[path] = a
         elif path in weak and _is_arithmetic([a, b], since):
             # Even a device with no float64 can pick between two Python floats.
-            found[path] = node.elementwise("where", [flag, a, b], F64)
+            found[path] = node.elementwise("where", [flag, a, b], dtype)
         else:
             pairs[path] = a, b
     if pairs:
@@ -179,11 +180,14 @@ def _settled(name: str, body: Callable[..., Any], init: object, counters: list[A
     """Traces `body` once, or until each Python number in `init` has found its dtype."""
     given = Tree(init, "the initial carry")
 
-    def traced(types: dict[str, Type]) -> _Step:
-        initial = {path: converted(leaf, types[path].dtype) for path, leaf in given.data.items()}
+    def traced(types: dict[str, Type], *, seeking: bool = True) -> _Step:
+        initial = {path: _first(name, leaf, types[path].dtype) for path, leaf in given.data.items()}
         since = node.next_serial()
         counting = [node.leaf(Carried(x.shape, x.dtype)) for x in counters]
-        arguments = {path: node.leaf(Carried(x.shape, x.dtype)) for path, x in initial.items()}
+        carried = {path: Carried(x.shape, x.dtype) for path, x in initial.items()}
+        for each in carried.values():
+            each.may_narrow = seeking
+        arguments = {path: node.leaf(each) for path, each in carried.items()}
         shown: list[AnyTensor] = [
             Tensor(x, weak=is_weak(each)) for x, each in zip(counting, counters, strict=True)
         ]
@@ -213,7 +217,9 @@ def _settled(name: str, body: Callable[..., Any], init: object, counters: list[A
             step = traced(types | widened)
         else:
             break
-    results = step.results()
+    results, sources = step.results(), (x.op for x in step.arguments.values())
+    if any(isinstance(each, Carried) and each.has_narrowed for each in sources):
+        return traced(step.types, seeking=False)  # It has stayed an int64, and so this will fail.
     floats = [
         path
         for path in numbers
@@ -225,6 +231,14 @@ def _settled(name: str, body: Callable[..., Any], init: object, counters: list[A
             narrowed.results()
             return narrowed
     return step
+
+
+def _first(name: str, leaf: Any, dtype: DType) -> Node:
+    if (found := as_type(leaf, dtype)) is None:
+        raise InvalidArgument(
+            f"{name}: the initial carry has int64 where the body gives {dtype}: use astype"
+        )
+    return found
 
 
 def _guesses(step: _Step) -> dict[str, Type]:

@@ -2,7 +2,8 @@
 
 Kernels cannot raise, so a *fault* is threaded through the graph as two int64 scalars: the number
 of the first step that failed, or 0, and the index at fault. Work goes on after a fault, safely,
-since gathers clamp and scatters skip. Only loops stop, because they might otherwise never end.
+since gathers clamp and scatters skip. Only what might never end, or be seen, is stopped: loops,
+and scalar programs that loop, print or call C.
 """
 
 import itertools
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from gpudsl.graph import node
+from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.dtypes import BOOL, I32, I64, U64
 from gpudsl.graph.errors import GPUError, KernelFailed, out_of_range
 from gpudsl.graph.freeze import define
@@ -179,6 +181,12 @@ class _Writer:
 
     def run(self, step: Step, op: Run, fault: _Fault) -> tuple[int, _Fault]:
         """Once flattened, a program that can fail has two more values: a reason and an index."""
+        is_exposed = any(isinstance(x, s.Extern | s.Print) for x in op.program.statements())
+        if (op.program.may_go_on or is_exposed) and not isinstance(
+            self.steps[fault[0]].op, Constant
+        ):
+            fine = self.use(lambda number: [apply("equal", number, 0)], fault[0])
+            step = step._replace(op=Run(op.program, guarded=True), operands=(*fine, *step.operands))
         number, made = next(self.numbers), self.add(step)
         if not op.program.reasons or 0 in step.shape:
             return made, fault

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from gpudsl.graph import scalar_ir as s
@@ -38,14 +38,17 @@ class Flat:
 
 
 @lru_cache(maxsize=256)
-def flatten(program: s.Program, *, prints: bool) -> Flat:
-    """`program`, with its `Print` statements only if `prints`."""
+def flatten(program: s.Program, *, prints: bool, guarded: bool = False) -> Flat:
+    """`program`, with its `Print` statements only if `prints`. `guarded` is as for `Run`."""
     writer, entry = _Writer(program, prints), program.functions[0]
     parameters = tuple(writer.new(each.dtype) for each in entry.parameters)
     results = tuple(map(writer.new, entry.results))
     body = tuple(writer.call(0, parameters, results))
-    if program.reasons:
-        results += writer.fault
+    if guarded:
+        parameters = (writer.new(BOOL), *parameters)
+        body = (s.If(parameters[0], body),)
+    results += writer.fault if program.reasons else ()
+    if program.reasons or guarded:
         body = (*(_copy(x, s.Literal.of(0, x.dtype)) for x in results), s.Block(writer.end, body))
     return Flat(entry.name, parameters, results, body)
 
@@ -67,6 +70,9 @@ class _Writer:
         self.program, self.prints = program, prints
         self.numbers, self.written = itertools.count(), itertools.count()
         self.end, self.fault = next(self.numbers), (self.new(I32), self.new(I64))
+        # Two calls into one cycle are never under way at once, so they share its stacks. A stack's
+        # number is negative, to differ from those of the program's own arrays.
+        self.stack = cache(lambda *key: s.Local(-next(self.numbers), key[-1], s.MAX_DEPTH))
 
     def new(self, dtype: DType) -> s.Variable:
         return s.Variable(next(self.numbers), dtype)
@@ -140,8 +146,7 @@ class _Machine:
         self.scopes = {number: writer.scope(self.leave) for number in self.cycle}
         self.next, self.depth, self.end = writer.new(I32), writer.new(I64), next(writer.numbers)
         self.result = cache(lambda _, dtype: writer.new(dtype))
-        # Its number is negative, to differ from those of the program's own arrays.
-        self.stack = cache(lambda _, dtype: s.Local(-next(writer.numbers), dtype, s.MAX_DEPTH))
+        self.stack = partial(writer.stack, min(self.cycle))
         self.segments: dict[int, list[s.Statement]] = {}
         self.here = 0
         self.exits: dict[int, int] = {}  # For a block that has been cut up, the segment after it.

@@ -1,6 +1,6 @@
 """Turns linked nodes into a flat graph, separating structure from data."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,16 +118,18 @@ def enclose(results: Sequence[Sequence[Node]], arguments: Sequence[Node], since:
 
 def _order(roots: Sequence[Node], is_input: Callable[[Node], bool]) -> list[Node]:
     """Operands before users, and what can fail in the order in which it was written."""
-    order = list(_dependency_order(roots, is_input))
-    fallible = [node for node in order if isinstance(node.op, _FALLIBLE)]
+    order = list(_dependency_order(roots, is_input, {}))
+    fallible = [node for node in order if isinstance(node.op, _FALLIBLE) and not is_input(node)]
     if len(fallible) < 2:
         return order
     fallible.sort(key=lambda node: node.serial)
-    return list(_dependency_order([*fallible, *roots], is_input))
+    return list(_dependency_order(roots, is_input, dict(zip(fallible[1:], fallible, strict=False))))
 
 
-def _dependency_order(roots: Sequence[Node], is_input: Callable[[Node], bool]) -> Iterator[Node]:
-    """The deepest operand goes first, which keeps few values alive."""
+def _dependency_order(
+    roots: Sequence[Node], is_input: Callable[[Node], bool], earlier: Mapping[Node, Node]
+) -> Iterator[Node]:
+    """The deepest operand goes first, which keeps few values alive. `earlier` adds operands."""
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(roots)]
     while stack:
@@ -137,6 +139,8 @@ def _dependency_order(roots: Sequence[Node], is_input: Callable[[Node], bool]) -
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
+            if node in earlier:
+                stack.append((earlier[node], False))
             if node.operands and not is_input(node):
                 deepest_first = sorted(node.operands, key=lambda each: -each.depth)
                 stack.extend([(operand, False) for operand in reversed(deepest_first)])

@@ -73,9 +73,8 @@ def count_flops(graph: Graph, *, by_cost: bool = False) -> int:
                 total += max(count_flops(body, by_cost=by_cost) for body in bodies)
             case Run(program):
                 each = sum(isinstance(x, s.Let) and x.name != "cast" for x in program.statements())
-                may_go_on = any(program.cycles) or s.Loop in map(type, program.statements())
                 total += math.prod(shape) * (
-                    each if not by_cost else _ENDLESS if may_go_on else 8 * each
+                    each if not by_cost else _ENDLESS if program.may_go_on else 8 * each
                 )
             case Reduce() | Scan():
                 total += math.prod(graph.steps[operands[0]].shape)

@@ -197,9 +197,12 @@ class Run:
 
     The operands are the program's arguments, each with this step's shape or rank 0, and then its
     tables. The failure of the element at the lowest position is that of the whole graph.
+
+    If it is `guarded`, a lone bool comes first, and when that is false all results are zero.
     """
 
     program: Program
+    guarded: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

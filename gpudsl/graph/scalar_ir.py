@@ -307,6 +307,11 @@ class Program:
         )
 
     @cached_property
+    def may_go_on(self) -> bool:
+        """Whether it has a loop or calls itself, so that it might never end."""
+        return any(self.cycles) or any(isinstance(each, Loop) for each in self.statements())
+
+    @cached_property
     def dtypes(self) -> frozenset[DType]:
         """The types that it works in."""
         found: set[DType] = set()

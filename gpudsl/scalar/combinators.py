@@ -133,12 +133,16 @@ def _applied(name: str, f: object, xs: tuple[object, ...], shape: Shape | None) 
     """Given a `shape`, all of `xs` are mapped over."""
     f, given = _function(name, f), mapped(operand, xs)
     flat = list(leaves(given))
-    real = _real(flat)
-    ranks = mapped(
-        lambda x: Argument(_type(x, real), None if shape is not None or is_weak(x) else x.ndim),
-        given,
-    )
-    found, captured = translated(f, ranks, real)
+
+    def translation(real: DType) -> tuple[Translation, Sequence[Any]]:
+        def argument(x: Any) -> Argument:
+            return Argument(_type(x, real), None if shape is not None or is_weak(x) else x.ndim)
+
+        return translated(_function(name, f), mapped(argument, given), real)
+
+    found, captured = translation(real := _real(flat))
+    if (settled := _real(flat, captured)) != real:
+        found, captured = translation(real := settled)
     for at, dtype in found.narrowed:
         converted(flat[at], dtype)
     elements = [x for k, x in enumerate(flat) if k not in found.whole]
@@ -203,10 +207,10 @@ def _function(name: str, f: object) -> object:
     return f
 
 
-def _real(xs: Sequence[Any]) -> DType:
-    """What `float` means."""
-    dtypes = {x.dtype for x in xs if not is_weak(x) and is_float(x.dtype)}
-    return promote(*dtypes) if dtypes else F64
+def _real(*choices: Sequence[Any]) -> DType:
+    """What `float` means: the first of `choices` that has float tensors decides."""
+    found = ({x.dtype for x in xs if not is_weak(x) and is_float(x.dtype)} for xs in choices)
+    return promote(*next(builtins.filter(None, found), {F64}))
 
 
 def _type(x: Any, real: DType) -> Number:

@@ -63,11 +63,9 @@ def _float(w: Writer, x: Value, /) -> Scalar:
 
 def _whole(name: str, w: Writer, x: Value, /) -> Scalar:
     number = w.number(x)
-    return (
-        _cast(I64, w, floating(w, name, number))
-        if is_float(number.dtype)
-        else unary(w, "positive", number)
-    )
+    if number.dtype.itemsize == 8 and not is_float(number.dtype):
+        return number
+    return _cast(I64, w, floating(w, name, number) if is_float(number.dtype) else number)
 
 
 def _round(w: Writer, /, number: Value, ndigits: Value = NOTHING) -> Scalar:

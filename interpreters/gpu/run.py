@@ -88,5 +88,7 @@ class Run:
 
     def _holds(self, flag: Slot) -> bool:
         self._submit()
-        self._driver.read(self._spans[flag].memory, byte := np.empty(1, U8))
+        memory, start, _, _ = self._spans[flag]
+        assert start == 0
+        self._driver.read(memory, byte := np.empty(1, U8))
         return bool(byte[0])

@@ -145,10 +145,13 @@ class Lowering:
         flat = flatten(program, prints=False)
         arguments, tables = xs[: len(flat.parameters)], xs[len(flat.parameters) :]
         elements = Elements(flat, math.prod(shape), tables, self.one, partial(_varying_as, xs))
-        results, shapes = elements.run(arguments), [each.shape for each in tables]
+        results, shapes = (
+            elements.run(arguments, self.fault.check < 0),
+            [each.shape for each in tables],
+        )
         if program.reasons:
             *results, reasons, indices = results
-            first = jnp.argmax(reasons > 0)
+            first = folds.reduce("argmax", reasons > 0, (0,)).reshape(())
             for number, reason in enumerate(program.reasons, 1):
                 check = Check(path, I64, partial(reason.error, tables=shapes), number)
                 self.require(reasons[first] != number, indices[first], check)

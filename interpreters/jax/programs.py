@@ -37,8 +37,9 @@ class Elements:
         self._active = ~self._nobody
         self._exits: dict[int, Array] = {}
 
-    def run(self, arguments: Sequence[Array]) -> list[Array]:
-        """The results."""
+    def run(self, arguments: Sequence[Array], wanted: Array) -> list[Array]:
+        """The results. Unless they are `wanted`, the arguments may be garbage, and no loop runs."""
+        self._active &= wanted
         for parameter, argument in zip(self._flat.parameters, arguments, strict=True):
             self._values[parameter] = jnp.broadcast_to(argument.ravel(), self._size)
         self._body(self._flat.body)
@@ -110,7 +111,10 @@ class Elements:
         dtype = statement.target.dtype
         match statement:
             case s.Let(_, name, operands):
-                return scalars.apply(name, list(map(self._get, operands)), dtype, self._one)
+                xs = list(map(self._get, operands))
+                if self._one is None:  # A slope must not come from an element that is elsewhere.
+                    xs = [jnp.where(self._active, x, lax.stop_gradient(x)) for x in xs]
+                return scalars.apply(name, xs, dtype, self._one)
             case s.Length(_, table, axis):
                 return jnp.full(self._size, self._tables[table.number].shape[axis], I64)
         array, position = statement.array, self._get(statement.position)

@@ -10,6 +10,7 @@ import pytest
 
 import gpudsl as gd
 from benchmarks.kernels import WORKLOADS, collatz_steps, escape_time
+from gpudsl.compiler.loops import builder
 from gpudsl.interpreters import LLVM
 from tests.compiler.test_wholes import ARCHITECTURES, floats, plan_of, positions
 from tests.subject import Subject
@@ -100,3 +101,20 @@ def test_the_benchmarks_kernels_are_right(name):
     xs = [each[::4099] for each in inputs()]
     got = Subject("llvm")(lambda *xs: gd.map(f, *xs), *xs)
     np.testing.assert_array_equal(got, list(map(f, *xs)))
+
+
+@gd.kernel
+def fibonacci(n: int) -> int:
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+
+def test_calls_of_one_recursive_kernel_share_its_stacks_which_are_bounded(monkeypatch):
+    def stacks(f):
+        return (
+            plan_of(lambda n: gd.map(f, n), positions(1)).kernels[0].source.count("alloca [256 x")
+        )
+
+    assert stacks(fibonacci) == stacks(lambda n: fibonacci(n) + fibonacci(n + 1)) == 2
+    monkeypatch.setattr(builder, "_MOST_PRIVATE_BYTES", 1000)
+    with pytest.raises(gd.Unsupported, match="its recursion"):
+        Subject(LLVM(cache=False))(lambda n: gd.map(fibonacci, n), np.arange(3))

@@ -166,3 +166,25 @@ def test_cross_check_reaches_into_loops(monkeypatch):
     with pytest.raises(gd.KernelFailed, match="cross_check") as caught:
         subject(f, np.float32(np.arange(400).reshape(20, 20) % 3))
     assert caught.value.where.endswith(f":{f.__code__.co_firstlineno + 1}")
+
+
+TERMS = {
+    "cond": lambda x, k: gd.cond(x[0] > k, lambda: x * 2, lambda: x),
+    "loop": lambda x, k: gd.fori_loop(0, 2, lambda i, y: y + k, x),
+    "gather": lambda x, k: x[(x * k).astype(gd.int32)],
+}
+
+
+@pytest.mark.parametrize("name", TERMS)
+def test_memory_does_not_grow_with_the_steps_that_can_fail(name):
+    def peak(count):
+        def f(x):
+            total = x
+            for k in range(count):
+                total = total + TERMS[name](x, k)
+                total = total / total.sum()
+            return total
+
+        return plan_of(f, floats(10**5)).peak_bytes
+
+    assert peak(40) < 2 * peak(4)

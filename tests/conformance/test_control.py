@@ -205,3 +205,13 @@ def test_ctrl_c_stops_an_endless_loop_and_leaves_the_session_usable(interpreter)
             assert value(jitted(np.int32(4), np.int32(20))) == 20
     finally:
         value(gd.run(gd.close_session(session)))
+
+
+def test_a_branch_on_a_flag_that_the_loop_also_carries(subject):
+    def body(i, carry):
+        is_low = carry[1].sum() < 20
+        return is_low, gd.cond(is_low, lambda: carry[1] + 1, lambda: carry[1] - 100)
+
+    is_low, x = subject(lambda x: gd.fori_loop(0, 6, body, (False, x)), np.float32([1, 2, 3, 4]))
+    assert is_low
+    assert_same(x, np.float32([-94, -93, -92, -91]))

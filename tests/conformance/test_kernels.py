@@ -196,3 +196,40 @@ def test_extern(subject):
     direct, called = subject(work, FLOATS)
     assert_same(direct, FLOATS * 8)
     assert_same(called, FLOATS * 2 + 4)
+
+
+@gd.kernel
+def halvings(n):
+    """It never ends for 0."""
+    count = 0
+    while n % 2 == 0:
+        n, count = n // 2, count + 1
+    return count
+
+
+@gd.kernel
+def positive(n):
+    assert n > 0
+    return n
+
+
+def test_no_loop_runs_on_what_a_failure_has_left(subject):
+    def f(n, table, at):
+        return gd.map(halvings, gd.map(positive, n)), gd.map(halvings, table[at])
+
+    n, table, at = np.int64([6, 8]), np.int64([4, 7, 0]), np.int64([0, 1])
+    np.testing.assert_array_equal(subject(f, n, table, at), [[1, 3], [2, 0]])
+    with pytest.raises(gd.KernelFailed, match="assert"):
+        subject(f, n - 7, table, at)
+    with pytest.raises(gd.InvalidArgument, match="index 5"):
+        subject(f, n, table, at * 5)
+
+
+def test_captured_tensors_decide_float_and_rounding_gives_int64(subject):
+    def f(x, scale, byte):
+        ramp = gd.generate(3, lambda i: x[i] * scale + 0.5 * i)
+        return ramp, gd.map(lambda v: math.floor(v) - 5 + round(v) * 300, byte)
+
+    ramp, wide = subject(f, np.float32([1, 2, 3]), 0.25, np.uint8([1]))
+    assert_same(ramp, np.float32([0.25, 1, 1.75]))
+    assert_same(wide, np.int64([296]))

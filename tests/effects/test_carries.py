@@ -247,3 +247,29 @@ def test_the_counter_widens_no_float_and_never_wraps():
     small, x = gd.asarray(np.int8(100)), np.float16([0, 1])
     got, hits = gd.jit(lambda x: gd.fori_loop(0, 300, body, (x, 0)), on="cpu")(x * 0).unwrap()
     assert (got.dtype, hits) == (np.float16, 199)
+
+
+def narrowed_on_the_way(i, carry):
+    n, last = carry
+    return n + 1, gd.cond(i > 280, lambda: n, lambda: last)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda byte: gd.fori_loop(0, 300, lambda i, n: i, byte),
+        lambda byte: gd.fori_loop(0, 300, lambda i, n: gd.cond(i > 9, lambda: i, lambda: n), byte),
+        lambda byte: gd.fori_loop(0, 300, narrowed_on_the_way, (0, byte)),
+        lambda byte: gd.fori_loop(0, 2, lambda i, n: gd.cond(i > 0, lambda: 300, lambda: 1), byte),
+        lambda byte: gd.cond(byte > 0, lambda: thrice(lambda i, n: n + 200, 0), lambda: byte),
+    ],
+)
+def test_an_int_that_is_only_known_at_run_time_never_narrows_unasked(f):
+    with pytest.raises(InvalidArgument, match="use astype"):
+        f(gd.asarray(np.uint8(1)))
+
+
+def test_ints_from_a_branch_stay_weak():
+    sign = gd.cond(x[0] > 0, lambda: 1, lambda: -1)
+    count = thrice(lambda i, n: gd.cond(x[i] > 1, lambda: n + 1, lambda: n), 0)
+    assert (x * sign / count).dtype == x.dtype

@@ -356,3 +356,16 @@ def test_sharding_over_host_devices():
     command = [sys.executable, "-W", "error", "-c", SHARDED]
     done = subprocess.run(command, env=os.environ | flags, capture_output=True, text=True)
     assert done.stdout == "4\n", done.stderr
+
+
+def test_a_kernel_has_the_gradient_of_the_path_taken_and_can_fail_under_jit():
+    def root(x):
+        assert x < 100
+        if x > 0:
+            return gd.sqrt(x)
+        return 0.0
+
+    slope = jax.jit(jax.grad(gd.to_jax(lambda x: gd.map(root, x).sum())))
+    np.testing.assert_array_equal(slope(np.float32([-1, 0, 4])), [0, 0, 0.25])
+    with pytest.raises(Exception, match="assert"):
+        slope(np.float32([1, 200, 4])).block_until_ready()

@@ -38,7 +38,7 @@ class Folding(Reduce):
     claimed: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Picked(Run):
     """The `number`th result of a scalar program, as a step of its own.
 

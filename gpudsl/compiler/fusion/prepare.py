@@ -187,11 +187,16 @@ class _Rewriter:
 
     def run(self, op: Run, operands: list[int], shape: Shape, has_several_uses: bool) -> list[int]:
         """The results lie side by side, so fusion meets them one after the other."""
-        flat = flatten(op.program, prints=self.limits.prints)
+        flat = flatten(op.program, prints=self.limits.prints, guarded=op.guarded)
         facts = divergence_of(flat)
         together = facts.prints or (has_several_uses and not facts.is_plain)
         picks = [
-            self.add(Picked(op.program, flat, number, together), operands, shape, result.dtype)
+            self.add(
+                Picked(op.program, flat=flat, number=number, together=together),
+                operands,
+                shape,
+                result.dtype,
+            )
             for number, result in enumerate(flat.results)
         ]
         self.stored.update(picks if together else ())

@@ -116,14 +116,11 @@ class Wholes:
 
     def in_place(self) -> dict[int, Draft]:
         """The carried values that nothing reads once they have been copied, with those copies."""
-        return {
-            number: copy
-            for number, copy in self._copies.items()
-            if not any(
-                Slot("input", number) in later.sources().values()
-                for later in self.board.drafts[: copy.number]
-            )
-        }
+        last_reader: dict[Slot, int] = {}
+        for draft in reversed(self.board.drafts if self._copies else []):
+            last_reader |= dict.fromkeys(draft.sources().values(), draft.number)
+        copies = self._copies.items()
+        return {k: copy for k, copy in copies if last_reader[Slot("input", k)] == copy.number}
 
     def result(self, control: int, index: int) -> Slot:
         """Where a loop or a branch leaves one of its values."""

@@ -12,10 +12,13 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
+from gpudsl.compiler.hardware import PastLimitError
 from gpudsl.compiler.loops import ir
 from gpudsl.graph.dtypes import BOOL, F32, I64, DType, is_float
 
 Number: TypeAlias = "Term | int | float"
+
+_MOST_PRIVATE_BYTES = 256 << 10  # Half of a thread's stack on macOS, and of its memory on CUDA.
 
 
 class Term:
@@ -277,6 +280,10 @@ class Builder:
     def private(self, dtype: DType, size: int) -> ir.Private:
         """A new array for each thread."""
         self._private.append((dtype, size))
+        if sum(x.itemsize * length for x, length in self._private) > _MOST_PRIVATE_BYTES:
+            raise PastLimitError(
+                f"over {_MOST_PRIVATE_BYTES} bytes for its lists and its recursion"
+            )
         return ir.Private(len(self._private) - 1)
 
     def load(self, access: ir.Access, dtype: DType, lanes: int) -> Term:
