@@ -21,11 +21,11 @@ test: .venv/dev/ready .venv/wheels/ready
 	.venv/dev/bin/mkdocs build --strict --quiet
 	$(PYTEST) -m 'not sweep'
 
-# The tests that `make test` leaves out: the conformance suite on every GPU interpreter.
+# The conformance suite and some random programs, on every GPU interpreter and on jax.
 # With as many units as a small GPU, PoCL gets the same plans on any host, and tiles that it
 # compiles sooner.
 conformance: .venv/dev/ready
-	POCL_MAX_PTHREAD_COUNT=16 $(PYTEST) -m sweep tests/conformance
+	POCL_MAX_PTHREAD_COUNT=16 $(PYTEST) -m sweep tests/conformance tests/fuzz
 
 large: .venv/dev/ready
 	.venv/dev/bin/pytest -q -m sweep tests/large

@@ -24,8 +24,8 @@ INTERPRETERS = {
     "metal": ("Metal", {}),
 }
 HARDWARE = ("cuda", "metal")  # No package can supply these, so they run only where they exist.
-QUICK = ("cpu", "llvm", *VARIANTS)  # The conformance tests of all others are marked `sweep`.
-CONFORMANCE = Path(__file__).with_name("conformance")
+QUICK = ("cpu", "llvm", *VARIANTS)  # In these folders, the tests of all others are marked `sweep`.
+SWEPT = {Path(__file__).with_name(name) for name in ("conformance", "fuzz")}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -69,7 +69,7 @@ def pytest_generate_tests(metafunc):
             names += VARIANTS
         if fixture == "compiling":
             names = [name for name in names if name not in ("cpu", "jax")]
-        sweep = [pytest.mark.sweep] if CONFORMANCE in metafunc.definition.path.parents else []
+        sweep = [pytest.mark.sweep] if metafunc.definition.path.parent in SWEPT else []
         cases = [pytest.param(name, marks=[] if name in QUICK else sweep) for name in names]
         metafunc.parametrize(fixture, cases, indirect=True)
 

@@ -54,4 +54,4 @@ def test_random_programs_agree_with_the_oracle(setting, monkeypatch, request):
         return [scalar, *inputs]
 
     first = 1_000_000 * (1 + list(SETTINGS).index(setting))
-    fuzz(request, copy(target), seeds(request, 100, first), prepare=fence)
+    fuzz(request, copy(target), seeds(request, 30, first), prepare=fence)
