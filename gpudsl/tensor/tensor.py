@@ -168,12 +168,13 @@ class Tensor(Generic[D, *Dims]):
             name = function.__name__
             raise InvalidArgument(f"NumPy's {name} cannot take a tensor: use gd's, or {_DOWNLOAD}")
 
+    # A method under `typed` must annotate `self`, or mypy ignores its type when reading its cache.
     @typed(like.comparison)
-    def __eq__(self, other: object) -> Any:  # type: ignore[override]
+    def __eq__(self: Any, other: object) -> Any:  # type: ignore[override]
         return NotImplemented if other is None else elementwise.equal(self, other)
 
     @typed(like.comparison)
-    def __ne__(self, other: object) -> Any:  # type: ignore[override]
+    def __ne__(self: Any, other: object) -> Any:  # type: ignore[override]
         return NotImplemented if other is None else elementwise.not_equal(self, other)
 
     __lt__ = typed(like.comparison)(_operator("less"))
@@ -210,7 +211,7 @@ class Tensor(Generic[D, *Dims]):
     __rrshift__ = typed(like.arithmetic)(_operator("bitwise_right_shift", reflected=True))
 
     @typed(like.matmul)
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self: Any, other: Any) -> Any:
         return products.matmul(self, other)
 
     def __rmatmul__(self, other: np.ndarray[Any, Any] | list[Any]) -> Tensor[Any, *tuple[Any, ...]]:

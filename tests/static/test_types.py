@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,14 +10,17 @@ import gpudsl as gd
 CASES = Path(__file__).with_name("cases.py")
 
 
-def test_mypy_rejects_the_marked_lines_and_no_others():
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", str(CASES)]
-    report = subprocess.run(command, cwd=CASES.parents[2], capture_output=True, text=True).stdout
-    rejected = {int(line) for line in re.findall(r"cases\.py:(\d+): error", report)}
+def test_mypy_rejects_the_marked_lines_and_no_others(tmp_path):
+    """The second time, it has the library's types from its cache."""
     lines = CASES.read_text().splitlines()
-    assert rejected == {at for at, line in enumerate(lines, 1) if line.endswith("# rejected")}, (
-        report
-    )
+    marked = {at for at, line in enumerate(lines, 1) if line.endswith("# rejected")}
+    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent"]
+    for path in (CASES, shutil.copy(CASES, tmp_path / "more_cases.py")):
+        done = subprocess.run(
+            [*command, path], cwd=CASES.parents[2], capture_output=True, text=True
+        )
+        rejected = {int(line) for line in re.findall(r"cases\.py:(\d+): error", done.stdout)}
+        assert rejected == marked, done.stdout
 
 
 def test_the_types_can_be_written_at_run_time():
