@@ -212,7 +212,7 @@ class _Fuser(Board):
             if (
                 last is None
                 or self.bundles.get(key) is not last
-                or len(last.writes) > self.limits.buffers // 2
+                or len(last.needed) + len(last.writes) >= self.limits.buffers
             ):
                 self.bundles[key] = self.new_draft(at)
             return self.bundles[key]
