@@ -322,10 +322,13 @@ def unruly(s, x):
             wild = getattr(gd, s.choice(names))(wild, s.like(wild, wild.shape) * 1.1)
         elif s.chance(0.25):
             wild = gd.nextafter(abs(wild) + 1, s.like(wild, wild.shape))
+        elif s.chance(0.6):
+            name = s.choice(ROUNDINGS)
+            if name == "signbit":  # The sign of a NaN that an operation makes is not specified.
+                wild = gd.where(gd.isnan(wild), 0, wild)
+            wild = getattr(gd, name)(wild)
         else:
-            wild = (
-                getattr(gd, s.choice(ROUNDINGS))(wild) if s.chance(0.6) else wild.astype(s.dtype())
-            )
+            wild = wild.astype(s.dtype())
     s.show(wild)
     return tame(wild)
 
