@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
 from gpudsl.graph import node
 from gpudsl.graph.errors import InvalidShape
-from gpudsl.tensor.axes import lane
+from gpudsl.tensor.axes import flat, lane
 from gpudsl.tensor.indexing import checked, flat_positions, gathered, index_array
 from gpudsl.tensor.operands import node_of
 from gpudsl.tensor.tensor import AnyTensor, Tensor
@@ -59,5 +58,4 @@ def take_along_axis(x: Any, indices: Any, /, axis: SupportsIndex | None = -1) ->
         if k != axis and size != 1
     }
     positions[axis] = checked(given, axis, shape[axis])
-    flat = node.reshape(source, (math.prod(shape),))
-    return Tensor(gathered(flat, flat_positions(shape, positions), 0))
+    return Tensor(gathered(flat(source), flat_positions(shape, positions), 0))

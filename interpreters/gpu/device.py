@@ -57,5 +57,6 @@ class GPUDevice(Device):
 
     def _plan(self, graph: Graph, kept: Cache[list[Any]]) -> LaunchPlan:
         generated = generate(graph, self._options, self._dialect, self._backend)
-        functions = build(self._driver, generated, self._dialect, kept, debug=self._options.debug)
-        return LaunchPlan(self._driver, graph, generated, functions, debug=self._options.debug)
+        debug = self._options.target.debug
+        functions = build(self._driver, generated, self._dialect, kept, debug=debug)
+        return LaunchPlan(self._driver, graph, generated, functions, debug=debug)

@@ -34,7 +34,6 @@ class Options(NamedTuple):
 
     target: Target
     policy: Policy
-    debug: bool
 
 
 class Buffer(NamedTuple):
@@ -67,7 +66,7 @@ class Generated(NamedTuple):
 
 def generate(graph: Graph, options: Options, dialect: Dialect, backend: str) -> Generated:
     """Schedules and prints `graph`. It needs no device."""
-    refuse_lacking(graph, backend, dialect.abilities, debug=options.debug)
+    refuse_lacking(graph, backend, dialect.abilities, debug=options.target.debug)
     narrowed = None if options.target.profile.float64 else without_float64(graph, backend)
     graph = graph if narrowed is None else narrowed.graph
     lowered = lower(graph, gpu_schedule(options.target), options.policy)

@@ -115,6 +115,4 @@ class GPUInterpreter(Interpreter):
                 f"block_size is {self.block_size}, but {profile.arch} allows {profile.most_threads}"
             )
         threads = self.block_size or min(_USUAL_BLOCK_SIZE, fitting[-1])
-        return Options(
-            Target(profile, threads, self.fast_math, self.debug), self.policy, self.debug
-        )
+        return Options(Target(profile, threads, self.fast_math, self.debug), self.policy)

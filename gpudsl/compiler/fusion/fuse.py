@@ -55,7 +55,8 @@ def fuse(prepared: Prepared, limits: Limits, carried: int) -> Fused:
         if at in fuser.uses or at in fuser.outputs or at in fuser.wholes.results:
             fuser.place(at)
     in_place = fuser.wholes.in_place()
-    drafts = [draft for draft in reversed(fuser.drafts) if draft not in in_place.values()]
+    needless = set(in_place.values())
+    drafts = [draft for draft in reversed(fuser.drafts) if draft not in needless]
     return Fused([draft.finish() for draft in drafts], fuser.temporaries, frozenset(in_place))
 
 

@@ -45,9 +45,8 @@ def through_view(step: Step, source: Shape, index: Index, axes: Sequence[Axis]) 
             return tuple(ZERO if size == 1 else at for at, size in zip(index, source, strict=True))
         case Transpose(order):
             return tuple(index[order.index(k)] for k in range(len(source)))
-        case Slice(starts, steps):
-            parts = zip(index, steps, starts, strict=True)
-            return tuple(Affine.weighted([(at, by)], start) for at, by, start in parts)
+        case Slice() as place:
+            return _through_slice(place, index)
         case Window(axis):
             slid = Affine.weighted([(index[axis], 1), (index[-1], 1)])
             return (*index[:axis], slid, *index[axis + 1 : -1])
@@ -61,8 +60,12 @@ def through_view(step: Step, source: Shape, index: Index, axes: Sequence[Axis]) 
 
 def placed(place: Slice, index: Index, shape: Shape) -> Affine:
     """The row-major position, in a whole of `shape`, of element `index` of the slice `place`."""
+    return offset_of(_through_slice(place, index), shape)
+
+
+def _through_slice(place: Slice, index: Index) -> Index:
     parts = zip(index, place.steps, place.starts, strict=True)
-    return offset_of(tuple(Affine.weighted([(at, by)], start) for at, by, start in parts), shape)
+    return tuple(Affine.weighted([(at, by)], start) for at, by, start in parts)
 
 
 def squeezed(shape: Shape) -> Shape:
