@@ -36,7 +36,7 @@ def named(config: pytest.Config) -> list[str]:
 
 def installed() -> list[str]:
     """The built-in interpreters, and those that other packages register."""
-    from gpudsl.effects.registry import interpreter_names
+    from gpudsl.runtime.registry import interpreter_names
 
     return interpreter_names()
 

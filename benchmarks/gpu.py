@@ -96,7 +96,7 @@ def choose(names: tuple[str, ...]) -> str:
 
 
 def conform(on: str) -> None:
-    command = [sys.executable, "-m", "pytest", "-q", "tests/conformance", "tests/built_in"]
+    command = [sys.executable, "-m", "pytest", "-q", "gpudsl/testing/conformance", "tests/built_in"]
     command += ["--gpudsl", on]
     if importlib.util.find_spec("xdist"):  # Most of its time goes in compiling.
         command += ["-n", str(min(os.cpu_count() or 1, 8))]

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 import gpudsl as gd
-from gpudsl.effects.interpreter import Deviation
-from gpudsl.effects.registry import lookup
-from tests.conformance.ulp_samples import arguments
-from tests.conformance.ulp_truth import TRUE, Truth, truth
+from gpudsl.runtime.interpreter import Deviation
+from gpudsl.runtime.registry import lookup
+from gpudsl.testing.conformance.ulp_samples import arguments
+from gpudsl.testing.conformance.ulp_truth import TRUE, Truth, truth
 
 _FLUSHES = {
     gd.float32: Deviation.FLUSHES_SUBNORMALS,

@@ -19,7 +19,17 @@ from numpy import (
 )
 
 from gpudsl import nn, random
-from gpudsl.effects.control import cond, fori_loop, while_loop
+from gpudsl.base.errors import (
+    DeviceUnavailable,
+    GPUError,
+    InvalidArgument,
+    InvalidShape,
+    KernelFailed,
+    Other,
+    OutOfMemory,
+    TransferFailed,
+    Unsupported,
+)
 from gpudsl.effects.devices import (
     active_backend,
     close_session,
@@ -28,7 +38,6 @@ from gpudsl.effects.devices import (
     with_session,
 )
 from gpudsl.effects.explain import explain
-from gpudsl.effects.interpreter import DeviceInfo, Interpreter
 from gpudsl.effects.jit import Jitted, jit
 from gpudsl.effects.packing import PackMode
 from gpudsl.effects.profile import Profile, profile
@@ -43,24 +52,13 @@ from gpudsl.effects.selections import (
     unique_inverse,
     unique_values,
 )
-from gpudsl.effects.session import Session, Target
 from gpudsl.effects.to_jax import to_jax
-from gpudsl.effects.tracing import Spec
 from gpudsl.effects.transfers import asarray, compute, download, from_dlpack, upload
-from gpudsl.graph.errors import (
-    DeviceUnavailable,
-    GPUError,
-    InvalidArgument,
-    InvalidShape,
-    KernelFailed,
-    Other,
-    OutOfMemory,
-    TransferFailed,
-    Unsupported,
-)
-from gpudsl.graph.plan import Plan
-from gpudsl.scalar.combinators import filter, generate, map, reduce, scan
-from gpudsl.scalar.marks import debug_print, extern, kernel
+from gpudsl.kernels.combinators import filter, generate, map, reduce, scan
+from gpudsl.kernels.marks import debug_print, extern, kernel
+from gpudsl.reports.plan import Plan
+from gpudsl.runtime.interpreter import DeviceInfo, Interpreter
+from gpudsl.runtime.session import Session, Target
 from gpudsl.tensor.contractions import einsum, outer, tensordot, vecdot
 from gpudsl.tensor.creation import (
     empty,
@@ -225,10 +223,12 @@ from gpudsl.tensor.transcendental import (
     tan,
 )
 from gpudsl.tensor.updates import bincount
+from gpudsl.tracing.control import cond, fori_loop, while_loop
+from gpudsl.tracing.trace import Spec
 
 if TYPE_CHECKING:  # Type checkers should go on rejecting unknown names.
     from gpudsl.aot import Bundle, Loaded, build, load
-    from gpudsl.graph.dtypes import bfloat16
+    from gpudsl.base.dtypes import bfloat16
 else:
     from gpudsl.tensor.namespace import on_demand as __getattr__  # noqa: F401
 

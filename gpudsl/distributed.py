@@ -10,17 +10,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gpudsl.effects.cores import share_cores
+from gpudsl.base.cache import Cache
+from gpudsl.base.errors import GPUError, InvalidArgument, InvalidShape, Other
+from gpudsl.base.location import caller
 from gpudsl.effects.evaluation import to_host
 from gpudsl.effects.jit import Jitted
 from gpudsl.effects.program import GPU, Effect, not_a_program, snapshot
 from gpudsl.effects.results import GPUFailed, GPUResult
 from gpudsl.effects.runloop import run
-from gpudsl.effects.session import Session, Target
-from gpudsl.effects.tracing import OUTPUT, Spec
-from gpudsl.graph.cache import Cache
-from gpudsl.graph.errors import GPUError, InvalidArgument, InvalidShape, Other
-from gpudsl.graph.location import caller
+from gpudsl.runtime.cores import share_cores
+from gpudsl.runtime.session import Session, Target
+from gpudsl.tracing.trace import OUTPUT, Spec
 
 try:
     import cloudpickle

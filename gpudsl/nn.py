@@ -11,9 +11,9 @@ from typing import Any, TypeVar, TypeVarTuple, overload
 
 import numpy as np
 
+from gpudsl.base.dtypes import BOOL, DType, accumulator, is_float, promote
+from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import BOOL, DType, accumulator, is_float, promote
-from gpudsl.graph.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.freeze import define
 from gpudsl.graph.primitives import Call
 from gpudsl.graph.scalar_ops import signature

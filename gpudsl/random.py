@@ -12,8 +12,7 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from gpudsl.graph import node
-from gpudsl.graph.dtypes import (
+from gpudsl.base.dtypes import (
     F16,
     F32,
     F64,
@@ -29,7 +28,8 @@ from gpudsl.graph.dtypes import (
     is_float,
     is_integer,
 )
-from gpudsl.graph.errors import InvalidArgument, InvalidShape
+from gpudsl.base.errors import InvalidArgument, InvalidShape
+from gpudsl.graph import node
 from gpudsl.graph.graph import Shape
 from gpudsl.tensor.arguments import ShapeLike, integer, shape_of
 from gpudsl.tensor.elementwise import clip, log, maximum, minimum, sqrt, where

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gpudsl.graph.narrowing import refuse_float64, without_float64
 from gpudsl.interpreters import CPU, Device, DeviceInfo, Executable, Interpreter
+from gpudsl.passes.float64 import refuse_float64, without_float64
 
 
 class Fake(Interpreter):

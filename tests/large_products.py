@@ -1,9 +1,9 @@
 """Checks of the products that only large sizes reach, for simulators and real GPUs alike."""
 
 import gpudsl as gd
-from tests.conformance.definitions import assert_same
-from tests.conformance.subject import value
-from tests.conformance.test_reductions import whole_numbers
+from gpudsl.testing.conformance.definitions import assert_same
+from gpudsl.testing.conformance.subject import value
+from gpudsl.testing.conformance.test_reductions import whole_numbers
 from tests.gpus import altered
 
 LAYOUTS = {

@@ -63,7 +63,7 @@ def test_a_device_that_fails_conformance_is_not_timed(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["gpu"])
     with pytest.raises(SystemExit, match="did not pass the conformance suite"):
         gpu.main()
-    assert "tests/conformance tests/built_in --gpudsl cuda" in commands[0]
+    assert "gpudsl/testing/conformance tests/built_in --gpudsl cuda" in commands[0]
 
 
 @pytest.mark.parametrize("interpreter", ["cuda-sim"], indirect=True)

@@ -14,7 +14,7 @@ from distributed import Client, LocalCluster
 import gpudsl as gd
 from gpudsl.distributed import map_blocks, run_all
 from gpudsl.interpreters import LLVM
-from tests.conformance.subject import value
+from gpudsl.testing.conformance.subject import value
 
 X = np.arange(35, dtype=np.float32).reshape(7, 5)
 LIMIT = 500 << 20

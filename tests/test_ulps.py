@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from benchmarks import ulps
-from tests.conformance.ulp_samples import hard_angles
-from tests.conformance.ulp_truth import truth
+from gpudsl.testing.conformance.ulp_samples import hard_angles
+from gpudsl.testing.conformance.ulp_truth import truth
 
 f = np.float32
 MAX, LEAST = np.finfo(f).max, np.finfo(f).smallest_subnormal

@@ -4,7 +4,7 @@ import zlib
 
 import pytest
 
-from gpudsl.graph.cache import Cache
+from gpudsl.base.cache import Cache
 from gpudsl.interpreters import simulator
 from gpudsl.interpreters.gpu import device
 from tests import nvidia

@@ -34,4 +34,4 @@ jobs:
       # A Mac lacks NVRTC and the other vendors' tools, so their tests skip. Metal's cannot.
       - run: env -u CI make test
       - run: env -u CI make conformance OPTIONS=--gpudsl=metal
-      - run: .venv/dev/bin/pytest -q -m sweep tests/conformance/test_sessions.py --gpudsl=cpu,llvm
+      - run: .venv/dev/bin/pytest -q -m sweep gpudsl/testing/conformance/test_sessions.py --gpudsl=cpu,llvm

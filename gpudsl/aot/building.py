@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from gpudsl.aot import bundles, functions, toolchains
-from gpudsl.effects.connection import Blame, guarded
+from gpudsl.base.errors import InvalidArgument, KernelFailed
 from gpudsl.effects.results import GPUResult, attempted
-from gpudsl.graph.built import Built
-from gpudsl.graph.errors import InvalidArgument, KernelFailed
 from gpudsl.graph.graph import Graph
+from gpudsl.runtime.connection import Blame, guarded
+from gpudsl.runtime.prebuilt import Built
 
 SECONDS = 600.0
 # Each target's class, its table of architectures, and the one to take if none is named.

@@ -13,14 +13,14 @@ from typing import Any
 from gpudsl.aot import functions
 from gpudsl.aot.functions import Captured, Function
 from gpudsl.aot.signatures import spelled
+from gpudsl.base import records
+from gpudsl.base.errors import GPUError, InvalidArgument, Unsupported
+from gpudsl.base.files import write_whole
+from gpudsl.base.location import caller
+from gpudsl.base.text import amount, printable, table
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
-from gpudsl.graph import records
-from gpudsl.graph.built import Built
-from gpudsl.graph.errors import GPUError, InvalidArgument, Unsupported
-from gpudsl.graph.files import write_whole
-from gpudsl.graph.location import caller
 from gpudsl.graph.scalar_validation import require
-from gpudsl.graph.text import amount, printable, table
+from gpudsl.runtime.prebuilt import Built
 
 VERSION = 1
 _FORMAT = "gpudsl bundle"

@@ -6,8 +6,8 @@ import time
 from typing import Any
 
 from gpudsl.aot import bundles, functions, wire
-from gpudsl.graph.built import Built
-from gpudsl.graph.errors import DeviceUnavailable, InvalidArgument, Other
+from gpudsl.base.errors import DeviceUnavailable, InvalidArgument, Other
+from gpudsl.runtime.prebuilt import Built
 
 try:
     import httpx

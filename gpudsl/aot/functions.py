@@ -10,21 +10,20 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from gpudsl.effects import trees
-from gpudsl.effects.connection import ESCAPED, on_host
+from gpudsl.base import records, trees
+from gpudsl.base.dtypes import F64, DType
+from gpudsl.base.errors import InvalidArgument, InvalidShape, Unsupported
+from gpudsl.base.location import caller
 from gpudsl.effects.jit import Jitted
-from gpudsl.effects.tracing import OUTPUT, Static
-from gpudsl.graph import records
 from gpudsl.graph import scalar_ir as s
-from gpudsl.graph.dtypes import F64, DType
-from gpudsl.graph.errors import InvalidArgument, InvalidShape, Unsupported
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Shape
-from gpudsl.graph.location import caller
 from gpudsl.graph.node import MAX_RANK, Line, Site, check_size, line_at
 from gpudsl.graph.primitives import Input, Parameter, Run
 from gpudsl.graph.scalar_validation import require
 from gpudsl.graph.validation import validate
+from gpudsl.runtime.connection import ESCAPED, on_host
+from gpudsl.tracing.trace import OUTPUT, Static
 
 VERSION = 1
 MOST_BYTES, MOST_STEPS = 64 << 20, 200_000

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpudsl.aot import wire, worker
-from gpudsl.compiler.store import Store
-from gpudsl.graph.errors import GPUError, KernelFailed
+from gpudsl.base.disk_cache import Store
+from gpudsl.base.errors import GPUError, KernelFailed
 
 _GRACE_SECONDS = 2
 

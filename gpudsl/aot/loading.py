@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from gpudsl.aot import bundles, functions, signatures
-from gpudsl.effects import trees
+from gpudsl.base import trees
+from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.effects.jit import Jitted
 from gpudsl.effects.results import GPUResult, attempted
-from gpudsl.effects.session import DEFAULT_PREFERENCE, Target, session_for
-from gpudsl.effects.tracing import Arguments, Static, Trace, take_arguments
 from gpudsl.graph import node
-from gpudsl.graph.built import Built, BuiltGraph
-from gpudsl.graph.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.primitives import Input, Parameter
 from gpudsl.graph.scalar_validation import require
+from gpudsl.runtime.prebuilt import Built, BuiltGraph
+from gpudsl.runtime.session import DEFAULT_PREFERENCE, Target, session_for
 from gpudsl.tensor.operands import node_of
 from gpudsl.tensor.tensor import Tensor
+from gpudsl.tracing.trace import Arguments, Static, Trace, take_arguments
 
 
 class Loaded(Jitted[Callable[..., Any]]):

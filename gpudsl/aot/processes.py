@@ -6,7 +6,7 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from gpudsl.graph.errors import DeviceUnavailable
+from gpudsl.base.errors import DeviceUnavailable
 
 
 def finished(

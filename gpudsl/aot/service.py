@@ -18,9 +18,9 @@ from pydantic import BaseModel
 
 from gpudsl.aot import building, functions, toolchains, wire
 from gpudsl.aot.jobs import Bounds, BusyError, Job, Jobs
-from gpudsl.compiler.store import Store, fingerprint
-from gpudsl.graph import records
-from gpudsl.graph.errors import DeviceUnavailable, GPUError, InvalidArgument
+from gpudsl.base import records
+from gpudsl.base.disk_cache import Store, fingerprint
+from gpudsl.base.errors import DeviceUnavailable, GPUError, InvalidArgument
 from gpudsl.graph.scalar_validation import require
 
 _FIELDS = {

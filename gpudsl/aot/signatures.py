@@ -6,9 +6,9 @@ from functools import cache
 from typing import Any
 
 from gpudsl.aot import functions as saved
-from gpudsl.effects import trees
-from gpudsl.effects.tracing import OUTPUT
-from gpudsl.graph.errors import InvalidArgument, Unsupported
+from gpudsl.base import trees
+from gpudsl.base.errors import InvalidArgument, Unsupported
+from gpudsl.tracing.trace import OUTPUT
 
 
 def spelled(tree: saved.Tree, outputs: Iterator[str] | None = None) -> str:

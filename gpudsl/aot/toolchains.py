@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpudsl.aot.processes import finished, output_of
-from gpudsl.graph.errors import DeviceUnavailable, InvalidArgument, KernelFailed, Unsupported
+from gpudsl.base.errors import DeviceUnavailable, InvalidArgument, KernelFailed, Unsupported
 
 _ASKING_SECONDS = 30
 _DIAGNOSTIC = re.compile(

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gpudsl.graph import errors
-from gpudsl.graph.errors import GPUError
+from gpudsl.base import errors
+from gpudsl.base.errors import GPUError
 
 _KINDS = {
     kind.__name__: kind for kind in GPUError.__subclasses__() if kind.__module__ == errors.__name__

@@ -9,7 +9,7 @@ import signal
 import sys
 
 from gpudsl.aot import building, bundles, functions, wire
-from gpudsl.graph.errors import GPUError
+from gpudsl.base.errors import GPUError
 
 FAILED = 3
 

@@ -8,10 +8,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from gpudsl.graph.casting import Array
-from gpudsl.graph.dtypes import NUMPYS, U8, DType, as_dtype, is_bfloat16
-from gpudsl.graph.errors import GPUError, InvalidArgument
-from gpudsl.graph.files import whole_file
+from gpudsl.base.casting import Array
+from gpudsl.base.dtypes import NUMPYS, U8, DType, as_dtype, is_bfloat16
+from gpudsl.base.errors import GPUError, InvalidArgument
+from gpudsl.base.files import whole_file
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 _CODES = {f"{x.kind.upper()}{8 * x.itemsize}": x.name for x in NUMPYS[1:]}

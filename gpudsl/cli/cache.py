@@ -2,8 +2,8 @@
 
 import typer
 
+from gpudsl.base.disk_cache import Store
 from gpudsl.cli.failures import reported
-from gpudsl.compiler.store import Store
 
 cache = typer.Typer(no_args_is_help=True, help="Look at the cache of compiled code, or empty it.")
 

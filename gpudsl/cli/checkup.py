@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import gpudsl as gd
-from gpudsl.effects.connection import devices_of
-from gpudsl.effects.registry import lookup
+from gpudsl.runtime.connection import devices_of
+from gpudsl.runtime.registry import lookup
 
 
 @dataclass(frozen=True)

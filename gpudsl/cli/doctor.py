@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from gpudsl.base.errors import InvalidArgument
 from gpudsl.cli.checkup import InterpreterReport, examine
 from gpudsl.cli.toolchains import Tool, building_tools, cuda_tools, metal_tools, simulator_tools
-from gpudsl.effects.registry import interpreter_names
-from gpudsl.graph.errors import InvalidArgument
+from gpudsl.runtime.registry import interpreter_names
 
 _COLOURS = {"ok": "green", "unavailable": "yellow", "failed": "red"}
 

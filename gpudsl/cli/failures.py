@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import typer
 
+from gpudsl.base.errors import GPUError
+from gpudsl.base.text import printable
 from gpudsl.effects.results import GPUFailed, GPUResult
-from gpudsl.graph.errors import GPUError
-from gpudsl.graph.text import printable
 
 A = TypeVar("A")
 

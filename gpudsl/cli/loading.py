@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from gpudsl.aot import load
+from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.cli import arrays
 from gpudsl.cli.failures import unwrapped
-from gpudsl.effects.tracing import Spec
-from gpudsl.graph.errors import GPUError, InvalidArgument
+from gpudsl.tracing.trace import Spec
 
 _SPEC = re.compile(r"\s*(\w+)\s*\[\s*((?:\d+\s*,\s*)*\d*)\s*\]\s*")
 _PICK = re.compile(r"(.*?\.(?:npz|safetensors)):(.+)", re.IGNORECASE | re.DOTALL)

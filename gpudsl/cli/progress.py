@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gpudsl.effects.observing import observing
+from gpudsl.runtime.observing import observing
 
 _QUIET_SECONDS = 2.0
 _LOG_SECONDS = 10.0  # Between lines, where they cannot be overwritten.

@@ -12,15 +12,15 @@ import typer
 
 import gpudsl as gd
 from gpudsl import testing
+from gpudsl.base import trees
+from gpudsl.base.files import write_whole
+from gpudsl.base.text import printable
 from gpudsl.cli import arrays
 from gpudsl.cli.failures import reported, unwrapped
 from gpudsl.cli.loading import arguments_of, function_at, target_of
 from gpudsl.cli.progress import progress
-from gpudsl.effects import trees
-from gpudsl.effects.tracing import check_call
-from gpudsl.graph.files import write_whole
-from gpudsl.graph.text import printable
 from gpudsl.testing.judging import is_numeric, leaves_of
+from gpudsl.tracing.trace import check_call
 
 Function = Annotated[
     str,

@@ -11,13 +11,13 @@ import typer
 from gpudsl import aot
 from gpudsl.aot import building, bundles
 from gpudsl.aot.jobs import Bounds
+from gpudsl.base.disk_cache import Store
+from gpudsl.base.errors import DeviceUnavailable, InvalidArgument
+from gpudsl.base.files import write_whole
+from gpudsl.base.text import amount, printable
 from gpudsl.cli.failures import reported, unwrapped
 from gpudsl.cli.loading import function_at, value_of
 from gpudsl.cli.progress import progress
-from gpudsl.compiler.store import Store
-from gpudsl.graph.errors import DeviceUnavailable, InvalidArgument
-from gpudsl.graph.files import write_whole
-from gpudsl.graph.text import amount, printable
 
 _USUAL = Bounds()
 

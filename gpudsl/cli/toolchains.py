@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpudsl.aot import toolchains
 from gpudsl.aot.processes import output_of
-from gpudsl.graph.errors import DeviceUnavailable, InvalidArgument
+from gpudsl.base.errors import DeviceUnavailable, InvalidArgument
 
 _SECONDS = 30
 

@@ -63,7 +63,7 @@ class Processor:
 
 
 @dataclass(frozen=True)
-class Profile:
+class DeviceSpec:
     """A GPU, as its schedule sees it.
 
     Attributes:

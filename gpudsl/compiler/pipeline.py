@@ -5,19 +5,19 @@ from dataclasses import replace
 from functools import cache
 from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar, get_args
 
-from gpudsl.compiler.attention import Heads, with_attention
-from gpudsl.compiler.cross_check import disagreement
+from gpudsl.base.errors import InvalidArgument, Unsupported
 from gpudsl.compiler.fusion.fuse import fuse
 from gpudsl.compiler.fusion.kernel import Kernel, MergeRuns, RadixPass, SortPass
 from gpudsl.compiler.fusion.launches import Fused, Launch
-from gpudsl.compiler.fusion.prepare import Claim, Piece, prepare
-from gpudsl.compiler.fusion.tidy import tidy
+from gpudsl.compiler.fusion.simplify import tidy
 from gpudsl.compiler.hardware import Limits, PastLimitError
-from gpudsl.compiler.memory import Workspace, lay_out
-from gpudsl.compiler.ordering import Joiner, Order
-from gpudsl.graph.checks import with_fault
-from gpudsl.graph.errors import InvalidArgument, Unsupported
+from gpudsl.compiler.lower.cross_check import disagreement
+from gpudsl.compiler.lower.prepare import Claim, Piece, prepare
+from gpudsl.compiler.plan.linker import Joiner, Order
+from gpudsl.compiler.plan.memory import Workspace, lay_out
+from gpudsl.compiler.schedule.attention import Heads, with_attention
 from gpudsl.graph.graph import Graph, Step
+from gpudsl.passes.bounds_checks import with_fault
 
 Policy: TypeAlias = Literal["prefer_specialist", "general", "cross_check"]
 R = TypeVar("R", covariant=True)  # What a kernel is scheduled as.

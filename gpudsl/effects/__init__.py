@@ -1,1 +1,1 @@
-"""`GPU` programs and what runs them: sessions, the run loop, `jit` and the interpreter protocol."""
+"""`GPU` programs and what runs them: the run loop, transfers and `jit`."""

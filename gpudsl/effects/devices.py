@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from gpudsl.effects.connection import Resident, devices_of
+from gpudsl.base.errors import InvalidArgument
+from gpudsl.base.location import caller
+from gpudsl.base.trees import leaves_in
 from gpudsl.effects.evaluation import stored
-from gpudsl.effects.interpreter import DeviceInfo
 from gpudsl.effects.program import GPU, Effect, fail, not_a_function, pure, snapshot
-from gpudsl.effects.session import Session, Target, new_session
-from gpudsl.effects.trees import leaves_in
-from gpudsl.graph.errors import InvalidArgument
-from gpudsl.graph.location import caller
+from gpudsl.runtime.connection import Resident, devices_of
+from gpudsl.runtime.interpreter import DeviceInfo
+from gpudsl.runtime.session import Session, Target, new_session
 from gpudsl.tensor.tensor import Tensor
 
 A = TypeVar("A")

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from gpudsl.effects import trees
-from gpudsl.effects.connection import Connection, on_host
+from gpudsl.base import trees
+from gpudsl.base.casting import Array, cast
+from gpudsl.base.errors import InvalidArgument
 from gpudsl.effects.program import GPU
-from gpudsl.effects.session import Session
 from gpudsl.graph import node
-from gpudsl.graph.casting import Array, cast
-from gpudsl.graph.errors import InvalidArgument
 from gpudsl.graph.freeze import freeze
 from gpudsl.graph.node import Source
+from gpudsl.runtime.connection import Connection, on_host
+from gpudsl.runtime.session import Session
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 A = TypeVar("A")

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from gpudsl.effects.connection import Blame, guarded
-from gpudsl.effects.interpreter import Interpreter
+from gpudsl.base.errors import GPUError, KernelFailed
+from gpudsl.base.location import caller
 from gpudsl.effects.jit import Jitted
-from gpudsl.effects.registry import lookup
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.runloop import as_failure
-from gpudsl.effects.session import Target, session_for
-from gpudsl.graph.errors import GPUError, KernelFailed
-from gpudsl.graph.location import caller
-from gpudsl.graph.plan import Plan
+from gpudsl.reports.plan import Plan
+from gpudsl.runtime.connection import Blame, guarded
+from gpudsl.runtime.interpreter import Interpreter
+from gpudsl.runtime.registry import lookup
+from gpudsl.runtime.session import Target, session_for
 
 
 def explain(

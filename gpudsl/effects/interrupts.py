@@ -5,7 +5,7 @@ import threading
 from types import FrameType
 from typing import Any, Self
 
-from gpudsl.graph.location import is_library
+from gpudsl.base.location import is_library
 
 
 class Interrupts:

@@ -8,20 +8,20 @@ import sys
 from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, overload
 
-from gpudsl.effects.connection import ESCAPED, Connection
+from gpudsl.base.cache import Cache
+from gpudsl.base.errors import GPUError, InvalidArgument
+from gpudsl.base.location import caller
 from gpudsl.effects.evaluation import stored
-from gpudsl.effects.interpreter import Interpreter
-from gpudsl.effects.observing import OBSERVERS
 from gpudsl.effects.program import GPU, Effect, fail, snapshot
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.runloop import as_failure
-from gpudsl.effects.session import REDIRECT, Session, Target, session_for
 from gpudsl.effects.shortcuts import Shortcut, key_of
-from gpudsl.effects.tracing import TRACING, Arguments, Spec, Static, Trace, take_arguments, trace
-from gpudsl.graph.cache import Cache
-from gpudsl.graph.errors import GPUError, InvalidArgument
-from gpudsl.graph.location import caller
+from gpudsl.runtime.connection import ESCAPED, Connection
+from gpudsl.runtime.interpreter import Interpreter
+from gpudsl.runtime.observing import OBSERVERS
+from gpudsl.runtime.session import REDIRECT, Session, Target, session_for
 from gpudsl.tensor.tensor import Tensor
+from gpudsl.tracing.trace import TRACING, Arguments, Spec, Static, Trace, take_arguments, trace
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -4,8 +4,8 @@ from enum import Enum
 
 import numpy as np
 
-from gpudsl.graph.dtypes import DType, is_float, is_integer
-from gpudsl.graph.errors import InvalidArgument
+from gpudsl.base.dtypes import DType, is_float, is_integer
+from gpudsl.base.errors import InvalidArgument
 
 
 class PackMode(Enum):

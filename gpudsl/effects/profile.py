@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from html import escape
 from typing import Generic, Literal, NamedTuple, TypeVar
 
-from gpudsl.effects.observing import Event, observing
+from gpudsl.base.files import write_whole
+from gpudsl.base.text import amount, brief, printable, table
 from gpudsl.effects.program import GPU
 from gpudsl.effects.results import GPUFailed, GPUResult
 from gpudsl.effects.runloop import run
-from gpudsl.effects.session import Target
-from gpudsl.graph.drawing import draw
-from gpudsl.graph.files import write_whole
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Path
-from gpudsl.graph.plan import lines_of
-from gpudsl.graph.text import amount, brief, printable, table
+from gpudsl.reports.drawing import draw
+from gpudsl.reports.plan import lines_of
+from gpudsl.runtime.observing import Event, observing
+from gpudsl.runtime.session import Target
 
 A = TypeVar("A")
 _Drawn = tuple[Frozen, list[tuple[str, tuple[Path, ...]]]]

@@ -20,10 +20,10 @@ from typing import (
     overload,
 )
 
+from gpudsl.base.errors import GPUError, InvalidArgument
+from gpudsl.base.location import caller
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
-from gpudsl.effects.session import Session, Target
-from gpudsl.graph.errors import GPUError, InvalidArgument
-from gpudsl.graph.location import caller
+from gpudsl.runtime.session import Session, Target
 
 A_co = TypeVar("A_co", covariant=True)
 A = TypeVar("A")

@@ -5,8 +5,8 @@ from typing import TypeAlias, TypeVar
 
 from returns.result import Failure, Success
 
-from gpudsl.graph.errors import GPUError, OutOfMemory
-from gpudsl.graph.location import caller
+from gpudsl.base.errors import GPUError, OutOfMemory
+from gpudsl.base.location import caller
 
 A = TypeVar("A")
 

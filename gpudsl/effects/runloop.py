@@ -10,9 +10,10 @@ from __future__ import annotations
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeVar
 
+from gpudsl.base.errors import GPUError, InvalidArgument, OutOfMemory
+from gpudsl.base.location import boundary, caller
 from gpudsl.effects.evaluation import settle
 from gpudsl.effects.interrupts import Interrupts
-from gpudsl.effects.observing import OBSERVERS, asked_at
 from gpudsl.effects.program import (
     GPU,
     Effect,
@@ -26,9 +27,8 @@ from gpudsl.effects.program import (
     not_a_program,
 )
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
-from gpudsl.effects.session import Session, Target, session_for
-from gpudsl.graph.errors import GPUError, InvalidArgument, OutOfMemory
-from gpudsl.graph.location import boundary, caller
+from gpudsl.runtime.observing import OBSERVERS, asked_at
+from gpudsl.runtime.session import Session, Target, session_for
 
 A = TypeVar("A")
 

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple, ParamSpec, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 
+from gpudsl.base.dtypes import BOOL, I64
+from gpudsl.base.errors import GPUError, InvalidShape
+from gpudsl.base.location import caller
 from gpudsl.effects.evaluation import settle, to_host
 from gpudsl.effects.program import GPU, Effect, fail
-from gpudsl.effects.session import Session
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import BOOL, I64
-from gpudsl.graph.errors import GPUError, InvalidShape
-from gpudsl.graph.location import caller
 from gpudsl.graph.node import Node
+from gpudsl.runtime.session import Session
 from gpudsl.tensor.arguments import axis_of
 from gpudsl.tensor.axes import flat
 from gpudsl.tensor.operands import converted, node_as, node_of

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpudsl.effects.connection import Connection
-from gpudsl.effects.session import ENVIRONMENT_VARIABLE
-from gpudsl.effects.tracing import Trace
-from gpudsl.graph.dtypes import as_dtype
+from gpudsl.base.dtypes import as_dtype
 from gpudsl.graph.node import HostData
+from gpudsl.runtime.connection import Connection
+from gpudsl.runtime.session import ENVIRONMENT_VARIABLE
+from gpudsl.tracing.trace import Trace
 
 _ROW_MAJOR_AND_ALIGNED = 0x101  # In NumPy's flags.
 

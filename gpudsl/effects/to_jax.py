@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from gpudsl.base.errors import InvalidArgument
 from gpudsl.effects.jit import Jitted
-from gpudsl.effects.registry import lookup
-from gpudsl.graph.errors import InvalidArgument
+from gpudsl.runtime.registry import lookup
 
 
 def to_jax(f: Callable[..., Any], *, check: bool = True) -> Callable[..., Any]:

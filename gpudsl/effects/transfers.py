@@ -7,17 +7,17 @@ from typing import Any, TypeAlias, TypeVar, overload
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpudsl.effects.borrowing import borrow, converted
-from gpudsl.effects.connection import Resident
+from gpudsl.base.casting import Array
+from gpudsl.base.dtypes import DType, as_dtype
+from gpudsl.base.errors import GPUError, InvalidArgument
+from gpudsl.base.location import caller
 from gpudsl.effects.evaluation import make_resident, to_host
 from gpudsl.effects.packing import PackMode, storage_for
 from gpudsl.effects.program import GPU, Effect, fail
-from gpudsl.effects.session import Session
 from gpudsl.graph import node
-from gpudsl.graph.casting import Array
-from gpudsl.graph.dtypes import DType, as_dtype
-from gpudsl.graph.errors import GPUError, InvalidArgument
-from gpudsl.graph.location import caller
+from gpudsl.runtime.borrowing import borrow, converted
+from gpudsl.runtime.connection import Resident
+from gpudsl.runtime.session import Session
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import ShapeLike, shape_holding
 from gpudsl.tensor.device import check_device

@@ -1,1 +1,1 @@
-"""The symbolic graph: what tensors build and what interpreters read."""
+"""The two IRs, tensor graphs and scalar programs, with their validators and `rewrite`."""

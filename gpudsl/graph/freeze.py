@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpudsl.graph.dtypes import is_float
+from gpudsl.base.dtypes import is_float
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.node import Line, Node, Placeholder, Source, leaf
 from gpudsl.graph.primitives import (

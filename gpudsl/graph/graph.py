@@ -9,7 +9,7 @@ from functools import cached_property
 from textwrap import indent
 from typing import NamedTuple, TypeAlias
 
-from gpudsl.graph.dtypes import DType
+from gpudsl.base.dtypes import DType
 from gpudsl.graph.primitives import (
     Branch,
     Call,

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpudsl.graph.casting import Array
-from gpudsl.graph.dtypes import BOOL, I64, DType, as_dtype
-from gpudsl.graph.errors import InvalidShape
+from gpudsl.base.casting import Array
+from gpudsl.base.dtypes import BOOL, I64, DType, as_dtype
+from gpudsl.base.errors import InvalidShape
+from gpudsl.base.location import caller
 from gpudsl.graph.graph import Shape
-from gpudsl.graph.location import caller
 from gpudsl.graph.primitives import (
     Assemble,
     Broadcast,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 import numpy as np
 
 if TYPE_CHECKING:
-    from gpudsl.graph.dtypes import DType
+    from gpudsl.base.dtypes import DType
     from gpudsl.graph.graph import Graph
     from gpudsl.graph.scalar_ir import Program
 

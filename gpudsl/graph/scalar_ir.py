@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpudsl.graph.dtypes import DType
-from gpudsl.graph.errors import GPUError, KernelFailed, out_of_range
+from gpudsl.base.dtypes import DType
+from gpudsl.base.errors import GPUError, KernelFailed, out_of_range
 
 # Calls under way at once among functions that call each other. Tail calls are free.
 MAX_DEPTH = 256

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpudsl.graph import dtypes
-from gpudsl.graph.dtypes import DType, Promotable
-from gpudsl.graph.errors import InvalidArgument
+from gpudsl.base import dtypes
+from gpudsl.base.dtypes import DType, Promotable
+from gpudsl.base.errors import InvalidArgument
 
 
 class ScalarOp(NamedTuple):

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from gpudsl.base.dtypes import BOOL, I64, DType, is_float
+from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import scalar_ir as s
-from gpudsl.graph.dtypes import BOOL, I64, DType, is_float
-from gpudsl.graph.errors import InvalidArgument
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.scalar_ops import SCALAR_OPS, signature
 

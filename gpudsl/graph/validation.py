@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from gpudsl.base.dtypes import BOOL, I64, DType, is_half, is_integer
+from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.graph import primitives as p
-from gpudsl.graph.dtypes import BOOL, I64, DType, is_half, is_integer
-from gpudsl.graph.errors import GPUError, InvalidArgument
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.node import MAX_RANK, check_size
 from gpudsl.graph.scalar_validation import check_operation, check_program, require

@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from gpudsl.graph.errors import InvalidArgument, InvalidShape
+from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import MAX_BYTES
 

@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
+from gpudsl.base.dtypes import accumulator
+from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import accumulator
-from gpudsl.graph.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.node import Node
 from gpudsl.tensor import products, reductions
 from gpudsl.tensor import signatures as like

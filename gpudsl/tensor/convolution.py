@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias
 
+from gpudsl.base.dtypes import accumulator, extremes, promote
+from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import accumulator, extremes, promote
-from gpudsl.graph.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.node import Node
 from gpudsl.graph.scalar_ops import signature
 from gpudsl.tensor.arguments import integer, integers, one_of

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Literal, SupportsIndex
 
+from gpudsl.base.dtypes import F64, as_dtype
+from gpudsl.base.errors import InvalidShape
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import F64, as_dtype
-from gpudsl.graph.errors import InvalidShape
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node
 from gpudsl.tensor import signatures as like

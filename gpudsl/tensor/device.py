@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from gpudsl.graph.errors import InvalidArgument
+from gpudsl.base.errors import InvalidArgument
 
 
 class LazyDevice(Enum):

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from gpudsl.base.dtypes import BOOL, I64, U64, is_integer, promote
+from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import BOOL, I64, U64, is_integer, promote
-from gpudsl.graph.errors import InvalidArgument
 from gpudsl.graph.scalar_ops import signature
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.operands import converted, fits, is_python_number, node_of, operand, promotables

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gpudsl.graph.casting import Array, cast
-from gpudsl.graph.dtypes import DType, as_dtype, is_integer
-from gpudsl.graph.errors import GPUError, InvalidArgument, InvalidShape, OutOfMemory
+from gpudsl.base.casting import Array, cast
+from gpudsl.base.dtypes import DType, as_dtype, is_integer
+from gpudsl.base.errors import GPUError, InvalidArgument, InvalidShape, OutOfMemory
 from gpudsl.graph.node import MAX_RANK, check_size
 
 _SCALARS = (int, float, complex, np.generic, str, bytes, NoneType)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpudsl.base.casting import Array
+from gpudsl.base.dtypes import BOOL, I64, is_integer
+from gpudsl.base.errors import InvalidArgument, InvalidShape, out_of_range
 from gpudsl.graph import node
-from gpudsl.graph.casting import Array
-from gpudsl.graph.dtypes import BOOL, I64, is_integer
-from gpudsl.graph.errors import InvalidArgument, InvalidShape, out_of_range
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import HostData, Node
 from gpudsl.tensor.host import element_types, host_array, is_array_like

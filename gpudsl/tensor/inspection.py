@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from gpudsl.graph import dtypes
-from gpudsl.graph.dtypes import F64, I64, DType, as_dtype, promote
-from gpudsl.graph.errors import InvalidArgument
+from gpudsl.base import dtypes
+from gpudsl.base.dtypes import F64, I64, DType, as_dtype, promote
+from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph.node import MAX_RANK
 from gpudsl.tensor.arguments import one_of
 from gpudsl.tensor.device import LazyDevice, check_device

@@ -9,9 +9,9 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
+from gpudsl.base.dtypes import I64, is_float, is_integer
+from gpudsl.base.errors import InvalidArgument, InvalidShape, OutOfMemory
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import I64, is_float, is_integer
-from gpudsl.graph.errors import InvalidArgument, InvalidShape, OutOfMemory
 from gpudsl.graph.node import Node
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import Axes, ShapeLike, axis_of, integer, integers, shape_of

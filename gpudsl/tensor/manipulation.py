@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, SupportsIndex
 
+from gpudsl.base.dtypes import as_dtype
+from gpudsl.base.errors import InvalidShape
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import as_dtype
-from gpudsl.graph.errors import InvalidShape
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import (
     Axes,

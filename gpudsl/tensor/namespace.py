@@ -4,8 +4,8 @@ import importlib
 import sys
 from typing import Any
 
-from gpudsl.graph.dtypes import bf16
-from gpudsl.graph.errors import InvalidArgument
+from gpudsl.base.dtypes import bf16
+from gpudsl.base.errors import InvalidArgument
 
 __array_api_version__ = "2024.12"
 newaxis = None

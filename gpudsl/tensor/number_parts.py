@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, TypeVar, overload
 
+from gpudsl.base.dtypes import BOOL, DType, accumulator, is_float
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import BOOL, DType, accumulator, is_float
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import integer
 from gpudsl.tensor.elementwise import apply, where

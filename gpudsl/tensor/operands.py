@@ -7,19 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from gpudsl.base.casting import Array, cast
+from gpudsl.base.dtypes import BOOL, I64, DType, Promotable, as_dtype, is_float, is_integer, promote
+from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
-from gpudsl.graph.casting import Array, cast
-from gpudsl.graph.dtypes import (
-    BOOL,
-    I64,
-    DType,
-    Promotable,
-    as_dtype,
-    is_float,
-    is_integer,
-    promote,
-)
-from gpudsl.graph.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import HostData, Node
 from gpudsl.tensor.host import element_types, host_array

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
+from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
-from gpudsl.graph.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.node import Node
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import Axes, ShapeLike, axes_of, axis_of, integers, one_of, shape_of

@@ -6,9 +6,9 @@ import math
 from functools import lru_cache
 from typing import Any
 
+from gpudsl.base.dtypes import BOOL, I64, DType, accumulator, promote
+from gpudsl.base.errors import InvalidShape
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import BOOL, I64, DType, accumulator, promote
-from gpudsl.graph.errors import InvalidShape
 from gpudsl.graph.freeze import freeze
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node, Placeholder

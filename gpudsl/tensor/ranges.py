@@ -11,19 +11,9 @@ import sys
 from fractions import Fraction
 from typing import Any, SupportsIndex
 
+from gpudsl.base.dtypes import BOOL, F32, F64, I64, DType, accumulator, as_dtype, is_float, promote
+from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import (
-    BOOL,
-    F32,
-    F64,
-    I64,
-    DType,
-    accumulator,
-    as_dtype,
-    is_float,
-    promote,
-)
-from gpudsl.graph.errors import InvalidArgument, InvalidShape
 from gpudsl.tensor import elementwise
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import plain, shape_of

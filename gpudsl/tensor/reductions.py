@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gpudsl.graph import node
-from gpudsl.graph.dtypes import (
+from gpudsl.base.dtypes import (
     BOOL,
     F64,
     I64,
@@ -17,6 +16,7 @@ from gpudsl.graph.dtypes import (
     is_float,
     is_integer,
 )
+from gpudsl.graph import node
 from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import Monoid
 from gpudsl.tensor import signatures as like

@@ -7,9 +7,9 @@ from typing import Any, Generic, Literal, NamedTuple, SupportsIndex, TypeVar
 
 import numpy as np
 
+from gpudsl.base.dtypes import F32, F64, I64, U64, is_float, is_integer, promote
+from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import F32, F64, I64, U64, is_float, is_integer, promote
-from gpudsl.graph.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.node import Node
 from gpudsl.tensor import elementwise, reductions
 from gpudsl.tensor import signatures as like

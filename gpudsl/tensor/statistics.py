@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any, Literal, SupportsIndex
 
+from gpudsl.base.dtypes import BOOL, F64, accumulator, as_dtype, is_float
+from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import BOOL, F64, accumulator, as_dtype, is_float
-from gpudsl.graph.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import Monoid
 from gpudsl.tensor import elementwise, reductions

@@ -6,8 +6,8 @@ from typing import Any, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
+from gpudsl.base.errors import InvalidShape
 from gpudsl.graph import node
-from gpudsl.graph.errors import InvalidShape
 from gpudsl.tensor.axes import flat, lane
 from gpudsl.tensor.indexing import checked, flat_positions, gathered, index_array
 from gpudsl.tensor.operands import node_of

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar, Ty
 
 import numpy as np
 
-from gpudsl.graph.errors import InvalidArgument, InvalidShape
+from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.node import Node
 from gpudsl.tensor import indexing
 from gpudsl.tensor import signatures as like

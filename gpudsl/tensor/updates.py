@@ -7,9 +7,9 @@ from typing import Any, Generic, SupportsIndex, TypeVar, TypeVarTuple
 
 import numpy as np
 
+from gpudsl.base.dtypes import BOOL, I64, U8, accumulator, is_float, is_integer, promote
+from gpudsl.base.errors import InvalidArgument, InvalidShape, out_of_range
 from gpudsl.graph import node
-from gpudsl.graph.dtypes import BOOL, I64, U8, accumulator, is_float, is_integer, promote
-from gpudsl.graph.errors import InvalidArgument, InvalidShape, out_of_range
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import OPERATION_OF, Combine

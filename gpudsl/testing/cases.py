@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from gpudsl.effects.connection import on_host, own_connection
-from gpudsl.effects.interpreter import Interpreter
-from gpudsl.effects.observing import Event, observing
+from gpudsl.base.casting import Array
+from gpudsl.base.errors import GPUError
 from gpudsl.effects.program import GPU
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.graph import primitives as p
-from gpudsl.graph.casting import Array
-from gpudsl.graph.errors import GPUError
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Path, Step
 from gpudsl.graph.node import Source
+from gpudsl.runtime.connection import on_host, own_connection
+from gpudsl.runtime.interpreter import Interpreter
+from gpudsl.runtime.observing import Event, observing
 from gpudsl.testing.outcomes import oracle_part, run_all_on
 
 LEAVES = p.Input | p.Parameter | p.Constant

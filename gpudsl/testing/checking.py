@@ -8,20 +8,20 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from gpudsl.effects.interpreter import Interpreter
-from gpudsl.effects.observing import observing
+from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.effects.program import GPU, not_a_program
 from gpudsl.effects.results import GPUFailed
 from gpudsl.effects.runloop import run
-from gpudsl.effects.session import Target, session_for
 from gpudsl.graph import primitives as p
-from gpudsl.graph.errors import GPUError, InvalidArgument
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Path
 from gpudsl.graph.node import line_at
+from gpudsl.runtime.interpreter import Interpreter
+from gpudsl.runtime.observing import observing
+from gpudsl.runtime.session import Target, session_for
 from gpudsl.testing.cases import Case, launches_of
 from gpudsl.testing.judging import Difference, Judgement, Tolerance, judge
-from gpudsl.testing.outcomes import collector, on_the_host, oracle_part, run_all_on, shaken
+from gpudsl.testing.outcomes import collector, on_the_host, oracle_part, perturbed, run_all_on
 from gpudsl.testing.reports import Report
 from gpudsl.testing.reproducers import reproducer
 from gpudsl.testing.shrinking import Shrinker
@@ -107,14 +107,14 @@ def _compare(
     names = [each.name for each in targets]
     with contextlib.suppress(GPUError):
         names = names or [session_for(on)._first().name]
-    expected, oracles = run_all_on(oracle_part().CPU(), program), shaken(targets)
+    expected, oracles = run_all_on(oracle_part().CPU(), program), perturbed(targets)
     found = judge(actual, expected, lambda seed: run_all_on(oracles(seed), program), tolerance)
     name = " and ".join(dict.fromkeys(names)) or str(on)
     return Report(found.verdict, name, actual, expected, _result=found.difference), found, used
 
 
 def _differs(target: Interpreter, tolerance: Tolerance | None, case: Case) -> Difference | None:
-    actual, expected, oracles = case.run(target), case.run(oracle_part().CPU()), shaken([target])
+    actual, expected, oracles = case.run(target), case.run(oracle_part().CPU()), perturbed([target])
     found = judge(actual, expected, lambda seed: case.run(oracles(seed)), tolerance)
     return found.difference if found.verdict == "diverged" else None
 

@@ -7,16 +7,16 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from gpudsl.effects.interpreter import Deviation, Device, DeviceInfo, Executable, Interpreter
+from gpudsl.base import errors
+from gpudsl.base.casting import Array
+from gpudsl.base.dtypes import DType
+from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.effects.program import snapshot
-from gpudsl.effects.registry import lookup
-from gpudsl.effects.session import REDIRECT, Target, session_for
-from gpudsl.graph import errors
-from gpudsl.graph.casting import Array
-from gpudsl.graph.dtypes import DType
-from gpudsl.graph.errors import GPUError, InvalidArgument
 from gpudsl.graph.graph import Graph
-from gpudsl.graph.plan import Plan
+from gpudsl.reports.plan import Plan
+from gpudsl.runtime.interpreter import Deviation, Device, DeviceInfo, Executable, Interpreter
+from gpudsl.runtime.registry import lookup
+from gpudsl.runtime.session import REDIRECT, Target, session_for
 from gpudsl.tensor.arguments import integer, one_of
 
 Kind: TypeAlias = Literal["open", "upload", "compile", "launch", "download"]

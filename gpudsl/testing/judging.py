@@ -8,16 +8,16 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from returns.result import Failure
 
-from gpudsl.effects import trees
-from gpudsl.effects.interpreter import DeviceInfo
+from gpudsl.base import trees
+from gpudsl.base.casting import Array, cast
+from gpudsl.base.dtypes import F64, is_float
+from gpudsl.base.errors import GPUError
 from gpudsl.effects.results import GPUFailed, GPUResult
-from gpudsl.graph.casting import Array, cast
-from gpudsl.graph.dtypes import F64, is_float
-from gpudsl.graph.errors import GPUError
+from gpudsl.runtime.interpreter import DeviceInfo
 
 Verdict: TypeAlias = Literal["identical", "rounding", "chaotic", "diverged"]
 
-# A near tie that one rounding flips is flipped in about half of the shaken runs, so all of this
+# A near tie that one rounding flips is flipped in about half of the perturbed runs, so all of this
 # many miss it once in ten million times.
 _MOST_RUNS = 24
 _MARGIN = 8  # Over the largest move in those runs.
@@ -121,7 +121,7 @@ def _same(a: Array, b: Array) -> Array:
 
 
 class _Leaf:
-    """The elements that differ, and how far the shaken runs have moved them."""
+    """The elements that differ, and how far the perturbed runs have moved them."""
 
     def __init__(self, place: str, got: Array, want: Array) -> None:
         self.place, self.shape, self.at = place, got.shape, np.flatnonzero(~_same(got, want))
@@ -166,7 +166,7 @@ def judge(
     other: Callable[[int], GPUResult[Any]],
     tolerance: Tolerance | None,
 ) -> Judgement:
-    """`other` gives the outcome of a shaken run. It is called only until all is explained."""
+    """`other` gives the outcome of a perturbed run. It is called only until all is explained."""
     ours, theirs = leaves_of(got), leaves_of(want)
     runs: Iterator[dict[str, Any]] = (
         leaves_of(other(n)) for n in range(0 if tolerance else _MOST_RUNS)

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpudsl.base.casting import Array, cast
+from gpudsl.base.dtypes import F64, I64, is_float
+from gpudsl.base.errors import GPUError
+from gpudsl.base.text import printable, source_at
 from gpudsl.effects.program import GPU, not_a_program
 from gpudsl.effects.results import GPUFailed
 from gpudsl.graph import primitives as p
-from gpudsl.graph.casting import Array, cast
-from gpudsl.graph.dtypes import F64, I64, is_float
-from gpudsl.graph.errors import GPUError
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.node import line_at
-from gpudsl.graph.text import printable, source_at
 from gpudsl.testing.cases import Case, launches_of
 from gpudsl.testing.judging import is_numeric, leaves_of
 

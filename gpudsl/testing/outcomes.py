@@ -4,17 +4,17 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpudsl.effects import trees
-from gpudsl.effects.connection import on_host
+from gpudsl.base import trees
+from gpudsl.base.casting import cast
+from gpudsl.base.errors import GPUError, Unsupported
 from gpudsl.effects.evaluation import stored
-from gpudsl.effects.interpreter import Interpreter
-from gpudsl.effects.observing import Event
 from gpudsl.effects.program import GPU
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.runloop import run
-from gpudsl.effects.session import redirected
-from gpudsl.graph.casting import cast
-from gpudsl.graph.errors import GPUError, Unsupported
+from gpudsl.runtime.connection import on_host
+from gpudsl.runtime.interpreter import Interpreter
+from gpudsl.runtime.observing import Event
+from gpudsl.runtime.session import redirected
 from gpudsl.tensor.tensor import Tensor
 
 
@@ -42,9 +42,9 @@ def run_all_on(oracle: Interpreter, program: GPU[Any]) -> GPUResult[Any]:
         return on_the_host(run(program, oracle))
 
 
-def shaken(targets: Sequence[Interpreter]) -> Callable[[int], Interpreter]:
+def perturbed(targets: Sequence[Interpreter]) -> Callable[[int], Interpreter]:
     """From a seed to an oracle that rounds in one of the other ways that `targets` may."""
-    return lambda seed: oracle_part("shaken").Shaken(seed, targets)
+    return lambda seed: oracle_part("perturbed").Perturbed(seed, targets)
 
 
 def collector(found: list[Interpreter | None]) -> Callable[[Event], None]:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpudsl.base.errors import GPUError
+from gpudsl.base.text import printable, source_at
 from gpudsl.effects.results import GPUResult
-from gpudsl.graph.errors import GPUError
-from gpudsl.graph.text import printable, source_at
 from gpudsl.testing.judging import Difference, Verdict
 
 _HEADLINES = {

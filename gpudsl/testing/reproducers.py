@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from gpudsl.effects.interpreter import Interpreter
+from gpudsl.base import records
+from gpudsl.base.casting import Array, cast
+from gpudsl.base.dtypes import F64, is_float
+from gpudsl.base.errors import GPUError
+from gpudsl.base.location import caller
+from gpudsl.base.text import printable
 from gpudsl.effects.program import GPU, Effect, fail
-from gpudsl.effects.registry import name_of
 from gpudsl.graph import primitives as p
-from gpudsl.graph import records
-from gpudsl.graph.casting import Array, cast
-from gpudsl.graph.dtypes import F64, is_float
-from gpudsl.graph.errors import GPUError
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.location import caller
-from gpudsl.graph.text import printable
 from gpudsl.graph.validation import validate
+from gpudsl.runtime.interpreter import Interpreter
+from gpudsl.runtime.registry import name_of
 from gpudsl.testing.cases import Case
 from gpudsl.testing.judging import Tolerance
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from gpudsl.base.casting import Array, cast
+from gpudsl.base.dtypes import F64, is_float
+from gpudsl.base.errors import GPUError
 from gpudsl.graph import primitives as p
-from gpudsl.graph.casting import Array, cast
-from gpudsl.graph.dtypes import F64, is_float
-from gpudsl.graph.errors import GPUError
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.validation import validate
 from gpudsl.testing.cases import LEAVES, SEVERAL, Case

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import gpudsl as gd
-from gpudsl.graph.casting import Array, cast
-from gpudsl.graph.dtypes import F32, DType, as_dtype, every_dtype, is_bfloat16, is_float
+from gpudsl.base.casting import Array, cast
+from gpudsl.base.dtypes import F32, DType, as_dtype, every_dtype, is_bfloat16, is_float
 from gpudsl.graph.graph import Shape
 from gpudsl.tensor.tensor import AnyTensor
 

@@ -6,13 +6,13 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpudsl.effects import trees
-from gpudsl.effects.interpreter import Interpreter
+from gpudsl.base import trees
+from gpudsl.base.text import printable, table
 from gpudsl.effects.program import GPU, not_a_program
 from gpudsl.effects.results import GPUFailed, GPUResult
 from gpudsl.effects.runloop import run
-from gpudsl.effects.session import Session, Target, redirected
-from gpudsl.graph.text import printable, table
+from gpudsl.runtime.interpreter import Interpreter
+from gpudsl.runtime.session import Session, Target, redirected
 from gpudsl.testing.doubles import Cue, Double, Effect, Held, Kind, as_cue, error_for
 from gpudsl.testing.outcomes import on_the_host
 

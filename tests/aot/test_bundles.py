@@ -13,13 +13,13 @@ from typer.testing import CliRunner
 import gpudsl as gd
 from gpudsl.aot import bundles
 from gpudsl.cli import app
-from gpudsl.compiler import blueprint
+from gpudsl.compiler.plan import execution_plan
 from gpudsl.interpreters import CUDA, LLVM, Metal, OpenCL
 from gpudsl.interpreters.gpu import device
 from gpudsl.interpreters.llvm import machine
+from gpudsl.testing.conformance.subject import value
 from tests.aot import models
 from tests.aot.test_functions import assert_as_traced
-from tests.conformance.subject import value
 from tests.tools import in_new_process
 
 
@@ -117,7 +117,7 @@ def test_other_options_and_another_plan_version_compile_from_the_graph(path, com
     for on in (LLVM(fast_math=True), "cpu"):
         assert_as_traced(value(value(gd.load(path, on))(*models.arguments())))
     count = len(compiles)
-    monkeypatch.setattr(blueprint, "VERSION", blueprint.VERSION + 1)
+    monkeypatch.setattr(execution_plan, "VERSION", execution_plan.VERSION + 1)
     assert_as_traced(value(value(gd.load(path, LLVM()))(*models.arguments())))
     assert 0 < count < len(compiles)
 

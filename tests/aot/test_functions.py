@@ -11,11 +11,11 @@ import pytest
 import gpudsl as gd
 from gpudsl import aot
 from gpudsl.aot import functions
-from gpudsl.effects import trees
-from gpudsl.graph.plan import count_flops
+from gpudsl.base import trees
+from gpudsl.reports.plan import count_flops
+from gpudsl.testing.conformance.definitions import assert_same
+from gpudsl.testing.conformance.subject import value
 from tests.aot import models
-from tests.conformance.definitions import assert_same
-from tests.conformance.subject import value
 from tests.fuzz.harness import difference, seeds
 from tests.fuzz.programs import Features, Program
 

@@ -16,9 +16,9 @@ import pytest
 import gpudsl as gd
 from gpudsl import aot
 from gpudsl.aot import bundles, client
+from gpudsl.testing.conformance.subject import value
 from tests.aot import models
 from tests.aot.test_functions import assert_as_traced
-from tests.conformance.subject import value
 from tests.tools import script
 
 pytestmark = pytest.mark.sweep

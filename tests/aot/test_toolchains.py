@@ -9,8 +9,8 @@ import pytest
 import gpudsl as gd
 from gpudsl.aot import toolchains
 from gpudsl.interpreters import Metal, OpenCL
+from gpudsl.testing.conformance.subject import value
 from tests.aot import models
-from tests.conformance.subject import value
 from tests.interpreters.test_opencl_driver import SOURCE
 from tests.tools import require, script
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 import gpudsl as gd
-from tests.conformance.subject import value
-from tests.conformance.test_attention import operands, plain
+from gpudsl.testing.conformance.subject import value
+from gpudsl.testing.conformance.test_attention import operands, plain
 
 
 def test_the_scores_are_not_stored(compiling):

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from gpudsl.effects.registry import lookup
 from gpudsl.interpreters.cpu import scalars
-from tests.conformance.definitions import DTYPES
-from tests.conformance.subject import Subject, flushed
-from tests.conformance.test_deviations import FLUSHES, FLUSHES_64, ROUNDS, observed
+from gpudsl.runtime.registry import lookup
+from gpudsl.testing.conformance.definitions import DTYPES
+from gpudsl.testing.conformance.subject import Subject, flushed
+from gpudsl.testing.conformance.test_deviations import FLUSHES, FLUSHES_64, ROUNDS, observed
 from tests.fakes import Fake
 
 f = np.float32

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from gpudsl.effects.registry import lookup
-from tests.conformance.subject import Subject, value
-from tests.conformance.test_kernels import HAVE_CALLS
+from gpudsl.runtime.registry import lookup
+from gpudsl.testing.conformance.subject import Subject, value
+from gpudsl.testing.conformance.test_kernels import HAVE_CALLS
 from tests.tools import require
 
 TEXT = '100% %s %n %d {} "quoted" \\ ??/ @ asm( __shared__ /* é'

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from gpudsl.effects.registry import lookup
+from gpudsl.runtime.registry import lookup
+from gpudsl.testing.conformance.definitions import assert_same
+from gpudsl.testing.conformance.subject import value
 from pytest_gpudsl import named, why_unavailable
-from tests.conformance.definitions import assert_same
-from tests.conformance.subject import value
 from tests.large_products import TILES, check_largest_tiles, check_library
 from tests.tools import require
 

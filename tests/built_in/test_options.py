@@ -5,9 +5,9 @@ import pytest
 
 import gpudsl as gd
 from gpudsl.interpreters.gpu.interpreter import GPUInterpreter
-from tests.conformance.definitions import assert_same
-from tests.conformance.subject import value
-from tests.conformance.test_reductions import whole_numbers
+from gpudsl.testing.conformance.definitions import assert_same
+from gpudsl.testing.conformance.subject import value
+from gpudsl.testing.conformance.test_reductions import whole_numbers
 
 POLICIES = ["prefer_specialist", "general", "cross_check"]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from tests.conformance.subject import value
+from gpudsl.testing.conformance.subject import value
 
 
 @pytest.mark.parametrize("compiling", ["cuda-sim", "metal-sim"], indirect=True)

@@ -5,7 +5,7 @@ import pytest
 
 import gpudsl as gd
 from benchmarks.workloads import WORKLOADS
-from tests.conformance.subject import expectation
+from gpudsl.testing.conformance.subject import expectation
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

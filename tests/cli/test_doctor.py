@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 import gpudsl as gd
 from gpudsl.cli import app, toolchains
-from gpudsl.effects import registry
 from gpudsl.interpreters import CPU, DeviceInfo
+from gpudsl.runtime import registry
 from tests import nvidia
 from tests.tools import require, script
 

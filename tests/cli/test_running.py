@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import gpudsl as gd
 from gpudsl.cli import app, arrays, progress
-from gpudsl.effects import registry
+from gpudsl.runtime import registry
 from tests.testing.test_check import Skewed, a_thousandth_more
 
 MODULE = """

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from tests.conformance.definitions import assert_same
-from tests.conformance.subject import Subject, value
+from gpudsl.testing.conformance.definitions import assert_same
+from gpudsl.testing.conformance.subject import Subject, value
 from tests.machines import VARIANTS
 
 RANDOM = np.random.default_rng(0)

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from gpudsl.compiler.gpu import costs, frame, library, pieces
-from gpudsl.graph.cache import Cache
-from gpudsl.graph.dtypes import U64
+from gpudsl.base.cache import Cache
+from gpudsl.base.dtypes import U64
+from gpudsl.compiler.schedule.gpu import context, costs, library, split_reductions
 from gpudsl.interpreters import CUDA, Metal, OpenCL
 from gpudsl.interpreters.gpu import device
 from tests.fuzz.harness import fuzz, seeds
@@ -34,15 +34,15 @@ def test_random_programs_agree_with_the_oracle(setting, monkeypatch, request):
     count, interpreter, changes = SETTINGS[setting]
     target, choices = altered(interpreter, **changes), random.Random()
     monkeypatch.setattr(device, "PLANS", Cache(0))
-    monkeypatch.setattr(pieces, "_TERMS_EACH", 1)
-    monkeypatch.setattr(pieces, "_SHORTEST_PRODUCT", 16)
+    monkeypatch.setattr(split_reductions, "_TERMS_EACH", 1)
+    monkeypatch.setattr(split_reductions, "_SHORTEST_PRODUCT", 16)
     monkeypatch.setattr(library, "_SHORTEST_SIDE", 16)
     monkeypatch.setattr(library, "_LEAST_WORK", 0)
     monkeypatch.setattr(library, "TERMS_IN_A_CALL", 100)
     if "any teams" in setting:  # Not only the cheapest choice must be right.
         monkeypatch.setattr(costs.Survey, "time", lambda *_: choices.random())
     if "wide indices" in setting:
-        monkeypatch.setattr(frame, "_index_dtype", lambda _: U64)
+        monkeypatch.setattr(context, "_index_dtype", lambda _: U64)
 
     def reseed(program):
         choices.seed(program.seed)

@@ -8,8 +8,8 @@ from copy import copy
 import numpy as np
 import pytest
 
-from gpudsl.compiler.cpu import schedule
 from gpudsl.compiler.hardware import Limits
+from gpudsl.compiler.schedule.cpu import schedule
 from gpudsl.interpreters import LLVM, llvm
 from gpudsl.interpreters.llvm.buffers import POOL
 from tests.fuzz.harness import fuzz, seeds

@@ -12,8 +12,8 @@ import gpudsl as gd
 from benchmarks.kernels import WORKLOADS, collatz_steps, escape_time
 from gpudsl.compiler.loops import builder
 from gpudsl.interpreters import LLVM
+from gpudsl.testing.conformance.subject import Subject
 from tests.compiler.test_wholes import ARCHITECTURES, floats, plan_of, positions
-from tests.conformance.subject import Subject
 
 
 @pytest.mark.parametrize("on", ARCHITECTURES)

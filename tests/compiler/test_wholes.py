@@ -10,7 +10,7 @@ from gpudsl.compiler.loops.builder import Term
 from gpudsl.interpreters import LLVM
 from gpudsl.interpreters.gpu import run
 from gpudsl.interpreters.llvm import runtime
-from tests.conformance.subject import Subject
+from gpudsl.testing.conformance.subject import Subject
 
 ARCHITECTURES = {"llvm": None, "cuda": "sm_90", "metal": "apple9", "opencl": "generic"}
 GPUS = ["cuda", "metal", "opencl"]

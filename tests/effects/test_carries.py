@@ -8,8 +8,8 @@ import pytest
 
 import gpudsl as gd
 from gpudsl import InvalidArgument, InvalidShape
-from tests.conformance.definitions import assert_same
-from tests.conformance.subject import value
+from gpudsl.testing.conformance.definitions import assert_same
+from gpudsl.testing.conformance.subject import value
 
 x = gd.asarray(np.float32([1, 2, 3]))
 half, octets, words = (x.astype(dtype) for dtype in (gd.float16, gd.uint8, gd.uint64))

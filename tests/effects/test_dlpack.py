@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from gpudsl.effects import registry
 from gpudsl.interpreters import CUDA
-from tests.conformance.definitions import assert_same
-from tests.conformance.subject import value
+from gpudsl.runtime import registry
+from gpudsl.testing.conformance.definitions import assert_same
+from gpudsl.testing.conformance.subject import value
 from tests.fakes import Fake, _FakeDevice
 from tests.tools import require
 

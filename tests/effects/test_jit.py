@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from tests.conformance.definitions import assert_same
+from gpudsl.testing.conformance.definitions import assert_same
 from tests.fakes import Fake
 
 X = np.arange(4, dtype=np.float32)

@@ -9,8 +9,8 @@ import gpudsl as gd
 from gpudsl.graph.primitives import Constant, Parameter
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 from gpudsl.interpreters import Executable
-from tests.conformance.definitions import assert_same, special_values
-from tests.conformance.subject import refused, value
+from gpudsl.testing.conformance.definitions import assert_same, special_values
+from gpudsl.testing.conformance.subject import refused, value
 from tests.fakes import Fake, Single, _FakeDevice
 
 f = np.float32

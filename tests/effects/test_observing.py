@@ -6,8 +6,8 @@ import threading
 import numpy as np
 
 import gpudsl as gd
-from gpudsl.effects.observing import observing
 from gpudsl.interpreters import CPU
+from gpudsl.runtime.observing import observing
 
 X = np.arange(6, dtype=np.float32)
 

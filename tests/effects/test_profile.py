@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from gpudsl.graph.text import source_at
+from gpudsl.base.text import source_at
 
 X = np.ones((20, 30), np.float32)
 

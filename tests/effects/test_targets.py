@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from gpudsl.effects import registry
 from gpudsl.interpreters import CPU, LLVM
+from gpudsl.runtime import registry
 from tests.fakes import Fake
 from tests.scaling import calls_made
 

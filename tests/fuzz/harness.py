@@ -8,8 +8,8 @@ import pytest
 
 import gpudsl as gd
 from gpudsl.effects.jit import Jitted
-from tests.conformance.definitions import same_bits
-from tests.conformance.subject import Subject
+from gpudsl.testing.conformance.definitions import same_bits
+from gpudsl.testing.conformance.subject import Subject
 from tests.fuzz.programs import Features, Program
 
 # The contract's 4, and the oracle's own error. Its float32 results are rounded from float64.

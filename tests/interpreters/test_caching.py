@@ -11,14 +11,14 @@ from typer.testing import CliRunner
 
 import gpudsl as gd
 from benchmarks import workloads
+from gpudsl.base.cache import Cache
+from gpudsl.base.disk_cache import Store
 from gpudsl.cli import app
-from gpudsl.compiler.store import Store
-from gpudsl.graph.cache import Cache
 from gpudsl.interpreters import CUDA, LLVM, llvm
 from gpudsl.interpreters.gpu import device
 from gpudsl.interpreters.llvm import code, compiling, machine
-from tests.conformance.definitions import assert_same
-from tests.conformance.subject import value
+from gpudsl.testing.conformance.definitions import assert_same
+from gpudsl.testing.conformance.subject import value
 from tests.machines import finish_compiling
 from tests.tools import in_new_process
 
@@ -62,7 +62,7 @@ def test_options_and_the_compiler_are_part_of_the_key(compiles, folder, monkeypa
         return len(compiles)
 
     assert [count(), count(), count(fast_math=True), count(cache=False)] == [1, 0, 1, 1]
-    monkeypatch.setattr("gpudsl.compiler.store.fingerprint", lambda: "later")
+    monkeypatch.setattr("gpudsl.base.disk_cache.fingerprint", lambda: "later")
     assert count() == 1
     monkeypatch.setattr(machine, "host", partial(machine.host()._replace, cpu="generic"))
     assert count() == 1

@@ -15,8 +15,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from gpudsl.compiler.gpu.library import Gemm, Matrices
-from gpudsl.effects.registry import lookup
+from gpudsl.compiler.schedule.gpu.library import Gemm, Matrices
 from gpudsl.interpreters import CUDA
 from gpudsl.interpreters.cuda import blas, libraries, stand_in, stand_in_blas
 from gpudsl.interpreters.cuda.driver import CUDADriver
@@ -24,6 +23,7 @@ from gpudsl.interpreters.cuda.nvrtc import compile_cubin
 from gpudsl.interpreters.cuda.stand_in import CUDAError
 from gpudsl.interpreters.gpu.driver import Dispatch, LibraryCall, Span
 from gpudsl.interpreters.gpu.loading import Once, Owner
+from gpudsl.runtime.registry import lookup
 from tests import nvidia
 from tests.tools import require
 

@@ -10,13 +10,13 @@ import pytest
 
 import gpudsl as gd
 from benchmarks.gpu_workloads import cases
-from gpudsl.compiler.gpu import frame, library, matmul
+from gpudsl.compiler.schedule.gpu import context, library, matmul
 from gpudsl.interpreters import CUDA, Metal, OpenCL
 from gpudsl.interpreters.gpu import compiling as building
+from gpudsl.testing.conformance.definitions import assert_same
+from gpudsl.testing.conformance.subject import value
+from gpudsl.testing.conformance.test_reductions import whole_numbers
 from tests import nvidia
-from tests.conformance.definitions import assert_same
-from tests.conformance.subject import value
-from tests.conformance.test_reductions import whole_numbers
 from tests.gpus import altered
 from tests.large_products import TILES, check_largest_tiles, check_library
 
@@ -140,8 +140,10 @@ def test_cross_check_catches_a_wrong_library_call(monkeypatch):
 
 def without_barrier(nth):
     def plant(monkeypatch):
-        count, barrier = itertools.count(), frame.BlockFrame.barrier
-        monkeypatch.setattr(frame.BlockFrame, "barrier", lambda x: next(count) == nth or barrier(x))
+        count, barrier = itertools.count(), context.BlockContext.barrier
+        monkeypatch.setattr(
+            context.BlockContext, "barrier", lambda x: next(count) == nth or barrier(x)
+        )
 
     return plant
 

@@ -17,8 +17,8 @@ from gpudsl.graph import primitives
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 from gpudsl.interpreters import JAX
 from gpudsl.interpreters.jax import device, lowering, scalars, stages
-from tests.conformance.definitions import assert_same
-from tests.conformance.subject import Subject, value
+from gpudsl.testing.conformance.definitions import assert_same
+from gpudsl.testing.conformance.subject import Subject, value
 from tests.fuzz.harness import fuzz, seeds
 
 X = np.arange(8, dtype=np.float32)

@@ -7,10 +7,10 @@ import pytest
 
 import gpudsl as gd
 from benchmarks import workloads
-from gpudsl.compiler.cpu import matmul
+from gpudsl.compiler.schedule.cpu import matmul
 from gpudsl.interpreters import CPU, LLVM
 from gpudsl.interpreters.llvm import buffers, machine, native, runtime
-from tests.conformance.definitions import assert_same
+from gpudsl.testing.conformance.definitions import assert_same
 from tests.tools import in_new_process
 
 RANDOM = np.random.default_rng(0)

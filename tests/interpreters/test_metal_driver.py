@@ -13,13 +13,13 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from gpudsl.effects.interpreter import Deviation
-from gpudsl.effects.registry import lookup
 from gpudsl.interpreters import Metal
 from gpudsl.interpreters.gpu.driver import Dispatch, Span
 from gpudsl.interpreters.gpu.loading import Owner
 from gpudsl.interpreters.metal import libraries, stand_in
 from gpudsl.interpreters.metal.driver import MetalDriver
+from gpudsl.runtime.interpreter import Deviation
+from gpudsl.runtime.registry import lookup
 from tests.tools import require
 
 SOURCE = """

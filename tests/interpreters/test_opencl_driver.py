@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from gpudsl.effects.interpreter import Deviation
 from gpudsl.interpreters import OpenCL
 from gpudsl.interpreters.gpu.driver import Dispatch, Span
+from gpudsl.runtime.interpreter import Deviation
 from tests.tools import require
 
 SOURCE = """

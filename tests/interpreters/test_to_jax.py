@@ -15,8 +15,8 @@ from jax import lax
 from jax import numpy as jnp
 
 import gpudsl as gd
-from tests.conformance.definitions import assert_same
-from tests.conformance.subject import value
+from gpudsl.testing.conformance.definitions import assert_same
+from gpudsl.testing.conformance.subject import value
 from tests.fuzz.harness import seeds
 from tests.fuzz.moves import INEXACT, INEXACT_PAIRS
 from tests.fuzz.programs import Features, Program

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from tests.conformance.subject import Subject
+from gpudsl.testing.conformance.subject import Subject
 
 pytestmark = pytest.mark.sweep
 

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from tests.conformance.definitions import DTYPES, FLOATS, INTEGERS, assert_same
-from tests.conformance.subject import Subject
+from gpudsl.testing.conformance.definitions import DTYPES, FLOATS, INTEGERS, assert_same
+from gpudsl.testing.conformance.subject import Subject
 
 # What array_api_strict has beyond the main namespace of 2024.12 for real dtypes.
 LEFT_OUT = {"complex64", "complex128", "fft", "linalg"}

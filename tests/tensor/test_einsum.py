@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from tests.conformance.definitions import DTYPES, assert_same
-from tests.conformance.subject import Subject
+from gpudsl.testing.conformance.definitions import DTYPES, assert_same
+from gpudsl.testing.conformance.subject import Subject
 
 CASES = [
     ("ij,jk", (3, 4), (4, 5)),

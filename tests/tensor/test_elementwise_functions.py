@@ -12,7 +12,7 @@ from gpudsl.compiler.loops.polynomials import fit
 from gpudsl.graph.primitives import Map
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 from gpudsl.tensor import spellings
-from tests.conformance.definitions import (
+from gpudsl.testing.conformance.definitions import (
     DTYPES,
     FLOATS,
     INTEGERS,
@@ -20,7 +20,7 @@ from tests.conformance.definitions import (
     special_values,
     wrap,
 )
-from tests.conformance.elementwise_rules import (
+from gpudsl.testing.conformance.elementwise_rules import (
     ARITHMETIC,
     NAMES,
     PREDICATES,
@@ -29,8 +29,8 @@ from tests.conformance.elementwise_rules import (
     promotions,
     rules,
 )
-from tests.conformance.subject import Subject, value
-from tests.conformance.ulp_truth import TRUE
+from gpudsl.testing.conformance.subject import Subject, value
+from gpudsl.testing.conformance.ulp_truth import TRUE
 from tests.fakes import Single
 
 # The Array API keeps a bool a bool, where NumPy converts it or refuses.
@@ -38,7 +38,7 @@ KEEP_BOOLS = ("positive", "conj", "round")
 
 
 def with_a_case(dtype):
-    """The functions that tests/conformance runs for operands of `dtype`."""
+    """The functions that gpudsl/testing/conformance runs for operands of `dtype`."""
     return {
         *PREDICATES,
         *rules(dtype),

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from tests.conformance.definitions import assert_same
-from tests.conformance.subject import Subject
+from gpudsl.testing.conformance.definitions import assert_same
+from gpudsl.testing.conformance.subject import Subject
 
 NUMPY = SimpleNamespace(**vars(np), sliding_window_view=np.lib.stride_tricks.sliding_window_view)
 f32, i8 = np.float32, np.int8

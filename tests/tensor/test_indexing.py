@@ -7,8 +7,8 @@ import pytest
 
 import gpudsl as gd
 from gpudsl import InvalidArgument, InvalidShape
-from tests.conformance.definitions import assert_same
-from tests.conformance.subject import value
+from gpudsl.testing.conformance.definitions import assert_same
+from gpudsl.testing.conformance.subject import value
 
 UFUNCS = {"add": np.add, "multiply": np.multiply, "min": np.minimum, "max": np.maximum}
 x = gd.asarray(np.arange(6, dtype=np.float32).reshape(2, 3))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from tests.conformance.definitions import DTYPES
+from gpudsl.testing.conformance.definitions import DTYPES
 
 NUMPY_DTYPES = [each for each in DTYPES if each is not gd.bfloat16]
 ARRAYS = [np.ones(2, each) for each in NUMPY_DTYPES]

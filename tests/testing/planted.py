@@ -3,16 +3,17 @@
 import numpy as np
 
 import gpudsl as gd
-from gpudsl.compiler import frame, reduction
-from gpudsl.compiler.cpu import frame as cpu_frame
-from gpudsl.compiler.cpu import running, tiles
-from gpudsl.compiler.expansions import sorts
+from gpudsl.base.dtypes import F16, F32, I32, I64, U32
 from gpudsl.compiler.fusion import indices
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.loops import monoids
 from gpudsl.compiler.loops.scalars import RULES, Arithmetic
-from gpudsl.graph import checks, node
-from gpudsl.graph.dtypes import F16, F32, I32, I64, U32
+from gpudsl.compiler.lower import sorts
+from gpudsl.compiler.schedule import context, reduction
+from gpudsl.compiler.schedule.cpu import context as cpu_frame
+from gpudsl.compiler.schedule.cpu import scan, tiles
+from gpudsl.graph import node
+from gpudsl.passes import bounds_checks
 
 
 @gd.kernel
@@ -118,15 +119,17 @@ def from_zero(right, builder, monoid, dtype, position):
 
 
 BUGS = {
-    "only when fused": method(frame.Frame, "evaluate", swapped_after_tanh),
+    "only when fused": method(context.EmitterContext, "evaluate", swapped_after_tanh),
     "short polynomial": rule("exp", lambda _, x: x * x * (x * (1 / 6) + 0.5) + x + 1.0),
     "off by a part in a thousand": rule("log", lambda right, x: right(x) * 1.001),
     "estimated root": rule("sqrt", lambda right, x: coarse(right(x))),
     "rough reciprocal": rule("divide", lambda _, a, b: a * coarse(b.like(1.0) / b)),
-    "product drops a term": method(tiles.TileFrame, "product", lambda f, x, n, *r: f(x, n - 1, *r)),
-    "scan loses its carry": method(running.Carry, "step", forgetful),
+    "product drops a term": method(
+        tiles.TileContext, "product", lambda f, x, n, *r: f(x, n - 1, *r)
+    ),
+    "scan loses its carry": method(scan.Carry, "step", forgetful),
     "wrong tail": method(reduction.Reduction, "step", without_tail),
-    "half-precision accumulator": method(frame.Frame, "absorb", in_halves),
+    "half-precision accumulator": method(context.EmitterContext, "absorb", in_halves),
     "wrong identity": method(monoids, "identity", from_zero),
     "tile not turned": method(cpu_frame, "_transposed", lambda _, rows: rows),
     "slice ignores its start": method(
@@ -136,13 +139,13 @@ BUGS = {
     ),
     "arms swapped": rule("where", lambda f, c, a, b: f(c, b, a) if a.dtype == F32 else f(c, a, b)),
     "negative index not wrapped": method(
-        checks, "_wrapped", lambda _, at, check: node.cast(at, I64)
+        bounds_checks, "_wrapped", lambda _, at, check: node.cast(at, I64)
     ),
     "sort ignores the sign": method(sorts, "_keys", lambda f, x: f(node.apply("abs", x))),
     "scatter overwrites": method(
-        frame.Frame,
+        context.EmitterContext,
         "update",
-        lambda f, x, at, op: f(x, at, k.Update(op.buffer, op.offset, op.stride, op.length, "set")),
+        lambda f, x, at, op: f(x, at, k.Scatter(op.buffer, op.offset, op.stride, op.length, "set")),
     ),
     "wrong in a loop": rule("atan", lambda right, x: right(x) + 0.01),
     "dropped NaN": rule("maximum", lambda _, a, b: (a > b).select(a, b)),

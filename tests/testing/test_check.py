@@ -13,7 +13,7 @@ import gpudsl as gd
 from benchmarks import namespaces
 from benchmarks.contenders import EVERY
 from gpudsl import testing
-from gpudsl.graph.text import source_at
+from gpudsl.base.text import source_at
 from gpudsl.interpreters import CPU, LLVM, Executable, HostDevice
 from gpudsl.testing import strategies
 from tests.fakes import Fake

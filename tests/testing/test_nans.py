@@ -7,7 +7,7 @@ import pytest
 
 import gpudsl as gd
 from gpudsl import testing
-from gpudsl.graph.text import source_at
+from gpudsl.base.text import source_at
 
 X = np.float32([[4, -1, 0], [9, 1, -3]])
 

@@ -16,14 +16,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from gpudsl.compiler.fusion.affine import path
-from gpudsl.compiler.fusion.board import Board, Uses
-from gpudsl.compiler.fusion.draft import Draft, Element
-from gpudsl.compiler.fusion.facts import Folding, Picked
+from gpudsl.compiler.fusion.group import Draft, Element
 from gpudsl.compiler.fusion.indices import WHOLE, Index, axes_in, is_flat
 from gpudsl.compiler.fusion.launches import Fused, Slot
-from gpudsl.compiler.fusion.prepare import Prepared
-from gpudsl.compiler.fusion.wholes import Whole, Wholes
+from gpudsl.compiler.fusion.materialised import Whole, Wholes
+from gpudsl.compiler.fusion.state import Board, Uses
 from gpudsl.compiler.hardware import Limits
+from gpudsl.compiler.lower.facts import Folding, Picked
+from gpudsl.compiler.lower.prepare import Prepared
 from gpudsl.graph.primitives import (
     Constant,
     Control,

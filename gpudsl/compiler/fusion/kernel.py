@@ -11,14 +11,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from gpudsl.base.dtypes import DType
 from gpudsl.compiler.fusion.affine import Affine, Axis
-from gpudsl.graph.divergence import Divergence, divergence_of
-from gpudsl.graph.dtypes import DType
-from gpudsl.graph.flattening import Flat
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.primitives import Combine as Combining
 from gpudsl.graph.primitives import Constant, Monoid
 from gpudsl.graph.scalar_ops import SCALAR_OPS
+from gpudsl.passes.divergence import Divergence, divergence_of
+from gpudsl.passes.kernel_inlining import Flat
 
 FETCH_COST = 6
 _SCATTERED = 1031  # Stands for a stride that depends on data: far, and never aligned.
@@ -40,7 +40,7 @@ class Read:
 
 
 @dataclass(frozen=True, slots=True)
-class Fetch:
+class Gather:
     """Like `Read`, `stride` times the operand further on. That is clamped to `range(length)`."""
 
     buffer: int
@@ -50,8 +50,8 @@ class Fetch:
 
 
 @dataclass(frozen=True, slots=True)
-class Update:
-    """Combines the second operand into the element that `Fetch` would read given the first.
+class Scatter:
+    """Combines the second operand into the element that `Gather` would read given the first.
 
     Nothing happens if that is out of range. The third operand is the update's turn: a `Position`
     whose axis must run in order. A GPU is given only scatters of one update.
@@ -65,7 +65,7 @@ class Update:
 
 
 @dataclass(frozen=True, slots=True)
-class Running:
+class Scan:
     """The first operand, folded with the second and with its own values at all earlier turns.
 
     The third operand is the turn: a `Position` on the last axis of the grid, which runs in order.
@@ -152,9 +152,9 @@ Expression: TypeAlias = (
     Scalar
     | Constant
     | Read
-    | Fetch
-    | Update
-    | Running
+    | Gather
+    | Scatter
+    | Scan
     | Position
     | Apply
     | Run
@@ -164,7 +164,7 @@ Expression: TypeAlias = (
     | Table
     | Lookup
 )
-ADDRESSED = (Read, Fetch, Update, Position, Table, Lookup)  # Those that have an `offset`.
+ADDRESSED = (Read, Gather, Scatter, Position, Table, Lookup)  # Those that have an `offset`.
 
 
 class Value(NamedTuple):
@@ -186,7 +186,7 @@ class Value(NamedTuple):
                 return len(self.operands)
             case Read() | Lookup() | Position():
                 return 1
-            case Fetch() | Update() | Running():
+            case Gather() | Scatter() | Scan():
                 return FETCH_COST
         return 0
 
@@ -216,11 +216,11 @@ class Kernel(NamedTuple):
                     names.append(name)
                 case Run(flat):
                     names.append(flat.name)
-                case Fetch():
+                case Gather():
                     names.append("gather")
-                case Update():
+                case Scatter():
                     names.append(f"scatter {op.combine}")
-                case Running(monoid):
+                case Scan(monoid):
                     names.append(f"running {monoid}")
                 case Attend(_, axes):
                     names.append(f"attend{[self.axes[axis].extent for axis in axes]}")
@@ -237,11 +237,11 @@ class Kernel(NamedTuple):
     def footprint(self) -> int:
         """About how many different bytes it reads and writes."""
         reach = [(buffer, self.span(at), self.values[x].dtype) for buffer, at, x in self.writes]
-        fetches = self.apparent_offsets() if any(type(x.op) is Fetch for x in self.values) else {}
+        fetches = self.apparent_offsets() if any(type(x.op) is Gather for x in self.values) else {}
         for at, (op, _, dtype) in enumerate(self.values):
             if isinstance(op, Read):
                 reach.append((op.buffer, self.span(op.offset), dtype))
-            elif isinstance(op, Fetch | Update):
+            elif isinstance(op, Gather | Scatter):
                 moving = dict(fetches[at].terms) if at in fetches else self.grid
                 passes = math.prod(self.axes[axis].extent for axis in moving)
                 reach.append((op.buffer, min(self.span(op.offset) * op.length, passes), dtype))
@@ -255,18 +255,18 @@ class Kernel(NamedTuple):
         ops = (self.values[at].op for at in values)
         return [divergence_of(op.flat) for op in ops if isinstance(op, Run)]
 
-    def serial_axes(self, kind: type[Update | Running]) -> set[int]:
+    def serial_axes(self, kind: type[Scatter | Scan]) -> set[int]:
         """The axes that values of a `kind` need to run in order, on one thread."""
         turns = (self.values[x.operands[2]].op for x in self.values if isinstance(x.op, kind))
         return {axis for op in turns if isinstance(op, Position) for axis, _ in op.offset.terms}
 
     def apparent_offsets(self) -> dict[int, Affine]:
-        """For estimates: how each `Fetch` moves through memory, were its positions at random."""
+        """For estimates: how each `Gather` moves through memory, were its positions at random."""
         moves: list[set[int]] = []
         found = {}
         for at, (op, operands, _) in enumerate(self.values):
             axes = {axis for each in operands for axis in moves[each]}
-            if isinstance(op, Fetch):
+            if isinstance(op, Gather):
                 jumps = [(Affine.of(axis), _SCATTERED) for axis in axes]
                 found[at] = Affine.weighted([(op.offset, 1), *jumps])
             axes.update(axis for axis, _ in (op.offset.terms if isinstance(op, ADDRESSED) else ()))

@@ -127,12 +127,12 @@ def _spell(value: k.Value) -> str:
             return str(constant.value(value.dtype))
         case k.Read(buffer, offset):
             return f"buffer{buffer}[{offset}]"
-        case k.Fetch(buffer, offset, stride):
+        case k.Gather(buffer, offset, stride):
             return f"buffer{buffer}[{offset} + {stride}*{operands}]"
-        case k.Update(buffer, offset, stride, _, combine):
+        case k.Scatter(buffer, offset, stride, _, combine):
             position, update, _ = value.operands
             return f"{combine}(buffer{buffer}[{offset} + {stride}*v{position}], v{update})"
-        case k.Running(monoid):
+        case k.Scan(monoid):
             return f"running {monoid}(v{value.operands[0]}) from v{value.operands[1]}"
         case k.Run(flat):
             return f"{flat.name}({operands})"

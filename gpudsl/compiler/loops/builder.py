@@ -12,9 +12,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
+from gpudsl.base.dtypes import BOOL, F32, I64, DType, is_float
 from gpudsl.compiler.hardware import PastLimitError
 from gpudsl.compiler.loops import ir
-from gpudsl.graph.dtypes import BOOL, F32, I64, DType, is_float
 
 Number: TypeAlias = "Term | int | float"
 

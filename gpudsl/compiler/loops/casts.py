@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from gpudsl.compiler.loops.builder import Term
-from gpudsl.graph.dtypes import (
+from gpudsl.base.dtypes import (
     BOOL,
     F16,
     F32,
@@ -18,6 +17,7 @@ from gpudsl.graph.dtypes import (
     is_float,
     is_half,
 )
+from gpudsl.compiler.loops.builder import Term
 
 
 def cast(x: Term, dtype: DType, converts_half: bool) -> Term:

@@ -2,11 +2,11 @@
 
 from decimal import Decimal
 
+from gpudsl.base.dtypes import F32, F64
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.exponentials import exp
 from gpudsl.compiler.loops.functions import Curve, at_most, times_sign, two_product
 from gpudsl.compiler.loops.polynomials import pi, series
-from gpudsl.graph.dtypes import F32, F64
 
 
 def _root_pi() -> Decimal:

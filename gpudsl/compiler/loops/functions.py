@@ -10,9 +10,9 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
+from gpudsl.base.dtypes import F32, I32, I64, U32, U64, DType
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.polynomials import fit, horner
-from gpudsl.graph.dtypes import F32, I32, I64, U32, U64, DType
 
 
 class Layout(NamedTuple):

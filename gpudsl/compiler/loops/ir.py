@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from gpudsl.graph.dtypes import DType, is_float
+from gpudsl.base.dtypes import DType, is_float
 
 # The pure operations, and how many operands each takes. Their meaning is C's, except as noted.
 OPERATIONS = {

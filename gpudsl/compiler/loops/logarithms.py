@@ -9,11 +9,11 @@ from fractions import Fraction
 
 import numpy as np
 
+from gpudsl.base.dtypes import I32
 from gpudsl.compiler.loops.builder import Number, Term
 from gpudsl.compiler.loops.exponentials import exp, per_exponent
 from gpudsl.compiler.loops.functions import Curve, in_two, layout, times_sign, two_product, two_sum
 from gpudsl.compiler.loops.polynomials import LN2, LN10, series
-from gpudsl.graph.dtypes import I32
 
 
 def _atanh_tail(z: Decimal, power: int) -> Decimal:

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpudsl.base.dtypes import BOOL, F32, F64, I64, U16, U64, DType, is_float, is_half
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Builder, Term
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.graph import scalar_ir as s
-from gpudsl.graph.divergence import cost_of, divergence_of
-from gpudsl.graph.dtypes import BOOL, F32, F64, I64, U16, U64, DType, is_float, is_half
-from gpudsl.graph.flattening import Flat
-from gpudsl.graph.liveness import Live, ways_out
+from gpudsl.passes.divergence import cost_of, divergence_of
+from gpudsl.passes.kernel_inlining import Flat
+from gpudsl.passes.liveness import Live, ways_out
 
 _WORTH_SKIPPING = 24  # In additions: an arm this costly is jumped over when no lane takes it.
 _WIDEST_TEST = 32  # In bytes.

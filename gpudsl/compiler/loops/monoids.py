@@ -2,8 +2,8 @@
 
 from typing import TypeAlias
 
+from gpudsl.base.dtypes import BOOL, DType, extremes, is_float
 from gpudsl.compiler.loops.builder import Builder, Term
-from gpudsl.graph.dtypes import BOOL, DType, extremes, is_float
 from gpudsl.graph.primitives import Monoid
 
 State: TypeAlias = tuple[Term, ...]

@@ -7,9 +7,9 @@ import math
 
 import numpy as np
 
+from gpudsl.base.dtypes import is_float
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.functions import layout, times_sign
-from gpudsl.graph.dtypes import is_float
 
 
 def floor(x: Term) -> Term:

@@ -8,10 +8,10 @@ import math
 import operator
 from functools import reduce
 
+from gpudsl.base.dtypes import F32, U32, U64
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.functions import in_parts, in_two, layout, nearest_multiple
 from gpudsl.compiler.loops.polynomials import pi
-from gpudsl.graph.dtypes import F32, U32, U64
 
 _WINDOW = 3  # Words of 2 / pi that a huge angle is multiplied by.
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpudsl.base.dtypes import BOOL, F32, F64, I32, DType, is_float, is_half
 from gpudsl.compiler.loops import (
     error_function,
     exponentials,
@@ -16,7 +17,6 @@ from gpudsl.compiler.loops import (
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.casts import cast
 from gpudsl.compiler.loops.functions import times_sign
-from gpudsl.graph.dtypes import BOOL, F32, F64, I32, DType, is_float, is_half
 
 
 class Arithmetic(NamedTuple):

@@ -1,0 +1,137 @@
+import os
+import signal
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import gpudsl as gd
+from gpudsl.interpreters.llvm import code, native
+from gpudsl.runtime.registry import lookup
+from gpudsl.testing.conformance.subject import Subject, expectation
+from pytest_gpudsl import installed, named, why_unavailable
+from tests.machines import VARIANTS, finish_compiling
+from tests.tools import require
+
+pytest_plugins = ["pytester", "tests.vendor_checks"]
+
+HARDWARE = ("cuda", "metal")  # No package can supply these: they run only where they exist.
+FIXTURES = ("gpudsl_interpreter", "call", "compiling", "real")  # Their parameter is an interpreter.
+QUICK = ("cpu", "llvm")  # In these folders, the tests of all others are marked `sweep`.
+SWEPT = {
+    Path(__file__).parent / name
+    for name in ("gpudsl/testing/conformance", "tests/built_in", "tests/fuzz", "tests/testing")
+}
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--programs", type=int, help="random programs for each test that fuzzes")
+    parser.addoption("--moves", type=int, help="the most moves in a random program (default: 10)")
+    parser.addoption("--first-seed", type=int, help="the seed of the first random program")
+
+
+def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit the folder.
+        folder = tempfile.TemporaryDirectory(prefix="gpudsl-cache-", ignore_cleanup_errors=True)
+        os.environ["GPUDSL_CACHE_DIR"] = folder.name
+        os.environ["GPUDSL_CACHE_BYTES"] = "0"  # Tests change the compiler, and count compiles.
+        config.add_cleanup(folder.cleanup)
+
+
+def pytest_generate_tests(metafunc):
+    own = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    names = named(metafunc.config) or installed()
+    cases = {
+        "call": [*names, *(VARIANTS if "llvm" in names else ())],
+        "compiling": [name for name in names if name not in ("cpu", "jax")],
+    }
+    for fixture, names in cases.items():
+        if fixture in metafunc.fixturenames and fixture not in own:
+            metafunc.parametrize(fixture, names, indirect=True)
+
+
+def interpreters_of(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    return {given[each] for each in FIXTURES if isinstance(given.get(each), str)}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    def is_absent(name):
+        return name in HARDWARE and not named(config) and why_unavailable(name)
+
+    items[:] = [
+        item
+        for item in items
+        if "real" in getattr(item, "fixturenames", ())  # These say why they are skipped.
+        or not any(map(is_absent, interpreters_of(item)))
+    ]
+    for item in items:
+        if item.path.parent in SWEPT and interpreters_of(item) - set(QUICK):
+            item.add_marker(pytest.mark.sweep)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """In CI, a missing interpreter is a failure."""
+    for name in (interpreters_of(item) & set(installed())) - set(HARDWARE):
+        if why := why_unavailable(name):
+            if name in named(item.config):
+                pytest.fail(f"{name} is unavailable: {why}", pytrace=False)
+            require(False, f"{name} is unavailable: {why}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    with expectation(pyfuncitem.funcargs.values()):
+        return (yield)
+    return True
+
+
+@pytest.fixture(autouse=True)
+def _no_backend_setting(monkeypatch):
+    monkeypatch.delenv("GPUDSL_BACKEND", raising=False)
+
+
+@pytest.fixture
+def subject(interpreter):
+    """What `interpreter` declares."""
+    return Subject(interpreter)
+
+
+@pytest.fixture
+def call(request):
+    """`call(f, *arrays)` on each interpreter, and on `llvm` as other processors would get it."""
+    return Subject(VARIANTS.get(request.param, request.param))
+
+
+@pytest.fixture
+def compiling(request):
+    """`compiling(**options)` makes each interpreter that uses our compiler."""
+    fixed = {"simulate": True} if request.param.endswith("-sim") else {}
+    return partial(type(lookup(request.param)), **fixed)
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The text of each kernel that reaches LLVM, starting from empty caches."""
+    from gpudsl.interpreters import llvm
+
+    gd.jit(lambda x: x + 1, on="llvm")([1.0]).unwrap()  # The runtime is compiled once.
+    finish_compiling()
+    llvm._PLANS.clear()
+    llvm.KERNELS.clear()
+    texts, compile_text = [], native.object_code
+    monkeypatch.setattr(
+        native,
+        "object_code",
+        lambda text, machine, **how: texts.append(text) or compile_text(text, machine, **how),
+    )
+    monkeypatch.setattr(code, "HASTY_RUNS", 0)  # No other thread compiles during the test.
+    return texts

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, dtypes, source locations, trees, caches and files."""

@@ -1,0 +1,108 @@
+"""The kinds of failure. Each is an exception and a plain, comparable value."""
+
+from typing import Any, Self
+
+from gpudsl.base.location import raiser
+
+
+class GPUError(Exception):
+    """A failure. Two are equal when their kind and message are.
+
+    Attributes:
+        message: What was wrong, with the values.
+    """
+
+    _path: tuple[int, ...] = ()  # A step, and then a body and a step of it for each level down.
+
+    def __init__(self, message: str = "", *, where: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self._where = where
+
+    @property
+    def where(self) -> str | None:
+        """The user's `file:line` that built the failing operation."""
+        return self._where or raiser(self.__traceback__)
+
+    def at_step(self, position: int, *within: int) -> Self:
+        """For interpreters: blames a step of the graph, whose line then becomes `where`."""
+        self._path = (position, *within)
+        return self
+
+    def within(self, position: int, body: int) -> Self:
+        """For interpreters: the step blamed so far is in that body of a loop or a branch."""
+        self._path = (position, body, *self._path)
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, GPUError):
+            return NotImplemented
+        return type(self) is type(other) and self.message == other.message
+
+    def __hash__(self) -> int:
+        return hash((type(self), self.message))
+
+    def __str__(self) -> str:
+        return f"{self.message} (at {self._where})" if self._where else str(self.message)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, (type(self), self.args), {**vars(self), "_where": self.where}
+
+    def _detached(self, where: str | None = None) -> Self:
+        """A copy with no traceback, cause or context, so it keeps no frame or buffer alive.
+
+        `where` is used when the error does not know its own line.
+        """
+        copy: Self = _blank(type(self), self.args)
+        vars(copy).update(vars(self), _where=self.where or where)
+        return copy
+
+
+def _blank(kind: type[GPUError], args: tuple[object, ...]) -> Any:
+    # Skips __init__, whose signature a subclass is free to change.
+    return kind.__new__(kind, *args)
+
+
+class Unsupported(GPUError):
+    """This interpreter cannot do that. A preference list moves on to its next entry."""
+
+
+class DeviceUnavailable(GPUError):
+    """The interpreter, its library, its driver or its device is missing."""
+
+
+class InvalidArgument(GPUError):
+    """A bad value, dtype, index or option, or the use of something closed."""
+
+
+class InvalidShape(GPUError):
+    """Shapes or axes that do not fit the operation or each other."""
+
+
+class OutOfMemory(GPUError):
+    """An allocation failed or would pass `memory_limit`."""
+
+
+class TransferFailed(GPUError):
+    """A copy to or from a device failed."""
+
+
+class KernelFailed(GPUError):
+    """A kernel failed to compile or to run."""
+
+
+class Other(GPUError):
+    """Any other failure.
+
+    Attributes:
+        code: The driver's error code, or 0 when there is none.
+    """
+
+    def __init__(self, message: str = "", code: int = 0, *, where: str | None = None) -> None:
+        super().__init__(message, where=where)
+        self.code = code
+
+
+def out_of_range(index: int, axis: int, length: int) -> InvalidArgument:
+    """The failure for a bad index."""
+    return InvalidArgument(f"index {index} is out of range for axis {axis} of length {length}")

@@ -1,0 +1,56 @@
+"""Finds the line of the user's code that asked for something."""
+
+import sys
+from collections.abc import Callable
+from functools import lru_cache
+from types import CodeType, FrameType, TracebackType
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_CONFORMANCE = "gpudsl.testing.conformance."
+_boundaries: set[CodeType] = set()
+
+
+def boundary(function: F) -> F:
+    """Marks a function that does deferred work, for which its own caller is not to blame."""
+    _boundaries.add(function.__code__)
+    return function
+
+
+def is_own_module(module: str) -> bool:
+    """Whether a module is part of gpudsl. The conformance tests are not: they stand for users."""
+    return f"{module}.".startswith("gpudsl.") and not module.startswith(_CONFORMANCE)
+
+
+@lru_cache(maxsize=1024)
+def _is_library(module: str) -> bool:
+    package = module.partition(".")[0]
+    if is_own_module(module) or package in ("numpy", "returns"):
+        return True
+    # A user's module may share its name with one of Python's.
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package in sys.stdlib_module_names and path.startswith(sys.base_prefix)
+
+
+def is_library(frame: FrameType) -> bool:
+    """Whether `frame` runs code of this package, of one it builds on, or of Python itself."""
+    return _is_library(frame.f_globals.get("__name__") or "")
+
+
+def caller() -> str | None:
+    """`file:line` of the innermost running frame that is the user's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_library(frame):
+        frame = None if frame.f_code in _boundaries else frame.f_back
+    return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def raiser(traceback: TracebackType | None) -> str | None:
+    """`file:line` of the innermost frame of a traceback that is the user's."""
+    where = None
+    while traceback is not None:
+        if not is_library(traceback.tb_frame):
+            where = f"{traceback.tb_frame.f_code.co_filename}:{traceback.tb_lineno}"
+        traceback = traceback.tb_next
+    return where

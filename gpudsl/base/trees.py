@@ -1,0 +1,148 @@
+"""Trees: values nested in tuples, named tuples, lists, dicts, dataclasses and `GPUSuccess`.
+
+Nothing here recurses, so depth is no limit.
+"""
+
+import dataclasses
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from returns.result import Success
+
+from gpudsl.base.errors import InvalidArgument
+from gpudsl.effects.program import GPU
+
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None), np.ndarray})
+_BASES = (OrderedDict, dict, list, BaseException, object)
+
+
+class _Container(NamedTuple):
+    kind: type
+    labels: Hashable  # Whatever else is needed to build it again: keys, or field names.
+    length: int
+
+
+# A tree in postfix order, with None for each leaf. It is hashable, and holds no leaf.
+Structure: TypeAlias = tuple[_Container | None, ...]
+
+
+def split(value: Any) -> tuple[Hashable, Sequence[Any]] | None:
+    """A container's labels and children. None for a leaf."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return None
+    if kind is dict:  # The keys' types tell 1 from 1.0.
+        return ((), tuple(value), tuple(map(type, value))), list(value.values())
+    if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
+        return None, value
+    if kind is Success:
+        return None, [value.unwrap()]
+    is_record = hasattr(kind, "__dataclass_fields__") and not isinstance(value, GPU)
+    if not (is_record or isinstance(value, dict | list)):
+        return None
+    names = [name for name in getattr(value, "__dict__", ()) if not name.startswith("__")]
+    if is_record:
+        names += [each.name for each in dataclasses.fields(value) if hasattr(value, each.name)]
+    names = list(dict.fromkeys(names + ["default_factory"] * isinstance(value, defaultdict)))
+    children = [getattr(value, name) for name in names]
+    if isinstance(value, dict):
+        return (tuple(names), tuple(value), tuple(map(type, value))), [*children, *value.values()]
+    return (tuple(names), (), ()), [*children, *value] if isinstance(value, list) else children
+
+
+def _join(kind: Any, labels: Any, children: list[Any]) -> Any:
+    if kind is tuple or kind is list:
+        return kind(children)
+    if labels is None:
+        return Success(children[0]) if kind is Success else kind._make(children)
+    names, keys, _ = labels
+    # No __init__ is called: it has run once, and may not expect these leaves.
+    base: Any = next(each for each in _BASES if issubclass(kind, each))
+    made = base.__new__(kind)
+    for name, child in zip(names, children, strict=False):
+        object.__setattr__(made, name, child)
+    if base is list:
+        list.extend(made, children[len(names) :])
+    for key, child in zip(keys, children[len(names) :], strict=False):
+        base.__setitem__(made, key, child)
+    return made
+
+
+def leaves_in(tree: object, *kinds: type) -> list[Any]:
+    """The distinct leaves of `tree` that are of these kinds, from left to right."""
+    found = []
+    seen: dict[int, object] = {}
+    stack = [tree]
+    while stack:
+        value = stack.pop()
+        if type(value) not in _ATOMS and id(value) not in seen:
+            seen[id(value)] = value
+            if isinstance(value, kinds):
+                found.append(value)
+            elif parts := split(value):
+                stack.extend(reversed(parts[1]))
+    return found
+
+
+def replace(tree: Any, new: dict[int, Any]) -> Any:
+    """`tree` with the leaves whose `id` is in `new` replaced. Other parts are the same objects."""
+    done, entered, on_cycles = dict(new), set(), set()
+    stack: list[tuple[Any, Any]] = [(tree, None)]
+    while stack:
+        value, parts = stack.pop()
+        if parts:
+            children = [done.get(id(child), child) for child in parts[1]]
+            changed = any(a is not b for a, b in zip(children, parts[1], strict=True))
+            if changed and id(value) in on_cycles:
+                raise InvalidArgument("a tree of tensors contains itself")
+            done[id(value)] = _join(type(value), parts[0], children) if changed else value
+        elif id(value) not in done and (parts := split(value)):
+            if id(value) in entered:
+                on_cycles.add(id(value))
+                continue
+            entered.add(id(value))
+            stack.append((value, parts))
+            stack.extend((child, None) for child in parts[1])
+    return done.get(id(tree), tree)
+
+
+def flatten(
+    tree: object, is_leaf: Callable[[Any], bool] = lambda _: False
+) -> tuple[list[Any], Structure]:
+    """The leaves of `tree` from left to right, and what `unflatten` needs to rebuild it."""
+    leaves: list[Any] = []
+    structure: list[_Container | None] = []
+    path: dict[int, _Container] = {}
+    stack: list[Iterator[Any]] = [iter([tree])]
+    while stack:
+        for value in stack[-1]:
+            parts = split(value)
+            if parts is None or is_leaf(value):
+                leaves.append(value)
+                structure.append(None)
+            elif id(value) in path:
+                raise InvalidArgument("a tree contains itself")
+            else:
+                path[id(value)] = _Container(type(value), parts[0], len(parts[1]))
+                stack.append(iter(parts[1]))
+                break
+        else:
+            stack.pop()
+            if path:
+                structure.append(path.popitem()[1])
+    return leaves, tuple(structure)
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    """A new tree with these leaves."""
+    leaves = iter(leaves)
+    stack: list[Any] = []
+    for entry in structure:
+        if entry is None:
+            stack.append(next(leaves))
+        else:
+            start = len(stack) - entry.length
+            stack[start:] = [_join(entry.kind, entry.labels, stack[start:])]
+    return stack[0]

@@ -1,1 +1,0 @@
-"""Scans, sorts and scatters as parallel algorithms, written in simpler primitives."""

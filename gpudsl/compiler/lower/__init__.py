@@ -1,0 +1,1 @@
+"""Lowering: rewrites a graph into the operations that fusion works on."""

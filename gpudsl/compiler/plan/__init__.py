@@ -1,0 +1,1 @@
+"""The execution plan: launches in order, with their arguments and their workspace."""

@@ -1,0 +1,1 @@
+"""Schedules: map a fused kernel's loops to hardware, and emit loop IR."""

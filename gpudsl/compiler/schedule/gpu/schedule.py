@@ -1,0 +1,59 @@
+"""Puts the GPU's emitters together, for a device's profile."""
+
+from functools import partial
+from typing import TypeAlias
+
+from gpudsl.compiler.hardware import Limits
+from gpudsl.compiler.loops.ir import Routine
+from gpudsl.compiler.pipeline import Schedule, Specialist
+from gpudsl.compiler.schedule.attention import claims_attention
+from gpudsl.compiler.schedule.gpu import library, matrix_units
+from gpudsl.compiler.schedule.gpu.attention import emit_attention, heads_for
+from gpudsl.compiler.schedule.gpu.combine import EXCHANGE_WORDS
+from gpudsl.compiler.schedule.gpu.context import CodegenTarget
+from gpudsl.compiler.schedule.gpu.general import emit_general
+from gpudsl.compiler.schedule.gpu.merge import emit_merge
+from gpudsl.compiler.schedule.gpu.split_reductions import choose_piece
+
+Scheduled: TypeAlias = Routine | library.LibraryRoutine
+
+_BYTES_PER_OPERATION = 8  # Of arguments: most operations bring at most one scalar or offset.
+_SERIAL_WORK = 1 << 15  # A block does this much in about the time that a launch takes.
+_STORE_COST = 80  # GPUs do about ten operations for each byte that they can move.
+_UNROLLED_TERMS = 16  # What the outer loop does not change then stays in registers.
+
+
+def gpu_schedule(target: CodegenTarget) -> Schedule[Scheduled]:
+    """The schedule for `target`."""
+    profile = target.profile
+    limits = Limits(
+        operations=min(Limits.operations, profile.argument_bytes // _BYTES_PER_OPERATION),
+        buffers=min(Limits.buffers, profile.buffers),
+        # A table's room is rounded up to a power of two.
+        table_bytes=(profile.shared_bytes - 4 * EXCHANGE_WORDS) // 2,
+        rows=profile.units,
+        serial_work=_SERIAL_WORK,
+        store_cost=_STORE_COST,
+        unrolled_terms=_UNROLLED_TERMS,
+        long_tasks=False,
+        prints=target.debug,
+        alignment=profile.alignment,
+    )
+    attention = partial(emit_attention, target=target)
+    specialists: list[Specialist[Scheduled]] = [Specialist(claims_attention, attention)]
+    if profile.matrix_unit == "mma":
+        unit = matrix_units.TensorCores
+        emit = partial(unit.emit, target=target)
+        specialists.append(Specialist(matrix_units.claims_halves, emit, "fused", unit.run))
+    if profile.matrix_unit == "simdgroup":
+        emit = partial(matrix_units.SimdgroupMatrices.emit, target=target)
+        specialists.append(Specialist(matrix_units.claims_tiled, emit))
+    if profile.blas:
+        specialists.append(
+            Specialist(library.claims_large, library.emit_library, "alone", library.TERMS_IN_A_CALL)
+        )
+    emit = partial(matrix_units.ThreadTiles.emit, target=target)
+    specialists.append(Specialist(matrix_units.claims_tiled, emit))
+    piece, general = partial(choose_piece, target=target), partial(emit_general, target=target)
+    merge = partial(emit_merge, target=target)
+    return Schedule(limits, piece, general, merge, tuple(specialists), heads_for(profile))

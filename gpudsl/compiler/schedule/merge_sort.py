@@ -1,0 +1,58 @@
+"""One round of a merge sort, for any device.
+
+A row of the result is cut into pieces. Each finds by bisection how many of the words before it
+come from the left run, and then merges alone. So all pieces are independent and equally long.
+"""
+
+from gpudsl.base.dtypes import U64
+from gpudsl.compiler.fusion.affine import Affine, Axis
+from gpudsl.compiler.fusion.kernel import Kernel, MergeRuns, Write
+from gpudsl.compiler.loops import ir
+from gpudsl.compiler.loops.builder import Accumulator, Term
+from gpudsl.compiler.schedule.context import EmitterContext
+
+
+def grid_of(merge: MergeRuns, longest: int) -> tuple[Kernel, int]:
+    """A kernel that is only a grid of rows and pieces, and the length of a piece."""
+    piece = min(longest, 2 * merge.width)
+    axes = Axis(merge.rows, None), Axis(-(-merge.length // piece), 0)
+    reach = Write(1, Affine(constant=merge.rows * merge.length + 2 * merge.width), 0)
+    return Kernel(axes, (0, 1), (), (reach,)), piece
+
+
+def merge_piece(
+    frame: EmitterContext, merge: MergeRuns, piece: int, row: Term, number: Term
+) -> None:
+    """Writes the `number`th piece of a row."""
+    b = frame.builder
+    source, target = (ir.Buffer(b.argument(k, ir.BufferArgument(k, 0))) for k in range(2))
+    length, width, one = b.size("length", merge.length), b.size("width", merge.width), b.literal(1)
+    size, last = b.size("piece", piece), length - 1
+
+    def word(at: Term) -> Term:
+        offset = row * length + at.apply("min", last)
+        return b.load(ir.Access(source, offset.operand, one.operand), U64, 1)
+
+    start = number * size
+    left = start & -(width + width)
+    right = (left + width).apply("min", length)
+    end = (right + width).apply("min", length)
+    before = start - left
+    low = Accumulator(before - before.apply("min", end - right))
+    high = Accumulator(before.apply("min", right - left))
+    with b.loop(0, b.size("probes", merge.width.bit_length() if piece <= merge.width else 0)):
+        least, most = low.get(), high.get()
+        middle = (least + most) >> 1
+        is_early = word(left + middle) < word(right + before - middle - 1)
+        low.set((is_early & (least < most)).select(middle + 1, least))
+        high.set(is_early.select(most, middle))
+    taken = low.get()
+    cursors = Accumulator(left + taken), Accumulator(right + before - taken)
+    with b.loop(start, (start + size).apply("min", end)) as at:
+        i, j = (each.get() for each in cursors)
+        x, y = (i < right).select(word(i), -1), (j < end).select(word(j), -1)
+        from_left = (x < y).convert(b.index)
+        place = ir.Access(target, (row * length + at).operand, one.operand)
+        b.emit(ir.Store(place, x.apply("min", y).operand))
+        cursors[0].set(i + from_left)
+        cursors[1].set(j + 1 - from_left)

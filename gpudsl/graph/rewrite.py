@@ -1,0 +1,1 @@
+"""Replays a graph through rules."""

@@ -1,0 +1,75 @@
+"""`cpu`: the oracle."""
+
+import platform
+from functools import partial
+
+from gpudsl.base.errors import InvalidArgument
+from gpudsl.graph.graph import Graph
+from gpudsl.graph.primitives import Constant, Control, Input, Parameter, Result, Run, View
+from gpudsl.interpreters.cpu.oracle import evaluate
+from gpudsl.interpreters.cpu.scalars import Manner
+from gpudsl.reports.plan import Plan, PlannedKernel, boundary_bytes, count_flops
+from gpudsl.runtime.interpreter import DeviceInfo, Executable, HostDevice, Interpreter
+
+# Steps that take no memory of their own.
+_FREE = Input | Parameter | Constant | View | Control | Run
+
+
+class CPU(Interpreter):
+    """NumPy, step by step on the graph as written. Other interpreters are checked against it.
+
+    Args:
+        debug: Lets `gd.debug_print` print.
+        cache: Has no effect, since nothing is compiled.
+        memory_limit: The most bytes that one session may have live.
+    """
+
+    name = "cpu"
+
+    def __init__(
+        self, *, debug: bool = False, cache: bool = True, memory_limit: int | None = None
+    ) -> None:
+        super().__init__(cache=cache, memory_limit=memory_limit)
+        self.debug = bool(debug)
+
+    def devices(self) -> list[DeviceInfo]:
+        return [DeviceInfo(0, self.name, f"NumPy on {platform.machine()}", unified_memory=True)]
+
+    def open(self, device: int) -> HostDevice:
+        return _Host(self._manner())
+
+    def _manner(self) -> Manner:
+        return Manner(self.debug)
+
+    def explain(self, graph: Graph, arch: str | None) -> Plan:
+        if arch is not None:
+            raise InvalidArgument(f"cpu generates no code, so arch={arch!r} means nothing to it")
+        work = (
+            (path, within.line(path[-1]))
+            for path, (op, _, _, _), within in graph.nested()
+            if isinstance(op, Run) or not isinstance(op, _FREE | Result)
+        )
+        kernels = tuple(PlannedKernel(line, "numpy", line, steps=(path,)) for path, line in work)
+        peak = boundary_bytes(graph) + _workspace_bytes(graph)
+        return Plan(self.name, kernels, peak, count_flops(graph))
+
+
+class _Host(HostDevice):
+    def __init__(self, manner: Manner) -> None:
+        self._manner = manner
+
+    def compile(self, graph: Graph) -> Executable:
+        return Executable(partial(evaluate, graph, manner=self._manner), _workspace_bytes(graph))
+
+
+def _workspace_bytes(graph: Graph) -> int:
+    """The most that is live of the values between steps. NumPy's own scratch is left out."""
+    sizes, outputs, live, peak = {}, set(graph.outputs), 0, 0
+    for at, step, finished in graph.walk():
+        sizes[at] = 0 if isinstance(step.op, _FREE) or at in outputs else step.nbytes
+        live += sizes[at]
+        bodies = step.op.bodies if isinstance(step.op, Control) else ()
+        inside = [_workspace_bytes(x) + sum(x.steps[k].nbytes for k in x.outputs) for x in bodies]
+        peak = max(peak, live + max(inside, default=0))
+        live -= sum(map(sizes.pop, finished))
+    return peak

@@ -1,0 +1,66 @@
+"""What each scalar operation means."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpudsl.base.casting import Array, cast
+from gpudsl.base.dtypes import F32, F64, DType, is_bfloat16, is_float
+from gpudsl.base.host_functions import FUNCTIONS
+from gpudsl.graph.primitives import Primitive
+from gpudsl.graph.scalar_ops import SCALAR_OPS
+
+
+class Manner(NamedTuple):
+    """How the oracle runs. `adjust` gets each step's operation, operands, value and dtype."""
+
+    debug: bool = False
+    adjust: Callable[[Primitive, Sequence[Array], Array, DType], Array] = lambda op, xs, x, _: x
+
+
+def apply(name: str, *xs: Array) -> Any:
+    """The result, in its dtype or in one that is then rounded to it."""
+    if name == "nextafter":  # The neighbour in the operands' own type.
+        return np.where(xs[0] == xs[1], xs[1], np.nextafter(*xs))
+    rule = _RULES.get(name) or SCALAR_OPS[name].ufunc
+    assert rule is not None
+    if name in IN_FLOAT64:
+        return rule(*map(wide, xs))
+    return rule(*(cast(x, F32) if is_bfloat16(x.dtype) else x for x in xs))
+
+
+def wide(x: Array) -> Array:
+    """`x` as float64, if it is a float."""
+    return cast(x, F64) if is_float(x.dtype) else x
+
+
+def _pow(x: Array, y: Array) -> Any:
+    if is_float(x.dtype):
+        # Given a single exponent, NumPy takes 0.5 to mean sqrt, which differs at -0 and -inf.
+        return np.where((y == 0.5) & ((x == 0) | np.isinf(x)), abs(x), wide(x) ** wide(y))
+    return np.where(y >= 0, x ** np.maximum(y, 0), np.where(abs(x) == 1, x ** (y & 1), 0))
+
+
+def _minimum(x: Array, y: Array) -> Any:
+    return np.where(x == y, np.where(np.signbit(x), x, y), np.minimum(x, y))
+
+
+def _maximum(x: Array, y: Array) -> Any:
+    return np.where(x == y, np.where(np.signbit(x), y, x), np.maximum(x, y))
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "cast": lambda x: x,
+    "where": np.where,
+    "pow": _pow,
+    "minimum": _minimum,
+    "maximum": _maximum,
+    **FUNCTIONS,
+}
+# NumPy's float32 forms of these can be several ulp off.
+IN_FLOAT64 = {
+    *("exp", "expm1", "log", "log1p", "log2", "log10", "logaddexp", "hypot", "erf", "erfc"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+}

@@ -1,0 +1,55 @@
+"""Compiles CUDA C++ to a cubin by calling NVRTC directly.
+
+cupy can compile too, but it appends `-ftz=true` to the caller's options, which flushes subnormals.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gpudsl.base.errors import KernelFailed, Other, OutOfMemory
+
+EXACT = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
+
+# Values of nvrtcResult.
+OUT_OF_MEMORY, COMPILATION = 1, 6
+
+
+def architectures(nvrtc: Any) -> list[str]:
+    """What `nvrtc`, which is `cuda.bindings.nvrtc`, can compile for."""
+    (numbers,) = _checked(nvrtc.nvrtcGetSupportedArchs())
+    return [f"sm_{number}" for number in numbers]
+
+
+def compile_cubin(
+    nvrtc: Any, source: str, arch: str, *, debug: bool, extra: Sequence[str] = ()
+) -> tuple[bytes, str]:
+    """The machine code for `arch`, and what the compiler had to say."""
+    options = [f"--gpu-architecture={arch}", *EXACT, *extra]
+    if debug:
+        options.append("--generate-line-info")
+    (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], []))
+    try:
+        result = nvrtc.nvrtcCompileProgram(program, len(options), [*map(str.encode, options)])
+        raw = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        log = raw.rstrip(b"\0").decode(errors="replace")
+        if result[0] == COMPILATION:
+            raise KernelFailed(f"a CUDA kernel does not compile for {arch}:\n{log}")
+        _checked(result, log)
+        return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _fetch(program: Any, measure: Any, fill: Any) -> bytes:
+    (size,) = _checked(measure(program))
+    into = bytearray(size)
+    _checked(fill(program, into))
+    return bytes(into)
+
+
+def _checked(result: tuple[Any, ...], log: str = "") -> tuple[Any, ...]:
+    """The values that follow the status in what an NVRTC call returns."""
+    if code := int(result[0]):
+        message = f"NVRTC failed with error {code}. {log}".strip()
+        raise OutOfMemory(message) if code == OUT_OF_MEMORY else Other(message, code)
+    return result[1:]

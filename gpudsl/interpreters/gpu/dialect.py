@@ -1,0 +1,42 @@
+"""What differs between the C-family languages. Each string is a `str.format` template."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gpudsl.passes.capabilities import Ability
+
+
+class Dialect(NamedTuple):
+    """A language, as the printer needs it.
+
+    Attributes:
+        suffix: Of its files.
+        header: Opens a source, and names the types `i8` to `u64` and `f32`.
+        function: Goes before a helper function.
+        kernel: Opens a kernel, from `name` and `threads`.
+        buffer: A parameter, from `const`, `type`, `name` and `slot`.
+        constants: The last parameters, from `struct` and `slot`. The struct's name is `a`.
+        device: The address space of buffers, and a space if it has a name.
+        shared: The same for a block's arrays.
+        array: Declares one of those on 16 bytes, from `type`, `name` and `size`.
+        barrier: The statement.
+        words: A vector, from its `length` and its `words`.
+        operations: Expressions, by an operation's name or by that and a type: `sqrt f32`.
+        helpers: Definitions, by the name that code uses. A source has those that it needs.
+        abilities: What scalar programs may do. To print, `operations` must spell `long`.
+    """
+
+    suffix: str
+    header: str
+    function: str
+    kernel: str
+    buffer: str
+    constants: str
+    device: str
+    shared: str
+    array: str
+    barrier: str
+    words: str
+    operations: Mapping[str, str]
+    helpers: Mapping[str, str]
+    abilities: frozenset[Ability] = frozenset()

@@ -1,0 +1,105 @@
+"""What a GPU's runtime must do. All planning and packing has been done before it is called."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gpudsl.base.casting import Array
+from gpudsl.base.dtypes import DType
+from gpudsl.base.errors import Unsupported
+from gpudsl.compiler.hardware import DeviceSpec
+from gpudsl.compiler.schedule.gpu.library import Gemm
+from gpudsl.graph.graph import Shape
+from gpudsl.runtime.prebuilt import Built
+
+
+class Span(NamedTuple):
+    """Part of an allocation. It is not empty, and starts at a multiple of `DeviceSpec.alignment`.
+
+    `written` says that a command may change it, even after an earlier submission has filled it.
+    """
+
+    memory: Any
+    start: int
+    nbytes: int
+    written: bool = False
+
+
+class Dispatch(NamedTuple):
+    """One launch of a kernel, on a one-dimensional grid.
+
+    Attributes:
+        function: From `Driver.build`.
+        buffers: The kernel's first parameters.
+        constants: The struct that is its last parameter: a whole number of 8 bytes, and not empty.
+        label: Names the kernel in an error.
+    """
+
+    function: Any
+    blocks: int
+    threads: int
+    buffers: Sequence[Span]
+    constants: bytes
+    label: str
+
+
+class LibraryCall(NamedTuple):
+    """One call of the vendor's BLAS. Only a driver whose profile has `blas` is given one."""
+
+    gemm: Gemm
+    left: Span
+    right: Span
+    result: Span
+
+
+class Driver(ABC):
+    """One device, which all sessions and threads share for the life of the process.
+
+    Memory is any object that frees its bytes once it is dropped and no command needs it.
+    Methods report failure by raising a `GPUError`.
+    """
+
+    profile: DeviceSpec
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any:
+        """Memory of a size above zero."""
+
+    @abstractmethod
+    def write(self, data: Array) -> Any:
+        """Memory with a copy of `data`, which is flat, uint8, not empty and perhaps read-only."""
+
+    @abstractmethod
+    def read(self, memory: Any, into: Array) -> None:
+        """Waits for what has been submitted, and copies all of `memory` to a flat uint8 array."""
+
+    def borrow(self, obj: Any, *, copy: bool) -> tuple[Any, Shape, DType]:
+        """The memory, shape and dtype of another library's array on this device."""
+        raise Unsupported("this device cannot take arrays through DLPack")
+
+    @abstractmethod
+    def build(self, source: str, names: Sequence[str], *, debug: bool) -> list[Any]:
+        """Compiles `source` once, with exact arithmetic, and gives the kernels named."""
+
+    def compiler(self) -> str | None:
+        """The name and version of what makes a `binary`. None where the driver keeps its own."""
+        return None
+
+    def binary(self, source: str, *, debug: bool) -> bytes:
+        """The first half of `build`."""
+        raise Unsupported("this device compiles its kernels by itself")
+
+    def takes(self, built: Built) -> bool:
+        """Whether the binary of a bundle is of a kind that `load` may be given."""
+        return False
+
+    def load(self, binary: bytes, names: Sequence[str]) -> list[Any]:
+        """The second half of `build`."""
+        raise Unsupported("this device compiles its kernels by itself")
+
+    @abstractmethod
+    def submit(self, commands: Sequence[Dispatch | LibraryCall], *, debug: bool) -> None:
+        """Runs commands in order, after all earlier ones. It need not wait for them.
+
+        With `debug` it waits for each in turn, so that a failure names the one at fault.
+        """

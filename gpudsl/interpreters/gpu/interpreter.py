@@ -1,0 +1,123 @@
+"""The part of a GPU interpreter that does not depend on the vendor."""
+
+from abc import abstractmethod
+from typing import ClassVar
+
+from gpudsl.base.dtypes import F64, DType
+from gpudsl.base.errors import DeviceUnavailable, InvalidArgument
+from gpudsl.compiler.fusion.nest import render
+from gpudsl.compiler.hardware import DeviceSpec
+from gpudsl.compiler.pipeline import Policy, as_policy
+from gpudsl.compiler.schedule.gpu.context import CodegenTarget
+from gpudsl.graph.graph import Graph
+from gpudsl.interpreters.gpu import ahead
+from gpudsl.interpreters.gpu.compiling import Options, generate
+from gpudsl.interpreters.gpu.device import GPUDevice
+from gpudsl.interpreters.gpu.dialect import Dialect
+from gpudsl.interpreters.gpu.driver import Driver
+from gpudsl.interpreters.gpu.printer import source
+from gpudsl.reports.plan import Plan, PlannedKernel, boundary_bytes, count_flops
+from gpudsl.runtime.connection import devices_of
+from gpudsl.runtime.interpreter import Device, Interpreter
+from gpudsl.runtime.prebuilt import Built
+from gpudsl.tensor.arguments import integer
+
+_BLOCK_SIZES, _USUAL_BLOCK_SIZE = (32, 64, 128, 256, 512, 1024), 256
+
+
+class GPUInterpreter(Interpreter):
+    """Schedules graphs for a profile, prints them in a dialect, and runs them through a driver.
+
+    Args:
+        block_size: Threads in a block, for all kernels but the tiled products: a power of two from
+            32 to 1024. By default 256, or the device's limit if that is lower.
+        fast_math: Lets a product and the sum that takes it be rounded once.
+        debug: Waits for each kernel in turn, so that a failure names the one at fault.
+        cache: False compiles afresh for every run.
+        memory_limit: The most bytes that one session may have live.
+        policy: `prefer_specialist` uses the matmul and attention specialists, `general` never
+            does, and `cross_check` runs both and fails with `KernelFailed` if they disagree.
+
+    Raises:
+        InvalidArgument: For an option that is out of range.
+    """
+
+    dialect: ClassVar[Dialect]
+
+    def __init__(
+        self,
+        *,
+        block_size: int | None = None,
+        fast_math: bool = False,
+        debug: bool = False,
+        cache: bool = True,
+        memory_limit: int | None = None,
+        policy: Policy = "prefer_specialist",
+    ) -> None:
+        super().__init__(cache=cache, memory_limit=memory_limit)
+        if block_size is not None:
+            block_size = integer("block_size", block_size)
+            if block_size not in _BLOCK_SIZES:
+                raise InvalidArgument(f"block_size must be one of {_BLOCK_SIZES}, not {block_size}")
+        self.block_size = block_size
+        self.fast_math = bool(fast_math)
+        self.debug = bool(debug)
+        self.policy = as_policy(policy)
+
+    @abstractmethod
+    def driver(self, device: int) -> Driver:
+        """The process's one driver for the device with this id."""
+
+    @abstractmethod
+    def profile(self, arch: str) -> DeviceSpec:
+        """The profile of a named architecture, with no need for a device or a library."""
+
+    def open(self, device: int) -> Device:
+        driver = self.driver(device)
+        options = self._options(driver.profile)
+        return GPUDevice(self.name, driver, self.dialect, options, cache=self.cache)
+
+    def dtypes(self) -> frozenset[DType]:
+        return super().dtypes() - (set() if self._default_profile().float64 else {F64})
+
+    def explain(self, graph: Graph, arch: str | None) -> Plan:
+        try:
+            profile = self._default_profile() if arch is None else self.profile(arch)
+        except DeviceUnavailable as error:
+            raise InvalidArgument(
+                f"{self.name} has no device to plan for, so name one with arch=: {error.message}"
+            ) from None
+        computed, lowered, printed = generate(
+            graph, self._options(profile), self.dialect, self.name
+        )
+        kernels = tuple(
+            PlannedKernel(
+                launch.kernel.summary(),
+                routine.emitter,
+                str(routine) if text is None else source([text], self.dialect),
+                render(launch.kernel),
+                launch.steps,
+            )
+            for (launch, routine), text in zip(lowered.launches, printed, strict=True)
+        )
+        peak = boundary_bytes(computed) + lowered.workspace.size
+        return Plan(self.name, kernels, peak, count_flops(graph))
+
+    def _emit(self, graph: Graph, arch: str) -> Built:
+        return ahead.emit(graph, self._options(self.profile(arch)), self.dialect, self.name)
+
+    def _default_profile(self) -> DeviceSpec:
+        return self.driver(devices_of(self)[0].id).profile
+
+    def _options(self, profile: DeviceSpec) -> Options:
+        fitting = [size for size in _BLOCK_SIZES if size <= profile.most_threads]
+        if not fitting:
+            raise DeviceUnavailable(
+                f"{profile.arch} allows only {profile.most_threads} threads in a block"
+            )
+        if self.block_size not in (None, *fitting):
+            raise InvalidArgument(
+                f"block_size is {self.block_size}, but {profile.arch} allows {profile.most_threads}"
+            )
+        threads = self.block_size or min(_USUAL_BLOCK_SIZE, fitting[-1])
+        return Options(CodegenTarget(profile, threads, self.fast_math, self.debug), self.policy)

@@ -1,0 +1,56 @@
+"""Starts a vendor's runtime once, and keeps forked children away from it."""
+
+import os
+import threading
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+from gpudsl.base.errors import DeviceUnavailable
+
+V = TypeVar("V")
+
+
+class Once(Generic[V]):
+    """Decorates a function that loads something, so that it runs once for given arguments.
+
+    `DeviceUnavailable` is remembered too, since a list of targets asks again on every run.
+    """
+
+    def __init__(self, load: Callable[..., V]) -> None:
+        self._load = load
+        self._found: dict[Hashable, V | DeviceUnavailable] = {}
+        self._unlock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._unlock)
+
+    def _unlock(self) -> None:
+        self._lock = threading.RLock()
+
+    def __call__(self, *arguments: Hashable) -> V:
+        if arguments not in self._found:
+            with self._lock:
+                try:
+                    if arguments not in self._found:
+                        self._found[arguments] = self._load(*arguments)
+                except DeviceUnavailable as error:
+                    self._found[arguments] = DeviceUnavailable(error.message)
+        found = self._found[arguments]
+        if isinstance(found, DeviceUnavailable):
+            raise DeviceUnavailable(found.message)
+        return found
+
+
+class Owner:
+    """The process that started a vendor's runtime. In a forked child, one hangs or crashes."""
+
+    def __init__(self, runtime: str) -> None:
+        self._runtime = runtime
+        self._process = os.getpid()
+
+    def check(self) -> None:
+        """Refuses use by any other process."""
+        if os.getpid() != self._process:
+            raise DeviceUnavailable(
+                f"{self._runtime} was started before this process was forked, and does not survive"
+                ' that: start workers with multiprocessing.get_context("spawn")'
+            )

@@ -1,0 +1,324 @@
+"""Prints a routine as a kernel in a C-family dialect, with a variable for each lane.
+
+A kernel's parameters are its buffers, and then one struct with all of its sizes and scalars.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from gpudsl.base.dtypes import BOOL, F32, F64, U32, DType
+from gpudsl.compiler.loops import ir
+from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES
+from gpudsl.interpreters.gpu.dialect import Dialect
+from gpudsl.interpreters.gpu.expressions import TYPES, Speller, c_string, stored_type
+
+_UNNAMED = "@"  # Stands for the kernel's name, which comes from the rest of its text.
+
+
+class Printed(NamedTuple):
+    """A kernel. Its text holds no size, so it serves many shapes.
+
+    Attributes:
+        buffers: The routine's argument for each buffer parameter.
+        definitions: The user's own functions that it calls.
+        fields: The routine's argument and the bytes for each field of the struct, without gaps.
+    """
+
+    name: str
+    text: str
+    buffers: tuple[int, ...]
+    fields: tuple[tuple[int, int], ...]
+    definitions: tuple[str, ...] = ()
+
+
+def print_routine(routine: ir.Routine, dialect: Dialect) -> Printed:
+    """The kernel for `routine`."""
+    printer = _Printer(dialect)
+    for number, (dtype, size) in enumerate(routine.shared):
+        printer.line(dialect.array.format(type=stored_type(dtype), name=f"s{number}", size=size))
+    for number, (dtype, size) in enumerate(routine.private):
+        printer.line(f"{stored_type(dtype)} p{number}[{size}];")
+    printer.block(routine.body)
+    buffers, struct = sorted(printer.buffers), f"{_UNNAMED}_arguments"
+    parameters = [
+        dialect.buffer.format(
+            const="" if at in printer.written else "const ",
+            type=stored_type(printer.buffers[at]),
+            name=f"b{at}",
+            slot=slot,
+        )
+        for slot, at in enumerate(buffers)
+    ]
+    parameters.append(dialect.constants.format(struct=struct, slot=len(buffers)))
+    fields = sorted(printer.fields.items(), key=lambda field: -field[1].itemsize)
+    members = [f"{TYPES[dtype]} a{at};" for at, dtype in fields]
+    members += ["u32 padding;"] * (sum(dtype.itemsize for _, dtype in fields) % 8 // 4)
+    text = "\n".join(
+        [
+            f"// {routine.emitter}: {routine.layout}",
+            f"struct {struct} {{ {' '.join(members)} }};",
+            dialect.kernel.format(name=_UNNAMED, threads=routine.threads) + "(",
+            "    " + ",\n    ".join(parameters) + ") {",
+            *printer.lines,
+            "}\n",
+        ]
+    )
+    definitions = tuple(printer.definitions)
+    name = "k_" + hashlib.sha256("".join([*definitions, text]).encode()).hexdigest()[:16]
+    sizes = tuple((at, dtype.itemsize) for at, dtype in fields)
+    return Printed(name, text.replace(_UNNAMED, name), tuple(buffers), sizes, definitions)
+
+
+def source(kernels: Sequence[Printed], dialect: Dialect) -> str:
+    """What to compile: the header, the helpers that `kernels` need, and then those."""
+    texts, speller = "\n".join(each.text for each in kernels), Speller(dialect)
+    words = set(re.findall(r"\w+", texts))
+    helpers = [text for name, text in dialect.helpers.items() if name in words]
+    helpers += [
+        speller.extreme(name, dtype)
+        for name in ("min", "max")
+        for dtype in (F32, F64)
+        if f"{name}_{TYPES[dtype]}" in words
+    ]
+    helpers += dict.fromkeys(text for each in kernels for text in each.definitions)
+    return "\n".join([dialect.header, *helpers, texts])
+
+
+class _Printer(Speller):
+    def __init__(self, dialect: Dialect) -> None:
+        super().__init__(dialect)
+        self.lines: list[str] = []
+        self.depth = 1
+        self.names: dict[int, list[str]] = {}
+        self.accumulators: set[ir.Operand] = set()
+        self.buffers: dict[int, DType] = {}
+        self.written: set[int] = set()
+        self.fields: dict[int, DType] = {}
+        self.definitions: dict[str, None] = {}
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self.depth + text)
+
+    @contextmanager
+    def braces(self, head: str, tail: str = "") -> Iterator[None]:
+        self.line(f"{head} {{")
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.line("}" + tail)
+
+    def lanes(self, operand: ir.Operand) -> list[str]:
+        if isinstance(operand, ir.Register):
+            return self.names[operand.number]
+        text = self.literal(operand)
+        return [text] * operand.lanes or [self.spell("matrix fill", operand.dtype, text)]
+
+    def one(self, operand: ir.Operand) -> str:
+        return self.lanes(operand)[0]
+
+    def typed(self, operand: ir.Operand) -> str:
+        return f"({TYPES[operand.dtype]}){self.one(operand)}"
+
+    def declare(self, target: ir.Register, values: list[str] | None = None) -> list[str]:
+        """A variable for each lane."""
+        names = (
+            [f"{target}_{lane}" for lane in range(target.lanes)]
+            if target.lanes > 1
+            else [str(target)]
+        )
+        self.names[target.number] = names
+        kind = self.operations["matrix"] if target.lanes == ir.MATRIX else TYPES[target.dtype]
+        parts = names if values is None else map("{} = {}".format, names, values)
+        self.line(f"{kind} {', '.join(parts)};")
+        return names
+
+    def block(self, body: tuple[ir.Statement, ...]) -> None:
+        for statement in body:
+            match statement:
+                case ir.Let():
+                    self.let(statement)
+                case ir.Load(target, access):
+                    self.load(target, access)
+                case ir.Store(access, value):
+                    self.store(access, value)
+                case ir.Assign(target, value) if target in self.accumulators:
+                    self.line(
+                        " ".join(map("{} = {};".format, self.lanes(target), self.lanes(value)))
+                    )
+                case ir.Assign(target, value):
+                    self.accumulators.add(target)
+                    self.declare(target, self.lanes(value))
+                case ir.For():
+                    self.loop(statement)
+                case ir.If(condition, inner):
+                    with self.braces(f"if ({self.one(condition)})"):
+                        self.block(inner)
+                case ir.Repeat(condition, inner):
+                    with self.braces("for (;;)"):
+                        self.block(inner)
+                        self.line(f"if (!{self.one(condition)}) break;")
+                case ir.Extern(target, symbol, definition, _, operands):
+                    self.definitions |= dict.fromkeys(filter(None, [definition]))
+                    self.declare(target, [f"{symbol}({', '.join(map(self.typed, operands))})"])
+                case ir.Print():
+                    for form, pieces in statement.calls(self.operations["long"]):
+                        texts = (
+                            c_string(x) if isinstance(x, str) else self.typed(x) for x in pieces
+                        )
+                        self.line(f"printf({', '.join([json.dumps(form), *texts])});")
+                case ir.Barrier():
+                    self.line(self.dialect.barrier)
+
+    def loop(self, loop: ir.For) -> None:
+        index, bounds = loop.index, (loop.start, loop.stop, loop.step)
+        first, end, by = map(self.one, bounds)
+        if loop.entered:
+            self.declare(index, [first])
+            with self.braces("do", f" while (({index} += {by}) < {end});"):
+                return self.block(loop.body)
+        self.names[index.number], kind = [str(index)], TYPES[index.dtype]
+        if all(isinstance(each, ir.Literal) for each in bounds):
+            self.line("#pragma unroll")
+        with self.braces(f"for ({kind} {index} = {first}; {index} < {end}; {index} += {by})"):
+            return self.block(loop.body)
+
+    def let(self, let: ir.Let) -> None:
+        target, operands, dtype = let.target, let.operands, let.target.dtype
+        xs = list(map(self.lanes, operands))
+        match let.operation, operands:
+            case "argument", (ir.Literal(number),):
+                self.fields[number] = dtype if dtype.itemsize >= 4 else U32
+                field = f"a.a{number}"
+                self.declare(
+                    target, [field if dtype.itemsize >= 4 else self.from_bits(field, dtype)]
+                )
+            case "ramp", _:
+                lanes = (ir.Literal(lane, dtype, 1) for lane in range(target.lanes))
+                self.names[target.number] = list(map(self.literal, lanes))
+            case "any", _:
+                self.declare(target, [" || ".join(xs[0])])
+            case "splat", _:
+                self.names[target.number] = xs[0] * target.lanes
+            case "lanes", (_, ir.Literal(first)):
+                self.names[target.number] = xs[0][first : first + target.lanes]
+            case "copy", (original,) if original in self.accumulators:
+                self.declare(target, xs[0])
+            case "copy", _:
+                self.names[target.number] = xs[0]
+            case "mma", (half, *_):
+                pairs = [self.to_words(pair, half.dtype)[0] for pair in xs[:-1]]
+                self.line(f"mma_{half.dtype}({', '.join(self.declare(target, xs[-1]) + pairs)});")
+            case "mad", _ if target.lanes == ir.MATRIX:
+                names = self.declare(target) + [each[0] for each in xs]
+                self.line(self.spell("matrix mad", dtype, *names) + ";")
+            case _:
+                per_lane = ([x[lane % len(x)] for x in xs] for lane in range(target.lanes))
+                self.declare(target, [self.pure(let, each) for each in per_lane])
+
+    def memory(self, access: ir.Access, dtype: DType) -> tuple[str, str]:
+        """The name of the array, and its address space."""
+        if isinstance(access.memory, ir.Shared):
+            return f"s{access.memory.number}", self.dialect.shared
+        if isinstance(access.memory, ir.Private):
+            return f"p{access.memory.number}", ""
+        assert isinstance(access.memory, ir.Buffer)
+        self.buffers[access.memory.argument] = dtype
+        return f"b{access.memory.argument}", self.dialect.device
+
+    def elements(self, access: ir.Access, of: ir.Operand) -> list[tuple[str, str]]:
+        """Each lane's element, and the condition for touching it if there is one."""
+        (name, _), offset = self.memory(access, of.dtype), self.one(access.offset)
+        if access.offset.lanes > 1:
+            return [(f"{name}[{each}]", "") for each in self.lanes(access.offset)]
+        stride, places = access.stride, [f"{name}[{offset}]"]
+        for lane in range(1, of.lanes):
+            if isinstance(stride, ir.Literal) and stride.bits < 2**16:
+                places.append(f"({name} + {offset})[{lane * stride.bits}]")
+            else:  # It may be negative, and so must wrap in its own type.
+                places.append(f"{name}[{offset} + {lane}u * {self.one(stride)}]")
+        count = access.count
+        return [
+            (x, f"{lane} < {self.one(count)}" if count else "") for lane, x in enumerate(places)
+        ]
+
+    def chunks(self, access: ir.Access, of: ir.Operand, const: str) -> list[tuple[str, int]]:
+        """An aligned access as vectors, each with its number of words. None if it is not one."""
+        nbytes, (name, space) = of.lanes * of.dtype.itemsize, self.memory(access, of.dtype)
+        if not access.aligned or of.lanes == 1 or nbytes < 4:
+            return []
+        words = min(nbytes, ACCESS_BYTES) // 4
+        kind = f"uint{words}" if words > 1 else "u32"
+        pointer = f"(({const}{space}{kind}*)({name} + {self.one(access.offset)}))"
+        return [(f"{pointer}[{at}]", words) for at in range(nbytes // (4 * words))]
+
+    def to_words(self, lanes: list[str], dtype: DType) -> list[str]:
+        bits, size = [self.to_bits(x, dtype) for x in lanes], dtype.itemsize
+        if size == 8:
+            return [f"(u32)({x}{shift})" for x in bits for shift in ("", " >> 32")]
+        groups = (bits[at : at + 4 // size] for at in range(0, len(bits), 4 // size))
+        return [
+            " | ".join([first, *(f"(u32){x} << {8 * size * at}" for at, x in enumerate(rest, 1))])
+            for first, *rest in groups
+        ]
+
+    def from_words(self, words: list[str], dtype: DType) -> list[str]:
+        if dtype.itemsize == 8:
+            bits = list(map("{} | (u64){} << 32".format, words[::2], words[1::2]))
+        else:
+            shifts = range(0, 32, 8 * dtype.itemsize)
+            bits = [f"{word} >> {shift}" if shift else word for word in words for shift in shifts]
+        return [self.from_bits(each, dtype) for each in bits]
+
+    def matrix_access(self, verb: str, name: str, access: ir.Access) -> None:
+        pointer = f"{self.memory(access, F32)[0]} + {self.one(access.offset)}"
+        self.line(self.spell(f"matrix {verb}", F32, name, pointer, self.one(access.stride)) + ";")
+
+    def load(self, target: ir.Register, access: ir.Access) -> None:
+        if target.lanes == ir.MATRIX:
+            return self.matrix_access("load", self.declare(target)[0], access)
+        test = " != 0" if target.dtype == BOOL else ""
+        singly = [
+            f"{on} ? {x}{test} : 0" if on else x + test for x, on in self.elements(access, target)
+        ]
+        chunks = self.chunks(access, target, "const ")
+
+        def whole() -> list[str]:
+            words = []
+            for at, (chunk, length) in enumerate(chunks):
+                name = f"{target}_w{at}"
+                self.line(f"{f'uint{length}' if length > 1 else 'u32'} {name} = {chunk};")
+                words += [f"{name}.{part}" for part in "xyzw"[:length]] if length > 1 else [name]
+            return self.from_words(words, target.dtype)
+
+        if not chunks or access.count is None:
+            self.declare(target, whole() if chunks else singly)
+            return None
+        names = self.declare(target)
+        with self.braces(f"if ({target.lanes} <= {self.one(access.count)})"):
+            self.line(" ".join(map("{} = {};".format, names, whole())))
+        self.line(f"else {{ {' '.join(map('{} = {};'.format, names, singly))} }}")
+        return None
+
+    def store(self, access: ir.Access, value: ir.Operand) -> None:
+        if isinstance(access.memory, ir.Buffer):
+            self.written.add(access.memory.argument)
+        if value.lanes == ir.MATRIX:
+            return self.matrix_access("store", self.one(value), access)
+        lanes = zip(self.elements(access, value), self.lanes(value), strict=True)
+        text = " ".join(f"if ({on}) {at} = {x};" if on else f"{at} = {x};" for (at, on), x in lanes)
+        if chunks := self.chunks(access, value, ""):
+            words, whole = self.to_words(self.lanes(value), value.dtype), []
+            for at, (chunk, length) in enumerate(chunks):
+                own = ", ".join(words[at * length : (at + 1) * length])
+                vector = self.dialect.words.format(length=length, words=own) if length > 1 else own
+                whole.append(f"{chunk} = {vector};")
+            if access.count is None:
+                text = " ".join(whole)
+            else:
+                self.line(f"if ({value.lanes} <= {self.one(access.count)}) {{ {' '.join(whole)} }}")
+                text = f"else {{ {text} }}"
+        return self.line(text)

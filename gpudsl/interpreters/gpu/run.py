@@ -1,0 +1,98 @@
+"""One run of a plan. The host steers loops and branches, and submits all between them at once."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpudsl.base.dtypes import U8
+from gpudsl.compiler.fusion.launches import Slot
+from gpudsl.compiler.plan.linker import Choose, Order, Repeat
+from gpudsl.compiler.plan.timing import Stopwatch
+from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
+from gpudsl.interpreters.gpu.driver import Dispatch, Driver, LibraryCall, Span
+
+# A loop of known length waits for the device only after this many launches. That bounds the queue,
+# and the time until Ctrl-C or a failure stops it.
+_MOST_AHEAD = 1024
+
+
+class Unbound(NamedTuple):
+    """A command with no buffers yet. Each of `patches` is a byte of its constants and a scalar."""
+
+    command: Dispatch | LibraryRoutine
+    slots: list[Slot]
+    patches: list[tuple[int, int]]
+
+
+class Run:
+    """`spans` has the memory of each slot, and `bits` the bytes of each scalar."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        launches: Sequence[Unbound],
+        spans: dict[Slot, Span],
+        bits: Sequence[bytes],
+        watch: Stopwatch | None,
+        *,
+        debug: bool,
+    ) -> None:
+        self._driver, self._launches, self._debug = driver, launches, debug
+        self._spans, self._bits, self._watch = spans, bits, watch
+        self._commands: list[Dispatch | LibraryCall] = []
+        self._launched = 0
+
+    def all_of(self, order: Order) -> None:
+        """Submits the whole plan."""
+        self._follow(order)
+        self._submit()
+
+    def _follow(self, order: Order) -> None:
+        for item in order:
+            match item:
+                case Repeat():
+                    self._repeat(item)
+                case Choose(flag, sides):
+                    self._follow(sides[0 if self._holds(flag) else 1])
+                case number:
+                    self._bind(self._launches[number])
+                    if self._watch:
+                        with self._watch.timing(number):
+                            self._submit()
+
+    def _repeat(self, loop: Repeat) -> None:
+        spans, done, asked_at = self._spans, 0, self._launched
+        pairs = [(Slot("temporary", a), Slot("temporary", b)) for a, b in loop.pairs]
+        while done != loop.trips:
+            if loop.trips is None or self._launched - asked_at >= _MOST_AHEAD:
+                asked_at = self._launched
+                if not self._holds(loop.flag):
+                    break
+            self._follow(loop.body)
+            for a, b in pairs:
+                spans[a], spans[b] = spans[b], spans[a]
+            done += 1
+
+    def _bind(self, launch: Unbound) -> None:
+        command, spans = launch.command, [self._spans[slot] for slot in launch.slots]
+        self._launched += 1
+        if isinstance(command, LibraryRoutine):
+            self._commands += [LibraryCall(gemm, *spans) for gemm in command.calls]
+            return
+        constants = bytearray(command.constants)
+        for start, number in launch.patches:
+            constants[start : start + len(self._bits[number])] = self._bits[number]
+        self._commands.append(command._replace(buffers=spans, constants=bytes(constants)))
+
+    def _submit(self) -> None:
+        if self._commands:
+            self._driver.submit(self._commands, debug=self._debug or bool(self._watch))
+            self._commands = []
+
+    def _holds(self, flag: Slot) -> bool:
+        self._submit()
+        memory, start, _, _ = self._spans[flag]
+        assert start == 0
+        self._driver.read(memory, byte := np.empty(1, U8))
+        return bool(byte[0])

@@ -1,0 +1,63 @@
+"""`jax`: the graph as written, handed to XLA. JAX itself is imported on first use."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gpudsl.base.errors import DeviceUnavailable, InvalidArgument
+from gpudsl.effects.jit import Jitted
+from gpudsl.graph.graph import Graph
+from gpudsl.reports.plan import Plan
+from gpudsl.runtime.interpreter import Deviation, Device, DeviceInfo, Interpreter
+
+
+class JAX(Interpreter):
+    """Compiles graphs with XLA, for the devices of JAX's default platform.
+
+    JAX's configuration is neither changed nor obeyed: float64 works without its x64 mode.
+
+    Args:
+        cache: False compiles afresh for every run.
+        memory_limit: The most bytes that one session may have live.
+    """
+
+    name = "jax"
+
+    def devices(self) -> list[DeviceInfo]:
+        return [
+            DeviceInfo(at, self.name, f"XLA on {each.device_kind}", each.platform == "cpu")
+            for at, each in enumerate(_jax().local_devices())
+        ]
+
+    def open(self, device: int) -> Device:
+        chosen = _jax().local_devices()[device]
+        from gpudsl.interpreters.jax.device import XLADevice
+
+        return XLADevice(chosen, self.cache)
+
+    def deviations(self) -> frozenset[Deviation]:
+        return frozenset({Deviation.FLUSHES_SUBNORMALS, Deviation.FLUSHES_FLOAT64_SUBNORMALS})
+
+    def explain(self, graph: Graph, arch: str | None) -> Plan:
+        if arch is not None:
+            raise InvalidArgument(f"jax plans only for its own devices, not for arch={arch!r}")
+        chosen = _jax().local_devices()[0]
+        from gpudsl.interpreters.jax.device import XLADevice
+
+        return XLADevice(chosen, self.cache).explain(graph)
+
+    def function(self, f: Jitted[Any], *, check: bool) -> Callable[..., Any]:
+        """What `gpudsl.to_jax` gives."""
+        _jax()
+        from gpudsl.interpreters.jax.function import as_function
+
+        return as_function(f, check)
+
+
+def _jax() -> Any:
+    try:
+        import jax
+    except (ImportError, RuntimeError) as error:
+        raise DeviceUnavailable(
+            f"jax needs the jax extra, or `pip install jax` ({error})"
+        ) from None
+    return jax

@@ -1,0 +1,239 @@
+"""What `to_jax` gives: a graph traced into the caller's own JAX program."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax import numpy as jnp
+
+from gpudsl.base import trees
+from gpudsl.base.cache import Cache
+from gpudsl.base.dtypes import BOOL, F32, F64, U8, is_float, is_integer
+from gpudsl.base.errors import InvalidArgument, Unsupported
+from gpudsl.effects.jit import Jitted
+from gpudsl.graph import primitives as p
+from gpudsl.graph.freeze import Frozen
+from gpudsl.graph.graph import Graph
+from gpudsl.interpreters.jax.lowering import Check, Fault, Lowering, failure
+from gpudsl.interpreters.jax.settings import own_settings
+from gpudsl.passes.capabilities import refuse_lacking
+from gpudsl.runtime.connection import Blame, on_host
+from gpudsl.tensor.tensor import Tensor
+from gpudsl.tracing.trace import Arguments, Spec, Static, take_arguments, trace
+
+_SIGNATURES_KEPT = 256
+_X64 = "JAX's x64 mode, which is off: set JAX_ENABLE_X64=1, or use jax.enable_x64(True)"
+
+
+def as_function(jitted: Jitted[Any], check: bool) -> Callable[..., Any]:
+    """The JAX function for `jitted.fn`."""
+    kept: Cache[_Specialised] = Cache(_SIGNATURES_KEPT)
+
+    @functools.wraps(jitted.fn, updated=())
+    def function(*args: Any, **kwargs: Any) -> Any:
+        x64 = jax.dtypes.canonicalize_dtype(F64) == F64
+        leaves, structure = jax.tree.flatten(_with_statics(jitted, args, kwargs))
+        arguments = take_arguments(tuple(map(_stand_in, leaves)), {}, copy=False)
+
+        def on_leaves(*leaves: Any) -> Any:
+            args, kwargs = jax.tree.unflatten(structure, leaves)
+            return jitted.fn(*args, **kwargs)
+
+        found = kept.get(
+            (structure, arguments.signature, x64),
+            lambda: _Specialised(on_leaves, arguments, check, x64),
+        )
+        pairs = zip(leaves, arguments.values, strict=True)
+        return found([leaf if isinstance(leaf, Array) else taken for leaf, taken in pairs])
+
+    return function
+
+
+def _with_statics(jitted: Jitted[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    positions = jitted._static_positions if jitted._static else ()
+    return (
+        [Static(x) if at in positions else x for at, x in enumerate(args)],
+        {key: Static(x) if key in jitted._static else x for key, x in kwargs.items()},
+    )
+
+
+def _stand_in(leaf: Any) -> Any:
+    """What tracing can take for a JAX array. Under a transformation, a Python float is one too."""
+    if isinstance(leaf, Tensor | Spec) or trees.flatten(leaf)[1] != (None,):
+        raise InvalidArgument(
+            f"a JAX function takes arrays and pytrees of them, and a {type(leaf).__name__} is not "
+            "one: download a tensor first, and register a class with jax.tree_util"
+        )
+    if not isinstance(leaf, Array):
+        return leaf
+    kind = jax.typeof(leaf)
+    if jnp.issubdtype(kind.dtype, jax.dtypes.extended):
+        raise InvalidArgument(f"{kind.dtype} is not a dtype of tensors: see jax.random.key_data")
+    is_python_float = kind.weak_type and not kind.shape and is_float(kind.dtype)
+    return 0.0 if is_python_float else Spec(kind.shape, kind.dtype)
+
+
+class _Specialised:
+    """The function at one signature. Inside, it has 64-bit types whatever the caller's mode."""
+
+    def __init__(self, f: Callable[..., Any], arguments: Arguments, check: bool, x64: bool) -> None:
+        def flattened(*leaves: Any) -> Any:
+            results, self._structure = jax.tree.flatten(f(*leaves))
+            return results
+
+        self._trace = trace(flattened, arguments)
+        self._kinds = arguments.kinds
+        self._check, self._x64 = check, x64
+        self._checks: list[Check] = []
+        if not x64:
+            _refuse_float64(self._trace.frozen)
+        self._jitted = jax.jit(self._evaluate)
+
+    def __call__(self, leaves: Sequence[Any]) -> Any:
+        given = [
+            None if isinstance(kind, Static) else leaf if isinstance(leaf, Array) else _host(leaf)
+            for leaf, kind in zip(leaves, self._kinds, strict=True)
+        ]
+        with own_settings():
+            outputs, fault = self._on_their_mesh(given)
+        if fault is not None and isinstance(fault.check, jax.core.Tracer):
+            fault = _first_in_batch(fault)
+            lax.cond(fault.check < 0, lambda _: None, self._raise_later, fault)
+        elif fault is not None:
+            self._raise(fault)
+        return jax.tree.unflatten(self._structure, self._trace.result(outputs))
+
+    def _on_their_mesh(self, given: list[Any]) -> Any:
+        """Axes that are sharded explicitly are left to XLA where JAX's rules cannot follow them."""
+        try:
+            return self._jitted(given)
+        except Exception as error:
+            shardings = (jax.typeof(x).sharding for x in given if isinstance(x, Array))
+            meshes = [each.mesh for each in shardings if each.mesh.explicit_axes]
+            if not meshes or isinstance(error, jax.errors.JaxRuntimeError):
+                raise
+        whole = jax.NamedSharding(meshes[0], jax.P())  # type: ignore[no-untyped-call]
+        with jax.sharding.use_abstract_mesh(meshes[0]):
+            return jax.jit(jax.sharding.auto_axes(self._evaluate, out_sharding=whole))(given)
+
+    def _evaluate(self, given: list[Any]) -> tuple[list[Array], Fault | None]:
+        graph, inputs, scalars, _ = self._trace.frozen
+
+        def value(source: Any) -> Array:
+            if type(source) is not int:
+                return jnp.asarray(_host(on_host(source, copy=False)))
+            return lax.convert_element_type(given[source], self._kinds[source].dtype)  # type: ignore[union-attr]
+
+        with Blame(self._trace.frozen):
+            refuse_lacking(graph, "jax", (), debug=False)
+        lowering = Lowering(None, list(map(value, scalars)), checked=self._check, x64=self._x64)
+        outputs = lowering.evaluate(graph, list(map(value, inputs)))
+        if not self._x64:
+            pairs = zip(outputs, graph.outputs, strict=True)
+            outputs = [_narrowed(x, graph, at, lowering) for x, at in pairs]
+        self._checks = lowering.checks
+        if not self._checks:
+            return outputs, None
+        check, bad = lowering.fault  # Two halves, since the caller may have no 64-bit types.
+        return outputs, Fault(check, lax.bitcast_convert_type(bad, np.int32))
+
+    def _raise_later(self, fault: Fault) -> None:
+        jax.debug.callback(self._raise, fault)
+
+    def _raise(self, fault: Fault) -> None:
+        whole = np.array(fault.value).view(np.int64)[0]
+        if error := failure(self._checks, Fault(fault.check, whole)):
+            with Blame(self._trace.frozen):
+                raise error
+
+
+def _host(data: Any) -> Any:
+    """A copy, since JAX reads it later."""
+    array = np.array(data)
+    return array.view(U8) != 0 if array.dtype == BOOL else array
+
+
+@jax.custom_batching.custom_vmap
+def _first_in_batch(fault: Fault) -> Fault:
+    """Without this, `vmap` would call back once for each row, whether it failed or not."""
+    return fault
+
+
+@_first_in_batch.def_vmap
+def _(size: int, is_batched: list[Fault], fault: Fault) -> tuple[Fault, Fault]:
+    check, value = (
+        x if batched else jnp.broadcast_to(x, (size, *x.shape))
+        for x, batched in zip(fault, is_batched[0], strict=True)
+    )
+    failed = check >= 0
+    is_first = failed & (jnp.cumsum(failed, dtype=np.int32) == 1)
+    found = (check + 1) * is_first, value * is_first[:, None]
+    first = Fault(found[0].sum(dtype=np.int32) - 1, found[1].sum(0, np.int32))
+    return _first_in_batch(first), Fault(False, False)
+
+
+def _refuse_float64(work: Frozen) -> None:
+    """Arrays of float64 can be neither taken, given nor differentiated."""
+    graph, inputs, _, _ = work
+    with Blame(work):
+        _follow(graph, [type(each) is int for each in inputs])
+        has_data: list[bool] = []
+        for at, (op, operands, shape, dtype) in enumerate(graph.steps):
+            has_data.append(bool(shape) or isinstance(op, p.Input))
+            has_data[at] |= any(has_data[each] for each in operands)
+            if dtype == F64 and at in graph.outputs and has_data[at]:
+                raise _needs_x64("a float64 result").at_step(at)
+
+
+def _follow(graph: Graph, from_caller: Sequence[bool]) -> None:
+    """Refuses float64 wherever the derivative of one of the caller's arrays could flow."""
+    flows: list[bool] = []
+    for at, (op, operands, _, dtype) in enumerate(graph.steps):
+        given = [flows[each] for each in operands]
+        reached = from_caller[op.index] if isinstance(op, p.Input) else any(given)
+        flows.append(reached and (is_float(dtype) or isinstance(op, p.Control | p.Run)))
+        is_python_float = isinstance(op, p.Result) and not graph.steps[at].shape
+        flows[at] &= not (is_python_float and dtype == F64)
+        if flows[at] and dtype == F64:
+            raise _needs_x64("float64 data").at_step(at)
+        for body, inner in enumerate(op.bodies if isinstance(op, p.Control) else ()):
+            try:
+                _follow(inner, given)
+            except Unsupported as error:
+                raise error.within(at, body) from None
+
+
+def _needs_x64(what: str) -> Unsupported:
+    return Unsupported(f"{what} needs {_X64}. Or else convert to float32")
+
+
+def _narrowed(x: Array, graph: Graph, at: int, lowering: Lowering) -> Array:
+    """The output at `at`, in the 32 bits that the caller has."""
+    if x.dtype.itemsize < 8:
+        return x
+    short = x.astype(np.dtype(f"{x.dtype.kind}4") if is_integer(x.dtype) else F32)
+    if is_integer(x.dtype) and x.size and not _is_small(graph, at):
+
+        def too_large(value: int) -> Unsupported:
+            return Unsupported(f"the result {value} does not fit {short.dtype}, so needs {_X64}")
+
+        lowering.require(short.astype(x.dtype) == x, x, Check((at,), x.dtype, too_large))
+    return short
+
+
+def _is_small(graph: Graph, at: int) -> bool:
+    """Whether the step holds positions or counts that are sure to fit 32 bits."""
+    while isinstance((step := graph.steps[at]).op, p.View):
+        (at,) = step.operands
+    source = graph.steps[step.operands[0]] if step.operands else step
+    match step.op:
+        case p.Reduce("sum") if source.op == p.Map("cast"):
+            is_count = graph.steps[source.operands[0]].dtype == BOOL
+        case p.Reduce("argmin" | "argmax") | p.Sort() | p.Iota():
+            is_count = True
+        case _:
+            is_count = False
+    return is_count and source.nbytes // source.dtype.itemsize < 2**31

@@ -1,0 +1,263 @@
+"""What each primitive means in JAX. It must be traced with 64-bit types enabled."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax import numpy as jnp
+
+from gpudsl.base.dtypes import I32, I64, U64, DType, is_float
+from gpudsl.base.errors import GPUError, out_of_range
+from gpudsl.graph import primitives as p
+from gpudsl.graph.graph import Graph, Shape, Step
+from gpudsl.graph.scalar_ir import Program
+from gpudsl.interpreters.jax import folds, scalars
+from gpudsl.interpreters.jax.programs import Elements
+from gpudsl.passes.kernel_inlining import flatten
+
+
+class Fault(NamedTuple):
+    """The first check that failed, or -1, and the value that failed it."""
+
+    check: Any
+    value: Any
+
+
+class Check(NamedTuple):
+    """A step that can fail. `path` leads to it through the bodies of loops and branches."""
+
+    path: tuple[int, ...]
+    dtype: DType
+    error: Callable[[int], GPUError]
+    reason: int = 0  # Tells apart the checks of one step.
+
+
+def failure(checks: Sequence[Check], fault: Fault) -> GPUError | None:
+    """What a computed `fault` stands for."""
+    if (found := int(fault.check)) < 0:
+        return None
+    (*outer, at), dtype, describe, _ = checks[found]
+    error = describe(int(np.asarray(fault.value).astype(dtype))).at_step(at)
+    while outer:
+        body, position = outer.pop(), outer.pop()
+        error = error.within(position, body)
+    return error
+
+
+class Lowering:
+    """One trace of a graph. Nothing traps: `fault` records the first failure, and work goes on.
+
+    Without `checked`, it records nothing. `x64` is the mode of whoever will transform the trace.
+
+    Attributes:
+        one: See `scalars.apply`.
+        checks: What `fault` refers to.
+    """
+
+    def __init__(
+        self,
+        one: Array | None,
+        parameters: Sequence[Array] = (),
+        *,
+        checked: bool = True,
+        x64: bool = True,
+    ) -> None:
+        self.one = one
+        self._checked, self._x64 = checked, x64
+        self._numbers: dict[tuple[int, ...], int] = {}
+        self.checks: list[Check] = []
+        self.fault = Fault(jnp.asarray(-1, I32), jnp.asarray(0, I64))
+        self._parameters = parameters
+
+    def evaluate(
+        self, graph: Graph, inputs: Sequence[Array], path: tuple[int, ...] = ()
+    ) -> list[Array]:
+        """The outputs of `graph`."""
+        values: list[Any] = []
+        for at, step in enumerate(graph.steps):
+            xs = [values[each] for each in step.operands]
+            if 0 in step.shape:
+                values.append(jnp.zeros(step.shape, step.dtype))
+            else:
+                values.append(self._step(step, xs, inputs, (*path, at)))
+        return [values[at] for at in graph.outputs]
+
+    def require(self, holds: Array, values: Array, check: Check) -> None:
+        """Notes the first of `values` for which `holds` is false, unless something has failed."""
+        if not self._checked:
+            return
+        first = lax.argmin(holds.ravel().astype(np.uint8), 0, folds.index_type(holds.size))
+        is_new = (self.fault.check < 0) & ~holds.all()
+        found = folds.take(values.ravel(), first, 0).astype(I64)
+        key = (*check.path, check.reason)  # JAX may trace it again.
+        number = self._numbers.setdefault(key, len(self.checks))
+        self.checks[number : number + 1] = [check]
+        self.fault = Fault(
+            jnp.where(is_new, number, self.fault.check), jnp.where(is_new, found, self.fault.value)
+        )
+
+    def repeat(
+        self, loop: p.Loop, xs: Sequence[Array], path: tuple[int, ...], most: Array | None = None
+    ) -> list[Array]:
+        """The carried values when `loop` ends or fails, or after `most` trips."""
+        count = len(loop.body.outputs)
+
+        def trip(state: Any) -> Any:
+            carried, fault, done = state
+            results, fault = self._inside(loop.body, (*path, 0), fault, *carried, *xs[count:])
+            return _varying_as(xs, (results, fault, done + 1))
+
+        def goes_on(state: Any) -> Any:
+            carried, fault, done = state
+            return carried[0].reshape(()) & (fault.check < 0) & (most is None or done < most)
+
+        state = _varying_as(xs, (list(xs[:count]), self.fault, jnp.asarray(0, I32)))
+        if loop.trips is None or most is not None:
+            state = lax.while_loop(goes_on, trip, state)
+        else:  # Only a scan can be differentiated in reverse.
+            state, _ = lax.scan(lambda state, _: (trip(state), None), state, length=loop.trips)
+        results, self.fault, _ = state
+        return list(results)
+
+    def _branch(self, branch: p.Branch, xs: Sequence[Array], path: tuple[int, ...]) -> list[Array]:
+        def side(body: int, *given: Any) -> Any:
+            return _varying_as(xs, self._inside(branch.bodies[body], (*path, body), *given))
+
+        sides = partial(side, 0), partial(side, 1)
+        results, self.fault = lax.cond(xs[0].reshape(()), *sides, self.fault, *xs)
+        return list(results)
+
+    def _inside(self, body: Graph, path: tuple[int, ...], fault: Fault, *xs: Array) -> Any:
+        """The outputs of `body` and the fault after it. Its tracers do not outlive the call."""
+        outside, self.fault = self.fault, fault
+        results = self.evaluate(body, xs, path)
+        fault, self.fault = self.fault, outside
+        return results, fault
+
+    def _run(
+        self, program: Program, shape: Shape, xs: Sequence[Array], path: tuple[int, ...]
+    ) -> list[Array]:
+        flat = flatten(program, prints=False)
+        arguments, tables = xs[: len(flat.parameters)], xs[len(flat.parameters) :]
+        elements = Elements(flat, math.prod(shape), tables, self.one, partial(_varying_as, xs))
+        results, shapes = (
+            elements.run(arguments, self.fault.check < 0),
+            [each.shape for each in tables],
+        )
+        if program.reasons:
+            *results, reasons, indices = results
+            first = folds.reduce("argmax", reasons > 0, (0,)).reshape(())
+            for number, reason in enumerate(program.reasons, 1):
+                check = Check(path, I64, partial(reason.error, tables=shapes), number)
+                self.require(reasons[first] != number, indices[first], check)
+        return [each.reshape(shape) for each in results]
+
+    def _step(self, step: Step, xs: Any, inputs: Sequence[Array], path: tuple[int, ...]) -> Any:
+        match step.op:
+            case p.Input(index):
+                return inputs[index]
+            case p.Parameter(index):
+                return self._parameters[index]
+            case p.Constant() as constant:
+                return jnp.asarray(constant.value(step.dtype))
+            case p.Iota():
+                return lax.iota(I64, step.shape[0])
+            case p.Map(name):
+                return scalars.apply(name, xs, step.dtype, self.one)
+            case p.Reshape():
+                return xs[0].reshape(step.shape)
+            case p.Broadcast():
+                return jnp.broadcast_to(xs[0], step.shape)
+            case p.Transpose(axes):
+                return lax.transpose(xs[0], axes)
+            case p.Slice() as place:
+                lows, highs, strides, backwards = _extent(place, step.shape)
+                return lax.rev(lax.slice(xs[0], lows, highs, strides), backwards)
+            case p.Window(axis):
+                starts, offsets = (lax.iota(I64, step.shape[k]) for k in (axis, -1))
+                runs = folds.take(xs[0], starts[:, None] + offsets[None], axis)
+                return jnp.moveaxis(runs, axis + 1, -1)
+            case p.Assemble(places):
+                return _assemble(step.shape, places, xs)
+            case p.CheckIndex(axis, length) as op:
+                x = xs[0] if xs[0].dtype == U64 else xs[0].astype(I64)
+                check = Check(path, x.dtype, lambda index: out_of_range(index, axis, length))
+                self.require((x < length) & (x >= (0 if x.dtype == U64 else op.least)), x, check)
+                return jnp.where(x < 0, x - op.least, jnp.minimum(x, length)).astype(I64)
+            case p.Gather(axis):
+                return folds.take(xs[0], xs[1], axis)
+            case p.Scatter(combine):
+                return folds.scatter(combine, *xs)
+            case p.Sort():
+                return folds.argsort(xs[0])
+            case p.Scan(monoid, axis):
+                return folds.scan(monoid, xs[0], axis)
+            case p.Reduce(monoid, axes):
+                result = folds.reduce(monoid, xs[0], axes).reshape(step.shape)
+                return self._from_zero(result) if monoid == "sum" else result
+            # Outside its x64 mode, JAX narrows a product that it transforms.
+            case p.Call("matmul") if self._x64 or step.dtype.itemsize < 8:
+                return self._from_zero(folds.matmul(*xs))
+            case p.Call(_, body):
+                return self.evaluate(body, xs)[0]
+            case p.Loop() as loop:
+                return self.repeat(loop, xs, path)
+            case p.Branch() as branch:
+                return self._branch(branch, xs, path)
+            case p.Run(program):
+                return self._run(program, step.shape, xs, path)
+            case p.Result(index):
+                return xs[0][index]
+
+    def _from_zero(self, total: Array) -> Array:
+        """A sum starts from +0, which XLA leaves out when there is one term."""
+        if self.one is None or not is_float(total.dtype):
+            return total
+        return scalars.apply("add", [total, jnp.zeros((), total.dtype)], total.dtype, self.one)
+
+
+def _extent(place: p.Slice, shape: Shape) -> tuple[list[int], ...]:
+    """The bounds and strides of a slice taken forwards, and the axes on which it runs backwards."""
+    ends = [
+        (a, a + (n - 1) * by) for a, by, n in zip(place.starts, place.steps, shape, strict=True)
+    ]
+    backwards = [k for k, by in enumerate(place.steps) if by < 0]
+    return list(map(min, ends)), [max(x) + 1 for x in ends], list(map(abs, place.steps)), backwards
+
+
+def _assemble(shape: Shape, places: Sequence[p.Slice], parts: Sequence[Array]) -> Array:
+    extents = [_extent(place, part.shape) for place, part in zip(places, parts, strict=True)]
+    parts = [lax.rev(part, extent[3]) for part, extent in zip(parts, extents, strict=True)]
+    for axis, length in enumerate(shape):
+        bounds = [0, *np.cumsum([part.shape[axis] for part in parts])]
+        in_a_row = bounds[-1] == length and bounds[:-1] == [lows[axis] for lows, *_ in extents]
+        is_whole = (part.size // part.shape[axis] * length == np.prod(shape) for part in parts)
+        if in_a_row and all(is_whole) and all(set(extent[2]) == {1} for extent in extents):
+            return lax.concatenate(parts, axis)
+    whole = jnp.zeros(shape, parts[0].dtype)
+    for part, (lows, highs, strides, _) in zip(parts, extents, strict=True):
+        if set(strides) <= {1}:
+            starts = np.array(lows, folds.index_type(max(shape, default=0)))
+            whole = lax.dynamic_update_slice(whole, part, list(starts))
+        else:
+            ends = zip(lows, shape, highs, strides, strict=True)
+            gaps = [(low, size - high, by - 1) for low, size, high, by in ends]
+            covered = lax.pad(jnp.ones(part.shape, bool), False, gaps)
+            whole = jnp.where(covered, lax.pad(part, np.zeros((), part.dtype), gaps), whole)
+    return whole
+
+
+def _varying_as(xs: Sequence[Array], tree: Any) -> Any:
+    """Under `shard_map`, what a loop or a branch hands on must vary over the same mesh axes."""
+
+    def axes(x: Array) -> frozenset[Any]:
+        return frozenset(jax.typeof(x).manual_axis_type.varying)
+
+    wanted = frozenset().union(*map(axes, [*xs, *jax.tree.leaves(tree)]))
+    if not wanted:
+        return tree
+    return jax.tree.map(lambda x: lax.pcast(x, tuple(wanted - axes(x)), to="varying"), tree)

@@ -1,0 +1,170 @@
+"""Each operation of the scalar table, in JAX, with the meaning in docs/semantics.md."""
+
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+from jax import Array, lax
+from jax import numpy as jnp
+
+from gpudsl.base.dtypes import BOOL, F32, F64, DType, is_float, is_half
+from gpudsl.interpreters.jax.angles import CIRCULAR
+from gpudsl.interpreters.jax.bits import flushed, magnitude, ranked, signed_bits, unranked
+from gpudsl.interpreters.jax.casts import cast
+from gpudsl.interpreters.jax.derivatives import Rule, differentiated_as
+from gpudsl.interpreters.jax.functions import FUNCTIONS
+
+# On a GPU, XLA's float32 division and square root are approximate too.
+_IN_FLOAT64 = {*FUNCTIONS, "pow", "divide", "sqrt"}
+_MOVES_BITS = {"cast", "bitcast", "where", "nextafter", "copysign", "signbit"}
+
+
+def apply(name: str, xs: Sequence[Array], dtype: DType, one: Array | None) -> Array:
+    """The scalar operation `name`, whose result has `dtype`.
+
+    `one` is a 1 that XLA does not know until the code runs. An operand that is multiplied by it
+    is unchanged, but can be neither contracted with a sum nor folded. Without it, XLA is free to
+    do both, and functions work in their operands' own type.
+    """
+    if xs[0].dtype == BOOL and name in _ON_BOOLS:
+        return _ON_BOOLS[name](*xs)
+    if is_float(xs[0].dtype) and name not in _MOVES_BITS:
+        if one is not None and name in _IN_FLOAT64:
+            xs = [cast(x, F64) for x in xs]
+        xs = [cast(x, F32) if is_half(x.dtype) else x for x in xs]
+        if one is not None and name in ("add", "subtract", "divide", "sqrt"):
+            xs = [x * one.astype(x.dtype) for x in xs]
+    result = RULES[name](*xs)
+    return lax.bitcast_convert_type(result, dtype) if name == "bitcast" else cast(result, dtype)
+
+
+def _integer_divmod(a: Array, b: Array) -> tuple[Array, Array]:
+    """XLA truncates, wraps `MIN // -1`, and never traps."""
+    quotient, rest = lax.div(a, b), lax.rem(a, b)
+    rounded_up = (rest != 0) & ((rest < 0) != (b < 0))
+    quotient, rest = quotient - rounded_up.astype(a.dtype), jnp.where(rounded_up, rest + b, rest)
+    return jnp.where(b == 0, 0, quotient), jnp.where(b == 0, 0, rest)
+
+
+def _crosses_zero(rest: Array, b: Array) -> Array:
+    return (rest != 0) & ((rest < 0) != (b < 0))
+
+
+@differentiated_as(lambda a, b: lax.floor(a / b))
+def _floor_divide(a: Array, b: Array) -> Array:
+    """For floats it is Python's rule: the quotient is recovered from the exact remainder."""
+    if not is_float(a.dtype):
+        return _integer_divmod(a, b)[0]
+    rest = lax.rem(a, b)
+    quotient = (a - rest) / b - _crosses_zero(rest, b).astype(a.dtype)
+    whole = lax.floor(quotient)
+    whole = jnp.where(quotient - whole > 0.5, whole + 1, whole)
+    whole = jnp.where(quotient == 0, _copysign(jnp.zeros_like(a), a / b), whole)
+    return jnp.where(b == 0, a / b, whole)
+
+
+@differentiated_as(lambda a, b: a - b * lax.stop_gradient(_floor_divide(a, b)))
+def _remainder(a: Array, b: Array) -> Array:
+    if not is_float(a.dtype):
+        return _integer_divmod(a, b)[1]
+    rest = lax.rem(a, b)
+    moved = jnp.where(_crosses_zero(rest, b), rest + b, rest)
+    return jnp.where(rest == 0, _copysign(jnp.zeros_like(a), b), moved)
+
+
+def _plain_power(base: Array, exponent: Array) -> Array:
+    """JAX makes the slope of `x ** 0` NaN at 0."""
+    return lax.pow(jnp.where((exponent == 0) & (base == 0), 1, base), exponent)
+
+
+@differentiated_as(_plain_power)
+def _power(base: Array, exponent: Array) -> Array:
+    if is_float(base.dtype):
+        base, exponent = flushed(base), flushed(exponent)
+        # Given a constant 0.5, LLVM takes a square root, which differs at -0 and -inf.
+        is_edge = (exponent == 0.5) & ((base == 0) | jnp.isinf(base))
+        return jnp.where(is_edge, abs(base), lax.pow(base, exponent))
+    base, exponent = jnp.broadcast_arrays(base, exponent)
+
+    def next_bit(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        result, square, bits = state
+        return jnp.where(bits & 1 != 0, result * square, result), square * square, bits >> 1
+
+    # For 1 and -1 the last bit of a negative exponent gives the answer.
+    start = base * 0 + exponent * 0 + 1, base, jnp.where(exponent < 0, exponent & 1, exponent)
+    result: Array = lax.while_loop(lambda state: (state[2] != 0).any(), next_bit, start)[0]
+    return jnp.where((exponent < 0) & (abs(base) != 1), 0, result)
+
+
+def _extreme(monoid: str, plain: Rule) -> Rule:
+    @differentiated_as(plain)
+    def rule(a: Array, b: Array) -> Array:
+        return unranked(plain(ranked(a, monoid), ranked(b, monoid)), a.dtype)
+
+    return rule
+
+
+@differentiated_as(lambda x, sign: jnp.where(jnp.signbit(x) == jnp.signbit(sign), x, -x))
+def _copysign(x: Array, sign: Array) -> Array:
+    top = signed_bits(sign) ^ magnitude(sign)
+    return lax.bitcast_convert_type(magnitude(x) | top, x.dtype)
+
+
+@differentiated_as(lambda x, towards: jnp.broadcast_arrays(x, towards)[0])
+def _nextafter(x: Array, towards: Array) -> Array:
+    here, there = ranked(x, "max"), ranked(towards, "max")
+    is_zero, rises = magnitude(x) == 0, here < there
+    start = jnp.where(is_zero, rises.astype(here.dtype) - 1, here)  # The zero on that side.
+    moved = unranked(jnp.where(rises, start + 1, start - 1), x.dtype)
+    arrived = (here == there) | (is_zero & (magnitude(towards) == 0))
+    return jnp.where((x != x) | (towards != towards), np.nan, jnp.where(arrived, towards, moved))
+
+
+def _sign(x: Array) -> Array:
+    return jnp.where(x == 0, 0, lax.sign(x))
+
+
+RULES: dict[str, Rule] = {
+    "cast": lambda x: x,
+    "bitcast": lambda x: x,
+    "where": jnp.where,
+    "add": lax.add,
+    "subtract": lax.sub,
+    "multiply": lax.mul,
+    "divide": lax.div,
+    "floor_divide": _floor_divide,
+    "remainder": _remainder,
+    "pow": _power,
+    "negative": lax.neg,
+    "abs": jnp.abs,
+    "minimum": _extreme("min", lax.min),
+    "maximum": _extreme("max", lax.max),
+    "equal": lax.eq,
+    "not_equal": lax.ne,
+    "less": lax.lt,
+    "less_equal": lax.le,
+    "bitwise_and": lax.bitwise_and,
+    "bitwise_or": lax.bitwise_or,
+    "bitwise_xor": lax.bitwise_xor,
+    "bitwise_invert": lax.bitwise_not,
+    "bitwise_left_shift": lax.shift_left,  # XLA too shifts everything out for a wild count.
+    "bitwise_right_shift": jnp.right_shift,
+    "sqrt": lax.sqrt,
+    "sign": _sign,
+    "floor": lax.floor,
+    "ceil": lax.ceil,
+    "trunc": lambda x: jnp.where(x < 0, lax.ceil(x), lax.floor(x)),
+    "round": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
+    "signbit": lambda x: signed_bits(x) < 0,
+    "copysign": _copysign,
+    "nextafter": _nextafter,
+    **FUNCTIONS,
+    **CIRCULAR,
+}
+_ON_BOOLS: dict[str, Rule] = {
+    "add": operator.or_,
+    "maximum": operator.or_,
+    "multiply": operator.and_,
+    "minimum": operator.and_,
+    "abs": lambda x: x,
+}

@@ -1,0 +1,180 @@
+"""The LLVM spelling of the loop IR's types, literals and pure operations."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Iterable
+
+from gpudsl.base.dtypes import BOOL, F16, F32, F64, NUMPYS, DType, is_float
+from gpudsl.compiler.loops import ir
+
+# Halves are kept as their bits: LLVM's own types would call helpers that a process may not have.
+_SCALARS = defaultdict[DType, str](lambda: "i16")
+_SCALARS |= {each: f"i{8 * each.itemsize}" for each in NUMPYS} | {
+    BOOL: "i1",
+    F32: "float",
+    F64: "double",
+}
+
+# For floats, signed integers and unsigned ones. `@` marks an intrinsic.
+_OPERATIONS = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "rem": ("frem", "srem", "urem"),
+    "and": ("", "and", "and"),
+    "or": ("", "or", "or"),
+    "xor": ("", "xor", "xor"),
+    "shl": ("", "shl", "shl"),
+    "shr": ("", "ashr", "lshr"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+    "min": ("@minimum", "@smin", "@umin"),
+    "max": ("@maximum", "@smax", "@umax"),
+    "neg": ("fneg", "", ""),
+    "abs": ("@fabs", "", ""),
+    "sqrt": ("@sqrt", "", ""),
+    "floor": ("@floor", "", ""),
+    "fma": ("@fma", "", ""),
+    "mad": ("@fmuladd", "", ""),
+}
+_RELAXED = "reassoc contract arcp nsz"
+
+
+def vector_of(scalar: str, lanes: int) -> str:
+    """The type with `lanes` of `scalar`."""
+    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+def type_of(operand: ir.Operand) -> str:
+    """The type of a register or literal."""
+    return vector_of(_SCALARS[operand.dtype], operand.lanes)
+
+
+def stored_type(dtype: DType) -> str:
+    """The type of an element in memory."""
+    return "i8" if dtype == BOOL else _SCALARS[dtype]
+
+
+def suffix(scalar: str, lanes: int) -> str:
+    """How an intrinsic's name spells a type."""
+    return (f"v{lanes}" if lanes > 1 else "") + {"float": "f32", "double": "f64"}.get(
+        scalar, scalar
+    )
+
+
+def numbers(scalar: str, values: Iterable[int]) -> str:
+    """A vector of integer constants."""
+    return "<" + ", ".join(f"{scalar} {each}" for each in values) + ">"
+
+
+def literal(operand: ir.Literal) -> str:
+    """A constant. LLVM spells every float as the bits of a double."""
+    bits = operand.bits
+    if operand.dtype == F32:
+        (bits,) = struct.unpack(
+            "<Q", struct.pack("<d", *struct.unpack("<f", struct.pack("<I", bits)))
+        )
+    text = f"0x{bits:016X}" if is_float(operand.dtype) else str(bits)
+    return text if operand.lanes == 1 else f"splat ({_SCALARS[operand.dtype]} {text})"
+
+
+class Function:
+    """The text of one function as it grows, and the declarations that it needs."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.declarations: dict[str, None] = {}
+
+    def value(self, instruction: str) -> str:
+        """Appends an instruction, and gives the name of its result."""
+        name = f"%v{len(self.lines)}"
+        self.lines.append(f"  {name} = {instruction}")
+        return name
+
+    def call(self, result: str, name: str, arguments: list[tuple[str, str]]) -> str:
+        """The instruction that calls an intrinsic with these types and values."""
+        self.declarations[
+            f"declare {result} @llvm.{name}({', '.join(t for t, _ in arguments)})"
+        ] = None
+        return f"call {result} @llvm.{name}({', '.join(f'{t} {x}' for t, x in arguments)})"
+
+    def shuffle(self, kind: str, x: str, order: Iterable[int], y: str = "poison") -> str:
+        """Picks lanes from two vectors of type `kind`."""
+        order = list(order)
+        return self.value(
+            f"shufflevector {kind} {x}, {kind} {y}, <{len(order)} x i32> {numbers('i32', order)}"
+        )
+
+    def splat(self, scalar: str, lanes: int, x: str) -> str:
+        """`x` in every lane."""
+        kind = vector_of(scalar, lanes)
+        first = self.value(f"insertelement {kind} poison, {scalar} {x}, i32 0")
+        return self.value(
+            f"shufflevector {kind} {first}, {kind} poison, <{lanes} x i32> zeroinitializer"
+        )
+
+    def pure(self, let: ir.Let, xs: list[str]) -> str:
+        """The result of an operation on the operands named `xs`."""
+        target, scalar = let.target, _SCALARS[let.target.dtype]
+        if let.operation == "ramp":
+            return numbers(scalar, range(target.lanes))
+        source = let.operands[0]
+        kind = type_of(source)
+        match let.operation:
+            case "copy":
+                return xs[0]
+            case "any":
+                bits = self.value(f"bitcast {kind} {xs[0]} to i{source.lanes}")
+                return self.value(f"icmp ne i{source.lanes} {bits}, 0")
+            case "splat":
+                return self.splat(scalar, target.lanes, xs[0])
+            case "lanes" if target.lanes == 1:
+                return self.value(f"extractelement {kind} {xs[0]}, i32 {xs[1]}")
+            case "lanes":
+                return self.shuffle(kind, xs[0], range(int(xs[1]), int(xs[1]) + target.lanes))
+            case "permute":
+                return self.shuffle(kind, xs[0], let.order, xs[1])
+            case "select":
+                return self.value(
+                    f"select {kind} {xs[0]}, {type_of(target)} {xs[1]}, {type_of(target)} {xs[2]}"
+                )
+            case "bitcast":
+                return self.value(f"bitcast {kind} {xs[0]} to {type_of(target)}")
+            case "convert":
+                return self.convert(source, target, xs[0])
+        name = _OPERATIONS[let.operation][
+            0 if is_float(source.dtype) else 1 if source.dtype.kind == "i" else 2
+        ]
+        if name.startswith("@"):
+            return self.value(
+                self.call(
+                    kind, f"{name[1:]}.{suffix(scalar, target.lanes)}", [(kind, x) for x in xs]
+                )
+            )
+        return self.value(f"{name}{f' {_RELAXED}' if let.relaxed else ''} {kind} {', '.join(xs)}")
+
+    def convert(self, source: ir.Operand, target: ir.Register, x: str) -> str:
+        """`x` in the dtype of `target`."""
+        old, new, half = type_of(source), type_of(target), vector_of("half", target.lanes)
+        if source.dtype == F16:
+            return self.value(f"fpext {half} {self.value(f'bitcast {old} {x} to {half}')} to {new}")
+        if target.dtype == F16:
+            return self.value(
+                f"bitcast {half} {self.value(f'fptrunc {old} {x} to {half}')} to {new}"
+            )
+        if old == new:
+            return x
+        widens = source.dtype == BOOL or source.dtype.itemsize < target.dtype.itemsize
+        match is_float(source.dtype), is_float(target.dtype):
+            case True, True:
+                name = "fpext" if widens else "fptrunc"
+            case True, False:
+                name = "fptosi" if target.dtype.kind == "i" else "fptoui"
+            case False, True:
+                name = "sitofp" if source.dtype.kind == "i" else "uitofp"
+            case _:
+                name = "trunc" if not widens else "sext" if source.dtype.kind == "i" else "zext"
+        return self.value(f"{name} {old} {x} to {new}")

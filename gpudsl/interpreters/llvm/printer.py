@@ -1,0 +1,186 @@
+"""Prints a routine as an LLVM function, already in SSA form, so that it needs no IR passes.
+
+The function is `void kernel(i64* arguments, i64 task, i8* scratch)`. Each argument is 64 bits: a
+size, an address, or a scalar in the low bits. The word before the first points to the cancel flag.
+"""
+
+from gpudsl.base.dtypes import BOOL
+from gpudsl.compiler.loops import ir
+from gpudsl.interpreters.llvm import accesses, calls
+from gpudsl.interpreters.llvm.instructions import Function, literal, stored_type, type_of, vector_of
+from gpudsl.interpreters.llvm.machine import Machine
+
+ENTRY = "kernel"
+
+
+def print_routine(routine: ir.Routine, machine: Machine) -> str:
+    """The text of a module. It holds no size and no address, so it can be shared and kept."""
+    printer = _Printer(machine)
+    pointers = [
+        at for at, each in enumerate(routine.arguments) if isinstance(each, ir.BufferArgument)
+    ]
+    printer.buffers = {at: printer.argument(at, "ptr") for at in pointers}
+    printer.block(routine.body)
+    # Streaming stores, which only x86 is given, are not ordered with the task's end without it.
+    fence = printer.call("void", "x86.sse.sfence", []) if printer.has_streamed else ""
+    width = 8 * machine.processor(1).vector_bytes
+    return "\n".join(
+        [
+            f'target triple = "{machine.triple}"',
+            *printer.declarations,
+            f"define void @{ENTRY}(ptr %arguments, i64 %task, ptr %scratch) #0 {{",
+            "entry:",
+            f"  %spill = alloca [{accesses.SPILL_BYTES} x i8], align 16",
+            *(
+                f"  %private{number} = alloca [{size} x {stored_type(dtype)}], align 16"
+                for number, (dtype, size) in enumerate(routine.private)
+            ),
+            *printer.lines,
+            *(["  " + fence] if printer.has_streamed else []),
+            "  ret void",
+            "}",
+            f'attributes #0 = {{ nounwind "prefer-vector-width"="{width}" }}',
+            "!0 = !{}",
+            "!1 = !{i32 1}",
+            "",
+        ]
+    )
+
+
+class _Printer(Function):
+    def __init__(self, machine: Machine) -> None:
+        super().__init__()
+        self.least_masked_bytes = machine.least_masked_bytes
+        self.label = "entry"
+        self.has_streamed = False
+        self.names: dict[int, str] = {}
+        self.buffers: dict[int, str] = {}
+
+    def name(self, operand: ir.Operand) -> str:
+        return literal(operand) if isinstance(operand, ir.Literal) else self.names[operand.number]
+
+    def argument(self, number: int, kind: str) -> str:
+        at = self.value(f"getelementptr i64, ptr %arguments, i64 {number}")
+        return self.value(f"load {kind}, ptr {at}, !invariant.load !0")
+
+    def from_memory(self, target: ir.Register, x: str) -> str:
+        """Any byte but zero is true, as in NumPy."""
+        if target.dtype != BOOL:
+            return x
+        return self.value(f"icmp ne {vector_of('i8', target.lanes)} {x}, zeroinitializer")
+
+    def place(self, access: ir.Access, of: ir.Operand) -> accesses.Place:
+        memory, offset, stride, count, _ = access
+        assert not isinstance(memory, ir.Shared)
+        if isinstance(memory, ir.Buffer):
+            base = self.buffers[memory.argument]
+        elif isinstance(memory, ir.Private):
+            base = f"%private{memory.number}"
+        else:
+            base = self.value(f"getelementptr i8, ptr %scratch, i64 {self.name(memory.start)}")
+        scalar, size = stored_type(of.dtype), of.dtype.itemsize
+        pointer = base
+        if offset.lanes == 1:
+            pointer = self.value(f"getelementptr {scalar}, ptr {base}, i64 {self.name(offset)}")
+        active = None if count is None else self.name(count)
+        can_mask = size >= self.least_masked_bytes
+        return accesses.Place(pointer, scalar, size, of.lanes, self.name(stride), active, can_mask)
+
+    def block(self, body: tuple[ir.Statement, ...]) -> None:
+        for statement in body:
+            match statement:
+                case ir.Let(target, "task"):
+                    self.names[target.number] = "%task"
+                case ir.Let(target, "argument", (ir.Literal(number),)):
+                    x = self.argument(number, stored_type(target.dtype))
+                    self.names[target.number] = self.from_memory(target, x)
+                case ir.Let(target, _, operands):
+                    self.names[target.number] = self.pure(statement, list(map(self.name, operands)))
+                case ir.Load(target, access) if access.offset.lanes > 1:
+                    x = accesses.gather(self, self.place(access, target), self.name(access.offset))
+                    self.names[target.number] = self.from_memory(target, x)
+                case ir.Load(target, access):
+                    x = accesses.load(self, self.place(access, target))
+                    self.names[target.number] = self.from_memory(target, x)
+                case ir.Prefetch(access, dtype):
+                    accesses.prefetch(self, self.place(access, ir.Literal(0, dtype, 1)))
+                case ir.Store(access, value, streams):
+                    place, x = self.place(access, value), self.name(value)
+                    if value.dtype == BOOL:
+                        x = self.value(f"zext {type_of(value)} {x} to {place.kind}")
+                    if access.offset.lanes > 1:
+                        accesses.scatter(self, place, self.name(access.offset), x)
+                    elif streams:
+                        self.has_streamed = True
+                        accesses.stream(self, place, x)
+                    else:
+                        accesses.store(self, place, x)
+                case ir.Extern(target, _, _, address):
+                    function = self.argument(address, "ptr")
+                    self.names[target.number] = calls.extern(self, statement, function, self.name)
+                case ir.Print():
+                    calls.print_line(self, statement, self.name)
+                case ir.Repeat():
+                    self.repeat(statement)
+                case ir.Assign(target, value):
+                    self.names[target.number] = self.name(value)
+                case ir.For():
+                    self.loop(statement)
+                case ir.If(condition, inner, assigns):
+                    before, skipped, done = self.enter(self.name(condition), assigns)
+                    self.block(inner)
+                    self.lines.append(f"  br label %{done}")
+                    self.join(done, assigns, before, skipped)
+
+    def enter(self, condition: str, assigns: tuple[ir.Register, ...]) -> tuple[list[str], str, str]:
+        """Opens a conditional block. Gives the values before, and the labels around it."""
+        skipped, self.label = self.label, f"body{len(self.lines)}"
+        done = f"after.{self.label}"
+        self.lines += [f"  br i1 {condition}, label %{self.label}, label %{done}", f"{self.label}:"]
+        return list(map(self.name, assigns)), skipped, done
+
+    def join(
+        self, done: str, assigns: tuple[ir.Register, ...], before: list[str], skipped: str
+    ) -> None:
+        self.lines.append(f"{done}:")
+        for register, old in zip(assigns, before, strict=True):
+            self.names[register.number] = self.value(self.phi(register, old, skipped))
+        self.label = done
+
+    def phi(self, register: ir.Register, old: str, origin: str) -> str:
+        return f"phi {type_of(register)} [{old}, %{origin}], [{self.name(register)}, %{self.label}]"
+
+    def loop(self, loop: ir.For) -> None:
+        start, stop = self.name(loop.start), self.name(loop.stop)
+        before, skipped, done = self.enter(
+            self.value(f"icmp slt i64 {start}, {stop}"), loop.assigns
+        )
+        head, first_phi = self.label, len(self.lines)
+        carried = (loop.index, *loop.assigns)
+        for register in carried:  # Filled in below, once the body has named the new values.
+            self.names[register.number] = self.value("")
+        self.block(loop.body)
+        after = self.value(f"add nsw i64 {self.name(loop.index)}, {self.name(loop.step)}")
+        self.names[loop.index.number] = after
+        more = self.value(f"icmp slt i64 {after}, {stop}")
+        self.lines.append(f"  br i1 {more}, label %{head}, label %{done}")
+        for at, (register, old) in enumerate(zip(carried, [start, *before], strict=True)):
+            self.lines[first_phi + at] += self.phi(register, old, skipped)
+        self.join(done, loop.assigns, before, skipped)
+
+    def repeat(self, loop: ir.Repeat) -> None:
+        cancel, before = self.argument(-1, "ptr"), list(map(self.name, loop.assigns))
+        origin, head = self.label, f"repeat{len(self.lines)}"
+        self.lines += [f"  br label %{head}", f"{head}:"]
+        self.label, first_phi = head, len(self.lines)
+        for register in loop.assigns:  # As in `loop`.
+            self.names[register.number] = self.value("")
+        self.block(loop.body)
+        for at, (register, old) in enumerate(zip(loop.assigns, before, strict=True)):
+            self.lines[first_phi + at] += self.phi(register, old, origin)
+        flag = self.value(f"load atomic i64, ptr {cancel} monotonic, align 8")
+        more = self.value(
+            f"and i1 {self.name(loop.condition)}, {self.value(f'icmp eq i64 {flag}, 0')}"
+        )
+        self.label = f"after.{head}"
+        self.lines += [f"  br i1 {more}, label %{head}, label %{self.label}", f"{self.label}:"]

@@ -1,0 +1,151 @@
+"""Loads the native runtime, keeps its thread pools, and calls plans without the GIL."""
+
+import ctypes
+import os
+import threading
+from array import array
+from concurrent.futures import Future
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from gpudsl.base.disk_cache import Store
+from gpudsl.compiler.schedule.cpu.lanes import SCRATCH_BYTES
+from gpudsl.interpreters.llvm import native
+from gpudsl.interpreters.llvm.buffers import Block
+from gpudsl.interpreters.llvm.machine import Machine, host
+
+ZERO_SLOT, CANCEL_SLOT, FIRST_FREE_SLOT = range(3)
+END, JUMP, JUMP_UNLESS, SWAP = range(4)  # The records of a plan that are not launches.
+
+_SPINS = 4000  # About 0.1 ms: longer than Python takes between two calls in a loop.
+_POOL_BYTES = 1024  # No less than the size of %pool.
+
+
+def runtime_text(machine: Machine) -> str:
+    """The runtime's module for `machine`."""
+    text = files(__package__).joinpath("runtime.ll").read_text().replace("$spins", str(_SPINS))
+    # Tells the core that this is a busy wait.
+    if machine.is_arm:
+        hint, parameter, argument = "llvm.aarch64.isb", "i32", "i32 15"
+    else:
+        hint = "llvm.x86.sse2.pause" if machine.triple.startswith("x86") else "llvm.donothing"
+        parameter = argument = ""
+    declaration = f"declare void @{hint}({parameter})"
+    relax = f"define internal void @relax() {{\n  call void @{hint}({argument})\n  ret void\n}}"
+    return f'target triple = "{machine.triple}"\n{text}\n{declaration}\n{relax}\n'
+
+
+class _Entries(NamedTuple):
+    init_pool: Any
+    start_worker: Any
+    run_plan: Any
+
+
+_offered: list[bytes] = []
+
+
+def offer(code: bytes) -> None:
+    """The runtime from a bundle, which spares compiling it if it has yet to be loaded."""
+    _offered[:] = [code]
+
+
+def _compiled() -> bytes:
+    store, text = Store.of_user(), runtime_text(host())
+    entry = store.name(text, host(), native.VERSION)
+    return store.get(entry, lambda: native.object_code(text, host()))
+
+
+@cache
+def _entries() -> _Entries:
+    code = _offered[0] if _offered else _compiled()
+    library = native.immortal(native.Library(code, _Entries._fields))
+    pointer = ctypes.c_void_p
+    return _Entries(
+        ctypes.CFUNCTYPE(None, pointer)(library["init_pool"]),
+        ctypes.CFUNCTYPE(ctypes.c_int, pointer, pointer)(library["start_worker"]),
+        ctypes.CFUNCTYPE(None, pointer, pointer, pointer, pointer)(library["run_plan"]),
+    )
+
+
+class _Pools:
+    """A pool for each thread count in use. Workers live as long as the process."""
+
+    def __init__(self) -> None:
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)  # A child has none of the workers.
+
+    def reset(self) -> None:
+        self._addresses: dict[int, int | None] = {1: None}
+        self._lock = threading.Lock()
+
+    def address(self, threads: int) -> int | None:
+        if threads not in self._addresses:
+            with self._lock:
+                if threads not in self._addresses:
+                    self._addresses[threads] = self._start(threads)
+        return self._addresses[threads]
+
+    def _start(self, threads: int) -> int:
+        pool = native.immortal(Block(_POOL_BYTES))
+        ctypes.memset(pool.address, 0, _POOL_BYTES)
+        _entries().init_pool(pool.address)
+        for _ in range(threads - 1):
+            scratch = Block(SCRATCH_BYTES)
+            if _entries().start_worker(pool.address, scratch.address):
+                break  # The system allows no more threads. Fewer give the same results.
+            native.immortal(scratch)
+        return pool.address
+
+
+class _Caller(threading.local):
+    def __init__(self) -> None:
+        self.scratch = Block(SCRATCH_BYTES)
+
+
+_pools, _caller = _Pools(), _Caller()
+
+
+def run_plan(plan: "array[int]", threads: int, is_long: bool, frame: "array[int]") -> None:
+    """Runs every launch of `plan`. A long one gives way to Ctrl-C between tasks."""
+    if is_long and threading.current_thread() is threading.main_thread():
+        _run_aside(plan, threads, frame)
+    else:
+        _run_here(plan, threads, frame)
+
+
+def _run_here(plan: "array[int]", threads: int, frame: "array[int]") -> None:
+    addresses = plan.buffer_info()[0], frame.buffer_info()[0], _caller.scratch.address
+    _entries().run_plan(_pools.address(threads), *addresses)
+
+
+def _run_aside(plan: "array[int]", threads: int, frame: "array[int]") -> None:
+    """Python handles signals only on the main thread, and only outside native code."""
+    running, outcome = threading.Lock(), Future[None]()
+
+    def work() -> None:
+        with running:
+            try:
+                if not frame[CANCEL_SLOT]:
+                    _run_here(plan, threads, frame)
+                outcome.set_result(None)
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    try:
+        threading.Thread(target=work, name="gpudsl plan").start()
+        outcome.result()
+    except BaseException:
+        frame[CANCEL_SLOT] = 1
+        _wait_for(running)
+        raise
+
+
+def _wait_for(lock: threading.Lock) -> None:
+    """Outlasts further interrupts: the buffers must not be freed under a running kernel."""
+    while True:
+        try:
+            with lock:
+                return
+        except KeyboardInterrupt:
+            continue

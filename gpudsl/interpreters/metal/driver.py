@@ -1,0 +1,277 @@
+"""Drives one Metal GPU through pyobjc.
+
+A failed command buffer leaves its outputs as they were, and later ones run regardless. So each
+memory remembers the submission that filled it, a submission inherits the failure of those that
+filled its inputs, and reading the memory raises that failure in any thread, every time.
+"""
+
+import itertools
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpudsl.base.casting import Array
+from gpudsl.base.errors import (
+    DeviceUnavailable,
+    GPUError,
+    KernelFailed,
+    Other,
+    OutOfMemory,
+    Unsupported,
+)
+from gpudsl.interpreters.gpu.backlog import Backlog, Held
+from gpudsl.interpreters.gpu.driver import Dispatch, Driver, LibraryCall
+from gpudsl.interpreters.metal.libraries import Libraries, family_of
+from gpudsl.interpreters.metal.profiles import named
+from gpudsl.runtime.prebuilt import Built
+
+
+@dataclass(eq=False)
+class _Submission:
+    commands: Any  # The MTLCommandBuffer, until its outcome is known.
+    label: str
+    needs: "set[_Submission]" = field(default_factory=set)
+    failure: GPUError | None = None
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure._detached()
+
+
+_HOST = _Submission(None, "an upload")
+
+
+@dataclass(eq=False, slots=True)
+class _Memory:
+    buffer: Any
+    held: Held
+    maker: _Submission | None  # The last that may have written to it.
+
+
+class _Pipeline(NamedTuple):
+    state: Any
+    most_threads: int
+
+
+class MetalDriver(Driver):
+    """One command queue, and buffers that the host and the GPU share."""
+
+    def __init__(self, libraries: Libraries, device: Any) -> None:
+        self._metal, self._pool, self._owner, self._bound = libraries
+        self._device = device
+        self._numbers = itertools.count()
+        self._unlock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._unlock)
+        with self._calling():
+            self._queue = device.newCommandQueue()
+            if self._queue is None:
+                raise DeviceUnavailable(f"{device.name()} gave no command queue")
+            self._largest = device.maxBufferLength()
+            self._running: Backlog[_Submission] = Backlog(self._largest)
+            family = named(family_of(device) or "")
+            self.profile = replace(
+                family,
+                most_threads=min(family.most_threads, device.maxThreadsPerThreadgroup().width),
+                shared_bytes=min(family.shared_bytes, device.maxThreadgroupMemoryLength()),
+            )
+
+    def _unlock(self) -> None:
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        if self._owner:
+            self._owner.check()
+        with self._pool():
+            yield
+
+    def allocate(self, nbytes: int) -> _Memory:
+        if nbytes > self._largest:
+            raise OutOfMemory(
+                f"Metal cannot hold {nbytes} bytes in one buffer: its limit is {self._largest}"
+            )
+        buffer = self._buffer(nbytes)
+        if buffer is None:  # Queued work may be all that holds some memory.
+            with self._calling():
+                self._wait_while(lambda: True)
+            buffer = self._buffer(nbytes)
+        if buffer is None:
+            raise OutOfMemory(f"Metal could not allocate {nbytes} bytes")
+        return _Memory(buffer, Held(next(self._numbers), nbytes), None)
+
+    def _buffer(self, nbytes: int) -> Any:
+        with self._calling():
+            shared = self._metal.MTLResourceStorageModeShared
+            return self._device.newBufferWithLength_options_(nbytes, shared)
+
+    def write(self, data: Array) -> _Memory:
+        memory = self.allocate(data.nbytes)
+        with self._calling():
+            _mapped(memory, data.nbytes)[:] = data
+        memory.maker = _HOST
+        return memory
+
+    def read(self, memory: _Memory, into: Array) -> None:
+        with self._calling():
+            self._finish(memory.maker or _HOST)
+            into[:] = _mapped(memory, into.nbytes)
+
+    def build(self, source: str, names: Sequence[str], *, debug: bool) -> list[_Pipeline]:
+        metal = self._metal
+        with self._calling():
+            options = metal.MTLCompileOptions.alloc().init()
+            # The default language depends on how Python was linked, and can be as old as 1.2.
+            if options.respondsToSelector_("setMathMode:"):  # From macOS 15.
+                options.setLanguageVersion_(metal.MTLLanguageVersion3_2)
+                options.setMathMode_(metal.MTLMathModeSafe)
+                options.setMathFloatingPointFunctions_(metal.MTLMathFloatingPointFunctionsPrecise)
+            else:  # From macOS 11: the first with simdgroup matrices and buffers of `long`.
+                options.setLanguageVersion_(metal.MTLLanguageVersion2_3)
+                options.setFastMathEnabled_(False)
+            library, error = self._device.newLibraryWithSource_options_error_(source, options, None)
+            if library is None:  # An error beside a library holds only warnings.
+                raise KernelFailed(f"a Metal kernel does not compile:\n{_text(error)}")
+            return [self._pipeline(library, name) for name in names]
+
+    def takes(self, built: Built) -> bool:
+        return True
+
+    def load(self, binary: bytes, names: Sequence[str]) -> list[_Pipeline]:
+        with tempfile.NamedTemporaryFile(suffix=".metallib") as file, self._calling():
+            file.write(binary)
+            file.flush()
+            library, error = self._device.newLibraryWithFile_error_(file.name, None)
+            if library is None:
+                raise KernelFailed(f"Metal cannot load a library: {_text(error)}")
+            return [self._pipeline(library, name) for name in names]
+
+    def _pipeline(self, library: Any, name: str) -> _Pipeline:
+        function = library.newFunctionWithName_(name)
+        if function is None:
+            raise KernelFailed(f"the Metal library has no kernel named {name}")
+        state, error = self._device.newComputePipelineStateWithFunction_error_(function, None)
+        if state is None:
+            raise KernelFailed(f"Metal cannot make a pipeline of {name}: {_text(error)}")
+        width = state.threadExecutionWidth()
+        if self.profile.warp not in (1, width):
+            raise Unsupported(
+                f"{name} was planned for SIMD groups of {self.profile.warp}, and has {width}"
+            )
+        return _Pipeline(state, state.maxTotalThreadsPerThreadgroup())
+
+    def submit(self, commands: Sequence[Dispatch | LibraryCall], *, debug: bool) -> None:
+        dispatches = [each for each in commands if isinstance(each, Dispatch)]
+        assert len(dispatches) == len(commands)
+        for each in dispatches:  # Past its limit, Metal aborts the process or skips the kernel.
+            if each.threads > each.function.most_threads:
+                raise KernelFailed(
+                    f"{each.label} needs {each.threads} threads in a group, and this GPU allows it"
+                    f" {each.function.most_threads}: give Metal a smaller block_size"
+                )
+        with self._calling():
+            if debug:
+                for each in dispatches:
+                    self._finish(self._commit([each]))
+            elif dispatches:
+                submission = self._commit(dispatches)
+                # The newest is left running, so that the GPU has work while the host makes more.
+                self._wait_while(lambda: self._running.over_budget and len(self._running) > 1)
+                submission.check()
+
+    def _commit(self, dispatches: Sequence[Dispatch]) -> _Submission:
+        first, others = dispatches[0].label, len(dispatches) - 1
+        label = f"{first} or one of the {others} after it" if others else first
+        with self._lock:
+            submission = _Submission(self._encode(dispatches), label)
+            for each in dispatches:
+                for memory, _, _, written in each.buffers:
+                    submission.needs.add(memory.maker or submission)
+                    if written or not memory.maker:
+                        memory.maker = submission
+            submission.commands.commit()
+            held = {span.memory.held for each in dispatches for span in each.buffers}
+            self._running.append(submission, held)
+            self._retire()
+        return submission
+
+    def _encode(self, dispatches: Sequence[Dispatch]) -> Any:
+        commands = self._queue.commandBuffer()  # It retains the buffers that it is given.
+        encoder = None if commands is None else commands.computeCommandEncoder()
+        if encoder is None:
+            raise Other("Metal gave no command buffer")
+        try:
+            for each in dispatches:
+                encoder.setComputePipelineState_(each.function.state)
+                for index, (memory, start, nbytes, _) in enumerate(each.buffers):
+                    encoder.setBuffer_offset_atIndex_(memory.buffer, start, index)
+                    if self._bound:
+                        self._bound(encoder, index, nbytes)
+                constants = each.constants
+                encoder.setBytes_length_atIndex_(constants, len(constants), len(each.buffers))
+                grid, group = (each.blocks, 1, 1), (each.threads, 1, 1)
+                encoder.dispatchThreadgroups_threadsPerThreadgroup_(grid, group)
+        finally:  # Dropping an open encoder aborts the process.
+            encoder.endEncoding()
+        return commands
+
+    def _finish(self, submission: _Submission) -> None:
+        """Waits for a submission and those before it, and raises its failure."""
+        self._wait_while(lambda: submission.commands is not None)
+        submission.check()
+
+    def _wait_while(self, needed: Callable[[], bool]) -> None:
+        """Waits for the oldest submission, as long as there is one and that is needed."""
+        while True:
+            with self._lock:
+                self._retire()
+                if not (self._running and needed()):
+                    return
+                oldest = self._running[0].commands
+            oldest.waitUntilCompleted()
+
+    def _retire(self) -> None:
+        """Forgets the submissions that have ended, oldest first."""
+        while self._running and self._settle(self._running[0]):
+            self._running.popleft().needs.clear()
+
+    def _settle(self, submission: _Submission) -> bool:
+        """Records the outcome, if there is one yet. An interrupt may make this run twice."""
+        if submission.commands is None:
+            return True
+        status = submission.commands.status()
+        failed = status == self._metal.MTLCommandBufferStatusError
+        if not failed and status != self._metal.MTLCommandBufferStatusCompleted:
+            return False
+        failure = next(filter(None, (each.failure for each in submission.needs)), None)
+        if failed and not failure:
+            failure = self._typed(submission.label, submission.commands.error())
+        submission.failure, submission.commands = failure, None
+        return True
+
+    def _typed(self, label: str, error: Any) -> GPUError:
+        metal = self._metal
+        message, code = f"{label}: {_text(error)}", 0 if error is None else int(error.code())
+        if code == metal.MTLCommandBufferErrorOutOfMemory:
+            return OutOfMemory(message)
+        faults = (
+            metal.MTLCommandBufferErrorPageFault,
+            metal.MTLCommandBufferErrorStackOverflow,
+            metal.MTLCommandBufferErrorTimeout,
+        )
+        return KernelFailed(message) if code in faults else Other(message, code)
+
+
+def _mapped(memory: _Memory, nbytes: int) -> Array:
+    """The buffer's own bytes. The array does not keep the buffer alive."""
+    return np.frombuffer(memory.buffer.contents().as_buffer(nbytes), np.uint8)
+
+
+def _text(error: Any) -> str:
+    return "Metal gave no reason" if error is None else str(error.localizedDescription())

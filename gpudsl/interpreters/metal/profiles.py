@@ -1,0 +1,28 @@
+"""The families of Metal GPU that `explain` and the simulator can name."""
+
+from gpudsl.base.errors import InvalidArgument
+from gpudsl.compiler.hardware import DeviceSpec
+
+# Each name's MTLGPUFamily, newest first. Apple7 is the M1. Mac2 has the Intel and AMD GPUs.
+FAMILIES = {"apple10": 1010, "apple9": 1009, "apple8": 1008, "apple7": 1007, "mac2": 2002}
+
+
+def named(arch: str) -> DeviceSpec:
+    """What every GPU of a family allows."""
+    if not isinstance(arch, str) or arch not in FAMILIES:
+        raise InvalidArgument(f"metal knows {', '.join(FAMILIES)}, and not {arch!r}")
+    apple = arch.startswith("apple")  # Elsewhere a SIMD group's width depends on the kernel.
+    return DeviceSpec(
+        arch=arch,
+        units=32,  # Metal does not report its cores. A Max chip has about this many.
+        warp=32 if apple else 1,
+        most_threads=1024,
+        most_blocks=(1 << 22) - 1,  # The threads of a launch can then be counted in 32 bits.
+        shared_bytes=32 << 10,
+        argument_bytes=4096,
+        buffers=30,  # The constants take the last of 31 places.
+        alignment=256,
+        float64=False,
+        converts_half=True,
+        matrix_unit="simdgroup" if apple else None,
+    )

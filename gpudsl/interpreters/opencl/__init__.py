@@ -1,0 +1,77 @@
+"""`opencl`: the GPU schedule as OpenCL C, run through pyopencl."""
+
+from typing import Any, NamedTuple
+
+from gpudsl.base.errors import DeviceUnavailable, InvalidArgument
+from gpudsl.compiler.hardware import DeviceSpec
+from gpudsl.interpreters.gpu.driver import Driver
+from gpudsl.interpreters.gpu.interpreter import GPUInterpreter
+from gpudsl.interpreters.gpu.loading import Once, Owner
+from gpudsl.interpreters.opencl.dialect import DIALECT
+from gpudsl.interpreters.opencl.profiles import PROFILES
+from gpudsl.runtime.interpreter import Deviation, DeviceInfo
+
+
+class OpenCL(GPUInterpreter):
+    """Runs graphs on any OpenCL 1.2 device: a GPU from AMD, Intel or NVIDIA, or a CPU through PoCL.
+
+    The devices of all platforms are numbered together, with GPUs first. `explain` knows the
+    architectures `generic` and `generic-fp64`, and Intel's `tgllp`, `dg2` and `pvc`. The options
+    are those of `GPUInterpreter`.
+    """
+
+    name = "opencl"
+    dialect = DIALECT
+
+    def devices(self) -> list[DeviceInfo]:
+        return list(_started().infos)
+
+    def driver(self, device: int) -> Driver:
+        if device not in range(len(_started().infos)):
+            raise DeviceUnavailable(f"opencl has no device {device!r}")
+        return _driver(device)
+
+    def profile(self, arch: str) -> DeviceSpec:
+        if not isinstance(arch, str) or arch not in PROFILES:
+            raise InvalidArgument(f"opencl knows {', '.join(PROFILES)}, and not {arch!r}")
+        return PROFILES[arch]
+
+    def deviations(self) -> frozenset[Deviation]:
+        return _started().deviations
+
+
+class _Runtime(NamedTuple):
+    devices: list[Any]
+    infos: list[DeviceInfo]
+    deviations: frozenset[Deviation]
+    owner: Owner
+
+
+@Once
+def _runtime() -> _Runtime:
+    try:
+        from gpudsl.interpreters.opencl import driver
+    except ImportError as error:
+        raise DeviceUnavailable(
+            f"opencl needs the opencl extra, or `pip install pyopencl` ({error})"
+        ) from None
+    devices = driver.usable_devices()
+    infos = [
+        DeviceInfo(at, OpenCL.name, device.name.strip(), bool(device.host_unified_memory))
+        for at, device in enumerate(devices)
+    ]
+    return _Runtime(devices, infos, driver.deviations_of(devices[0]), Owner("OpenCL"))
+
+
+def _started() -> _Runtime:
+    runtime = _runtime()
+    runtime.owner.check()
+    return runtime
+
+
+@Once
+def _driver(device: int) -> Driver:
+    from gpudsl.interpreters.opencl.driver import OpenCLDriver
+
+    runtime = _runtime()
+    return OpenCLDriver(runtime.devices[device], runtime.owner)

@@ -1,0 +1,94 @@
+"""Loads the runtime and kernels into the process, and drives one launch at a time."""
+
+import ctypes
+import os
+import struct
+import threading
+import weakref
+from collections.abc import Sequence
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+from gpudsl.interpreters.simulator.errors import BuildError
+
+# Turns of loops, over all the threads of a block, after which it is taken to be endless.
+MOST_STEPS = 1 << 30
+
+_DONE, _PAUSED, _FAULTED, _OUT_OF_MEMORY = range(4)
+
+_lock = threading.Lock()
+_unload = ctypes.CDLL(None).dlclose if os.name == "posix" else None
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+class Kind(IntEnum):
+    READ_ONLY = 0
+    WRITABLE = 1
+    SHARED = 2
+
+
+class Report(NamedTuple):
+    """A fault, with its line or else its offset in the kernel's library. Either may be 0."""
+
+    kind: str
+    detail: str
+    line: int
+    offset: int
+
+
+class Library:
+    """Compiled kernels, which leave the process when this is dropped."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._library = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise BuildError(str(error)) from None
+        assert _unload is not None
+        weakref.finalize(self, _unload, ctypes.c_void_p(self._library._handle)).atexit = False
+
+    def address(self, symbol: str) -> int:
+        return ctypes.addressof(ctypes.c_char.in_dll(self._library, symbol))
+
+    def table(self, symbol: str, length: int) -> list[int]:
+        return list((ctypes.c_uint64 * length).from_address(self.address(symbol)))
+
+
+class Runtime:
+    """The functions of runtime.cpp."""
+
+    def __init__(self, path: Path) -> None:
+        self._library = ctypes.CDLL(str(path))
+        self._library.sim_fault_message.restype = ctypes.c_char_p
+        self._library.sim_fault_offset.restype = ctypes.c_uint64
+
+    def launch(
+        self, entry: int, blocks: int, threads: int, flush: bool, arguments: Sequence[int]
+    ) -> Report | None:
+        """Runs a kernel. `arguments` has the five fields of each `Argument` in state.h."""
+        head = (entry, blocks, threads, flush, MOST_STEPS, len(arguments) // 5)
+        launch = struct.pack(f"{len(head) + len(arguments)}Q", *head, *arguments)
+        library = self._library
+        with _lock:
+            try:
+                status = library.sim_start(launch)
+                while status == _PAUSED:
+                    status = library.sim_resume()
+            except BaseException:
+                library.sim_abandon()
+                raise
+            if status == _OUT_OF_MEMORY:
+                raise MemoryError("the host has too little memory to simulate this launch")
+            if status == _DONE:
+                return None
+            kind, detail = library.sim_fault_message().decode(errors="replace").split("\n")
+            return Report(kind, detail, library.sim_fault_line(), library.sim_fault_offset())

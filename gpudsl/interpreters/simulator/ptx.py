@@ -1,0 +1,55 @@
+"""Gives the meaning in C++ of each inline PTX instruction that the simulator knows."""
+
+import re
+
+from gpudsl.interpreters.simulator.text import closing, refuse, split
+
+_MMA = "mma.sync.aligned.m16n8k16.row.col.f32.{0}.{0}.f32"
+_MMA_OPERANDS = "{ffff}{rrrr}{rr}{ffff}"
+_MMA_BODY = (
+    "SimFragments sim_m = {{$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}};"
+    ' sim_mma(SIM_SITE("mma.sync"), BFLOAT, &sim_m);'
+    " $0 = sim_m.c[0]; $1 = sim_m.c[1]; $2 = sim_m.c[2]; $3 = sim_m.c[3];"
+)
+
+# The constraint of each operand, how many of them are results, and the statements.
+_INSTRUCTIONS = {
+    "cvt.f32.f16": ("fh", 1, "$0 = sim_from_half($1);"),
+    "cvt.rn.f16.f32": ("hf", 1, "$0 = sim_to_half($1);"),
+    _MMA.format("f16"): (_MMA_OPERANDS, 4, _MMA_BODY.replace("BFLOAT", "false")),
+    _MMA.format("bf16"): (_MMA_OPERANDS, 4, _MMA_BODY.replace("BFLOAT", "true")),
+}
+_SIZES = {"h": 2, "r": 4, "f": 4}
+
+_OPENING = re.compile(r"\w+\s*(volatile|__volatile__)?\s*(?=\()")
+_OPERAND = re.compile(r'"([=+]?)(\w)"\s*(\(.*\))', re.DOTALL)
+
+
+def statement(text: str, keyword: int) -> str:
+    """What the `asm` at this position must expand to."""
+    if not (opening := _OPENING.match(text, keyword)):
+        raise refuse(text, keyword, "expected an asm statement")
+    template, *sections = split(text[opening.end() + 1 : closing(text, opening.end())], ":") or [""]
+    instruction = "".join(re.findall(r'"([^"]*)"', template))
+    name, *rest = re.sub(r"\\[nt]", " ", instruction).split() or [""]
+    if name not in _INSTRUCTIONS:
+        known = ", ".join(_INSTRUCTIONS)
+        raise refuse(text, keyword, f"unknown PTX instruction `{name}`; the known are {known}")
+    form, results, body = _INSTRUCTIONS[name]
+
+    given = [_OPERAND.fullmatch(each) for section in sections[:2] for each in split(section)]
+    operands = {f"%{i}": each.groups() for i, each in enumerate(given) if each}
+    tokens = re.findall(r"%\d+|[^,]", "".join(rest))
+    used = [operands[token] for token in tokens if token in operands]
+    if (
+        "".join(operands[token][1] if token in operands else token for token in tokens)
+        != f"{form};"
+        or any(mode == "" for mode, _, _ in used[:results])
+        or any(mode == "=" for mode, _, _ in used[results:])
+    ):
+        raise refuse(text, keyword, f"the operands or constraints do not fit `{name}`")
+
+    sizes = " && ".join(f"sizeof{value} == {_SIZES[letter]}" for _, letter, value in used)
+    body = re.sub(r"\$(\d+)", lambda m: used[int(m[1])][2], body)
+    code = f'({{ static_assert({sizes}, "an operand does not fit its constraint"); {body} }})'
+    return " ".join(code.split()) + ("" if opening[1] else " SIM_DROP")

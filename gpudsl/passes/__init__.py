@@ -1,0 +1,1 @@
+"""Transformations and analyses of the IRs that the compiler and the `jax` interpreter share."""

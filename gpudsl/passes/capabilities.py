@@ -1,0 +1,38 @@
+"""What a scalar program can ask for that not every interpreter has."""
+
+from collections.abc import Collection, Iterator
+from typing import Literal, TypeAlias
+
+from gpudsl.base.errors import Unsupported
+from gpudsl.graph import scalar_ir as s
+from gpudsl.graph.graph import Graph
+from gpudsl.graph.primitives import Run
+
+Ability: TypeAlias = Literal["recursion", "extern", "print"]
+
+
+def refuse_lacking(graph: Graph, backend: str, has: Collection[Ability], *, debug: bool) -> None:
+    """Raises `Unsupported` for the first thing in `graph` that takes another ability."""
+    for path, step, _ in graph.nested():
+        if isinstance(step.op, Run):
+            for ability, message, where in _needs(step.op.program, debug):
+                if ability not in has:
+                    raise Unsupported(f"{backend} {message}", where=where).at_step(*path)
+
+
+def _needs(program: s.Program, debug: bool) -> Iterator[tuple[Ability, str, str | None]]:
+    elsewhere = "name llvm after it in a list of targets"
+    for call in program.recursions:
+        name = program.functions[call.function].name
+        advice = f"make it a tail call or a loop, or {elsewhere}"
+        yield (
+            "recursion",
+            f"has no stack for the recursive call of {name}: {advice}",
+            call.reason.where,
+        )
+    for statement in program.statements():
+        if isinstance(statement, s.Extern):
+            symbol = statement.function.symbol
+            yield "extern", f"cannot call the C function {symbol}: {elsewhere}", None
+        elif isinstance(statement, s.Print) and debug:
+            yield "print", f"has no printf for debug_print: turn debug off, or {elsewhere}", None

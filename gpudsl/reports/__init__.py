@@ -1,0 +1,1 @@
+"""What `explain` and `profile` give, and its rendering as text and SVG."""

@@ -1,0 +1,135 @@
+"""Draws a graph as SVG: a box for each kernel with its operations, and arrows for the data."""
+
+from collections.abc import Sequence
+from html import escape
+from typing import NamedTuple
+
+from gpudsl.base.text import brief, printable
+from gpudsl.graph import primitives as p
+from gpudsl.graph.graph import Graph, Path
+from gpudsl.graph.node import Line, line_at
+
+_LETTER, _LINE, _PAD, _GAP = 7.3, 16, 8, 36
+_MOST_KERNELS, _MOST_LINES, _MOST_LETTERS, _ACROSS = 150, 12, 64, 6
+_UNSHOWN = p.View | p.Constant | p.Parameter | p.Input | p.Result
+_COLOURS = {"data": "#eceff1", "kernel": "#e3e7fb"}
+
+
+class _Box(NamedTuple):
+    lines: list[str]
+    kind: str
+    sources: set[int]
+
+    @property
+    def size(self) -> tuple[float, float]:
+        return max(map(len, self.lines)) * _LETTER + 2 * _PAD, len(self.lines) * _LINE + _PAD
+
+
+def _operands(graph: Graph, path: Path) -> list[Path]:
+    op, operands, _, _ = graph.step_at(path)
+    if isinstance(op, p.Input) and path[1:]:
+        return [(*path[:-3], graph.step_at(path[:-2]).operands[op.index])]
+    if isinstance(op, p.Result) and isinstance(
+        x := graph.step_at((*path[:-1], operands[0])).op, p.Control
+    ):
+        ends = ((k, body.outputs[op.index]) for k, body in enumerate(x.bodies))
+        return [(*path[:-1], operands[0], *end) for end in ends]
+    return [(*path[:-1], each) for each in operands]
+
+
+def _boxes(
+    graph: Graph, lines: Sequence[Line], kernels: Sequence[tuple[str, Sequence[Path]]]
+) -> list[_Box]:
+    boxes, maker = list[_Box](), dict[Path, int]()
+
+    def sources(paths: Sequence[Path], own: set[Path]) -> set[int]:
+        found, pending, seen = set(), list(paths), set(paths)
+        for path in pending:
+            step = graph.step_at(path)
+            if isinstance(step.op, p.Input) and len(path) == 1 and path not in maker:
+                maker[path] = len(boxes)
+                boxes.append(_Box([f"input {step.op.index}", step.kind], "data", set()))
+            is_spread = isinstance(step.op, p.Reduce | p.Scan | p.Sort | p.Scatter | p.Call)
+            if path in maker and (path not in own or is_spread):
+                found.add(maker[path])
+            else:
+                new = [each for each in dict.fromkeys(_operands(graph, path)) if each not in seen]
+                pending += new
+                seen.update(new)
+        return found
+
+    for title, paths in kernels[:_MOST_KERNELS]:
+        shown = [x for x in paths if not isinstance(graph.step_at(x).op, _UNSHOWN)]
+        cells = []
+        for path in shown[: _MOST_LINES - (len(shown) > _MOST_LINES)]:
+            step, where = graph.step_at(path), line_at(lines, path)
+            kind = "" if isinstance(step.op, p.Run) else step.kind
+            cells.append((step.name, kind, brief([where] if where else [])))
+        names, kinds = (max((len(each[k]) for each in cells), default=0) for k in range(2))
+        rows = [f"{a:{names}}  {b:{kinds}}  {c}".rstrip() for a, b, c in cells]
+        rows += [f"and {len(shown) - len(rows)} more"] * (len(shown) > len(rows))
+        found = sources(paths, set(paths))
+        maker |= dict.fromkeys(shown or paths, len(boxes))
+        boxes.append(_Box([title, *rows], "kernel", found))
+    if len(kernels) > _MOST_KERNELS:
+        rest = f"and {len(kernels) - _MOST_KERNELS:,} more kernels"
+        return [*boxes, _Box([rest], "kernel", {len(boxes) - 1})]
+    for number, at in enumerate(graph.outputs[:_MOST_KERNELS]):
+        found = sources([(at,)], set())
+        boxes.append(_Box([f"output {number}", graph.steps[at].kind], "data", found))
+    return boxes
+
+
+def draw(graph: Graph, lines: Sequence[Line], kernels: Sequence[tuple[str, Sequence[Path]]]) -> str:
+    """Each kernel is a title and the steps that it computes. Data flows downwards."""
+    boxes = [
+        box._replace(lines=[printable(x)[:_MOST_LETTERS] for x in box.lines])
+        for box in _boxes(graph, lines, kernels)
+    ]
+    depths: list[int] = []
+    for box in boxes:
+        depths.append(max((depths[each] + 1 for each in box.sources), default=0))
+    for at in reversed(range(len(boxes))):  # An input goes just above its first user.
+        users = [depths[k] for k, box in enumerate(boxes) if at in box.sources]
+        depths[at] = min(users) - 1 if users else depths[at]
+    rows: list[list[int]] = []
+    for depth in sorted(set(depths)):
+        level = [at for at, each in enumerate(depths) if each == depth]
+        rows += [level[k : k + _ACROSS] for k in range(0, len(level), _ACROSS)]
+    widths = [sum(boxes[at].size[0] + _GAP for at in row) for row in rows]
+    width, top, places = max(widths, default=0) + _GAP, float(_PAD), {}
+    for row, used in zip(rows, widths, strict=True):
+        left = (width - used + _GAP) / 2
+        for at in row:
+            places[at] = (left, top, *boxes[at].size)
+            left += boxes[at].size[0] + _GAP
+        top += max(boxes[at].size[1] for at in row) + _GAP
+    arrows = [
+        _arrow(places[each], places[at], (k + 1) / (len(box.sources) + 1))
+        for at, box in enumerate(boxes)
+        for k, each in enumerate(sorted(box.sources, key=lambda x: places[x][0]))
+    ]
+    shapes = [_shape(box, *places[at]) for at, box in enumerate(boxes)]
+    size = f"{width:.0f}", f"{max(top - _GAP + _PAD, 1):.0f}"
+    head = (
+        '<svg xmlns="http://www.w3.org/2000/svg" width="{0}" height="{1}" viewBox="0 0 {0} {1}" '
+        'font-family="monospace" font-size="12" style="background:white">'
+    )
+    return "\n".join([head.format(*size), *arrows, *shapes, "</svg>\n"])
+
+
+def _arrow(start: tuple[float, ...], end: tuple[float, ...], share: float) -> str:
+    x, y, u, v = start[0] + start[2] / 2, start[1] + start[3], end[0] + end[2] * share, end[1]
+    curve = f"M{x:.0f} {y:.0f}C{x:.0f} {y + 20:.0f} {u:.0f} {v - 26:.0f} {u:.0f} {v:.0f}"
+    return f'<path d="{curve}m-4 -6l4 6l4 -6" fill="none" stroke="#607d8b"/>'
+
+
+def _shape(box: _Box, x: float, y: float, width: float, height: float) -> str:
+    texts = (
+        f'<text x="{x + _PAD:.0f}" y="{y + _LINE * (k + 1):.0f}" xml:space="preserve" '
+        f'font-weight="{"normal" if k else "bold"}">{escape(line)}</text>'
+        for k, line in enumerate(box.lines)
+    )
+    place = f'x="{x:.0f}" y="{y:.0f}" width="{width:.0f}" height="{height:.0f}"'
+    frame = f'<rect {place} rx="6" fill="{_COLOURS[box.kind]}" stroke="#607d8b"/>'
+    return f'<g class="{box.kind}">{frame}{"".join(texts)}</g>'

@@ -1,0 +1,1 @@
+"""The interpreter protocol, the registry of interpreters, sessions and resident buffers."""

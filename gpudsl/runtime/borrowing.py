@@ -1,0 +1,35 @@
+"""Takes in arrays that are on a CUDA device, through DLPack and with no trip to the host."""
+
+from gpudsl.base.errors import DeviceUnavailable
+from gpudsl.graph.freeze import freeze
+from gpudsl.graph.node import Node
+from gpudsl.runtime.connection import Connection, Resident
+from gpudsl.runtime.interpreter import CONNECTIONS
+from gpudsl.runtime.registry import lookup
+
+
+def borrow(data: object, device: int, *, copy: bool) -> Resident:
+    """The elements of an array on the CUDA device with this id.
+
+    They belong to no session. One that uses them counts them against its own `memory_limit`.
+    """
+    try:
+        interpreter = lookup("cuda")
+        opened = vars(interpreter).setdefault(CONNECTIONS, {})
+        connection: Connection = opened.get(device) or opened.setdefault(
+            device, Connection(interpreter, device)
+        )
+    except DeviceUnavailable as error:
+        raise DeviceUnavailable(
+            f"this {type(data).__name__} is on CUDA device {device}, "
+            f"and only cuda can read it there: {error.message}"
+        ) from None
+    return connection.borrow(data, copy=copy)
+
+
+def converted(source: Resident, result: Node) -> Resident:
+    """The value of `result`, which is made from `source` alone, worked out where that lives."""
+    if result.op is not source:
+        (result,) = source.home.compute(freeze([result], lift_floats=False))
+    assert isinstance(result.op, Resident)
+    return result.op

@@ -1,0 +1,364 @@
+"""One open device: its buffers, its compiled graphs and its failures, as typed errors."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from gpudsl.base.cache import Cache, compiled_graphs
+from gpudsl.base.casting import Array, cast
+from gpudsl.base.dtypes import DType, as_dtype
+from gpudsl.base.errors import (
+    DeviceUnavailable,
+    GPUError,
+    InvalidArgument,
+    KernelFailed,
+    Other,
+    OutOfMemory,
+    TransferFailed,
+)
+from gpudsl.graph import node
+from gpudsl.graph.freeze import Frozen
+from gpudsl.graph.graph import Graph, Shape, Step
+from gpudsl.graph.node import HostData, Node, Placeholder, Source, line_at
+from gpudsl.runtime.interpreter import (
+    CONNECTIONS,
+    Device,
+    DeviceInfo,
+    Executable,
+    HostDevice,
+    Interpreter,
+)
+from gpudsl.runtime.memory import Allocation, Ledger
+from gpudsl.runtime.observing import report, wants_kernel_times
+
+A = TypeVar("A")
+
+ESCAPED = (
+    "a tensor made from the arguments of a jit function or of a loop's body is used outside its "
+    "trace; to call a jit function from one of those, use its .fn"
+)
+
+
+def guarded(kind: type[GPUError], what: str, action: Callable[..., A], *args: Any) -> A:
+    """Calls into an interpreter. Whatever goes wrong there becomes a `GPUError`."""
+    try:
+        return action(*args)
+    except GPUError:
+        raise
+    except Exception as error:
+        raise _typed(kind, what, error) from None
+
+
+def _typed(kind: type[GPUError], what: str, error: Exception) -> GPUError:
+    if isinstance(error, MemoryError):
+        return OutOfMemory(f"{what}: {str(error) or 'the allocation failed'}")
+    return (
+        error if isinstance(error, GPUError) else kind(f"{what}: {type(error).__name__}: {error}")
+    )
+
+
+def devices_of(interpreter: Interpreter) -> list[DeviceInfo]:
+    """The interpreter's devices. There is at least one."""
+    found = guarded(DeviceUnavailable, f"listing {interpreter.name} devices", interpreter.devices)
+    if not found:
+        raise DeviceUnavailable(f"{interpreter.name} found no device")
+    return list(found)
+
+
+class Resident(Source):
+    """Elements that live on a device. They keep its connection alive."""
+
+    __slots__ = ("home",)
+
+    def __init__(self, shape: Shape, dtype: DType, home: Connection) -> None:
+        super().__init__(shape, dtype)
+        self.home = home
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A device stays in its process, so the elements travel as host data."""
+        return HostData, (self.home.read(self),)
+
+
+class Carried(Placeholder):
+    """An argument of a loop's body. Once that has returned, `escaped` says which it was.
+
+    One that began as a Python int `may_narrow` while its dtype is sought, and notes if it has.
+    """
+
+    __slots__ = ("escaped", "has_narrowed", "may_narrow")
+
+    def __init__(self, shape: Shape, dtype: DType) -> None:
+        super().__init__(shape, dtype)
+        self.escaped: str | None = None
+        self.may_narrow = self.has_narrowed = False
+
+
+class _Compiled(NamedTuple):
+    executable: Executable
+    stored: list[DType]  # For each output.
+    sizes: list[int]  # Of each output, and then of the workspace.
+    steps: int
+
+
+class Connection:
+    """An open device. A buffer is freed when its source is dropped or the connection closes."""
+
+    closed = True  # Until __init__ has got as far as a device to close.
+
+    def __init__(self, interpreter: Interpreter, device: int | None = None) -> None:
+        self.name, self._interpreter = interpreter.name, weakref.ref(interpreter)
+        ids = [info.id for info in devices_of(interpreter)]
+        if device is not None and device not in ids:
+            raise DeviceUnavailable(f"{self.name} has no device {device!r}; its devices are {ids}")
+        chosen = ids[0] if device is None else device
+        self.ledger = Ledger(interpreter.memory_limit)
+        self._held: weakref.WeakKeyDictionary[Source, Allocation] = weakref.WeakKeyDictionary()
+        self._borrowers: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self._caching = interpreter.cache
+        self._compiled: Cache[_Compiled] = compiled_graphs(lambda each: each.steps)
+        with report("open", self.name):
+            self._device: Device = guarded(
+                DeviceUnavailable, f"opening {self.name}", interpreter.open, chosen
+            )
+        self._open = [self._device]
+        self.closed = False
+
+    def close(self) -> None:
+        """Frees every buffer and lets go of the device. Closing again does nothing."""
+        self.closed = True
+        for borrower in list(self._borrowers):  # Their copies can no longer be used.
+            for source in filter(None, [each() for each in self._held.keyrefs()]):
+                if isinstance(source, Resident) and source.home is self:
+                    borrower._held.pop(source, None)
+        self._held.clear()
+        self._compiled.clear()
+        with contextlib.suppress(IndexError):  # Of two threads, only one gets the device.
+            guarded(Other, f"closing {self.name}", self._open.pop().close)
+
+    def __del__(self) -> None:
+        if not self.closed:
+            with contextlib.suppress(Exception):
+                self.close()
+
+    def check_open(self) -> None:
+        """Refuses use after `close`."""
+        if self.closed:
+            raise InvalidArgument(f"the {self.name} session is closed, and its tensors are freed")
+
+    def adopt(self, source: Source) -> Resident:
+        """The elements of `source`, resident here."""
+        if isinstance(source, Resident) and source.home is self:
+            self.check_open()
+            return source
+        return self._resident(source.shape, source.dtype, self._allocation(source))
+
+    def upload(self, data: Array | Resident) -> Resident:
+        """Elements that nobody changes, resident here for as long as the result lives."""
+        made = self._bring(data) if isinstance(data, Resident) else self._send(data)
+        return self._resident(data.shape, data.dtype, made)
+
+    def borrow(self, array: object, *, copy: bool) -> Resident:
+        """The elements of another library's array, which is on this device."""
+        what = f"taking a {type(array).__name__} through DLPack"
+        buffer, shape, dtype = guarded(
+            TransferFailed, what, lambda: self._device.borrow(array, copy=copy)
+        )
+        shape, dtype = tuple(shape), as_dtype(dtype)
+        return self._resident(shape, dtype, self._count(buffer, shape, dtype))
+
+    def read(self, source: Resident) -> Array:
+        """A host copy of elements that are resident here."""
+        return self._receive(self._device.download, self._allocation(source), source.shape)
+
+    def compute(self, work: Frozen) -> list[Node]:
+        """Runs a graph and keeps its outputs here, as leaves."""
+        return [
+            node.leaf(self._resident(step.shape, stored, made), step.dtype)
+            for step, stored, made in self._launch(work)
+        ]
+
+    def fetch(self, work: Frozen) -> list[Array]:
+        """Runs a graph and hands its outputs to the host."""
+        return [
+            cast(self._receive(self._device.take, made, step.shape), step.dtype)
+            for step, _, made in self._launch(work)
+        ]
+
+    def shortcut(self, work: Frozen) -> Callable[[Sequence[Array], Sequence[Any]], Any] | None:
+        """`fetch` from host arrays, if this device takes them as they are and counts no memory."""
+        kind, compiled = type(self._device), self._compiled.find(work.graph)
+        if compiled is None or compiled.executable.dtypes or self.ledger.limit is not None:
+            return None
+        if kind.upload is not HostDevice.upload or kind.take is not HostDevice.take:
+            return None
+        run, name, blamed = compiled.executable.run, self.name, work._replace(inputs=[], scalars=[])
+
+        def fetch(inputs: Sequence[Array], scalars: Sequence[Any]) -> Any:
+            try:
+                return run(inputs, scalars)
+            except Exception as error:
+                with Blame(blamed):
+                    raise _typed(KernelFailed, f"running on {name}", error) from None
+
+        return fetch
+
+    def _resident(self, shape: Shape, dtype: DType, allocation: Allocation) -> Resident:
+        resident = Resident(shape, dtype, self)
+        self._held[resident] = allocation
+        if self.closed:  # Another thread closed it while the buffer was being made.
+            self._held.clear()
+            self.check_open()
+        return resident
+
+    def _send(self, array: Array) -> Allocation:
+        self.check_open()
+        with report("upload", self.name, array.nbytes):
+            (made,) = self.ledger.reserve([array.nbytes])
+            what = f"upload to {self.name}"
+            made.buffer = guarded(TransferFailed, what, self._device.upload, array)
+        return made
+
+    def _count(self, buffer: Any, shape: Shape, dtype: DType) -> Allocation:
+        (made,) = self.ledger.reserve([math.prod(shape) * dtype.itemsize])
+        made.buffer = buffer
+        return made
+
+    def _bring(self, source: Source) -> Allocation:
+        """A buffer for elements from elsewhere: the one they have, if this device can use it."""
+        self.check_open()
+        if isinstance(source, Resident):
+            home, what = source.home, f"sharing a buffer with {self.name}"
+            theirs = home._allocation(source).buffer
+            ours = guarded(TransferFailed, what, self._device.share, home._device, theirs)
+            if ours is not None:
+                return self._count(ours, source.shape, source.dtype)
+        return self._send(on_host(source, copy=False))
+
+    def _receive(self, method: Callable[[Any], Array], held: Allocation, shape: Shape) -> Array:
+        with report("download", self.name) as event:
+            array = np.asarray(
+                guarded(TransferFailed, f"download from {self.name}", method, held.buffer)
+            )
+            if array.size != math.prod(shape):
+                raise TransferFailed(f"{self.name} gave {array.size} elements for shape {shape}")
+            if event:
+                event.nbytes = array.nbytes
+        return array if array.shape == shape else array.reshape(shape)
+
+    def _allocation(self, source: Source) -> Allocation:
+        """The buffer for `source` here. Elements from elsewhere are copied over once."""
+        held = self._held.get(source)
+        self.check_open()
+        if isinstance(source, Resident):
+            source.home.check_open()
+        if held is None:
+            if isinstance(source, Resident):
+                source.home._borrowers.add(self)
+            held = self._held[source] = self._bring(source)
+        return held
+
+    def _compile(self, graph: Graph) -> _Compiled:
+        executable = guarded(
+            KernelFailed, f"compiling for {self.name}", self._device.compile, graph
+        )
+        outputs = [graph.steps[at] for at in graph.outputs]
+        stored = list(executable.dtypes or [step.dtype for step in outputs])
+        if len(stored) != len(outputs):
+            raise KernelFailed(f"{self.name} gave {len(stored)} dtypes for {len(outputs)} outputs")
+        sizes = [math.prod(step.shape) * stored[k].itemsize for k, step in enumerate(outputs)]
+        return _Compiled(executable, stored, [*sizes, executable.workspace_bytes], len(graph.steps))
+
+    def _prepare(self, work: Frozen) -> _Compiled:
+        with report("compile", self.name, work=work) as event, Blame(work):
+            if event:
+                event.interpreter = self._interpreter()
+            compiled = self._compiled.find(work.graph)
+            is_known = compiled is not None
+            if compiled is None:
+                compiled = self._compile(work.graph)
+                if self._caching:
+                    self._compiled.put(work.graph, compiled)
+            if event:
+                event.hit = is_known or compiled.executable.cached
+        return compiled
+
+    def _launch(self, work: Frozen) -> Iterable[tuple[Step, DType, Allocation]]:
+        graph, inputs, scalars, _ = work
+        self.check_open()
+        if Placeholder in map(type, scalars):
+            raise InvalidArgument(ESCAPED)
+        executable, stored, sizes, _ = self._prepare(work)
+        held = [self._allocation(x) if isinstance(x, Source) else self._send(x) for x in inputs]
+        with report("launch", self.name, sum(sizes), work) as event, Blame(work):
+            *outputs, _workspace = self.ledger.reserve(sizes)
+            arguments = [each.buffer for each in held]
+            what = f"running on {self.name}"
+            if event and executable.timed and wants_kernel_times():
+                buffers, times = guarded(KernelFailed, what, executable.timed, arguments, scalars)
+                event.kernels = tuple(times)
+            else:
+                buffers = guarded(KernelFailed, what, executable.run, arguments, scalars)
+            if len(buffers) != len(outputs):
+                raise KernelFailed(f"{self.name} gave {len(buffers)} outputs for {len(outputs)}")
+        for allocation, buffer in zip(outputs, buffers, strict=True):
+            allocation.buffer = buffer
+        return zip([graph.steps[at] for at in graph.outputs], stored, outputs, strict=True)
+
+
+class Blame:
+    """Gives a graph's failure the line of the step at fault, or else of its largest output."""
+
+    def __init__(self, work: Frozen, *, or_output: bool = True) -> None:
+        self._work = work
+        self._or_output = or_output
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, GPUError):
+            graph, _, _, lines = self._work
+            where = line_at(lines, error._path)
+            if where is None and self._or_output and graph.outputs:
+                largest = max(graph.outputs, key=lambda each: graph.steps[each].nbytes)
+                where = line_at(lines, [largest])
+            raise error.with_traceback(None)._detached(where) from None
+
+
+def on_host(source: Source, *, copy: bool) -> Array:
+    """The elements of `source` as an array. With `copy` it is one that nobody else holds."""
+    if isinstance(source, Resident):
+        return source.home.read(source)
+    if isinstance(source, HostData):
+        return source.array.copy() if copy else source.array
+    if isinstance(source, Carried) and source.escaped:
+        raise InvalidArgument(
+            f"a tensor made from the {source.escaped} is used outside its trace: "
+            "a value leaves a loop only in the carry that the body returns"
+        )
+    raise InvalidArgument(ESCAPED)
+
+
+def own_connection(interpreter: Interpreter, *, retry: bool) -> Connection:
+    """The connection that an interpreter uses when no session is named.
+
+    Looking for a missing library or driver takes longer than a small call does. So without
+    `retry`, an interpreter that has been unavailable is taken to be so still.
+    """
+    opened = vars(interpreter).setdefault(CONNECTIONS, {})
+    found: Connection | None = opened.get("own")
+    if found is None:
+        if not retry and "why not" in opened:
+            raise DeviceUnavailable(opened["why not"])
+        try:
+            found = opened.setdefault("own", Connection(interpreter))
+        except DeviceUnavailable as error:
+            opened["why not"] = error.message
+            raise
+    return found

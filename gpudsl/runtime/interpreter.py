@@ -1,0 +1,173 @@
+"""The protocol that every interpreter implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from inspect import signature
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gpudsl.base.casting import Array
+from gpudsl.base.dtypes import DType, every_dtype
+from gpudsl.base.errors import InvalidArgument, Unsupported
+from gpudsl.graph.graph import Graph, Shape
+from gpudsl.reports.plan import KernelTime, Plan
+from gpudsl.tensor.arguments import integer
+
+# Where an interpreter keeps the connections that belong to no session. They are not its options.
+CONNECTIONS = "_connections"
+
+
+class Deviation(Enum):
+    """A way in which a device may depart from the semantics. The value says how."""
+
+    FLUSHES_SUBNORMALS = (
+        "A subnormal float32 or bfloat16 operand, intermediate value or result may be taken as a "
+        "zero of its sign."
+    )
+    FLUSHES_FLOAT64_SUBNORMALS = "The same holds of a subnormal float64."
+    ROUNDS_DIVISION = "In float32, division is within 2.5 ulp and sqrt within 3 ulp."
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A device that an interpreter can open.
+
+    Attributes:
+        id: What `open_session` takes as `device`.
+        backend: The interpreter's name.
+        name: The hardware's name.
+        unified_memory: Whether the device shares the host's memory.
+    """
+
+    id: int
+    backend: str
+    name: str
+    unified_memory: bool
+
+
+Timed: TypeAlias = tuple[Sequence[Any], Sequence[KernelTime]]
+
+
+class Executable(NamedTuple):
+    """A graph that is ready to run.
+
+    Attributes:
+        run: Takes a buffer for each `Input` and a scalar for each `Parameter`, and changes none
+            of them. Gives one new buffer for each output. Any thread may call it.
+        workspace_bytes: What a run allocates besides its outputs.
+        dtypes: How each output is stored, if any is narrower than the graph says.
+        timed: Like `run`, but gives the outputs and a `KernelTime` for each kernel.
+        cached: Whether it was found in a cache of the interpreter's own.
+    """
+
+    run: Callable[[Sequence[Any], Sequence[np.generic]], Sequence[Any]]
+    workspace_bytes: int = 0
+    dtypes: Sequence[DType] | None = None
+    timed: Callable[[Sequence[Any], Sequence[np.generic]], Timed] | None = None
+    cached: bool = False
+
+
+class Device(ABC):
+    """An open device. A buffer is any object that frees its memory when it is dropped.
+
+    Methods report failure by raising a `GPUError`. Any other exception is turned into one.
+    """
+
+    @abstractmethod
+    def upload(self, array: Array) -> Any:
+        """A buffer with the elements of a row-major array, which may be kept but not changed."""
+
+    @abstractmethod
+    def download(self, buffer: Any) -> Array:
+        """A new array with the elements of `buffer`."""
+
+    def take(self, buffer: Any) -> Array:
+        """Like `download`, for an output that is never used again and so need not be copied."""
+        return self.download(buffer)
+
+    def borrow(self, obj: Any, *, copy: bool) -> tuple[Any, Shape, DType]:
+        """A buffer, shape and dtype for another library's array on this device, through DLPack.
+
+        Without `copy` the buffer may be the array's own memory, which it then keeps alive.
+        """
+        raise Unsupported("this device cannot take arrays through DLPack")
+
+    def share(self, other: "Device", buffer: Any) -> Any | None:
+        """`other`'s buffer as one of this device's, or None if it must be copied through the host.
+
+        The result must stay valid after `other` closes.
+        """
+        return None
+
+    @abstractmethod
+    def compile(self, graph: Graph) -> Executable:
+        """Prepares `graph`. Raising `Unsupported` hands it to the next interpreter of a list."""
+
+    def close(self) -> None:  # noqa: B027
+        """Lets go of the device. Called once, after its buffers have been dropped."""
+
+
+class HostDevice(Device):
+    """A device whose buffers are NumPy arrays, which leaves only `compile` to write."""
+
+    def upload(self, array: Array) -> Array:
+        return array
+
+    def download(self, buffer: Array) -> Array:
+        return buffer.copy()
+
+    def take(self, buffer: Array) -> Array:
+        return buffer
+
+
+class Interpreter(ABC):
+    """Gives programs their meaning on one kind of device.
+
+    Attributes:
+        name: What `active_backend` gives.
+        memory_limit: The most bytes that one session may have live, or None.
+        cache: Whether a session keeps what it has compiled.
+    """
+
+    name: str
+    memory_limit: int | None = None
+    cache: bool = True
+
+    def __init__(self, *, cache: bool = True, memory_limit: int | None = None) -> None:
+        if memory_limit is not None and integer("memory_limit", memory_limit) < 0:
+            raise InvalidArgument(f"memory_limit must not be negative, as {memory_limit} is")
+        self.cache = bool(cache)
+        self.memory_limit = memory_limit
+
+    @abstractmethod
+    def devices(self) -> list[DeviceInfo]:
+        """The devices present. The first is the default. May raise `DeviceUnavailable`."""
+
+    @abstractmethod
+    def open(self, device: int) -> Device:
+        """Opens the device with this id."""
+
+    def dtypes(self) -> frozenset[DType]:
+        """The types that the default device has. Only float64 may be missing."""
+        return frozenset(every_dtype())
+
+    def deviations(self) -> frozenset[Deviation]:
+        """The ways in which the default device may depart from the semantics."""
+        return frozenset()
+
+    def explain(self, graph: Graph, arch: str | None) -> Plan:
+        """How `graph` would run, on this machine or on the architecture named."""
+        raise Unsupported(f"{self.name} does not describe its plans")
+
+    def __repr__(self) -> str:
+        """Leaves out the options that have their defaults."""
+        usual = {f"{x.name}={x.default!r}" for x in signature(type(self)).parameters.values()}
+        options = (f"{key}={value!r}" for key, value in self.__getstate__().items())
+        return f"{type(self).__name__}({', '.join(x for x in options if x not in usual)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The options. A copy opens a session of its own."""
+        return {key: value for key, value in vars(self).items() if key != CONNECTIONS}

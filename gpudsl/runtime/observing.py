@@ -1,0 +1,117 @@
+"""Tells observers what connections do. It costs nothing while nobody observes.
+
+Observers belong to a context, so they see the work of their own thread or task and no other.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from gpudsl.base.errors import GPUError
+from gpudsl.base.location import caller
+from gpudsl.graph.freeze import Frozen
+from gpudsl.reports.plan import KernelTime
+from gpudsl.runtime.interpreter import Interpreter
+
+Kind: TypeAlias = Literal["open", "upload", "compile", "launch", "download"]
+
+
+@dataclass
+class Event:
+    """One thing that a connection did, or failed to do.
+
+    Attributes:
+        where: The user's line that asked for it.
+        start: By `time.perf_counter`.
+        seconds: On the host. A GPU's launch waits for the device only if kernels are timed.
+        nbytes: What a transfer moved, or the outputs and workspace that a launch allocated.
+        work: For a compile or a launch: the graph, and the lines of its steps. It holds the
+            inputs too, so an observer that keeps it keeps their memory.
+        hit: For a compile: whether a cache had the plan. Every launch has a compile before it.
+        kernels: For a launch, if an observer has asked and the interpreter can time them.
+        error: How it failed.
+        interpreter: For a compile.
+    """
+
+    kind: Kind
+    backend: str
+    where: str | None
+    start: float
+    seconds: float = 0.0
+    nbytes: int = 0
+    work: Frozen | None = field(default=None, repr=False)
+    hit: bool = False
+    kernels: tuple[KernelTime, ...] | None = None
+    error: GPUError | None = None
+    interpreter: Interpreter | None = field(default=None, repr=False)
+
+
+class Observer(NamedTuple):
+    """Who is told, and whether they want the time of each kernel."""
+
+    notify: Callable[[Event], object]
+    kernel_times: bool
+
+
+OBSERVERS: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
+# The line that built the effect under way. A program runs later, when that frame is gone.
+_ASKED_AT: ContextVar[str | None] = ContextVar("asked at", default=None)
+
+
+@contextlib.contextmanager
+def observing(notify: Callable[[Event], object], *, kernel_times: bool = False) -> Iterator[None]:
+    """Within this block, calls `notify` as each event ends. Blocks may be nested."""
+    token = OBSERVERS.set((*OBSERVERS.get(), Observer(notify, kernel_times)))
+    try:
+        yield
+    finally:
+        OBSERVERS.reset(token)
+
+
+@contextlib.contextmanager
+def asked_at(where: str | None) -> Iterator[None]:
+    """Gives a line to the events of a deferred effect."""
+    token = _ASKED_AT.set(where)
+    try:
+        yield
+    finally:
+        _ASKED_AT.reset(token)
+
+
+def wants_kernel_times() -> bool:
+    """Whether any observer does."""
+    return any(each.kernel_times for each in OBSERVERS.get())
+
+
+class _Report:
+    def __init__(self, event: Event) -> None:
+        self._event = event
+
+    def __enter__(self) -> Event:
+        return self._event
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        event = self._event
+        event.seconds = time.perf_counter() - event.start
+        if isinstance(error, GPUError):
+            event.error = error._detached(event.where)
+        elif error is not None:  # Ctrl-C
+            return
+        for observer in OBSERVERS.get():
+            observer.notify(event)
+
+
+_UNOBSERVED = contextlib.nullcontext()
+
+
+def report(
+    kind: Kind, backend: str, nbytes: int = 0, work: Frozen | None = None
+) -> contextlib.AbstractContextManager[Event | None]:
+    """Times a block as an event, which the block may fill in. It is None if nobody observes."""
+    if not OBSERVERS.get():
+        return _UNOBSERVED
+    where = caller() or _ASKED_AT.get()
+    return _Report(Event(kind, backend, where, time.perf_counter(), nbytes=nbytes, work=work))

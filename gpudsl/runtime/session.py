@@ -1,0 +1,209 @@
+"""Sessions, and how a target becomes one: exact names, preference lists and `GPUDSL_BACKEND`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import TypeAlias, TypeVar
+
+from gpudsl.base.errors import DeviceUnavailable, InvalidArgument, Unsupported
+from gpudsl.runtime.connection import Connection, own_connection
+from gpudsl.runtime.interpreter import Interpreter
+from gpudsl.runtime.registry import lookup
+
+A = TypeVar("A")
+
+
+DEFAULT_PREFERENCE = ("cuda", "metal", "llvm", "cpu")
+ENVIRONMENT_VARIABLE = "GPUDSL_BACKEND"
+
+_log = logging.getLogger("gpudsl")
+
+
+class Redirect:
+    """While it is `REDIRECT`, sessions open `swap(choice)` in place of whatever they name.
+
+    Attributes:
+        opened: The sessions with connections of their own that have been made meanwhile.
+    """
+
+    def __init__(self, swap: Callable[[str | Interpreter], Interpreter]) -> None:
+        self.swap = swap
+        self.opened: list[Session] = []
+        self._stand_ins: dict[Session, Session] = {}
+
+    def stand_in(self, older: Session) -> Session:
+        """For a session that was open already."""
+        made = Session(older._choices, exact=older._exact, owner=False)
+        return self._stand_ins.setdefault(older, made)
+
+
+REDIRECT: ContextVar[Redirect | None] = ContextVar("redirect", default=None)
+
+
+@contextlib.contextmanager
+def redirected(swap: Callable[[str | Interpreter], Interpreter]) -> Iterator[Redirect]:
+    """Within this block, every target of this thread's programs is swapped."""
+    token = REDIRECT.set(redirect := Redirect(swap))
+    try:
+        yield redirect
+    finally:
+        REDIRECT.reset(token)
+
+
+class Session:
+    """Where programs run: one or more interpreters in order of preference, opened as needed.
+
+    Sessions come from `open_session` and `with_session`, and can be used as targets.
+    """
+
+    def __init__(
+        self, choices: tuple[Choice, ...], *, exact: bool, owner: bool, device: int | None = None
+    ) -> None:
+        self._choices = choices
+        self._exact = exact
+        self._owner = owner  # Or else it borrows each interpreter's own connection.
+        self._device = device
+        self._opened: dict[int, tuple[Interpreter, Connection] | None] = {}
+        self._closed = False
+        redirect = REDIRECT.get()
+        self._redirect = redirect and weakref.ref(redirect)
+        if redirect and owner:
+            redirect.opened.append(self)
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close_session` has run."""
+        return self._closed
+
+    @property
+    def live_bytes(self) -> int:
+        """The bytes that its tensors and running computations hold now."""
+        return sum(connection.ledger.live for connection in self._connections())
+
+    def __repr__(self) -> str:
+        names = ", ".join(map(_name, self._choices))
+        return f"Session({names}{', closed' if self._closed else ''})"
+
+    @property
+    def _is_implicit(self) -> bool:
+        """Whether it uses only connections that belong to interpreters, which never close."""
+        return not (self._owner or any(isinstance(each, Session) for each in self._choices))
+
+    def _connections(self) -> list[Connection]:
+        return [each[1] for each in list(self._opened.values()) if each]
+
+    def _close(self) -> None:
+        self._closed = True
+        with contextlib.ExitStack() as closing:  # One failure must not leave the others open.
+            for connection in self._connections():
+                closing.callback(connection.close)
+
+    def _open(self, at: int, choice: str | Interpreter) -> tuple[Interpreter, Connection] | None:
+        if at in self._opened:
+            return self._opened[at]
+        try:
+            if redirect := REDIRECT.get():
+                interpreter = redirect.swap(choice)
+            else:
+                interpreter = lookup(choice) if isinstance(choice, str) else choice
+            if self._owner:
+                found = interpreter, Connection(interpreter, self._device)
+            else:
+                found = interpreter, own_connection(interpreter, retry=self._exact)
+        except DeviceUnavailable as error:
+            if self._exact or at == len(self._choices):
+                raise
+            _log.info("%s is unavailable, stepping down: %s", _name(choice), error.message)
+            return self._opened.setdefault(at, None)
+        return self._opened.setdefault(at, found)
+
+    def _available(self) -> Iterator[tuple[Interpreter, Connection]]:
+        """What can be opened, in order, or `cpu` when nothing can."""
+        if self._closed:
+            raise InvalidArgument(f"{self!r} cannot be used: it is closed")
+        redirect = REDIRECT.get()
+        if redirect and not (self._redirect and self._redirect() is redirect):
+            yield from redirect.stand_in(self)._available()
+            return
+        any_found = False
+        for at, choice in enumerate(self._choices):
+            if isinstance(choice, Session):
+                any_found = True
+                yield from choice._available()
+            elif found := self._open(at, choice):
+                any_found = True
+                yield found
+        if not any_found:
+            if len(self._choices) not in self._opened:
+                _log.warning("nothing in %r is available, stepping down to cpu", self)
+            yield from filter(None, [self._open(len(self._choices), "cpu")])
+
+    def _first(self) -> Connection:
+        return next(self._available())[1]
+
+    def _perform(self, action: Callable[[Connection], A]) -> A:
+        return self._ask(lambda _, connection: action(connection))
+
+    def _ask(self, action: Callable[[Interpreter, Connection], A]) -> A:
+        """Does `action` with the first interpreter for which it is not `Unsupported`."""
+        refusals: list[tuple[str, Unsupported]] = []
+        for interpreter, connection in self._available():
+            if refusals:
+                name, why = refusals[-1]
+                _log.warning("stepping down from %s to %s: %s", name, connection.name, why.message)
+            try:
+                return action(interpreter, connection)
+            except Unsupported as error:
+                refusals.append((connection.name, error.with_traceback(None)._detached()))
+        raise refusals[0][1]._detached()
+
+
+Choice: TypeAlias = str | Interpreter | Session
+Target: TypeAlias = Choice | Sequence[Choice]
+
+
+def _name(choice: Choice) -> str:
+    return choice.name if isinstance(choice, Interpreter) else str(choice)
+
+
+def _choices(target: Target | None) -> tuple[tuple[Choice, ...], bool]:
+    """What `target` names, and whether that is exact."""
+    if isinstance(target, str | Interpreter | Session):
+        return (target,), True
+    if target is not None and not (
+        isinstance(target, list | tuple)
+        and all(isinstance(each, str | Interpreter | Session) for each in target)
+    ):
+        raise InvalidArgument(
+            f"{target!r} is not a target: give a name, an interpreter, a session or a list of them"
+        )
+    setting = os.environ.get(ENVIRONMENT_VARIABLE, "")
+    names = tuple(filter(None, map(str.strip, setting.lower().split(","))))
+    if names and names != ("auto",):
+        return names, "," not in setting
+    return DEFAULT_PREFERENCE if names or target is None else tuple(target), False
+
+
+def session_for(target: Target | None) -> Session:
+    """The session in which to run on `target`, which has been checked to be available."""
+    if not isinstance(target, Session):
+        choices, exact = _choices(target)
+        target = Session(choices, exact=exact, owner=False)
+    target._first()
+    return target
+
+
+def new_session(target: Target | None, device: int | None) -> Session:
+    """A session with connections of its own, even to what another session has open."""
+    choices, exact = _choices(target)
+    if isinstance(target, Session):
+        exact, device = target._exact, target._device if device is None else device
+    flat = [
+        each for one in choices for each in (one._choices if isinstance(one, Session) else [one])
+    ]
+    return session_for(Session(tuple(flat), exact=exact, owner=True, device=device))
