@@ -38,6 +38,7 @@ from gpudsl.effects.devices import (
     with_session,
 )
 from gpudsl.effects.explain import explain
+from gpudsl.effects.filter import filter
 from gpudsl.effects.jit import Jitted, jit
 from gpudsl.effects.packing import PackMode
 from gpudsl.effects.profile import Profile, profile
@@ -54,7 +55,7 @@ from gpudsl.effects.selections import (
 )
 from gpudsl.effects.to_jax import to_jax
 from gpudsl.effects.transfers import asarray, compute, download, from_dlpack, upload
-from gpudsl.kernels.combinators import filter, generate, map, reduce, scan
+from gpudsl.kernels.combinators import generate, map, reduce, scan
 from gpudsl.kernels.marks import debug_print, extern, kernel
 from gpudsl.reports.plan import Plan
 from gpudsl.runtime.interpreter import DeviceInfo, Interpreter

@@ -1,31 +1,27 @@
-"""`map`, `generate`, `reduce`, `scan` and `filter`: scalar functions applied to tensors."""
+"""`map`, `generate`, `reduce` and `scan`: scalar functions applied to tensors."""
 
 from __future__ import annotations
 
 import builtins
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar, overload
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 
 from gpudsl.base.dtypes import BOOL, F64, I64, DType, is_float, promote
-from gpudsl.base.errors import GPUError, InvalidArgument
-from gpudsl.effects.program import GPU, fail, traverse
-from gpudsl.effects.selections import compress
-from gpudsl.effects.transfers import compute
+from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import node
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node
 from gpudsl.kernels.calls import is_weak_float
 from gpudsl.kernels.translation import Argument, Translation, translated
-from gpudsl.kernels.values import INTEGERS, Conflict, Number, joined, leaves, mapped
+from gpudsl.kernels.values import INTEGERS, Conflict, Number, joined, leaves, mapped, with_leaves
 from gpudsl.passes import tree_reduction
 from gpudsl.tensor.arguments import Axes, ShapeLike, axes_of, shape_of
 from gpudsl.tensor.operands import converted, is_weak, node_of, operand, spread
-from gpudsl.tensor.tensor import AnyTensor, Tensor, Tensor1
+from gpudsl.tensor.tensor import AnyTensor, Tensor
 
-D = TypeVar("D", bound=np.generic)
 _Gives: TypeAlias = Callable[..., float | np.generic]
 _Pair: TypeAlias = tuple[AnyTensor, AnyTensor]
 
@@ -106,28 +102,14 @@ def scan(f: Callable[[Any, Any], object], x: object, axis: Axes | None = 0) -> A
     return _tensors(given, [node.transpose(node.reshape(each, moved), back) for each in totals])
 
 
-@overload
-def filter(pred: Callable[[Any], object], x: Tensor[D, *tuple[Any, ...]], /) -> GPU[Tensor1[D]]: ...
-@overload
-def filter(pred: Callable[[Any], object], x: object, /) -> GPU[Any]: ...
-def filter(pred: Callable[[Any], object], x: object, /) -> GPU[Any]:
-    """The program that gives the elements for which `pred` holds, as a vector in row-major order.
-
-    If `x` is a tuple of tensors, `pred` takes a tuple, and the result is one.
-    """
-    try:
-        given = mapped(lambda each: Tensor(node_of(each)), x)
-        shape = _shape("filter", list(leaves(given)))
-        mask = _applied("filter", pred, (given,), shape)
-        if isinstance(mask, tuple):
-            raise InvalidArgument(f"filter: pred must give one truth value, not {_form(mask)}")
-        if not isinstance(given, tuple):
-            return compress(mask, given)
-        xs: list[AnyTensor] = [Tensor(node.broadcast(each._node, shape)) for each in leaves(given)]
-    except GPUError as error:
-        return fail(error)
-    kept = compute(mask).flat_map(lambda flags: traverse(lambda x: compress(flags, x), xs))
-    return kept.map(lambda found: _tensors(given, [each._node for each in found]))
+def filter_mask(pred: object, x: object) -> tuple[AnyTensor, Any]:
+    """The pure half of `filter`: `pred` of each element, and `x` broadcast to that shape."""
+    given = mapped(node_of, x)
+    shape = _shape("filter", list(leaves(given)))
+    mask = _applied("filter", pred, (mapped(Tensor, given),), shape)
+    if isinstance(mask, tuple):
+        raise InvalidArgument(f"filter: pred must give one truth value, not {_form(mask)}")
+    return mask, mapped(lambda leaf: Tensor(node.broadcast(leaf, shape)), given)
 
 
 def _applied(name: str, f: object, xs: tuple[object, ...], shape: Shape | None) -> Any:
@@ -172,7 +154,7 @@ class _Fold:
         dtypes, tried = [each.dtype for each in kinds], []
         while dtypes not in tried:
             tried.append(dtypes)
-            element = _filled(x, [Argument(Number(each)) for each in dtypes])
+            element = with_leaves(x, [Argument(Number(each)) for each in dtypes])
             self.found, captured = translated(_function(name, f), (element, element), real)
             if _form(self.found.result) != _form(x):
                 raise InvalidArgument(
@@ -252,13 +234,8 @@ def _run(found: Translation, shape: Shape, xs: Sequence[Any], tables: list[Node]
     return node.run(found.program, shape, list(builtins.map(_node, xs, dtypes)), tables)
 
 
-def _filled(tree: Any, items: Sequence[Any]) -> Any:
-    rest = iter(items)
-    return mapped(lambda _: next(rest), tree)
-
-
 def _tensors(tree: Any, nodes: Sequence[Node]) -> Any:
-    return _filled(tree, [Tensor(each) for each in nodes])
+    return with_leaves(tree, [Tensor(each) for each in nodes])
 
 
 def _form(tree: Any) -> str:

@@ -6,7 +6,7 @@ full, so it is its own type.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -198,3 +198,9 @@ def described(x: Value | Type) -> str:
         case Static():
             return "None" if x.value is None else f"a {type(x.value).__name__} object"
     return x.what
+
+
+def with_leaves(tree: Any, items: Iterable[Any]) -> Any:
+    """`tree` with its leaves replaced by `items`, in order."""
+    rest = iter(items)
+    return mapped(lambda _: next(rest), tree)
