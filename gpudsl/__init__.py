@@ -224,8 +224,8 @@ from gpudsl.tensor.transcendental import (
     tan,
 )
 from gpudsl.tensor.updates import bincount
+from gpudsl.tracing.arguments import Spec
 from gpudsl.tracing.control import cond, fori_loop, while_loop
-from gpudsl.tracing.trace import Spec
 
 if TYPE_CHECKING:  # Type checkers should go on rejecting unknown names.
     from gpudsl.aot import Bundle, Loaded, build, load

@@ -18,9 +18,11 @@ from gpudsl.effects.jit import Jitted
 from gpudsl.effects.program import GPU, Effect, not_a_program, snapshot
 from gpudsl.effects.results import GPUFailed, GPUResult
 from gpudsl.effects.runloop import run
+from gpudsl.runtime.borrowing import read_array
 from gpudsl.runtime.cores import share_cores
 from gpudsl.runtime.session import Session, Target
-from gpudsl.tracing.trace import OUTPUT, Spec
+from gpudsl.tracing.arguments import Spec
+from gpudsl.tracing.trace import OUTPUT, trace
 
 try:
     import cloudpickle
@@ -215,7 +217,7 @@ def _chunks(
             return Spec([1 if whole == 1 else size for whole, size in own], x.dtype)
 
         specs = tuple(spec(x) if isinstance(x, da.Array) else x for x in given)
-        (graph, _, _, _), structure, leaves = jitted._trace(jitted._take(specs, {}, copy=False))
+        ((graph, _, _, _), structure, leaves), _ = trace(jitted, specs, read_array)
         if structure != (None,) or leaves[0] is not OUTPUT:
             raise InvalidArgument("map_blocks takes a function that gives one tensor")
         return graph.steps[graph.outputs[0]]

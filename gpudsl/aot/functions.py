@@ -14,7 +14,6 @@ from gpudsl.base import records, trees
 from gpudsl.base.dtypes import F64, DType
 from gpudsl.base.errors import InvalidArgument, InvalidShape, Unsupported
 from gpudsl.base.location import caller
-from gpudsl.effects.jit import Jitted
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Shape
@@ -22,8 +21,11 @@ from gpudsl.graph.node import MAX_RANK, Line, Site, check_size, line_at
 from gpudsl.graph.primitives import Input, Parameter, Run
 from gpudsl.graph.scalar_validation import require
 from gpudsl.graph.validation import validate
-from gpudsl.runtime.connection import ESCAPED, on_host
-from gpudsl.tracing.trace import OUTPUT, Static
+from gpudsl.runtime.borrowing import read_array
+from gpudsl.runtime.connection import on_host
+from gpudsl.tracing.arguments import Static
+from gpudsl.tracing.placeholders import ESCAPED
+from gpudsl.tracing.trace import OUTPUT, trace, traceable
 
 VERSION = 1
 MOST_BYTES, MOST_STEPS = 64 << 20, 200_000
@@ -112,9 +114,8 @@ def leaves(tree: Tree) -> Iterator[Tree]:
 
 def traced(f: Callable[..., Any], specs: tuple[Any, ...]) -> tuple[Function, Frozen]:
     """`f` for these arguments: with only the names of files in it, and as it was traced."""
-    jitted = f if isinstance(f, Jitted) else Jitted(f, None, ())
-    arguments = jitted._take(specs, {}, copy=False)
-    frozen, structure, results = jitted._trace(arguments)
+    (frozen, structure, results), arguments = trace(f, specs, read_array)
+    fn = traceable(f).fn
     graph, inputs, scalars, lines = frozen
     for path, (op, _, _, _), _ in graph.nested():
         if isinstance(op, Run) and any(isinstance(x, s.Extern) for x in op.program.statements()):
@@ -126,7 +127,7 @@ def traced(f: Callable[..., Any], specs: tuple[Any, ...]) -> tuple[Function, Fro
     try:
         names = [
             x.name
-            for x in inspect.signature(jitted.fn).parameters.values()
+            for x in inspect.signature(fn).parameters.values()
             if x.kind == x.POSITIONAL_OR_KEYWORD
         ]
     except ValueError:  # A built-in that does not declare its parameters.
@@ -140,7 +141,7 @@ def traced(f: Callable[..., Any], specs: tuple[Any, ...]) -> tuple[Function, Fro
     }
     made = Function(
         VERSION,
-        getattr(jitted.fn, "__name__", "function"),
+        getattr(fn, "__name__", "function"),
         tuple(names) if len(names) >= len(specs) else (),
         both.items[0],  # type: ignore[arg-type]
         _tree(structure, (Output() if x is OUTPUT else _fixed(x) for x in results)),

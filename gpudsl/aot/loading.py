@@ -20,7 +20,8 @@ from gpudsl.runtime.prebuilt import Built, BuiltGraph
 from gpudsl.runtime.session import DEFAULT_PREFERENCE, Target, session_for
 from gpudsl.tensor.operands import node_of
 from gpudsl.tensor.tensor import Tensor
-from gpudsl.tracing.trace import Arguments, Static, Trace, take_arguments
+from gpudsl.tracing.arguments import Arguments, ArrayReader, Static, flatten_arguments
+from gpudsl.tracing.trace import Trace
 
 
 class Loaded(Jitted[Callable[..., Any]]):
@@ -67,13 +68,15 @@ class Loaded(Jitted[Callable[..., Any]]):
         triples = zip(wanted, values, places, strict=False)
         return [leaf for each in triples for leaf in signatures.fitted(*each)]
 
-    def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, copy: bool) -> Arguments:
+    def _arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], read: ArrayReader
+    ) -> Arguments:
         given = self._fitted(args, kwargs)
         values = (
             np.asarray(x) if isinstance(leaf, functions.Array) and isinstance(x, np.generic) else x
             for leaf, (_, x) in zip(self._leaves, given, strict=True)
         )
-        arguments = take_arguments(tuple(values), {}, copy=copy)
+        arguments = flatten_arguments(tuple(values), {}, read)
         require(len(arguments.kinds) == len(given), f"{self!r} was given a container for an array")
         for leaf, kind, (place, value) in zip(self._leaves, arguments.kinds, given, strict=True):
             if isinstance(leaf, functions.Fixed):

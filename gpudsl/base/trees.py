@@ -12,10 +12,15 @@ import numpy as np
 from returns.result import Success
 
 from gpudsl.base.errors import InvalidArgument
-from gpudsl.effects.program import GPU
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), np.ndarray})
 _BASES = (OrderedDict, dict, list, BaseException, object)
+
+
+class Effectful:
+    """The base of `GPU`, by which the pure layers know a program. It is always a leaf."""
+
+    __slots__ = ()
 
 
 class _Container(NamedTuple):
@@ -39,7 +44,7 @@ def split(value: Any) -> tuple[Hashable, Sequence[Any]] | None:
         return None, value
     if kind is Success:
         return None, [value.unwrap()]
-    is_record = hasattr(kind, "__dataclass_fields__") and not isinstance(value, GPU)
+    is_record = hasattr(kind, "__dataclass_fields__") and not isinstance(value, Effectful)
     if not (is_record or isinstance(value, dict | list)):
         return None
     names = [name for name in getattr(value, "__dict__", ()) if not name.startswith("__")]

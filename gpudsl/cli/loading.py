@@ -13,7 +13,7 @@ from gpudsl.aot import load
 from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.cli import arrays
 from gpudsl.cli.failures import unwrapped
-from gpudsl.tracing.trace import Spec
+from gpudsl.tracing.arguments import Spec
 
 _SPEC = re.compile(r"\s*(\w+)\s*\[\s*((?:\d+\s*,\s*)*\d*)\s*\]\s*")
 _PICK = re.compile(r"(.*?\.(?:npz|safetensors)):(.+)", re.IGNORECASE | re.DOTALL)

@@ -8,12 +8,12 @@ from typing import TypeVar
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.base.location import caller
 from gpudsl.base.trees import leaves_in
-from gpudsl.effects.evaluation import stored
 from gpudsl.effects.program import GPU, Effect, fail, not_a_function, pure, snapshot
 from gpudsl.runtime.connection import Resident, devices_of
 from gpudsl.runtime.interpreter import DeviceInfo
 from gpudsl.runtime.session import Session, Target, new_session
 from gpudsl.tensor.tensor import Tensor
+from gpudsl.tracing.arguments import source_of
 
 A = TypeVar("A")
 
@@ -58,7 +58,7 @@ def with_session(target: Target | None, use: Callable[[Session], GPU[A]]) -> GPU
     def inside(session: Session) -> GPU[A]:
         def check(result: A) -> GPU[A]:
             own = session._connections()
-            for source in map(stored, leaves_in(result, Tensor)):
+            for source in map(source_of, leaves_in(result, Tensor)):
                 if isinstance(source, Resident) and source.home in own:
                     message = "with_session cannot return a tensor of its session: download it"
                     return fail(InvalidArgument(message, where=where))

@@ -9,24 +9,18 @@ from gpudsl.base.errors import InvalidArgument
 from gpudsl.effects.program import GPU
 from gpudsl.graph import node
 from gpudsl.graph.freeze import freeze
-from gpudsl.graph.node import Source
 from gpudsl.runtime.connection import Connection, on_host
 from gpudsl.runtime.session import Session
 from gpudsl.tensor.tensor import AnyTensor, Tensor
+from gpudsl.tracing.arguments import source_of
 
 A = TypeVar("A")
-
-
-def stored(tensor: AnyTensor) -> Source | None:
-    """Where the tensor's elements are, or None when they have yet to be computed."""
-    source = tensor._node.op
-    return source if isinstance(source, Source) else None
 
 
 def _run_lazy(
     session: Session, tensors: list[AnyTensor], method: Callable[..., list[A]]
 ) -> dict[int, A]:
-    lazy = [each for each in tensors if stored(each) is None]
+    lazy = [each for each in tensors if source_of(each) is None]
     if not lazy:
         return {}
     frozen = freeze([each._node for each in lazy], lift_floats=True)
@@ -41,7 +35,7 @@ def _tensors_for(name: str, tree: Any) -> list[AnyTensor]:
     return found
 
 
-def settle(session: Session, tree: Any) -> Any:
+def force(session: Session, tree: Any) -> Any:
     """`tree` with its lazy tensors computed. Tensors that have a value stay where they are."""
     computed = _run_lazy(session, trees.leaves_in(tree, Tensor), Connection.compute)
     new: dict[int, AnyTensor] = {key: Tensor(leaf) for key, leaf in computed.items()}
@@ -53,7 +47,7 @@ def make_resident(session: Session, tree: Any) -> Any:
     tensors = _tensors_for("compute", tree)
     leaves = _run_lazy(session, tensors, Connection.compute)
     for tensor in tensors:
-        if source := stored(tensor):
+        if source := source_of(tensor):
             adopted = session._perform(lambda there: there.adopt(source))
             leaves[id(tensor)] = node.leaf(adopted, tensor.dtype)
     new: dict[int, AnyTensor] = {key: Tensor(leaf) for key, leaf in leaves.items()}
@@ -65,6 +59,6 @@ def to_host(session: Session, tree: Any) -> Any:
     tensors = _tensors_for("download", tree)
     arrays: dict[int, Array] = _run_lazy(session, tensors, Connection.fetch)
     for tensor in tensors:
-        if source := stored(tensor):
+        if source := source_of(tensor):
             arrays[id(tensor)] = cast(on_host(source, copy=True), tensor.dtype)
     return trees.replace(tree, arrays) if arrays else tree

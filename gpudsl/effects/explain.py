@@ -9,10 +9,12 @@ from gpudsl.effects.jit import Jitted
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.runloop import as_failure
 from gpudsl.reports.plan import Plan
+from gpudsl.runtime.borrowing import read_array
 from gpudsl.runtime.connection import Blame, guarded
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.registry import lookup
 from gpudsl.runtime.session import Target, session_for
+from gpudsl.tracing.trace import trace
 
 
 def explain(
@@ -22,10 +24,9 @@ def explain(
 
     With `arch`, the plan is for that architecture, and a single interpreter needs no device.
     """
-    jitted = f if isinstance(f, Jitted) else Jitted(f, None, ())
-    target = jitted._on if on is None else on
+    target = f._on if on is None and isinstance(f, Jitted) else on
     try:
-        work = jitted._trace(jitted._take(args, {}, copy=False)).frozen
+        work = trace(f, args, read_array)[0].frozen
     except GPUError as error:
         return GPUFailed(error._detached(caller()))
 

@@ -3,32 +3,33 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
-from gpudsl.base.cache import Cache
 from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.base.location import caller
-from gpudsl.effects.evaluation import stored
+from gpudsl.effects.evaluation import force
 from gpudsl.effects.program import GPU, Effect, fail, snapshot
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.runloop import as_failure
 from gpudsl.effects.shortcuts import Shortcut, key_of
-from gpudsl.runtime.connection import ESCAPED, Connection
+from gpudsl.runtime.borrowing import read_array
+from gpudsl.runtime.connection import Connection
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.observing import OBSERVERS
 from gpudsl.runtime.session import REDIRECT, Session, Target, session_for
 from gpudsl.tensor.tensor import Tensor
-from gpudsl.tracing.trace import TRACING, Arguments, Spec, Static, Trace, take_arguments, trace
+from gpudsl.tracing.arguments import Arguments, Spec, source_of
+from gpudsl.tracing.placeholders import ESCAPED
+from gpudsl.tracing.trace import TRACING, Trace, Traceable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_SIGNATURES_KEPT, _SHORTCUTS_KEPT = 1024, 64
+_SHORTCUTS_KEPT = 64
 
 
-class Jitted(Generic[F]):
+class Jitted(Traceable[F]):
     """What `jit` gives. Calling it runs the function and returns a `GPUResult` of host arrays.
 
     Attributes:
@@ -39,11 +40,8 @@ class Jitted(Generic[F]):
         if isinstance(f, Jitted):
             f, on, static = f.fn, f._on if on is None else on, static or f._static
         functools.update_wrapper(self, f, updated=())
-        self.fn: F = f
+        super().__init__(f, static)
         self._on = snapshot(on)
-        is_many = isinstance(static, Iterable) and not isinstance(static, str)
-        self._static: tuple[Any, ...] = tuple(static) if is_many else (static,)
-        self._traces: Cache[Trace] = Cache(_SIGNATURES_KEPT)
         self._shortcuts: dict[Hashable, Shortcut] = {}
         self._is_exact = isinstance(on, str | Interpreter)
 
@@ -67,14 +65,14 @@ class Jitted(Generic[F]):
             except GPUError as error:
                 return GPUFailed(as_failure(error, caller()))
         try:
-            arguments = self._take(args, kwargs, copy=False)
+            arguments = self._arguments(args, kwargs, read_array)
             traced = None if arguments.any_lazy else self._trace(arguments)
         except GPUError as error:
             return GPUFailed(error._detached(caller()))
         try:
             session = session_for(self._on)
             if traced is None:
-                arguments = arguments.settled(session)
+                arguments = _forced(session, arguments)
                 try:
                     traced = self._trace(arguments)
                 except GPUError as error:
@@ -101,7 +99,7 @@ class Jitted(Generic[F]):
         It runs on the target given to `jit`, or else wherever the program around it runs.
         """
         try:
-            arguments = self._take(args, kwargs, copy=True)
+            arguments = self._arguments(args, kwargs, functools.partial(read_array, copy=True))
         except GPUError as error:
             return fail(error)
         where = caller()
@@ -111,29 +109,8 @@ class Jitted(Generic[F]):
             run = Effect(lambda there: _launch(there, traced, ready, Connection.compute), where)
             return run.map(lambda leaves: traced.result(list(map(Tensor, leaves))))
 
-        call = Effect(arguments.settled, where).flat_map(launch)
+        call = Effect(lambda session: _forced(session, arguments), where).flat_map(launch)
         return call if self._on is None else call.on(self._on)
-
-    def _trace(self, arguments: Arguments) -> Trace:
-        return self._traces.get(arguments.signature, lambda: trace(self.fn, arguments))
-
-    @functools.cached_property
-    def _static_positions(self) -> frozenset[int]:
-        parameters = inspect.signature(self.fn).parameters.values()
-        plain = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        any_keyword = any(p.kind == p.VAR_KEYWORD for p in parameters)
-        for name in self._static:
-            if name not in plain and not (any_keyword and isinstance(name, str)):
-                raise InvalidArgument(f"static= takes names from {plain}, not {name!r}")
-        positional = (p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
-        return frozenset(at for at, name in enumerate(positional) if name in self._static)
-
-    def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, copy: bool) -> Arguments:
-        if self._static:
-            positions = self._static_positions
-            args = tuple(Static(x) if at in positions else x for at, x in enumerate(args))
-            kwargs = {key: Static(x) if key in self._static else x for key, x in kwargs.items()}
-        return take_arguments(args, kwargs, copy=copy)
 
 
 class _Method(NamedTuple):
@@ -153,6 +130,12 @@ class _Method(NamedTuple):
         return self.jitted(self.instance, *args, **kwargs)
 
 
+def _forced(session: Session, arguments: Arguments) -> Arguments:
+    if not arguments.any_lazy:
+        return arguments
+    return arguments.with_forced(force(session, arguments.values))
+
+
 def _launch(
     session: Session, traced: Trace, arguments: Arguments, method: Callable[..., list[Any]]
 ) -> list[Any]:
@@ -161,7 +144,7 @@ def _launch(
     if Spec in kinds:
         raise InvalidArgument("a Spec has no data to run on: it is for gd.explain")
     if Tensor in kinds:
-        values = [stored(x) if isinstance(x, Tensor) else x for x in values]
+        values = [source_of(x) if isinstance(x, Tensor) else x for x in values]
     bound = traced.bind(values)
     return session._perform(lambda connection: method(connection, bound))
 

@@ -22,6 +22,7 @@ from typing import (
 
 from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.base.location import caller
+from gpudsl.base.trees import Effectful
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.runtime.session import Session, Target
 
@@ -32,7 +33,7 @@ E = TypeVar("E", bound=GPUError)
 P = ParamSpec("P")
 
 
-class GPU(Generic[A_co]):
+class GPU(Effectful, Generic[A_co]):
     """A program that gives an `A` or fails with a `GPUError`.
 
     It is an immutable value: `run` can interpret it any number of times, from any thread.

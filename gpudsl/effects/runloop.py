@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from gpudsl.base.errors import GPUError, InvalidArgument, OutOfMemory
 from gpudsl.base.location import boundary, caller
-from gpudsl.effects.evaluation import settle
+from gpudsl.effects.evaluation import force
 from gpudsl.effects.interrupts import Interrupts
 from gpudsl.effects.program import (
     GPU,
@@ -179,7 +179,7 @@ class _Machine:
             case _Resume():
                 self.resume(frame)
             case _Settle(where) if error is None and self.value is not self.settled:
-                self.perform(where, settle, self.session, self.value)
+                self.perform(where, force, self.session, self.value)
                 self.settled = self.value
             case _Leave(outer):
                 self.session = outer

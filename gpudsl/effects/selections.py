@@ -16,7 +16,7 @@ import numpy as np
 from gpudsl.base.dtypes import BOOL, I64
 from gpudsl.base.errors import GPUError, InvalidShape
 from gpudsl.base.location import caller
-from gpudsl.effects.evaluation import settle, to_host
+from gpudsl.effects.evaluation import force, to_host
 from gpudsl.effects.program import GPU, Effect, fail
 from gpudsl.graph import node
 from gpudsl.graph.node import Node
@@ -108,9 +108,9 @@ def _staged(flags: Node, needed: list[Node], finish: Callable[..., A]) -> GPU[A]
     first: list[AnyTensor] = [Tensor(each) for each in (total, flags, *needed)]
 
     def action(session: Session) -> Any:
-        count, resident, *rest = settle(session, first)
+        count, resident, *rest = force(session, first)
         mask = _Mask(flat(resident._node), int(to_host(session, count)[0]))
-        return settle(session, finish(mask, *(each._node for each in rest)))
+        return force(session, finish(mask, *(each._node for each in rest)))
 
     return Effect(action, caller())
 

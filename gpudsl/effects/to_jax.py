@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from gpudsl.base.errors import InvalidArgument
-from gpudsl.effects.jit import Jitted
 from gpudsl.runtime.registry import lookup
+from gpudsl.tracing.trace import traceable
 
 
 def to_jax(f: Callable[..., Any], *, check: bool = True) -> Callable[..., Any]:
@@ -26,7 +26,5 @@ def to_jax(f: Callable[..., Any], *, check: bool = True) -> Callable[..., Any]:
     if not callable(f):
         raise InvalidArgument(f"to_jax takes a function of tensors, not a {type(f).__name__}")
     interpreter: Any = lookup("jax")
-    function: Callable[..., Any] = interpreter.function(
-        f if isinstance(f, Jitted) else Jitted(f, None, ()), check=bool(check)
-    )
+    function: Callable[..., Any] = interpreter.function(traceable(f), check=bool(check))
     return function

@@ -1,11 +1,19 @@
 """Takes in arrays that are on a CUDA device, through DLPack and with no trip to the host."""
 
+from gpudsl.base.casting import Array
 from gpudsl.base.errors import DeviceUnavailable
 from gpudsl.graph.freeze import freeze
 from gpudsl.graph.node import Node
 from gpudsl.runtime.connection import Connection, Resident
 from gpudsl.runtime.interpreter import CONNECTIONS
 from gpudsl.runtime.registry import lookup
+from gpudsl.tensor.host import cuda_device, host_array
+
+
+def read_array(data: object, *, copy: bool = False) -> Array | Resident:
+    """Array-like data as a host array, or as a buffer on the CUDA device that has it."""
+    device = cuda_device(data)
+    return host_array(data, copy=copy) if device is None else borrow(data, device, copy=copy)
 
 
 def borrow(data: object, device: int, *, copy: bool) -> Resident:

@@ -36,13 +36,9 @@ from gpudsl.runtime.interpreter import (
 )
 from gpudsl.runtime.memory import Allocation, Ledger
 from gpudsl.runtime.observing import report, wants_kernel_times
+from gpudsl.tracing.placeholders import ESCAPED, escaped
 
 A = TypeVar("A")
-
-ESCAPED = (
-    "a tensor made from the arguments of a jit function or of a loop's body is used outside its "
-    "trace; to call a jit function from one of those, use its .fn"
-)
 
 
 def guarded(kind: type[GPUError], what: str, action: Callable[..., A], *args: Any) -> A:
@@ -83,20 +79,6 @@ class Resident(Source):
     def __reduce__(self) -> tuple[Any, ...]:
         """A device stays in its process, so the elements travel as host data."""
         return HostData, (self.home.read(self),)
-
-
-class Carried(Placeholder):
-    """An argument of a loop's body. Once that has returned, `escaped` says which it was.
-
-    One that began as a Python int `may_narrow` while its dtype is sought, and notes if it has.
-    """
-
-    __slots__ = ("escaped", "has_narrowed", "may_narrow")
-
-    def __init__(self, shape: Shape, dtype: DType) -> None:
-        super().__init__(shape, dtype)
-        self.escaped: str | None = None
-        self.may_narrow = self.has_narrowed = False
 
 
 class _Compiled(NamedTuple):
@@ -337,12 +319,7 @@ def on_host(source: Source, *, copy: bool) -> Array:
         return source.home.read(source)
     if isinstance(source, HostData):
         return source.array.copy() if copy else source.array
-    if isinstance(source, Carried) and source.escaped:
-        raise InvalidArgument(
-            f"a tensor made from the {source.escaped} is used outside its trace: "
-            "a value leaves a loop only in the carry that the body returns"
-        )
-    raise InvalidArgument(ESCAPED)
+    raise escaped(source)
 
 
 def own_connection(interpreter: Interpreter, *, retry: bool) -> Connection:

@@ -7,7 +7,6 @@ from typing import Any
 from gpudsl.base import trees
 from gpudsl.base.casting import cast
 from gpudsl.base.errors import GPUError, Unsupported
-from gpudsl.effects.evaluation import stored
 from gpudsl.effects.program import GPU
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.runloop import run
@@ -16,6 +15,7 @@ from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.observing import Event
 from gpudsl.runtime.session import redirected
 from gpudsl.tensor.tensor import Tensor
+from gpudsl.tracing.arguments import source_of
 
 
 def oracle_part(name: str = "") -> Any:
@@ -29,7 +29,7 @@ def on_the_host(result: GPUResult[Any]) -> GPUResult[Any]:
         arrays = {
             id(each): cast(on_host(source, copy=True), each.dtype)
             for each in trees.leaves_in(result, Tensor)
-            if (source := stored(each))
+            if (source := source_of(each))
         }
     except GPUError as error:
         return GPUFailed(error._detached())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from enum import Enum
-from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +11,12 @@ import numpy as np
 from gpudsl.base import trees
 from gpudsl.base.dtypes import BOOL, F64, I64, DType, Promotable, is_float, is_integer, promote
 from gpudsl.base.errors import GPUError, InvalidArgument, InvalidShape
-from gpudsl.effects.program import GPU
 from gpudsl.graph.node import Node, Placeholder
 from gpudsl.graph.primitives import Constant, Map
-from gpudsl.runtime.connection import Carried
 from gpudsl.tensor.operands import converted, fits, is_weak, operand, promotable
 from gpudsl.tensor.tensor import Tensor
-
-# Leaves that are no data. They pass through, and count as part of the structure.
-FIXED = (str, NoneType, Enum, type, np.dtype, FunctionType, BuiltinFunctionType)
+from gpudsl.tracing.arguments import STATIC_TYPES
+from gpudsl.tracing.placeholders import LoopArgument
 
 
 class Tree:
@@ -45,8 +41,8 @@ class Tree:
         self._leaves = dict(zip(reversed(paths), leaves, strict=True))
         self.data: dict[str, Any] = {}
         for path, leaf in self._leaves.items():
-            self._layout[path] = leaf if isinstance(leaf, FIXED) else _DATA
-            if not isinstance(leaf, FIXED):
+            self._layout[path] = leaf if isinstance(leaf, STATIC_TYPES) else _DATA
+            if not isinstance(leaf, STATIC_TYPES):
                 self.data[path] = _as_data(leaf, what, path)
 
     def holding(self, data: dict[str, Any]) -> Any:
@@ -97,7 +93,7 @@ def _steps(kind: type, labels: Any, length: int) -> list[str]:
 
 def _as_data(leaf: object, what: str, path: str) -> Any:
     place = f"{what}, at {path}," if path else what
-    if isinstance(leaf, GPU):
+    if isinstance(leaf, trees.Effectful):
         raise InvalidArgument(
             f"{place} is a program: loops and branches work on tensors, so leave uploads and "
             "downloads outside, or write a Python loop in a @do function"
@@ -159,7 +155,7 @@ def as_type(leaf: Any, dtype: DType) -> Node | None:
     return converted(leaf, dtype)
 
 
-def _narrowing(leaf: Any, dtype: DType) -> list[Carried] | None:
+def _narrowing(leaf: Any, dtype: DType) -> list[LoopArgument] | None:
     """The carried numbers that would have to take `dtype` for the leaf to. None if it cannot.
 
     A counter cannot, nor what a loop or a branch has made: nobody knows whether it would fit.
@@ -174,7 +170,7 @@ def _narrowing(leaf: Any, dtype: DType) -> list[Carried] | None:
     stack, seen, carried = [leaf._node], {leaf._node}, []
     while stack:
         op, operands = stack[-1].op, stack.pop().operands
-        if isinstance(op, Carried) and op.may_narrow:
+        if isinstance(op, LoopArgument) and op.may_narrow:
             carried.append(op)
         elif isinstance(op, Map):
             stack += [each for each in operands if each not in seen and each.dtype == I64]

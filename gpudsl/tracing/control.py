@@ -9,12 +9,10 @@ from typing import Any, NamedTuple, TypeVar, overload
 from gpudsl.base import trees
 from gpudsl.base.dtypes import BOOL, F32, F64, I64, DType, is_float, is_integer, promote
 from gpudsl.base.errors import GPUError, InvalidArgument, InvalidShape
-from gpudsl.effects.jit import Jitted
 from gpudsl.graph import node
 from gpudsl.graph.freeze import enclose
 from gpudsl.graph.node import Node, Placeholder, Source
 from gpudsl.graph.primitives import Branch, Constant, Loop, Map
-from gpudsl.runtime.connection import Carried
 from gpudsl.tensor.host import is_array_like
 from gpudsl.tensor.operands import converted, fits, is_weak, node_of, operand, promotable
 from gpudsl.tensor.tensor import AnyTensor, Tensor, Tensor0
@@ -30,7 +28,8 @@ from gpudsl.tracing.carries import (
     origins,
     type_of,
 )
-from gpudsl.tracing.trace import TRACING
+from gpudsl.tracing.placeholders import LoopArgument
+from gpudsl.tracing.trace import call_traced
 
 T = TypeVar("T", bound=AnyTensor)
 
@@ -183,11 +182,11 @@ def _settled(name: str, body: Callable[..., Any], init: object, counters: list[A
     def traced(types: dict[str, Type], *, seeking: bool = True) -> _Step:
         initial = {path: _first(name, leaf, types[path].dtype) for path, leaf in given.data.items()}
         since = node.next_serial()
-        counting = [node.leaf(Carried(x.shape, x.dtype)) for x in counters]
-        carried = {path: Carried(x.shape, x.dtype) for path, x in initial.items()}
-        for each in carried.values():
-            each.may_narrow = seeking
-        arguments = {path: node.leaf(each) for path, each in carried.items()}
+        counting = [node.leaf(LoopArgument(x.shape, x.dtype)) for x in counters]
+        arguments = {
+            path: node.leaf(LoopArgument(x.shape, x.dtype, may_narrow=seeking))
+            for path, x in initial.items()
+        }
         shown: list[AnyTensor] = [
             Tensor(x, weak=is_weak(each)) for x, each in zip(counting, counters, strict=True)
         ]
@@ -196,8 +195,8 @@ def _settled(name: str, body: Callable[..., Any], init: object, counters: list[A
             (f"carry{p}", x) for p, x in arguments.items()
         ]
         for label, x in named:
-            assert isinstance(x.op, Carried)
-            x.op.escaped = f"{label}, {x.dtype}{list(x.shape)}, of the {name} at {x.where}"
+            assert isinstance(x.op, LoopArgument)
+            x.op.description = f"{label}, {x.dtype}{list(x.shape)}, of the {name} at {x.where}"
         result = Tree(returned, "the result of the body")
         given.check_matches(name, result)
         return _Step(name, given, types, initial, since, counting, arguments, result)
@@ -218,7 +217,7 @@ def _settled(name: str, body: Callable[..., Any], init: object, counters: list[A
         else:
             break
     results, sources = step.results(), (x.op for x in step.arguments.values())
-    if any(isinstance(each, Carried) and each.has_narrowed for each in sources):
+    if any(isinstance(each, LoopArgument) and each.has_narrowed for each in sources):
         return traced(step.types, seeking=False)  # It has stayed an int64, and so this will fail.
     floats = [
         path
@@ -271,11 +270,7 @@ def _is_arithmetic(results: Sequence[Node], since: int) -> bool:
 def _call(name: str, f: Any, *args: Any) -> Any:
     if not callable(f):
         raise InvalidArgument(f"{name} takes functions, not {f!r}")
-    token = TRACING.set(True)
-    try:
-        return (f.fn if isinstance(f, Jitted) else f)(*args)
-    finally:
-        TRACING.reset(token)
+    return call_traced(f, *args)
 
 
 def _argument(leaf: object) -> object:

@@ -10,6 +10,7 @@ import gpudsl as gd
 from gpudsl.effects.jit import Jitted
 from gpudsl.testing.conformance.definitions import same_bits
 from gpudsl.testing.conformance.subject import Subject
+from gpudsl.tracing.trace import trace
 from tests.fuzz.programs import Features, Program
 
 # The contract's 4, and the oracle's own error. Its float32 results are rounded from float64.
@@ -65,7 +66,7 @@ class Trial:
 
 
 def graph_of(jitted, program):
-    return jitted._trace(jitted._take(tuple(program.arguments), {}, copy=False)).frozen.graph
+    return trace(jitted, tuple(program.arguments))[0].frozen.graph
 
 
 def _together(trials, target):

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from gpudsl.base.errors import DeviceUnavailable, InvalidArgument
-from gpudsl.effects.jit import Jitted
 from gpudsl.graph.graph import Graph
 from gpudsl.reports.plan import Plan
 from gpudsl.runtime.interpreter import Deviation, Device, DeviceInfo, Interpreter
+from gpudsl.tracing.trace import Traceable
 
 
 class JAX(Interpreter):
@@ -45,7 +45,7 @@ class JAX(Interpreter):
 
         return XLADevice(chosen, self.cache).explain(graph)
 
-    def function(self, f: Jitted[Any], *, check: bool) -> Callable[..., Any]:
+    def function(self, f: Traceable[Any], *, check: bool) -> Callable[..., Any]:
         """What `gpudsl.to_jax` gives."""
         _jax()
         from gpudsl.interpreters.jax.function import as_function

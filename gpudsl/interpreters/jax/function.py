@@ -13,7 +13,6 @@ from gpudsl.base import trees
 from gpudsl.base.cache import Cache
 from gpudsl.base.dtypes import BOOL, F32, F64, U8, is_float, is_integer
 from gpudsl.base.errors import InvalidArgument, Unsupported
-from gpudsl.effects.jit import Jitted
 from gpudsl.graph import primitives as p
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph
@@ -22,42 +21,36 @@ from gpudsl.interpreters.jax.settings import own_settings
 from gpudsl.passes.capabilities import refuse_lacking
 from gpudsl.runtime.connection import Blame, on_host
 from gpudsl.tensor.tensor import Tensor
-from gpudsl.tracing.trace import Arguments, Spec, Static, take_arguments, trace
+from gpudsl.tracing.arguments import Spec, Static, flatten_arguments
+from gpudsl.tracing.trace import Traceable, trace
 
 _SIGNATURES_KEPT = 256
 _X64 = "JAX's x64 mode, which is off: set JAX_ENABLE_X64=1, or use jax.enable_x64(True)"
 
 
-def as_function(jitted: Jitted[Any], check: bool) -> Callable[..., Any]:
-    """The JAX function for `jitted.fn`."""
+def as_function(f: Traceable[Any], check: bool) -> Callable[..., Any]:
+    """The JAX function for `f.fn`."""
     kept: Cache[_Specialised] = Cache(_SIGNATURES_KEPT)
 
-    @functools.wraps(jitted.fn, updated=())
+    @functools.wraps(f.fn, updated=())
     def function(*args: Any, **kwargs: Any) -> Any:
         x64 = jax.dtypes.canonicalize_dtype(F64) == F64
-        leaves, structure = jax.tree.flatten(_with_statics(jitted, args, kwargs))
-        arguments = take_arguments(tuple(map(_stand_in, leaves)), {}, copy=False)
+        leaves, structure = jax.tree.flatten(f._mark_static(args, kwargs))
+        specs = tuple(map(_stand_in, leaves))
+        arguments = flatten_arguments(specs, {})
 
         def on_leaves(*leaves: Any) -> Any:
             args, kwargs = jax.tree.unflatten(structure, leaves)
-            return jitted.fn(*args, **kwargs)
+            return f.fn(*args, **kwargs)
 
         found = kept.get(
             (structure, arguments.signature, x64),
-            lambda: _Specialised(on_leaves, arguments, check, x64),
+            lambda: _Specialised(on_leaves, specs, check, x64),
         )
         pairs = zip(leaves, arguments.values, strict=True)
         return found([leaf if isinstance(leaf, Array) else taken for leaf, taken in pairs])
 
     return function
-
-
-def _with_statics(jitted: Jitted[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    positions = jitted._static_positions if jitted._static else ()
-    return (
-        [Static(x) if at in positions else x for at, x in enumerate(args)],
-        {key: Static(x) if key in jitted._static else x for key, x in kwargs.items()},
-    )
 
 
 def _stand_in(leaf: Any) -> Any:
@@ -79,12 +72,14 @@ def _stand_in(leaf: Any) -> Any:
 class _Specialised:
     """The function at one signature. Inside, it has 64-bit types whatever the caller's mode."""
 
-    def __init__(self, f: Callable[..., Any], arguments: Arguments, check: bool, x64: bool) -> None:
+    def __init__(
+        self, f: Callable[..., Any], specs: tuple[Any, ...], check: bool, x64: bool
+    ) -> None:
         def flattened(*leaves: Any) -> Any:
             results, self._structure = jax.tree.flatten(f(*leaves))
             return results
 
-        self._trace = trace(flattened, arguments)
+        self._trace, arguments = trace(flattened, specs)
         self._kinds = arguments.kinds
         self._check, self._x64 = check, x64
         self._checks: list[Check] = []

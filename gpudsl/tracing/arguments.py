@@ -1,0 +1,154 @@
+"""Flattens the arguments of a call into its signature and its run-time values.
+
+The signature is what a trace is specialised on, and so its cache key: the tree structure, the
+shape and dtype of each array, and the value of each static leaf.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from enum import Enum
+from types import BuiltinFunctionType, FunctionType, NoneType
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gpudsl.base import trees
+from gpudsl.base.casting import Array
+from gpudsl.base.dtypes import F64, DType, as_dtype
+from gpudsl.base.errors import InvalidArgument
+from gpudsl.graph.graph import Shape
+from gpudsl.graph.node import Source, check_size
+from gpudsl.tensor.arguments import shape_of
+from gpudsl.tensor.host import host_array, is_array_like, is_scalar_list
+from gpudsl.tensor.tensor import AnyTensor, Tensor
+
+# Leaves of these types are never array data.
+STATIC_TYPES = (str, NoneType, Enum, type, np.dtype, FunctionType, BuiltinFunctionType)
+
+# Converts array-like data. The runtime's readers also take arrays that are on a GPU.
+ArrayReader: TypeAlias = Callable[[object], Array | Source]
+
+
+@dataclass(frozen=True, init=False)
+class Spec:
+    """Stands for an array of this shape and dtype, where no data is needed."""
+
+    shape: Shape
+    dtype: DType
+
+    def __init__(self, shape: Any, dtype: Any) -> None:
+        object.__setattr__(self, "shape", shape_of("Spec", shape))
+        object.__setattr__(self, "dtype", as_dtype(dtype))
+        check_size(self.shape, self.dtype)
+
+
+class Dynamic(NamedTuple):
+    """The abstract value of a run-time argument. `storage` is narrower than `dtype` if packed."""
+
+    shape: Shape
+    dtype: DType
+    storage: DType
+    is_scalar: bool = False
+    is_weak: bool = False
+
+
+class Static:
+    """An argument whose value is in the signature. 1, 1.0 and True differ, as do 0.0 and -0.0."""
+
+    __slots__ = ("_leaves", "_structure", "key")
+
+    def __init__(self, value: Any) -> None:
+        self._leaves, self._structure = trees.flatten(value)
+        typed = (
+            (type(x), repr(x) if isinstance(x, float | np.floating) else x) for x in self._leaves
+        )
+        self.key = (self._structure, *typed)
+
+    @property
+    def value(self) -> Any:
+        """The argument as it was at the call, even if its containers have changed since."""
+        return trees.unflatten(self._structure, self._leaves)
+
+    def __hash__(self) -> int:
+        try:
+            return hash(self.key)
+        except TypeError as error:
+            raise InvalidArgument(f"a static argument must be hashable: {error}") from None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self.key == other.key
+
+
+class Arguments(NamedTuple):
+    """A call's flattened `(args, kwargs)`. `kinds` and `values` have an entry for each leaf."""
+
+    structure: trees.Structure
+    kinds: tuple[Dynamic | Static, ...]
+    values: list[Any]
+    any_lazy: bool
+
+    @property
+    def signature(self) -> Hashable:
+        """Equal for calls that can share a trace."""
+        return self.structure, self.kinds
+
+    def with_forced(self, values: list[Any]) -> Arguments:
+        """The same call once its lazy tensors have been computed, which fixes their `storage`."""
+        kinds = tuple(
+            _abstract(value) if isinstance(value, Tensor) else kind
+            for value, kind in zip(values, self.kinds, strict=True)
+        )
+        return Arguments(self.structure, kinds, values, any_lazy=False)
+
+
+def source_of(tensor: AnyTensor) -> Source | None:
+    """Where the tensor's elements are, or None if it is lazy."""
+    source = tensor._node.op
+    return source if isinstance(source, Source) else None
+
+
+def read_host_array(data: object) -> Array:
+    """The default `ArrayReader`. It copies only if it must convert."""
+    return host_array(data, copy=False)
+
+
+def flatten_arguments(
+    args: tuple[Any, ...], kwargs: dict[str, Any], read: ArrayReader = read_host_array
+) -> Arguments:
+    """Classifies each leaf of a call as an array, a run-time scalar or a static value."""
+    values, structure = trees.flatten((args, kwargs), _is_leaf)
+    kinds: list[Dynamic | Static] = []
+    any_lazy = False
+    for index, value in enumerate(values):
+        if isinstance(value, Tensor):
+            any_lazy |= source_of(value) is None
+            kinds.append(_abstract(value))
+        elif isinstance(value, Spec):
+            kinds.append(Dynamic(value.shape, value.dtype, value.dtype))
+        elif isinstance(value, np.generic) and not isinstance(value, str):
+            dtype = as_dtype(value.dtype)
+            kinds.append(Dynamic((), dtype, dtype, is_scalar=True))
+        elif isinstance(value, float):
+            values[index] = np.float64(value)
+            kinds.append(Dynamic((), F64, F64, is_scalar=True, is_weak=True))
+        elif isinstance(value, (Static, int, *STATIC_TYPES)):
+            kinds.append(value if isinstance(value, Static) else Static(value))
+        elif isinstance(value, np.ndarray | list | complex) or is_array_like(value):
+            array = values[index] = read(value)
+            kinds.append(Dynamic(array.shape, array.dtype, array.dtype))
+        else:
+            raise InvalidArgument(
+                f"a {type(value).__name__} object is not array data: "
+                "name its parameter in static= to make it part of the signature"
+            )
+    return Arguments(structure, tuple(kinds), values, any_lazy)
+
+
+def _abstract(tensor: AnyTensor) -> Dynamic:
+    return Dynamic(tensor.shape, tensor.dtype, (source_of(tensor) or tensor).dtype)
+
+
+def _is_leaf(value: object) -> bool:
+    return is_scalar_list(value) if type(value) is list else type(value) is Spec
