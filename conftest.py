@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 import gpudsl as gd
-from gpudsl.interpreters.llvm import code, native
+from gpudsl.interpreters.llvm import code, device, native
 from gpudsl.runtime.registry import lookup
 from gpudsl.testing.conformance.subject import Subject, expectation
 from pytest_gpudsl import installed, named, why_unavailable
@@ -121,17 +121,14 @@ def compiling(request):
 @pytest.fixture
 def compiles(monkeypatch):
     """The text of each kernel that reaches LLVM, starting from empty caches."""
-    from gpudsl.interpreters import llvm
-
     gd.jit(lambda x: x + 1, on="llvm")([1.0]).unwrap()  # The runtime is compiled once.
     finish_compiling()
-    llvm._PLANS.clear()
-    llvm.KERNELS.clear()
+    device.LLVMDevice.caches.clear()
     texts, compile_text = [], native.object_code
     monkeypatch.setattr(
         native,
         "object_code",
         lambda text, machine, **how: texts.append(text) or compile_text(text, machine, **how),
     )
-    monkeypatch.setattr(code, "HASTY_RUNS", 0)  # No other thread compiles during the test.
+    monkeypatch.setattr(code, "TIER0_RUNS", 0)  # No other thread compiles during the test.
     return texts

@@ -12,8 +12,8 @@ def altered(interpreter, **changes):
     require(isinstance(outcome, gd.GPUSuccess), f"{interpreter.name} is unavailable: {outcome}")
 
     class Altered(type(interpreter)):
-        def _options(self, profile):
-            return super()._options(replace(profile, **changes))
+        def _generator(self, profile):
+            return super()._generator(replace(profile, **changes))
 
     made = Altered.__new__(Altered)
     vars(made).update(interpreter.__getstate__())

@@ -11,10 +11,10 @@ from gpudsl.interpreters.llvm.machine import Machine, host
 class _Wide(Machine):
     """The widths and tiles of AVX-512. LLVM splits the vectors to fit the host.
 
-    It takes all data to be past the caches, and its code is never hasty.
+    It takes all data to be past the caches, and it has no tier 0.
     """
 
-    may_hurry = False
+    has_tier0 = False
     __hash__ = Machine.__hash__
 
     def __eq__(self, other):
@@ -41,7 +41,7 @@ VARIANTS = {
 
 
 def finish_compiling():
-    """Waits until no hasty code is being improved."""
+    """Waits until no kernel is tiering up."""
     for thread in threading.enumerate():
         if thread.name == THREAD_NAME:
             thread.join()

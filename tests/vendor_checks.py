@@ -28,8 +28,8 @@ def simulated_sources(request, monkeypatch):
         return build(text, language)
 
     monkeypatch.setattr(simulator, "build", recording)
-    monkeypatch.setattr(device, "KERNELS", _KERNELS)
-    monkeypatch.setattr(device, "PLANS", _PLANS)
+    monkeypatch.setattr(device.GPUDevice.caches, "kernels", _KERNELS)
+    monkeypatch.setattr(device.GPUDevice.caches, "plans", _PLANS)
     yield sources
     for text in sources["cuda"]:
         older = ["sm_80"] if "mma.sync" in text else ["sm_75", "sm_80"]

@@ -32,7 +32,7 @@ def architectures(target: str) -> list[str]:
     """Those that `target` can be built for."""
     if not isinstance(target, str) or target not in TARGETS:
         raise InvalidArgument(f"target must be one of {', '.join(TARGETS)}, not {target!r}")
-    return list(_part(_GPUS[target][1] if target in _GPUS else "llvm.ahead:ARCHITECTURES"))
+    return list(_part(_GPUS[target][1] if target in _GPUS else "llvm.machine:ARCHITECTURES"))
 
 
 def named_arch(target: str, arch: str | None) -> str | None:
@@ -54,7 +54,7 @@ def compiled(
     if arch is None or target == "llvm":
         if toolchain is not None:
             raise InvalidArgument("llvm has its own compiler, and takes no toolchain")
-        return guarded(KernelFailed, what, _part("llvm.ahead:emit"), graph, arch)  # type: ignore[no-any-return]
+        return guarded(KernelFailed, what, _part("llvm.generator:build"), graph, arch)  # type: ignore[no-any-return]
     emit = _part(f"{target}:{_GPUS[target][0]}")()._emit
     built: Built = guarded(KernelFailed, what, emit, graph, arch)
     if not built.sources or (tool := toolchains.choose(target, arch, toolchain)) is None:

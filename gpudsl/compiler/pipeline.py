@@ -1,6 +1,6 @@
-"""Runs the passes in order, from a graph to scheduled launches."""
+"""Runs the passes in order, from a graph to an execution plan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar, get_args
@@ -11,16 +11,18 @@ from gpudsl.compiler.fusion.kernel import Kernel, MergeRuns, RadixPass, SortPass
 from gpudsl.compiler.fusion.launches import Fused, Launch
 from gpudsl.compiler.fusion.simplify import tidy
 from gpudsl.compiler.hardware import Limits, PastLimitError
+from gpudsl.compiler.loops.ir import Routine
 from gpudsl.compiler.lower.cross_check import disagreement
 from gpudsl.compiler.lower.prepare import Claim, Piece, prepare
-from gpudsl.compiler.plan.linker import Joiner, Order
-from gpudsl.compiler.plan.memory import Workspace, lay_out
+from gpudsl.compiler.plan.execution_plan import ExecutionPlan, KernelSource
+from gpudsl.compiler.plan.linker import link
 from gpudsl.compiler.schedule.attention import Heads, with_attention
+from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.passes.bounds_checks import with_fault
 
 Policy: TypeAlias = Literal["prefer_specialist", "general", "cross_check"]
-R = TypeVar("R", covariant=True)  # What a kernel is scheduled as.
+R = TypeVar("R", bound=Routine | LibraryRoutine, covariant=True)  # What a kernel is scheduled as.
 
 # Two orders of one sum differ by at most this many roundings of the sum of the terms' sizes:
 # the longest serial runs of a tiled specialist and of the general emitter, added up.
@@ -54,25 +56,6 @@ class Schedule(NamedTuple, Generic[R]):
     radix: Callable[[RadixPass], R] | None = None  # For a device with `long_tasks`.
 
 
-class Lowered(NamedTuple, Generic[R]):
-    """A graph as launches.
-
-    Attributes:
-        graph: What they compute. If that can fail, it has one more output: the fault.
-        launches: With the routine for each. Equal kernels share one routine object.
-        order: When each launch runs.
-        swapped: The temporaries that trade places in loops.
-        flags: The temporaries that decide a loop or a branch, or trade places with one that does.
-    """
-
-    graph: Graph
-    launches: Sequence[tuple[Launch, R]]
-    order: Order
-    workspace: Workspace
-    swapped: list[int]
-    flags: frozenset[int]
-
-
 def as_policy(policy: Policy) -> Policy:
     """Checks an interpreter's option."""
     if not isinstance(policy, str) or policy not in get_args(Policy):
@@ -80,8 +63,14 @@ def as_policy(policy: Policy) -> Policy:
     return policy
 
 
-def lower(graph: Graph, schedule: Schedule[R], policy: Policy) -> Lowered[R]:
-    """Fuses and schedules `graph`. The same arguments always give the same routines."""
+def lower(
+    graph: Graph,
+    schedule: Schedule[R],
+    policy: Policy,
+    print_kernel: Callable[[Routine], KernelSource],
+    with_loops: bool = False,
+) -> ExecutionPlan:
+    """Fuses, schedules and prints `graph`. The same arguments always give the same plan."""
     specialists = () if policy == "general" else schedule.specialists
 
     def claim(within: Graph, step: Step) -> Claim:
@@ -127,15 +116,6 @@ def lower(graph: Graph, schedule: Schedule[R], policy: Policy) -> Lowered[R]:
 
     marked = with_attention(graph, schedule.heads) if specialists and schedule.heads else graph
     whole, origins = with_fault(marked, test) if policy == "cross_check" else with_fault(marked)
-    plan = Joiner(fuse_to_fit)
-    order = plan.join(fuse_to_fit(whole, 0), {})
-    launches = []
-    for launch in plan.launches:
-        (kernel, made), steps = emit(launch.kernel), launch.steps
-        if origins is not None:
-            steps = tuple(dict.fromkeys(origins[each] for each in steps if each in origins))
-        launches.append((launch._replace(kernel=kernel, steps=steps), made))
-    workspace = lay_out(plan, schedule.limits.alignment)
-    flags = frozenset(plan.flags).union(*(x for x in plan.twins.items() if plan.flags & set(x)))
-    whole = graph if origins is None else whole
-    return Lowered(whole, launches, order, workspace, [*plan.twins, *plan.twins.values()], flags)
+    alignment = schedule.limits.alignment
+    plan = link(whole, fuse_to_fit, emit, print_kernel, alignment, with_loops=with_loops)
+    return plan if origins is None else plan.with_steps(origins.get)

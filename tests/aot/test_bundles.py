@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 import gpudsl as gd
 from gpudsl.aot import bundles
 from gpudsl.cli import app
+from gpudsl.compiler import pipeline
 from gpudsl.compiler.plan import execution_plan
 from gpudsl.interpreters import CUDA, LLVM, Metal, OpenCL
-from gpudsl.interpreters.gpu import device
 from gpudsl.interpreters.llvm import machine
 from gpudsl.testing.conformance.subject import value
 from tests.aot import models
@@ -31,13 +31,14 @@ def path(tmp_path_factory):
 
 def test_a_new_process_runs_it_with_no_compiler_and_builds_the_same_bytes(path):
     script = f"""
-        from gpudsl.interpreters.llvm import compiling, native
-        kept = compiling.lower, native.object_code
-        compiling.lower = native.object_code = None
+        from gpudsl.compiler import pipeline
+        from gpudsl.interpreters.llvm import native
+        kept = pipeline.lower, native.object_code
+        pipeline.lower = native.object_code = None
         x = np.arange(12, dtype=np.float32).reshape(4, 3) % 5 - 1
         f = gd.load({str(path)!r}).unwrap()
         print(f(x, {{"at": np.int32([2, -3])}}, 0.5, "fast").unwrap()[0].best.sum())
-        compiling.lower, native.object_code = kept
+        pipeline.lower, native.object_code = kept
         from tests.aot import models
         again = gd.build(models.everything, *models.arguments(), target="llvm").unwrap()
         print(bytes(again) == open({str(path)!r}, "rb").read())
@@ -136,7 +137,7 @@ def test_a_gpu_follows_the_plan_in_the_bundle(interpreter, monkeypatch):
     options = {"target": target, "arch": arch, "toolchain": toolchain}
     bundle = value(gd.build(models.everything, *models.arguments(), **options))
     assert_as_traced(value(value(gd.load(bundle, "llvm"))(*models.arguments())))
-    monkeypatch.setattr(device, "drawn_up", None)
+    monkeypatch.setattr(pipeline, "lower", None)
     assert_as_traced(value(value(gd.load(bundle, on()))(*models.arguments())))
 
 

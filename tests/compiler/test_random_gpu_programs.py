@@ -33,7 +33,7 @@ SETTINGS = {
 def test_random_programs_agree_with_the_oracle(setting, monkeypatch, request):
     count, interpreter, changes = SETTINGS[setting]
     target, choices = altered(interpreter, **changes), random.Random()
-    monkeypatch.setattr(device, "PLANS", Cache(0))
+    monkeypatch.setattr(device.GPUDevice.caches, "plans", Cache(0))
     monkeypatch.setattr(split_reductions, "_TERMS_EACH", 1)
     monkeypatch.setattr(split_reductions, "_SHORTEST_PRODUCT", 16)
     monkeypatch.setattr(library, "_SHORTEST_SIDE", 16)

@@ -8,6 +8,7 @@ from copy import copy
 import numpy as np
 import pytest
 
+from gpudsl.base.cache import Cache
 from gpudsl.compiler.hardware import Limits
 from gpudsl.compiler.schedule.cpu import schedule
 from gpudsl.interpreters import LLVM, llvm
@@ -43,7 +44,7 @@ def fenced(shape, dtype, at_end):
 def test_random_programs_agree_with_the_oracle(setting, monkeypatch, request):
     target, limits = SETTINGS[setting]
     monkeypatch.setattr(schedule, "Limits", lambda **_: limits)
-    monkeypatch.setattr(llvm, "_PLANS", llvm.Cache(0))
+    monkeypatch.setattr(llvm.LLVMDevice.caches, "plans", Cache(0))
 
     def fence(program):
         monkeypatch.setattr(POOL, "empty", lambda *what: fenced(*what, program.seed % 2))

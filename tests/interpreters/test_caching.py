@@ -11,12 +11,14 @@ from typer.testing import CliRunner
 
 import gpudsl as gd
 from benchmarks import workloads
-from gpudsl.base.cache import Cache
 from gpudsl.base.disk_cache import Store
 from gpudsl.cli import app
-from gpudsl.interpreters import CUDA, LLVM, llvm
-from gpudsl.interpreters.gpu import device
-from gpudsl.interpreters.llvm import code, compiling, machine
+from gpudsl.compiler import pipeline
+from gpudsl.interpreters import CUDA, LLVM
+from gpudsl.interpreters.compiling import MemoryCaches
+from gpudsl.interpreters.gpu.device import GPUDevice
+from gpudsl.interpreters.llvm import code, machine
+from gpudsl.interpreters.llvm.device import LLVMDevice
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import value
 from tests.machines import finish_compiling
@@ -39,8 +41,7 @@ def folder(tmp_path, monkeypatch):
 
 def afresh(f, *args, **options):
     """As a new process would run it."""
-    llvm._PLANS.clear()
-    llvm.KERNELS.clear()
+    LLVMDevice.caches.clear()
     return gd.jit(f, on=LLVM(**options))(*args)
 
 
@@ -49,7 +50,7 @@ def test_what_is_on_disk_is_neither_planned_nor_compiled(compiles, folder, monke
     np.testing.assert_allclose(first, value(gd.jit(looped, on="cpu")(X, [3, 1])), atol=1e-6)
     compiles.clear()
     assert value(afresh(looped, X[:37], np.array([3, 1]))).shape == (2, 30)
-    monkeypatch.setattr(compiling, "lower", None)
+    monkeypatch.setattr(pipeline, "lower", None)
     assert_same(value(afresh(looped, X, np.array([3, 1]))), first)
     assert "index 40 is out of range" in afresh(looped, X, np.array([3, 40])).failure().message
     assert compiles == []
@@ -130,12 +131,11 @@ def test_the_command(compiles, folder, monkeypatch):
 @pytest.mark.parametrize("interpreter", ["cuda-sim"], indirect=True)
 def test_a_gpu_keeps_its_plan_and_its_binary(interpreter, folder, monkeypatch):
     def run():
-        monkeypatch.setattr(device, "PLANS", Cache(1))
-        monkeypatch.setattr(device, "KERNELS", Cache(1))
+        monkeypatch.setattr(GPUDevice, "caches", MemoryCaches())
         return value(gd.jit(lambda x: x.sum(axis=0), on=CUDA(simulate=True))(X))
 
     first = run()
-    monkeypatch.setattr(device, "drawn_up", None)
+    monkeypatch.setattr(pipeline, "lower", None)
     monkeypatch.setattr(CUDA(simulate=True).driver(0), "binary", None)
     assert_same(run(), first)
 
@@ -172,10 +172,10 @@ def test_eight_threads_run_and_compile_at_once(folder):
         list(pool.map(work, range(8), timeout=120))
 
 
-@pytest.mark.skipif(not machine.host().may_hurry, reason="no code is hasty on this processor")
+@pytest.mark.skipif(not machine.host().has_tier0, reason="this processor has no tier 0")
 @pytest.mark.parametrize("name", ["gelu", "haversine", "softmax", "running_sum", "attention"])
-def test_hasty_code_is_improved_once_and_gives_the_same_bits(name, compiles, monkeypatch):
-    monkeypatch.setattr(code, "HASTY_RUNS", 3)
+def test_tier0_code_tiers_up_once_and_gives_the_same_bits(name, compiles, monkeypatch):
+    monkeypatch.setattr(code, "TIER0_RUNS", 3)
     workload = workloads.WORKLOADS[name]
     xs = workload._replace(shapes=[(37, 19)] * len(workload.shapes)).inputs()
     f = gd.jit(partial(workload.function, gd), on=LLVM())
@@ -186,11 +186,12 @@ def test_hasty_code_is_improved_once_and_gives_the_same_bits(name, compiles, mon
     assert sorted(compiles) == sorted(compiles[:count] * 2)
 
 
-def test_much_work_never_runs_hasty_code(compiles):
+def test_much_work_never_runs_tier0_code(compiles):
     f = gd.jit(gd.negative, on=LLVM())
     value(f(X))
     value(f(np.zeros(5_000_000, np.float32)))
-    assert not llvm.KERNELS.find((machine.host(), code.name_of(compiles[-1]))).is_hasty
+    kernels = LLVMDevice.caches.kernels._entries
+    assert not next(reversed(kernels.values())).is_tier0  # The one used last.
 
 
 @pytest.mark.parametrize("groups", ["0::/a/b", "4:cpu,cpuacct:/a/b\n3:memory:/c"])

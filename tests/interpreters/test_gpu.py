@@ -12,7 +12,7 @@ import gpudsl as gd
 from benchmarks.gpu_workloads import cases
 from gpudsl.compiler.schedule.gpu import context, library, matmul
 from gpudsl.interpreters import CUDA, Metal, OpenCL
-from gpudsl.interpreters.gpu import compiling as building
+from gpudsl.interpreters.gpu import device
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import value
 from gpudsl.testing.conformance.test_reductions import whole_numbers
@@ -155,8 +155,8 @@ def rewritten(pattern, replacement):
             assert changes
             return text
 
-        right = building.source
-        monkeypatch.setattr(building, "source", source)
+        right = device.translation_unit
+        monkeypatch.setattr(device, "translation_unit", source)
 
     return plant
 

@@ -1,26 +1,55 @@
-"""A lowered graph as plain data: all that a runtime needs to launch kernels that exist already."""
+"""The execution plan: a compiled graph as plain data, which is all that a runtime reads.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+A plan holds the text of its kernels, their launches and arguments, the control flow among the
+launches, and the layout of the temporaries. The disk cache and bundles store it as JSON.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 from gpudsl.base.dtypes import DType
 from gpudsl.compiler.fusion.launches import Slot
 from gpudsl.compiler.loops import ir
-from gpudsl.compiler.pipeline import Lowered
-from gpudsl.compiler.plan.linker import Order
 from gpudsl.compiler.plan.memory import Workspace
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
 from gpudsl.graph.graph import Path, Shape
 from gpudsl.graph.primitives import Constant, Parameter
 
-# Bundles keep blueprints, and one of another version is planned again from its graph. Raise this
-# when the records change, or how kernels or the native runtime are called, or how faults and
-# narrowed scalars are numbered.
-VERSION = 1
+# A bundle whose plan has another version is compiled again from its graph. Raise this when a
+# record in a plan changes, or the calling convention of kernels or of the native runtime, or the
+# numbering of faults or of the scalars that float64 legalisation adds.
+VERSION = 2
 
 
-class Stage(NamedTuple):
-    """A launch of the kernel with this name, or of a library. It moves about `nbytes`."""
+class KernelSource(NamedTuple):
+    """A kernel's text. It holds no sizes, so it serves many shapes.
+
+    Attributes:
+        name: Derived from a hash of the text.
+        buffers: On a GPU, the index in `PlannedLaunch.arguments` of each buffer parameter.
+        fields: On a GPU, that index and the size in bytes of each field of the constants struct.
+        definitions: On a GPU, the text of the user's foreign functions that it calls.
+    """
+
+    name: str
+    text: str
+    buffers: tuple[int, ...] = ()
+    fields: tuple[tuple[int, int], ...] = ()
+    definitions: tuple[str, ...] = ()
+
+
+class PlannedLaunch(NamedTuple):
+    """One launch of a generated kernel, or of a vendor's library.
+
+    Attributes:
+        kernel: The name of a `KernelSource`, or the library's calls.
+        steps: The steps of the graph that it computes, in whole or in part.
+        nbytes: An estimate of its memory traffic.
+        loops: Its loop nest as text. Only a plan that is made for `explain` has it.
+        arguments: The kernel's parameters, which index `buffers` and `scalars`.
+    """
 
     kernel: str | LibraryRoutine
     buffers: tuple[Slot, ...]
@@ -29,38 +58,61 @@ class Stage(NamedTuple):
     emitter: str
     steps: tuple[Path, ...]
     nbytes: int
+    loops: str
     arguments: tuple[ir.Argument, ...] = ()
     tasks: int = 1
     threads: int = 1
 
 
-class Blueprint(NamedTuple):
-    """The fields are those of `Lowered`. If the graph can fail, the last output is the fault."""
+class Repeat(NamedTuple):
+    """A loop: while `flag` is true, runs `body` and then swaps each pair of `double_buffers`.
 
-    stages: tuple[Stage, ...]
+    `trips` is the trip count, where that is known. A fault may end the loop sooner.
+    """
+
+    flag: Slot
+    trips: int | None
+    body: Order
+    double_buffers: tuple[tuple[int, int], ...]
+
+
+class Choose(NamedTuple):
+    """A branch: runs the first of `sides` if `flag` is true, and else the second."""
+
+    flag: Slot
+    sides: tuple[Order, ...]
+
+
+Order: TypeAlias = tuple[int | Repeat | Choose, ...]  # An int indexes `ExecutionPlan.launches`.
+
+
+class ExecutionPlan(NamedTuple):
+    """A graph as kernels and launches.
+
+    Attributes:
+        kernels: Each distinct kernel, once.
+        order: When each launch runs.
+        double_buffers: The temporaries that loops swap after each iteration.
+        flags: The temporaries that may hold the condition of a loop or a branch.
+        outputs: Those of the graph. If the graph can fail, one more follows: the fault.
+    """
+
+    kernels: tuple[KernelSource, ...]
+    launches: tuple[PlannedLaunch, ...]
     order: Order
     workspace: Workspace
-    swapped: tuple[int, ...]
+    double_buffers: tuple[int, ...]
     flags: tuple[int, ...]
     outputs: tuple[tuple[Shape, DType], ...]
 
+    def with_steps(self, renumber: Callable[[Path], Path | None]) -> ExecutionPlan:
+        """The plan with each launch's steps renumbered for another graph. None drops a step."""
+        launches = (
+            x._replace(steps=tuple(dict.fromkeys(filter(None, map(renumber, x.steps)))))
+            for x in self.launches
+        )
+        return self._replace(launches=tuple(launches))
 
-def blueprint_of(lowered: Lowered[ir.Routine | LibraryRoutine], names: Sequence[str]) -> Blueprint:
-    """`names` has that of each launch's kernel."""
-    stages = []
-    for ((kernel, buffers, scalars, steps), made), name in zip(
-        lowered.launches, names, strict=True
-    ):
-        rest = buffers, scalars, kernel.summary(), made.emitter, steps, kernel.footprint()
-        if isinstance(made, LibraryRoutine):
-            stages.append(Stage(made, *rest))
-        else:
-            stages.append(Stage(name, *rest, made.arguments, made.tasks, made.threads))
-    return Blueprint(
-        tuple(stages),
-        lowered.order,
-        lowered.workspace,
-        tuple(lowered.swapped),
-        tuple(sorted(lowered.flags)),
-        tuple(lowered.graph.steps[at][2:] for at in lowered.graph.outputs),
-    )
+    def without_text(self) -> ExecutionPlan:
+        """The plan without its kernels' text, which is most of its size."""
+        return self._replace(kernels=tuple(kernel._replace(text="") for kernel in self.kernels))

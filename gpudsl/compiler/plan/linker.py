@@ -1,80 +1,122 @@
-"""Joins the launches of a graph and of the bodies within it into one plan."""
+"""Links the launches of a graph, and of the loop and branch bodies in it, into one execution plan.
 
-from __future__ import annotations
+Each body is fused alone, and numbers its own inputs, outputs and temporaries. The linker binds a
+body's inputs and outputs to the buffers around it, and renumbers all temporaries in one series.
+A loop reads its carry from one buffer and writes it to another, and the two are swapped after each
+iteration. A carry that fusion updates in place needs no such double buffer.
+"""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
 
+from gpudsl.compiler.fusion.kernel import Kernel, SortPass
 from gpudsl.compiler.fusion.launches import Fused, Launch, Nested, Slot
+from gpudsl.compiler.fusion.nest import render
+from gpudsl.compiler.loops import ir
+from gpudsl.compiler.plan.execution_plan import (
+    Choose,
+    ExecutionPlan,
+    KernelSource,
+    Order,
+    PlannedLaunch,
+    Repeat,
+)
+from gpudsl.compiler.plan.memory import allocate
+from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
 from gpudsl.graph.graph import Graph, Path
 from gpudsl.graph.primitives import Loop
 
 
-class Repeat(NamedTuple):
-    """While `flag` is true: runs `body`, and then the temporaries of each pair trade places.
+def link(
+    graph: Graph,
+    fuse: Callable[[Graph, int], Fused],
+    schedule: Callable[[Kernel | SortPass], tuple[Kernel | SortPass, ir.Routine | LibraryRoutine]],
+    print_kernel: Callable[[ir.Routine], KernelSource],
+    alignment: int,
+    *,
+    with_loops: bool,
+) -> ExecutionPlan:
+    """The execution plan for `graph`.
 
-    So the body reads what it carries from one buffer and writes it to another, with no copy.
-    Unless the plan has failed, that happens `trips` times, where this is given.
+    Args:
+        graph: After bounds checking.
+        fuse: Fuses the graph or a body, given how many of its inputs a loop carries.
+        schedule: Gives a fused kernel's simplified form and its routine. Equal kernels should
+            share one routine object, which is then printed once.
+        print_kernel: The back end's printer.
+        alignment: Of each temporary, in bytes.
+        with_loops: Whether to fill in `PlannedLaunch.loops`.
     """
+    linker = _Linker(fuse)
+    order = linker.add(fuse(graph, 0), {}, ())
+    scheduled = [schedule(launch.kernel) for launch in linker.launches]
+    routines = {id(x): x for _, x in scheduled if isinstance(x, ir.Routine)}
+    sources = {key: print_kernel(routine) for key, routine in routines.items()}
+    launches = []
+    for (_, buffers, scalars, steps), (kernel, routine) in zip(
+        linker.launches, scheduled, strict=True
+    ):
+        loops = render(kernel) if with_loops else ""
+        rest = buffers, scalars, kernel.summary(), routine.emitter, steps, kernel.footprint(), loops
+        if isinstance(routine, LibraryRoutine):
+            launches.append(PlannedLaunch(routine, *rest))
+        else:
+            name, grid = sources[id(routine)].name, (routine.tasks, routine.threads)
+            launches.append(PlannedLaunch(name, *rest, routine.arguments, *grid))
+    pairs = linker.double_buffers
+    flags = linker.flags.union(*(pair for pair in pairs.items() if linker.flags & set(pair)))
+    return ExecutionPlan(
+        tuple({source.name: source for source in sources.values()}.values()),
+        tuple(launches),
+        order,
+        allocate(linker.sizes, linker.uses, pairs, alignment),
+        (*pairs, *pairs.values()),
+        tuple(sorted(flags)),
+        tuple((graph.steps[x].shape, graph.steps[x].dtype) for x in graph.outputs),
+    )
 
-    flag: Slot
-    trips: int | None
-    body: Order
-    pairs: tuple[tuple[int, int], ...]
 
-
-class Choose(NamedTuple):
-    """Runs the first of `sides` if `flag` is true, and else the second."""
-
-    flag: Slot
-    sides: tuple[Order, ...]
-
-
-Order: TypeAlias = tuple[int | Repeat | Choose, ...]  # An int is the number of a launch.
-
-
-class Joiner:
-    """Gathers launches, and numbers all of their temporaries in one series.
+class _Linker:
+    """Collects launches and temporaries.
 
     Attributes:
         sizes: The bytes of each temporary.
-        moments: In order, sets of temporaries that are in use together.
-        twins: For a temporary that a loop carries, the one that it trades places with.
-        flags: The temporaries that decide a loop or a branch.
+        uses: The temporaries used at each program point, in order.
+        double_buffers: For a temporary that a loop carries, the one that it is swapped with.
+        flags: The temporaries that hold the condition of a loop or a branch.
     """
 
     def __init__(self, fuse: Callable[[Graph, int], Fused]) -> None:
         self._fuse = fuse
         self.launches: list[Launch] = []
         self.sizes: list[int] = []
-        self.moments: list[list[int]] = []
-        self.twins: dict[int, int] = {}
+        self.uses: list[list[int]] = []
+        self.double_buffers: dict[int, int] = {}
         self.flags: set[int] = set()
 
-    def join(self, fused: Fused, outside: Mapping[Slot, Slot], within: Path = ()) -> Order:
-        """Adds a graph. `outside` has its inputs and outputs, unless they are the plan's own."""
+    def add(self, fused: Fused, bindings: Mapping[Slot, Slot], path: Path) -> Order:
+        """Adds the graph at `path`. `bindings` has the buffers of a body's inputs and outputs."""
         first = len(self.sizes)
         self.sizes += fused.temporaries
 
-        def renamed(slot: Slot) -> Slot:
+        def resolve(slot: Slot) -> Slot:
             is_own = slot.kind == "temporary"
-            return slot._replace(number=first + slot.number) if is_own else outside.get(slot, slot)
+            return slot._replace(number=first + slot.number) if is_own else bindings.get(slot, slot)
 
         order: list[int | Repeat | Choose] = []
-        for each in fused.launches:
-            if isinstance(each, Nested):
-                inputs = {number: renamed(slot) for number, slot in each.inputs.items()}
-                nested = each._replace(inputs=inputs, results=list(map(renamed, each.results)))
-                order.append(self._nest(nested, within))
+        for item in fused.launches:
+            if isinstance(item, Nested):
+                inputs = {number: resolve(slot) for number, slot in item.inputs.items()}
+                nested = item._replace(inputs=inputs, results=list(map(resolve, item.results)))
+                order.append(self._add_control(nested, path))
             else:
                 order.append(len(self.launches))
-                buffers, steps = map(renamed, each.buffers), (within + x for x in each.steps)
-                self.launches.append(each._replace(buffers=tuple(buffers), steps=tuple(steps)))
+                buffers, steps = map(resolve, item.buffers), (path + x for x in item.steps)
+                self.launches.append(item._replace(buffers=tuple(buffers), steps=tuple(steps)))
                 self._use(self.launches[-1].buffers)
         return tuple(order)
 
-    def _nest(self, nested: Nested, within: Path) -> Repeat | Choose:
-        op, inputs, results, at = nested
+    def _add_control(self, nested: Nested, path: Path) -> Repeat | Choose:
+        op, inputs, results, step_id = nested
         flag, carried = inputs[0], len(results) if isinstance(op, Loop) else 0
         fused = [self._fuse(body, carried) for body in op.bodies]
         outputs, pairs = list(results), []
@@ -82,17 +124,18 @@ class Joiner:
             outputs[number] = Slot("temporary", len(self.sizes))
             self.sizes.append(self.sizes[results[number].number])
             pairs.append((results[number].number, outputs[number].number))
-        self.twins.update(pairs)
+        self.double_buffers.update(pairs)
         if flag.kind == "temporary":
             self.flags.add(flag.number)
-        outside = {Slot("input", number): slot for number, slot in inputs.items()}
-        outside |= {Slot("output", number): slot for number, slot in enumerate(outputs)}
-        self._use(list(outside.values()))
-        bodies = tuple(self.join(body, outside, (*within, at, k)) for k, body in enumerate(fused))
-        self._use(list(outside.values()))
+        bindings = {Slot("input", number): slot for number, slot in inputs.items()}
+        bindings |= {Slot("output", number): slot for number, slot in enumerate(outputs)}
+        # A use before the bodies and one after keep these live throughout.
+        self._use(bindings.values())
+        bodies = [self.add(body, bindings, (*path, step_id, k)) for k, body in enumerate(fused)]
+        self._use(bindings.values())
         if isinstance(op, Loop):
             return Repeat(flag, op.trips, bodies[0], tuple(pairs))
-        return Choose(flag, bodies)
+        return Choose(flag, tuple(bodies))
 
-    def _use(self, slots: Sequence[Slot]) -> None:
-        self.moments.append([slot.number for slot in slots if slot.kind == "temporary"])
+    def _use(self, slots: Iterable[Slot]) -> None:
+        self.uses.append([slot.number for slot in slots if slot.kind == "temporary"])

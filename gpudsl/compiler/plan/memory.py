@@ -1,35 +1,43 @@
-"""Lays a plan's temporaries out in one workspace, where dead ones make room for later ones."""
+"""Allocates a plan's temporaries in one workspace, by first fit over their live ranges."""
 
 import bisect
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
-
-from gpudsl.compiler.plan.linker import Joiner
 
 
 class Workspace(NamedTuple):
-    """The byte at which each temporary starts, its own bytes, and those needed in all."""
+    """The offset and the size of each temporary, and the total size, all in bytes."""
 
     starts: dict[int, int]
     sizes: list[int]
     size: int
 
 
-def lay_out(plan: Joiner, alignment: int) -> Workspace:
-    """Gives each temporary the lowest gap that fits, from its first use to its last."""
+def allocate(
+    sizes: list[int],
+    uses: Sequence[Sequence[int]],
+    double_buffers: Mapping[int, int],
+    alignment: int,
+) -> Workspace:
+    """Gives each temporary the lowest gap that fits, from its first use to its last.
+
+    `uses` has the temporaries used at each program point. A loop's result may end up in either of
+    its double buffers, so a use of a key of `double_buffers` is a use of its value too.
+    """
     used = [
-        list(dict.fromkeys([*each, *(plan.twins[x] for x in each if x in plan.twins)]))
-        for each in plan.moments
+        list(dict.fromkeys([*direct, *(double_buffers[x] for x in direct if x in double_buffers)]))
+        for direct in uses
     ]
-    last_use = {number: at for at, numbers in enumerate(used) for number in numbers}
+    last_use = {number: point for point, numbers in enumerate(used) for number in numbers}
     starts: dict[int, int] = {}
     gaps: list[tuple[int, int]] = []  # Sorted, never touching, and all below `top`.
     top = peak = 0
 
     def size_of(number: int) -> int:
-        return -(-max(1, plan.sizes[number]) // alignment) * alignment
+        return -(-max(1, sizes[number]) // alignment) * alignment
 
-    for at, numbers in enumerate(used):
-        for number in (each for each in numbers if each not in starts):
+    for point, numbers in enumerate(used):
+        for number in (x for x in numbers if x not in starts):
             size = size_of(number)
             fit = next((k for k, (start, end) in enumerate(gaps) if end - start >= size), None)
             if fit is None:
@@ -38,7 +46,7 @@ def lay_out(plan: Joiner, alignment: int) -> Workspace:
             else:
                 starts[number], end = gaps[fit]
                 gaps[fit : fit + 1] = [(starts[number] + size, end)] * (starts[number] + size < end)
-        for number in (each for each in numbers if last_use[each] == at):
+        for number in (x for x in numbers if last_use[x] == point):
             start, end = starts[number], starts[number] + size_of(number)
             place = bisect.bisect(gaps, (start, end))
             if place < len(gaps) and gaps[place][0] == end:
@@ -50,4 +58,4 @@ def lay_out(plan: Joiner, alignment: int) -> Workspace:
                 top = start
             else:
                 gaps.insert(place, (start, end))
-    return Workspace(starts, plan.sizes, peak)
+    return Workspace(starts, sizes, peak)

@@ -1,32 +1,32 @@
-"""Adds up the time that each stage of a blueprint takes in one run."""
+"""Adds up the time that each launch of a plan takes in one run."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gpudsl.compiler.plan.execution_plan import Blueprint
+from gpudsl.compiler.plan.execution_plan import ExecutionPlan
 from gpudsl.reports.plan import KernelTime
 
 
 class Stopwatch:
-    """For one run, in which the host waits for each launch."""
+    """Times one run, in which the host must wait for each launch."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._stages = blueprint.stages
+    def __init__(self, plan: ExecutionPlan) -> None:
+        self._launches = plan.launches
         self._spent: dict[int, tuple[float, float, int]] = {}
 
     @contextmanager
-    def timing(self, stage: int) -> Iterator[None]:
-        """Around one launch."""
+    def timing(self, launch: int) -> Iterator[None]:
+        """Adds the time spent in the block to the launch with this index."""
         start = time.perf_counter()
         yield
-        first, seconds, launches = self._spent.get(stage, (start, 0.0, 0))
-        self._spent[stage] = first, seconds + time.perf_counter() - start, launches + 1
+        first, seconds, count = self._spent.get(launch, (start, 0.0, 0))
+        self._spent[launch] = first, seconds + time.perf_counter() - start, count + 1
 
     def times(self) -> list[KernelTime]:
-        """Of the stages that have run."""
+        """The totals of the launches that have run."""
         return [
             KernelTime(x.summary, x.emitter, x.steps, start, seconds, count, count * x.nbytes)
             for number, (start, seconds, count) in self._spent.items()
-            for x in [self._stages[number]]
+            for x in [self._launches[number]]
         ]

@@ -1,39 +1,41 @@
-"""A session's view of a GPU: typed buffers and compiled graphs, over the driver's raw bytes."""
+"""A session's view of a GPU: typed buffers and linked plans, over the driver's raw bytes."""
 
+import contextlib
 import math
 from typing import Any
 
 import numpy as np
 
-from gpudsl.base.cache import Cache, compiled_graphs
+from gpudsl.base.cache import Cache
 from gpudsl.base.casting import Array
-from gpudsl.base.disk_cache import NOWHERE, Store
+from gpudsl.base.disk_cache import Store
 from gpudsl.base.dtypes import F64, U8, DType
+from gpudsl.base.errors import KernelFailed, Unsupported
+from gpudsl.compiler.hardware import DeviceSpec
+from gpudsl.compiler.plan.execution_plan import ExecutionPlan
 from gpudsl.graph.graph import Graph, Shape
-from gpudsl.interpreters.gpu import ahead
-from gpudsl.interpreters.gpu.compiling import KERNELS, Design, Options, build, drawn_up
-from gpudsl.interpreters.gpu.dialect import Dialect
+from gpudsl.interpreters.compiling import CompilingDevice, MemoryCaches
 from gpudsl.interpreters.gpu.driver import Driver
-from gpudsl.interpreters.gpu.executable import Buffer, LaunchPlan
+from gpudsl.interpreters.gpu.executable import Buffer, GPUExecutable
+from gpudsl.interpreters.gpu.generator import GPUGenerator
+from gpudsl.interpreters.gpu.printer import translation_unit
 from gpudsl.passes.float64 import refuse_float64
-from gpudsl.runtime.interpreter import Device, Executable
+from gpudsl.runtime.interpreter import Device
 from gpudsl.runtime.prebuilt import BuiltGraph
 
-PLANS: Cache[LaunchPlan] = compiled_graphs(lambda plan: plan.steps)  # For all sessions.
 
+class GPUDevice(CompilingDevice[DeviceSpec]):
+    """The driver owns every resource, so opening and closing one of these costs nothing."""
 
-class GPUDevice(Device):
-    """It holds nothing of its own, so opening and closing cost nothing."""
+    caches = MemoryCaches()
 
-    def __init__(
-        self, backend: str, driver: Driver, dialect: Dialect, options: Options, *, cache: bool
-    ) -> None:
-        self._backend, self._driver, self._dialect = backend, driver, dialect
-        self._options, self._cache = options, cache
+    def __init__(self, generator: GPUGenerator, driver: Driver, *, cache: bool) -> None:
+        super().__init__(generator, (driver, generator.options), cache=cache)
+        self._driver, self._dialect = driver, generator.dialect
 
     def upload(self, array: Array) -> Buffer:
-        if array.dtype == F64 and not self._options.target.profile.float64:
-            raise refuse_float64(self._backend)
+        if array.dtype == F64 and not self._options.hardware.float64:
+            raise refuse_float64(self._generator.backend)
         memory = self._driver.write(array.reshape(-1).view(U8)) if array.size else None
         return Buffer(memory, array.dtype, array.size)
 
@@ -50,26 +52,52 @@ class GPUDevice(Device):
     def share(self, other: Device, buffer: Any) -> Any | None:
         return buffer if isinstance(other, GPUDevice) and other._driver is self._driver else None
 
-    def compile(self, graph: Graph) -> Executable:
-        if isinstance(graph, BuiltGraph):
-            ready = ahead.loaded(graph, self._driver, self._backend, self._options)
-            return ready.executable(cached=True) if ready else self.compile(graph.plain)
-        key = graph, self._driver, self._options
-        if self._cache and (known := PLANS.find(key)):
-            return known.executable(cached=True)
-        store = Store.of_user() if self._cache else NOWHERE
-        entry = store.name(graph, self._options, self._backend)
-        design = found = store.record(entry, Design)
-        if design is None:
-            design = drawn_up(graph, self._options, self._dialect, self._backend)
-            store.keep(entry, design)
-        plan = self._plan(graph, design, store)
-        return (PLANS.put(key, plan) if self._cache else plan).executable(cached=found is not None)
+    def link(
+        self, graph: Graph, plan: ExecutionPlan, kernels: Cache[list[Any]], store: Store
+    ) -> GPUExecutable:
+        """The kernels that are not in memory share one build."""
+        driver, (spec, _, _, debug, _) = self._driver, self._options
+        # An entry is empty until the build that it is part of has finished.
+        entries = {x.name: kernels.get((driver, x.name, debug), list) for x in plan.kernels}
+        if missing := [kernel for kernel in plan.kernels if not entries[kernel.name]]:
+            text, names = translation_unit(missing, self._dialect), [x.name for x in missing]
+            if store.capacity and (compiler := driver.compiler()):
+                entry = store.name(text, spec.arch, debug, compiler)
+                built = driver.load(
+                    store.get(entry, lambda: driver.binary(text, debug=debug)), names
+                )
+            else:
+                built = driver.build(text, names, debug=debug)
+            for name, function in zip(names, built, strict=True):
+                entries[name][:] = [function]
+        functions = {name: function for name, (function,) in entries.items()}
+        return GPUExecutable(driver, graph, plan, functions, float64=spec.float64, debug=debug)
 
-    def _plan(self, graph: Graph, design: Design, store: Store) -> LaunchPlan:
-        kept, debug = (
-            KERNELS if self._cache else Cache(KERNELS.capacity),
-            self._options.target.debug,
-        )
-        functions = build(self._driver, design.kernels, self._dialect, kept, store, debug=debug)
-        return LaunchPlan(self._driver, graph, design, functions, debug=debug)
+    def link_bundle(self, graph: BuiltGraph, plan: ExecutionPlan) -> GPUExecutable | None:
+        driver, built, planned = self._driver, graph.built, DeviceSpec(**graph.built.profile)
+        if not _can_run(driver.profile, plan, planned):
+            return None
+        names, loaded = [kernel.name for kernel in plan.kernels], []
+        if built.binaries and driver.takes(built):
+            with contextlib.suppress(KernelFailed, Unsupported):  # The text may still compile.
+                loaded = driver.load(b"".join(built.binaries.values()), names)
+        if names and not loaded:
+            loaded = driver.build("".join(built.sources.values()), names, debug=False)
+        functions = dict(zip(names, loaded, strict=True))
+        return GPUExecutable(driver, graph, plan, functions, float64=planned.float64, debug=False)
+
+
+def _can_run(device: DeviceSpec, plan: ExecutionPlan, planned: DeviceSpec) -> bool:
+    """Whether `device` can run a plan that was made for the device `planned`."""
+    launches = plan.launches
+    return (
+        planned.warp in (1, device.warp)
+        and planned.matrix_unit in (None, device.matrix_unit)
+        and planned.float64 <= device.float64
+        and planned.shared_bytes <= device.shared_bytes
+        and planned.argument_bytes <= device.argument_bytes
+        and planned.alignment % device.alignment == 0
+        and all(launch.threads <= device.most_threads for launch in launches)
+        and all(launch.tasks <= device.most_blocks for launch in launches)
+        and (device.blas or all(isinstance(launch.kernel, str) for launch in launches))
+    )

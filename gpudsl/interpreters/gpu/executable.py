@@ -1,4 +1,4 @@
-"""Turns each run of a blueprint into commands for a driver."""
+"""Turns each run of an execution plan into commands for a driver."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,14 +9,12 @@ import numpy as np
 from gpudsl.base.dtypes import I64, U8, DType
 from gpudsl.compiler.fusion.launches import Slot
 from gpudsl.compiler.loops import ir
-from gpudsl.compiler.plan.execution_plan import Stage
+from gpudsl.compiler.plan.execution_plan import ExecutionPlan, KernelSource, PlannedLaunch
 from gpudsl.compiler.plan.timing import Stopwatch
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.primitives import Constant
-from gpudsl.interpreters.gpu.compiling import Design
 from gpudsl.interpreters.gpu.driver import Dispatch, Driver, Span
-from gpudsl.interpreters.gpu.printer import Printed
 from gpudsl.interpreters.gpu.run import Run, Unbound
 from gpudsl.passes.bounds_checks import failure
 from gpudsl.passes.float64 import without_float64
@@ -36,59 +34,64 @@ class Buffer(NamedTuple):
         return self.size * self.dtype.itemsize
 
 
-def _dispatch(stage: Stage, printed: Printed, function: Any) -> Unbound:
+def _dispatch(launch: PlannedLaunch, printed: KernelSource, function: Any) -> Unbound:
     constants, patches = bytearray(), []
     for at, size in printed.fields:
-        match stage.arguments[at]:
+        match launch.arguments[at]:
             case ir.SizeArgument(value):
                 constants += (value % (1 << 8 * size)).to_bytes(size, "little")
-            case ir.ScalarArgument(number) if isinstance(x := stage.scalars[number], Constant):
+            case ir.ScalarArgument(number) if isinstance(x := launch.scalars[number], Constant):
                 constants += x.bits.ljust(size, b"\0")
             case ir.ScalarArgument(number):
-                patches.append((len(constants), stage.scalars[number].index))  # type: ignore[union-attr]
+                patches.append((len(constants), launch.scalars[number].index))  # type: ignore[union-attr]
                 constants += bytes(size)
     constants += bytes(-len(constants) % 8)
-    slots = [stage.buffers[stage.arguments[at].number] for at in printed.buffers]  # type: ignore[union-attr]
-    label = f"{stage.emitter} kernel {stage.summary}"
-    command = Dispatch(function, stage.tasks, stage.threads, (), bytes(constants), label)
+    slots = [launch.buffers[launch.arguments[at].number] for at in printed.buffers]  # type: ignore[union-attr]
+    label = f"{launch.emitter} kernel {launch.summary}"
+    command = Dispatch(function, launch.tasks, launch.threads, (), bytes(constants), label)
     return Unbound(command, slots, patches)
 
 
-class LaunchPlan:
-    """A graph as commands. A run waits only for what decides a branch, a loop or a failure."""
+class GPUExecutable:
+    """A graph as commands. A run waits only for what decides a branch, a loop or a failure.
+
+    `functions` has the driver's function for each kernel's name. `float64` says whether the plan
+    was made for a device that has that type.
+    """
 
     def __init__(
         self,
         driver: Driver,
         asked: Graph,
-        design: Design,
+        plan: ExecutionPlan,
         functions: dict[str, Any],
         *,
+        float64: bool,
         debug: bool,
     ) -> None:
         self.steps = len(asked.steps)
         self._driver, self._debug = driver, debug
-        self._asked, self._blueprint = asked, design.blueprint
+        self._asked, self._plan = asked, plan.without_text()
         self._scalars: Callable[[Sequence[np.generic]], Sequence[np.generic]] = list
-        if design.is_narrowed:
+        if not float64:
             self._scalars = without_float64(asked, driver.profile.arch).scalars
-        self._outputs = [Buffer(None, x, math.prod(shape)) for shape, x in design.blueprint.outputs]
-        self._launches, printed = [], {each.name: each for each in design.kernels}
-        for stage in design.blueprint.stages:
-            if isinstance(kernel := stage.kernel, LibraryRoutine):
+        self._outputs = [Buffer(None, x, math.prod(shape)) for shape, x in plan.outputs]
+        self._launches, printed = [], {each.name: each for each in plan.kernels}
+        for launch in plan.launches:
+            if isinstance(kernel := launch.kernel, LibraryRoutine):
                 self._launches.append(
-                    Unbound(kernel, [stage.buffers[x] for x in kernel.buffers], [])
+                    Unbound(kernel, [launch.buffers[x] for x in kernel.buffers], [])
                 )
             else:
-                self._launches.append(_dispatch(stage, printed[kernel], functions[kernel]))
+                self._launches.append(_dispatch(launch, printed[kernel], functions[kernel]))
 
     def executable(self, *, cached: bool) -> Executable:
         """This plan, as a device gives it."""
         dtypes = [each.dtype for each in self._outputs[: len(self._asked.outputs)]]
-        return Executable(self.run, self._blueprint.workspace.size, dtypes, self._timed, cached)
+        return Executable(self.run, self._plan.workspace.size, dtypes, self._timed, cached)
 
     def _timed(self, inputs: Sequence[Buffer], scalars: Sequence[np.generic]) -> Timed:
-        watch = Stopwatch(self._blueprint)
+        watch = Stopwatch(self._plan)
         return self.run(inputs, scalars, watch), watch.times()
 
     def run(
@@ -98,14 +101,14 @@ class LaunchPlan:
         watch: Stopwatch | None = None,
     ) -> list[Buffer]:
         """The outputs. With a `watch` it waits for each launch."""
-        driver, (starts, sizes, total) = self._driver, self._blueprint.workspace
+        driver, (starts, sizes, total) = self._driver, self._plan.workspace
         outputs = [
             x._replace(memory=driver.allocate(x.nbytes)) if x.size else x for x in self._outputs
         ]
         workspace = driver.allocate(total) if total else None
         spans = {
             Slot("temporary", number): Span(driver.allocate(1), 0, 1, written=True)
-            if number in self._blueprint.flags  # The host reads only whole allocations.
+            if number in self._plan.flags  # The host reads only whole allocations.
             else Span(workspace, start, sizes[number], written=True)
             for number, start in starts.items()
         }
@@ -114,9 +117,7 @@ class LaunchPlan:
             Slot("output", k): Span(x.memory, 0, x.nbytes, True) for k, x in enumerate(outputs)
         }
         bits = [each.tobytes() for each in self._scalars(scalars)]
-        Run(driver, self._launches, spans, bits, watch, debug=self._debug).all_of(
-            self._blueprint.order
-        )
+        Run(driver, self._launches, spans, bits, watch, debug=self._debug).all_of(self._plan.order)
         if len(outputs) > len(self._asked.outputs):
             fault = np.empty(2, I64)
             driver.read(outputs.pop().memory, fault.view(U8))

@@ -5,18 +5,15 @@ from typing import ClassVar
 
 from gpudsl.base.dtypes import F64, DType
 from gpudsl.base.errors import DeviceUnavailable, InvalidArgument
-from gpudsl.compiler.fusion.nest import render
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.compiler.pipeline import Policy, as_policy
-from gpudsl.compiler.schedule.gpu.context import CodegenTarget
 from gpudsl.graph.graph import Graph
-from gpudsl.interpreters.gpu import ahead
-from gpudsl.interpreters.gpu.compiling import Options, generate
+from gpudsl.interpreters.compiling import Options
 from gpudsl.interpreters.gpu.device import GPUDevice
 from gpudsl.interpreters.gpu.dialect import Dialect
 from gpudsl.interpreters.gpu.driver import Driver
-from gpudsl.interpreters.gpu.printer import source
-from gpudsl.reports.plan import Plan, PlannedKernel, boundary_bytes, count_flops
+from gpudsl.interpreters.gpu.generator import GPUGenerator
+from gpudsl.reports.plan import Plan
 from gpudsl.runtime.connection import devices_of
 from gpudsl.runtime.interpreter import Device, Interpreter
 from gpudsl.runtime.prebuilt import Built
@@ -74,8 +71,7 @@ class GPUInterpreter(Interpreter):
 
     def open(self, device: int) -> Device:
         driver = self.driver(device)
-        options = self._options(driver.profile)
-        return GPUDevice(self.name, driver, self.dialect, options, cache=self.cache)
+        return GPUDevice(self._generator(driver.profile), driver, cache=self.cache)
 
     def dtypes(self) -> frozenset[DType]:
         return super().dtypes() - (set() if self._default_profile().float64 else {F64})
@@ -87,29 +83,15 @@ class GPUInterpreter(Interpreter):
             raise InvalidArgument(
                 f"{self.name} has no device to plan for, so name one with arch=: {error.message}"
             ) from None
-        computed, lowered, printed = generate(
-            graph, self._options(profile), self.dialect, self.name
-        )
-        kernels = tuple(
-            PlannedKernel(
-                launch.kernel.summary(),
-                routine.emitter,
-                str(routine) if text is None else source([text], self.dialect),
-                render(launch.kernel),
-                launch.steps,
-            )
-            for (launch, routine), text in zip(lowered.launches, printed, strict=True)
-        )
-        peak = boundary_bytes(computed) + lowered.workspace.size
-        return Plan(self.name, kernels, peak, count_flops(graph))
+        return self._generator(profile).explain(graph)
 
     def _emit(self, graph: Graph, arch: str) -> Built:
-        return ahead.emit(graph, self._options(self.profile(arch)), self.dialect, self.name)
+        return self._generator(self.profile(arch)).build(graph)
 
     def _default_profile(self) -> DeviceSpec:
         return self.driver(devices_of(self)[0].id).profile
 
-    def _options(self, profile: DeviceSpec) -> Options:
+    def _generator(self, profile: DeviceSpec) -> GPUGenerator:
         fitting = [size for size in _BLOCK_SIZES if size <= profile.most_threads]
         if not fitting:
             raise DeviceUnavailable(
@@ -120,4 +102,5 @@ class GPUInterpreter(Interpreter):
                 f"block_size is {self.block_size}, but {profile.arch} allows {profile.most_threads}"
             )
         threads = self.block_size or min(_USUAL_BLOCK_SIZE, fitting[-1])
-        return Options(CodegenTarget(profile, threads, self.fast_math, self.debug), self.policy)
+        options = Options(profile, threads, self.fast_math, self.debug, self.policy)
+        return GPUGenerator(self.name, options, self.dialect)

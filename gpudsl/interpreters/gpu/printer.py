@@ -8,10 +8,10 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from gpudsl.base.dtypes import BOOL, F32, F64, U32, DType
 from gpudsl.compiler.loops import ir
+from gpudsl.compiler.plan.execution_plan import KernelSource
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES
 from gpudsl.interpreters.gpu.dialect import Dialect
 from gpudsl.interpreters.gpu.expressions import TYPES, Speller, c_string, stored_type
@@ -19,23 +19,7 @@ from gpudsl.interpreters.gpu.expressions import TYPES, Speller, c_string, stored
 _UNNAMED = "@"  # Stands for the kernel's name, which comes from the rest of its text.
 
 
-class Printed(NamedTuple):
-    """A kernel. Its text holds no size, so it serves many shapes.
-
-    Attributes:
-        buffers: The routine's argument for each buffer parameter.
-        definitions: The user's own functions that it calls.
-        fields: The routine's argument and the bytes for each field of the struct, without gaps.
-    """
-
-    name: str
-    text: str
-    buffers: tuple[int, ...]
-    fields: tuple[tuple[int, int], ...]
-    definitions: tuple[str, ...] = ()
-
-
-def print_routine(routine: ir.Routine, dialect: Dialect) -> Printed:
+def print_routine(routine: ir.Routine, dialect: Dialect) -> KernelSource:
     """The kernel for `routine`."""
     printer = _Printer(dialect)
     for number, (dtype, size) in enumerate(routine.shared):
@@ -70,10 +54,10 @@ def print_routine(routine: ir.Routine, dialect: Dialect) -> Printed:
     definitions = tuple(printer.definitions)
     name = "k_" + hashlib.sha256("".join([*definitions, text]).encode()).hexdigest()[:16]
     sizes = tuple((at, dtype.itemsize) for at, dtype in fields)
-    return Printed(name, text.replace(_UNNAMED, name), tuple(buffers), sizes, definitions)
+    return KernelSource(name, text.replace(_UNNAMED, name), tuple(buffers), sizes, definitions)
 
 
-def source(kernels: Sequence[Printed], dialect: Dialect) -> str:
+def translation_unit(kernels: Sequence[KernelSource], dialect: Dialect) -> str:
     """What to compile: the header, the helpers that `kernels` need, and then those."""
     texts, speller = "\n".join(each.text for each in kernels), Speller(dialect)
     words = set(re.findall(r"\w+", texts))

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpudsl.base.dtypes import U8
 from gpudsl.compiler.fusion.launches import Slot
-from gpudsl.compiler.plan.linker import Choose, Order, Repeat
+from gpudsl.compiler.plan.execution_plan import Choose, Order, Repeat
 from gpudsl.compiler.plan.timing import Stopwatch
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
 from gpudsl.interpreters.gpu.driver import Dispatch, Driver, LibraryCall, Span
@@ -63,7 +63,7 @@ class Run:
 
     def _repeat(self, loop: Repeat) -> None:
         spans, done, asked_at = self._spans, 0, self._launched
-        pairs = [(Slot("temporary", a), Slot("temporary", b)) for a, b in loop.pairs]
+        pairs = [(Slot("temporary", a), Slot("temporary", b)) for a, b in loop.double_buffers]
         while done != loop.trips:
             if loop.trips is None or self._launched - asked_at >= _MOST_AHEAD:
                 asked_at = self._launched

@@ -1,73 +1,68 @@
-"""A kernel's machine code, which may be made hastily at first and better once it is used often.
+"""Tiered compilation: a kernel may start as tier 0 code, and is optimised once it has run often.
 
-LLVM's quickest code generator takes a third of the time, for code that runs a few times slower.
-Both start from the same text, with no freedom in its arithmetic, so they give the same numbers.
+Tier 0 is LLVM's quickest code generator. It takes a third of the time, for code that runs a few
+times slower. Both tiers compile the same text, with strict arithmetic, so they give the same bits.
 """
 
 import contextlib
-import hashlib
 import threading
+from collections.abc import Callable
+from functools import partial
 
 from gpudsl.base.disk_cache import Store
+from gpudsl.compiler.plan.execution_plan import KernelSource
 from gpudsl.interpreters.llvm import native
 from gpudsl.interpreters.llvm.machine import Machine
 from gpudsl.interpreters.llvm.printer import ENTRY
 
 THREAD_NAME = "gpudsl compiler"
-HASTY_RUNS = 8
-
-
-def name_of(text: str) -> str:
-    """What a kernel is known by."""
-    return f"k_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+TIER0_RUNS = 8
 
 
 class Code:
-    """`address` is where to call it. What it was before stays loaded, for runs under way."""
+    """A kernel's machine code, loaded at `address`.
 
-    def __init__(self, code: bytes) -> None:
+    Tier 0 code comes with `optimise`, which compiles its replacement. Code that has been replaced
+    stays loaded, since another thread may be running it.
+    """
+
+    def __init__(self, code: bytes, optimise: Callable[[], bytes] | None = None) -> None:
         self._libraries = [native.Library(code, [ENTRY])]
         self.address = self._libraries[0][ENTRY]
-        self._source: tuple[str, Machine, Store] | None = None
+        self._optimise = optimise
         self._runs = 0
 
-    @staticmethod
-    def made(text: str, machine: Machine, store: Store, *, hasty: bool) -> "Code":
-        """Compiles `text`, and keeps the result on disk. A hasty one is kept with its text."""
-        code = native.object_code(text, machine, hasty=hasty)
-        entry = store.name(name_of(text), machine, native.VERSION, hasty)
-        store.write(entry, text.encode() + b"\0" + code if hasty else code)
-        made = Code(code)
-        made._source = (text, machine, store) if hasty else None
-        return made
-
-    @staticmethod
-    def stored(name: str, machine: Machine, store: Store) -> "Code | None":
-        """The best that is on disk."""
-        if code := store.read(store.name(name, machine, native.VERSION, False)):
-            return Code(code)
-        if both := store.read(store.name(name, machine, native.VERSION, True)):
-            text, _, code = both.partition(b"\0")
-            made = Code(code)
-            made._source = text.decode(), machine, store
-            return made
-        return None
-
     @property
-    def is_hasty(self) -> bool:
-        """Whether `improve` has something to do."""
-        return self._source is not None
+    def is_tier0(self) -> bool:
+        """Whether it has yet to be optimised."""
+        return self._optimise is not None
 
-    def improve(self) -> None:
-        """Replaces hasty code."""
-        if source := self._source:
-            better = Code.made(*source, hasty=False)
-            self._libraries += better._libraries
-            self.address, self._source = better.address, None
+    def tier_up(self) -> None:
+        """Replaces tier 0 code with optimised code."""
+        if optimise := self._optimise:
+            self._libraries.append(library := native.Library(optimise(), [ENTRY]))
+            self.address, self._optimise = library[ENTRY], None
 
     def count_run(self) -> None:
-        """After a few, another thread improves it, so that no call waits for that."""
+        """Tiers up after `TIER0_RUNS` runs, on another thread so that no call waits."""
         self._runs += 1
-        if self._runs == HASTY_RUNS:
+        if self._runs == TIER0_RUNS:
             with contextlib.suppress(RuntimeError):  # Python is ending, or has no more threads.
-                threading.Thread(target=self.improve, name=THREAD_NAME).start()
+                threading.Thread(target=self.tier_up, name=THREAD_NAME).start()
+
+
+def load_kernel(kernel: KernelSource, machine: Machine, store: Store, *, tier0: bool) -> Code:
+    """Loads `kernel` through the disk cache. With `tier0`, tier 0 code will do."""
+
+    def entry(*, tier0: bool) -> str:
+        return store.name(kernel.name, machine, native.VERSION, tier0)
+
+    def object_code(*, tier0: bool) -> bytes:
+        compile_text = partial(native.object_code, kernel.text, machine, tier0=tier0)
+        return store.get(entry(tier0=tier0), compile_text)
+
+    if not tier0:
+        return Code(object_code(tier0=False))
+    if optimised := store.read(entry(tier0=False)):
+        return Code(optimised)
+    return Code(object_code(tier0=True), partial(object_code, tier0=False))

@@ -1,4 +1,4 @@
-"""Lays a blueprint out as a plan for the native runtime, and calls it."""
+"""Encodes an execution plan as bytecode for the native runtime, and runs it."""
 
 import ctypes
 from array import array
@@ -11,8 +11,7 @@ from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import U8
 from gpudsl.compiler.fusion.launches import Slot
 from gpudsl.compiler.loops import ir
-from gpudsl.compiler.plan.execution_plan import Blueprint, Stage
-from gpudsl.compiler.plan.linker import Choose, Order, Repeat
+from gpudsl.compiler.plan.execution_plan import Choose, ExecutionPlan, Order, PlannedLaunch, Repeat
 from gpudsl.compiler.plan.timing import Stopwatch
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.primitives import Constant, Parameter
@@ -31,7 +30,7 @@ def _record(kind: int, count: int, *arguments: tuple[int, int]) -> list[int]:
     return [kind, count, len(arguments), *(word for pair in arguments for word in pair)]
 
 
-class NativePlan:
+class NativeExecutable:
     """A graph as one native call.
 
     The frame of a call holds the runtime's own slots, the workspace, the outputs, the scalars,
@@ -39,34 +38,30 @@ class NativePlan:
     """
 
     def __init__(
-        self,
-        graph: Graph,
-        blueprint: Blueprint,
-        kernels: Mapping[str, Code],
-        threads: int,
+        self, graph: Graph, plan: ExecutionPlan, kernels: Mapping[str, Code], threads: int
     ) -> None:
         self.steps = len(graph.steps)
-        self._graph, self._blueprint, self._kernels = graph, blueprint, kernels
-        self._outputs, (self._starts, _, self._workspace) = blueprint.outputs, blueprint.workspace
+        self._graph, self._plan, self._kernels = graph, plan.without_text(), kernels
+        self._outputs, (self._starts, _, self._workspace) = plan.outputs, plan.workspace
         self._can_fail = len(self._outputs) > len(graph.outputs)
-        self._threads = threads if any(each.tasks > 1 for each in blueprint.stages) else 1
+        self._threads = threads if any(each.tasks > 1 for each in plan.launches) else 1
         self._is_long = count_flops(graph, by_cost=True) >= _LONG_FLOPS
         self._first_scalar = runtime.FIRST_FREE_SLOT + 1 + len(self._outputs)
         after = self._first_scalar + sum(isinstance(each.op, Parameter) for each in graph.steps)
-        self._swapped = {number: after + k for k, number in enumerate(blueprint.swapped)}
+        self._swapped = {number: after + k for k, number in enumerate(plan.double_buffers)}
         self._first_input = after + len(self._swapped)
-        self._most = max([2, *(len(each.arguments) for each in blueprint.stages)])
+        self._most = max([2, *(len(each.arguments) for each in plan.launches)])
         self._link()
 
     def _link(self) -> None:
-        hasty = [each for each in self._kernels.values() if each.is_hasty]
-        self._plan = self._whole(self._in_order(self._blueprint.order, self._launches()))
-        self._hasty = hasty
+        tier0 = [each for each in self._kernels.values() if each.is_tier0]
+        self._bytecode = self._whole(self._in_order(self._plan.order, self._launches()))
+        self._tier0 = tier0
 
     def _review(self) -> None:
-        for each in (hasty := self._hasty):
+        for each in (tier0 := self._tier0):
             each.count_run()
-        if not any(each.is_hasty for each in hasty):
+        if not any(each.is_tier0 for each in tier0):
             self._link()
 
     def executable(self, *, cached: bool) -> Executable:
@@ -76,11 +71,11 @@ class NativePlan:
     def _launches(self) -> list[list[int]]:
         return [
             _record(
-                self._kernels[str(stage.kernel)].address,
-                stage.tasks,
-                *(self._locate(stage, argument) for argument in stage.arguments),
+                self._kernels[str(launch.kernel)].address,
+                launch.tasks,
+                *(self._locate(launch, argument) for argument in launch.arguments),
             )
-            for stage in self._blueprint.stages
+            for launch in self._plan.launches
         ]
 
     def _whole(self, words: list[int]) -> "array[int]":
@@ -111,7 +106,7 @@ class NativePlan:
             test + words + _record(runtime.JUMP, -len(test) - skipped if onward is None else onward)
         )
 
-    def _locate(self, stage: Stage, argument: ir.Argument) -> tuple[int, int]:
+    def _locate(self, launch: PlannedLaunch, argument: ir.Argument) -> tuple[int, int]:
         """The slot of the frame, and what to add to it."""
         match argument:
             case ir.SizeArgument(value):
@@ -119,11 +114,11 @@ class NativePlan:
             case ir.SymbolArgument(library, symbol):
                 return runtime.ZERO_SLOT, native.address_of(library, symbol)
             case ir.ScalarArgument(number):
-                scalar = stage.scalars[number]
+                scalar = launch.scalars[number]
                 if isinstance(scalar, Constant):
                     return runtime.ZERO_SLOT, int.from_bytes(scalar.bits, "little")
                 return self._first_scalar + scalar.index, 0
-        return self._address(stage.buffers[argument.number], argument.start)
+        return self._address(launch.buffers[argument.number], argument.start)
 
     def _address(self, slot: Slot, start: int) -> tuple[int, int]:
         kind, number = slot
@@ -141,7 +136,7 @@ class NativePlan:
         go: Callable[["array[int]"], None] | None = None,
     ) -> list[Array]:
         """The outputs. `go` is given the frame, in place of the whole plan."""
-        if self._hasty:
+        if self._tier0:
             self._review()
         outputs = [POOL.empty(shape, dtype) for shape, dtype in self._outputs]
         workspace = POOL.empty((self._workspace,), U8) if self._workspace else None
@@ -155,14 +150,14 @@ class NativePlan:
         if go:
             go(array("Q", frame))
         else:
-            runtime.run_plan(self._plan, self._threads, self._is_long, array("Q", frame))
+            runtime.run_plan(self._bytecode, self._threads, self._is_long, array("Q", frame))
         if self._can_fail and (fault := outputs.pop().tolist())[0]:
             raise failure(self._graph, *fault)
         return outputs
 
     def _timed(self, inputs: Sequence[Array], scalars: Sequence[np.generic]) -> Timed:
         """Steers from here, with a native call for each launch."""
-        watch, plans = Stopwatch(self._blueprint), list(map(self._whole, self._launches()))
+        watch, plans = Stopwatch(self._plan), list(map(self._whole, self._launches()))
 
         def follow(order: Order, frame: "array[int]") -> None:
             def holds(flag: Slot) -> bool:
@@ -182,4 +177,4 @@ class NativePlan:
                         with watch.timing(number):
                             runtime.run_plan(plans[number], self._threads, self._is_long, frame)
 
-        return self.run(inputs, scalars, partial(follow, self._blueprint.order)), watch.times()
+        return self.run(inputs, scalars, partial(follow, self._plan.order)), watch.times()

@@ -50,8 +50,8 @@ class Machine(NamedTuple):
         return 1 if self.has("avx512bw") else 4 if self.has("avx") else math.inf
 
     @property
-    def may_hurry(self) -> bool:
-        """Whether LLVM's quickest code generator has been checked against its usual one here."""
+    def has_tier0(self) -> bool:
+        """Whether LLVM's `-O0` code generator is checked against `-O2` on this architecture."""
         return self.triple.startswith("x86_64")
 
     @property

@@ -41,10 +41,10 @@ def _linker() -> Any:
     )
 
 
-def object_code(text: str, machine: Machine, *, hasty: bool = False) -> bytes:
-    """The object file for a module."""
+def object_code(text: str, machine: Machine, *, tier0: bool = False) -> bytes:
+    """The object file for a module. `tier0` compiles it quickly, to slower code."""
     with LLVM_LOCK, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        target = _target_machine(machine, 0) if hasty else _target_machine(machine)
+        target = _target_machine(machine, 0) if tier0 else _target_machine(machine)
         module.data_layout = str(target.target_data)
         module.verify()
         return bytes(target.emit_object(module))

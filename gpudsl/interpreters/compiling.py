@@ -1,0 +1,164 @@
+"""The sequence that `llvm` and the GPU interpreters share, from a graph to an executable.
+
+    look in the caches -> generate an execution plan -> load its kernels -> link them to the plan
+
+A back end supplies a `CodeGenerator`, which needs no device and so also serves `explain` and
+`build`, and a `CompilingDevice`, which loads and links.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+from gpudsl.base import records
+from gpudsl.base.cache import Cache, compiled_graphs
+from gpudsl.base.disk_cache import NOWHERE, Store
+from gpudsl.compiler import pipeline
+from gpudsl.compiler.loops import ir
+from gpudsl.compiler.plan import execution_plan
+from gpudsl.compiler.plan.execution_plan import ExecutionPlan, KernelSource
+from gpudsl.graph.graph import Graph
+from gpudsl.reports.plan import Plan, PlannedKernel, boundary_bytes, count_flops
+from gpudsl.runtime.interpreter import Device, Executable
+from gpudsl.runtime.prebuilt import Built, BuiltGraph
+
+H = TypeVar("H", covariant=True)  # A description of hardware.
+
+_MOST_KERNELS = 2048  # In memory. One takes a few pages.
+
+
+class Options(NamedTuple, Generic[H]):
+    """The settings that decide a plan. `threads` is a CPU's thread count, or a GPU's block size."""
+
+    hardware: H
+    threads: int
+    fast_math: bool = False
+    debug: bool = False
+    policy: pipeline.Policy = "prefer_specialist"
+
+
+class CodeGenerator(ABC, Generic[H]):
+    """Turns graphs into execution plans, for one back end and one set of options."""
+
+    def __init__(self, backend: str, options: Options[H]) -> None:
+        self.backend, self.options = backend, options
+
+    @abstractmethod
+    def schedule(self) -> pipeline.Schedule[Any]:
+        """The schedule for the hardware."""
+
+    @abstractmethod
+    def print_kernel(self, routine: ir.Routine) -> KernelSource:
+        """A routine in the back end's language."""
+
+    def legalise(self, graph: Graph) -> Graph:
+        """`graph` without what the hardware lacks. Raises `Unsupported` if that cannot be done."""
+        return graph
+
+    def source(self, kernel: KernelSource) -> str:
+        """A translation unit that holds one kernel."""
+        return kernel.text
+
+    def cache_key(self) -> object:
+        """Records of all that decides a plan, besides the graph and gpudsl's own source."""
+        return self.backend, self.options
+
+    def plan(self, graph: Graph, *, with_loops: bool = False) -> ExecutionPlan:
+        """Compiles `graph` as far as kernel text."""
+        legal, policy = self.legalise(graph), self.options.policy
+        plan = pipeline.lower(legal, self.schedule(), policy, self.print_kernel, with_loops)
+        if (legal.steps, legal.outputs) != (graph.steps, graph.outputs):
+            return plan.with_steps(lambda _: None)  # They are not the steps of the user's graph.
+        return plan
+
+    def explain(self, graph: Graph) -> Plan:
+        """The plan for `graph`, as `gd.explain` reports it."""
+        plan = self.plan(graph, with_loops=True)
+        texts: dict[object, str] = {kernel.name: self.source(kernel) for kernel in plan.kernels}
+        kernels = tuple(
+            PlannedKernel(
+                x.summary, x.emitter, texts.get(x.kernel, str(x.kernel)), x.loops, x.steps
+            )
+            for x in plan.launches
+        )
+        peak = boundary_bytes(self.legalise(graph)) + plan.workspace.size
+        return Plan(self.backend, kernels, peak, count_flops(graph))
+
+    def bundled(self, plan: ExecutionPlan, arch: str, sources: dict[str, str]) -> Built:
+        """What a bundle holds of `plan`, but for the binaries. `sources` is by file name."""
+        hardware = self.options.hardware
+        return Built(
+            self.backend,
+            arch,
+            {name: getattr(hardware, name) for name in records.fields_of(type(hardware))},
+            records.dumped(plan.without_text()),
+            execution_plan.VERSION,
+            [launch.emitter for launch in plan.launches],
+            sources,
+            binaries={},
+            toolchains={},
+        )
+
+
+class Linked(Protocol):
+    """A plan whose kernels are loaded. `steps`, the size of its graph, is its weight in a cache."""
+
+    steps: int
+
+    def executable(self, *, cached: bool) -> Executable:
+        """What `Device.compile` gives."""
+
+
+class MemoryCaches:
+    """Linked plans by graph, and loaded kernels by name."""
+
+    def __init__(self) -> None:
+        self.plans: Cache[Linked] = compiled_graphs(lambda linked: linked.steps)
+        self.kernels: Cache[Any] = Cache(_MOST_KERNELS)
+
+    def clear(self) -> None:
+        """Empties both."""
+        self.plans.clear()
+        self.kernels.clear()
+
+
+class CompilingDevice(Device, Generic[H]):
+    """A device that runs generated kernels. Devices with equal `identity` share linked plans."""
+
+    caches: ClassVar[MemoryCaches]  # For all sessions.
+
+    def __init__(self, generator: CodeGenerator[H], identity: Hashable, *, cache: bool) -> None:
+        self._generator, self._options, self._cache = generator, generator.options, cache
+        self._identity = identity
+
+    @abstractmethod
+    def link(self, graph: Graph, plan: ExecutionPlan, kernels: Cache[Any], store: Store) -> Linked:
+        """Loads the plan's kernels, compiling those that are in neither `kernels` nor `store`."""
+
+    @abstractmethod
+    def link_bundle(self, graph: BuiltGraph, plan: ExecutionPlan) -> Linked | None:
+        """Loads a bundle's kernels. None if they were built for hardware that this cannot run."""
+
+    def compile(self, graph: Graph) -> Executable:
+        if isinstance(graph, BuiltGraph):
+            linked = self._from_bundle(graph)
+            return linked.executable(cached=True) if linked else self.compile(graph.plain)
+        caches = self.caches if self._cache else MemoryCaches()
+        if linked := caches.plans.find(key := (graph, self._identity)):
+            return linked.executable(cached=True)
+        store = Store.of_user() if self._cache else NOWHERE
+        entry = store.name(graph, self._generator.cache_key())
+        plan = stored = store.record(entry, ExecutionPlan)
+        if plan is None:
+            store.keep(entry, plan := self._generator.plan(graph))
+        linked = caches.plans.put(key, self.link(graph, plan, caches.kernels, store))
+        return linked.executable(cached=stored is not None)
+
+    def _from_bundle(self, graph: BuiltGraph) -> Linked | None:
+        built, options = graph.built, self._options
+        target = self._generator.backend.removesuffix("-sim")
+        if (built.target, built.plan_version) != (target, execution_plan.VERSION):
+            return None
+        if options != Options(options.hardware, options.threads):  # `build` uses the defaults.
+            return None
+        return self.link_bundle(graph, records.typed(ExecutionPlan, records.parsed(built.plan)))

@@ -1,0 +1,51 @@
+"""Generates execution plans whose kernels are text in a C-family dialect."""
+
+from gpudsl.compiler.hardware import DeviceSpec
+from gpudsl.compiler.loops import ir
+from gpudsl.compiler.pipeline import Schedule
+from gpudsl.compiler.plan.execution_plan import KernelSource
+from gpudsl.compiler.schedule.gpu.context import CodegenTarget
+from gpudsl.compiler.schedule.gpu.schedule import Scheduled, gpu_schedule
+from gpudsl.graph.graph import Graph
+from gpudsl.interpreters.compiling import CodeGenerator, Options
+from gpudsl.interpreters.gpu.dialect import Dialect
+from gpudsl.interpreters.gpu.printer import print_routine, translation_unit
+from gpudsl.passes.capabilities import refuse_lacking
+from gpudsl.passes.float64 import without_float64
+from gpudsl.runtime.prebuilt import Built
+
+
+class GPUGenerator(CodeGenerator[DeviceSpec]):
+    """The GPU schedule and the C-family printer."""
+
+    def __init__(self, backend: str, options: Options[DeviceSpec], dialect: Dialect) -> None:
+        super().__init__(backend, options)
+        self.dialect = dialect
+
+    def schedule(self) -> Schedule[Scheduled]:
+        spec, threads, fast_math, debug, _ = self.options
+        return gpu_schedule(CodegenTarget(spec, threads, fast_math, debug))
+
+    def print_kernel(self, routine: ir.Routine) -> KernelSource:
+        return print_routine(routine, self.dialect)
+
+    def legalise(self, graph: Graph) -> Graph:
+        refuse_lacking(graph, self.backend, self.dialect.abilities, debug=self.options.debug)
+        if self.options.hardware.float64:
+            return graph
+        return without_float64(graph, self.backend).graph
+
+    def source(self, kernel: KernelSource) -> str:
+        return translation_unit([kernel], self.dialect)
+
+    def cache_key(self) -> object:
+        # A third party's dialect is no part of gpudsl's source.
+        *spellings, operations, helpers, abilities = self.dialect
+        return super().cache_key(), spellings, dict(operations), dict(helpers), sorted(abilities)
+
+    def build(self, graph: Graph) -> Built:
+        """Compiles `graph` for a bundle, as far as one source file. A toolchain takes it on."""
+        plan, sources = self.plan(graph), {}
+        if plan.kernels:
+            sources[f"kernels.{self.dialect.suffix}"] = translation_unit(plan.kernels, self.dialect)
+        return self.bundled(plan, self.options.hardware.arch, sources)
