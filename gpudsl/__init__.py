@@ -1,5 +1,6 @@
 """A pure-functional GPU effect DSL: build `GPU[A]` programs over tensors, run them anywhere."""
 
+from importlib import import_module as _import_module
 from math import e, inf, nan, pi
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,7 @@ from numpy import (
 )
 
 from gpudsl import nn, random
+from gpudsl.base import dtypes as _dtypes
 from gpudsl.base.errors import (
     DeviceUnavailable,
     GPUError,
@@ -60,6 +62,8 @@ from gpudsl.kernels.marks import debug_print, extern, kernel
 from gpudsl.reports.plan import Plan
 from gpudsl.runtime.interpreter import DeviceInfo, Interpreter
 from gpudsl.runtime.session import Session, Target
+from gpudsl.tensor import inspection as _inspection
+from gpudsl.tensor import methods as _methods
 from gpudsl.tensor.contractions import einsum, outer, tensordot, vecdot
 from gpudsl.tensor.creation import (
     empty,
@@ -137,7 +141,6 @@ from gpudsl.tensor.manipulation import (
     swapaxes,
     transpose,
 )
-from gpudsl.tensor.namespace import __array_api_version__, newaxis
 from gpudsl.tensor.number_parts import (
     ceil,
     conj,
@@ -227,11 +230,38 @@ from gpudsl.tensor.updates import bincount
 from gpudsl.tracing.arguments import Spec
 from gpudsl.tracing.control import cond, fori_loop, while_loop
 
-if TYPE_CHECKING:  # Type checkers should go on rejecting unknown names.
+__array_api_version__ = _inspection.API_VERSIONS[-1]
+newaxis = None
+
+_methods.attach_methods(namespace=_import_module(__name__))
+
+_NO_COMPLEX = "there are no complex dtypes: keep the real and imaginary parts in two tensors"
+_OMITTED = {
+    "complex64": _NO_COMPLEX,
+    "complex128": _NO_COMPLEX,
+    "fft": "the Array API's fft extension is left out: download the tensor and use numpy.fft",
+    "linalg": "the Array API's linalg extension is left out: there are matmul, vecdot, tensordot, "
+    "outer and einsum; for the rest, download the tensor and use numpy.linalg",
+}
+
+if TYPE_CHECKING:  # With no `__getattr__` in sight, type checkers reject unknown names.
     from gpudsl.aot import Bundle, Loaded, build, load
     from gpudsl.base.dtypes import bfloat16
 else:
-    from gpudsl.tensor.namespace import on_demand as __getattr__  # noqa: F401
+
+    def __getattr__(name):
+        """Loads what is slow or optional on first use, and says why a standard name is missing."""
+        if name == "bfloat16":
+            return _dtypes.bf16().type
+        if name in ("aot", "distributed", "interpreters", "testing"):
+            return _import_module(f".{name}", __name__)
+        if name in ("Bundle", "Loaded", "build", "load"):
+            from gpudsl import aot
+
+            return getattr(aot, name)
+        reason = f": {_OMITTED[name]}" if name in _OMITTED else ""
+        raise AttributeError(f"module 'gpudsl' has no attribute {name!r}{reason}")
+
 
 __all__ = [
     "GPU",

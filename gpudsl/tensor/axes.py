@@ -3,10 +3,11 @@
 import math
 from typing import SupportsIndex
 
+from gpudsl.base.errors import InvalidShape
 from gpudsl.graph import node
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node
-from gpudsl.tensor.arguments import axis_of
+from gpudsl.tensor.arguments import Axes, axes_of, axis_of
 
 
 def resized(shape: Shape, axis: int, *lengths: int) -> Shape:
@@ -39,6 +40,22 @@ def moved(x: Node, source: int, destination: int) -> Node:
     order = [k for k in range(len(x.shape)) if k != source]
     order.insert(destination, source)
     return node.transpose(x, tuple(order))
+
+
+def permuted(x: Node, axes: Axes | None) -> Node:
+    """`x` with its axes in the order that the user gave. None reverses them."""
+    rank = len(x.shape)
+    order = axes_of("permute_dims", range(rank)[::-1] if axes is None else axes, rank)
+    if len(order) != rank:
+        raise InvalidShape(f"permute_dims: axes {order} do not cover shape {x.shape}")
+    return node.transpose(x, order)
+
+
+def matrix_transposed(x: Node) -> Node:
+    """`x` with its last two axes swapped."""
+    if (rank := len(x.shape)) < 2:
+        raise InvalidShape(f"matrix_transpose: needs two axes or more, not shape {x.shape}")
+    return moved(x, rank - 1, rank - 2)
 
 
 def diagonal(x: Node, axis: int, later: int) -> Node:

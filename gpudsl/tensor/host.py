@@ -10,6 +10,7 @@ from gpudsl.base.casting import Array, cast
 from gpudsl.base.dtypes import DType, as_dtype, is_integer
 from gpudsl.base.errors import GPUError, InvalidArgument, InvalidShape, OutOfMemory
 from gpudsl.graph.node import MAX_RANK, check_size
+from gpudsl.tensor.tensor import Tensor
 
 _SCALARS = (int, float, complex, np.generic, str, bytes, NoneType)
 
@@ -105,16 +106,11 @@ def element_types(data: list[Any] | tuple[Any, ...]) -> set[type]:
 
 
 def _refuse_lossy(kinds: set[type]) -> None:
-    # By name, since numpy.ma is slow to import and Tensor's module imports this one.
-    names = {
-        base.__name__
-        for kind in kinds
-        for base in kind.__mro__
-        if base.__module__.startswith(("numpy.ma", "gpudsl."))
-    }
-    if "MaskedArray" in names:
+    # Matched by name, since numpy.ma is slow to import.
+    bases = {base for kind in kinds for base in kind.__mro__}
+    if any(b.__name__ == "MaskedArray" and b.__module__.startswith("numpy.ma") for b in bases):
         raise InvalidArgument("a masked array would lose its mask: pass array.filled(value)")
-    if "Tensor" in names:
+    if Tensor in bases:
         raise InvalidArgument(
             "a list or tuple of tensors is not host data: make it one tensor with gd.stack"
         )

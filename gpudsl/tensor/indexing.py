@@ -15,6 +15,8 @@ from gpudsl.graph import node
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import HostData, Node
 from gpudsl.tensor.host import element_types, host_array, is_array_like
+from gpudsl.tensor.operands import node_of
+from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 
 class Selection(NamedTuple):
@@ -37,9 +39,9 @@ class Selection(NamedTuple):
     shape: Shape
 
 
-def index(x: Node, key: object) -> Node:
+def getitem(x: AnyTensor, key: object) -> AnyTensor:
     """`x[key]`."""
-    return picked(x, select(x.shape, key))
+    return Tensor(picked(x._node, select(x.shape, key)))
 
 
 def picked(x: Node, selection: Selection) -> Node:
@@ -150,8 +152,6 @@ def checked(indices: Node | Array, axis: int, length: int) -> Node:
 
 def index_array(given: Any) -> Node | Array:
     """The integers of a tensor or of host data."""
-    from gpudsl.tensor.operands import node_of  # It needs `Tensor`, which needs this module.
-
     is_sequence = isinstance(given, list | tuple | range)
     if not (is_sequence or isinstance(given, int) or is_array_like(given)):
         raise InvalidArgument(
@@ -160,7 +160,7 @@ def index_array(given: Any) -> Node | Array:
         )
     kinds = element_types(given) if isinstance(given, list | tuple) else {type(given)}
     found: Node | Array
-    if any(hasattr(kind, "_node") for kind in kinds):
+    if any(issubclass(kind, Tensor) for kind in kinds):
         found = node_of(given)
     else:
         found = host_array(given, copy=False)
@@ -195,7 +195,7 @@ def _spelled_out(entries: list[Any], shape: Shape) -> list[Any]:
 
 
 def _range(entry: slice, length: int) -> range:
-    if any(hasattr(each, "_node") for each in (entry.start, entry.stop, entry.step)):
+    if any(isinstance(each, Tensor) for each in (entry.start, entry.stop, entry.step)):
         raise InvalidArgument(
             f"cannot index with {entry}, since a slice's bounds decide a shape: "
             "for `n` elements from a tensor `start`, write x[start + gd.arange(n)]"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +15,8 @@ from gpudsl.tensor.arguments import one_of
 from gpudsl.tensor.device import LazyDevice, check_device
 from gpudsl.tensor.operands import is_python_number, promotable
 from gpudsl.tensor.tensor import Tensor
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 
 _KINDS = {  # In NumPy's letters.
     "bool": "b",
@@ -96,7 +97,13 @@ def finfo(type: object, /) -> FloatInfo:
     """The limits of a float dtype, or of a tensor's, as Python numbers."""
     if not dtypes.is_float(dtype := _dtype_of(type)):
         raise InvalidArgument(f"finfo: {dtype} is not a float type")
-    form = (importlib.import_module("ml_dtypes") if dtypes.is_bfloat16(dtype) else np).finfo(dtype)
+    form: Any
+    if dtypes.is_bfloat16(dtype):
+        import ml_dtypes  # An optional dependency.
+
+        form = ml_dtypes.finfo(dtype)
+    else:
+        form = np.finfo(dtype)
     limits = form.eps, form.max, form.min, form.tiny, form.smallest_subnormal, form.tiny
     eps, high, low, normal, subnormal, tiny = map(float, limits)
     return FloatInfo(form.bits, eps, high, low, normal, subnormal, tiny, dtype)

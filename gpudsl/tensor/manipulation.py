@@ -17,7 +17,7 @@ from gpudsl.tensor.arguments import (
     shape_holding,
     shape_of,
 )
-from gpudsl.tensor.axes import flat
+from gpudsl.tensor.axes import flat, matrix_transposed, permuted
 from gpudsl.tensor.device import check_device
 from gpudsl.tensor.operands import node_of, spread
 from gpudsl.tensor.signatures import typed
@@ -67,12 +67,7 @@ def broadcast_arrays(*arrays: Any) -> list[AnyTensor]:
 @typed(like.permute_dims)
 def permute_dims(x: Any, /, axes: Axes | None = None) -> AnyTensor:
     """`x` with its axes in the order given, or reversed when none is."""
-    source = node_of(x)
-    rank = len(source.shape)
-    order = axes_of("permute_dims", range(rank)[::-1] if axes is None else axes, rank)
-    if len(order) != rank:
-        raise InvalidShape(f"permute_dims: axes {order} do not cover shape {source.shape}")
-    return Tensor(node.transpose(source, order))
+    return Tensor(permuted(node_of(x), axes))
 
 
 transpose = permute_dims
@@ -113,11 +108,7 @@ def flip(x: Any, /, axis: Axes | None = None) -> AnyTensor:
 @typed(like.matrix_transpose)
 def matrix_transpose(x: Any, /) -> AnyTensor:
     """`x` with its last two axes swapped."""
-    source = node_of(x)
-    rank = len(source.shape)
-    if rank < 2:
-        raise InvalidShape(f"matrix_transpose: needs two axes or more, not shape {source.shape}")
-    return Tensor(node.transpose(source, (*range(rank - 2), rank - 1, rank - 2)))
+    return Tensor(matrix_transposed(node_of(x)))
 
 
 @typed(like.expand_dims)

@@ -18,6 +18,7 @@ from gpudsl.tensor.signatures_of_analysis import *  # noqa: F403
 from gpudsl.tensor.signatures_of_creation import *  # noqa: F403
 from gpudsl.tensor.signatures_of_manipulation import *  # noqa: F403
 from gpudsl.tensor.tensor import Tensor as T  # noqa: N817
+from gpudsl.tensor.updates import Indexer
 
 _Signature = TypeVar("_Signature")
 D = TypeVar("D", bound=np.generic)
@@ -341,6 +342,9 @@ def matmul(x1: _Host, x2: _Of[Any], /) -> _Of[Any]: ...
 def dot(x1: _Of[D], x2: _Of[D], /) -> _Of[D]: ...
 @overload
 def dot(x1: object, x2: object, /) -> _Of[Any]: ...
+
+class At:
+    def __get__(self, x: T[D, *S], owner: object, /) -> Indexer[D, *S]: ...
 
 class Reversed:
     @overload

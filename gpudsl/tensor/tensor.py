@@ -1,4 +1,8 @@
-"""`Tensor`: an immutable, lazy array, with NumPy's operators and methods."""
+"""`Tensor`: an immutable, lazy array.
+
+The array functions build tensors, so they import this module and it cannot import them. A method
+that is one of those functions, such as `sum` or `+`, is declared here and defined in methods.py.
+"""
 
 from __future__ import annotations
 
@@ -9,40 +13,16 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar, Ty
 import numpy as np
 
 from gpudsl.base.errors import InvalidArgument, InvalidShape
-from gpudsl.graph.node import Node
-from gpudsl.tensor import indexing
-from gpudsl.tensor import signatures as like
+from gpudsl.graph.node import Node, reshape
+from gpudsl.tensor.arguments import Axes, ShapeLike, shape_holding
+from gpudsl.tensor.axes import matrix_transposed, permuted
 from gpudsl.tensor.device import LazyDevice, check_device
-from gpudsl.tensor.namespace import namespace
-from gpudsl.tensor.signatures import typed
 
 if TYPE_CHECKING:
-    from gpudsl.tensor.arguments import Axes, ShapeLike
+    from gpudsl.tensor import signatures as like
 
 D = TypeVar("D", bound=np.generic)
 Dims = TypeVarTuple("Dims")
-
-
-def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
-    """The method for an elementwise function. Weak numbers stay weak, as Python's own do."""
-
-    def method(*xs: Any) -> Any:
-        result = getattr(elementwise, name)(*(xs[::-1] if reflected else xs))
-        if result._node.dtype.itemsize == 8 and all(map(operands.is_weak, xs)):
-            return Tensor(result._node, weak=True)
-        return result
-
-    return method
-
-
-def _method(name: str) -> Callable[..., Any]:
-    """The method for a function whose first argument is the tensor."""
-
-    def method(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(namespace(), name)(self, *args, **kwargs)
-
-    method.__doc__ = f"`gd.{name}(self, ...)`."
-    return method
 
 
 def _refused(message: str) -> Callable[..., NoReturn]:
@@ -119,9 +99,6 @@ class Tensor(Generic[D, *Dims]):
             raise InvalidArgument(f"to_device: a lazy tensor is on no stream, not {stream!r}")
         return self
 
-    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
-        return namespace(api_version)
-
     def __repr__(self) -> str:
         return f"Tensor({self.dtype}{list(self.shape)})"
 
@@ -133,13 +110,15 @@ class Tensor(Generic[D, *Dims]):
     def __iter__(self) -> Iterator[Tensor[D, *tuple[Any, ...]]]:
         return map(self.__getitem__, range(len(self)))
 
-    def __getitem__(self, key: object) -> Tensor[D, *tuple[Any, ...]]:
-        return Tensor(indexing.index(self._node, key))
+    def reshape(self, *shape: ShapeLike, copy: bool | None = None) -> Tensor[D, *tuple[Any, ...]]:
+        """`gd.reshape`, with the lengths as one tuple or as several arguments."""
+        lengths: Any = shape[0] if len(shape) == 1 else shape
+        return Tensor(reshape(self._node, shape_holding("reshape", lengths, self.shape)))
 
-    @property
-    def at(self) -> updates.Indexer[D, *Dims]:
-        """Pure updates: `x.at[index].set(v)`, and `add`, `multiply`, `min` and `max` likewise."""
-        return updates.Indexer(self)
+    def transpose(self, *axes: Axes | None) -> Tensor[D, *tuple[Any, ...]]:
+        """`gd.permute_dims`, with the axes as one tuple or as several arguments."""
+        order: Any = axes[0] if len(axes) == 1 else axes or None
+        return Tensor(permuted(self._node, order))
 
     def copy(self) -> Tensor[D, *Dims]:
         """The tensor itself, since it is immutable."""
@@ -150,7 +129,23 @@ class Tensor(Generic[D, *Dims]):
     def __deepcopy__(self, memo: object) -> Tensor[D, *Dims]:
         return self
 
-    if not TYPE_CHECKING:  # Type checkers should go on rejecting these.
+    if TYPE_CHECKING:
+        T: like.Reversed
+        mT: like.MatrixTransposed  # noqa: N815
+    else:
+
+        @property
+        def T(self):  # noqa: N802
+            """The tensor with its axes reversed."""
+            return Tensor(permuted(self._node, None))
+
+        @property
+        def mT(self):  # noqa: N802
+            """The tensor with its last two axes swapped."""
+            return Tensor(matrix_transposed(self._node))
+
+    if not TYPE_CHECKING:  # Hidden, so that type checkers reject these too.
+        __hash__ = None  # `==` is elementwise.
         __bool__ = _not_known("bool(x), `if`, `and` or `or`", f"use gd.where, & and |; {_DOWNLOAD}")
         __float__ = _not_known("float(x)", f"{_DOWNLOAD}; or {_STATIC}")
         __int__ = _not_known("int(x)", f"{_DOWNLOAD}; or {_STATIC}")
@@ -168,106 +163,75 @@ class Tensor(Generic[D, *Dims]):
             name = function.__name__
             raise InvalidArgument(f"NumPy's {name} cannot take a tensor: use gd's, or {_DOWNLOAD}")
 
-    # A method under `typed` must annotate `self`, or mypy ignores its type when reading its cache.
-    @typed(like.comparison)
-    def __eq__(self: Any, other: object) -> Any:  # type: ignore[override]
-        return NotImplemented if other is None else elementwise.equal(self, other)
+    if TYPE_CHECKING:  # The static types of what methods.py defines.
+        at: like.At
+        """Pure updates: `x.at[index].set(v)`, and `add`, `multiply`, `min` and `max` likewise."""
 
-    @typed(like.comparison)
-    def __ne__(self: Any, other: object) -> Any:  # type: ignore[override]
-        return NotImplemented if other is None else elementwise.not_equal(self, other)
+        def __array_namespace__(self, /, *, api_version: str | None = None) -> Any: ...
+        def __getitem__(self, key: object) -> Tensor[D, *tuple[Any, ...]]: ...
+        def __rmatmul__(self, other: np.ndarray[Any, Any] | list[Any]) -> AnyTensor: ...
 
-    __lt__ = typed(like.comparison)(_operator("less"))
-    __le__ = typed(like.comparison)(_operator("less_equal"))
-    __gt__ = typed(like.comparison)(_operator("greater"))
-    __ge__ = typed(like.comparison)(_operator("greater_equal"))
-    __neg__ = typed(like.unary)(_operator("negative"))
-    __pos__ = typed(like.unary)(_operator("positive"))
-    __abs__ = typed(like.unary)(_operator("abs"))
-    __invert__ = typed(like.unary)(_operator("bitwise_invert"))
-    __add__ = typed(like.arithmetic)(_operator("add"))
-    __radd__ = typed(like.arithmetic)(_operator("add", reflected=True))
-    __sub__ = typed(like.arithmetic)(_operator("subtract"))
-    __rsub__ = typed(like.arithmetic)(_operator("subtract", reflected=True))
-    __mul__ = typed(like.arithmetic)(_operator("multiply"))
-    __rmul__ = typed(like.arithmetic)(_operator("multiply", reflected=True))
-    __truediv__ = typed(like.division)(_operator("divide"))
-    __rtruediv__ = typed(like.division)(_operator("divide", reflected=True))
-    __floordiv__ = typed(like.arithmetic)(_operator("floor_divide"))
-    __rfloordiv__ = typed(like.arithmetic)(_operator("floor_divide", reflected=True))
-    __mod__ = typed(like.arithmetic)(_operator("remainder"))
-    __rmod__ = typed(like.arithmetic)(_operator("remainder", reflected=True))
-    __pow__ = typed(like.arithmetic)(_operator("pow"))
-    __rpow__ = typed(like.arithmetic)(_operator("pow", reflected=True))
-    __and__ = typed(like.arithmetic)(_operator("bitwise_and"))
-    __rand__ = typed(like.arithmetic)(_operator("bitwise_and", reflected=True))
-    __or__ = typed(like.arithmetic)(_operator("bitwise_or"))
-    __ror__ = typed(like.arithmetic)(_operator("bitwise_or", reflected=True))
-    __xor__ = typed(like.arithmetic)(_operator("bitwise_xor"))
-    __rxor__ = typed(like.arithmetic)(_operator("bitwise_xor", reflected=True))
-    __lshift__ = typed(like.arithmetic)(_operator("bitwise_left_shift"))
-    __rlshift__ = typed(like.arithmetic)(_operator("bitwise_left_shift", reflected=True))
-    __rshift__ = typed(like.arithmetic)(_operator("bitwise_right_shift"))
-    __rrshift__ = typed(like.arithmetic)(_operator("bitwise_right_shift", reflected=True))
-
-    @typed(like.matmul)
-    def __matmul__(self: Any, other: Any) -> Any:
-        return products.matmul(self, other)
-
-    def __rmatmul__(self, other: np.ndarray[Any, Any] | list[Any]) -> Tensor[Any, *tuple[Any, ...]]:
-        return products.matmul(other, self)
-
-    def reshape(self, *shape: ShapeLike, copy: bool | None = None) -> Tensor[D, *tuple[Any, ...]]:
-        """`gd.reshape`, with the lengths as one tuple or as several arguments."""
-        lengths: Any = shape[0] if len(shape) == 1 else shape
-        return manipulation.reshape(self, lengths)
-
-    def transpose(self, *axes: Axes | None) -> Tensor[D, *tuple[Any, ...]]:
-        """`gd.permute_dims`, with the axes as one tuple or as several arguments."""
-        order: Any = axes[0] if len(axes) == 1 else axes or None
-        return manipulation.permute_dims(self, order)
-
-    if TYPE_CHECKING:
-        T: like.Reversed
-        mT: like.MatrixTransposed  # noqa: N815
-    else:
-
-        @property
-        def T(self):  # noqa: N802
-            """The tensor with its axes reversed."""
-            return manipulation.permute_dims(self)
-
-        @property
-        def mT(self):  # noqa: N802
-            """The tensor with its last two axes swapped."""
-            return manipulation.matrix_transpose(self)
-
-    all = typed(like.quantifier)(_method("all"))
-    any = typed(like.quantifier)(_method("any"))
-    argmax = typed(like.position)(_method("argmax"))
-    argmin = typed(like.position)(_method("argmin"))
-    argsort = typed(like.argsort)(_method("argsort"))
-    astype = typed(like.astype)(_method("astype"))
-    clip = typed(like.clip)(_method("clip"))
-    conj = typed(like.unary)(_method("conj"))
-    cumprod = typed(like.cumsum)(_method("cumprod"))
-    cumsum = typed(like.cumsum)(_method("cumsum"))
-    dot = typed(like.dot)(_method("dot"))
-    flatten = typed(like.ravel)(_method("ravel"))
-    max = typed(like.extreme)(_method("max"))
-    mean = typed(like.total)(_method("mean"))
-    min = typed(like.extreme)(_method("min"))
-    prod = typed(like.total)(_method("prod"))
-    ravel = typed(like.ravel)(_method("ravel"))
-    repeat = typed(like.repeat)(_method("repeat"))
-    round = typed(like.round)(_method("round"))
-    searchsorted = typed(like.searchsorted)(_method("searchsorted"))
-    squeeze = typed(like.expand_dims)(_method("squeeze"))
-    std = typed(like.var)(_method("std"))
-    sum = typed(like.total)(_method("sum"))
-    swapaxes = typed(like.swapaxes)(_method("swapaxes"))
-    take = typed(like.take)(_method("take"))
-    var = typed(like.var)(_method("var"))
+        __matmul__ = like.matmul
+        __eq__ = like.comparison  # type: ignore[assignment]
+        __ne__ = like.comparison  # type: ignore[assignment]
+        __lt__ = like.comparison
+        __le__ = like.comparison
+        __gt__ = like.comparison
+        __ge__ = like.comparison
+        __neg__ = like.unary
+        __pos__ = like.unary
+        __abs__ = like.unary
+        __invert__ = like.unary
+        __add__ = like.arithmetic
+        __radd__ = like.arithmetic
+        __sub__ = like.arithmetic
+        __rsub__ = like.arithmetic
+        __mul__ = like.arithmetic
+        __rmul__ = like.arithmetic
+        __truediv__ = like.division
+        __rtruediv__ = like.division
+        __floordiv__ = like.arithmetic
+        __rfloordiv__ = like.arithmetic
+        __mod__ = like.arithmetic
+        __rmod__ = like.arithmetic
+        __pow__ = like.arithmetic
+        __rpow__ = like.arithmetic
+        __and__ = like.arithmetic
+        __rand__ = like.arithmetic
+        __or__ = like.arithmetic
+        __ror__ = like.arithmetic
+        __xor__ = like.arithmetic
+        __rxor__ = like.arithmetic
+        __lshift__ = like.arithmetic
+        __rlshift__ = like.arithmetic
+        __rshift__ = like.arithmetic
+        __rrshift__ = like.arithmetic
+        all = like.quantifier
+        any = like.quantifier
+        argmax = like.position
+        argmin = like.position
+        argsort = like.argsort
+        astype = like.astype
+        clip = like.clip
+        conj = like.unary
+        cumprod = like.cumsum
+        cumsum = like.cumsum
+        dot = like.dot
+        flatten = like.ravel
+        max = like.extreme
+        mean = like.total
+        min = like.extreme
+        prod = like.total
+        ravel = like.ravel
+        repeat = like.repeat
+        round = like.round
+        searchsorted = like.searchsorted
+        squeeze = like.expand_dims
+        std = like.var
+        sum = like.total
+        swapaxes = like.swapaxes
+        take = like.take
+        var = like.var
 
 
 AnyTensor: TypeAlias = Tensor[Any, *tuple[Any, ...]]
@@ -276,6 +240,3 @@ Tensor1: TypeAlias = Tensor[D, Any]
 Tensor2: TypeAlias = Tensor[D, Any, Any]
 Tensor3: TypeAlias = Tensor[D, Any, Any, Any]
 Tensor4: TypeAlias = Tensor[D, Any, Any, Any, Any]
-
-# These modules need the class, and its methods need them.
-from gpudsl.tensor import elementwise, manipulation, operands, products, updates  # noqa: E402
