@@ -29,6 +29,14 @@ from gpudsl.tensor.tensor import AnyTensor, Tensor
 _Function: TypeAlias = Callable[..., Any]
 
 
+def _method(function: _Function) -> _Function:
+    def method(self: AnyTensor, /, *args: Any, **kwargs: Any) -> Any:
+        return function(self, *args, **kwargs)
+
+    method.__doc__ = f"`gd.{function.__name__}(self, ...)`."
+    return method
+
+
 def _arithmetic(function: _Function, *, reflected: bool = False) -> _Function:
     """An operator whose result is weakly typed if all of its operands are, as in Python."""
 
@@ -61,23 +69,7 @@ _BINARY_OPERATORS: dict[str, _Function] = {
     "rshift": elementwise.bitwise_right_shift,
 }
 
-METHODS: dict[str, object] = {
-    **{f"__{name}__": _arithmetic(f) for name, f in _BINARY_OPERATORS.items()},
-    **{f"__r{name}__": _arithmetic(f, reflected=True) for name, f in _BINARY_OPERATORS.items()},
-    "__neg__": _arithmetic(elementwise.negative),
-    "__pos__": _arithmetic(elementwise.positive),
-    "__abs__": _arithmetic(elementwise.abs),
-    "__invert__": _arithmetic(elementwise.bitwise_invert),
-    "__eq__": _equality(elementwise.equal),
-    "__ne__": _equality(elementwise.not_equal),
-    "__lt__": elementwise.less,
-    "__le__": elementwise.less_equal,
-    "__gt__": elementwise.greater,
-    "__ge__": elementwise.greater_equal,
-    "__matmul__": products.matmul,
-    "__rmatmul__": lambda self, other: products.matmul(other, self),
-    "__getitem__": indexing.getitem,
-    "at": property(updates.Indexer),
+_NAMED_METHODS: dict[str, _Function] = {
     "all": reductions.all,
     "any": reductions.any,
     "argmax": reductions.argmax,
@@ -104,6 +96,26 @@ METHODS: dict[str, object] = {
     "swapaxes": manipulation.swapaxes,
     "take": taking.take,
     "var": statistics.var,
+}
+
+METHODS: dict[str, object] = {
+    **{f"__{name}__": _arithmetic(f) for name, f in _BINARY_OPERATORS.items()},
+    **{f"__r{name}__": _arithmetic(f, reflected=True) for name, f in _BINARY_OPERATORS.items()},
+    "__neg__": _arithmetic(elementwise.negative),
+    "__pos__": _arithmetic(elementwise.positive),
+    "__abs__": _arithmetic(elementwise.abs),
+    "__invert__": _arithmetic(elementwise.bitwise_invert),
+    "__eq__": _equality(elementwise.equal),
+    "__ne__": _equality(elementwise.not_equal),
+    "__lt__": elementwise.less,
+    "__le__": elementwise.less_equal,
+    "__gt__": elementwise.greater,
+    "__ge__": elementwise.greater_equal,
+    "__matmul__": products.matmul,
+    "__rmatmul__": lambda self, other: products.matmul(other, self),
+    "__getitem__": indexing.getitem,
+    "at": property(updates.Indexer, doc="Pure updates, such as `x.at[index].set(v)`."),
+    **{name: _method(f) for name, f in _NAMED_METHODS.items()},
 }
 
 

@@ -19,11 +19,6 @@ def test_the_methods_with_a_static_type_are_those_that_are_attached():
     assert declared == {*METHODS, "__array_namespace__"}
 
 
-def test_a_method_is_the_function_of_its_name():
-    for name in {name for name in METHODS if not name.startswith("_")} - {"at", "flatten"}:
-        assert getattr(gd.Tensor, name) is getattr(gd, name)
-
-
 def test_a_tensor_is_unhashable_since_equality_is_elementwise():
     with pytest.raises(TypeError, match="unhashable"):
         hash(gd.zeros(2))
