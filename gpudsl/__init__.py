@@ -43,7 +43,7 @@ from gpudsl.effects.explain import explain
 from gpudsl.effects.filter import filter
 from gpudsl.effects.jit import Jitted, jit
 from gpudsl.effects.packing import PackMode
-from gpudsl.effects.profile import Profile, profile
+from gpudsl.effects.profile import profile
 from gpudsl.effects.program import GPU, Do, defer, do, fail, pure, sequence, traverse
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.runloop import run
@@ -60,6 +60,7 @@ from gpudsl.effects.transfers import asarray, compute, download, from_dlpack, up
 from gpudsl.kernels.combinators import generate, map, reduce, scan
 from gpudsl.kernels.marks import debug_print, extern, kernel
 from gpudsl.reports.plan import Plan
+from gpudsl.reports.profile import Profile
 from gpudsl.runtime.interpreter import DeviceInfo, Interpreter
 from gpudsl.runtime.session import Session, Target
 from gpudsl.tensor import inspection as _inspection

@@ -1,6 +1,5 @@
 """Finds the vendors' compilers and the simulators', and asks their versions."""
 
-import importlib
 import json
 import re
 import shlex
@@ -64,7 +63,8 @@ def metal_tools(sdk: Path | None) -> list[Tool]:
 
 def simulator_tools() -> list[Tool]:
     """The C++ compiler of `cuda-sim` and `metal-sim`."""
-    simulator = importlib.import_module("gpudsl.interpreters.simulator")
+    from gpudsl.interpreters import simulator  # Here, so that other commands do not load it.
+
     try:
         return [_ask("C++ compiler", simulator.compiler())]
     except DeviceUnavailable as error:

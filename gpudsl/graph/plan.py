@@ -1,5 +1,6 @@
-"""A public path to the records of a plan, which `gpudsl.reports.plan` defines."""
+"""A public path to the records of plans and kernel times, which `gpudsl.reports` defines."""
 
-from gpudsl.reports.plan import KernelTime, Plan, PlannedKernel
+from gpudsl.reports.plan import Plan, PlannedKernel
+from gpudsl.reports.profile import KernelTime
 
 __all__ = ["KernelTime", "Plan", "PlannedKernel"]

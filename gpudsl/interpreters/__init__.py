@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gpudsl.reports.plan import KernelTime
+from gpudsl.reports.profile import KernelTime
 from gpudsl.runtime.interpreter import (
     Deviation,
     Device,

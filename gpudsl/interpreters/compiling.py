@@ -18,7 +18,8 @@ from gpudsl.compiler.loops import ir
 from gpudsl.compiler.plan import execution_plan
 from gpudsl.compiler.plan.execution_plan import ExecutionPlan, KernelSource
 from gpudsl.graph.graph import Graph
-from gpudsl.reports.plan import Plan, PlannedKernel, boundary_bytes, count_flops
+from gpudsl.reports.cost import boundary_bytes, count_flops
+from gpudsl.reports.plan import Plan, PlannedKernel
 from gpudsl.runtime.interpreter import Device, Executable
 from gpudsl.runtime.prebuilt import Built, BuiltGraph
 

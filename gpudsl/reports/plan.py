@@ -1,32 +1,17 @@
 """How an interpreter would run a graph: what `explain` gives."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from gpudsl.base.text import brief, printable, table
-from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.graph import Graph, Path
 from gpudsl.graph.node import Line, line_at
 from gpudsl.graph.primitives import (
-    Branch,
-    Call,
     Constant,
     Input,
-    Loop,
-    Map,
-    Reduce,
-    Run,
-    Scan,
-    Scatter,
-    Sort,
     View,
 )
-from gpudsl.graph.scalar_ops import SCALAR_OPS
 from gpudsl.reports.drawing import draw
-
-_TRIP_COST, _ENDLESS = 1000, 1 << 40
 
 
 @dataclass(frozen=True)
@@ -91,62 +76,3 @@ def lines_of(steps: Sequence[Path], graph: Graph, lines: Sequence[Line]) -> tupl
     """The user's lines that built some steps. Those of views count only if there are no others."""
     work = [x for x in steps if not isinstance(graph.step_at(x).op, View | Input | Constant)]
     return tuple(filter(None, dict.fromkeys(line_at(lines, each) for each in work or steps)))
-
-
-class KernelTime(NamedTuple):
-    """What one kernel of a plan took in one run. A kernel that never ran has none.
-
-    Attributes:
-        summary: Its loop extents and operations, on one line.
-        emitter: What generated it.
-        steps: Where the operations that it computes are in the graph.
-        start: When it first began, by `time.perf_counter`.
-        seconds: Over all of its launches.
-        launches: More than one in a loop.
-        nbytes: What it read and wrote, over all of its launches.
-    """
-
-    summary: str
-    emitter: str
-    steps: tuple[Path, ...]
-    start: float
-    seconds: float
-    launches: int
-    nbytes: int
-
-
-def count_flops(graph: Graph, *, by_cost: bool = False) -> int:
-    """The scalar operations of `graph`, casts aside.
-
-    `by_cost` counts slow ones several times, and a loop of unknown length as very long.
-    """
-    total = 0
-    for op, operands, shape, _ in graph.steps:
-        match op:
-            case Map(name) if name != "cast":
-                total += math.prod(shape) * (SCALAR_OPS[name].cost if by_cost else 1)
-            case Scatter():
-                total += math.prod(graph.steps[operands[2]].shape)
-            case Sort():
-                total += math.prod(shape) * (shape[-1] - 1).bit_length() * (16 if by_cost else 1)
-            case Loop(body, trips):
-                each = count_flops(body, by_cost=by_cost) + (_TRIP_COST if by_cost else 0)
-                total += each * (trips if trips is not None else _ENDLESS if by_cost else 1)
-            case Branch(bodies):
-                total += max(count_flops(body, by_cost=by_cost) for body in bodies)
-            case Run(program):
-                each = sum(isinstance(x, s.Let) and x.name != "cast" for x in program.statements())
-                total += math.prod(shape) * (
-                    each if not by_cost else _ENDLESS if program.may_go_on else 8 * each
-                )
-            case Reduce() | Scan():
-                total += math.prod(graph.steps[operands[0]].shape)
-            case Call(_, body):
-                total += count_flops(body, by_cost=by_cost)
-    return total
-
-
-def boundary_bytes(graph: Graph) -> int:
-    """The bytes of the inputs and outputs of `graph`."""
-    inputs = {step.op: step.nbytes for step in graph.steps if isinstance(step.op, Input)}
-    return sum(inputs.values()) + sum(graph.steps[at].nbytes for at in graph.outputs)

@@ -13,7 +13,8 @@ from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import DType, every_dtype
 from gpudsl.base.errors import InvalidArgument, Unsupported
 from gpudsl.graph.graph import Graph, Shape
-from gpudsl.reports.plan import KernelTime, Plan
+from gpudsl.reports.plan import Plan
+from gpudsl.reports.profile import KernelTime
 from gpudsl.tensor.arguments import integer
 
 # Where an interpreter keeps the connections that belong to no session. They are not its options.

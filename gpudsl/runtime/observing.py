@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from gpudsl.base.errors import GPUError
 from gpudsl.base.location import caller
 from gpudsl.graph.freeze import Frozen
-from gpudsl.reports.plan import KernelTime
+from gpudsl.reports.profile import KernelTime
 from gpudsl.runtime.interpreter import Interpreter
 
 Kind: TypeAlias = Literal["open", "upload", "compile", "launch", "download"]

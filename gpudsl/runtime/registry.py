@@ -1,62 +1,66 @@
-"""Finds interpreters by name, and loads each only when it is first asked for."""
+"""Finds interpreters by name: the built-in ones, and those of other packages' entry points."""
 
-import importlib
+from __future__ import annotations
+
 import sys
+from collections.abc import Callable
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
+from gpudsl import interpreters
 from gpudsl.base.errors import DeviceUnavailable
 from gpudsl.runtime.interpreter import Interpreter
 
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
 ENTRY_POINT_GROUP = "gpudsl.interpreters"
 
-_BUILT_IN = {
-    "cpu": "gpudsl.interpreters.cpu:CPU",
-    "cuda": "gpudsl.interpreters.cuda:CUDA",
-    "cuda-sim": "gpudsl.interpreters.cuda:simulated",
-    "jax": "gpudsl.interpreters.jax:JAX",
-    "llvm": "gpudsl.interpreters.llvm:LLVM",
-    "metal": "gpudsl.interpreters.metal:Metal",
-    "metal-sim": "gpudsl.interpreters.metal:simulated",
-    "opencl": "gpudsl.interpreters.opencl:OpenCL",
+# `gpudsl.interpreters` imports a back end when its class is first named, hence the lambdas.
+_BUILT_IN: dict[str, Callable[[], Interpreter]] = {
+    "cpu": lambda: interpreters.CPU(),
+    "cuda": lambda: interpreters.CUDA(),
+    "cuda-sim": lambda: interpreters.CUDA(simulate=True),
+    "jax": lambda: interpreters.JAX(),
+    "llvm": lambda: interpreters.LLVM(),
+    "metal": lambda: interpreters.Metal(),
+    "metal-sim": lambda: interpreters.Metal(simulate=True),
+    "opencl": lambda: interpreters.OpenCL(),
 }
 _loaded: dict[str, Interpreter] = {}
 
 
 @lru_cache(maxsize=1)
-def _table(_path: tuple[str, ...]) -> dict[str, str]:
-    """Every name's `module:attribute`. The scan is slow, so it is redone only for a new path."""
+def _entry_points(_path: tuple[str, ...]) -> dict[str, EntryPoint]:
+    """By name. The scan is slow, so it is repeated only when `sys.path` changes."""
     from importlib.metadata import entry_points
 
-    found = entry_points(group=ENTRY_POINT_GROUP)
-    return {point.name: f"{point.module}:{point.attr}" for point in found} | _BUILT_IN
+    return {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
 
 
 def interpreter_names() -> list[str]:
     """The names of the built-in interpreters and of those that other packages register."""
-    return sorted(_table(tuple(sys.path)))
+    return sorted({*_BUILT_IN, *_entry_points(tuple(sys.path))})
 
 
 def name_of(interpreter: Interpreter) -> str | None:
-    """The name that stands for this very interpreter, if one does."""
-    return next((name for name, each in _loaded.items() if each is interpreter), None)
+    """The name for which `lookup` gives this very object, if there is one."""
+    return next((name for name, loaded in _loaded.items() if loaded is interpreter), None)
 
 
 def lookup(name: str) -> Interpreter:
-    """The one interpreter that `name` stands for."""
+    """The shared interpreter with this name, which is created on first use."""
     if name in _loaded:
         return _loaded[name]
-    location = _BUILT_IN.get(name) or _table(tuple(sys.path)).get(name)
-    if location is None:
+    point = None if name in _BUILT_IN else _entry_points(tuple(sys.path)).get(name)
+    if point is None and name not in _BUILT_IN:
         known = ", ".join(interpreter_names())
         raise DeviceUnavailable(f"no interpreter named {name!r} is installed; there are: {known}")
-    module, _, attributes = location.partition(":")
+    origin = interpreters.__name__ if point is None else point.value
     try:
-        found = importlib.import_module(module)
-        for attribute in attributes.split("."):
-            found = getattr(found, attribute)
-        interpreter = found()  # type: ignore[operator]
+        interpreter = _BUILT_IN[name]() if point is None else point.load()()
     except Exception as error:
-        raise DeviceUnavailable(f"{name} could not be loaded from {location}: {error}") from None
+        raise DeviceUnavailable(f"{name} could not be loaded from {origin}: {error}") from None
     if not isinstance(interpreter, Interpreter):
-        raise DeviceUnavailable(f"{location}, registered as {name}, does not give an Interpreter")
+        raise DeviceUnavailable(f"{origin}, registered as {name}, does not give an Interpreter")
     return _loaded.setdefault(name, interpreter)

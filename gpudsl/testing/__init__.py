@@ -1,4 +1,4 @@
-"""Tests programs against the oracle, and their recovery code against failures on cue.
+"""Tests programs against the oracle, and their recovery code against injected faults.
 
 `gpudsl.testing.strategies` has Hypothesis strategies, and `gpudsl.testing.conformance` the suite
 for an interpreter. Those two need the `testing` extra.

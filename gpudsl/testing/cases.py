@@ -1,4 +1,4 @@
-"""One graph with its data, and the smaller ones that can be made of it."""
+"""`Case`: a graph with its input data, from which smaller test cases can be cut."""
 
 from __future__ import annotations
 
@@ -17,17 +17,19 @@ from gpudsl.graph import primitives as p
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Path, Step
 from gpudsl.graph.node import Source
+from gpudsl.interpreters.cpu import CPU, oracle
+from gpudsl.interpreters.cpu.scalars import Manner
 from gpudsl.runtime.connection import on_host, own_connection
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.observing import Event, observing
-from gpudsl.testing.outcomes import oracle_part, run_all_on
+from gpudsl.testing.outcomes import run_all_on
 
 LEAVES = p.Input | p.Parameter | p.Constant
-SEVERAL = p.Control | p.Run
+MULTI_RESULT = p.Control | p.Run
 
 
 class Case:
-    """`origins` says where each step is in the graph that the user's program ran."""
+    """A graph and its arguments. `origins` says where each step is in the user's graph."""
 
     def __init__(
         self,
@@ -37,10 +39,10 @@ class Case:
         origins: Sequence[Path] | None = None,
     ) -> None:
         self.graph, self.inputs, self.scalars = graph, list(inputs), list(scalars)
-        self.origins = origins or [(at,) for at in range(len(graph.steps))]
+        self.origins = origins or [(step_id,) for step_id in range(len(graph.steps))]
 
     def run(self, on: Interpreter) -> GPUResult[list[Array]]:
-        """The outputs."""
+        """The graph's outputs on an interpreter."""
         try:
             work = Frozen(self.graph, self.inputs, self.scalars, [])
             return GPUSuccess(own_connection(on, retry=True).fetch(work))
@@ -51,82 +53,91 @@ class Case:
     def values(self) -> list[Any]:
         """The oracle's value of each step, up to the first that fails."""
         values: list[Any] = []
-        for at, step in enumerate(self.graph.steps):
+        for step_id, step in enumerate(self.graph.steps):
             try:
-                values.append(self.value_of(step, [values[each] for each in step.operands], at))
+                values.append(self.value_of(step, [values[k] for k in step.operands], step_id))
             except GPUError:
                 break
         return values
 
-    def value_of(self, step: Step, operands: list[Any], at: int = 0, **manner: Any) -> Any:
-        """What the oracle makes of any operands."""
-        how = oracle_part("scalars").Manner(**manner)
-        return oracle_part("oracle").value_of(at, step, operands, self.inputs, self.scalars, how)
+    def value_of(self, step: Step, operands: list[Any], step_id: int = 0, **options: Any) -> Any:
+        """The oracle's value of `step` for these operands. `options` are those of `Manner`."""
+        return oracle.value_of(
+            step_id, step, operands, self.inputs, self.scalars, Manner(**options)
+        )
 
-    def part(self, outputs: Sequence[int], given: Collection[int] = ()) -> Case:
-        """What `outputs` need. Steps that are `given` become inputs, with the oracle's values."""
+    def sliced(self, outputs: Sequence[int], cuts: Collection[int] = ()) -> Case:
+        """The backward slice of `outputs`. Steps in `cuts` become inputs, with oracle values."""
         needed, old = set(outputs), self.graph.steps
-        for at in range(max(outputs), -1, -1):
-            needed.update(old[at].operands if at in needed and at not in given else ())
-        new = {at: position for position, at in enumerate(sorted(needed))}
+        for step_id in range(max(outputs), -1, -1):
+            needed.update(
+                old[step_id].operands if step_id in needed and step_id not in cuts else ()
+            )
+        new = {step_id: position for position, step_id in enumerate(sorted(needed))}
         steps, inputs, scalars = [], list[Array](), list[np.generic]()
-        for at in new:
-            op, operands, shape, dtype = old[at]
-            if at in given:
+        for step_id in new:
+            op, operands, shape, dtype = old[step_id]
+            if step_id in cuts:
                 op, operands = p.Input(len(inputs)), ()
-                inputs.append(np.array(self.values[at], order="C"))
+                inputs.append(np.array(self.values[step_id], order="C"))
             elif isinstance(op, p.Input):
                 inputs.append(self.inputs[op.index])
                 op = p.Input(len(inputs) - 1, op.packed)
             elif isinstance(op, p.Parameter):
                 scalars.append(self.scalars[op.index])
                 op = p.Parameter(len(scalars) - 1)
-            steps.append(Step(op, tuple(new[each] for each in operands), shape, dtype))
-        graph = Graph(tuple(steps), tuple(new[at] for at in outputs))
-        return Case(graph, inputs, scalars, [self.origins[at] for at in new])
+            steps.append(Step(op, tuple(new[k] for k in operands), shape, dtype))
+        graph = Graph(tuple(steps), tuple(new[step_id] for step_id in outputs))
+        return Case(graph, inputs, scalars, [self.origins[step_id] for step_id in new])
 
-    def within(self, at: int, number: int, operands: Sequence[Array]) -> Case:
-        """A body of step `at`, on these operands."""
-        op = self.graph.steps[at].op
+    def body(self, step_id: int, body_index: int, operands: Sequence[Array]) -> Case:
+        """One body of the loop or branch at `step_id`, with `operands` as its inputs."""
+        op = self.graph.steps[step_id].op
         assert isinstance(op, p.Control)
-        origins = [(*self.origins[at], number, k) for k in range(len(op.bodies[number].steps))]
-        return Case(op.bodies[number], [np.array(x, order="C") for x in operands], (), origins)
+        origins = [
+            (*self.origins[step_id], body_index, k) for k in range(len(op.bodies[body_index].steps))
+        ]
+        return Case(op.bodies[body_index], [np.array(x, order="C") for x in operands], (), origins)
 
-    def passes(self, at: int) -> Iterator[Case]:
-        """Each run of a body of the loop or the branch `at`, as the oracle makes them."""
-        op, operands, _, _ = self.graph.steps[at]
-        xs = [self.values[each] for each in operands]
+    def iterations(self, step_id: int) -> Iterator[Case]:
+        """Each iteration of a loop, or the taken side of a branch, with the oracle's values."""
+        op, operands, _, _ = self.graph.steps[step_id]
+        values = [self.values[k] for k in operands]
         if isinstance(op, p.Branch):
-            yield self.within(at, 0 if xs[0] else 1, xs)
-        while isinstance(op, p.Loop) and xs[0]:
-            yield (body := self.within(at, 0, xs))
+            yield self.body(step_id, 0 if values[0] else 1, values)
+        while isinstance(op, p.Loop) and values[0]:
+            yield (body := self.body(step_id, 0, values))
             if len(body.values) < len(body.graph.steps):
                 return
-            xs[: len(op.body.outputs)] = [body.values[each] for each in op.body.outputs]
+            values[: len(op.body.outputs)] = [body.values[k] for k in op.body.outputs]
 
-    def early_passes(self, count: int) -> Iterator[Case]:
-        """The first few, of every loop and branch."""
-        for at, step in enumerate(self.graph.steps):
-            if isinstance(step.op, p.Control) and at <= len(self.values):
-                yield from itertools.islice(self.passes(at), count)
+    def first_iterations(self, count: int) -> Iterator[Case]:
+        """The first `count` of the `iterations` of each loop and branch."""
+        for step_id, step in enumerate(self.graph.steps):
+            if isinstance(step.op, p.Control) and step_id <= len(self.values):
+                yield from itertools.islice(self.iterations(step_id), count)
 
     def operations(self) -> list[int]:
-        """The steps that a user would count."""
+        """The ids of the steps that a user would call operations."""
         free = LEAVES | p.Result | p.Broadcast | p.Reshape | p.CheckIndex
-        return [at for at, step in enumerate(self.graph.steps) if not isinstance(step.op, free)]
+        return [
+            step_id
+            for step_id, step in enumerate(self.graph.steps)
+            if not isinstance(step.op, free)
+        ]
 
 
 def launches_of(program: GPU[Any]) -> tuple[GPUResult[Any], list[tuple[Case, Frozen]]]:
-    """The oracle's outcome, and each graph that it ran, with that graph's lines."""
-    found = []
+    """Runs `program` on the oracle. Gives the outcome, and each graph launched with its lines."""
+    launches = []
 
-    def note(event: Event) -> None:
+    def record(event: Event) -> None:
         if event.kind == "launch" and (work := event.work):
             inputs = [on_host(x, copy=False) if isinstance(x, Source) else x for x in work.inputs]
-            lines = [each or event.where for each in work.lines]
-            found.append(
+            lines = [line or event.where for line in work.lines]
+            launches.append(
                 (Case(work.graph, inputs, work.scalars), work._replace(inputs=[], lines=lines))
             )
 
-    with observing(note):
-        return run_all_on(oracle_part().CPU(), program), found
+    with observing(record):
+        return run_all_on(CPU(), program), launches

@@ -1,4 +1,4 @@
-"""`check`: runs a program on a target and on the oracle, and finds where they part."""
+"""`check`: runs a program on a target and on the oracle, and finds where they diverge."""
 
 import contextlib
 import math
@@ -16,17 +16,19 @@ from gpudsl.graph import primitives as p
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Path
 from gpudsl.graph.node import line_at
+from gpudsl.interpreters.cpu import CPU
+from gpudsl.interpreters.cpu.perturbed import Perturbed
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.observing import observing
 from gpudsl.runtime.session import Target, session_for
 from gpudsl.testing.cases import Case, launches_of
 from gpudsl.testing.judging import Difference, Judgement, Tolerance, judge
-from gpudsl.testing.outcomes import collector, on_the_host, oracle_part, perturbed, run_all_on
+from gpudsl.testing.outcomes import downloaded, interpreter_recorder, run_all_on
 from gpudsl.testing.reports import Report
 from gpudsl.testing.reproducers import reproducer
 from gpudsl.testing.shrinking import Shrinker
 
-_LONG_CHAIN = 200  # Operations. So many, with no loop among them, were one in Python.
+_LONG_CHAIN = 200  # So many operations are taken for a Python loop that tracing unrolled.
 _NO_GRAPH = "each graph agrees alone: look at the transfers, or at a callback that is not pure"
 
 
@@ -54,8 +56,8 @@ def check(
     tolerance = (
         None if rtol is None and atol is None else Tolerance(float(rtol or 0), float(atol or 0))
     )
-    report, found, used = _compare(program, on, tolerance)
-    if report.ok and not found.is_far:
+    report, judgement, used = _compare(program, on, tolerance)
+    if report.ok and not judgement.is_far:
         return report
     _, launches = launches_of(program)
     if report.ok:
@@ -64,11 +66,11 @@ def check(
             return report
         report = replace(report, verdict="chaotic")
     for (case, work), target in zip(launches, used, strict=False):
-        # Chaos hides a fault, unless each launch and each pass starts from the oracle's values.
-        for each in (case, *(case.early_passes(1) if report.ok else ())):
-            if target and (difference := _differs(target, tolerance, each)):
-                shrinker = Shrinker(each, difference, partial(_differs, target, tolerance))
-                return _traced(report, shrinker, work, target, tolerance)
+        # Chaos hides a fault, unless each launch and iteration starts from the oracle's values.
+        for candidate in (case, *(case.first_iterations(1) if report.ok else ())):
+            if target and (difference := _differs(target, tolerance, candidate)):
+                shrinker = Shrinker(candidate, difference, partial(_differs, target, tolerance))
+                return _localised(report, shrinker, work, target, tolerance)
     if report.ok:
         return report
     if isinstance(report.actual, GPUFailed):
@@ -101,22 +103,28 @@ def _compare(
     program: GPU[Any], on: Target | None, tolerance: Tolerance | None
 ) -> tuple[Report, Judgement, Sequence[Interpreter | None]]:
     used: list[Interpreter | None] = []
-    with observing(collector(used)):
-        actual = on_the_host(run(program, on))
-    targets = [each for each in dict.fromkeys(used) if each]
-    names = [each.name for each in targets]
+    with observing(interpreter_recorder(used)):
+        actual = downloaded(run(program, on))
+    targets = [target for target in dict.fromkeys(used) if target]
+    names = [target.name for target in targets]
     with contextlib.suppress(GPUError):
         names = names or [session_for(on)._first().name]
-    expected, oracles = run_all_on(oracle_part().CPU(), program), perturbed(targets)
-    found = judge(actual, expected, lambda seed: run_all_on(oracles(seed), program), tolerance)
+    expected = run_all_on(CPU(), program)
+    judgement = judge(
+        actual, expected, lambda seed: run_all_on(Perturbed(seed, targets), program), tolerance
+    )
     name = " and ".join(dict.fromkeys(names)) or str(on)
-    return Report(found.verdict, name, actual, expected, _result=found.difference), found, used
+    return (
+        Report(judgement.verdict, name, actual, expected, _result=judgement.difference),
+        judgement,
+        used,
+    )
 
 
 def _differs(target: Interpreter, tolerance: Tolerance | None, case: Case) -> Difference | None:
-    actual, expected, oracles = case.run(target), case.run(oracle_part().CPU()), perturbed([target])
-    found = judge(actual, expected, lambda seed: case.run(oracles(seed)), tolerance)
-    return found.difference if found.verdict == "diverged" else None
+    actual, expected = case.run(target), case.run(CPU())
+    judgement = judge(actual, expected, lambda seed: case.run(Perturbed(seed, [target])), tolerance)
+    return judgement.difference if judgement.verdict == "diverged" else None
 
 
 def _is_iterative(case: Case) -> bool:
@@ -124,13 +132,18 @@ def _is_iterative(case: Case) -> bool:
     return any(isinstance(x, p.Loop) or (isinstance(x, p.Run) and x.program.may_go_on) for x in ops)
 
 
-def _traced(
-    report: Report, found: Shrinker, work: Frozen, target: Interpreter, tolerance: Tolerance | None
+def _localised(
+    report: Report,
+    shrinker: Shrinker,
+    work: Frozen,
+    target: Interpreter,
+    tolerance: Tolerance | None,
 ) -> Report:
-    found.fewest_steps()
-    case, fault = found.case, found.difference
+    """Shrinks a diverging case, and adds the operation at fault and a reproducer to `report`."""
+    shrinker.shrink_graph()
+    case, fault = shrinker.case, shrinker.difference
     path = case.origins[max(case.operations() or case.graph.outputs)]
-    found.least_data()
+    shrinker.shrink_data()
     step = work.graph.step_at(path)
 
     def fails(program: GPU[Any]) -> bool:
@@ -141,19 +154,19 @@ def _traced(
         verdict="diverged",
         where=line_at(work.lines, path),
         operation=step.name + f", {step.kind}" * (not isinstance(step.op, p.Control | p.Run)),
-        kernel=_kernel(target, work, path),
-        reproducer=reproducer(found.case, target, tolerance, fails),
-        operations=len(found.case.operations()),
+        kernel=_kernel_computing(target, work, path),
+        reproducer=reproducer(shrinker.case, target, tolerance, fails),
+        operations=len(shrinker.case.operations()),
         _fault=fault,
     )
 
 
-def _kernel(target: Interpreter, work: Frozen, path: Path) -> str | None:
+def _kernel_computing(target: Interpreter, work: Frozen, path: Path) -> str | None:
     try:
         kernels = target.explain(work.graph, None).kernels
     except GPUError:
         return None
     for number, kernel in enumerate(kernels):
-        if any(each[: len(path)] == path for each in kernel.steps):
+        if any(step[: len(path)] == path for step in kernel.steps):
             return f"{number} of {len(kernels)}, {kernel.emitter}: {kernel.summary}"
     return None

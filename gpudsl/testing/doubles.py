@@ -1,4 +1,4 @@
-"""Interpreters that stand in front of another, to note its effects or to fail on cue."""
+"""Test doubles: interpreters that wrap another, to record its effects or to inject faults."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from gpudsl.runtime.session import REDIRECT, Target, session_for
 from gpudsl.tensor.arguments import integer, one_of
 
 Kind: TypeAlias = Literal["open", "upload", "compile", "launch", "download"]
-Cue: TypeAlias = GPUError | type[GPUError] | None
+ErrorSpec: TypeAlias = GPUError | type[GPUError] | None
 
-_COUNTING = threading.Lock()
-_USUAL: dict[str, type[GPUError]] = {
+_COUNT_LOCK = threading.Lock()
+_DEFAULT_ERRORS: dict[str, type[GPUError]] = {
     "open": errors.DeviceUnavailable,
     "upload": errors.TransferFailed,
     "compile": errors.KernelFailed,
@@ -44,8 +44,8 @@ class Effect(NamedTuple):
     nbytes: int = 0
 
 
-class Held:
-    """A buffer of the device behind."""
+class WrappedBuffer:
+    """A buffer of the wrapped device, with its size. It can be weakly referenced, to find leaks."""
 
     __slots__ = ("__weakref__", "buffer", "nbytes")
 
@@ -53,17 +53,17 @@ class Held:
         self.buffer, self.nbytes = buffer, nbytes
 
 
-class Double(Interpreter):
-    """Has the name, the options and the declarations of its target, and sessions of its own."""
+class Proxy(Interpreter):
+    """Forwards to its target, whose name and options it has, but opens its own connections."""
 
     def __init__(self, target: Target | None) -> None:
         self.target = snapshot(target)
 
     def _before(self, effect: Effect) -> None:
-        """May raise."""
+        """Called before each effect. It raises to make that effect fail."""
 
-    def _hold(self, buffer: Any, nbytes: int) -> Held:
-        return Held(buffer, nbytes)
+    def _wrap(self, buffer: Any, nbytes: int) -> WrappedBuffer:
+        return WrappedBuffer(buffer, nbytes)
 
     @property
     def _inner(self) -> Interpreter:
@@ -105,70 +105,76 @@ class Double(Interpreter):
 
     def open(self, device: int) -> Device:
         self._before(Effect("open"))
-        return _Front(self._inner.open(device), self._before, self._hold)
+        return _ProxyDevice(self._inner.open(device), self._before, self._wrap)
 
     def __repr__(self) -> str:
         options = (f"{k}={x!r}" for k, x in self.__getstate__().items() if not k.startswith("_"))
         return f"{type(self).__name__}({', '.join(options)})"
 
 
-class _Front(Device):
+class _ProxyDevice(Device):
     def __init__(
-        self, inner: Device, before: Callable[[Effect], None], hold: Callable[[Any, int], Held]
+        self,
+        inner: Device,
+        before: Callable[[Effect], None],
+        wrap: Callable[[Any, int], WrappedBuffer],
     ) -> None:
-        self.inner, self.before, self.hold = inner, before, hold
+        self.inner, self.before, self.wrap = inner, before, wrap
 
-    def upload(self, array: Array) -> Held:
+    def upload(self, array: Array) -> WrappedBuffer:
         self.before(Effect("upload", array.nbytes))
-        return self.hold(self.inner.upload(array), array.nbytes)
+        return self.wrap(self.inner.upload(array), array.nbytes)
 
-    def download(self, buffer: Held) -> Array:
+    def download(self, buffer: WrappedBuffer) -> Array:
         self.before(Effect("download", buffer.nbytes))
         return self.inner.download(buffer.buffer)
 
-    def take(self, buffer: Held) -> Array:
+    def take(self, buffer: WrappedBuffer) -> Array:
         self.before(Effect("download", buffer.nbytes))
         return self.inner.take(buffer.buffer)
 
-    def share(self, other: Device, buffer: Any) -> Held | None:
-        if not isinstance(other, _Front):
+    def share(self, other: Device, buffer: Any) -> WrappedBuffer | None:
+        if not isinstance(other, _ProxyDevice):
             return None
         shared = self.inner.share(other.inner, buffer.buffer)
-        return None if shared is None else self.hold(shared, buffer.nbytes)
+        return None if shared is None else self.wrap(shared, buffer.nbytes)
 
     def compile(self, graph: Graph) -> Executable:
         self.before(Effect("compile"))
-        made, sizes = self.inner.compile(graph), [graph.steps[at].nbytes for at in graph.outputs]
-        before, hold = self.before, self.hold
+        executable, sizes = (
+            self.inner.compile(graph),
+            [graph.steps[k].nbytes for k in graph.outputs],
+        )
+        before, wrap = self.before, self.wrap
 
-        def run(buffers: Sequence[Held], scalars: Sequence[Any]) -> list[Held]:
+        def run(buffers: Sequence[WrappedBuffer], scalars: Sequence[Any]) -> list[WrappedBuffer]:
             before(Effect("launch", sum(sizes)))
-            outputs = made.run([each.buffer for each in buffers], scalars)
-            return list(itertools.starmap(hold, zip(outputs, sizes, strict=True)))
+            outputs = executable.run([x.buffer for x in buffers], scalars)
+            return list(itertools.starmap(wrap, zip(outputs, sizes, strict=True)))
 
-        return made._replace(run=run, timed=None)
+        return executable._replace(run=run, timed=None)
 
     def close(self) -> None:
         self.inner.close()
 
 
-def error_for(cue: Cue, effect: str, nth: int) -> GPUError:
+def error_for(error: ErrorSpec, effect: str, nth: int) -> GPUError:
     """A new error of the kind asked for, or of the usual kind for `effect`."""
-    if isinstance(cue, GPUError):
-        return cue._detached()
-    return (cue or _USUAL[effect])(f"{effect} number {nth} failed on cue")
+    if isinstance(error, GPUError):
+        return error._detached()
+    return (error or _DEFAULT_ERRORS[effect])(f"{effect} number {nth} failed on cue")
 
 
-def as_cue(error: Cue) -> Cue:
-    """Checks an argument."""
+def checked_error(error: ErrorSpec) -> ErrorSpec:
+    """`error`, if it is a `GPUError`, a subclass of it, or None."""
     is_kind = isinstance(error, type) and issubclass(error, GPUError)
     if not (error is None or is_kind or isinstance(error, GPUError)):
         raise InvalidArgument(f"error must be a GPUError or a kind of one, not {error!r}")
     return error
 
 
-class Faulty(Double):
-    """An interpreter that is `target`, but for failing on cue.
+class Faulty(Proxy):
+    """An interpreter that behaves as `target` does, except that chosen effects fail.
 
     Args:
         target: Of a list, the first that is available.
@@ -189,7 +195,7 @@ class Faulty(Double):
         target: Target | None,
         effect: Kind = "launch",
         nth: int = 1,
-        error: Cue = None,
+        error: ErrorSpec = None,
         *,
         times: int | None = 1,
     ) -> None:
@@ -197,13 +203,13 @@ class Faulty(Double):
         one_of("effect", effect, get_args(Kind))
         if integer("nth", nth) < 1 or (times is not None and integer("times", times) < 1):
             raise InvalidArgument(f"nth and times count from 1, and are {nth} and {times}")
-        self.effect, self.nth, self.error, self.times = effect, nth, as_cue(error), times
+        self.effect, self.nth, self.error, self.times = effect, nth, checked_error(error), times
         self.fired = 0
         self._seen = 0
 
     def _before(self, effect: Effect) -> None:
         if effect.kind == self.effect and (self.times is None or self.fired < self.times):
-            with _COUNTING:
+            with _COUNT_LOCK:
                 self._seen += 1
                 fires = 0 <= self._seen - self.nth < (self.times or self._seen + 1)
                 self.fired, number = self.fired + fires, self._seen
@@ -211,8 +217,8 @@ class Faulty(Double):
                 raise error_for(self.error, self.effect, number)
 
 
-class Recording(Double):
-    """An interpreter that is `target`, and keeps a list of what it is asked to do.
+class Recording(Proxy):
+    """An interpreter that behaves as `target` does, and records each effect.
 
     Attributes:
         effects: Each `Effect`, in order. Clear it between runs as you would any list.
@@ -225,7 +231,7 @@ class Recording(Double):
     def count(self, kind: Kind) -> int:
         """How many effects are of this kind."""
         one_of("kind", kind, get_args(Kind))
-        return sum(each.kind == kind for each in self.effects)
+        return sum(effect.kind == kind for effect in self.effects)
 
     def _before(self, effect: Effect) -> None:
         self.effects.append(effect)

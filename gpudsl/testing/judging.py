@@ -1,4 +1,8 @@
-"""Decides whether rounding explains the difference between two outcomes."""
+"""Decides whether rounding explains the difference between a target's outcome and the oracle's.
+
+The oracle is run again with its roundings perturbed at random. An element may differ by a multiple
+of the furthest that those runs move it.
+"""
 
 import inspect
 import math
@@ -19,13 +23,13 @@ Verdict: TypeAlias = Literal["identical", "rounding", "chaotic", "diverged"]
 
 # A near tie that one rounding flips is flipped in about half of the perturbed runs, so all of this
 # many miss it once in ten million times.
-_MOST_RUNS = 24
-_MARGIN = 8  # Over the largest move in those runs.
-_LOST = 0.01  # A difference of this share of a result's size is no longer in its last digits.
+_MAX_RUNS = 24
+_MARGIN = 8  # The error allowed, as a multiple of the largest move in those runs.
+_SIGNIFICANT = 0.01  # An error above this fraction of a result's largest element is significant.
 
 
 class Tolerance(NamedTuple):
-    """The user's own."""
+    """A tolerance that the user gave, in place of the perturbed runs."""
 
     rtol: float
     atol: float
@@ -49,7 +53,7 @@ class Difference(NamedTuple):
 
 
 class Judgement(NamedTuple):
-    """`is_far` says that rounding explains a difference which is a real part of the result."""
+    """A verdict. `is_far` marks a difference that rounding explains, but that is significant."""
 
     verdict: Verdict
     difference: Difference | None = None
@@ -57,7 +61,7 @@ class Judgement(NamedTuple):
 
 
 def leaves_of(outcome: GPUResult[Any]) -> dict[str, Any]:
-    """Each leaf by its place. A failure is a leaf, as is the type of each container."""
+    """Each leaf of an outcome by its path. A failure is a leaf, as is each container's type."""
     if isinstance(outcome, GPUFailed):
         return {"the outcome": outcome.failure()}
     leaves, structure = trees.flatten(outcome.unwrap())
@@ -74,7 +78,7 @@ def leaves_of(outcome: GPUResult[Any]) -> dict[str, Any]:
         )
         assert isinstance(labels, tuple)
         names = [*(f".{x}" for x in labels[0]), *(f"[{x!r}]" for x in labels[1])]
-        names += [f"[{at}]" for at in range(entry.length - len(names))]
+        names += [f"[{k}]" for k in range(entry.length - len(names))]
         parts = zip(names, stack[start:], strict=True)
         own = [("", _Container(entry.kind.__name__, entry.length))]
         stack[start:] = [own + [(name + path, x) for name, part in parts for path, x in part]]
@@ -97,7 +101,7 @@ def is_numeric(x: Any) -> bool:
 
 
 def _form(x: Any) -> Any:
-    """What must be equal before elements are compared."""
+    """What must be equal before elements are compared: dtype and shape, a type, or a value."""
     if is_numeric(x):
         return f"{np.asarray(x).dtype}{list(np.shape(x))}"
     if isinstance(x, GPUError | DeviceInfo) or inspect.getattr_static(x, "__eq__") is object.__eq__:
@@ -105,11 +109,11 @@ def _form(x: Any) -> Any:
     return x.tolist() if isinstance(x, np.ndarray) else x
 
 
-def _misfit(got: dict[str, Any], want: dict[str, Any]) -> Difference | None:
-    for place in {**want, **got}:
-        a, b = got.get(place, "nothing"), want.get(place, "nothing")
+def _structural_mismatch(got: dict[str, Any], want: dict[str, Any]) -> Difference | None:
+    for path in {**want, **got}:
+        a, b = got.get(path, "nothing"), want.get(path, "nothing")
         if not np.all(_form(a) == _form(b)):
-            return Difference(place, *(_form(x) if is_numeric(x) else x for x in (a, b)))
+            return Difference(path, *(_form(x) if is_numeric(x) else x for x in (a, b)))
     return None
 
 
@@ -120,78 +124,83 @@ def _same(a: Array, b: Array) -> Array:
     return np.asarray((a == b) & (np.signbit(a) == np.signbit(b)) | (a != a) & (b != b))
 
 
-class _Leaf:
-    """The elements that differ, and how far the perturbed runs have moved them."""
+class _LeafComparison:
+    """The elements of one array that differ, and how far the perturbed runs have moved them."""
 
-    def __init__(self, place: str, got: Array, want: Array) -> None:
-        self.place, self.shape, self.at = place, got.shape, np.flatnonzero(~_same(got, want))
-        self.got, self.want = got.ravel()[self.at], want.ravel()[self.at]
+    def __init__(self, path: str, got: Array, want: Array) -> None:
+        self.path, self.shape, self.positions = path, got.shape, np.flatnonzero(~_same(got, want))
+        self.got, self.want = got.ravel()[self.positions], want.ravel()[self.positions]
         self.error = abs(cast(self.got, F64) - cast(self.want, F64))
-        self.allowed, self.explained = np.zeros(len(self.at)), np.zeros(len(self.at), bool)
+        self.allowed, self.explained = (
+            np.zeros(len(self.positions)),
+            np.zeros(len(self.positions), bool),
+        )
         sizes = abs(cast(want, F64))
-        self.size = sizes.max(where=np.isfinite(sizes), initial=0)
+        self.scale = sizes.max(where=np.isfinite(sizes), initial=0)
 
     def allow(self, tolerance: Tolerance) -> None:
         self.allowed = tolerance.atol + tolerance.rtol * abs(cast(self.want, F64))
         self.explained = (self.error <= self.allowed) & np.isfinite(self.error)
 
-    def take(self, other: Array) -> None:
-        other = other.ravel()[self.at]
-        has_moved = ~_same(other, self.want)
-        if not is_float(other.dtype):  # A position or a count: a tie can go to any of many.
+    def explain_by(self, perturbed: Array) -> None:
+        perturbed = perturbed.ravel()[self.positions]
+        has_moved = ~_same(perturbed, self.want)
+        if not is_float(perturbed.dtype):  # A position or a count: a tie can go to any of many.
             self.explained |= has_moved
             return
-        move = abs(cast(other, F64) - cast(self.want, F64))
+        move = abs(cast(perturbed, F64) - cast(self.want, F64))
         self.allowed = np.fmax(self.allowed, _MARGIN * move)
         # A run that crosses between numbers and NaN or infinity says nothing of how far.
         crosses = has_moved & ~np.isfinite(move)
         self.explained |= (
-            _same(other, self.got) | crosses | has_moved & (self.error <= self.allowed)
+            _same(perturbed, self.got) | crosses | has_moved & (self.error <= self.allowed)
         )
 
     def difference(self) -> Difference:
         wrong = np.flatnonzero(~self.explained)
         k = wrong[0] if len(wrong) else np.nan_to_num(self.error, nan=math.inf).argmax()
-        index = tuple(map(int, np.unravel_index(self.at[k], self.shape)))
-        counts = len(wrong) or len(self.at), math.prod(self.shape)
-        return Difference(self.place, self.got[k], self.want[k], index, self.allowed[k], *counts)
+        index = tuple(map(int, np.unravel_index(self.positions[k], self.shape)))
+        counts = len(wrong) or len(self.positions), math.prod(self.shape)
+        return Difference(self.path, self.got[k], self.want[k], index, self.allowed[k], *counts)
 
     def is_far(self) -> bool:
-        return not bool((self.error <= _LOST * self.size).all())
+        return not bool((self.error <= _SIGNIFICANT * self.scale).all())
 
 
 def judge(
     got: GPUResult[Any],
     want: GPUResult[Any],
-    other: Callable[[int], GPUResult[Any]],
+    perturbed: Callable[[int], GPUResult[Any]],
     tolerance: Tolerance | None,
 ) -> Judgement:
-    """`other` gives the outcome of a perturbed run. It is called only until all is explained."""
+    """Compares two outcomes. `perturbed(seed)` is called only until all is explained."""
     ours, theirs = leaves_of(got), leaves_of(want)
     runs: Iterator[dict[str, Any]] = (
-        leaves_of(other(n)) for n in range(0 if tolerance else _MOST_RUNS)
+        leaves_of(perturbed(n)) for n in range(0 if tolerance else _MAX_RUNS)
     )
-    if misfit := _misfit(ours, theirs):
-        place = misfit.leaf
-        moves = (not np.all(_form(x.get(place)) == _form(theirs.get(place))) for x in runs)
-        is_failure = isinstance(misfit.actual, GPUError)
+    if mismatch := _structural_mismatch(ours, theirs):
+        path = mismatch.leaf
+        moves = (not np.all(_form(x.get(path)) == _form(theirs.get(path))) for x in runs)
+        is_failure = isinstance(mismatch.actual, GPUError)
         if is_failure:  # Only the same kind of failure explains one.
-            moves = (type(x.get(place)) is type(misfit.actual) for x in runs)
-        return Judgement("rounding" if any(moves) else "diverged", misfit, is_far=True)
+            moves = (type(x.get(path)) is type(mismatch.actual) for x in runs)
+        return Judgement("rounding" if any(moves) else "diverged", mismatch, is_far=True)
     with np.errstate(all="ignore"):
-        every = (
-            _Leaf(k, np.asarray(x), np.asarray(theirs[k])) for k, x in ours.items() if is_numeric(x)
+        compared = (
+            _LeafComparison(k, np.asarray(x), np.asarray(theirs[k]))
+            for k, x in ours.items()
+            if is_numeric(x)
         )
-        leaves = [each for each in every if len(each.at)]
+        leaves = [leaf for leaf in compared if len(leaf.positions)]
         for leaf in leaves if tolerance else ():
             leaf.allow(tolerance)  # type: ignore[arg-type]
         while (wrong := [x for x in leaves if not x.explained.all()]) and (run := next(runs, None)):
             for leaf in wrong:
-                if _form(run.get(leaf.place)) == _form(theirs[leaf.place]):
-                    leaf.take(np.asarray(run[leaf.place]))
+                if _form(run.get(leaf.path)) == _form(theirs[leaf.path]):
+                    leaf.explain_by(np.asarray(run[leaf.path]))
         if wrong:
             return Judgement("diverged", wrong[0].difference())
         if not leaves:
             return Judgement("identical")
-        worst = max(leaves, key=_Leaf.is_far)
+        worst = max(leaves, key=_LeafComparison.is_far)
         return Judgement("rounding", worst.difference(), worst.is_far())

@@ -1,7 +1,6 @@
-"""Runs a program to an outcome that holds only host data, on a target or on one stand-in."""
+"""Runs a program, on its own targets or wholly on the oracle, to an outcome of host data."""
 
-import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from gpudsl.base import trees
@@ -18,18 +17,13 @@ from gpudsl.tensor.tensor import Tensor
 from gpudsl.tracing.arguments import source_of
 
 
-def oracle_part(name: str = "") -> Any:
-    """A module of the `cpu` interpreter."""
-    return importlib.import_module(f"gpudsl.interpreters.cpu{name and '.'}{name}")
-
-
-def on_the_host(result: GPUResult[Any]) -> GPUResult[Any]:
+def downloaded(result: GPUResult[Any]) -> GPUResult[Any]:
     """`result` with an array for each of its tensors."""
     try:
         arrays = {
-            id(each): cast(on_host(source, copy=True), each.dtype)
-            for each in trees.leaves_in(result, Tensor)
-            if (source := source_of(each))
+            id(tensor): cast(on_host(source, copy=True), tensor.dtype)
+            for tensor in trees.leaves_in(result, Tensor)
+            if (source := source_of(tensor))
         }
     except GPUError as error:
         return GPUFailed(error._detached())
@@ -37,25 +31,20 @@ def on_the_host(result: GPUResult[Any]) -> GPUResult[Any]:
 
 
 def run_all_on(oracle: Interpreter, program: GPU[Any]) -> GPUResult[Any]:
-    """Whatever targets the program names."""
+    """Runs all of `program` on `oracle`, whatever targets it names."""
     with redirected(lambda _: oracle):
-        return on_the_host(run(program, oracle))
+        return downloaded(run(program, oracle))
 
 
-def perturbed(targets: Sequence[Interpreter]) -> Callable[[int], Interpreter]:
-    """From a seed to an oracle that rounds in one of the other ways that `targets` may."""
-    return lambda seed: oracle_part("perturbed").Perturbed(seed, targets)
+def interpreter_recorder(used: list[Interpreter | None]) -> Callable[[Event], None]:
+    """An observer that appends to `used` the interpreter that runs each graph."""
 
-
-def collector(found: list[Interpreter | None]) -> Callable[[Event], None]:
-    """An observer that notes which interpreter is given each graph."""
-
-    def note(event: Event) -> None:
+    def record(event: Event) -> None:
         if event.kind == "compile":
-            if found and refused:  # A list has stepped down.
-                found.pop()
-            found.append(event.interpreter)
+            if used and refused:  # A preference list has fallen back to its next entry.
+                used.pop()
+            used.append(event.interpreter)
             refused[:] = [event] * isinstance(event.error, Unsupported)
 
     refused: list[Event] = []
-    return note
+    return record

@@ -1,4 +1,4 @@
-"""What `check` has found."""
+"""`Report`: what `check` gives, and how it prints."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +18,7 @@ _HEADLINES = {
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """It is true if it is `ok`, and prints as a few lines.
+    """What `check` gives. It is true if it is `ok`, and prints as a few lines.
 
     Attributes:
         verdict: `identical`, `rounding`, `chaotic` or `diverged`.
@@ -54,13 +54,13 @@ class Report:
 
     @property
     def index(self) -> tuple[int, ...] | None:
-        found = self._fault or self._result
-        return found.index if found else None
+        difference = self._fault or self._result
+        return difference.index if difference else None
 
     @property
     def values(self) -> tuple[Any, Any] | None:
-        found = self._fault or self._result
-        return (found.actual, found.expected) if found else None
+        difference = self._fault or self._result
+        return (difference.actual, difference.expected) if difference else None
 
     def __bool__(self) -> bool:
         return self.ok
@@ -82,8 +82,8 @@ class Report:
             )
         return "\n".join(lines)
 
-    def _described(self, leaf: str, found: Difference) -> str:
-        _, actual, expected, index, allowed, count, size = found
+    def _described(self, leaf: str, difference: Difference) -> str:
+        _, actual, expected, index, allowed, count, size = difference
         a, b = (
             f"{type(x).__name__}: {x}" if isinstance(x, GPUError) else str(x)
             for x in (actual, expected)

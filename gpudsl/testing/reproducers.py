@@ -1,8 +1,10 @@
-"""Writes a case as a script. What the user named reaches it only inside string literals."""
+"""Writes a failing case as a Python script, which `replay` helps to run.
+
+Names and paths that come from the user appear in the script only in string literals and comments.
+"""
 
 import base64
 import contextlib
-import importlib
 import pickle
 import textwrap
 import zlib
@@ -11,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+import gpudsl as gd
 from gpudsl.base import records
 from gpudsl.base.casting import Array, cast
 from gpudsl.base.dtypes import F64, is_float
@@ -27,7 +30,7 @@ from gpudsl.runtime.registry import name_of
 from gpudsl.testing.cases import Case
 from gpudsl.testing.judging import Tolerance
 
-_MOST_LISTED = 300
+_MAX_LISTED = 300  # Elements. A larger array is written compressed.
 _HEAD = """\
 {imports}
 import numpy as np
@@ -41,20 +44,22 @@ from gpudsl import testing
 def replay(graph: str, inputs: Sequence[Array], scalars: Sequence[np.generic] = ()) -> GPU[Any]:
     """The program that runs a graph from a reproducer, exactly as it is, to a list of arrays."""
     try:
-        found = records.typed(Graph, records.parsed(graph))
-        validate(found, [(x.shape, x.dtype) for x in inputs], [x.dtype for x in scalars])
+        parsed = records.typed(Graph, records.parsed(graph))
+        validate(parsed, [(x.shape, x.dtype) for x in inputs], [x.dtype for x in scalars])
     except GPUError as error:
         return fail(error)
-    work = Frozen(found, [np.array(x, order="C") for x in inputs], list(scalars), [])
-    return Effect(lambda session: session._perform(lambda there: there.fetch(work)), caller())
+    work = Frozen(parsed, [np.array(x, order="C") for x in inputs], list(scalars), [])
+    return Effect(
+        lambda session: session._perform(lambda connection: connection.fetch(work)), caller()
+    )
 
 
 def reproducer(
     case: Case, on: Interpreter, tolerance: Tolerance | None, fails: Callable[[GPU[Any]], bool]
 ) -> str:
-    """In the array functions if that still `fails`, and else with the graph itself."""
-    data = [f"x{at} = {_array(x)}" for at, x in enumerate(case.inputs)]
-    data += [f"s{at} = {_array(np.asarray(x))}[()]" for at, x in enumerate(case.scalars)]
+    """The script: as array functions if it still `fails` so, and else as the serialised graph."""
+    data = [f"x{k} = {_array(x)}" for k, x in enumerate(case.inputs)]
+    data += [f"s{k} = {_array(np.asarray(x))}[()]" for k, x in enumerate(case.scalars)]
     body = "\n".join([*data, "", "", *_as_function(case)])
     names: dict[str, Any] = {}
     if "def f(" in body:
@@ -69,10 +74,10 @@ def reproducer(
 
 
 def _array(x: Array) -> str:
-    if x.size > _MOST_LISTED or not x.size:
+    if x.size > _MAX_LISTED or not x.size:
         text = _blob(zlib.compress(x.tobytes()))
         return f"np.frombuffer(zlib.decompress({text}), gd.{x.dtype}).reshape({x.shape})"
-    flat = [_number(each) for each in x.ravel()]
+    flat = [_number(value) for value in x.ravel()]
     listed = "\n    ".join(textwrap.wrap(", ".join(flat), 90))
     return f"np.array([{listed}], gd.{x.dtype}){f'.reshape({x.shape})' * (x.ndim != 1)}"
 
@@ -85,11 +90,11 @@ def _number(x: np.generic) -> str:
 
 def _blob(data: bytes) -> str:
     lines = textwrap.wrap(base64.b64encode(data).decode(), 90)
-    return "base64.b64decode(\n" + "".join(f'    "{each}"\n' for each in lines) + ")"
+    return "base64.b64decode(\n" + "".join(f'    "{line}"\n' for line in lines) + ")"
 
 
 def _target(on: Interpreter) -> tuple[str, str]:
-    """The import that it needs, and an expression."""
+    """An import statement, and the expression that gives `on` in the script."""
     kind, title = type(on), printable(type(on).__qualname__)
     if name := name_of(on):
         return "", repr(name)
@@ -106,8 +111,8 @@ def _as_graph(case: Case) -> Iterator[str]:
     text = records.dumped(case.graph).decode()
     yield from ["graph = (", *(f"    {text[k : k + 90]!r}" for k in range(0, len(text), 90)), ")"]
     xs, scalars = (
-        ", ".join(f"{letter}{at}" for at in range(len(some)))
-        for letter, some in (("x", case.inputs), ("s", case.scalars))
+        ", ".join(f"{letter}{k}" for k in range(len(values)))
+        for letter, values in (("x", case.inputs), ("s", case.scalars))
     )
     yield f"program = testing.replay(graph, [{xs}], [{scalars}])"
 
@@ -117,18 +122,19 @@ def _as_function(case: Case) -> list[str]:
     for step in case.graph.steps:
         if isinstance(step.op, p.Input | p.Parameter):
             names.append(f"{'x' if isinstance(step.op, p.Input) else 's'}{step.op.index}")
-        elif text := _spelled(step, [names[each] for each in step.operands]):
+        elif text := _expression(step, [names[k] for k in step.operands]):
             names.append(f"v{len(lines)}")
             lines.append(f"    {names[-1]} = {text}")
         else:
             return []
-    given = ", ".join(each for each in dict.fromkeys(names) if each[0] != "v")
-    results = ", ".join(names[at] for at in case.graph.outputs)
+    given = ", ".join(name for name in dict.fromkeys(names) if name[0] != "v")
+    results = ", ".join(names[k] for k in case.graph.outputs)
     ending = [f"    return {results}", "", "", f"program = gd.jit(f).program({given})"]
     return [f"def f({given}):", *lines, *ending]
 
 
-def _spelled(step: Step, xs: list[str]) -> str | None:
+def _expression(step: Step, xs: list[str]) -> str | None:
+    """The step as a call of a public function on the variables `xs`, if there is one."""
     op, _, shape, dtype = step
     match op:
         case p.Constant():
@@ -137,7 +143,7 @@ def _spelled(step: Step, xs: list[str]) -> str | None:
             return f"gd.arange({shape[0]})"
         case p.Map("cast"):
             return f"gd.astype({xs[0]}, gd.{dtype})"
-        case p.Map(name) if hasattr(importlib.import_module("gpudsl"), name):
+        case p.Map(name) if hasattr(gd, name):
             return f"gd.{name}({', '.join(xs)})"
         case p.Reshape():
             return f"gd.reshape({xs[0]}, {shape})"
@@ -148,7 +154,7 @@ def _spelled(step: Step, xs: list[str]) -> str | None:
         case p.Slice(starts, steps):
             ends = [a + by * n for a, by, n in zip(starts, steps, shape, strict=True)]
             parts = zip(starts, ("" if x < 0 else x for x in ends), steps, strict=True)
-            return f"{xs[0]}[{', '.join('{}:{}:{}'.format(*each) for each in parts)}]"
+            return f"{xs[0]}[{', '.join('{}:{}:{}'.format(*part) for part in parts)}]"
         case p.Reduce(monoid, axes):
             wide = f", dtype=gd.{dtype}" if monoid in ("sum", "prod") else ""
             axis = axes[0] if len(axes) == 1 else axes

@@ -1,4 +1,4 @@
-"""Makes a failing case small: first its steps, then its lengths, and then its numbers."""
+"""Shrinks a failing test case: first its graph, then its axis lengths, and then its values."""
 
 import bisect
 from collections.abc import Callable, Iterator
@@ -12,16 +12,16 @@ from gpudsl.base.errors import GPUError
 from gpudsl.graph import primitives as p
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.validation import validate
-from gpudsl.testing.cases import LEAVES, SEVERAL, Case
+from gpudsl.testing.cases import LEAVES, MULTI_RESULT, Case
 from gpudsl.testing.judging import Difference
 
-_MOST_TRIES = 400  # Each may be a compile. It is a count, so that a report is the same everywhere.
-_PASSES = 32  # Of a loop, in which to look for a fault of its body.
+_MAX_TRIES = 400  # Each may compile. Not a time limit, so that a report is the same everywhere.
+_MAX_ITERATIONS = 32  # How many of a loop's first iterations are tried as cases of their own.
 _LENGTHS = (1, 2, 3, 5, 9, 17, 33, 65, 129, 257, 1025, 4097, 65537)
 
 
 class Shrinker:
-    """`case` is the smallest so far for which `differs` has given its `difference`."""
+    """Keeps the smallest `case` so far that `differs` finds wrong, with its `difference`."""
 
     def __init__(
         self, case: Case, difference: Difference, differs: Callable[[Case], Difference | None]
@@ -29,85 +29,99 @@ class Shrinker:
         self.case, self.difference, self._differs = case, difference, differs
         self._tries = 0
 
-    def take(self, case: Case) -> bool:
+    def attempt(self, case: Case) -> bool:
         """Keeps `case` if it still fails."""
         self._tries += 1
-        if self._tries > _MOST_TRIES or not (difference := self._differs(case)):
+        if self._tries > _MAX_TRIES or not (difference := self._differs(case)):
             return False
         self.case, self.difference = case, difference
         return True
 
-    def fewest_steps(self) -> None:
+    def shrink_graph(self) -> None:
         """Ends the graph at the first step that goes wrong, and starts it as late as it can."""
         self._end_early()
         self._start_late()
-        if any(map(self.take, self.case.early_passes(_PASSES))):
-            self.fewest_steps()
+        if any(map(self.attempt, self.case.first_iterations(_MAX_ITERATIONS))):
+            self.shrink_graph()
 
     def _end_early(self) -> None:
-        whole, steps = self.case, self.case.graph.steps
-        ends = [at for at, x in enumerate(steps) if not isinstance(x.op, LEAVES | SEVERAL | p.View)]
-        last_use = {each: at for at, step in enumerate(steps) for each in step.operands}
-        last_use |= dict.fromkeys(whole.graph.outputs, len(steps))
+        original, steps = self.case, self.case.graph.steps
+        ends = [
+            step_id
+            for step_id, x in enumerate(steps)
+            if not isinstance(x.op, LEAVES | MULTI_RESULT | p.View)
+        ]
+        last_use = {
+            operand: step_id for step_id, step in enumerate(steps) for operand in step.operands
+        }
+        last_use |= dict.fromkeys(original.graph.outputs, len(steps))
 
         def fails_by(end: int) -> bool:
-            live = [at for at in ends if at <= end < last_use.get(at, 0)]
-            return self.take(whole.part(live or [end]))
+            live = [step_id for step_id in ends if step_id <= end < last_use.get(step_id, 0)]
+            return self.attempt(original.sliced(live or [end]))
 
         bisect.bisect_left(ends, True, key=fails_by)
-        while any(self.take(self.case.part(each)) for each in self._earlier_ends()):
+        while any(self.attempt(self.case.sliced(outputs)) for outputs in self._earlier_ends()):
             pass
 
     def _earlier_ends(self) -> Iterator[list[int]]:
         steps, outputs = self.case.graph.steps, list(dict.fromkeys(self.case.graph.outputs))
         if len(outputs) > 1:
-            yield from ([at] for at in sorted(outputs))
-            yield from ([x for x in outputs if x != at] for at in outputs if len(outputs) > 2)
-        for at in outputs:
-            before = list(steps[at].operands)
-            for each in before:
-                if isinstance(steps[each].op, SEVERAL | p.Broadcast):
-                    before += steps[each].operands
-                elif not isinstance(steps[each].op, LEAVES) and each not in outputs:
-                    yield [each if x == at else x for x in outputs]
+            yield from ([step_id] for step_id in sorted(outputs))
+            yield from (
+                [x for x in outputs if x != step_id] for step_id in outputs if len(outputs) > 2
+            )
+        for step_id in outputs:
+            ancestors = list(steps[step_id].operands)
+            for operand in ancestors:
+                if isinstance(steps[operand].op, MULTI_RESULT | p.Broadcast):
+                    ancestors += steps[operand].operands
+                elif not isinstance(steps[operand].op, LEAVES) and operand not in outputs:
+                    yield [operand if x == step_id else x for x in outputs]
 
     def _start_late(self) -> None:
-        whole, outputs = self.case, self.case.graph.outputs
+        original, outputs = self.case, self.case.graph.outputs
         cuts = self._cuts()
         bisect.bisect_left(
             range(1, len(cuts) + 1),
             True,
-            key=lambda n: not self.take(whole.part(outputs, cuts[:n])),
+            key=lambda n: not self.attempt(original.sliced(outputs, cuts[:n])),
         )
-        for origin in [self.case.origins[at] for at in reversed(self._cuts())]:
+        for origin in [self.case.origins[step_id] for step_id in reversed(self._cuts())]:
             if origin in self.case.origins:
-                self.take(
-                    self.case.part(self.case.graph.outputs, [self.case.origins.index(origin)])
+                self.attempt(
+                    self.case.sliced(self.case.graph.outputs, [self.case.origins.index(origin)])
                 )
 
     def _cuts(self) -> list[int]:
         graph, known = self.case.graph, len(self.case.values)
-        kept = LEAVES | SEVERAL | p.Broadcast
-        ready = (at for at, step in enumerate(graph.steps[:known]) if not isinstance(step.op, kept))
-        return [at for at in ready if at not in graph.outputs]
+        kept = LEAVES | MULTI_RESULT | p.Broadcast
+        ready = (
+            step_id
+            for step_id, step in enumerate(graph.steps[:known])
+            if not isinstance(step.op, kept)
+        )
+        return [step_id for step_id in ready if step_id not in graph.outputs]
 
-    def least_data(self) -> None:
-        """Tries shorter lengths, around the wrong element, and then plainer numbers."""
+    def shrink_data(self) -> None:
+        """Tries shorter axes, cut around the wrong element, and then rounder input values."""
         for old in sorted({n for x in self.case.inputs for n in x.shape if n > 1}, reverse=True):
             graph = self.case.graph
             places = zip(
                 graph.steps[graph.outputs[0]].shape, self.difference.index or (), strict=False
             )
-            wrong = next((at for size, at in places if size == old), None)
+            wrong = next((position for size, position in places if size == old), None)
             lengths = sorted(n for n in {*_LENGTHS, *(old % x + x for x in (8, 64))} if n < old)
             starts = [0, old] if wrong is None else [wrong]
             cases = (
-                _shortened(self.case, old, n, min(at, old - n)) for n in lengths for at in starts
+                _shortened(self.case, old, n, min(start, old - n))
+                for n in lengths
+                for start in starts
             )
-            any(self.take(each) for each in cases if each)
+            any(self.attempt(case) for case in cases if case)
         for digits in (0, 2):
-            inputs = [_rounded(each, digits) for each in self.case.inputs]
-            if self.take(Case(self.case.graph, inputs, self.case.scalars, self.case.origins)):
+            inputs = [_rounded(x, digits) for x in self.case.inputs]
+            if self.attempt(Case(self.case.graph, inputs, self.case.scalars, self.case.origins)):
                 break
 
 
@@ -131,7 +145,7 @@ def _resized(graph: Graph, old: int, new: int) -> Graph:
 
 
 def _shortened(case: Case, old: int, new: int, start: int) -> Case | None:
-    """With `new` positions of each axis of length `old`, if that still makes a graph."""
+    """The case with each axis of length `old` cut to `new` from `start`, if it stays valid."""
     window = slice(start, start + new)
     inputs = [
         x[(*(window if n == old else slice(None) for n in x.shape), ...)] for x in case.inputs

@@ -18,16 +18,16 @@ __all__ = ["Expression", "arrays", "dtypes", "graphs", "programs", "shapes", "te
 _UNARY = ("negative", "abs", "sqrt", "exp", "tanh", "sin", "floor", "matrix_transpose")
 _BINARY = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "less", "matmul")
 _ALONG_AN_AXIS = ("sum", "mean", "max", "argmin", "cumulative_sum", "sort", "flip")
-_MOST_ELEMENTS = 4096
+_MAX_ELEMENTS = 4096
 
 
 def dtypes() -> st.SearchStrategy[DType]:
-    """All thirteen, of which float32 is the simplest."""
+    """All thirteen dtypes. They shrink towards float32."""
     return st.sampled_from(list(dict.fromkeys([F32, *every_dtype()])))
 
 
 def shapes(max_rank: int = 3, max_side: int = 9, min_side: int = 0) -> st.SearchStrategy[Shape]:
-    """From rank 0 up."""
+    """Shapes of rank 0 up to `max_rank`."""
     return st.lists(st.integers(min_side, max_side), max_size=max_rank).map(tuple)
 
 
@@ -38,8 +38,8 @@ def arrays(draw: st.DrawFn, dtype: Any = None, shape: Any = None, *, finite: boo
     With `finite`, floats lie within 100 of zero. Otherwise they may be anything.
     """
     dtype, shape = (
-        draw(usual) if x is None else draw(x) if isinstance(x, st.SearchStrategy) else x
-        for x, usual in ((dtype, dtypes()), (shape, shapes()))
+        draw(default) if x is None else draw(x) if isinstance(x, st.SearchStrategy) else x
+        for x, default in ((dtype, dtypes()), (shape, shapes()))
     )
     dtype = as_dtype(dtype)
     elements = {"min_value": -100, "max_value": 100} if finite and is_float(dtype) else None
@@ -54,13 +54,13 @@ def tensors(
     return arrays(dtype, shape, finite=finite).map(gd.asarray)
 
 
-class _Line(NamedTuple):
+class _Operation(NamedTuple):
     name: str
     operands: tuple[int, ...]
     options: dict[str, Any]
 
-    def of(self, values: Sequence[Any]) -> Any:
-        return getattr(gd, self.name)(*(values[at] for at in self.operands), **self.options)
+    def apply(self, values: Sequence[Any]) -> Any:
+        return getattr(gd, self.name)(*(values[k] for k in self.operands), **self.options)
 
 
 class Expression:
@@ -70,13 +70,13 @@ class Expression:
         inputs: NumPy arrays.
     """
 
-    def __init__(self, inputs: list[Array], lines: list[_Line]) -> None:
+    def __init__(self, inputs: list[Array], lines: list[_Operation]) -> None:
         self.inputs, self._lines = inputs, lines
 
     def __call__(self, *tensors: Any) -> Any:
         values = list(tensors)
         for line in self._lines:
-            values.append(line.of(values))
+            values.append(line.apply(values))
         return values[-1]
 
     @property
@@ -87,9 +87,9 @@ class Expression:
     def __repr__(self) -> str:
         lines = [f"np.{x!r}" for x in self.inputs]
         for name, operands, options in self._lines:
-            given = [*(f"v{at}" for at in operands), *(f"{k}={x!r}" for k, x in options.items())]
+            given = [*(f"v{k}" for k in operands), *(f"{k}={x!r}" for k, x in options.items())]
             lines.append(f"gd.{name}({', '.join(given)})")
-        return "".join(f"\nv{at} = {line}" for at, line in enumerate(lines))
+        return "".join(f"\nv{k} = {line}" for k, line in enumerate(lines))
 
 
 @st.composite
@@ -107,11 +107,11 @@ def graphs(
         operands = tuple(len(values) - draw(st.integers(1, len(values))) for _ in range(count))
         options = {"axis": draw(st.integers(-1, 0))} if name in _ALONG_AN_AXIS else {}
         try:
-            made = (line := _Line(name, operands, options)).of(values)
+            result = (line := _Operation(name, operands, options)).apply(values)
         except gd.GPUError:  # It does not suit these shapes or dtypes.
             continue
-        if math.prod(made.shape) <= _MOST_ELEMENTS:
-            values.append(made)
+        if math.prod(result.shape) <= _MAX_ELEMENTS:
+            values.append(result)
             lines.append(line)
     return Expression(inputs, lines)
 

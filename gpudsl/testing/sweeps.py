@@ -13,8 +13,16 @@ from gpudsl.effects.results import GPUFailed, GPUResult
 from gpudsl.effects.runloop import run
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.session import Session, Target, redirected
-from gpudsl.testing.doubles import Cue, Double, Effect, Held, Kind, as_cue, error_for
-from gpudsl.testing.outcomes import on_the_host
+from gpudsl.testing.doubles import (
+    Effect,
+    ErrorSpec,
+    Kind,
+    Proxy,
+    WrappedBuffer,
+    checked_error,
+    error_for,
+)
+from gpudsl.testing.outcomes import downloaded
 
 
 class Fault(NamedTuple):
@@ -40,7 +48,7 @@ class Fault(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Sweep:
-    """It is true if it is `ok`, and prints as a table.
+    """What `fault_sweep` gives. It is true if it is `ok`, and prints as a table.
 
     Attributes:
         clean: The outcome with no fault.
@@ -53,7 +61,7 @@ class Sweep:
     @property
     def ok(self) -> bool:
         """Whether the program succeeds with no fault, and every run with one is `ok`."""
-        return not isinstance(self.clean, GPUFailed) and all(each.ok for each in self.faults)
+        return not isinstance(self.clean, GPUFailed) and all(fault.ok for fault in self.faults)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -74,38 +82,38 @@ class Sweep:
         return table(["fault", "outcome", "leak"], rows, ())
 
 
-class _Script:
-    """What all the interpreters of one run share."""
+class _Injection:
+    """The fault to inject in one run, and the effects and buffers that its interpreters see."""
 
-    def __init__(self, cue: tuple[Kind, int] | None, error: Cue) -> None:
-        self.cue, self.error = cue, error
+    def __init__(self, fault: tuple[Kind, int] | None, error: ErrorSpec) -> None:
+        self.fault, self.error = fault, error
         self.counts = Counter[Kind]()
         self.seen: list[tuple[Kind, int]] = []
-        self.held = weakref.WeakSet[Held]()
+        self.buffers = weakref.WeakSet[WrappedBuffer]()
 
 
-class _Scripted(Double):
-    def __init__(self, target: str | Interpreter, script: _Script) -> None:
+class _Injecting(Proxy):
+    def __init__(self, target: str | Interpreter, injection: _Injection) -> None:
         super().__init__(target)
-        self._script = script
+        self._injection = injection
 
     def _before(self, effect: Effect) -> None:
-        script = self._script
-        script.counts[effect.kind] += 1
-        script.seen.append(now := (effect.kind, script.counts[effect.kind]))
-        if now == script.cue:
-            raise error_for(script.error, *now)
+        injection = self._injection
+        injection.counts[effect.kind] += 1
+        injection.seen.append(current := (effect.kind, injection.counts[effect.kind]))
+        if current == injection.fault:
+            raise error_for(injection.error, *current)
 
-    def _hold(self, buffer: Any, nbytes: int) -> Held:
-        self._script.held.add(made := Held(buffer, nbytes))
-        return made
+    def _wrap(self, buffer: Any, nbytes: int) -> WrappedBuffer:
+        self._injection.buffers.add(wrapped := WrappedBuffer(buffer, nbytes))
+        return wrapped
 
 
-def fault_sweep(program: GPU[Any], on: Target | None = None, *, error: Cue = None) -> Sweep:
+def fault_sweep(program: GPU[Any], on: Target | None = None, *, error: ErrorSpec = None) -> Sweep:
     """Fails each open, upload, compile, launch and download in turn, wherever the program runs it.
 
     Args:
-        program: It is run once for each.
+        program: It is run once with no fault, and then once for each effect of that run.
         on: As for `run`.
         error: An error or a kind, such as `OutOfMemory`, in place of each effect's usual one.
 
@@ -114,35 +122,36 @@ def fault_sweep(program: GPU[Any], on: Target | None = None, *, error: Cue = Non
     """
     if not isinstance(program, GPU):
         raise not_a_program("what fault_sweep was given", program)
-    clean, _, _, seen = _attempt(program, on, _Script(None, as_cue(error)))
+    clean, _, _, seen = _attempt(program, on, _Injection(None, checked_error(error)))
     if isinstance(clean, Exception):
         raise clean
     if isinstance(clean, GPUFailed):
         return Sweep(clean, ())
-    runs = ((each, _attempt(program, on, _Script(each, error))) for each in seen)
-    return Sweep(clean, tuple(Fault(kind, nth, a, b, c) for (kind, nth), (a, b, c, _) in runs))
+    faults = (Fault(*fault, *_attempt(program, on, _Injection(fault, error))[:3]) for fault in seen)
+    return Sweep(clean, tuple(faults))
 
 
 def _attempt(
-    program: GPU[Any], on: Target | None, script: _Script
+    program: GPU[Any], on: Target | None, injection: _Injection
 ) -> tuple[GPUResult[Any] | Exception, int, int, list[tuple[Kind, int]]]:
-    doubles: dict[str | Interpreter, _Scripted] = {}
+    """Runs `program` once, and gives its outcome, leaked bytes, open sessions and effects."""
+    proxies: dict[str | Interpreter, _Injecting] = {}
     outcome: GPUResult[Any] | Exception
-    with redirected(lambda x: doubles.setdefault(x, _Scripted(x, script))) as redirect:
+    with redirected(lambda x: proxies.setdefault(x, _Injecting(x, injection))) as redirect:
         try:
             outcome = run(program, on)
         except Exception as raised:
             outcome = raised.with_traceback(None)
             outcome.__context__ = None
-    seen, script.cue = list(script.seen), None
+    seen, injection.fault = list(injection.seen), None
     if not isinstance(outcome, Exception):
-        outcome = on_the_host(outcome)
+        outcome = downloaded(outcome)
     returned = trees.leaves_in(outcome, Session)
-    left = sum(
+    open_sessions = sum(
         not x.closed and bool(x._connections()) and x not in returned for x in redirect.opened
     )
     del redirect
-    doubles.clear()
-    if script.held:
+    proxies.clear()
+    if injection.buffers:
         gc.collect()
-    return outcome, sum(each.nbytes for each in script.held), left, seen
+    return outcome, sum(buffer.nbytes for buffer in injection.buffers), open_sessions, seen

@@ -12,7 +12,7 @@ import gpudsl as gd
 from gpudsl import aot
 from gpudsl.aot import functions
 from gpudsl.base import trees
-from gpudsl.reports.plan import count_flops
+from gpudsl.reports.cost import count_flops
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import value
 from tests.aot import models

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gpudsl.compiler.plan.execution_plan import ExecutionPlan
-from gpudsl.reports.plan import KernelTime
+from gpudsl.reports.profile import KernelTime
 
 
 class Stopwatch:

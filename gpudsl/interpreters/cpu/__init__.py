@@ -8,7 +8,8 @@ from gpudsl.graph.graph import Graph
 from gpudsl.graph.primitives import Constant, Control, Input, Parameter, Result, Run, View
 from gpudsl.interpreters.cpu.oracle import evaluate
 from gpudsl.interpreters.cpu.scalars import Manner
-from gpudsl.reports.plan import Plan, PlannedKernel, boundary_bytes, count_flops
+from gpudsl.reports.cost import boundary_bytes, count_flops
+from gpudsl.reports.plan import Plan, PlannedKernel
 from gpudsl.runtime.interpreter import DeviceInfo, Executable, HostDevice, Interpreter
 
 # Steps that take no memory of their own.

@@ -41,11 +41,6 @@ class CUDA(Simulable):
         return named(arch)
 
 
-def simulated() -> CUDA:
-    """What the name `cuda-sim` stands for."""
-    return CUDA(simulate=True)
-
-
 @Once
 def _machine(simulated_arch: str | None) -> tuple[Libraries, dict[int, dict[str, Any]]]:
     if simulated_arch is None:

@@ -15,7 +15,8 @@ from gpudsl.graph.graph import Graph
 from gpudsl.interpreters.jax.settings import own_settings
 from gpudsl.interpreters.jax.stages import Program, compiler
 from gpudsl.passes.capabilities import refuse_lacking
-from gpudsl.reports.plan import Plan, PlannedKernel, boundary_bytes, count_flops
+from gpudsl.reports.cost import boundary_bytes, count_flops
+from gpudsl.reports.plan import Plan, PlannedKernel
 from gpudsl.runtime.interpreter import Device, Executable
 
 _NO_MESH = jax.sharding.AbstractMesh((), ())

@@ -17,7 +17,7 @@ from gpudsl.base.errors import GPUError
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.primitives import Branch, Control, Input, Loop, Parameter, Result, Run
 from gpudsl.interpreters.jax.lowering import Check, Lowering, failure
-from gpudsl.reports.plan import count_flops
+from gpudsl.reports.cost import count_flops
 
 # In one piece. On AVX-512, XLA took 3 s to compile a chain with 500 operands, and over 20 GB for
 # one with 1,000.

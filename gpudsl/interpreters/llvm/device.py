@@ -9,7 +9,7 @@ from gpudsl.interpreters.llvm import runtime
 from gpudsl.interpreters.llvm.code import Code, load_kernel
 from gpudsl.interpreters.llvm.executable import NativeExecutable
 from gpudsl.interpreters.llvm.machine import Machine
-from gpudsl.reports.plan import boundary_bytes, count_flops
+from gpudsl.reports.cost import boundary_bytes, count_flops
 from gpudsl.runtime.interpreter import HostDevice
 from gpudsl.runtime.prebuilt import BuiltGraph
 

@@ -19,7 +19,7 @@ from gpudsl.interpreters.llvm import native, runtime
 from gpudsl.interpreters.llvm.buffers import POOL, address_of
 from gpudsl.interpreters.llvm.code import Code
 from gpudsl.passes.bounds_checks import failure
-from gpudsl.reports.plan import count_flops
+from gpudsl.reports.cost import count_flops
 from gpudsl.runtime.interpreter import Executable, Timed
 
 _LONG_FLOPS = 1 << 32  # A plan past this may take long enough for someone to press Ctrl-C.

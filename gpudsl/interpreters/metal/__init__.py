@@ -45,11 +45,6 @@ class Metal(Simulable):
         return frozenset({Deviation.FLUSHES_SUBNORMALS})
 
 
-def simulated() -> Metal:
-    """What the name `metal-sim` stands for."""
-    return Metal(simulate=True)
-
-
 @Once
 def _machine(simulated_arch: str | None) -> tuple[Libraries, list[Any]]:
     if simulated_arch is None:
