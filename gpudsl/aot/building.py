@@ -1,66 +1,80 @@
 """`build`: compiles a function for a target, with no need for its device."""
 
-import importlib
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 from gpudsl.aot import bundles, functions, toolchains
-from gpudsl.base.errors import InvalidArgument, KernelFailed
+from gpudsl.base.errors import DeviceUnavailable, InvalidArgument, KernelFailed
 from gpudsl.effects.results import GPUResult, attempted
 from gpudsl.graph.graph import Graph
 from gpudsl.runtime.connection import Blame, guarded
 from gpudsl.runtime.prebuilt import Built
 
 SECONDS = 600.0
-# Each target's class, its table of architectures, and the one to take if none is named.
-_GPUS = {
-    "cuda": ("CUDA", "cuda.profiles:UNITS", None),
-    "metal": ("Metal", "metal.profiles:FAMILIES", "apple7"),
-    "opencl": ("OpenCL", "opencl.profiles:PROFILES", "generic"),
-    "hip": ("HIP", "hip:UNITS", None),
-}
-TARGETS = ("llvm", *_GPUS)
+TARGETS = ("llvm", "cuda", "metal", "opencl", "hip")
+_DEFAULT_ARCH = {"metal": "apple7", "opencl": "generic"}
 
 
-def _part(location: str) -> Any:
-    module, _, name = location.partition(":")
-    return getattr(importlib.import_module(f"gpudsl.interpreters.{module}"), name)
+class _Backend(NamedTuple):
+    """`build(graph, arch)` gives the plan and the sources. Only llvm's gives binaries too."""
+
+    architectures: Collection[str]
+    build: Callable[[Graph, Any], Built]
+
+
+def _backend(target: str) -> _Backend:
+    """Imports a back end on first use: `load` needs none of them, and the GPUs no llvmlite."""
+    if not isinstance(target, str) or target not in TARGETS:
+        raise InvalidArgument(f"target must be one of {', '.join(TARGETS)}, not {target!r}")
+    if target == "llvm":
+        try:
+            from gpudsl.interpreters.llvm import generator, machine
+        except (ImportError, OSError) as error:
+            raise DeviceUnavailable(f"llvm could not be loaded: {error}") from None
+        return _Backend(machine.ARCHITECTURES, generator.build)
+    from gpudsl.interpreters import cuda, hip, metal, opencl
+
+    return {
+        "cuda": _Backend(cuda.profiles.UNITS, cuda.CUDA()._build),
+        "metal": _Backend(metal.profiles.FAMILIES, metal.Metal()._build),
+        "opencl": _Backend(opencl.profiles.PROFILES, opencl.OpenCL()._build),
+        "hip": _Backend(hip.UNITS, hip.HIP()._build),
+    }[target]
 
 
 def architectures(target: str) -> list[str]:
-    """Those that `target` can be built for."""
-    if not isinstance(target, str) or target not in TARGETS:
-        raise InvalidArgument(f"target must be one of {', '.join(TARGETS)}, not {target!r}")
-    return list(_part(_GPUS[target][1] if target in _GPUS else "llvm.machine:ARCHITECTURES"))
+    """The architectures that `target` can be built for."""
+    return list(_backend(target).architectures)
 
 
-def named_arch(target: str, arch: str | None) -> str | None:
-    """`arch`, or the target's default. For `llvm`, None is this very processor."""
+def resolve_arch(target: str, arch: str | None) -> str | None:
+    """Checks `arch`, or gives the target's default. For `llvm`, None is the host's processor."""
     known = architectures(target)
     if arch is None and target == "llvm":
         return None
-    arch = _GPUS[target][2] if arch is None else arch
+    arch = _DEFAULT_ARCH.get(target) if arch is None else arch
     if not isinstance(arch, str) or arch not in known:
         raise InvalidArgument(f"arch for {target} must be one of {', '.join(known)}, not {arch!r}")
     return arch
 
 
-def compiled(
+def compile_locally(
     graph: Graph, target: str, arch: str | None, toolchain: str | None, seconds: float
 ) -> Built:
     """Plans and compiles `graph` on this machine. It runs none of it."""
-    arch, what = named_arch(target, arch), f"building for {target}"
-    if arch is None or target == "llvm":
-        if toolchain is not None:
-            raise InvalidArgument("llvm has its own compiler, and takes no toolchain")
-        return guarded(KernelFailed, what, _part("llvm.generator:build"), graph, arch)  # type: ignore[no-any-return]
-    emit = _part(f"{target}:{_GPUS[target][0]}")()._emit
-    built: Built = guarded(KernelFailed, what, emit, graph, arch)
-    if not built.sources or (tool := toolchains.choose(target, arch, toolchain)) is None:
+    arch = resolve_arch(target, arch)
+    if target == "llvm" and toolchain is not None:
+        raise InvalidArgument("llvm has its own compiler, and takes no toolchain")
+    built: Built = guarded(
+        KernelFailed, f"building for {target}", _backend(target).build, graph, arch
+    )
+    if built.binaries or not built.sources:
+        return built
+    if (tool := toolchains.choose(target, built.arch, toolchain)) is None:
         return built
     ((name, text),) = built.sources.items()
-    binaries = {f"kernels.{tool.kind.suffix}": tool.compile(name, text, arch, seconds)}
+    binaries = {f"kernels.{tool.kind.suffix}": tool.compile(name, text, built.arch, seconds)}
     return built._replace(binaries=binaries, toolchains={tool.kind.name: tool.version})
 
 
@@ -85,8 +99,8 @@ def build(
         timeout: Seconds to wait for a compiler or for the service.
     """
 
-    def made() -> bundles.Bundle:
-        name = named_arch(target, arch)
+    def trace_and_compile() -> bundles.Bundle:
+        name = resolve_arch(target, arch)
         if not (isinstance(timeout, int | float) and 0 < timeout < 1e7):
             raise InvalidArgument(f"timeout must be some seconds, not {timeout!r}")
         if service is not None and toolchain is not None:
@@ -95,10 +109,11 @@ def build(
         function, frozen = functions.traced(f, specs)
         with Blame(frozen, or_output=False):
             if service is None:
-                built = compiled(function.graph, target, name, tool, timeout)
+                built = compile_locally(function.graph, target, name, tool, timeout)
             else:
-                client = importlib.import_module("gpudsl.aot.client")
-                built = client.compiled_by(service, function, target, name, timeout)
-        return bundles.packed(function, built)
+                from gpudsl.aot import client  # It needs httpx, which is optional.
 
-    return attempted(made)
+                built = client.compile_remotely(service, function, target, name, timeout)
+        return bundles.pack(function, built)
+
+    return attempted(trace_and_compile)

@@ -1,4 +1,4 @@
-"""A bundle: one zip file with a function, what was built of it, and a manifest of checksums."""
+"""The bundle format: a zip file of a function, its compiled form, and a checksummed manifest."""
 
 import hashlib
 import io
@@ -6,14 +6,13 @@ import json
 import os
 import zipfile
 from collections.abc import Mapping
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from gpudsl.aot import functions
 from gpudsl.aot.functions import Captured, Function
-from gpudsl.aot.signatures import spelled
-from gpudsl.base import records
+from gpudsl.aot.signatures import describe
+from gpudsl.base import records, version
 from gpudsl.base.errors import GPUError, InvalidArgument, Unsupported
 from gpudsl.base.files import write_whole
 from gpudsl.base.location import caller
@@ -69,71 +68,78 @@ class Bundle:
         return buffer.getvalue()
 
     def __repr__(self) -> str:
-        found, function = self.manifest, functions.read(self.files["function.json"])
-        emitters = [str(each) for each in found["emitters"]]
+        manifest, function = self.manifest, functions.read(self.files["function.json"])
+        emitters = [str(name) for name in manifest["emitters"]]
         rows = {
-            "function": function.name + spelled(function.arguments),
-            "result": spelled(
+            "function": function.name + describe(function.arguments),
+            "result": describe(
                 function.result, (function.graph.steps[x].kind for x in function.graph.outputs)
             ),
-            "target": f"{found['target']}, {found['arch']}",
-            "format": f"{found['version']}, written by gpudsl {found['gpudsl']}",
-            "toolchain": ", ".join(f"{k} {x}" for k, x in found["toolchains"].items()) or "none",
+            "target": f"{manifest['target']}, {manifest['arch']}",
+            "format": f"{manifest['version']}, written by gpudsl {manifest['gpudsl']}",
+            "toolchain": ", ".join(f"{k} {x}" for k, x in manifest["toolchains"].items()) or "none",
             "launches": ", ".join(f"{emitters.count(x)} {x}" for x in dict.fromkeys(emitters))
             or "none",
         }
         files = [
-            [k, amount(len(x)), found["checksums"][k][:12]] for k, x in sorted(self.files.items())
+            [k, amount(len(x)), manifest["checksums"][k][:12]]
+            for k, x in sorted(self.files.items())
         ]
         head = "".join(f"{name:10} {printable(text)}\n" for name, text in rows.items())
         return f"{head}\n{table(['file', 'size', 'sha256'], files, [1])}"
 
 
-def packed(function: Function, built: Built) -> Bundle:
-    """A bundle of these."""
+def pack(function: Function, built: Built) -> Bundle:
+    """The bundle that holds a function and its compiled form."""
     files = {
         "function.json": functions.written(functions.without_data(function)),
         "plan.json": built.plan,
     }
-    for number, each in enumerate(function.inputs):
-        if isinstance(each, Captured) and each.data is not None:
-            files[f"arrays/{number}"] = each.data
+    for number, source in enumerate(function.inputs):
+        if isinstance(source, Captured) and source.data is not None:
+            files[f"arrays/{number}"] = source.data
     files |= {f"sources/{name}": text.encode() for name, text in built.sources.items()}
     files |= {f"binaries/{name}": data for name, data in built.binaries.items()}
-    manifest = {"format": _FORMAT, "version": VERSION, "gpudsl": version("gpudsl")}
+    manifest = {"format": _FORMAT, "version": VERSION, "gpudsl": version.VERSION}
     manifest |= {name: getattr(built, name) for name in _FIELDS if name in Built._fields}
     manifest["checksums"] = {name: hashlib.sha256(x).hexdigest() for name, x in files.items()}
     return Bundle(manifest, files)
 
 
-def unpacked(bundle: Bundle) -> tuple[Function, Built]:
-    """The reverse."""
+def unpack(bundle: Bundle) -> tuple[Function, Built]:
+    """The function in a bundle, and its compiled form."""
     function, files = functions.read(bundle.files["function.json"]), bundle.files
     inputs = [
-        each._replace(data=files.get(f"arrays/{number}")) if isinstance(each, Captured) else each
-        for number, each in enumerate(function.inputs)
+        source._replace(data=files.get(f"arrays/{number}"))
+        if isinstance(source, Captured)
+        else source
+        for number, source in enumerate(function.inputs)
     ]
 
-    def within(folder: str) -> dict[str, bytes]:
+    def members_in(folder: str) -> dict[str, bytes]:
         return {k.removeprefix(folder): x for k, x in files.items() if k.startswith(folder)}
 
     built = Built(
         plan=files["plan.json"],
-        sources={name: text.decode(errors="replace") for name, text in within("sources/").items()},
-        binaries=within("binaries/"),
+        sources={
+            name: text.decode(errors="replace") for name, text in members_in("sources/").items()
+        },
+        binaries=members_in("binaries/"),
         **{name: bundle.manifest[name] for name in _FIELDS if name in Built._fields},
     )
     return function._replace(inputs=tuple(inputs)), built
 
 
-def opened(data: bytes) -> Bundle:
-    """The bundle in a file. Raises `InvalidArgument`, or `Unsupported` for a later version."""
+def parse(data: bytes) -> Bundle:
+    """The bundle with these bytes. Raises `InvalidArgument`, or `Unsupported` for a later one."""
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             members = archive.infolist()
-            is_plain = all(each.compress_type == zipfile.ZIP_STORED for each in members)
-            require(is_plain and sum(x.file_size for x in members) <= len(data), "it is compressed")
-            files = {each.filename: archive.read(each) for each in members}
+            is_stored = all(member.compress_type == zipfile.ZIP_STORED for member in members)
+            require(
+                is_stored and sum(x.file_size for x in members) <= len(data), "it is compressed"
+            )
+            files = {member.filename: archive.read(member) for member in members}
         require("manifest.json" in files, "it has no manifest")
         manifest = records.parsed(files.pop("manifest.json"))
         require(
@@ -144,8 +150,8 @@ def opened(data: bytes) -> Bundle:
             raise Unsupported(
                 f"this bundle is in format {found}, and this gpudsl reads up to {VERSION}"
             )
-        is_whole = all(isinstance(manifest.get(name), kind) for name, kind in _FIELDS.items())
-        require(is_whole and found == VERSION, "its manifest is incomplete")
+        has_fields = all(isinstance(manifest.get(name), kind) for name, kind in _FIELDS.items())
+        require(has_fields and found == VERSION, "its manifest is incomplete")
         for name in {*files, *manifest["checksums"], "function.json", "plan.json"}:
             digest = hashlib.sha256(files[name]).hexdigest() if name in files else "absent"
             require(
@@ -160,9 +166,9 @@ def opened(data: bytes) -> Bundle:
 
 
 def read(path: str | os.PathLike[str]) -> Bundle:
-    """The same, from a path."""
+    """The bundle in the file at `path`. It raises as `parse` does."""
     try:
-        return opened(Path(path).read_bytes())
+        return parse(Path(path).read_bytes())
     except (OSError, TypeError, ValueError) as error:
         raise InvalidArgument(f"a bundle cannot be read: {error}") from None
     except GPUError as error:

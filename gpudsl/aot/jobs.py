@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpudsl.aot import wire, worker
+from gpudsl.aot.processes import python_environment
 from gpudsl.base.disk_cache import Store
 from gpudsl.base.errors import GPUError, KernelFailed
 
@@ -19,14 +20,14 @@ _GRACE_SECONDS = 2
 
 @dataclass(frozen=True)
 class Bounds:
-    """What the service keeps within.
+    """The service's limits.
 
     Attributes:
         workers: Compiles at once.
-        queue: Different compiles that may wait for a worker.
-        request_bytes: Of one request.
-        seconds: For one compile.
-        jobs: That are remembered. The oldest that has ended makes room for a new one.
+        queue: Distinct compiles that may wait for a worker.
+        request_bytes: The size of one request.
+        seconds: The time for one compile.
+        jobs: How many are remembered. The oldest that has ended makes room for a new one.
     """
 
     workers: int = min(os.cpu_count() or 1, 8)
@@ -42,7 +43,7 @@ class BusyError(Exception):
 
 @dataclass
 class Compile:
-    """Shared by all the jobs that ask for the same. `data` is kept only if the cache refuses it."""
+    """A compilation that equal requests share. `data` has its bundle if the cache refused that."""
 
     key: str
     state: Literal["queued", "running", "done", "failed"] = "queued"
@@ -54,7 +55,7 @@ class Compile:
 
 @dataclass
 class Job:
-    """One request. `cache` says whether it was found, was joined to another, or is compiled."""
+    """One request. `cache` says whether it hit the cache, joined a running compile, or missed."""
 
     id: str
     compile: Compile
@@ -62,7 +63,7 @@ class Job:
 
 
 class Jobs:
-    """`counts` has how many requests and compiles have gone each way."""
+    """The queue. `counts` tallies requests by `Job.cache`, and compiles by their final state."""
 
     def __init__(self, store: Store, bounds: Bounds) -> None:
         self.store, self.bounds = store, bounds
@@ -72,7 +73,7 @@ class Jobs:
         self._slots = asyncio.Semaphore(bounds.workers)
 
     def submit(self, key: str, function: bytes, target: str, arch: str | None) -> Job:
-        """Raises `BusyError` with the reason."""
+        """Starts a job, whose bundle is cached under `key`. Raises `BusyError` if it cannot."""
         if len(self.jobs) >= self.bounds.jobs:
             oldest = next((x for x in self.jobs.values() if x.compile.ended.is_set()), None)
             if oldest is None:
@@ -91,7 +92,7 @@ class Jobs:
         return self.jobs.setdefault(job.id, job)
 
     def forget(self, job: Job) -> None:
-        """Its compile is stopped, unless another job wants it."""
+        """Drops a job, and cancels its compile unless another job shares it."""
         self.jobs.pop(job.id, None)
         shared = job.compile
         if not shared.ended.is_set() and not any(x.compile is shared for x in self.jobs.values()):
@@ -101,7 +102,7 @@ class Jobs:
 
     async def close(self) -> None:
         """Stops every compile."""
-        tasks = [each.task for each in self.compiles.values() if each.task]
+        tasks = [shared.task for shared in self.compiles.values() if shared.task]
         for job in list(self.jobs.values()):
             self.forget(job)
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -130,7 +131,10 @@ class Jobs:
     async def _work(self, function: bytes, target: str, arch: str | None) -> bytes:
         seconds, pipe = self.bounds.seconds, asyncio.subprocess.PIPE
         command = sys.executable, "-P", "-m", worker.__name__, target, arch or "", str(seconds)
-        process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe)
+        variables = os.environ | python_environment()
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=pipe, stdout=pipe, env=variables
+        )
         try:
             output, _ = await asyncio.wait_for(process.communicate(function), seconds)
         except TimeoutError:
@@ -142,7 +146,7 @@ class Jobs:
                     await asyncio.wait_for(process.wait(), _GRACE_SECONDS)
         if process.returncode == worker.FAILED:
             with contextlib.suppress(ValueError):
-                raise wire.received(json.loads(output)) or ValueError()
+                raise wire.decode(json.loads(output)) or ValueError()
         if process.returncode:
             raise KernelFailed(f"the compiler crashed, with status {process.returncode}")
         return output

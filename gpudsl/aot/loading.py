@@ -1,4 +1,4 @@
-"""Makes a saved function callable again, with none of its source."""
+"""`load`, `serialize` and `deserialize`: a saved function is callable without its source."""
 
 import math
 import os
@@ -30,16 +30,16 @@ class Loaded(Jitted[Callable[..., Any]]):
     def __init__(
         self, function: functions.Function, built: Built | None, on: Target | None
     ) -> None:
-        def applied(*args: Any, **kwargs: Any) -> Any:
-            return self._applied(args, kwargs)
+        def inline(*args: Any, **kwargs: Any) -> Any:
+            return self._inline(args, kwargs)
 
-        applied.__name__ = "".join(filter(str.isprintable, function.name))
-        super().__init__(applied, on, ())
+        inline.__name__ = "".join(filter(str.isprintable, function.name))
+        super().__init__(inline, on, ())
         self._function, self._built, graph = function, built, function.graph
         self._leaves = list(functions.leaves(function.arguments))
         frozen = Frozen(
             graph if built is None else BuiltGraph(graph.steps, graph.outputs, built),
-            [each if isinstance(each, int) else _data(each) for each in function.inputs],
+            [x if isinstance(x, int) else _data(x) for x in function.inputs],
             list(function.scalars),
             list(map(_line, function.lines)),
         )
@@ -50,13 +50,13 @@ class Loaded(Jitted[Callable[..., Any]]):
         return Loaded, (self._function, self._built, self._on)
 
     def __repr__(self) -> str:
-        return f"<loaded {self.fn.__name__}{signatures.spelled(self._function.arguments)}>"
+        return f"<loaded {self.fn.__name__}{signatures.describe(self._function.arguments)}>"
 
     def _anywhere(self) -> "Loaded":
-        """One whose `program` runs wherever the program around it does."""
+        """A copy with no target, so that its `program` runs on that of the enclosing program."""
         return Loaded(self._function, self._built, None)
 
-    def _fitted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
+    def _match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
         wanted, names = self._function.arguments.items, self._function.parameters
         named = names[len(args) : len(wanted)]
         if len(args) + len(kwargs) != len(wanted) or set(kwargs) != set(named):
@@ -64,60 +64,60 @@ class Loaded(Jitted[Callable[..., Any]]):
                 f"{self!r} takes {len(wanted)} argument(s), {list(names[: len(wanted)])}"
             )
         values = [*args, *(kwargs[name] for name in named)]
-        places = [*names, *(f"argument {at}" for at in range(len(names), len(values)))]
-        triples = zip(wanted, values, places, strict=False)
-        return [leaf for each in triples for leaf in signatures.fitted(*each)]
+        paths = [*names, *(f"argument {k}" for k in range(len(names), len(values)))]
+        triples = zip(wanted, values, paths, strict=False)
+        return [leaf for triple in triples for leaf in signatures.match_leaves(*triple)]
 
     def _arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], read: ArrayReader
     ) -> Arguments:
-        given = self._fitted(args, kwargs)
+        given = self._match(args, kwargs)
         values = (
             np.asarray(x) if isinstance(leaf, functions.Array) and isinstance(x, np.generic) else x
             for leaf, (_, x) in zip(self._leaves, given, strict=True)
         )
         arguments = flatten_arguments(tuple(values), {}, read)
         require(len(arguments.kinds) == len(given), f"{self!r} was given a container for an array")
-        for leaf, kind, (place, value) in zip(self._leaves, arguments.kinds, given, strict=True):
+        for leaf, kind, (path, value) in zip(self._leaves, arguments.kinds, given, strict=True):
             if isinstance(leaf, functions.Fixed):
                 continue
             found = functions.Fixed(None) if isinstance(kind, Static) else functions.argument(kind)
             if type(found) is not type(leaf) or found != leaf:
                 is_shape = isinstance(found, functions.Array) and found[1:] == leaf[1:]
                 what = (
-                    type(value).__name__ if isinstance(kind, Static) else signatures.spelled(found)
+                    type(value).__name__ if isinstance(kind, Static) else signatures.describe(found)
                 )
-                message = f"{place} must be {signatures.spelled(leaf)}, not {what}"
+                message = f"{path} must be {signatures.describe(leaf)}, not {what}"
                 raise InvalidShape(message) if is_shape else InvalidArgument(message)
         return arguments
 
     def _trace(self, arguments: Arguments) -> Trace:
         return self._saved
 
-    def _applied(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The graph, joined to that of the tensors given."""
-        given, (graph, inputs, scalars, lines) = self._fitted(args, kwargs), self._saved.frozen
+    def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Applies the saved graph to tensors, by adding its steps to their graph."""
+        given, (graph, inputs, scalars, lines) = self._match(args, kwargs), self._saved.frozen
         nodes: list[node.Node] = []
-        for at, (op, operands, shape, dtype) in enumerate(graph.steps):
+        for step_id, (op, operands, shape, dtype) in enumerate(graph.steps):
             if not isinstance(op, Input | Parameter):
                 nodes.append(node.Node(op, tuple(nodes[x] for x in operands), shape, dtype))
-                nodes[-1].where = lines[at] if at < len(lines) else None
+                nodes[-1].where = lines[step_id] if step_id < len(lines) else None
             elif isinstance(
                 source := (inputs if isinstance(op, Input) else scalars)[op.index], int
             ):
-                place, value = given[source]
+                path, value = given[source]
                 nodes.append(node_of(np.float64(value) if type(value) is float else value))
                 fits = (nodes[-1].shape, nodes[-1].dtype) == (shape, dtype)
-                require(fits, f"{place} must be {graph.steps[at].kind}")
+                require(fits, f"{path} must be {graph.steps[step_id].kind}")
             else:
                 nodes.append(node.leaf(source))
-        return self._saved.result([Tensor(nodes[at]) for at in graph.outputs])
+        return self._saved.result([Tensor(nodes[step_id]) for step_id in graph.outputs])
 
 
 def _data(captured: functions.Captured) -> node.HostData:
     shape, dtype, data = captured
-    is_whole = data is not None and len(data) == math.prod(shape) * dtype.itemsize
-    require(is_whole, "the data of an array that the function holds is missing")
+    is_complete = data is not None and len(data) == math.prod(shape) * dtype.itemsize
+    require(is_complete, "the data of an array that the function holds is missing")
     return node.HostData(np.frombuffer(data or b"", dtype).reshape(shape).copy())
 
 
@@ -138,7 +138,7 @@ def load(
 
     def loaded() -> Loaded:
         bundle = path if isinstance(path, bundles.Bundle) else bundles.read(path)
-        function, built = bundles.unpacked(bundle)
+        function, built = bundles.unpack(bundle)
         first = {"hip": "opencl"}.get(built.target, built.target)
         target = list(dict.fromkeys([first, *DEFAULT_PREFERENCE])) if on is None else on
         session_for(target)

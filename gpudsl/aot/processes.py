@@ -4,18 +4,24 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 
 from gpudsl.base.errors import DeviceUnavailable
 
 
-def finished(
+def python_environment() -> dict[str, str]:
+    """The variables with which a child Python imports what this one does, from any folder."""
+    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
+def run_tool(
     command: Sequence[str],
     seconds: float,
     folder: str | None = None,
     variables: Mapping[str, str] | None = None,
 ) -> subprocess.CompletedProcess[str]:
-    """Whatever its status. Raises `DeviceUnavailable` if it does not start or does not end."""
+    """Runs `command` to any exit status. Raises `DeviceUnavailable` if it cannot start or end."""
     try:
         process = subprocess.Popen(
             command,
@@ -48,8 +54,8 @@ def output_of(
     folder: str | None = None,
     variables: Mapping[str, str] | None = None,
 ) -> str:
-    """What it prints. Raises `DeviceUnavailable` unless it succeeds."""
-    done = finished(command, seconds, folder, variables)
+    """The standard output of `command`. Raises `DeviceUnavailable` unless it succeeds."""
+    done = run_tool(command, seconds, folder, variables)
     if done.returncode:
         last = done.stderr.strip().rpartition("\n")[2]
         raise DeviceUnavailable(last or f"it ended with status {done.returncode}")

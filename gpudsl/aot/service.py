@@ -7,7 +7,7 @@ import hmac
 import ipaddress
 from collections.abc import AsyncIterator
 from dataclasses import asdict
-from importlib.metadata import version
+from importlib import metadata
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
@@ -21,6 +21,7 @@ from gpudsl.aot.jobs import Bounds, BusyError, Job, Jobs
 from gpudsl.base import records
 from gpudsl.base.disk_cache import Store, fingerprint
 from gpudsl.base.errors import DeviceUnavailable, GPUError, InvalidArgument
+from gpudsl.base.version import VERSION
 from gpudsl.graph.scalar_validation import require
 
 _FIELDS = {
@@ -29,7 +30,7 @@ _FIELDS = {
     "arch": {"type": ["string", "null"]},
 }
 _SCHEMA = {"type": "object", "properties": _FIELDS, "required": ["function", "target"]}
-_ORDER = {"requestBody": {"required": True, "content": {"application/json": {"schema": _SCHEMA}}}}
+_REQUEST = {"requestBody": {"required": True, "content": {"application/json": {"schema": _SCHEMA}}}}
 _BUNDLE: dict[int | str, Any] = {200: {"content": {"application/zip": {}}}}
 
 
@@ -42,7 +43,7 @@ class Failure(BaseModel):
 
 
 class JobReport(BaseModel):
-    """Where a job has got to."""
+    """The state of a job."""
 
     id: str
     state: Literal["queued", "running", "done", "failed"]
@@ -73,35 +74,35 @@ def _capabilities() -> dict[str, Any]:
             "architectures": [
                 arch
                 for arch in building.architectures(target)
-                if target not in ("cuda", "hip") or any(each.supports(arch) for each in tools)
+                if target not in ("cuda", "hip") or any(tool.supports(arch) for tool in tools)
             ],
-            "toolchains": {each.kind.name: each.version for each in tools},
+            "toolchains": {tool.kind.name: tool.version for tool in tools},
         }
         for target, tools in found.items()
     }
 
 
-def _order(body: bytes) -> tuple[bytes, str, str | None]:
+def _parse_request(body: bytes) -> tuple[bytes, str, str | None]:
     data = records.parsed(body)
-    is_order = isinstance(data, dict) and {"function", "target"} <= data.keys() <= _FIELDS.keys()
-    require(is_order, "a request has a function, a target, perhaps an arch, and nothing else")
-    arch = building.named_arch(data["target"], data.get("arch"))
+    is_request = isinstance(data, dict) and {"function", "target"} <= data.keys() <= _FIELDS.keys()
+    require(is_request, "a request has a function, a target, perhaps an arch, and nothing else")
+    arch = building.resolve_arch(data["target"], data.get("arch"))
     require(arch is not None, "name an arch: this service's own processor may not be yours")
     return functions.written(functions.checked(data["function"])), data["target"], arch
 
 
 def _report(job: Job) -> JobReport:
-    error = Failure(**wire.sent(job.compile.error)) if job.compile.error else None
+    error = Failure(**wire.encode(job.compile.error)) if job.compile.error else None
     return JobReport(id=job.id, state=job.compile.state, cache=job.cache, error=error)
 
 
 def application(store: Store, bounds: Bounds, token: str | None) -> FastAPI:
-    """With no `token`, it answers only requests that name a loopback address as their host."""
+    """The service. With no `token`, it answers only requests whose host is a loopback address."""
     jobs, targets = Jobs(store, bounds), _capabilities()
-    compilers = repr((version("gpudsl"), version("llvmlite"), fingerprint(), targets)).encode()
+    compilers = repr((metadata.version("llvmlite"), fingerprint(), targets)).encode()
     reading = asyncio.Semaphore(bounds.workers)  # Parsing takes many times a request's bytes.
 
-    def admit(
+    def authorise(
         request: Request,
         given: Annotated[
             HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))
@@ -113,7 +114,7 @@ def application(store: Store, bounds: Bounds, token: str | None) -> FastAPI:
         elif not (given and hmac.compare_digest(given.credentials.encode(), token.encode())):
             raise _RefusedError(401, InvalidArgument("the bearer token is missing or wrong"))
 
-    async def submitted(request: Request) -> Job:
+    async def submit(request: Request) -> Job:
         if not request.headers.get("content-type", "").startswith("application/json"):
             raise _RefusedError(415, InvalidArgument("a request is application/json"))
         body = bytearray()
@@ -124,7 +125,7 @@ def application(store: Store, bounds: Bounds, token: str | None) -> FastAPI:
                 raise _RefusedError(413, InvalidArgument(message))
         try:
             async with reading:
-                function, target, arch = await asyncio.to_thread(_order, bytes(body))
+                function, target, arch = await asyncio.to_thread(_parse_request, bytes(body))
             key = hashlib.sha256(compilers + f"{target} {arch}".encode() + function).hexdigest()
             return jobs.submit(key, function, target, arch)
         except GPUError as error:
@@ -132,7 +133,7 @@ def application(store: Store, bounds: Bounds, token: str | None) -> FastAPI:
         except BusyError as error:
             raise _RefusedError(429, DeviceUnavailable(str(error))) from None
 
-    def known(id: str) -> Job:
+    def find_job(id: str) -> Job:
         if id not in jobs.jobs:
             raise _RefusedError(404, InvalidArgument("there is no such job: submit it again"))
         return jobs.jobs[id]
@@ -148,27 +149,27 @@ def application(store: Store, bounds: Bounds, token: str | None) -> FastAPI:
             )
         return Response(data, media_type="application/zip", headers={"X-Cache": job.cache})
 
-    routes = APIRouter(dependencies=[Depends(admit)], responses={"4XX": {"model": Failure}})
+    routes = APIRouter(dependencies=[Depends(authorise)], responses={"4XX": {"model": Failure}})
 
-    @routes.post("/compile", openapi_extra=_ORDER, response_class=Response, responses=_BUNDLE)
+    @routes.post("/compile", openapi_extra=_REQUEST, response_class=Response, responses=_BUNDLE)
     async def compile_now(request: Request) -> Response:
         """Compiles a function, and answers with its bundle."""
-        job = await submitted(request)
+        job = await submit(request)
         try:
             await job.compile.ended.wait()
             return bundle_of(job)
         finally:
             jobs.forget(job)
 
-    @routes.post("/jobs", openapi_extra=_ORDER, status_code=202)
+    @routes.post("/jobs", openapi_extra=_REQUEST, status_code=202)
     async def start_job(request: Request) -> JobReport:
         """Starts a compile, and answers at once."""
-        return _report(await submitted(request))
+        return _report(await submit(request))
 
     @routes.get("/jobs/{id}")
     async def get_job(id: str, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> JobReport:
-        """Where a job has got to, after waiting up to `wait` seconds for it to end."""
-        job = known(id)
+        """The state of a job, after waiting up to `wait` seconds for it to end."""
+        job = find_job(id)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(job.compile.ended.wait(), wait)
         return _report(job)
@@ -176,25 +177,25 @@ def application(store: Store, bounds: Bounds, token: str | None) -> FastAPI:
     @routes.get("/jobs/{id}/bundle", response_class=Response, responses=_BUNDLE)
     async def get_bundle(id: str) -> Response:
         """The bundle of a job that is done."""
-        return bundle_of(known(id))
+        return bundle_of(find_job(id))
 
     @routes.delete("/jobs/{id}", status_code=204)
     async def delete_job(id: str) -> None:
         """Forgets a job, and stops its compile unless another job shares it."""
-        jobs.forget(known(id))
+        jobs.forget(find_job(id))
 
     @routes.get("/capabilities")
     async def capabilities() -> dict[str, Any]:
         """The targets, their architectures and toolchains, and the service's bounds."""
-        formats = {"gpudsl": version("gpudsl"), "format": functions.VERSION}
+        formats = {"gpudsl": VERSION, "format": functions.VERSION}
         return formats | {"targets": targets, "bounds": asdict(bounds)}
 
     @routes.get("/status")
     async def status() -> dict[str, int]:
         """The compiles under way, the jobs kept, and counts since the service started."""
-        states = [each.state for each in jobs.compiles.values()]
+        states = [shared.state for shared in jobs.compiles.values()]
         now = {state: states.count(state) for state in ("queued", "running")}
-        counts = {each: jobs.counts[each] for each in ("hit", "joined", "miss", "done", "failed")}
+        counts = {name: jobs.counts[name] for name in ("hit", "joined", "miss", "done", "failed")}
         return {**now, "jobs": len(jobs.jobs), **counts}
 
     @contextlib.asynccontextmanager
@@ -202,7 +203,7 @@ def application(store: Store, bounds: Bounds, token: str | None) -> FastAPI:
         yield
         await jobs.close()
 
-    app = FastAPI(title="gpudsl compile service", version=version("gpudsl"), lifespan=lifespan)
+    app = FastAPI(title="gpudsl compile service", version=VERSION, lifespan=lifespan)
     app.include_router(routes)
     app.add_exception_handler(_RefusedError, _refusal)
     app.add_exception_handler(RequestValidationError, _refusal)
@@ -213,4 +214,4 @@ def _refusal(_: Request, error: Exception) -> Response:
     if not isinstance(error, _RefusedError):
         error = _RefusedError(400, InvalidArgument("wait is from 0 to 60 seconds"))
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
-    return JSONResponse(wire.sent(error.error), error.status, headers)
+    return JSONResponse(wire.encode(error.error), error.status, headers)

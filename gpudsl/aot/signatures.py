@@ -1,4 +1,4 @@
-"""Fits a call to the arguments that a saved function was traced for, and rebuilds its result."""
+"""Matches a call's arguments to a saved function's signature, and rebuilds its result's tree."""
 
 from collections import namedtuple
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from gpudsl.base.errors import InvalidArgument, Unsupported
 from gpudsl.tracing.trace import OUTPUT
 
 
-def spelled(tree: saved.Tree, outputs: Iterator[str] | None = None) -> str:
-    """As Python would show it, with a dtype and a shape for each array."""
+def describe(tree: saved.Tree, outputs: Iterator[str] | None = None) -> str:
+    """`tree` as text, with a dtype and a shape for each array. `outputs` has those of a result."""
     match tree:
         case saved.Array(shape, dtype):
             return f"{dtype}{list(shape)}"
@@ -22,7 +22,7 @@ def spelled(tree: saved.Tree, outputs: Iterator[str] | None = None) -> str:
             return repr(_value(tree))
         case saved.Items(kind, name, keys, items):
             labels = (f"{key!r}: " if kind == "dict" else f"{key}=" for key in keys)
-            inside = ", ".join(next(labels, "") + spelled(each, outputs) for each in items)
+            inside = ", ".join(next(labels, "") + describe(item, outputs) for item in items)
             return {"list": "[{}]", "dict": "{{{}}}"}.get(kind, name + "({})").format(inside)
     return next(outputs or iter("?"))
 
@@ -31,8 +31,8 @@ def _value(tree: saved.Fixed) -> Any:
     return float(tree.value.text) if isinstance(tree.value, saved.Real) else tree.value
 
 
-def fitted(tree: saved.Tree, value: Any, place: str) -> Iterator[tuple[str, Any]]:
-    """Each leaf of `value` with its place, in the order of those of `tree`."""
+def match_leaves(tree: saved.Tree, value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """The leaves of `value` in the order of those of `tree`, each with its path for messages."""
     if isinstance(tree, saved.Items):
         parts = trees.split(value)
         try:
@@ -45,17 +45,17 @@ def fitted(tree: saved.Tree, value: Any, place: str) -> Iterator[tuple[str, Any]
             given = type(value).__name__ + (
                 f" of {list(keys) or len(children)}" if keys is not None else ""
             )
-            raise InvalidArgument(f"{place} must be {spelled(tree)}, not a {given}")
+            raise InvalidArgument(f"{path} must be {describe(tree)}, not a {given}")
         by_key = dict(zip(keys or range(len(children)), children, strict=True))
         for key, item in zip(tree.keys or range(len(children)), tree.items, strict=True):
-            yield from fitted(item, by_key[key], f"{place}[{key!r}]")
+            yield from match_leaves(item, by_key[key], f"{path}[{key!r}]")
     elif isinstance(tree, saved.Fixed):
-        if type(value) is not type(_value(tree)) or repr(value) != spelled(tree):
-            raise InvalidArgument(f"{place} was fixed as {spelled(tree)}, and is {value!r}")
-        yield place, None
+        if type(value) is not type(_value(tree)) or repr(value) != describe(tree):
+            raise InvalidArgument(f"{path} was fixed as {describe(tree)}, and is {value!r}")
+        yield path, None
     else:
-        is_whole = isinstance(tree, saved.Number) and tree.weak and type(value) is int
-        yield place, float(value) if is_whole and abs(value) < 2**1023 else value
+        is_int_for_float = isinstance(tree, saved.Number) and tree.weak and type(value) is int
+        yield path, float(value) if is_int_for_float and abs(value) < 2**1023 else value
 
 
 @cache
@@ -70,7 +70,7 @@ def _rebuilt(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any
 
 
 def template(tree: saved.Tree) -> Any:
-    """The result, with `OUTPUT` for each array. A record becomes a named tuple."""
+    """The tree of a result, with `OUTPUT` for each array. A record becomes a named tuple."""
     if not isinstance(tree, saved.Items):
         return _value(tree) if isinstance(tree, saved.Fixed) else OUTPUT
     items = list(map(template, tree.items))

@@ -9,42 +9,28 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from gpudsl.aot.processes import finished, output_of
+from gpudsl.aot.processes import output_of, python_environment, run_tool
 from gpudsl.base.errors import DeviceUnavailable, InvalidArgument, KernelFailed, Unsupported
 
-_ASKING_SECONDS = 30
+_VERSION_SECONDS = 30
 _DIAGNOSTIC = re.compile(
     r"^[^\s(:]*(?:\((\d+)\)|:(\d+):\d+): *(?:catastrophic |fatal )?(error|warning)[^:\n]*: *(.*)$",
     re.MULTILINE,
 )
-# NVRTC is a library. In a process of its own it can be given a time limit, and may crash.
-_NVRTC = """
-import sys
-from cuda.bindings import nvrtc
-from gpudsl.interpreters.cuda.nvrtc import architectures, compile_cubin
-if sys.argv[1] == "--version":
-    print("V{1}.{2}".format(*nvrtc.nvrtcVersion()), *architectures(nvrtc))
-    sys.exit()
-arch, source, output = sys.argv[1:]
-try:
-    cubin, _ = compile_cubin(nvrtc, open(source).read(), arch, debug=False)
-except Exception as error:
-    sys.exit(str(error))
-open(output, "wb").write(cubin)
-"""
 
 
 class Kind(NamedTuple):
-    """One toolchain, wherever it is installed.
+    """How to find and call one vendor's compiler.
 
     Attributes:
         programs: Its names on the path, best first.
-        variable: Gives its path outright. Each of `homes` gives a folder with it in `bin`.
-        before: The arguments that always come first.
+        variable: The environment variable that gives its path.
+        home_variables: Those that give a folder with it in `bin`.
+        prefix: The arguments that always come first.
         arguments: Those that compile `{source}` for `{arch}` to `{output}`, with exact arithmetic.
         suffix: Of its binaries.
-        takes: Matches the architectures that are its business.
-        asking: The arguments that print its version, which `version` matches.
+        arch_pattern: Matches the architectures that it may be asked for.
+        version_arguments: Make it print its version, which the pattern `version` finds.
     """
 
     name: str
@@ -54,10 +40,10 @@ class Kind(NamedTuple):
     arguments: str
     suffix: str
     remedy: str
-    takes: str = ".*"
-    homes: tuple[str, ...] = ()
-    before: tuple[str, ...] = ()
-    asking: tuple[str, ...] = ("--version",)
+    arch_pattern: str = ".*"
+    home_variables: tuple[str, ...] = ()
+    prefix: tuple[str, ...] = ()
+    version_arguments: tuple[str, ...] = ("--version",)
     version: str = r"version:? (\d[\w.\-]*)"
     environment: Mapping[str, str] = {}
 
@@ -71,7 +57,8 @@ KINDS = (
         "{arch} {source} {output}",
         "cubin",
         "install gpudsl with its nvrtc extra",
-        before=("-c", _NVRTC),
+        prefix=("-m", "gpudsl.aot.nvrtc"),
+        environment=python_environment(),
         version=r"V(\d[\d.]*)",
     ),
     Kind(
@@ -83,7 +70,7 @@ KINDS = (
         "--prec-sqrt=true -o {output} {source}",
         "cubin",
         "install NVIDIA's CUDA toolkit",
-        homes=("CUDA_PATH", "CUDA_HOME"),
+        home_variables=("CUDA_PATH", "CUDA_HOME"),
         version=r"V(\d[\d.]*)",
     ),
     Kind(
@@ -94,7 +81,7 @@ KINDS = (
         "-std=macos-metal2.3 -fno-fast-math -o {output} {source}",
         "metallib",
         "install Xcode on macOS",
-        before=("--sdk", "macosx", "metal"),
+        prefix=("--sdk", "macosx", "metal"),
     ),
     Kind(
         "hipcc",
@@ -106,7 +93,7 @@ KINDS = (
         "-o {output} {source}",
         "hsaco",
         "install ROCm, or Debian's hipcc",
-        homes=("HIP_PATH", "ROCM_PATH"),
+        home_variables=("HIP_PATH", "ROCM_PATH"),
         environment={"HIP_PLATFORM": "amd"},  # Else it hands over to nvcc, where there is one.
     ),
     Kind(
@@ -118,8 +105,8 @@ KINDS = (
         "-options -cl-fp32-correctly-rounded-divide-sqrt",
         "bin",
         "install Intel's compute runtime, or Debian's intel-opencl-icd",
-        takes="(?!generic).*",
-        asking=("query", "OCL_DRIVER_VERSION"),
+        arch_pattern="(?!generic).*",
+        version_arguments=("query", "OCL_DRIVER_VERSION"),
         version=r"(\d[\d.]+)",
     ),
     Kind(
@@ -131,7 +118,7 @@ KINDS = (
         "-emit-llvm -c -o {output} {source}",
         "bc",
         "install clang 14 or later",
-        takes="generic.*",
+        arch_pattern="generic.*",
     ),
 )
 
@@ -145,12 +132,12 @@ class Diagnostic(NamedTuple):
 
 
 def diagnostics(log: str) -> list[Diagnostic]:
-    """Those in a log, whether it spells a place as clang does or as NVIDIA does."""
+    """Parses a compiler's log, with locations in clang's form or in NVIDIA's."""
     return [Diagnostic(kind, int(a or b), text) for a, b, kind, text in _DIAGNOSTIC.findall(log)]
 
 
 class Toolchain(NamedTuple):
-    """One that works. `architectures` is empty if it does not say which it has."""
+    """An installed compiler that works. `architectures` is empty if it does not list them."""
 
     kind: Kind
     program: str
@@ -158,8 +145,9 @@ class Toolchain(NamedTuple):
     architectures: tuple[str, ...] = ()
 
     def supports(self, arch: str) -> bool:
-        """Whether it is worth trying."""
-        return bool(re.fullmatch(self.kind.takes, arch)) and arch in (self.architectures or [arch])
+        """Whether it can compile for `arch`, as far as it says."""
+        is_listed = not self.architectures or arch in self.architectures
+        return is_listed and bool(re.fullmatch(self.kind.arch_pattern, arch))
 
     def compile(self, name: str, source: str, arch: str, seconds: float) -> bytes:
         """The binary for a file with this name and text.
@@ -169,21 +157,21 @@ class Toolchain(NamedTuple):
         """
         kind, output = self.kind, f"kernels.{self.kind.suffix}"
         words = (
-            each.format(arch=arch, source=name, output=output) for each in kind.arguments.split()
+            word.format(arch=arch, source=name, output=output) for word in kind.arguments.split()
         )
         with tempfile.TemporaryDirectory(prefix="gpudsl-") as folder:
             Path(folder, name).write_text(source)
             try:
-                done = finished(
-                    [self.program, *kind.before, *words], seconds, folder, kind.environment
+                done = run_tool(
+                    [self.program, *kind.prefix, *words], seconds, folder, kind.environment
                 )
             except DeviceUnavailable as stopped:
                 raise KernelFailed(f"{kind.name} failed: {stopped.message}") from None
-            made = [
-                each for each in (Path(folder, output), Path(folder, "kernels")) if each.is_file()
+            written = [
+                path for path in (Path(folder, output), Path(folder, "kernels")) if path.is_file()
             ]
-            if not done.returncode and made and made[0].stat().st_size:
-                return made[0].read_bytes()
+            if not done.returncode and written and written[0].stat().st_size:
+                return written[0].read_bytes()
         log = (done.stdout + done.stderr).strip()
         found = diagnostics(log)
         errors = [f"line {x.line}: {x.message}" for x in found if x.severity == "error"]
@@ -194,61 +182,61 @@ class Toolchain(NamedTuple):
 
 
 def locate(kind: Kind, path: str | None = None) -> str | None:
-    """Its program: at `path`, or where its variables say, or on the path."""
+    """The compiler's program: at `path`, or where its variables say, or on `PATH`."""
     path = path or os.environ.get(kind.variable)
-    bins = [os.path.join(home, "bin") for x in kind.homes if (home := os.environ.get(x))]
+    bins = [os.path.join(home, "bin") for x in kind.home_variables if (home := os.environ.get(x))]
     places = (shutil.which(name, path=x) for x in (*bins, None) for name in kind.programs)
     return shutil.which(path) if path else next(filter(None, places), None)
 
 
 def find(kind: Kind, path: str | None = None) -> Toolchain:
-    """The one that `locate` gives, if it works. Raises `DeviceUnavailable`."""
+    """The compiler that `locate` gives, if it works. Raises `DeviceUnavailable`."""
     if (program := locate(kind, path)) is None:
         wanted = path or os.environ.get(kind.variable) or kind.name
         raise DeviceUnavailable(f"{wanted} was not found: {kind.remedy}")
     program = os.path.abspath(program)
     try:
         with tempfile.TemporaryDirectory(prefix="gpudsl-") as folder:
-            command = [program, *kind.before, *kind.asking]
-            said = output_of(command, _ASKING_SECONDS, folder, kind.environment)
-            said += "".join(each.read_text(errors="replace") for each in Path(folder).iterdir())
+            command = [program, *kind.prefix, *kind.version_arguments]
+            output = output_of(command, _VERSION_SECONDS, folder, kind.environment)
+            output += "".join(file.read_text(errors="replace") for file in Path(folder).iterdir())
     except DeviceUnavailable as error:
         raise DeviceUnavailable(
             f"{kind.name} does not work ({error.message}): {kind.remedy}"
         ) from None
-    if not (version := re.search(kind.version, said)):
+    if not (version := re.search(kind.version, output)):
         raise DeviceUnavailable(f"{program} gave no version, so it is not {kind.name}")
-    return Toolchain(kind, program, version[1], tuple(re.findall(r"\bsm_\d+\b", said)))
+    return Toolchain(kind, program, version[1], tuple(re.findall(r"\bsm_\d+\b", output)))
 
 
 def choose(target: str, arch: str, wanted: str | None = None) -> Toolchain | None:
-    """The first that works, or the one that is `wanted`, by name or by path.
+    """The toolchain that `wanted` names or is the path of, or else the first that works.
 
     None for a target whose drivers compile text, if there is no toolchain or `wanted` is `none`.
     """
-    kinds = [each for each in KINDS if each.target == target]
-    may_lack, path = target in ("metal", "opencl"), None
-    if wanted == "none" and may_lack:
+    kinds = [kind for kind in KINDS if kind.target == target]
+    is_optional, path = target in ("metal", "opencl"), None
+    if wanted == "none" and is_optional:
         return None
     if wanted is not None:
-        path = None if wanted in (each.name for each in kinds) else wanted
-        names = ", ".join(each.name for each in kinds)
-        kinds = [each for each in kinds if os.path.basename(wanted).startswith(each.name)]
+        path = None if wanted in (kind.name for kind in kinds) else wanted
+        names = ", ".join(kind.name for kind in kinds)
+        kinds = [kind for kind in kinds if os.path.basename(wanted).startswith(kind.name)]
         if not kinds:
             raise InvalidArgument(
                 f"the toolchain for {target} is {names} or its path, not {wanted!r}"
             )
     problems = []
-    for kind in (each for each in kinds if re.fullmatch(each.takes, arch)):
+    for kind in (x for x in kinds if re.fullmatch(x.arch_pattern, arch)):
         try:
             if (found := find(kind, path)).supports(arch):
                 return found
             problems.append(f"{kind.name} {found.version} does not have {arch}")
         except DeviceUnavailable as error:
-            if os.environ.get(kind.variable):  # It was asked for, so it is not to be done without.
+            if os.environ.get(kind.variable):  # The user chose it, so there is no fallback.
                 raise
             problems.append(error.message)
-    if wanted is None and may_lack:
+    if wanted is None and is_optional:
         return None
     if not problems:
         raise Unsupported(f"{wanted} does not build for {arch}")

@@ -1,4 +1,4 @@
-"""How a failure travels between the compile service, its workers and its clients."""
+"""The JSON form of a `GPUError`, between the compile service, its workers and its clients."""
 
 from typing import Any
 
@@ -10,13 +10,13 @@ _KINDS = {
 }
 
 
-def sent(error: GPUError) -> dict[str, Any]:
-    """As JSON's values. `step` is the path to the step at fault, if one is."""
+def encode(error: GPUError) -> dict[str, Any]:
+    """`error` as a JSON object. Its `step` is the path to the step at fault, if there is one."""
     return {"kind": type(error).__name__, "message": error.message, "step": list(error._path)}
 
 
-def received(data: Any) -> GPUError | None:
-    """The reverse, or None if `data` is something else."""
+def decode(data: Any) -> GPUError | None:
+    """The error that `encode` made `data` from, or None if `data` is something else."""
     match data:
         case {"kind": str(kind), "message": str(message), "step": [*path]} if kind in _KINDS:
             error = _KINDS[kind](message)

@@ -15,16 +15,16 @@ FAILED = 3
 
 
 def main() -> None:
-    """A signal ends it through its cleanups, and so ends a compiler that it has started."""
+    """Compiles once. SIGTERM unwinds the stack, which kills any compiler that it has started."""
     target, arch, seconds = sys.argv[1:]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     signal.alarm(2 * math.ceil(float(seconds)) + 10)  # In case the service is gone.
     try:
         function = functions.read(sys.stdin.buffer.read())
-        built = building.compiled(function.graph, target, arch or None, None, float(seconds))
-        sys.stdout.buffer.write(bytes(bundles.packed(function, built)))
+        built = building.compile_locally(function.graph, target, arch or None, None, float(seconds))
+        sys.stdout.buffer.write(bytes(bundles.pack(function, built)))
     except GPUError as error:
-        sys.stdout.write(json.dumps(wire.sent(error)))
+        sys.stdout.write(json.dumps(wire.encode(error)))
         sys.exit(FAILED)
 
 

@@ -1,7 +1,7 @@
 """The disk cache: bounded, checked, and shared by processes without a lock.
 
 An entry is a file named by the hash of its key. It holds a checksum of that name and the contents,
-and then the contents. It appears whole, by a rename. Whatever goes wrong only costs time.
+and then the contents. It is written atomically, by a rename. Any failure is a cache miss.
 """
 
 import contextlib
@@ -17,14 +17,15 @@ from typing import NamedTuple, TypeVar
 
 from gpudsl.base import records
 from gpudsl.base.errors import InvalidArgument
+from gpudsl.base.version import VERSION
 
 A = TypeVar("A")
 
-_USUAL_BYTES = 512 << 20
+_DEFAULT_BYTES = 512 << 20
 _BLOCK = 4096
 # Each block that is written adds a byte to this file, so its size says when to trim.
 _TALLY = "gpudsl.tally"
-_OURS = re.compile(r"[0-9a-f]{64}\.gpudsl(\.\d+-\d+)?")
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.gpudsl(\.\d+-\d+)?")
 _log = logging.getLogger("gpudsl")
 
 
@@ -44,7 +45,7 @@ class Store(NamedTuple):
 
     @staticmethod
     def of_user() -> "Store":
-        """The one that `GPUDSL_CACHE_DIR` and `GPUDSL_CACHE_BYTES` describe."""
+        """The store that `GPUDSL_CACHE_DIR` and `GPUDSL_CACHE_BYTES` describe."""
         size, folder = os.environ.get("GPUDSL_CACHE_BYTES"), os.environ.get("GPUDSL_CACHE_DIR")
         if size and not size.strip().isdecimal():
             raise InvalidArgument(f"GPUDSL_CACHE_BYTES must be a whole number, not {size!r}")
@@ -52,10 +53,10 @@ class Store(NamedTuple):
             import platformdirs
 
             folder = platformdirs.user_cache_dir("gpudsl", appauthor=False)
-        return Store(Path(os.path.expanduser(folder)), int(size or _USUAL_BYTES))
+        return Store(Path(os.path.expanduser(folder)), int(size or _DEFAULT_BYTES))
 
     def name(self, *key: object) -> str:
-        """The entry for a key of records, as this version of the compiler makes it."""
+        """The name of the entry for a key of records. It depends on gpudsl's source too."""
         return (
             hashlib.sha256(records.dumped((fingerprint(), key))).hexdigest()
             if self.capacity
@@ -63,7 +64,7 @@ class Store(NamedTuple):
         )
 
     def read(self, name: str) -> bytes | None:
-        """The contents of an entry, if it is there and whole."""
+        """The contents of an entry, if it exists and its checksum matches."""
         if not self.capacity:
             return None
         try:
@@ -81,7 +82,7 @@ class Store(NamedTuple):
         return data[32:]
 
     def write(self, name: str, data: bytes) -> None:
-        """Keeps `data`, if there is room."""
+        """Writes an entry, unless it would fill over half of the store."""
         blocks = -(-(len(data) + 32) // _BLOCK)
         if blocks * _BLOCK > self.capacity // 2:
             return
@@ -101,35 +102,35 @@ class Store(NamedTuple):
                 os.unlink(partial)
 
     def get(self, name: str, make: Callable[[], bytes]) -> bytes:
-        """The contents of an entry, which are made and kept if need be."""
+        """The contents of an entry. On a miss, `make` gives them and they are written."""
         data = self.read(name)
         if data is None:
             self.write(name, data := make())
         return data
 
     def record(self, name: str, kind: type[A]) -> A | None:
-        """An entry that holds a record."""
+        """The record that `keep` wrote under `name`, if it is there."""
         data = self.read(name)
         return None if data is None else records.typed(kind, records.parsed(data))
 
     def keep(self, name: str, record: object) -> None:
-        """Writes such an entry."""
+        """Writes a record as a JSON entry."""
         if self.capacity:
             self.write(name, records.dumped(record))
 
     def entries(self) -> Iterator[Entry]:
         """The cache's own files, and no others that the folder may hold."""
         with contextlib.suppress(FileNotFoundError), os.scandir(self.folder) as files:
-            for each in (each for each in files if _OURS.fullmatch(each.name)):
+            for file in (file for file in files if _ENTRY_NAME.fullmatch(file.name)):
                 with contextlib.suppress(FileNotFoundError):
-                    yield Entry(each.stat().st_mtime, each.stat().st_size, each.path)
+                    yield Entry(file.stat().st_mtime, file.stat().st_size, file.path)
 
-    def trim(self, most: int) -> None:
-        """Keeps the most recently used entries that fit `most` bytes."""
+    def trim(self, max_bytes: int) -> None:
+        """Keeps the most recently used entries that fit in `max_bytes`."""
         blocks = kept = 0
         for _, nbytes, path in sorted(self.entries(), reverse=True):
             blocks += max(1, -(-nbytes // _BLOCK))
-            if blocks * _BLOCK <= most:
+            if blocks * _BLOCK <= max_bytes:
                 kept = blocks
             else:
                 Path(path).unlink(missing_ok=True)
@@ -149,10 +150,22 @@ def _checksum(name: str, data: bytes) -> bytes:
 
 @cache
 def fingerprint() -> str:
-    """A hash of the whole package's source, which changes in a checkout with no new version."""
-    digest = hashlib.sha256()
-    for within, inner, names in os.walk(Path(__file__).parents[1]):
-        inner[:] = sorted(set(inner) - {"__pycache__"})
-        for name in sorted(each for each in names if each.endswith((".py", ".ll"))):
-            digest.update(Path(within, name).read_bytes())
+    """Identifies this gpudsl. Unlike its version, it changes with every edit to a checkout."""
+    return hash_tree(Path(__file__).parents[1])
+
+
+def hash_tree(root: Path) -> str:
+    """A hash of the path and contents of every file under `root`, Python's bytecode caches aside.
+
+    No list says which files can affect generated code, so no such list can go out of date.
+    """
+    digest = hashlib.sha256(VERSION.encode())  # A zipped package has no files to walk.
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for path in (os.path.join(folder, name) for name in sorted(names)):
+            # An editor's lock file may be a dangling link, or gone by now.
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                data = file.read()
+                digest.update(os.fsencode(path.removeprefix(str(root))) + b"\0%d\0" % len(data))
+                digest.update(data)
     return digest.hexdigest()

@@ -67,7 +67,7 @@ def inspect(
     """Check a bundle, and show what it holds."""
     with reported():
         found = bundles.read(bundle)
-        function, _ = bundles.unpacked(found)
+        function, _ = bundles.unpack(found)
         typer.echo(json.dumps(found.manifest, indent=2) if as_json else found)
     if graph:
         typer.echo("\n".join(["", *map(printable, str(function.graph).split("\n"))]))

@@ -1,4 +1,4 @@
-"""What the compiler needs to know about a target."""
+"""Descriptions of CPUs and GPUs, and the limits that fusion takes from them."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,17 +9,17 @@ CACHE_LINE = 64
 
 @dataclass(frozen=True)
 class Limits:
-    """What fusion must keep within, on any kind of device.
+    """Fusion's budgets and costs, for any kind of device.
 
     Attributes:
         operations: Scalar operations in one kernel. Code generation is superlinear past this.
         buffers: Buffers that one kernel reads and writes.
         table_bytes: Scratch that a kernel may keep for each row it is working on.
         rows: Independent rows needed to keep the device busy.
-        serial_work: Work, in additions, that is not worth a launch of its own to spread out.
-        store_cost: A trip through the device's memory, in additions.
-        unrolled_terms: A reduction this short, inside another, becomes straight code.
-        long_tasks: Whether a thread can go through a long run of elements in order, as on a CPU.
+        serial_work: Work, in additions, that is too small to parallelise with a launch of its own.
+        store_cost: Storing a value and loading it back, in additions.
+        unrolled_terms: A reduction this short, inside another, is fully unrolled.
+        long_tasks: Whether a thread can afford a long serial loop, as on a CPU.
             Otherwise scans are trees, sorts only merge, and scatters are sorted.
         prints: Whether `debug_print` is kept.
         alignment: Each temporary starts at a multiple of this many bytes.
@@ -49,9 +49,9 @@ class Processor:
         vector_bytes: The width of a vector register.
         registers: How many of those there are.
         converts_half: Whether an instruction converts between float16 and float32.
-        threads: Sets how finely work is cut into tasks, which never changes a result.
+        threads: Sets how finely work is partitioned into tasks, which never changes a result.
         cache_bytes: Data past this size is taken to come from memory. Results do not depend on it.
-        streams: Whether stores can go around the caches.
+        streams: Whether it has non-temporal stores.
     """
 
     vector_bytes: int
@@ -68,11 +68,11 @@ class DeviceSpec:
 
     Attributes:
         arch: Its architecture's name.
-        units: Multiprocessors or cores, each of which runs some blocks at a time.
-        warp: How many neighbouring threads can exchange registers. 1 where none can.
-        most_threads: In a block.
-        most_blocks: In a launch.
-        shared_bytes: The memory that the threads of a block can share.
+        units: Its streaming multiprocessors or compute units.
+        warp: The warp or SIMD-group width, or 1 where there are no shuffles.
+        most_threads: The limit on threads in a block.
+        most_blocks: The limit on blocks in a launch.
+        shared_bytes: The shared memory of a block.
         argument_bytes: All of a kernel's arguments together, at 8 bytes for each buffer.
         buffers: How many buffers a kernel can be given.
         alignment: A kernel's buffer can start at any multiple of this many bytes in an allocation.
@@ -95,3 +95,6 @@ class DeviceSpec:
     converts_half: bool
     matrix_unit: Literal["mma", "simdgroup"] | None = None
     blas: bool = False
+
+
+Profile = DeviceSpec  # The name that third parties' GPU interpreters may import.

@@ -160,7 +160,7 @@ def test_damage_and_a_later_version_are_typed(path, tmp_path):
     for each in cases:
         file.write_bytes(each)
         assert "damaged" in gd.load(file).failure().message
-    original = bundles.opened(data).files
+    original = bundles.parse(data).files
     for at in range(0, len(data), len(data) // 300):
         file.write_bytes(data[:at] + bytes([data[at] ^ 0x21]) + data[at + 1 :])
         assert isinstance(gd.load(file), gd.GPUFailed) or bundles.read(file).files == original

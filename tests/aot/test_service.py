@@ -111,7 +111,7 @@ def test_every_endpoint(serve):
     path = f"/jobs/{job.json()['id']}"
     assert (job.status_code, server.http.get(f"{path}/bundle").status_code) == (202, 409)
     assert server.ended(job)["state"] == "done"
-    made = value(gd.load(bundles.opened(server.http.get(f"{path}/bundle").content)))
+    made = value(gd.load(bundles.parse(server.http.get(f"{path}/bundle").content)))
     np.testing.assert_allclose(value(made(X)), np.sin(X), rtol=1e-6)
     assert [server.http.request(x, path).status_code for x in ("DELETE", "GET", "DELETE")] == [
         204,

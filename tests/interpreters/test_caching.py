@@ -1,9 +1,11 @@
 """What is compiled once stays compiled, and the caches stand damage and crowds."""
 
 import os
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from typer.testing import CliRunner
 
 import gpudsl as gd
 from benchmarks import workloads
-from gpudsl.base.disk_cache import Store
+from gpudsl.base.disk_cache import Store, fingerprint, hash_tree
 from gpudsl.cli import app
 from gpudsl.compiler import pipeline
 from gpudsl.interpreters import CUDA, LLVM
@@ -67,6 +69,22 @@ def test_options_and_the_compiler_are_part_of_the_key(compiles, folder, monkeypa
     assert count() == 1
     monkeypatch.setattr(machine, "host", partial(machine.host()._replace, cpu="generic"))
     assert count() == 1
+
+
+def test_every_folder_and_kind_of_file_in_the_package_is_part_of_the_key(tmp_path):
+    root, bytecode = tmp_path / "gpudsl", shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(gd.__file__).parent, root, ignore=bytecode)
+    seen = {hash_tree(root)}
+    assert seen == {fingerprint()}
+    sample = {(path.parent, path.suffix): path for path in root.rglob("*") if path.is_file()}
+    assert {".py", ".ll", ".h", ".cpp"} <= {suffix for _, suffix in sample}
+    for path in sample.values():
+        path.write_bytes(path.read_bytes() + b" ")
+        key = hash_tree(root)
+        assert key not in seen, path
+        seen.add(key)
+    path.rename(path.with_name(path.name + "_"))
+    assert hash_tree(root) not in seen
 
 
 DAMAGE = {

@@ -85,7 +85,7 @@ class GPUInterpreter(Interpreter):
             ) from None
         return self._generator(profile).explain(graph)
 
-    def _emit(self, graph: Graph, arch: str) -> Built:
+    def _build(self, graph: Graph, arch: str) -> Built:
         return self._generator(self.profile(arch)).build(graph)
 
     def _default_profile(self) -> DeviceSpec:
