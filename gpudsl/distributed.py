@@ -36,11 +36,13 @@ __all__ = ["map_blocks", "run_all"]
 
 A = TypeVar("A")
 
-_OPENED: Cache[list[Any]] = Cache(64)  # On a worker: targets and jit functions, by their pickles.
+_UNPICKLED: Cache[list[Any]] = Cache(
+    64
+)  # On a worker: targets and jit functions, by their pickles.
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Code goes with its file's name and text: errors name their lines, and kernels are read."""
+    """Pickles code with its file's text, which error messages and `@kernel` read on a worker."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
@@ -60,48 +62,54 @@ def _pickled(value: object) -> bytes:
     return file.getvalue()
 
 
-class _Kept(NamedTuple):
-    """Something that a worker unpickles once, and so keeps with all that it has compiled."""
+class _WorkerCached(NamedTuple):
+    """A value that each worker unpickles once, so that its compiled code is reused."""
 
     data: bytes
     token: str
 
     @staticmethod
-    def of(value: object) -> "_Kept":
+    def of(value: object) -> "_WorkerCached":
         data = _pickled(value)
-        return _Kept(data, tokenize(data))
+        return _WorkerCached(data, tokenize(data))
 
-    def here(self) -> Any:
+    def load(self) -> Any:
         if not _SHARED:
-            _take_a_share()
-        return _OPENED.get(self.token, lambda: [pickle.loads(self.data)])[0]
+            _set_core_share()
+        return _UNPICKLED.get(self.token, lambda: [pickle.loads(self.data)])[0]
 
 
-_SHARED: list[int] = []
+_SHARED: list[int] = []  # Not empty once this worker has set its share of the cores.
 
 
-def _take_a_share() -> None:
+def _set_core_share() -> None:
     """Workers on one host divide its cores by the threads that Dask has given each of them."""
     try:
         worker = distributed.get_worker()
     except ValueError:  # One of Dask's local schedulers.
         return
-    every = distributed.get_client().nthreads()
+    threads = distributed.get_client().nthreads()
     host = distributed.comm.get_address_host
-    beside = sum(count for address, count in every.items() if host(address) == host(worker.address))
-    share_cores(worker.state.nthreads / max(beside, 1))
-    _SHARED.append(beside)
+    on_this_host = sum(
+        count for address, count in threads.items() if host(address) == host(worker.address)
+    )
+    share_cores(worker.state.nthreads / max(on_this_host, 1))
+    _SHARED.append(on_this_host)
 
 
 def _target(on: Target | None) -> Any:
-    if any(isinstance(each, Session) for each in (on if isinstance(on, list | tuple) else [on])):
+    if any(
+        isinstance(choice, Session) for choice in (on if isinstance(on, list | tuple) else [on])
+    ):
         raise InvalidArgument("a session belongs to its process: give a name or an interpreter")
     return snapshot(on)
 
 
-def _run(data: bytes, on: _Kept) -> GPUResult[Any]:
-    target, program = on.here(), pickle.loads(data)
-    return run(program.flat_map(lambda x: Effect(lambda there: to_host(there, x), None)), target)
+def _run(data: bytes, on: _WorkerCached) -> GPUResult[Any]:
+    target, program = on.load(), pickle.loads(data)
+    return run(
+        program.flat_map(lambda x: Effect(lambda session: to_host(session, x), None)), target
+    )
 
 
 def run_all(
@@ -114,7 +122,7 @@ def run_all(
     """
     programs, where = list(programs), caller()
     try:
-        target = _Kept.of(_target(on))
+        target = _WorkerCached.of(_target(on))
     except GPUError as error:
         return [GPUFailed(error._detached(where)) for _ in programs]
 
@@ -137,11 +145,11 @@ def run_all(
                 Other(f"every worker that took this program died: {error}", where=where)
             )
 
-    return list(map(result, [submitted(each) for each in programs]))
+    return list(map(result, [submitted(program) for program in programs]))
 
 
-def _block(*blocks: Any, kept: _Kept) -> Any:
-    outcome = kept.here()(*blocks)
+def _block(*blocks: Any, cached: _WorkerCached) -> Any:
+    outcome = cached.load()(*blocks)
     if isinstance(outcome, GPUFailed):
         raise outcome.failure()
     return outcome.unwrap()
@@ -158,36 +166,36 @@ def map_blocks(f: Callable[..., Any], *arrays: Any, on: Target | None = None) ->
         GPUError: From tracing, or when it is computed, from a block that fails.
     """
     jitted = Jitted(f, _target(on), ())
-    split = [each for each in arrays if isinstance(each, da.Array)]
-    if not split:
+    chunked = [x for x in arrays if isinstance(x, da.Array)]
+    if not chunked:
         raise InvalidArgument("map_blocks takes at least one Dask array")
-    if any(np.isnan(each.shape).any() for each in split):
+    if any(np.isnan(x.shape).any() for x in chunked):
         raise InvalidShape("map_blocks: call compute_chunk_sizes() on an array of unknown shape")
-    rank = max(each.ndim for each in split)
+    rank = max(x.ndim for x in chunked)
     try:
-        _, split = da.core.unify_chunks(
-            *(y for x in split for y in (x, range(rank - x.ndim, rank)))
+        _, chunked = da.core.unify_chunks(
+            *(y for x in chunked for y in (x, range(rank - x.ndim, rank)))
         )
     except ValueError as error:
         raise InvalidShape(f"map_blocks: the arrays do not broadcast: {error}") from None
     lengths = [
         max(
-            (x.chunks[k - rank] for x in split if k - rank >= -x.ndim),
+            (x.chunks[k - rank] for x in chunked if k - rank >= -x.ndim),
             key=lambda x: (len(x), x != (1,)),
         )
         for k in range(rank)
     ]
-    rest = iter(split)
-    given = [next(rest) if isinstance(each, da.Array) else each for each in arrays]
+    rest = iter(chunked)
+    given = [next(rest) if isinstance(x, da.Array) else x for x in arrays]
     chunks, dtype = _chunks(jitted, given, lengths)
-    places = [at for at, each in enumerate(given) if isinstance(each, da.Array)]
-    whole = [None if at in places else each for at, each in enumerate(given)]
-    kept = _Kept.of(_Bound(jitted, whole, places))
+    positions = [k for k, x in enumerate(given) if isinstance(x, da.Array)]
+    fixed = [None if k in positions else x for k, x in enumerate(given)]
+    cached = _WorkerCached.of(_BlockFunction(jitted, fixed, positions))
     return da.blockwise(
         _block,
         range(len(chunks)),
-        *(y for x in split for y in (x, range(rank - x.ndim, rank))),
-        kept=kept,
+        *(y for x in chunked for y in (x, range(rank - x.ndim, rank))),
+        cached=cached,
         token=getattr(f, "__name__", "gpudsl"),
         adjust_chunks=dict(enumerate(chunks[:rank])),
         new_axes={k: chunks[k] for k in range(rank, len(chunks))},
@@ -196,25 +204,27 @@ def map_blocks(f: Callable[..., Any], *arrays: Any, on: Target | None = None) ->
     )
 
 
-class _Bound(NamedTuple):
+class _BlockFunction(NamedTuple):
+    """A `jit` function with its non-Dask arguments bound. Blocks go at `positions`."""
+
     jitted: Jitted[Any]
-    whole: list[Any]
-    places: list[int]
+    fixed: list[Any]
+    positions: list[int]
 
     def __call__(self, *blocks: Any) -> GPUResult[Any]:
-        given = dict(zip(self.places, blocks, strict=True))
-        return self.jitted(*(given.get(at, each) for at, each in enumerate(self.whole)))
+        given = dict(zip(self.positions, blocks, strict=True))
+        return self.jitted(*(given.get(k, x) for k, x in enumerate(self.fixed)))
 
 
 def _chunks(
     jitted: Jitted[Any], given: list[Any], lengths: list[tuple[int, ...]]
 ) -> tuple[list[tuple[int, ...]], Any]:
-    """Traces `f` for the first block, and for each other length that an axis has."""
+    """The result's chunks and dtype, from a trace for each chunk length of each axis."""
 
     def traced(sizes: list[int]) -> Any:
         def spec(x: Any) -> Spec:
             own = zip(x.shape, sizes[len(sizes) - x.ndim :], strict=True)
-            return Spec([1 if whole == 1 else size for whole, size in own], x.dtype)
+            return Spec([1 if length == 1 else size for length, size in own], x.dtype)
 
         specs = tuple(spec(x) if isinstance(x, da.Array) else x for x in given)
         ((graph, _, _, _), structure, leaves), _ = trace(jitted, specs, read_array)
@@ -222,7 +232,7 @@ def _chunks(
             raise InvalidArgument("map_blocks takes a function that gives one tensor")
         return graph.steps[graph.outputs[0]]
 
-    first = traced(firsts := [each[0] for each in lengths])
+    first = traced(firsts := [x[0] for x in lengths])
     chunks: list[tuple[int, ...]] = [(size,) for size in first.shape]
     for axis, sizes in enumerate(lengths):
         if len(sizes) > 1:

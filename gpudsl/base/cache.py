@@ -1,4 +1,4 @@
-"""A bounded, thread-safe memo for things derived from graphs."""
+"""A thread-safe LRU cache, bounded by the total weight of its values."""
 
 import os
 import threading
@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 
 V = TypeVar("V")
 
-_MOST_STEPS, _LEAST_STEPS_EACH = 200_000, 200
+# The capacity of a cache of compiled graphs, in steps, and the least that one graph counts for.
+_MAX_STEPS, _MIN_GRAPH_WEIGHT = 200_000, 200
 
 
 class Cache(Generic[V]):
@@ -40,7 +41,7 @@ class Cache(Generic[V]):
             return value
 
     def put(self, key: Hashable, value: V) -> V:
-        """Keeps `value`, unless another thread has been quicker, and gives it back."""
+        """Stores `value` unless `key` is already present, and returns `value`."""
         with self._lock:
             if key not in self._entries:
                 self._entries[key] = value
@@ -58,14 +59,14 @@ class Cache(Generic[V]):
 
 def compiled_graphs(steps: Callable[[V], int]) -> Cache[V]:
     """A cache with room for many small graphs, or for a few huge ones."""
-    return Cache(_MOST_STEPS, lambda value: max(steps(value), _LEAST_STEPS_EACH))
+    return Cache(_MAX_STEPS, lambda value: max(steps(value), _MIN_GRAPH_WEIGHT))
 
 
 _LIVE: weakref.WeakSet[Cache[Any]] = weakref.WeakSet()
 
 
 def _unlock_all() -> None:
-    """A thread that held a lock at `fork` does not exist in the child."""
+    """Resets the locks after `fork`, since a thread that held one does not exist in the child."""
     for cache in _LIVE:
         cache._lock = threading.RLock()
 

@@ -33,7 +33,7 @@ def _saturate(x: Array, dtype: DType) -> Array:
 
 
 def _round_to_bfloat16(x: Array) -> Array:
-    """ml_dtypes goes through float32 and so rounds twice. Here its own cast is exact."""
+    """Rounds once. ml_dtypes' cast goes through float32, so it is given only exact values."""
     if is_integer(x.dtype) and x.dtype.itemsize == 8:
         # Bits that float64 cannot hold matter only in that they break a tie.
         sticky = np.where(x & 0x7FF != 0, (x >> 11 << 11) | 0x800, x)

@@ -36,7 +36,7 @@ _IS_FLOAT = frozenset(_FLOATS)
 
 @cache
 def bf16() -> DType:
-    """Loaded only for those who use it: ml_dtypes can take a second to register its types."""
+    """The bfloat16 dtype. It is imported lazily, since ml_dtypes can take a second to load."""
     import ml_dtypes
 
     dtype: DType = np.dtype(ml_dtypes.bfloat16)
@@ -61,7 +61,7 @@ def of_type(kind: object) -> DType | None:
 
 
 def is_bfloat16(dtype: DType) -> bool:
-    """Whether this is that type."""
+    """Whether this is bfloat16, without importing ml_dtypes."""
     return dtype.kind == "V" and dtype.type.__name__ == "bfloat16"
 
 
@@ -119,16 +119,16 @@ def _advice(dtype: DType) -> str:
 
 
 def without_bfloat16(operands: Iterable[Promotable]) -> tuple[list[Promotable], DType]:
-    """Operands that NumPy can promote, and what a float16 answer from it then stands for."""
+    """The operands with float16 for bfloat16, and the dtype that a float16 result stands for."""
     operands = list(operands)
-    strong = {each for each in operands if isinstance(each, np.dtype)}
+    strong = {x for x in operands if isinstance(x, np.dtype)}
     if not any(map(is_bfloat16, strong)):
         return operands, F16
-    return [F16 if each is bf16() else each for each in operands], F32 if F16 in strong else bf16()
+    return [F16 if x is bf16() else x for x in operands], F32 if F16 in strong else bf16()
 
 
 def promote(*operands: Promotable) -> DType:
     """The common type of the operands, by NumPy 2's rules."""
     plain, half = without_bfloat16(operands)
-    result = np.result_type(*(each if isinstance(each, np.dtype) else each(0) for each in plain))
+    result = np.result_type(*(x if isinstance(x, np.dtype) else x(0) for x in plain))
     return half if result == F16 else as_dtype(result)

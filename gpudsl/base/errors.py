@@ -12,7 +12,7 @@ class GPUError(Exception):
         message: What was wrong, with the values.
     """
 
-    _path: tuple[int, ...] = ()  # A step, and then a body and a step of it for each level down.
+    _path: tuple[int, ...] = ()  # The step at fault: its id, then (body, id) for each nested level.
 
     def __init__(self, message: str = "", *, where: str | None = None) -> None:
         super().__init__(message)
@@ -104,5 +104,5 @@ class Other(GPUError):
 
 
 def out_of_range(index: int, axis: int, length: int) -> InvalidArgument:
-    """The failure for a bad index."""
+    """The error for an index that is out of range."""
     return InvalidArgument(f"index {index} is out of range for axis {axis} of length {length}")

@@ -1,4 +1,4 @@
-"""Writes a file so that it appears whole or not at all."""
+"""Atomic file writes: the file appears complete or not at all."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 @contextlib.contextmanager
 def whole_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """If the block fails, whatever was at `path` stays. An `OSError` names `path`."""
+    """A temporary file that replaces `path` if the block succeeds. An `OSError` names `path`."""
     target = os.path.realpath(path)
     if os.path.exists(target) and not os.path.isfile(target):  # A pipe, a device or a folder.
         with open(path, "wb") as file:
@@ -32,6 +32,6 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 
 def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
-    """The same, for bytes."""
+    """Replaces the file at `path` with `data`, atomically."""
     with whole_file(path) as file:
         file.write(data)

@@ -1,4 +1,4 @@
-"""The float64 functions that NumPy lacks or gets less than right, for the oracle and the host."""
+"""The float64 functions that NumPy lacks or computes inaccurately, for use on the host."""
 
 import math
 from collections.abc import Callable
@@ -14,18 +14,18 @@ _LARGE_ANGLE = 2.0**20
 
 
 def _logaddexp(x: Array, y: Array) -> Any:
-    """NumPy rounds `x - y`, and the exponential multiplies that error by up to 745."""
+    """Compensates the rounding of `x - y`, an error that `exp` magnifies up to 745 times."""
     high, low = np.maximum(x, y), np.minimum(x, y)
     gap = low - high
     from_high = gap - low
-    lost = (low - (gap - from_high)) - (high + from_high)
+    rounding_error = (low - (gap - from_high)) - (high + from_high)
     small = np.exp(gap)
-    refined = high + np.log1p(small + small * lost)
-    return np.where(np.isfinite(lost), refined, high + 0.0)
+    refined = high + np.log1p(small + small * rounding_error)
+    return np.where(np.isfinite(rounding_error), refined, high + 0.0)
 
 
 @cache
-def _quarter_turn() -> Fraction:
+def _half_pi() -> Fraction:
     """`pi / 2` by the series of Bailey, Borwein and Plouffe, to more bits than any angle needs."""
     bits, weights = 1280, {1: 4, 4: -2, 5: -1, 6: -1}
     terms = (
@@ -34,23 +34,26 @@ def _quarter_turn() -> Fraction:
     return Fraction(sum(terms), 2 << bits)
 
 
-def _circular(f: np.ufunc, x: Array) -> Any:
-    """Close to a large multiple of `pi / 2`, glibc loses up to 18 bits. Those are done exactly."""
+def _trigonometric(f: np.ufunc, x: Array) -> Any:
+    """`sin`, `cos` or `tan`, with exact argument reduction near large multiples of `pi / 2`.
+
+    There glibc loses up to 18 bits.
+    """
     result = np.array(f(x))
     is_large = np.asarray(abs(x) > _LARGE_ANGLE)
     large = x[is_large]
-    for at in np.flatnonzero(is_large)[abs(np.sin(large) * np.cos(large)) < 1 / _LARGE_ANGLE]:
-        angle = Fraction(x.flat[at])
-        turns = round(angle / _quarter_turn())
-        rest = float(angle - turns * _quarter_turn())
+    for k in np.flatnonzero(is_large)[abs(np.sin(large) * np.cos(large)) < 1 / _LARGE_ANGLE]:
+        angle = Fraction(x.flat[k])
+        quadrant = round(angle / _half_pi())
+        rest = float(angle - quadrant * _half_pi())
         cycle = [math.sin(rest), math.cos(rest), -math.sin(rest), -math.cos(rest)]
-        sine, cosine = cycle[turns % 4], cycle[(turns + 1) % 4]
-        result.flat[at] = sine if f is np.sin else cosine if f is np.cos else sine / cosine
+        sine, cosine = cycle[quadrant % 4], cycle[(quadrant + 1) % 4]
+        result.flat[k] = sine if f is np.sin else cosine if f is np.cos else sine / cosine
     return result
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{f.__name__: partial(_circular, f) for f in (np.sin, np.cos, np.tan)},
+    **{f.__name__: partial(_trigonometric, f) for f in (np.sin, np.cos, np.tan)},
     "erf": np.vectorize(math.erf, otypes=[float]),
     "erfc": np.vectorize(math.erfc, otypes=[float]),
     "logaddexp": _logaddexp,

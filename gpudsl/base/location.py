@@ -1,4 +1,4 @@
-"""Finds the line of the user's code that asked for something."""
+"""Source locations: finds the user's `file:line` in the call stack or in a traceback."""
 
 import sys
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _boundaries: set[CodeType] = set()
 
 
 def boundary(function: F) -> F:
-    """Marks a function that does deferred work, for which its own caller is not to blame."""
+    """Stops `caller` at this function, which runs deferred work that was built elsewhere."""
     _boundaries.add(function.__code__)
     return function
 

@@ -1,4 +1,4 @@
-"""Text for people, in which the user's names and paths act as nothing else."""
+"""Formats text for reports, escaping control characters in the user's names and paths."""
 
 import linecache
 import os
@@ -17,9 +17,9 @@ def source_at(where: str) -> str:
 
 
 def brief(places: Sequence[str]) -> str:
-    """Some `file:line`s, with each file's name once and its lines as ranges."""
+    """Several `file:line`s in short, as in `model.py:3-5,9`."""
     files: dict[str, set[int]] = {}
-    for path, _, number in (each.rpartition(":") for each in places):
+    for path, _, number in (place.rpartition(":") for place in places):
         files.setdefault(os.path.basename(path), set()).add(
             int(number) if number.isdecimal() else 0
         )
@@ -32,7 +32,7 @@ def brief(places: Sequence[str]) -> str:
 
 
 def amount(nbytes: float) -> str:
-    """Bytes, in the unit that suits."""
+    """A size with a decimal unit, as in `1.5 MB`."""
     for unit in ("B", "kB", "MB", "GB"):
         if nbytes < 999.5:
             return f"{nbytes:.3g} {unit}"
@@ -40,9 +40,9 @@ def amount(nbytes: float) -> str:
     return f"{nbytes:,.1f} TB"
 
 
-def table(heads: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[int]) -> str:
-    """Aligned columns. Those that are `numeric` are set to the right."""
-    cells = [list(heads), *([printable(each) for each in row] for row in rows)]
+def table(headings: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[int]) -> str:
+    """Aligned columns. Those whose indices are in `numeric` are right-aligned."""
+    cells = [list(headings), *([printable(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     padded = (
         [x.rjust(widths[k]) if k in numeric else x.ljust(widths[k]) for k, x in enumerate(row)]

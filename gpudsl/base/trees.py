@@ -1,6 +1,7 @@
-"""Trees: values nested in tuples, named tuples, lists, dicts, dataclasses and `GPUSuccess`.
+"""Trees (JAX's pytrees): values nested in containers.
 
-Nothing here recurses, so depth is no limit.
+The containers are tuples, named tuples, lists, dicts, dataclasses and `GPUSuccess`. Nothing here
+recurses, so depth is unlimited.
 """
 
 import dataclasses
@@ -25,8 +26,18 @@ class Effectful:
 
 class _Container(NamedTuple):
     kind: type
-    labels: Hashable  # Whatever else is needed to build it again: keys, or field names.
+    labels: Hashable  # What else is needed to rebuild it: keys, or field names.
     length: int
+
+
+class Outline(NamedTuple):
+    """The type and length of a container, without its contents."""
+
+    kind: type
+    length: int
+
+    def __repr__(self) -> str:
+        return f"a {self.kind.__name__} of {self.length}"
 
 
 # A tree in postfix order, with None for each leaf. It is hashable, and holds no leaf.
@@ -49,7 +60,7 @@ def split(value: Any) -> tuple[Hashable, Sequence[Any]] | None:
         return None
     names = [name for name in getattr(value, "__dict__", ()) if not name.startswith("__")]
     if is_record:
-        names += [each.name for each in dataclasses.fields(value) if hasattr(value, each.name)]
+        names += [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
     names = list(dict.fromkeys(names + ["default_factory"] * isinstance(value, defaultdict)))
     children = [getattr(value, name) for name in names]
     if isinstance(value, dict):
@@ -64,15 +75,15 @@ def _join(kind: Any, labels: Any, children: list[Any]) -> Any:
         return Success(children[0]) if kind is Success else kind._make(children)
     names, keys, _ = labels
     # No __init__ is called: it has run once, and may not expect these leaves.
-    base: Any = next(each for each in _BASES if issubclass(kind, each))
-    made = base.__new__(kind)
+    base: Any = next(base for base in _BASES if issubclass(kind, base))
+    container = base.__new__(kind)
     for name, child in zip(names, children, strict=False):
-        object.__setattr__(made, name, child)
+        object.__setattr__(container, name, child)
     if base is list:
-        list.extend(made, children[len(names) :])
+        list.extend(container, children[len(names) :])
     for key, child in zip(keys, children[len(names) :], strict=False):
-        base.__setitem__(made, key, child)
-    return made
+        base.__setitem__(container, key, child)
+    return container
 
 
 def leaves_in(tree: object, *kinds: type) -> list[Any]:
@@ -138,6 +149,25 @@ def flatten(
             if path:
                 structure.append(path.popitem()[1])
     return leaves, tuple(structure)
+
+
+def by_path(tree: object) -> dict[str, Any]:
+    """Each leaf, and the `Outline` of each container, by a path such as `['w'][0]`, in preorder."""
+    flatten(tree)  # Refuses a cycle.
+    found: dict[str, Any] = {}
+    stack = [("", tree)]
+    while stack:
+        path, value = stack.pop()
+        if (parts := split(value)) is None:
+            found[path] = value
+            continue
+        labels: Any = parts[0] or (getattr(value, "_fields", ()), ())
+        names, children = labels[0], parts[1]
+        keys = labels[1] or range(len(children) - len(names))
+        paths = [*(f"{path}.{name}" for name in names), *(f"{path}[{key!r}]" for key in keys)]
+        found[path] = Outline(type(value), len(children))
+        stack += zip(reversed(paths), reversed(children), strict=True)
+    return found
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:

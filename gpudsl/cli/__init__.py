@@ -1,4 +1,4 @@
-"""The `gpudsl` command. Each subcommand is a module."""
+"""The `gpudsl` command, assembled from the subcommands in this package."""
 
 import typer
 

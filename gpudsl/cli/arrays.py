@@ -16,7 +16,7 @@ from gpudsl.base.files import whole_file
 SUFFIXES = (".npy", ".npz", ".safetensors")
 _CODES = {f"{x.kind.upper()}{8 * x.itemsize}": x.name for x in NUMPYS[1:]}
 _CODES |= {"BOOL": "bool", "BF16": "bfloat16"}
-_MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
 def read(path: Path) -> Array | dict[str, Array]:
@@ -28,12 +28,12 @@ def read(path: Path) -> Array | dict[str, Array]:
                 return _npy(file, path.stat().st_size)
             return _npz(file) if suffix == ".npz" else _safetensors(file, path.stat().st_size)
         except Exception as error:  # Each parser has its own ways to refuse a file.
-            why = error.message if isinstance(error, GPUError) else str(error).partition("\n")[0]
-            raise InvalidArgument(f"{path} cannot be read as {suffix}: {why}") from None
+            reason = error.message if isinstance(error, GPUError) else str(error).partition("\n")[0]
+            raise InvalidArgument(f"{path} cannot be read as {suffix}: {reason}") from None
 
 
 def _npy(file: Any, size: int) -> Array:
-    """The header is checked first, so that a wrong one allocates nothing."""
+    """Reads one array. The header is checked first, so that a corrupt one allocates nothing."""
     version = np.lib.format.read_magic(file)
     header = (
         np.lib.format.read_array_header_1_0
@@ -51,16 +51,18 @@ def _npy(file: Any, size: int) -> Array:
 
 def _npz(file: BinaryIO) -> dict[str, Array]:
     with zipfile.ZipFile(file) as archive:
-        members = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
-        return {name: _npy(archive.open(each), each.file_size) for name, each in members.items()}
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        return {
+            name: _npy(archive.open(member), member.file_size) for name, member in members.items()
+        }
 
 
 def _safetensors(file: BinaryIO, size: int) -> dict[str, Array]:
     length = int.from_bytes(file.read(8), "little")
-    if not 2 <= length <= min(size - 8, _MOST_HEADER_BYTES):
+    if not 2 <= length <= min(size - 8, _MAX_HEADER_BYTES):
         raise ValueError("it has no header, or one that is cut short")
     arrays, header = {}, json.loads(file.read(length))
-    for name, entry in (each for each in header.items() if each[0] != "__metadata__"):
+    for name, entry in (member for member in header.items() if member[0] != "__metadata__"):
         if entry["dtype"] not in _CODES:
             raise ValueError(f"{name!r} has the dtype {entry['dtype']}, which gpudsl lacks")
         dtype, (start, stop) = as_dtype(_CODES[entry["dtype"]]), entry["data_offsets"]
@@ -78,7 +80,7 @@ def _safetensors(file: BinaryIO, size: int) -> dict[str, Array]:
 
 
 def check_suffix(path: Path) -> None:
-    """Refuses a name that says no format, or a folder that is not there."""
+    """Refuses an output path with an unknown suffix, or in a folder that does not exist."""
     if path.suffix.lower() not in SUFFIXES:
         raise InvalidArgument(f"{path} must end in one of {', '.join(SUFFIXES)}")
     if not path.parent.is_dir():
@@ -86,13 +88,13 @@ def check_suffix(path: Path) -> None:
 
 
 def write(path: Path, arrays: dict[str, Array]) -> None:
-    """Replaces `path` only once all is written."""
+    """Writes the arrays atomically, in the format that the suffix names."""
     suffix = path.suffix.lower()
     if suffix == ".npy" and len(arrays) != 1:
         raise InvalidArgument(
             f"{path} holds one array, not {len(arrays)}: use .npz or .safetensors"
         )
-    if suffix != ".safetensors" and any(is_bfloat16(each.dtype) for each in arrays.values()):
+    if suffix != ".safetensors" and any(is_bfloat16(x.dtype) for x in arrays.values()):
         raise InvalidArgument(f"{suffix} has no bfloat16: use .safetensors")
     with whole_file(path) as file:
         if suffix == ".npy":

@@ -13,7 +13,7 @@ def info() -> None:
     """Say where the cache is, and how full."""
     with reported():
         store = Store.of_user()
-        sizes = [each.nbytes for each in store.entries()]
+        sizes = [entry.nbytes for entry in store.entries()]
     typer.echo(f"folder   {store.folder}\nentries  {len(sizes):,}")
     typer.echo(f"bytes    {sum(sizes):,} of {store.capacity:,}")
 

@@ -41,8 +41,8 @@ def examine(name: str) -> InterpreterReport:
     except gd.GPUError as error:
         return InterpreterReport(name, "unavailable", error.message, [])
     devices = [
-        DeviceReport(each.id, each.name, each.unified_memory, _trial(name, each.id))
-        for each in found
+        DeviceReport(device.id, device.name, device.unified_memory, _trial(name, device.id))
+        for device in found
     ]
     problem = devices[0].problem
     return InterpreterReport(name, "failed" if problem else "ok", problem, devices)

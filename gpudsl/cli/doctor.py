@@ -37,7 +37,7 @@ def doctor(
 ) -> None:
     """Try each interpreter on each of its devices, and say how to mend what is missing."""
     names = interpreter_names()
-    required = [name.strip() for each in require or [] for name in each.split(",")]
+    required = [name.strip() for listed in require or [] for name in listed.split(",")]
     for name in required:
         if name not in names:
             message = f"no interpreter is named {name!r}; there are: {', '.join(names)}"
@@ -51,7 +51,7 @@ def doctor(
     if cuda_home:  # Where cupy and cuda-bindings look for a library that no wheel provides.
         os.environ["CUDA_PATH"] = os.environ["CUDA_HOME"] = str(cuda_home)
     reports = [examine(name) for name in names]
-    unmet = [each.name for each in reports if each.name in required and each.status != "ok"]
+    unmet = [x.name for x in reports if x.name in required and x.status != "ok"]
     if as_json:
         found = {"interpreters": [*map(asdict, reports)], "tools": [*map(asdict, tools)]}
         typer.echo(json.dumps({**found, "unmet": unmet}, indent=2))
@@ -72,15 +72,17 @@ def _from_option(
 
 
 def _table(*headings: str) -> Table:
-    return Table(*(Column(each, overflow="fold") for each in headings), box=None, pad_edge=False)
+    return Table(
+        *(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False
+    )
 
 
 def _interpreter_table(reports: list[InterpreterReport]) -> Table:
     table = _table("interpreter", "status", "devices, or what is wrong")
     for report in reports:
         lines = [
-            f"{each.id}: {each.name}" + (f": {each.problem}" if each.problem else "")
-            for each in report.devices
+            f"{device.id}: {device.name}" + (f": {device.problem}" if device.problem else "")
+            for device in report.devices
         ]
         # As `Text`, so that brackets in a driver's words are not read as markup.
         detail = Text("\n".join(lines) or report.problem or "")

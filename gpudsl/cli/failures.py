@@ -1,4 +1,4 @@
-"""Ends a command that cannot go on with one clear line."""
+"""Turns a command's failure into a message on stderr and an exit status."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ def unwrapped(result: GPUResult[A]) -> A:
 
 @contextmanager
 def reported() -> Iterator[None]:
-    """Within this block, a failure or a fault of the file system is printed, and exits with 1."""
+    """Within this block, a `GPUError` or an `OSError` is printed, and exits with 1."""
     try:
         yield
     except GPUError as error:

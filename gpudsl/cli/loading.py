@@ -1,4 +1,4 @@
-"""Turns the words of a command line into a function and its arguments."""
+"""Parses a command line's words into a function and its arguments."""
 
 import importlib
 import importlib.util
@@ -16,8 +16,8 @@ from gpudsl.cli.failures import unwrapped
 from gpudsl.tracing.arguments import Spec
 
 _SPEC = re.compile(r"\s*(\w+)\s*\[\s*((?:\d+\s*,\s*)*\d*)\s*\]\s*")
-_PICK = re.compile(r"(.*?\.(?:npz|safetensors)):(.+)", re.IGNORECASE | re.DOTALL)
-_WORDS = {"true": True, "false": False, "none": None}
+_MEMBER = re.compile(r"(.*?\.(?:npz|safetensors)):(.+)", re.IGNORECASE | re.DOTALL)
+_CONSTANTS = {"true": True, "false": False, "none": None}
 
 
 def function_at(name: str) -> Callable[..., Any]:
@@ -63,17 +63,19 @@ def _from_file(path: str) -> Any:
 
 
 def value_of(word: str) -> Any:
-    """A file's arrays, one of them after a colon, a number, a bool, or a `Spec`."""
+    """Parses one argument: a file's arrays, `file:member`, a number, a bool, None or a `Spec`."""
     if Path(word).suffix.lower() in arrays.SUFFIXES:
         return arrays.read(Path(word))
-    if pick := _PICK.fullmatch(word):
-        every = arrays.read(Path(pick[1]))
-        if pick[2] not in every:
-            raise InvalidArgument(f"{pick[1]} has no array {pick[2]!r}; it has: {', '.join(every)}")
-        return every[pick[2]]
+    if member := _MEMBER.fullmatch(word):
+        members = arrays.read(Path(member[1]))
+        if member[2] not in members:
+            raise InvalidArgument(
+                f"{member[1]} has no array {member[2]!r}; it has: {', '.join(members)}"
+            )
+        return members[member[2]]
     if spec := _SPEC.fullmatch(word):
         return Spec(tuple(map(int, re.findall(r"\d+", spec[2]))), spec[1])
-    for kind in (int, float, lambda text: _WORDS[text.lower()]):
+    for kind in (int, float, lambda text: _CONSTANTS[text.lower()]):
         try:
             return kind(word)
         except (ValueError, KeyError):
@@ -84,7 +86,7 @@ def value_of(word: str) -> Any:
 
 
 def arguments_of(words: Iterable[str]) -> tuple[list[Any], dict[str, Any]]:
-    """Positional ones, and those given as `name=value`."""
+    """The positional arguments, and the keyword arguments given as `name=value`."""
     args, kwargs = [], {}
     for word in words:
         name, equals, rest = word.partition("=")
@@ -96,7 +98,7 @@ def arguments_of(words: Iterable[str]) -> tuple[list[Any], dict[str, Any]]:
 
 
 def target_of(names: str | None) -> str | list[str] | None:
-    """One name is exact, and several are in order of preference."""
+    """The target for `--on`: one name is exact, and several are in order of preference."""
     if names is None:
         return None
-    return [each.strip() for each in names.split(",") if each.strip()] if "," in names else names
+    return [name.strip() for name in names.split(",") if name.strip()] if "," in names else names

@@ -1,4 +1,4 @@
-"""Shows on stderr that long work is going on, and how far it is."""
+"""Shows the elapsed time and the effects so far on stderr, while a long command runs."""
 
 import sys
 import threading
@@ -15,7 +15,7 @@ _LOG_SECONDS = 10.0  # Between lines, where they cannot be overwritten.
 
 @contextmanager
 def progress(doing: str) -> Iterator[None]:
-    """Work that ends soon shows nothing."""
+    """Reports the progress of a block, once it has run for a few seconds."""
     done, counts, began = threading.Event(), Counter[str](), time.monotonic()
     is_terminal = sys.stderr.isatty()
 

@@ -53,15 +53,15 @@ def _program(function: str, inputs: list[str] | None) -> gd.GPU[Any]:
     if _gives_program(f):
         return gd.pure(None).flat_map(lambda _: f(*args, **kwargs)).flat_map(gd.download)
     leaves, structure = trees.flatten((args, kwargs))
-    given = [each for each in leaves if isinstance(each, np.ndarray)]
+    given = [x for x in leaves if isinstance(x, np.ndarray)]
 
     def applied(tensors: list[Any]) -> gd.GPU[Any]:
         rest = iter(tensors)
         xs, named = trees.unflatten(
             structure, [next(rest) if isinstance(x, np.ndarray) else x for x in leaves]
         )
-        made = f(*xs, **named)
-        return (made if isinstance(made, gd.GPU) else gd.pure(made)).flat_map(gd.download)
+        result = f(*xs, **named)
+        return (result if isinstance(result, gd.GPU) else gd.pure(result)).flat_map(gd.download)
 
     return gd.traverse(partial(gd.upload, copy=False), given).flat_map(applied)
 
@@ -69,13 +69,13 @@ def _program(function: str, inputs: list[str] | None) -> gd.GPU[Any]:
 def _named(result: gd.GPUResult[Any]) -> dict[str, Any]:
     """Each array of a result, by a name such as `scores` or `0.mean`."""
     unwrapped(result)
-    places = {k: x for k, x in leaves_of(result).items() if is_numeric(x)}
-    names = (re.sub(r"\[('?)(.*?)\1\]", r".\2", k.removeprefix("result")) for k in places)
+    numeric = {k: x for k, x in leaves_of(result).items() if is_numeric(x)}
+    names = (re.sub(r"\[('?)(.*?)\1\]", r".\2", k.removeprefix("result")) for k in numeric)
     found = {
         k.lstrip(".") or "result": np.asarray(x)
-        for k, x in zip(names, places.values(), strict=True)
+        for k, x in zip(names, numeric.values(), strict=True)
     }
-    if len(found) != len(places):
+    if len(found) != len(numeric):
         raise gd.InvalidArgument("two parts of the result would be saved under one name")
     return found
 

@@ -1,4 +1,4 @@
-"""`gpudsl build`, `inspect` and `serve`."""
+"""`gpudsl build`, `inspect` and `serve`: the commands for ahead-of-time bundles."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from gpudsl.cli.failures import reported, unwrapped
 from gpudsl.cli.loading import function_at, value_of
 from gpudsl.cli.progress import progress
 
-_USUAL = Bounds()
+_DEFAULTS = Bounds()
 
 
 def build(
@@ -43,7 +43,7 @@ def build(
             raise InvalidArgument(f"{output} cannot be written: there is no folder {output.parent}")
         with progress("building"):
             f, specs = function_at(function), map(value_of, spec or ())
-            made = aot.build(
+            result = aot.build(
                 f,
                 *specs,
                 target=target,
@@ -52,7 +52,7 @@ def build(
                 toolchain=toolchain,
                 timeout=timeout,
             )
-        write_whole(output, data := bytes(bundle := unwrapped(made)))
+        write_whole(output, data := bytes(bundle := unwrapped(result)))
     tools = ", ".join(bundle.manifest["toolchains"]) or "no toolchain, as kernel text"
     typer.echo(
         printable(f"{output}: {amount(len(data))} for {bundle.manifest['arch']}, with {tools}")
@@ -79,13 +79,15 @@ def serve(
     token: Annotated[
         str | None, typer.Option(envvar="GPUDSL_SERVICE_TOKEN", help="The bearer token.")
     ] = None,
-    workers: Annotated[int, typer.Option(min=1, help="Compiles at once.")] = _USUAL.workers,
-    queue: Annotated[int, typer.Option(min=0, help="Compiles that may wait.")] = _USUAL.queue,
-    max_request_bytes: Annotated[int, typer.Option(min=1)] = _USUAL.request_bytes,
+    workers: Annotated[int, typer.Option(min=1, help="Compiles at once.")] = _DEFAULTS.workers,
+    queue: Annotated[int, typer.Option(min=0, help="Compiles that may wait.")] = _DEFAULTS.queue,
+    max_request_bytes: Annotated[int, typer.Option(min=1)] = _DEFAULTS.request_bytes,
     timeout: Annotated[
         float, typer.Option(min=0.1, max=1e6, help="Seconds for a compile.")
-    ] = _USUAL.seconds,
-    max_jobs: Annotated[int, typer.Option(min=1, help="Jobs that are remembered.")] = _USUAL.jobs,
+    ] = _DEFAULTS.seconds,
+    max_jobs: Annotated[
+        int, typer.Option(min=1, help="Jobs that are remembered.")
+    ] = _DEFAULTS.jobs,
 ) -> None:
     """Compile for other machines, over HTTP. Bundles are kept in the disk cache."""
     with reported():

@@ -14,7 +14,7 @@ from gpudsl.base.errors import DeviceUnavailable, InvalidArgument
 
 _SECONDS = 30
 
-# Run in a process of its own: a copy of NVRTC that is loaded here is the one that `cuda` would get.
+# Runs in a subprocess: if NVRTC were loaded here, `cuda` would then be bound to that copy.
 _ASK_NVRTC = """
 import ctypes, sys
 if sys.argv[1]:
@@ -44,7 +44,7 @@ def cuda_tools(home: Path | None) -> list[Tool]:
     """NVRTC and nvcc, from the toolkit at `home` or from wherever they are installed."""
     if home is None:
         return [_nvrtc(""), _nvcc(_located("nvcc"))]
-    library = next((path for each in _NVRTC_FILES for path in sorted(home.glob(each))), None)
+    library = next((path for pattern in _NVRTC_FILES for path in sorted(home.glob(pattern))), None)
     compiler = shutil.which("nvcc", path=home / "bin")
     if not (library or compiler):
         raise InvalidArgument(f"{home} is not a CUDA toolkit: it has neither bin/nvcc nor NVRTC")
@@ -58,7 +58,7 @@ def metal_tools(sdk: Path | None) -> list[Tool]:
     found = _sdk(sdk) if sdk else _default_sdk(xcrun)
     if not (xcrun and found.path):
         return [found, Tool("Metal compiler", problem=f"not found; {_GET_XCODE}")]
-    return [found, _ask("Metal compiler", [xcrun, "--sdk", found.path, "metal"])]
+    return [found, _versioned("Metal compiler", [xcrun, "--sdk", found.path, "metal"])]
 
 
 def simulator_tools() -> list[Tool]:
@@ -66,15 +66,15 @@ def simulator_tools() -> list[Tool]:
     from gpudsl.interpreters import simulator  # Here, so that other commands do not load it.
 
     try:
-        return [_ask("C++ compiler", simulator.compiler())]
+        return [_versioned("C++ compiler", simulator.compiler())]
     except DeviceUnavailable as error:
         return [Tool("C++ compiler", problem=error.message)]
 
 
 def building_tools() -> list[Tool]:
-    """Those that only `gpudsl build` uses."""
+    """The compilers that only `gpudsl build` uses."""
     tools = []
-    for kind in (each for each in toolchains.KINDS if each.target in ("hip", "opencl")):
+    for kind in (kind for kind in toolchains.KINDS if kind.target in ("hip", "opencl")):
         try:
             found = toolchains.find(kind)
             tools.append(Tool(kind.name, found.program, found.version))
@@ -99,7 +99,7 @@ def _nvrtc(library: str) -> Tool:
 def _nvcc(path: str | None) -> Tool:
     if path is None:
         return Tool("nvcc", problem="not found; cuda compiles with NVRTC, and does not need it")
-    return _ask("nvcc", [path], r"V(\d[\d.]*)")
+    return _versioned("nvcc", [path], r"V(\d[\d.]*)")
 
 
 def _default_sdk(xcrun: str | None) -> Tool:
@@ -125,7 +125,7 @@ def _sdk(path: Path) -> Tool:
     return Tool("Metal SDK", str(path), str(version))
 
 
-def _ask(name: str, command: list[str], pattern: str = r"(.+)") -> Tool:
+def _versioned(name: str, command: list[str], pattern: str = r"(.+)") -> Tool:
     """Runs `command --version`, and takes the version from what it prints."""
     path = shlex.join(command)
     try:

@@ -21,16 +21,18 @@ A = TypeVar("A")
 def list_devices() -> GPU[list[DeviceInfo]]:
     """The devices of each available interpreter of the current target, in order of preference."""
 
-    def survey(session: Session) -> list[DeviceInfo]:
-        found = (info for each, _ in session._available() for info in devices_of(each))
+    def all_devices(session: Session) -> list[DeviceInfo]:
+        found = (
+            info for interpreter, _ in session._available() for info in devices_of(interpreter)
+        )
         return list(dict.fromkeys(found))
 
-    return Effect(survey, caller())
+    return Effect(all_devices, caller())
 
 
 def active_backend() -> GPU[str]:
     """The name of the interpreter that this part of the program prefers, of those available."""
-    return Effect(lambda session: session._first().name, caller())
+    return Effect(lambda session: session._first_connection().name, caller())
 
 
 def open_session(target: Target | None, device: int | None = None) -> GPU[Session]:

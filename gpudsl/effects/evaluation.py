@@ -1,4 +1,4 @@
-"""Gives the lazy tensors of a tree their values, in one graph."""
+"""Forces the lazy tensors of a tree, as one graph, to the device or to the host."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -20,17 +20,17 @@ A = TypeVar("A")
 def _run_lazy(
     session: Session, tensors: list[AnyTensor], method: Callable[..., list[A]]
 ) -> dict[int, A]:
-    lazy = [each for each in tensors if source_of(each) is None]
+    lazy = [tensor for tensor in tensors if source_of(tensor) is None]
     if not lazy:
         return {}
-    frozen = freeze([each._node for each in lazy], lift_floats=True)
-    results = session._perform(lambda connection: method(connection, frozen))
+    frozen = freeze([tensor._node for tensor in lazy], lift_floats=True)
+    results = session._run(lambda connection: method(connection, frozen))
     return dict(zip(map(id, lazy), results, strict=True))
 
 
 def _tensors_for(name: str, tree: Any) -> list[AnyTensor]:
     found = trees.leaves_in(tree, Tensor, GPU)
-    if any(isinstance(each, GPU) for each in found):
+    if any(isinstance(leaf, GPU) for leaf in found):
         raise InvalidArgument(f"{name} takes tensors, not a program: use flat_map or `yield from`")
     return found
 
@@ -48,7 +48,7 @@ def make_resident(session: Session, tree: Any) -> Any:
     leaves = _run_lazy(session, tensors, Connection.compute)
     for tensor in tensors:
         if source := source_of(tensor):
-            adopted = session._perform(lambda there: there.adopt(source))
+            adopted = session._run(lambda connection: connection.adopt(source))
             leaves[id(tensor)] = node.leaf(adopted, tensor.dtype)
     new: dict[int, AnyTensor] = {key: Tensor(leaf) for key, leaf in leaves.items()}
     return trees.replace(tree, new) if new else tree

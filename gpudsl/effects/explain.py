@@ -34,11 +34,13 @@ def explain(
         what = f"planning for {interpreter.name}"
         with Blame(work, or_output=False):
             plan = guarded(KernelFailed, what, interpreter.explain, work.graph, arch)
-        return plan._located(work.graph, work.lines)
+        return plan._with_lines(work.graph, work.lines)
 
     try:
         if isinstance(target, str | Interpreter):
             return GPUSuccess(describe(lookup(target) if isinstance(target, str) else target))
-        return GPUSuccess(session_for(target)._ask(lambda interpreter, _: describe(interpreter)))
+        return GPUSuccess(
+            session_for(target)._with_fallback(lambda interpreter, _: describe(interpreter))
+        )
     except GPUError as error:
         return GPUFailed(as_failure(error, caller()))

@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C from landing where it would skip a cleanup, or be lost."""
+"""Defers Ctrl-C to the run loop's safe points, so that it neither skips a cleanup nor is lost."""
 
 import signal
 import threading
@@ -9,10 +9,10 @@ from gpudsl.base.location import is_library
 
 
 class Interrupts:
-    """Stands in for Python's own SIGINT handler during a run, and leaves any other in place.
+    """Replaces Python's default SIGINT handler during a run. A user's handler is left in place.
 
     While `allowed` is false, a first Ctrl-C is only noted as `pending`, and the run loop raises it
-    at its next safe point. A second one is raised at once, so a cleanup that hangs can be left.
+    at its next safe point. A second one is raised at once, to escape a cleanup that hangs.
     """
 
     def __init__(self) -> None:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.base.location import caller
 from gpudsl.effects.evaluation import force
+from gpudsl.effects.fast_path import FastPath, fast_path_key
 from gpudsl.effects.program import GPU, Effect, fail, snapshot
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.runloop import as_failure
-from gpudsl.effects.shortcuts import Shortcut, key_of
 from gpudsl.runtime.borrowing import read_array
 from gpudsl.runtime.connection import Connection
 from gpudsl.runtime.interpreter import Interpreter
@@ -26,7 +26,7 @@ from gpudsl.tracing.trace import TRACING, Trace, Traceable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_SHORTCUTS_KEPT = 64
+_MAX_FAST_PATHS = 64
 
 
 class Jitted(Traceable[F]):
@@ -42,11 +42,11 @@ class Jitted(Traceable[F]):
         functools.update_wrapper(self, f, updated=())
         super().__init__(f, static)
         self._on = snapshot(on)
-        self._shortcuts: dict[Hashable, Shortcut] = {}
+        self._fast_paths: dict[Hashable, FastPath] = {}
         self._is_exact = isinstance(on, str | Interpreter)
 
     def __reduce__(self) -> Any:
-        """By name where it has replaced a function of a module, since `fn` then has no name."""
+        """Pickles by name when used as a decorator, since that name no longer refers to `fn`."""
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
@@ -55,13 +55,13 @@ class Jitted(Traceable[F]):
     if not TYPE_CHECKING:
 
         def __get__(self, instance, owner=None):
-            return self if instance is None else _Method(self, instance)
+            return self if instance is None else _BoundMethod(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> GPUResult[Any]:
-        key = None if kwargs else key_of(args, is_exact=self._is_exact)
-        if (shortcut := self._shortcuts.get(key)) and not (OBSERVERS.get() or REDIRECT.get()):
+        key = None if kwargs else fast_path_key(args, is_exact=self._is_exact)
+        if (fast_path := self._fast_paths.get(key)) and not (OBSERVERS.get() or REDIRECT.get()):
             try:
-                return GPUSuccess(shortcut(args))
+                return GPUSuccess(fast_path(args))
             except GPUError as error:
                 return GPUFailed(as_failure(error, caller()))
         try:
@@ -80,18 +80,20 @@ class Jitted(Traceable[F]):
             outputs = _launch(session, traced, arguments, Connection.fetch)
         except (GPUError, MemoryError) as error:
             if TRACING.get() and error == InvalidArgument(ESCAPED):
-                raise  # It is the outer function that has failed.
+                raise  # The fault is that of the enclosing traced function.
             return GPUFailed(as_failure(error, caller()))
         if key is not None and not (self._static or REDIRECT.get()):
-            self._remember(key, session, traced, args)
+            self._add_fast_path(key, session, traced, args)
         return GPUSuccess(traced.result(outputs))
 
-    def _remember(self, key: Hashable, session: Session, traced: Trace, args: Any) -> None:
-        """Not for a session of the user's, which counts its memory and may be closed."""
-        if session._is_implicit and (found := Shortcut.find(session._first(), traced, args)):
-            if len(self._shortcuts) >= _SHORTCUTS_KEPT:
-                self._shortcuts.clear()
-            self._shortcuts[key] = found
+    def _add_fast_path(self, key: Hashable, session: Session, traced: Trace, args: Any) -> None:
+        """Adds a fast path, but not for a user's session, which counts memory and may be closed."""
+        if session._is_implicit and (
+            found := FastPath.find(session._first_connection(), traced, args)
+        ):
+            if len(self._fast_paths) >= _MAX_FAST_PATHS:
+                self._fast_paths.clear()
+            self._fast_paths[key] = found
 
     def program(self, *args: Any, **kwargs: Any) -> GPU[Any]:
         """The same call as a program that gives resident tensors. Host data is read now.
@@ -106,15 +108,15 @@ class Jitted(Traceable[F]):
 
         def launch(ready: Arguments) -> GPU[Any]:
             traced = self._trace(ready)
-            run = Effect(lambda there: _launch(there, traced, ready, Connection.compute), where)
+            run = Effect(lambda session: _launch(session, traced, ready, Connection.compute), where)
             return run.map(lambda leaves: traced.result(list(map(Tensor, leaves))))
 
         call = Effect(lambda session: _forced(session, arguments), where).flat_map(launch)
         return call if self._on is None else call.on(self._on)
 
 
-class _Method(NamedTuple):
-    """A `jit` method of an object, which is its first argument."""
+class _BoundMethod(NamedTuple):
+    """A `jit` method bound to its instance."""
 
     jitted: Jitted[Any]
     instance: object
@@ -146,7 +148,7 @@ def _launch(
     if Tensor in kinds:
         values = [source_of(x) if isinstance(x, Tensor) else x for x in values]
     bound = traced.bind(values)
-    return session._perform(lambda connection: method(connection, bound))
+    return session._run(lambda connection: method(connection, bound))
 
 
 @overload

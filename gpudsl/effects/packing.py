@@ -1,4 +1,4 @@
-"""Narrower storage for uploaded data."""
+"""`PackMode`: stores uploaded data in a narrower dtype than its tensor has."""
 
 from enum import Enum
 

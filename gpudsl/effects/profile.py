@@ -24,17 +24,19 @@ def profile(program: GPU[A], on: Target | None = None) -> Profile[A]:
     began, spans = time.perf_counter(), list[Span]()
     launches: list[tuple[float, TimedGraph]] = []
 
-    def note(event: Event) -> None:
+    def record(event: Event) -> None:
         nonlocal began
-        noted = time.perf_counter()
+        recording_began = time.perf_counter()
         spans.extend(x._replace(start=x.start - began) for x in _spans(event))
         if event.work and event.kernels:
             titles = [(f"{x.emitter}: {1e3 * x.seconds:.3f} ms", x.steps) for x in event.kernels]
             launches.append((event.seconds, (event.work._replace(inputs=[]), titles)))
-            launches[:] = [max(launches, key=lambda each: each[0])]
-        began += time.perf_counter() - noted  # The profile's own work is not the program's.
+            launches[:] = [max(launches, key=lambda launch: launch[0])]
+        began += (
+            time.perf_counter() - recording_began
+        )  # The profile's own work is not the program's.
 
-    with observing(note, kernel_times=True):
+    with observing(record, kernel_times=True):
         result = run(program, on)
     seconds = time.perf_counter() - began
     return Profile(result, seconds, tuple(spans), launches[0][1] if launches else None)
@@ -47,7 +49,7 @@ def _spans(event: Event) -> Iterator[Span]:
         rest = event.backend, where, event.start, event.seconds, event.nbytes
         yield Span("kernel" if event.kind == "launch" else event.kind, name, *rest)
         return
-    for each in event.kernels:
-        lines = lines_of(each.steps, event.work.graph, event.work.lines) or where
-        rest = event.backend, lines, each.start, each.seconds, each.nbytes
-        yield Span("kernel", each.summary, *rest, each.launches)
+    for kernel in event.kernels:
+        lines = lines_of(kernel.steps, event.work.graph, event.work.lines) or where
+        rest = event.backend, lines, kernel.start, kernel.seconds, kernel.nbytes
+        yield Span("kernel", kernel.summary, *rest, kernel.launches)

@@ -42,13 +42,13 @@ class GPU(Effectful, Generic[A_co]):
     __slots__ = ("__weakref__",)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As a flat list, since pickle would recurse once for each step of a chain."""
+        """Pickles as a flat list, since pickle would recurse for each step of a chain."""
         layers: list[tuple[Any, list[Any]]] = []
         program: Any = self
         while True:
-            values = [getattr(program, each.name) for each in dataclasses.fields(program)]
+            values = [getattr(program, field.name) for field in dataclasses.fields(program)]
             if not isinstance(program, Then | Recover | Ensure | On):
-                return _rechained, ([*layers, (type(program), values)],)
+                return _rebuild_chain, ([*layers, (type(program), values)],)
             layers.append((type(program), values[1:]))
             program = values[0]
 
@@ -129,7 +129,7 @@ class Fail(GPU[Never]):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Effect(GPU[Any]):
-    action: Callable[[Session], Any]  # Ours, and never the user's code.
+    action: Callable[[Session], Any]  # Library code, never a user's callback.
     where: str | None
 
 
@@ -169,7 +169,7 @@ class Steps(GPU[Any]):
     where: str | None
 
 
-def _rechained(layers: list[tuple[Any, list[Any]]]) -> Any:
+def _rebuild_chain(layers: list[tuple[Any, list[Any]]]) -> Any:
     program: list[Any] = []
     for kind, values in reversed(layers):
         program = [kind(*program, *values)]
@@ -177,7 +177,7 @@ def _rechained(layers: list[tuple[Any, list[Any]]]) -> Any:
 
 
 def snapshot(target: Any) -> Any:
-    """`target`, safe from later changes to a list."""
+    """`target`, with a list copied so that later changes to it have no effect."""
     return tuple(target) if isinstance(target, list) else target
 
 
@@ -215,8 +215,8 @@ def defer(thunk: Callable[[], Any]) -> GPU[Any]:
     """Calls `thunk` on each run, and goes on with the program (or plain value) that it gives."""
 
     def force(_: None) -> GPU[Any]:
-        made = thunk()
-        return made if isinstance(made, GPU) else pure(made)
+        result = thunk()
+        return result if isinstance(result, GPU) else pure(result)
 
     return pure(None).flat_map(force) if callable(thunk) else not_a_function("defer", thunk)
 
@@ -243,13 +243,13 @@ def traverse(f: Callable[[A], GPU[B]], items: Iterable[A]) -> GPU[list[B]]:
     if isinstance(items, GPU) or not isinstance(items, Iterable):
         return fail(InvalidArgument(f"expected an iterable, not a {type(items).__name__}"))
     try:
-        kept = tuple(items)
+        copied = tuple(items)
     except GPUError as error:
         return fail(error)
 
     def steps() -> Do[list[B]]:
         results = []
-        for item in kept:
+        for item in copied:
             results.append((yield f(item)))  # noqa: PERF401
         return results
 

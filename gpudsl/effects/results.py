@@ -1,4 +1,4 @@
-"""What running a program gives."""
+"""`GPUResult`: the value or the typed failure that running a program gives."""
 
 from collections.abc import Callable
 from typing import TypeAlias, TypeVar

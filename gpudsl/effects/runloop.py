@@ -1,4 +1,4 @@
-"""Runs programs, in one loop over an explicit stack of frames.
+"""The run loop: a trampoline that interprets a `GPU` program over an explicit stack of frames.
 
 At any moment the loop either has a program to start, or an outcome to hand to the top frame.
 An outcome is a value or an exception. A `GPUError` is a failure, which `recover` may take. Any
@@ -27,7 +27,7 @@ from gpudsl.effects.program import (
     not_a_program,
 )
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
-from gpudsl.runtime.observing import OBSERVERS, asked_at
+from gpudsl.runtime.observing import OBSERVERS, effect_location
 from gpudsl.runtime.session import Session, Target, session_for
 
 A = TypeVar("A")
@@ -35,14 +35,14 @@ A = TypeVar("A")
 _NOTHING: Any = object()
 
 
-class _Settle(NamedTuple):
-    """The end of a scope: the tensors of the result are computed here."""
+class _Force(NamedTuple):
+    """The end of a scope, where the lazy tensors of its result are computed."""
 
     where: str | None
 
 
-class _Leave(NamedTuple):
-    """The end of an `on`."""
+class _RestoreSession(NamedTuple):
+    """The end of an `on`, where the outer session is restored."""
 
     outer: Session | None
 
@@ -74,7 +74,7 @@ def run(program: GPU[A], on: Target | None = None) -> GPUResult[A]:
 
 
 def as_failure(error: GPUError | MemoryError, where: str | None) -> GPUError:
-    """What one of our own effects raised, as a failure on the line that asked for the effect."""
+    """What an effect raised, as a failure located at the line that asked for the effect."""
     if isinstance(error, GPUError):
         return error.with_traceback(None)._detached(where)
     return OutOfMemory(f"the host is out of memory: {error}", where=where)
@@ -83,15 +83,15 @@ def as_failure(error: GPUError | MemoryError, where: str | None) -> GPUError:
 class _Machine:
     def __init__(self, program: GPU[Any], interrupts: Interrupts) -> None:
         self.interrupts = interrupts
-        self.cleanups = 0  # Under way. Ctrl-C waits for them.
+        self.cleanups = 0  # How many are running. Ctrl-C waits for them.
         self.stack: list[Any] = []
         self.session: Any = None
         self.next: GPU[Any] | None = program
         self.value: Any = None
         self.error: BaseException | None = None
         self.where: str | None = None
-        # Lets nested scopes skip a result that an inner one has settled and no callback has seen.
-        self.settled: Any = _NOTHING
+        # The last result forced, until a callback sees it. Outer scopes need not walk it again.
+        self.forced: Any = _NOTHING
 
     @boundary
     def finish(self) -> GPUResult[Any]:
@@ -137,18 +137,18 @@ class _Machine:
                     raise InvalidArgument("a @do function must be a generator: use `yield from`")
                 self.stack.append(_Resume(body, where))
             case Recover() | Ensure():
-                self.stack += program, _Settle(program.where)
+                self.stack += program, _Force(program.where)
                 self.next = program.body
             case On(body, target, where):
                 self.where = where
                 session = self.effect(where, session_for, target)
-                self.stack += _Leave(self.session), _Settle(where)
+                self.stack += _RestoreSession(self.session), _Force(where)
                 self.session, self.next = session, body
             case _:
                 raise InvalidArgument("programs are made by gd.pure, gd.upload and the like")
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Runs a callback or an effect. Only here can Ctrl-C arrive unannounced."""
+        """Runs a callback or an effect. Only here is Ctrl-C raised without delay."""
         try:
             self.interrupts.allowed = not self.cleanups
             return function(*args)
@@ -159,7 +159,7 @@ class _Machine:
     def effect(self, where: str | None, action: Callable[..., Any], *args: Any) -> Any:
         if not OBSERVERS.get():
             return self.call(action, *args)
-        with asked_at(where or self.where):
+        with effect_location(where or self.where):
             return self.call(action, *args)
 
     def perform(self, where: str | None, action: Any, *args: Any) -> None:
@@ -172,20 +172,22 @@ class _Machine:
         error = self.error
         match frame:
             case Then(_, f, gives_program, where) if error is None:
-                self.where, self.settled = where or self.where, _NOTHING
+                self.where, self.forced = where or self.where, _NOTHING
                 self.value = self.call(f, self.value)
                 if gives_program:
-                    self.go_on("the result of the function given to flat_map", self.value)
+                    self.continue_with("the result of the function given to flat_map", self.value)
             case _Resume():
                 self.resume(frame)
-            case _Settle(where) if error is None and self.value is not self.settled:
+            case _Force(where) if error is None and self.value is not self.forced:
                 self.perform(where, force, self.session, self.value)
-                self.settled = self.value
-            case _Leave(outer):
+                self.forced = self.value
+            case _RestoreSession(outer):
                 self.session = outer
             case Recover(_, handler, kinds, where) if isinstance(error, kinds):
-                self.where, self.settled = where or self.where, _NOTHING
-                self.go_on("the result of the handler given to recover", self.call(handler, error))
+                self.where, self.forced = where or self.where, _NOTHING
+                self.continue_with(
+                    "the result of the handler given to recover", self.call(handler, error)
+                )
             case Ensure(_, cleanup):
                 self.stack.append(_AfterCleanup(self.value, error))
                 self.cleanups += 1
@@ -197,7 +199,7 @@ class _Machine:
                     self.value, self.error = value, earlier
 
     def resume(self, frame: _Resume) -> None:
-        self.where, self.settled = frame.where, _NOTHING
+        self.where, self.forced = frame.where, _NOTHING
         try:
             if self.error is None:
                 program = self.call(frame.body.send, self.value)
@@ -209,9 +211,9 @@ class _Machine:
             self.value, self.error = stop.value, None
         else:
             self.stack.append(frame)
-            self.go_on("a step of a @do function or a sequence", program)
+            self.continue_with("a step of a @do function or a sequence", program)
 
-    def go_on(self, what: str, program: object) -> None:
+    def continue_with(self, what: str, program: object) -> None:
         if not isinstance(program, GPU):
             raise not_a_program(what, program)
         self.next = program

@@ -1,4 +1,4 @@
-"""The programs whose shapes depend on data.
+"""`compress`, `nonzero` and `unique_*`: the programs whose result shapes depend on data.
 
 Each has two stages on the device, and between them the host reads one number: how many elements
 there will be. The first stage keeps all that the second needs, so nothing is computed twice.
@@ -62,7 +62,7 @@ class UniqueAllResult(NamedTuple):
     counts: Tensor1[np.int64]
 
 
-def _never_raises(f: Callable[P, GPU[A]]) -> Callable[P, GPU[A]]:
+def _errors_as_failures(f: Callable[P, GPU[A]]) -> Callable[P, GPU[A]]:
     @functools.wraps(f)
     def build(*args: P.args, **kwargs: P.kwargs) -> GPU[A]:
         try:
@@ -79,38 +79,38 @@ class _Mask(NamedTuple):
     flags: Node
     total: int
 
-    def running(self) -> Node:
-        """How many are true up to each position, that one included."""
+    def prefix_sum(self) -> Node:
+        """The inclusive prefix sum of the flags."""
         return node.scan("sum", node.cast(self.flags, I64), 0)
 
-    def kept(self, values: Node) -> Node:
-        """The elements of a vector where the mask is true.
+    def compact(self, values: Node) -> Node:
+        """Stream compaction: the elements of a vector where the mask is true.
 
-        Each goes to the number of true flags before it. So a kept element is the last to be sent
-        to its place, and those after the last kept one are sent out of range.
+        Each is scattered to the exclusive prefix sum of the flags. A kept element is the last to
+        be written to its position, and those after the last kept one fall out of range.
         """
-        places = node.apply("subtract", self.running(), node.cast(self.flags, I64))
-        return _placed(values, places, self.total, ascending=True)
+        places = node.apply("subtract", self.prefix_sum(), node.cast(self.flags, I64))
+        return _scattered(values, places, self.total, ascending=True)
 
     def positions(self) -> Node:
-        return self.kept(node.iota(self.flags.shape[0]))
+        return self.compact(node.iota(self.flags.shape[0]))
 
 
-def _placed(values: Node, places: Node, length: int, *, ascending: bool) -> Node:
+def _scattered(values: Node, places: Node, length: int, *, ascending: bool) -> Node:
     blank = node.broadcast(converted(0, values.dtype), (length, 1))
     column = node.reshape(values, (*values.shape, 1))
     return flat(node.scatter("set", blank, places, column, ascending=ascending))
 
 
-def _staged(flags: Node, needed: list[Node], finish: Callable[..., A]) -> GPU[A]:
+def _two_stages(flags: Node, needed: list[Node], finish: Callable[..., A]) -> GPU[A]:
     """Computes `flags` and `needed`, and then the tensors of `finish(mask, *needed)`."""
     total = node.reduce("sum", node.cast(flat(flags), I64), (0,))
-    first: list[AnyTensor] = [Tensor(each) for each in (total, flags, *needed)]
+    first: list[AnyTensor] = [Tensor(x) for x in (total, flags, *needed)]
 
     def action(session: Session) -> Any:
         count, resident, *rest = force(session, first)
         mask = _Mask(flat(resident._node), int(to_host(session, count)[0]))
-        return force(session, finish(mask, *(each._node for each in rest)))
+        return force(session, finish(mask, *(x._node for x in rest)))
 
     return Effect(action, caller())
 
@@ -119,7 +119,7 @@ def _staged(flags: Node, needed: list[Node], finish: Callable[..., A]) -> GPU[A]
 def compress(mask: object, x: _Of[D], /, axis: SupportsIndex | None = None) -> GPU[_Of[D]]: ...
 @overload
 def compress(mask: object, x: object, /, axis: SupportsIndex | None = None) -> GPU[AnyTensor]: ...
-@_never_raises
+@_errors_as_failures
 def compress(mask: Any, x: Any, /, axis: SupportsIndex | None = None) -> GPU[AnyTensor]:
     """The program that gives the elements of `x` where `mask` is true, in order.
 
@@ -144,7 +144,7 @@ def compress(mask: Any, x: Any, /, axis: SupportsIndex | None = None) -> GPU[Any
     def finish(mask: _Mask, resident: Node) -> AnyTensor:
         resident = node.reshape(resident, shape)
         if shape == mask.flags.shape:
-            return Tensor(mask.kept(resident))
+            return Tensor(mask.compact(resident))
         positions = mask.positions()
         if mask.flags.shape[0] > shape[along]:
             positions = node.check_index(positions, along, shape[along])
@@ -154,10 +154,10 @@ def compress(mask: Any, x: Any, /, axis: SupportsIndex | None = None) -> GPU[Any
             )
         return Tensor(node.gather(resident, positions, along))
 
-    return _staged(flags, [source], finish)
+    return _two_stages(flags, [source], finish)
 
 
-@_never_raises
+@_errors_as_failures
 def nonzero(x: object, /) -> GPU[tuple[Tensor1[np.int64], ...]]:
     """The program that gives the positions of the non-zero elements: a vector for each axis."""
     flags = node_as(x, BOOL)
@@ -169,9 +169,9 @@ def nonzero(x: object, /) -> GPU[tuple[Tensor1[np.int64], ...]]:
         for size in reversed(flags.shape[1:]):
             found.append(node.apply("remainder", rest, size))
             rest = node.apply("floor_divide", rest, size)
-        return tuple(Tensor(each) for each in (rest, *reversed(found)))
+        return tuple(Tensor(x) for x in (rest, *reversed(found)))
 
-    return _staged(flags, [], finish)
+    return _two_stages(flags, [], finish)
 
 
 def _unique(x: object, pick: Callable[[UniqueAllResult], A], *, with_order: bool) -> GPU[A]:
@@ -188,7 +188,9 @@ def _unique(x: object, pick: Callable[[UniqueAllResult], A], *, with_order: bool
     def finish(mask: _Mask, ordered: Node, order: Node = order) -> A:
         starts, end = mask.positions(), node.broadcast(converted(size, I64), (min(size, 1),))
         stops = node.concatenate([node.take_ranges(starts, [range(1, mask.total)]), end], 0)
-        inverse = _placed(node.apply("subtract", mask.running(), 1), order, size, ascending=False)
+        inverse = _scattered(
+            node.apply("subtract", mask.prefix_sum(), 1), order, size, ascending=False
+        )
         fields = (
             node.gather(ordered, starts, 0),
             node.gather(order, starts, 0),
@@ -197,14 +199,14 @@ def _unique(x: object, pick: Callable[[UniqueAllResult], A], *, with_order: bool
         )
         return pick(UniqueAllResult._make(map(Tensor, fields)))
 
-    return _staged(is_new, [ordered, order] if with_order else [ordered], finish)
+    return _two_stages(is_new, [ordered, order] if with_order else [ordered], finish)
 
 
 @overload
 def unique_values(x: _Of[D], /) -> GPU[Tensor1[D]]: ...
 @overload
 def unique_values(x: object, /) -> GPU[Tensor1[Any]]: ...
-@_never_raises
+@_errors_as_failures
 def unique_values(x: object, /) -> GPU[Tensor1[Any]]:
     """The program that gives the distinct elements of `x`, sorted.
 
@@ -213,13 +215,13 @@ def unique_values(x: object, /) -> GPU[Tensor1[Any]]:
     return _unique(x, lambda found: found.values, with_order=False)
 
 
-@_never_raises
+@_errors_as_failures
 def unique_counts(x: object, /) -> GPU[UniqueCountsResult]:
     """The program that gives `unique_values`, and how often each occurs."""
     return _unique(x, lambda all: UniqueCountsResult(all.values, all.counts), with_order=False)
 
 
-@_never_raises
+@_errors_as_failures
 def unique_inverse(x: object, /) -> GPU[UniqueInverseResult]:
     """The program that gives `unique_values`, and the indices into them that make `x` again."""
     return _unique(
@@ -227,7 +229,7 @@ def unique_inverse(x: object, /) -> GPU[UniqueInverseResult]:
     )
 
 
-@_never_raises
+@_errors_as_failures
 def unique_all(x: object, /) -> GPU[UniqueAllResult]:
     """The program that gives `unique_values` with their first positions, inverse and counts."""
     return _unique(x, lambda found: found, with_order=True)

@@ -84,7 +84,7 @@ def upload(
         if isinstance(array, Tensor):
             raise InvalidArgument("upload takes host data: use gd.compute for a tensor")
         device = cuda_device(array)
-        data, seen_as = (
+        data, tensor_dtype = (
             _from_host(array, dtype, shape, pack, copy)
             if device is None
             else _from_cuda(borrow(array, device, copy=copy), dtype, shape, pack)
@@ -94,7 +94,7 @@ def upload(
     where = caller()
 
     def send(session: Session) -> AnyTensor:
-        leaf = node.leaf(session._perform(lambda there: there.upload(data)), seen_as)
+        leaf = node.leaf(session._run(lambda connection: connection.upload(data)), tensor_dtype)
         leaf.where = where
         return Tensor(leaf)
 

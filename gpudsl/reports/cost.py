@@ -19,13 +19,13 @@ from gpudsl.graph.primitives import (
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 
 # In scalar operations, for `by_cost`: the overhead of an iteration, and an unknown trip count.
-_TRIP_COST, _ENDLESS = 1000, 1 << 40
+_TRIP_COST, _UNKNOWN_TRIPS = 1000, 1 << 40
 
 
 def count_flops(graph: Graph, *, by_cost: bool = False) -> int:
     """The scalar operations of `graph`, casts aside.
 
-    `by_cost` counts slow ones several times, and a loop of unknown length as very long.
+    `by_cost` weights each operation by its cost, and takes a loop of unknown length as very long.
     """
     total = 0
     for op, operands, shape, _ in graph.steps:
@@ -37,14 +37,14 @@ def count_flops(graph: Graph, *, by_cost: bool = False) -> int:
             case Sort():
                 total += math.prod(shape) * (shape[-1] - 1).bit_length() * (16 if by_cost else 1)
             case Loop(body, trips):
-                each = count_flops(body, by_cost=by_cost) + (_TRIP_COST if by_cost else 0)
-                total += each * (trips if trips is not None else _ENDLESS if by_cost else 1)
+                flops = count_flops(body, by_cost=by_cost) + (_TRIP_COST if by_cost else 0)
+                total += flops * (trips if trips is not None else _UNKNOWN_TRIPS if by_cost else 1)
             case Branch(bodies):
                 total += max(count_flops(body, by_cost=by_cost) for body in bodies)
             case Run(program):
-                each = sum(isinstance(x, s.Let) and x.name != "cast" for x in program.statements())
+                flops = sum(isinstance(x, s.Let) and x.name != "cast" for x in program.statements())
                 total += math.prod(shape) * (
-                    each if not by_cost else _ENDLESS if program.may_go_on else 8 * each
+                    flops if not by_cost else _UNKNOWN_TRIPS if program.may_go_on else 8 * flops
                 )
             case Reduce() | Scan():
                 total += math.prod(graph.steps[operands[0]].shape)
@@ -56,4 +56,4 @@ def count_flops(graph: Graph, *, by_cost: bool = False) -> int:
 def boundary_bytes(graph: Graph) -> int:
     """The bytes of the inputs and outputs of `graph`."""
     inputs = {step.op: step.nbytes for step in graph.steps if isinstance(step.op, Input)}
-    return sum(inputs.values()) + sum(graph.steps[at].nbytes for at in graph.outputs)
+    return sum(inputs.values()) + sum(graph.steps[k].nbytes for k in graph.outputs)

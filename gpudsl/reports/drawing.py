@@ -9,9 +9,9 @@ from gpudsl.graph import primitives as p
 from gpudsl.graph.graph import Graph, Path
 from gpudsl.graph.node import Line, line_at
 
-_LETTER, _LINE, _PAD, _GAP = 7.3, 16, 8, 36
-_MOST_KERNELS, _MOST_LINES, _MOST_LETTERS, _ACROSS = 150, 12, 64, 6
-_UNSHOWN = p.View | p.Constant | p.Parameter | p.Input | p.Result
+_CHAR_WIDTH, _LINE_HEIGHT, _PAD, _GAP = 7.3, 16, 8, 36  # In pixels.
+_MAX_KERNELS, _MAX_LINES, _MAX_COLUMNS, _BOXES_PER_ROW = 150, 12, 64, 6
+_HIDDEN = p.View | p.Constant | p.Parameter | p.Input | p.Result
 _COLOURS = {"data": "#eceff1", "kernel": "#e3e7fb"}
 
 
@@ -22,10 +22,13 @@ class _Box(NamedTuple):
 
     @property
     def size(self) -> tuple[float, float]:
-        return max(map(len, self.lines)) * _LETTER + 2 * _PAD, len(self.lines) * _LINE + _PAD
+        return max(map(len, self.lines)) * _CHAR_WIDTH + 2 * _PAD, len(
+            self.lines
+        ) * _LINE_HEIGHT + _PAD
 
 
 def _operands(graph: Graph, path: Path) -> list[Path]:
+    """The steps that the one at `path` reads, across the boundaries of loops and branches."""
     op, operands, _, _ = graph.step_at(path)
     if isinstance(op, p.Input) and path[1:]:
         return [(*path[:-3], graph.step_at(path[:-2]).operands[op.index])]
@@ -34,82 +37,83 @@ def _operands(graph: Graph, path: Path) -> list[Path]:
     ):
         ends = ((k, body.outputs[op.index]) for k, body in enumerate(x.bodies))
         return [(*path[:-1], operands[0], *end) for end in ends]
-    return [(*path[:-1], each) for each in operands]
+    return [(*path[:-1], k) for k in operands]
 
 
 def _boxes(
     graph: Graph, lines: Sequence[Line], kernels: Sequence[tuple[str, Sequence[Path]]]
 ) -> list[_Box]:
-    boxes, maker = list[_Box](), dict[Path, int]()
+    boxes, producer = list[_Box](), dict[Path, int]()
 
     def sources(paths: Sequence[Path], own: set[Path]) -> set[int]:
+        """The boxes that produce what the steps at `paths` read."""
         found, pending, seen = set(), list(paths), set(paths)
         for path in pending:
             step = graph.step_at(path)
-            if isinstance(step.op, p.Input) and len(path) == 1 and path not in maker:
-                maker[path] = len(boxes)
+            if isinstance(step.op, p.Input) and len(path) == 1 and path not in producer:
+                producer[path] = len(boxes)
                 boxes.append(_Box([f"input {step.op.index}", step.kind], "data", set()))
-            is_spread = isinstance(step.op, p.Reduce | p.Scan | p.Sort | p.Scatter | p.Call)
-            if path in maker and (path not in own or is_spread):
-                found.add(maker[path])
+            is_materialised = isinstance(step.op, p.Reduce | p.Scan | p.Sort | p.Scatter | p.Call)
+            if path in producer and (path not in own or is_materialised):
+                found.add(producer[path])
             else:
-                new = [each for each in dict.fromkeys(_operands(graph, path)) if each not in seen]
+                new = [x for x in dict.fromkeys(_operands(graph, path)) if x not in seen]
                 pending += new
                 seen.update(new)
         return found
 
-    for title, paths in kernels[:_MOST_KERNELS]:
-        shown = [x for x in paths if not isinstance(graph.step_at(x).op, _UNSHOWN)]
+    for title, paths in kernels[:_MAX_KERNELS]:
+        shown = [x for x in paths if not isinstance(graph.step_at(x).op, _HIDDEN)]
         cells = []
-        for path in shown[: _MOST_LINES - (len(shown) > _MOST_LINES)]:
+        for path in shown[: _MAX_LINES - (len(shown) > _MAX_LINES)]:
             step, where = graph.step_at(path), line_at(lines, path)
             kind = "" if isinstance(step.op, p.Run) else step.kind
             cells.append((step.name, kind, brief([where] if where else [])))
-        names, kinds = (max((len(each[k]) for each in cells), default=0) for k in range(2))
+        names, kinds = (max((len(cell[k]) for cell in cells), default=0) for k in range(2))
         rows = [f"{a:{names}}  {b:{kinds}}  {c}".rstrip() for a, b, c in cells]
         rows += [f"and {len(shown) - len(rows)} more"] * (len(shown) > len(rows))
         found = sources(paths, set(paths))
-        maker |= dict.fromkeys(shown or paths, len(boxes))
+        producer |= dict.fromkeys(shown or paths, len(boxes))
         boxes.append(_Box([title, *rows], "kernel", found))
-    if len(kernels) > _MOST_KERNELS:
-        rest = f"and {len(kernels) - _MOST_KERNELS:,} more kernels"
+    if len(kernels) > _MAX_KERNELS:
+        rest = f"and {len(kernels) - _MAX_KERNELS:,} more kernels"
         return [*boxes, _Box([rest], "kernel", {len(boxes) - 1})]
-    for number, at in enumerate(graph.outputs[:_MOST_KERNELS]):
-        found = sources([(at,)], set())
-        boxes.append(_Box([f"output {number}", graph.steps[at].kind], "data", found))
+    for number, step_id in enumerate(graph.outputs[:_MAX_KERNELS]):
+        found = sources([(step_id,)], set())
+        boxes.append(_Box([f"output {number}", graph.steps[step_id].kind], "data", found))
     return boxes
 
 
 def draw(graph: Graph, lines: Sequence[Line], kernels: Sequence[tuple[str, Sequence[Path]]]) -> str:
-    """Each kernel is a title and the steps that it computes. Data flows downwards."""
+    """The SVG, with data flowing downwards. Each kernel is a title and the steps it computes."""
     boxes = [
-        box._replace(lines=[printable(x)[:_MOST_LETTERS] for x in box.lines])
+        box._replace(lines=[printable(x)[:_MAX_COLUMNS] for x in box.lines])
         for box in _boxes(graph, lines, kernels)
     ]
     depths: list[int] = []
     for box in boxes:
-        depths.append(max((depths[each] + 1 for each in box.sources), default=0))
-    for at in reversed(range(len(boxes))):  # An input goes just above its first user.
-        users = [depths[k] for k, box in enumerate(boxes) if at in box.sources]
-        depths[at] = min(users) - 1 if users else depths[at]
+        depths.append(max((depths[source] + 1 for source in box.sources), default=0))
+    for i in reversed(range(len(boxes))):  # An input goes just above its first user.
+        users = [depths[k] for k, box in enumerate(boxes) if i in box.sources]
+        depths[i] = min(users) - 1 if users else depths[i]
     rows: list[list[int]] = []
     for depth in sorted(set(depths)):
-        level = [at for at, each in enumerate(depths) if each == depth]
-        rows += [level[k : k + _ACROSS] for k in range(0, len(level), _ACROSS)]
-    widths = [sum(boxes[at].size[0] + _GAP for at in row) for row in rows]
+        level = [i for i, found in enumerate(depths) if found == depth]
+        rows += [level[k : k + _BOXES_PER_ROW] for k in range(0, len(level), _BOXES_PER_ROW)]
+    widths = [sum(boxes[i].size[0] + _GAP for i in row) for row in rows]
     width, top, places = max(widths, default=0) + _GAP, float(_PAD), {}
     for row, used in zip(rows, widths, strict=True):
         left = (width - used + _GAP) / 2
-        for at in row:
-            places[at] = (left, top, *boxes[at].size)
-            left += boxes[at].size[0] + _GAP
-        top += max(boxes[at].size[1] for at in row) + _GAP
+        for i in row:
+            places[i] = (left, top, *boxes[i].size)
+            left += boxes[i].size[0] + _GAP
+        top += max(boxes[i].size[1] for i in row) + _GAP
     arrows = [
-        _arrow(places[each], places[at], (k + 1) / (len(box.sources) + 1))
-        for at, box in enumerate(boxes)
-        for k, each in enumerate(sorted(box.sources, key=lambda x: places[x][0]))
+        _arrow(places[source], places[i], (k + 1) / (len(box.sources) + 1))
+        for i, box in enumerate(boxes)
+        for k, source in enumerate(sorted(box.sources, key=lambda x: places[x][0]))
     ]
-    shapes = [_shape(box, *places[at]) for at, box in enumerate(boxes)]
+    shapes = [_shape(box, *places[i]) for i, box in enumerate(boxes)]
     size = f"{width:.0f}", f"{max(top - _GAP + _PAD, 1):.0f}"
     head = (
         '<svg xmlns="http://www.w3.org/2000/svg" width="{0}" height="{1}" viewBox="0 0 {0} {1}" '
@@ -126,7 +130,7 @@ def _arrow(start: tuple[float, ...], end: tuple[float, ...], share: float) -> st
 
 def _shape(box: _Box, x: float, y: float, width: float, height: float) -> str:
     texts = (
-        f'<text x="{x + _PAD:.0f}" y="{y + _LINE * (k + 1):.0f}" xml:space="preserve" '
+        f'<text x="{x + _PAD:.0f}" y="{y + _LINE_HEIGHT * (k + 1):.0f}" xml:space="preserve" '
         f'font-weight="{"normal" if k else "bold"}">{escape(line)}</text>'
         for k, line in enumerate(box.lines)
     )

@@ -20,7 +20,7 @@ class PlannedKernel:
 
     Attributes:
         summary: Its loop extents and operations, on one line.
-        emitter: What generated it: `general`, or the name of a specialist.
+        emitter: What generated it: `general`, or the name of a specialised emitter.
         source: The text that the interpreter compiles.
         loops: The fused loop nest, the same for every target.
         steps: Where the operations that it computes are in the graph.
@@ -67,12 +67,12 @@ class Plan:
 
     _repr_svg_ = svg
 
-    def _located(self, graph: Graph, lines: Sequence[Line]) -> "Plan":
+    def _with_lines(self, graph: Graph, lines: Sequence[Line]) -> "Plan":
         kernels = tuple(replace(x, where=lines_of(x.steps, graph, lines)) for x in self.kernels)
         return replace(self, kernels=kernels, _graph=graph, _lines=lines)
 
 
 def lines_of(steps: Sequence[Path], graph: Graph, lines: Sequence[Line]) -> tuple[str, ...]:
-    """The user's lines that built some steps. Those of views count only if there are no others."""
+    """The user's lines that built `steps`. Views and leaves count only if there is nothing else."""
     work = [x for x in steps if not isinstance(graph.step_at(x).op, View | Input | Constant)]
-    return tuple(filter(None, dict.fromkeys(line_at(lines, each) for each in work or steps)))
+    return tuple(filter(None, dict.fromkeys(line_at(lines, path) for path in work or steps)))

@@ -45,12 +45,12 @@ class KernelTime(NamedTuple):
 
 
 class Span(NamedTuple):
-    """One thing that took time.
+    """One timed event of a run.
 
     Attributes:
         kind: `open`, `upload`, `compile`, `kernel` or `download`. An interpreter that cannot time
-            its kernels has one for each whole graph.
-        name: For a kernel, its summary. A compile that a cache spared is `cached`.
+            its kernels has one `kernel` span for each whole graph.
+        name: For a kernel, its summary. For a compile that hit a cache, `cached`.
         where: The user's lines, each as `file:line`.
         start: Seconds from the start of the run.
         seconds: For a kernel in a loop, that of all its `count` launches.
@@ -69,7 +69,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Profile(Generic[A]):
-    """It prints as a table, in which repeats of one span share a row.
+    """What `profile` gives. It prints as a table, in which repeats of one span share a row.
 
     Attributes:
         result: What `run` would have given.
@@ -103,7 +103,7 @@ class Profile(Generic[A]):
                 "ts": span.start * 1e6,
                 "dur": span.seconds * 1e6,
                 "pid": 1,
-                "tid": 1 + at if span.count > 1 else 0,
+                "tid": 1 + index if span.count > 1 else 0,
                 "args": {
                     "on": span.backend,
                     "where": span.where,
@@ -111,7 +111,7 @@ class Profile(Generic[A]):
                     "count": span.count,
                 },
             }
-            for at, span in enumerate(self.spans)
+            for index, span in enumerate(self.spans)
         ]
         text = json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
         if path is not None:
@@ -148,8 +148,8 @@ class Profile(Generic[A]):
             ]
             for x in merged.values()
         ]
-        python = self.seconds - sum(each.seconds for each in self.spans)
+        python = self.seconds - sum(span.seconds for span in self.spans)
         head = f"{1e3 * self.seconds:.3f} ms, of which {1e3 * python:.3f} in Python"
         head += f"; it failed: {self.result.failure()}" if isinstance(self.result, Failure) else ""
-        heads = ["ms", "share", "count", "bytes", "on", "lines", "what"]
-        return f"{printable(head)}\n{table(heads, rows, range(4))}"
+        headings = ["ms", "share", "count", "bytes", "on", "lines", "what"]
+        return f"{printable(head)}\n{table(headings, rows, range(4))}"

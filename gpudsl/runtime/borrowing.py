@@ -1,4 +1,4 @@
-"""Takes in arrays that are on a CUDA device, through DLPack and with no trip to the host."""
+"""Imports other libraries' CUDA arrays through DLPack, with no copy to the host."""
 
 from gpudsl.base.casting import Array
 from gpudsl.base.errors import DeviceUnavailable
@@ -36,7 +36,7 @@ def borrow(data: object, device: int, *, copy: bool) -> Resident:
 
 
 def converted(source: Resident, result: Node) -> Resident:
-    """The value of `result`, which is made from `source` alone, worked out where that lives."""
+    """Computes `result`, which depends on `source` alone, on the device that holds `source`."""
     if result.op is not source:
         (result,) = source.home.compute(freeze([result], lift_floats=False))
     assert isinstance(result.op, Resident)

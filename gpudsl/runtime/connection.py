@@ -1,4 +1,7 @@
-"""One open device: its buffers, its compiled graphs and its failures, as typed errors."""
+"""`Connection`: one open device, with its buffers and its cache of compiled graphs.
+
+Every call into an interpreter is made here, and any exception from it becomes a typed error.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ from gpudsl.runtime.interpreter import (
     HostDevice,
     Interpreter,
 )
-from gpudsl.runtime.memory import Allocation, Ledger
+from gpudsl.runtime.memory import Allocation, MemoryTracker
 from gpudsl.runtime.observing import report, wants_kernel_times
 from gpudsl.tracing.placeholders import ESCAPED, escaped
 
@@ -77,7 +80,7 @@ class Resident(Source):
         self.home = home
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A device stays in its process, so the elements travel as host data."""
+        """Pickles as host data, since a device cannot leave its process."""
         return HostData, (self.home.read(self),)
 
 
@@ -99,11 +102,13 @@ class Connection:
         if device is not None and device not in ids:
             raise DeviceUnavailable(f"{self.name} has no device {device!r}; its devices are {ids}")
         chosen = ids[0] if device is None else device
-        self.ledger = Ledger(interpreter.memory_limit)
-        self._held: weakref.WeakKeyDictionary[Source, Allocation] = weakref.WeakKeyDictionary()
+        self.memory = MemoryTracker(interpreter.memory_limit)
+        self._allocations: weakref.WeakKeyDictionary[Source, Allocation] = (
+            weakref.WeakKeyDictionary()
+        )
         self._borrowers: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._caching = interpreter.cache
-        self._compiled: Cache[_Compiled] = compiled_graphs(lambda each: each.steps)
+        self._compiled: Cache[_Compiled] = compiled_graphs(lambda compiled: compiled.steps)
         with report("open", self.name):
             self._device: Device = guarded(
                 DeviceUnavailable, f"opening {self.name}", interpreter.open, chosen
@@ -115,10 +120,10 @@ class Connection:
         """Frees every buffer and lets go of the device. Closing again does nothing."""
         self.closed = True
         for borrower in list(self._borrowers):  # Their copies can no longer be used.
-            for source in filter(None, [each() for each in self._held.keyrefs()]):
+            for source in filter(None, [ref() for ref in self._allocations.keyrefs()]):
                 if isinstance(source, Resident) and source.home is self:
-                    borrower._held.pop(source, None)
-        self._held.clear()
+                    borrower._allocations.pop(source, None)
+        self._allocations.clear()
         self._compiled.clear()
         with contextlib.suppress(IndexError):  # Of two threads, only one gets the device.
             guarded(Other, f"closing {self.name}", self._open.pop().close)
@@ -141,9 +146,9 @@ class Connection:
         return self._resident(source.shape, source.dtype, self._allocation(source))
 
     def upload(self, data: Array | Resident) -> Resident:
-        """Elements that nobody changes, resident here for as long as the result lives."""
-        made = self._bring(data) if isinstance(data, Resident) else self._send(data)
-        return self._resident(data.shape, data.dtype, made)
+        """Puts `data`, which must not change, on this device for as long as the result lives."""
+        allocation = self._import(data) if isinstance(data, Resident) else self._send(data)
+        return self._resident(data.shape, data.dtype, allocation)
 
     def borrow(self, array: object, *, copy: bool) -> Resident:
         """The elements of another library's array, which is on this device."""
@@ -152,7 +157,7 @@ class Connection:
             TransferFailed, what, lambda: self._device.borrow(array, copy=copy)
         )
         shape, dtype = tuple(shape), as_dtype(dtype)
-        return self._resident(shape, dtype, self._count(buffer, shape, dtype))
+        return self._resident(shape, dtype, self._track(buffer, shape, dtype))
 
     def read(self, source: Resident) -> Array:
         """A host copy of elements that are resident here."""
@@ -161,21 +166,21 @@ class Connection:
     def compute(self, work: Frozen) -> list[Node]:
         """Runs a graph and keeps its outputs here, as leaves."""
         return [
-            node.leaf(self._resident(step.shape, stored, made), step.dtype)
-            for step, stored, made in self._launch(work)
+            node.leaf(self._resident(step.shape, stored, allocation), step.dtype)
+            for step, stored, allocation in self._launch(work)
         ]
 
     def fetch(self, work: Frozen) -> list[Array]:
         """Runs a graph and hands its outputs to the host."""
         return [
-            cast(self._receive(self._device.take, made, step.shape), step.dtype)
-            for step, _, made in self._launch(work)
+            cast(self._receive(self._device.take, allocation, step.shape), step.dtype)
+            for step, _, allocation in self._launch(work)
         ]
 
-    def shortcut(self, work: Frozen) -> Callable[[Sequence[Array], Sequence[Any]], Any] | None:
-        """`fetch` from host arrays, if this device takes them as they are and counts no memory."""
+    def direct_fetch(self, work: Frozen) -> Callable[[Sequence[Array], Sequence[Any]], Any] | None:
+        """A faster `fetch`, if `work` is compiled, buffers are arrays and memory is unlimited."""
         kind, compiled = type(self._device), self._compiled.find(work.graph)
-        if compiled is None or compiled.executable.dtypes or self.ledger.limit is not None:
+        if compiled is None or compiled.executable.dtypes or self.memory.limit is not None:
             return None
         if kind.upload is not HostDevice.upload or kind.take is not HostDevice.take:
             return None
@@ -192,34 +197,34 @@ class Connection:
 
     def _resident(self, shape: Shape, dtype: DType, allocation: Allocation) -> Resident:
         resident = Resident(shape, dtype, self)
-        self._held[resident] = allocation
+        self._allocations[resident] = allocation
         if self.closed:  # Another thread closed it while the buffer was being made.
-            self._held.clear()
+            self._allocations.clear()
             self.check_open()
         return resident
 
     def _send(self, array: Array) -> Allocation:
         self.check_open()
         with report("upload", self.name, array.nbytes):
-            (made,) = self.ledger.reserve([array.nbytes])
+            (allocation,) = self.memory.reserve([array.nbytes])
             what = f"upload to {self.name}"
-            made.buffer = guarded(TransferFailed, what, self._device.upload, array)
-        return made
+            allocation.buffer = guarded(TransferFailed, what, self._device.upload, array)
+        return allocation
 
-    def _count(self, buffer: Any, shape: Shape, dtype: DType) -> Allocation:
-        (made,) = self.ledger.reserve([math.prod(shape) * dtype.itemsize])
-        made.buffer = buffer
-        return made
+    def _track(self, buffer: Any, shape: Shape, dtype: DType) -> Allocation:
+        (allocation,) = self.memory.reserve([math.prod(shape) * dtype.itemsize])
+        allocation.buffer = buffer
+        return allocation
 
-    def _bring(self, source: Source) -> Allocation:
-        """A buffer for elements from elsewhere: the one they have, if this device can use it."""
+    def _import(self, source: Source) -> Allocation:
+        """A buffer for data from elsewhere: shared if this device can use it, or else copied."""
         self.check_open()
         if isinstance(source, Resident):
             home, what = source.home, f"sharing a buffer with {self.name}"
             theirs = home._allocation(source).buffer
             ours = guarded(TransferFailed, what, self._device.share, home._device, theirs)
             if ours is not None:
-                return self._count(ours, source.shape, source.dtype)
+                return self._track(ours, source.shape, source.dtype)
         return self._send(on_host(source, copy=False))
 
     def _receive(self, method: Callable[[Any], Array], held: Allocation, shape: Shape) -> Array:
@@ -235,21 +240,21 @@ class Connection:
 
     def _allocation(self, source: Source) -> Allocation:
         """The buffer for `source` here. Elements from elsewhere are copied over once."""
-        held = self._held.get(source)
+        held = self._allocations.get(source)
         self.check_open()
         if isinstance(source, Resident):
             source.home.check_open()
         if held is None:
             if isinstance(source, Resident):
                 source.home._borrowers.add(self)
-            held = self._held[source] = self._bring(source)
+            held = self._allocations[source] = self._import(source)
         return held
 
     def _compile(self, graph: Graph) -> _Compiled:
         executable = guarded(
             KernelFailed, f"compiling for {self.name}", self._device.compile, graph
         )
-        outputs = [graph.steps[at] for at in graph.outputs]
+        outputs = [graph.steps[k] for k in graph.outputs]
         stored = list(executable.dtypes or [step.dtype for step in outputs])
         if len(stored) != len(outputs):
             raise KernelFailed(f"{self.name} gave {len(stored)} dtypes for {len(outputs)} outputs")
@@ -278,8 +283,8 @@ class Connection:
         executable, stored, sizes, _ = self._prepare(work)
         held = [self._allocation(x) if isinstance(x, Source) else self._send(x) for x in inputs]
         with report("launch", self.name, sum(sizes), work) as event, Blame(work):
-            *outputs, _workspace = self.ledger.reserve(sizes)
-            arguments = [each.buffer for each in held]
+            *outputs, _workspace = self.memory.reserve(sizes)
+            arguments = [allocation.buffer for allocation in held]
             what = f"running on {self.name}"
             if event and executable.timed and wants_kernel_times():
                 buffers, times = guarded(KernelFailed, what, executable.timed, arguments, scalars)
@@ -290,11 +295,11 @@ class Connection:
                 raise KernelFailed(f"{self.name} gave {len(buffers)} outputs for {len(outputs)}")
         for allocation, buffer in zip(outputs, buffers, strict=True):
             allocation.buffer = buffer
-        return zip([graph.steps[at] for at in graph.outputs], stored, outputs, strict=True)
+        return zip([graph.steps[k] for k in graph.outputs], stored, outputs, strict=True)
 
 
 class Blame:
-    """Gives a graph's failure the line of the step at fault, or else of its largest output."""
+    """Locates a failure in its block at the line of the step at fault, or of the largest output."""
 
     def __init__(self, work: Frozen, *, or_output: bool = True) -> None:
         self._work = work
@@ -308,7 +313,7 @@ class Blame:
             graph, _, _, lines = self._work
             where = line_at(lines, error._path)
             if where is None and self._or_output and graph.outputs:
-                largest = max(graph.outputs, key=lambda each: graph.steps[each].nbytes)
+                largest = max(graph.outputs, key=lambda k: graph.steps[k].nbytes)
                 where = line_at(lines, [largest])
             raise error.with_traceback(None)._detached(where) from None
 
@@ -322,20 +327,20 @@ def on_host(source: Source, *, copy: bool) -> Array:
     raise escaped(source)
 
 
-def own_connection(interpreter: Interpreter, *, retry: bool) -> Connection:
-    """The connection that an interpreter uses when no session is named.
+def shared_connection(interpreter: Interpreter, *, retry: bool) -> Connection:
+    """The interpreter's shared connection, which is used when no session is named.
 
     Looking for a missing library or driver takes longer than a small call does. So without
-    `retry`, an interpreter that has been unavailable is taken to be so still.
+    `retry`, an interpreter that was unavailable once is not tried again.
     """
     opened = vars(interpreter).setdefault(CONNECTIONS, {})
-    found: Connection | None = opened.get("own")
+    found: Connection | None = opened.get("shared")
     if found is None:
-        if not retry and "why not" in opened:
-            raise DeviceUnavailable(opened["why not"])
+        if not retry and "unavailable" in opened:
+            raise DeviceUnavailable(opened["unavailable"])
         try:
-            found = opened.setdefault("own", Connection(interpreter))
+            found = opened.setdefault("shared", Connection(interpreter))
         except DeviceUnavailable as error:
-            opened["why not"] = error.message
+            opened["unavailable"] = error.message
             raise
     return found

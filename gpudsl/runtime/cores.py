@@ -1,4 +1,4 @@
-"""The part of the machine that this process may take, where others are at work beside it."""
+"""The share of the host's cores that this process may use, as one of several workers."""
 
 _share = 1.0
 
@@ -10,5 +10,5 @@ def share_cores(share: float) -> None:
 
 
 def own_cores(usable: int) -> int:
-    """That share, and at least one."""
+    """This process's share of `usable` cores, which is at least one."""
     return max(1, int(usable * _share))

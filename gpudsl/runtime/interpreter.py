@@ -17,7 +17,7 @@ from gpudsl.reports.plan import Plan
 from gpudsl.reports.profile import KernelTime
 from gpudsl.tensor.arguments import integer
 
-# Where an interpreter keeps the connections that belong to no session. They are not its options.
+# The attribute in which an interpreter keeps its connections that no session owns. Not pickled.
 CONNECTIONS = "_connections"
 
 
@@ -165,9 +165,9 @@ class Interpreter(ABC):
 
     def __repr__(self) -> str:
         """Leaves out the options that have their defaults."""
-        usual = {f"{x.name}={x.default!r}" for x in signature(type(self)).parameters.values()}
+        defaults = {f"{x.name}={x.default!r}" for x in signature(type(self)).parameters.values()}
         options = (f"{key}={value!r}" for key, value in self.__getstate__().items())
-        return f"{type(self).__name__}({', '.join(x for x in options if x not in usual)})"
+        return f"{type(self).__name__}({', '.join(x for x in options if x not in defaults)})"
 
     def __getstate__(self) -> dict[str, Any]:
         """The options. A copy opens a session of its own."""

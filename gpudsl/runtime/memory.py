@@ -13,10 +13,11 @@ class Allocation:
     buffer: Any
 
 
-class Ledger:
+class MemoryTracker:
     """The live allocations on one open device.
 
-    One may be dropped at any point in any thread, so that takes no lock and runs no Python code.
+    An allocation may be dropped at any point in any thread, so releasing it takes no lock and runs
+    no Python code.
     """
 
     def __init__(self, limit: int | None) -> None:
@@ -30,13 +31,13 @@ class Ledger:
 
     def reserve(self, sizes: list[int]) -> list[Allocation]:
         """One allocation for each size, or `OutOfMemory` and none."""
-        made = [Allocation() for _ in sizes]
-        for at, size in enumerate(sizes):
-            self._sizes[weakref.ref(made[at], self._sizes.pop)] = size
+        allocations = [Allocation() for _ in sizes]
+        for k, size in enumerate(sizes):
+            self._sizes[weakref.ref(allocations[k], self._sizes.pop)] = size
         if self.limit is not None and (live := self.live) > self.limit:
-            made.clear()
+            allocations.clear()
             raise OutOfMemory(
                 f"{sum(sizes):,} bytes more are needed with {live - sum(sizes):,} live, "
                 f"and memory_limit is {self.limit:,}"
             )
-        return made
+        return allocations

@@ -1,4 +1,4 @@
-"""Tells observers what connections do. It costs nothing while nobody observes.
+"""Reports each open, transfer, compile and launch to observers. With none it costs nothing.
 
 Observers belong to a context, so they see the work of their own thread or task and no other.
 """
@@ -33,7 +33,7 @@ class Event:
         hit: For a compile: whether a cache had the plan. Every launch has a compile before it.
         kernels: For a launch, if an observer has asked and the interpreter can time them.
         error: How it failed.
-        interpreter: For a compile.
+        interpreter: For a compile: the one that did it.
     """
 
     kind: Kind
@@ -50,15 +50,15 @@ class Event:
 
 
 class Observer(NamedTuple):
-    """Who is told, and whether they want the time of each kernel."""
+    """A callback, and whether it wants the time of each kernel."""
 
     notify: Callable[[Event], object]
     kernel_times: bool
 
 
 OBSERVERS: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
-# The line that built the effect under way. A program runs later, when that frame is gone.
-_ASKED_AT: ContextVar[str | None] = ContextVar("asked at", default=None)
+# The user's line that built the running effect. It is no longer on the stack when that runs.
+_EFFECT_LOCATION: ContextVar[str | None] = ContextVar("effect location", default=None)
 
 
 @contextlib.contextmanager
@@ -72,21 +72,21 @@ def observing(notify: Callable[[Event], object], *, kernel_times: bool = False) 
 
 
 @contextlib.contextmanager
-def asked_at(where: str | None) -> Iterator[None]:
-    """Gives a line to the events of a deferred effect."""
-    token = _ASKED_AT.set(where)
+def effect_location(where: str | None) -> Iterator[None]:
+    """Attributes the events in this block to the line that built a deferred effect."""
+    token = _EFFECT_LOCATION.set(where)
     try:
         yield
     finally:
-        _ASKED_AT.reset(token)
+        _EFFECT_LOCATION.reset(token)
 
 
 def wants_kernel_times() -> bool:
-    """Whether any observer does."""
-    return any(each.kernel_times for each in OBSERVERS.get())
+    """Whether any observer wants the time of each kernel."""
+    return any(observer.kernel_times for observer in OBSERVERS.get())
 
 
-class _Report:
+class _TimedEvent:
     def __init__(self, event: Event) -> None:
         self._event = event
 
@@ -113,5 +113,5 @@ def report(
     """Times a block as an event, which the block may fill in. It is None if nobody observes."""
     if not OBSERVERS.get():
         return _UNOBSERVED
-    where = caller() or _ASKED_AT.get()
-    return _Report(Event(kind, backend, where, time.perf_counter(), nbytes=nbytes, work=work))
+    where = caller() or _EFFECT_LOCATION.get()
+    return _TimedEvent(Event(kind, backend, where, time.perf_counter(), nbytes=nbytes, work=work))

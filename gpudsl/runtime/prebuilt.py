@@ -1,4 +1,4 @@
-"""What is compiled ahead of time, and a graph that brings it along."""
+"""Code that was compiled ahead of time, and the graph that carries it to an interpreter."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ class Built(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class BuiltGraph(Graph):
-    """To most interpreters, a graph like any other. One that `built` fits need not compile it."""
+    """A graph with compiled code. An interpreter that cannot use `built` compiles it as usual."""
 
     built: Built
 
@@ -40,5 +40,5 @@ class BuiltGraph(Graph):
 
     @property
     def plain(self) -> Graph:
-        """Without what was built."""
+        """The graph without its compiled code."""
         return Graph(self.steps, self.outputs)

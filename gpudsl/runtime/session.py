@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import TypeAlias, TypeVar
 
 from gpudsl.base.errors import DeviceUnavailable, InvalidArgument, Unsupported
-from gpudsl.runtime.connection import Connection, own_connection
+from gpudsl.runtime.connection import Connection, shared_connection
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.registry import lookup
 
@@ -25,21 +25,21 @@ _log = logging.getLogger("gpudsl")
 
 
 class Redirect:
-    """While it is `REDIRECT`, sessions open `swap(choice)` in place of whatever they name.
+    """An override of every target, for testing: sessions open `swap(choice)` in place of it.
 
     Attributes:
-        opened: The sessions with connections of their own that have been made meanwhile.
+        opened: The sessions that own their connections and were created under this override.
     """
 
     def __init__(self, swap: Callable[[str | Interpreter], Interpreter]) -> None:
         self.swap = swap
         self.opened: list[Session] = []
-        self._stand_ins: dict[Session, Session] = {}
+        self._substitutes: dict[Session, Session] = {}
 
-    def stand_in(self, older: Session) -> Session:
-        """For a session that was open already."""
-        made = Session(older._choices, exact=older._exact, owner=False)
-        return self._stand_ins.setdefault(older, made)
+    def substitute_for(self, older: Session) -> Session:
+        """The redirected substitute for a session that was opened before this override."""
+        substitute = Session(older._choices, exact=older._exact, owner=False)
+        return self._substitutes.setdefault(older, substitute)
 
 
 REDIRECT: ContextVar[Redirect | None] = ContextVar("redirect", default=None)
@@ -66,7 +66,7 @@ class Session:
     ) -> None:
         self._choices = choices
         self._exact = exact
-        self._owner = owner  # Or else it borrows each interpreter's own connection.
+        self._owner = owner  # If not, it uses each interpreter's shared connection.
         self._device = device
         self._opened: dict[int, tuple[Interpreter, Connection] | None] = {}
         self._closed = False
@@ -83,7 +83,7 @@ class Session:
     @property
     def live_bytes(self) -> int:
         """The bytes that its tensors and running computations hold now."""
-        return sum(connection.ledger.live for connection in self._connections())
+        return sum(connection.memory.live for connection in self._connections())
 
     def __repr__(self) -> str:
         names = ", ".join(map(_name, self._choices))
@@ -91,11 +91,11 @@ class Session:
 
     @property
     def _is_implicit(self) -> bool:
-        """Whether it uses only connections that belong to interpreters, which never close."""
-        return not (self._owner or any(isinstance(each, Session) for each in self._choices))
+        """Whether it uses only the interpreters' shared connections, which never close."""
+        return not (self._owner or any(isinstance(choice, Session) for choice in self._choices))
 
     def _connections(self) -> list[Connection]:
-        return [each[1] for each in list(self._opened.values()) if each]
+        return [pair[1] for pair in list(self._opened.values()) if pair]
 
     def _close(self) -> None:
         self._closed = True
@@ -103,9 +103,9 @@ class Session:
             for connection in self._connections():
                 closing.callback(connection.close)
 
-    def _open(self, at: int, choice: str | Interpreter) -> tuple[Interpreter, Connection] | None:
-        if at in self._opened:
-            return self._opened[at]
+    def _open(self, index: int, choice: str | Interpreter) -> tuple[Interpreter, Connection] | None:
+        if index in self._opened:
+            return self._opened[index]
         try:
             if redirect := REDIRECT.get():
                 interpreter = redirect.swap(choice)
@@ -114,28 +114,28 @@ class Session:
             if self._owner:
                 found = interpreter, Connection(interpreter, self._device)
             else:
-                found = interpreter, own_connection(interpreter, retry=self._exact)
+                found = interpreter, shared_connection(interpreter, retry=self._exact)
         except DeviceUnavailable as error:
-            if self._exact or at == len(self._choices):
+            if self._exact or index == len(self._choices):
                 raise
             _log.info("%s is unavailable, stepping down: %s", _name(choice), error.message)
-            return self._opened.setdefault(at, None)
-        return self._opened.setdefault(at, found)
+            return self._opened.setdefault(index, None)
+        return self._opened.setdefault(index, found)
 
     def _available(self) -> Iterator[tuple[Interpreter, Connection]]:
-        """What can be opened, in order, or `cpu` when nothing can."""
+        """The choices that can be opened, in order of preference, or `cpu` if none can."""
         if self._closed:
             raise InvalidArgument(f"{self!r} cannot be used: it is closed")
         redirect = REDIRECT.get()
         if redirect and not (self._redirect and self._redirect() is redirect):
-            yield from redirect.stand_in(self)._available()
+            yield from redirect.substitute_for(self)._available()
             return
         any_found = False
-        for at, choice in enumerate(self._choices):
+        for index, choice in enumerate(self._choices):
             if isinstance(choice, Session):
                 any_found = True
                 yield from choice._available()
-            elif found := self._open(at, choice):
+            elif found := self._open(index, choice):
                 any_found = True
                 yield found
         if not any_found:
@@ -143,14 +143,14 @@ class Session:
                 _log.warning("nothing in %r is available, stepping down to cpu", self)
             yield from filter(None, [self._open(len(self._choices), "cpu")])
 
-    def _first(self) -> Connection:
+    def _first_connection(self) -> Connection:
         return next(self._available())[1]
 
-    def _perform(self, action: Callable[[Connection], A]) -> A:
-        return self._ask(lambda _, connection: action(connection))
+    def _run(self, action: Callable[[Connection], A]) -> A:
+        return self._with_fallback(lambda _, connection: action(connection))
 
-    def _ask(self, action: Callable[[Interpreter, Connection], A]) -> A:
-        """Does `action` with the first interpreter for which it is not `Unsupported`."""
+    def _with_fallback(self, action: Callable[[Interpreter, Connection], A]) -> A:
+        """Calls `action` with each interpreter in turn, until one does not raise `Unsupported`."""
         refusals: list[tuple[str, Unsupported]] = []
         for interpreter, connection in self._available():
             if refusals:
@@ -172,12 +172,12 @@ def _name(choice: Choice) -> str:
 
 
 def _choices(target: Target | None) -> tuple[tuple[Choice, ...], bool]:
-    """What `target` names, and whether that is exact."""
+    """The choices that `target` names, and whether it is exact, which allows no fallback."""
     if isinstance(target, str | Interpreter | Session):
         return (target,), True
     if target is not None and not (
         isinstance(target, list | tuple)
-        and all(isinstance(each, str | Interpreter | Session) for each in target)
+        and all(isinstance(choice, str | Interpreter | Session) for choice in target)
     ):
         raise InvalidArgument(
             f"{target!r} is not a target: give a name, an interpreter, a session or a list of them"
@@ -194,16 +194,18 @@ def session_for(target: Target | None) -> Session:
     if not isinstance(target, Session):
         choices, exact = _choices(target)
         target = Session(choices, exact=exact, owner=False)
-    target._first()
+    target._first_connection()
     return target
 
 
 def new_session(target: Target | None, device: int | None) -> Session:
-    """A session with connections of its own, even to what another session has open."""
+    """A session that owns its connections, even if `target` is another session."""
     choices, exact = _choices(target)
     if isinstance(target, Session):
         exact, device = target._exact, target._device if device is None else device
     flat = [
-        each for one in choices for each in (one._choices if isinstance(one, Session) else [one])
+        choice
+        for entry in choices
+        for choice in (entry._choices if isinstance(entry, Session) else [entry])
     ]
     return session_for(Session(tuple(flat), exact=exact, owner=True, device=device))

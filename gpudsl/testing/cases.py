@@ -19,7 +19,7 @@ from gpudsl.graph.graph import Graph, Path, Step
 from gpudsl.graph.node import Source
 from gpudsl.interpreters.cpu import CPU, oracle
 from gpudsl.interpreters.cpu.scalars import Manner
-from gpudsl.runtime.connection import on_host, own_connection
+from gpudsl.runtime.connection import on_host, shared_connection
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.observing import Event, observing
 from gpudsl.testing.outcomes import run_all_on
@@ -45,7 +45,7 @@ class Case:
         """The graph's outputs on an interpreter."""
         try:
             work = Frozen(self.graph, self.inputs, self.scalars, [])
-            return GPUSuccess(own_connection(on, retry=True).fetch(work))
+            return GPUSuccess(shared_connection(on, retry=True).fetch(work))
         except GPUError as error:
             return GPUFailed(error.with_traceback(None)._detached())
 

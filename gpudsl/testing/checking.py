@@ -108,7 +108,7 @@ def _compare(
     targets = [target for target in dict.fromkeys(used) if target]
     names = [target.name for target in targets]
     with contextlib.suppress(GPUError):
-        names = names or [session_for(on)._first().name]
+        names = names or [session_for(on)._first_connection().name]
     expected = run_all_on(CPU(), program)
     judgement = judge(
         actual, expected, lambda seed: run_all_on(Perturbed(seed, targets), program), tolerance

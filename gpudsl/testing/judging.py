@@ -64,33 +64,12 @@ def leaves_of(outcome: GPUResult[Any]) -> dict[str, Any]:
     """Each leaf of an outcome by its path. A failure is a leaf, as is each container's type."""
     if isinstance(outcome, GPUFailed):
         return {"the outcome": outcome.failure()}
-    leaves, structure = trees.flatten(outcome.unwrap())
-    stack: list[list[tuple[str, Any]]] = []
-    rest = iter(leaves)
-    for entry in structure:
-        if entry is None:
-            leaf = next(rest)
-            stack.append([("", leaf.failure() if isinstance(leaf, Failure) else leaf)])
-            continue
-        start, labels = (
-            len(stack) - entry.length,
-            entry.labels or (getattr(entry.kind, "_fields", ()), ()),
-        )
-        assert isinstance(labels, tuple)
-        names = [*(f".{x}" for x in labels[0]), *(f"[{x!r}]" for x in labels[1])]
-        names += [f"[{k}]" for k in range(entry.length - len(names))]
-        parts = zip(names, stack[start:], strict=True)
-        own = [("", _Container(entry.kind.__name__, entry.length))]
-        stack[start:] = [own + [(name + path, x) for name, part in parts for path, x in part]]
-    return {"the outcome": _Container("success", 1)} | {"result" + k: x for k, x in stack[0]}
-
-
-class _Container(NamedTuple):
-    kind: str
-    length: int
-
-    def __repr__(self) -> str:
-        return "a value" if self.kind == "success" else f"a {self.kind} of {self.length}"
+    leaves: dict[str, Any] = {"the outcome": "a value"}
+    for path, x in trees.by_path(outcome.unwrap()).items():
+        # A container is compared by name, since each run may define its class anew.
+        leaf = repr(x) if isinstance(x, trees.Outline) else x
+        leaves[f"result{path}"] = leaf.failure() if isinstance(leaf, Failure) else leaf
+    return leaves
 
 
 def is_numeric(x: Any) -> bool:

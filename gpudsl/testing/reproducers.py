@@ -49,9 +49,7 @@ def replay(graph: str, inputs: Sequence[Array], scalars: Sequence[np.generic] = 
     except GPUError as error:
         return fail(error)
     work = Frozen(parsed, [np.array(x, order="C") for x in inputs], list(scalars), [])
-    return Effect(
-        lambda session: session._perform(lambda connection: connection.fetch(work)), caller()
-    )
+    return Effect(lambda session: session._run(lambda connection: connection.fetch(work)), caller())
 
 
 def reproducer(

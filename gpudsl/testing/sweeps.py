@@ -127,7 +127,10 @@ def fault_sweep(program: GPU[Any], on: Target | None = None, *, error: ErrorSpec
         raise clean
     if isinstance(clean, GPUFailed):
         return Sweep(clean, ())
-    faults = (Fault(*fault, *_attempt(program, on, _Injection(fault, error))[:3]) for fault in seen)
+    faults = []
+    for kind, nth in seen:
+        outcome, leaked, open_sessions, _ = _attempt(program, on, _Injection((kind, nth), error))
+        faults.append(Fault(kind, nth, outcome, leaked, open_sessions))
     return Sweep(clean, tuple(faults))
 
 

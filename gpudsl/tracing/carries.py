@@ -1,4 +1,8 @@
-"""The trees that go through loops and branches: how two are matched, and what dtypes they get."""
+"""The structure and dtypes of a loop's carry and of a branch's results.
+
+A Python number is weakly typed: it takes the dtype of what it meets. While tracing it is an int64
+or a float64, so finding that dtype means looking back through the traced arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -20,58 +24,44 @@ from gpudsl.tracing.placeholders import LoopArgument
 
 
 class Tree:
-    """A tree whose leaves are known by their paths, so the order of a dict's keys does not matter.
+    """A tree whose leaves are keyed by path, so the order of a dict's keys does not matter.
 
     Attributes:
-        data: By a path such as `['w'][0]`, each leaf as a tensor or a Python number.
+        data: Each leaf that is not static, as a tensor or a Python number, by its path.
+        what: How error messages name this tree.
     """
 
     def __init__(self, tree: object, what: str) -> None:
-        leaves, self._structure = trees.flatten(tree)
-        self.what = what
-        self._layout: dict[str, object] = {}  # What is at each path: a type, a fixed leaf, or data.
-        paths, pending = [], [""]
-        for entry in reversed(self._structure):
-            path = pending.pop()
-            if entry is None:
-                paths.append(path)
-            else:
-                self._layout[path] = _Holder(entry.kind, entry.length)
-                pending += [path + each for each in _steps(*entry)]
-        self._leaves = dict(zip(reversed(paths), leaves, strict=True))
+        self.what, self._structure = what, trees.flatten(tree)[1]
+        self._layout = trees.by_path(tree)  # With `_DATA` in place of each leaf that is data.
+        self._leaves = {k: x for k, x in self._layout.items() if not isinstance(x, trees.Outline)}
         self.data: dict[str, Any] = {}
         for path, leaf in self._leaves.items():
-            self._layout[path] = leaf if isinstance(leaf, STATIC_TYPES) else _DATA
             if not isinstance(leaf, STATIC_TYPES):
+                self._layout[path] = _DATA
                 self.data[path] = _as_data(leaf, what, path)
 
-    def holding(self, data: dict[str, Any]) -> Any:
+    def with_data(self, data: dict[str, Any]) -> Any:
         """A tree of this structure, with other data."""
         return trees.unflatten(self._structure, {**self._leaves, **data}.values())
 
     def check_matches(self, name: str, other: Tree) -> None:
         """Refuses a tree of another structure, or with data of other shapes."""
         for path in sorted({*self._layout, *other._layout}):
-            ours, theirs = (each._layout.get(path, _ABSENT) for each in (self, other))
+            ours, theirs = (tree._layout.get(path, _ABSENT) for tree in (self, other))
             if ours != theirs:
-                raise InvalidArgument(self.differs(name, other, path, repr(ours), repr(theirs)))
+                raise InvalidArgument(self.mismatch(name, other, path, repr(ours), repr(theirs)))
         for path, leaf in self.data.items():
-            shapes = [getattr(each, "shape", ()) for each in (leaf, other.data[path])]
+            shapes = [getattr(x, "shape", ()) for x in (leaf, other.data[path])]
             if shapes[0] != shapes[1]:
-                raise InvalidShape(self.differs(name, other, path, *(f"shape {x}" for x in shapes)))
+                raise InvalidShape(
+                    self.mismatch(name, other, path, *(f"shape {x}" for x in shapes))
+                )
 
-    def differs(self, name: str, other: Tree, path: str, ours: object, theirs: object) -> str:
+    def mismatch(self, name: str, other: Tree, path: str, ours: object, theirs: object) -> str:
         """The message for a place where the two trees differ."""
-        at = f"at {path}, " if path else ""
-        return f"{name}: {at}{self.what} has {ours} but {other.what} has {theirs}"
-
-
-class _Holder(NamedTuple):
-    kind: type
-    length: int
-
-    def __repr__(self) -> str:
-        return f"a {self.kind.__name__} of {self.length}"
+        place = f"at {path}, " if path else ""
+        return f"{name}: {place}{self.what} has {ours} but {other.what} has {theirs}"
 
 
 class _Mark(Enum):
@@ -83,12 +73,6 @@ class _Mark(Enum):
 
 
 _DATA, _ABSENT = _Mark
-
-
-def _steps(kind: type, labels: Any, length: int) -> list[str]:
-    """How each child of a container is reached."""
-    names, keys = (getattr(kind, "_fields", ()), ()) if labels is None else labels[:2]
-    return [*(f".{x}" for x in names), *(f"[{x!r}]" for x in keys or range(length - len(names)))]
 
 
 def _as_data(leaf: object, what: str, path: str) -> Any:
@@ -130,15 +114,15 @@ def type_of(leaf: Any) -> Type:
     return Type(promote(promotable(leaf)), is_weak(leaf))
 
 
-def joined(types: Collection[Type]) -> Type:
-    """The common type. Bools beside weak numbers leave those weak, as Python's own do."""
+def join_types(types: Collection[Type]) -> Type:
+    """The promoted type. Weak numbers stay weak when joined with bools, as in Python."""
     weak = any(x.weak for x in types) and all(x.weak or x.dtype == BOOL for x in types)
-    return Type(promote(*(each.promotable for each in types)), weak)
+    return Type(promote(*(x.promotable for x in types)), weak)
 
 
 def common_type(leaves: Collection[Any]) -> Type:
-    """`joined` for the leaves themselves: int64, if a weak one might not fit the others' type."""
-    found = joined([type_of(leaf) for leaf in leaves])
+    """The promoted type of the leaves, or int64 if a weak integer might not fit that type."""
+    found = join_types([type_of(leaf) for leaf in leaves])
     return found if all(_narrowing(leaf, found.dtype) is not None for leaf in leaves) else Type(I64)
 
 
@@ -150,15 +134,15 @@ def as_type(leaf: Any, dtype: DType) -> Node | None:
         or (promote(dtype, found.promotable) if found.weak else found.dtype) != dtype
     ):
         return None
-    for each in carried:
-        each.has_narrowed = True
+    for argument in carried:
+        argument.has_narrowed = True
     return converted(leaf, dtype)
 
 
 def _narrowing(leaf: Any, dtype: DType) -> list[LoopArgument] | None:
-    """The carried numbers that would have to take `dtype` for the leaf to. None if it cannot.
+    """The loop arguments that must narrow to `dtype` for `leaf` to. None if that is unsafe.
 
-    A counter cannot, nor what a loop or a branch has made: nobody knows whether it would fit.
+    It is unsafe for a counter, or for the result of a loop or a branch, whose range is unknown.
     """
     if (
         not isinstance(leaf, Tensor)
@@ -173,18 +157,18 @@ def _narrowing(leaf: Any, dtype: DType) -> list[LoopArgument] | None:
         if isinstance(op, LoopArgument) and op.may_narrow:
             carried.append(op)
         elif isinstance(op, Map):
-            stack += [each for each in operands if each not in seen and each.dtype == I64]
+            stack += [used for used in operands if used not in seen and used.dtype == I64]
             seen.update(operands)
         elif not (isinstance(op, Constant) and fits(int(op.value(I64).item()), dtype)):
             return None
     return carried
 
 
-def origins(result: Any, weak: Collection[Node]) -> Iterable[Type]:
+def source_types(result: Any, weak: Collection[Node]) -> Iterable[Type]:
     """The types that flow into a result, if the leaves in `weak` count as Python numbers.
 
     In the graph such a number is an int64 or a float64, and so widens all that it meets. This
-    looks back through the arithmetic in those two types, to what was there before the widening.
+    walks back through the arithmetic in those two types, to the types before the widening.
     """
     if not isinstance(result, Tensor) or type_of(result).weak:
         return [type_of(result)]
@@ -193,9 +177,9 @@ def origins(result: Any, weak: Collection[Node]) -> Iterable[Type]:
     while stack:
         x = stack.pop()
         is_wide = x.dtype in (I64, F64)
-        truncates = x.dtype == I64 and any(is_float(each.dtype) for each in x.operands)
+        truncates = x.dtype == I64 and any(is_float(used.dtype) for used in x.operands)
         if is_wide and isinstance(x.op, Map) and not truncates:
-            stack += [each for each in x.operands if each not in seen]
+            stack += [used for used in x.operands if used not in seen]
             seen.update(x.operands)
         else:
             is_number = isinstance(x.op, Constant) or (
@@ -205,12 +189,12 @@ def origins(result: Any, weak: Collection[Node]) -> Iterable[Type]:
     return found
 
 
-def nodes_under(roots: Sequence[Node], since: int) -> set[Node]:
-    """The nodes of a body that began at the serial number `since`, and those that it captures."""
+def body_nodes(roots: Sequence[Node], since: int) -> set[Node]:
+    """The nodes that `roots` need which were built after serial `since`, and their operands."""
     stack, seen = list(roots), set(roots)
     while stack:
         x = stack.pop()
         if x.serial > since:
-            stack += [each for each in x.operands if each not in seen]
+            stack += [used for used in x.operands if used not in seen]
             seen.update(x.operands)
     return seen

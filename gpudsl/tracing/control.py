@@ -22,10 +22,10 @@ from gpudsl.tracing.carries import (
     Tree,
     Type,
     as_type,
+    body_nodes,
     common_type,
-    joined,
-    nodes_under,
-    origins,
+    join_types,
+    source_types,
     type_of,
 )
 from gpudsl.tracing.placeholders import LoopArgument
@@ -54,20 +54,21 @@ def cond(
     leaves, structure = trees.flatten(operands)
     leaves = list(map(_argument, leaves))
     since = node.next_serial()
-    yes, no = (
+    true_tree, false_tree = (
         Tree(_call("cond", f, *trees.unflatten(structure, leaves)), f"the result of {name}")
         for f, name in ((if_true, "if_true"), (if_false, "if_false"))
     )
-    yes.check_matches("cond", no)
+    true_tree.check_matches("cond", false_tree)
     weak: set[str] = set()
     found: dict[str, Node] = {}
     pairs: dict[str, tuple[Node, Node]] = {}
-    for path, leaf in yes.data.items():
-        types = type_of(leaf), type_of(no.data[path])
-        dtype, is_number = common_type([leaf, no.data[path]])
-        a, b = as_type(leaf, dtype), as_type(no.data[path], dtype)
+    for path, leaf in true_tree.data.items():
+        types = type_of(leaf), type_of(false_tree.data[path])
+        dtype, is_number = common_type([leaf, false_tree.data[path]])
+        a, b = as_type(leaf, dtype), as_type(false_tree.data[path], dtype)
         if a is None or b is None:
-            raise InvalidArgument(yes.differs("cond", no, path, *types) + ": use astype")
+            message = true_tree.mismatch("cond", false_tree, path, *types)
+            raise InvalidArgument(f"{message}: use astype")
         if is_number:
             weak.add(path)
         if a is b and a.serial < since:
@@ -81,7 +82,7 @@ def cond(
         sides = list(zip(*pairs.values(), strict=True))
         bodies, captured, lines = enclose(sides, [node.leaf(Placeholder((), BOOL))], since)
         found |= zip(pairs, node.control(Branch(bodies), [flag, *captured], lines), strict=True)
-    return yes.holding({path: Tensor(x, weak=path in weak) for path, x in found.items()})
+    return true_tree.with_data({path: Tensor(x, weak=path in weak) for path, x in found.items()})
 
 
 @overload
@@ -93,22 +94,22 @@ def fori_loop(
 def fori_loop(lower: object, upper: object, body: Callable[..., Any], init: object) -> Any:
     """The last `carry` of `for i in range(lower, upper): carry = body(i, carry)`, from `init`.
 
-    The bounds are integers, or integer tensors of shape `()`. `i` has their dtype. For Python's it
-    is an int64 that widens no float. `body` keeps the structure, shapes and dtypes of the carry,
-    which is a tree. A Python number in `init` takes the dtype that `body` gives it.
+    The bounds are integers, or integer tensors of shape `()`. `i` has their dtype, and for Python
+    ints is an int64 that widens no float. `body` keeps the structure, shapes and dtypes of the
+    carry, which is a tree. A Python number in `init` takes the dtype that `body` gives it.
     """
     start, stop = _bounds(lower, upper)
     trips = None
     if isinstance(start.op, Constant) and isinstance(stop.op, Constant):
         ends: list[Any] = [start.op.value(start.dtype), stop.op.value(stop.dtype)]
         trips = max(int(ends[1]) - int(ends[0]), 0)
-    step = _settled(
+    traced = _trace_body(
         "fori_loop", body, init, [Tensor(start, weak=is_weak(lower) and is_weak(upper))]
     )
     # The body runs only below `stop`, so this cannot overflow.
-    after = node.elementwise("add", [step.counters[0], converted(1, start.dtype)], start.dtype)
+    after = node.elementwise("add", [traced.counters[0], converted(1, start.dtype)], start.dtype)
     first, again = (node.elementwise("less", [i, stop], BOOL) for i in (start, after))
-    return step.looped([first, start], [again, after], trips)
+    return traced.build_loop([first, start], [again, after], trips)
 
 
 @overload
@@ -121,16 +122,16 @@ def while_loop(cond: Callable[..., object], body: Callable[..., Any], init: obje
     `cond` gives a tensor of shape `()`. `body` keeps the structure, shapes and dtypes of the carry,
     which is a tree. A Python number in `init` takes the dtype that `body` gives it.
     """
-    step = _settled("while_loop", body, init, [])
+    traced = _trace_body("while_loop", body, init, [])
     first, again = (
-        _flag("while_loop: the result of cond", _call("while_loop", cond, step.tree(values)))
-        for values in (step.initial, step.results())
+        _flag("while_loop: the result of cond", _call("while_loop", cond, traced.tree(values)))
+        for values in (traced.initial, traced.results())
     )
-    return step.looped([first], [again], None)
+    return traced.build_loop([first], [again], None)
 
 
-class _Step(NamedTuple):
-    """A loop's body, traced for a carry of `types`. Each dict is keyed by the paths of its data."""
+class _TracedBody(NamedTuple):
+    """A loop's body, traced for a carry of `types`. Each dict is keyed by the path of a leaf."""
 
     name: str
     given: Tree
@@ -142,7 +143,7 @@ class _Step(NamedTuple):
     returned: Tree
 
     def tree(self, values: dict[str, Node]) -> Any:
-        return self.given.holding(_tensors(self.types, values))
+        return self.given.with_data(_tensors(self.types, values))
 
     def results(self) -> dict[str, Node]:
         found = {}
@@ -150,13 +151,16 @@ class _Step(NamedTuple):
             leaf = self.returned.data[path]
             if (result := as_type(leaf, wanted.dtype)) is None:
                 types = type_of(self.given.data[path]), type_of(leaf)
-                message = self.given.differs(self.name, self.returned, path, *types)
+                message = self.given.mismatch(self.name, self.returned, path, *types)
                 raise InvalidArgument(f"{message}: a carry keeps its dtype, so use astype")
             found[path] = result
         return found
 
-    def looped(self, first: list[Node], again: list[Node], trips: int | None) -> Any:
-        """The last carry. `first` and `again` have the flag and any counter, before and after."""
+    def build_loop(self, first: list[Node], again: list[Node], trips: int | None) -> Any:
+        """Builds the loop, and gives its final carry.
+
+        `first` holds the continue flag and any counter on entry, and `again` after an iteration.
+        """
         results = self.results()
         changed = [path for path, x in results.items() if x is not self.arguments[path]]
         order = changed + [path for path in results if path not in changed]
@@ -175,23 +179,28 @@ def _tensors(types: dict[str, Type], values: dict[str, Node]) -> dict[str, AnyTe
     return {path: Tensor(x, weak=types[path].weak) for path, x in values.items()}
 
 
-def _settled(name: str, body: Callable[..., Any], init: object, counters: list[AnyTensor]) -> _Step:
-    """Traces `body` once, or until each Python number in `init` has found its dtype."""
+def _trace_body(
+    name: str, body: Callable[..., Any], init: object, counters: list[AnyTensor]
+) -> _TracedBody:
+    """Traces `body` until the dtypes of the Python numbers in `init` reach a fixed point."""
     given = Tree(init, "the initial carry")
 
-    def traced(types: dict[str, Type], *, seeking: bool = True) -> _Step:
-        initial = {path: _first(name, leaf, types[path].dtype) for path, leaf in given.data.items()}
+    def trace_with(types: dict[str, Type], *, may_narrow: bool = True) -> _TracedBody:
+        initial = {
+            path: _initial_value(name, leaf, types[path].dtype) for path, leaf in given.data.items()
+        }
         since = node.next_serial()
-        counting = [node.leaf(LoopArgument(x.shape, x.dtype)) for x in counters]
+        counter_nodes = [node.leaf(LoopArgument(x.shape, x.dtype)) for x in counters]
         arguments = {
-            path: node.leaf(LoopArgument(x.shape, x.dtype, may_narrow=seeking))
+            path: node.leaf(LoopArgument(x.shape, x.dtype, may_narrow=may_narrow))
             for path, x in initial.items()
         }
-        shown: list[AnyTensor] = [
-            Tensor(x, weak=is_weak(each)) for x, each in zip(counting, counters, strict=True)
+        counter_tensors: list[AnyTensor] = [
+            Tensor(x, weak=is_weak(counter))
+            for x, counter in zip(counter_nodes, counters, strict=True)
         ]
-        returned = _call(name, body, *shown, given.holding(_tensors(types, arguments)))
-        named = [("counter", x) for x in counting] + [
+        returned = _call(name, body, *counter_tensors, given.with_data(_tensors(types, arguments)))
+        named = [("counter", x) for x in counter_nodes] + [
             (f"carry{p}", x) for p, x in arguments.items()
         ]
         for label, x in named:
@@ -199,40 +208,45 @@ def _settled(name: str, body: Callable[..., Any], init: object, counters: list[A
             x.op.description = f"{label}, {x.dtype}{list(x.shape)}, of the {name} at {x.where}"
         result = Tree(returned, "the result of the body")
         given.check_matches(name, result)
-        return _Step(name, given, types, initial, since, counting, arguments, result)
+        return _TracedBody(name, given, types, initial, since, counter_nodes, arguments, result)
 
-    step = traced({path: type_of(leaf) for path, leaf in given.data.items()})
+    traced = trace_with({path: type_of(leaf) for path, leaf in given.data.items()})
     numbers = [path for path, leaf in given.data.items() if type_of(leaf).weak]
     while True:  # Types only ever widen, so this ends.
-        types = step.types
-        plain = {at: joined([types[at], type_of(step.returned.data[at])]) for at in numbers}
-        widened = {at: x for at, x in plain.items() if x.dtype != types[at].dtype}
-        if (guessed := types | _guesses(step)) != types:
+        types = traced.types
+        plain = {
+            path: join_types([types[path], type_of(traced.returned.data[path])]) for path in numbers
+        }
+        widened = {path: x for path, x in plain.items() if x.dtype != types[path].dtype}
+        if (inferred := types | _inferred_types(traced)) != types:
             try:
-                step = traced(guessed)
-            except GPUError:  # The body widens on purpose, to make room for a number.
-                step = traced(types | {at: plain[at] for at in numbers if guessed[at] != types[at]})
+                traced = trace_with(inferred)
+            except GPUError:  # The body needs the wider type, as for a large constant.
+                traced = trace_with(
+                    types | {path: plain[path] for path in numbers if inferred[path] != types[path]}
+                )
         elif widened:
-            step = traced(types | widened)
+            traced = trace_with(types | widened)
         else:
             break
-    results, sources = step.results(), (x.op for x in step.arguments.values())
-    if any(isinstance(each, LoopArgument) and each.has_narrowed for each in sources):
-        return traced(step.types, seeking=False)  # It has stayed an int64, and so this will fail.
+    results, sources = traced.results(), (x.op for x in traced.arguments.values())
+    if any(isinstance(x, LoopArgument) and x.has_narrowed for x in sources):
+        # The body narrowed a number that has stayed an int64. Tracing it strictly raises the error.
+        return trace_with(traced.types, may_narrow=False)
     floats = [
         path
         for path in numbers
-        if step.types[path] == WEAK_FLOAT and results[path] is not step.arguments[path]
+        if traced.types[path] == WEAK_FLOAT and results[path] is not traced.arguments[path]
     ]
-    if floats and _works_in_float32(step):
+    if floats and _works_in_float32(traced):
         with contextlib.suppress(GPUError):
-            narrowed = traced(step.types | dict.fromkeys(floats, Type(F32)))
+            narrowed = trace_with(traced.types | dict.fromkeys(floats, Type(F32)))
             narrowed.results()
             return narrowed
-    return step
+    return traced
 
 
-def _first(name: str, leaf: Any, dtype: DType) -> Node:
+def _initial_value(name: str, leaf: Any, dtype: DType) -> Node:
     if (found := as_type(leaf, dtype)) is None:
         raise InvalidArgument(
             f"{name}: the initial carry has int64 where the body gives {dtype}: use astype"
@@ -240,30 +254,30 @@ def _first(name: str, leaf: Any, dtype: DType) -> Node:
     return found
 
 
-def _guesses(step: _Step) -> dict[str, Type]:
-    """The types that the body would give the Python numbers of the carry, were they such."""
-    weak = {x: path for path, x in step.arguments.items() if step.types[path].weak}
+def _inferred_types(traced: _TracedBody) -> dict[str, Type]:
+    """The types that the carry's Python numbers would get if the body saw real Python numbers."""
+    weak = {x: path for path, x in traced.arguments.items() if traced.types[path].weak}
     found = {}
     for path in weak.values():
-        leaf = step.returned.data[path]
-        found[path] = joined([step.types[path], *origins(leaf, weak)])
+        leaf = traced.returned.data[path]
+        found[path] = join_types([traced.types[path], *source_types(leaf, weak)])
         is_unexplained = type_of(leaf).dtype == F64 and found[path].dtype in (I64, F64)
-        if step.types[path] == WEAK_INT and is_unexplained:  # As a float it will widen nothing.
+        if traced.types[path] == WEAK_INT and is_unexplained:  # As a float it will widen nothing.
             found[path] = WEAK_FLOAT
     return found
 
 
-def _works_in_float32(step: _Step) -> bool:
-    """Whether the loop has narrower floats, and no float64 but what Python's numbers bring."""
-    nodes = nodes_under([*step.results().values(), *step.arguments.values()], step.since)
-    if Type(F64) in step.types.values() or any(x.dtype == F64 and x.shape for x in nodes):
+def _works_in_float32(traced: _TracedBody) -> bool:
+    """Whether the body uses narrower floats, and float64 only for Python floats."""
+    nodes = body_nodes([*traced.results().values(), *traced.arguments.values()], traced.since)
+    if Type(F64) in traced.types.values() or any(x.dtype == F64 and x.shape for x in nodes):
         return False
     return any(is_float(x.dtype) and x.dtype != F64 for x in nodes)
 
 
 def _is_arithmetic(results: Sequence[Node], since: int) -> bool:
     """Whether all that a branch does for these results is cheap, and cannot fail."""
-    new = [x for x in nodes_under(results, since) if x.serial > since]
+    new = [x for x in body_nodes(results, since) if x.serial > since]
     return all(isinstance(x.op, Map | Constant | Source) for x in new)
 
 
@@ -274,13 +288,13 @@ def _call(name: str, f: Any, *args: Any) -> Any:
 
 
 def _argument(leaf: object) -> object:
-    """A branch gets arrays and floats as a jit function does, and anything else as it is."""
+    """A branch's argument: a tensor for an array or a float, as under `jit`, or else as given."""
     if isinstance(leaf, Tensor) or not (isinstance(leaf, float) or is_array_like(leaf)):
         return leaf
     return Tensor(node_of(leaf), weak=is_weak(leaf))
 
 
-def _lone(what: str, value: object) -> Any:
+def _scalar(what: str, value: object) -> Any:
     if not (isinstance(value, int | float | list | tuple) or is_array_like(value)):
         raise InvalidArgument(f"{what} must be a tensor of shape (), not {value!r}")
     found = operand(value)
@@ -290,14 +304,14 @@ def _lone(what: str, value: object) -> Any:
 
 
 def _flag(what: str, value: object) -> Node:
-    return converted(_lone(what, value), BOOL)
+    return converted(_scalar(what, value), BOOL)
 
 
 def _bounds(lower: object, upper: object) -> tuple[Node, Node]:
-    bounds = [_lone("fori_loop: a bound", each) for each in (lower, upper)]
+    bounds = [_scalar("fori_loop: a bound", bound) for bound in (lower, upper)]
     dtype = promote(*map(promotable, bounds))
-    if not is_integer(dtype) or any(type_of(each).dtype == BOOL for each in bounds):
-        found = " and ".join(str(type_of(each)) for each in bounds)
+    if not is_integer(dtype) or any(type_of(bound).dtype == BOOL for bound in bounds):
+        found = " and ".join(str(type_of(bound)) for bound in bounds)
         raise InvalidArgument(f"fori_loop: the bounds must fit one integer dtype, not be {found}")
     if dtype.itemsize < 8 and any(isinstance(x, int) and not fits(x, dtype) for x in bounds):
         dtype = I64

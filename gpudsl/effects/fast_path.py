@@ -1,4 +1,7 @@
-"""The quick way through a `jit` call that has been made before, with only arrays and floats."""
+"""`jit`'s fast path, for a repeated call whose arguments are all NumPy arrays and floats.
+
+It skips flattening, the session and memory accounting, and calls the executable directly.
+"""
 
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -15,23 +18,23 @@ from gpudsl.tracing.trace import Trace
 _ROW_MAJOR_AND_ALIGNED = 0x101  # In NumPy's flags.
 
 
-def key_of(args: tuple[Any, ...], *, is_exact: bool) -> Hashable | None:
-    """Equal for calls that can take the same shortcut. None for one that can take none."""
+def fast_path_key(args: tuple[Any, ...], *, is_exact: bool) -> Hashable | None:
+    """The key of the fast path for these arguments, or None if they need the general path."""
     key: list[Any] = [] if is_exact else [os.environ.get(ENVIRONMENT_VARIABLE)]
-    for each in args:
-        if type(each) is np.ndarray:
-            if each.flags.num & _ROW_MAJOR_AND_ALIGNED != _ROW_MAJOR_AND_ALIGNED:
+    for x in args:
+        if type(x) is np.ndarray:
+            if x.flags.num & _ROW_MAJOR_AND_ALIGNED != _ROW_MAJOR_AND_ALIGNED:
                 return None
-            key += each.shape, each.dtype
-        elif type(each) is float:
+            key += x.shape, x.dtype
+        elif type(x) is float:
             key.append(None)
         else:
             return None
     return tuple(key)
 
 
-class Shortcut(NamedTuple):
-    """Each of `inputs` and `scalars` is an argument's position, or else what was captured."""
+class FastPath(NamedTuple):
+    """A compiled call. Each of `inputs` and `scalars` is an argument's index, or captured data."""
 
     fetch: Callable[[Sequence[Any], Sequence[Any]], Any]
     inputs: list[Any]
@@ -39,17 +42,17 @@ class Shortcut(NamedTuple):
     result: Callable[[Any], Any]
 
     @staticmethod
-    def find(connection: Connection, traced: Trace, args: tuple[Any, ...]) -> "Shortcut | None":
-        """For a call that has just run on `connection`."""
+    def find(connection: Connection, traced: Trace, args: tuple[Any, ...]) -> "FastPath | None":
+        """The fast path for a call that has just run on `connection`, if it can have one."""
         _, inputs, scalars, _ = traced.frozen
         if any(type(x) is np.ndarray and x.dtype != as_dtype(x.dtype) for x in args):
             return None
-        if not all(isinstance(each, int | HostData) for each in inputs):
+        if not all(isinstance(x, int | HostData) for x in inputs):
             return None
-        if (fetch := connection.shortcut(traced.frozen)) is None:
+        if (fetch := connection.direct_fetch(traced.frozen)) is None:
             return None
-        inputs = [each.array if isinstance(each, HostData) else each for each in inputs]
-        return Shortcut(fetch, inputs, scalars, traced.result)
+        inputs = [x.array if isinstance(x, HostData) else x for x in inputs]
+        return FastPath(fetch, inputs, scalars, traced.result)
 
     def __call__(self, args: tuple[Any, ...]) -> Any:
         fetch, inputs, scalars, result = self
