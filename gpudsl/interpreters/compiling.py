@@ -87,11 +87,11 @@ class CodeGenerator(ABC, Generic[H]):
 
     def bundled(self, plan: ExecutionPlan, arch: str, sources: dict[str, str]) -> Built:
         """What a bundle holds of `plan`, but for the binaries. `sources` is by file name."""
-        hardware = self.options.hardware
+        kind: type = type(hardware := self.options.hardware)
         return Built(
             self.backend,
             arch,
-            {name: getattr(hardware, name) for name in records.fields_of(type(hardware))},
+            {name: getattr(hardware, name) for name in records.fields_of(kind)},
             records.dumped(plan.without_text()),
             execution_plan.VERSION,
             [launch.emitter for launch in plan.launches],

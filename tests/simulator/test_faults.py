@@ -172,24 +172,24 @@ CASES = {
     ),
     "barrier_in_another_turn": (
         "for (u32 j = 0; j < 2; ++j) if (j == <<t|b>> % 2) BARRIER; y[i] = x[i];",
-        "divergent barrier.*thread 1 does in another turn",
+        "divergent barrier.*thread 1 does in another iteration",
         X,
     ),
     "call_in_other_turns_of_two_loops": (
         "for (u32 j = 0; j < 2; ++j) for (u32 k = 0; k < 2; ++k)"
         " if (j != k && j == <<t / 32|b>>) meet(); y[i] = x[i];",
-        "divergent barrier.*thread 32 does in another turn",
+        "divergent barrier.*thread 32 does in another iteration",
         X,
     ),
     "turns_of_loops_that_ended_do_not_count": (
         "for (u32 j = 0; j < 2; ++j) { for (u32 k = 0;; ++k) if (k == find(t % 8)) break;"
         " <<if (j == t % 2)|>> BARRIER; } y[i] = x[i];",
-        "divergent barrier.*another turn",
+        "divergent barrier.*another iteration",
         X,
     ),
     "shuffle_in_another_turn": (
         "for (u32 j = 0; j < 2; ++j) if (j == <<t % 2|t / 32>>) y[i] = SHUFFLE(x[i], 1);",
-        "divergent warp.*thread 1 does in another turn",
+        "divergent warp.*thread 1 does in another iteration",
         SWAPPED,
     ),
     "shuffle_in_branch": (

@@ -24,16 +24,16 @@ class CUDA(Simulable):
     dialect = DIALECT
 
     def devices(self) -> list[DeviceInfo]:
-        libraries, devices = _machine(self.arch)
+        libraries, devices = _runtime(self.arch)
         if libraries.owner:
             libraries.owner.check()
         return [
-            DeviceInfo(at, self.name, each["name"].decode(), bool(each["integrated"]))
-            for at, each in devices.items()
+            DeviceInfo(number, self.name, device["name"].decode(), bool(device["integrated"]))
+            for number, device in devices.items()
         ]
 
     def driver(self, device: int) -> Driver:
-        if device not in [each.id for each in self.devices()]:
+        if device not in [info.id for info in self.devices()]:
             raise DeviceUnavailable(f"{self.name} has no device {device!r}")
         return _driver(self.arch, device)
 
@@ -42,7 +42,7 @@ class CUDA(Simulable):
 
 
 @Once
-def _machine(simulated_arch: str | None) -> tuple[Libraries, dict[int, dict[str, Any]]]:
+def _runtime(simulated_arch: str | None) -> tuple[Libraries, dict[int, dict[str, Any]]]:
     if simulated_arch is None:
         libraries = load()
     else:
@@ -56,4 +56,4 @@ def _machine(simulated_arch: str | None) -> tuple[Libraries, dict[int, dict[str,
 def _driver(simulated_arch: str | None, device: int) -> Driver:
     from gpudsl.interpreters.cuda.driver import CUDADriver
 
-    return CUDADriver(_machine(simulated_arch)[0], device)
+    return CUDADriver(_runtime(simulated_arch)[0], device)

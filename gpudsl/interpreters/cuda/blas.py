@@ -14,7 +14,7 @@ PEDANTIC_MATH = 2
 
 
 class Blas:
-    """A handle of its own, so that neither `CUPY_TF32` nor other code can change its math mode.
+    """cuBLAS with a private handle, so that `CUPY_TF32` or other code cannot set its math mode.
 
     With one stream, and atomics off as they are by default, cuBLAS repeats its results exactly.
     """
@@ -22,11 +22,11 @@ class Blas:
     def __init__(self, cublas: Any) -> None:
         self._cublas = cublas
         self._handle: int | None = None
-        self._unlock()
+        self._reset_lock()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._unlock)
+            os.register_at_fork(after_in_child=self._reset_lock)
 
-    def _unlock(self) -> None:
+    def _reset_lock(self) -> None:
         self._lock = threading.Lock()
 
     def multiply(self, call: LibraryCall) -> None:
@@ -45,7 +45,7 @@ class Blas:
         def operand(span: Span, matrices: Matrices, rows: int, columns: int) -> tuple[int, ...]:
             lines, width = (columns, rows) if matrices.transposed else (rows, columns)
             address = span.memory.data.ptr + span.start + matrices.start * dtype.itemsize
-            # The pitch of a single line means nothing, but cuBLAS checks it all the same.
+            # The leading dimension of one row means nothing, but cuBLAS checks it.
             return address, matrices.pitch if lines > 1 else max(width, 1), matrices.batch_stride
 
         alpha, beta = np.array(1, dtype), np.array(gemm.accumulate, dtype)

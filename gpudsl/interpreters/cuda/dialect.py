@@ -42,7 +42,7 @@ DIALECT = Dialect(
         "as f64": "__longlong_as_double({0})",
         "bits f32": "__float_as_uint({0})",
         "bits f64": "(u64)__double_as_longlong({0})",
-        # These two order the zeros as the semantics do, but let a NaN give way.
+        # These two order the zeros as the semantics do, but ignore a NaN operand.
         "min f32": "{0} != {0} || {1} != {1} ? __uint_as_float(0x7fc00000u) : fminf({0}, {1})",
         "max f32": "{0} != {0} || {1} != {1} ? __uint_as_float(0x7fc00000u) : fmaxf({0}, {1})",
         "abs f32": "fabsf({0})",

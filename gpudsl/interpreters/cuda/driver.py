@@ -69,7 +69,7 @@ class CUDADriver(Driver):
 
     @contextmanager
     def _calling(self, kind: type[GPUError], what: str) -> Iterator[Any]:
-        """Makes this device and its stream current, and gives failures their types.
+        """Makes this device and its stream current, and turns cupy's errors into `GPUError`s.
 
         It yields the stream that the caller had current on this device.
         """
@@ -77,12 +77,12 @@ class CUDADriver(Driver):
             self._owner.check()
         try:
             with self._cupy.cuda.Device(self._device):
-                theirs = self._cupy.cuda.get_current_stream()
+                callers_stream = self._cupy.cuda.get_current_stream()
                 try:  # The end of a `with` would not bring back a stream chosen by `use`.
                     self._stream.use()
-                    yield theirs
+                    yield callers_stream
                 finally:
-                    theirs.use()
+                    callers_stream.use()
         except MemoryError as error:
             raise OutOfMemory(f"{what}: {error}") from None
         except self._blas_errors as error:
@@ -91,11 +91,11 @@ class CUDADriver(Driver):
         except self._errors as error:
             message = f"{what}: {error}"
             if error.status in _KERNEL_FAULTS:
-                raise KernelFailed(message + self._aftermath()) from None
+                raise KernelFailed(message + self._advice_after_fault()) from None
             kind = OutOfMemory if error.status == _NO_MEMORY else kind
             raise Other(message, error.status) if kind is Other else kind(message) from None
 
-    def _aftermath(self) -> str:
+    def _advice_after_fault(self) -> str:
         if not self._owner:
             return ""
         return (
@@ -164,7 +164,7 @@ class CUDADriver(Driver):
         array is strided or not aligned.
         """
         what = f"taking a {type(obj).__name__} through DLPack"
-        with self._calling(TransferFailed, what) as theirs:
+        with self._calling(TransferFailed, what) as callers_stream:
             try:
                 kind, device = obj.__dlpack_device__()
                 if kind not in (_DLPACK_CUDA, _DLPACK_MANAGED):
@@ -173,7 +173,7 @@ class CUDADriver(Driver):
                     self._check_device(device, what)
                 # A producer makes our stream wait for its own. But cupy takes its own to be the
                 # current one, which by now is ours.
-                _order(theirs, self._stream)
+                _order_streams(callers_stream, self._stream)
                 array = self._cupy.from_dlpack(obj)
             except self._errors:
                 raise
@@ -189,7 +189,7 @@ class CUDADriver(Driver):
                 array = array.copy()
                 # The producer may change or reuse its memory as soon as this returns.
                 if isinstance(obj, self._cupy.ndarray):
-                    _order(self._stream, theirs)
+                    _order_streams(self._stream, callers_stream)
                 else:  # DLPack does not say which stream it would do that on.
                     self._stream.synchronize()
             return array.reshape(-1).view(np.uint8), shape, dtype
@@ -202,8 +202,8 @@ class CUDADriver(Driver):
             )
 
 
-def _order(first: Any, then: Any) -> None:
-    """Makes what is queued later on one stream wait for what is on another. The host goes on."""
+def _order_streams(first: Any, then: Any) -> None:
+    """Makes later work on `then` wait for the work now on `first`. The host does not wait."""
     if first != then:
         then.wait_event(first.record())
 

@@ -62,18 +62,18 @@ def usable_devices(libraries: Libraries) -> dict[int, dict[str, Any]]:
     """The properties of each device that kernels can be compiled for, by CUDA's own number."""
     runtime = libraries.cupy.cuda.runtime
     try:
-        found = [runtime.getDeviceProperties(at) for at in range(runtime.getDeviceCount())]
+        found = [runtime.getDeviceProperties(k) for k in range(runtime.getDeviceCount())]
     except runtime.CUDARuntimeError as error:
         raise DeviceUnavailable(
             f"CUDA has no device ({error}): look at `nvidia-smi` and CUDA_VISIBLE_DEVICES,"
             f" or {_GET_DRIVER}"
         ) from None
     known = [arch for arch in architectures(libraries.nvrtc) if capability(arch) >= OLDEST]
-    usable = {at: each for at, each in enumerate(found) if arch_of(each) in known}
+    usable = {number: device for number, device in enumerate(found) if arch_of(device) in known}
     if not usable:
         raise DeviceUnavailable(
             f"cuda can compile for {', '.join(known)}, and the devices here are"
-            f" {[arch_of(each) for each in found]}: for a newer one,"
+            f" {[arch_of(device) for device in found]}: for a newer one,"
             " `pip install --upgrade nvidia-cuda-nvrtc`; for an older one, use opencl"
         )
     return usable

@@ -15,7 +15,7 @@ OUT_OF_MEMORY, COMPILATION = 1, 6
 
 
 def architectures(nvrtc: Any) -> list[str]:
-    """What `nvrtc`, which is `cuda.bindings.nvrtc`, can compile for."""
+    """The architectures that NVRTC supports. `nvrtc` is the module `cuda.bindings.nvrtc`."""
     (numbers,) = _checked(nvrtc.nvrtcGetSupportedArchs())
     return [f"sm_{number}" for number in numbers]
 
@@ -23,7 +23,7 @@ def architectures(nvrtc: Any) -> list[str]:
 def compile_cubin(
     nvrtc: Any, source: str, arch: str, *, debug: bool, extra: Sequence[str] = ()
 ) -> tuple[bytes, str]:
-    """The machine code for `arch`, and what the compiler had to say."""
+    """The machine code for `arch`, and the compiler's log."""
     options = [f"--gpu-architecture={arch}", *EXACT, *extra]
     if debug:
         options.append("--generate-line-info")

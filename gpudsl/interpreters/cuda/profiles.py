@@ -28,7 +28,7 @@ def capability(arch: str) -> int:
 
 
 def profile_of(arch: str, units: int) -> DeviceSpec:
-    """What every device of an architecture allows."""
+    """The limits that all devices of an architecture share, with this many multiprocessors."""
     return DeviceSpec(
         arch=arch,
         units=units,
@@ -47,7 +47,7 @@ def profile_of(arch: str, units: int) -> DeviceSpec:
 
 
 def named(arch: str) -> DeviceSpec:
-    """The profile of a typical device of this architecture."""
+    """A typical device of this architecture."""
     if not isinstance(arch, str) or arch not in UNITS:
         raise InvalidArgument(f"cuda knows {', '.join(UNITS)}, and not {arch!r}")
     return profile_of(arch, UNITS[arch])

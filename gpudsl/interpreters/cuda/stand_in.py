@@ -23,9 +23,7 @@ from gpudsl.interpreters.cuda.stand_in_blas import Cublas
 
 MEMORY_BYTES = 8 << 30
 
-_INVALID_VALUE, _NOT_FOUND, _ILLEGAL_ADDRESS = 1, 500, 700
-
-_INVALID_IMAGE = 200
+_INVALID_VALUE, _INVALID_IMAGE, _NOT_FOUND, _ILLEGAL_ADDRESS = 1, 200, 500, 700
 
 
 class CUDAError(RuntimeError):
@@ -51,7 +49,7 @@ _CURRENT = threading.local()
 
 
 class Stream:
-    """It is always idle, so there is nothing for an event to stand for."""
+    """`cupy.cuda.Stream`. It is always idle, so its events are empty."""
 
     def use(self) -> Self:
         _CURRENT.stream = self
@@ -107,8 +105,8 @@ class RawKernel:
 
     def __call__(self, grid: tuple[int], block: tuple[int], args: tuple[Any, ...]) -> None:
         (blocks,), (threads,), limits = grid, block, self._limits
-        arguments = [_argument(each) for each in args]
-        size = sum(len(each) if isinstance(each, bytes) else 8 for each in arguments)
+        arguments = [_argument(x) for x in args]
+        size = sum(len(x) if isinstance(x, bytes) else 8 for x in arguments)
         for what, value, most in (
             ("blocks", blocks, limits.most_blocks),
             ("threads", threads, min(limits.most_threads, self._kernel.most_threads or threads)),
@@ -189,9 +187,9 @@ class Cupy:
         return self._resident(simulator.allocate(nbytes).view(dtype))
 
     def array(self, obj: Array) -> DeviceArray:
-        made = self.empty(obj.size, obj.dtype)._host.reshape(obj.shape)
-        made[...] = obj
-        return DeviceArray(made, self)
+        host = self.empty(obj.size, obj.dtype)._host.reshape(obj.shape)
+        host[...] = obj
+        return DeviceArray(host, self)
 
     def from_dlpack(self, array: Any) -> DeviceArray:
         """Takes host memory that claims to be on the device. NumPy refuses real device memory."""

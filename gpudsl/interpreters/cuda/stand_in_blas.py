@@ -48,42 +48,48 @@ class _Gemm:
         strideC: int,
         batchCount: int,
     ) -> None:
-        if not all(0 <= each < _INT_LIMIT for each in (m, n, k, lda, ldb, ldc, batchCount)):
+        if not all(0 <= x < _INT_LIMIT for x in (m, n, k, lda, ldb, ldc, batchCount)):
             raise CUBLASError(_INVALID_VALUE, "a size is negative or does not fit an int")
         a = self._matrices("A", A, (batchCount, m, k), transa, lda, strideA)
         b = self._matrices("B", B, (batchCount, k, n), transb, ldb, strideB)
         c = self._matrices("C", C, (batchCount, m, n), Cublas.CUBLAS_OP_N, ldc, strideC)
         if batchCount > 1 and not strideC:
             raise CUBLASError(_INVALID_VALUE, "the matrices of C overlap")
-        scale, keep = (self._at(address, 1)[0] for address in (alpha, beta))
+        scale, keep = (self._view(address, 1)[0] for address in (alpha, beta))
         with np.errstate(all="ignore"):
             product = scale * (a @ b)
             c[...] = product + keep * c if keep else product  # C is not read when beta is 0.
 
-    def _at(self, address: int, count: int) -> Array:
+    def _view(self, address: int, count: int) -> Array:
         raw = (ctypes.c_char * (count * self._dtype.itemsize)).from_address(address)
         return np.frombuffer(memoryview(raw), self._dtype)
 
     def _matrices(
-        self, name: str, address: int, shape: tuple[int, int, int], op: int, lead: int, stride: int
+        self,
+        name: str,
+        address: int,
+        shape: tuple[int, int, int],
+        op: int,
+        leading: int,
+        stride: int,
     ) -> Array:
         """`op(X)`, of this shape, for the column-major `X` at `address`."""
         size = self._dtype.itemsize
-        steps = (stride, lead, 1) if op else (stride, 1, lead)
+        steps = (stride, leading, 1) if op else (stride, 1, leading)
         least = max(1, shape[2 if op else 1])
-        if lead < least:
-            raise CUBLASError(_INVALID_VALUE, f"ld{name.lower()} is {lead}, and under {least}")
+        if leading < least:
+            raise CUBLASError(_INVALID_VALUE, f"ld{name.lower()} is {leading}, and under {least}")
         if 0 in shape:
             return np.empty(shape, self._dtype)
         count = 1 + sum((extent - 1) * step for extent, step in zip(shape, steps, strict=True))
         inside = any(
-            address in each and address + count * size <= each.stop
-            for each in self._live.copy().values()
+            address in allocation and address + count * size <= allocation.stop
+            for allocation in self._live.copy().values()
         )
         if not inside or stride < 0 or address % size:
             raise CUBLASError(_INVALID_VALUE, f"{name} is out of bounds or not aligned")
         strides = [step * size for step in steps]
-        return np.lib.stride_tricks.as_strided(self._at(address, count), shape, strides)
+        return np.lib.stride_tricks.as_strided(self._view(address, count), shape, strides)
 
 
 class Cublas:

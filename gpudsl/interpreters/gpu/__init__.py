@@ -1,1 +1,1 @@
-"""What the GPU interpreters share: the printer, the launch plan and the driver protocol."""
+"""What the GPU interpreters share: the C-family printer, the launcher and the driver protocol."""

@@ -6,21 +6,21 @@ from typing import Generic, NamedTuple, TypeVar
 
 W = TypeVar("W")
 
-# How far a host that never reads may run ahead of the device.
+# The memory that queued work may hold before the host waits for the device.
 MOST_BYTES = 1 << 30
 
 
 class Held(NamedTuple):
-    """An allocation, by a number that no other has while it lives. This does not keep it alive."""
+    """An allocation's size, and a number that is unique while it lives. It holds no reference."""
 
     number: int
     nbytes: int
 
 
 class Backlog(Generic[W]):
-    """Work in the order that it runs. Its owner does the locking and the waiting.
+    """A queue of submitted work, oldest first. The driver does the locking and the waiting.
 
-    `largest` is the device's limit on one allocation, which stands for the size of its memory.
+    `largest` is the device's limit on one allocation, a proxy for the size of its memory.
     """
 
     def __init__(self, largest: int) -> None:
@@ -32,8 +32,8 @@ class Backlog(Generic[W]):
     def __len__(self) -> int:
         return len(self._work)
 
-    def __getitem__(self, at: int) -> W:
-        return self._work[at][0]
+    def __getitem__(self, index: int) -> W:
+        return self._work[index][0]
 
     @property
     def over_budget(self) -> bool:
@@ -41,25 +41,25 @@ class Backlog(Generic[W]):
         return self._nbytes > self._budget
 
     def append(self, work: W, held: Set[Held]) -> None:
-        """Adds the newest work."""
-        self._nbytes += sum(each.nbytes for each in held if each not in self._users)
+        """Adds work, with the allocations that it uses."""
+        self._nbytes += sum(x.nbytes for x in held if x not in self._users)
         self._users.update(held)
         self._work.append((work, held))
 
     def popleft(self) -> W:
-        """Forgets the oldest work."""
+        """Removes the oldest work."""
         work, held = self._work.popleft()
-        for each in held:
-            self._users[each] -= 1
-            if not self._users[each]:
-                del self._users[each]
-                self._nbytes -= each.nbytes
-        if not self._work:  # So a count that an interrupt has upset does not stay wrong.
+        for allocation in held:
+            self._users[allocation] -= 1
+            if not self._users[allocation]:
+                del self._users[allocation]
+                self._nbytes -= allocation.nbytes
+        if not self._work:  # Repairs any count that an interrupt has left wrong.
             self.clear()
         return work
 
     def clear(self) -> None:
-        """Forgets all of it."""
+        """Removes all work."""
         self._work.clear()
         self._users.clear()
         self._nbytes = 0

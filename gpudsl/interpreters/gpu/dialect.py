@@ -7,20 +7,20 @@ from gpudsl.passes.capabilities import Ability
 
 
 class Dialect(NamedTuple):
-    """A language, as the printer needs it.
+    """A table of spellings for the printer.
 
     Attributes:
-        suffix: Of its files.
+        suffix: The extension of its source files.
         header: Opens a source, and names the types `i8` to `u64` and `f32`.
-        function: Goes before a helper function.
+        function: The qualifiers of a helper function.
         kernel: Opens a kernel, from `name` and `threads`.
         buffer: A parameter, from `const`, `type`, `name` and `slot`.
         constants: The last parameters, from `struct` and `slot`. The struct's name is `a`.
-        device: The address space of buffers, and a space if it has a name.
-        shared: The same for a block's arrays.
-        array: Declares one of those on 16 bytes, from `type`, `name` and `size`.
-        barrier: The statement.
-        words: A vector, from its `length` and its `words`.
+        device: The address space qualifier of buffers, with a trailing space, or else empty.
+        shared: The same for shared memory.
+        array: Declares a shared array, aligned to 16 bytes, from `type`, `name` and `size`.
+        barrier: The statement that synchronises a block.
+        words: A vector of 32-bit words, from its `length` and its `words`.
         operations: Expressions, by an operation's name or by that and a type: `sqrt f32`.
         helpers: Definitions, by the name that code uses. A source has those that it needs.
         abilities: What scalar programs may do. To print, `operations` must spell `long`.

@@ -1,4 +1,4 @@
-"""What a GPU's runtime must do. All planning and packing has been done before it is called."""
+"""The protocol of a GPU's driver: it allocates, copies, builds and launches, and plans nothing."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -63,7 +63,7 @@ class Driver(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Any:
-        """Memory of a size above zero."""
+        """Allocates memory. `nbytes` is above zero."""
 
     @abstractmethod
     def write(self, data: Array) -> Any:
@@ -82,19 +82,19 @@ class Driver(ABC):
         """Compiles `source` once, with exact arithmetic, and gives the kernels named."""
 
     def compiler(self) -> str | None:
-        """The name and version of what makes a `binary`. None where the driver keeps its own."""
+        """The compiler's name and version, under which `binary` is cached on disk, or None."""
         return None
 
     def binary(self, source: str, *, debug: bool) -> bytes:
-        """The first half of `build`."""
+        """Compiles `source` to what `load` takes. Together they do what `build` does."""
         raise Unsupported("this device compiles its kernels by itself")
 
     def takes(self, built: Built) -> bool:
-        """Whether the binary of a bundle is of a kind that `load` may be given."""
+        """Whether `load` may be given the binary of this bundle."""
         return False
 
     def load(self, binary: bytes, names: Sequence[str]) -> list[Any]:
-        """The second half of `build`."""
+        """Loads a binary, and gives the kernels named."""
         raise Unsupported("this device compiles its kernels by itself")
 
     @abstractmethod

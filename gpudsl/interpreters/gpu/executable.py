@@ -1,4 +1,4 @@
-"""Turns each run of an execution plan into commands for a driver."""
+"""Packs a plan's launches as commands for a driver, and allocates the memory of each run."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.primitives import Constant
 from gpudsl.interpreters.gpu.driver import Dispatch, Driver, Span
-from gpudsl.interpreters.gpu.run import Run, Unbound
+from gpudsl.interpreters.gpu.run import Run, UnboundCommand
 from gpudsl.passes.bounds_checks import failure
 from gpudsl.passes.float64 import without_float64
 from gpudsl.runtime.interpreter import Executable, Timed
@@ -30,14 +30,14 @@ class Buffer(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """How much memory that is."""
+        """Its size in bytes."""
         return self.size * self.dtype.itemsize
 
 
-def _dispatch(launch: PlannedLaunch, printed: KernelSource, function: Any) -> Unbound:
+def _dispatch(launch: PlannedLaunch, source: KernelSource, function: Any) -> UnboundCommand:
     constants, patches = bytearray(), []
-    for at, size in printed.fields:
-        match launch.arguments[at]:
+    for index, size in source.fields:
+        match launch.arguments[index]:
             case ir.SizeArgument(value):
                 constants += (value % (1 << 8 * size)).to_bytes(size, "little")
             case ir.ScalarArgument(number) if isinstance(x := launch.scalars[number], Constant):
@@ -46,14 +46,14 @@ def _dispatch(launch: PlannedLaunch, printed: KernelSource, function: Any) -> Un
                 patches.append((len(constants), launch.scalars[number].index))  # type: ignore[union-attr]
                 constants += bytes(size)
     constants += bytes(-len(constants) % 8)
-    slots = [launch.buffers[launch.arguments[at].number] for at in printed.buffers]  # type: ignore[union-attr]
+    slots = [launch.buffers[launch.arguments[k].number] for k in source.buffers]  # type: ignore[union-attr]
     label = f"{launch.emitter} kernel {launch.summary}"
     command = Dispatch(function, launch.tasks, launch.threads, (), bytes(constants), label)
-    return Unbound(command, slots, patches)
+    return UnboundCommand(command, slots, patches)
 
 
 class GPUExecutable:
-    """A graph as commands. A run waits only for what decides a branch, a loop or a failure.
+    """A linked plan. A run waits for the device only to read a condition or the fault.
 
     `functions` has the driver's function for each kernel's name. `float64` says whether the plan
     was made for a device that has that type.
@@ -62,32 +62,32 @@ class GPUExecutable:
     def __init__(
         self,
         driver: Driver,
-        asked: Graph,
+        graph: Graph,
         plan: ExecutionPlan,
         functions: dict[str, Any],
         *,
         float64: bool,
         debug: bool,
     ) -> None:
-        self.steps = len(asked.steps)
+        self.steps = len(graph.steps)
         self._driver, self._debug = driver, debug
-        self._asked, self._plan = asked, plan.without_text()
+        self._graph, self._plan = graph, plan.without_text()
         self._scalars: Callable[[Sequence[np.generic]], Sequence[np.generic]] = list
         if not float64:
-            self._scalars = without_float64(asked, driver.profile.arch).scalars
+            self._scalars = without_float64(graph, driver.profile.arch).scalars
         self._outputs = [Buffer(None, x, math.prod(shape)) for shape, x in plan.outputs]
-        self._launches, printed = [], {each.name: each for each in plan.kernels}
+        self._launches, sources = [], {source.name: source for source in plan.kernels}
         for launch in plan.launches:
             if isinstance(kernel := launch.kernel, LibraryRoutine):
                 self._launches.append(
-                    Unbound(kernel, [launch.buffers[x] for x in kernel.buffers], [])
+                    UnboundCommand(kernel, [launch.buffers[x] for x in kernel.buffers], [])
                 )
             else:
-                self._launches.append(_dispatch(launch, printed[kernel], functions[kernel]))
+                self._launches.append(_dispatch(launch, sources[kernel], functions[kernel]))
 
     def executable(self, *, cached: bool) -> Executable:
-        """This plan, as a device gives it."""
-        dtypes = [each.dtype for each in self._outputs[: len(self._asked.outputs)]]
+        """What `Device.compile` gives."""
+        dtypes = [output.dtype for output in self._outputs[: len(self._graph.outputs)]]
         return Executable(self.run, self._plan.workspace.size, dtypes, self._timed, cached)
 
     def _timed(self, inputs: Sequence[Buffer], scalars: Sequence[np.generic]) -> Timed:
@@ -116,11 +116,11 @@ class GPUExecutable:
         spans |= {
             Slot("output", k): Span(x.memory, 0, x.nbytes, True) for k, x in enumerate(outputs)
         }
-        bits = [each.tobytes() for each in self._scalars(scalars)]
-        Run(driver, self._launches, spans, bits, watch, debug=self._debug).all_of(self._plan.order)
-        if len(outputs) > len(self._asked.outputs):
+        bits = [scalar.tobytes() for scalar in self._scalars(scalars)]
+        Run(driver, self._launches, spans, bits, watch, debug=self._debug).execute(self._plan.order)
+        if len(outputs) > len(self._graph.outputs):
             fault = np.empty(2, I64)
             driver.read(outputs.pop().memory, fault.view(U8))
             if fault[0]:
-                raise failure(self._asked, *fault.tolist())
+                raise failure(self._graph, *fault.tolist())
         return outputs

@@ -1,4 +1,4 @@
-"""The C spelling of the loop IR's types, literals and pure operations, for one lane."""
+"""Prints the loop IR's types, literals and pure operations as C expressions, for one lane."""
 
 import sys
 from collections import defaultdict
@@ -15,7 +15,7 @@ TYPES |= {x: f"{x.kind}{8 * x.itemsize}" for x in NUMPYS if not is_half(x)} | {B
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "shl": "<<", "shr": ">>"}
 _INFIX |= {"and": "&", "or": "|", "xor": "^", "eq": "==", "ne": "!=", "lt": "<", "le": "<="}
-_OVERFLOWS = {"add", "sub", "mul", "shl"}
+_MAY_OVERFLOW = {"add", "sub", "mul", "shl"}
 
 # What all dialects have, unless their own table says otherwise.
 _OPERATIONS = {name: f"{{0}} {symbol} {{1}}" for name, symbol in _INFIX.items()} | {
@@ -43,15 +43,15 @@ def c_string(text: str) -> str:
     return '"' + "".join(f"\\{x:03o}" for x in ir.c_bytes(text)) + '"'
 
 
-class Speller:
-    """Expressions in a dialect. Their operands are names, literals or calls."""
+class ExpressionPrinter:
+    """Prints expressions in a dialect. Their operands are names, literals or calls."""
 
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
         self.operations = _OPERATIONS | dict(dialect.operations)
 
     def spell(self, operation: str, dtype: DType, *operands: str) -> str:
-        """An operation from the tables, on operands of `dtype`."""
+        """An operation on operands of `dtype`, from the dialect's table or the shared one."""
         found = self.operations.get(f"{operation} {TYPES[dtype]}") or self.operations[operation]
         return found.format(*operands)
 
@@ -100,12 +100,12 @@ class Speller:
                 return f"({TYPES[target]}){xs[0]}"
             case "mad":  # Every GPU has the instruction.
                 operation = "fma"
-            case _ if operation in _OVERFLOWS and not is_float(source):
-                wraps = f"u{max(32, 8 * source.itemsize)}"  # C's other types may not.
-                xs = xs if TYPES[source] == wraps else [f"({wraps}){x}" for x in xs]
+            case _ if operation in _MAY_OVERFLOW and not is_float(source):
+                unsigned = f"u{max(32, 8 * source.itemsize)}"  # Only these wrap around in C.
+                xs = xs if TYPES[source] == unsigned else [f"({unsigned}){x}" for x in xs]
         return self.spell(operation, source, *xs)
 
-    def extreme(self, name: str, dtype: DType) -> str:
+    def min_max_helper(self, name: str, dtype: DType) -> str:
         """The definition of `min` or `max` for floats: NaN propagates, and -0 is below +0."""
         kind, (beats, sign) = TYPES[dtype], ("<", "<") if name == "min" else (">", ">=")
         wins_tie = f"(i{8 * dtype.itemsize}){self.to_bits('x', dtype)} {sign} 0"

@@ -19,11 +19,11 @@ from gpudsl.runtime.interpreter import Device, Interpreter
 from gpudsl.runtime.prebuilt import Built
 from gpudsl.tensor.arguments import integer
 
-_BLOCK_SIZES, _USUAL_BLOCK_SIZE = (32, 64, 128, 256, 512, 1024), 256
+_BLOCK_SIZES, _DEFAULT_BLOCK_SIZE = (32, 64, 128, 256, 512, 1024), 256
 
 
 class GPUInterpreter(Interpreter):
-    """Schedules graphs for a profile, prints them in a dialect, and runs them through a driver.
+    """Schedules graphs for a `DeviceSpec`, prints them in a `Dialect`, runs them on a `Driver`.
 
     Args:
         block_size: Threads in a block, for all kernels but the tiled products: a power of two from
@@ -67,7 +67,7 @@ class GPUInterpreter(Interpreter):
 
     @abstractmethod
     def profile(self, arch: str) -> DeviceSpec:
-        """The profile of a named architecture, with no need for a device or a library."""
+        """Describes a named architecture. It must need neither a device nor a library."""
 
     def open(self, device: int) -> Device:
         driver = self.driver(device)
@@ -92,15 +92,15 @@ class GPUInterpreter(Interpreter):
         return self.driver(devices_of(self)[0].id).profile
 
     def _generator(self, profile: DeviceSpec) -> GPUGenerator:
-        fitting = [size for size in _BLOCK_SIZES if size <= profile.most_threads]
-        if not fitting:
+        allowed = [size for size in _BLOCK_SIZES if size <= profile.most_threads]
+        if not allowed:
             raise DeviceUnavailable(
                 f"{profile.arch} allows only {profile.most_threads} threads in a block"
             )
-        if self.block_size not in (None, *fitting):
+        if self.block_size not in (None, *allowed):
             raise InvalidArgument(
                 f"block_size is {self.block_size}, but {profile.arch} allows {profile.most_threads}"
             )
-        threads = self.block_size or min(_USUAL_BLOCK_SIZE, fitting[-1])
+        threads = self.block_size or min(_DEFAULT_BLOCK_SIZE, allowed[-1])
         options = Options(profile, threads, self.fast_math, self.debug, self.policy)
         return GPUGenerator(self.name, options, self.dialect)

@@ -18,37 +18,37 @@ class Once(Generic[V]):
 
     def __init__(self, load: Callable[..., V]) -> None:
         self._load = load
-        self._found: dict[Hashable, V | DeviceUnavailable] = {}
-        self._unlock()
+        self._results: dict[Hashable, V | DeviceUnavailable] = {}
+        self._reset_lock()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._unlock)
+            os.register_at_fork(after_in_child=self._reset_lock)
 
-    def _unlock(self) -> None:
+    def _reset_lock(self) -> None:
         self._lock = threading.RLock()
 
     def __call__(self, *arguments: Hashable) -> V:
-        if arguments not in self._found:
+        if arguments not in self._results:
             with self._lock:
                 try:
-                    if arguments not in self._found:
-                        self._found[arguments] = self._load(*arguments)
+                    if arguments not in self._results:
+                        self._results[arguments] = self._load(*arguments)
                 except DeviceUnavailable as error:
-                    self._found[arguments] = DeviceUnavailable(error.message)
-        found = self._found[arguments]
+                    self._results[arguments] = DeviceUnavailable(error.message)
+        found = self._results[arguments]
         if isinstance(found, DeviceUnavailable):
             raise DeviceUnavailable(found.message)
         return found
 
 
 class Owner:
-    """The process that started a vendor's runtime. In a forked child, one hangs or crashes."""
+    """The process that started a vendor's runtime. Such a runtime hangs or crashes after a fork."""
 
     def __init__(self, runtime: str) -> None:
         self._runtime = runtime
         self._process = os.getpid()
 
     def check(self) -> None:
-        """Refuses use by any other process."""
+        """Raises `DeviceUnavailable` in any other process."""
         if os.getpid() != self._process:
             raise DeviceUnavailable(
                 f"{self._runtime} was started before this process was forked, and does not survive"

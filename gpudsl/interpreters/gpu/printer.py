@@ -14,7 +14,7 @@ from gpudsl.compiler.loops import ir
 from gpudsl.compiler.plan.execution_plan import KernelSource
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES
 from gpudsl.interpreters.gpu.dialect import Dialect
-from gpudsl.interpreters.gpu.expressions import TYPES, Speller, c_string, stored_type
+from gpudsl.interpreters.gpu.expressions import TYPES, ExpressionPrinter, c_string, stored_type
 
 _UNNAMED = "@"  # Stands for the kernel's name, which comes from the rest of its text.
 
@@ -30,16 +30,16 @@ def print_routine(routine: ir.Routine, dialect: Dialect) -> KernelSource:
     buffers, struct = sorted(printer.buffers), f"{_UNNAMED}_arguments"
     parameters = [
         dialect.buffer.format(
-            const="" if at in printer.written else "const ",
-            type=stored_type(printer.buffers[at]),
-            name=f"b{at}",
+            const="" if argument in printer.written else "const ",
+            type=stored_type(printer.buffers[argument]),
+            name=f"b{argument}",
             slot=slot,
         )
-        for slot, at in enumerate(buffers)
+        for slot, argument in enumerate(buffers)
     ]
     parameters.append(dialect.constants.format(struct=struct, slot=len(buffers)))
     fields = sorted(printer.fields.items(), key=lambda field: -field[1].itemsize)
-    members = [f"{TYPES[dtype]} a{at};" for at, dtype in fields]
+    members = [f"{TYPES[dtype]} a{argument};" for argument, dtype in fields]
     members += ["u32 padding;"] * (sum(dtype.itemsize for _, dtype in fields) % 8 // 4)
     text = "\n".join(
         [
@@ -53,26 +53,26 @@ def print_routine(routine: ir.Routine, dialect: Dialect) -> KernelSource:
     )
     definitions = tuple(printer.definitions)
     name = "k_" + hashlib.sha256("".join([*definitions, text]).encode()).hexdigest()[:16]
-    sizes = tuple((at, dtype.itemsize) for at, dtype in fields)
+    sizes = tuple((argument, dtype.itemsize) for argument, dtype in fields)
     return KernelSource(name, text.replace(_UNNAMED, name), tuple(buffers), sizes, definitions)
 
 
 def translation_unit(kernels: Sequence[KernelSource], dialect: Dialect) -> str:
-    """What to compile: the header, the helpers that `kernels` need, and then those."""
-    texts, speller = "\n".join(each.text for each in kernels), Speller(dialect)
+    """The dialect's header, the helpers that `kernels` need, and then the kernels."""
+    texts, printer = "\n".join(kernel.text for kernel in kernels), ExpressionPrinter(dialect)
     words = set(re.findall(r"\w+", texts))
     helpers = [text for name, text in dialect.helpers.items() if name in words]
     helpers += [
-        speller.extreme(name, dtype)
+        printer.min_max_helper(name, dtype)
         for name in ("min", "max")
         for dtype in (F32, F64)
         if f"{name}_{TYPES[dtype]}" in words
     ]
-    helpers += dict.fromkeys(text for each in kernels for text in each.definitions)
+    helpers += dict.fromkeys(text for kernel in kernels for text in kernel.definitions)
     return "\n".join([dialect.header, *helpers, texts])
 
 
-class _Printer(Speller):
+class _Printer(ExpressionPrinter):
     def __init__(self, dialect: Dialect) -> None:
         super().__init__(dialect)
         self.lines: list[str] = []
@@ -108,7 +108,7 @@ class _Printer(Speller):
         return f"({TYPES[operand.dtype]}){self.one(operand)}"
 
     def declare(self, target: ir.Register, values: list[str] | None = None) -> list[str]:
-        """A variable for each lane."""
+        """Declares a variable for each lane of `target`, and gives their names."""
         names = (
             [f"{target}_{lane}" for lane in range(target.lanes)]
             if target.lanes > 1
@@ -149,9 +149,9 @@ class _Printer(Speller):
                     self.definitions |= dict.fromkeys(filter(None, [definition]))
                     self.declare(target, [f"{symbol}({', '.join(map(self.typed, operands))})"])
                 case ir.Print():
-                    for form, pieces in statement.calls(self.operations["long"]):
+                    for form, values in statement.calls(self.operations["long"]):
                         texts = (
-                            c_string(x) if isinstance(x, str) else self.typed(x) for x in pieces
+                            c_string(x) if isinstance(x, str) else self.typed(x) for x in values
                         )
                         self.line(f"printf({', '.join([json.dumps(form), *texts])});")
                 case ir.Barrier():
@@ -165,7 +165,7 @@ class _Printer(Speller):
             with self.braces("do", f" while (({index} += {by}) < {end});"):
                 return self.block(loop.body)
         self.names[index.number], kind = [str(index)], TYPES[index.dtype]
-        if all(isinstance(each, ir.Literal) for each in bounds):
+        if all(isinstance(bound, ir.Literal) for bound in bounds):
             self.line("#pragma unroll")
         with self.braces(f"for ({kind} {index} = {first}; {index} < {end}; {index} += {by})"):
             return self.block(loop.body)
@@ -197,11 +197,11 @@ class _Printer(Speller):
                 pairs = [self.to_words(pair, half.dtype)[0] for pair in xs[:-1]]
                 self.line(f"mma_{half.dtype}({', '.join(self.declare(target, xs[-1]) + pairs)});")
             case "mad", _ if target.lanes == ir.MATRIX:
-                names = self.declare(target) + [each[0] for each in xs]
+                names = self.declare(target) + [x[0] for x in xs]
                 self.line(self.spell("matrix mad", dtype, *names) + ";")
             case _:
                 per_lane = ([x[lane % len(x)] for x in xs] for lane in range(target.lanes))
-                self.declare(target, [self.pure(let, each) for each in per_lane])
+                self.declare(target, [self.pure(let, lane) for lane in per_lane])
 
     def memory(self, access: ir.Access, dtype: DType) -> tuple[str, str]:
         """The name of the array, and its address space."""
@@ -213,39 +213,40 @@ class _Printer(Speller):
         self.buffers[access.memory.argument] = dtype
         return f"b{access.memory.argument}", self.dialect.device
 
-    def elements(self, access: ir.Access, of: ir.Operand) -> list[tuple[str, str]]:
-        """Each lane's element, and the condition for touching it if there is one."""
-        (name, _), offset = self.memory(access, of.dtype), self.one(access.offset)
+    def elements(self, access: ir.Access, operand: ir.Operand) -> list[tuple[str, str]]:
+        """Each lane's element as an lvalue, with its predicate or else an empty string."""
+        (name, _), offset = self.memory(access, operand.dtype), self.one(access.offset)
         if access.offset.lanes > 1:
-            return [(f"{name}[{each}]", "") for each in self.lanes(access.offset)]
-        stride, places = access.stride, [f"{name}[{offset}]"]
-        for lane in range(1, of.lanes):
+            return [(f"{name}[{index}]", "") for index in self.lanes(access.offset)]
+        stride, lvalues = access.stride, [f"{name}[{offset}]"]
+        for lane in range(1, operand.lanes):
             if isinstance(stride, ir.Literal) and stride.bits < 2**16:
-                places.append(f"({name} + {offset})[{lane * stride.bits}]")
+                lvalues.append(f"({name} + {offset})[{lane * stride.bits}]")
             else:  # It may be negative, and so must wrap in its own type.
-                places.append(f"{name}[{offset} + {lane}u * {self.one(stride)}]")
+                lvalues.append(f"{name}[{offset} + {lane}u * {self.one(stride)}]")
         count = access.count
         return [
-            (x, f"{lane} < {self.one(count)}" if count else "") for lane, x in enumerate(places)
+            (x, f"{lane} < {self.one(count)}" if count else "") for lane, x in enumerate(lvalues)
         ]
 
-    def chunks(self, access: ir.Access, of: ir.Operand, const: str) -> list[tuple[str, int]]:
-        """An aligned access as vectors, each with its number of words. None if it is not one."""
-        nbytes, (name, space) = of.lanes * of.dtype.itemsize, self.memory(access, of.dtype)
-        if not access.aligned or of.lanes == 1 or nbytes < 4:
+    def chunks(self, access: ir.Access, operand: ir.Operand, const: str) -> list[tuple[str, int]]:
+        """An aligned access as vector lvalues, each with its length in words. Else it is empty."""
+        name, space = self.memory(access, operand.dtype)
+        nbytes = operand.lanes * operand.dtype.itemsize
+        if not access.aligned or operand.lanes == 1 or nbytes < 4:
             return []
         words = min(nbytes, ACCESS_BYTES) // 4
         kind = f"uint{words}" if words > 1 else "u32"
         pointer = f"(({const}{space}{kind}*)({name} + {self.one(access.offset)}))"
-        return [(f"{pointer}[{at}]", words) for at in range(nbytes // (4 * words))]
+        return [(f"{pointer}[{k}]", words) for k in range(nbytes // (4 * words))]
 
     def to_words(self, lanes: list[str], dtype: DType) -> list[str]:
         bits, size = [self.to_bits(x, dtype) for x in lanes], dtype.itemsize
         if size == 8:
             return [f"(u32)({x}{shift})" for x in bits for shift in ("", " >> 32")]
-        groups = (bits[at : at + 4 // size] for at in range(0, len(bits), 4 // size))
+        groups = (bits[k : k + 4 // size] for k in range(0, len(bits), 4 // size))
         return [
-            " | ".join([first, *(f"(u32){x} << {8 * size * at}" for at, x in enumerate(rest, 1))])
+            " | ".join([first, *(f"(u32){x} << {8 * size * k}" for k, x in enumerate(rest, 1))])
             for first, *rest in groups
         ]
 
@@ -255,7 +256,7 @@ class _Printer(Speller):
         else:
             shifts = range(0, 32, 8 * dtype.itemsize)
             bits = [f"{word} >> {shift}" if shift else word for word in words for shift in shifts]
-        return [self.from_bits(each, dtype) for each in bits]
+        return [self.from_bits(x, dtype) for x in bits]
 
     def matrix_access(self, verb: str, name: str, access: ir.Access) -> None:
         pointer = f"{self.memory(access, F32)[0]} + {self.one(access.offset)}"
@@ -265,26 +266,26 @@ class _Printer(Speller):
         if target.lanes == ir.MATRIX:
             return self.matrix_access("load", self.declare(target)[0], access)
         test = " != 0" if target.dtype == BOOL else ""
-        singly = [
+        scalar_loads = [
             f"{on} ? {x}{test} : 0" if on else x + test for x, on in self.elements(access, target)
         ]
         chunks = self.chunks(access, target, "const ")
 
-        def whole() -> list[str]:
+        def vector_load() -> list[str]:
             words = []
-            for at, (chunk, length) in enumerate(chunks):
-                name = f"{target}_w{at}"
+            for k, (chunk, length) in enumerate(chunks):
+                name = f"{target}_w{k}"
                 self.line(f"{f'uint{length}' if length > 1 else 'u32'} {name} = {chunk};")
                 words += [f"{name}.{part}" for part in "xyzw"[:length]] if length > 1 else [name]
             return self.from_words(words, target.dtype)
 
         if not chunks or access.count is None:
-            self.declare(target, whole() if chunks else singly)
+            self.declare(target, vector_load() if chunks else scalar_loads)
             return None
         names = self.declare(target)
         with self.braces(f"if ({target.lanes} <= {self.one(access.count)})"):
-            self.line(" ".join(map("{} = {};".format, names, whole())))
-        self.line(f"else {{ {' '.join(map('{} = {};'.format, names, singly))} }}")
+            self.line(" ".join(map("{} = {};".format, names, vector_load())))
+        self.line(f"else {{ {' '.join(map('{} = {};'.format, names, scalar_loads))} }}")
         return None
 
     def store(self, access: ir.Access, value: ir.Operand) -> None:
@@ -293,16 +294,18 @@ class _Printer(Speller):
         if value.lanes == ir.MATRIX:
             return self.matrix_access("store", self.one(value), access)
         lanes = zip(self.elements(access, value), self.lanes(value), strict=True)
-        text = " ".join(f"if ({on}) {at} = {x};" if on else f"{at} = {x};" for (at, on), x in lanes)
+        text = " ".join(f"if ({on}) {to} = {x};" if on else f"{to} = {x};" for (to, on), x in lanes)
         if chunks := self.chunks(access, value, ""):
-            words, whole = self.to_words(self.lanes(value), value.dtype), []
-            for at, (chunk, length) in enumerate(chunks):
-                own = ", ".join(words[at * length : (at + 1) * length])
+            words, stores = self.to_words(self.lanes(value), value.dtype), []
+            for k, (chunk, length) in enumerate(chunks):
+                own = ", ".join(words[k * length : (k + 1) * length])
                 vector = self.dialect.words.format(length=length, words=own) if length > 1 else own
-                whole.append(f"{chunk} = {vector};")
+                stores.append(f"{chunk} = {vector};")
             if access.count is None:
-                text = " ".join(whole)
+                text = " ".join(stores)
             else:
-                self.line(f"if ({value.lanes} <= {self.one(access.count)}) {{ {' '.join(whole)} }}")
+                self.line(
+                    f"if ({value.lanes} <= {self.one(access.count)}) {{ {' '.join(stores)} }}"
+                )
                 text = f"else {{ {text} }}"
         return self.line(text)

@@ -1,4 +1,4 @@
-"""One run of a plan. The host steers loops and branches, and submits all between them at once."""
+"""One run of a plan. The host runs the control flow, and batches the launches in between."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,8 +17,11 @@ from gpudsl.interpreters.gpu.driver import Dispatch, Driver, LibraryCall, Span
 _MOST_AHEAD = 1024
 
 
-class Unbound(NamedTuple):
-    """A command with no buffers yet. Each of `patches` is a byte of its constants and a scalar."""
+class UnboundCommand(NamedTuple):
+    """A command that lacks the buffers and scalars of a run.
+
+    Each of `patches` is an offset in its constants, and the number of the scalar that goes there.
+    """
 
     command: Dispatch | LibraryRoutine
     slots: list[Slot]
@@ -26,12 +29,12 @@ class Unbound(NamedTuple):
 
 
 class Run:
-    """`spans` has the memory of each slot, and `bits` the bytes of each scalar."""
+    """Binds and submits commands. `spans` has each slot's memory, and `bits` each scalar's."""
 
     def __init__(
         self,
         driver: Driver,
-        launches: Sequence[Unbound],
+        launches: Sequence[UnboundCommand],
         spans: dict[Slot, Span],
         bits: Sequence[bytes],
         watch: Stopwatch | None,
@@ -43,18 +46,18 @@ class Run:
         self._commands: list[Dispatch | LibraryCall] = []
         self._launched = 0
 
-    def all_of(self, order: Order) -> None:
+    def execute(self, order: Order) -> None:
         """Submits the whole plan."""
-        self._follow(order)
+        self._enqueue(order)
         self._submit()
 
-    def _follow(self, order: Order) -> None:
+    def _enqueue(self, order: Order) -> None:
         for item in order:
             match item:
                 case Repeat():
                     self._repeat(item)
                 case Choose(flag, sides):
-                    self._follow(sides[0 if self._holds(flag) else 1])
+                    self._enqueue(sides[0 if self._read_flag(flag) else 1])
                 case number:
                     self._bind(self._launches[number])
                     if self._watch:
@@ -62,19 +65,19 @@ class Run:
                             self._submit()
 
     def _repeat(self, loop: Repeat) -> None:
-        spans, done, asked_at = self._spans, 0, self._launched
+        spans, iterations, last_read = self._spans, 0, self._launched
         pairs = [(Slot("temporary", a), Slot("temporary", b)) for a, b in loop.double_buffers]
-        while done != loop.trips:
-            if loop.trips is None or self._launched - asked_at >= _MOST_AHEAD:
-                asked_at = self._launched
-                if not self._holds(loop.flag):
+        while iterations != loop.trips:
+            if loop.trips is None or self._launched - last_read >= _MOST_AHEAD:
+                last_read = self._launched
+                if not self._read_flag(loop.flag):
                     break
-            self._follow(loop.body)
+            self._enqueue(loop.body)
             for a, b in pairs:
                 spans[a], spans[b] = spans[b], spans[a]
-            done += 1
+            iterations += 1
 
-    def _bind(self, launch: Unbound) -> None:
+    def _bind(self, launch: UnboundCommand) -> None:
         command, spans = launch.command, [self._spans[slot] for slot in launch.slots]
         self._launched += 1
         if isinstance(command, LibraryRoutine):
@@ -90,7 +93,7 @@ class Run:
             self._driver.submit(self._commands, debug=self._debug or bool(self._watch))
             self._commands = []
 
-    def _holds(self, flag: Slot) -> bool:
+    def _read_flag(self, flag: Slot) -> bool:
         self._submit()
         memory, start, _, _ = self._spans[flag]
         assert start == 0

@@ -8,7 +8,7 @@ from gpudsl.interpreters.gpu.interpreter import GPUInterpreter
 
 
 class Simulable(GPUInterpreter):
-    """A GPU interpreter with a simulated twin. Its other options are those of `GPUInterpreter`.
+    """A GPU interpreter that can be simulated. Its other options are those of `GPUInterpreter`.
 
     Args:
         simulate: Runs the same kernels and launches on the CPU, under checks.

@@ -1,4 +1,4 @@
-"""HIP, for building only: the CUDA dialect with AMD's spellings, and profiles of AMD's GPUs."""
+"""HIP, for building only: the CUDA dialect with AMD's spellings, and the limits of AMD's GPUs."""
 
 from gpudsl.base.errors import DeviceUnavailable, InvalidArgument
 from gpudsl.compiler.hardware import DeviceSpec
@@ -35,7 +35,7 @@ _NO_DRIVER = "hip is for building only: opencl runs on AMD's GPUs"
 
 
 class HIP(GPUInterpreter):
-    """It has no devices, and no name as a target of `run`."""
+    """Generates HIP for `build`. It has no devices, and is not a target of `run`."""
 
     name, dialect = "hip", DIALECT
 

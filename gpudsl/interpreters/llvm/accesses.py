@@ -1,11 +1,11 @@
-"""The LLVM spelling of loads and stores. None touches memory outside its active lanes' span."""
+"""Prints loads and stores as LLVM IR. None reaches past its first and last active lanes."""
 
 from typing import NamedTuple
 
 from gpudsl.compiler.hardware import CACHE_LINE, TINY
 from gpudsl.interpreters.llvm.instructions import Function, numbers, suffix, vector_of
 
-# A partial vector that no instruction can move goes through the stack, an element at a time.
+# With no masked load or store, a partial vector is copied through the stack, lane by lane.
 SPILL_BYTES = 2048
 _MOVE = """\
 define internal void @move.{t}(
@@ -28,8 +28,12 @@ done:
 }}"""
 
 
-class Place(NamedTuple):
-    """Some lanes of memory. `count` is at least 1, or None for all lanes."""
+class Span(NamedTuple):
+    """`lanes` elements of memory, `stride` elements apart. The strings are LLVM operands.
+
+    `count` is the number of active lanes, at least 1, or None for all. `can_mask` says whether
+    the processor has masked loads and stores for elements of this size.
+    """
 
     pointer: str
     scalar: str
@@ -40,30 +44,32 @@ class Place(NamedTuple):
     can_mask: bool
 
     @property
-    def kind(self) -> str:
+    def type(self) -> str:
         """The type of the whole vector."""
         return vector_of(self.scalar, self.lanes)
 
 
-def load(f: Function, place: Place) -> str:
-    """The vector at `place`."""
-    pointer, scalar, itemsize, lanes, stride, count, can_mask = place
+def load(f: Function, span: Span) -> str:
+    """The vector in `span`."""
+    pointer, scalar, itemsize, lanes, stride, count, can_mask = span
 
-    def run(start: int) -> str:
-        at = f.value(f"getelementptr {scalar}, ptr {pointer}, i64 {start}") if start else pointer
-        return f.value(f"load {place.kind}, ptr {at}, align {itemsize}")
+    def load_from(start: int) -> str:
+        address = (
+            f.value(f"getelementptr {scalar}, ptr {pointer}, i64 {start}") if start else pointer
+        )
+        return f.value(f"load {span.type}, ptr {address}, align {itemsize}")
 
     if count is not None:
         if stride == "1" and can_mask:
-            arguments = [*_masked(f, place), (place.kind, "zeroinitializer")]
-            return f.value(f.call(place.kind, f"masked.load.{suffix(scalar, lanes)}.p0", arguments))
-        f.lines.append(f"  store {place.kind} zeroinitializer, ptr %spill, align {itemsize}")
-        _move(f, place, "%spill, i64 1", f"{pointer}, i64 {stride}")
-        return f.value(f"load {place.kind}, ptr %spill, align {itemsize}")
+            arguments = [*_mask_arguments(f, span), (span.type, "zeroinitializer")]
+            return f.value(f.call(span.type, f"masked.load.{suffix(scalar, lanes)}.p0", arguments))
+        f.lines.append(f"  store {span.type} zeroinitializer, ptr %spill, align {itemsize}")
+        _move(f, span, "%spill, i64 1", f"{pointer}, i64 {stride}")
+        return f.value(f"load {span.type}, ptr %spill, align {itemsize}")
     if stride == "1":
-        return run(0)
+        return load_from(0)
     if stride == "-1":
-        return f.shuffle(place.kind, run(1 - lanes), reversed(range(lanes)))
+        return f.shuffle(span.type, load_from(1 - lanes), reversed(range(lanes)))
     if stride in map(str, range(2, TINY + 1)):
         # Whole vectors are cheaper than single elements. The last one ends at the last lane.
         step, result = int(stride), "poison"
@@ -73,89 +79,87 @@ def load(f: Function, place: Place) -> str:
                 lanes + n * step - start if 0 <= n * step - start < lanes else n
                 for n in range(lanes)
             ]
-            result = f.shuffle(place.kind, result, order, run(start))
+            result = f.shuffle(span.type, result, order, load_from(start))
         return result
-    return _one_by_one(f, place, _each_lane(f, place))
+    return _load_lanes(f, span, _strided_pointers(f, span))
 
 
-def gather(f: Function, place: Place, offsets: str) -> str:
+def gather(f: Function, span: Span, offsets: str) -> str:
     """The elements at a vector of `offsets` from the pointer."""
-    return _one_by_one(f, place, _at_offsets(f, place, offsets))
+    return _load_lanes(f, span, _indexed_pointers(f, span, offsets))
 
 
-def scatter(f: Function, place: Place, offsets: str, x: str) -> None:
-    """Puts the lanes of `x` at a vector of `offsets` from the pointer."""
-    _store_one_by_one(f, place, _at_offsets(f, place, offsets), x)
+def scatter(f: Function, span: Span, offsets: str, x: str) -> None:
+    """Stores the lanes of `x` at a vector of `offsets` from the pointer."""
+    _store_lanes(f, span, _indexed_pointers(f, span, offsets), x)
 
 
-def _at_offsets(f: Function, place: Place, offsets: str) -> list[str]:
+def _indexed_pointers(f: Function, span: Span, offsets: str) -> list[str]:
     pointers = []
-    for lane in range(place.lanes):
-        offset = f.value(f"extractelement <{place.lanes} x i64> {offsets}, i32 {lane}")
-        pointers.append(f.value(f"getelementptr {place.scalar}, ptr {place.pointer}, i64 {offset}"))
+    for lane in range(span.lanes):
+        offset = f.value(f"extractelement <{span.lanes} x i64> {offsets}, i32 {lane}")
+        pointers.append(f.value(f"getelementptr {span.scalar}, ptr {span.pointer}, i64 {offset}"))
     return pointers
 
 
-def _one_by_one(f: Function, place: Place, pointers: list[str]) -> str:
-    result, scalar = "poison", place.scalar
-    for lane, at in enumerate(pointers):
-        element = f.value(f"load {scalar}, ptr {at}")
-        result = f.value(f"insertelement {place.kind} {result}, {scalar} {element}, i32 {lane}")
+def _load_lanes(f: Function, span: Span, pointers: list[str]) -> str:
+    result, scalar = "poison", span.scalar
+    for lane, address in enumerate(pointers):
+        element = f.value(f"load {scalar}, ptr {address}")
+        result = f.value(f"insertelement {span.type} {result}, {scalar} {element}, i32 {lane}")
     return result
 
 
-def store(f: Function, place: Place, x: str) -> None:
-    """Puts the vector `x` at `place`."""
-    pointer, scalar, itemsize, lanes, stride, count, can_mask = place
+def store(f: Function, span: Span, x: str) -> None:
+    """Stores the vector `x` in `span`."""
+    pointer, scalar, itemsize, lanes, stride, count, can_mask = span
     if count is not None and stride == "1" and can_mask:
-        arguments = [(place.kind, x), *_masked(f, place)]
+        arguments = [(span.type, x), *_mask_arguments(f, span)]
         f.lines.append("  " + f.call("void", f"masked.store.{suffix(scalar, lanes)}.p0", arguments))
     elif count is not None:
-        f.lines.append(f"  store {place.kind} {x}, ptr %spill, align {itemsize}")
-        _move(f, place, f"{pointer}, i64 {stride}", "%spill, i64 1")
+        f.lines.append(f"  store {span.type} {x}, ptr %spill, align {itemsize}")
+        _move(f, span, f"{pointer}, i64 {stride}", "%spill, i64 1")
     elif stride == "1":
-        f.lines.append(f"  store {place.kind} {x}, ptr {pointer}, align {itemsize}")
+        f.lines.append(f"  store {span.type} {x}, ptr {pointer}, align {itemsize}")
     else:
-        _store_one_by_one(f, place, _each_lane(f, place), x)
+        _store_lanes(f, span, _strided_pointers(f, span), x)
 
 
-def stream(f: Function, place: Place, x: str) -> None:
-    """Like `store`, for whole cache lines, which are then neither read first nor kept."""
+def store_nontemporal(f: Function, span: Span, x: str) -> None:
+    """Like `store`, for whole cache lines, which bypass the caches."""
     f.lines.append(
-        f"  store {place.kind} {x}, ptr {place.pointer}, align {CACHE_LINE}, !nontemporal !1"
+        f"  store {span.type} {x}, ptr {span.pointer}, align {CACHE_LINE}, !nontemporal !1"
     )
 
 
-def prefetch(f: Function, place: Place) -> None:
-    """Starts to bring a line into the second-level cache, for reading."""
-    arguments = [("ptr", place.pointer), ("i32", "0"), ("i32", "2"), ("i32", "1")]
+def prefetch(f: Function, span: Span) -> None:
+    """Prefetches a cache line into L2, for reading."""
+    arguments = [("ptr", span.pointer), ("i32", "0"), ("i32", "2"), ("i32", "1")]
     f.lines.append("  " + f.call("void", "prefetch.p0", arguments))
 
 
-def _store_one_by_one(f: Function, place: Place, pointers: list[str], x: str) -> None:
-    for lane, at in enumerate(pointers):
-        element = f.value(f"extractelement {place.kind} {x}, i32 {lane}")
-        f.lines.append(f"  store {place.scalar} {element}, ptr {at}")
+def _store_lanes(f: Function, span: Span, pointers: list[str], x: str) -> None:
+    for lane, address in enumerate(pointers):
+        element = f.value(f"extractelement {span.type} {x}, i32 {lane}")
+        f.lines.append(f"  store {span.scalar} {element}, ptr {address}")
 
 
-def _each_lane(f: Function, place: Place) -> list[str]:
-    pointers = [place.pointer]
-    for _ in range(place.lanes - 1):
+def _strided_pointers(f: Function, span: Span) -> list[str]:
+    pointers = [span.pointer]
+    for _ in range(span.lanes - 1):
         pointers.append(
-            f.value(f"getelementptr {place.scalar}, ptr {pointers[-1]}, i64 {place.stride}")
+            f.value(f"getelementptr {span.scalar}, ptr {pointers[-1]}, i64 {span.stride}")
         )
     return pointers
 
 
-def _masked(f: Function, place: Place) -> list[tuple[str, str]]:
-    count = f.splat("i32", place.lanes, f.value(f"trunc i64 {place.count} to i32"))
-    mask = f.value(f"icmp slt <{place.lanes} x i32> {numbers('i32', range(place.lanes))}, {count}")
-    return [("ptr", place.pointer), ("i32", str(place.itemsize)), (f"<{place.lanes} x i1>", mask)]
+def _mask_arguments(f: Function, span: Span) -> list[tuple[str, str]]:
+    count = f.splat("i32", span.lanes, f.value(f"trunc i64 {span.count} to i32"))
+    mask = f.value(f"icmp slt <{span.lanes} x i32> {numbers('i32', range(span.lanes))}, {count}")
+    return [("ptr", span.pointer), ("i32", str(span.itemsize)), (f"<{span.lanes} x i1>", mask)]
 
 
-def _move(f: Function, place: Place, target: str, source: str) -> None:
-    assert place.lanes * place.itemsize <= SPILL_BYTES
-    f.declarations[_MOVE.format(t=place.scalar)] = None
-    f.lines.append(
-        f"  call void @move.{place.scalar}(ptr {target}, ptr {source}, i64 {place.count})"
-    )
+def _move(f: Function, span: Span, target: str, source: str) -> None:
+    assert span.lanes * span.itemsize <= SPILL_BYTES
+    f.declarations[_MOVE.format(t=span.scalar)] = None
+    f.lines.append(f"  call void @move.{span.scalar}(ptr {target}, ptr {source}, i64 {span.count})")

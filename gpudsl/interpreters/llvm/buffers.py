@@ -1,4 +1,4 @@
-"""Memory for outputs and workspaces. Large blocks are pooled, since fresh pages fault in slowly."""
+"""Allocates outputs and workspaces. Large blocks are pooled, since fresh pages fault in slowly."""
 
 import ctypes
 import math
@@ -39,7 +39,7 @@ class Pool:
 
     @property
     def idle_bytes(self) -> int:
-        """What the pool holds."""
+        """The total size of the idle blocks."""
         return sum(block.size for block in self._idle.copy().values())
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
@@ -50,8 +50,10 @@ class Pool:
         return np.asarray(_Lease(self, self._take(size), size)).view(dtype).reshape(shape)
 
     def _take(self, size: int) -> Block:
-        grain = 1 << (size.bit_length() - 4)  # Sizes within an eighth of each other share blocks.
-        size = -(-size // grain) * grain
+        granularity = 1 << (
+            size.bit_length() - 4
+        )  # Sizes within an eighth of each other share blocks.
+        size = -(-size // granularity) * granularity
         for key, block in reversed(self._idle.copy().items()):
             if block.size == size and self._idle.pop(key, None) is block:
                 return block
@@ -61,11 +63,11 @@ class Pool:
             self._idle.clear()
         try:
             return Block(size)
-        except ValueError as error:  # NumPy's word for a size that no machine has.
+        except ValueError as error:  # NumPy raises this for a size that no machine has.
             raise MemoryError(str(error)) from None
 
-    def give_back(self, block: Block) -> None:
-        """Keeps `block` for reuse, and lets go of the oldest ones if that passes the bound."""
+    def release(self, block: Block) -> None:
+        """Keeps `block` for reuse, and frees the oldest blocks if the pool is over its limit."""
         if block.size <= _MOST_IDLE_BYTES:
             self._idle[block.address] = block
         for key in self._idle.copy():
@@ -75,7 +77,7 @@ class Pool:
 
 
 class _Lease:
-    """What an array of pooled memory has as its base."""
+    """The base object of a pooled array. Its finaliser returns the block to the pool."""
 
     __slots__ = ("__array_interface__", "_block", "_pool")
 
@@ -85,7 +87,7 @@ class _Lease:
         self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
 
     def __del__(self) -> None:
-        self._pool.give_back(self._block)
+        self._pool.release(self._block)
 
 
 POOL = Pool()

@@ -26,15 +26,16 @@ _LONG_FLOPS = 1 << 32  # A plan past this may take long enough for someone to pr
 _WORD = (1 << 64) - 1
 
 
-def _record(kind: int, count: int, *arguments: tuple[int, int]) -> list[int]:
-    return [kind, count, len(arguments), *(word for pair in arguments for word in pair)]
+def _instruction(opcode: int, count: int, *arguments: tuple[int, int]) -> list[int]:
+    return [opcode, count, len(arguments), *(word for pair in arguments for word in pair)]
 
 
 class NativeExecutable:
-    """A graph as one native call.
+    """A linked plan, which runs as one native call. runtime.ll describes the bytecode.
 
-    The frame of a call holds the runtime's own slots, the workspace, the outputs, the scalars,
-    the temporaries that loops swap, and then the inputs.
+    Each call has a frame: an array of words, to which the bytecode's arguments are relative. It
+    holds the runtime's own slots, the workspace, the outputs, the scalars, the double buffers,
+    and then the inputs.
     """
 
     def __init__(
@@ -44,33 +45,38 @@ class NativeExecutable:
         self._graph, self._plan, self._kernels = graph, plan.without_text(), kernels
         self._outputs, (self._starts, _, self._workspace) = plan.outputs, plan.workspace
         self._can_fail = len(self._outputs) > len(graph.outputs)
-        self._threads = threads if any(each.tasks > 1 for each in plan.launches) else 1
+        self._threads = threads if any(launch.tasks > 1 for launch in plan.launches) else 1
         self._is_long = count_flops(graph, by_cost=True) >= _LONG_FLOPS
         self._first_scalar = runtime.FIRST_FREE_SLOT + 1 + len(self._outputs)
-        after = self._first_scalar + sum(isinstance(each.op, Parameter) for each in graph.steps)
-        self._swapped = {number: after + k for k, number in enumerate(plan.double_buffers)}
-        self._first_input = after + len(self._swapped)
-        self._most = max([2, *(len(each.arguments) for each in plan.launches)])
+        first_double_buffer = self._first_scalar + sum(
+            isinstance(step.op, Parameter) for step in graph.steps
+        )
+        self._double_buffers = {
+            number: first_double_buffer + k for k, number in enumerate(plan.double_buffers)
+        }
+        self._first_input = first_double_buffer + len(self._double_buffers)
+        self._most_arguments = max([2, *(len(launch.arguments) for launch in plan.launches)])
         self._link()
 
     def _link(self) -> None:
-        tier0 = [each for each in self._kernels.values() if each.is_tier0]
-        self._bytecode = self._whole(self._in_order(self._plan.order, self._launches()))
+        tier0 = [code for code in self._kernels.values() if code.is_tier0]
+        self._bytecode = self._terminate(self._encode(self._plan.order, self._encode_launches()))
         self._tier0 = tier0
 
-    def _review(self) -> None:
-        for each in (tier0 := self._tier0):
-            each.count_run()
-        if not any(each.is_tier0 for each in tier0):
+    def _count_run(self) -> None:
+        """Links again, to the optimised code, once every kernel has tiered up."""
+        for code in (tier0 := self._tier0):
+            code.count_run()
+        if not any(code.is_tier0 for code in tier0):
             self._link()
 
     def executable(self, *, cached: bool) -> Executable:
-        """This plan, as a device gives it."""
+        """What `Device.compile` gives."""
         return Executable(self.run, self._workspace, timed=self._timed, cached=cached)
 
-    def _launches(self) -> list[list[int]]:
+    def _encode_launches(self) -> list[list[int]]:
         return [
-            _record(
+            _instruction(
                 self._kernels[str(launch.kernel)].address,
                 launch.tasks,
                 *(self._locate(launch, argument) for argument in launch.arguments),
@@ -78,36 +84,42 @@ class NativeExecutable:
             for launch in self._plan.launches
         ]
 
-    def _whole(self, words: list[int]) -> "array[int]":
-        return array("Q", [x & _WORD for x in (self._most, *words, *_record(runtime.END, 0))])
+    def _terminate(self, words: list[int]) -> "array[int]":
+        return array(
+            "Q", [x & _WORD for x in (self._most_arguments, *words, *_instruction(runtime.END, 0))]
+        )
 
-    def _in_order(self, order: Order, launches: list[list[int]]) -> list[int]:
+    def _encode(self, order: Order, launches: list[list[int]]) -> list[int]:
         words: list[int] = []
         for item in order:
             match item:
                 case Repeat(flag, _, body, pairs):
-                    inside = self._in_order(body, launches)
+                    iteration = self._encode(body, launches)
                     for pair in pairs:
-                        slots = ((runtime.ZERO_SLOT, self._swapped[each]) for each in pair)
-                        inside += _record(runtime.SWAP, 0, *slots)
-                    words += self._unless(flag, inside, None)
+                        slots = (
+                            (runtime.ZERO_SLOT, self._double_buffers[number]) for number in pair
+                        )
+                        iteration += _instruction(runtime.SWAP, 0, *slots)
+                    words += self._encode_if(flag, iteration, None)
                 case Choose(flag, sides):
-                    if_true, if_false = (self._in_order(side, launches) for side in sides)
-                    words += self._unless(flag, if_true, len(if_false)) + if_false
+                    if_true, if_false = (self._encode(side, launches) for side in sides)
+                    words += self._encode_if(flag, if_true, len(if_false)) + if_false
                 case number:
                     words += launches[number]
         return words
 
-    def _unless(self, flag: Slot, words: list[int], onward: int | None) -> list[int]:
-        """Skips `words` unless `flag` is true. After them it jumps `onward`, or else back."""
-        skipped = len(words) + len(_record(runtime.JUMP, 0))
-        test = _record(runtime.JUMP_UNLESS, skipped, self._address(flag, 0))
+    def _encode_if(self, flag: Slot, words: list[int], onward: int | None) -> list[int]:
+        """Runs `words` if `flag` is true. It then skips `onward` words, or with None loops back."""
+        skipped = len(words) + len(_instruction(runtime.JUMP, 0))
+        test = _instruction(runtime.JUMP_UNLESS, skipped, self._address(flag, 0))
         return (
-            test + words + _record(runtime.JUMP, -len(test) - skipped if onward is None else onward)
+            test
+            + words
+            + _instruction(runtime.JUMP, -len(test) - skipped if onward is None else onward)
         )
 
     def _locate(self, launch: PlannedLaunch, argument: ir.Argument) -> tuple[int, int]:
-        """The slot of the frame, and what to add to it."""
+        """An argument as a slot of the frame, and an offset to add to that slot's value."""
         match argument:
             case ir.SizeArgument(value):
                 return runtime.ZERO_SLOT, value
@@ -122,8 +134,8 @@ class NativeExecutable:
 
     def _address(self, slot: Slot, start: int) -> tuple[int, int]:
         kind, number = slot
-        if kind == "temporary" and number in self._swapped:
-            return self._swapped[number], start
+        if kind == "temporary" and number in self._double_buffers:
+            return self._double_buffers[number], start
         if kind == "temporary":
             return runtime.FIRST_FREE_SLOT, self._starts[number] + start
         first = self._first_input if kind == "input" else runtime.FIRST_FREE_SLOT + 1
@@ -133,22 +145,22 @@ class NativeExecutable:
         self,
         inputs: Sequence[Array],
         scalars: Sequence[np.generic],
-        go: Callable[["array[int]"], None] | None = None,
+        runner: Callable[["array[int]"], None] | None = None,
     ) -> list[Array]:
-        """The outputs. `go` is given the frame, in place of the whole plan."""
+        """The outputs. If there is a `runner`, it is given the frame and runs the launches."""
         if self._tier0:
-            self._review()
+            self._count_run()
         outputs = [POOL.empty(shape, dtype) for shape, dtype in self._outputs]
         workspace = POOL.empty((self._workspace,), U8) if self._workspace else None
         start = 0 if workspace is None else address_of(workspace)
         frame = [0, 0, start, *map(address_of, outputs)]
         if scalars:
-            frame += [int.from_bytes(each.tobytes(), "little") for each in scalars]
-        if self._swapped:
-            frame += [start + self._starts[x] for x in self._swapped]
+            frame += [int.from_bytes(x.tobytes(), "little") for x in scalars]
+        if self._double_buffers:
+            frame += [start + self._starts[x] for x in self._double_buffers]
         frame += map(address_of, inputs)
-        if go:
-            go(array("Q", frame))
+        if runner:
+            runner(array("Q", frame))
         else:
             runtime.run_plan(self._bytecode, self._threads, self._is_long, array("Q", frame))
         if self._can_fail and (fault := outputs.pop().tolist())[0]:
@@ -156,25 +168,30 @@ class NativeExecutable:
         return outputs
 
     def _timed(self, inputs: Sequence[Array], scalars: Sequence[np.generic]) -> Timed:
-        """Steers from here, with a native call for each launch."""
-        watch, plans = Stopwatch(self._plan), list(map(self._whole, self._launches()))
+        """Runs the control flow in Python, with one timed native call for each launch."""
+        watch, bytecodes = (
+            Stopwatch(self._plan),
+            list(map(self._terminate, self._encode_launches())),
+        )
 
-        def follow(order: Order, frame: "array[int]") -> None:
-            def holds(flag: Slot) -> bool:
+        def execute(order: Order, frame: "array[int]") -> None:
+            def is_set(flag: Slot) -> bool:
                 slot, offset = self._address(flag, 0)
                 return ctypes.string_at(frame[slot] + offset, 1) != b"\0"
 
             for item in order:
                 match item:
                     case Repeat(flag, _, body, pairs):
-                        while holds(flag):
-                            follow(body, frame)
-                            for a, b in ((self._swapped[x], self._swapped[y]) for x, y in pairs):
+                        while is_set(flag):
+                            execute(body, frame)
+                            for a, b in (
+                                (self._double_buffers[x], self._double_buffers[y]) for x, y in pairs
+                            ):
                                 frame[a], frame[b] = frame[b], frame[a]
                     case Choose(flag, sides):
-                        follow(sides[0 if holds(flag) else 1], frame)
+                        execute(sides[0 if is_set(flag) else 1], frame)
                     case number:
                         with watch.timing(number):
-                            runtime.run_plan(plans[number], self._threads, self._is_long, frame)
+                            runtime.run_plan(bytecodes[number], self._threads, self._is_long, frame)
 
-        return self.run(inputs, scalars, partial(follow, self._plan.order)), watch.times()
+        return self.run(inputs, scalars, partial(execute, self._plan.order)), watch.times()

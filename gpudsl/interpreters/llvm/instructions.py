@@ -1,4 +1,4 @@
-"""The LLVM spelling of the loop IR's types, literals and pure operations."""
+"""Prints the loop IR's types, literals and pure operations as LLVM IR."""
 
 import struct
 from collections import defaultdict
@@ -9,13 +9,13 @@ from gpudsl.compiler.loops import ir
 
 # Halves are kept as their bits: LLVM's own types would call helpers that a process may not have.
 _SCALARS = defaultdict[DType, str](lambda: "i16")
-_SCALARS |= {each: f"i{8 * each.itemsize}" for each in NUMPYS} | {
+_SCALARS |= {x: f"i{8 * x.itemsize}" for x in NUMPYS} | {
     BOOL: "i1",
     F32: "float",
     F64: "double",
 }
 
-# For floats, signed integers and unsigned ones. `@` marks an intrinsic.
+# The instruction for floats, signed integers and unsigned ones. `@` marks an intrinsic.
 _OPERATIONS = {
     "add": ("fadd", "add", "add"),
     "sub": ("fsub", "sub", "sub"),
@@ -40,7 +40,7 @@ _OPERATIONS = {
     "fma": ("@fma", "", ""),
     "mad": ("@fmuladd", "", ""),
 }
-_RELAXED = "reassoc contract arcp nsz"
+_FAST_MATH_FLAGS = "reassoc contract arcp nsz"
 
 
 def vector_of(scalar: str, lanes: int) -> str:
@@ -59,7 +59,7 @@ def stored_type(dtype: DType) -> str:
 
 
 def suffix(scalar: str, lanes: int) -> str:
-    """How an intrinsic's name spells a type."""
+    """A type as it is mangled in an intrinsic's name, such as `v8f32`."""
     return (f"v{lanes}" if lanes > 1 else "") + {"float": "f32", "double": "f64"}.get(
         scalar, scalar
     )
@@ -67,7 +67,7 @@ def suffix(scalar: str, lanes: int) -> str:
 
 def numbers(scalar: str, values: Iterable[int]) -> str:
     """A vector of integer constants."""
-    return "<" + ", ".join(f"{scalar} {each}" for each in values) + ">"
+    return "<" + ", ".join(f"{scalar} {x}" for x in values) + ">"
 
 
 def literal(operand: ir.Literal) -> str:
@@ -82,7 +82,7 @@ def literal(operand: ir.Literal) -> str:
 
 
 class Function:
-    """The text of one function as it grows, and the declarations that it needs."""
+    """Collects the instructions of one function, and the declarations that they need."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -154,7 +154,9 @@ class Function:
                     kind, f"{name[1:]}.{suffix(scalar, target.lanes)}", [(kind, x) for x in xs]
                 )
             )
-        return self.value(f"{name}{f' {_RELAXED}' if let.relaxed else ''} {kind} {', '.join(xs)}")
+        return self.value(
+            f"{name}{f' {_FAST_MATH_FLAGS}' if let.relaxed else ''} {kind} {', '.join(xs)}"
+        )
 
     def convert(self, source: ir.Operand, target: ir.Register, x: str) -> str:
         """`x` in the dtype of `target`."""

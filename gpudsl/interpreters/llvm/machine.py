@@ -59,18 +59,18 @@ class Machine(NamedTuple):
         return self.is_arm, self.triple.startswith("x86_64"), "apple" in self.triple
 
     def can_run(self, other: "Machine") -> bool:
-        """Whether this has all that code for `other` may use."""
+        """Whether this processor can run code that was compiled for `other`."""
         if self._platform != other._platform:
             return False
         if self.is_arm or not self.features:  # Features are not always reported there.
             return other.cpu in (self.cpu, "generic", "x86-64", "apple-m1") and (
                 other in ARCHITECTURES.values() or other.features == self.features
             )
-        needed = [each[1:] for each in other.features.split(",") if each.startswith("+")]
+        needed = [flag[1:] for flag in other.features.split(",") if flag.startswith("+")]
         return all(map(self.has, needed)) and (bool(needed) or other.cpu in (self.cpu, "x86-64"))
 
     def processor(self, threads: int) -> Processor:
-        """What the schedule needs to know."""
+        """This machine, as the CPU schedule describes one."""
         width = 64 if self.has("avx512f") else 32 if self.has("avx") else 16
         registers = 32 if self.is_arm or width == 64 else 16
         converts_half = self.is_arm or self.has("f16c")
@@ -89,7 +89,7 @@ ARCHITECTURES = {
 
 
 def named(arch: str) -> Machine:
-    """The machine for an `arch` argument."""
+    """The machine that an `arch` argument names."""
     if not isinstance(arch, str) or arch not in ARCHITECTURES:
         raise InvalidArgument(f"llvm has no arch {arch!r}; there are: {', '.join(ARCHITECTURES)}")
     return ARCHITECTURES[arch]
@@ -113,16 +113,16 @@ def usable_cores() -> int:
 
 
 def quotas(root: Path) -> Iterator[int]:
-    """In cores: those of this process's control groups and of all above them, in either version."""
+    """The CPU quotas, in cores, of this process's cgroups and their ancestors, in v1 or v2."""
     try:
         lines = (root / "proc/self/cgroup").read_text(errors="replace").splitlines()
     except OSError:
         return
-    for kinds, _, group in (line.partition(":")[2].partition(":") for line in lines):
-        if not kinds or "cpu" in kinds.split(","):
-            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if kinds else ["cpu.max"]
-            for each in (Path(group.strip("/")), *Path(group.strip("/")).parents):
-                folder = root / "sys/fs/cgroup" / kinds / each
+    for controllers, _, group in (line.partition(":")[2].partition(":") for line in lines):
+        if not controllers or "cpu" in controllers.split(","):
+            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            for ancestor in (Path(group.strip("/")), *Path(group.strip("/")).parents):
+                folder = root / "sys/fs/cgroup" / controllers / ancestor
                 with suppress(OSError, ValueError):  # No such file, or the quota is "max".
                     text = " ".join((folder / name).read_text() for name in names)
                     quota, period = map(int, text.split())

@@ -1,4 +1,4 @@
-"""Turns LLVM text into machine code in this process."""
+"""Compiles LLVM IR to object code, and loads that into this process."""
 
 import ctypes
 import ctypes.util
@@ -19,7 +19,7 @@ _library_numbers = itertools.count()
 
 
 def immortal(value: A) -> A:
-    """Keeps `value` through interpreter shutdown, for threads that never end."""
+    """Leaks a reference to `value`, for native threads that outlive Python's shutdown."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
 
@@ -52,7 +52,7 @@ def object_code(text: str, machine: Machine, *, tier0: bool = False) -> bytes:
 
 @cache
 def address_of(library: str | None, symbol: str) -> int:
-    """Where a C function is. Its library stays loaded."""
+    """The address of a C function. Its library stays loaded."""
     try:
         function = ctypes.CDLL(library or ctypes.util.find_library("m"))[symbol]
     except (OSError, AttributeError) as error:

@@ -14,15 +14,13 @@ ENTRY = "kernel"
 
 
 def print_routine(routine: ir.Routine, machine: Machine) -> str:
-    """The text of a module. It holds no size and no address, so it can be shared and kept."""
+    """The text of a module. It holds no size and no address, so it can be shared and cached."""
     printer = _Printer(machine)
-    pointers = [
-        at for at, each in enumerate(routine.arguments) if isinstance(each, ir.BufferArgument)
-    ]
-    printer.buffers = {at: printer.argument(at, "ptr") for at in pointers}
+    pointers = [k for k, x in enumerate(routine.arguments) if isinstance(x, ir.BufferArgument)]
+    printer.buffers = {number: printer.argument(number, "ptr") for number in pointers}
     printer.block(routine.body)
-    # Streaming stores, which only x86 is given, are not ordered with the task's end without it.
-    fence = printer.call("void", "x86.sse.sfence", []) if printer.has_streamed else ""
+    # Non-temporal stores, which only x86 is given, need a fence before the task ends.
+    fence = printer.call("void", "x86.sse.sfence", []) if printer.needs_fence else ""
     width = 8 * machine.processor(1).vector_bytes
     return "\n".join(
         [
@@ -36,7 +34,7 @@ def print_routine(routine: ir.Routine, machine: Machine) -> str:
                 for number, (dtype, size) in enumerate(routine.private)
             ),
             *printer.lines,
-            *(["  " + fence] if printer.has_streamed else []),
+            *(["  " + fence] if printer.needs_fence else []),
             "  ret void",
             "}",
             f'attributes #0 = {{ nounwind "prefer-vector-width"="{width}" }}',
@@ -52,7 +50,7 @@ class _Printer(Function):
         super().__init__()
         self.least_masked_bytes = machine.least_masked_bytes
         self.label = "entry"
-        self.has_streamed = False
+        self.needs_fence = False
         self.names: dict[int, str] = {}
         self.buffers: dict[int, str] = {}
 
@@ -60,16 +58,16 @@ class _Printer(Function):
         return literal(operand) if isinstance(operand, ir.Literal) else self.names[operand.number]
 
     def argument(self, number: int, kind: str) -> str:
-        at = self.value(f"getelementptr i64, ptr %arguments, i64 {number}")
-        return self.value(f"load {kind}, ptr {at}, !invariant.load !0")
+        address = self.value(f"getelementptr i64, ptr %arguments, i64 {number}")
+        return self.value(f"load {kind}, ptr {address}, !invariant.load !0")
 
     def from_memory(self, target: ir.Register, x: str) -> str:
-        """Any byte but zero is true, as in NumPy."""
+        """A loaded value as a register. For a bool, any byte but zero is true, as in NumPy."""
         if target.dtype != BOOL:
             return x
         return self.value(f"icmp ne {vector_of('i8', target.lanes)} {x}, zeroinitializer")
 
-    def place(self, access: ir.Access, of: ir.Operand) -> accesses.Place:
+    def resolve(self, access: ir.Access, operand: ir.Operand) -> accesses.Span:
         memory, offset, stride, count, _ = access
         assert not isinstance(memory, ir.Shared)
         if isinstance(memory, ir.Buffer):
@@ -78,13 +76,15 @@ class _Printer(Function):
             base = f"%private{memory.number}"
         else:
             base = self.value(f"getelementptr i8, ptr %scratch, i64 {self.name(memory.start)}")
-        scalar, size = stored_type(of.dtype), of.dtype.itemsize
+        scalar, size = stored_type(operand.dtype), operand.dtype.itemsize
         pointer = base
         if offset.lanes == 1:
             pointer = self.value(f"getelementptr {scalar}, ptr {base}, i64 {self.name(offset)}")
         active = None if count is None else self.name(count)
         can_mask = size >= self.least_masked_bytes
-        return accesses.Place(pointer, scalar, size, of.lanes, self.name(stride), active, can_mask)
+        return accesses.Span(
+            pointer, scalar, size, operand.lanes, self.name(stride), active, can_mask
+        )
 
     def block(self, body: tuple[ir.Statement, ...]) -> None:
         for statement in body:
@@ -97,24 +97,26 @@ class _Printer(Function):
                 case ir.Let(target, _, operands):
                     self.names[target.number] = self.pure(statement, list(map(self.name, operands)))
                 case ir.Load(target, access) if access.offset.lanes > 1:
-                    x = accesses.gather(self, self.place(access, target), self.name(access.offset))
+                    x = accesses.gather(
+                        self, self.resolve(access, target), self.name(access.offset)
+                    )
                     self.names[target.number] = self.from_memory(target, x)
                 case ir.Load(target, access):
-                    x = accesses.load(self, self.place(access, target))
+                    x = accesses.load(self, self.resolve(access, target))
                     self.names[target.number] = self.from_memory(target, x)
                 case ir.Prefetch(access, dtype):
-                    accesses.prefetch(self, self.place(access, ir.Literal(0, dtype, 1)))
-                case ir.Store(access, value, streams):
-                    place, x = self.place(access, value), self.name(value)
+                    accesses.prefetch(self, self.resolve(access, ir.Literal(0, dtype, 1)))
+                case ir.Store(access, value, is_nontemporal):
+                    span, x = self.resolve(access, value), self.name(value)
                     if value.dtype == BOOL:
-                        x = self.value(f"zext {type_of(value)} {x} to {place.kind}")
+                        x = self.value(f"zext {type_of(value)} {x} to {span.type}")
                     if access.offset.lanes > 1:
-                        accesses.scatter(self, place, self.name(access.offset), x)
-                    elif streams:
-                        self.has_streamed = True
-                        accesses.stream(self, place, x)
+                        accesses.scatter(self, span, self.name(access.offset), x)
+                    elif is_nontemporal:
+                        self.needs_fence = True
+                        accesses.store_nontemporal(self, span, x)
                     else:
-                        accesses.store(self, place, x)
+                        accesses.store(self, span, x)
                 case ir.Extern(target, _, _, address):
                     function = self.argument(address, "ptr")
                     self.names[target.number] = calls.extern(self, statement, function, self.name)
@@ -133,7 +135,7 @@ class _Printer(Function):
                     self.join(done, assigns, before, skipped)
 
     def enter(self, condition: str, assigns: tuple[ir.Register, ...]) -> tuple[list[str], str, str]:
-        """Opens a conditional block. Gives the values before, and the labels around it."""
+        """Opens a conditional block. Gives what `join` needs: old values and the labels around."""
         skipped, self.label = self.label, f"body{len(self.lines)}"
         done = f"after.{self.label}"
         self.lines += [f"  br i1 {condition}, label %{self.label}, label %{done}", f"{self.label}:"]
@@ -164,8 +166,8 @@ class _Printer(Function):
         self.names[loop.index.number] = after
         more = self.value(f"icmp slt i64 {after}, {stop}")
         self.lines.append(f"  br i1 {more}, label %{head}, label %{done}")
-        for at, (register, old) in enumerate(zip(carried, [start, *before], strict=True)):
-            self.lines[first_phi + at] += self.phi(register, old, skipped)
+        for k, (register, old) in enumerate(zip(carried, [start, *before], strict=True)):
+            self.lines[first_phi + k] += self.phi(register, old, skipped)
         self.join(done, loop.assigns, before, skipped)
 
     def repeat(self, loop: ir.Repeat) -> None:
@@ -176,8 +178,8 @@ class _Printer(Function):
         for register in loop.assigns:  # As in `loop`.
             self.names[register.number] = self.value("")
         self.block(loop.body)
-        for at, (register, old) in enumerate(zip(loop.assigns, before, strict=True)):
-            self.lines[first_phi + at] += self.phi(register, old, origin)
+        for k, (register, old) in enumerate(zip(loop.assigns, before, strict=True)):
+            self.lines[first_phi + k] += self.phi(register, old, origin)
         flag = self.value(f"load atomic i64, ptr {cancel} monotonic, align 8")
         more = self.value(
             f"and i1 {self.name(loop.condition)}, {self.value(f'icmp eq i64 {flag}, 0')}"

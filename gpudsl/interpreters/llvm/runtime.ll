@@ -1,12 +1,12 @@
 ; The native runtime: runs a whole plan in one call, sharing each launch's tasks with a thread pool.
 ;
-; A plan is an array of i64: the most arguments of any record, and then records. A launch is its
-; kernel, its tasks, its argument count, and a (slot, offset) pair for each argument. An argument's
-; value is frame[slot] + offset. frame[0] is zero, and frame[1] is the cancel flag.
+; A plan is bytecode, an array of i64: the largest argument count, and then instructions. A launch
+; is its kernel's address, its task count, its argument count, and a (slot, offset) pair for each
+; argument, whose value is frame[slot] + offset. frame[0] is zero, and frame[1] is the cancel flag.
 ;
-; A small number in place of the kernel makes another kind of record. 0 ends the plan. 1 jumps by
-; `tasks` words from its own end, and 2 does so if the byte that its argument points to is zero.
-; 3 swaps the two slots of the frame that its arguments name.
+; A small number in place of the kernel is the opcode of a control instruction. 0 ends the plan.
+; 1 jumps by the number of words in the task count's place, from its own end, and 2 does so if the
+; byte that its argument points to is zero. 3 swaps the two frame slots that its arguments name.
 ;
 ; The caller of a launch publishes a job, sets the open bit of `state`, and starts on the tasks
 ; itself. A worker adds 2 to `state`, and helps only if that bit was set. The caller then clears the
@@ -15,7 +15,8 @@
 
 ; A job is its kernel, arguments, task count, cancel flag and next task.
 %job = type { ptr, ptr, i64, ptr, [12 x i64], i64, [15 x i64] }
-; A pool is its epoch, state, busy flag, sleeper count, job, mutex and condition: a line or two each.
+; A pool is its epoch, state, busy flag, sleeper count, job, mutex and condition variable.
+; Each has a cache line or two.
 %pool = type { [16 x i64], [16 x i64], [8 x i64], [8 x i64], %job, [16 x i64], [16 x i64] }
 
 declare i32 @pthread_mutex_init(ptr, ptr)

@@ -16,14 +16,14 @@ from gpudsl.interpreters.llvm.buffers import Block
 from gpudsl.interpreters.llvm.machine import Machine, host
 
 ZERO_SLOT, CANCEL_SLOT, FIRST_FREE_SLOT = range(3)
-END, JUMP, JUMP_UNLESS, SWAP = range(4)  # The records of a plan that are not launches.
+END, JUMP, JUMP_UNLESS, SWAP = range(4)  # The opcodes. Any other is a kernel's address.
 
 _SPINS = 4000  # About 0.1 ms: longer than Python takes between two calls in a loop.
 _POOL_BYTES = 1024  # No less than the size of %pool.
 
 
 def runtime_text(machine: Machine) -> str:
-    """The runtime's module for `machine`."""
+    """The runtime's LLVM IR for `machine`."""
     text = files(__package__).joinpath("runtime.ll").read_text().replace("$spins", str(_SPINS))
     # Tells the core that this is a busy wait.
     if machine.is_arm:
@@ -42,15 +42,15 @@ class _Entries(NamedTuple):
     run_plan: Any
 
 
-_offered: list[bytes] = []
+_bundled: list[bytes] = []
 
 
 def offer(code: bytes) -> None:
-    """The runtime from a bundle, which spares compiling it if it has yet to be loaded."""
-    _offered[:] = [code]
+    """Supplies the runtime's object code from a bundle. It is used unless one is loaded already."""
+    _bundled[:] = [code]
 
 
-def _compiled() -> bytes:
+def _object_code() -> bytes:
     store, text = Store.of_user(), runtime_text(host())
     entry = store.name(text, host(), native.VERSION)
     return store.get(entry, lambda: native.object_code(text, host()))
@@ -58,7 +58,7 @@ def _compiled() -> bytes:
 
 @cache
 def _entries() -> _Entries:
-    code = _offered[0] if _offered else _compiled()
+    code = _bundled[0] if _bundled else _object_code()
     library = native.immortal(native.Library(code, _Entries._fields))
     pointer = ctypes.c_void_p
     return _Entries(
@@ -98,36 +98,36 @@ class _Pools:
         return pool.address
 
 
-class _Caller(threading.local):
+class _CallerScratch(threading.local):
     def __init__(self) -> None:
         self.scratch = Block(SCRATCH_BYTES)
 
 
-_pools, _caller = _Pools(), _Caller()
+_pools, _caller = _Pools(), _CallerScratch()
 
 
-def run_plan(plan: "array[int]", threads: int, is_long: bool, frame: "array[int]") -> None:
-    """Runs every launch of `plan`. A long one gives way to Ctrl-C between tasks."""
+def run_plan(bytecode: "array[int]", threads: int, is_long: bool, frame: "array[int]") -> None:
+    """Runs an encoded plan. If it `is_long`, Ctrl-C cancels it between tasks."""
     if is_long and threading.current_thread() is threading.main_thread():
-        _run_aside(plan, threads, frame)
+        _run_interruptibly(bytecode, threads, frame)
     else:
-        _run_here(plan, threads, frame)
+        _run_on_this_thread(bytecode, threads, frame)
 
 
-def _run_here(plan: "array[int]", threads: int, frame: "array[int]") -> None:
-    addresses = plan.buffer_info()[0], frame.buffer_info()[0], _caller.scratch.address
+def _run_on_this_thread(bytecode: "array[int]", threads: int, frame: "array[int]") -> None:
+    addresses = bytecode.buffer_info()[0], frame.buffer_info()[0], _caller.scratch.address
     _entries().run_plan(_pools.address(threads), *addresses)
 
 
-def _run_aside(plan: "array[int]", threads: int, frame: "array[int]") -> None:
-    """Python handles signals only on the main thread, and only outside native code."""
+def _run_interruptibly(bytecode: "array[int]", threads: int, frame: "array[int]") -> None:
+    """Runs on another thread: Python handles signals only on the main one, outside native code."""
     running, outcome = threading.Lock(), Future[None]()
 
     def work() -> None:
         with running:
             try:
                 if not frame[CANCEL_SLOT]:
-                    _run_here(plan, threads, frame)
+                    _run_on_this_thread(bytecode, threads, frame)
                 outcome.set_result(None)
             except BaseException as error:
                 outcome.set_exception(error)
@@ -142,7 +142,7 @@ def _run_aside(plan: "array[int]", threads: int, frame: "array[int]") -> None:
 
 
 def _wait_for(lock: threading.Lock) -> None:
-    """Outlasts further interrupts: the buffers must not be freed under a running kernel."""
+    """Ignores further interrupts, since buffers must not be freed under a running kernel."""
     while True:
         try:
             with lock:

@@ -24,17 +24,17 @@ class Metal(Simulable):
     dialect = DIALECT
 
     def devices(self) -> list[DeviceInfo]:
-        libraries, devices = _machine(self.arch)
+        libraries, devices = _runtime(self.arch)
         if libraries.owner:
             libraries.owner.check()
         with libraries.pool():
             return [
-                DeviceInfo(at, self.name, str(each.name()), bool(each.hasUnifiedMemory()))
-                for at, each in enumerate(devices)
+                DeviceInfo(number, self.name, str(device.name()), bool(device.hasUnifiedMemory()))
+                for number, device in enumerate(devices)
             ]
 
     def driver(self, device: int) -> Driver:
-        if device not in [each.id for each in self.devices()]:
+        if device not in [info.id for info in self.devices()]:
             raise DeviceUnavailable(f"{self.name} has no device {device!r}")
         return _driver(self.arch, device)
 
@@ -46,7 +46,7 @@ class Metal(Simulable):
 
 
 @Once
-def _machine(simulated_arch: str | None) -> tuple[Libraries, list[Any]]:
+def _runtime(simulated_arch: str | None) -> tuple[Libraries, list[Any]]:
     if simulated_arch is None:
         libraries = load()
     else:
@@ -60,5 +60,5 @@ def _machine(simulated_arch: str | None) -> tuple[Libraries, list[Any]]:
 def _driver(simulated_arch: str | None, device: int) -> Driver:
     from gpudsl.interpreters.metal.driver import MetalDriver
 
-    libraries, devices = _machine(simulated_arch)
+    libraries, devices = _runtime(simulated_arch)
     return MetalDriver(libraries, devices[device])

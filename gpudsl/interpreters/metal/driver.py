@@ -1,8 +1,8 @@
 """Drives one Metal GPU through pyobjc.
 
 A failed command buffer leaves its outputs as they were, and later ones run regardless. So each
-memory remembers the submission that filled it, a submission inherits the failure of those that
-filled its inputs, and reading the memory raises that failure in any thread, every time.
+allocation records the submission that wrote it, a submission inherits the failure of those that
+wrote its inputs, and reading the memory raises that failure in any thread, every time.
 """
 
 import itertools
@@ -36,7 +36,7 @@ from gpudsl.runtime.prebuilt import Built
 class _Submission:
     commands: Any  # The MTLCommandBuffer, until its outcome is known.
     label: str
-    needs: "set[_Submission]" = field(default_factory=set)
+    dependencies: "set[_Submission]" = field(default_factory=set)
     failure: GPUError | None = None
 
     def check(self) -> None:
@@ -51,7 +51,7 @@ _HOST = _Submission(None, "an upload")
 class _Memory:
     buffer: Any
     held: Held
-    maker: _Submission | None  # The last that may have written to it.
+    writer: _Submission | None  # The last submission that may have written to it.
 
 
 class _Pipeline(NamedTuple):
@@ -66,9 +66,9 @@ class MetalDriver(Driver):
         self._metal, self._pool, self._owner, self._bound = libraries
         self._device = device
         self._numbers = itertools.count()
-        self._unlock()
+        self._reset_lock()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._unlock)
+            os.register_at_fork(after_in_child=self._reset_lock)
         with self._calling():
             self._queue = device.newCommandQueue()
             if self._queue is None:
@@ -82,7 +82,7 @@ class MetalDriver(Driver):
                 shared_bytes=min(family.shared_bytes, device.maxThreadgroupMemoryLength()),
             )
 
-    def _unlock(self) -> None:
+    def _reset_lock(self) -> None:
         self._lock = threading.Lock()
 
     @contextmanager
@@ -115,12 +115,12 @@ class MetalDriver(Driver):
         memory = self.allocate(data.nbytes)
         with self._calling():
             _mapped(memory, data.nbytes)[:] = data
-        memory.maker = _HOST
+        memory.writer = _HOST
         return memory
 
     def read(self, memory: _Memory, into: Array) -> None:
         with self._calling():
-            self._finish(memory.maker or _HOST)
+            self._finish(memory.writer or _HOST)
             into[:] = _mapped(memory, into.nbytes)
 
     def build(self, source: str, names: Sequence[str], *, debug: bool) -> list[_Pipeline]:
@@ -167,18 +167,18 @@ class MetalDriver(Driver):
         return _Pipeline(state, state.maxTotalThreadsPerThreadgroup())
 
     def submit(self, commands: Sequence[Dispatch | LibraryCall], *, debug: bool) -> None:
-        dispatches = [each for each in commands if isinstance(each, Dispatch)]
+        dispatches = [command for command in commands if isinstance(command, Dispatch)]
         assert len(dispatches) == len(commands)
-        for each in dispatches:  # Past its limit, Metal aborts the process or skips the kernel.
-            if each.threads > each.function.most_threads:
+        for dispatch in dispatches:  # Past its limit, Metal aborts the process or skips the kernel.
+            if dispatch.threads > dispatch.function.most_threads:
                 raise KernelFailed(
-                    f"{each.label} needs {each.threads} threads in a group, and this GPU allows it"
-                    f" {each.function.most_threads}: give Metal a smaller block_size"
+                    f"{dispatch.label} needs {dispatch.threads} threads in a group, and this GPU"
+                    f" allows it {dispatch.function.most_threads}: give Metal a smaller block_size"
                 )
         with self._calling():
             if debug:
-                for each in dispatches:
-                    self._finish(self._commit([each]))
+                for dispatch in dispatches:
+                    self._finish(self._commit([dispatch]))
             elif dispatches:
                 submission = self._commit(dispatches)
                 # The newest is left running, so that the GPU has work while the host makes more.
@@ -190,13 +190,13 @@ class MetalDriver(Driver):
         label = f"{first} or one of the {others} after it" if others else first
         with self._lock:
             submission = _Submission(self._encode(dispatches), label)
-            for each in dispatches:
-                for memory, _, _, written in each.buffers:
-                    submission.needs.add(memory.maker or submission)
-                    if written or not memory.maker:
-                        memory.maker = submission
+            for dispatch in dispatches:
+                for memory, _, _, written in dispatch.buffers:
+                    submission.dependencies.add(memory.writer or submission)
+                    if written or not memory.writer:
+                        memory.writer = submission
             submission.commands.commit()
-            held = {span.memory.held for each in dispatches for span in each.buffers}
+            held = {span.memory.held for dispatch in dispatches for span in dispatch.buffers}
             self._running.append(submission, held)
             self._retire()
         return submission
@@ -207,15 +207,15 @@ class MetalDriver(Driver):
         if encoder is None:
             raise Other("Metal gave no command buffer")
         try:
-            for each in dispatches:
-                encoder.setComputePipelineState_(each.function.state)
-                for index, (memory, start, nbytes, _) in enumerate(each.buffers):
+            for dispatch in dispatches:
+                encoder.setComputePipelineState_(dispatch.function.state)
+                for index, (memory, start, nbytes, _) in enumerate(dispatch.buffers):
                     encoder.setBuffer_offset_atIndex_(memory.buffer, start, index)
                     if self._bound:
                         self._bound(encoder, index, nbytes)
-                constants = each.constants
-                encoder.setBytes_length_atIndex_(constants, len(constants), len(each.buffers))
-                grid, group = (each.blocks, 1, 1), (each.threads, 1, 1)
+                constants = dispatch.constants
+                encoder.setBytes_length_atIndex_(constants, len(constants), len(dispatch.buffers))
+                grid, group = (dispatch.blocks, 1, 1), (dispatch.threads, 1, 1)
                 encoder.dispatchThreadgroups_threadsPerThreadgroup_(grid, group)
         finally:  # Dropping an open encoder aborts the process.
             encoder.endEncoding()
@@ -227,7 +227,7 @@ class MetalDriver(Driver):
         submission.check()
 
     def _wait_while(self, needed: Callable[[], bool]) -> None:
-        """Waits for the oldest submission, as long as there is one and that is needed."""
+        """Waits for submissions, oldest first, while there are any and `needed()` is true."""
         while True:
             with self._lock:
                 self._retire()
@@ -238,24 +238,24 @@ class MetalDriver(Driver):
 
     def _retire(self) -> None:
         """Forgets the submissions that have ended, oldest first."""
-        while self._running and self._settle(self._running[0]):
-            self._running.popleft().needs.clear()
+        while self._running and self._poll(self._running[0]):
+            self._running.popleft().dependencies.clear()
 
-    def _settle(self, submission: _Submission) -> bool:
-        """Records the outcome, if there is one yet. An interrupt may make this run twice."""
+    def _poll(self, submission: _Submission) -> bool:
+        """Whether it has ended, in which case its outcome is recorded. Safe to run twice."""
         if submission.commands is None:
             return True
         status = submission.commands.status()
         failed = status == self._metal.MTLCommandBufferStatusError
         if not failed and status != self._metal.MTLCommandBufferStatusCompleted:
             return False
-        failure = next(filter(None, (each.failure for each in submission.needs)), None)
+        failure = next(filter(None, (x.failure for x in submission.dependencies)), None)
         if failed and not failure:
-            failure = self._typed(submission.label, submission.commands.error())
+            failure = self._as_gpu_error(submission.label, submission.commands.error())
         submission.failure, submission.commands = failure, None
         return True
 
-    def _typed(self, label: str, error: Any) -> GPUError:
+    def _as_gpu_error(self, label: str, error: Any) -> GPUError:
         metal = self._metal
         message, code = f"{label}: {_text(error)}", 0 if error is None else int(error.code())
         if code == metal.MTLCommandBufferErrorOutOfMemory:

@@ -65,7 +65,9 @@ def family_of(device: Any) -> str | None:
 def usable_devices(libraries: Libraries) -> list[Any]:
     """The devices of a known family, with the system's default first."""
     with libraries.pool():
-        found = [each for each in libraries.metal.MTLCopyAllDevices() or () if family_of(each)]
+        found = [
+            device for device in libraries.metal.MTLCopyAllDevices() or () if family_of(device)
+        ]
         default = libraries.metal.MTLCreateSystemDefaultDevice()
         if not found:
             raise DeviceUnavailable(
@@ -73,4 +75,4 @@ def usable_devices(libraries: Libraries) -> list[Any]:
                 " `system_profiler SPDisplaysDataType`, or use metal-sim"
             )
         first = None if default is None else default.registryID()
-        return sorted(found, key=lambda each: each.registryID() != first)
+        return sorted(found, key=lambda device: device.registryID() != first)

@@ -8,7 +8,7 @@ FAMILIES = {"apple10": 1010, "apple9": 1009, "apple8": 1008, "apple7": 1007, "ma
 
 
 def named(arch: str) -> DeviceSpec:
-    """What every GPU of a family allows."""
+    """The limits that all GPUs of a family share."""
     if not isinstance(arch, str) or arch not in FAMILIES:
         raise InvalidArgument(f"metal knows {', '.join(FAMILIES)}, and not {arch!r}")
     apple = arch.startswith("apple")  # Elsewhere a SIMD group's width depends on the kernel.
@@ -20,7 +20,7 @@ def named(arch: str) -> DeviceSpec:
         most_blocks=(1 << 22) - 1,  # The threads of a launch can then be counted in 32 bits.
         shared_bytes=32 << 10,
         argument_bytes=4096,
-        buffers=30,  # The constants take the last of 31 places.
+        buffers=30,  # The constants take the last of 31 buffer indices.
         alignment=256,
         float64=False,
         converts_half=True,

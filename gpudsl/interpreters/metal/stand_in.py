@@ -165,19 +165,19 @@ class CommandBuffer:
             self._launches.clear()
 
     def _run(self, launch: _Launch) -> None:
-        pipeline, (blocks, *tall), (threads, *deep), bound = launch
-        if tall + deep != [1, 1, 1, 1] or sorted(bound) != list(range(len(bound))):
+        pipeline, (blocks, *other_blocks), (threads, *other_threads), bound = launch
+        if other_blocks + other_threads != [1, 1, 1, 1] or sorted(bound) != list(range(len(bound))):
             raise simulator.Fault("the grid has a second axis, or a buffer index is not bound")
-        _within("threadgroups", blocks, self._limits.most_blocks)
-        _within("threads", threads, pipeline._most_threads)
-        _within("buffer indices", len(bound), _BUFFER_INDICES)
+        _check_range("threadgroups", blocks, self._limits.most_blocks)
+        _check_range("threads", threads, pipeline._most_threads)
+        _check_range("buffer indices", len(bound), _BUFFER_INDICES)
         pipeline._kernel.launch(
-            blocks, threads, [self._argument(bound[at]) for at in sorted(bound)]
+            blocks, threads, [self._argument(bound[index]) for index in sorted(bound)]
         )
 
     def _argument(self, binding: _Binding | bytes) -> Array | bytes:
         if isinstance(binding, bytes):
-            _within("bytes in setBytes", len(binding), _MOST_SET_BYTES)
+            _check_range("bytes in setBytes", len(binding), _MOST_SET_BYTES)
             return binding
         buffer, offset, end = binding
         if offset % self._limits.alignment or not 0 <= offset < buffer._host.size:
@@ -194,7 +194,7 @@ class CommandBuffer:
         return self._error
 
 
-def _within(what: str, value: int, most: int) -> None:
+def _check_range(what: str, value: int, most: int) -> None:
     if not 1 <= value <= most:
         raise simulator.Fault(f"{value} {what}, where 1 to {most} are allowed")
 

@@ -57,8 +57,8 @@ def _runtime() -> _Runtime:
         ) from None
     devices = driver.usable_devices()
     infos = [
-        DeviceInfo(at, OpenCL.name, device.name.strip(), bool(device.host_unified_memory))
-        for at, device in enumerate(devices)
+        DeviceInfo(number, OpenCL.name, device.name.strip(), bool(device.host_unified_memory))
+        for number, device in enumerate(devices)
     ]
     return _Runtime(devices, infos, driver.deviations_of(devices[0]), Owner("OpenCL"))
 

@@ -63,7 +63,9 @@ def deviations_of(device: cl.Device) -> frozenset[Deviation]:
         Deviation.FLUSHES_SUBNORMALS: cl.device_fp_config.DENORM,
         Deviation.ROUNDS_DIVISION: cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT,
     }
-    return frozenset(each for each, bit in promises.items() if not device.single_fp_config & bit)
+    return frozenset(
+        deviation for deviation, bit in promises.items() if not device.single_fp_config & bit
+    )
 
 
 def profile_of(device: cl.Device) -> DeviceSpec:
@@ -119,10 +121,10 @@ class OpenCLDriver(Driver):
                 f" its limit is {self._largest}"
             )
         flags = cl.mem_flags.READ_WRITE | (0 if data is None else cl.mem_flags.COPY_HOST_PTR)
-        return self._with_room(lambda: cl.Buffer(self._context, flags, nbytes, data))
+        return self._retrying(lambda: cl.Buffer(self._context, flags, nbytes, data))
 
-    def _with_room(self, call: Callable[[], T]) -> T:
-        """Tries again once the queue is empty, since it may be all that holds some memory."""
+    def _retrying(self, call: Callable[[], T]) -> T:
+        """If `call` runs out of memory, drains the queue, which may free some, and calls again."""
         try:
             return call()
         except cl.Error as error:
@@ -144,7 +146,7 @@ class OpenCLDriver(Driver):
         with self._calling(TransferFailed, f"downloading {into.nbytes} bytes"):
             try:
                 cl.enqueue_copy(self._queue, into, memory, is_blocking=True)
-            finally:  # A kernel's failure is the better account of a copy that failed after it.
+            finally:  # A kernel's failure explains a copy that failed after it.
                 with self._lock:
                     self._retire(_MOST_QUEUED)
 
@@ -173,13 +175,13 @@ class OpenCLDriver(Driver):
             return [cl.Kernel(program, name) for name in names]
 
     def submit(self, commands: Sequence[Dispatch | LibraryCall], *, debug: bool) -> None:
-        self._owner.check()  # Before the lock, which a forked child may have inherited shut.
+        self._owner.check()  # Before the lock, which a forked child may have inherited locked.
         with self._lock:
             for command in commands:
                 assert isinstance(command, Dispatch)
                 with self._calling(KernelFailed, command.label):
-                    # A runtime may find room for a buffer only when a launch first needs it.
-                    event = self._with_room(partial(self._launch, command))
+                    # A runtime may allocate a buffer only when a launch first needs it.
+                    event = self._retrying(partial(self._launch, command))
                     held = {Held(x.memory.int_ptr, x.memory.size) for x in command.buffers}
                     self._queued.append((event, command.label), held)
                     self._retire(0 if debug else _MOST_QUEUED)

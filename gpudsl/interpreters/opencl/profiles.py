@@ -1,4 +1,4 @@
-"""The profiles that `explain` can name when there is no OpenCL device to ask."""
+"""The OpenCL devices that `explain` and `build` can name, with no device to ask."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""How the simulator fails. A driver turns these into the errors of the real one's place."""
+"""The simulator's exceptions. The stand-ins turn them into the errors of the real libraries."""
 
 
 class Fault(Exception):

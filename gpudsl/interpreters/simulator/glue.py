@@ -1,7 +1,8 @@
-"""Writes the C++ that goes around a kernel's text, which is itself included as it is.
+"""Writes the C++ translation unit that includes a kernel's text, unchanged.
 
-Before it come the meanings of those keywords that a fixed macro cannot express, one for each use.
-After it come, for each kernel, an entry that takes an array of addresses, and a table of sizes.
+No fixed macro can express `__shared__`, `threadgroup` or `asm`, so each use of one gets its own
+expansion, defined before the text. After the text come, for each kernel, an entry point that takes
+an array of addresses, and a table of sizes.
 """
 
 import re
@@ -54,11 +55,11 @@ class Interface(NamedTuple):
 
 def _arguments(kernel: Signature, language: Language) -> list[Parameter]:
     if language == "cuda":
-        if any(each.passed == "reference" for each in kernel.parameters):
+        if any(parameter.passed == "reference" for parameter in kernel.parameters):
             raise BuildError(f"{kernel.name}: a kernel cannot take a reference")
         return kernel.parameters
-    buffers = [each for each in kernel.parameters if each.attribute not in _POSITIONS]
-    by_index = {each.attribute: each for each in buffers if each.passed != "value"}
+    buffers = [x for x in kernel.parameters if x.attribute not in _POSITIONS]
+    by_index = {x.attribute: x for x in buffers if x.passed != "value"}
     try:
         return [by_index[f"buffer({i})"] for i in range(len(buffers))]
     except KeyError:
@@ -78,13 +79,13 @@ def _declaration(array: SharedArray, index: int) -> str:
 
 def _entry(kernel: Signature, interface: Interface) -> str:
     values = []
-    for each in kernel.parameters:
-        if each.attribute in _POSITIONS:
-            values.append(_POSITIONS[each.attribute])
+    for parameter in kernel.parameters:
+        if parameter.attribute in _POSITIONS:
+            values.append(_POSITIONS[parameter.attribute])
         else:
-            address = f"({each.type}*)sim_addresses[{interface.arguments.index(each)}]"
-            values.append(address if each.passed == "pointer" else f"*{address}")
-    table = [kernel.bound or "0", *(f"sizeof({each.type})" for each in interface.arguments)]
+            address = f"({parameter.type}*)sim_addresses[{interface.arguments.index(parameter)}]"
+            values.append(address if parameter.passed == "pointer" else f"*{address}")
+    table = [kernel.bound or "0", *(f"sizeof({x.type})" for x in interface.arguments)]
     for _, kind, extents, alignment in interface.shared:
         table += [f"sizeof({kind}{extents})", f"sizeof({kind})", alignment]
     return (
@@ -101,32 +102,32 @@ def surround(source: str, language: Language) -> tuple[str, list[Interface]]:
     if language == "metal" and (found := _NOT_METAL.search(text)):
         raise refuse(text, found.start(), f"Metal has no `{found[0]}`")
     kernels = [
-        (each, Interface(each.name, _arguments(each, language), []))
-        for each in signatures(text, language)
+        (kernel, Interface(kernel.name, _arguments(kernel, language), []))
+        for kernel in signatures(text, language)
     ]
 
-    def meaning(keyword: re.Match[str]) -> str:
-        at = keyword.start()
+    def expand(keyword: re.Match[str]) -> str:
+        position = keyword.start()
         if "asm" in keyword[0]:
-            return ptx.statement(text, at)
-        if not (array := shared_array(text, at)):
+            return ptx.statement(text, position)
+        if not (array := shared_array(text, position)):
             return ""
         for kernel, (_, arguments, shared) in kernels:
-            if at in kernel.body:
+            if position in kernel.body:
                 sized = re.compile(rf"\bsizeof[\s(]*{array.name}\b(?!\s*\[)")
-                if array.extents and (use := sized.search(text, at, kernel.body.stop)):
+                if array.extents and (use := sized.search(text, position, kernel.body.stop)):
                     raise refuse(text, use.start(), "cannot take the size of a shared array")
                 shared.append(array)
                 return _declaration(array, len(arguments) + len(shared) - 1)
-        raise refuse(text, at, "shared memory must be declared in a kernel")
+        raise refuse(text, position, "shared memory must be declared in a kernel")
 
-    meanings = [meaning(keyword) for keyword in _KEYWORDS[language].finditer(text)]
+    expansions = [expand(keyword) for keyword in _KEYWORDS[language].finditer(text)]
     lines = [
         f'#include "{language}.h"',
-        *(f"#define SIM_KEYWORD_{i} {each}" for i, each in enumerate(meanings)),
+        *(f"#define SIM_KEYWORD_{i} {code}" for i, code in enumerate(expansions)),
         f'#include "{TEXT_FILE}"',
-        f'static_assert(__COUNTER__ == {len(meanings)}, "a macro hides asm or shared memory");',
+        f'static_assert(__COUNTER__ == {len(expansions)}, "a macro hides asm or shared memory");',
         '#define SIM_EXPORT extern "C" __attribute__((visibility("default")))',
-        *(_entry(*each) for each in kernels),
+        *(_entry(*pair) for pair in kernels),
     ]
     return "\n".join(lines) + "\n", [interface for _, interface in kernels]

@@ -1,4 +1,4 @@
-"""Built kernels, their launches, and memory to launch them on."""
+"""The simulator's interface: builds kernels, launches them, and allocates their memory."""
 
 import ctypes
 import os
@@ -51,14 +51,14 @@ class Kernel:
         self.most_threads = next(table) or None
         self._labels: list[ctypes.Array[ctypes.c_char]] = []
         self._parameters = [
-            (each, each.constant, next(table), self._label(f"argument {each.name}"))
-            for each in parameters
+            (parameter, parameter.constant, next(table), self._label(f"argument {parameter.name}"))
+            for parameter in parameters
         ]
         self.shared_bytes = 0
         self._shared: list[int] = []
-        for each, size, element, alignment in zip(shared, table, table, table, strict=True):
+        for array, size, element, alignment in zip(shared, table, table, table, strict=True):
             self.shared_bytes += -self.shared_bytes % alignment + size
-            label = self._label(f"shared array {each.name}")
+            label = self._label(f"shared array {array.name}")
             self._shared += [alignment, size, element, Kind.SHARED, label]
 
     def _label(self, text: str) -> int:
@@ -66,7 +66,7 @@ class Kernel:
         return ctypes.addressof(self._labels[-1])
 
     def launch(self, blocks: int, threads: int, arguments: Sequence[Array | bytes]) -> None:
-        """Runs the kernel to its end. Launches from several threads take turns.
+        """Runs the kernel to its end. Launches from several threads are serialised.
 
         Args:
             blocks: The length of the grid.
@@ -168,14 +168,14 @@ def build(source: str, language: Language) -> Program:
     except OSError as error:
         raise BuildError(str(error)) from None
     built = _Built(source, language, unit, toolchain, runtime, library)
-    return Program({each.name: Kernel(built, each) for each in interfaces})
+    return Program({x.name: Kernel(built, x) for x in interfaces})
 
 
 def allocate(nbytes: int) -> Array:
-    """Bytes that are aligned as a GPU's are, and hold a pattern that no result looks like.
+    """Memory that is aligned as a GPU's is, and filled with a poison pattern.
 
     Raises:
-        MemoryError: They would not fit in half the host's memory: a launch makes a copy.
+        MemoryError: It would not fit in half the host's memory: a launch makes a copy.
     """
     if nbytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2:
         raise MemoryError(f"cannot simulate a buffer of {nbytes} bytes on this host")

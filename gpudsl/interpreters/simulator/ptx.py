@@ -1,4 +1,4 @@
-"""Gives the meaning in C++ of each inline PTX instruction that the simulator knows."""
+"""Translates to C++ the inline PTX instructions that the simulator knows."""
 
 import re
 
@@ -37,8 +37,8 @@ def statement(text: str, keyword: int) -> str:
         raise refuse(text, keyword, f"unknown PTX instruction `{name}`; the known are {known}")
     form, results, body = _INSTRUCTIONS[name]
 
-    given = [_OPERAND.fullmatch(each) for section in sections[:2] for each in split(section)]
-    operands = {f"%{i}": each.groups() for i, each in enumerate(given) if each}
+    given = [_OPERAND.fullmatch(x) for section in sections[:2] for x in split(section)]
+    operands = {f"%{i}": match.groups() for i, match in enumerate(given) if match}
     tokens = re.findall(r"%\d+|[^,]", "".join(rest))
     used = [operands[token] for token in tokens if token in operands]
     if (

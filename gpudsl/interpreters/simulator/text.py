@@ -1,4 +1,4 @@
-"""Finds in kernel text what a C++ compiler cannot tell: kernels, parameters and shared arrays."""
+"""Parses just enough of kernel text to find its kernels, parameters and shared arrays."""
 
 import re
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _SHARED = re.compile(
 
 
 class Parameter(NamedTuple):
-    """`type` is what is pointed at or referred to, and `attribute` is Metal's."""
+    """A kernel's parameter. `type` has no `*` or `&`, and `attribute` is Metal's `[[...]]`."""
 
     name: str
     type: str
@@ -34,7 +34,7 @@ class Parameter(NamedTuple):
 
 
 class SharedArray(NamedTuple):
-    """A scalar has no `extents`."""
+    """A variable in shared memory. `extents` is text such as `[8][4]`, and empty for a scalar."""
 
     name: str
     type: str
@@ -99,9 +99,9 @@ def signatures(text: str, language: Language) -> Iterator[Signature]:
         if not name or brace < 0 or text[end + 1 : brace].strip():
             raise refuse(text, keyword.start(), "expected the definition of a kernel")
         parameters = []
-        for each in split(text[name.end() + 1 : end]):
-            if not (parts := _PARAMETER.fullmatch(each)) or each.count("*") > 1:
-                raise refuse(text, name.start(), f"cannot pass the parameter `{each}`")
+        for declaration in split(text[name.end() + 1 : end]):
+            if not (parts := _PARAMETER.fullmatch(declaration)) or declaration.count("*") > 1:
+                raise refuse(text, name.start(), f"cannot pass the parameter `{declaration}`")
             kind = parts[1]
             parameters.append(
                 Parameter(

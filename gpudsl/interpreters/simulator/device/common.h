@@ -17,7 +17,7 @@ struct SimSite {
 extern "C" {
 unsigned sim_thread(), sim_block(), sim_threads(), sim_blocks();
 void* sim_address(unsigned argument);
-bool sim_step(int line), sim_turn(int line);
+bool sim_step(int line), sim_iterate(int line);
 unsigned long sim_enter_loop();
 void sim_leave_loop(unsigned long* outer);
 void sim_barrier(const SimSite*, unsigned fences);
@@ -90,12 +90,12 @@ SIM_INLINE unsigned sim_lane_above(unsigned delta) {
   return SIM_LANE + delta < 32 ? SIM_LANE + delta : SIM_LANE;
 }
 
-// Every loop reports its turns, so that an endless one can be stopped. A `for` also reports its
-// start and end, so that threads can be told apart by turn. The outer loop is only a scope: nothing
-// else may follow `#pragma unroll`.
+// Every loop reports its iterations, so that an endless one can be stopped. A `for` also reports
+// its start and end, so that threads in different iterations can be told apart. The outer loop is
+// only a scope: nothing else may follow `#pragma unroll`.
 #define for(...)                                                                            \
   for (unsigned long sim_outer __attribute__((cleanup(sim_leave_loop))) = sim_enter_loop(), \
        sim_once = 1; sim_once; sim_once = 0)                                                \
-    for (__VA_ARGS__) if (sim_turn(__LINE__)) {} else
+    for (__VA_ARGS__) if (sim_iterate(__LINE__)) {} else
 #define while(...) while (sim_step(__LINE__), (__VA_ARGS__))
 #define goto if (sim_step(__LINE__)) {} else goto

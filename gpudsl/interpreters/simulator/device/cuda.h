@@ -69,7 +69,7 @@ SIM_UNARY(sqrt) SIM_UNARY(floor) SIM_UNARY(ceil) SIM_UNARY(trunc) SIM_UNARY(rint
 SIM_BINARY(fmod) SIM_BINARY(copysign)
 SIM_MATH(fma, (float x, float y, float z), (double x, double y, double z), (x, y, z))
 
-// As PTX's min and max: a NaN gives way to the other operand, and -0 is less than +0.
+// As PTX's min and max: a NaN operand is ignored, and -0 is less than +0.
 template <class T>
 SIM_INLINE T min(T a, T b) {
   return b < a || a != a || (a == b && __builtin_signbit(double(b))) ? b : a;

@@ -1,4 +1,4 @@
-// Stacks that take turns on one host thread. `ucontext` makes a system call at every switch.
+// Fibers on one host thread. They avoid `ucontext`, which makes a system call at every switch.
 #pragma once
 #include <stdint.h>
 

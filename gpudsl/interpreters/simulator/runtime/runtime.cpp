@@ -43,12 +43,12 @@ EXPORT u32 sim_threads() { return now.launch->threads; }
 EXPORT u32 sim_blocks() { return now.launch->blocks; }
 EXPORT void* sim_address(u32 argument) { return memory.addresses[argument]; }
 EXPORT bool sim_step(int line) { return step(line), false; }
-EXPORT bool sim_turn(int line) { return ++now.turn, step(line), false; }
-EXPORT void sim_leave_loop(u64* outer) { now.turn = *outer; }
+EXPORT bool sim_iterate(int line) { return ++now.iteration, step(line), false; }
+EXPORT void sim_leave_loop(u64* outer) { now.iteration = *outer; }
 
 EXPORT u64 sim_enter_loop() {
-  u64 outer = now.turn;
-  now.turn *= 0x9e3779b97f4a7c15;
+  u64 outer = now.iteration;
+  now.iteration *= 0x9e3779b97f4a7c15;
   return outer;
 }
 

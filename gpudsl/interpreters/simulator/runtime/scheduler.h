@@ -13,7 +13,7 @@ using Collective = void (*)(void* const* operands, u32 lanes);
 struct Thread {
   Progress progress;
   const Site* site;
-  u64 turn;
+  u64 iteration;
   void* fiber;
   char* stack;
   Collective collective;
@@ -33,7 +33,7 @@ static char* stack_of(u32 index) { return scheduler.stacks + index * kStackBytes
 // The tops are staggered, or they would all compete for the same few sets of the cache.
 static char* top_of(u32 index) { return stack_of(index + 1) - index % 64 * 1088; }
 
-// Counts a thread's start or a turn of a loop.
+// Counts a thread's start or an iteration of a loop.
 static inline void step(int line) {
   if (++scheduler.steps % kStepsBetweenPauses) return;
   if (scheduler.steps > scheduler.block_deadline) {
@@ -45,7 +45,8 @@ static inline void step(int line) {
 
 static void wait(Progress progress, const Site* site) {
   Thread& thread = scheduler.threads[now.thread];
-  thread.progress = progress, thread.site = site, thread.turn = now.turn, thread.stack = now.stack;
+  thread.progress = progress, thread.site = site;
+  thread.iteration = now.iteration, thread.stack = now.stack;
   sim_switch(&thread.fiber, scheduler.fiber);
 }
 
@@ -70,12 +71,12 @@ static void run_threads() {
 static void resume(u32 index) {
   Thread& thread = scheduler.threads[index];
   if (thread.progress == kFresh) {
-    thread.stack = stack_of(index), thread.turn = 0;
+    thread.stack = stack_of(index), thread.iteration = 0;
     thread.fiber = new_fiber(top_of(index), run_threads);
   } else if (thread.progress != kReady) {
     return;
   }
-  now.thread = index, now.stack = thread.stack, now.turn = thread.turn;
+  now.thread = index, now.stack = thread.stack, now.iteration = thread.iteration;
   sim_switch(&scheduler.fiber, thread.fiber);
 }
 
@@ -94,8 +95,9 @@ static Thread* converge(u32 first, u32 end, Progress progress, const char* kind)
       fault(nullptr, site->line, kind, "waits at %s, but thread %u waits at the %s on line %d",
             site->name, i, other->name, other->line);
     }
-    if (threads[i].turn != threads[leader].turn) {
-      fault(nullptr, site->line, kind, "waits at %s, but thread %u does in another turn of a loop",
+    if (threads[i].iteration != threads[leader].iteration) {
+      fault(nullptr, site->line, kind,
+            "waits at %s, but thread %u does in another iteration of a loop",
             site->name, i);
     }
   }

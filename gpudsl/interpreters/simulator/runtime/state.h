@@ -31,7 +31,7 @@ struct Launch {
   Argument arguments[];
 };
 
-// Where a thread waits. Threads have converged when they wait at the same one, in the same turn.
+// Where a thread waits. Threads have converged when they wait at one site, in the same iteration.
 struct Site {
   int line;
   const char* name;
@@ -41,7 +41,7 @@ static struct {
   const Launch* launch;
   u32 block, thread;
   char* stack;  // The low end of the running thread's.
-  u64 turn;     // A hash of its count of turns in each `for` that it is in.
+  u64 iteration;  // A hash of its iteration number in each `for` that it is in.
   void *host, *paused;
   Status status;
   // A fault's line is known either outright or from an address in the kernel's code.
