@@ -14,9 +14,9 @@ from gpudsl.aot.functions import Captured, Function
 from gpudsl.aot.signatures import describe
 from gpudsl.base import records, version
 from gpudsl.base.errors import GPUError, InvalidArgument, Unsupported
-from gpudsl.base.files import write_whole
+from gpudsl.base.files import write_atomically
 from gpudsl.base.location import caller
-from gpudsl.base.text import amount, printable, table
+from gpudsl.base.text import format_bytes, printable, table
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.graph.scalar_validation import require
 from gpudsl.runtime.prebuilt import Built
@@ -50,7 +50,7 @@ class Bundle:
     def save(self, path: str | os.PathLike[str]) -> GPUResult[Path]:
         """Writes the file, whole or not at all."""
         try:
-            write_whole(path, bytes(self))
+            write_atomically(path, bytes(self))
         except (OSError, TypeError, ValueError) as error:
             return GPUFailed(
                 InvalidArgument(f"the bundle cannot be saved: {error}", where=caller())
@@ -82,7 +82,7 @@ class Bundle:
             or "none",
         }
         files = [
-            [k, amount(len(x)), manifest["checksums"][k][:12]]
+            [k, format_bytes(len(x)), manifest["checksums"][k][:12]]
             for k, x in sorted(self.files.items())
         ]
         head = "".join(f"{name:10} {printable(text)}\n" for name, text in rows.items())

@@ -27,10 +27,10 @@ _FLOATS: tuple[DType, ...] = tuple(np.dtype(f"f{size}") for size in (2, 4, 8))
 I8, I16, I32, I64 = SIGNED
 U8, U16, U32, U64 = UNSIGNED
 F16, F32, F64 = _FLOATS
-NUMPYS = (BOOL, *SIGNED, *UNSIGNED, *_FLOATS)  # All but bfloat16.
+NUMPY_DTYPES = (BOOL, *SIGNED, *UNSIGNED, *_FLOATS)  # All but bfloat16.
 
-_CANONICAL = {dtype: dtype for dtype in NUMPYS}
-_BY_TYPE = {dtype.type: dtype for dtype in NUMPYS}
+_CANONICAL = {dtype: dtype for dtype in NUMPY_DTYPES}
+_BY_TYPE = {dtype.type: dtype for dtype in NUMPY_DTYPES}
 _IS_FLOAT = frozenset(_FLOATS)
 
 

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 
 @contextlib.contextmanager
-def whole_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def atomic_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A temporary file that replaces `path` if the block succeeds. An `OSError` names `path`."""
     target = os.path.realpath(path)
     if os.path.exists(target) and not os.path.isfile(target):  # A pipe, a device or a folder.
@@ -31,7 +31,7 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             os.unlink(partial)
 
 
-def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
+def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     """Replaces the file at `path` with `data`, atomically."""
-    with whole_file(path) as file:
+    with atomic_file(path) as file:
         file.write(data)

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from gpudsl.base.dtypes import NUMPYS, DType, bf16, is_bfloat16
+from gpudsl.base.dtypes import NUMPY_DTYPES, DType, bf16, is_bfloat16
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.scalar_ir import Program
@@ -23,8 +23,8 @@ A = TypeVar("A")
 
 MOST_DEPTH = 200  # Of objects and arrays within each other.
 _PLAIN = (int, str, bool, type(None))
-_DTYPES = {each.name: each for each in NUMPYS}
-_NAMES = {each: each.name for each in NUMPYS}
+_DTYPES = {each.name: each for each in NUMPY_DTYPES}
+_NAMES = {each: each.name for each in NUMPY_DTYPES}
 _FORWARD = {"Graph": Graph, "Program": Program, "DType": DType}
 
 

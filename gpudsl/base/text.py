@@ -16,7 +16,7 @@ def source_at(where: str) -> str:
     return linecache.getline(path, int(number)).strip() if number.isdecimal() else ""
 
 
-def brief(places: Sequence[str]) -> str:
+def format_lines(places: Sequence[str]) -> str:
     """Several `file:line`s in short, as in `model.py:3-5,9`."""
     files: dict[str, set[int]] = {}
     for path, _, number in (place.rpartition(":") for place in places):
@@ -31,7 +31,7 @@ def brief(places: Sequence[str]) -> str:
     return " ".join(spans)
 
 
-def amount(nbytes: float) -> str:
+def format_bytes(nbytes: float) -> str:
     """A size with a decimal unit, as in `1.5 MB`."""
     for unit in ("B", "kB", "MB", "GB"):
         if nbytes < 999.5:

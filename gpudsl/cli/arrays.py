@@ -9,12 +9,12 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from gpudsl.base.casting import Array
-from gpudsl.base.dtypes import NUMPYS, U8, DType, as_dtype, is_bfloat16
+from gpudsl.base.dtypes import NUMPY_DTYPES, U8, DType, as_dtype, is_bfloat16
 from gpudsl.base.errors import GPUError, InvalidArgument
-from gpudsl.base.files import whole_file
+from gpudsl.base.files import atomic_file
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
-_CODES = {f"{x.kind.upper()}{8 * x.itemsize}": x.name for x in NUMPYS[1:]}
+_CODES = {f"{x.kind.upper()}{8 * x.itemsize}": x.name for x in NUMPY_DTYPES[1:]}
 _CODES |= {"BOOL": "bool", "BF16": "bfloat16"}
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
@@ -96,7 +96,7 @@ def write(path: Path, arrays: dict[str, Array]) -> None:
         )
     if suffix != ".safetensors" and any(is_bfloat16(x.dtype) for x in arrays.values()):
         raise InvalidArgument(f"{suffix} has no bfloat16: use .safetensors")
-    with whole_file(path) as file:
+    with atomic_file(path) as file:
         if suffix == ".npy":
             np.lib.format.write_array(file, next(iter(arrays.values())), allow_pickle=False)
         elif suffix == ".npz":

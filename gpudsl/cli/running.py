@@ -13,7 +13,7 @@ import typer
 import gpudsl as gd
 from gpudsl import testing
 from gpudsl.base import trees
-from gpudsl.base.files import write_whole
+from gpudsl.base.files import write_atomically
 from gpudsl.base.text import printable
 from gpudsl.cli import arrays
 from gpudsl.cli.failures import reported, unwrapped
@@ -113,7 +113,7 @@ def check(
             unwrapped(report.actual)
         typer.echo(report)
         if report.reproducer and reproducer:
-            write_whole(reproducer, report.reproducer.encode())
+            write_atomically(reproducer, report.reproducer.encode())
         elif report.reproducer:
             typer.echo(
                 f"\n{report.reproducer}"
@@ -150,7 +150,7 @@ def explain(
         for number, kernel in enumerate(found.kernels if source else ()):
             typer.echo(f"\nkernel {number}\n{kernel.source}")
         if svg:
-            write_whole(svg, found.svg().encode())
+            write_atomically(svg, found.svg().encode())
 
 
 def profile(
@@ -169,4 +169,4 @@ def profile(
         if trace:
             found.chrome_trace(trace)
         if svg:
-            write_whole(svg, found.svg().encode())
+            write_atomically(svg, found.svg().encode())

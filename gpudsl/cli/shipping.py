@@ -13,8 +13,8 @@ from gpudsl.aot import building, bundles
 from gpudsl.aot.jobs import Bounds
 from gpudsl.base.disk_cache import Store
 from gpudsl.base.errors import DeviceUnavailable, InvalidArgument
-from gpudsl.base.files import write_whole
-from gpudsl.base.text import amount, printable
+from gpudsl.base.files import write_atomically
+from gpudsl.base.text import format_bytes, printable
 from gpudsl.cli.failures import reported, unwrapped
 from gpudsl.cli.loading import function_at, value_of
 from gpudsl.cli.progress import progress
@@ -52,10 +52,12 @@ def build(
                 toolchain=toolchain,
                 timeout=timeout,
             )
-        write_whole(output, data := bytes(bundle := unwrapped(result)))
+        write_atomically(output, data := bytes(bundle := unwrapped(result)))
     tools = ", ".join(bundle.manifest["toolchains"]) or "no toolchain, as kernel text"
     typer.echo(
-        printable(f"{output}: {amount(len(data))} for {bundle.manifest['arch']}, with {tools}")
+        printable(
+            f"{output}: {format_bytes(len(data))} for {bundle.manifest['arch']}, with {tools}"
+        )
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
-from gpudsl.base.text import brief, printable
+from gpudsl.base.text import format_lines, printable
 from gpudsl.graph import primitives as p
 from gpudsl.graph.graph import Graph, Path
 from gpudsl.graph.node import Line, line_at
@@ -68,7 +68,7 @@ def _boxes(
         for path in shown[: _MAX_LINES - (len(shown) > _MAX_LINES)]:
             step, where = graph.step_at(path), line_at(lines, path)
             kind = "" if isinstance(step.op, p.Run) else step.kind
-            cells.append((step.name, kind, brief([where] if where else [])))
+            cells.append((step.name, kind, format_lines([where] if where else [])))
         names, kinds = (max((len(cell[k]) for cell in cells), default=0) for k in range(2))
         rows = [f"{a:{names}}  {b:{kinds}}  {c}".rstrip() for a, b, c in cells]
         rows += [f"and {len(shown) - len(rows)} more"] * (len(shown) > len(rows))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from gpudsl.base.text import brief, printable, table
+from gpudsl.base.text import format_lines, printable, table
 from gpudsl.graph.graph import Graph, Path
 from gpudsl.graph.node import Line, line_at
 from gpudsl.graph.primitives import (
@@ -57,7 +57,10 @@ class Plan:
     def __str__(self) -> str:
         count = f"{len(self.kernels)} kernel{'' if len(self.kernels) == 1 else 's'}"
         head = f"{self.backend}: {count}, {self.peak_bytes:,} bytes at peak, {self.flops:,} flops"
-        rows = [[str(k), x.emitter, brief(x.where), x.summary] for k, x in enumerate(self.kernels)]
+        rows = [
+            [str(k), x.emitter, format_lines(x.where), x.summary]
+            for k, x in enumerate(self.kernels)
+        ]
         return printable(head) + "\n" + table(["#", "emitter", "lines", "work"], rows, [0])
 
     def svg(self) -> str:

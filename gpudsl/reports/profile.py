@@ -9,8 +9,8 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from returns.result import Failure, Success
 
 from gpudsl.base.errors import GPUError
-from gpudsl.base.files import write_whole
-from gpudsl.base.text import amount, brief, printable, table
+from gpudsl.base.files import write_atomically
+from gpudsl.base.text import format_bytes, format_lines, printable, table
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Path
 from gpudsl.reports.drawing import draw
@@ -115,7 +115,7 @@ class Profile(Generic[A]):
         ]
         text = json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
         if path is not None:
-            write_whole(path, text.encode())
+            write_atomically(path, text.encode())
         return text
 
     def svg(self) -> str:
@@ -141,9 +141,9 @@ class Profile(Generic[A]):
                 f"{1e3 * x.seconds:.3f}",
                 f"{x.seconds / self.seconds:.0%}",
                 f"{x.count:,}",
-                amount(x.nbytes) if x.nbytes else "",
+                format_bytes(x.nbytes) if x.nbytes else "",
                 x.backend,
-                brief(x.where),
+                format_lines(x.where),
                 f"{x.kind} {x.name}",
             ]
             for x in merged.values()

@@ -144,7 +144,7 @@ class NamespaceInfo:
     def dtypes(self, *, device: object = None, kind: object = None) -> dict[str, DType]:
         """The standard's dtypes of a kind, by name. It does not have the half types."""
         check_device("dtypes", device)
-        standard = (each for each in dtypes.NUMPYS if not dtypes.is_half(each))
+        standard = (each for each in dtypes.NUMPY_DTYPES if not dtypes.is_half(each))
         return {each.name: each for each in standard if kind is None or isdtype(each, kind)}
 
 

@@ -5,13 +5,13 @@ from collections import defaultdict
 
 import numpy as np
 
-from gpudsl.base.dtypes import BOOL, F16, F32, F64, NUMPYS, DType, is_float, is_half
+from gpudsl.base.dtypes import BOOL, F16, F32, F64, NUMPY_DTYPES, DType, is_float, is_half
 from gpudsl.compiler.loops import ir
 from gpudsl.interpreters.gpu.dialect import Dialect
 
 # Halves are kept as their bits.
 TYPES = defaultdict[DType, str](lambda: "u16")
-TYPES |= {x: f"{x.kind}{8 * x.itemsize}" for x in NUMPYS if not is_half(x)} | {BOOL: "bool"}
+TYPES |= {x: f"{x.kind}{8 * x.itemsize}" for x in NUMPY_DTYPES if not is_half(x)} | {BOOL: "bool"}
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "shl": "<<", "shr": ">>"}
 _INFIX |= {"and": "&", "or": "|", "xor": "^", "eq": "==", "ne": "!=", "lt": "<", "le": "<="}

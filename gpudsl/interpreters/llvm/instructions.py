@@ -4,12 +4,12 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gpudsl.base.dtypes import BOOL, F16, F32, F64, NUMPYS, DType, is_float
+from gpudsl.base.dtypes import BOOL, F16, F32, F64, NUMPY_DTYPES, DType, is_float
 from gpudsl.compiler.loops import ir
 
 # Halves are kept as their bits: LLVM's own types would call helpers that a process may not have.
 _SCALARS = defaultdict[DType, str](lambda: "i16")
-_SCALARS |= {x: f"i{8 * x.itemsize}" for x in NUMPYS} | {
+_SCALARS |= {x: f"i{8 * x.itemsize}" for x in NUMPY_DTYPES} | {
     BOOL: "i1",
     F32: "float",
     F64: "double",
