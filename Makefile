@@ -3,31 +3,46 @@ PYTHON ?= python3
 PROGRAMS ?= 2000
 GPU_PROGRAMS ?= 100
 SEED ?= 0
-PYTEST = .venv/dev/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal
+PARALLEL = -q -n auto --maxprocesses 8 --dist worksteal
+PYTEST = .venv/dev/bin/pytest $(PARALLEL)
 export NO_MKDOCS_2_WARNING = 1
 
-.PHONY: demo test conformance large fuzz fuzz-gpu bench bench-gpu docs clean
+.PHONY: demo test lint quick conformance matrix arm apple7 large fuzz fuzz-gpu bench bench-gpu docs clean
 .PRECIOUS: .venv/%/ready
 
 # make demo PHOTO=path/to/picture.jpg
 demo: .venv/demo/ready
 	.venv/demo/bin/python tutorials/quickstart.py $(if $(PHOTO),"$(PHOTO)")
 
-test: .venv/dev/ready .venv/wheels/ready
+test: lint quick
+
+lint: .venv/dev/ready
 	.venv/dev/bin/ruff check .
 	.venv/dev/bin/ruff format --check .
 	.venv/dev/bin/mypy --strict
 	PYTHONPATH=. .venv/dev/bin/lint-imports
 	.venv/dev/bin/mkdocs build --strict --quiet
-	$(PYTEST) -m 'not sweep'
+
+quick: .venv/dev/ready .venv/wheels/ready
+	$(PYTEST) -m 'not sweep' $(OPTIONS)
 
 # The slow tests: conformance on every GPU interpreter and on jax, the longest runs, planted bugs,
 # the vendors' toolchains, the service, a Dask cluster, the pretrained model, and the package as
-# others install it.
+# others install it. `conformance` samples the slowest interpreters' cases, and `matrix` runs all.
 # With as many units as a small GPU, PoCL gets the same plans on any host, and tiles that it
 # compiles sooner.
-conformance: .venv/dev/ready
-	POCL_MAX_PTHREAD_COUNT=16 $(PYTEST) -m sweep --ignore tests/large $(OPTIONS)
+conformance: SAMPLE = --sample
+conformance matrix: .venv/dev/ready
+	POCL_MAX_PTHREAD_COUNT=16 $(PYTEST) -m sweep --ignore tests/large $(SAMPLE) $(OPTIONS)
+
+# `llvm`'s conformance on 64-bit Arm, under QEMU. It needs Debian.
+# make arm OPTIONS='-k sorting'
+arm: .venv/arm/ready
+	.venv/arm/python -m pytest $(PARALLEL) gpudsl/testing/conformance --gpudsl llvm $(OPTIONS)
+
+# Writes the Metal text for the M1's family to build/apple7, and compiles it. It needs Xcode.
+apple7: .venv/dev/ready
+	.venv/dev/bin/python -m tests.apple7 build/apple7
 
 large: .venv/dev/ready
 	.venv/dev/bin/pytest -q -m sweep tests/large
@@ -72,4 +87,10 @@ clean:
 	rm -rf $(@D)
 	.venv/dev/bin/python -m pip download --quiet --constraint constraints.txt --no-deps \
 		--platform macosx_10_13_universal2 --only-binary=:all: --dest $(@D) pyobjc-framework-Metal
+	touch $@
+
+.venv/arm/ready: .ci/arm-python constraints.txt
+	rm -rf $(@D)
+	$(PYTHON) -m venv $(@D)/host
+	.ci/arm-python $(@D) $(@D)/host/bin/python -m pip
 	touch $@

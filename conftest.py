@@ -2,6 +2,7 @@ import os
 import signal
 import tempfile
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from gpudsl.interpreters.llvm import code, device, native
 from gpudsl.runtime.registry import lookup
 from gpudsl.testing.conformance.subject import Subject, expectation
 from pytest_gpudsl import installed, named, why_unavailable
+from tests import sampling
 from tests.machines import VARIANTS, finish_compiling
 from tests.tools import require
 
@@ -30,6 +32,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="see tests/sampling.py")
     parser.addoption("--programs", type=int, help="random programs for each test that fuzzes")
     parser.addoption("--moves", type=int, help="the most moves in a random program (default: 10)")
     parser.addoption("--first-seed", type=int, help="the seed of the first random program")
@@ -75,6 +78,15 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.parent in SWEPT and interpreters_of(item) - set(QUICK):
             item.add_marker(pytest.mark.sweep)
+    if config.getoption("--sample") and not named(config):
+        omitted = sampling.left_out(
+            (item.nodeid.partition("[")[0], name, item)
+            for item in items
+            if item.path.parent in SWEPT
+            for name in interpreters_of(item)
+        )
+        config.hook.pytest_deselected(items=omitted)
+        items[:] = filterfalse(set(omitted).__contains__, items)
 
 
 @pytest.hookimpl(tryfirst=True)
