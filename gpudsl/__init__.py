@@ -65,6 +65,25 @@ from gpudsl.runtime.interpreter import DeviceInfo, Interpreter
 from gpudsl.runtime.session import Session, Target
 from gpudsl.tensor import inspection as _inspection
 from gpudsl.tensor import methods as _methods
+from gpudsl.tensor.aliases import (
+    absolute,
+    arccos,
+    arccosh,
+    arcsin,
+    arcsinh,
+    arctan,
+    arctan2,
+    arctanh,
+    around,
+    bitwise_not,
+    conjugate,
+    invert,
+    left_shift,
+    mod,
+    power,
+    right_shift,
+    true_divide,
+)
 from gpudsl.tensor.contractions import einsum, outer, tensordot, vecdot
 from gpudsl.tensor.creation import (
     empty,
@@ -175,25 +194,6 @@ from gpudsl.tensor.reductions import (
     sum,
 )
 from gpudsl.tensor.sorting import TopK, argsort, searchsorted, sort, top_k
-from gpudsl.tensor.spellings import (
-    absolute,
-    arccos,
-    arccosh,
-    arcsin,
-    arcsinh,
-    arctan,
-    arctan2,
-    arctanh,
-    around,
-    bitwise_not,
-    conjugate,
-    invert,
-    left_shift,
-    mod,
-    power,
-    right_shift,
-    true_divide,
-)
 from gpudsl.tensor.statistics import (
     cumprod,
     cumsum,

@@ -1,6 +1,6 @@
-"""The layers of neural networks, as plain compositions of the array functions.
+"""Neural network layers, as compositions of the array functions.
 
-Half floats are worked on in float32, and rounded once. Integers become the float type that `exp`
+Half floats are computed in float32, and rounded once. Integers become the float type that `exp`
 gives them, except in `relu`, `conv2d` and `max_pool2d`.
 """
 
@@ -21,7 +21,7 @@ from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import Axes, axes_of
 from gpudsl.tensor.convolution import avg_pool2d, conv2d, max_pool2d
 from gpudsl.tensor.elementwise import exp, log, maximum, sqrt, where
-from gpudsl.tensor.operands import converted, node_as, node_of, spread
+from gpudsl.tensor.operands import broadcast_node, converted, node_as, node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 from gpudsl.tensor.transcendental import erfc
@@ -48,7 +48,7 @@ _SAFE_TO_SQUARE = 2.0**30  # Even float32 can add up 2**63 squares of difference
 
 
 def _floats(*xs: object) -> tuple[list[Any], DType]:
-    """The tensors in the type to work in, and the type of the result."""
+    """The tensors cast to the dtype to compute in, and the dtype of the result."""
     nodes = list(map(node_of, xs))
     dtype = signature("exp", (promote(*(x.dtype for x in nodes)),))[-1]
     return [Tensor(node.cast(x, accumulator(dtype))) for x in nodes], dtype
@@ -95,20 +95,20 @@ def gelu(x: Any, /, *, approximate: bool = False) -> AnyTensor:
     (x,), dtype = _floats(x)
     x = maximum(x, _GELU_VANISHES)  # Or minus infinity would be multiplied by zero.
     if _flag("gelu: approximate", approximate):
-        share = _logistic(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
+        cdf = _logistic(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
     else:
-        share = 0.5 * erfc(x * -math.sqrt(0.5))
-    result: AnyTensor = (x * share).astype(dtype)
+        cdf = 0.5 * erfc(x * -math.sqrt(0.5))
+    result: AnyTensor = (x * cdf).astype(dtype)
     return result
 
 
 def _shifted(x: AnyTensor, axes: tuple[int, ...]) -> tuple[AnyTensor, AnyTensor]:
-    """`x` less its largest element, and that element, or the lowest finite float if it is above."""
+    """`x - max(x)` over `axes`, and that maximum, which is at least the lowest finite float."""
     lowest = float(np.finfo(x.dtype).min)
     if any(x.shape[axis] == 0 for axis in axes):
         return x, Tensor(converted(lowest, x.dtype))
     top = maximum(x.max(axes, keepdims=True), lowest)
-    # An infinity less itself counts as 0. A finite tie keeps its difference, and so its gradient.
+    # `inf - inf` counts as 0 here. A finite tie keeps its difference, and so its gradient.
     return where((x == top) & (top == math.inf), 0, x - top), top
 
 
@@ -132,7 +132,7 @@ def softmax(x: object, /, axis: Axes | None = -1) -> AnyTensor: ...
 def softmax(x: Any, /, axis: Axes | None = -1) -> AnyTensor:
     """`exp(x)` divided by its sum over `axis`, with no overflow.
 
-    A row that is all `-inf` gives zeros, and the `+inf` elements of a row share it equally.
+    A row that is all `-inf` gives zeros, and a row's `+inf` elements share its weight equally.
     """
     (x,), dtype = _floats(x)
     return _softmax(x, _axes("softmax", x, axis)).astype(dtype)
@@ -151,7 +151,7 @@ def log_softmax(x: Any, /, axis: Axes | None = -1) -> AnyTensor:
 
 
 def logsumexp(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
-    """`log(sum(exp(x)))` over `axis`, or over everything, with no overflow. Of none it is -inf."""
+    """`log(sum(exp(x)))` over `axis`, or over everything, with no overflow. If empty, -inf."""
     (x,), dtype = _floats(x)
     axes = _axes("logsumexp", x, axis)
     shifted, top = _shifted(x, axes)
@@ -185,16 +185,16 @@ def layer_norm(
     axes = _axes("layer_norm", x, axis)
     if isinstance(eps, int | float) and not eps >= 0:
         raise InvalidArgument(f"layer_norm: eps must be 0 or more, not {eps}")
-    small = _parameter("layer_norm: eps", eps, x)
+    epsilon = _parameter("layer_norm: eps", eps, x)
     if x.size:
         # Neither the sum nor the squares may overflow, so each is taken of scaled values.
         down = 2.0 ** -math.prod(x.shape[k] for k in axes).bit_length()
         scale = _SAFE_TO_SQUARE / maximum(abs(x).max(axes, keepdims=True), _SAFE_TO_SQUARE)
-        near = x * scale - (x * down).mean(axes, keepdims=True) * scale / down
-        error = near.mean(axes, keepdims=True)  # What rounding left of the mean.
-        variance = maximum((near * near).mean(axes, keepdims=True) - error * error, 0)
+        centred = x * scale - (x * down).mean(axes, keepdims=True) * scale / down
+        error = centred.mean(axes, keepdims=True)  # The rounding error of the mean.
+        variance = maximum((centred * centred).mean(axes, keepdims=True) - error * error, 0)
         tiny = float(np.finfo(x.dtype).tiny)
-        x = (near - error) * (1 / sqrt(maximum(variance + small * scale * scale, tiny)))
+        x = (centred - error) * (1 / sqrt(maximum(variance + epsilon * scale * scale, tiny)))
     x = x if weight is None else x * _parameter("layer_norm: weight", weight, x)
     x = x if bias is None else x + _parameter("layer_norm: bias", bias, x)
     result: AnyTensor = x.astype(dtype)
@@ -203,9 +203,9 @@ def layer_norm(
 
 def _parameter(what: str, value: object, x: AnyTensor) -> AnyTensor:
     """`value` in the dtype of `x`, which it must broadcast to."""
-    found = node_as(value, x.dtype)
-    spread(what, found, x.shape)
-    return Tensor(found)
+    parameter = node_as(value, x.dtype)
+    broadcast_node(what, parameter, x.shape)
+    return Tensor(parameter)
 
 
 def attention(
@@ -218,7 +218,7 @@ def attention(
     causal: bool = False,
     scale: Any = None,
 ) -> AnyTensor:
-    """`softmax(scale * query @ key.mT) @ value`. A query that may see no key gives zeros.
+    """`softmax(scale * query @ key.mT) @ value`. A fully masked query gives zeros.
 
     Args:
         query: Of shape `(..., L, E)`. The leading axes of all operands broadcast.

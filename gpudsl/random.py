@@ -35,7 +35,7 @@ from gpudsl.tensor.arguments import ShapeLike, integer, shape_of
 from gpudsl.tensor.elementwise import clip, log, maximum, minimum, sqrt, where
 from gpudsl.tensor.host import element_types, host_array
 from gpudsl.tensor.number_parts import isinf
-from gpudsl.tensor.operands import fits, node_as, node_of, spread
+from gpudsl.tensor.operands import broadcast_node, fits, node_as, node_of
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 from gpudsl.tensor.transcendental import sin
 
@@ -49,7 +49,7 @@ _PARITY = 0x1BD11BDA
 _LOW = 2**32 - 1
 _PRECISION = {F16: 11, F32: 24, F64: 53}
 _BFLOAT16_PRECISION = 8
-_SECOND_BLOCK = 2**63  # No position gets this high, so an element can have a second hash up here.
+_SECOND_BLOCK = 2**63  # A counter offset above every position, for an element's second hash.
 
 
 def key(seed: object) -> Key:
@@ -60,7 +60,7 @@ def key(seed: object) -> Key:
 def split(key: object, count: SupportsIndex = 2) -> Key:
     """`count` new keys, along a new axis before the last: `first, second = split(key)`."""
     shape = shape_of("split", integer("split: the count", count))
-    return _as_key(_block("split", key, shape))
+    return _as_key(_random_words("split", key, shape))
 
 
 def fold_in(key: object, data: object) -> Key:
@@ -74,9 +74,9 @@ def fold_in(key: object, data: object) -> Key:
 
 
 def bits(key: object, shape: ShapeLike = (), dtype: Any = np.uint32) -> AnyTensor:
-    """Unsigned integers, all of whose bits are random."""
+    """Unsigned integers with uniformly random bits."""
     dtype = _one_of("bits", dtype, UNSIGNED)
-    high, low = _block("bits", key, shape_of("bits", shape))
+    high, low = _random_words("bits", key, shape_of("bits", shape))
     result: AnyTensor = high.astype(U64) << 32 | low if dtype == U64 else (high ^ low).astype(dtype)
     return result
 
@@ -88,7 +88,7 @@ def uniform(
     minval: object = 0.0,
     maxval: object = 1.0,
 ) -> AnyTensor:
-    """Floats from `minval` up to, and never at, `maxval`.
+    """Floats distributed uniformly in `[minval, maxval)`.
 
     The bounds are rounded to `dtype`, and broadcast to the result. Where they are equal, or are
     tensors in the wrong order, the result is `minval`.
@@ -110,10 +110,10 @@ def uniform(
     overflows = isinf(high - low)
     start, stop = (where(overflows, x * 0.5, x) for x in (low, high))
     # The `minimum` changes no value. It keeps a compiler from fusing the product with the sum.
-    found = start + minimum(unit * (stop - start), abs(stop - start))
-    found = where(overflows, found * 2, found).astype(dtype)
-    # Rounding gives each bound half a share, so the lower one takes both halves.
-    return where(found >= high, low, maximum(found, low)).astype(dtype)
+    sample = start + minimum(unit * (stop - start), abs(stop - start))
+    sample = where(overflows, sample * 2, sample).astype(dtype)
+    # Each bound gets half an interval by rounding, so a result at `high` is moved to `low`.
+    return where(sample >= high, low, maximum(sample, low)).astype(dtype)
 
 
 def normal(key: object, shape: ShapeLike = (), dtype: Any = np.float32) -> AnyTensor:
@@ -124,9 +124,9 @@ def normal(key: object, shape: ShapeLike = (), dtype: Any = np.float32) -> AnyTe
     """
     dtype, shape = _floating("normal", dtype), shape_of("normal", shape)
     wide = accumulator(dtype)
-    radial, angular = _block("normal", key, shape)
+    radial, angular = _random_words("normal", key, shape)
     if wide == F64:
-        more = _block("normal", key, shape, _SECOND_BLOCK)
+        more = _random_words("normal", key, shape, _SECOND_BLOCK)
         radial, angular = radial.astype(U64) << 32 | more[0], angular.astype(U64) << 32 | more[1]
     step = 2.0 ** (-8 * wide.itemsize)
     radius = sqrt(-2 * log((radial.astype(wide) + 0.5) * step))
@@ -138,31 +138,31 @@ def normal(key: object, shape: ShapeLike = (), dtype: Any = np.float32) -> AnyTe
 def integers(
     key: object, shape: ShapeLike, minval: object, maxval: object, dtype: Any = np.int64
 ) -> AnyTensor:
-    """Integers from `minval` up to, and never at, `maxval`, which may be one past the dtype's end.
+    """Uniform integers in `[minval, maxval)`. `maxval` may be one more than the dtype's maximum.
 
-    In any range, each value's chance is right to a part in 2**30. The bounds broadcast to the
+    In any range, each probability is exact to a part in 2**30. The bounds broadcast to the
     result. Those that are tensors are clipped to `dtype`, and give `minval` for an empty range.
     """
     dtype, shape = _one_of("integers", dtype, SIGNED + UNSIGNED), shape_of("integers", shape)
-    a, b = (each.astype(U64) for each in _block("integers", key, shape))
-    least, greatest = _ends(minval, maxval, dtype, a.shape)
+    a, b = (word.astype(U64) for word in _random_words("integers", key, shape))
+    least, greatest = _inclusive_range(minval, maxval, dtype, a.shape)
     # The number of values is `upper * 2**32 + lower`. Times the fraction 0.abc, in base 2**32,
-    # its whole part is the offset.
+    # its integer part is the offset.
     last = greatest.astype(U64) - least.astype(U64)
     upper, lower = last >> 32, (last & _LOW) + 1
     if dtype.itemsize < 8 or (type(minval) is type(maxval) is int and maxval - minval <= 2**32):
         offset = (a * lower + (b * lower >> 32)) >> 32
     else:
-        c = _block("integers", key, shape, _SECOND_BLOCK)[0].astype(U64)
+        c = _random_words("integers", key, shape, _SECOND_BLOCK)[0].astype(U64)
         middle = (a * lower & _LOW) + (b * upper & _LOW) + (b * lower >> 32) + (c * upper >> 32)
         offset = a * upper + (a * lower >> 32) + (b * upper >> 32) + (middle >> 32)
     result: AnyTensor = least + offset.astype(dtype)
     return result
 
 
-def _ends(minval: Any, maxval: Any, dtype: DType, shape: Shape) -> _Words:
+def _inclusive_range(minval: Any, maxval: Any, dtype: DType, shape: Shape) -> _Words:
     """The least and the greatest value of a range, in `dtype`."""
-    least, greatest = _end(minval, 0, dtype, shape), _end(maxval, 1, dtype, shape)
+    least, greatest = _range_end(minval, 0, dtype, shape), _range_end(maxval, 1, dtype, shape)
     is_known = _on_host(minval, maxval)
     is_empty = is_known and np.any(np.asarray(minval, object) >= np.asarray(maxval, object))
     if least is None or greatest is None or is_empty:
@@ -170,7 +170,7 @@ def _ends(minval: Any, maxval: Any, dtype: DType, shape: Shape) -> _Words:
     return least, greatest if is_known else where(least < maxval, greatest, least)
 
 
-def _end(bound: Any, less: int, dtype: DType, shape: Shape) -> AnyTensor | None:
+def _range_end(bound: Any, less: int, dtype: DType, shape: Shape) -> AnyTensor | None:
     """`bound - less` in `dtype`. A tensor is clipped, and host data that does not fit is None."""
     if type(bound) is int:
         return Tensor(node_of(bound - less, dtype)) if fits(bound - less, dtype) else None
@@ -196,7 +196,7 @@ def _threefry(key: _Words, counter: _Words) -> _Words:
     return x, y
 
 
-def _block(name: str, key: object, shape: Shape, start: int = 0) -> _Words:
+def _random_words(name: str, key: object, shape: Shape, start: int = 0) -> _Words:
     """64 random bits for each position of `shape`."""
     first, second = (x.reshape(x.shape + (1,) * len(shape)) for x in _words(name, key))
     node.check_size(shape, I64)
@@ -205,10 +205,12 @@ def _block(name: str, key: object, shape: Shape, start: int = 0) -> _Words:
 
 
 def _halves(x: AnyTensor) -> _Words:
+    """The high and low 32-bit words of a uint64."""
     return (x >> 32).astype(U32), x.astype(U32)
 
 
 def _words(name: str, key: object) -> _Words:
+    """The two 32-bit words of a validated key."""
     x: AnyTensor = Tensor(node_of(key))
     if x.dtype != U32 or x.shape[-1:] != (2,):
         kind = InvalidShape if x.dtype == U32 else InvalidArgument
@@ -237,17 +239,17 @@ def _unsigned(what: str, value: object) -> AnyTensor:
 
 
 def _floating(name: str, dtype: object) -> DType:
-    return found if is_float(found := as_dtype(dtype)) else _one_of(name, dtype, floats())
+    return resolved if is_float(resolved := as_dtype(dtype)) else _one_of(name, dtype, floats())
 
 
 def _one_of(name: str, dtype: object, choices: tuple[DType, ...]) -> DType:
-    if (found := as_dtype(dtype)) not in choices:
-        raise InvalidArgument(f"{name} makes {', '.join(map(str, choices))}, and not {found}")
-    return found
+    if (resolved := as_dtype(dtype)) not in choices:
+        raise InvalidArgument(f"{name} makes {', '.join(map(str, choices))}, and not {resolved}")
+    return resolved
 
 
 def _bound(name: str, x: node.Node, shape: Shape) -> AnyTensor:
-    spread(f"{name}: a bound", x, shape)
+    broadcast_node(f"{name}: a bound", x, shape)
     return Tensor(x)
 
 

@@ -19,10 +19,10 @@ from gpudsl.runtime.borrowing import borrow, converted
 from gpudsl.runtime.connection import Resident
 from gpudsl.runtime.session import Session
 from gpudsl.tensor import signatures as like
-from gpudsl.tensor.arguments import ShapeLike, shape_holding
+from gpudsl.tensor.arguments import ShapeLike, infer_shape
 from gpudsl.tensor.device import check_device
 from gpudsl.tensor.host import cuda_device, host_array, lent_array
-from gpudsl.tensor.operands import holding, node_as, node_of
+from gpudsl.tensor.operands import constant_node, node_as, node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
@@ -106,7 +106,7 @@ def _from_host(
 ) -> tuple[Array | Resident, DType]:
     data = host_array(array, dtype, copy=copy)
     if shape is not None:
-        node.check_size(shape := shape_holding("upload", shape, data.shape), data.dtype)
+        node.check_size(shape := infer_shape("upload", shape, data.shape), data.dtype)
         data = data.reshape(shape)
     return host_array(data, storage_for(data.dtype, pack), copy=False), data.dtype
 
@@ -116,7 +116,7 @@ def _from_cuda(
 ) -> tuple[Array | Resident, DType]:
     x = node.cast(node.leaf(source), source.dtype if dtype is None else as_dtype(dtype))
     if shape is not None:
-        x = node.reshape(x, shape_holding("upload", shape, x.shape))
+        x = node.reshape(x, infer_shape("upload", shape, x.shape))
     return converted(source, node.cast(x, storage_for(x.dtype, pack))), x.dtype
 
 
@@ -135,7 +135,7 @@ def asarray(
         obj = Tensor(node.leaf(borrow(obj, cuda, copy=not lend)))
     if not lend:
         return Tensor(node_as(obj, dtype))
-    x = node_of(obj) if isinstance(obj, Tensor) else holding(lent_array(obj))
+    x = node_of(obj) if isinstance(obj, Tensor) else constant_node(lent_array(obj))
     if dtype is not None and as_dtype(dtype) != x.dtype:
         raise InvalidArgument(f"asarray: copy=False cannot make {x.dtype} into {as_dtype(dtype)}")
     return Tensor(x)

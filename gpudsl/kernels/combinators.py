@@ -19,7 +19,7 @@ from gpudsl.kernels.translation import Argument, Translation, translated
 from gpudsl.kernels.values import INTEGERS, Conflict, Number, joined, leaves, mapped, with_leaves
 from gpudsl.passes import tree_reduction
 from gpudsl.tensor.arguments import Axes, ShapeLike, axes_of, shape_of
-from gpudsl.tensor.operands import converted, is_weak, node_of, operand, spread
+from gpudsl.tensor.operands import broadcast_node, converted, is_weak, node_of, operand
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 _Gives: TypeAlias = Callable[..., float | np.generic]
@@ -80,7 +80,7 @@ def reduce(
     fold = _Fold("reduce", f, given, axis, start)
     outer, length, inner = fold.xs[0].shape
     totals = tuple(
-        node.reshape(spread("reduce", _node(each, x.dtype), fold.rest), (outer, 1, inner))
+        node.reshape(broadcast_node("reduce", _node(each, x.dtype), fold.rest), (outer, 1, inner))
         for each, x in zip(leaves(start), fold.xs, strict=True)
     )
     if length:

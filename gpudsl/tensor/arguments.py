@@ -1,4 +1,7 @@
-"""Checks of the axis and shape arguments that array functions share."""
+"""Validates the axis, shape and option arguments that the array functions share.
+
+`name` and `what` start the error message, as in "sum" and "sum: an axis".
+"""
 
 import math
 import operator
@@ -15,8 +18,8 @@ Axes: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 
-def plain(value: Any) -> Any:
-    """A NumPy scalar as a Python number. Anything else stays as it is."""
+def python_scalar(value: Any) -> Any:
+    """A NumPy scalar or 0-d array as a Python number. Anything else is returned unchanged."""
     return value.item() if isinstance(value, np.ndarray | np.generic) and not value.ndim else value
 
 
@@ -32,14 +35,14 @@ def integer(what: str, value: Any) -> int:
 
 def integers(what: str, values: Any) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
-    many = isinstance(values, tuple | list | range) or (
+    is_sequence = isinstance(values, tuple | list | range) or (
         isinstance(values, np.ndarray) and values.ndim == 1
     )
-    return tuple(integer(what, each) for each in (values if many else [values]))
+    return tuple(integer(what, value) for value in (values if is_sequence else [values]))
 
 
 def axes_of(name: str, axes: Axes, rank: int) -> tuple[int, ...]:
-    """Distinct axes, counted from the front, in the order given."""
+    """`axes` as distinct non-negative axes, in the order given."""
     given = integers(f"{name}: an axis", axes)
     for axis in given:
         if not -rank <= axis < rank:
@@ -51,33 +54,33 @@ def axes_of(name: str, axes: Axes, rank: int) -> tuple[int, ...]:
 
 
 def axis_of(name: str, axis: SupportsIndex, rank: int) -> int:
-    """One axis, counted from the front."""
+    """`axis` as a non-negative axis."""
     return axes_of(name, integer(f"{name}: the axis", axis), rank)[0]
 
 
 def one_of(what: str, value: object, choices: Sequence[str]) -> str:
-    """`value`, which must be one of these words."""
+    """`value`, which must be one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise InvalidArgument(f"{what} must be one of {list(choices)}, not {value!r}")
     return value
 
 
 def shape_of(name: str, shape: ShapeLike) -> Shape:
-    """A shape with no negative length."""
+    """`shape` as a tuple of non-negative ints."""
     result = integers(f"{name}: a length", shape)
     if any(size < 0 for size in result):
         raise InvalidShape(f"{name}: shape {result} has a negative length")
     return result
 
 
-def shape_holding(name: str, shape: ShapeLike, old: Shape) -> Shape:
-    """A shape with as many elements as `old`. One length may be -1."""
+def infer_shape(name: str, shape: ShapeLike, old: Shape) -> Shape:
+    """The target `shape` of a reshape from `old`, with any length of -1 inferred."""
     given = result = integers(f"{name}: a length", shape)
-    size, known = math.prod(old), math.prod(each for each in given if each != -1)
+    size, known = math.prod(old), math.prod(length for length in given if length != -1)
     if given.count(-1) == 1 and known > 0:
-        result = tuple(size // known if each == -1 else each for each in given)
+        result = tuple(size // known if length == -1 else length for length in given)
     if math.prod(result) > MAX_BYTES:
         raise InvalidShape(f"{name}: the size of shape {given} overflows 64 bits")
-    if any(each < 0 for each in result) or math.prod(result) != size:
+    if any(length < 0 for length in result) or math.prod(result) != size:
         raise InvalidShape(f"{name}: the {size} elements of {old} do not fill shape {given}")
     return result

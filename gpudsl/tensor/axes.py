@@ -1,4 +1,4 @@
-"""Views along one axis, from which the array functions are put together."""
+"""Views of graph nodes that rearrange or slice axes, shared by the array functions."""
 
 import math
 from typing import SupportsIndex
@@ -10,33 +10,33 @@ from gpudsl.graph.node import Node
 from gpudsl.tensor.arguments import Axes, axes_of, axis_of
 
 
-def resized(shape: Shape, axis: int, *lengths: int) -> Shape:
-    """`shape` with any number of `lengths` in place of that of `axis`."""
+def replace_axis(shape: Shape, axis: int, *lengths: int) -> Shape:
+    """`shape` with the length of `axis` replaced by `lengths`. With none, the axis is dropped."""
     return (*shape[:axis], *lengths, *shape[axis + 1 :])
 
 
 def flat(x: Node) -> Node:
-    """The elements of `x` along one axis."""
+    """`x` reshaped to a vector."""
     return node.reshape(x, (math.prod(x.shape),))
 
 
-def lane(name: str, x: Node, axis: SupportsIndex | None) -> tuple[Node, int]:
-    """What a function of one axis works along. None stands for the flattened tensor."""
+def resolve_axis(name: str, x: Node, axis: SupportsIndex | None) -> tuple[Node, int]:
+    """`x` and its validated `axis`. As in NumPy, None means axis 0 of `x` flattened."""
     return (flat(x), 0) if axis is None else (x, axis_of(name, axis, len(x.shape)))
 
 
-def part(x: Node, axis: int, positions: slice) -> Node:
-    """A slice of one axis."""
+def slice_axis(x: Node, axis: int, positions: slice) -> Node:
+    """`x` sliced along `axis`."""
     return node.take_ranges(x, node.along(x.shape, axis, range(x.shape[axis])[positions]))
 
 
-def flipped(x: Node, axis: int) -> Node:
+def flip_axis(x: Node, axis: int) -> Node:
     """`x` with one axis reversed."""
-    return part(x, axis, slice(None, None, -1))
+    return slice_axis(x, axis, slice(None, None, -1))
 
 
-def moved(x: Node, source: int, destination: int) -> Node:
-    """`x` with one axis in a new place, and the others in their order."""
+def move_axis(x: Node, source: int, destination: int) -> Node:
+    """`x` with axis `source` moved to `destination`."""
     order = [k for k in range(len(x.shape)) if k != source]
     order.insert(destination, source)
     return node.transpose(x, tuple(order))
@@ -55,11 +55,11 @@ def matrix_transposed(x: Node) -> Node:
     """`x` with its last two axes swapped."""
     if (rank := len(x.shape)) < 2:
         raise InvalidShape(f"matrix_transpose: needs two axes or more, not shape {x.shape}")
-    return moved(x, rank - 1, rank - 2)
+    return move_axis(x, rank - 1, rank - 2)
 
 
 def diagonal(x: Node, axis: int, later: int) -> Node:
-    """`x` where two axes of one length agree, along the first of them."""
-    length, rest = x.shape[axis], resized(x.shape, later)
-    merged = node.reshape(moved(x, later, axis + 1), resized(rest, axis, length * length))
-    return part(merged, axis, slice(None, None, length + 1))
+    """The diagonal of two axes of equal length. It replaces `axis`, and `later` is dropped."""
+    length, rest = x.shape[axis], replace_axis(x.shape, later)
+    merged = node.reshape(move_axis(x, later, axis + 1), replace_axis(rest, axis, length * length))
+    return slice_axis(merged, axis, slice(None, None, length + 1))

@@ -1,4 +1,4 @@
-"""Sums of products over labelled axes: `einsum`, and the products that are cases of it."""
+"""Tensor contractions: `einsum`, and the products that are special cases of it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gpudsl.tensor import products, reductions
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import axes_of, axis_of, integer
 from gpudsl.tensor.axes import diagonal, flat
-from gpudsl.tensor.operands import alike, node_of
+from gpudsl.tensor.operands import cast_to_common, node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
@@ -29,30 +29,32 @@ _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
 
 class _Term(NamedTuple):
+    """An operand or an intermediate result, with a label for each axis."""
+
     x: Node
     labels: Sequence[Label]
 
     def grouped(self, *groups: Sequence[Label]) -> Node:
-        """With one axis for each group. The labels that it lacks count as length 1."""
+        """`x` with each group of labels merged into one axis. Absent labels have length 1."""
         lengths = dict(zip(self.labels, self.x.shape, strict=True))
-        order = [self.labels.index(each) for each in itertools.chain(*groups) if each in lengths]
-        shape = tuple(math.prod(lengths.get(each, 1) for each in group) for group in groups)
+        order = [self.labels.index(label) for label in itertools.chain(*groups) if label in lengths]
+        shape = tuple(math.prod(lengths.get(label, 1) for label in group) for group in groups)
         return node.reshape(node.transpose(self.x, tuple(order)), shape)
 
     def arranged(self, labels: Sequence[Label]) -> Node:
-        """With one axis for each label."""
-        return self.grouped(*([each] for each in labels))
+        """`x` transposed to `labels`. Absent labels become axes of length 1."""
+        return self.grouped(*([label] for label in labels))
 
     def summed(self, kept: Collection[Label]) -> _Term:
-        """Summed over every other label."""
-        gone = [k for k, each in enumerate(self.labels) if each not in kept]
-        total = reductions.sum(Tensor(self.x), gone, self.x.dtype) if gone else Tensor(self.x)
-        return _Term(node_of(total), [each for each in self.labels if each in kept])
+        """The term summed over the labels that are not in `kept`."""
+        axes = [k for k, label in enumerate(self.labels) if label not in kept]
+        total = reductions.sum(Tensor(self.x), axes, self.x.dtype) if axes else Tensor(self.x)
+        return _Term(node_of(total), [label for label in self.labels if label in kept])
 
 
 def _simplified(x: Node, labels: Sequence[Label]) -> _Term:
-    """With no axis of length 1, which broadcasts, and with no label twice."""
-    rest = [each for each, size in zip(labels, x.shape, strict=True) if size != 1]
+    """The term without axes of length 1, and with the diagonal of any repeated label."""
+    rest = [label for label, size in zip(labels, x.shape, strict=True) if size != 1]
     x = node.reshape(x, tuple(size for size in x.shape if size != 1))
     for later in reversed(range(len(rest))):
         if (axis := rest.index(rest[later])) != later:
@@ -63,37 +65,37 @@ def _simplified(x: Node, labels: Sequence[Label]) -> _Term:
 
 def _product(a: _Term, b: _Term, kept: Collection[Label], sizes: dict[Label, int]) -> _Term:
     """`a * b`, summed over the shared labels that are not kept."""
-    batch = [each for each in a.labels if each in b.labels and each in kept]
-    inner = [each for each in a.labels if each not in kept]
-    rows = [each for each in a.labels if each not in b.labels]
-    columns = [each for each in b.labels if each not in a.labels]
-    if not (inner and rows and columns):  # No element is used often enough to gain from tiles.
+    batch = [label for label in a.labels if label in b.labels and label in kept]
+    inner = [label for label in a.labels if label not in kept]
+    rows = [label for label in a.labels if label not in b.labels]
+    columns = [label for label in b.labels if label not in a.labels]
+    if not (inner and rows and columns):  # Too little reuse to gain from a tiled matmul.
         larger = max(a, b, key=lambda term: math.prod(term.x.shape))
         labels = list(dict.fromkeys([*larger.labels, *a.labels, *b.labels]))
         terms = node.elementwise("multiply", [a.arranged(labels), b.arranged(labels)], a.x.dtype)
         return _Term(terms, labels).summed(kept)
-    leading, labels = [[each] for each in batch], batch + rows + columns
+    leading, labels = [[label] for label in batch], batch + rows + columns
     left, right = a.grouped(*leading, rows, inner), b.grouped(*leading, inner, columns)
     result = node_of(products.matmul(Tensor(left), Tensor(right)))
-    return _Term(node.reshape(result, tuple(sizes[each] for each in labels)), labels)
+    return _Term(node.reshape(result, tuple(sizes[label] for label in labels)), labels)
 
 
 def _next_pair(
     terms: Sequence[_Term], output: Sequence[Label], sizes: dict[Label, int]
 ) -> tuple[int, int, set[Label]]:
-    """The two terms whose product frees the most elements, and the labels that it keeps.
+    """The greedy choice of the next two terms to contract, and the labels to keep.
 
-    Terms that share no label go last.
+    It is the pair that most reduces the number of elements. Outer products go last.
     """
     uses = Counter(itertools.chain(output, *(term.labels for term in terms)))
 
     def size(labels: Collection[Label]) -> int:
-        return math.prod(sizes[each] for each in labels)
+        return math.prod(sizes[label] for label in labels)
 
     options = []
     for i, j in itertools.combinations(range(len(terms)), 2):
         a, b = set(terms[i].labels), set(terms[j].labels)
-        kept = {each for each in a | b if uses[each] > (each in a) + (each in b)}
+        kept = {label for label in a | b if uses[label] > (label in a) + (label in b)}
         options.append((a.isdisjoint(b), size(kept) - size(a) - size(b), size(a | b), i, j, kept))
     return min(options)[-3:]
 
@@ -110,16 +112,16 @@ def _contract(
                 what = "a batch axis" if isinstance(label, int) and label < 0 else repr(label)
                 raise InvalidShape(
                     f"{name}: {what} has lengths {known if own == size else own} and {size}, "
-                    f"in shapes {', '.join(str(each.shape) for each in xs)}"
+                    f"in shapes {', '.join(str(x.shape) for x in xs)}"
                 )
             sizes[label] = known if size == 1 else size
-    xs, shape = alike(xs), tuple(sizes[each] for each in output)
+    xs, shape = cast_to_common(xs), tuple(sizes[label] for label in output)
     dtype = xs[0].dtype
     if 0 in sizes.values():
         return Tensor(node.broadcast(node_of(0, dtype), shape))
     terms = list(map(_simplified, (node.cast(x, accumulator(dtype)) for x in xs), inputs))
     uses = Counter(itertools.chain(output, *(term.labels for term in terms)))
-    terms = [term.summed([each for each in term.labels if uses[each] > 1]) for term in terms]
+    terms = [term.summed([label for label in term.labels if uses[label] > 1]) for term in terms]
     while len(terms) > 1:
         i, j, kept = _next_pair(terms, output, sizes)
         terms[i] = _product(terms[i], terms[j], kept, sizes)
@@ -127,7 +129,7 @@ def _contract(
     return Tensor(node.cast(terms[0].arranged(output), dtype))
 
 
-def _from_text(text: str) -> tuple[list[list[Label]], list[Label] | None]:
+def _parse_text(text: str) -> tuple[list[list[Label]], list[Label] | None]:
     left, arrow, right = text.replace(" ", "").partition("->")
     terms: list[list[Label]] = []
     for term in [*left.split(","), right]:
@@ -137,52 +139,55 @@ def _from_text(text: str) -> tuple[list[list[Label]], list[Label] | None]:
     return terms[:-1], terms[-1] if arrow else None
 
 
-def _from_list(labels: Any) -> list[Label]:
+def _parse_list(labels: Any) -> list[Label]:
     if isinstance(labels, list | tuple | range):
-        found: list[Label] = [_DOTS if k is ... else integer("einsum: a label", k) for k in labels]
-        if found.count(_DOTS) < 2 and all(isinstance(k, str) or k >= 0 for k in found):
-            return found
+        parsed: list[Label] = [_DOTS if k is ... else integer("einsum: a label", k) for k in labels]
+        if parsed.count(_DOTS) < 2 and all(isinstance(k, str) or k >= 0 for k in parsed):
+            return parsed
     raise InvalidArgument(f"einsum: {labels!r} is not a list of labels from 0 up and one `...`")
 
 
-def _spelled_out(labels: Sequence[Label], hidden: int) -> list[Label]:
-    return [k for each in labels for k in (range(-hidden, 0) if each == _DOTS else [each])]
+def _expand_ellipsis(labels: Sequence[Label], hidden: int) -> list[Label]:
+    """`labels` with `...` expanded to `hidden` negative labels."""
+    return [k for label in labels for k in (range(-hidden, 0) if label == _DOTS else [label])]
 
 
 @typed(like.einsum)
 def einsum(subscripts: Any, /, *operands: Any, optimize: Any = True) -> AnyTensor:
     """NumPy's `einsum`, as in `einsum("bij,bjk->bik", a, b)` or with lists of integer labels.
 
-    Operands are multiplied in pairs, through `matmul`, in an order that keeps what lies between
-    small. That is so whatever `optimize` says. Half types are rounded once, at the end.
+    Operands are multiplied in pairs, through `matmul`, in an order that keeps the intermediates
+    small, whatever `optimize` says. Half types are rounded once, at the end.
     """
     if isinstance(subscripts, str):
-        written, result = _from_text(subscripts)
+        written, result = _parse_text(subscripts)
     else:
-        result = _from_list(operands[-1]) if operands and len(operands) % 2 == 0 else None
-        written, operands = list(map(_from_list, operands[::2])), (subscripts, *operands[1:-1:2])
+        result = _parse_list(operands[-1]) if operands and len(operands) % 2 == 0 else None
+        written, operands = list(map(_parse_list, operands[::2])), (subscripts, *operands[1:-1:2])
     if len(written) != len(operands):
         raise InvalidArgument(
             f"einsum: there are subscripts for {len(written)} operands, not {len(operands)}"
         )
-    xs, inputs, most = list(map(node_of, operands)), [], 0
+    xs, inputs, ellipsis_rank = list(map(node_of, operands)), [], 0
     for x, labels in zip(xs, written, strict=True):
         hidden = len(x.shape) - len(labels) + (_DOTS in labels)
         if hidden < 0 or (hidden and _DOTS not in labels):
             shown = "".join(map(str, labels)) if isinstance(subscripts, str) else labels
             raise InvalidShape(f"einsum: subscripts {shown!r} do not fit shape {x.shape}")
-        inputs.append(_spelled_out(labels, hidden))
-        most = max(most, hidden)
-    uses = Counter(each for each in itertools.chain(*written) if each != _DOTS)
+        inputs.append(_expand_ellipsis(labels, hidden))
+        ellipsis_rank = max(ellipsis_rank, hidden)
+    uses = Counter(label for label in itertools.chain(*written) if label != _DOTS)
     if result is None:
-        result = [_DOTS, *sorted(each for each, count in uses.items() if count == 1)]
-    for each in result:
-        if each != _DOTS and (each not in uses or result.count(each) > 1):
-            fault = "twice" if each in uses else "and no operand has"
-            raise InvalidArgument(f"einsum: the output has {each!r} {fault}")
-    if most and _DOTS not in result:
-        raise InvalidShape(f"einsum: `...` stands for {most} axes, so the output needs it too")
-    return _contract("einsum", xs, inputs, _spelled_out(result, most))
+        result = [_DOTS, *sorted(label for label, count in uses.items() if count == 1)]
+    for label in result:
+        if label != _DOTS and (label not in uses or result.count(label) > 1):
+            fault = "twice" if label in uses else "and no operand has"
+            raise InvalidArgument(f"einsum: the output has {label!r} {fault}")
+    if ellipsis_rank and _DOTS not in result:
+        raise InvalidShape(
+            f"einsum: `...` stands for {ellipsis_rank} axes, so the output needs it too"
+        )
+    return _contract("einsum", xs, inputs, _expand_ellipsis(result, ellipsis_rank))
 
 
 @typed(like.tensordot)
@@ -205,7 +210,7 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> AnyTensor:
         raise InvalidShape(f"tensordot: lengths differ over {given}")
     first, shared = range(len(a.shape)), dict(zip(right, left, strict=True))
     second = [shared.get(k, len(first) + k) for k in range(len(b.shape))]
-    output = [each for each in (*first, *second) if each not in left]
+    output = [label for label in (*first, *second) if label not in left]
     return _contract("tensordot", [a, b], [first, second], output)
 
 
@@ -223,5 +228,5 @@ def vecdot(x1: Any, x2: Any, /, axis: SupportsIndex = -1) -> AnyTensor:
 
 @typed(like.outer)
 def outer(x1: Any, x2: Any, /) -> AnyTensor:
-    """The matrix of each element of `x1` times each of `x2`."""
+    """The outer product of `x1` and `x2`, both flattened."""
     return _contract("outer", [flat(node_of(x1)), flat(node_of(x2))], ["i", "j"], "ij")

@@ -1,4 +1,4 @@
-"""Convolution and pooling: functions of the windows of a tensor's last two axes."""
+"""2-D convolution and pooling, over sliding windows of a tensor's last two axes."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ Pair: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Padding: TypeAlias = SupportsIndex | Sequence[Pair] | Literal["same", "valid"]
 
 
-class _Sweep(NamedTuple):
-    """How a window moves along one axis. `reach` is from its first element to its last."""
+class _WindowAxis(NamedTuple):
+    """The window's geometry along one axis. `extent` is its size, dilation included."""
 
-    reach: int
+    extent: int
     stride: int
     dilation: int
     before: int
@@ -31,15 +31,15 @@ class _Sweep(NamedTuple):
 
 
 def _pair(what: str, value: object, least: int) -> tuple[int, ...]:
-    found = integers(what, value)
-    if len(found) not in (1, 2) or min(found) < least:
+    values = integers(what, value)
+    if len(values) not in (1, 2) or min(values) < least:
         raise InvalidArgument(f"{what} must be one or two integers from {least} up, not {value!r}")
-    return found if len(found) == 2 else found * 2
+    return values if len(values) == 2 else values * 2
 
 
-def _sweeps(
+def _window_axes(
     name: str, x: Node, window: Pair, stride: Pair, padding: Any, dilation: Pair
-) -> list[_Sweep]:
+) -> list[_WindowAxis]:
     if len(x.shape) < 2:
         raise InvalidShape(f"{name}: x must end in a height and a width, and has shape {x.shape}")
     strides, dilations = (
@@ -47,36 +47,36 @@ def _sweeps(
         _pair(f"{name}: dilation", dilation, 1),
     )
     sizes = _pair(f"{name}: the window", window, 1)
-    reaches = [(size - 1) * by + 1 for size, by in zip(sizes, dilations, strict=True)]
+    extents = [(size - 1) * by + 1 for size, by in zip(sizes, dilations, strict=True)]
     if isinstance(padding, str):
         is_same = one_of(f"{name}: padding", padding, ("same", "valid")) == "same"
         totals = [
-            max(reach - 1 - (length - 1) % step, 0) if is_same else 0
-            for length, reach, step in zip(x.shape[-2:], reaches, strides, strict=True)
+            max(extent - 1 - (length - 1) % step, 0) if is_same else 0
+            for length, extent, step in zip(x.shape[-2:], extents, strides, strict=True)
         ]
         padding = [(total // 2, total - total // 2) for total in totals]
     elif not (isinstance(padding, tuple | list) and len(padding) == 2):
         padding = _pair(f"{name}: padding", padding, 0)
-    found = [
-        _Sweep(reaches[k], strides[k], dilations[k], *_pair(f"{name}: padding", padding[k], 0))
+    axes = [
+        _WindowAxis(extents[k], strides[k], dilations[k], *_pair(f"{name}: padding", padding[k], 0))
         for k in range(2)
     ]
-    padded = tuple(x.shape[k - 2] + each.before + each.after for k, each in enumerate(found))
-    if any(reach > length for reach, length in zip(reaches, padded, strict=True)):
+    padded = tuple(x.shape[k - 2] + axis.before + axis.after for k, axis in enumerate(axes))
+    if any(extent > length for extent, length in zip(extents, padded, strict=True)):
         raise InvalidShape(
-            f"{name}: a window that spans {tuple(reaches)} does not fit {x.shape}, "
+            f"{name}: a window that spans {tuple(extents)} does not fit {x.shape}, "
             f"whose last axes are {padded} with padding"
         )
-    return found
+    return axes
 
 
-def _windows(x: Node, sweeps: Sequence[_Sweep], fill: float) -> AnyTensor:
+def _windows(x: Node, geometry: Sequence[_WindowAxis], fill: float) -> AnyTensor:
     """`(..., H, W)` as `(..., rows, columns, window height, window width)`."""
-    widths = [(0, 0)] * (len(x.shape) - 2) + [(each.before, each.after) for each in sweeps]
+    widths = [(0, 0)] * (len(x.shape) - 2) + [(axis.before, axis.after) for axis in geometry]
     padded: AnyTensor = pad(Tensor(x), widths, constant_values=fill)
-    every = sliding_window_view(padded, [each.reach for each in sweeps], (-2, -1))
-    steps = [each.stride for each in sweeps] + [each.dilation for each in sweeps]
-    return every[(..., *(slice(None, None, step) for step in steps))]
+    windows = sliding_window_view(padded, [axis.extent for axis in geometry], (-2, -1))
+    steps = [axis.stride for axis in geometry] + [axis.dilation for axis in geometry]
+    return windows[(..., *(slice(None, None, step) for step in steps))]
 
 
 def conv2d(
@@ -98,13 +98,13 @@ def conv2d(
         bias: Of shape `(O,)`.
         stride: The step between windows: one integer, or one for each axis.
         padding: The zeros around the image: one integer, one for each axis, or a pair for each.
-            `"valid"` is none, and `"same"` gives `ceil(H / stride)` rows, any odd zero going last.
+            `"valid"` is none, and `"same"` gives `ceil(H / stride)` rows, with any odd zero last.
         dilation: The step between a window's elements.
-        groups: The channels and the filters are cut into this many runs, which pair up.
+        groups: The number of groups of channels, each convolved with its own group of filters.
     """
-    operands = [node_of(each) for each in (x, weight, *([] if bias is None else [bias]))]
-    dtype = promote(*(each.dtype for each in operands))
-    images, filters, *added = (node.cast(each, accumulator(dtype)) for each in operands)
+    operands = [node_of(operand) for operand in (x, weight, *([] if bias is None else [bias]))]
+    dtype = promote(*(operand.dtype for operand in operands))
+    images, filters, *added = (node.cast(operand, accumulator(dtype)) for operand in operands)
     count = integer("conv2d: groups", groups)
     if count < 1:
         raise InvalidArgument(f"conv2d: groups must be 1 or more, not {count}")
@@ -122,9 +122,9 @@ def conv2d(
     if added and added[0].shape != (outputs,):
         raise InvalidShape(f"conv2d: bias has shape {added[0].shape}, and not ({outputs},)")
     batch, terms = images.shape[:-3], channels * math.prod(window)
-    sweeps = _sweeps("conv2d", images, window, stride, padding, dilation)
+    geometry = _window_axes("conv2d", images, window, stride, padding, dilation)
     grouped = node.reshape(images, (math.prod(batch), count, channels, *images.shape[-2:]))
-    patches = _windows(grouped, sweeps, 0).transpose(0, 1, 2, 5, 6, 3, 4)
+    patches = _windows(grouped, geometry, 0).transpose(0, 1, 2, 5, 6, 3, 4)
     rows, columns = patches.shape[-2:]
     matrices: AnyTensor = Tensor(node.reshape(filters, (count, outputs // count, terms)))
     products = matrices @ patches.reshape(*patches.shape[:2], terms, rows * columns)
@@ -133,14 +133,16 @@ def conv2d(
     return products.reshape(*batch, outputs, rows, columns).astype(dtype)
 
 
-def _pooling(name: str, x: Node, window: Pair, stride: Pair | None, padding: Any) -> list[_Sweep]:
-    sweeps = _sweeps(name, x, window, window if stride is None else stride, padding, 1)
-    if 0 in x.shape[-2:] or any(max(each.before, each.after) >= each.reach for each in sweeps):
+def _pooling_axes(
+    name: str, x: Node, window: Pair, stride: Pair | None, padding: Any
+) -> list[_WindowAxis]:
+    geometry = _window_axes(name, x, window, window if stride is None else stride, padding, 1)
+    if 0 in x.shape[-2:] or any(max(axis.before, axis.after) >= axis.extent for axis in geometry):
         raise InvalidArgument(
             f"{name}: with padding {padding!r} around {x.shape}, "
             f"a window of {window!r} would hold nothing but padding"
         )
-    return sweeps
+    return geometry
 
 
 def max_pool2d(
@@ -152,8 +154,8 @@ def max_pool2d(
     """
     source = node_of(x)
     lowest, _ = extremes(source.dtype)
-    sweeps = _pooling("max_pool2d", source, window, stride, padding)
-    return _windows(source, sweeps, lowest).max((-2, -1))
+    geometry = _pooling_axes("max_pool2d", source, window, stride, padding)
+    return _windows(source, geometry, lowest).max((-2, -1))
 
 
 def avg_pool2d(
@@ -172,10 +174,10 @@ def avg_pool2d(
     source = node_of(x)
     dtype = signature("exp", (source.dtype,))[-1]
     source = node.cast(source, accumulator(dtype))
-    sweeps = _pooling("avg_pool2d", source, window, stride, padding)
-    windows = _windows(source, sweeps, 0)
+    geometry = _pooling_axes("avg_pool2d", source, window, stride, padding)
+    windows = _windows(source, geometry, 0)
     if count_include_pad:
         return windows.mean((-2, -1)).astype(dtype)
     ones = node.broadcast(converted(1, source.dtype), source.shape[-2:])
-    result: AnyTensor = windows.sum((-2, -1)) / _windows(ones, sweeps, 0).sum((-2, -1))
+    result: AnyTensor = windows.sum((-2, -1)) / _windows(ones, geometry, 0).sum((-2, -1))
     return result.astype(dtype)

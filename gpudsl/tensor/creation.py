@@ -1,4 +1,4 @@
-"""Tensors made from a shape and a rule. They are graph nodes, with no host array behind them."""
+"""Constant tensors, triangles and grids. They are graph nodes, with no host array behind them."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from gpudsl.graph.node import Node
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import ShapeLike, integer, one_of, shape_of
 from gpudsl.tensor.device import check_device
-from gpudsl.tensor.operands import node_as, node_of, spread
+from gpudsl.tensor.operands import broadcast_node, node_as, node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 
 def _full(name: str, shape: ShapeLike, value: Any, dtype: Any, device: object) -> AnyTensor:
     check_device(name, device)
-    return Tensor(spread(name, node_as(value, dtype), shape_of(name, shape)))
+    return Tensor(broadcast_node(name, node_as(value, dtype), shape_of(name, shape)))
 
 
 def _like(name: str, x: Any, value: Any, dtype: Any, device: object) -> AnyTensor:
@@ -29,7 +29,7 @@ def _like(name: str, x: Any, value: Any, dtype: Any, device: object) -> AnyTenso
 
 @typed(like.full)
 def full(shape: ShapeLike, fill_value: Any, dtype: Any = None, *, device: Any = None) -> AnyTensor:
-    """`fill_value`, a number or a tensor, broadcast to `shape`. It gives the default dtype."""
+    """`fill_value`, a number or a tensor, broadcast to `shape`. Its dtype is the default."""
     return _full("full", shape, fill_value, dtype, device)
 
 
@@ -76,7 +76,7 @@ def empty_like(x: Any, /, dtype: Any = None, *, device: Any = None) -> AnyTensor
 
 
 def _diagonals(name: str, shape: Shape, k: SupportsIndex) -> tuple[AnyTensor, AnyTensor]:
-    """For each element of a matrix, its column, and the column where diagonal `k` meets its row."""
+    """The column indices of a matrix, and per row the column that is on diagonal `k`."""
     rows, columns = shape
     offset = min(max(integer(f"{name}: k", k), -rows), columns)
     return Tensor(node.iota(columns)), Tensor(node.reshape(node.iota(rows), (rows, 1))) + offset
@@ -123,11 +123,11 @@ def triu(x: Any, /, k: SupportsIndex = 0) -> AnyTensor:
 def meshgrid(
     *arrays: Any, indexing: Literal["xy", "ij"] = "xy", sparse: bool = False
 ) -> list[AnyTensor]:
-    """Each vector spread along an axis of its own. "xy" swaps the first two axes.
+    """Coordinate grids, with each vector along its own axis. "xy" swaps the first two axes.
 
     With `sparse`, the other axes have length 1.
     """
-    vectors = [node_of(each) for each in arrays]
+    vectors = [node_of(x) for x in arrays]
     axes = list(range(len(vectors)))
     if one_of("meshgrid: indexing", indexing, ("xy", "ij")) == "xy":
         axes[:2] = axes[:2][::-1]

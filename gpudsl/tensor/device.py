@@ -1,4 +1,4 @@
-"""The one device that the Array API sees. Where a tensor is computed is a program's to say."""
+"""The Array API's `device`: a placeholder, since a program chooses where a tensor is computed."""
 
 from enum import Enum
 
@@ -6,7 +6,7 @@ from gpudsl.base.errors import InvalidArgument
 
 
 class LazyDevice(Enum):
-    """`x.device`. It stands for whichever interpreter comes to compute `x`."""
+    """The value of `x.device`. It stands for whichever interpreter computes `x`."""
 
     ANY = "any"
 

@@ -1,4 +1,4 @@
-"""Functions of each element, with NumPy's promotion and broadcasting."""
+"""Elementwise arithmetic, comparisons and logic, with NumPy's promotion and broadcasting."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 
 def apply(name: str, *xs: Any) -> AnyTensor:
-    """The row `name` of the table of scalar operations, on operands of any kind."""
+    """Applies the scalar op `name` to tensors, arrays or Python numbers, after promotion."""
     operands = [operand(x) for x in xs]
     *dtypes, result = signature(name, promotables(*operands))
     return Tensor(node.elementwise(name, list(map(converted, operands, dtypes)), result))
@@ -29,7 +29,7 @@ def _compare(name: str, x1: Any, x2: Any) -> AnyTensor:
     *dtypes, _ = signature(name, promotables(a, b))
     if is_integer(dtypes[0]):
         if any(is_python_number(x) and not fits(x, dtypes[0]) for x in (a, b)):
-            # Such a number is on the same side of every element as it is of zero.
+            # A number outside the dtype's range compares with every element as it does with zero.
             left, right = (x if is_python_number(x) else 0 for x in (a, b))
             answer = np.bool_(getattr(np, name)(left, right, dtype=object))
             shape = node.common_shape(name, [getattr(x, "shape", ()) for x in (a, b)])

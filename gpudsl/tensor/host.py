@@ -1,4 +1,4 @@
-"""Takes host data as people have it, and gives an array that any device can read."""
+"""Converts host data (lists, buffers, DLPack and NumPy arrays) to arrays any device can read."""
 
 from array import array as python_array
 from types import NoneType
@@ -34,13 +34,13 @@ def host_array(data: object, dtype: object = None, *, copy: bool) -> Array:
         flags = array.flags
         if (copy and array is given) or not (flags.c_contiguous and flags.aligned):
             array = array.copy(order="C")
-    except (MemoryError, ValueError) as error:  # NumPy has two words for too large.
+    except (MemoryError, ValueError) as error:  # NumPy raises either for an array too large.
         raise OutOfMemory(f"the host cannot hold a copy of the data: {error}") from None
     return array
 
 
 def lent_array(data: object) -> Array:
-    """`host_array` in the very memory of `data`."""
+    """`host_array` without a copy, or `InvalidArgument` if one would be needed."""
     if not isinstance(data, (*_SCALARS, list, tuple, range)):
         given = _convert(data, None)
         if (array := host_array(given, copy=False)) is given:
@@ -77,30 +77,30 @@ def cuda_device(data: Any) -> int | None:
 
 
 def is_scalar_list(data: object) -> bool:
-    """Whether `data` is a list, nested or not, that can only be meant as one array."""
+    """Whether `data` is a possibly nested list of scalars: array data, not a tree."""
     if type(data) is not list:
         return False
     kinds = element_types(data)
-    # With no number beside them, Nones are optional arguments and not gaps in data.
+    # In a list with no numbers, Nones are optional arguments, not missing data.
     if NoneType in kinds and kinds.isdisjoint((int, float)):
         return False
     return all(issubclass(kind, _SCALARS) for kind in kinds)
 
 
 def element_types(data: list[Any] | tuple[Any, ...]) -> set[type]:
-    """The types at the bottom of nested sequences, found level by level so that a cycle ends."""
-    found: set[type] = set()
+    """The types of the leaves of nested sequences. Breadth first, so that a cycle ends."""
+    types: set[type] = set()
     level = [data]
     for _ in range(MAX_RANK):
         below = {}
         for row in level:
             kinds = set(map(type, row))
             flat = {kind for kind in kinds if not issubclass(kind, list | tuple)}
-            found |= flat
+            types |= flat
             if flat != kinds:
-                below.update({id(each): each for each in row if type(each) not in flat})
+                below.update({id(item): item for item in row if type(item) not in flat})
         if not below:
-            return found
+            return types
         level = list(below.values())
     raise InvalidShape(f"a list contains itself or is nested more than {MAX_RANK} deep")
 
@@ -140,7 +140,7 @@ def _convert(data: Any, wanted: DType | None) -> Array:
             raise InvalidShape("the list is ragged: its rows differ in length or depth") from None
         raise InvalidArgument(f"cannot read a {type(data).__name__} as an array: {error}") from None
     _refuse_lossy({type(array)})
-    if array.dtype == object and (odd := kinds - {bool, int, float}):
-        names = ", ".join(sorted(kind.__name__ for kind in odd))
+    if array.dtype == object and (unsupported := kinds - {bool, int, float}):
+        names = ", ".join(sorted(kind.__name__ for kind in unsupported))
         raise InvalidArgument(f"array data must be numbers, not objects: got {names}")
     return np.asarray(array)

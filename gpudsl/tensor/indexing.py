@@ -20,15 +20,15 @@ from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 
 class Selection(NamedTuple):
-    """What a key picks.
+    """A parsed index: the elements that `x[key]` selects.
 
     Attributes:
-        ranges: For each axis, a slice's positions or an integer's one. All of them under an array.
-        arrays: By axis, int64 positions that are in range.
+        ranges: Per axis, the positions of its slice or integer. The full range for an index array.
+        arrays: The index arrays by axis, as bounds-checked int64 positions.
         sliced: The axes that have a slice.
-        common: The shape that the arrays broadcast to.
-        before: How many of the sliced axes come before the axes of `common` in the result.
-        shape: That of the result, which also has an axis for each `None`.
+        common: The shape that the index arrays broadcast to.
+        before: How many sliced axes precede the axes of `common` in the result.
+        shape: The shape of the result, which also has an axis for each `None`.
     """
 
     ranges: list[range]
@@ -41,10 +41,10 @@ class Selection(NamedTuple):
 
 def getitem(x: AnyTensor, key: object) -> AnyTensor:
     """`x[key]`."""
-    return Tensor(picked(x._node, select(x.shape, key)))
+    return Tensor(read_selection(x._node, parse_index(x.shape, key)))
 
 
-def picked(x: Node, selection: Selection) -> Node:
+def read_selection(x: Node, selection: Selection) -> Node:
     """The elements of `x` that `selection` names."""
     ranges, arrays, sliced, common, before, shape = selection
     if not arrays:
@@ -55,31 +55,36 @@ def picked(x: Node, selection: Selection) -> Node:
     length = math.prod(x.shape[first:stop])
     rows = node.reshape(x, (*x.shape[:first], length, *x.shape[stop:]))
     rows = node.take_ranges(rows, [*ranges[:first], range(length), *ranges[stop:]])
-    found = gathered(rows, crossed_positions(x.shape, selection, between), first)
+    result = gather_checked(rows, outer_positions(x.shape, selection, between), first)
     lengths = [len(ranges[axis]) for axis in sliced]
-    at = sum(axis < first for axis in sliced)
-    return node.reshape(moved(found, lengths, math.prod(common), at, before), shape)
+    source = sum(axis < first for axis in sliced)
+    return node.reshape(move_index_axis(result, lengths, math.prod(common), source, before), shape)
 
 
-def gathered(x: Node, positions: Node, axis: int) -> Node:
-    """`x` at positions from `checked`. On an empty axis they have failed, so any value will do."""
+def gather_checked(x: Node, positions: Node, axis: int) -> Node:
+    """A gather at positions from `check_indices`.
+
+    On an empty axis every position has failed its check, so a dummy element is read.
+    """
     if not x.shape[axis]:
         zero = node.constant(np.zeros((), x.dtype))
         x = node.broadcast(zero, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
     return node.gather(x, positions, axis)
 
 
-def moved(x: Node, lengths: Sequence[int], count: int, at: int, to: int) -> Node:
-    """Sees `x` as `lengths` with an axis of `count` put in `at` a place, and moves that axis."""
-    if at == to:
+def move_index_axis(x: Node, lengths: Sequence[int], count: int, source: int, target: int) -> Node:
+    """Views `x` as `lengths` plus an axis of `count` at `source`, which moves to `target`."""
+    if source == target:
         return x
-    order = [k for k in range(len(lengths) + 1) if k != at]
-    order.insert(to, at)
-    return node.transpose(node.reshape(x, (*lengths[:at], count, *lengths[at:])), tuple(order))
+    order = [k for k in range(len(lengths) + 1) if k != source]
+    order.insert(target, source)
+    return node.transpose(
+        node.reshape(x, (*lengths[:source], count, *lengths[source:])), tuple(order)
+    )
 
 
 def flat_positions(shape: Shape, positions: Mapping[int, Node]) -> Node:
-    """Positions on some axes of `shape`, as row-major positions through just those axes."""
+    """Linearises positions on some axes of `shape`, row-major over only those axes."""
     first, *others = sorted(positions)
     flat = positions[first]
     for axis in others:
@@ -87,34 +92,34 @@ def flat_positions(shape: Shape, positions: Mapping[int, Node]) -> Node:
     return flat
 
 
-def crossed_positions(shape: Shape, selection: Selection, others: Sequence[int]) -> Node:
-    """The flat positions of the arrays, with one more axis for the range of each of `others`."""
-    positions = {axis: _with_axes(each, len(others)) for axis, each in selection.arrays.items()}
+def outer_positions(shape: Shape, selection: Selection, others: Sequence[int]) -> Node:
+    """The linearised index arrays, with a trailing axis for each slice in `others`."""
+    positions = {axis: _append_axes(array, len(others)) for axis, array in selection.arrays.items()}
     for k, axis in enumerate(others):
-        positions[axis] = _with_axes(_counted(selection.ranges[axis]), len(others) - 1 - k)
+        positions[axis] = _append_axes(_range_node(selection.ranges[axis]), len(others) - 1 - k)
     return flat_positions(shape, positions)
 
 
-def _counted(positions: range) -> Node:
+def _range_node(positions: range) -> Node:
     result = node.iota(len(positions))
     if len(positions) > 1 and positions.step != 1:
         result = node.apply("multiply", result, positions.step)
     return node.apply("add", result, positions.start) if positions.start else result
 
 
-def _with_axes(x: Node, count: int) -> Node:
+def _append_axes(x: Node, count: int) -> Node:
     return node.reshape(x, x.shape + (1,) * count)
 
 
-def select(shape: Shape, key: object) -> Selection:
-    """Reads `key` for a tensor of `shape`, and checks every index that the host knows."""
-    entries = [_entry(each) for each in (key if isinstance(key, tuple) else (key,))]
+def parse_index(shape: Shape, key: object) -> Selection:
+    """Parses `key` for a tensor of `shape`, and bounds-checks the indices that are host data."""
+    entries = [_parse_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
     ranges: list[range] = []
     arrays: dict[int, Node] = {}
     sliced: list[int] = []
     lengths: list[int] = []
-    place = None  # Of the first integer or array: in `sliced`, and in `lengths`.
-    for entry in _spelled_out(entries, shape):
+    first_advanced = None  # Where the first advanced index falls in `sliced` and in `lengths`.
+    for entry in _expand_ellipsis(entries, shape):
         axis = len(ranges)
         if entry is None:
             lengths.append(1)
@@ -123,25 +128,27 @@ def select(shape: Shape, key: object) -> Selection:
             sliced.append(axis)
             lengths.append(len(ranges[-1]))
         else:
-            place = place or (len(sliced), len(lengths))
+            first_advanced = first_advanced or (len(sliced), len(lengths))
             ranges.append(range(shape[axis]))
             if not isinstance(entry, int):
-                arrays[axis] = checked(entry, axis, shape[axis])
+                arrays[axis] = check_indices(entry, axis, shape[axis])
             elif -shape[axis] <= entry < shape[axis]:
                 ranges[axis] = range(entry % shape[axis], entry % shape[axis] + 1)
             else:
                 raise out_of_range(entry, axis, shape[axis])
-    # As in NumPy, the axes of the arrays come first if anything stands between two of them.
-    advanced = [k for k, each in enumerate(entries) if isinstance(each, int | Node | np.ndarray)]
-    before, at = place if place and advanced[-1] - advanced[0] < len(advanced) else (0, 0)
-    common = node.common_shape("index arrays", [each.shape for each in arrays.values()])
+    # As in NumPy, the advanced axes come first if the advanced indices are not adjacent.
+    advanced = [k for k, item in enumerate(entries) if isinstance(item, int | Node | np.ndarray)]
+    before, offset = (
+        first_advanced if first_advanced and advanced[-1] - advanced[0] < len(advanced) else (0, 0)
+    )
+    common = node.common_shape("index arrays", [item.shape for item in arrays.values()])
     return Selection(
-        ranges, arrays, sliced, common, before, (*lengths[:at], *common, *lengths[at:])
+        ranges, arrays, sliced, common, before, (*lengths[:offset], *common, *lengths[offset:])
     )
 
 
-def checked(indices: Node | Array, axis: int, length: int) -> Node:
-    """Integers as positions on an axis. Those of the host are checked now."""
+def check_indices(indices: Node | Array, axis: int, length: int) -> Node:
+    """Wraps negative indices and checks bounds: at once for host data, else at run time."""
     if isinstance(indices, Node):
         return node.check_index(indices, axis, length)
     if (bad := (indices < -length) | (indices >= length)).any():
@@ -151,7 +158,7 @@ def checked(indices: Node | Array, axis: int, length: int) -> Node:
 
 
 def index_array(given: Any) -> Node | Array:
-    """The integers of a tensor or of host data."""
+    """`given` as integer indices: a node if it holds tensors, or else a host array."""
     is_sequence = isinstance(given, list | tuple | range)
     if not (is_sequence or isinstance(given, int) or is_array_like(given)):
         raise InvalidArgument(
@@ -159,43 +166,43 @@ def index_array(given: Any) -> Node | Array:
             "use integers, arrays of them, slices, None and `...`"
         )
     kinds = element_types(given) if isinstance(given, list | tuple) else {type(given)}
-    found: Node | Array
+    indices: Node | Array
     if any(issubclass(kind, Tensor) for kind in kinds):
-        found = node_of(given)
+        indices = node_of(given)
     else:
-        found = host_array(given, copy=False)
-        found = found.astype(I64) if is_sequence and not found.size else found
-    if found.dtype == BOOL:
+        indices = host_array(given, copy=False)
+        indices = indices.astype(I64) if is_sequence and not indices.size else indices
+    if indices.dtype == BOOL:
         raise InvalidArgument(
             "cannot index with a bool mask, since the shape would depend on its values: select "
             "with `yield from gd.compress(mask, x)`, or keep the shape with gd.where(mask, a, b)"
         )
-    if not is_integer(found.dtype):
-        raise InvalidArgument(f"cannot index with {found.dtype} values: indices are integers")
-    return found
+    if not is_integer(indices.dtype):
+        raise InvalidArgument(f"cannot index with {indices.dtype} values: indices are integers")
+    return indices
 
 
-def _entry(given: Any) -> Any:
+def _parse_entry(given: Any) -> Any:
     if given is None or given is Ellipsis or isinstance(given, slice) or type(given) is int:
         return given
-    found = index_array(given)
-    return found if isinstance(found, Node) or found.ndim else int(found)
+    indices = index_array(given)
+    return indices if isinstance(indices, Node) or indices.ndim else int(indices)
 
 
-def _spelled_out(entries: list[Any], shape: Shape) -> list[Any]:
-    """The key with one entry for each axis."""
-    dots = [at for at, entry in enumerate(entries) if entry is Ellipsis]
+def _expand_ellipsis(entries: list[Any], shape: Shape) -> list[Any]:
+    """The key with `...`, or the missing trailing entries, expanded to full slices."""
+    dots = [position for position, entry in enumerate(entries) if entry is Ellipsis]
     if len(dots) > 1:
         raise InvalidArgument("an index can have only one `...`")
     given = sum(entry is not None and entry is not Ellipsis for entry in entries)
     if given > len(shape):
         raise InvalidShape(f"{given} indices are too many for shape {shape}")
-    at = dots[0] if dots else len(entries)
-    return entries[:at] + [slice(None)] * (len(shape) - given) + entries[at + 1 :]
+    position = dots[0] if dots else len(entries)
+    return entries[:position] + [slice(None)] * (len(shape) - given) + entries[position + 1 :]
 
 
 def _range(entry: slice, length: int) -> range:
-    if any(isinstance(each, Tensor) for each in (entry.start, entry.stop, entry.step)):
+    if any(isinstance(bound, Tensor) for bound in (entry.start, entry.stop, entry.step)):
         raise InvalidArgument(
             f"cannot index with {entry}, since a slice's bounds decide a shape: "
             "for `n` elements from a tensor `start`, write x[start + gd.arange(n)]"

@@ -1,4 +1,4 @@
-"""What the Array API asks of a namespace about its dtypes, devices and limits."""
+"""The Array API's inspection functions: dtypes, their limits, and devices."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gpudsl.tensor.tensor import Tensor
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 
-_KINDS = {  # In NumPy's letters.
+_KINDS = {  # As NumPy's `dtype.kind` codes.
     "bool": "b",
     "signed integer": "i",
     "unsigned integer": "u",
@@ -61,17 +61,21 @@ def isdtype(dtype: object, kind: object) -> bool:
     if isinstance(dtype, Tensor):
         raise InvalidArgument("isdtype: takes a dtype, not a tensor: pass x.dtype")
     members = [
-        _KINDS[one_of("a kind", each, list(_KINDS))] if isinstance(each, str) else as_dtype(each)
-        for each in (kind if isinstance(kind, tuple) else [kind])
+        _KINDS[one_of("a kind", member, list(_KINDS))]
+        if isinstance(member, str)
+        else as_dtype(member)
+        for member in (kind if isinstance(kind, tuple) else [kind])
     ]
-    found = as_dtype(dtype)
-    letter = "f" if dtypes.is_float(found) else found.kind
-    return any(letter in each if isinstance(each, str) else found == each for each in members)
+    resolved = as_dtype(dtype)
+    letter = "f" if dtypes.is_float(resolved) else resolved.kind
+    return any(
+        letter in member if isinstance(member, str) else resolved == member for member in members
+    )
 
 
 @dataclass(frozen=True)
 class FloatInfo:
-    """What `finfo` gives. `tiny` is NumPy's name for `smallest_normal`."""
+    """The result of `finfo`. `tiny` is NumPy's name for `smallest_normal`."""
 
     bits: int
     eps: float
@@ -85,7 +89,7 @@ class FloatInfo:
 
 @dataclass(frozen=True)
 class IntegerInfo:
-    """What `iinfo` gives."""
+    """The result of `iinfo`."""
 
     bits: int
     max: int
@@ -97,31 +101,31 @@ def finfo(type: object, /) -> FloatInfo:
     """The limits of a float dtype, or of a tensor's, as Python numbers."""
     if not dtypes.is_float(dtype := _dtype_of(type)):
         raise InvalidArgument(f"finfo: {dtype} is not a float type")
-    form: Any
+    info: Any
     if dtypes.is_bfloat16(dtype):
         import ml_dtypes  # An optional dependency.
 
-        form = ml_dtypes.finfo(dtype)
+        info = ml_dtypes.finfo(dtype)
     else:
-        form = np.finfo(dtype)
-    limits = form.eps, form.max, form.min, form.tiny, form.smallest_subnormal, form.tiny
+        info = np.finfo(dtype)
+    limits = info.eps, info.max, info.min, info.tiny, info.smallest_subnormal, info.tiny
     eps, high, low, normal, subnormal, tiny = map(float, limits)
-    return FloatInfo(form.bits, eps, high, low, normal, subnormal, tiny, dtype)
+    return FloatInfo(info.bits, eps, high, low, normal, subnormal, tiny, dtype)
 
 
 def iinfo(type: object, /) -> IntegerInfo:
     """The limits of an integer dtype, or of a tensor's."""
     if not dtypes.is_integer(dtype := _dtype_of(type)):
         raise InvalidArgument(f"iinfo: {dtype} is not an integer type")
-    form = np.iinfo(dtype)
-    return IntegerInfo(form.bits, form.max, form.min, dtype)
+    info = np.iinfo(dtype)
+    return IntegerInfo(info.bits, info.max, info.min, dtype)
 
 
 class NamespaceInfo:
-    """What `__array_namespace_info__()` gives. An interpreter may have fewer dtypes."""
+    """The result of `__array_namespace_info__()`. An interpreter may have fewer dtypes."""
 
     def capabilities(self) -> dict[str, Any]:
-        """A shape that depends on data comes from a program, which the standard cannot use."""
+        """Data-dependent shapes are absent: here they need a `GPU` program, not a function."""
         return {
             "boolean indexing": False,
             "data-dependent shapes": False,
@@ -137,15 +141,15 @@ class NamespaceInfo:
         return list(LazyDevice)
 
     def default_dtypes(self, *, device: object = None) -> dict[str, DType]:
-        """NumPy's, with none for complex numbers."""
+        """NumPy's default dtypes. There is no complex one."""
         check_device("default_dtypes", device)
         return {"real floating": F64, "integral": I64, "indexing": I64}
 
     def dtypes(self, *, device: object = None, kind: object = None) -> dict[str, DType]:
         """The standard's dtypes of a kind, by name. It does not have the half types."""
         check_device("dtypes", device)
-        standard = (each for each in dtypes.NUMPY_DTYPES if not dtypes.is_half(each))
-        return {each.name: each for each in standard if kind is None or isdtype(each, kind)}
+        standard = (dtype for dtype in dtypes.NUMPY_DTYPES if not dtypes.is_half(dtype))
+        return {dtype.name: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}
 
 
 def __array_namespace_info__() -> NamespaceInfo:  # noqa: N807

@@ -13,13 +13,13 @@ from gpudsl.tensor.arguments import (
     ShapeLike,
     axes_of,
     axis_of,
+    infer_shape,
     integers,
-    shape_holding,
     shape_of,
 )
 from gpudsl.tensor.axes import flat, matrix_transposed, permuted
 from gpudsl.tensor.device import check_device
-from gpudsl.tensor.operands import node_of, spread
+from gpudsl.tensor.operands import broadcast_node, node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
@@ -41,7 +41,7 @@ def reshape(x: Any, /, shape: ShapeLike, *, copy: bool | None = None) -> AnyTens
     `copy` changes nothing, since a tensor is immutable.
     """
     source = node_of(x)
-    return Tensor(node.reshape(source, shape_holding("reshape", shape, source.shape)))
+    return Tensor(node.reshape(source, infer_shape("reshape", shape, source.shape)))
 
 
 @typed(like.ravel)
@@ -52,16 +52,16 @@ def ravel(x: Any, /) -> AnyTensor:
 
 @typed(like.broadcast_to)
 def broadcast_to(x: Any, /, shape: ShapeLike) -> AnyTensor:
-    """`x` repeated to fill `shape`."""
-    return Tensor(spread("broadcast_to", node_of(x), shape_of("broadcast_to", shape)))
+    """`x` broadcast to `shape`."""
+    return Tensor(broadcast_node("broadcast_to", node_of(x), shape_of("broadcast_to", shape)))
 
 
 @typed(like.broadcast_arrays)
 def broadcast_arrays(*arrays: Any) -> list[AnyTensor]:
-    """Each tensor repeated to the shape that they all broadcast to."""
+    """The tensors broadcast to their common shape."""
     sources = list(map(node_of, arrays))
-    shape = node.common_shape("broadcast_arrays", [each.shape for each in sources])
-    return [Tensor(node.broadcast(each, shape)) for each in sources]
+    shape = node.common_shape("broadcast_arrays", [x.shape for x in sources])
+    return [Tensor(node.broadcast(x, shape)) for x in sources]
 
 
 @typed(like.permute_dims)
@@ -75,7 +75,7 @@ transpose = permute_dims
 
 @typed(like.moveaxis)
 def moveaxis(x: Any, /, source: Axes, destination: Axes) -> AnyTensor:
-    """`x` with the axes `source` at the places `destination`, and the others in their order."""
+    """`x` with the axes `source` moved to `destination`. The others keep their order."""
     given = node_of(x)
     rank = len(given.shape)
     old, new = axes_of("moveaxis", source, rank), axes_of("moveaxis", destination, rank)

@@ -1,4 +1,4 @@
-"""The parts and classes of each element: its whole part, sign, neighbour and finiteness."""
+"""Elementwise rounding, sign and floating-point classification."""
 
 from __future__ import annotations
 
@@ -21,36 +21,36 @@ def _tensor(x: Any) -> AnyTensor:
     return Tensor(node_of(x))
 
 
-def _filled(x: AnyTensor, value: int, dtype: DType) -> AnyTensor:
+def _full_like(x: AnyTensor, value: int, dtype: DType) -> AnyTensor:
     return Tensor(node.broadcast(converted(value, dtype), x.shape))
 
 
-def _to_whole(name: str, x: Any) -> AnyTensor:
+def _to_integral(name: str, x: Any) -> AnyTensor:
     tensor = _tensor(x)
     return apply(name, tensor) if is_float(tensor.dtype) else tensor
 
 
 @typed(like.unary)
 def floor(x: Any, /) -> AnyTensor:
-    """The greatest whole number that is not above `x`, in the same dtype."""
-    return _to_whole("floor", x)
+    """The largest integer not above `x`, in the same dtype."""
+    return _to_integral("floor", x)
 
 
 @typed(like.unary)
 def ceil(x: Any, /) -> AnyTensor:
-    """The least whole number that is not below `x`, in the same dtype."""
-    return _to_whole("ceil", x)
+    """The smallest integer not below `x`, in the same dtype."""
+    return _to_integral("ceil", x)
 
 
 @typed(like.unary)
 def trunc(x: Any, /) -> AnyTensor:
-    """`x` without its fraction, in the same dtype."""
-    return _to_whole("trunc", x)
+    """`x` rounded towards zero, in the same dtype."""
+    return _to_integral("trunc", x)
 
 
 @typed(like.floating)
 def rint(x: Any, /) -> AnyTensor:
-    """The nearest whole number, as a float. A tie goes to the even one."""
+    """The nearest integer, as a float. Ties go to even."""
     return apply("round", x)
 
 
@@ -59,27 +59,27 @@ def round(x: T, /, decimals: int = 0) -> T: ...
 @overload
 def round(x: object, /, decimals: int = 0) -> AnyTensor: ...
 def round(x: Any, /, decimals: int = 0) -> AnyTensor:
-    """The nearest multiple of `10 ** -decimals`, in the same dtype. A tie goes to the even one.
+    """The nearest multiple of `10 ** -decimals`, in the same dtype. Ties go to even.
 
     As in NumPy, a float is scaled, rounded and scaled back, so `decimals` brings rounding errors of
-    its own. One that is too large to scale stays as it is.
+    its own. A float too large to scale is returned unchanged.
     """
     tensor, places = _tensor(x), integer("round: decimals", decimals)
     if places == 0 or (places > 0 and not is_float(tensor.dtype)):
-        return _to_whole("round", tensor)
+        return _to_integral("round", tensor)
     if not is_float(tensor.dtype):
         return _nearest_multiple(tensor, 10 ** min(-places, 20))
     wide, scale = tensor.astype(accumulator(tensor.dtype)), float(f"1e{min(abs(places), 999)}")
-    there, back = ("multiply", "divide") if places > 0 else ("divide", "multiply")
-    whole = apply("round", apply(there, wide, scale))
-    result = where(whole == 0, whole, apply(back, whole, scale))
-    kept: AnyTensor = where(isfinite(whole), result, wide).astype(tensor.dtype)
+    forward, inverse = ("multiply", "divide") if places > 0 else ("divide", "multiply")
+    rounded = apply("round", apply(forward, wide, scale))
+    result = where(rounded == 0, rounded, apply(inverse, rounded, scale))
+    kept: AnyTensor = where(isfinite(rounded), result, wide).astype(tensor.dtype)
     return kept
 
 
 def _nearest_multiple(x: AnyTensor, step: int) -> AnyTensor:
     if x.dtype == BOOL or not fits(step, x.dtype):
-        return _filled(x, 0, x.dtype)
+        return _full_like(x, 0, x.dtype)
     count = apply("floor_divide", x, step)
     rest = x - count * step
     result: AnyTensor = (count + (rest + (count & 1) > step // 2)) * step
@@ -100,7 +100,7 @@ def signbit(x: Any, /) -> AnyTensor:
 
 
 def _is_negative(x: AnyTensor) -> AnyTensor:
-    return apply("less", x, 0) if x.dtype.kind == "i" else _filled(x, False, BOOL)
+    return apply("less", x, 0) if x.dtype.kind == "i" else _full_like(x, False, BOOL)
 
 
 @typed(like.division)
@@ -111,9 +111,9 @@ def copysign(x1: Any, x2: Any, /) -> AnyTensor:
 
 @typed(like.division)
 def nextafter(x1: Any, x2: Any, /) -> AnyTensor:
-    """The neighbour of `x1` in the direction of `x2`, or `x2` if they are equal.
+    """The next representable value after `x1` towards `x2`, or `x2` if they are equal.
 
-    Where a device computes packed float64 data in float32, it is the neighbour in float32.
+    Where a device computes packed float64 data in float32, the step is that of float32.
     """
     return apply("nextafter", x1, x2)
 
@@ -130,7 +130,7 @@ def isinf(x: Any, /) -> AnyTensor:
     """Whether `x` is an infinity of either sign."""
     tensor = _tensor(x)
     if not is_float(tensor.dtype):
-        return _filled(tensor, False, BOOL)
+        return _full_like(tensor, False, BOOL)
     return apply("equal", apply("abs", tensor), math.inf)
 
 
@@ -139,7 +139,7 @@ def isfinite(x: Any, /) -> AnyTensor:
     """Whether `x` is neither an infinity nor NaN."""
     tensor = _tensor(x)
     if not is_float(tensor.dtype):
-        return _filled(tensor, True, BOOL)
+        return _full_like(tensor, True, BOOL)
     return apply("less", apply("abs", tensor), math.inf)
 
 
@@ -153,7 +153,7 @@ def real(x: Any, /) -> AnyTensor:
 def imag(x: Any, /) -> AnyTensor:
     """The imaginary part, which is 0: no dtype is complex."""
     tensor = _tensor(x)
-    return _filled(tensor, 0, tensor.dtype)
+    return _full_like(tensor, 0, tensor.dtype)
 
 
 @typed(like.unary)

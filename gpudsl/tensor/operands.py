@@ -1,4 +1,8 @@
-"""Turns what users pass as operands (tensors, arrays, Python scalars) into graph nodes."""
+"""Converts operands (tensors, arrays, Python scalars) to graph nodes, and promotes their dtypes.
+
+A Python scalar is weakly typed, as in NumPy 2: it takes its precision from the other operands. So
+is a tensor that stands for one, such as a float argument of a `jit` function.
+"""
 
 from __future__ import annotations
 
@@ -35,15 +39,17 @@ def node_of(x: object, dtype: object = None) -> Node:
     if isinstance(x, Tensor):
         return x._node
     if isinstance(x, list | tuple) and any(issubclass(kind, Tensor) for kind in element_types(x)):
-        rows = [node_as(each, dtype) for each in x]
+        rows = [node_as(row, dtype) for row in x]
         if len(shapes := dict.fromkeys(row.shape for row in rows)) > 1:
             raise InvalidShape(f"the list is ragged: its rows have shapes {list(shapes)}")
-        return node.concatenate([node.reshape(row, (1, *row.shape)) for row in alike(rows)], 0)
-    return holding(host_array(x, dtype, copy=True))
+        return node.concatenate(
+            [node.reshape(row, (1, *row.shape)) for row in cast_to_common(rows)], 0
+        )
+    return constant_node(host_array(x, dtype, copy=True))
 
 
-def holding(array: Array) -> Node:
-    """The constant for an array that nobody will change."""
+def constant_node(array: Array) -> Node:
+    """The constant node for `array`, which is not copied and must never be mutated."""
     return node.leaf(HostData(array)) if array.ndim else node.constant(array)
 
 
@@ -52,14 +58,14 @@ def node_as(x: object, dtype: object) -> Node:
     return node_of(x) if dtype is None else node.cast(node_of(x, dtype), as_dtype(dtype))
 
 
-def alike(xs: Sequence[Node]) -> list[Node]:
-    """`xs` in their common dtype."""
+def cast_to_common(xs: Sequence[Node]) -> list[Node]:
+    """`xs` cast to their promoted dtype."""
     dtype = promote(*{x.dtype for x in xs})
     return [node.cast(x, dtype) for x in xs]
 
 
-def spread(name: str, x: Node, shape: Shape) -> Node:
-    """`x` repeated to `shape`, which it must broadcast to."""
+def broadcast_node(name: str, x: Node, shape: Shape) -> Node:
+    """`x` broadcast to `shape`, or `InvalidShape` if it does not broadcast to exactly that."""
     if node.common_shape(name, [x.shape, shape]) != shape:
         raise InvalidShape(f"{name}: {x.shape} does not broadcast to {shape}")
     return node.broadcast(x, shape)
@@ -78,15 +84,16 @@ def promotable(x: AnyTensor | float) -> Promotable:
 
 
 def promotables(*xs: AnyTensor | float) -> tuple[Promotable, ...]:
-    """The same for operands that meet. A weak int tensor, like a loop's counter, widens no float.
+    """`promotable` of each operand of one operation.
 
-    Beside integers it stays an int64, since nobody knows yet whether it would fit their type.
+    A weak int tensor, such as a loop counter, does not widen a float. Among integers it stays an
+    int64, since its value is unknown and might not fit their dtype.
     """
-    found = tuple(map(promotable, xs))
-    if not any(isinstance(each, np.dtype) and is_float(each) for each in found):
-        return found
+    types = tuple(map(promotable, xs))
+    if not any(isinstance(type_, np.dtype) and is_float(type_) for type_ in types):
+        return types
     return tuple(
-        int if is_weak(x) and each is I64 else each for x, each in zip(xs, found, strict=True)
+        int if is_weak(x) and type_ is I64 else type_ for x, type_ in zip(xs, types, strict=True)
     )
 
 
@@ -97,7 +104,7 @@ def fits(value: int, dtype: DType) -> bool:
 
 
 def converted(x: AnyTensor | float, dtype: DType) -> Node:
-    """An operand in the dtype that promotion chose."""
+    """A tensor or a Python number as a node of `dtype`. An int that does not fit is an error."""
     if isinstance(x, Tensor):
         return node.cast(x._node, dtype)
     try:

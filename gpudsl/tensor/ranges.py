@@ -1,7 +1,7 @@
-"""Evenly spaced numbers.
+"""`arange` and `linspace`.
 
 Float64 results follow NumPy's arithmetic bit for bit. In a narrower type that arithmetic drifts,
-and a device may have no float64, so they are counted in 64-bit fixed point and then rounded.
+and a device may have no float64, so terms are computed in 64-bit fixed point and then rounded.
 """
 
 from __future__ import annotations
@@ -16,21 +16,24 @@ from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
 from gpudsl.tensor import elementwise
 from gpudsl.tensor import signatures as like
-from gpudsl.tensor.arguments import plain, shape_of
+from gpudsl.tensor.arguments import python_scalar, shape_of
 from gpudsl.tensor.device import check_device
 from gpudsl.tensor.operands import fits, node_as, node_of, operand, promotable
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
-_BITS = 62  # Of an int64, with room for the sign and a carry.
+_BITS = 62  # The usable bits of an int64, leaving the sign and a carry.
 
 
 def _is_finite(value: Any) -> bool:
-    return isinstance(number := plain(value), int | float) and abs(number) <= sys.float_info.max
+    return (
+        isinstance(number := python_scalar(value), int | float)
+        and abs(number) <= sys.float_info.max
+    )
 
 
 def _number(what: str, value: Any) -> Any:
-    """A finite number that is known now."""
+    """`value` as a finite Python number. A tensor is refused."""
     if isinstance(value, Tensor):
         raise InvalidArgument(
             f"{what} decides the length, so it cannot be a tensor or a jit function's float: "
@@ -39,7 +42,7 @@ def _number(what: str, value: Any) -> Any:
     if not _is_finite(value):
         shown = "an integer beyond float64" if isinstance(value, int) else repr(value)
         raise InvalidArgument(f"{what} must be a finite real number, not {shown}")
-    return plain(value)
+    return python_scalar(value)
 
 
 def _check_fit(name: str, terms: list[int], dtype: DType) -> None:
@@ -48,44 +51,44 @@ def _check_fit(name: str, terms: list[int], dtype: DType) -> None:
             raise InvalidArgument(f"{name}: the term {term} does not fit {dtype}")
 
 
-def _counting(length: int) -> AnyTensor:
+def _iota(length: int) -> AnyTensor:
     return Tensor(node.iota(length))
 
 
-def _line(start: int, step: int, length: int) -> AnyTensor:
+def _int_range(start: int, step: int, length: int) -> AnyTensor:
     """`start + i * step`, wrapped to int64."""
-    start, step = ((each + 2**63) % 2**64 - 2**63 for each in (start, step))
-    scaled = _counting(length) if step == 1 else _counting(length) * step
+    start, step = ((n + 2**63) % 2**64 - 2**63 for n in (start, step))
+    scaled = _iota(length) if step == 1 else _iota(length) * step
     return scaled + start if start else scaled
 
 
-def _floors(start: Fraction, step: Fraction, length: int) -> AnyTensor:
-    """`floor(start + i * step)`. Fractional parts are rounded up, so whole numbers are met."""
-    whole = _line(math.floor(start), math.floor(step), length)
+def _floor_range(start: Fraction, step: Fraction, length: int) -> AnyTensor:
+    """`floor(start + i * step)` in fixed point. Fractions round up, to reach exact integers."""
+    integral = _int_range(math.floor(start), math.floor(step), length)
     if step.denominator == 1:
-        return whole
-    places = _BITS - length.bit_length()
-    first, stride = (math.ceil(each % 1 * 2**places) for each in (start, step))
-    return whole + (_line(first, stride, length) >> places)
+        return integral
+    fraction_bits = _BITS - length.bit_length()
+    first, stride = (math.ceil(x % 1 * 2**fraction_bits) for x in (start, step))
+    return integral + (_int_range(first, stride, length) >> fraction_bits)
 
 
-def _rounded(start: Fraction, step: Fraction, length: int, dtype: DType) -> AnyTensor:
-    """`start + i * step` as float32 or a half type, by way of 62 bits of the largest term."""
+def _float_range(start: Fraction, step: Fraction, length: int, dtype: DType) -> AnyTensor:
+    """`start + i * step` as float32 or a half type, through 62-bit fixed point."""
     largest = max(abs(start), abs(start + (length - 1) * step))
-    places = _BITS - math.frexp(largest)[1]
-    if places >= 0 and start.denominator == step.denominator == 1:
-        return _floors(start, step, length).astype(dtype)
-    unit = Fraction(2) ** -places
-    counts = _floors(start / unit + Fraction(1, 2), step / unit, length).astype(F32)
+    fraction_bits = _BITS - math.frexp(largest)[1]
+    if fraction_bits >= 0 and start.denominator == step.denominator == 1:
+        return _floor_range(start, step, length).astype(dtype)
+    unit = Fraction(2) ** -fraction_bits
+    counts = _floor_range(start / unit + Fraction(1, 2), step / unit, length).astype(F32)
     # The unit may be out of float32's range where the terms are not.
-    half = min(max(-places // 2, -126), 127)
-    rest = min(max(-places - half, -126), 127)
+    half = min(max(-fraction_bits // 2, -126), 127)
+    rest = min(max(-fraction_bits - half, -126), 127)
     return (counts * 2.0**half * 2.0**rest).astype(dtype)
 
 
-def _with(x: AnyTensor, position: int, value: Any) -> AnyTensor:
-    """`x` with a term that must be exact, however small it is beside the others."""
-    return elementwise.where(_counting(len(x)) == position, Tensor(node_as(value, x.dtype)), x)
+def _set_exact(x: AnyTensor, position: int, value: Any) -> AnyTensor:
+    """`x` with `value` at `position`, for an end point that must be exact however small."""
+    return elementwise.where(_iota(len(x)) == position, Tensor(node_as(value, x.dtype)), x)
 
 
 @typed(like.arange)
@@ -99,43 +102,43 @@ def arange(
     check_device("arange", device)
     start, stop = (0, start) if stop is None else (start, stop)
     given = {"start": start, "stop": stop, "step": 1 if step is None else step}
-    start, stop, step = (_number(f"arange: {name}", each) for name, each in given.items())
+    start, stop, step = (_number(f"arange: {name}", value) for name, value in given.items())
     if step == 0:
         raise InvalidArgument("arange: step must not be zero")
-    is_whole = all(isinstance(each, int) for each in (start, stop, step))
-    steps = -((start - stop) // step) if is_whole else (float(stop) - start) / step
+    is_integral = all(isinstance(value, int) for value in (start, stop, step))
+    steps = -((start - stop) // step) if is_integral else (float(stop) - start) / step
     if steps >= node.MAX_BYTES:
         raise InvalidShape(f"arange: from {start} to {stop} by {step} overflows 64 bits")
     # A quotient that underflows still has its first term.
     length = max(math.ceil(steps), 1) if (stop > start if step > 0 else stop < start) else 0
-    wanted = as_dtype(dtype) if dtype is not None else I64 if is_whole else F64
+    wanted = as_dtype(dtype) if dtype is not None else I64 if is_integral else F64
     if length < 2:
         return Tensor(node.broadcast(node_of(start if length else 0, wanted), (length,)))
     if wanted == F64:
-        return _with(_counting(length).astype(F64) * float(start + step - start) + start, 0, start)
+        return _set_exact(_iota(length).astype(F64) * float(start + step - start) + start, 0, start)
     if is_float(wanted):
-        return _with(_rounded(Fraction(start), Fraction(step), length, wanted), 0, start)
+        return _set_exact(_float_range(Fraction(start), Fraction(step), length, wanted), 0, start)
     if wanted == BOOL and length > 2:
         raise InvalidArgument(f"arange: there are two bools, not {length}")
     first, second = int(start), int(start + step)  # As in NumPy, these set the stride and must fit.
     _check_fit("arange", [first, second], wanted)
-    return _line(first, second - first, length).astype(wanted)
+    return _int_range(first, second - first, length).astype(wanted)
 
 
-def _between(start: Any, stop: Any, length: int, steps: int, dtype: DType) -> AnyTensor:
-    """Terms worked out on the device, along a new first axis."""
+def _float_linspace(start: Any, stop: Any, length: int, steps: int, dtype: DType) -> AnyTensor:
+    """`linspace` computed in floating point on the device, along a new first axis."""
     wide = accumulator(dtype)
     first: AnyTensor = Tensor(node_as(start, wide))
     last: AnyTensor = Tensor(node_as(stop, wide))
     span = last - first
-    at = _counting(length).reshape(length, *(1,) * span.ndim)
-    count, step = at.astype(wide), span / steps
+    index = _iota(length).reshape(length, *(1,) * span.ndim)
+    count, step = index.astype(wide), span / steps
     if wide == F64:
         terms = elementwise.where((step == 0).any(), count / steps * span, count * step) + first
     else:  # The nearer end gives the smaller error.
-        from_last = last - (steps - at).astype(wide) * step
-        terms = elementwise.where(at <= steps // 2, first + count * step, from_last)
-    return elementwise.where(at == steps, last, terms).astype(dtype)
+        from_last = last - (steps - index).astype(wide) * step
+        terms = elementwise.where(index <= steps // 2, first + count * step, from_last)
+    return elementwise.where(index == steps, last, terms).astype(dtype)
 
 
 @typed(like.linspace)
@@ -155,20 +158,22 @@ def linspace(
     check_device("linspace", device)
     (length,) = shape_of("linspace", [num])
     steps = max(length - bool(endpoint), 1)
-    natural = promote(*(promotable(operand(each)) for each in (start, stop)), float)
+    natural = promote(*(promotable(operand(end)) for end in (start, stop)), float)
     wanted = natural if dtype is None else as_dtype(dtype)
     if wanted == BOOL:
         raise InvalidArgument("linspace: dtype must be a number type, not bool")
     if wanted == F64 or not (_is_finite(start) and _is_finite(stop)):
-        terms = _between(start, stop, length, steps, wanted if is_float(wanted) else natural)
+        terms = _float_linspace(start, stop, length, steps, wanted if is_float(wanted) else natural)
         return (terms if is_float(wanted) else terms // 1).astype(wanted)
-    first, last = (Fraction(plain(each)) for each in (start, stop))
+    first, last = (Fraction(python_scalar(end)) for end in (start, stop))
     step = (last - first) / steps
     if is_float(wanted):
-        return _with(_with(_rounded(first, step, length, wanted), 0, start), steps, stop)
+        return _set_exact(
+            _set_exact(_float_range(first, step, length, wanted), 0, start), steps, stop
+        )
     _check_fit("linspace", [math.floor(first + k * step) for k in (0, max(length - 1, 0))], wanted)
     if first.denominator > 1 or length * step.denominator > 2**_BITS:
-        return _floors(first, step, length).astype(wanted)
-    whole, rest = divmod(step.numerator, step.denominator)
-    carried = _line(0, rest, length) // step.denominator
-    return (_line(int(first), whole, length) + carried).astype(wanted)
+        return _floor_range(first, step, length).astype(wanted)
+    quotient, rest = divmod(step.numerator, step.denominator)
+    carried = _int_range(0, rest, length) // step.denominator
+    return (_int_range(int(first), quotient, length) + carried).astype(wanted)

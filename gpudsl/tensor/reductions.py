@@ -1,4 +1,4 @@
-"""Functions that fold axes away."""
+"""Reductions: sums, products, means, extrema and their positions."""
 
 from __future__ import annotations
 
@@ -26,13 +26,14 @@ from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 
-def folded_axes(name: str, x: Node, axis: Axes | None) -> tuple[int, ...]:
-    """The axes that an `axis` argument names, ascending."""
+def reduced_axes(name: str, x: Node, axis: Axes | None) -> tuple[int, ...]:
+    """The axes to reduce over, ascending. None means all of them."""
     rank = len(x.shape)
     return tuple(range(rank) if axis is None else sorted(axes_of(name, axis, rank)))
 
 
-def _shaped(result: Node, x: Node, axes: tuple[int, ...], keepdims: bool) -> AnyTensor:
+def _reduced_result(result: Node, x: Node, axes: tuple[int, ...], keepdims: bool) -> AnyTensor:
+    """`result` in the shape that reducing `x` over `axes` gives."""
     shape = [
         1 if k in axes else size for k, size in enumerate(x.shape) if keepdims or k not in axes
     ]
@@ -47,7 +48,7 @@ def total_dtype(given: DType, wanted: Any) -> DType:
 
 
 def _total(x: Node, axes: tuple[int, ...], dtype: DType, monoid: Monoid = "sum") -> Node:
-    """The fold in the accumulator type of `dtype`. Adding bools is their `or`, as in NumPy."""
+    """Reduces in the accumulator type of `dtype`. The sum of bools is their `or`, as in NumPy."""
     wide = I64 if dtype == BOOL else accumulator(dtype)
     return node.reduce(monoid, node.cast(node.cast(x, dtype), wide), axes)
 
@@ -58,9 +59,9 @@ def sum(
 ) -> AnyTensor:
     """The sum over `axis`, or over everything. Integers and bools add up in 64 bits."""
     source = node_of(x)
-    axes = folded_axes("sum", source, axis)
+    axes = reduced_axes("sum", source, axis)
     dtype = total_dtype(source.dtype, dtype)
-    return _shaped(node.cast(_total(source, axes, dtype), dtype), source, axes, keepdims)
+    return _reduced_result(node.cast(_total(source, axes, dtype), dtype), source, axes, keepdims)
 
 
 @typed(like.total)
@@ -69,38 +70,40 @@ def prod(
 ) -> AnyTensor:
     """The product over `axis`, or over everything. Integers and bools multiply in 64 bits."""
     source = node_of(x)
-    axes = folded_axes("prod", source, axis)
+    axes = reduced_axes("prod", source, axis)
     dtype = total_dtype(source.dtype, dtype)
-    return _shaped(node.cast(_total(source, axes, dtype, "prod"), dtype), source, axes, keepdims)
+    return _reduced_result(
+        node.cast(_total(source, axes, dtype, "prod"), dtype), source, axes, keepdims
+    )
 
 
 @typed(like.position)
 def count_nonzero(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
     """How many elements are not zero, over `axis` or in all. NaN counts."""
     truth = node.cast(node_of(x), BOOL)
-    axes = folded_axes("count_nonzero", truth, axis)
-    return _shaped(_total(truth, axes, I64), truth, axes, keepdims)
+    axes = reduced_axes("count_nonzero", truth, axis)
+    return _reduced_result(_total(truth, axes, I64), truth, axes, keepdims)
 
 
-def _quantified(name: str, x: Any, axis: Axes | None, keepdims: bool) -> AnyTensor:
+def _all_or_any(name: str, x: Any, axis: Axes | None, keepdims: bool) -> AnyTensor:
     truth = node.cast(node_of(x), BOOL)
-    axes = folded_axes(name, truth, axis)
+    axes = reduced_axes(name, truth, axis)
     if 0 in truth.shape:
         shape = tuple(1 if k in axes else size for k, size in enumerate(truth.shape))
-        return _shaped(node.broadcast(node_of(name == "all"), shape), truth, axes, keepdims)
-    return _extreme("min" if name == "all" else "max", Tensor(truth), axes, keepdims)
+        return _reduced_result(node.broadcast(node_of(name == "all"), shape), truth, axes, keepdims)
+    return _min_or_max("min" if name == "all" else "max", Tensor(truth), axes, keepdims)
 
 
 @typed(like.quantifier)
 def all(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
     """Whether no element is zero, over `axis` or in all. It is true of no elements."""
-    return _quantified("all", x, axis, keepdims)
+    return _all_or_any("all", x, axis, keepdims)
 
 
 @typed(like.quantifier)
 def any(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
     """Whether some element is not zero, over `axis` or in all."""
-    return _quantified("any", x, axis, keepdims)
+    return _all_or_any("any", x, axis, keepdims)
 
 
 @typed(like.total)
@@ -109,51 +112,53 @@ def mean(
 ) -> AnyTensor:
     """The mean over `axis`, or over everything. Integers give float64, and no elements NaN."""
     source = node_of(x)
-    axes = folded_axes("mean", source, axis)
+    axes = reduced_axes("mean", source, axis)
     if dtype is None:
         dtype = source.dtype if is_float(source.dtype) else F64
     dtype = as_dtype(dtype)
     total = _total(source, axes, dtype)
     count = math.prod(source.shape[k] for k in axes)
     if is_integer(dtype) and dtype.itemsize < 8:
-        # What NumPy's float64 quotient truncates to, in a way that every device can work out.
-        whole: AnyTensor = Tensor(node.cast(total, I64))
-        result = node_of((whole + (whole < 0) * (count - 1)) // count)
+        # NumPy truncates a float64 quotient. Integer division gives the same with no float64.
+        exact: AnyTensor = Tensor(node.cast(total, I64))
+        result = node_of((exact + (exact < 0) * (count - 1)) // count)
     else:
         total = total if is_float(dtype) else node.cast(total, F64)
         result = node.elementwise("divide", [total, converted(count, total.dtype)], total.dtype)
-    return _shaped(node.cast(result, dtype), source, axes, keepdims)
+    return _reduced_result(node.cast(result, dtype), source, axes, keepdims)
 
 
-def _extreme(monoid: Monoid, x: Any, axis: Axes | None, keepdims: bool) -> AnyTensor:
+def _min_or_max(monoid: Monoid, x: Any, axis: Axes | None, keepdims: bool) -> AnyTensor:
     source = node_of(x)
-    axes = folded_axes(monoid, source, axis)
+    axes = reduced_axes(monoid, source, axis)
     wide = node.cast(source, accumulator(source.dtype))
-    return _shaped(node.cast(node.reduce(monoid, wide, axes), source.dtype), source, axes, keepdims)
+    return _reduced_result(
+        node.cast(node.reduce(monoid, wide, axes), source.dtype), source, axes, keepdims
+    )
 
 
 @typed(like.extreme)
 def min(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
     """The smallest element over `axis`, or of all. NaN propagates, and -0 is below +0."""
-    return _extreme("min", x, axis, keepdims)
+    return _min_or_max("min", x, axis, keepdims)
 
 
 @typed(like.extreme)
 def max(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
     """The largest element over `axis`, or of all. NaN propagates, and -0 is below +0."""
-    return _extreme("max", x, axis, keepdims)
+    return _min_or_max("max", x, axis, keepdims)
 
 
-def _position(monoid: Monoid, x: Any, axis: Axes | None, keepdims: bool) -> AnyTensor:
+def _arg_reduce(monoid: Monoid, x: Any, axis: Axes | None, keepdims: bool) -> AnyTensor:
     source = node_of(x)
-    axes = folded_axes(monoid, source, axis)
+    axes = reduced_axes(monoid, source, axis)
     wide = node.cast(source, accumulator(source.dtype))
     if len(axes) == 1:
-        return _shaped(node.reduce(monoid, wide, axes), source, axes, keepdims)
+        return _reduced_result(node.reduce(monoid, wide, axes), source, axes, keepdims)
     kept = tuple(k for k in range(len(source.shape)) if k not in axes)
     shape = (*(source.shape[k] for k in kept), math.prod(source.shape[k] for k in axes))
     rows = node.reshape(node.transpose(wide, kept + axes), shape)
-    return _shaped(node.reduce(monoid, rows, (len(kept),)), source, axes, keepdims)
+    return _reduced_result(node.reduce(monoid, rows, (len(kept),)), source, axes, keepdims)
 
 
 @typed(like.position)
@@ -162,7 +167,7 @@ def argmin(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> An
 
     Over several axes, positions count through those axes in row-major order.
     """
-    return _position("argmin", x, axis, keepdims)
+    return _arg_reduce("argmin", x, axis, keepdims)
 
 
 @typed(like.position)
@@ -171,4 +176,4 @@ def argmax(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> An
 
     Over several axes, positions count through those axes in row-major order.
     """
-    return _position("argmax", x, axis, keepdims)
+    return _arg_reduce("argmax", x, axis, keepdims)

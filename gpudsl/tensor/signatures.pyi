@@ -32,7 +32,7 @@ K = TypeVar("K")
 M = TypeVar("M")
 N = TypeVar("N")
 
-_Of: TypeAlias = T[D, *tuple[Any, ...]]  # Of any rank.
+_Of: TypeAlias = T[D, *tuple[Any, ...]]  # A tensor of any rank.
 _Of0: TypeAlias = T[D, *tuple[()]]
 # In practice only a tensor of unknown rank matches this. Such a one matches every overload, so it
 # must be caught first, or the result would claim a rank that nobody knows.

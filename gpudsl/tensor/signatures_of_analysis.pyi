@@ -1,4 +1,4 @@
-# The static types of sorts, statistics and contractions, which signatures.pyi hands on.
+# The static types of sorts, statistics and contractions, which signatures.pyi re-exports.
 #
 # mypy: disable-error-code="overload-overlap, overload-cannot-match"
 

@@ -1,4 +1,4 @@
-# The static types of the functions that make or convert a tensor, which signatures.pyi hands on.
+# The static types of the functions that make or convert a tensor, which signatures.pyi re-exports.
 #
 # mypy: disable-error-code="overload-overlap, overload-cannot-match"
 

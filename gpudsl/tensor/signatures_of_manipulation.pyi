@@ -1,4 +1,4 @@
-# The static types of the functions that rearrange elements, which signatures.pyi hands on.
+# The static types of the functions that rearrange elements, which signatures.pyi re-exports.
 #
 # mypy: disable-error-code="overload-overlap, overload-cannot-match"
 

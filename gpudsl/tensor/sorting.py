@@ -1,4 +1,4 @@
-"""Sorting, and searching what is sorted."""
+"""Sorting, top-k and binary search."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from gpudsl.graph.node import Node
 from gpudsl.tensor import elementwise, reductions
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import axis_of, integer, one_of
-from gpudsl.tensor.axes import flat, flipped, lane, moved, part
+from gpudsl.tensor.axes import flat, flip_axis, move_axis, resolve_axis, slice_axis
 from gpudsl.tensor.operands import node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
@@ -27,19 +27,19 @@ def _check_kind(name: str, kind: str | None) -> None:
         one_of(f"{name}: kind", kind, ("stable", "quicksort", "mergesort", "heapsort"))
 
 
-def _order(x: Node, axis: int, descending: bool) -> Node:
+def _argsort(x: Node, axis: int, descending: bool) -> Node:
     if descending:  # Both keep ties as ties, and NaN as NaN.
         x = node.elementwise("negative" if is_float(x.dtype) else "bitwise_invert", [x], x.dtype)
     last = len(x.shape) - 1
-    return moved(node.argsort(moved(x, axis, last)), last, axis)
+    return move_axis(node.argsort(move_axis(x, axis, last)), last, axis)
 
 
-def _picked(x: Node, positions: Node, axis: int) -> Node:
-    """`x` along `axis` at `positions`, which are in range and have its other axes."""
+def _take_along(x: Node, positions: Node, axis: int) -> Node:
+    """`take_along_axis` with no bounds check. `positions` matches `x` on the other axes."""
     if len(x.shape) == 1:
         return node.gather(x, positions, 0)
-    every = node.reshape(node.iota(math.prod(x.shape)), x.shape)
-    starts: AnyTensor = Tensor(part(every, axis, slice(1)))
+    flat_indices = node.reshape(node.iota(math.prod(x.shape)), x.shape)
+    starts: AnyTensor = Tensor(slice_axis(flat_indices, axis, slice(1)))
     offsets = starts + Tensor(positions) * math.prod(x.shape[axis + 1 :])
     return node.gather(flat(x), node_of(offsets), 0)
 
@@ -59,7 +59,7 @@ def argsort(
     In both directions NaN comes last and ties keep their order, whatever `kind` and `stable` say.
     """
     _check_kind("argsort", kind)
-    return Tensor(_order(*lane("argsort", node_of(x), axis), descending))
+    return Tensor(_argsort(*resolve_axis("argsort", node_of(x), axis), descending))
 
 
 @typed(like.sort)
@@ -74,12 +74,12 @@ def sort(
 ) -> AnyTensor:
     """`x` in the order that `argsort` gives. -0 and +0 are a tie."""
     _check_kind("sort", kind)
-    source, at = lane("sort", node_of(x), axis)
-    return Tensor(_picked(source, _order(source, at, descending), at))
+    source, axis = resolve_axis("sort", node_of(x), axis)
+    return Tensor(_take_along(source, _argsort(source, axis, descending), axis))
 
 
 class TopK(NamedTuple, Generic[D]):
-    """What `top_k` gives."""
+    """The result of `top_k`."""
 
     values: Tensor[D, *tuple[Any, ...]]
     indices: Tensor[np.int64, *tuple[Any, ...]]
@@ -92,16 +92,16 @@ def top_k(x: Any, k: SupportsIndex, /, axis: SupportsIndex = -1) -> TopK[Any]:
     As in `argmax`, NaN counts as largest and a tie goes to the lowest position.
     """
     source, count = node_of(x), integer("top_k: k", k)
-    at = axis_of("top_k", axis, len(source.shape))
-    length = source.shape[at]
+    axis = axis_of("top_k", axis, len(source.shape))
+    length = source.shape[axis]
     if not 0 <= count <= length:
-        raise InvalidShape(f"top_k: k is {count}, and axis {at} has length {length}")
+        raise InvalidShape(f"top_k: k is {count}, and axis {axis} has length {length}")
     if count == 1:
-        positions: AnyTensor = reductions.argmax(Tensor(source), at, keepdims=True)
-    else:  # Read from its end, an ascending sort has NaN first but its ties the wrong way round.
-        order = flipped(_order(flipped(source, at), at, descending=False), at)
-        positions = length - 1 - Tensor(part(order, at, slice(count)))
-    return TopK(Tensor(_picked(source, node_of(positions), at)), positions)
+        positions: AnyTensor = reductions.argmax(Tensor(source), axis, keepdims=True)
+    else:  # A reversed ascending sort has NaN first. Reversing the input too keeps ties in order.
+        order = flip_axis(_argsort(flip_axis(source, axis), axis, descending=False), axis)
+        positions = length - 1 - Tensor(slice_axis(order, axis, slice(count)))
+    return TopK(Tensor(_take_along(source, node_of(positions), axis)), positions)
 
 
 def _less(a: AnyTensor, b: AnyTensor) -> AnyTensor:
@@ -109,8 +109,8 @@ def _less(a: AnyTensor, b: AnyTensor) -> AnyTensor:
     dtypes = a.dtype, b.dtype
     if F64 in dtypes or promote(*dtypes) != F64 or not any(map(is_float, dtypes)):
         return a < b
-    left, right, whole = a.astype(F32), b.astype(F32), U64 if U64 in dtypes else I64
-    return elementwise.where(left == right, a.astype(whole) < b.astype(whole), left < right)
+    left, right, int_dtype = a.astype(F32), b.astype(F32), U64 if U64 in dtypes else I64
+    return elementwise.where(left == right, a.astype(int_dtype) < b.astype(int_dtype), left < right)
 
 
 def _precedes(a: AnyTensor, b: AnyTensor) -> AnyTensor:
@@ -124,7 +124,7 @@ def searchsorted(
 ) -> AnyTensor:
     """Where each element of `x2` would go in the ascending vector `x1`, in which NaN is last.
 
-    `side` is the side of its equals. `sorter` has the positions that sort `x1`, if it is not.
+    `side` says on which side of equal elements. If `x1` is not sorted, `sorter` is its `argsort`.
     """
     is_left = one_of("searchsorted: side", side, ("left", "right")) == "left"
     table = node_of(x1)

@@ -1,4 +1,4 @@
-"""Running totals, differences and spreads."""
+"""Cumulative sums and products, differences, variance and standard deviation."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import Monoid
 from gpudsl.tensor import elementwise, reductions
 from gpudsl.tensor import signatures as like
-from gpudsl.tensor.arguments import Axes, axis_of, integer, plain
-from gpudsl.tensor.axes import lane, part, resized
-from gpudsl.tensor.joining import joined
-from gpudsl.tensor.operands import alike, converted, node_of
+from gpudsl.tensor.arguments import Axes, axis_of, integer, python_scalar
+from gpudsl.tensor.axes import replace_axis, resolve_axis, slice_axis
+from gpudsl.tensor.joining import concat_nodes
+from gpudsl.tensor.operands import cast_to_common, converted, node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 
-def _running(
+def _cumulative(
     monoid: Literal["sum", "prod"], x: Node, axis: int, dtype: Any, include_initial: bool = False
 ) -> AnyTensor:
     dtype = reductions.total_dtype(x.dtype, dtype)
@@ -29,15 +29,17 @@ def _running(
         node.scan(fold, node.cast(node.cast(x, dtype), accumulator(dtype)), axis), dtype
     )
     if include_initial:
-        first = node.broadcast(node_of(int(monoid == "prod"), dtype), resized(x.shape, axis, 1))
+        first = node.broadcast(
+            node_of(int(monoid == "prod"), dtype), replace_axis(x.shape, axis, 1)
+        )
         result = node.concatenate([first, result], axis)
     return Tensor(result)
 
 
-def _only_lane(name: str, x: Node, axis: SupportsIndex | None) -> tuple[Node, int]:
+def _required_axis(name: str, x: Node, axis: SupportsIndex | None) -> tuple[Node, int]:
     if axis is None and len(x.shape) > 1:
         raise InvalidShape(f"{name}: shape {x.shape} has several axes, so name one")
-    return lane(name, x, axis)
+    return resolve_axis(name, x, axis)
 
 
 @typed(like.cumulative_sum)
@@ -49,8 +51,10 @@ def cumulative_sum(
     *,
     include_initial: bool = False,
 ) -> AnyTensor:
-    """The running sum along `axis`, in the dtype of `sum`. `include_initial` puts 0 first."""
-    return _running("sum", *_only_lane("cumulative_sum", node_of(x), axis), dtype, include_initial)
+    """The cumulative sum along `axis`, in the dtype of `sum`. `include_initial` puts 0 first."""
+    return _cumulative(
+        "sum", *_required_axis("cumulative_sum", node_of(x), axis), dtype, include_initial
+    )
 
 
 @typed(like.cumulative_sum)
@@ -62,21 +66,21 @@ def cumulative_prod(
     *,
     include_initial: bool = False,
 ) -> AnyTensor:
-    """The running product along `axis`, in the dtype of `prod`. `include_initial` puts 1 first."""
-    source, at = _only_lane("cumulative_prod", node_of(x), axis)
-    return _running("prod", source, at, dtype, include_initial)
+    """The cumulative product along `axis`, in `prod`'s dtype. `include_initial` puts 1 first."""
+    source, axis = _required_axis("cumulative_prod", node_of(x), axis)
+    return _cumulative("prod", source, axis, dtype, include_initial)
 
 
 @typed(like.cumsum)
 def cumsum(x: Any, /, axis: SupportsIndex | None = None, dtype: Any = None) -> AnyTensor:
     """NumPy's name for `cumulative_sum`. With no axis, `x` is flattened."""
-    return _running("sum", *lane("cumsum", node_of(x), axis), dtype)
+    return _cumulative("sum", *resolve_axis("cumsum", node_of(x), axis), dtype)
 
 
 @typed(like.cumsum)
 def cumprod(x: Any, /, axis: SupportsIndex | None = None, dtype: Any = None) -> AnyTensor:
     """NumPy's name for `cumulative_prod`. With no axis, `x` is flattened."""
-    return _running("prod", *lane("cumprod", node_of(x), axis), dtype)
+    return _cumulative("prod", *resolve_axis("cumprod", node_of(x), axis), dtype)
 
 
 @typed(like.diff)
@@ -88,47 +92,49 @@ def diff(
     prepend: Any = None,
     append: Any = None,
 ) -> AnyTensor:
-    """Each position of `axis` less the one before it, `n` times over. For bools it is `!=`.
+    """The `n`th forward difference along `axis`. For bools the difference is `!=`.
 
     `prepend` and `append` are joined to `x` first, and promote as they do in `concat`.
     """
     source, order = node_of(x), integer("diff: n", n)
-    at = axis_of("diff", axis, len(source.shape))
+    axis = axis_of("diff", axis, len(source.shape))
     if order < 0:
         raise InvalidArgument(f"diff: n is {order}, which is negative")
     if order:
-        before, after = ([] if each is None else [node_of(each)] for each in (prepend, append))
-        parts = alike([*before, source, *after])
-        edge = resized(source.shape, at, 1)
-        source = joined("diff", [p if p.shape else node.broadcast(p, edge) for p in parts], at)
+        before, after = ([] if end is None else [node_of(end)] for end in (prepend, append))
+        parts = cast_to_common([*before, source, *after])
+        edge = replace_axis(source.shape, axis, 1)
+        source = concat_nodes(
+            "diff", [p if p.shape else node.broadcast(p, edge) for p in parts], axis
+        )
     name = "not_equal" if source.dtype == BOOL else "subtract"
-    for _ in range(min(order, source.shape[at])):
-        sides = part(source, at, slice(1, None)), part(source, at, slice(-1))
+    for _ in range(min(order, source.shape[axis])):
+        sides = slice_axis(source, axis, slice(1, None)), slice_axis(source, axis, slice(-1))
         source = node.elementwise(name, sides, source.dtype)
     return Tensor(source)
 
 
-def _spread(
+def _var_or_std(
     name: str, x: Node, axis: Axes | None, dtype: Any, correction: Any, ddof: Any, keepdims: bool
 ) -> AnyTensor:
-    axes = reductions.folded_axes(name, x, axis)
+    axes = reductions.reduced_axes(name, x, axis)
     dtype = as_dtype(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else F64
     if not is_float(dtype):
         raise InvalidArgument(f"{name}: dtype must be a float type, not {dtype}")
     if ddof is not None and not (isinstance(correction, int | float) and correction == 0):
         raise InvalidArgument(f"{name}: correction and ddof are one thing, so give only one")
-    lost, count = correction if ddof is None else ddof, math.prod(x.shape[k] for k in axes)
-    if isinstance(lost, Tensor) and not lost.shape:
-        lost = lost.astype(lost.dtype if lost.dtype == F64 else accumulator(dtype))
-        freedom: Any = elementwise.maximum(count - lost, 0)
-    elif isinstance(number := plain(lost), int | float):
-        freedom = max(count - number, 0)
+    offset, count = correction if ddof is None else ddof, math.prod(x.shape[k] for k in axes)
+    if isinstance(offset, Tensor) and not offset.shape:
+        offset = offset.astype(offset.dtype if offset.dtype == F64 else accumulator(dtype))
+        degrees_of_freedom: Any = elementwise.maximum(count - offset, 0)
+    elif isinstance(number := python_scalar(offset), int | float):
+        degrees_of_freedom = max(count - number, 0)
     else:
-        raise InvalidArgument(f"{name}: the correction must be a number, not {lost!r}")
+        raise InvalidArgument(f"{name}: the correction must be a number, not {offset!r}")
     wide: AnyTensor = Tensor(node.cast(x, accumulator(dtype)))
     squares = elementwise.square(wide - reductions.mean(wide, axes, keepdims=True))
     result = reductions.sum(squares, axes, keepdims=keepdims) / Tensor(
-        converted(freedom, wide.dtype)
+        converted(degrees_of_freedom, wide.dtype)
     )
     return (elementwise.sqrt(result) if name == "std" else result).astype(dtype)
 
@@ -146,10 +152,10 @@ def var(
 ) -> AnyTensor:
     """The variance over `axis`, or over everything. Integers give float64.
 
-    The mean is taken off first, so a large one costs no accuracy. The squares are divided by their
-    number less `correction`, which NumPy calls `ddof`.
+    It takes two passes, so a large mean costs no accuracy. The divisor is the number of elements
+    minus `correction`, which NumPy calls `ddof`.
     """
-    return _spread("var", node_of(x), axis, dtype, correction, ddof, keepdims)
+    return _var_or_std("var", node_of(x), axis, dtype, correction, ddof, keepdims)
 
 
 @typed(like.var)
@@ -164,4 +170,4 @@ def std(
     ddof: Any = None,
 ) -> AnyTensor:
     """The square root of `var`, taken before the result is rounded to a half type."""
-    return _spread("std", node_of(x), axis, dtype, correction, ddof, keepdims)
+    return _var_or_std("std", node_of(x), axis, dtype, correction, ddof, keepdims)

@@ -1,4 +1,4 @@
-"""Functions that pick elements at given positions of one axis."""
+"""`take` and `take_along_axis`: gathers along one axis."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import numpy as np
 
 from gpudsl.base.errors import InvalidShape
 from gpudsl.graph import node
-from gpudsl.tensor.axes import flat, lane
-from gpudsl.tensor.indexing import checked, flat_positions, gathered, index_array
+from gpudsl.tensor.axes import flat, resolve_axis
+from gpudsl.tensor.indexing import check_indices, flat_positions, gather_checked, index_array
 from gpudsl.tensor.operands import node_of
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
@@ -23,10 +23,10 @@ def take(
 @overload
 def take(x: object, indices: object, /, axis: SupportsIndex | None = None) -> AnyTensor: ...
 def take(x: Any, indices: Any, /, axis: SupportsIndex | None = None) -> AnyTensor:
-    """`x` at `indices` of `axis`, or of `x` flattened. Their axes take the place of that one."""
-    source, axis = lane("take", node_of(x), axis)
-    positions = checked(index_array(indices), axis, source.shape[axis])
-    return Tensor(gathered(source, positions, axis))
+    """`x` at `indices` along `axis`, or of `x` flattened. The axes of `indices` replace `axis`."""
+    source, axis = resolve_axis("take", node_of(x), axis)
+    positions = check_indices(index_array(indices), axis, source.shape[axis])
+    return Tensor(gather_checked(source, positions, axis))
 
 
 @overload
@@ -38,11 +38,11 @@ def take_along_axis(
     x: object, indices: object, /, axis: SupportsIndex | None = -1
 ) -> AnyTensor: ...
 def take_along_axis(x: Any, indices: Any, /, axis: SupportsIndex | None = -1) -> AnyTensor:
-    """Each line of `x` along `axis` at its own line of `indices`, such as `argsort` gives.
+    """Indexes each 1-D slice of `x` along `axis` with the matching slice of `indices`.
 
     `indices` has the rank of `x`, and the two broadcast on the other axes. None flattens `x`.
     """
-    source, axis = lane("take_along_axis", node_of(x), axis)
+    source, axis = resolve_axis("take_along_axis", node_of(x), axis)
     given, shape = index_array(indices), source.shape
     if len(given.shape) != len(shape) or any(
         k != axis and a != b and 1 not in (a, b)
@@ -57,5 +57,5 @@ def take_along_axis(x: Any, indices: Any, /, axis: SupportsIndex | None = -1) ->
         for k, size in enumerate(shape)
         if k != axis and size != 1
     }
-    positions[axis] = checked(given, axis, shape[axis])
-    return Tensor(gathered(flat(source), flat_positions(shape, positions), 0))
+    positions[axis] = check_indices(given, axis, shape[axis])
+    return Tensor(gather_checked(flat(source), flat_positions(shape, positions), 0))

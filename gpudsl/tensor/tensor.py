@@ -14,7 +14,7 @@ import numpy as np
 
 from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.node import Node, reshape
-from gpudsl.tensor.arguments import Axes, ShapeLike, shape_holding
+from gpudsl.tensor.arguments import Axes, ShapeLike, infer_shape
 from gpudsl.tensor.axes import matrix_transposed, permuted
 from gpudsl.tensor.device import LazyDevice, check_device
 
@@ -32,7 +32,7 @@ def _refused(message: str) -> Callable[..., NoReturn]:
     return method
 
 
-def _not_known(what: str, instead: str) -> Callable[..., NoReturn]:
+def _needs_value(what: str, instead: str) -> Callable[..., NoReturn]:
     return _refused(f"{what} needs the tensor's value, which is not computed: {instead}")
 
 
@@ -49,7 +49,7 @@ class Tensor(Generic[D, *Dims]):
     """
 
     __slots__ = ("__weakref__", "_node", "_weak")
-    __array_ufunc__ = None  # Makes `array + tensor` ours to answer.
+    __array_ufunc__ = None  # Makes NumPy defer to `__radd__` in `array + tensor`.
 
     def __init__(self, node: Node, *, weak: bool = False) -> None:
         if not isinstance(node, Node):
@@ -113,7 +113,7 @@ class Tensor(Generic[D, *Dims]):
     def reshape(self, *shape: ShapeLike, copy: bool | None = None) -> Tensor[D, *tuple[Any, ...]]:
         """`gd.reshape`, with the lengths as one tuple or as several arguments."""
         lengths: Any = shape[0] if len(shape) == 1 else shape
-        return Tensor(reshape(self._node, shape_holding("reshape", lengths, self.shape)))
+        return Tensor(reshape(self._node, infer_shape("reshape", lengths, self.shape)))
 
     def transpose(self, *axes: Axes | None) -> Tensor[D, *tuple[Any, ...]]:
         """`gd.permute_dims`, with the axes as one tuple or as several arguments."""
@@ -146,15 +146,17 @@ class Tensor(Generic[D, *Dims]):
 
     if not TYPE_CHECKING:  # Hidden, so that type checkers reject these too.
         __hash__ = None  # `==` is elementwise.
-        __bool__ = _not_known("bool(x), `if`, `and` or `or`", f"use gd.where, & and |; {_DOWNLOAD}")
-        __float__ = _not_known("float(x)", f"{_DOWNLOAD}; or {_STATIC}")
-        __int__ = _not_known("int(x)", f"{_DOWNLOAD}; or {_STATIC}")
-        __complex__ = _not_known("complex(x)", _DOWNLOAD)
-        __index__ = _not_known("a length, axis or index", _STATIC)
-        __array__ = _not_known("np.asarray(x)", _DOWNLOAD)
-        __dlpack__ = __dlpack_device__ = _not_known("DLPack", _DOWNLOAD)
-        item = _not_known("x.item()", _DOWNLOAD)
-        tolist = _not_known("x.tolist()", _DOWNLOAD)
+        __bool__ = _needs_value(
+            "bool(x), `if`, `and` or `or`", f"use gd.where, & and |; {_DOWNLOAD}"
+        )
+        __float__ = _needs_value("float(x)", f"{_DOWNLOAD}; or {_STATIC}")
+        __int__ = _needs_value("int(x)", f"{_DOWNLOAD}; or {_STATIC}")
+        __complex__ = _needs_value("complex(x)", _DOWNLOAD)
+        __index__ = _needs_value("a length, axis or index", _STATIC)
+        __array__ = _needs_value("np.asarray(x)", _DOWNLOAD)
+        __dlpack__ = __dlpack_device__ = _needs_value("DLPack", _DOWNLOAD)
+        item = _needs_value("x.item()", _DOWNLOAD)
+        tolist = _needs_value("x.tolist()", _DOWNLOAD)
         __setitem__ = _refused("tensors are immutable: write `x = x.at[index].set(value)`")
         sort = _refused("tensors are immutable: write `x = gd.sort(x)`")
         fill = _refused("tensors are immutable: write `x = gd.full_like(x, value)`")

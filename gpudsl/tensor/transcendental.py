@@ -1,4 +1,4 @@
-"""Exponentials, logarithms, angles and the error function, of each element.
+"""Elementwise exponentials, logarithms, trigonometric functions and the error function.
 
 Each is within 4 ulp of the true value. Integers and bools become the smallest float type that NumPy
 deems to hold them, which from `int32` up is `float64`.

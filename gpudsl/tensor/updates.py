@@ -14,7 +14,13 @@ from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import OPERATION_OF, Combine
 from gpudsl.tensor.arguments import integer, shape_of
-from gpudsl.tensor.indexing import Selection, crossed_positions, moved, picked, select
+from gpudsl.tensor.indexing import (
+    Selection,
+    move_index_axis,
+    outer_positions,
+    parse_index,
+    read_selection,
+)
 from gpudsl.tensor.operands import converted, node_as, node_of, operand, promotable
 from gpudsl.tensor.reductions import total_dtype
 from gpudsl.tensor.tensor import AnyTensor, Tensor
@@ -22,14 +28,14 @@ from gpudsl.tensor.tensor import AnyTensor, Tensor
 D = TypeVar("D", bound=np.generic)
 Dims = TypeVarTuple("Dims")
 
-# Setting out columns of a 2048 x 1024 matrix as positions beat transposing it up to this share of
-# them, on llvm with two cores.
-_SMALL_SHARE = 1 / 4
+# Up to this fraction of the columns of a 2048 x 1024 matrix, a scatter by element indices was
+# faster than transposing the matrix. Measured on llvm with two cores.
+_SMALL_FRACTION = 1 / 4
 _FOR_BOOLS: dict[Combine, Combine] = {"sum": "max", "prod": "min"}
 
 
 class Indexer(Generic[D, *Dims]):
-    """`x.at`, which waits for an index."""
+    """The value of `x.at`. Indexing it gives an `Update`."""
 
     __slots__ = ("_x",)
     __iter__ = None  # Or Python would iterate by indexing.
@@ -38,7 +44,7 @@ class Indexer(Generic[D, *Dims]):
         self._x = x._node
 
     def __getitem__(self, key: object) -> Update[D, *Dims]:
-        return Update(self._x, select(self._x.shape, key))
+        return Update(self._x, parse_index(self._x.shape, key))
 
 
 class Update(Generic[D, *Dims]):
@@ -56,7 +62,7 @@ class Update(Generic[D, *Dims]):
 
     def get(self) -> Tensor[D, *tuple[Any, ...]]:
         """`x[index]`."""
-        return Tensor(picked(self._x, self._selection))
+        return Tensor(read_selection(self._x, self._selection))
 
     def set(self, values: object, /) -> Tensor[D, *Dims]:
         """`x` with `values`, cast as by `astype`, in those places. Of duplicates the last wins."""
@@ -71,11 +77,11 @@ class Update(Generic[D, *Dims]):
         return self._combine("multiply", "prod", values)
 
     def min(self, values: object, /) -> Tensor[D, *Dims]:
-        """`x` lowered to `values` in those places. NaN propagates."""
+        """`x` with the minimum of itself and `values` in those places. NaN propagates."""
         return self._combine("min", "min", values)
 
     def max(self, values: object, /) -> Tensor[D, *Dims]:
-        """`x` raised to `values` in those places. NaN propagates."""
+        """`x` with the maximum of itself and `values` in those places. NaN propagates."""
         return self._combine("max", "max", values)
 
     def _combine(self, name: str, combine: Combine, values: object) -> Tensor[D, *Dims]:
@@ -85,7 +91,7 @@ class Update(Generic[D, *Dims]):
         given = operand(values)
         common = promote(dtype, promotable(given))
         if is_float(dtype) and not (isinstance(given, Tensor) and is_float(given.dtype)):
-            common = dtype  # Integers are no reason for float64.
+            common = dtype  # Integer values do not widen a float tensor.
         elif (
             name in ("add", "multiply")
             and is_integer(dtype)
@@ -104,18 +110,18 @@ class Update(Generic[D, *Dims]):
 
     def _apply(self, name: str, combine: Combine, values: Node) -> Tensor[D, *Dims]:
         x, selection = self._x, self._selection
-        values = _spread(name, values, selection.shape)
+        values = _broadcast_values(name, values, selection.shape)
         if selection.arrays:
-            return Tensor(_scattered(combine, x, selection, values))
+            return Tensor(_scatter(combine, x, selection, values))
         part = node.reshape(values, tuple(map(len, selection.ranges)))
         if combine != "set":
             old = node.cast(node.take_ranges(x, selection.ranges), part.dtype)
             part = node.elementwise(OPERATION_OF[combine], [old, part], part.dtype)
-        return Tensor(_replaced(x, selection.ranges, part))
+        return Tensor(_update_slice(x, selection.ranges, part))
 
 
-def _spread(name: str, values: Node, shape: Shape) -> Node:
-    """As in NumPy, values may have more leading axes than their place, if those have length 1."""
+def _broadcast_values(name: str, values: Node, shape: Shape) -> Node:
+    """Broadcasts `values` to `shape`. As in NumPy, extra leading axes of length 1 are allowed."""
     extra = max(len(values.shape) - len(shape), 0)
     pairs = zip(reversed(values.shape), reversed((1,) * extra + shape), strict=False)
     if any(size not in (1, wanted) for size, wanted in pairs):
@@ -126,26 +132,28 @@ def _spread(name: str, values: Node, shape: Shape) -> Node:
     return node.broadcast(node.reshape(values, values.shape[extra:]), shape)
 
 
-def _replaced(x: Node, ranges: list[range], part: Node) -> Node:
+def _update_slice(x: Node, ranges: list[range], part: Node) -> Node:
+    """`x` with the slice `ranges` replaced by `part`."""
     under = [] if part.shape == x.shape else [(x, list(map(range, x.shape)))]
     return node.assemble(x.shape, [*under, (node.cast(part, x.dtype), ranges)])
 
 
-def _scattered(combine: Combine, x: Node, selection: Selection, values: Node) -> Node:
-    """Sees `x` as a matrix whose columns run through sliced axes, and updates its rows.
+def _scatter(combine: Combine, x: Node, selection: Selection, values: Node) -> Node:
+    """An update through index arrays, as a scatter into the rows of `x` viewed as a matrix.
 
-    For a large update, all of the sliced axes are cut and moved there. A small one leaves `x` as
-    it is: only whole axes at its end make the columns, and the other slices become positions.
+    For a large update, `x` is sliced and transposed so that all sliced axes form the columns. For a
+    small one `x` is not moved: only its trailing full axes form the columns, and the other slices
+    become row indices.
     """
     given, arrays, sliced, common, before, shape = selection
     axes, ranges = range(len(x.shape)), list(map(range, x.shape))
-    if math.prod(shape) > _SMALL_SHARE * math.prod(x.shape):
+    if math.prod(shape) > _SMALL_FRACTION * math.prod(x.shape):
         columns, ranges = sliced, [given[k] if k in sliced else ranges[k] for k in axes]
     else:
         whole = [k in sliced and given[k] == ranges[k] for k in axes]
         columns = [k for k in axes if all(whole[k:])]
     rows = [k for k in axes if k not in columns]
-    positions = crossed_positions(x.shape, selection, [k for k in rows if k not in arrays])
+    positions = outer_positions(x.shape, selection, [k for k in rows if k not in arrays])
     order, count = (*rows, *columns), math.prod(positions.shape)
     width, lengths = math.prod(len(ranges[k]) for k in columns), [len(given[k]) for k in sliced]
 
@@ -154,10 +162,12 @@ def _scattered(combine: Combine, x: Node, selection: Selection, values: Node) ->
         combine,
         node.reshape(part, (math.prod(x.shape[k] for k in rows), width)),
         node.reshape(positions, (count,)),
-        node.reshape(moved(values, lengths, math.prod(common), before, 0), (count, width)),
+        node.reshape(
+            move_index_axis(values, lengths, math.prod(common), before, 0), (count, width)
+        ),
     )
     back = tuple(map(order.index, axes))
-    return _replaced(x, ranges, node.transpose(node.reshape(matrix, part.shape), back))
+    return _update_slice(x, ranges, node.transpose(node.reshape(matrix, part.shape), back))
 
 
 def bincount(x: Any, /, weights: Any = None, *, length: SupportsIndex) -> Tensor[Any, Any]:
@@ -181,8 +191,8 @@ def bincount(x: Any, /, weights: Any = None, *, length: SupportsIndex) -> Tensor
             raise out_of_range(int(known[bad][0]), 0, size)
     dtype = total_dtype(terms.dtype, None)
     wide = accumulator(dtype)
-    whole = node.cast(bins, U8) if bins.dtype == BOOL else bins
-    positions = node.check_index(whole, 0, size, wraps=False)
+    indices = node.cast(bins, U8) if bins.dtype == BOOL else bins
+    positions = node.check_index(indices, 0, size, wraps=False)
     column = node.reshape(node.broadcast(node.cast(terms, wide), bins.shape), (*bins.shape, 1))
     sums = node.scatter("sum", node.broadcast(converted(0, wide), (size, 1)), positions, column)
     result: AnyTensor = Tensor(node.reshape(node.cast(sums, dtype), (size,)))

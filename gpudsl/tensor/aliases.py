@@ -1,4 +1,4 @@
-"""NumPy's names for the elementwise functions that the Array API spells otherwise."""
+"""NumPy's aliases for elementwise functions that the Array API names differently."""
 
 from gpudsl.tensor import elementwise, number_parts, transcendental
 
