@@ -58,7 +58,7 @@ from gpudsl.effects.selections import (
 from gpudsl.effects.to_jax import to_jax
 from gpudsl.effects.transfers import asarray, compute, download, from_dlpack, upload
 from gpudsl.kernels.combinators import generate, map, reduce, scan
-from gpudsl.kernels.marks import debug_print, extern, kernel
+from gpudsl.kernels.decorators import debug_print, extern, kernel
 from gpudsl.reports.plan import Plan
 from gpudsl.reports.profile import Profile
 from gpudsl.runtime.interpreter import DeviceInfo, Interpreter

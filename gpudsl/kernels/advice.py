@@ -1,4 +1,4 @@
-"""What to write in place of the Python that a kernel cannot hold."""
+"""Error messages for Python that a kernel does not support, each with what to write instead."""
 
 import ast
 import math
@@ -51,14 +51,14 @@ _CALLS = {
 
 
 def for_syntax(node: ast.AST) -> tuple[str, str]:
-    """What is wrong with a construct, and the way out."""
+    """The problem and the advice for an unsupported AST node."""
     kind = type(node).__name__
     what, advice = _SYNTAX.get(kind, (f"this syntax ({kind})", _OUTSIDE))
     return f"{what} cannot be used in a kernel", advice
 
 
 def for_call(function: object) -> tuple[str, str]:
-    """What is wrong with calling an object, and the way out."""
+    """The problem and the advice for an object that a kernel cannot call."""
     name = getattr(function, "__name__", f"a {type(function).__name__} object")
     package = (getattr(function, "__module__", None) or type(function).__module__).partition(".")[0]
     if Static(function) in _CALLS:

@@ -1,4 +1,4 @@
-"""Puts the functions of a program together: one for each kernel and choice of argument types."""
+"""Calls between kernels. Each function is specialised once for each set of argument types."""
 
 from __future__ import annotations
 
@@ -18,41 +18,41 @@ from gpudsl.kernels import advice, captures
 from gpudsl.kernels.annotations import Declared, annotation
 from gpudsl.kernels.arrays import int64
 from gpudsl.kernels.captures import Captures
-from gpudsl.kernels.conforming import conformed, declared_type
-from gpudsl.kernels.flow import Unreachable
-from gpudsl.kernels.library import Text, rule_for
-from gpudsl.kernels.marks import Prototype, is_kernel, prototype_of
-from gpudsl.kernels.statements import Statements
+from gpudsl.kernels.coercion import coerce, declared_type
+from gpudsl.kernels.control_flow import Unreachable
+from gpudsl.kernels.decorators import Prototype, is_kernel, prototype_of
+from gpudsl.kernels.intrinsics import Text, rule_for
+from gpudsl.kernels.statements import FunctionTranslator
 from gpudsl.kernels.values import (
-    Array,
     Conflict,
-    Number,
+    LocalArray,
     Scalar,
+    ScalarType,
     Static,
+    TensorArg,
     Type,
     Value,
-    Whole,
-    described,
+    describe,
     leaves,
     scalars,
     type_of,
 )
-from gpudsl.kernels.writer import Attempt, NotWhole, Writer
+from gpudsl.kernels.writer import InferencePass, NeedsTensor, Writer
 from gpudsl.tensor.host import host_array
 from gpudsl.tensor.tensor import Tensor
 
-_MOST_FORMS = 16  # Of one function, each called from within the one before with other types.
+_MAX_NESTED_SPECIALISATIONS = 16  # Of one function. It stops polymorphic recursion.
 
 
 @dataclass
-class Instance:
-    """A function for one choice of argument types."""
+class Specialisation:
+    """A function specialised to its argument types. `in_progress` detects recursion."""
 
     number: int
-    writer: Statements
+    writer: FunctionTranslator
     parameters: dict[str, Value]
     result: Type | None
-    is_open: bool = True
+    in_progress: bool = True
     is_recursive: bool = False
     variables: list[Any] = field(init=False)
 
@@ -60,57 +60,62 @@ class Instance:
         self.variables = [x.operand for x in scalars(tuple(self.parameters.values()))]
 
 
-class Calls:
-    """The functions that one attempt reaches. They are numbered from 1.
+class ProgramBuilder:
+    """The specialisations that one inference pass reaches, numbered from 1.
 
     Attributes:
-        tables: The captured tensors, by their positions among the captures. `first` come before.
+        tables: The captured tensors, as indices into `captures.objects`.
+        first: The table number of the first of them. Tensor arguments come before.
     """
 
-    def __init__(self, attempt: Attempt, found: Captures, tables: list[int], first: int) -> None:
-        self.attempt, self.captures, self.tables, self.first = attempt, found, tables, first
-        self.instances: dict[Hashable, Instance] = {}
+    def __init__(
+        self, inference: InferencePass, reads: Captures, tables: list[int], first: int
+    ) -> None:
+        self.inference, self.captures, self.tables, self.first = inference, reads, tables, first
+        self.instances: dict[Hashable, Specialisation] = {}
 
-    def captured(self, w: Writer, found: Any) -> Value:
-        """The value for an object that has been read."""
-        if isinstance(found, int | float) and not isinstance(found, np.generic):
-            return w.constant(found)
-        if isinstance(found, tuple | list):
-            reads = (self.captures.read(captures.item, found, k) for k in range(len(found)))
-            items = tuple(self.captured(w, each) for each in reads)
-            named: Value = getattr(found, "_make", tuple)(items)  # Fields keep their names.
+    def captured(self, w: Writer, obj: Any) -> Value:
+        """The value in the kernel of a captured Python object."""
+        if isinstance(obj, int | float) and not isinstance(obj, np.generic):
+            return w.constant(obj)
+        if isinstance(obj, tuple | list):
+            reads = (self.captures.read(captures.item, obj, k) for k in range(len(obj)))
+            items = tuple(self.captured(w, item) for item in reads)
+            named: Value = getattr(obj, "_make", tuple)(items)  # Fields keep their names.
             return named
-        if isinstance(found, str) or not isinstance(found, Tensor | np.ndarray | np.generic):
-            return Static(found)
+        if isinstance(obj, str) or not isinstance(obj, Tensor | np.ndarray | np.generic):
+            return Static(obj)
         try:
-            like = found if isinstance(found, Tensor) else host_array(found, copy=False)
+            array = obj if isinstance(obj, Tensor) else host_array(obj, copy=False)
         except GPUError as error:
-            raise w.refusal(error.message, "capture numbers, or arrays of them") from None
-        if captures.is_constant(found):
-            return Scalar(Number(like.dtype), s.Literal(np.asarray(like).tobytes(), like.dtype))
-        if (position := self.captures.position(found)) not in self.tables:
+            raise w.error(error.message, "capture numbers, or arrays of them") from None
+        if captures.is_constant(obj):
+            return Scalar(
+                ScalarType(array.dtype), s.Literal(np.asarray(array).tobytes(), array.dtype)
+            )
+        if (position := self.captures.position(obj)) not in self.tables:
             self.tables.append(position)
         table = s.Table(self.first + self.tables.index(position))
-        if like.ndim:
-            return Whole(table, like.dtype, like.ndim)
-        x = w.fresh(w.weak_float if is_weak_float(found) else Number(like.dtype))
+        if array.ndim:
+            return TensorArg(table, array.dtype, array.ndim)
+        x = w.fresh(w.weak_float if is_weak_float(obj) else ScalarType(array.dtype))
         w.prologue.append(s.Load(x.operand, table, int64(0)))
         return x  # type: ignore[no-any-return]
 
     def check_callable(self, w: Writer, callee: Value) -> None:
-        """Refuses what a kernel cannot call. What a combinator is given needs no decorator."""
+        """Refuses what a kernel cannot call. A combinator's own function needs no `@kernel`."""
         if not isinstance(callee, Static):
-            raise w.refusal(f"{described(callee)} cannot be called", "is an operator missing?")
+            raise w.error(f"{describe(callee)} cannot be called", "is an operator missing?")
         function = callee.value
-        is_given = function is self.captures.found[0] and isinstance(function, FunctionType)
+        is_given = function is self.captures.objects[0] and isinstance(function, FunctionType)
         is_given = is_given and not is_own_module(function.__module__ or "")
         if not (rule_for(callee) or is_kernel(function) or prototype_of(function) or is_given):
-            raise w.refusal(*advice.for_call(function))
+            raise w.error(*advice.for_call(function))
 
     def call(
         self, w: Writer, callee: Value, args: Sequence[Value], kwargs: dict[str, Value]
     ) -> Value:
-        """Writes a call of what has been checked."""
+        """Emits a call of a callee that has passed `check_callable`."""
         assert isinstance(callee, Static)
         function = callee.value
         if rule := rule_for(callee):
@@ -124,14 +129,14 @@ class Calls:
         for name, parameter in signature.parameters.items():
             declared = self.captures.read(annotation, function, name)
             if parameter.kind is parameter.VAR_KEYWORD:
-                raise w.refusal(f"{function.__name__} takes `**{name}`", "name each parameter")
+                raise w.error(f"{function.__name__} takes `**{name}`", "name each parameter")
             if parameter.kind is parameter.VAR_POSITIONAL:
                 value, declared = given.get(name, ()), Declared("repeated", items=(declared,))
             elif name in given:
                 value = given[name]
             else:
                 value = self.captured(w, self.captures.read(captures.default, function, name))
-            arguments[name] = conformed(w, value, declared, f"`{name}` of {function.__name__}")
+            arguments[name] = coerce(w, value, declared, f"`{name}` of {function.__name__}")
             undeclared |= {name} if declared.kind != "number" else set()
         return self._invoke(w, function, arguments, undeclared)
 
@@ -142,75 +147,79 @@ class Calls:
         key = Static(function), type_of(values)
         if key not in self.instances:
             self._check_new(w, function, values)
-            writer = Statements(self.attempt, self, function, key)
+            writer = FunctionTranslator(self.inference, self, function, key)
             parameters = dict(zip(arguments, writer.fresh(key[1]), strict=True))
-            result = self.attempt.guesses.get(key, declared_type(writer, writer.result))
-            self.instances[key] = Instance(len(self.instances) + 1, writer, parameters, result)
+            result = self.inference.assumed.get(key, declared_type(writer, writer.result))
+            self.instances[key] = Specialisation(
+                len(self.instances) + 1, writer, parameters, result
+            )
             try:
                 self._write(key, self.instances[key])
-            except NotWhole as wanted:
+            except NeedsTensor as wanted:
                 for name in undeclared:
                     for inner, outer in zip(
                         *map(scalars, (parameters[name], arguments[name])), strict=True
                     ):
                         if inner.operand == wanted.operand:
-                            raise NotWhole(outer, wanted.error) from None
+                            raise NeedsTensor(outer, wanted.error) from None
                 raise wanted.error from None
         instance, xs = self.instances[key], scalars(values)
-        instance.is_recursive |= instance.is_open
+        instance.is_recursive |= instance.in_progress
         for variable, x in zip(instance.variables, xs, strict=True):
             w.narrowed |= {(x.operand, to) for v, to in instance.writer.narrowed if v == variable}
         if instance.result is None:
-            raise Unreachable  # For now: the next attempt knows what the other paths return.
-        found = w.fresh(instance.result)
-        targets: Any = tuple(each.operand for each in scalars(found))
+            raise Unreachable  # The next inference pass will know the result type.
+        returned = w.fresh(instance.result)
+        targets: Any = tuple(x.operand for x in scalars(returned))
         reason = w.reason(f"recursion in {function.__name__} is over {s.MAX_DEPTH} calls deep")
         w.code.append(s.Invoke(targets, instance.number, tuple(map(w.operand, xs)), reason))
-        return found  # type: ignore[no-any-return]
+        return returned  # type: ignore[no-any-return]
 
     def _check_new(self, w: Writer, function: FunctionType, values: Value) -> None:
-        for each in leaves(values):
-            if isinstance(each, Array) and each.owner is function:
-                raise w.refusal(
+        for leaf in leaves(values):
+            if isinstance(leaf, LocalArray) and leaf.owner is function:
+                raise w.error(
                     f"a list that {function.__name__} made is passed back to it",
                     "make the list in a kernel that does not recurse, or pass a tuple",
                 )
-            if isinstance(each, Static) and isinstance(each.value, Text):
-                raise w.refusal("an f-string is only for `gd.debug_print`", "pass the numbers")
-        forms = sum(x.is_open and x.writer.function is function for x in self.instances.values())
-        if forms >= _MOST_FORMS:
-            raise w.refusal(
+            if isinstance(leaf, Static) and isinstance(leaf.value, Text):
+                raise w.error("an f-string is only for `gd.debug_print`", "pass the numbers")
+        depth = sum(
+            x.in_progress and x.writer.function is function for x in self.instances.values()
+        )
+        if depth >= _MAX_NESTED_SPECIALISATIONS:
+            raise w.error(
                 f"the types of the arguments of {function.__name__} change with every call",
                 "annotate its parameters, and keep each tuple at one length",
             )
 
-    def _write(self, key: Hashable, instance: Instance) -> None:
+    def _write(self, key: Hashable, instance: Specialisation) -> None:
         writer = instance.writer
-        kind = writer.write(instance.parameters)
-        if kind is not None and instance.is_recursive and kind != instance.result:
+        type_ = writer.write(instance.parameters)
+        if type_ is not None and instance.is_recursive and type_ != instance.result:
             if instance.result is not None:
-                self.attempt.guesses[key] = instance.result
-            kind = self.attempt.widen(key, kind)
-        if isinstance(kind, Conflict):
-            raise writer.refusal(f"the result is {kind.what}", kind.advice)
-        if any(isinstance(x, Static) and isinstance(x.value, Text) for x in leaves(kind)):
-            raise writer.refusal("an f-string is only for `gd.debug_print`", "return the numbers")
-        instance.is_open, instance.result = False, kind
-        if kind is None:
+                self.inference.assumed[key] = instance.result
+            type_ = self.inference.widen(key, type_)
+        if isinstance(type_, Conflict):
+            raise writer.error(f"the result is {type_.what}", type_.advice)
+        if any(isinstance(x, Static) and isinstance(x.value, Text) for x in leaves(type_)):
+            raise writer.error("an f-string is only for `gd.debug_print`", "return the numbers")
+        instance.in_progress, instance.result = False, type_
+        if type_ is None:
             way = "give it a path that ends in `return value`, or annotate its result"
-            self.attempt.doubts.append(writer.refusal("no path returns a value", way))
+            self.inference.deferred_errors.append(writer.error("no path returns a value", way))
         else:
-            writer.finish(kind)
+            writer.finish(type_)
 
 
 def is_weak_float(x: object) -> bool:
-    """Whether `x` is a tensor that stands for a Python float. A loop's counter is just an `int`."""
+    """Whether `x` is a tensor that stands for a Python float."""
     return isinstance(x, Tensor) and x._weak and is_float(x.dtype)
 
 
-def result_dtypes(kind: Type | None) -> tuple[DType, ...]:
-    """Those of the numbers in a type."""
-    return tuple(each.dtype for each in leaves(kind) if isinstance(each, Number))
+def result_dtypes(type_: Type | None) -> tuple[DType, ...]:
+    """The dtypes of the scalars in a type."""
+    return tuple(leaf.dtype for leaf in leaves(type_) if isinstance(leaf, ScalarType))
 
 
 def _bound(
@@ -223,22 +232,26 @@ def _bound(
     try:
         return signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise w.refusal(f"{function.__name__}: {error}", "mend the arguments") from None
+        raise w.error(f"{function.__name__}: {error}", "mend the arguments") from None
 
 
 def _extern(w: Writer, prototype: Prototype, bound: inspect.BoundArguments) -> Scalar:
     operands = []
-    for (name, each), dtype in zip(
+    for (name, parameter), dtype in zip(
         bound.signature.parameters.items(), prototype.parameters, strict=True
     ):
         value = bound.arguments.get(name)
         if value is None:
-            default = each.default.item() if isinstance(each.default, np.generic) else each.default
+            default = (
+                parameter.default.item()
+                if isinstance(parameter.default, np.generic)
+                else parameter.default
+            )
             value = w.constant(default) if isinstance(default, int | float) else Static(default)
         what = f"`{name}` of {prototype.foreign.symbol}"
         operands.append(
-            w.operand(w.number(conformed(w, value, Declared("number", str(dtype), dtype), what)))
+            w.operand(w.as_scalar(coerce(w, value, Declared("number", str(dtype), dtype), what)))
         )
     target = w.variable(prototype.result)
     w.code.append(s.Extern(target, prototype.foreign, tuple(operands)))
-    return Scalar(Number(prototype.result), target)
+    return Scalar(ScalarType(prototype.result), target)

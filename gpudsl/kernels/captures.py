@@ -1,7 +1,8 @@
-"""Reads what a kernel takes from outside itself, and keeps a record that can be checked again.
+"""Records what a kernel reads from outside itself, as guards on its cached translation.
 
-A translation depends on the world only through these reads. So it holds for any function with the
-same code for which the same reads, in the same order, give things with the same fingerprints.
+A translation depends on globals, closures, defaults and attributes only through these reads. So it
+is valid for any function with the same code whose reads, replayed in order, have the same
+fingerprints.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from gpudsl.kernels.annotations import Declared
-from gpudsl.kernels.marks import is_kernel, prototype_of
+from gpudsl.kernels.decorators import is_kernel, prototype_of
 from gpudsl.kernels.values import Static
 from gpudsl.tensor.tensor import Tensor
 
@@ -25,7 +26,7 @@ MISSING = inspect.Parameter.empty
 
 
 def variable(function: FunctionType, name: str) -> Any:
-    """A name of an enclosing function, of the module or of the built-ins."""
+    """Looks up `name` in the function's closure, globals and built-ins."""
     if name in (free := function.__code__.co_freevars):
         try:
             return (function.__closure__ or ())[free.index(name)].cell_contents
@@ -53,7 +54,7 @@ def item(owner: Sequence[Any], position: int) -> Any:
 
 
 class Read(NamedTuple):
-    """`owner` is the position of an earlier result, where the function itself is the first."""
+    """One recorded read. `owner` indexes `Captures.objects`."""
 
     reader: Reader
     owner: int
@@ -62,44 +63,44 @@ class Read(NamedTuple):
 
 
 class Captures:
-    """The reads made from one function, and all their results."""
+    """The reads made from one function. `objects` is that function, then each read's result."""
 
     def __init__(self, root: object) -> None:
         self.reads: list[Read] = []
-        self.found: list[Any] = [root]
+        self.objects: list[Any] = [root]
         self._positions = {id(root): 0}
         self._answers: dict[Hashable, Any] = {}
 
-    def position(self, found: object) -> int:
-        """Where an object first came up."""
-        return self._positions[id(found)]
+    def position(self, value: object) -> int:
+        """The index of an object's first occurrence in `objects`."""
+        return self._positions[id(value)]
 
     def read(self, reader: Reader, owner: object, argument: Hashable) -> Any:
         """`reader(owner, argument)`, where `owner` has come from an earlier read."""
         key = reader, self.position(owner), argument
         if key not in self._answers:
-            found = self._answers[key] = reader(owner, argument)
-            position = self._positions.setdefault(id(found), len(self.found))
-            self.found.append(found)
-            self.reads.append(Read(*key, fingerprint(found, position)))
+            value = self._answers[key] = reader(owner, argument)
+            position = self._positions.setdefault(id(value), len(self.objects))
+            self.objects.append(value)
+            self.reads.append(Read(*key, fingerprint(value, position)))
         return self._answers[key]
 
-    def repeats(self, reads: Sequence[Read]) -> bool:
-        """Makes the reads of another function, for as long as they give the same."""
-        for each in reads:
-            self.read(each.reader, self.found[each.owner], each.argument)
-            if self.reads[-1] != each:
+    def replay(self, reads: Sequence[Read]) -> bool:
+        """Replays the reads of another function, and says whether all give equal fingerprints."""
+        for read in reads:
+            self.read(read.reader, self.objects[read.owner], read.argument)
+            if self.reads[-1] != read:
                 return False
         return True
 
 
 def is_constant(x: object) -> bool:
-    """Whether `x` is a number that goes into the program."""
+    """Whether `x` is a scalar that is compiled into the program as a literal."""
     return isinstance(x, int | float | np.generic) or (type(x) is np.ndarray and not x.ndim)
 
 
 def fingerprint(x: Any, position: int) -> Hashable:
-    """All that a translation can depend on. `position` says which objects are one and the same."""
+    """All of `x` that a translation can depend on. `position` captures aliasing."""
     if isinstance(x, np.generic | np.ndarray) and is_constant(x):
         return "scalar", x.dtype.str, x.dtype.name, x.tobytes()
     if isinstance(x, float):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, overload
@@ -15,21 +14,29 @@ from gpudsl.graph import node
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node
 from gpudsl.kernels.calls import is_weak_float
-from gpudsl.kernels.translation import Argument, Translation, translated
-from gpudsl.kernels.values import INTEGERS, Conflict, Number, joined, leaves, mapped, with_leaves
+from gpudsl.kernels.translation import Argument, Translation, translate
+from gpudsl.kernels.values import (
+    INTEGERS,
+    Conflict,
+    ScalarType,
+    join_types,
+    leaves,
+    map_leaves,
+    with_leaves,
+)
 from gpudsl.passes import tree_reduction
 from gpudsl.tensor.arguments import Axes, ShapeLike, axes_of, shape_of
 from gpudsl.tensor.operands import broadcast_node, converted, is_weak, node_of, operand
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
-_Gives: TypeAlias = Callable[..., float | np.generic]
+_ScalarFunction: TypeAlias = Callable[..., float | np.generic]
 _Pair: TypeAlias = tuple[AnyTensor, AnyTensor]
 
-_GROUP = 8  # Elements that one thread folds at each level of the tree.
+_FAN_IN = 8  # The fan-in of the reduction tree: elements per thread at each level.
 
 
 @overload
-def map(f: _Gives, /, *xs: object) -> AnyTensor: ...
+def map(f: _ScalarFunction, /, *xs: object) -> AnyTensor: ...
 @overload
 def map(f: Callable[..., tuple[float, float]], /, *xs: object) -> _Pair: ...
 @overload
@@ -39,11 +46,11 @@ def map(f: Callable[..., object], /, *xs: object) -> Any:
 
     An argument that `f` indexes, or annotates as a `Tensor`, is passed whole.
     """
-    return _applied("map", f, xs, None)
+    return _apply("map", f, xs, None)
 
 
 @overload
-def generate(shape: ShapeLike, f: _Gives, /) -> AnyTensor: ...
+def generate(shape: ShapeLike, f: _ScalarFunction, /) -> AnyTensor: ...
 @overload
 def generate(shape: ShapeLike, f: Callable[..., tuple[float, float]], /) -> _Pair: ...
 @overload
@@ -55,7 +62,7 @@ def generate(shape: ShapeLike, f: Callable[..., object], /) -> Any:
         Tensor(node.reshape(node.iota(size), (size, *[1] * (len(sizes) - axis - 1))))
         for axis, size in enumerate(sizes)
     )
-    return _applied("generate", f, tuple(indices), sizes)
+    return _apply("generate", f, tuple(indices), sizes)
 
 
 @overload
@@ -74,18 +81,22 @@ def reduce(
     Operands keep their order, which is row-major over several axes, and `init` is used once. `x`
     and `init` may be tuples of one form, which `f` then takes and gives.
     """
-    given, start = mapped(operand, x), mapped(operand, init)
-    if _form(given) != _form(start):
-        raise InvalidArgument(f"reduce: init is {_form(start)}, but an element is {_form(given)}")
+    given, start = map_leaves(operand, x), map_leaves(operand, init)
+    if _structure(given) != _structure(start):
+        raise InvalidArgument(
+            f"reduce: init is {_structure(start)}, but an element is {_structure(given)}"
+        )
     fold = _Fold("reduce", f, given, axis, start)
     outer, length, inner = fold.xs[0].shape
     totals = tuple(
-        node.reshape(broadcast_node("reduce", _node(each, x.dtype), fold.rest), (outer, 1, inner))
-        for each, x in zip(leaves(start), fold.xs, strict=True)
+        node.reshape(
+            broadcast_node("reduce", _node(initial, x.dtype), fold.rest), (outer, 1, inner)
+        )
+        for initial, x in zip(leaves(start), fold.xs, strict=True)
     )
     if length:
-        totals = fold.operation(totals, tree_reduction.reduce(fold.operation, fold.xs, _GROUP))
-    return _tensors(given, [node.reshape(each, fold.rest) for each in totals])
+        totals = fold.operation(totals, tree_reduction.reduce(fold.operation, fold.xs, _FAN_IN))
+    return _tensors(given, [node.reshape(total, fold.rest) for total in totals])
 
 
 @overload
@@ -94,95 +105,96 @@ def scan(f: Callable[[Any, Any], object], x: AnyTensor, axis: Axes | None = 0) -
 def scan(f: Callable[[Any, Any], object], x: object, axis: Axes | None = 0) -> Any: ...
 def scan(f: Callable[[Any, Any], object], x: object, axis: Axes | None = 0) -> Any:
     """`x[0], f(x[0], x[1]), ...` along `axis`, in the shape of `x`. The rest is as in `reduce`."""
-    given = mapped(operand, x)
+    given = map_leaves(operand, x)
     fold = _Fold("scan", f, given, axis, given)
     moved = tuple(fold.shape[k] for k in fold.order)
     back = tuple(fold.order.index(k) for k in range(len(moved)))
-    totals = tree_reduction.scan(fold.operation, fold.xs, _GROUP)
-    return _tensors(given, [node.transpose(node.reshape(each, moved), back) for each in totals])
+    totals = tree_reduction.scan(fold.operation, fold.xs, _FAN_IN)
+    return _tensors(given, [node.transpose(node.reshape(total, moved), back) for total in totals])
 
 
 def filter_mask(pred: object, x: object) -> tuple[AnyTensor, Any]:
     """The pure half of `filter`: `pred` of each element, and `x` broadcast to that shape."""
-    given = mapped(node_of, x)
+    given = map_leaves(node_of, x)
     shape = _shape("filter", list(leaves(given)))
-    mask = _applied("filter", pred, (mapped(Tensor, given),), shape)
+    mask = _apply("filter", pred, (map_leaves(Tensor, given),), shape)
     if isinstance(mask, tuple):
-        raise InvalidArgument(f"filter: pred must give one truth value, not {_form(mask)}")
-    return mask, mapped(lambda leaf: Tensor(node.broadcast(leaf, shape)), given)
+        raise InvalidArgument(f"filter: pred must give one truth value, not {_structure(mask)}")
+    return mask, map_leaves(lambda leaf: Tensor(node.broadcast(leaf, shape)), given)
 
 
-def _applied(name: str, f: object, xs: tuple[object, ...], shape: Shape | None) -> Any:
-    """Given a `shape`, all of `xs` are mapped over."""
-    f, given = _function(name, f), mapped(operand, xs)
+def _apply(name: str, f: object, xs: tuple[object, ...], shape: Shape | None) -> Any:
+    """Translates `f` and maps it over `xs`. With a `shape`, no argument is passed whole."""
+    f, given = _function(name, f), map_leaves(operand, xs)
     flat = list(leaves(given))
 
-    def translation(real: DType) -> tuple[Translation, Sequence[Any]]:
+    def translate_at(float_dtype: DType) -> tuple[Translation, Sequence[Any]]:
         def argument(x: Any) -> Argument:
-            return Argument(_type(x, real), None if shape is not None or is_weak(x) else x.ndim)
+            rank = None if shape is not None or is_weak(x) else x.ndim
+            return Argument(_type(x, float_dtype), rank)
 
-        return translated(_function(name, f), mapped(argument, given), real)
+        return translate(f, map_leaves(argument, given), float_dtype)
 
-    found, captured = translation(real := _real(flat))
-    if (settled := _real(flat, captured)) != real:
-        found, captured = translation(real := settled)
-    for at, dtype in found.narrowed:
-        converted(flat[at], dtype)
-    elements = [x for k, x in enumerate(flat) if k not in found.whole]
-    tables = _tables([*(flat[k] for k in found.whole), *captured], real)
+    translation, captured = translate_at(float_dtype := _float_dtype(flat))
+    if (final_dtype := _float_dtype(flat, captured)) != float_dtype:
+        translation, captured = translate_at(float_dtype := final_dtype)
+    for k, dtype in translation.narrowed:
+        converted(flat[k], dtype)  # Raises if a Python int does not fit.
+    elements = [x for k, x in enumerate(flat) if k not in translation.tensor_args]
+    tables = _tables([*(flat[k] for k in translation.tensor_args), *captured], float_dtype)
     shape = _shape(name, elements) if shape is None else shape
-    return _tensors(found.result, _run(found, shape, elements, tables))
+    return _tensors(translation.result, _run(translation, shape, elements, tables))
 
 
 class _Fold:
-    """`f` at the type that it both takes and gives, and `xs` in that type with three axes.
+    """The operands of a `reduce` or a `scan`, with `f` translated at a fixed point of its types.
 
     Attributes:
-        order: The axes of `shape`, with those that are folded brought together.
-        rest: The shape without them.
+        xs: The operands in those types, each viewed as `(outer, reduced, inner)`.
+        order: The axes of `shape`, permuted so that the reduced ones are adjacent.
+        rest: The shape without the reduced axes.
     """
 
     def __init__(self, name: str, f: object, x: Any, axis: Axes | None, start: Any) -> None:
         flat = list(leaves(x))
         if not flat:
             raise InvalidArgument(f"{name}: the tuple holds no tensor")
-        real = _real([*flat, *leaves(start)])
-        kinds = [
-            _either(name, _type(a, real), _type(b, real))
+        float_dtype = _float_dtype([*flat, *leaves(start)])
+        types = [
+            _join(name, _type(a, float_dtype), _type(b, float_dtype))
             for a, b in zip(flat, leaves(start), strict=True)
         ]
-        dtypes, tried = [each.dtype for each in kinds], []
+        dtypes, tried = [type_.dtype for type_ in types], []
         while dtypes not in tried:
             tried.append(dtypes)
-            element = with_leaves(x, [Argument(Number(each)) for each in dtypes])
-            self.found, captured = translated(_function(name, f), (element, element), real)
-            if _form(self.found.result) != _form(x):
-                raise InvalidArgument(
-                    f"{name}: f must give what it takes, {_form(x)}, not {_form(self.found.result)}"
-                )
-            taken = [Number(each.dtype) for each in self.found.program.functions[0].parameters]
-            triples = zip(taken, taken[len(flat) :], leaves(self.found.result), strict=False)
-            dtypes = [_either(name, _either(name, a, b), c).dtype for a, b, c in triples]
-        self.tables = _tables(captured, real)
+            element = with_leaves(x, [Argument(ScalarType(dtype)) for dtype in dtypes])
+            translation, captured = translate(_function(name, f), (element, element), float_dtype)
+            takes, gives = _structure(x), _structure(translation.result)
+            if takes != gives:
+                raise InvalidArgument(f"{name}: f must give what it takes, {takes}, not {gives}")
+            taken = [ScalarType(p.dtype) for p in translation.program.functions[0].parameters]
+            triples = zip(taken, taken[len(flat) :], leaves(translation.result), strict=False)
+            dtypes = [_join(name, _join(name, a, b), c).dtype for a, b, c in triples]
+        self.translation, self.tables = translation, _tables(captured, float_dtype)
         self.shape = shape = _shape(name, flat)
         every = range(len(shape))
         axes = list(every if axis is None else sorted(axes_of(name, axis, len(shape))))
         before = list(range(axes[0] if axes else 0))
         after = [k for k in every if k not in before and k not in axes]
         self.order, self.rest = (*before, *axes, *after), tuple(shape[k] for k in before + after)
-        three = tuple(math.prod(shape[k] for k in each) for each in (before, axes, after))
+        shape_3d = tuple(math.prod(shape[k] for k in group) for group in (before, axes, after))
         self.xs = tuple(
             node.reshape(
-                node.transpose(node.broadcast(_node(each, dtype), shape), self.order), three
+                node.transpose(node.broadcast(_node(leaf, dtype), shape), self.order), shape_3d
             )
-            for each, dtype in zip(flat, dtypes, strict=True)
+            for leaf, dtype in zip(flat, dtypes, strict=True)
         )
 
     def operation(
         self, left: tree_reduction.Values, right: tree_reduction.Values
     ) -> tree_reduction.Values:
-        operands: list[AnyTensor] = [Tensor(each) for each in (*left, *right)]
-        results = _run(self.found, left[0].shape, operands, self.tables)
+        operands: list[AnyTensor] = [Tensor(x) for x in (*left, *right)]
+        results = _run(self.translation, left[0].shape, operands, self.tables)
         return tuple(node.cast(new, old.dtype) for new, old in zip(results, left, strict=True))
 
 
@@ -192,24 +204,25 @@ def _function(name: str, f: object) -> object:
     return f
 
 
-def _real(*choices: Sequence[Any]) -> DType:
-    """What `float` means: the first of `choices` that has float tensors decides."""
-    found = ({x.dtype for x in xs if not is_weak(x) and is_float(x.dtype)} for xs in choices)
-    return promote(*next(builtins.filter(None, found), {F64}))
+def _float_dtype(*choices: Sequence[Any]) -> DType:
+    """The dtype that `float` means. The first of `choices` with float tensors decides."""
+    dtypes = ({x.dtype for x in xs if not is_weak(x) and is_float(x.dtype)} for xs in choices)
+    return promote(*next(filter(None, dtypes), {F64}))
 
 
-def _type(x: Any, real: DType) -> Number:
+def _type(x: Any, float_dtype: DType) -> ScalarType:
     if isinstance(x, int):
-        return Number(BOOL) if isinstance(x, bool) else Number(I64, True, INTEGERS)
-    return Number(real, weak=True) if isinstance(x, float) or is_weak_float(x) else Number(x.dtype)
+        return ScalarType(BOOL) if isinstance(x, bool) else ScalarType(I64, True, INTEGERS)
+    is_python_float = isinstance(x, float) or is_weak_float(x)
+    return ScalarType(float_dtype, weak=True) if is_python_float else ScalarType(x.dtype)
 
 
-def _either(name: str, a: Number, b: Number) -> Number:
-    kind = joined(a, b)
-    if isinstance(kind, Conflict):
-        raise InvalidArgument(f"{name}: the total is both {a.dtype} and {b.dtype}: {kind.advice}")
-    assert isinstance(kind, Number)
-    return kind
+def _join(name: str, a: ScalarType, b: ScalarType) -> ScalarType:
+    type_ = join_types(a, b)
+    if isinstance(type_, Conflict):
+        raise InvalidArgument(f"{name}: the total is both {a.dtype} and {b.dtype}: {type_.advice}")
+    assert isinstance(type_, ScalarType)
+    return type_
 
 
 def _shape(name: str, xs: Sequence[Any]) -> Shape:
@@ -217,31 +230,32 @@ def _shape(name: str, xs: Sequence[Any]) -> Shape:
 
 
 def _node(x: Any, dtype: DType) -> Node:
-    return (
-        node.cast(converted(x, F64), dtype)
-        if isinstance(x, float) and not is_float(dtype)
-        else converted(x, dtype)
-    )
+    if isinstance(x, float) and not is_float(dtype):
+        return node.cast(converted(x, F64), dtype)
+    return converted(x, dtype)
 
 
-def _tables(xs: Sequence[Any], real: DType) -> list[Node]:
-    nodes = (node.cast(x._node, real) if is_weak_float(x) else node_of(x) for x in xs)
+def _tables(xs: Sequence[Any], float_dtype: DType) -> list[Node]:
+    nodes = (node.cast(x._node, float_dtype) if is_weak_float(x) else node_of(x) for x in xs)
     return [node.reshape(x, x.shape or (1,)) for x in nodes]
 
 
-def _run(found: Translation, shape: Shape, xs: Sequence[Any], tables: list[Node]) -> list[Node]:
-    dtypes = (each.dtype for each in found.program.functions[0].parameters)
-    return node.run(found.program, shape, list(builtins.map(_node, xs, dtypes)), tables)
+def _run(
+    translation: Translation, shape: Shape, xs: Sequence[Any], tables: list[Node]
+) -> list[Node]:
+    dtypes = (parameter.dtype for parameter in translation.program.functions[0].parameters)
+    operands = [_node(x, dtype) for x, dtype in zip(xs, dtypes, strict=False)]
+    return node.run(translation.program, shape, operands, tables)
 
 
 def _tensors(tree: Any, nodes: Sequence[Node]) -> Any:
-    return with_leaves(tree, [Tensor(each) for each in nodes])
+    return with_leaves(tree, [Tensor(x) for x in nodes])
 
 
-def _form(tree: Any) -> str:
-    """The tuples of a tree, for comparing and for messages."""
+def _structure(tree: Any) -> str:
+    """The tuple structure of a tree as text, for comparisons and messages."""
     return (
-        str(mapped(lambda _: "number", tree)).replace("'", "")
+        str(map_leaves(lambda _: "number", tree)).replace("'", "")
         if isinstance(tree, tuple)
         else "a number"
     )

@@ -1,4 +1,7 @@
-"""Turns a draft into a body: closes its gaps, finds its tail calls and drops what is needless."""
+"""Turns a function's pending body into final IR.
+
+It flattens the placeholders, finds tail calls, and eliminates dead code and copies.
+"""
 
 from __future__ import annotations
 
@@ -7,35 +10,41 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from gpudsl.graph import scalar_ir as s
-from gpudsl.kernels.writer import Draft
+from gpudsl.kernels.writer import PendingBody
 from gpudsl.passes.liveness import targets_of, variables_read
 
 _PURE = s.Let | s.Length | s.Load
 
 
-def finished(code: Draft, first: int) -> s.Body:
-    """The body, in a program that starts with the function that drafts know as `first`."""
-    body = _each_body(tuple(_flat(code)), lambda x: _with_tail_calls(tuple(_flat(x)), first))
+def finalise(code: PendingBody, first: int) -> s.Body:
+    """The final body. Callees are renumbered so that function `first` becomes function 0."""
+    body = _map_bodies(tuple(_flat(code)), lambda x: _with_tail_calls(tuple(_flat(x)), first))
     while True:
-        needed = _needed(body)
-        pruned = _each_body(body, lambda x: tuple(_pruned(x, needed)))  # noqa: B023
+        live = _live(body)
+        pruned = _map_bodies(body, lambda x: tuple(_without_dead_code(x, live)))  # noqa: B023
         if pruned == body:
             break
         body = pruned
-    uses = Counter(x for each in s.walk(body) for x in (*variables_read(each), *targets_of(each)))
-    return _each_body(body, lambda x: _without_copies(x, uses))
+    uses = Counter(
+        x
+        for statement in s.walk(body)
+        for x in (*variables_read(statement), *targets_of(statement))
+    )
+    return _map_bodies(body, lambda x: _without_copies(x, uses))
 
 
-def _flat(code: Draft) -> Iterator[s.Statement]:
-    for each in code:
-        yield from _flat(each) if isinstance(each, list) else [each]
+def _flat(code: PendingBody) -> Iterator[s.Statement]:
+    for item in code:
+        yield from _flat(item) if isinstance(item, list) else [item]
 
 
-def _each_body(body: s.Body, change: Callable[[s.Body], s.Body]) -> s.Body:
+def _map_bodies(body: s.Body, change: Callable[[s.Body], s.Body]) -> s.Body:
     def within(x: s.Statement) -> s.Statement:
         if isinstance(x, s.If):
-            return s.If(x.condition, _each_body(x.then, change), _each_body(x.otherwise, change))
-        return replace(x, body=_each_body(x.body, change)) if isinstance(x, s.Block | s.Loop) else x
+            return s.If(x.condition, _map_bodies(x.then, change), _map_bodies(x.otherwise, change))
+        return (
+            replace(x, body=_map_bodies(x.body, change)) if isinstance(x, s.Block | s.Loop) else x
+        )
 
     return tuple(map(within, change(body)))
 
@@ -52,44 +61,46 @@ def _with_tail_calls(body: s.Body, first: int) -> s.Body:
     return body
 
 
-def _needed(body: s.Body) -> set[object]:
-    """The operands that a result, a jump or an effect depends on."""
+def _live(body: s.Body) -> set[object]:
+    """The live operands: those that a result, a jump or an effect depends on."""
     sources: dict[object, list[object]] = defaultdict(list)
-    waiting: list[object] = []
-    for each in s.walk(body):
-        (sources[each.target] if isinstance(each, _PURE) else waiting).extend(variables_read(each))
-    needed = set()
-    while waiting:
-        needed.add(x := waiting.pop())
-        waiting += sources.pop(x, ())
-    return needed
+    worklist: list[object] = []
+    for statement in s.walk(body):
+        (sources[statement.target] if isinstance(statement, _PURE) else worklist).extend(
+            variables_read(statement)
+        )
+    live = set()
+    while worklist:
+        live.add(x := worklist.pop())
+        worklist += sources.pop(x, ())
+    return live
 
 
-def _pruned(body: s.Body, needed: set[object]) -> Iterator[s.Statement]:
-    for each in body:
-        is_empty = isinstance(each, s.If) and not each.then and not each.otherwise
-        if not is_empty and (not isinstance(each, _PURE) or each.target in needed):
-            yield each
+def _without_dead_code(body: s.Body, live: set[object]) -> Iterator[s.Statement]:
+    for statement in body:
+        is_empty = isinstance(statement, s.If) and not statement.then and not statement.otherwise
+        if not is_empty and (not isinstance(statement, _PURE) or statement.target in live):
+            yield statement
 
 
 def _without_copies(body: s.Body, uses: Counter[s.Variable]) -> s.Body:
-    """A value that is only copied is computed in place, if nothing looks there in between."""
+    """Coalesces `t = op(...); x = t` into `x = op(...)`, if `t` has no other use."""
     result: list[s.Statement] = []
-    for each in body:
-        result.append(each)
-        if not isinstance(each, s.Let) or each.name != "cast":
+    for statement in body:
+        result.append(statement)
+        if not isinstance(statement, s.Let) or statement.name != "cast":
             continue
-        (x,) = each.operands
-        if isinstance(x, s.Literal) or x.dtype != each.target.dtype or uses[x] != 2:
+        (x,) = statement.operands
+        if isinstance(x, s.Literal) or x.dtype != statement.target.dtype or uses[x] != 2:
             continue
-        for at in reversed(range(len(result) - 1)):
-            earlier = result[at]
+        for k in reversed(range(len(result) - 1)):
+            earlier = result[k]
             if not isinstance(earlier, _PURE):
                 break
             if earlier.target == x:
-                result[at] = replace(earlier, target=each.target)
+                result[k] = replace(earlier, target=statement.target)
                 result.pop()
                 break
-            if each.target in (earlier.target, *variables_read(earlier)):
+            if statement.target in (earlier.target, *variables_read(earlier)):
                 break
     return tuple(result)

@@ -1,4 +1,8 @@
-"""Finds the syntax tree of a function, and makes sure that it is what Python compiled."""
+"""Finds a function's AST, and verifies that it is the source of the function's bytecode.
+
+The file may have been edited since it was imported, and lambdas may share a line. So the file is
+compiled again, and its code objects are compared with the function's.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +16,18 @@ from typing import NamedTuple, TypeAlias
 
 from gpudsl.base.cache import Cache
 from gpudsl.base.errors import InvalidArgument
-from gpudsl.kernels.marks import KERNEL
+from gpudsl.kernels.decorators import KERNEL
 from gpudsl.kernels.values import Static
 
 Definition: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
-# These come and go with the statements around a function, and with its length.
-_PADDING = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
+# Opcodes that vary with the surrounding statements and the function's length, so are not compared.
+_IGNORED_OPCODES = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
 
 
 class Source(NamedTuple):
-    """A function's tree, with the lines of its file."""
+    """A function's AST, with the lines of its file."""
 
     code: CodeType
     tree: Definition
@@ -33,8 +37,8 @@ class Source(NamedTuple):
         """`file:line`."""
         return f"{self.code.co_filename}:{node.lineno}"
 
-    def refusal(self, node: ast.expr | ast.stmt, what: str, advice: str) -> InvalidArgument:
-        """The error that points at `node`."""
+    def error(self, node: ast.expr | ast.stmt, what: str, advice: str) -> InvalidArgument:
+        """A translation error that quotes the source line and underlines `node`."""
         line = self.lines[node.lineno - 1].rstrip().encode()  # Columns count bytes.
         end = node.end_col_offset if node.end_lineno == node.lineno else None
         before, marked = line[: node.col_offset].decode().lstrip(), line[node.col_offset : end]
@@ -56,7 +60,7 @@ _FILES: Cache[_File] = Cache(16)
 
 
 def source_of(function: FunctionType) -> Source:
-    """Each code object is looked up once."""
+    """The source of `function`, cached by code object."""
     return _SOURCES.get(Static(function.__code__), lambda: _parsed(function))
 
 
@@ -84,23 +88,25 @@ def _parsed(function: FunctionType) -> Source:
 
 
 def _definition(code: CodeType, text: str) -> Definition | None:
-    flags = code.co_flags & annotations.compiler_flag  # That of the import from `__future__`.
+    flags = code.co_flags & annotations.compiler_flag  # `from __future__ import annotations`
     file = _FILES.get((text, flags), lambda: _compiled(text, flags))
     trees = [x for x in file.definitions if _start(x) == (code.co_name, code.co_firstlineno)]
-    twins = [
-        each
-        for each in file.codes
-        if (each.co_name, each.co_firstlineno) == (code.co_name, code.co_firstlineno)
+    candidates = [
+        other
+        for other in file.codes
+        if (other.co_name, other.co_firstlineno) == (code.co_name, code.co_firstlineno)
         and trees
-        and _agree(code, each, trees[0])
+        and _agree(code, other, trees[0])
     ]
-    if not twins:
+    if not candidates:
         return None
     if len(trees) == 1:
         return trees[0]
-    twin = max(twins, key=lambda each: list(each.co_positions()) == list(code.co_positions()))
-    best = max(trees, key=lambda tree: (_held(twin, tree), tree.col_offset))
-    if not _held(twin, best):
+    candidate = max(
+        candidates, key=lambda other: list(other.co_positions()) == list(code.co_positions())
+    )
+    best = max(trees, key=lambda tree: (_instructions_within(candidate, tree), tree.col_offset))
+    if not _instructions_within(candidate, best):
         raise InvalidArgument(
             "several lambdas share this line, and Python is running without column positions: "
             "give each a line of its own",
@@ -112,44 +118,47 @@ def _definition(code: CodeType, text: str) -> Definition | None:
 def _compiled(text: str, flags: int) -> _File:
     flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     try:
-        with warnings.catch_warnings(action="ignore"):  # The import has given them already.
+        with warnings.catch_warnings(action="ignore"):  # Importing the file has shown them.
             tree = ast.parse(text)
             code = compile(tree, "<kernel>", "exec", flags, dont_inherit=True)
     except (SyntaxError, ValueError):
         return _File([], [])
-    return _File([x for x in ast.walk(tree) if isinstance(x, Definition)], list(_within(code)))
+    return _File(
+        [x for x in ast.walk(tree) if isinstance(x, Definition)], list(_nested_codes(code))
+    )
 
 
-def _within(code: CodeType) -> Iterator[CodeType]:
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield each
-            yield from _within(each)
+def _nested_codes(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _nested_codes(constant)
 
 
 def _start(tree: Definition) -> tuple[str, int]:
     if isinstance(tree, ast.Lambda):
         return "<lambda>", tree.lineno
-    return tree.name, min(each.lineno for each in (tree, *tree.decorator_list))
+    return tree.name, min(node.lineno for node in (tree, *tree.decorator_list))
 
 
-def _held(code: CodeType, tree: Definition) -> int:
+def _instructions_within(code: CodeType, tree: Definition) -> int:
     """How many instructions lie within the body of a lambda."""
     body = tree.body if isinstance(tree, ast.Lambda) else tree
     first, last = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
-    spans = (each for each in code.co_positions() if None not in each)
+    spans = (span for span in code.co_positions() if None not in span)
     return sum(first <= (a, left) and (b, right) <= last for a, b, left, right in spans)
 
 
-def _agree(code: CodeType, twin: CodeType, tree: Definition) -> bool:
-    if _parameters(code) != _parameters(twin):
+def _agree(code: CodeType, candidate: CodeType, tree: Definition) -> bool:
+    """Whether `code` and `candidate` are compiled from the same source."""
+    if _parameters(code) != _parameters(candidate):
         return False
     if not any(name.startswith("@py") for name in (*code.co_varnames, *code.co_names)):
-        return _instructions(code) == _instructions(twin)
+        return _instructions(code) == _instructions(candidate)
     # pytest rewrites the asserts of a test module, and the jumps around them.
-    asserts = [each for each in ast.walk(tree) if isinstance(each, ast.Assert)]
+    asserts = [node for node in ast.walk(tree) if isinstance(node, ast.Assert)]
     skipped = {None, *(k for x in asserts for k in range(x.lineno, (x.end_lineno or 0) + 1))}
-    return _words(code, skipped) == _words(twin, skipped)
+    return _operands_by_line(code, skipped) == _operands_by_line(candidate, skipped)
 
 
 def _parameters(code: CodeType) -> tuple[str, ...]:
@@ -166,9 +175,9 @@ def _argument(instruction: dis.Instruction) -> object:
 def _instructions(code: CodeType) -> list[tuple[str, object]]:
     kept: list[dis.Instruction] = []
     places = {}
-    for each in dis.get_instructions(code):
-        places[each.offset] = len(kept)
-        kept += [each] * (each.opname not in _PADDING)
+    for instruction in dis.get_instructions(code):
+        places[instruction.offset] = len(kept)
+        kept += [instruction] * (instruction.opname not in _IGNORED_OPCODES)
     return [
         (
             x.opname.replace("METHOD", "ATTR"),
@@ -178,11 +187,11 @@ def _instructions(code: CodeType) -> list[tuple[str, object]]:
     ]
 
 
-def _words(code: CodeType, skipped: set[int | None]) -> set[tuple[int | None, object]]:
+def _operands_by_line(code: CodeType, skipped: set[int | None]) -> set[tuple[int | None, object]]:
     """The constants, outer names and operators of each line."""
     wanted = {*dis.hasconst, *dis.hasname, *dis.hascompare, dis.opmap["BINARY_OP"]}
     return {
-        (each.positions.lineno, _argument(each))
-        for each in dis.get_instructions(code)
-        if each.opcode in wanted and each.positions and each.positions.lineno not in skipped
+        (op.positions.lineno, _argument(op))
+        for op in dis.get_instructions(code)
+        if op.opcode in wanted and op.positions and op.positions.lineno not in skipped
     }

@@ -1,7 +1,7 @@
-"""From a function and the types of its arguments to a program, which is cached.
+"""Translates a Python function, given its argument types, to a cached scalar program.
 
-The whole program is written again and again until no guess of a type has to widen. Types only go
-up, and there are few of them, so that ends.
+Type inference is a fixed-point iteration: the whole program is translated again until no assumed
+type has to widen. Types only widen and the lattice is finite, so it terminates.
 """
 
 from __future__ import annotations
@@ -18,49 +18,50 @@ from gpudsl.base.dtypes import DType
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import scalar_ir as s
 from gpudsl.kernels import simplify
-from gpudsl.kernels.calls import Calls, result_dtypes
+from gpudsl.kernels.calls import ProgramBuilder, result_dtypes
 from gpudsl.kernels.captures import Captures, Read, fingerprint
-from gpudsl.kernels.flow import Unreachable
+from gpudsl.kernels.control_flow import Unreachable
 from gpudsl.kernels.values import (
-    NOTHING,
-    Array,
-    Number,
+    NONE,
+    LocalArray,
     Scalar,
+    ScalarType,
     Static,
+    TensorArg,
     Type,
-    Whole,
-    described,
+    describe,
     leaves,
-    mapped,
+    map_leaves,
     scalars,
     type_of,
 )
-from gpudsl.kernels.writer import Attempt, NotWhole, Writer
+from gpudsl.kernels.writer import InferencePass, NeedsTensor, Writer
 from gpudsl.passes.liveness import variables_read
 
-_VARIANTS = 32  # Programs kept for one function and its argument types, for different captures.
+_MAX_VARIANTS = 32  # Programs kept for one function and its argument types, for different captures.
 
 
 @dataclass(frozen=True)
 class Argument:
-    """`rank` is None for what cannot be passed whole."""
+    """The type of an argument's elements, and its rank if it may be passed whole."""
 
-    type: Number
+    type: ScalarType
     rank: int | None = None
 
 
 class Translation(NamedTuple):
-    """A program, and how to call it. Arguments are counted through their tuples.
+    """A scalar program, and how to call it. Arguments are numbered with tuples flattened.
 
     Attributes:
-        whole: The arguments that are its first tables. The others are its parameters.
-        captured: Its other tables, by their positions among the captures.
-        narrowed: Arguments that are weak ints, each with a type that has to hold it.
+        tensor_args: The arguments passed whole, as its first tables. The rest are its parameters.
+        captured: Its other tables, as indices into `Captures.objects`.
+        narrowed: The arguments that are weak ints, each with a dtype that it must fit.
+        reads: The guards under which it can be reused.
     """
 
     program: s.Program
     result: Type
-    whole: tuple[int, ...]
+    tensor_args: tuple[int, ...]
     captured: tuple[int, ...]
     narrowed: tuple[tuple[int, DType], ...]
     reads: tuple[Read, ...]
@@ -69,16 +70,18 @@ class Translation(NamedTuple):
 _TRANSLATIONS: Cache[deque[Translation]] = Cache(1024)
 
 
-def translated(f: object, arguments: tuple[Any, ...], real: DType) -> tuple[Translation, list[Any]]:
-    """The program for a tree of `Argument`, and the tensors and arrays that `f` has captured."""
-    key = fingerprint(f, 0), arguments, real
-    variants = _TRANSLATIONS.get(key, lambda: deque(maxlen=_VARIANTS))
-    for each in tuple(variants):
-        if (found := Captures(f)).repeats(each.reads):
+def translate(
+    f: object, arguments: tuple[Any, ...], float_dtype: DType
+) -> tuple[Translation, list[Any]]:
+    """Translates `f` for a tree of `Argument`. Also returns the arrays that `f` captures."""
+    key = fingerprint(f, 0), arguments, float_dtype
+    variants = _TRANSLATIONS.get(key, lambda: deque(maxlen=_MAX_VARIANTS))
+    for translation in tuple(variants):
+        if (captures := Captures(f)).replay(translation.reads):
             break
     else:
         try:
-            each = _translated(found := Captures(f), arguments, real)
+            translation = _translate(captures := Captures(f), arguments, float_dtype)
         except RecursionError:
             where = None
             if isinstance(f, FunctionType):
@@ -88,93 +91,101 @@ def translated(f: object, arguments: tuple[Any, ...], real: DType) -> tuple[Tran
                 "split a long expression into statements",
                 where=where,
             ) from None
-        variants.appendleft(each)
-    return each, [found.found[position] for position in each.captured]
+        variants.appendleft(translation)
+    return translation, [captures.objects[position] for position in translation.captured]
 
 
-def _translated(found: Captures, arguments: tuple[Any, ...], real: DType) -> Translation:
-    whole: list[int] = []
-    guesses: dict[Hashable, Type] = {}
+def _translate(captures: Captures, arguments: tuple[Any, ...], float_dtype: DType) -> Translation:
+    tensor_args: list[int] = []
+    assumed: dict[Hashable, Type] = {}
     captured: list[int] = []
     while True:
-        attempt = Attempt(real, guesses)
-        w, calls = Writer(attempt, None), Calls(attempt, found, captured, len(whole))
-        values = _given(w, arguments, whole)
-        variables = [getattr(each, "operand", None) for each in leaves(values)]
+        inference = InferencePass(float_dtype, assumed)
+        w, calls = (
+            Writer(inference, None),
+            ProgramBuilder(inference, captures, captured, len(tensor_args)),
+        )
+        values = _argument_values(w, arguments, tensor_args)
+        variables = [getattr(leaf, "operand", None) for leaf in leaves(values)]
         try:
-            calls.check_callable(w, Static(found.found[0]))
-            result = calls.call(w, Static(found.found[0]), values, {})
-        except NotWhole as wanted:
+            calls.check_callable(w, Static(captures.objects[0]))
+            result = calls.call(w, Static(captures.objects[0]), values, {})
+        except NeedsTensor as wanted:
             pairs = enumerate(zip(leaves(arguments), variables, strict=True))
             more = [k for k, (x, v) in pairs if v and v == wanted.operand and x.rank is not None]
             if not more:
                 raise wanted.error from None
-            whole, guesses, captured = whole + more, {}, []
+            tensor_args, assumed, captured = tensor_args + more, {}, []
             continue
         except Unreachable:
-            result = NOTHING  # A doubt says why, if this is the last attempt.
-        if attempt.is_settled:
+            result = NONE  # If this is the last pass, a deferred error says why.
+        if inference.converged:
             break
-    odd = [each for each in leaves(result) if not isinstance(each, Scalar)]
-    if not attempt.doubts and (odd or not scalars(result)):
-        blamed = next((each.writer for each in calls.instances.values()), w)
-        what = f"the result is {described(odd[0] if odd else result)}"
-        raise blamed.refusal(what, "return a number, or a tuple of numbers")
+    non_scalars = [leaf for leaf in leaves(result) if not isinstance(leaf, Scalar)]
+    if not inference.deferred_errors and (non_scalars or not scalars(result)):
+        blamed = next((instance.writer for instance in calls.instances.values()), w)
+        what = f"the result is {describe(non_scalars[0] if non_scalars else result)}"
+        raise blamed.error(what, "return a number, or a tuple of numbers")
     w.code.append(s.Return(tuple(map(w.operand, scalars(result)))))
-    if attempt.doubts:
-        raise attempt.doubts[0]
+    if inference.deferred_errors:
+        raise inference.deferred_errors[0]
     narrowed = [(k, to) for k, v in enumerate(variables) for x, to in w.narrowed if v and x == v]
-    parameters = [each for each in variables if each is not None]
+    parameters = [v for v in variables if v is not None]
     program = _program(w, calls, parameters, result_dtypes(type_of(result)))
     return Translation(
-        program, type_of(result), tuple(whole), tuple(captured), tuple(narrowed), tuple(found.reads)
+        program,
+        type_of(result),
+        tuple(tensor_args),
+        tuple(captured),
+        tuple(narrowed),
+        tuple(captures.reads),
     )
 
 
-def _given(w: Writer, arguments: tuple[Any, ...], whole: list[int]) -> Any:
+def _argument_values(w: Writer, arguments: tuple[Any, ...], tensor_args: list[int]) -> Any:
     positions = itertools.count()
 
     def value(x: Argument) -> Any:
-        if (k := next(positions)) in whole:
-            return Whole(s.Table(whole.index(k)), x.type.dtype, x.rank or 0)
+        if (k := next(positions)) in tensor_args:
+            return TensorArg(s.Table(tensor_args.index(k)), x.type.dtype, x.rank or 0)
         return w.fresh(x.type)
 
-    return mapped(value, arguments)
+    return map_leaves(value, arguments)
 
 
 def _program(
-    w: Writer, calls: Calls, parameters: list[Any], results: tuple[DType, ...]
+    w: Writer, calls: ProgramBuilder, parameters: list[Any], results: tuple[DType, ...]
 ) -> s.Program:
-    """The first function converts the arguments and calls, unless there is no need for it."""
-    body = simplify.finished(w.code, 0)
-    # What is only converted arrives converted, so a Python float is rounded once.
-    uses = Counter(x for each in s.walk(body) for x in variables_read(each))
-    for each in body:
-        match each:
+    """Assembles the program. An entry function converts the arguments, if any need it."""
+    body = simplify.finalise(w.code, 0)
+    # A parameter that is only cast takes the cast's dtype, so that a Python float is rounded once.
+    uses = Counter(x for statement in s.walk(body) for x in variables_read(statement))
+    for statement in body:
+        match statement:
             case s.Let(target, "cast", (s.Variable() as x,)) if x in parameters and uses[x] == 1:
                 parameters[parameters.index(x)] = target
-                body = tuple(other for other in body if other is not each)
+                body = tuple(other for other in body if other is not statement)
     first = int(body == (s.TailCall(1, tuple(parameters)),))
-    name = getattr(calls.captures.found[0], "__name__", "kernel")
+    name = getattr(calls.captures.objects[0], "__name__", "kernel")
     functions = [s.Function(name, tuple(parameters), results, body)][first:]
     instances = list(calls.instances.values())
     functions += [
         s.Function(
-            each.writer.function.__name__,
-            tuple(each.variables),
-            result_dtypes(each.result),
-            simplify.finished(each.writer.code, first),
+            instance.writer.function.__name__,
+            tuple(instance.variables),
+            result_dtypes(instance.result),
+            simplify.finalise(instance.writer.code, first),
         )
-        for each in instances
+        for instance in instances
     ]
     program = s.Program(tuple(functions))
     stacked = {k for call in program.recursions for k in program.cycles[call.function]}
     for instance in instances:
         writer, given = instance.writer, leaves(tuple(instance.parameters.values()))
-        has_array = writer.first_array or any(isinstance(each, Array) for each in given)
+        has_array = writer.first_array or any(isinstance(leaf, LocalArray) for leaf in given)
         if has_array and instance.number - first in stacked:
-            with writer.blaming(writer.first_array or writer.at):
-                raise writer.refusal(
+            with writer.located_at(writer.first_array or writer.location):
+                raise writer.error(
                     "a kernel that recurses by a call that is not a tail call has no lists",
                     "use a tuple, or turn the recursion into a loop",
                 )

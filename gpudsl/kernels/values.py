@@ -1,7 +1,7 @@
-"""What an expression of a kernel can be while it is translated, and the types of those things.
+"""The translation-time values of a kernel's expressions, and the lattice of their types.
 
-Only numbers exist at run time. A tuple is a Python tuple of values, and any other value is known in
-full, so it is its own type.
+Only scalars exist at run time. A tuple is a Python tuple of values. Any other value is fully known
+during translation, so it serves as its own type.
 """
 
 from __future__ import annotations
@@ -27,48 +27,48 @@ INTEGERS = frozenset((*SIGNED, *UNSIGNED))
 
 
 @dataclass(frozen=True, slots=True)
-class Number:
-    """The type of a number. A weak one takes the type of what it meets.
+class ScalarType:
+    """The type of a scalar. A weak type, like a Python literal's, adapts to the other operand.
 
     Attributes:
-        dtype: How it is kept. For a weak one that is int64, or the kernel's `float`.
-        holders: For a weak int, the types that are known to hold it.
+        dtype: The storage type. If weak, it is int64 or the dtype that `float` means.
+        fits_in: For a weak int, the dtypes that are known to hold its value.
     """
 
     dtype: DType
     weak: bool = False
-    holders: frozenset[DType] = frozenset()
+    fits_in: frozenset[DType] = frozenset()
 
 
-INT, WEAK_INT, TRUTH = Number(I64), Number(I64, weak=True), Number(BOOL)
+INT, WEAK_INT, BOOLEAN = ScalarType(I64), ScalarType(I64, weak=True), ScalarType(BOOL)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Scalar:
-    """A number. A weak constant, or a constant bool, stays a Python number until it is used."""
+    """A typed IR operand. A weak or bool constant stays a Python number until it is used."""
 
-    type: Number
+    type: ScalarType
     operand: s.Operand | float
 
     @property
     def dtype(self) -> DType:
-        """How it is kept."""
+        """The storage type."""
         return self.type.dtype
 
     @property
     def constant(self) -> Any:
-        """The Python number, or None."""
+        """The value of a weak or bool constant, or else None."""
         return self.operand if isinstance(self.operand, int | float) else None
 
     @property
     def known(self) -> Any:
-        """The Python number that a constant of any type equals, or None."""
+        """The value of a constant of any type, as a Python number, or else None."""
         return self.operand.value.item() if isinstance(self.operand, s.Literal) else self.constant
 
 
 @dataclass(frozen=True, slots=True)
-class Whole:
-    """A tensor that the kernel indexes."""
+class TensorArg:
+    """A tensor that is passed whole or captured, for the kernel to index."""
 
     table: s.Table
     dtype: DType
@@ -76,8 +76,8 @@ class Whole:
 
 
 @dataclass(frozen=True, slots=True)
-class Array:
-    """A local array. `site` tells it from all others, and `owner` is the function that made it."""
+class LocalArray:
+    """A list in a kernel. `site` identifies its allocation, in the function `owner`."""
 
     site: Hashable
     size: int
@@ -101,99 +101,102 @@ class Static:
 
 @dataclass(frozen=True, slots=True)
 class Conflict:
-    """What paths that meet disagree on. It is refused only if it is then read."""
+    """The join of incompatible types at a control-flow merge. It is an error only if read."""
 
     what: str
     advice: str
 
 
-Value: TypeAlias = "Scalar | Whole | Array | Static | Conflict | tuple[Value, ...]"
-Type: TypeAlias = "Number | Whole | Array | Static | Conflict | tuple[Type, ...]"
+Value: TypeAlias = "Scalar | TensorArg | LocalArray | Static | Conflict | tuple[Value, ...]"
+Type: TypeAlias = "ScalarType | TensorArg | LocalArray | Static | Conflict | tuple[Type, ...]"
 
-NOTHING = Static(None)
+NONE = Static(None)
 MIXED_SIGNS = "no integer type holds both: cast one of them, as in `gd.uint64(n)`"
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    """All that is not a tuple, from left to right."""
+    """The leaves of nested tuples, from left to right."""
     if isinstance(tree, tuple):
-        for each in tree:
-            yield from leaves(each)
+        for item in tree:
+            yield from leaves(item)
     else:
         yield tree
 
 
-def mapped(f: Callable[[Any], Any], tree: Any) -> Any:
-    """The same tuples around `f` of each leaf."""
-    return tuple(mapped(f, each) for each in tree) if isinstance(tree, tuple) else f(tree)
+def map_leaves(f: Callable[[Any], Any], tree: Any) -> Any:
+    """Nested tuples with `f` applied to each leaf."""
+    return tuple(map_leaves(f, item) for item in tree) if isinstance(tree, tuple) else f(tree)
 
 
 def scalars(value: Value) -> list[Scalar]:
-    """The part of a value that exists at run time."""
-    return [each for each in leaves(value) if isinstance(each, Scalar)]
+    """The scalars in a value: the part that exists at run time."""
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Scalar)]
 
 
 def type_of(value: Value) -> Type:
-    """A value without its operands."""
-    found: Type = mapped(lambda x: x.type if isinstance(x, Scalar) else x, value)
-    return found
+    """The type of a value."""
+    result: Type = map_leaves(lambda x: x.type if isinstance(x, Scalar) else x, value)
+    return result
 
 
-def promoted(a: Number, b: Number) -> Number | None:
-    """The type of arithmetic: NumPy's, except that an integer never widens a float."""
+def promote_types(a: ScalarType, b: ScalarType) -> ScalarType | None:
+    """The result type of arithmetic: NumPy's, except that an integer never widens a float.
+
+    It is None for uint64 with a signed integer.
+    """
     if is_float(a.dtype) != is_float(b.dtype):
         return a if is_float(a.dtype) else b
     if a.weak and b.weak:
-        return Number(a.dtype, True, a.holders & b.holders)
+        return ScalarType(a.dtype, True, a.fits_in & b.fits_in)
     if a.weak or b.weak:
         weak, strong = (a, b) if a.weak else (b, a)
         return weak if strong.dtype == BOOL else strong
     dtype = promote(a.dtype, b.dtype)
-    return Number(dtype) if is_float(dtype) == is_float(a.dtype) else None
+    return ScalarType(dtype) if is_float(dtype) == is_float(a.dtype) else None
 
 
-def joined(a: Type, b: Type) -> Type:
-    """The type of what is either."""
+def join_types(a: Type, b: Type) -> Type:
+    """The least upper bound of two types: that of a value which may have either."""
     if isinstance(a, Conflict) or a == b:
         return a
     if isinstance(b, Conflict):
         return b
     advice = "give it the same form on every path, or use two names"
-    if isinstance(a, Number) and isinstance(b, Number):
-        if found := promoted(a, b):
-            narrows = is_integer(found.dtype) and not found.weak and found.dtype != U64
-            loses = narrows and any(x.weak and found.dtype not in x.holders for x in (a, b))
-            return INT if loses else found
+    if isinstance(a, ScalarType) and isinstance(b, ScalarType):
+        if promotion := promote_types(a, b):
+            narrows = is_integer(promotion.dtype) and not promotion.weak and promotion.dtype != U64
+            loses = narrows and any(x.weak and promotion.dtype not in x.fits_in for x in (a, b))
+            return INT if loses else promotion
         advice = MIXED_SIGNS
     elif isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
-        items = tuple(map(joined, a, b))
-        return next((each for each in items if isinstance(each, Conflict)), items)
-    elif isinstance(a, Array) and isinstance(b, Array):
+        items = tuple(map(join_types, a, b))
+        return next((item for item in items if isinstance(item, Conflict)), items)
+    elif isinstance(a, LocalArray) and isinstance(b, LocalArray):
         return Conflict(
             "one list on one path and another list on another",
             "a name stands for one list: copy the elements over in a loop",
         )
-    elif described(a) == described(b):
+    elif describe(a) == describe(b):
         return Conflict(
-            f"{described(a)} on one path and a different one on another",
+            f"{describe(a)} on one path and a different one on another",
             "only numbers can be chosen as a kernel runs: move the `if` to where it is used",
         )
-    return Conflict(f"{described(a)} on one path and {described(b)} on another", advice)
+    return Conflict(f"{describe(a)} on one path and {describe(b)} on another", advice)
 
 
-def described(x: Value | Type) -> str:
-    """For messages."""
+def describe(x: Value | Type) -> str:
+    """A value's type in words, for error messages."""
     match x:
         case Scalar():
-            return described(x.type)
-        case Number(dtype, weak):
+            return describe(x.type)
+        case ScalarType(dtype, weak):
             name = str(dtype) if not weak else "float" if is_float(dtype) else "int"
             return f"{'an' if name[0] == 'i' else 'a'} {name}"
         case tuple():
             return f"a tuple of {len(x)}"
-        case Whole():
+        case TensorArg():
             return "a whole tensor"
-        case Array():
+        case LocalArray():
             return "a list"
         case Static():
             return "None" if x.value is None else f"a {type(x.value).__name__} object"
@@ -203,4 +206,4 @@ def described(x: Value | Type) -> str:
 def with_leaves(tree: Any, items: Iterable[Any]) -> Any:
     """`tree` with its leaves replaced by `items`, in order."""
     rest = iter(items)
-    return mapped(lambda _: next(rest), tree)
+    return map_leaves(lambda _: next(rest), tree)

@@ -1,4 +1,4 @@
-"""Writes the statements of one function, and converts numbers between types."""
+"""The IR builder: appends the statements of one scalar function, with casts and constants."""
 
 from __future__ import annotations
 
@@ -16,163 +16,172 @@ from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import scalar_ir as s
 from gpudsl.kernels.source import Source
 from gpudsl.kernels.values import (
+    BOOLEAN,
     INTEGERS,
-    TRUTH,
-    Number,
     Scalar,
+    ScalarType,
+    TensorArg,
     Type,
     Value,
-    Whole,
-    described,
-    joined,
-    mapped,
+    describe,
+    join_types,
+    map_leaves,
 )
 
-# Statements, in which each body is a draft too. A draft within a draft is a gap to be filled later.
-Draft: TypeAlias = Any
+# A mutable list of statements, whose own bodies are mutable too. A list nested directly in the list
+# is a placeholder that is filled in later, such as for the copies on an edge into a merge.
+PendingBody: TypeAlias = Any
 
-_RANGES = {each: range(np.iinfo(each).min, np.iinfo(each).max + 1) for each in INTEGERS}
+_RANGES = {dtype: range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1) for dtype in INTEGERS}
 
 
-class NotWhole(Exception):
-    """A number is used as a tensor. If it is an argument, that should have been passed whole."""
+class NeedsTensor(Exception):
+    """Raised when a scalar is used as a tensor.
+
+    If it is an argument of the combinator, translation restarts with that tensor passed whole.
+    Otherwise `error` is reported.
+    """
 
     def __init__(self, value: Value, error: InvalidArgument) -> None:
         self.operand = value.operand if isinstance(value, Scalar) else None
         self.error = error
 
 
-class Attempt:
-    """One try at a whole program. Types that depend on later code are guessed, and widened.
+class InferencePass:
+    """One pass of the fixed-point type inference, which translates the whole program.
+
+    A type that depends on later code (of a loop variable, a list or a recursive call) is assumed,
+    and widened when that code is reached.
 
     Attributes:
-        real: What `float` means.
-        guesses: Kept from each try to the next.
-        is_settled: Whether every guess has held so far.
-        doubts: Errors that wider types may yet mend.
-        locals: The storage of each array, by its site.
+        float_dtype: The dtype that `float` means.
+        assumed: The assumed types, carried from each pass to the next.
+        converged: Whether no assumed type has had to widen in this pass.
+        deferred_errors: Errors that wider types may remove. Only the last pass raises them.
+        locals: The storage of each local array, by allocation site.
     """
 
-    def __init__(self, real: DType, guesses: dict[Hashable, Type]) -> None:
-        self.real, self.guesses = real, guesses
-        self.is_settled = True
-        self.doubts: list[InvalidArgument] = []
+    def __init__(self, float_dtype: DType, assumed: dict[Hashable, Type]) -> None:
+        self.float_dtype, self.assumed = float_dtype, assumed
+        self.converged = True
+        self.deferred_errors: list[InvalidArgument] = []
         self.locals: dict[Hashable, s.Local] = {}
 
-    def widen(self, key: Hashable, found: Type) -> Type:
-        """Makes a guess cover `found` too."""
-        old = self.guesses.get(key)
-        new = self.guesses[key] = found if old is None else joined(old, found)
-        self.is_settled &= new == old
+    def widen(self, key: Hashable, observed: Type) -> Type:
+        """Joins `observed` into the type that is assumed for `key`, and returns the result."""
+        old = self.assumed.get(key)
+        new = self.assumed[key] = observed if old is None else join_types(old, observed)
+        self.converged &= new == old
         return new
 
 
 class Writer:
-    """A variable is set in one place, or else only on the ways into one meeting of paths.
+    """Builds one function in SSA form. A phi is a variable that each incoming edge sets.
 
     Attributes:
-        at: What errors point at.
-        prologue: What runs first, whichever path needs it.
-        narrowed: The weak ints that have been given an integer type without a cast.
-        ranges: For a counter that is never negative, what it stays below.
+        location: The AST node that errors point at.
+        prologue: Statements hoisted to the function's entry.
+        definitions: The statement that defines each variable made by `let`.
+        narrowed: The weak ints that were implicitly converted, each with its integer dtype.
+        upper_bounds: The exclusive upper bound of each loop counter known to be non-negative.
     """
 
-    def __init__(self, attempt: Attempt, source: Source | None) -> None:
-        self.attempt, self.source = attempt, source
-        self.at: ast.expr | ast.stmt | None = source.tree if source else None
-        self.weak_float = Number(attempt.real, weak=True)
-        self.prologue: Draft = []
-        self.code: Draft = [self.prologue]
+    def __init__(self, inference: InferencePass, source: Source | None) -> None:
+        self.inference, self.source = inference, source
+        self.location: ast.expr | ast.stmt | None = source.tree if source else None
+        self.weak_float = ScalarType(inference.float_dtype, weak=True)
+        self.prologue: PendingBody = []
+        self.code: PendingBody = [self.prologue]
         self.definitions: dict[object, s.Let] = {}
         self.narrowed: set[tuple[object, DType]] = set()
-        self.ranges: dict[object, s.Operand] = {}
+        self.upper_bounds: dict[object, s.Operand] = {}
         self.next_number = itertools.count().__next__
         self._computed: dict[Hashable, s.Variable] = {}
-        self._lengths: dict[tuple[Whole, int], s.Variable] = {}
+        self._lengths: dict[tuple[TensorArg, int], s.Variable] = {}
 
-    def refusal(self, what: str, advice: str) -> InvalidArgument:
-        """The error for what is being translated."""
-        if self.source is None or self.at is None:
+    def error(self, what: str, advice: str) -> InvalidArgument:
+        """A translation error at the current location."""
+        if self.source is None or self.location is None:
             return InvalidArgument(f"{what}: {advice}")
-        return self.source.refusal(self.at, what, advice)
+        return self.source.error(self.location, what, advice)
 
     def reason(self, message: str = "", bounds: Any = None) -> s.Reason:
-        """A failure at run time, of what is being translated."""
-        where = self.source.where(self.at) if self.source and self.at else ""
+        """The reason for a run-time failure at the current location."""
+        where = self.source.where(self.location) if self.source and self.location else ""
         return s.Reason(where, message, bounds)
 
     @contextmanager
-    def blaming(self, node: ast.expr | ast.stmt | None) -> Iterator[None]:
-        """Errors point at `node` meanwhile."""
-        outer, self.at = self.at, node
+    def located_at(self, node: ast.expr | ast.stmt | None) -> Iterator[None]:
+        """Makes `node` the current location, within the context."""
+        outer, self.location = self.location, node
         try:
             yield
         finally:
-            self.at = outer
+            self.location = outer
 
     @contextmanager
-    def writing(self, code: Draft) -> Iterator[None]:
-        """Statements go to `code` meanwhile."""
+    def inserting_into(self, code: PendingBody) -> Iterator[None]:
+        """Makes `code` the insertion point, within the context."""
         outer, self.code, known = self.code, code, len(self._computed)
         try:
             yield
         finally:
             self.code = outer
-            while len(self._computed) > known:  # Not every path goes through `code`.
+            while len(self._computed) > known:  # `code` does not dominate what follows.
                 self._computed.popitem()
 
     def variable(self, dtype: DType) -> s.Variable:
-        """A new one."""
+        """A new variable."""
         return s.Variable(self.next_number(), dtype)
 
-    def fresh(self, kind: Type) -> Any:
-        """A value of a type, in new variables."""
-        return mapped(
-            lambda x: Scalar(x, self.variable(x.dtype)) if isinstance(x, Number) else x, kind
+    def fresh(self, type_: Type) -> Any:
+        """A value of the given type, made of new variables."""
+        return map_leaves(
+            lambda x: Scalar(x, self.variable(x.dtype)) if isinstance(x, ScalarType) else x, type_
         )
 
     def let(self, name: str, dtype: DType, *operands: s.Operand) -> s.Variable:
-        """The result of an operation, which is not repeated if every path here has done it."""
+        """Emits an operation, or reuses an identical one that dominates this point."""
         if (key := (name, dtype, operands)) not in self._computed:
             target = self._computed[key] = self.variable(dtype)
             self.definitions[target] = s.Let(target, name, operands)
             self.code.append(self.definitions[target])
         return self._computed[key]
 
-    def length(self, whole: Whole, axis: int) -> s.Variable:
-        """The length of an axis."""
-        if (whole, axis) not in self._lengths:
-            target = self._lengths[whole, axis] = self.variable(I64)
-            self.prologue.append(s.Length(target, whole.table, axis))
-        return self._lengths[whole, axis]
+    def length(self, tensor: TensorArg, axis: int) -> s.Variable:
+        """The length of a tensor's axis, loaded once in the prologue."""
+        if (tensor, axis) not in self._lengths:
+            target = self._lengths[tensor, axis] = self.variable(I64)
+            self.prologue.append(s.Length(target, tensor.table, axis))
+        return self._lengths[tensor, axis]
 
     def constant(self, value: float) -> Scalar:
-        """A Python number."""
+        """A Python number as a value: weakly typed, unless it is a bool."""
         if isinstance(value, bool):
-            return Scalar(TRUTH, value)
+            return Scalar(BOOLEAN, value)
         if isinstance(value, float):
             return Scalar(self.weak_float, float(value))
-        holders = frozenset(each for each, held in _RANGES.items() if int(value) in held)
-        return Scalar(Number(I64, True, holders), int(value))
+        fits_in = frozenset(dtype for dtype, values in _RANGES.items() if int(value) in values)
+        return Scalar(ScalarType(I64, True, fits_in), int(value))
 
-    def number(self, value: Value) -> Scalar:
-        """`value`, which must be a number."""
+    def as_scalar(self, value: Value) -> Scalar:
+        """`value`, which must be a scalar."""
         if isinstance(value, Scalar):
             return value
         advice = "a kernel computes with one number at a time"
-        if isinstance(value, Whole):
+        if isinstance(value, TensorArg):
             advice = "index it, as in `t[i]`; to map over a tensor as well, pass it twice"
-        raise self.refusal(f"a number is needed here, not {described(value)}", advice)
+        raise self.error(f"a number is needed here, not {describe(value)}", advice)
 
     def operand(self, x: Scalar, dtype: DType | None = None) -> s.Operand:
-        """`x` in the type that it meets, or else in its own."""
+        """`x` as an IR operand, implicitly converted to `dtype` if that is given."""
         dtype = x.dtype if dtype is None else dtype
         if x.type.weak and is_integer(dtype):
             self.narrowed.add((x.operand, dtype))
         return self.cast(x, dtype)
 
     def cast(self, x: Scalar, dtype: DType) -> s.Operand:
-        """`x` converted."""
+        """`x` converted to `dtype`. A constant is folded."""
         if isinstance(x.operand, s.Variable):
             return x.operand if x.dtype == dtype else self.let("cast", dtype, x.operand)
         if isinstance(x.operand, s.Literal):
@@ -185,6 +194,8 @@ class Writer:
             except OverflowError:
                 shown = x.operand if abs(x.operand) < 10**40 else "here"
                 what = f"the integer {shown} does not fit {dtype}"
-                self.attempt.doubts.append(self.refusal(what, "cast to a type that holds it"))
+                self.inference.deferred_errors.append(
+                    self.error(what, "cast to a type that holds it")
+                )
                 array = np.zeros((), dtype)
         return s.Literal(casting.cast(array, dtype).tobytes(), dtype)

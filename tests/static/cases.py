@@ -74,6 +74,7 @@ def named_axes(
     assert_type(s @ s.mT, Tensor[f32, Batch, Time, Time])
     assert_type(w.T @ x.T, Tensor[f32, Out, Batch])
     softmax((x @ s.mT)[0])
+    assert_type(x.at[0].set(1), Tensor[f32, Batch, In])
     assert_type(x @ wide, Tensor[Any, Batch, Out])
     w @ x  # rejected
     gd.matmul(w, x)  # rejected

@@ -1,6 +1,6 @@
-"""The functions that a kernel can call without their source: built-ins, `math`, casts and ours.
+"""Intrinsics: the built-ins, `math` functions, casts and `gd` functions that a kernel can call.
 
-Each rule takes the writer, and then the arguments of the function that it stands for.
+Each has a rule that emits its IR. A rule takes the writer, then the function's own arguments.
 """
 
 from __future__ import annotations
@@ -18,16 +18,16 @@ from gpudsl.graph import scalar_ir as s
 from gpudsl.kernels import arrays
 from gpudsl.kernels.arithmetic import (
     binary,
-    common,
+    common_type,
     compare,
-    floating,
+    float_op,
+    inline_traced,
     select,
-    traced,
     truth,
     unary,
 )
-from gpudsl.kernels.marks import debug_print
-from gpudsl.kernels.values import INT, NOTHING, TRUTH, Number, Scalar, Static, Value, described
+from gpudsl.kernels.decorators import debug_print
+from gpudsl.kernels.values import BOOLEAN, INT, NONE, Scalar, ScalarType, Static, Value, describe
 from gpudsl.kernels.writer import Writer
 from gpudsl.tensor import elementwise, number_parts, transcendental
 
@@ -36,20 +36,20 @@ Rule = Callable[..., Value]
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 
 
-def _of_one(name: str, w: Writer, x: Value, /) -> Scalar:
-    return floating(w, name, w.number(x))
+def _float_unary(name: str, w: Writer, x: Value, /) -> Scalar:
+    return float_op(w, name, w.as_scalar(x))
 
 
-def _of_two(name: str, w: Writer, x: Value, y: Value, /) -> Scalar:
-    return floating(w, name, w.number(x), w.number(y))
+def _float_binary(name: str, w: Writer, x: Value, y: Value, /) -> Scalar:
+    return float_op(w, name, w.as_scalar(x), w.as_scalar(y))
 
 
 def _operator(name: str, w: Writer, x: Value, y: Value, /) -> Scalar:
-    return (compare if name in _COMPARISONS else binary)(w, name, w.number(x), w.number(y))
+    return (compare if name in _COMPARISONS else binary)(w, name, w.as_scalar(x), w.as_scalar(y))
 
 
 def _cast(dtype: DType, w: Writer, x: Value, /) -> Scalar:
-    return Scalar(Number(dtype), w.cast(w.number(x), dtype))
+    return Scalar(ScalarType(dtype), w.cast(w.as_scalar(x), dtype))
 
 
 def _float(w: Writer, x: Value, /) -> Scalar:
@@ -57,88 +57,90 @@ def _float(w: Writer, x: Value, /) -> Scalar:
         try:
             return w.constant(float(x.value))
         except ValueError:
-            raise w.refusal(f"{x.value!r} is not a number", "write a literal") from None
-    return _cast(w.attempt.real, w, x)
+            raise w.error(f"{x.value!r} is not a number", "write a literal") from None
+    return _cast(w.inference.float_dtype, w, x)
 
 
-def _whole(name: str, w: Writer, x: Value, /) -> Scalar:
-    number = w.number(x)
+def _to_integer(name: str, w: Writer, x: Value, /) -> Scalar:
+    number = w.as_scalar(x)
     if number.dtype.itemsize == 8 and not is_float(number.dtype):
         return number
-    return _cast(I64, w, floating(w, name, number) if is_float(number.dtype) else number)
+    return _cast(I64, w, float_op(w, name, number) if is_float(number.dtype) else number)
 
 
-def _round(w: Writer, /, number: Value, ndigits: Value = NOTHING) -> Scalar:
-    if ndigits == NOTHING:
-        return _whole("round", w, number)
+def _round(w: Writer, /, number: Value, ndigits: Value = NONE) -> Scalar:
+    if ndigits == NONE:
+        return _to_integer("round", w, number)
     return _elementwise(number_parts.round, w, number, ndigits)
 
 
 def _log(w: Writer, x: Value, base: Value | None = None, /) -> Scalar:
     if base is None:
-        return _of_one("log", w, x)
-    return floating(w, "divide", _of_one("log", w, x), _of_one("log", w, base))
+        return _float_unary("log", w, x)
+    return float_op(w, "divide", _float_unary("log", w, x), _float_unary("log", w, base))
 
 
 def _hypot(w: Writer, /, *xs: Value) -> Scalar:
-    first = _of_one("abs", w, xs[0]) if len(xs) == 1 else xs[0] if xs else w.constant(0.0)
-    return w.number(functools.reduce(partial(_of_two, "hypot", w), xs[1:], first))
+    first = _float_unary("abs", w, xs[0]) if len(xs) == 1 else xs[0] if xs else w.constant(0.0)
+    return w.as_scalar(functools.reduce(partial(_float_binary, "hypot", w), xs[1:], first))
 
 
 def _dist(w: Writer, p: Value, q: Value, /) -> Scalar:
     ps, qs = arrays.items(w, p), arrays.items(w, q)
     if len(ps) != len(qs):
-        raise w.refusal(f"the points have {len(ps)} and {len(qs)} coordinates", "make them agree")
-    return _hypot(w, *map(partial(_of_two, "subtract", w), ps, qs))
+        raise w.error(f"the points have {len(ps)} and {len(qs)} coordinates", "make them agree")
+    return _hypot(w, *map(partial(_float_binary, "subtract", w), ps, qs))
 
 
 def _fmod(w: Writer, x: Value, y: Value, /) -> Scalar:
     sizes = (
-        _of_one("abs", w, each)
-        if is_float(w.number(each).dtype)
-        else unary(w, "abs", w.number(each))
-        for each in (x, y)
+        _float_unary("abs", w, operand)
+        if is_float(w.as_scalar(operand).dtype)
+        else unary(w, "abs", w.as_scalar(operand))
+        for operand in (x, y)
     )
-    return _of_two("copysign", w, floating(w, "remainder", *sizes), x)
+    return _float_binary("copysign", w, float_op(w, "remainder", *sizes), x)
 
 
 def _modf(w: Writer, x: Value, /) -> Value:
-    whole = _of_one("trunc", w, x)
+    integral = _float_unary("trunc", w, x)
     rest = select(
         w,
-        compare(w, "equal", whole, w.number(x)),
+        compare(w, "equal", integral, w.as_scalar(x)),
         w.constant(0.0),
-        _of_two("subtract", w, x, whole),
+        _float_binary("subtract", w, x, integral),
     )
-    return _of_two("copysign", w, rest, x), whole
+    return _float_binary("copysign", w, rest, x), integral
 
 
 def _cbrt(w: Writer, x: Value, /) -> Scalar:
-    """A third is not exact, so the power is off by many ulp. One step of Newton's mends that."""
-    size, apply = _of_one("abs", w, x), partial(floating, w)
+    """`pow(x, 1 / 3)` is off by many ulp, as a third is inexact. One Newton step corrects it."""
+    size, apply = _float_unary("abs", w, x), partial(float_op, w)
     rough = apply("pow", size, w.constant(1 / 3))
     error = apply("subtract", rough, apply("divide", size, apply("multiply", rough, rough)))
     better = apply("subtract", rough, apply("divide", error, w.constant(3.0)))
-    return _of_two("copysign", w, select(w, compare(w, "equal", better, better), better, rough), x)
+    return _float_binary(
+        "copysign", w, select(w, compare(w, "equal", better, better), better, rough), x
+    )
 
 
 def _isclose(
     w: Writer, /, a: Value, b: Value, *, rel_tol: Value | None = None, abs_tol: Value | None = None
 ) -> Scalar:
-    gap = _of_one("abs", w, _of_two("subtract", w, a, b))
-    size = floating(w, "maximum", _of_one("abs", w, a), _of_one("abs", w, b))
-    relative = _of_two("multiply", w, size, w.constant(1e-9) if rel_tol is None else rel_tol)
-    limit = relative if abs_tol is None else _of_two("maximum", w, relative, abs_tol)
+    gap = _float_unary("abs", w, _float_binary("subtract", w, a, b))
+    size = float_op(w, "maximum", _float_unary("abs", w, a), _float_unary("abs", w, b))
+    relative = _float_binary("multiply", w, size, w.constant(1e-9) if rel_tol is None else rel_tol)
+    limit = relative if abs_tol is None else _float_binary("maximum", w, relative, abs_tol)
     is_finite = compare(w, "less", size, w.constant(math.inf))
     is_near = binary(w, "bitwise_and", compare(w, "less_equal", gap, limit), is_finite)
     return binary(w, "bitwise_or", is_near, _operator("equal", w, a, b))
 
 
 def _extreme(name: str, w: Writer, first: Value, /, *rest: Value) -> Scalar:
-    """Python's: a later one replaces the best only if it is better, which NaN never is."""
-    xs = [w.number(each) for each in ((first, *rest) if rest else arrays.items(w, first))]
+    """Python's `min` or `max`: a later item wins only if strictly better, which NaN never is."""
+    xs = [w.as_scalar(item) for item in ((first, *rest) if rest else arrays.items(w, first))]
     if not xs:
-        raise w.refusal("an empty tuple has no least or greatest item", "give it one")
+        raise w.error("an empty tuple has no least or greatest item", "give it one")
     return functools.reduce(lambda best, x: select(w, compare(w, name, x, best), x, best), xs)
 
 
@@ -148,37 +150,37 @@ def _total(name: str, unit: int, w: Writer, xs: Value, /, start: Value | None = 
 
 
 def _quantifier(name: str, unit: bool, w: Writer, xs: Value, /) -> Value:
-    return _total(name, unit, w, tuple(truth(w, w.number(x)) for x in arrays.items(w, xs)))
+    return _total(name, unit, w, tuple(truth(w, w.as_scalar(x)) for x in arrays.items(w, xs)))
 
 
 def _elementwise(function: Any, w: Writer, /, *args: Value, **kwargs: Value) -> Scalar:
-    """One of our functions of tensors, with a kernel's rule for mixing integers and floats."""
+    """An elementwise `gd` function, with a kernel's promotion of integers and floats."""
     try:
         bound = inspect.signature(function).bind(*args, **kwargs)
     except TypeError as error:
-        raise w.refusal(f"{function.__name__}: {error}", "mend the arguments") from None
+        raise w.error(f"{function.__name__}: {error}", "mend the arguments") from None
     given = bound.arguments
     operands = {}
     for name, value in given.items():
-        if value == NOTHING and function is elementwise.clip and name != "x":
+        if value == NONE and function is elementwise.clip and name != "x":
             given[name] = None
         elif name == "decimals":
-            given[name] = w.number(value).known
+            given[name] = w.as_scalar(value).known
             if type(given[name]) is not int:
-                raise w.refusal("the number of digits must be a constant int", "write a literal")
+                raise w.error("the number of digits must be a constant int", "write a literal")
         elif name == "condition" or function.__name__.startswith("logical"):
-            given[name] = truth(w, w.number(value))
+            given[name] = truth(w, w.as_scalar(value))
         else:
-            operands[name] = w.number(value)
-    kind = common(w, list(operands.values())) if operands else TRUTH
-    if function in _FLOATING and not is_float(kind.dtype):
-        kind = w.weak_float
+            operands[name] = w.as_scalar(value)
+    type_ = common_type(w, list(operands.values())) if operands else BOOLEAN
+    if function in _FLOATING and not is_float(type_.dtype):
+        type_ = w.weak_float
     has_type = any(x.constant is None for x in operands.values())
     for name, x in operands.items():  # Constants stay numbers, which some functions look at.
         is_number = has_type and x.constant is not None and name != "x"
-        given[name] = x.constant if is_number else Scalar(kind, w.operand(x, kind.dtype))
-    result = traced(w, function, *bound.args, **bound.kwargs)
-    return Scalar(kind, result.operand) if result.dtype == kind.dtype else result
+        given[name] = x.constant if is_number else Scalar(type_, w.operand(x, type_.dtype))
+    result = inline_traced(w, function, *bound.args, **bound.kwargs)
+    return Scalar(type_, result.operand) if result.dtype == type_.dtype else result
 
 
 class Text(tuple[Any, ...]):
@@ -187,18 +189,18 @@ class Text(tuple[Any, ...]):
 
 def _pieces(w: Writer, value: Value) -> Iterator[str | s.Operand]:
     if isinstance(value, Static) and isinstance(value.value, Text):
-        for each in value.value:
-            yield from _pieces(w, each)
+        for item in value.value:
+            yield from _pieces(w, item)
     elif isinstance(value, Static) and isinstance(value.value, str | None):
         yield str(value.value)
     elif isinstance(value, Scalar):
         yield w.operand(value) if value.constant is None else str(+value.constant)
     elif isinstance(value, tuple):
-        for k, each in enumerate(value):
-            yield from (", " if k else "(", *_pieces(w, each))
+        for k, item in enumerate(value):
+            yield from (", " if k else "(", *_pieces(w, item))
         yield {0: "()", 1: ",)"}.get(len(value), ")")
     else:
-        raise w.refusal(f"{described(value)} cannot be printed", "print strings and numbers")
+        raise w.error(f"{describe(value)} cannot be printed", "print strings and numbers")
 
 
 def _print(w: Writer, /, *values: Value) -> Value:
@@ -210,20 +212,20 @@ def _print(w: Writer, /, *values: Value) -> Value:
             else:
                 pieces.append(piece)
     w.code.append(s.Print(tuple(pieces)))
-    return NOTHING
+    return NONE
 
 
 def _public(*modules: Any) -> list[Any]:
     return [
-        each
+        function
         for module in modules
-        for name, each in vars(module).items()
-        if inspect.isfunction(each) and each.__module__ == module.__name__
+        for name, function in vars(module).items()
+        if inspect.isfunction(function) and function.__module__ == module.__name__
         if not name.startswith("_") and name != "apply"
     ]
 
 
-_OF_ONE = (
+_UNARY_MATH = (
     *("sqrt", "exp", "expm1", "log1p", "log2", "log10", "erf", "erfc"),
     *("sin", "cos", "tan", "asin", "acos", "atan"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
@@ -249,17 +251,20 @@ _OPERATORS = {
 _RULES: dict[Any, Rule] = {
     **{f: partial(_elementwise, f) for f in _public(elementwise, number_parts, transcendental)},
     **{f: partial(_operator, name) for f, name in _OPERATORS.items()},
-    **{getattr(math, name): partial(_of_one, name) for name in _OF_ONE},
-    **{getattr(math, x): partial(_of_two, x) for x in ("pow", "atan2", "copysign", "nextafter")},
-    **{getattr(math, name): partial(_whole, name) for name in ("floor", "ceil", "trunc")},
+    **{getattr(math, name): partial(_float_unary, name) for name in _UNARY_MATH},
+    **{
+        getattr(math, x): partial(_float_binary, x)
+        for x in ("pow", "atan2", "copysign", "nextafter")
+    },
+    **{getattr(math, name): partial(_to_integer, name) for name in ("floor", "ceil", "trunc")},
     **{
         getattr(math, name): partial(_elementwise, getattr(number_parts, name))
         for name in ("isnan", "isinf", "isfinite")
     },
-    math.fabs: partial(_of_one, "abs"),
-    math.exp2: lambda w, x, /: _of_two("pow", w, w.constant(2.0), x),
-    math.degrees: lambda w, x, /: _of_two("multiply", w, x, w.constant(180 / math.pi)),
-    math.radians: lambda w, x, /: _of_two("multiply", w, x, w.constant(math.pi / 180)),
+    math.fabs: partial(_float_unary, "abs"),
+    math.exp2: lambda w, x, /: _float_binary("pow", w, w.constant(2.0), x),
+    math.degrees: lambda w, x, /: _float_binary("multiply", w, x, w.constant(180 / math.pi)),
+    math.radians: lambda w, x, /: _float_binary("multiply", w, x, w.constant(math.pi / 180)),
     math.log: _log,
     math.hypot: _hypot,
     math.dist: _dist,
@@ -273,20 +278,20 @@ _RULES: dict[Any, Rule] = {
     any: partial(_quantifier, "bitwise_or", False),
     min: partial(_extreme, "less"),
     max: partial(_extreme, "greater"),
-    abs: lambda w, x, /: unary(w, "abs", w.number(x)),
+    abs: lambda w, x, /: unary(w, "abs", w.as_scalar(x)),
     divmod: lambda w, x, y, /: tuple(_operator(f, w, x, y) for f in ("floor_divide", "remainder")),
     round: _round,
     len: arrays.length,
     tuple: arrays.items,
     int: partial(_cast, INT.dtype),
     float: _float,
-    bool: lambda w, x, /: truth(w, w.number(x)),
+    bool: lambda w, x, /: truth(w, w.as_scalar(x)),
     debug_print: _print,
 }
 _BY_IDENTITY = {Static(function): rule for function, rule in _RULES.items()}
 
 
 def rule_for(function: Static) -> Rule | None:
-    """How to translate a call of `function`, if it is one of those that kernels have."""
+    """The rule that translates a call of `function`, or None if it is not an intrinsic."""
     dtype = of_type(function.value)
     return _BY_IDENTITY.get(function) if dtype is None else partial(_cast, dtype)

@@ -1,4 +1,4 @@
-"""`kernel`, `extern` and `debug_print`: ordinary functions that the translation knows."""
+"""The `kernel` and `extern` decorators, and `debug_print`."""
 
 from __future__ import annotations
 
@@ -24,17 +24,17 @@ KERNEL, _EXTERN = "_gpudsl_kernel", "_gpudsl_extern"
 
 
 def kernel(function: F, /) -> F:
-    """Lets other kernels call `function`, which stays the Python function that it is.
+    """Marks `function` as callable from other kernels. It remains an ordinary Python function.
 
     Its source is read when `map`, `generate`, `reduce`, `scan` or `filter` first reaches it.
     """
     marked = _python_function("kernel", function)
-    setattr(marked, KERNEL, marked.__code__.co_filename)  # cloudpickle forgets it.
+    setattr(marked, KERNEL, marked.__code__.co_filename)  # cloudpickle drops `co_filename`.
     return function
 
 
 def is_kernel(function: object) -> bool:
-    """Whether `kernel` has marked it."""
+    """Whether `function` is decorated with `kernel`."""
     return isinstance(function, FunctionType) and KERNEL in vars(function)
 
 
@@ -50,7 +50,7 @@ class Prototype:
 
 @dataclass(frozen=True)
 class _Reference:
-    """Hands on NumPy scalars, as Python numbers where the annotations ask for those."""
+    """Calls an extern's Python definition, with Python numbers where annotated so."""
 
     function: Callable[..., Any]
     is_plain: tuple[bool, ...]
@@ -77,7 +77,7 @@ def extern(
     library: str | os.PathLike[str] | None = None,
     cuda: str | None = None,
 ) -> Any:
-    """Declares a pure C function, by decorating a Python function that means the same.
+    """Declares a pure C function, by decorating an equivalent Python function.
 
     The annotations are the C types: `float` is `double`, and `int` is `int64_t`. `llvm` and `cuda`
     call the C function. The oracle, and plain Python, call the Python one.
@@ -99,11 +99,12 @@ def extern(
     if not isinstance(cuda, str | None):
         raise InvalidArgument(f"extern: cuda must be source text, not {cuda!r}")
     signature = inspect.signature(function, follow_wrapped=False)
-    for each in signature.parameters.values():
-        if each.kind not in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD):
-            raise InvalidArgument(f"extern: C has no {each.kind.description} parameter: {each}")
+    for p in signature.parameters.values():
+        if p.kind not in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD):
+            raise InvalidArgument(f"extern: C has no {p.kind.description} parameter: {p}")
     dtypes, is_plain = zip(
-        *(_c_type(function, each) for each in (*signature.parameters, "return")), strict=True
+        *(_c_type(function, parameter) for parameter in (*signature.parameters, "return")),
+        strict=True,
     )
 
     @functools.wraps(function)
@@ -117,10 +118,10 @@ def extern(
 
 
 def prototype_of(function: object) -> Prototype | None:
-    """What `extern` declared, if it made this function."""
-    found = vars(function).get(_EXTERN) if isinstance(function, FunctionType) else None
+    """The prototype of a function that `extern` returned, or None for any other object."""
+    prototype = vars(function).get(_EXTERN) if isinstance(function, FunctionType) else None
     # A decorator on top copies the mark, but C knows nothing of what it adds.
-    return found if found and found.foreign.reference.function is function else None
+    return prototype if prototype and prototype.foreign.reference.function is function else None
 
 
 def _c_type(function: FunctionType, name: str) -> tuple[DType, bool]:

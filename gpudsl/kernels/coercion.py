@@ -1,0 +1,69 @@
+"""Checks a value against its annotation, and converts it to the annotated type."""
+
+from __future__ import annotations
+
+from gpudsl.base.dtypes import BOOL, DType, is_float
+from gpudsl.kernels import arrays
+from gpudsl.kernels.annotations import Declared
+from gpudsl.kernels.values import (
+    NONE,
+    LocalArray,
+    Scalar,
+    ScalarType,
+    TensorArg,
+    Type,
+    Value,
+    describe,
+)
+from gpudsl.kernels.writer import NeedsTensor, Writer
+
+
+def family(dtype: DType) -> int:
+    """0 for bool, 1 for integers and 2 for floats. An annotation never converts downwards."""
+    return 2 if is_float(dtype) else int(dtype != BOOL)
+
+
+def declared_type(w: Writer, declared: Declared) -> Type | None:
+    """The one type that an annotation allows, if it names one."""
+    if declared.kind == "number":
+        return ScalarType(w.inference.float_dtype if declared.dtype is None else declared.dtype)
+    if declared.kind == "tuple":
+        items = tuple(x for item in declared.items if (x := declared_type(w, item)) is not None)
+        return items if len(items) == len(declared.items) else None
+    return NONE if declared.kind == "none" else None
+
+
+def coerce(w: Writer, value: Value, declared: Declared, what: str) -> Value:
+    """`value` converted to the `declared` type. `what` names it in an error."""
+    given, advice = describe(value), "change the annotation, or the value"
+    match declared.kind, value:
+        case "any", _:
+            return value
+        case "unknown", _:
+            raise w.error(
+                f"{what} is annotated `{declared.text}`, which is no type that a kernel can find",
+                "use int, float, bool, a dtype such as gd.float32, a tuple of those or a Tensor",
+            )
+        case "none", _ if value == NONE:
+            return value
+        case "number", Scalar() as x:
+            dtype = w.inference.float_dtype if declared.dtype is None else declared.dtype
+            if family(x.dtype) <= family(dtype):
+                return Scalar(ScalarType(dtype), w.operand(x, dtype))
+            advice = f"convert it first, as in `{'bool' if dtype == BOOL else 'int'}(x)`"
+        case "tuple" | "repeated", tuple() as xs:
+            items = declared.items * (1 if declared.kind == "tuple" else len(xs))
+            if len(items) == len(xs):
+                pairs = zip(xs, items, strict=True)
+                return tuple(coerce(w, *pair, f"an item of {what}") for pair in pairs)
+        case "list", LocalArray() as array:
+            if isinstance(type_ := declared_type(w, declared.items[0]), ScalarType):
+                arrays.declare(w, array, type_)
+            return array
+        case "tensor", TensorArg(_, dtype, rank) as tensor:
+            has_dtype = declared.dtype is None or declared.dtype == dtype
+            if has_dtype and declared.rank in (None, rank):
+                return tensor
+            given = f"a tensor of {dtype} with rank {rank}"
+    error = w.error(f"{what} is annotated `{declared.text}`, but is {given}", advice)
+    raise NeedsTensor(value, error) if declared.kind == "tensor" else error
