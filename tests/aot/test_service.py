@@ -210,7 +210,7 @@ def test_a_hung_or_crashed_compiler_fails_its_own_job_and_all_is_bounded(serve):
 
 
 def test_a_kill_in_mid_compile_loses_nothing(serve, monkeypatch):
-    monkeypatch.setattr(client, "_PAUSES", [0.5] * 100)
+    monkeypatch.setattr(client, "_BACKOFF", [0.5] * 100)
     server = serve()
     before = server.post("/compile").content
     server.mode("hang")
@@ -226,7 +226,7 @@ def test_a_kill_in_mid_compile_loses_nothing(serve, monkeypatch):
 
 
 def test_a_service_that_is_down_or_silent(monkeypatch):
-    monkeypatch.setattr(client, "_PAUSES", [0.01] * 3)
+    monkeypatch.setattr(client, "_BACKOFF", [0.01] * 3)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         options = {**PLAIN, "service": f"http://127.0.0.1:{ours.getsockname()[1]}"}
