@@ -40,7 +40,7 @@ def test_random_programs_agree_with_the_oracle(setting, monkeypatch, request):
     monkeypatch.setattr(library, "_LEAST_WORK", 0)
     monkeypatch.setattr(library, "TERMS_IN_A_CALL", 100)
     if "any teams" in setting:  # Not only the cheapest choice must be right.
-        monkeypatch.setattr(costs.Survey, "time", lambda *_: choices.random())
+        monkeypatch.setattr(costs.CostModel, "time", lambda *_: choices.random())
     if "wide indices" in setting:
         monkeypatch.setattr(context, "_index_dtype", lambda _: U64)
 

@@ -96,9 +96,9 @@ def test_policy_option(monkeypatch):
         } == emitters
         np.testing.assert_allclose(gd.jit(gd.matmul, on=target)(a, b).unwrap(), a @ b, atol=1e-4)
 
-    multiply = matmul._Product.multiply
+    multiply = matmul._Matmul.multiply
     monkeypatch.setattr(
-        matmul._Product,
+        matmul._Matmul,
         "multiply",
         lambda self, sums, start, stop: multiply(self, sums, start, stop - 1),
     )

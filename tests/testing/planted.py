@@ -10,7 +10,7 @@ from gpudsl.compiler.loops import monoids
 from gpudsl.compiler.loops.scalars import RULES, Arithmetic
 from gpudsl.compiler.lower import sorts
 from gpudsl.compiler.schedule import context, reduction
-from gpudsl.compiler.schedule.cpu import context as cpu_frame
+from gpudsl.compiler.schedule.cpu import context as cpu_context
 from gpudsl.compiler.schedule.cpu import scan, tiles
 from gpudsl.graph import node
 from gpudsl.passes import bounds_checks
@@ -40,7 +40,7 @@ def pipeline(x, w, gaps, n, at):
     x = x - gd.sum(x, axis=1, keepdims=True) / 45  # wrong tail; half-precision accumulator
     x = x + gd.max(-gd.abs(x) - 1, axis=0)  # wrong identity
     x = x.T * 2
-    turned = w[:40].T * 2  # tile not turned
+    transposed = w[:40].T * 2  # tile not transposed
     x = x[1::2]  # slice ignores its start
     x = gd.where(x < -2, x, x * 0.5)  # arms swapped
     x = x[at]  # negative index not wrapped
@@ -58,7 +58,13 @@ def pipeline(x, w, gaps, n, at):
     m = m + (n <= 3)  # strict comparison
     first = gd.argmin(m & 1)  # last of a tie
     steps = gd.map(halvings, gd.abs(m).astype(gd.int64))  # wrong in a kernel
-    return {"x": x, "rest": (turned, peaks, waves, zeros), "m": m, "first": first, "steps": steps}
+    return {
+        "x": x,
+        "rest": (transposed, peaks, waves, zeros),
+        "m": m,
+        "first": first,
+        "steps": steps,
+    }
 
 
 def program():
@@ -90,7 +96,7 @@ def swapped_after_tanh(right, self, at):
 
 
 def without_tail(right, self, *rest):
-    vector = self.frame.vector
+    vector = self.context.vector
     if not (self.monoid == "sum" and vector.axis == self.axis and vector.count is not None):
         right(self, *rest)
 
@@ -129,9 +135,9 @@ BUGS = {
     ),
     "scan loses its carry": method(scan.Carry, "step", forgetful),
     "wrong tail": method(reduction.Reduction, "step", without_tail),
-    "half-precision accumulator": method(context.EmitterContext, "absorb", in_halves),
+    "half-precision accumulator": method(context.EmitterContext, "accumulate", in_halves),
     "wrong identity": method(monoids, "identity", from_zero),
-    "tile not turned": method(cpu_frame, "_transposed", lambda _, rows: rows),
+    "tile not transposed": method(cpu_context, "_transposed", lambda _, rows: rows),
     "slice ignores its start": method(
         indices,
         "_through_slice",
@@ -144,7 +150,7 @@ BUGS = {
     "sort ignores the sign": method(sorts, "_keys", lambda f, x: f(node.apply("abs", x))),
     "scatter overwrites": method(
         context.EmitterContext,
-        "update",
+        "scatter",
         lambda f, x, at, op: f(x, at, k.Scatter(op.buffer, op.offset, op.stride, op.length, "set")),
     ),
     "wrong in a loop": rule("atan", lambda right, x: right(x) + 0.01),

@@ -1,4 +1,4 @@
-"""Writes loop IR with Python's operators.
+"""Builds loop IR with Python's operators, with common subexpression elimination and hoisting.
 
 A pure operation is emitted once, in the outermost block where its operands exist. Schedules and
 math functions can therefore be written naively, and the back end needs no optimisation passes.
@@ -22,7 +22,10 @@ _MOST_PRIVATE_BYTES = 256 << 10  # Half of a thread's stack on macOS, and of its
 
 
 class Term:
-    """An operand, with the depth of the block that defines it. `==` is `eq`, and `!=` is `ne`."""
+    """An IR operand, with the depth of the block that defines it. Its operators emit IR.
+
+    That includes `==` and `!=`, which give terms and not Python's bools.
+    """
 
     __slots__ = ("builder", "depth", "dtype", "lanes", "operand")
 
@@ -35,7 +38,7 @@ class Term:
 
     @property
     def known(self) -> int | None:
-        """The value of an integer literal."""
+        """The value of an integer or bool literal, and None for any other term."""
         literal = self.operand
         return literal.bits if type(literal) is ir.Literal and not is_float(self.dtype) else None
 
@@ -46,13 +49,13 @@ class Term:
         return self.operand
 
     def like(self, number: Number) -> Term:
-        """`number` as a term, of this dtype if it has none."""
+        """`number` as a term. A Python number becomes a literal of this term's dtype."""
         return number if isinstance(number, Term) else self.builder.literal(number, self.dtype)
 
     def apply(self, operation: str, *others: Number, dtype: DType | None = None) -> Term:
         """An operation with this term as its first operand."""
         terms = (self, *map(self.like, others))
-        return self.builder.pure(operation, terms, self.dtype if dtype is None else dtype)
+        return self.builder.lanewise(operation, terms, self.dtype if dtype is None else dtype)
 
     def convert(self, dtype: DType) -> Term:
         """The same number in `dtype`, as in C."""
@@ -72,8 +75,8 @@ class Term:
         """`self * factor + addend`, fused if that is faster."""
         return self.apply("mad", factor, addend) if is_float(self.dtype) else self * factor + addend
 
-    def spread(self, lanes: int) -> Term:
-        """This term with `lanes` lanes."""
+    def splat(self, lanes: int) -> Term:
+        """This term broadcast to `lanes` lanes, unless it has them already."""
         if self.lanes == lanes:
             return self
         if isinstance(self.operand, ir.Literal):
@@ -88,15 +91,15 @@ class Term:
     def halves(self) -> tuple[Term, Term]:
         """The lower and the upper lanes."""
         half = self.lanes // 2
-        return self.part(0, half), self.part(half, half)
+        return self.extract(0, half), self.extract(half, half)
 
-    def part(self, first: int, lanes: int) -> Term:
-        """That many consecutive lanes."""
+    def extract(self, first: int, lanes: int) -> Term:
+        """That many consecutive lanes, from lane `first` on."""
         return self.builder.let("lanes", (self, self.builder.literal(first)), self.dtype, lanes)
 
     def permute(self, other: Term, order: Iterable[int]) -> Term:
-        """Picks lanes from these, followed by as many of `other`."""
-        order, both = tuple(order), (self, other.spread(self.lanes))
+        """A vector shuffle: `order` picks from these lanes, followed by as many of `other`."""
+        order, both = tuple(order), (self, other.splat(self.lanes))
         return self.builder.let("permute", both, self.dtype, len(order), order=order)
 
     def __add__(self, other: Number) -> Term:
@@ -166,28 +169,28 @@ class Term:
 
 class _Block(NamedTuple):
     statements: list[ir.Statement]
-    known: dict[Hashable, Term]
+    expressions: dict[Hashable, Term]  # For common subexpression elimination.
     assigns: dict[ir.Register, None]
 
 
 class Accumulator:
-    """A register that changes from one pass of a loop to the next."""
+    """A mutable register, which carries a value around a loop or out of a branch."""
 
     def __init__(self, initial: Term) -> None:
         self._builder = initial.builder
-        self._own = self._builder.register(initial.dtype, initial.lanes)
+        self._term = self._builder.register(initial.dtype, initial.lanes)
         self.set(initial)
 
     def get(self) -> Term:
-        """Its value now."""
-        return self._builder.here(self._own)
+        """Its value at the current point."""
+        return self._builder.pin(self._term)
 
     def set(self, value: Number) -> None:
-        """Changes it."""
-        target = self._own.register
-        operand = self._own.like(value).spread(target.lanes).operand
+        """Assigns it, and notes that in each block opened since it was declared."""
+        target = self._term.register
+        operand = self._term.like(value).splat(target.lanes).operand
         self._builder.emit(ir.Assign(target, operand))
-        for block in self._builder.blocks[self._own.depth + 1 :]:
+        for block in self._builder.blocks[self._term.depth + 1 :]:
             block.assigns[target] = None
 
 
@@ -202,7 +205,7 @@ class Builder:
         self._private: list[tuple[DType, int]] = []
 
     def finish(self, tasks: int, emitter: str) -> ir.Routine:
-        """The routine."""
+        """The finished routine, to be run as `tasks` tasks."""
         arguments = tuple(argument for _, argument in self._arguments.values())
         body, private = tuple(self.blocks[0].statements), tuple(self._private)
         return ir.Routine(body, arguments, tasks, emitter, private=private)
@@ -221,8 +224,8 @@ class Builder:
 
     def register(self, dtype: DType, lanes: int, depth: int | None = None) -> Term:
         """A new register, of the current block unless `depth` is given."""
-        made = ir.Register(next(self._numbers), dtype, lanes)
-        return Term(self, made, len(self.blocks) - 1 if depth is None else depth)
+        register = ir.Register(next(self._numbers), dtype, lanes)
+        return Term(self, register, len(self.blocks) - 1 if depth is None else depth)
 
     def emit(self, statement: ir.Statement) -> None:
         """Appends to the current block."""
@@ -237,41 +240,45 @@ class Builder:
         relaxed: bool = False,
         order: tuple[int, ...] = (),
     ) -> Term:
-        """A pure operation on exactly these operands."""
+        """A pure operation on exactly these operands, hoisted and shared with an equal one."""
         assert ir.OPERATIONS[operation] == len(terms)
         operands = tuple([term.operand for term in terms])
         depth = max([term.depth for term in terms], default=0)
         block, key = self.blocks[depth], (operation, operands, dtype, lanes, relaxed, order)
-        made = block.known.get(key)
-        if made is None:
-            made = block.known[key] = self.register(dtype, lanes, depth)
-            block.statements.append(ir.Let(made.register, operation, operands, relaxed, order))
-        return made
+        result = block.expressions.get(key)
+        if result is None:
+            result = block.expressions[key] = self.register(dtype, lanes, depth)
+            block.statements.append(ir.Let(result.register, operation, operands, relaxed, order))
+        return result
 
-    def pure(
+    def lanewise(
         self, operation: str, terms: tuple[Term, ...], dtype: DType, relaxed: bool = False
     ) -> Term:
-        """A pure operation on each lane. One-lane operands are spread to match the others."""
+        """A pure operation on each lane. Scalar operands are broadcast to match the others."""
         lanes = max([term.lanes for term in terms])
         return self.let(
-            operation, tuple([each.spread(lanes) for each in terms]), dtype, lanes, relaxed
+            operation, tuple([term.splat(lanes) for term in terms]), dtype, lanes, relaxed
         )
 
-    def here(self, term: Term) -> Term:
-        """A copy of `term` that belongs to the current block, as does all that is made from it."""
-        made = self.register(term.dtype, term.lanes)
-        self.emit(ir.Let(made.register, "copy", (term.operand,)))
-        return made
+    def pin(self, term: Term) -> Term:
+        """A copy of `term` that keeps all that uses it from being hoisted out of this block."""
+        copy = self.register(term.dtype, term.lanes)
+        self.emit(ir.Let(copy.register, "copy", (term.operand,)))
+        return copy
+
+    def wrap(self, operand: ir.Operand) -> Term:
+        """`operand` as a term of the current block."""
+        return Term(self, operand, len(self.blocks) - 1)
 
     def ramp(self, lanes: int, dtype: DType) -> Term:
-        """0, 1, 2 and so on."""
+        """The vector 0, 1, 2 and so on."""
         return self.let("ramp", (), dtype, lanes)
 
     def argument(self, key: Hashable, argument: ir.Argument) -> int:
-        """The number of the argument that plays the part `key`.
+        """The number of the routine's argument for the role `key`, which is added if it is new.
 
-        Arguments are told apart by their part and never by value, so that two sizes which happen
-        to be equal do not change the code.
+        Arguments are identified by role and never by value, so that two sizes which happen to be
+        equal do not change the code.
         """
         return self._arguments.setdefault(key, (len(self._arguments), argument))[0]
 
@@ -280,7 +287,7 @@ class Builder:
         return self.let("argument", (self.literal(self.argument(key, argument)),), dtype, 1)
 
     def size(self, key: Hashable, value: int) -> Term:
-        """An integer that the code receives when it runs."""
+        """An extent, stride or offset, passed as a run-time argument so that code is shared."""
         return self.scalar(key, ir.SizeArgument(value), self.index)
 
     def private(self, dtype: DType, size: int) -> ir.Private:
@@ -292,28 +299,46 @@ class Builder:
             )
         return ir.Private(len(self._private) - 1)
 
+    def access(
+        self,
+        memory: ir.Memory,
+        offset: Term,
+        stride: Term | int = 1,
+        count: Term | None = None,
+    ) -> ir.Access:
+        """The elements from `offset` on, `stride` apart, in the first `count` lanes or in all."""
+        step = self.literal(stride) if isinstance(stride, int) else stride
+        active = None if count is None else count.operand
+        return ir.Access(memory, offset.operand, step.operand, active)
+
+    def store(self, access: ir.Access, value: Term, *, non_temporal: bool = False) -> None:
+        """Writes memory, in the current block."""
+        self.emit(ir.Store(access, value.operand, non_temporal))
+
     def load(self, access: ir.Access, dtype: DType, lanes: int) -> Term:
         """Reads memory, in the current block."""
-        made = self.register(dtype, lanes)
-        self.emit(ir.Load(made.register, access))
-        return made
+        result = self.register(dtype, lanes)
+        self.emit(ir.Load(result.register, access))
+        return result
 
     @contextmanager
     def loop(
         self, start: Term | int, stop: Term | int, step: Term | int = 1, *, entered: bool = False
     ) -> Iterator[Term]:
-        """A `For`, whose index is given to the body."""
+        """Opens a `For`, and gives its index. `entered` promises at least one iteration."""
         bounds = [self.literal(x) if isinstance(x, int) else x for x in (start, stop, step)]
-        first, end, by = (each.operand for each in bounds)
+        first, end, increment = (bound.operand for bound in bounds)
         self.blocks.append(_Block([], {}, {}))
         index = self.register(self.index, 1)
         yield index
         body, _, assigns = self.blocks.pop()
-        self.emit(ir.For(index.register, first, end, by, tuple(body), tuple(assigns), entered))
+        self.emit(
+            ir.For(index.register, first, end, increment, tuple(body), tuple(assigns), entered)
+        )
 
     @contextmanager
     def when(self, condition: Term) -> Iterator[None]:
-        """An `If`."""
+        """Opens an `If`."""
         self.blocks.append(_Block([], {}, {}))
         yield
         body, _, assigns = self.blocks.pop()
@@ -321,7 +346,7 @@ class Builder:
 
     @contextmanager
     def repeat(self) -> Iterator[Callable[[Term], None]]:
-        """A `Repeat`. The body ends by giving its condition to the function."""
+        """Opens a do-while loop. The body ends by passing its condition to the function given."""
         conditions: list[Term] = []
         self.blocks.append(_Block([], {}, {}))
         yield conditions.append

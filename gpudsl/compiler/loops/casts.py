@@ -32,9 +32,9 @@ def cast(x: Term, dtype: DType, converts_half: bool) -> Term:
         return _narrow(_float32_for_narrowing(x), dtype, converts_half)
     if is_float(x.dtype) and not is_float(dtype):
         limits = np.iinfo(dtype)
-        inside = x.convert(I32 if dtype.itemsize < 4 else dtype).convert(dtype)
-        below = (x == x).select(inside.like(limits.min), 0)
-        return (x >= limits.max + 1).select(limits.max, (x > limits.min).select(inside, below))
+        truncated = x.convert(I32 if dtype.itemsize < 4 else dtype).convert(dtype)
+        below = (x == x).select(truncated.like(limits.min), 0)
+        return (x >= limits.max + 1).select(limits.max, (x > limits.min).select(truncated, below))
     return x.convert(dtype)
 
 
@@ -44,14 +44,14 @@ def _float32_for_narrowing(x: Term) -> Term:
         return x.convert(F32)
     if not is_float(x.dtype):
         # Keeps from 13 bits, two more than a float16 has, to the 24 that float32 holds exactly.
-        size, low = abs(x.convert(F32)), x.like(0)
+        magnitude, low = abs(x.convert(F32)), x.like(0)
         for dropped in range(11, 8 * x.dtype.itemsize - 13, 11):
-            low = (size >= 2.0 ** (13 + dropped)).select(x.like((1 << dropped) - 1), low)
+            low = (magnitude >= 2.0 ** (13 + dropped)).select(x.like((1 << dropped) - 1), low)
         return ((x | ((x & low) + low)) & ~low).convert(F32)
     nearest = x.convert(F32)
-    back = nearest.convert(F64)
-    toward_zero = nearest.bitcast(U32) - (abs(back) > abs(x)).convert(U32)
-    return (toward_zero | (back != x).convert(U32)).bitcast(F32)
+    widened = nearest.convert(F64)
+    toward_zero = nearest.bitcast(U32) - (abs(widened) > abs(x)).convert(U32)
+    return (toward_zero | (widened != x).convert(U32)).bitcast(F32)
 
 
 def _widen(x: Term, converts_half: bool) -> Term:
@@ -60,10 +60,10 @@ def _widen(x: Term, converts_half: bool) -> Term:
     bits = x.bitcast(U16).convert(U32)
     if is_bfloat16(x.dtype):
         return (bits << 16).bitcast(F32)
-    size = bits & 0x7FFF
-    normal = (size << 13) + (size >= 0x7C00).select(size.like(224 << 23), 112 << 23)
-    subnormal = (size.convert(I32).convert(F32) * 2.0**-24).bitcast(U32)
-    return ((size < 0x400).select(subnormal, normal) | ((bits & 0x8000) << 16)).bitcast(F32)
+    magnitude = bits & 0x7FFF
+    normal = (magnitude << 13) + (magnitude >= 0x7C00).select(magnitude.like(224 << 23), 112 << 23)
+    subnormal = (magnitude.convert(I32).convert(F32) * 2.0**-24).bitcast(U32)
+    return ((magnitude < 0x400).select(subnormal, normal) | ((bits & 0x8000) << 16)).bitcast(F32)
 
 
 def _drop_bits(bits: Term, count: int) -> Term:
@@ -77,11 +77,13 @@ def _narrow(x: Term, dtype: DType, converts_half: bool) -> Term:
     if is_bfloat16(dtype):
         bits = (x != x).select(0x7FC0, _drop_bits(x.bitcast(U32), 16))
     else:
-        size = abs(x)
+        magnitude = abs(x)
         # The last place of 0.5 is float16's smallest step, so this addition does the rounding.
-        subnormal = (size + 0.5).bitcast(U32) - size.like(0.5).bitcast(U32)
-        normal = _drop_bits(size.bitcast(U32) - (112 << 23), 13)
-        special = (size <= math.inf).select(normal.like(0x7C00), 0x7E00)
-        bits = (size < 2.0**-14).select(subnormal, (size < 65520.0).select(normal, special))
+        subnormal = (magnitude + 0.5).bitcast(U32) - magnitude.like(0.5).bitcast(U32)
+        normal = _drop_bits(magnitude.bitcast(U32) - (112 << 23), 13)
+        special = (magnitude <= math.inf).select(normal.like(0x7C00), 0x7E00)
+        bits = (magnitude < 2.0**-14).select(
+            subnormal, (magnitude < 65520.0).select(normal, special)
+        )
         bits |= (x.bitcast(U32) >> 16) & 0x8000
     return bits.convert(U16).bitcast(dtype)

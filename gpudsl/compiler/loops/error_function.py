@@ -5,7 +5,7 @@ from decimal import Decimal
 from gpudsl.base.dtypes import F32, F64
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.exponentials import exp
-from gpudsl.compiler.loops.functions import Curve, at_most, times_sign, two_product
+from gpudsl.compiler.loops.functions import Polynomial, at_most, times_sign, two_product
 from gpudsl.compiler.loops.polynomials import pi, series
 
 
@@ -38,33 +38,33 @@ _ERF_IS_ONE = {F32: 4.0, F64: 6.0}
 _ERFC_IS_ZERO = {F32: 10.1, F64: 27.3}
 _MIDDLE = 2
 
-_NEAR = Curve(lambda z: _erf_over_x(z) - 1, 0, 1, (6, 11))
+_NEAR = Polynomial(lambda z: _erf_over_x(z) - 1, 0, 1, (6, 11))
 _LOG_ERFCX = {
-    dtype: Curve(lambda t: _erfcx(t + _MIDDLE).ln(), 1 - _MIDDLE, end - _MIDDLE, (8, 23))
+    dtype: Polynomial(lambda t: _erfcx(t + _MIDDLE).ln(), 1 - _MIDDLE, end - _MIDDLE, (8, 23))
     for dtype, end in _ERF_IS_ONE.items()
 }
 _EXCESS = {
-    dtype: Curve(_excess, -0.5, end / (end + _KNEE) - 0.5, (9, 22))
+    dtype: Polynomial(_excess, -0.5, end / (end + _KNEE) - 0.5, (9, 22))
     for dtype, end in _ERFC_IS_ZERO.items()
 }
 
 
 def erf(x: Term) -> Term:
     """A polynomial up to 1. Beyond that `1 - erfc(x)`, whose second term needs few digits."""
-    size = at_most(abs(x), _ERF_IS_ONE[x.dtype])
-    z = size * size
-    far = 1.0 - exp(_LOG_ERFCX[x.dtype](size - _MIDDLE) - z)
-    return times_sign((size < 1.0).select(size.mad(_NEAR(z), size), far), x)
+    magnitude = at_most(abs(x), _ERF_IS_ONE[x.dtype])
+    z = magnitude * magnitude
+    far = 1.0 - exp(_LOG_ERFCX[x.dtype](magnitude - _MIDDLE) - z)
+    return times_sign((magnitude < 1.0).select(magnitude.mad(_NEAR(z), magnitude), far), x)
 
 
 def erfc(x: Term) -> Term:
-    """`exp(-x^2) / (1 + 2x)` times a factor near 1, which also makes up for their roundings."""
-    size = at_most(abs(x), _ERFC_IS_ZERO[x.dtype])
-    z, z_lost = two_product(size, size)
-    divisor = size.mad(2.0, 1.0)
-    q = size / (size + _KNEE)
+    """`exp(-x^2) / (1 + 2x)` times a factor near 1, which also corrects their rounding errors."""
+    magnitude = at_most(abs(x), _ERFC_IS_ZERO[x.dtype])
+    z, z_error = two_product(magnitude, magnitude)
+    divisor = magnitude.mad(2.0, 1.0)
+    q = magnitude / (magnitude + _KNEE)
     excess = q * _EXCESS[x.dtype](q - 0.5)
-    drift = z_lost + size.mad(2.0, 1.0 - divisor) / divisor
-    bell = exp(-z)
-    result = bell.mad(excess - drift.mad(excess, drift), bell) / divisor
+    correction = z_error + magnitude.mad(2.0, 1.0 - divisor) / divisor
+    gaussian = exp(-z)
+    result = gaussian.mad(excess - correction.mad(excess, correction), gaussian) / divisor
     return (x < 0.0).select(2.0 - result, result)

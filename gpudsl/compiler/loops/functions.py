@@ -1,8 +1,8 @@
-"""What the math functions share: the layout of a float, and arithmetic that loses nothing.
+"""What the math functions share: float formats, polynomials and error-free transformations.
 
-The functions themselves are in a file for each family. They have no tables, so that they inline and
-vectorise, and each works in its operand's type alone. None needs `mad` to be fused, and none lets a
-subnormal on the way decide a normal result.
+The functions themselves are in a file for each family. They use no lookup tables, so that they
+inline and vectorise, and each works in its operand's type alone. None needs `mad` to be fused, and
+none lets a subnormal intermediate decide a normal result.
 """
 
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.polynomials import fit, horner
 
 
-class Layout(NamedTuple):
-    """Float32 or float64: the integer types of its size, and its fields."""
+class FloatFormat(NamedTuple):
+    """The integer types of a float's size, its width, its mantissa bits and its exponent bias."""
 
     bits: DType
     signed: DType
@@ -25,13 +25,17 @@ class Layout(NamedTuple):
     bias: int
 
 
-def layout(x: Term) -> Layout:
-    """That of the type of `x`."""
-    return Layout(U32, I32, 32, 23, 127) if x.dtype == F32 else Layout(U64, I64, 64, 52, 1023)
+def float_format(x: Term) -> FloatFormat:
+    """The format of `x`, which is float32 or float64."""
+    return (
+        FloatFormat(U32, I32, 32, 23, 127)
+        if x.dtype == F32
+        else FloatFormat(U64, I64, 64, 52, 1023)
+    )
 
 
-class Curve(NamedTuple):
-    """A smooth function on an interval, and the degrees that float32 and float64 need for it."""
+class Polynomial(NamedTuple):
+    """Approximates `exact` on `[low, high]`, with `degrees` for float32 and for float64."""
 
     exact: Callable[[Decimal], Decimal]
     low: float
@@ -39,15 +43,15 @@ class Curve(NamedTuple):
     degrees: tuple[int, int]
 
     def coefficients(self, x: Term) -> tuple[float, ...]:
-        """Of its polynomial for the type of `x`."""
+        """The coefficients for the type of `x`, from the constant up."""
         return fit(self.exact, self.low, self.high, self.degrees[x.dtype != F32])
 
     def __call__(self, x: Term) -> Term:
-        """Its polynomial at `x`."""
+        """Evaluates it at `x`."""
         return horner(x, self.coefficients(x))
 
 
-def in_parts(value: Fraction, *places: int) -> list[float]:
+def split_constant(value: Fraction, *places: int) -> list[float]:
     """Floats that add up to `value`: one that ends at each of these binary places, and the rest."""
     parts = []
     for place in places:
@@ -56,45 +60,45 @@ def in_parts(value: Fraction, *places: int) -> list[float]:
     return [*map(float, parts), float(value)]
 
 
-def in_two(value: Fraction, x: Term) -> tuple[float, float]:
-    """`value` rounded to the type of `x`, and what that loses."""
+def high_and_low(value: Fraction, x: Term) -> tuple[float, float]:
+    """`value` rounded to the type of `x`, and the rounding error."""
     high = float(x.dtype.type(float(value)))
     return high, float(value - Fraction(high))
 
 
 def times_sign(x: Term, sign: Term) -> Term:
     """`x`, negated if the sign bit of `sign` is set."""
-    form = layout(x)
-    top = sign.bitcast(form.bits) & (1 << form.width - 1)
-    return (x.bitcast(form.bits) ^ top).bitcast(x.dtype)
+    form = float_format(x)
+    sign_bit = sign.bitcast(form.bits) & (1 << form.width - 1)
+    return (x.bitcast(form.bits) ^ sign_bit).bitcast(x.dtype)
 
 
 def at_most(x: Term, limit: float) -> Term:
-    """NaN stays NaN."""
+    """The lesser of `x` and `limit`. NaN stays NaN."""
     return (x > limit).select(limit, x)
 
 
 def at_least(x: Term, limit: float) -> Term:
-    """NaN stays NaN."""
+    """The greater of `x` and `limit`. NaN stays NaN."""
     return (x < limit).select(limit, x)
 
 
 def nearest_multiple(x: Term, unit: Fraction, offset: int = 0) -> tuple[Term, Term]:
     """`n = round(x / unit)`, and an integer whose low bits are `n + offset`."""
-    form = layout(x)
+    form = float_format(x)
     shifter = 1.5 * 2**form.mantissa + offset  # Adding it rounds away the fraction.
     shifted = x.mad(float(1 / unit), shifter)
     return shifted - shifter, shifted.bitcast(form.bits)
 
 
 def two_sum(a: Term, b: Term) -> tuple[Term, Term]:
-    """`a + b` rounded, and exactly what the rounding lost."""
+    """`a + b` rounded, and its exact rounding error."""
     total = a + b
     b_part = total - a
     return total, (a - (total - b_part)) + (b - b_part)
 
 
 def two_product(a: Term, b: Term) -> tuple[Term, Term]:
-    """`a * b` rounded, and exactly what the rounding lost."""
+    """`a * b` rounded, and its exact rounding error."""
     product = a * b
     return product, a.apply("fma", b, -product)

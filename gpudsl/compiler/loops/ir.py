@@ -1,7 +1,7 @@
-"""The loop IR: structured statements over typed registers. Every choice has been made by now.
+"""The loop IR: structured statements over typed registers, which printers turn into source text.
 
-A register has one lane, or several when a schedule has vectorised a loop. Half floats can be moved,
-selected and bitcast; `convert` takes float16 only where the hardware has the instruction.
+All scheduling is done by now. A register has one lane, or several in a vectorised loop. Half floats
+can be moved, selected and bitcast; `convert` takes float16 only where the hardware can.
 
 On a GPU a task is a block, and each of its threads runs the whole body. All threads of the block
 must reach a `Barrier` together, and all of a warp must reach a `shuffle` or a matrix operation.
@@ -27,14 +27,14 @@ OPERATIONS = {
     "splat": 1,  # Every lane gets the operand.
     "ramp": 0,  # Each lane gets its own number.
     "lanes": 2,  # Consecutive lanes of the first operand, from the literal second on.
-    "permute": 2,  # For CPUs: the lanes of both operands end to end, picked by the `order`.
+    "permute": 2,  # For CPUs: a vector shuffle. `order` picks from both operands' lanes.
     "any": 1,  # Whether any lane of a bool is true, as one lane.
     "task": 0,  # The number of this task among those of the launch.
     "argument": 1,  # The routine's argument with that literal number.
     "thread": 0,  # The number of this thread in its block.
-    "shuffle": 2,  # The uint32 of the thread whose number differs in the bits of a literal.
+    "shuffle": 2,  # A warp's butterfly shuffle: the uint32 of thread `thread ^ literal`.
     # A warp's `left @ right + sums`. Operands are 16 x 16 and 16 x 8 halves, as four and two pairs
-    # in each thread, and 16 x 8 float32, as four lanes. `gpu/matrix_units.py` says which are where.
+    # in each thread, and 16 x 8 float32, as four lanes. `TensorCores` describes the layout.
     "mma": 7,
 }
 
@@ -149,16 +149,16 @@ class Load:
 
 @dataclass(frozen=True, slots=True)
 class Store:
-    """Writes memory. If it `streams`, it fills whole cache lines, and goes around the caches."""
+    """Writes memory. A `non_temporal` store fills whole cache lines, and bypasses the caches."""
 
     access: Access
     value: Operand
-    streams: bool = False
+    non_temporal: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Prefetch:
-    """On a CPU, asks for the cache line of an element, which need not exist."""
+    """On a CPU, prefetches the cache line of an element, which may be out of bounds."""
 
     access: Access
     dtype: DType
@@ -174,10 +174,10 @@ class Assign:
 
 @dataclass(frozen=True, slots=True)
 class For:
-    """`for index in range(start, stop, step)`. It sets the outer accumulators in `assigns`.
+    """`for index in range(start, stop, step)`. `assigns` are the outer accumulators that it sets.
 
-    `entered` promises that `start < stop`, so that there need be no way around the body. PoCL
-    copies all the code that follows a barrier for each way around that barrier.
+    `entered` promises that `start < stop`, so that it can be printed as a do-while loop. PoCL
+    copies all the code that follows a barrier for each path that skips that barrier.
     """
 
     index: Register
@@ -200,7 +200,7 @@ class If:
 
 @dataclass(frozen=True, slots=True)
 class Repeat:
-    """Runs `body`, and again while the one-lane `condition` that it makes holds.
+    """A do-while loop: runs `body`, and again while the one-lane `condition` that it sets holds.
 
     A CPU leaves it early if the plan is cancelled. `assigns` is as for `For`.
     """
@@ -225,15 +225,15 @@ class Extern:
 class Print:
     """Prints a line of texts and of single lanes, which are int64, uint64, float32 or float64."""
 
-    pieces: tuple[str | Operand, ...]
+    items: tuple[str | Operand, ...]
 
     def calls(self, long: str) -> Iterator[tuple[str, tuple[str | Operand, ...]]]:
         """A format and its arguments for each `printf`. `long` is how it spells 64 bits."""
         codes = {"int64": f"%{long}d", "uint64": f"%{long}u", "float32": "%.9g", "float64": "%.17g"}
-        for first in range(0, max(1, len(self.pieces)), _MOST_PRINTED):
-            some = self.pieces[first : first + _MOST_PRINTED]
-            form = "".join("%s" if isinstance(x, str) else codes[x.dtype.name] for x in some)
-            yield form + "\n" * (first + _MOST_PRINTED >= len(self.pieces)), some
+        for first in range(0, max(1, len(self.items)), _MOST_PRINTED):
+            batch = self.items[first : first + _MOST_PRINTED]
+            form = "".join("%s" if isinstance(x, str) else codes[x.dtype.name] for x in batch)
+            yield form + "\n" * (first + _MOST_PRINTED >= len(self.items)), batch
 
 
 @dataclass(frozen=True, slots=True)
@@ -282,9 +282,12 @@ Argument: TypeAlias = SizeArgument | BufferArgument | ScalarArgument | SymbolArg
 class Routine(NamedTuple):
     """A scheduled kernel: `body` runs once for each of `tasks`, in any order or all at once.
 
-    On a GPU each task has `threads`, and the arrays whose dtypes and lengths are in `shared`.
-    Each thread, on any device, has those in `private`. `layout` says in words how the threads
-    share the work.
+    Attributes:
+        emitter: The name of the emitter, as `explain` shows it.
+        threads: On a GPU, the size of a block.
+        shared: The dtype and length of each array in a block's shared memory.
+        layout: How threads divide the work, in words, for a comment in the source.
+        private: The dtype and length of each array that every thread has, on any device.
     """
 
     body: tuple[Statement, ...]
@@ -315,8 +318,8 @@ def _lines(body: tuple[Statement, ...]) -> Iterator[str]:
                 yield f"{typed(target)} = {operation}({', '.join(map(str, operands + order))})"
             case Load(target, access):
                 yield f"{typed(target)} = {access}"
-            case Store(access, value, streams):
-                yield f"{'stream ' * streams}{access} = {value}"
+            case Store(access, value, non_temporal):
+                yield f"{'non-temporal ' * non_temporal}{access} = {value}"
             case Prefetch(access):
                 yield f"prefetch {access}"
             case Assign(target, value):
@@ -329,8 +332,8 @@ def _lines(body: tuple[Statement, ...]) -> Iterator[str]:
                 yield f"repeat while {condition}:"
             case Extern(target, symbol, _, _, operands):
                 yield f"{typed(target)} = extern {symbol}({', '.join(map(str, operands))})"
-            case Print(pieces):
-                yield f"print{pieces}"
+            case Print(items):
+                yield f"print{items}"
             case Barrier():
                 yield "barrier"
         if isinstance(statement, For | If | Repeat):

@@ -1,4 +1,8 @@
-"""Writes a flat scalar program as loop IR, in which each lane follows its own path under a mask."""
+"""Lowers a scalar program to loop IR by predication: each lane follows its own path under a mask.
+
+Both arms of a branch run, each under the mask of the lanes that take it, and a loop repeats while
+any lane is in it. A GPU thread runs the same code with one lane.
+"""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -17,12 +21,12 @@ from gpudsl.passes.divergence import cost_of, divergence_of
 from gpudsl.passes.kernel_inlining import Flat
 from gpudsl.passes.liveness import Live, ways_out
 
-_WORTH_SKIPPING = 24  # In additions: an arm this costly is jumped over when no lane takes it.
-_WIDEST_TEST = 32  # In bytes.
+_WORTH_SKIPPING = 24  # In additions: an arm this costly is skipped when no lane takes it.
+_WIDEST_TEST = 32  # In bytes: a wider mask is halved before it is tested for any active lane.
 
 
 class Table(NamedTuple):
-    """A whole tensor, and its lengths as int64. An empty one has no memory."""
+    """A scalar program's tensor argument, with its shape as int64. An empty one has no memory."""
 
     memory: ir.Memory | None
     shape: Sequence[Term]
@@ -37,41 +41,41 @@ def run_masked(
     active: Term | None,
     may_print: Term | None,
 ) -> list[Term]:
-    """The results in the `active` lanes, or in all. Only where it `may_print` does it print."""
-    lanes = max((each.lanes for each in arguments), default=1)
+    """Emits `flat` for the `active` lanes, or for all. Only where `may_print` does it print."""
+    lanes = max((argument.lanes for argument in arguments), default=1)
     lowering = _Lowering(builder, arithmetic, flat, lanes, tables, may_print)
     lowering.values = dict(zip(flat.parameters, arguments, strict=False))
-    spread = frozenset(x for x, term in lowering.values.items() if term.lanes > 1)
-    lowering.varying = lowering.facts.varying(spread)
-    everybody = builder.literal(1, BOOL)
-    lowering.active = lowering.mask(everybody if active is None or lanes == 1 else active)
+    vectors = frozenset(x for x, term in lowering.values.items() if term.lanes > 1)
+    lowering.varying = lowering.divergence.varying(vectors)
+    all_lanes = builder.literal(1, BOOL)
+    lowering.active = lowering.mask(all_lanes if active is None or lanes == 1 else active)
     lowering.body(flat.body)
     return list(map(lowering.get, flat.results))
 
 
-def _both(a: Term, b: Term) -> Term:
+def _mask_and(a: Term, b: Term) -> Term:
     return b if a.known or b.known == 0 else a if b.known or a.known == 0 else a & b
 
 
-def _either(a: Term, b: Term) -> Term:
+def _mask_or(a: Term, b: Term) -> Term:
     return b if a.known == 0 else a if b.known == 0 else a | b
 
 
-def _holds(mask: Term) -> Term:
+def _as_bool(mask: Term) -> Term:
     return mask if mask.dtype == BOOL else mask < 0
 
 
 def _any(mask: Term) -> Term:
     while mask.lanes * mask.dtype.itemsize > _WIDEST_TEST:
         mask = operator.or_(*mask.halves())
-    return _holds(mask).any()
+    return _as_bool(mask).any()
 
 
 class _Lowering:
-    """`active` is the mask of the lanes that are here, and `exits` that of those past a label.
+    """`active` masks the lanes that are running, and `exits` those that have left for each label.
 
-    A vector's mask is -1 or 0 in integers as wide as the data. LLVM would pack and unpack a vector
-    of bools at each use.
+    A vector's mask is -1 or 0 in integers as wide as the data, because LLVM would pack and unpack a
+    vector of bools at each use.
     """
 
     def __init__(
@@ -84,18 +88,18 @@ class _Lowering:
         may_print: Term | None,
     ) -> None:
         self.builder, self.arithmetic, self.lanes = builder, arithmetic, lanes
-        self.facts, self.tables, self.may_print = divergence_of(flat), tables, may_print
+        self.divergence, self.tables, self.may_print = divergence_of(flat), tables, may_print
         self.values: dict[s.Variable, Term] = {}
         self.varying: set[s.Variable] = set()
-        self.wide = np.dtype(f"i{self.facts.itemsize}") if lanes > 1 else BOOL
-        self.active = self.nobody = builder.literal(0, self.wide)
+        self.mask_dtype = np.dtype(f"i{self.divergence.itemsize}") if lanes > 1 else BOOL
+        self.active = self.no_lanes = builder.literal(0, self.mask_dtype)
         self.exits: dict[int, Term] = {}
         self.locals: dict[s.Local, ir.Private] = {}
 
     def mask(self, condition: Term) -> Term:
         if condition.known is not None:
-            return self.builder.literal(-condition.known, self.wide)
-        return condition if self.wide == BOOL else -condition.convert(self.wide)
+            return self.builder.literal(-condition.known, self.mask_dtype)
+        return condition if self.mask_dtype == BOOL else -condition.convert(self.mask_dtype)
 
     def get(self, operand: s.Operand) -> Term:
         if isinstance(operand, s.Variable) and operand in self.values:
@@ -115,7 +119,7 @@ class _Lowering:
                 case s.Block(label, inner):
                     self.block(label, inner)
                 case s.Loop(inner):
-                    live = self.facts.live.before[id(statement)]
+                    live = self.divergence.live.before[id(statement)]
                     with (
                         self.carrying(inner, live) as (load, store),
                         self.builder.repeat() as again,
@@ -124,67 +128,69 @@ class _Lowering:
                         self.body(inner)
                         store()
                         again(_any(self.active))
-                    self.active = self.nobody
+                    self.active = self.no_lanes
                 case s.Exit(label):
                     if label in self.exits:
-                        self.exits[label] = _either(self.exits[label], self.active)
-                    self.active = self.nobody
+                        self.exits[label] = _mask_or(self.exits[label], self.active)
+                    self.active = self.no_lanes
                 case s.Store(array, position, value):
                     self.store(array, self.get(position), self.get(value))
-                case s.Print(pieces):
-                    self.print(pieces)
+                case s.Print(items):
+                    self.print(items)
                 case s.Let() | s.Length() | s.Load() | s.Extern():
                     target, new = statement.target, self.value(statement)
-                    if id(statement) in self.facts.masked and target in self.values:
-                        new = _holds(self.active).select(new, self.values[target])
+                    if id(statement) in self.divergence.masked and target in self.values:
+                        new = _as_bool(self.active).select(new, self.values[target])
                     self.values[target] = new
 
     def block(self, label: int, body: s.Body) -> None:
-        """If all who enter come out at its end, nobody need be counted on the way."""
-        before, is_leaky = self.active, bool(ways_out(body) - {label})
-        if is_leaky:
-            self.exits[label] = self.nobody
+        """If no lane can exit to an outer label, the mask after the block is the one before it."""
+        before, has_outer_exit = self.active, bool(ways_out(body) - {label})
+        if has_outer_exit:
+            self.exits[label] = self.no_lanes
         self.body(body)
-        self.active = _either(self.active, self.exits.pop(label)) if is_leaky else before
+        self.active = _mask_or(self.active, self.exits.pop(label)) if has_outer_exit else before
 
     def branch(self, statement: s.If) -> None:
         before, condition, ends = self.active, self.mask(self.get(statement.condition)), []
         opposite = ~condition if condition.known is None else condition.like(-(not condition.known))
         for arm, holds in ((statement.then, condition), (statement.otherwise, opposite)):
-            self.active = _both(before, holds)
+            self.active = _mask_and(before, holds)
             if cost_of(arm) < _WORTH_SKIPPING or self.active.known is not None:
                 self.body(arm)
             else:
-                live, taken = self.facts.live.after[id(statement)], _any(self.active)
+                live, taken = self.divergence.live.after[id(statement)], _any(self.active)
                 with self.carrying(arm, live) as (_, store), self.builder.when(taken):
                     self.body(arm)
                     store()
             ends.append(self.active)
-        self.active = _either(*ends) if ways_out((statement,)) else before
+        self.active = _mask_or(*ends) if ways_out((statement,)) else before
 
     @contextmanager
     def carrying(
         self, body: s.Body, live: Live
     ) -> Iterator[tuple[Callable[[], None], Callable[[], None]]]:
         """Accumulators for all that `body` changes. Gives functions that load and store them."""
-        variables = self.facts.changed_by(body, live)
+        variables = self.divergence.changed_by(body, live)
         labels = sorted(ways_out(body) & self.exits.keys())
 
         def current() -> list[Term]:
             return [*map(self.get, variables), self.active, *(self.exits[x] for x in labels)]
 
-        widths = [self.lanes if each in self.varying else 1 for each in variables]
+        widths = [self.lanes if variable in self.varying else 1 for variable in variables]
         widths += [self.lanes] * (1 + len(labels))
-        held = [Accumulator(x.spread(lanes)) for x, lanes in zip(current(), widths, strict=True)]
+        accumulators = [
+            Accumulator(x.splat(lanes)) for x, lanes in zip(current(), widths, strict=True)
+        ]
 
         def load() -> None:
-            terms = [each.get() for each in held]
+            terms = [accumulator.get() for accumulator in accumulators]
             self.values.update(zip(variables, terms, strict=False))
-            self.active, *left = terms[len(variables) :]
-            self.exits.update(zip(labels, left, strict=True))
+            self.active, *exits = terms[len(variables) :]
+            self.exits.update(zip(labels, exits, strict=True))
 
         def store() -> None:
-            for accumulator, term in zip(held, current(), strict=True):
+            for accumulator, term in zip(accumulators, current(), strict=True):
                 accumulator.set(term)
 
         outside = dict(self.values)
@@ -205,70 +211,74 @@ class _Lowering:
                 return self.extern(target, function, list(map(self.get, operands)))
         position = self.get(statement.position)
         if isinstance(statement.array, s.Local):
-            return self.builder.load(self.place(statement.array, position), dtype, self.lanes)
+            return self.builder.load(
+                self.local_access(statement.array, position), dtype, self.lanes
+            )
         memory, shape = self.tables[statement.array.number]
         if memory is None:
             return self.get(s.Literal.of(0, dtype))
         offset = self.clamped(position, reduce(operator.mul, shape, position.like(1)))
-        access = ir.Access(memory, offset.operand, self.builder.literal(1).operand)
+        access = self.builder.access(memory, offset)
         return self.builder.load(access, dtype, offset.lanes)
 
     def clamped(self, position: Term, size: Term) -> Term:
-        """Parked lanes may hold anything."""
+        """`position`, clamped below `size`, since inactive lanes may hold anything."""
         last = (size - 1).bitcast(U64)
         return position.bitcast(U64).apply("min", last).convert(self.builder.index)
 
-    def place(self, array: s.Local, position: Term) -> ir.Access:
-        """Each element of a local array is a whole vector."""
+    def local_access(self, array: s.Local, position: Term) -> ir.Access:
+        """An element of a local array. The lanes' arrays are interleaved."""
         b = self.builder
         if array not in self.locals:
             self.locals[array] = b.private(array.dtype, array.size * self.lanes)
         offset = self.clamped(position, position.like(array.size)) * self.lanes
         if offset.lanes > 1:
             offset += b.ramp(self.lanes, b.index)
-        return ir.Access(self.locals[array], offset.operand, b.literal(1).operand)
+        return b.access(self.locals[array], offset)
 
     def store(self, array: s.Local, position: Term, value: Term) -> None:
-        b, place = self.builder, self.place(array, position)
+        b, access = self.builder, self.local_access(array, position)
         if self.lanes == 1:
             with b.when(self.active):
-                b.emit(ir.Store(place, value.operand))
+                b.store(access, value)
         else:
-            old = b.load(place, array.dtype, self.lanes)
-            b.emit(ir.Store(place, _holds(self.active).select(value, old).operand))
+            old = b.load(access, array.dtype, self.lanes)
+            b.store(access, _as_bool(self.active).select(value, old))
 
-    def each_lane(self, mask: Term, terms: Sequence[Term]) -> Iterator[tuple[int, list[Term]]]:
-        """Runs code once for each lane in `mask`, with its own values."""
+    def scalarised(self, mask: Term, terms: Sequence[Term]) -> Iterator[tuple[int, list[Term]]]:
+        """Emits the caller's code once for each lane in `mask`, with that lane's values."""
         for lane in range(self.lanes):
-            on, *own = (x.part(lane, 1) if x.lanes > 1 else x for x in (mask, *terms))
-            with self.builder.when(_holds(on)):
-                yield lane, own
+            is_active, *scalars = (x.extract(lane, 1) if x.lanes > 1 else x for x in (mask, *terms))
+            with self.builder.when(_as_bool(is_active)):
+                yield lane, scalars
 
     def extern(self, target: s.Variable, function: s.Foreign, operands: list[Term]) -> Term:
         b, dtype = self.builder, target.dtype
         address = b.argument(function, ir.SymbolArgument(function.library, function.symbol))
-        results = Accumulator(b.literal(0, dtype).spread(self.lanes))
-        for lane, own in self.each_lane(self.active, operands):
-            made, arguments = b.register(dtype, 1), tuple(x.operand for x in own)
-            b.emit(ir.Extern(made.register, function.symbol, function.cuda, address, arguments))
+        results = Accumulator(b.literal(0, dtype).splat(self.lanes))
+        for lane, scalars in self.scalarised(self.active, operands):
+            result, arguments = b.register(dtype, 1), tuple(x.operand for x in scalars)
+            b.emit(ir.Extern(result.register, function.symbol, function.cuda, address, arguments))
             if self.lanes > 1:
-                made = (b.ramp(self.lanes, I64) == lane).select(made, results.get())
-            results.set(made)
+                result = (b.ramp(self.lanes, I64) == lane).select(result, results.get())
+            results.set(result)
         return results.get()
 
-    def print(self, pieces: Sequence[str | s.Operand]) -> None:
-        numbers = [self.printable(self.get(x)) for x in pieces if not isinstance(x, str)]
+    def print(self, items: Sequence[str | s.Operand]) -> None:
+        numbers = [self.printable(self.get(x)) for x in items if not isinstance(x, str)]
         mask = (
-            self.active if self.may_print is None else _both(self.active, self.mask(self.may_print))
+            self.active
+            if self.may_print is None
+            else _mask_and(self.active, self.mask(self.may_print))
         )
-        for _, own in self.each_lane(mask, numbers):
-            rest = (each.operand for each in own)
+        for _, scalars in self.scalarised(mask, numbers):
+            operands = (term.operand for term in scalars)
             self.builder.emit(
-                ir.Print(tuple(x if isinstance(x, str) else next(rest) for x in pieces))
+                ir.Print(tuple(x if isinstance(x, str) else next(operands) for x in items))
             )
 
     def printable(self, x: Term) -> Term:
-        """In one of four types, and with no sign on a NaN."""
+        """`x` as one of the four types that `Print` takes, with no sign on a NaN."""
         dtype: DType = U64 if x.dtype == U64 else I64
         if is_float(x.dtype):
             dtype = F64 if x.dtype == F64 else F32

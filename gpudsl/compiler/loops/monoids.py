@@ -14,8 +14,8 @@ def identity(builder: Builder, monoid: Monoid, dtype: DType, position: DType) ->
     if monoid in ("sum", "prod"):
         return (builder.literal(int(monoid == "prod"), dtype),)
     low, high = extremes(dtype)
-    worst = builder.literal(high if monoid.endswith("min") else low, dtype)
-    return (worst, builder.literal(0, position)) if monoid.startswith("arg") else (worst,)
+    extreme = builder.literal(high if monoid.endswith("min") else low, dtype)
+    return (extreme, builder.literal(0, position)) if monoid.startswith("arg") else (extreme,)
 
 
 def _beats(monoid: Monoid, x: Term, best: Term) -> Term:
@@ -25,7 +25,7 @@ def _beats(monoid: Monoid, x: Term, best: Term) -> Term:
 
 
 def absorb(monoid: Monoid, state: State, x: Term, position: Term) -> State:
-    """The state after one more element, which comes later than all that it has seen."""
+    """The state after one more element, whose `position` is later than all so far."""
     if not monoid.startswith("arg"):
         return merge(monoid, state, (x,))
     wins = _beats(monoid, x, state[0])
@@ -33,7 +33,7 @@ def absorb(monoid: Monoid, state: State, x: Term, position: Term) -> State:
 
 
 def merge(monoid: Monoid, a: State, b: State) -> State:
-    """The state for the elements of both, however they were interleaved."""
+    """Combines two partial states, however their elements were interleaved."""
     if monoid == "sum":
         return (a[0] + b[0],)
     if monoid == "prod":

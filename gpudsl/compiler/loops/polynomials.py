@@ -1,4 +1,4 @@
-"""Near-best polynomials, and the constants of the math functions, derived when first used."""
+"""Near-minimax polynomials and exact constants for the math functions, derived when first used."""
 
 import decimal
 import math
@@ -26,7 +26,7 @@ LN10 = 3 * LN2 + 2 * _odd_series(9, 1, 128)
 
 @cache
 def pi() -> Fraction:
-    """By Machin's formula, with enough bits to reduce the largest float64 angle."""
+    """Pi by Machin's formula, with enough bits to reduce the largest float64 angle."""
     return 16 * _odd_series(5, -1, 1400) - 4 * _odd_series(239, -1, 1400)
 
 
@@ -48,8 +48,8 @@ def fit(f: Callable[[Decimal], Decimal], low: float, high: float, degree: int) -
     count = degree + 1
     with decimal.localcontext(decimal.Context(prec=_DIGITS, rounding=decimal.ROUND_HALF_EVEN)):
         # The nodes are cut short, so that no platform's cosine can change a coefficient.
-        places = (math.cos(math.pi * (k + 0.5) / count) for k in range(count))
-        nodes = [Decimal(f"{low + (high - low) * (1 + each) / 2:.7f}") for each in places]
+        cosines = (math.cos(math.pi * (k + 0.5) / count) for k in range(count))
+        nodes = [Decimal(f"{low + (high - low) * (1 + cosine) / 2:.7f}") for cosine in cosines]
         weights = list(map(f, nodes))
         for order in range(1, count):  # Newton's divided differences.
             for k in reversed(range(order, count)):

@@ -1,4 +1,4 @@
-"""Drops the pure operations whose results nothing uses."""
+"""Dead code elimination for loop IR: drops the operations and loads whose results nothing uses."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ from gpudsl.compiler.loops import ir
 
 
 def prune(body: tuple[ir.Statement, ...]) -> tuple[ir.Statement, ...]:
-    """`body` without them. A register is set before its uses, so one pass backwards finds all."""
+    """`body` without dead code. Registers are set before use, so one backward pass suffices."""
     return _prune(body, set())
 
 
@@ -28,8 +28,8 @@ def _prune(
                 used.add(value)
             case ir.For(_, start, stop, step):
                 used.update((start, stop, step))
-            case ir.Print(pieces):
-                used.update(each for each in pieces if not isinstance(each, str))
+            case ir.Print(items):
+                used.update(item for item in items if not isinstance(item, str))
             case ir.If(condition) | ir.Repeat(condition):
                 used.add(condition)
         if isinstance(statement, ir.For | ir.If | ir.Repeat):

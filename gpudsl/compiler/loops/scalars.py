@@ -1,4 +1,4 @@
-"""Each operation of the scalar table, as loop IR with the meaning in docs/semantics.md."""
+"""Lowers each scalar operation to loop IR, with the meaning that docs/semantics.md gives it."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -20,14 +20,20 @@ from gpudsl.compiler.loops.functions import times_sign
 
 
 class Arithmetic(NamedTuple):
-    """The choices that scalar code depends on."""
+    """The options that scalar code depends on.
+
+    Attributes:
+        converts_half: Whether an instruction converts between float16 and float32.
+        fast_math: Whether `+ - * /` may be contracted and reassociated.
+        divides_integers: Whether to use integer division. A GPU has it, and a vector unit does not.
+    """
 
     converts_half: bool
     fast_math: bool
-    divides_integers: bool = False  # In every lane at once, as a GPU does and a vector unit cannot.
+    divides_integers: bool = False
 
     def apply(self, name: str, operands: Sequence[Term], dtype: DType) -> Term:
-        """The scalar operation `name`, whose result has `dtype`."""
+        """Emits the scalar operation `name`, whose result has `dtype`."""
         if name not in _ON_BITS:
             # Float32 has over twice the bits of a half, so rounding twice changes nothing.
             operands = [
@@ -37,7 +43,9 @@ class Arithmetic(NamedTuple):
         if first.dtype == BOOL and name in _ON_BOOLS:
             result = _ON_BOOLS[name](*operands)
         elif self.fast_math and is_float(first.dtype) and name in _RELAXED:
-            result = first.builder.pure(_RELAXED[name], tuple(operands), first.dtype, relaxed=True)
+            result = first.builder.lanewise(
+                _RELAXED[name], tuple(operands), first.dtype, relaxed=True
+            )
         elif self.divides_integers and not is_float(first.dtype) and name in _DIVISIONS:
             result = _integer_divmod(first, operands[1], directly=True)[_DIVISIONS.index(name)]
         else:
@@ -57,30 +65,32 @@ def _integer_divmod(a: Term, b: Term, *, directly: bool) -> tuple[Term, Term]:
     divisor = traps.select(1, b)
     if directly or a.dtype.itemsize == 8:
         quotient = a / divisor
-    else:  # Vector units divide only floats. With this many bits to spare, no quotient is off.
-        real, whole = (F64, a.dtype) if a.dtype.itemsize == 4 else (F32, I32)
+    else:  # Vector units divide only floats. With this many spare bits, the quotient is exact.
+        real, integer = (F64, a.dtype) if a.dtype.itemsize == 4 else (F32, I32)
         # A little over the reciprocal, so that an exact multiple does not come out just short.
         inverse = a.builder.literal(1 + 2 * float(np.finfo(real).eps), real) / divisor.convert(real)
-        quotient = (a.convert(real) * inverse).convert(whole).convert(a.dtype)
-    rest = a - quotient * divisor
+        quotient = (a.convert(real) * inverse).convert(integer).convert(a.dtype)
+    remainder = a - quotient * divisor
     if signed:
-        rounded_up = (rest != 0) & ((rest ^ b) < 0)
+        rounded_up = (remainder != 0) & ((remainder ^ b) < 0)
         quotient = (b == -1).select(-a, quotient - rounded_up.convert(a.dtype))
-        rest = rounded_up.select(rest + b, rest)
-    return (b == 0).select(0, quotient), rest
+        remainder = rounded_up.select(remainder + b, remainder)
+    return (b == 0).select(0, quotient), remainder
 
 
 def _float_divmod(a: Term, b: Term) -> tuple[Term, Term]:
     """Python's rule: the quotient is recovered from the exact remainder."""
-    rest = a % b
-    quotient = (a - rest) / b
-    crosses = (rest != 0.0) & ((rest < 0.0) ^ (b < 0.0))
+    remainder = a % b
+    quotient = (a - remainder) / b
+    crosses = (remainder != 0.0) & ((remainder < 0.0) ^ (b < 0.0))
     quotient = crosses.select(quotient - 1.0, quotient)
-    whole = quotient.apply("floor")
-    whole = (quotient - whole > 0.5).select(whole + 1.0, whole)
-    whole = (quotient == 0.0).select(times_sign(a.like(0.0), a / b), whole)
-    rest = (rest == 0.0).select(times_sign(a.like(0.0), b), crosses.select(rest + b, rest))
-    return (b == 0.0).select(a / b, whole), rest
+    floored = quotient.apply("floor")
+    floored = (quotient - floored > 0.5).select(floored + 1.0, floored)
+    floored = (quotient == 0.0).select(times_sign(a.like(0.0), a / b), floored)
+    remainder = (remainder == 0.0).select(
+        times_sign(a.like(0.0), b), crosses.select(remainder + b, remainder)
+    )
+    return (b == 0.0).select(a / b, floored), remainder
 
 
 def _power(base: Term, exponent: Term) -> Term:
@@ -92,9 +102,9 @@ def _power(base: Term, exponent: Term) -> Term:
             result = base * (result * result) if bit == "1" else result * result
         return result
     lanes = max(base.lanes, exponent.lanes)
-    state = [Accumulator(each.spread(lanes)) for each in (base.like(1), base, exponent)]
+    state = [Accumulator(term.splat(lanes)) for term in (base.like(1), base, exponent)]
     with base.builder.loop(0, 8 * base.dtype.itemsize):
-        result, square, bits = (each.get() for each in state)
+        result, square, bits = (accumulator.get() for accumulator in state)
         after = (((bits & 1) != 0).select(result * square, result), square * square, bits >> 1)
         for accumulator, value in zip(state, after, strict=True):
             accumulator.set(value)
@@ -104,9 +114,9 @@ def _power(base: Term, exponent: Term) -> Term:
 
 def _shift(operation: str, x: Term, count: Term) -> Term:
     width = 8 * x.dtype.itemsize
-    inside = count.bitcast(np.dtype(f"u{x.dtype.itemsize}")) < width
-    emptied = x >> (width - 1) if operation == "shr" and x.dtype.kind == "i" else 0
-    return inside.select(x.apply(operation, count & (width - 1)), emptied)
+    in_range = count.bitcast(np.dtype(f"u{x.dtype.itemsize}")) < width
+    shifted_out = x >> (width - 1) if operation == "shr" and x.dtype.kind == "i" else 0
+    return in_range.select(x.apply(operation, count & (width - 1)), shifted_out)
 
 
 RULES: dict[str, Callable[..., Term]] = {
@@ -174,7 +184,7 @@ _ON_BOOLS: dict[str, Callable[..., Term]] = {
     "minimum": operator.and_,
     "abs": lambda x: x,
 }
-# These take halves as they are.
+# These work on the bits of a half float, without widening it.
 _ON_BITS = ("bitcast", "where", "sign", "signbit", "copysign", "nextafter")
 _DIVISIONS = ("floor_divide", "remainder")
 _RELAXED = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}

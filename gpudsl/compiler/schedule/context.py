@@ -1,4 +1,8 @@
-"""What every emitter needs to evaluate a kernel's values at a point of its loops."""
+"""The emitter context: evaluates a fused kernel's values at the current point of its loops.
+
+Every emitter, for CPUs and GPUs, is a subclass. It opens loops and sets `index`; this class turns
+affine offsets into memory accesses and kernel values into loop IR.
+"""
 
 from __future__ import annotations
 
@@ -16,32 +20,63 @@ from gpudsl.compiler.loops.masking import Table, run_masked
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.graph.primitives import Constant, Monoid
 
+_SHORTEST_SIDE = 16  # Of a matrix that is worth transposing in tiles.
+
 
 class Vector(NamedTuple):
-    """The loop that has the lanes, `step` positions apart. Only the first `count` are active."""
+    """The vectorised loop: `lanes` positions of `axis`, `step` apart, the first `count` active."""
 
     axis: int
     lanes: int
     count: Term | None  # type: ignore[assignment]
     step: int = 1
 
-    def mask(self) -> Term | None:
-        """Which lanes are active, or None for all."""
-        count = self.count
-        return None if count is None else count.builder.ramp(self.lanes, I32) < count.convert(I32)
+
+def ceil_div(a: int, b: int) -> int:
+    """`a / b`, rounded up."""
+    return (a + b - 1) // b
+
+
+def transposed_reads(kernel: k.Kernel) -> tuple[int, list[int]] | None:
+    """For an elementwise kernel, the reads that are contiguous along an outer axis of the grid.
+
+    Gives that axis and their value ids, or None if no read is worth transposing in tiles.
+    """
+    has_loops = any(isinstance(x.op, k.Fold | k.Table | k.Scatter | k.Scan) for x in kernel.values)
+    programs = kernel.programs(range(len(kernel.values)))
+    if len(kernel.grid) < 2 or has_loops or not all(program.is_plain for program in programs):
+        return None
+    *outer, last = kernel.grid
+    for axis in reversed(outer):
+        reads = [
+            value_id
+            for value_id, (op, _, _) in enumerate(kernel.values)
+            if isinstance(op, k.Read)
+            and abs(op.offset.stride(axis)) == 1
+            and abs(op.offset.stride(last)) > TINY
+        ]
+        if reads and min(kernel.axes[axis].extent, kernel.axes[last].extent) >= _SHORTEST_SIDE:
+            return axis, reads
+    return None
 
 
 def backward_slice(kernel: k.Kernel, roots: Iterable[int]) -> list[int]:
-    """The values that `roots` need, in order, short of any fold."""
+    """The ids of the values that `roots` depend on, in order. It stops at folds, and omits them."""
     needed = set(roots)
-    for at in range(max(needed), -1, -1):
-        if at in needed and not isinstance(kernel.values[at].op, k.Fold):
-            needed.update(kernel.values[at].operands)
-    return [at for at in sorted(needed) if not isinstance(kernel.values[at].op, k.Fold)]
+    for value_id in range(max(needed), -1, -1):
+        if value_id in needed and not isinstance(kernel.values[value_id].op, k.Fold):
+            needed.update(kernel.values[value_id].operands)
+    return [v for v in sorted(needed) if not isinstance(kernel.values[v].op, k.Fold)]
 
 
 class EmitterContext(ABC):
-    """The current value of each axis, and of each kernel value computed so far."""
+    """The state of code generation for one kernel.
+
+    Attributes:
+        index: The current position on each axis. On the vectorised axis, that of the first lane.
+        terms: The loop IR for each value computed so far, by its id.
+        vector: The vectorised loop around the current point, if there is one.
+    """
 
     def __init__(self, kernel: k.Kernel, arithmetic: Arithmetic, index: DType) -> None:
         self.kernel = kernel
@@ -49,30 +84,42 @@ class EmitterContext(ABC):
         self.builder = Builder(index)
         self.index: dict[int, Term] = {}
         self.terms: dict[int, Term] = {}
-        self.results: dict[int, list[Term]] = {}  # Of each scalar program.
+        self.results: dict[int, list[Term]] = {}  # Of each `Run`, by its value id.
         self.vector: Vector | None = None
-        self._starts: dict[Hashable, list[int]] = {}
+        self._group_starts: dict[Hashable, list[int]] = {}
         reads = [(op.buffer, op.offset) for op, _, _ in kernel.values if isinstance(op, k.Read)]
         for buffer, offset in sorted([*reads, *(write[:2] for write in kernel.writes)]):
-            starts = self._starts.setdefault((buffer, offset.terms), [])
+            starts = self._group_starts.setdefault((buffer, offset.terms), [])
             if not starts or offset.constant - starts[-1] > TINY:
                 starts.append(offset.constant)
 
     @abstractmethod
-    def element(self, buffer: int, offset: Affine, dtype: DType) -> tuple[ir.Access, int]:
+    def buffer_access(self, buffer: int, offset: Affine, dtype: DType) -> tuple[ir.Access, int]:
         """Like `access`, for one of the kernel's buffers."""
 
-    def neighbourhood(self, buffer: int, offset: Affine) -> tuple[Hashable, int]:
-        """A key for the accesses that lie close to this one, and the constant of their first.
+    def access_group(self, buffer: int, offset: Affine) -> tuple[Hashable, int]:
+        """Groups accesses to `buffer` whose offsets differ by a small constant, as in a stencil.
 
-        Where they start is a run-time matter, and only how far apart they are is in the code.
+        Gives a key for the group and its lowest constant. That base is a run-time argument, and
+        only the distances from it are compiled in.
         """
-        starts = self._starts[buffer, offset.terms]
+        starts = self._group_starts[buffer, offset.terms]
         group = sum(start <= offset.constant for start in starts) - 1
         return ("buffer", buffer, offset.terms, group), starts[group]
 
+    def mask(self) -> Term | None:
+        """Which lanes are active, or None if all are."""
+        if self.vector is None or self.vector.count is None:
+            return None
+        return self.builder.ramp(self.vector.lanes, I32) < self.vector.count.convert(I32)
+
+    def zero_inactive(self, term: Term) -> Term:
+        """`term`, with 0 in the lanes that are not active."""
+        mask = self.mask()
+        return term if mask is None else mask.select(term, 0)
+
     def extent(self, axis: int) -> Term:
-        """The trip count of a loop here."""
+        """The trip count of the loop over `axis`, at the current point."""
         extent, _, _, _, limit = self.kernel.axes[axis]
         size = self.builder.size(("extent", axis), extent)
         if limit is None:
@@ -80,14 +127,14 @@ class EmitterContext(ABC):
         return size.apply("min", self.position(limit, ("limit", axis)))
 
     def stride(self, axis: int, stride: int) -> Term:
-        """A stride. It is part of the code only where that changes the instructions."""
+        """A stride, as a literal where it selects the instructions, and else as an argument."""
         has_lanes = self.vector is not None and axis == self.vector.axis
         if stride in (0, 1) or (has_lanes and -1 <= stride <= TINY):
             return self.builder.literal(stride)
         return self.builder.size(("stride", axis, stride), stride)
 
     def position(self, offset: Affine, key: Hashable) -> Term:
-        """`offset` in the first lane. Its constant is part of the code if `key` is None."""
+        """`offset` in the first lane. Its constant is the argument `key`, or a literal for None."""
         b = self.builder
         total = b.literal(0) if key is None else b.size(key, offset.constant)
         for axis, stride in sorted(offset.terms, key=lambda term: self.index[term[0]].depth):
@@ -95,128 +142,123 @@ class EmitterContext(ABC):
         return total + offset.constant if key is None else total
 
     def access(
-        self, memory: ir.Memory, offset: Affine, key: Hashable = None, moved: Term | int = 0
+        self, memory: ir.Memory, offset: Affine, key: Hashable = None, shift: Term | int = 0
     ) -> tuple[ir.Access, int]:
-        """The elements at `offset + moved` for the active lanes, and how many lanes that takes."""
-        first = (self.position(offset, key) + moved).operand
-        if self.vector is None or not (stride := offset.stride(self.vector.axis)):
-            return ir.Access(memory, first, self.builder.literal(1).operand), 1
-        count = None if self.vector.count is None else self.vector.count.operand
-        return ir.Access(memory, first, self.lane_stride(stride).operand, count), self.vector.lanes
+        """The elements at `offset + shift` for the active lanes, and how many lanes that takes."""
+        first, vector = self.position(offset, key) + shift, self.vector
+        if vector is None or not (stride := offset.stride(vector.axis)):
+            return self.builder.access(memory, first), 1
+        access = self.builder.access(memory, first, self.lane_stride(stride), vector.count)
+        return access, vector.lanes
 
     def lane_stride(self, stride: int) -> Term:
-        """From one lane to the next, for a `stride` along the axis that has the lanes."""
+        """The distance between neighbouring lanes, given the `stride` of the vectorised axis."""
         assert self.vector is not None
-        along = self.stride(self.vector.axis, stride)
-        if along.known is None:
-            return along * self.vector.step
+        axis_stride = self.stride(self.vector.axis, stride)
+        if axis_stride.known is None:
+            return axis_stride * self.vector.step
         return self.builder.literal(stride * self.vector.step)
 
-    def each_position(self, offset: Affine, key: Hashable) -> Term:
+    def lane_positions(self, offset: Affine, key: Hashable) -> Term:
         """`offset` in every lane."""
         first, b = self.position(offset, key), self.builder
         if self.vector and (stride := offset.stride(self.vector.axis)):
             return first + b.ramp(self.vector.lanes, b.index) * self.lane_stride(stride)
         return first
 
-    def whole(self, buffer: int) -> ir.Buffer:
+    def buffer_pointer(self, buffer: int) -> ir.Buffer:
         """One of the kernel's buffers, from its start."""
         return ir.Buffer(self.builder.argument(("buffer", buffer), ir.BufferArgument(buffer, 0)))
 
-    def counted(self) -> Term | None:
-        """Whether this thread's work here is its own, and no repeat of another's. None if it is."""
+    def owns_work(self) -> Term | None:
+        """A condition that is false where a thread only repeats another's work, or None if none."""
         return None
 
-    def results_of(self, op: k.Run, operands: Sequence[int]) -> list[Term]:
-        """The results of a scalar program."""
-        b = self.builder
-        tables = [
-            Table(
-                None if buffer is None else self.whole(buffer),
-                [
-                    b.size(("shape", buffer, shape, axis), n).convert(I64)
-                    for axis, n in enumerate(shape)
-                ],
-            )
-            for buffer, shape in op.tables
-        ]
-        arguments, active = (
-            [self.terms[each] for each in operands],
-            self.vector and self.vector.mask(),
-        )
-        return run_masked(b, self.arithmetic, op.flat, arguments, tables, active, self.counted())
+    def run_program(self, op: k.Run, operands: Sequence[int]) -> list[Term]:
+        """Emits a scalar program on the values `operands`, and gives its results."""
+        b, tables = self.builder, []
+        for buffer, shape in op.tables:
+            memory = None if buffer is None else self.buffer_pointer(buffer)
+            sizes = (b.size(("shape", buffer, shape, axis), n) for axis, n in enumerate(shape))
+            tables.append(Table(memory, [size.convert(I64) for size in sizes]))
+        arguments, active = [self.terms[operand] for operand in operands], self.mask()
+        return run_masked(b, self.arithmetic, op.flat, arguments, tables, active, self.owns_work())
 
-    def indirect(self, at: int, op: k.Gather | k.Scatter, position: Term) -> tuple[ir.Access, int]:
-        """Like `element`, for an int64 `position` that is in range."""
-        b, key = self.builder, ("indirect", at)
-        memory = self.whole(op.buffer)
-        moved = position.convert(b.index) * (1 if op.stride == 1 else b.size((key, 0), op.stride))
-        if moved.lanes == 1:
-            return self.access(memory, op.offset, key, moved)
-        offsets, mask = (
-            self.each_position(op.offset, key) + moved,
-            self.vector and self.vector.mask(),
-        )
-        offsets = offsets if mask is None else mask.select(offsets, 0)
-        return ir.Access(memory, offsets.operand, b.literal(0).operand), offsets.lanes
+    def indirect_access(
+        self, value_id: int, op: k.Gather | k.Scatter, position: Term
+    ) -> tuple[ir.Access, int]:
+        """The access of a gather or scatter at an int64 `position`, which must be in range."""
+        b, key = self.builder, ("indirect", value_id)
+        memory = self.buffer_pointer(op.buffer)
+        shift = position.convert(b.index) * (1 if op.stride == 1 else b.size((key, 0), op.stride))
+        if shift.lanes == 1:
+            return self.access(memory, op.offset, key, shift)
+        offsets = self.zero_inactive(self.lane_positions(op.offset, key) + shift)
+        return b.access(memory, offsets, 0), offsets.lanes
 
-    def evaluate(self, at: int) -> Term:
+    def evaluate(self, value_id: int) -> Term:
         """Computes a value that has no loop or table of its own, from its operands."""
-        b, (op, operands, dtype) = self.builder, self.kernel.values[at]
+        b, (op, operands, dtype) = self.builder, self.kernel.values[value_id]
         match op:
             case k.Scalar(number):
                 return b.scalar(op, ir.ScalarArgument(number), dtype)
             case Constant():
                 return b.literal(op.value(dtype).item(), dtype)
             case k.Read(buffer, offset):
-                access, lanes = self.element(buffer, offset, dtype)
+                access, lanes = self.buffer_access(buffer, offset, dtype)
                 return b.load(access, dtype, lanes)
             case k.Position(offset):
-                return self.each_position(offset, ("position", at)).convert(I64)
+                return self.lane_positions(offset, ("position", value_id)).convert(I64)
             case k.Gather(buffer, _, stride, length):
                 last = b.size(("last", buffer, stride, length), length - 1).convert(I64)
                 position = self.terms[operands[0]].apply("min", last).apply("max", 0)
-                access, lanes = self.indirect(at, op, position)
+                access, lanes = self.indirect_access(value_id, op, position)
                 return b.load(access, dtype, lanes)
             case k.Run():
-                self.results[at] = self.results_of(op, operands)
+                self.results[value_id] = self.run_program(op, operands)
                 return b.literal(0, dtype)
             case k.Pick(number):
                 return self.results[operands[0]][number]
             case k.Apply(name):
-                return self.arithmetic.apply(name, [self.terms[each] for each in operands], dtype)
+                return self.arithmetic.apply(name, [self.terms[v] for v in operands], dtype)
         assert isinstance(op, k.Combine)
         state = monoids.identity(b, op.monoid, self.kernel.values[operands[0]].dtype, I32)
-        for turn, operand in enumerate(operands):
-            state = self.absorb(op.monoid, state, operand, b.literal(turn, I32))
+        for iteration, operand in enumerate(operands):
+            state = self.accumulate(op.monoid, state, operand, b.literal(iteration, I32))
         return state[-1].convert(dtype)
 
     def compute(self, roots: Iterable[int]) -> None:
-        """Evaluates `roots` and all that they need, short of any fold."""
-        for at in backward_slice(self.kernel, roots):
-            self.terms[at] = self.evaluate(at)
+        """Evaluates the backward slice of `roots`. Any fold in it must be in `terms` already."""
+        for value_id in backward_slice(self.kernel, roots):
+            self.terms[value_id] = self.evaluate(value_id)
 
-    def absorb(
-        self, monoid: Monoid, state: monoids.State, at: int, position: Term
+    def accumulate(
+        self, monoid: Monoid, state: monoids.State, value_id: int, position: Term
     ) -> monoids.State:
-        """Adds value `at` to a reduction. A sum of products is fused."""
-        op, operands, _ = self.kernel.values[at]
+        """A reduction's state after one more value. A sum of products uses multiply-add."""
+        op, operands, _ = self.kernel.values[value_id]
         if monoid == "sum" and op == k.Apply("multiply"):
             return (self.terms[operands[0]].mad(self.terms[operands[1]], state[0]),)
-        return monoids.absorb(monoid, state, self.terms[at], position)
+        return monoids.absorb(monoid, state, self.terms[value_id], position)
 
-    def update(self, at: int, op: k.Scatter) -> None:
-        """Carries out value `at`."""
-        b, (_, operands, dtype) = self.builder, self.kernel.values[at]
-        position, value, _ = (self.terms[each] for each in operands)
-        with b.when(position.bitcast(U64) < b.size(("rows", at), op.length).convert(U64)):
-            access, lanes = self.indirect(at, op, position)
+    def scatter(self, value_id: int, op: k.Scatter) -> None:
+        """Applies one update of a scatter, unless its position is out of range."""
+        b, (_, operands, dtype) = self.builder, self.kernel.values[value_id]
+        position, value, _ = (self.terms[operand] for operand in operands)
+        with b.when(position.bitcast(U64) < b.size(("rows", value_id), op.length).convert(U64)):
+            access, lanes = self.indirect_access(value_id, op, position)
             if op.combine != "set":
                 (value,) = monoids.merge(op.combine, (b.load(access, dtype, lanes),), (value,))
-            b.emit(ir.Store(access, value.spread(lanes).operand))
+            b.store(access, value.splat(lanes))
 
-    def write(self, writes: Sequence[k.Write]) -> None:
-        """Stores results."""
-        for buffer, offset, at in writes:
-            access, lanes = self.element(buffer, offset, self.kernel.values[at].dtype)
-            self.builder.emit(ir.Store(access, self.terms[at].spread(lanes).operand))
+    def write(self, writes: Sequence[k.Write], *, non_temporal: bool = False) -> None:
+        """Stores the kernel's results at the current point."""
+        for buffer, offset, value_id in writes:
+            access, lanes = self.buffer_access(buffer, offset, self.kernel.values[value_id].dtype)
+            self.builder.store(access, self.terms[value_id].splat(lanes), non_temporal=non_temporal)
+
+    def epilogue(self, value_id: int, result: Term) -> None:
+        """Given the `result` of the fold `value_id`, computes and stores all that follows it."""
+        self.terms[value_id] = result
+        self.compute([write.value for write in self.kernel.writes])
+        self.write(self.kernel.writes)

@@ -1,4 +1,4 @@
-"""The accumulators of a fold, for one thread of any device."""
+"""One thread's accumulators for a reduction, on any device. Long float sums are compensated."""
 
 from gpudsl.base.dtypes import I32, I64, is_float
 from gpudsl.compiler.fusion import kernel as k
@@ -8,71 +8,74 @@ from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.functions import two_sum
 from gpudsl.compiler.schedule.context import EmitterContext
 
-# A float sum adds at most this many terms in a row. The subtotals are then added without error,
-# so the whole error stays near that of one such run, however long the sum is.
+# A float sum adds at most this many terms serially. The subtotals go into a compensated sum, so the
+# whole error stays near that of one run, however long the sum is.
 RUN = 32
 
 
-def needs_runs(kernel: k.Kernel, loop: Loop, together: int) -> bool:
-    """Whether `loop` has a long float sum, even though each pass takes `together` terms."""
+def needs_runs(kernel: k.Kernel, loop: Loop, terms_per_iteration: int) -> bool:
+    """Whether `loop` has a float sum so long that it must be added in runs of `RUN` iterations."""
     assert loop.axis is not None
-    return kernel.axes[loop.axis].extent > 2 * RUN * together and any(
+    return kernel.axes[loop.axis].extent > 2 * RUN * terms_per_iteration and any(
         isinstance(op, k.Fold) and op.monoid == "sum" and is_float(dtype)
-        for op, _, dtype in (kernel.values[at] for at in loop.folds)
+        for op, _, dtype in (kernel.values[value_id] for value_id in loop.folds)
     )
 
 
 class Reduction:
-    """Value `at` of a kernel, while the loop over `axis` runs."""
+    """The partial result of the fold `value_id`, while the loop over `axis` runs."""
 
     def __init__(
-        self, frame: EmitterContext, at: int, axis: int, lanes: int, in_runs: bool
+        self, context: EmitterContext, value_id: int, axis: int, lanes: int, in_runs: bool
     ) -> None:
-        op, (self.operand,), self.dtype = frame.kernel.values[at]
+        op, (self.operand,), self.dtype = context.kernel.values[value_id]
         assert isinstance(op, k.Fold)
-        self.frame, self.at, self.axis, self.monoid = frame, at, axis, op.monoid
-        position = I32 if frame.kernel.axes[axis].extent < 2**30 else I64
-        source = frame.kernel.values[self.operand].dtype
+        self.context, self.value_id, self.axis, self.monoid = context, value_id, axis, op.monoid
+        position_dtype = I32 if context.kernel.axes[axis].extent < 2**30 else I64
+        source_dtype = context.kernel.values[self.operand].dtype
         initial = [
-            x.spread(lanes) for x in monoids.identity(frame.builder, op.monoid, source, position)
+            x.splat(lanes)
+            for x in monoids.identity(context.builder, op.monoid, source_dtype, position_dtype)
         ]
         self._run = list(map(Accumulator, initial))
         compensated = in_runs and op.monoid == "sum" and is_float(self.dtype)
         self._total = [Accumulator(initial[0]) for _ in range(2 if compensated else 0)]
 
-    def step(self, counts: Term | None = None) -> None:
-        """Takes in the term of this pass, if it `counts`."""
-        before = tuple(each.get() for each in self._run)
-        after = self.frame.absorb(self.monoid, before, self.operand, self.frame.index[self.axis])
-        vector = self.frame.vector
-        mask = vector.mask() if vector and vector.axis == self.axis else counts
+    def step(self, guard: Term | None = None) -> None:
+        """Accumulates this iteration's term, where `guard` holds."""
+        before = tuple(accumulator.get() for accumulator in self._run)
+        after = self.context.accumulate(
+            self.monoid, before, self.operand, self.context.index[self.axis]
+        )
+        vector = self.context.vector
+        mask = self.context.mask() if vector and vector.axis == self.axis else guard
         for accumulator, old, new in zip(self._run, before, after, strict=True):
             accumulator.set(new if mask is None else mask.select(new, old))
 
     def end_run(self) -> None:
-        """Moves a sum's subtotal to its total."""
+        """Adds a run's subtotal to the compensated total, and starts a new run."""
         if self._total:
-            high, lost = two_sum(self._total[0].get(), self._run[0].get())
+            high, error = two_sum(self._total[0].get(), self._run[0].get())
             self._total[0].set(high)
-            self._total[1].set(self._total[1].get() + lost)
+            self._total[1].set(self._total[1].get() + error)
             self._run[0].set(0.0)
 
     def state(self, lane_step: int | None) -> monoids.State:
-        """What the thread has found. `lane_step` is given if the lanes were along the axis."""
-        state = tuple(each.get() for each in self._run)
+        """This thread's result. With `lane_step`, the lanes lay along `axis` and are merged too."""
+        state = tuple(accumulator.get() for accumulator in self._run)
         if self._total:
-            high, lost = (each.get() for each in self._total)
-            finite = lost - lost == 0.0  # What an infinite sum has lost is NaN.
-            state = (high + (finite.select(lost, 0.0) + state[0]),)
+            high, error = (accumulator.get() for accumulator in self._total)
+            finite = error - error == 0.0  # The rounding error of an infinite sum is NaN.
+            state = (high + (finite.select(error, 0.0) + state[0]),)
         if lane_step is None:
             return state
-        if len(state) == 2:  # Each lane has kept the position of the first lane.
-            lane = self.frame.builder.ramp(state[1].lanes, state[1].dtype)
+        if len(state) == 2:  # An argmin's positions are so far those of the first lane.
+            lane = self.context.builder.ramp(state[1].lanes, state[1].dtype)
             state = state[0], state[1] + lane * lane_step
         while state[0].lanes > 1:
             state = monoids.merge(self.monoid, *zip(*(x.halves() for x in state), strict=True))
         return state
 
     def finish(self, state: monoids.State) -> None:
-        """Gives the value its result."""
-        self.frame.terms[self.at] = state[-1].convert(self.dtype)
+        """Records the final `state` as the value of the fold."""
+        self.context.terms[self.value_id] = state[-1].convert(self.dtype)

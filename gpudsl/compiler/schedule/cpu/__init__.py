@@ -1,1 +1,1 @@
-"""The CPU schedule: gives a kernel's loops to threads and to vector lanes."""
+"""The CPU schedule: maps a kernel's loops to threads and vector lanes."""

@@ -1,7 +1,8 @@
-"""What the CPU's emitters share: tasks, vector loops and scratch."""
+"""The emitter context for CPUs: tasks, vector loops, prefetches and per-thread scratch memory."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from gpudsl.base.dtypes import I64, DType
 from gpudsl.compiler.fusion.affine import Affine
@@ -10,163 +11,180 @@ from gpudsl.compiler.hardware import CACHE_LINE, Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.scalars import Arithmetic
-from gpudsl.compiler.schedule.context import EmitterContext, Vector, backward_slice
+from gpudsl.compiler.schedule.context import EmitterContext, Vector, backward_slice, ceil_div
 from gpudsl.compiler.schedule.cpu.lanes import SCRATCH_BYTES
 
-_MOST_TURNED_LANES = 16
+TRANSPOSE_PREFETCH_ROWS = 2  # How many rows ahead a tiled transpose prefetches.
+_MOST_TRANSPOSED_LANES = 16  # The side of a square that is transposed in registers.
 
 
 class TaskContext(EmitterContext):
-    """A frame for one thread, which runs a block of the grid."""
+    """Emits the code of one task: a block of the grid, run by one thread.
+
+    Attributes:
+        non_temporal: Whether `write_results` bypasses the caches.
+        tasks: How many tasks the grid is partitioned into.
+        ranges: This task's start and stop on each axis of the grid.
+    """
 
     def __init__(self, kernel: Kernel, arithmetic: Arithmetic) -> None:
         super().__init__(kernel, arithmetic, I64)
         self._scratch: dict[Hashable, ir.Scratch] = {}
         self.scratch_bytes = 0  # In use now.
-        self.streams = False  # Whether whole vectors of results go around the caches.
+        self.non_temporal = False
+        self.tasks = 0
+        self.ranges: dict[int, tuple[Term, Term]] = {}
 
-    def tile(self, blocks: Sequence[int]) -> tuple[int, dict[int, tuple[Term, Term]]]:
-        """How many tasks `blocks` cut the grid into, and this task's range of each axis."""
-        b, ranges, counts = self.builder, {}, []
+    def partition(self, blocks: Sequence[int]) -> None:
+        """Sets `tasks` and `ranges`, given a task's length along each axis of the grid."""
+        b, ranges, counts = self.builder, self.ranges, []
         task = b.let("task", (), I64, 1)
         for axis, block in reversed(list(zip(self.kernel.grid, blocks, strict=True))):
-            counts.append(-(-self.kernel.axes[axis].extent // block))
+            counts.append(ceil_div(self.kernel.axes[axis].extent, block))
             number = task
             if axis != self.kernel.grid[0]:
                 count = b.size(("blocks", axis), counts[-1])
                 number, task = task % count, task / count
-            if self.kernel.axes[axis].limit is None:  # Any other is never cut.
+            if self.kernel.axes[axis].limit is None:  # An axis with a limit is never partitioned.
                 size = b.size(("block", axis), block)
                 ranges[axis] = number * size, (number * size + size).apply("min", self.extent(axis))
-        return math.prod(counts), ranges
+        self.tasks = math.prod(counts)
 
-    def sweep(
+    @contextmanager
+    def loops_over(self, axes: Iterable[int]) -> Iterator[None]:
+        """Nested scalar loops over this task's range of each of `axes`."""
+        with ExitStack() as loops:
+            for axis in axes:
+                self.index[axis] = loops.enter_context(self.builder.loop(*self.ranges[axis]))
+            yield
+
+    def vector_loop(
         self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], None]
     ) -> None:
-        """Runs `body` over a range of `axis`, in whole vectors and then a partial one."""
-        whole = self.whole_vectors(start, stop, lanes)
-        self.passes(axis, start, whole, lanes, body)
-        self.last_pass(axis, whole, stop, lanes, body)
+        """Emits `body` over a range of `axis`: a loop of full vectors, then a masked tail."""
+        vector_end = self.vector_end(start, stop, lanes)
+        self.main_loop(axis, start, vector_end, lanes, body)
+        self.tail(axis, vector_end, stop, lanes, body)
 
-    def cover(
+    def overlapping_loop(
         self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], None]
     ) -> None:
-        """Like `sweep`, but a last whole vector overlaps the one before: masked stores are slow."""
+        """Like `vector_loop`, but the tail is a full vector that overlaps the one before.
+
+        Masked stores are slow. `body` must be safe to run twice on an element.
+        """
         end = (stop - start < lanes).select(start, stop)
         with self.builder.loop(start, end, lanes) as first:
             self.index[axis] = first.apply("min", stop - lanes)
-            self._run(body, Vector(axis, lanes, None))
-        self.last_pass(axis, end, stop, lanes, body)
+            self._vectorised(body, Vector(axis, lanes, None))
+        self.tail(axis, end, stop, lanes, body)
 
-    def stream(
+    def aligned_loop(
         self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], None]
     ) -> None:
-        """Like `sweep`, but the whole vectors are those that start on a line of the result."""
-        b, ((buffer, offset, at),) = self.builder, self.kernel.writes
-        self.index[axis], dtype = start, self.kernel.values[at].dtype
-        memory, within, *_ = self.element(buffer, offset, dtype)[0]
+        """Like `vector_loop`, with a head peeled so that full vectors are cache-line aligned.
+
+        They are aligned in the kernel's only result, as non-temporal stores require.
+        """
+        b, ((buffer, offset, value_id),) = self.builder, self.kernel.writes
+        self.index[axis], dtype = start, self.kernel.values[value_id].dtype
+        memory, element_offset, *_ = self.buffer_access(buffer, offset, dtype)[0]
         assert isinstance(memory, ir.Buffer)
         address = b.let("argument", (b.literal(memory.argument),), I64, 1)
-        first = (address >> dtype.itemsize.bit_length() - 1) + Term(b, within, len(b.blocks) - 1)
+        first = (address >> dtype.itemsize.bit_length() - 1) + b.wrap(element_offset)
         aligned = (start + (-first & CACHE_LINE // dtype.itemsize - 1)).apply("min", stop)
-        whole = self.whole_vectors(aligned, stop, lanes)
-        self.passes(axis, aligned, whole, lanes, body)
-        with b.loop(0, 2) as end:  # The two ends share their code.
-            low, high = (end == 0).select(start, whole), (end == 0).select(aligned, stop)
-            self.last_pass(axis, low, high, lanes, body)
+        vector_end = self.vector_end(aligned, stop, lanes)
+        self.main_loop(axis, aligned, vector_end, lanes, body)
+        with b.loop(0, 2) as end:  # The head and the tail share their code.
+            low, high = (end == 0).select(start, vector_end), (end == 0).select(aligned, stop)
+            self.tail(axis, low, high, lanes, body)
 
-    def write(self, writes: Sequence[Write]) -> None:
-        if not self.streams or self.vector is None or self.vector.count is not None:
-            return super().write(writes)
-        for buffer, offset, at in writes:
-            access, lanes = self.element(buffer, offset, self.kernel.values[at].dtype)
-            self.builder.emit(ir.Store(access, self.terms[at].spread(lanes).operand, streams=True))
-        return None
+    def write_results(self, writes: Sequence[Write]) -> None:
+        """Like `write`, with non-temporal stores for full vectors if the emitter chose those."""
+        is_full = self.vector is not None and self.vector.count is None
+        self.write(writes, non_temporal=self.non_temporal and is_full)
 
-    def look_ahead(self, at: int, axis: int, steps: int) -> None:
-        """If value `at` reads a run of memory, asks for what it will read `steps` along `axis`."""
-        (op, _, dtype), vector = self.kernel.values[at], self.vector
+    def prefetch(self, value_id: int, axis: int, steps: int) -> None:
+        """If the value is a contiguous vector read, prefetches it `steps` further along `axis`."""
+        (op, _, dtype), vector = self.kernel.values[value_id], self.vector
         if isinstance(op, Read) and vector:
             if op.offset.stride(vector.axis) != 1 or not (stride := op.offset.stride(axis)):
                 return
-            b, (access, lanes) = self.builder, self.element(op.buffer, op.offset, dtype)
-            first = Term(b, access.offset, len(b.blocks) - 1) + self.stride(axis, stride) * steps
+            b, (access, lanes) = self.builder, self.buffer_access(op.buffer, op.offset, dtype)
+            first = b.wrap(access.offset) + self.stride(axis, stride) * steps
             for lane in range(0, lanes, CACHE_LINE // dtype.itemsize):
                 b.emit(ir.Prefetch(access._replace(offset=(first + lane).operand), dtype))
 
-    def turn_over(
+    def transpose(
         self,
-        at: int,
+        value_id: int,
         across: tuple[int, Term, Term],
         along: tuple[int, Term, Term],
         longest: int,
-        place: Callable[[Term, Term], ir.Access],
+        destination: Callable[[Term, Term], ir.Access],
         processor: Processor,
         *,
-        is_far: bool = False,
-        whole: int = 1,
+        prefetches: bool = False,
+        multiple: int = 1,
     ) -> None:
-        """Computes value `at` in vectors `along` one range, and stores it in vectors `across` one.
+        """Computes a value in vectors `along` one range, and stores it in vectors `across` another.
 
-        A range is an axis, a start and a stop, and `along` is at most `longest`. `place` is given
-        the distance from each start. It needs room for whole vectors, both ways. The last position
-        `across` is repeated up to a multiple of `whole`.
+        Squares are transposed in registers. A range is an axis, a start and a stop, and `along` is
+        at most `longest`. `destination` gives the access for the distances from the two starts, and
+        needs room for full vectors both ways. The last position `across` is repeated up to a
+        multiple of `multiple`.
         """
-        b, dtype = self.builder, self.kernel.values[at].dtype
-        width = min(processor.vector_bytes // dtype.itemsize, _MOST_TURNED_LANES)
+        b, dtype = self.builder, self.kernel.values[value_id].dtype
+        width = min(processor.vector_bytes // dtype.itemsize, _MOST_TRANSPOSED_LANES)
         (row, top, bottom), (column, left, right) = across, along
-        strip = self.scratch(("strip", at), width * longest * dtype.itemsize)
-        pitch = b.size(("strip", at), longest)
+        strip = self.scratch(("strip", value_id), width * longest * dtype.itemsize)
+        pitch = b.size(("strip", value_id), longest)
 
         def element() -> None:
-            self.compute([at])
+            self.compute([value_id])
             offset = line * pitch + (self.index[column] - left)
-            b.emit(ir.Store(self.dense(strip, offset), self.terms[at].spread(width).operand))
-            for each in backward_slice(self.kernel, [at]) if is_far else ():
-                self.look_ahead(each, row, 2)
+            b.store(b.access(strip, offset), self.terms[value_id].splat(width))
+            for source in backward_slice(self.kernel, [value_id]) if prefetches else ():
+                self.prefetch(source, row, TRANSPOSE_PREFETCH_ROWS)
 
-        with b.loop(0, (bottom - top + (whole - 1)) & -whole, width) as first:
+        with b.loop(0, (bottom - top + (multiple - 1)) & -multiple, width) as first:
             with b.loop(0, width) as line:
                 self.index[row] = (top + first + line).apply("min", bottom - 1)
-                self.sweep(column, left, right, width, element)
+                self.vector_loop(column, left, right, width, element)
             with b.loop(0, right - left, width) as start:
-                places = (self.dense(strip, pitch * n + start) for n in range(width))
-                square = _transposed([b.load(each, dtype, width) for each in places])
-                for n, each in enumerate(square):
-                    b.emit(ir.Store(place(first, start + n), each.operand))
+                accesses = (b.access(strip, pitch * n + start) for n in range(width))
+                square = _transposed([b.load(access, dtype, width) for access in accesses])
+                for n, vector in enumerate(square):
+                    b.store(destination(first, start + n), vector)
 
-    def whole_vectors(self, start: Term, stop: Term, lanes: int) -> Term:
-        """Where the whole vectors of a range end."""
+    def vector_end(self, start: Term, stop: Term, lanes: int) -> Term:
+        """Where the full vectors of a range end."""
         return stop if lanes == 1 else start + ((stop - start) & -lanes)
 
-    def passes(
+    def main_loop(
         self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], None]
     ) -> None:
-        """Runs `body` over a range that is a whole number of vectors."""
+        """Emits `body` over a range that is a whole number of vectors."""
         with self.builder.loop(start, stop, lanes) as self.index[axis]:
-            self._run(body, Vector(axis, lanes, None))
+            self._vectorised(body, Vector(axis, lanes, None))
 
-    def last_pass(
+    def tail(
         self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], None]
     ) -> None:
-        """Runs `body` over what is left of a range, which is less than a vector."""
+        """Emits `body`, masked, over a range that is at most one vector."""
         if lanes > 1:
             with self.builder.when(start < stop):
-                self.index[axis] = self.builder.here(start)
-                self._run(body, Vector(axis, lanes, stop - start))
+                self.index[axis] = self.builder.pin(start)
+                self._vectorised(body, Vector(axis, lanes, stop - start))
 
-    def _run(self, body: Callable[[], None], vector: Vector) -> None:
+    def _vectorised(self, body: Callable[[], None], vector: Vector) -> None:
         outer = self.vector
         self.vector = vector if vector.lanes > 1 else outer
         body()
         self.vector = outer
 
-    def dense(self, memory: ir.Scratch, offset: Term) -> ir.Access:
-        """A whole vector of scratch."""
-        return ir.Access(memory, offset.operand, self.builder.literal(1).operand)
-
-    def element(self, buffer: int, offset: Affine, dtype: DType) -> tuple[ir.Access, int]:
-        key, start = self.neighbourhood(buffer, offset)
+    def buffer_access(self, buffer: int, offset: Affine, dtype: DType) -> tuple[ir.Access, int]:
+        key, start = self.access_group(buffer, offset)
         pointer = self.builder.argument(key, ir.BufferArgument(buffer, start * dtype.itemsize))
         return self.access(ir.Buffer(pointer), Affine(offset.terms, offset.constant - start))
 
@@ -175,7 +193,7 @@ class TaskContext(EmitterContext):
         if key not in self._scratch:
             start = self.builder.size(("scratch", key), self.scratch_bytes)
             self._scratch[key] = ir.Scratch(start.operand)
-            self.scratch_bytes += -(-size // CACHE_LINE) * CACHE_LINE
+            self.scratch_bytes += ceil_div(size, CACHE_LINE) * CACHE_LINE
             if self.scratch_bytes > SCRATCH_BYTES:
                 raise AssertionError(
                     f"a kernel was scheduled with {self.scratch_bytes} bytes of scratch"
@@ -184,7 +202,7 @@ class TaskContext(EmitterContext):
 
 
 def _transposed(rows: list[Term]) -> list[Term]:
-    """Each round swaps the blocks off the diagonal, in squares of twice the last round's side."""
+    """Transposes a square of vectors. Each round swaps off-diagonal blocks of twice the size."""
     lanes = range(size := len(rows))
     for half in (1 << bit for bit in range(size.bit_length() - 1)):
         rows = [

@@ -1,4 +1,4 @@
-"""The general emitter: turns any kernel's nest into loop IR, with the lanes and blocks chosen."""
+"""The CPU's general emitter: turns any kernel's loop nest into vectorised loop IR."""
 
 from functools import partial
 
@@ -20,27 +20,27 @@ def emit_general(kernel: k.Kernel, processor: Processor, arithmetic: Arithmetic)
     """The routine for `kernel`."""
     if tiled := emit_transposed(kernel, processor, arithmetic):
         return tiled
-    top = nest(kernel)
-    emitter = _Emitter(kernel, top, processor, arithmetic)
-    emitter.body(top, [])
+    root = nest(kernel)
+    emitter = _Emitter(kernel, root, processor, arithmetic)
+    emitter.body(root, [])
     return emitter.builder.finish(emitter.tasks, "general")
 
 
 class _Emitter(TaskContext):
     def __init__(
-        self, kernel: k.Kernel, top: Loop, processor: Processor, arithmetic: Arithmetic
+        self, kernel: k.Kernel, root: Loop, processor: Processor, arithmetic: Arithmetic
     ) -> None:
         super().__init__(kernel, arithmetic)
-        self.lanes = choose_lanes(kernel, top, processor)
-        self.tasks, self.ranges = self.tile(choose_blocks(kernel, top, self.lanes, processor))
+        self.lanes = choose_lanes(kernel, root, processor)
+        self.partition(choose_blocks(kernel, root, self.lanes, processor))
         self.tables: dict[int, tuple[ir.Scratch, int]] = {}  # With the lanes in each element.
         self.carries: dict[int, Carry] = {}
-        last = self.lanes.of.get(kernel.grid[-1], 1) if kernel.grid else 1
-        self.streams = traffic.streams(kernel, last, processor)
-        self.ahead = traffic.prefetched(kernel, top, processor)
+        last_lanes = self.lanes.of.get(kernel.grid[-1], 1) if kernel.grid else 1
+        self.non_temporal = traffic.is_non_temporal(kernel, last_lanes, processor)
+        self.prefetches = traffic.prefetches(kernel, root, processor)
         is_ordered = any(isinstance(x.op, k.Scatter | k.Scan) for x in kernel.values)
         programs = kernel.programs(range(len(kernel.values)))
-        self.may_repeat = not is_ordered and all(each.is_plain for each in programs)
+        self.is_idempotent = not is_ordered and all(program.is_plain for program in programs)
 
     def loop(self, loop: Loop) -> None:
         axis, b = loop.axis, self.builder
@@ -49,91 +49,92 @@ class _Emitter(TaskContext):
         lanes, scratch_outside = self.lanes.of.get(axis, 1), self.scratch_bytes
         in_runs = needs_runs(self.kernel, loop, lanes)
         width = self.vector.lanes if self.vector else lanes
-        reductions = [Reduction(self, at, axis, width, in_runs) for at in loop.folds]
+        reductions = [Reduction(self, value_id, axis, width, in_runs) for value_id in loop.folds]
         body = partial(self.body, loop, reductions)
-        scans = [at for at in loop.values() if isinstance(self.kernel.values[at].op, k.Scan)]
-        self.carries |= {at: Carry(self, at, axis) for at in scans}
+        scans = [v for v in loop.values() if isinstance(self.kernel.values[v].op, k.Scan)]
+        self.carries |= {value_id: Carry(self, value_id, axis) for value_id in scans}
         if in_runs:
-            whole = self.whole_vectors(start, stop, lanes)
-            with b.loop(start, whole, RUN * lanes) as run:
-                self.passes(axis, run, (run + RUN * lanes).apply("min", whole), lanes, body)
+            vector_end = self.vector_end(start, stop, lanes)
+            with b.loop(start, vector_end, RUN * lanes) as run:
+                self.main_loop(axis, run, (run + RUN * lanes).apply("min", vector_end), lanes, body)
                 for reduction in reductions:
                     reduction.end_run()
-            self.last_pass(axis, whole, stop, lanes, body)
-        elif self.streams and loop.writes and not scans:
-            self.stream(axis, start, stop, lanes, body)
-        elif self.may_repeat and not loop.folds and not loop.inner():
-            self.cover(axis, start, stop, lanes, body)
+            self.tail(axis, vector_end, stop, lanes, body)
+        elif self.non_temporal and loop.writes and not scans:
+            self.aligned_loop(axis, start, stop, lanes, body)
+        elif self.is_idempotent and not loop.folds and not loop.inner():
+            self.overlapping_loop(axis, start, stop, lanes, body)
         else:
-            self.sweep(axis, start, stop, lanes, body)
+            self.vector_loop(axis, start, stop, lanes, body)
         self.scratch_bytes = scratch_outside
         for reduction in reductions:
             reduction.finish(reduction.state(lane_step=1 if lanes > 1 else None))
 
     def body(self, loop: Loop, reductions: list[Reduction]) -> None:
         if loop.axis in self.lanes.of:
-            for at in (
-                at for each in loop.walk() for at in each.values() if at in self.lanes.packed
-            ):
-                self.pack(at)
+            for inner in loop.walk():
+                for value_id in inner.values():
+                    if value_id in self.lanes.packed:
+                        self.pack(value_id)
         for item in loop.body:
             if isinstance(item, Loop):
                 self.loop(item)
             else:
                 self.value(item)
-        for at in (at for at in loop.values() if at in self.ahead):
-            self.look_ahead(at, *self.ahead[at])
+        for value_id in loop.values():
+            if value_id in self.prefetches:
+                self.prefetch(value_id, *self.prefetches[value_id])
         for reduction in reductions:
             reduction.step()
         if loop.fills is not None:
-            access, lanes = self.entry(loop.fills, loop.fills)
+            access, lanes = self.table_access(loop.fills, loop.fills)
             value = self.terms[self.kernel.values[loop.fills].operands[0]]
-            self.builder.emit(ir.Store(access, value.spread(lanes).operand))
-        self.write(loop.writes)
+            self.builder.store(access, value.splat(lanes))
+        self.write_results(loop.writes)
 
-    def value(self, at: int) -> None:
-        op, operands, dtype = self.kernel.values[at]
+    def value(self, value_id: int) -> None:
+        op, operands, dtype = self.kernel.values[value_id]
         if isinstance(op, k.Table):
-            self.allocate(at, op.size)
+            self.allocate(value_id, op.size)
         elif isinstance(op, k.Lookup):
-            access, lanes = self.entry(operands[0], at)
-            self.terms[at] = self.builder.load(access, dtype, lanes)
+            access, lanes = self.table_access(operands[0], value_id)
+            self.terms[value_id] = self.builder.load(access, dtype, lanes)
         elif isinstance(op, k.Scatter):
-            self.update(at, op)
+            self.scatter(value_id, op)
         elif isinstance(op, k.Scan):
-            self.terms[at] = self.carries[at].step()
-        elif at in self.lanes.packed:
-            self.terms[at] = self.builder.load(self.packed(at), dtype, self.tables[at][1])
+            self.terms[value_id] = self.carries[value_id].step()
+        elif value_id in self.lanes.packed:
+            lanes = self.tables[value_id][1]
+            self.terms[value_id] = self.builder.load(self.packed(value_id), dtype, lanes)
         else:
-            self.terms[at] = self.evaluate(at)
+            self.terms[value_id] = self.evaluate(value_id)
 
-    def allocate(self, at: int, size: int) -> None:
-        """Scratch for value `at`. Within a vector loop, each element is a whole vector."""
+    def allocate(self, value_id: int, size: int) -> None:
+        """Reserves scratch for a value. Within a vector loop, each element is a whole vector."""
         lanes = self.vector.lanes if self.vector else 1
-        self.tables[at] = (
-            self.scratch(at, size * lanes * self.kernel.values[at].dtype.itemsize),
-            lanes,
-        )
+        nbytes = size * lanes * self.kernel.values[value_id].dtype.itemsize
+        self.tables[value_id] = self.scratch(value_id, nbytes), lanes
 
-    def entry(self, table: int, at: int) -> tuple[ir.Access, int]:
-        """The element of `table` at the offset of value `at`."""
+    def table_access(self, table: int, value_id: int) -> tuple[ir.Access, int]:
+        """The element of `table` at the offset that the value `value_id` has."""
         memory, lanes = self.tables[table]
-        op = self.kernel.values[at].op
+        op = self.kernel.values[value_id].op
         assert isinstance(op, k.Table | k.Lookup)
-        key = ("lookup", at) if op.offset.constant else None
+        key = ("lookup", value_id) if op.offset.constant else None
         if lanes == 1:
             return self.access(memory, op.offset, key)
         assert self.vector is not None
         assert not op.offset.stride(self.vector.axis)
-        return self.dense(memory, self.position(op.offset, key) * lanes), lanes
+        return self.builder.access(memory, self.position(op.offset, key) * lanes), lanes
 
-    def packed(self, at: int) -> ir.Access:
-        memory, lanes = self.tables[at]
-        return self.dense(memory, self.index[self.lanes.packed[at]] * lanes)
+    def packed(self, value_id: int) -> ir.Access:
+        memory, lanes = self.tables[value_id]
+        return self.builder.access(memory, self.index[self.lanes.packed[value_id]] * lanes)
 
-    def pack(self, at: int) -> None:
-        along = self.lanes.packed[at]
-        self.allocate(at, self.kernel.axes[along].extent)
-        with self.builder.loop(0, self.extent(along)) as self.index[along]:
-            value = self.evaluate(at)
-            self.builder.emit(ir.Store(self.packed(at), value.operand))
+    def pack(self, value_id: int) -> None:
+        """Copies a strided read to scratch, so that inner loops can load it contiguously."""
+        axis = self.lanes.packed[value_id]
+        self.allocate(value_id, self.kernel.axes[axis].extent)
+        with self.builder.loop(0, self.extent(axis)) as self.index[axis]:
+            value = self.evaluate(value_id)
+            self.builder.store(self.packed(value_id), value)

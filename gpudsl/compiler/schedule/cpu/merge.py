@@ -1,4 +1,4 @@
-"""Shares a round of a merge sort among threads."""
+"""Schedules one round of a merge sort on a CPU: each task merges a few partitions of the output."""
 
 from gpudsl.compiler.fusion.kernel import MergeRuns
 from gpudsl.compiler.loops import ir
@@ -6,14 +6,17 @@ from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.compiler.schedule.cpu.context import TaskContext
 from gpudsl.compiler.schedule.merge_sort import grid_of, merge_piece
 
-_TASK_WORDS = 1 << 14
+_TASK_WORDS = 1 << 14  # The uint64 keys that one task writes.
 
 
 def emit_merge(merge: MergeRuns, arithmetic: Arithmetic) -> ir.Routine:
     """The routine for `merge`."""
-    grid, piece = grid_of(merge, _TASK_WORDS)
-    frame = TaskContext(grid, arithmetic)
-    tasks, ranges = frame.tile([max(1, _TASK_WORDS // merge.length), _TASK_WORDS // piece])
-    with frame.builder.loop(*ranges[0]) as row, frame.builder.loop(*ranges[1]) as number:
-        merge_piece(frame, merge, piece, row, number)
-    return frame.builder.finish(tasks, "merge")
+    grid, partition_length = grid_of(merge, _TASK_WORDS)
+    context = TaskContext(grid, arithmetic)
+    context.partition([max(1, _TASK_WORDS // merge.length), _TASK_WORDS // partition_length])
+    with (
+        context.builder.loop(*context.ranges[0]) as row,
+        context.builder.loop(*context.ranges[1]) as partition,
+    ):
+        merge_piece(context, merge, partition_length, row, partition)
+    return context.builder.finish(context.tasks, "merge")

@@ -1,4 +1,4 @@
-"""One pass of a radix sort. A task counts the digits in a chunk of a row, or moves that chunk."""
+"""One pass of a radix sort on a CPU. A task counts the digits in a chunk of a row, or moves it."""
 
 from gpudsl.base.dtypes import I64, U32, U64
 from gpudsl.compiler.fusion.affine import Axis
@@ -7,81 +7,87 @@ from gpudsl.compiler.hardware import Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.scalars import Arithmetic
+from gpudsl.compiler.schedule.context import ceil_div
 from gpudsl.compiler.schedule.cpu.context import TaskContext
 
-_TASK_WORDS = 1 << 14
+_TASK_WORDS = 1 << 14  # Short rows share a task, up to this many uint64 keys.
+_PREFETCH_WORDS = 8  # One cache line past where a key is stored.
+_DIGIT_AXIS = 2  # After the grid's rows and chunks.
 
 
 def emit_radix(radix: RadixPass, processor: Processor, arithmetic: Arithmetic) -> ir.Routine:
     """The routine for `radix`."""
     grid = Kernel((Axis(radix.rows, None), Axis(radix.chunks, 0)), (0, 1), (), ())
-    frame = _Pass(grid, radix, arithmetic, processor.vector_bytes // U32.itemsize)
-    tasks, ranges = frame.tile([max(1, _TASK_WORDS // radix.length), 1])
-    with frame.builder.loop(*ranges[0]) as row, frame.builder.loop(*ranges[1]) as chunk:
-        (frame.move if radix.moves else frame.count)(row, chunk)
-    return frame.builder.finish(tasks, "radix")
+    emitter = _RadixPass(grid, radix, arithmetic, processor.vector_bytes // U32.itemsize)
+    emitter.partition([max(1, _TASK_WORDS // radix.length), 1])
+    with (
+        emitter.builder.loop(*emitter.ranges[0]) as row,
+        emitter.builder.loop(*emitter.ranges[1]) as chunk,
+    ):
+        (emitter.distribute if radix.moves else emitter.histogram)(row, chunk)
+    return emitter.builder.finish(emitter.tasks, "radix")
 
 
-class _Pass(TaskContext):
+class _RadixPass(TaskContext):
+    """Buffer 0 holds the keys, buffer 1 each chunk's histogram, and buffer 2 the moved keys."""
+
     def __init__(self, grid: Kernel, radix: RadixPass, arithmetic: Arithmetic, lanes: int) -> None:
         super().__init__(grid, arithmetic)
         b, self.radix, self.lanes = self.builder, radix, lanes
         self.length, self.digits = b.size("length", radix.length), b.size("digits", 1 << radix.bits)
-        self.size = b.size("chunk", -(-radix.length // radix.chunks))
-
-    def at(self, memory: ir.Memory, offset: Term) -> ir.Access:
-        return ir.Access(memory, offset.operand, self.builder.literal(1).operand)
+        self.size = b.size("chunk", ceil_div(radix.length, radix.chunks))
 
     def counts(self, row: Term, chunk: Term, digit: Term) -> ir.Access:
-        return self.at(self.whole(1), (row * self.extent(1) + chunk) * self.digits + digit)
+        return self.builder.access(
+            self.buffer_pointer(1), (row * self.extent(1) + chunk) * self.digits + digit
+        )
 
     def span(self, row: Term, chunk: Term) -> tuple[Term, Term]:
         stop = (chunk * self.size + self.size).apply("min", self.length)
         return row * self.length + chunk * self.size, row * self.length + stop
 
-    def word_and_digit(self, at: Term) -> tuple[Term, Term]:
-        word = self.builder.load(self.at(self.whole(0), at), U64, 1)
+    def key_and_digit(self, position: Term) -> tuple[Term, Term]:
+        key = self.builder.load(self.builder.access(self.buffer_pointer(0), position), U64, 1)
         shift = self.builder.size("shift", self.radix.shift).convert(U64)
-        return word, (word >> shift).convert(I64) & self.digits - 1
+        return key, (key >> shift).convert(I64) & self.digits - 1
 
-    def advance(self, counter: ir.Access) -> Term:
+    def increment(self, counter: ir.Access) -> Term:
         before = self.builder.load(counter, U32, 1)
-        self.builder.emit(ir.Store(counter, (before + 1).operand))
+        self.builder.store(counter, before + 1)
         return before
 
-    def count(self, row: Term, chunk: Term) -> None:
+    def histogram(self, row: Term, chunk: Term) -> None:
         b = self.builder
         with b.loop(0, self.digits) as digit:
-            b.emit(ir.Store(self.counts(row, chunk, digit), b.literal(0, U32).operand))
-        with b.loop(*self.span(row, chunk)) as at:
-            self.advance(self.counts(row, chunk, self.word_and_digit(at)[1]))
+            b.store(self.counts(row, chunk, digit), b.literal(0, U32))
+        with b.loop(*self.span(row, chunk)) as position:
+            self.increment(self.counts(row, chunk, self.key_and_digit(position)[1]))
 
-    def move(self, row: Term, chunk: Term) -> None:
-        """A word goes after all with a lower digit, and after earlier ones with its own."""
-        b, room = self.builder, U32.itemsize * max(self.lanes, 1 << self.radix.bits)
-        cursors, totals = self.scratch("cursors", room), self.scratch("totals", room)
+    def distribute(self, row: Term, chunk: Term) -> None:
+        """Moves each key after all with a lower digit, and after earlier ones with its own."""
+        b, nbytes = self.builder, U32.itemsize * max(self.lanes, 1 << self.radix.bits)
+        cursors, totals = self.scratch("cursors", nbytes), self.scratch("totals", nbytes)
 
-        def add_up() -> None:
+        def sum_histograms() -> None:
             assert self.vector is not None
             active = None if self.vector.count is None else self.vector.count.operand
-            total = Accumulator(b.literal(0, U32).spread(self.lanes))
-            for memory, span in (
-                (cursors, (b.literal(0), chunk)),
-                (totals, (chunk, self.extent(1))),
-            ):
+            total = Accumulator(b.literal(0, U32).splat(self.lanes))
+            earlier, later = (b.literal(0), chunk), (chunk, self.extent(1))
+            for memory, span in ((cursors, earlier), (totals, later)):
                 with b.loop(*span) as other:
-                    counts = self.counts(row, other, self.index[2])._replace(count=active)
+                    counts = self.counts(row, other, self.index[_DIGIT_AXIS])._replace(count=active)
                     total.set(total.get() + b.load(counts, U32, self.lanes))
-                b.emit(ir.Store(self.at(memory, self.index[2]), total.get().operand))
+                b.store(b.access(memory, self.index[_DIGIT_AXIS]), total.get())
 
-        self.sweep(2, b.literal(0), self.digits, self.lanes, add_up)
+        self.vector_loop(_DIGIT_AXIS, b.literal(0), self.digits, self.lanes, sum_histograms)
         lower = Accumulator(b.literal(0, U32))
         with b.loop(0, self.digits) as digit:
-            cursor = self.at(cursors, digit)
-            b.emit(ir.Store(cursor, (b.load(cursor, U32, 1) + lower.get()).operand))
-            lower.set(lower.get() + b.load(self.at(totals, digit), U32, 1))
-        with b.loop(*self.span(row, chunk)) as at:
-            word, digit = self.word_and_digit(at)
-            place = row * self.length + self.advance(self.at(cursors, digit)).convert(I64)
-            b.emit(ir.Store(self.at(self.whole(2), place), word.operand))
-            b.emit(ir.Prefetch(self.at(self.whole(2), place + 8), U64))
+            cursor = b.access(cursors, digit)
+            b.store(cursor, b.load(cursor, U32, 1) + lower.get())
+            lower.set(lower.get() + b.load(b.access(totals, digit), U32, 1))
+        with b.loop(*self.span(row, chunk)) as position:
+            key, digit = self.key_and_digit(position)
+            destination = row * self.length + self.increment(b.access(cursors, digit)).convert(I64)
+            moved = self.buffer_pointer(2)
+            b.store(b.access(moved, destination), key)
+            b.emit(ir.Prefetch(b.access(moved, destination + _PREFETCH_WORDS), U64))

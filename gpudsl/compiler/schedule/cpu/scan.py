@@ -1,4 +1,4 @@
-"""The state of a scan, while one thread goes along its axis."""
+"""The running total of a scan, while one thread goes along its axis."""
 
 from gpudsl.base.dtypes import is_float
 from gpudsl.compiler.fusion import kernel as k
@@ -9,40 +9,40 @@ from gpudsl.compiler.schedule.context import EmitterContext
 
 
 class Carry:
-    """For value `at`. A float sum keeps the `debt` of its roundings, so its error does not grow."""
+    """The state of the scan `value_id`. A float sum is compensated, so its error does not grow."""
 
-    def __init__(self, frame: EmitterContext, at: int, axis: int) -> None:
-        op, (self.operand, start, _), dtype = frame.kernel.values[at]
+    def __init__(self, context: EmitterContext, value_id: int, axis: int) -> None:
+        op, (self.operand, start, _), dtype = context.kernel.values[value_id]
         assert isinstance(op, k.Scan)
-        self.frame, self.axis, self.monoid = frame, axis, op.monoid
-        first = frame.terms[start].spread(frame.vector.lanes if frame.vector else 1)
+        self.context, self.axis, self.monoid = context, axis, op.monoid
+        first = context.terms[start].splat(context.vector.lanes if context.vector else 1)
         self.total = Accumulator(first)
         is_rounded = op.monoid == "sum" and is_float(dtype)
-        self.debt = Accumulator(first.like(0).spread(first.lanes)) if is_rounded else None
+        self.compensation = Accumulator(first.like(0).splat(first.lanes)) if is_rounded else None
 
-    def join(self, a: Term, b: Term) -> Term:
+    def combine(self, a: Term, b: Term) -> Term:
         """The monoid's operation."""
         return monoids.merge(self.monoid, (a,), (b,))[0]
 
     def step(self) -> Term:
-        """The running totals of this pass."""
-        terms = last = self.frame.terms[self.operand]
-        if (vector := self.frame.vector) and vector.axis == self.axis:
-            terms = self.prefixes(terms.spread(vector.lanes))
-            last = terms.part(vector.lanes - 1, 1)
+        """Advances by one iteration, and gives its running totals."""
+        terms = last = self.context.terms[self.operand]
+        if (vector := self.context.vector) and vector.axis == self.axis:
+            terms = self.prefixes(terms.splat(vector.lanes))
+            last = terms.extract(vector.lanes - 1, 1)
         before = self.total.get()
-        if self.debt is None:
-            self.total.set(self.join(before, last))
-            return self.join(before, terms)
-        debt, (total, lost) = self.debt.get(), two_sum(before, last)
+        if self.compensation is None:
+            self.total.set(self.combine(before, last))
+            return self.combine(before, terms)
+        compensation, (total, error) = self.compensation.get(), two_sum(before, last)
         self.total.set(total)
-        self.debt.set(debt - (lost - lost == 0.0).select(lost, 0.0))
-        return before + (terms - debt)
+        self.compensation.set(compensation - (error - error == 0.0).select(error, 0.0))
+        return before + (terms - compensation)
 
     def prefixes(self, x: Term) -> Term:
-        """In each round, the upper half of each group of lanes takes in the last of the lower."""
+        """An inclusive scan across the lanes of `x`, by Sklansky's algorithm."""
         lanes = range(x.lanes)
         for half in (1 << bit for bit in range(x.lanes.bit_length() - 1)):
-            joined = self.join(x.permute(x, [n & -2 * half | half - 1 for n in lanes]), x)
-            x = x.permute(joined, [n + x.lanes * bool(n & half) for n in lanes])
+            combined = self.combine(x.permute(x, [n & -2 * half | half - 1 for n in lanes]), x)
+            x = x.permute(combined, [n + x.lanes * bool(n & half) for n in lanes])
         return x

@@ -1,4 +1,4 @@
-"""The register tile of a product, and the packing of its operands, for the CPU's specialists."""
+"""The register-tiled micro-kernel and operand packing that CPU matmul and attention share."""
 
 from collections.abc import Callable
 
@@ -8,18 +8,19 @@ from gpudsl.compiler.hardware import Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.scalars import Arithmetic
+from gpudsl.compiler.schedule.context import ceil_div
 from gpudsl.compiler.schedule.cpu.context import TaskContext
 
-_TILE_VECTORS, _MOST_TILE_ROWS = 2, 12
+_TILE_VECTORS, _MOST_TILE_ROWS = 2, 12  # The registers in a row of the tile, and its rows.
 
 
-def even_block(extent: int, pieces: int, unit: int) -> int:
-    """The least multiple of `unit` that cuts `extent` into no more than that many `pieces`."""
-    return -(-extent // (pieces * unit)) * unit
+def even_block(extent: int, partitions: int, unit: int) -> int:
+    """The least multiple of `unit` that covers `extent` in at most `partitions` blocks."""
+    return ceil_div(extent, partitions * unit) * unit
 
 
 class TileContext(TaskContext):
-    """A tile has `tile_rows` sums, each of `tile_lanes`. One register has `width` lanes."""
+    """The register tile is `tile_rows` by `tile_lanes` sums. One register has `width` lanes."""
 
     def __init__(
         self, kernel: Kernel, processor: Processor, arithmetic: Arithmetic, dtype: DType
@@ -33,31 +34,32 @@ class TileContext(TaskContext):
         self.tile_rows = min(spare // _TILE_VECTORS, _MOST_TILE_ROWS)
 
     def array(self, key: str, elements: int) -> ir.Scratch:
-        """Scratch for that many elements."""
+        """Scratch for that many elements of the tile's dtype."""
         return self.scratch(key, elements * self.dtype.itemsize)
 
     def get(self, memory: ir.Scratch, offset: Term, lanes: int | None = None) -> Term:
-        """A row of a tile, unless `lanes` is given."""
-        return self.builder.load(self.dense(memory, offset), self.dtype, lanes or self.tile_lanes)
+        """Loads `lanes` elements of scratch, by default a row of the tile."""
+        return self.builder.load(
+            self.builder.access(memory, offset), self.dtype, lanes or self.tile_lanes
+        )
 
     def put(self, memory: ir.Scratch, offset: Term, value: Term) -> None:
-        """Stores all the lanes of `value`."""
-        self.builder.emit(ir.Store(self.dense(memory, offset), value.operand))
+        """Stores all the lanes of `value` in scratch."""
+        self.builder.store(self.builder.access(memory, offset), value)
 
-    def pack(self, memory: ir.Scratch, offset: Term, at: int) -> None:
-        """Stores a vector of value `at`. Spare lanes are zero, since stray subnormals are slow."""
+    def pack(self, memory: ir.Scratch, offset: Term, value_id: int) -> None:
+        """Computes a vector into scratch. Inactive lanes get 0, since stray subnormals are slow."""
         assert self.vector is not None
-        self.compute([at])
-        value, mask = self.terms[at].spread(self.vector.lanes), self.vector.mask()
-        self.put(memory, offset, value if mask is None else mask.select(value, 0))
+        self.compute([value_id])
+        self.put(memory, offset, self.zero_inactive(self.terms[value_id].splat(self.vector.lanes)))
 
     def product(
-        self, terms: Term, factor: Callable[[int, Term], Term], panel: Callable[[Term], Term]
+        self, depth: Term, factor: Callable[[int, Term], Term], panel: Callable[[Term], Term]
     ) -> list[Term]:
-        """For each row of a tile, the sum over the terms of `factor(row, term) * panel(term)`."""
-        zero = self.builder.literal(0, self.dtype).spread(self.tile_lanes)
+        """The micro-kernel: each row's sum of `factor(row, i) * panel(i)`, for `i < depth`."""
+        zero = self.builder.literal(0, self.dtype).splat(self.tile_lanes)
         tile = [Accumulator(zero) for _ in range(self.tile_rows)]
-        with self.builder.loop(0, terms) as term:
+        with self.builder.loop(0, depth) as term:
             vector = panel(term)
             for row, total in enumerate(tile):
                 total.set(factor(row, term).mad(vector, total.get()))

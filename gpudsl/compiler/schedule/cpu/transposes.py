@@ -1,109 +1,94 @@
-"""Elementwise kernels that read against the grain, done in tiles.
+"""Tiles an elementwise kernel on a CPU when an operand is contiguous along an outer axis.
 
-A task turns a square of each such operand over into scratch, and then goes along the rows.
+A task transposes a tile of each such operand into scratch, and then computes row by row.
 """
 
-from contextlib import ExitStack
 from functools import partial
 
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.hardware import CACHE_LINE, TINY, Processor
+from gpudsl.compiler.hardware import CACHE_LINE, Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.scalars import Arithmetic
+from gpudsl.compiler.schedule.context import ceil_div, transposed_reads
 from gpudsl.compiler.schedule.cpu import traffic
-from gpudsl.compiler.schedule.cpu.context import TaskContext
+from gpudsl.compiler.schedule.cpu.context import TRANSPOSE_PREFETCH_ROWS, TaskContext
 from gpudsl.compiler.schedule.cpu.tiles import even_block
 
-_SIDE = 256
-_STAGED_BYTES = 8  # For each element of a tile, which then stays in the second-level cache.
-_SHORTEST_SIDE = 16
-_UNIT = 64  # A whole number of lines and of vectors.
+_SIDE = 256  # Of the largest tile.
+_STAGED_BYTES = 8  # Of scratch for each element of that tile, so that it stays in L2.
+_UNIT = 64  # Sides are multiples of this: whole cache lines, and whole vectors.
 
 
 def emit_transposed(
     kernel: k.Kernel, processor: Processor, arithmetic: Arithmetic
 ) -> ir.Routine | None:
-    """The routine for a kernel that tiles would help, or None."""
-    has_loops = any(isinstance(x.op, k.Fold | k.Table | k.Scatter | k.Scan) for x in kernel.values)
-    if len(kernel.grid) < 2 or has_loops:
+    """The tiled routine, or None if the kernel has no read worth transposing."""
+    if (transposed := transposed_reads(kernel)) is None:
         return None
-    if not all(each.is_plain for each in kernel.programs(range(len(kernel.values)))):
-        return None
-    *outer, last = kernel.grid
-    for axis in reversed(outer):
-        staged = [
-            at
-            for at, (op, _, _) in enumerate(kernel.values)
-            if isinstance(op, k.Read)
-            and abs(op.offset.stride(axis)) == 1
-            and abs(op.offset.stride(last)) > TINY
-        ]
-        if staged and min(kernel.axes[each].extent for each in (axis, last)) >= _SHORTEST_SIDE:
-            tiles = _Tiles(kernel, processor, arithmetic, staged, axis)
-            return tiles.builder.finish(tiles.tasks, "general")
-    return None
+    tiles = _Tiles(kernel, processor, arithmetic, *transposed)
+    return tiles.builder.finish(tiles.tasks, "general")
 
 
 class _Tiles(TaskContext):
+    """The reads `staged` are contiguous along `read_axis`, and the result along the last axis."""
+
     def __init__(
         self,
         kernel: k.Kernel,
         processor: Processor,
         arithmetic: Arithmetic,
+        read_axis: int,
         staged: list[int],
-        grain: int,
     ) -> None:
         super().__init__(kernel, arithmetic)
         b, last = self.builder, kernel.grid[-1]
-        nbytes = sum(kernel.values[at].dtype.itemsize for at in staged)
+        nbytes = sum(kernel.values[value_id].dtype.itemsize for value_id in staged)
         side = _SIDE
         while side > _UNIT and side * side * nbytes > _SIDE * _SIDE * _STAGED_BYTES:
             side //= 2
-        staged = staged[
-            : _SIDE * _SIDE * _STAGED_BYTES // (side * side * 8) if side == _UNIT else None
-        ]
-        sizes = {x: kernel.axes[x].extent for x in (grain, last)}
-        sizes = {x: even_block(n, -(-n // side), _UNIT) for x, n in sizes.items()}
-        blocks, together = {}, side * side // (sizes[grain] * sizes[last])
+        if side == _UNIT:  # Any further reads stay strided.
+            staged = staged[: _SIDE * _SIDE * _STAGED_BYTES // (side * side * 8)]
+        sizes = {x: kernel.axes[x].extent for x in (read_axis, last)}
+        sizes = {x: even_block(n, ceil_div(n, side), _UNIT) for x, n in sizes.items()}
+        blocks, per_task = {}, side * side // (sizes[read_axis] * sizes[last])
         for axis in reversed(kernel.grid):
             if axis not in sizes:
-                blocks[axis] = min(together, kernel.axes[axis].extent)
-                together //= blocks[axis]
-        self.tasks, ranges = self.tile([(blocks | sizes)[axis] for axis in kernel.grid])
+                blocks[axis] = min(per_task, kernel.axes[axis].extent)
+                per_task //= blocks[axis]
+        self.partition([(blocks | sizes)[axis] for axis in kernel.grid])
+        ranges = self.ranges
 
-        widest = max(4, *(each.dtype.itemsize for each in kernel.values))
+        widest = max(4, *(value.dtype.itemsize for value in kernel.values))
         self.lanes = max(processor.vector_bytes, CACHE_LINE) // widest
-        self.streams = traffic.streams(kernel, self.lanes, processor)
-        pitch = sizes[last] + CACHE_LINE // 4  # So that its rows do not share a set of the cache.
-        self.pitch, self.corner = b.size("pitch", pitch), (ranges[grain][0], ranges[last][0])
-        self.tiles = {
-            at: self.scratch(at, sizes[grain] * pitch * kernel.values[at].dtype.itemsize)
-            for at in staged
-        }
-        is_far = traffic.is_uncached(kernel, processor)
-        with ExitStack() as batch:
-            for axis in (each for each in kernel.grid if each in blocks):
-                self.index[axis] = batch.enter_context(b.loop(*ranges[axis]))
-            for at in staged:
-                spans = (last, *ranges[last]), (grain, *ranges[grain])
-                self.turn_over(at, *spans, side, partial(self.place, at), processor, is_far=is_far)
-            with b.loop(*ranges[grain]) as self.index[grain]:
-                row = self.index[grain] - self.corner[0]
-                body = partial(self.elements, row, is_far, grain)
-                (self.stream if self.streams else self.cover)(last, *ranges[last], self.lanes, body)
+        self.non_temporal = traffic.is_non_temporal(kernel, self.lanes, processor)
+        pitch = sizes[last] + CACHE_LINE // 4  # Padded, so that rows map to different cache sets.
+        self.pitch, self.origin = b.size("pitch", pitch), (ranges[read_axis][0], ranges[last][0])
+        area = sizes[read_axis] * pitch
+        self.staging = {v: self.scratch(v, area * kernel.values[v].dtype.itemsize) for v in staged}
+        prefetches = traffic.is_uncached(kernel, processor)
+        with self.loops_over(axis for axis in kernel.grid if axis in blocks):
+            for value_id in staged:
+                spans = (last, *ranges[last]), (read_axis, *ranges[read_axis])
+                store = partial(self.staged_access, value_id)
+                self.transpose(value_id, *spans, side, store, processor, prefetches=prefetches)
+            with b.loop(*ranges[read_axis]) as self.index[read_axis]:
+                row = self.index[read_axis] - self.origin[0]
+                body = partial(self.elements, row, prefetches, read_axis)
+                loop = self.aligned_loop if self.non_temporal else self.overlapping_loop
+                loop(last, *ranges[last], self.lanes, body)
 
-    def place(self, at: int, column: Term, row: Term) -> ir.Access:
-        return self.dense(self.tiles[at], row * self.pitch + column)
+    def staged_access(self, value_id: int, column: Term, row: Term) -> ir.Access:
+        return self.builder.access(self.staging[value_id], row * self.pitch + column)
 
-    def elements(self, row: Term, is_far: bool, grain: int) -> None:
-        column = self.index[self.kernel.grid[-1]] - self.corner[1]
-        for at, value in enumerate(self.kernel.values):
-            if at in self.tiles:
-                place = self.place(at, column, row)
-                self.terms[at] = self.builder.load(place, value.dtype, self.lanes)
+    def elements(self, row: Term, prefetches: bool, read_axis: int) -> None:
+        column = self.index[self.kernel.grid[-1]] - self.origin[1]
+        for value_id, value in enumerate(self.kernel.values):
+            if value_id in self.staging:
+                access = self.staged_access(value_id, column, row)
+                self.terms[value_id] = self.builder.load(access, value.dtype, self.lanes)
             else:
-                self.terms[at] = self.evaluate(at)
-                if is_far:
-                    self.look_ahead(at, grain, 2)
-        self.write(self.kernel.writes)
+                self.terms[value_id] = self.evaluate(value_id)
+                if prefetches:
+                    self.prefetch(value_id, read_axis, TRANSPOSE_PREFETCH_ROWS)
+        self.write_results(self.kernel.writes)

@@ -1,1 +1,1 @@
-"""The GPU schedule: gives a kernel's loops to blocks, warps and threads."""
+"""The GPU schedule: maps a kernel's loops to blocks, warps and threads."""

@@ -1,4 +1,4 @@
-"""Chooses how threads share out a kernel's loops: the cheapest of all the ways that are valid."""
+"""Chooses a kernel's teams: enumerates the valid mappings to threads, and takes the cheapest."""
 
 import itertools
 import math
@@ -6,48 +6,54 @@ from collections.abc import Iterator
 
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.nest import Loop
+from gpudsl.compiler.schedule.context import ceil_div
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, CodegenTarget, is_aligned
-from gpudsl.compiler.schedule.gpu.costs import WAVE, Survey
+from gpudsl.compiler.schedule.gpu.costs import WAVE, CostModel
 from gpudsl.compiler.schedule.gpu.teams import Teams
 
-_TEAMS, _TEAMS_APART = (1, 4, 8, 32, 64, 128), (8, 32)
-_MOST_LANES_APART = 4  # Each lane is combined across the team on its own.
+_TEAM_SIZES, _COLUMN_TEAM_SIZES = (1, 4, 8, 32, 64, 128), (8, 32)  # The sizes to try.
+_MOST_COLUMN_LANES = 4  # Each lane needs its own reduction across the team.
 _MOST_VECTOR_COST = 1600  # Lanes are copies of the code, and take registers.
-_RECOMPUTE_RATIO = 4  # A task does this much more than it repeats of the loops around it.
+_RECOMPUTE_RATIO = 4  # The least ratio of a task's own work to the outer work that it repeats.
 
 
-def choose_teams(kernel: k.Kernel, top: Loop, target: CodegenTarget) -> Teams:
+def choose_teams(kernel: k.Kernel, root: Loop, target: CodegenTarget) -> Teams:
     """The cheapest choice. It depends only on the shapes and the target."""
-    choices = _Choices(kernel, top, target)
+    choices = _Choices(kernel, root, target)
     return min(choices.candidates(), key=choices.time)
 
 
-class _Choices(Survey):
+class _Choices(CostModel):
     def candidates(self) -> Iterator[Teams]:
         threads, grid = self.target.threads, self.kernel.grid
-        spreads = dict.fromkeys(
-            frozenset(self.spreadable(self.top, columns, deep))
+        distributions = dict.fromkeys(
+            frozenset(self.distributable(self.root, columns, deep))
             for columns, deep in itertools.product((True, False), repeat=2)
         )
-        sizes = [(size, False) for size in (*(x for x in _TEAMS if x < threads), threads)]
-        sizes += [(size, True) for size in _TEAMS_APART if size < threads]
-        if len(self.loops) == len(grid) + 1:  # With nothing to merge, a team only interleaves.
+        sizes = [(size, False) for size in (*(x for x in _TEAM_SIZES if x < threads), threads)]
+        sizes += [(size, True) for size in _COLUMN_TEAM_SIZES if size < threads]
+        if len(self.loops) == len(grid) + 1:  # With no reduction, a team only interleaves lanes.
             sizes = [(1, False), (WAVE, False)]
-        room = self.target.profile.shared_bytes // 2
-        for (size, apart), spread in itertools.product(sizes, spreads):
-            if size < threads and threads // size * self.table_bytes[None] > room:
+        table_budget = self.target.profile.shared_bytes // 2
+        for (size, by_columns), distributed in itertools.product(sizes, distributions):
+            if size < threads and threads // size * self.table_bytes[None] > table_budget:
                 continue
-            if apart and (not grid or grid[-1] in spread):
+            if by_columns and (not grid or grid[-1] in distributed):
                 continue
-            teams = Teams(size, apart, spread, {}, {})
-            wide = {axis: self.lanes(teams, axis) for axis in (grid[-1:] if apart else spread)}
-            yield self.cut(teams)
-            if any(lanes > 1 for lanes, _ in wide.values()):
-                yield self.cut(teams._replace(lanes={a: x for a, x in wide.items() if x[0] > 1}))
+            teams = Teams(size, by_columns, distributed, {}, {})
+            axes = grid[-1:] if by_columns else distributed
+            lanes = {axis: self.lanes(teams, axis) for axis in axes}
+            yield self.with_blocks(teams)
+            if wide := {axis: pair for axis, pair in lanes.items() if pair[0] > 1}:
+                yield self.with_blocks(teams._replace(lanes=wide))
 
-    def spreadable(self, around: Loop, columns: bool, deep: bool) -> Iterator[int]:
-        """One loop on each path. A table is the whole team's, so no loop around one is spread."""
-        for loop in around.inner():
+    def distributable(self, parent: Loop, columns: bool, deep: bool) -> Iterator[int]:
+        """One axis on each path to distribute. A team shares a table, so none encloses a table.
+
+        `columns` prefers the grid's last axis to the loops within it, and `deep` prefers the
+        innermost loop of a nested reduction to the outermost.
+        """
+        for loop in parent.inner():
             assert loop.axis is not None
             if loop.axis in self.kernel.grid:
                 wanted = columns and loop.axis == self.kernel.grid[-1]
@@ -56,43 +62,43 @@ class _Choices(Survey):
             if not loop.inner() or (wanted and not self.table_bytes[loop.axis]):
                 yield loop.axis
             else:
-                yield from self.spreadable(loop, columns, deep)
+                yield from self.distributable(loop, columns, deep)
 
     def lanes(self, teams: Teams, axis: int) -> tuple[int, int]:
-        within = [each.axis for each in self.loops[axis].walk() if each.axis is not None]
-        moving = [x for each in within for x in self.accesses[each] if x.offset.stride(axis)]
-        sizes = [each.itemsize for each in moving if abs(each.offset.stride(axis)) == 1]
-        limits = [self.kernel.axes[each].limit for each in within]
+        """How many positions of `axis` a thread should take at once, and how far apart."""
+        within = [nested.axis for nested in self.loops[axis].walk() if nested.axis is not None]
+        moving = [x for inner in within for x in self.accesses[inner] if x.offset.stride(axis)]
+        sizes = [access.itemsize for access in moving if abs(access.offset.stride(axis)) == 1]
+        limits = [self.kernel.axes[inner].limit for inner in within]
         if not sizes or self.table_bytes[axis] or any(x and x.stride(axis) for x in limits):
             return 1, 1
-        values = (at for each in self.loops[axis].walk() for at in each.values())
-        if not all(each.is_plain for each in self.kernel.programs(values)):
-            return 1, 1  # Threads can go their own ways, and lanes cannot.
-        members = 1 if teams.apart else teams.size
-        lanes = min(ACCESS_BYTES // max(sizes), _MOST_LANES_APART if teams.apart else ACCESS_BYTES)
-        cost = sum(self.cost[each] for each in within)
+        values = (value_id for nested in self.loops[axis].walk() for value_id in nested.values())
+        if not all(program.is_plain for program in self.kernel.programs(values)):
+            return 1, 1  # Threads can diverge, and lanes would have to be masked.
+        members = 1 if teams.by_columns else teams.size
+        most = _MOST_COLUMN_LANES if teams.by_columns else ACCESS_BYTES
+        lanes = min(ACCESS_BYTES // max(sizes), most)
+        cost = sum(self.cost[inner] for inner in within)
         while lanes > 1 and (lanes * cost > _MOST_VECTOR_COST or lanes > self.extent(axis)):
             lanes //= 2
-        aligned = [is_aligned(each.offset, axis, lanes) for each in moving]
-        if any(aligned) and all(
-            x for x, each in zip(aligned, moving, strict=True) if each.is_write
-        ):
+        unaligned = [access for access in moving if not is_aligned(access.offset, axis, lanes)]
+        if len(unaligned) < len(moving) and not any(access.is_write for access in unaligned):
             return lanes, 1
         return (lanes, members) if members >= WAVE else (1, 1)
 
-    def cut(self, teams: Teams) -> Teams:
-        """Tasks as small as a pass, unless they would then repeat too much of what is around."""
+    def with_blocks(self, teams: Teams) -> Teams:
+        """Makes each task one iteration, or longer if it would repeat too much outer work."""
         blocks: dict[int | None, int] = {}
-        wanted, loop = math.inf, self.top
+        wanted, loop = math.inf, self.root
         for axis in self.kernel.grid:
-            around = sum(self.work[each.axis] for each in loop.inner() if each.axis != axis)
-            if around:
-                wanted = min(wanted, self.work[axis] / (_RECOMPUTE_RATIO * around))
-            length = teams.pass_length(axis)
-            passes = -(-self.extent(axis) // length)
-            pieces = max(1, int(min(passes, wanted)))
-            if teams.apart and axis == self.kernel.grid[-1]:
-                pieces = passes
-            blocks[axis] = -(-passes // pieces) * length
-            wanted, loop = wanted / pieces, self.loops[axis]
+            repeated = sum(self.work[other.axis] for other in loop.inner() if other.axis != axis)
+            if repeated:
+                wanted = min(wanted, self.work[axis] / (_RECOMPUTE_RATIO * repeated))
+            length = teams.loop_step(axis)
+            iterations = ceil_div(self.extent(axis), length)
+            partitions = max(1, int(min(iterations, wanted)))
+            if teams.by_columns and axis == self.kernel.grid[-1]:
+                partitions = iterations
+            blocks[axis] = ceil_div(iterations, partitions) * length
+            wanted, loop = wanted / partitions, self.loops[axis]
         return teams._replace(blocks=blocks)

@@ -1,69 +1,71 @@
-"""Merges the parts of reductions that the members of a team hold.
+"""All-reduce within a team of threads: merges the partial results that its members hold.
 
 A team is the threads whose numbers differ only in some range of bits. Bits that lie within a warp
-are merged by shuffles, and the others through shared memory. The order is fixed, so every member
-ends with the same result, on every run.
+are merged by butterfly shuffles, and the others through shared memory. The order is fixed, so every
+member ends with the same result, on every run.
 """
 
 from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 
 from gpudsl.base.dtypes import U32, U64
-from gpudsl.compiler.loops import ir, monoids
+from gpudsl.compiler.loops import monoids
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.monoids import State
 from gpudsl.compiler.schedule.gpu.context import BlockContext
 from gpudsl.graph.primitives import Monoid
 
 EXCHANGE_WORDS = 2048  # The most shared memory to use, given blocks of up to 512 threads.
-_BITS_AT_ONCE = 3  # So each thread reads eight parts.
+_BITS_AT_ONCE = 3  # So each thread reads eight partial results in one exchange.
 
 
 def combine(
-    frame: BlockContext, parts: Sequence[tuple[Monoid, State]], first_bit: int, bits: int
+    context: BlockContext, partials: Sequence[tuple[Monoid, State]], first_bit: int, bits: int
 ) -> list[State]:
-    """Each state, merged over the team."""
-    b, states = frame.builder, [state for _, state in parts]
+    """Each state, merged over the threads that differ only in `bits` bits from `first_bit` on."""
+    b, states = context.builder, [state for _, state in partials]
     bit, end = first_bit, first_bit + bits
     while bit < end:
         words = [word for state in states for x in state for word in _to_words(x)]
-        if 1 << bit < frame.target.profile.warp:
+        if 1 << bit < context.target.profile.warp:
             partner = b.literal(1 << bit, U32)
             views = [words, [b.let("shuffle", (x, partner), U32, x.lanes) for x in words]]
             bit += 1
         else:
             count = min(_BITS_AT_ONCE, end - bit)
-            views = _exchange(frame, words, bit, count)
+            views = _exchange(context, words, bit, count)
             bit += count
-        rests = list(map(iter, views))
+        readers = list(map(iter, views))
         states = [
             reduce(
                 partial(monoids.merge, monoid),
-                [tuple(_from_words(x, rest) for x in state) for rest in rests],
+                [tuple(_from_words(x, reader) for x in state) for reader in readers],
             )
-            for (monoid, _), state in zip(parts, states, strict=True)
+            for (monoid, _), state in zip(partials, states, strict=True)
         ]
     return states
 
 
-def _exchange(frame: BlockContext, words: list[Term], bit: int, count: int) -> list[list[Term]]:
+def _exchange(context: BlockContext, words: list[Term], bit: int, count: int) -> list[list[Term]]:
     """The words of each thread whose number differs only in `count` bits from `bit` on."""
-    b, threads, lanes = frame.builder, frame.threads, words[0].lanes
-    first = frame.thread & ~((1 << count) - 1 << bit)
+    b, threads, lanes = context.builder, context.threads, words[0].lanes
+    first = context.thread & ~((1 << count) - 1 << bit)
     views: list[list[Term]] = [[] for _ in range(1 << count)]
-    together = max(1, EXCHANGE_WORDS // (threads * lanes))
-    for start in range(0, len(words), together):
-        batch = words[start : start + together]
-        memory = frame.shared("exchange", U32, len(batch) * lanes * threads)
-        frame.barrier()  # For those who still read the last exchange.
-        for at, word in enumerate(batch):
-            place = frame.place(memory, frame.thread + at * lanes * threads, threads)
-            b.emit(ir.Store(place, word.operand))
-        frame.barrier()
-        for at in range(len(batch)):
+    batch_size = max(1, EXCHANGE_WORDS // (threads * lanes))
+    for start in range(0, len(words), batch_size):
+        batch = words[start : start + batch_size]
+        memory = context.shared("exchange", U32, len(batch) * lanes * threads)
+        context.barrier()  # Other threads may still be reading the previous exchange.
+        for number, word in enumerate(batch):
+            access = context.shared_access(
+                memory, context.thread + number * lanes * threads, threads
+            )
+            b.store(access, word)
+        context.barrier()
+        for number in range(len(batch)):
             for other, view in enumerate(views):
-                offset = first + (at * lanes * threads + (other << bit))
-                view.append(b.load(frame.place(memory, offset, threads), U32, lanes))
+                offset = first + (number * lanes * threads + (other << bit))
+                view.append(b.load(context.shared_access(memory, offset, threads), U32, lanes))
     return views
 
 

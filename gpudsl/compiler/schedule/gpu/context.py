@@ -1,4 +1,4 @@
-"""What the GPU's emitters share: the loop over tasks, shared memory and the device's limits."""
+"""The emitter context for GPUs: the grid-stride loop, shared memory and the device's limits."""
 
 import math
 from collections.abc import Hashable, Iterator, Mapping
@@ -13,14 +13,14 @@ from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.pruning import prune
 from gpudsl.compiler.loops.scalars import Arithmetic
-from gpudsl.compiler.schedule.context import EmitterContext, Vector
+from gpudsl.compiler.schedule.context import EmitterContext, Vector, ceil_div
 
 ACCESS_BYTES = 16  # The most that one instruction loads or stores for a thread.
-_BLOCKS_PER_UNIT = 64  # Several times what can be resident, so that the finish is even.
+_BLOCKS_PER_UNIT = 64  # Several times what can be resident, to balance the load.
 
 
 class CodegenTarget(NamedTuple):
-    """A device, with the user's choices. `threads` is the block size of general kernels."""
+    """A device, with the user's options. `threads` is the block size of general kernels."""
 
     profile: DeviceSpec
     threads: int
@@ -29,17 +29,17 @@ class CodegenTarget(NamedTuple):
 
 
 def is_aligned(offset: Affine, axis: int, lanes: int) -> bool:
-    """Whether `lanes` positions of `axis`, from a multiple of that on, are one aligned vector."""
-    others = [offset.constant, *(stride for each, stride in offset.terms if each != axis)]
-    return offset.stride(axis) == 1 and not any(each % lanes for each in others)
+    """Whether an access to `lanes` positions of `axis`, from a multiple of `lanes`, is aligned."""
+    others = [offset.constant, *(stride for other, stride in offset.terms if other != axis)]
+    return offset.stride(axis) == 1 and not any(step % lanes for step in others)
 
 
 def _index_dtype(kernel: k.Kernel) -> DType:
-    """Unsigned, so that a negative stride is a defined wrap, and as narrow as will do."""
+    """The narrowest type for offsets. It is unsigned, so a negative stride is a defined wrap."""
     offsets = [op.offset for op, _, _ in kernel.values if isinstance(op, k.ADDRESSED)]
     offsets += [write.offset for write in kernel.writes]
     offsets += [axis.limit for axis in kernel.axes if axis.limit]
-    reach = [each.bounds(kernel.axes)[1] for each in offsets] + [x.extent for x in kernel.axes]
+    reach = [offset.bounds(kernel.axes)[1] for offset in offsets] + [x.extent for x in kernel.axes]
     reach += [
         op.offset.bounds(kernel.axes)[1] + abs(op.stride) * op.length
         for op, _, _ in kernel.values
@@ -51,7 +51,7 @@ def _index_dtype(kernel: k.Kernel) -> DType:
 
 
 class BlockContext(EmitterContext):
-    """A frame for each of the `threads` of a block."""
+    """Emits the code that each of the `threads` of a block runs."""
 
     def __init__(self, kernel: k.Kernel, target: CodegenTarget, threads: int) -> None:
         arithmetic = Arithmetic(target.profile.converts_half, False, divides_integers=True)
@@ -63,14 +63,14 @@ class BlockContext(EmitterContext):
         self._shared: dict[Hashable, tuple[DType, int]] = {}
 
     def finish(self, emitter: str) -> ir.Routine:
-        """The routine, once it is known to fit the device."""
+        """The routine. Raises `PastLimitError` if it does not fit the device."""
         routine = self.builder.finish(self._blocks, emitter)
         profile, shared = self.target.profile, tuple(self._shared.values())
         shared_bytes = sum(_padded(size * dtype.itemsize) for dtype, size in shared)
         if shared_bytes > profile.shared_bytes:
             raise PastLimitError(f"{shared_bytes} bytes of shared memory on {profile.arch}")
-        sizes = sum(isinstance(each, ir.SizeArgument) for each in routine.arguments)
-        buffers = sum(isinstance(each, ir.BufferArgument) for each in routine.arguments)
+        sizes = sum(isinstance(argument, ir.SizeArgument) for argument in routine.arguments)
+        buffers = sum(isinstance(argument, ir.BufferArgument) for argument in routine.arguments)
         scalars = [dtype for op, _, dtype in self.kernel.values if isinstance(op, k.Scalar)]
         argument_bytes = 8 * (buffers + 1) + sizes * self.builder.index.itemsize
         argument_bytes += sum(max(4, dtype.itemsize) for dtype in scalars)
@@ -83,117 +83,120 @@ class BlockContext(EmitterContext):
         )
 
     @contextmanager
-    def tasks(self, count: int, together: int = 1) -> Iterator[tuple[Term, Term]]:
-        """The grid-stride loop. Gives the first of the block's `together` tasks, and `count`."""
+    def grid_stride_loop(self, count: int, per_block: int = 1) -> Iterator[tuple[Term, Term]]:
+        """Loops over `count` tasks, `per_block` at a time. Gives the first of them, and `count`."""
         b, profile = self.builder, self.target.profile
-        groups = -(-count // together)
-        rounds = -(-groups // min(profile.most_blocks, _BLOCKS_PER_UNIT * profile.units))
-        self._blocks = -(-groups // rounds)
-        total, stride = b.size("tasks", count), b.size("task stride", self._blocks * together)
-        start = b.let("task", (), b.index, 1) * together
+        groups = ceil_div(count, per_block)
+        rounds = ceil_div(groups, min(profile.most_blocks, _BLOCKS_PER_UNIT * profile.units))
+        self._blocks = ceil_div(groups, rounds)
+        total, stride = b.size("tasks", count), b.size("task stride", self._blocks * per_block)
+        start = b.let("task", (), b.index, 1) * per_block
         with b.loop(start, total, stride, entered=True) as first:
             yield first, total
 
     @contextmanager
-    def tiles(self, sizes: Mapping[int, int]) -> Iterator[dict[int, Term]]:
-        """A task for each tile, whose corner is given. On other axes of the grid it is a point."""
+    def tile_loop(self, sizes: Mapping[int, int]) -> Iterator[dict[int, Term]]:
+        """Loops over tiles with these `sizes`, and 1 on the grid's other axes. Gives the origin."""
         counts = {
-            axis: -(-self.kernel.axes[axis].extent // sizes.get(axis, 1))
+            axis: ceil_div(self.kernel.axes[axis].extent, sizes.get(axis, 1))
             for axis in self.kernel.grid
         }
-        with self.tasks(math.prod(counts.values())) as (task, _):
-            numbers = self.locate(task, counts)
-            self.index |= numbers
-            yield {axis: numbers[axis] * size for axis, size in sizes.items()}
+        with self.grid_stride_loop(math.prod(counts.values())) as (task, _):
+            coordinates = self.unflatten(task, counts)
+            self.index |= coordinates
+            yield {axis: coordinates[axis] * size for axis, size in sizes.items()}
 
-    def locate(self, task: Term, counts: Mapping[int, int]) -> dict[int, Term]:
-        """The position of a task on each axis, in a row-major grid with these `counts`."""
-        b, numbers = self.builder, {}
-        for at, (axis, count) in reversed(list(enumerate(counts.items()))):
-            numbers[axis] = task
-            if at:
+    def unflatten(self, task: Term, counts: Mapping[int, int]) -> dict[int, Term]:
+        """The coordinates of the flat index `task`, in a row-major grid with these `counts`."""
+        b, coordinates = self.builder, {}
+        for depth, (axis, count) in reversed(list(enumerate(counts.items()))):
+            coordinates[axis] = task
+            if depth:
                 task = self._divide(task, axis, count)
-                numbers[axis] -= task * b.size(("count", axis), count)
-        return numbers
+                coordinates[axis] -= task * b.size(("count", axis), count)
+        return coordinates
 
     def _divide(self, x: Term, axis: int, count: int) -> Term:
-        """A GPU has no integer divider. Below 2^31, a product with a reciprocal is exact."""
+        """`x // count`. GPUs have no integer divider, and below 2^31 a reciprocal is exact."""
         b = self.builder
         if b.index != U32:
             return x / b.size(("count", axis), count)
         bits = 31 + (count - 1).bit_length()
-        reciprocal = b.size(("reciprocal", axis), -(-(1 << bits) // count))
+        reciprocal = b.size(("reciprocal", axis), ceil_div(1 << bits, count))
         shift = b.size(("shift", axis), bits)
         return ((x.convert(U64) * reciprocal.convert(U64)) >> shift.convert(U64)).convert(U32)
 
-    def split(self, x: Term, low: int) -> tuple[Term, Term]:
-        """`divmod(x, low)`, for a power of two."""
-        return (x >> low.bit_length() - 1, x & low - 1) if low > 1 else (x, x.like(0))
+    def divmod(self, x: Term, divisor: int) -> tuple[Term, Term]:
+        """The quotient and remainder for a `divisor` that is a power of two."""
+        return (x >> divisor.bit_length() - 1, x & divisor - 1) if divisor > 1 else (x, x.like(0))
 
     @contextmanager
-    def lanes(
+    def vectorised(
         self, axis: int, first: Term, stop: Term, lanes: int, step: int = 1
     ) -> Iterator[None]:
-        """Puts `axis` at `first`, with `lanes` positions `step` apart. `first` is below `stop`."""
+        """Sets `axis` to `lanes` positions, `step` apart, from `first`, which is below `stop`."""
         extent, _, _, _, limit = self.kernel.axes[axis]
         self.index[axis], outer = first, self.vector
         if lanes > 1:
-            ends = [extent, limit.constant, *(by for _, by in limit.terms)] if limit else [extent]
+            ends = [extent, limit.constant, *(n for _, n in limit.terms)] if limit else [extent]
             count = None
-            if step > 1 or any(each % lanes for each in ends):
-                count = self.split(stop - first + (step - 1), step)[0].apply("min", lanes)
+            if step > 1 or any(end % lanes for end in ends):
+                count = self.divmod(stop - first + (step - 1), step)[0].apply("min", lanes)
             self.vector = Vector(axis, lanes, count, step)
         yield
         self.vector = outer
 
     def shared(self, key: Hashable, dtype: DType, size: int) -> ir.Shared:
-        """An array of at least `size` elements: the same one for the same `key`."""
+        """A shared array of at least `size` elements: the same one for the same `key`."""
         self._shared[key] = dtype, max(size, self._shared.get(key, (dtype, 0))[1])
         return ir.Shared(list(self._shared).index(key))
 
-    def place(self, memory: ir.Shared, offset: Term, stride: int = 1) -> ir.Access:
-        """Lanes of shared memory. With a stride of 1, `offset` is a multiple of their number."""
-        along = self.builder.literal(stride).operand
-        return ir.Access(memory, offset.operand, along, aligned=stride == 1)
+    def shared_access(self, memory: ir.Shared, offset: Term, stride: int = 1) -> ir.Access:
+        """An access to shared memory. With a stride of 1, `offset` must be vector-aligned."""
+        return self.builder.access(memory, offset, stride)._replace(aligned=stride == 1)
 
     def barrier(self) -> None:
         """Waits for the whole block."""
         self.builder.emit(ir.Barrier())
 
-    def element(self, buffer: int, offset: Affine, dtype: DType) -> tuple[ir.Access, int]:
-        key, start = self.neighbourhood(buffer, offset)
-        return self.shifted(self.whole(buffer), offset, self.builder.size(key, start), start)
+    def buffer_access(self, buffer: int, offset: Affine, dtype: DType) -> tuple[ir.Access, int]:
+        key, start = self.access_group(buffer, offset)
+        return self.based_access(
+            self.buffer_pointer(buffer), offset, self.builder.size(key, start), start
+        )
 
-    def shifted(
+    def based_access(
         self, memory: ir.Memory, offset: Affine, base: Term, constant: int
     ) -> tuple[ir.Access, int]:
-        """Like `access`, where `base` stands for that `constant` and for an aligned start."""
+        """Like `access`, noting alignment. `base` is an aligned start plus `constant`."""
         access, lanes = self.access(memory, Affine(offset.terms, offset.constant - constant))
         first = self.position(Affine(offset.terms), None) + base + (offset.constant - constant)
         vector = self.vector
         aligned = vector is not None and vector.step == 1 and is_aligned(offset, vector.axis, lanes)
         return access._replace(offset=first.operand, aligned=aligned), lanes
 
-    def indirect(self, at: int, op: k.Gather | k.Scatter, position: Term) -> tuple[ir.Access, int]:
-        (access, lanes), vector = super().indirect(at, op, position), self.vector
+    def indirect_access(
+        self, value_id: int, op: k.Gather | k.Scatter, position: Term
+    ) -> tuple[ir.Access, int]:
+        (access, lanes), vector = super().indirect_access(value_id, op, position), self.vector
         if vector is None or vector.step > 1 or position.lanes > 1 or op.stride % lanes:
             return access, lanes
         return access._replace(aligned=is_aligned(op.offset, vector.axis, lanes)), lanes
 
-    def evaluate(self, at: int) -> Term:
-        op, operands, dtype = self.kernel.values[at]
+    def evaluate(self, value_id: int) -> Term:
+        op, operands, dtype = self.kernel.values[value_id]
         is_sum = op in (k.Apply("add"), k.Apply("subtract"))
         if self.target.fast_math and is_sum and dtype in (F32, F64):
             # Contracted here, and never by a vendor's compiler, so that all devices agree.
-            for side, each in enumerate(operands):
-                if self.kernel.values[each].op == k.Apply("multiply"):
-                    x, y = (self.terms[factor] for factor in self.kernel.values[each].operands)
+            for side, operand in enumerate(operands):
+                if self.kernel.values[operand].op == k.Apply("multiply"):
+                    x, y = (self.terms[factor] for factor in self.kernel.values[operand].operands)
                     other = self.terms[operands[1 - side]]
                     if op == k.Apply("subtract"):
                         x, other = (-x, other) if side else (x, -other)
                     return x.mad(y, other)
-        return super().evaluate(at)
+        return super().evaluate(value_id)
 
 
 def _padded(nbytes: int) -> int:
-    return -(-nbytes // ACCESS_BYTES) * ACCESS_BYTES
+    return ceil_div(nbytes, ACCESS_BYTES) * ACCESS_BYTES

@@ -1,4 +1,4 @@
-"""The general emitter: turns any kernel's nest into loop IR, with the teams chosen."""
+"""The GPU's general emitter: turns any kernel's loop nest into loop IR for teams of threads."""
 
 import math
 import operator
@@ -11,59 +11,60 @@ from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.fusion.nest import Loop, nest
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
+from gpudsl.compiler.schedule.context import ceil_div
 from gpudsl.compiler.schedule.gpu.choice import choose_teams
 from gpudsl.compiler.schedule.gpu.combine import combine
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, BlockContext, CodegenTarget
 from gpudsl.compiler.schedule.gpu.teams import table_length
-from gpudsl.compiler.schedule.gpu.transposes import emit_transposed
+from gpudsl.compiler.schedule.gpu.transposes import transposing_emitter
 from gpudsl.compiler.schedule.reduction import RUN, Reduction, needs_runs
 
 
 def emit_general(kernel: k.Kernel, target: CodegenTarget) -> ir.Routine:
     """The routine for `kernel`."""
-    return emit_transposed(kernel, target) or _Emitter(kernel, nest(kernel), target).finish(
-        "general"
-    )
+    emitter = transposing_emitter(kernel, target) or _Emitter(kernel, nest(kernel), target)
+    return emitter.finish("general")
 
 
 class _Emitter(BlockContext):
-    """Every team of a block must meet the same barriers.
+    """Emits the nest for the chosen teams. Every thread of a block must reach the same barriers.
 
-    So a team that has run out of tasks, or of positions on an axis that is not spread, does its
-    last one again and keeps the result to itself. `counts` holds the conditions for that.
+    So a team that has run out of tasks, or of positions on an axis that is not distributed, repeats
+    its last one and discards the result. The work counts only where all of `guards` hold.
     """
 
-    def __init__(self, kernel: k.Kernel, top: Loop, target: CodegenTarget) -> None:
+    def __init__(self, kernel: k.Kernel, root: Loop, target: CodegenTarget) -> None:
         super().__init__(kernel, target, target.threads)
-        self.teams = teams = choose_teams(kernel, top, target)
+        self.teams = teams = choose_teams(kernel, root, target)
         self.layout = str(teams)
-        self.together = self.threads // teams.size
-        if teams.apart:
-            self.member, self.slot = self.split(self.thread, self.together)
-        elif self.together > 1:
-            self.slot, self.member = self.split(self.thread, teams.size)
+        self.teams_per_block = self.threads // teams.size
+        if teams.by_columns:
+            self.member, self.team = self.divmod(self.thread, self.teams_per_block)
+        elif self.teams_per_block > 1:
+            self.team, self.member = self.divmod(self.thread, teams.size)
         else:
-            self.slot, self.member = self.thread.like(0), self.thread
-        self.in_step = teams.size > 1  # Whether all members are at the same point of the nest.
-        self.counts: list[Term] = []
+            self.team, self.member = self.thread.like(0), self.thread
+        self.lockstep = teams.size > 1  # Whether all members run this code together.
+        self.guards: list[Term] = []
 
-        counts = {x: -(-kernel.axes[x].extent // teams.blocks[x]) for x in kernel.grid}
+        counts = {x: ceil_div(kernel.axes[x].extent, teams.blocks[x]) for x in kernel.grid}
+        per_block = self.teams_per_block
         with (
-            self.tasks(math.prod(counts.values()), self.together) as (first, total),
-            self.below(first + self.slot, total, may_pass=self.together > 1) as task,
+            self.grid_stride_loop(math.prod(counts.values()), per_block) as (first, total),
+            self.guarded(first + self.team, total, may_exceed=per_block > 1) as task,
         ):
-            self.numbers = self.locate(task, counts)
-            self.body(top, [], None)
+            self.coordinates = self.unflatten(task, counts)
+            self.body(root, [], None)
 
     @contextmanager
-    def below(self, x: Term, stop: Term, *, may_pass: bool = True) -> Iterator[Term]:
-        """Runs code for `x` if it is below `stop`."""
-        if not may_pass:
+    def guarded(self, x: Term, stop: Term, *, may_exceed: bool = True) -> Iterator[Term]:
+        """A bounds check of `x < stop`: a branch, or in lockstep a clamp and a guard."""
+        if not may_exceed:
             yield x
-        elif self.in_step:
-            self.counts.append(x < stop)
+        elif self.lockstep:
+            self.guards.append(x < stop)
             yield x.apply("min", stop - 1)
-            self.counts.pop()
+            self.guards.pop()
         else:
             with self.builder.when(x < stop):
                 yield x
@@ -72,140 +73,139 @@ class _Emitter(BlockContext):
         axis, teams = loop.axis, self.teams
         assert axis is not None
         lanes, step = teams.lanes.get(axis, (1, 1))
-        in_runs = needs_runs(self.kernel, loop, teams.pass_length(axis))
+        in_runs = needs_runs(self.kernel, loop, teams.loop_step(axis))
         width = self.vector.lanes if self.vector else lanes
-        reductions = [Reduction(self, at, axis, width, in_runs) for at in loop.folds]
-        was_in_step, outer_counts = self.in_step, len(self.counts)
-        self.in_step &= axis not in teams.spread
-        with self.passes(axis, reductions if in_runs else []) as (first, stop):
-            own = self.counts[outer_counts:]
-            with self.lanes(axis, first, stop, lanes, step):
-                self.body(loop, reductions, own[0] if own else None)
-        self.in_step = was_in_step
+        reductions = [Reduction(self, value_id, axis, width, in_runs) for value_id in loop.folds]
+        was_lockstep, outer_guards = self.lockstep, len(self.guards)
+        self.lockstep &= axis not in teams.distributed
+        with self.thread_loop(axis, reductions if in_runs else []) as (first, stop):
+            own_guards = self.guards[outer_guards:]
+            with self.vectorised(axis, first, stop, lanes, step):
+                self.body(loop, reductions, own_guards[0] if own_guards else None)
+        self.lockstep = was_lockstep
 
-        states = [each.state(step if lanes > 1 else None) for each in reductions]
-        if reductions and axis in teams.spread:
-            parts = [(each.monoid, x) for each, x in zip(reductions, states, strict=True)]
-            first_bit = self.together.bit_length() - 1 if teams.apart else 0
-            states = combine(self, parts, first_bit, teams.size.bit_length() - 1)
+        states = [reduction.state(step if lanes > 1 else None) for reduction in reductions]
+        if reductions and axis in teams.distributed:
+            partials = [(r.monoid, state) for r, state in zip(reductions, states, strict=True)]
+            first_bit = self.teams_per_block.bit_length() - 1 if teams.by_columns else 0
+            states = combine(self, partials, first_bit, teams.size.bit_length() - 1)
         for reduction, state in zip(reductions, states, strict=True):
             reduction.finish(state)
 
     @contextmanager
-    def passes(self, axis: int, in_runs: list[Reduction]) -> Iterator[tuple[Term, Term]]:
+    def thread_loop(self, axis: int, in_runs: list[Reduction]) -> Iterator[tuple[Term, Term]]:
         """The loop over this thread's positions of `axis`. Gives the position and the end."""
         b, teams, stop = self.builder, self.teams, self.extent(axis)
-        (lanes, step), length = teams.lanes.get(axis, (1, 1)), teams.pass_length(axis)
-        own = self.member * (lanes if step == 1 else 1) if axis in teams.spread else b.literal(0)
+        (lanes, step), length = teams.lanes.get(axis, (1, 1)), teams.loop_step(axis)
+        member = self.member if axis in teams.distributed else b.literal(0)
+        member_start = member * (lanes if step == 1 else 1)
         if teams.blocks.get(axis) == length:
-            start = self.numbers[axis] * length
-            may_pass = axis in teams.spread and teams.size > 1
-            with self.below(start + own, stop, may_pass=may_pass) as first:
+            start = self.coordinates[axis] * length
+            may_exceed = axis in teams.distributed and teams.size > 1
+            with self.guarded(start + member_start, stop, may_exceed=may_exceed) as first:
                 yield first, stop
             return
         start, extent, _, _, _, limit = b.literal(0), *self.kernel.axes[axis]
-        most = b.size(("extent", axis), extent)
+        bound = b.size(("extent", axis), extent)
         if axis in teams.blocks:
-            most = b.size(("block", axis), teams.blocks[axis])
-            start = self.numbers[axis] * most
-            stop = (start + most).apply("min", stop)
-        is_padded = self.in_step and self.together > 1 and (axis in teams.blocks or bool(limit))
-        low, high = own, most if is_padded else stop - start
-        entered = self.in_step and extent > 0
+            bound = b.size(("block", axis), teams.blocks[axis])
+            start = self.coordinates[axis] * bound
+            stop = (start + bound).apply("min", stop)
+        may_differ = axis in teams.blocks or bool(limit)  # Between the teams of a block.
+        is_padded = self.lockstep and self.teams_per_block > 1 and may_differ
+        low, high = member_start, bound if is_padded else stop - start
+        entered = self.lockstep and extent > 0
         with ExitStack() as loops:
             if in_runs:
                 low = loops.enter_context(b.loop(low, high, RUN * length, entered=entered))
                 high = (low + RUN * length).apply("min", high)
             with (
-                b.loop(low, high, length, entered=entered) as at,
-                self.below(start + at, stop, may_pass=is_padded) as first,
+                b.loop(low, high, length, entered=entered) as offset,
+                self.guarded(start + offset, stop, may_exceed=is_padded) as first,
             ):
                 yield first, stop
             for reduction in in_runs:
                 reduction.end_run()
 
-    def body(self, loop: Loop, reductions: list[Reduction], counts: Term | None) -> None:
-        filled, vectors = set(), self.neighbours(loop)
+    def body(self, loop: Loop, reductions: list[Reduction], guard: Term | None) -> None:
+        filled, vectors = set(), self.vector_reads(loop)
         for item in loop.body:
             if isinstance(item, Loop):
                 self.loop(item)
                 if item.axis in filled:
-                    self.meet()
+                    self.team_barrier()
                 continue
             op, operands, dtype = self.kernel.values[item]
             if isinstance(op, k.Table):
                 filled.add(op.axes[0])
-                self.meet()  # For those who still read its last contents.
+                self.team_barrier()  # Other threads may still be reading the table.
             elif isinstance(op, k.Lookup):
-                access, lanes = self.entry(operands[0], item)
+                access, lanes = self.table_access(operands[0], item)
                 self.terms[item] = self.builder.load(access, dtype, lanes)
             elif isinstance(op, k.Scatter):
-                with self.once(self.counts):
-                    self.update(item, op)
+                with self.in_one_member(self.guards):
+                    self.scatter(item, op)
             elif item not in vectors:
                 self.terms[item] = self.evaluate(item)
             elif item == min(vectors[item]):
-                self.read_together(vectors[item])
+                self.read_vector(vectors[item])
         for reduction in reductions:
-            reduction.step(counts)
+            reduction.step(guard)
         if loop.fills is not None:
-            with self.once([]):
-                access, lanes = self.entry(loop.fills, loop.fills)
+            with self.in_one_member([]):
+                access, lanes = self.table_access(loop.fills, loop.fills)
                 value = self.terms[self.kernel.values[loop.fills].operands[0]]
-                self.builder.emit(ir.Store(access, value.spread(lanes).operand))
+                self.builder.store(access, value.splat(lanes))
         if loop.writes:
-            with self.once(self.counts):
+            with self.in_one_member(self.guards):
                 self.write(loop.writes)
 
-    def neighbours(self, loop: Loop) -> dict[int, list[int]]:
-        """For each read that an unrolled axis has left beside others, all that fill its vector."""
-        reads = {
-            x.op: at for at in loop.values() if isinstance((x := self.kernel.values[at]).op, k.Read)
-        }
-        found: dict[int, list[int]] = {}
-        for op, at in reads.items():
-            assert isinstance(op, k.Read)
-            terms, constant = op.offset
-            lanes = ACCESS_BYTES // self.kernel.values[at].dtype.itemsize
-            has_lanes = self.vector is not None and op.offset.stride(self.vector.axis)
+    def vector_reads(self, loop: Loop) -> dict[int, list[int]]:
+        """Groups of scalar reads, left by unrolling, that fill one aligned vector, by value id."""
+        reads = {op: v for v in loop.values() if isinstance(op := self.kernel.values[v].op, k.Read)}
+        groups: dict[int, list[int]] = {}
+        for first, value_id in reads.items():
+            terms, constant = first.offset
+            lanes = ACCESS_BYTES // self.kernel.values[value_id].dtype.itemsize
+            has_lanes = self.vector is not None and first.offset.stride(self.vector.axis)
             if not (has_lanes or constant % lanes or any(stride % lanes for _, stride in terms)):
-                rest = (k.Read(op.buffer, Affine(terms, constant + lane)) for lane in range(lanes))
-                if len(group := [reads[each] for each in rest if each in reads]) == lanes:
-                    found |= dict.fromkeys(group, group)
-        return found
+                rest = (k.Read(first.buffer, Affine(terms, constant + n)) for n in range(lanes))
+                if len(group := [reads[read] for read in rest if read in reads]) == lanes:
+                    groups |= dict.fromkeys(group, group)
+        return groups
 
-    def read_together(self, group: list[int]) -> None:
+    def read_vector(self, group: list[int]) -> None:
         op, _, dtype = self.kernel.values[group[0]]
         assert isinstance(op, k.Read)
-        access, _ = self.element(op.buffer, op.offset, dtype)
+        access, _ = self.buffer_access(op.buffer, op.offset, dtype)
         vector = self.builder.load(access._replace(aligned=True), dtype, len(group))
-        self.terms |= {at: vector.part(lane, 1) for lane, at in enumerate(group)}
+        self.terms |= {value_id: vector.extract(lane, 1) for lane, value_id in enumerate(group)}
 
-    def meet(self) -> None:
+    def team_barrier(self) -> None:
         if self.teams.size > 1:
             self.barrier()
 
-    def counted(self) -> Term | None:
-        return self.one_if(self.counts)
+    def owns_work(self) -> Term | None:
+        return self.elect(self.guards)
 
-    def one_if(self, conditions: list[Term]) -> Term | None:
-        """True where `conditions` hold, and in one member if all have the same values."""
-        conditions = [*conditions, self.member == 0] if self.in_step else conditions
+    def elect(self, conditions: list[Term]) -> Term | None:
+        """Whether `conditions` hold, and in lockstep whether this is the team's first member."""
+        conditions = [*conditions, self.member == 0] if self.lockstep else conditions
         return reduce(operator.and_, conditions) if conditions else None
 
     @contextmanager
-    def once(self, conditions: list[Term]) -> Iterator[None]:
-        every = self.one_if(conditions)
-        with nullcontext() if every is None else self.builder.when(every):
+    def in_one_member(self, conditions: list[Term]) -> Iterator[None]:
+        elected = self.elect(conditions)
+        with nullcontext() if elected is None else self.builder.when(elected):
             yield
 
-    def entry(self, table: int, at: int) -> tuple[ir.Access, int]:
-        """The element of this team's `table` at the offset of value `at`."""
-        (whole, _, dtype), op = self.kernel.values[table], self.kernel.values[at].op
-        assert isinstance(whole, k.Table)
+    def table_access(self, table: int, value_id: int) -> tuple[ir.Access, int]:
+        """The element of this team's `table` at the offset that the value `value_id` has."""
+        (declared, _, dtype), op = self.kernel.values[table], self.kernel.values[value_id].op
+        assert isinstance(declared, k.Table)
         assert isinstance(op, k.Table | k.Lookup)
-        length, constant = table_length(whole.size), op.offset.constant
-        memory, base = self.shared(table, dtype, self.together * length), self.slot * length
+        length, constant = table_length(declared.size), op.offset.constant
+        memory, base = self.shared(table, dtype, self.teams_per_block * length), self.team * length
         if constant:
-            base += self.builder.size(("lookup", at), constant)
-        return self.shifted(memory, op.offset, base, constant)
+            base += self.builder.size(("lookup", value_id), constant)
+        return self.based_access(memory, op.offset, base, constant)

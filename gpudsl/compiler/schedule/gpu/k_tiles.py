@@ -1,4 +1,4 @@
-"""Brings the operands of a product into shared memory, a few terms at a time."""
+"""Stages the operands of a product in shared memory, one K-tile of the inner axis at a time."""
 
 from collections.abc import Hashable
 from typing import ClassVar, NamedTuple, TypeAlias
@@ -13,105 +13,104 @@ from gpudsl.compiler.schedule.matmul import strides
 Fetched: TypeAlias = list[tuple[ir.Access, Accumulator]]
 
 
-class Slab(NamedTuple):
-    """An operand in shared memory. `[position, term]` is at the sum of those times their pitches.
+class KTile(NamedTuple):
+    """An operand's tile in shared memory: `[i, term]` is at `i * pitch + term * term_pitch`.
 
     Attributes:
-        at: The kernel's value.
+        value_id: The kernel value that it holds.
         axis: The row axis for the left operand, and the column axis for the right.
-        inner: The axis of the terms.
-        size: How many positions of that axis the tile has.
-        by_terms: Whether the data behind it is contiguous along the inner axis.
+        inner: The contracted axis.
+        size: The tile's length along `axis`.
+        k_major: Whether the operand's source in global memory is contiguous along `inner`.
     """
 
-    at: int
+    value_id: int
     axis: int
     inner: int
     size: int
-    by_terms: bool
+    k_major: bool
     memory: ir.Shared
     pitch: int
     term_pitch: int
 
     def offset(self, position: Term, term: Term) -> Term:
-        """Where an element is."""
+        """Where an element is in shared memory."""
         return position * self.pitch + term * self.term_pitch
 
 
 class KTileContext(BlockContext):
-    """A slab has `depth` terms. `corner` is where the block's tile starts on each axis."""
+    """A K-tile has `depth` terms. `origin` is where the block's tile starts on each axis."""
 
     depth: ClassVar[int]
-    corner: dict[int, Term]
+    origin: dict[int, Term]
 
-    def runs_by_terms(self, at: int, axis: int, inner: int) -> bool:
-        """Whether the data behind value `at` is more nearly contiguous along `inner`."""
-        along, across = (strides(self.kernel, at, each) for each in (inner, axis))
+    def is_k_major(self, value_id: int, axis: int, inner: int) -> bool:
+        """Whether the reads behind a value are more nearly contiguous along `inner` than `axis`."""
+        along, across = (strides(self.kernel, value_id, other) for other in (inner, axis))
         return not across or 0 < along <= across
 
-    def slab(
-        self, key: Hashable, at: int, axes: tuple[int, int], size: int, *, terms_adjacent: bool
-    ) -> Slab:
-        """Lines are padded by one access, which spreads a column over the banks."""
-        dtype = self.kernel.values[at].dtype
+    def k_tile(
+        self, key: Hashable, value_id: int, axes: tuple[int, int], size: int, *, k_inner: bool
+    ) -> KTile:
+        """Allocates a tile, contiguous along the inner axis if `k_inner`, and else along the other.
+
+        Its lines are padded by one vector, to avoid bank conflicts.
+        """
+        dtype = self.kernel.values[value_id].dtype
         padding = ACCESS_BYTES // min(dtype.itemsize, 4)
-        if terms_adjacent:
+        if k_inner:
             pitches, length = (self.depth + padding, 1), size * (self.depth + padding)
         else:
             pitches, length = (1, size + padding), self.depth * (size + padding)
         memory = self.shared(key, dtype, length)
-        return Slab(at, *axes, size, self.runs_by_terms(at, *axes), memory, *pitches)
+        return KTile(value_id, *axes, size, self.is_k_major(value_id, *axes), memory, *pitches)
 
-    def fetch(self, slab: Slab, first: Term, stop: Term) -> Fetched:
-        """This thread's part of a slab, and where it goes. All that is past an end is zero."""
-        b, values, inner = self.builder, self.kernel.values, slab.inner
-        reads = [
-            at for at in backward_slice(self.kernel, [slab.at]) if isinstance(values[at].op, k.Read)
-        ]
-        widest = max(values[at].dtype.itemsize for at in (slab.at, *reads))
-        lanes = min(ACCESS_BYTES // widest, slab.size * self.depth // self.threads)
-        starts = {slab.axis: self.corner[slab.axis], inner: first}
-        stops = {slab.axis: self.extent(slab.axis), inner: stop}
-        sizes = {slab.axis: slab.size, inner: self.depth}
-        slow, fast = (slab.axis, inner) if slab.by_terms else (inner, slab.axis)
-        line, place = self.split(self.thread, sizes[fast] // lanes)
+    def fetch(self, tile: KTile, first: Term, stop: Term) -> Fetched:
+        """Computes this thread's part of a tile into registers, with zeros out of bounds."""
+        b, values, inner = self.builder, self.kernel.values, tile.inner
+        sources = backward_slice(self.kernel, [tile.value_id])
+        reads = [v for v in sources if isinstance(values[v].op, k.Read)]
+        widest = max(values[v].dtype.itemsize for v in (tile.value_id, *reads))
+        lanes = min(ACCESS_BYTES // widest, tile.size * self.depth // self.threads)
+        starts = {tile.axis: self.origin[tile.axis], inner: first}
+        stops = {tile.axis: self.extent(tile.axis), inner: stop}
+        sizes = {tile.axis: tile.size, inner: self.depth}
+        slow, fast = (tile.axis, inner) if tile.k_major else (inner, tile.axis)
+        line, column = self.divmod(self.thread, sizes[fast] // lanes)
         fetched = []
-        for more in range(0, sizes[slow], self.threads * lanes // sizes[fast]):
-            local = {slow: line + more, fast: place * lanes}
-            self.index[slow], position = (starts[each] + local[each] for each in (slow, fast))
-            held = Accumulator(b.literal(0, values[slab.at].dtype).spread(lanes))
+        for line_offset in range(0, sizes[slow], self.threads * lanes // sizes[fast]):
+            local = {slow: line + line_offset, fast: column * lanes}
+            self.index[slow], position = (starts[axis] + local[axis] for axis in (slow, fast))
+            staged = Accumulator(b.literal(0, values[tile.value_id].dtype).splat(lanes))
             with (
                 b.when((self.index[slow] < stops[slow]) & (position < stops[fast])),
-                self.lanes(fast, position, stops[fast], lanes),
+                self.vectorised(fast, position, stops[fast], lanes),
             ):
-                self.compute([slab.at])
-                mask, value = self.vector and self.vector.mask(), self.terms[slab.at]
-                held.set(value if mask is None else mask.select(value, 0))
-            offset = slab.offset(local[slab.axis], local[inner])
-            stride = slab.term_pitch if slab.by_terms else slab.pitch
-            fetched.append((self.place(slab.memory, offset, stride), held))
+                self.compute([tile.value_id])
+                staged.set(self.zero_inactive(self.terms[tile.value_id]))
+            offset = tile.offset(local[tile.axis], local[inner])
+            stride = tile.term_pitch if tile.k_major else tile.pitch
+            fetched.append((self.shared_access(tile.memory, offset, stride), staged))
         return fetched
 
     def publish(self, fetched: Fetched) -> None:
-        """Replaces what the slabs hold, once every thread is done with that."""
+        """Stores fetched registers in their tiles, between two barriers."""
         self.barrier()
-        for access, held in fetched:
-            self.builder.emit(ir.Store(access, held.get().operand))
+        for access, staged in fetched:
+            self.builder.store(access, staged.get())
         self.barrier()
 
-    def across(self, slab: Slab, position: Term, term: Term, lanes: int) -> Term:
-        """Neighbouring positions, at one term, of a slab that has those adjacent."""
-        place = self.place(slab.memory, slab.offset(position, term))
-        return self.builder.load(place, self.kernel.values[slab.at].dtype, lanes)
+    def load_row(self, tile: KTile, position: Term, term: Term, lanes: int) -> Term:
+        """Loads `lanes` positions at one term, from a tile whose positions are adjacent."""
+        access = self.shared_access(tile.memory, tile.offset(position, term))
+        return self.builder.load(access, self.kernel.values[tile.value_id].dtype, lanes)
 
-    def write_piece(self, at: int, first: dict[int, Term], sums: Term) -> None:
-        """Stores what follows from value `at`, for adjacent columns from a row and a column on."""
-        (row, self.index[row]), (column, start) = first.items()
+    def write_fragment(self, value_id: int, position: dict[int, Term], sums: Term) -> None:
+        """Runs the epilogue on `sums`: adjacent columns of a fold, from a row and column on."""
+        (row, self.index[row]), (column, start) = position.items()
         stop = self.extent(column)
         with (
             self.builder.when((self.index[row] < self.extent(row)) & (start < stop)),
-            self.lanes(column, start, stop, sums.lanes),
+            self.vectorised(column, start, stop, sums.lanes),
         ):
-            self.terms[at] = self.builder.here(sums)
-            self.compute([write.value for write in self.kernel.writes])
-            self.write(self.kernel.writes)
+            self.epilogue(value_id, self.builder.pin(sums))

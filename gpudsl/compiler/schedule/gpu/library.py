@@ -1,4 +1,4 @@
-"""The specialist that hands a large product to the vendor's BLAS."""
+"""The `blas` specialist: turns a large matmul into GEMM calls for the vendor's library."""
 
 import math
 from collections.abc import Sequence
@@ -10,10 +10,10 @@ from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, claims_matmul, find_product
 from gpudsl.graph.graph import Graph, Step
 
-# The library may add a call's terms one after another, so a longer product is several calls.
+# The library may add a call's terms serially, so a longer inner axis is split to bound the error.
 TERMS_IN_A_CALL = 4096
 
-# Below these, launches and trips through memory for the work around it outweigh its speed.
+# Below these, the launches and memory traffic of the unfused work around it outweigh its speed.
 _SHORTEST_SIDE, _LEAST_WORK = 64, 512**3
 
 
@@ -45,7 +45,7 @@ class Gemm(NamedTuple):
 
 
 class LibraryRoutine(NamedTuple):
-    """A kernel as calls. `buffers` are its numbers for the left, the right and the result."""
+    """A kernel as GEMM calls. `buffers` are the kernel's numbers for left, right and result."""
 
     calls: tuple[Gemm, ...]
     buffers: tuple[int, int, int]
@@ -76,17 +76,15 @@ def emit_library(kernel: k.Kernel) -> LibraryRoutine | None:
     product = find_product(kernel)
     if product is None or len(kernel.grid) > 3 or [x.value for x in kernel.writes] != [product.at]:
         return None
-    at, _, _, row, column, inner = product
-    shape, dtype = [kernel.axes[axis].extent for axis in kernel.grid], kernel.values[at].dtype
+    value_id, _, _, row, column, inner = product
+    shape, dtype = [kernel.axes[axis].extent for axis in kernel.grid], kernel.values[value_id].dtype
     terms, _, _, _, limit = kernel.axes[inner]
-    a, b = (kernel.values[each].op for each in (product.left, product.right))
+    a, b = (kernel.values[operand].op for operand in (product.left, product.right))
     if not (isinstance(a, k.Read) and isinstance(b, k.Read)):
         return None
     (write,) = kernel.writes
-    left, right = (
-        _matrices(kernel, a.offset, row, inner),
-        _matrices(kernel, b.offset, inner, column),
-    )
+    left = _matrices(kernel, a.offset, row, inner)
+    right = _matrices(kernel, b.offset, inner, column)
     result = _matrices(kernel, write.offset, row, column)
     if limit or not (left and right and result and _is_large(dtype, shape, terms)):
         return None
@@ -110,10 +108,11 @@ def emit_library(kernel: k.Kernel) -> LibraryRoutine | None:
 
 
 def _matrices(kernel: k.Kernel, offset: Affine, down: int, across: int) -> Matrices | None:
+    """How BLAS can address the matrices at `offset`, or None if it cannot."""
     batch_stride = sum(map(offset.stride, kernel.grid[:-2]))
     for transposed, (line, adjacent) in [(False, (down, across)), (True, (across, down))]:
         pitch = offset.stride(line)
         if offset.stride(adjacent) == 1 and pitch >= kernel.axes[adjacent].extent:
-            found = Matrices(offset.constant, batch_stride, pitch, transposed)
-            return found if batch_stride >= 0 else None
+            matrices = Matrices(offset.constant, batch_stride, pitch, transposed)
+            return matrices if batch_stride >= 0 else None
     return None

@@ -1,8 +1,8 @@
-"""The tiled matmul, with its operands and epilogue fused.
+"""The GPU's tiled matmul, with prologue and epilogue fused. Subclasses supply the inner product.
 
-A block owns a tile of the result. For each slab of the inner axis, it computes its part of both
-operands into shared memory, and its *unit* multiplies them into sums that stay in registers. The
-next slab is fetched while that goes on. Whatever follows the product is done before it is stored.
+A block computes one tile of the result. For each K-tile of the inner axis it stages both operands
+in shared memory, and multiplies them into sums that stay in registers. The next K-tile is fetched
+into registers meanwhile. Elementwise work on the product is done before it is stored.
 """
 
 import math
@@ -14,15 +14,16 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
+from gpudsl.compiler.schedule.context import ceil_div
 from gpudsl.compiler.schedule.gpu.context import CodegenTarget
-from gpudsl.compiler.schedule.gpu.k_tiles import KTileContext, Slab
+from gpudsl.compiler.schedule.gpu.k_tiles import KTile, KTileContext
 from gpudsl.compiler.schedule.matmul import Product, find_product
 
-_FETCH_COST = 32  # Of one element of an operand, in multiply-adds.
+_FETCH_COST = 32  # Of staging one element of an operand, in multiply-adds.
 
 
-class Piece(NamedTuple):
-    """A thread's sums for adjacent columns, from this place in the tile."""
+class Fragment(NamedTuple):
+    """A thread's sums for adjacent columns, from this row and column of the tile."""
 
     row: Term
     column: Term
@@ -30,12 +31,12 @@ class Piece(NamedTuple):
 
 
 class TiledProduct(KTileContext):
-    """All but the multiplying, which a subclass does.
+    """Tiling, staging and the epilogue, for any matrix unit.
 
     Attributes:
-        block: The threads that it needs.
-        shapes: The tiles that it has, as rows and columns.
-        run: The most terms to add in a row, before the sums move to totals.
+        block: The threads in a block.
+        shapes: The tile sizes to choose from, as rows and columns.
+        run: The most terms to add serially, before the sums are added to separate totals.
     """
 
     name: ClassVar[str]
@@ -54,28 +55,28 @@ class TiledProduct(KTileContext):
 
     @classmethod
     def accept(cls, kernel: k.Kernel, product: Product, profile: DeviceSpec) -> Product | None:
-        """The product, with the values to put in shared memory as its operands."""
+        """The product, with the values to stage as its operands, or None to decline it."""
         return product
 
     @abstractmethod
-    def terms_adjacent(self, *, is_left: bool, by_terms: bool) -> bool:
-        """Whether an operand's slab has its terms next to each other, or else its positions."""
+    def is_k_inner(self, *, is_left: bool, k_major: bool) -> bool:
+        """Whether an operand's tile is contiguous along the inner axis in shared memory."""
 
     @abstractmethod
     def zeros(self) -> list[Accumulator]:
-        """The sums of a run."""
+        """Zeroed accumulators for one run."""
 
     @abstractmethod
     def multiply(self, sums: list[Accumulator]) -> None:
-        """Adds the product of the slabs."""
+        """Adds the product of the two staged K-tiles to `sums`."""
 
     @abstractmethod
-    def pieces(self, sums: list[Accumulator]) -> list[Piece]:
-        """This thread's share of a finished run."""
+    def fragments(self, sums: list[Accumulator]) -> list[Fragment]:
+        """This thread's share of the sums of a finished run."""
 
     @abstractmethod
-    def piece_lanes(self) -> list[int]:
-        """The lanes of each of those pieces."""
+    def fragment_lanes(self) -> list[int]:
+        """The number of lanes in each of `fragments`."""
 
     def __init__(self, kernel: k.Kernel, target: CodegenTarget, product: Product) -> None:
         super().__init__(kernel, target, self.block)
@@ -84,53 +85,53 @@ class TiledProduct(KTileContext):
         self.layout = f"tiles of {self.rows} x {self.columns} x {self.depth}"
         self.left = self.operand(product.left, product.row, self.rows, is_left=True)
         self.right = self.operand(product.right, product.column, self.columns, is_left=False)
-        with self.tiles({product.row: self.rows, product.column: self.columns}) as self.corner:
-            self.epilogue(self.sum_up())
+        with self.tile_loop({product.row: self.rows, product.column: self.columns}) as self.origin:
+            self.write_fragments(self.sum_up())
 
     def choices(self) -> Sequence[tuple[int, int]]:
-        """The tiles that suit the dtype."""
+        """The tile sizes that suit the dtype."""
         return self.shapes
 
     def time(self, shape: tuple[int, int]) -> int:
-        """Large tiles fetch less for each sum, and small ones waste less and fill more units."""
+        """A tile size's cost. Large tiles fetch less; small ones pad less and fill more units."""
         *batch, rows, columns = (self.kernel.axes[axis].extent for axis in self.kernel.grid)
-        tasks = math.prod(batch) * -(-rows // shape[0]) * -(-columns // shape[1])
-        rounds = -(-tasks // self.target.profile.units)
+        tasks = math.prod(batch) * ceil_div(rows, shape[0]) * ceil_div(columns, shape[1])
+        rounds = ceil_div(tasks, self.target.profile.units)
         return rounds * (shape[0] * shape[1] + _FETCH_COST * sum(shape))
 
-    def operand(self, at: int, axis: int, size: int, *, is_left: bool) -> Slab:
-        """The slab for one side of the product."""
-        by_terms = self.runs_by_terms(at, axis, self.product.inner)
-        adjacent = self.terms_adjacent(is_left=is_left, by_terms=by_terms)
-        return self.slab(axis, at, (axis, self.product.inner), size, terms_adjacent=adjacent)
+    def operand(self, value_id: int, axis: int, size: int, *, is_left: bool) -> KTile:
+        """Allocates the K-tile for one operand."""
+        k_major = self.is_k_major(value_id, axis, self.product.inner)
+        k_inner = self.is_k_inner(is_left=is_left, k_major=k_major)
+        return self.k_tile(axis, value_id, (axis, self.product.inner), size, k_inner=k_inner)
 
-    def sum_up(self) -> list[Piece]:
-        """The whole inner axis."""
+    def sum_up(self) -> list[Fragment]:
+        """Sums over the whole inner axis, in runs."""
         b, inner = self.builder, self.product.inner
         length = self.extent(inner)
         if self.kernel.axes[inner].extent <= self.run:
             return self.sum_run(b.literal(0), length)
         zero = b.literal(0, self.dtype)
-        totals = [Accumulator(zero.spread(lanes)) for lanes in self.piece_lanes()]
+        totals = [Accumulator(zero.splat(lanes)) for lanes in self.fragment_lanes()]
         with b.loop(0, length, self.run, entered=True) as start:
-            pieces = self.sum_run(start, (start + self.run).apply("min", length))
-            for total, piece in zip(totals, pieces, strict=True):
-                total.set(total.get() + piece.sums)
-        return [x._replace(sums=total.get()) for x, total in zip(pieces, totals, strict=True)]
+            fragments = self.sum_run(start, (start + self.run).apply("min", length))
+            for total, fragment in zip(totals, fragments, strict=True):
+                total.set(total.get() + fragment.sums)
+        return [x._replace(sums=total.get()) for x, total in zip(fragments, totals, strict=True)]
 
-    def sum_run(self, start: Term, stop: Term) -> list[Piece]:
-        """Each pass multiplies the slab that the pass before it fetched."""
+    def sum_run(self, start: Term, stop: Term) -> list[Fragment]:
+        """Sums over a range, software-pipelined: an iteration multiplies what the last fetched."""
         b, sums = self.builder, self.zeros()
         with b.loop(start, stop + self.depth, self.depth, entered=True) as first:
             fetched = self.fetch(self.left, first, stop) + self.fetch(self.right, first, stop)
             with b.when(start < first):
                 self.multiply(sums)
             self.publish(fetched)
-        return self.pieces(sums)
+        return self.fragments(sums)
 
-    def epilogue(self, pieces: list[Piece]) -> None:
-        """Computes and stores all that follows from the sums."""
-        at, _, _, row, column, _ = self.product
-        for piece in pieces:
-            first = {row: self.corner[row] + piece.row, column: self.corner[column] + piece.column}
-            self.write_piece(at, first, piece.sums)
+    def write_fragments(self, fragments: list[Fragment]) -> None:
+        """Runs the epilogue on each of this thread's fragments."""
+        result, _, _, row, column, _ = self.product
+        for fragment in fragments:
+            top, left = self.origin[row] + fragment.row, self.origin[column] + fragment.column
+            self.write_fragment(result, {row: top, column: left}, fragment.sums)

@@ -1,23 +1,23 @@
-"""Gives each thread a short piece of a round of a merge sort."""
+"""Schedules one round of a merge sort on a GPU: each thread merges one short partition."""
 
 from gpudsl.compiler.fusion.kernel import MergeRuns
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.schedule.gpu.context import BlockContext, CodegenTarget
 from gpudsl.compiler.schedule.merge_sort import grid_of, merge_piece
 
-_WORDS_EACH = 8
+_WORDS_PER_THREAD = 8
 
 
 def emit_merge(merge: MergeRuns, target: CodegenTarget) -> ir.Routine:
     """The routine for `merge`."""
-    grid, piece = grid_of(merge, _WORDS_EACH)
-    frame = BlockContext(grid, target, target.threads)
-    frame.layout = f"up to {_WORDS_EACH} words for each thread"
+    grid, partition_length = grid_of(merge, _WORDS_PER_THREAD)
+    context = BlockContext(grid, target, target.threads)
+    context.layout = f"up to {_WORDS_PER_THREAD} words for each thread"
     counts = {axis: grid.axes[axis].extent for axis in grid.grid}
     with (
-        frame.tasks(counts[0] * counts[1], target.threads) as (first, total),
-        frame.builder.when(first + frame.thread < total),
+        context.grid_stride_loop(counts[0] * counts[1], target.threads) as (first, total),
+        context.builder.when(first + context.thread < total),
     ):
-        numbers = frame.locate(first + frame.thread, counts)
-        merge_piece(frame, merge, piece, numbers[0], numbers[1])
-    return frame.finish("merge")
+        coordinates = context.unflatten(first + context.thread, counts)
+        merge_piece(context, merge, partition_length, coordinates[0], coordinates[1])
+    return context.finish("merge")

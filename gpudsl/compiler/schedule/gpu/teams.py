@@ -1,9 +1,9 @@
-"""How the threads of a block share out a kernel's loops.
+"""Teams: how the threads of a block divide a kernel's loops.
 
-The grid is cut into tasks, and a *team* of threads runs the whole nest for each one. On every path
-through the nest, one loop is *spread* over the team: the loops around it are run by all members in
-step, and those within it by each alone. So a team of one is a plain elementwise kernel, and a team
-of a warp or a block reduces a row.
+The grid is partitioned into tasks, and a *team* of threads runs the whole loop nest for each task.
+On every path through the nest, one loop is *distributed* over the team's members. They all run the
+loops around it in lockstep, and each runs the loops within it alone. So a team of one thread is a
+plain elementwise kernel, and a team of a warp or a block reduces a row.
 """
 
 from collections.abc import Mapping
@@ -13,35 +13,35 @@ from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES
 
 
 class Teams(NamedTuple):
-    """The choice for a kernel.
+    """The mapping of one kernel to threads.
 
     Attributes:
         size: The threads in a team.
-        apart: Whether neighbouring threads take neighbouring tasks, and a team's members lie far
-            apart in the block. That keeps accesses coalesced for a reduction down columns.
-        spread: The axes whose positions are dealt out among the members.
+        by_columns: Whether neighbouring threads take neighbouring tasks, so that a team's members
+            are strided through the block. That coalesces a reduction down columns.
+        distributed: The axes whose positions are divided among the members.
         lanes: For an axis, how many positions a thread takes at once, and how far apart they are.
-            Adjacent ones are a 16-byte access. Where that is not aligned, they are a team apart.
+            Adjacent ones are one 16-byte access. Where that is not aligned, they are `size` apart.
         blocks: A task's length along each axis of the grid.
     """
 
     size: int
-    apart: bool
-    spread: frozenset[int]
+    by_columns: bool
+    distributed: frozenset[int]
     lanes: Mapping[int | None, tuple[int, int]]
     blocks: Mapping[int | None, int]
 
     def __str__(self) -> str:
-        words = [f"teams of {self.size}{' down columns' if self.apart else ''}"]
+        words = [f"teams of {self.size}{' down columns' if self.by_columns else ''}"]
         for lanes, step in dict.fromkeys(self.lanes.values()):
             words.append(f"{lanes} {'adjacent' if step == 1 else 'interleaved'} lanes")
         return ", ".join(words)
 
-    def pass_length(self, axis: int) -> int:
-        """How many positions of `axis` the team covers in one pass."""
-        return self.lanes.get(axis, (1, 1))[0] * (self.size if axis in self.spread else 1)
+    def loop_step(self, axis: int) -> int:
+        """How many positions of `axis` the team covers in one iteration."""
+        return self.lanes.get(axis, (1, 1))[0] * (self.size if axis in self.distributed else 1)
 
 
 def table_length(size: int) -> int:
-    """The room for a table: whole vectors, and one of few sizes, since it is part of the code."""
+    """A table's length in shared memory. It is compiled in, so it is rounded to a power of two."""
     return max(ACCESS_BYTES, 1 << (size - 1).bit_length())
