@@ -25,18 +25,18 @@ class _Wide(Machine):
 
 
 class _As(LLVM):
-    def __init__(self, machine):
+    def __init__(self, change):
         super().__init__(threads=3)
-        self.machine = machine
+        self.change = change
 
     def _options(self, target):
-        return super()._options(self.machine)
+        return super()._options(self.change(host()))
 
 
 VARIANTS = {
     # On x86: 16-byte vectors, no masks, no fused multiply-add, and float16 in integer code.
-    "llvm-baseline": _As(Machine(host().triple, "generic" if host().is_arm else "x86-64", "")),
-    "llvm-wide": _As(_Wide(*host())),
+    "llvm-baseline": _As(lambda x: Machine(x.triple, "generic" if x.is_arm else "x86-64", "")),
+    "llvm-wide": _As(lambda x: _Wide(*x)),
 }
 
 

@@ -24,13 +24,13 @@ class _Backend(NamedTuple):
 
 
 def _backend(target: str) -> _Backend:
-    """Imports a back end on first use: `load` needs none of them, and the GPUs no llvmlite."""
+    """Imports a back end on first use: `load` and the CLI's start-up need none of them."""
     if not isinstance(target, str) or target not in TARGETS:
         raise InvalidArgument(f"target must be one of {', '.join(TARGETS)}, not {target!r}")
     if target == "llvm":
         try:
             from gpudsl.interpreters.llvm import generator, machine
-        except (ImportError, OSError) as error:
+        except ImportError as error:  # On a system that is not POSIX.
             raise DeviceUnavailable(f"llvm could not be loaded: {error}") from None
         return _Backend(machine.ARCHITECTURES, generator.build)
     from gpudsl.interpreters import cuda, hip, metal, opencl

@@ -1,4 +1,4 @@
-"""Building for a GPU, and simulating it, need neither an install nor llvmlite."""
+"""The cuda back ends, `build` and the conformance suite need neither an install nor llvmlite."""
 
 import os
 import site
@@ -19,6 +19,8 @@ print(bundle.files["binaries/kernels.cubin"][1:4].decode())
 print(gd.load(bundle, "cuda-sim").unwrap()(x).unwrap())
 print(gd.jit(lambda x: x.sum(), on="cuda-sim")(x).unwrap())
 print(type(gd.build(gd.exp, x, target="llvm").failure()).__name__)
+from gpudsl.testing.conformance import suite
+suite("cuda-sim")
 """
 
 
@@ -39,4 +41,5 @@ def test_cuda_in_a_plain_checkout_with_no_llvmlite(interpreter, tmp_path):
         capture_output=True,
         text=True,
     )
-    assert done.stdout.split() == ["ELF", "5.0", "3.0", "DeviceUnavailable"], done.stderr
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split() == ["ELF", "5.0", "3.0", "DeviceUnavailable"]

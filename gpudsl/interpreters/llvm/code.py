@@ -55,7 +55,7 @@ def load_kernel(kernel: KernelSource, machine: Machine, store: Store, *, tier0: 
     """Loads `kernel` through the disk cache. With `tier0`, tier 0 code will do."""
 
     def entry(*, tier0: bool) -> str:
-        return store.name(kernel.name, machine, native.VERSION, tier0)
+        return store.name(kernel.name, machine, native.version(), tier0)
 
     def object_code(*, tier0: bool) -> bytes:
         compile_text = partial(native.object_code, kernel.text, machine, tier0=tier0)

@@ -37,4 +37,4 @@ def build(graph: Graph, arch: str | None) -> Built:
     texts = {x.name: x.text for x in plan.kernels} | {"runtime": runtime.runtime_text(target)}
     built = generator.bundled(plan, arch or target.cpu, {f"{k}.ll": x for k, x in texts.items()})
     binaries = {f"{name}.o": native.object_code(text, target) for name, text in texts.items()}
-    return built._replace(binaries=binaries, toolchains={"LLVM": native.VERSION})
+    return built._replace(binaries=binaries, toolchains={"LLVM": native.version()})

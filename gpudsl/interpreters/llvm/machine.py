@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
-
-from gpudsl.base.errors import InvalidArgument
+from gpudsl.base.errors import DeviceUnavailable, InvalidArgument
 from gpudsl.compiler.hardware import Processor
 
 if os.name != "posix":
@@ -95,10 +93,20 @@ def named(arch: str) -> Machine:
     return ARCHITECTURES[arch]
 
 
+def binding() -> Any:
+    """`llvmlite.binding`. It is imported on first use, since no other interpreter needs it."""
+    try:
+        import llvmlite.binding
+    except (ImportError, OSError) as error:
+        raise DeviceUnavailable(f"llvm needs llvmlite: `pip install llvmlite` ({error})") from None
+    return llvmlite.binding
+
+
 @cache
 def host() -> Machine:
     """This machine."""
     with LLVM_LOCK:
+        llvm = binding()
         try:
             features = llvm.get_host_cpu_features().flatten()
         except RuntimeError:  # Not every system reports them. The CPU's name then implies them.

@@ -7,15 +7,17 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any, TypeVar
 
-import llvmlite.binding as llvm
-
 from gpudsl.base.errors import InvalidArgument
-from gpudsl.interpreters.llvm.machine import LLVM_LOCK, Machine, host
+from gpudsl.interpreters.llvm.machine import LLVM_LOCK, Machine, binding, host
 
 A = TypeVar("A")
 
-VERSION = ".".join(map(str, llvm.llvm_version_info))
 _library_numbers = itertools.count()
+
+
+def version() -> str:
+    """The version of LLVM."""
+    return ".".join(map(str, binding().llvm_version_info))
 
 
 def immortal(value: A) -> A:
@@ -26,6 +28,7 @@ def immortal(value: A) -> A:
 
 @cache
 def _target_machine(machine: Machine, level: int = 2) -> Any:
+    llvm = binding()
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(machine.triple)
@@ -36,13 +39,13 @@ def _target_machine(machine: Machine, level: int = 2) -> Any:
 
 @cache
 def _linker() -> Any:
-    return immortal(
-        llvm.create_lljit_compiler(_target_machine(host()), use_jit_link=True, suppress_errors=True)
-    )
+    create = binding().create_lljit_compiler
+    return immortal(create(_target_machine(host()), use_jit_link=True, suppress_errors=True))
 
 
 def object_code(text: str, machine: Machine, *, tier0: bool = False) -> bytes:
     """The object file for a module. `tier0` compiles it quickly, to slower code."""
+    llvm = binding()
     with LLVM_LOCK, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         target = _target_machine(machine, 0) if tier0 else _target_machine(machine)
         module.data_layout = str(target.target_data)
@@ -70,7 +73,7 @@ class Library:
     _loaded: Any = None
 
     def __init__(self, code: bytes, symbols: Iterable[str]) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        builder = binding().JITLibraryBuilder().add_object_img(code).add_current_process()
         for symbol in symbols:
             builder.export_symbol(symbol)
         with LLVM_LOCK:

@@ -52,7 +52,7 @@ def offer(code: bytes) -> None:
 
 def _object_code() -> bytes:
     store, text = Store.of_user(), runtime_text(host())
-    entry = store.name(text, host(), native.VERSION)
+    entry = store.name(text, host(), native.version())
     return store.get(entry, lambda: native.object_code(text, host()))
 
 
