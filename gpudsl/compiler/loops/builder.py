@@ -300,11 +300,7 @@ class Builder:
         return ir.Private(len(self._private) - 1)
 
     def access(
-        self,
-        memory: ir.Memory,
-        offset: Term,
-        stride: Term | int = 1,
-        count: Term | None = None,
+        self, memory: ir.Memory, offset: Term, stride: Term | int = 1, count: Term | None = None
     ) -> ir.Access:
         """The elements from `offset` on, `stride` apart, in the first `count` lanes or in all."""
         step = self.literal(stride) if isinstance(stride, int) else stride
@@ -327,14 +323,12 @@ class Builder:
     ) -> Iterator[Term]:
         """Opens a `For`, and gives its index. `entered` promises at least one iteration."""
         bounds = [self.literal(x) if isinstance(x, int) else x for x in (start, stop, step)]
-        first, end, increment = (bound.operand for bound in bounds)
+        first, end, by = (bound.operand for bound in bounds)
         self.blocks.append(_Block([], {}, {}))
         index = self.register(self.index, 1)
         yield index
         body, _, assigns = self.blocks.pop()
-        self.emit(
-            ir.For(index.register, first, end, increment, tuple(body), tuple(assigns), entered)
-        )
+        self.emit(ir.For(index.register, first, end, by, tuple(body), tuple(assigns), entered))
 
     @contextmanager
     def when(self, condition: Term) -> Iterator[None]:

@@ -82,8 +82,7 @@ def _narrow(x: Term, dtype: DType, converts_half: bool) -> Term:
         subnormal = (magnitude + 0.5).bitcast(U32) - magnitude.like(0.5).bitcast(U32)
         normal = _drop_bits(magnitude.bitcast(U32) - (112 << 23), 13)
         special = (magnitude <= math.inf).select(normal.like(0x7C00), 0x7E00)
-        bits = (magnitude < 2.0**-14).select(
-            subnormal, (magnitude < 65520.0).select(normal, special)
-        )
+        is_subnormal, is_finite = magnitude < 2.0**-14, magnitude < 65520.0
+        bits = is_subnormal.select(subnormal, is_finite.select(normal, special))
         bits |= (x.bitcast(U32) >> 16) & 0x8000
     return bits.convert(U16).bitcast(dtype)

@@ -5,7 +5,7 @@ from decimal import Decimal
 from gpudsl.base.dtypes import F32, F64
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.exponentials import exp
-from gpudsl.compiler.loops.functions import Polynomial, at_most, times_sign, two_product
+from gpudsl.compiler.loops.floats import Polynomial, at_most, times_sign, two_product
 from gpudsl.compiler.loops.polynomials import pi, series
 
 

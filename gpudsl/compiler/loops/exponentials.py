@@ -3,7 +3,7 @@
 from fractions import Fraction
 
 from gpudsl.compiler.loops.builder import Term
-from gpudsl.compiler.loops.functions import (
+from gpudsl.compiler.loops.floats import (
     Polynomial,
     at_least,
     at_most,

@@ -12,7 +12,7 @@ import numpy as np
 from gpudsl.base.dtypes import I32
 from gpudsl.compiler.loops.builder import Number, Term
 from gpudsl.compiler.loops.exponentials import exp, split_for_exponent
-from gpudsl.compiler.loops.functions import (
+from gpudsl.compiler.loops.floats import (
     Polynomial,
     float_format,
     high_and_low,
@@ -112,9 +112,8 @@ def _inverse_hyperbolic(magnitude: Term, excess: Term) -> Term:
 def asinh(x: Term) -> Term:
     """`log(|x| + sqrt(x^2 + 1))`, with the 1 taken out of the root."""
     magnitude, z = abs(x), x * x
-    return times_sign(
-        _inverse_hyperbolic(magnitude, magnitude + z / ((z + 1.0).apply("sqrt") + 1.0)), x
-    )
+    excess = magnitude + z / ((z + 1.0).apply("sqrt") + 1.0)
+    return times_sign(_inverse_hyperbolic(magnitude, excess), x)
 
 
 def acosh(x: Term) -> Term:
@@ -136,13 +135,11 @@ def logaddexp(x: Term, y: Term) -> Term:
     rises = x < y
     high, low = rises.select(y, x), rises.select(x, y)
     gap, error = two_sum(low, -high)
-    scale_bits = float_format(x).width  # Keeps the exponential normal wherever it can matter.
-    scaled = exp(gap, (gap > -_PAST_EXP).select(error, 0.0), halvings=-scale_bits)
-    small = (x == y).select(1.0, scaled * 0.5**scale_bits)  # Equal infinities have no difference.
-    both_tiny = abs(high) + small < 0.5**scale_bits
-    return both_tiny.select(
-        high.mad(2.0**scale_bits, scaled) * 0.5**scale_bits, high + _log1p(small)
-    )
+    shift = float_format(x).width  # Keeps the exponential normal wherever it can matter.
+    scaled = exp(gap, (gap > -_PAST_EXP).select(error, 0.0), halvings=-shift)
+    small = (x == y).select(1.0, scaled * 0.5**shift)  # Equal infinities have no difference.
+    both_tiny = abs(high) + small < 0.5**shift
+    return both_tiny.select(high.mad(2.0**shift, scaled) * 0.5**shift, high + _log1p(small))
 
 
 def _double_word_log(x: Term) -> tuple[Term, Term]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpudsl.base.dtypes import is_float
 from gpudsl.compiler.loops.builder import Term
-from gpudsl.compiler.loops.functions import float_format, times_sign
+from gpudsl.compiler.loops.floats import float_format, times_sign
 
 
 def floor(x: Term) -> Term:
@@ -29,10 +29,9 @@ def trunc(x: Term) -> Term:
 
 def rint(x: Term) -> Term:
     """The nearest integer, with ties to even. The addition does the rounding."""
-    magnitude, all_integers = abs(x), 2.0 ** float_format(x).mantissa
-    return times_sign(
-        (magnitude < all_integers).select((magnitude + all_integers) - all_integers, magnitude), x
-    )
+    shifter = 2.0 ** float_format(x).mantissa  # All floats from here on are integers.
+    magnitude = abs(x)
+    return times_sign((magnitude < shifter).select((magnitude + shifter) - shifter, magnitude), x)
 
 
 def _fields(x: Term) -> tuple[Term, Term]:

@@ -16,7 +16,7 @@ from gpudsl.compiler.loops import (
 )
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.casts import cast
-from gpudsl.compiler.loops.functions import times_sign
+from gpudsl.compiler.loops.floats import times_sign
 
 
 class Arithmetic(NamedTuple):
@@ -70,27 +70,25 @@ def _integer_divmod(a: Term, b: Term, *, directly: bool) -> tuple[Term, Term]:
         # A little over the reciprocal, so that an exact multiple does not come out just short.
         inverse = a.builder.literal(1 + 2 * float(np.finfo(real).eps), real) / divisor.convert(real)
         quotient = (a.convert(real) * inverse).convert(integer).convert(a.dtype)
-    remainder = a - quotient * divisor
+    rem = a - quotient * divisor
     if signed:
-        rounded_up = (remainder != 0) & ((remainder ^ b) < 0)
+        rounded_up = (rem != 0) & ((rem ^ b) < 0)
         quotient = (b == -1).select(-a, quotient - rounded_up.convert(a.dtype))
-        remainder = rounded_up.select(remainder + b, remainder)
-    return (b == 0).select(0, quotient), remainder
+        rem = rounded_up.select(rem + b, rem)
+    return (b == 0).select(0, quotient), rem
 
 
 def _float_divmod(a: Term, b: Term) -> tuple[Term, Term]:
     """Python's rule: the quotient is recovered from the exact remainder."""
-    remainder = a % b
-    quotient = (a - remainder) / b
-    crosses = (remainder != 0.0) & ((remainder < 0.0) ^ (b < 0.0))
+    rem = a % b
+    quotient = (a - rem) / b
+    crosses = (rem != 0.0) & ((rem < 0.0) ^ (b < 0.0))
     quotient = crosses.select(quotient - 1.0, quotient)
     floored = quotient.apply("floor")
     floored = (quotient - floored > 0.5).select(floored + 1.0, floored)
     floored = (quotient == 0.0).select(times_sign(a.like(0.0), a / b), floored)
-    remainder = (remainder == 0.0).select(
-        times_sign(a.like(0.0), b), crosses.select(remainder + b, remainder)
-    )
-    return (b == 0.0).select(a / b, floored), remainder
+    rem = (rem == 0.0).select(times_sign(a.like(0.0), b), crosses.select(rem + b, rem))
+    return (b == 0.0).select(a / b, floored), rem
 
 
 def _power(base: Term, exponent: Term) -> Term:

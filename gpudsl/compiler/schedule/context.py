@@ -16,7 +16,7 @@ from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.hardware import TINY
 from gpudsl.compiler.loops import ir, monoids
 from gpudsl.compiler.loops.builder import Builder, Term
-from gpudsl.compiler.loops.masking import Table, run_masked
+from gpudsl.compiler.loops.predication import Table, run_masked
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.graph.primitives import Constant, Monoid
 

@@ -5,7 +5,7 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.nest import Loop
 from gpudsl.compiler.loops import monoids
 from gpudsl.compiler.loops.builder import Accumulator, Term
-from gpudsl.compiler.loops.functions import two_sum
+from gpudsl.compiler.loops.floats import two_sum
 from gpudsl.compiler.schedule.context import EmitterContext
 
 # A float sum adds at most this many terms serially. The subtotals go into a compensated sum, so the
@@ -44,9 +44,8 @@ class Reduction:
     def step(self, guard: Term | None = None) -> None:
         """Accumulates this iteration's term, where `guard` holds."""
         before = tuple(accumulator.get() for accumulator in self._run)
-        after = self.context.accumulate(
-            self.monoid, before, self.operand, self.context.index[self.axis]
-        )
+        position = self.context.index[self.axis]
+        after = self.context.accumulate(self.monoid, before, self.operand, position)
         vector = self.context.vector
         mask = self.context.mask() if vector and vector.axis == self.axis else guard
         for accumulator, old, new in zip(self._run, before, after, strict=True):

@@ -13,7 +13,7 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
-from gpudsl.compiler.loops.functions import at_least
+from gpudsl.compiler.loops.floats import at_least
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.compiler.schedule.attention import (
     Attention,

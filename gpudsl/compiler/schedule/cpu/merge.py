@@ -14,9 +14,7 @@ def emit_merge(merge: MergeRuns, arithmetic: Arithmetic) -> ir.Routine:
     grid, partition_length = grid_of(merge, _TASK_WORDS)
     context = TaskContext(grid, arithmetic)
     context.partition([max(1, _TASK_WORDS // merge.length), _TASK_WORDS // partition_length])
-    with (
-        context.builder.loop(*context.ranges[0]) as row,
-        context.builder.loop(*context.ranges[1]) as partition,
-    ):
+    with context.loops_over(grid.grid):
+        row, partition = context.index[0], context.index[1]
         merge_piece(context, merge, partition_length, row, partition)
     return context.builder.finish(context.tasks, "merge")

@@ -20,11 +20,10 @@ def emit_radix(radix: RadixPass, processor: Processor, arithmetic: Arithmetic) -
     grid = Kernel((Axis(radix.rows, None), Axis(radix.chunks, 0)), (0, 1), (), ())
     emitter = _RadixPass(grid, radix, arithmetic, processor.vector_bytes // U32.itemsize)
     emitter.partition([max(1, _TASK_WORDS // radix.length), 1])
-    with (
-        emitter.builder.loop(*emitter.ranges[0]) as row,
-        emitter.builder.loop(*emitter.ranges[1]) as chunk,
-    ):
-        (emitter.distribute if radix.moves else emitter.histogram)(row, chunk)
+    with emitter.loops_over(grid.grid):
+        (emitter.distribute if radix.moves else emitter.histogram)(
+            emitter.index[0], emitter.index[1]
+        )
     return emitter.builder.finish(emitter.tasks, "radix")
 
 
@@ -38,9 +37,8 @@ class _RadixPass(TaskContext):
         self.size = b.size("chunk", ceil_div(radix.length, radix.chunks))
 
     def counts(self, row: Term, chunk: Term, digit: Term) -> ir.Access:
-        return self.builder.access(
-            self.buffer_pointer(1), (row * self.extent(1) + chunk) * self.digits + digit
-        )
+        memory = self.buffer_pointer(1)
+        return self.builder.access(memory, (row * self.extent(1) + chunk) * self.digits + digit)
 
     def span(self, row: Term, chunk: Term) -> tuple[Term, Term]:
         stop = (chunk * self.size + self.size).apply("min", self.length)

@@ -4,7 +4,7 @@ from gpudsl.base.dtypes import is_float
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.loops import monoids
 from gpudsl.compiler.loops.builder import Accumulator, Term
-from gpudsl.compiler.loops.functions import two_sum
+from gpudsl.compiler.loops.floats import two_sum
 from gpudsl.compiler.schedule.context import EmitterContext
 
 

@@ -39,9 +39,8 @@ class TileContext(TaskContext):
 
     def get(self, memory: ir.Scratch, offset: Term, lanes: int | None = None) -> Term:
         """Loads `lanes` elements of scratch, by default a row of the tile."""
-        return self.builder.load(
-            self.builder.access(memory, offset), self.dtype, lanes or self.tile_lanes
-        )
+        access = self.builder.access(memory, offset)
+        return self.builder.load(access, self.dtype, lanes or self.tile_lanes)
 
     def put(self, memory: ir.Scratch, offset: Term, value: Term) -> None:
         """Stores all the lanes of `value` in scratch."""

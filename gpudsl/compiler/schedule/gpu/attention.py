@@ -17,7 +17,7 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
-from gpudsl.compiler.loops.functions import at_least
+from gpudsl.compiler.loops.floats import at_least
 from gpudsl.compiler.schedule.attention import (
     Attention,
     Heads,

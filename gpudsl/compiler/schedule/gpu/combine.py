@@ -16,7 +16,7 @@ from gpudsl.compiler.schedule.gpu.context import BlockContext
 from gpudsl.graph.primitives import Monoid
 
 EXCHANGE_WORDS = 2048  # The most shared memory to use, given blocks of up to 512 threads.
-_BITS_AT_ONCE = 3  # So each thread reads eight partial results in one exchange.
+BITS_PER_EXCHANGE = 3  # So each thread reads eight partial results in one exchange.
 
 
 def combine(
@@ -32,7 +32,7 @@ def combine(
             views = [words, [b.let("shuffle", (x, partner), U32, x.lanes) for x in words]]
             bit += 1
         else:
-            count = min(_BITS_AT_ONCE, end - bit)
+            count = min(BITS_PER_EXCHANGE, end - bit)
             views = _exchange(context, words, bit, count)
             bit += count
         readers = list(map(iter, views))
@@ -57,10 +57,8 @@ def _exchange(context: BlockContext, words: list[Term], bit: int, count: int) ->
         memory = context.shared("exchange", U32, len(batch) * lanes * threads)
         context.barrier()  # Other threads may still be reading the previous exchange.
         for number, word in enumerate(batch):
-            access = context.shared_access(
-                memory, context.thread + number * lanes * threads, threads
-            )
-            b.store(access, word)
+            offset = context.thread + number * lanes * threads
+            b.store(context.shared_access(memory, offset, threads), word)
         context.barrier()
         for number in range(len(batch)):
             for other, view in enumerate(views):

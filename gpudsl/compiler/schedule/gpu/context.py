@@ -11,7 +11,7 @@ from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.hardware import DeviceSpec, PastLimitError
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
-from gpudsl.compiler.loops.pruning import prune
+from gpudsl.compiler.loops.dead_code import prune
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.compiler.schedule.context import EmitterContext, Vector, ceil_div
 
@@ -161,9 +161,8 @@ class BlockContext(EmitterContext):
 
     def buffer_access(self, buffer: int, offset: Affine, dtype: DType) -> tuple[ir.Access, int]:
         key, start = self.access_group(buffer, offset)
-        return self.based_access(
-            self.buffer_pointer(buffer), offset, self.builder.size(key, start), start
-        )
+        memory = self.buffer_pointer(buffer)
+        return self.based_access(memory, offset, self.builder.size(key, start), start)
 
     def based_access(
         self, memory: ir.Memory, offset: Affine, base: Term, constant: int

@@ -12,6 +12,7 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine, path
 from gpudsl.compiler.fusion.nest import Loop
 from gpudsl.compiler.schedule.context import ceil_div
+from gpudsl.compiler.schedule.gpu.combine import BITS_PER_EXCHANGE
 from gpudsl.compiler.schedule.gpu.context import CodegenTarget, is_aligned
 from gpudsl.compiler.schedule.gpu.teams import Teams, table_length
 
@@ -98,41 +99,38 @@ class CostModel:
         next_task = next((axis for axis in reversed(counts) if counts[axis] > 1), None)
         is_serial = False
 
-        def cost(loop: Loop, distributed: int | None, vector: int | None) -> tuple[float, float]:
+        def cost(loop: Loop, team_axis: int | None, vector: int | None) -> tuple[float, float]:
             """One thread's latency in cycles, and the issue slots that its wave uses."""
             nonlocal is_serial
             axis = loop.axis
-            distributed = axis if axis in teams.distributed else distributed
+            team_axis = axis if axis in teams.distributed else team_axis
             vector = axis if axis in teams.lanes else vector
             issued = _PER_ITERATION + self.cost[axis] * teams.lanes.get(vector, (1, 1))[0]
             wait = traffic = 0
             for access in self.accesses[axis]:
-                lines, sectors = _footprint(access, teams, distributed, vector, next_task)
+                lines, sectors = _footprint(access, teams, team_axis, vector, next_task)
                 is_cached = access.buffer is None or self._is_cached(access, axis, teams)
                 traffic += _PER_LINE * lines + (0 if is_cached else _PER_SECTOR * sectors)
                 if not access.is_write:
                     wait = max(wait, _CACHE_WAIT if is_cached else _MEMORY_WAIT)
             body: list[tuple[float, float]] = [(issued + wait, issued + traffic)]
-            body += [cost(child, distributed, vector) for child in loop.inner()]
+            body += [cost(child, team_axis, vector) for child in loop.inner()]
             iterations = 1
             if axis is not None:
-                iterations = ceil_div(
-                    teams.blocks.get(axis, self.extent(axis)), teams.loop_step(axis)
-                )
+                length = teams.blocks.get(axis, self.extent(axis))
+                iterations = ceil_div(length, teams.loop_step(axis))
                 is_long = iterations * teams.lanes.get(axis, (1, 1))[0] > _LONGEST_SERIAL
-                is_serial |= is_long and (teams.size == 1 or distributed not in (None, axis))
-            latency, issue_slots = (iterations * sum(column) for column in zip(*body, strict=True))
+                is_serial |= is_long and (teams.size == 1 or team_axis not in (None, axis))
+            latency, slots = (iterations * sum(column) for column in zip(*body, strict=True))
             if axis in teams.distributed and loop.folds:
                 shuffles, exchanges = self._merges(teams)
                 issued = len(loop.folds) * (_PER_SHUFFLE * shuffles + _PER_EXCHANGE * exchanges)
-                return latency + issued + _BARRIER_WAIT * exchanges, issue_slots + issued
-            return latency, issue_slots
+                return latency + issued + _BARRIER_WAIT * exchanges, slots + issued
+            return latency, slots
 
-        latency, issue_slots = (_PER_TASK + cycles for cycles in cost(self.root, None, None))
+        latency, slots = (_PER_TASK + cycles for cycles in cost(self.root, None, None))
         threads = math.prod(counts.values()) * teams.size / self.target.profile.units
-        cycles = (
-            latency * max(1, threads / RESIDENT) + issue_slots * threads / WAVE / _ISSUED_TOGETHER
-        )
+        cycles = latency * max(1, threads / RESIDENT) + slots * threads / WAVE / _ISSUED_TOGETHER
         return is_serial, cycles
 
     def _is_cached(self, access: _Access, scope: int | None, teams: Teams) -> bool:
@@ -141,9 +139,8 @@ class CostModel:
         moving = [axis for axis in loops if access.offset.stride(axis)]
         if access.is_write or not (access.is_reread or moving != loops):
             return False
-        if (
-            moving == loops[len(loops) - len(moving) :] and not access.is_reread
-        ):  # The same for all.
+        is_common = moving == loops[len(loops) - len(moving) :]  # To all tasks.
+        if is_common and not access.is_reread:
             return access.itemsize * math.prod(map(self.extent, moving)) <= _CACHE_BYTES
         per_task = math.prod(teams.blocks.get(axis, self.extent(axis)) for axis in moving)
         return access.itemsize * per_task * RESIDENT <= _CACHE_BYTES * teams.size
@@ -152,19 +149,15 @@ class CostModel:
         """How many shuffles and exchanges through shared memory finish a team's reduction."""
         bits, warp = teams.size.bit_length() - 1, self.target.profile.warp
         shuffles = 0 if teams.by_columns else min(bits, warp.bit_length() - 1)
-        return shuffles, ceil_div(bits - shuffles, 3)
+        return shuffles, ceil_div(bits - shuffles, BITS_PER_EXCHANGE)
 
 
 def _footprint(
-    access: _Access,
-    teams: Teams,
-    distributed: int | None,
-    vector: int | None,
-    next_task: int | None,
+    access: _Access, teams: Teams, team_axis: int | None, vector: int | None, next_task: int | None
 ) -> tuple[int, int]:
     """The lines and sectors that a wave touches, for all the lanes of an access."""
     offset, (lanes, step) = access.offset, teams.lanes.get(vector, (1, 1))
-    member = offset.stride(distributed) * (lanes if distributed == vector and step == 1 else 1)
+    member = offset.stride(team_axis) * (lanes if team_axis == vector and step == 1 else 1)
     task = offset.stride(next_task) * teams.blocks.get(next_task, 0)
     members = 1 if teams.by_columns else min(teams.size, WAVE)
     lines, sectors = _touched(member * access.itemsize, members, task * access.itemsize)

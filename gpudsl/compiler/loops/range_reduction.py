@@ -10,7 +10,7 @@ from functools import reduce
 
 from gpudsl.base.dtypes import F32, U32, U64
 from gpudsl.compiler.loops.builder import Accumulator, Term
-from gpudsl.compiler.loops.functions import (
+from gpudsl.compiler.loops.floats import (
     float_format,
     high_and_low,
     nearest_multiple,
@@ -21,18 +21,16 @@ from gpudsl.compiler.loops.polynomials import pi
 _WINDOW = 3  # Words of 2 / pi that a huge angle is multiplied by.
 
 
-def reduce_angle(magnitude: Term) -> tuple[Term, Term]:
+def reduce_angle(x: Term) -> tuple[Term, Term]:
     """The quadrant `n` in an integer's low two bits, and the remainder, of a non-negative angle.
 
     This is the one branch in the math functions. A lane's result does not depend on the others.
     """
-    count_bits = 12 if magnitude.dtype == F32 else 22
-    quadrant, remainder = map(Accumulator, _cody_waite(magnitude, count_bits))
+    count_bits = 12 if x.dtype == F32 else 22
+    quadrant, remainder = map(Accumulator, _cody_waite(x, count_bits))
     limit = 1.5 * 2**count_bits
-    with magnitude.builder.when(_any_sign_bit(limit - magnitude)):
-        pinned = magnitude.builder.pin(
-            magnitude
-        )  # Or the builder would hoist the work out of the branch.
+    with x.builder.when(_any_sign_bit(limit - x)):
+        pinned = x.builder.pin(x)  # Or the builder would hoist the work out of the branch.
         is_huge = (pinned > limit) & (pinned < math.inf)
         for accumulator, value in zip((quadrant, remainder), _payne_hanek(pinned), strict=True):
             accumulator.set(is_huge.select(value, accumulator.get()))
@@ -48,23 +46,23 @@ def _any_sign_bit(x: Term) -> Term:
     return reduce(operator.or_, lanes) < 0
 
 
-def _cody_waite(magnitude: Term, count_bits: int) -> tuple[Term, Term]:
+def _cody_waite(x: Term, count_bits: int) -> tuple[Term, Term]:
     """Reduces a moderate angle, with `pi / 2` in parts so short that `n` times each is exact."""
-    digits = float_format(magnitude).mantissa + 1
+    digits = float_format(x).mantissa + 1
     spare = digits - count_bits
     first, second, third, last = split_constant(pi() / 2, spare - 1, digits, digits + spare + 1)
-    n, quadrant = nearest_multiple(magnitude, pi() / 2)
-    exact, small = n.mad(-second, n.mad(-first, magnitude)), n * third
+    n, quadrant = nearest_multiple(x, pi() / 2)
+    exact, small = n.mad(-second, n.mad(-first, x)), n * third
     rounded = exact - small
     return quadrant, rounded + n.mad(-last, (exact - rounded) - small)
 
 
-def _payne_hanek(magnitude: Term) -> tuple[Term, Term]:
+def _payne_hanek(x: Term) -> tuple[Term, Term]:
     """Reduces a huge angle: its mantissa times those bits of `2 / pi` that matter modulo 4."""
-    form = float_format(magnitude)
-    bits, point = magnitude.bitcast(form.bits), form.width - 2
+    form = float_format(x)
+    bits, point = x.bitcast(form.bits), form.width - 2
     mantissa = (bits & ((1 << form.mantissa) - 1)) | (1 << form.mantissa)
-    first, second, third = _window(magnitude, ((bits >> form.mantissa) - form.bias) & form.bias)
+    first, second, third = _window(x, ((bits >> form.mantissa) - form.bias) & form.bias)
     # The angle in quadrants, as two words, with the binary point after the top two bits.
     middle = mantissa * second
     low = middle + _high_product(mantissa, third)
@@ -73,16 +71,16 @@ def _payne_hanek(magnitude: Term) -> tuple[Term, Term]:
     high += low >> form.width - 1
     quadrant = (high + (1 << point - 1)) >> point
     fraction = (high - (quadrant << point)).bitcast(form.signed)
-    head = fraction.convert(magnitude.dtype)
-    tail = (fraction - head.convert(form.signed)).convert(magnitude.dtype)
-    tail = low.bitcast(form.signed).convert(magnitude.dtype).mad(0.5**form.width, tail)
-    unit, unit_low = high_and_low(pi() / 2 ** (point + 1), magnitude)
+    head = fraction.convert(x.dtype)
+    tail = (fraction - head.convert(form.signed)).convert(x.dtype)
+    tail = low.bitcast(form.signed).convert(x.dtype).mad(0.5**form.width, tail)
+    unit, unit_low = high_and_low(pi() / 2 ** (point + 1), x)
     return quadrant, head.apply("fma", unit, head.mad(unit_low, tail * unit))
 
 
-def _window(magnitude: Term, exponent: Term) -> list[Term]:
+def _window(x: Term, exponent: Term) -> list[Term]:
     """The words of `2 / pi` from the bit whose product with the angle's last place is 2."""
-    form = float_format(magnitude)
+    form = float_format(x)
     choices = (form.bias + 1) // form.width
     count = choices + _WINDOW
     digits = math.floor(2 / pi() * 2 ** (count * form.width - form.mantissa - 2))

@@ -179,9 +179,7 @@ class _Lowering:
 
         widths = [self.lanes if variable in self.varying else 1 for variable in variables]
         widths += [self.lanes] * (1 + len(labels))
-        accumulators = [
-            Accumulator(x.splat(lanes)) for x, lanes in zip(current(), widths, strict=True)
-        ]
+        accumulators = [Accumulator(x.splat(n)) for x, n in zip(current(), widths, strict=True)]
 
         def load() -> None:
             terms = [accumulator.get() for accumulator in accumulators]
@@ -211,9 +209,8 @@ class _Lowering:
                 return self.extern(target, function, list(map(self.get, operands)))
         position = self.get(statement.position)
         if isinstance(statement.array, s.Local):
-            return self.builder.load(
-                self.local_access(statement.array, position), dtype, self.lanes
-            )
+            access = self.local_access(statement.array, position)
+            return self.builder.load(access, dtype, self.lanes)
         memory, shape = self.tables[statement.array.number]
         if memory is None:
             return self.get(s.Literal.of(0, dtype))

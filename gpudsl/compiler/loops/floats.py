@@ -27,11 +27,8 @@ class FloatFormat(NamedTuple):
 
 def float_format(x: Term) -> FloatFormat:
     """The format of `x`, which is float32 or float64."""
-    return (
-        FloatFormat(U32, I32, 32, 23, 127)
-        if x.dtype == F32
-        else FloatFormat(U64, I64, 64, 52, 1023)
-    )
+    fields = (U32, I32, 32, 23, 127) if x.dtype == F32 else (U64, I64, 64, 52, 1023)
+    return FloatFormat(*fields)
 
 
 class Polynomial(NamedTuple):
