@@ -62,9 +62,9 @@ bench: .venv/bench/ready
 		echo && .venv/bench/bin/python -m benchmarks.$$each || exit; \
 	done
 
-# make bench-gpu OPTIONS='--scale 0.1 softmax'
+# make bench-gpu OPTIONS='timings --scale 0.1 --only softmax'
 bench-gpu: .venv/bench-gpu/ready
-	.venv/bench-gpu/bin/python -m benchmarks.gpu $(OPTIONS)
+	.venv/bench-gpu/bin/python -m benchmarks.gpu_check $(OPTIONS)
 
 docs: .venv/dev/ready
 	.venv/dev/bin/mkdocs serve

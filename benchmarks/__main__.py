@@ -13,7 +13,7 @@ import gpudsl as gd
 from benchmarks import namespaces
 from benchmarks.chart import draw
 from benchmarks.contenders import CONTENDERS, EVERY, serve
-from benchmarks.harness import FAIR, is_right, show, show_heads, start, take_turns
+from benchmarks.harness import FAIR, matches, show, show_heads, start, take_turns
 from benchmarks.other_workloads import OTHERS
 from benchmarks.roofs import Roofs, measure_roofs
 from benchmarks.workloads import WORKLOADS
@@ -31,7 +31,7 @@ def measure(name: str, pipes: dict[str, Any], rounds: int) -> tuple[dict[str, fl
     sizes = []
     for who, pipe in pipes.items():
         pipe.send(name)
-        if not is_right(result := pipe.recv(), exact):
+        if not matches(result := pipe.recv(), exact):
             raise SystemExit(f"{who} on {name} gave a wrong result")
         sizes.append(result.nbytes)
     nbytes = sizes[0] + sum(each.nbytes for each in inputs)

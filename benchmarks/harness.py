@@ -3,7 +3,7 @@
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ def start(serve: Callable[..., None], *arguments: object, daemon: bool = True) -
     return ours
 
 
-def is_right(got: np.ndarray, exact: np.ndarray) -> bool:
+def matches(got: np.ndarray, exact: np.ndarray) -> bool:
     """A near tie may move a few positions, and float16 may be out by two of its last places."""
     if got.shape != exact.shape:
         return False
@@ -54,3 +54,10 @@ def show(*cells: str) -> None:
 def show_heads(*heads: str) -> None:
     show(*heads)
     show(*("-" * max(_CELL, len(head)) for head in heads))
+
+
+def markdown_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    """A whole table as text, with each cell on one line."""
+    lines = [header, ["---"] * len(header), *rows]
+    cells = ((" ".join(str(cell).split()).replace("|", "\\|") for cell in line) for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in cells)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import namespaces
-from benchmarks.harness import FAIR, is_right, show, show_heads, start
+from benchmarks.harness import FAIR, matches, show, show_heads, start
 from benchmarks.workloads import WORKLOADS
 
 _ROUNDS, _CALLS = 5, 5000
@@ -52,7 +52,7 @@ def _first_call(who: str, name: str) -> float:
     began = time.perf_counter()
     result = f(*inputs)
     seconds = time.perf_counter() - began
-    assert is_right(result, np.asarray(workload.function(np, *(x.astype(float) for x in inputs))))
+    assert matches(result, np.asarray(workload.function(np, *(x.astype(float) for x in inputs))))
     return seconds
 
 

@@ -1,10 +1,13 @@
 """Each library as the namespace `xp` that the workloads are written for."""
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+
+from benchmarks import workloads
 
 
 class _Extended:
@@ -29,7 +32,7 @@ def python_loop(start: int, stop: int, body: Callable[..., Any], state: Any) -> 
 def of_gpudsl() -> Any:
     import gpudsl as gd
 
-    return _Extended(gd, add_at=_add_at, conv2d=gd.nn.conv2d)
+    return _Extended(gd, add_at=_add_at, conv2d=gd.nn.conv2d, attention=gd.nn.attention)
 
 
 def of_jax() -> Any:
@@ -38,23 +41,35 @@ def of_jax() -> Any:
     def conv2d(images: Any, filters: Any) -> Any:
         return jax.lax.conv(images, filters, (1, 1), "VALID")
 
-    return _Extended(jax.numpy, add_at=_add_at, conv2d=conv2d, fori_loop=jax.lax.fori_loop)
+    def attention(*qkv: Any) -> Any:
+        return jax.nn.dot_product_attention(*(x[:, :, None] for x in qkv))[:, :, 0]
+
+    return _Extended(
+        jax.numpy, add_at=_add_at, conv2d=conv2d, attention=attention, fori_loop=jax.lax.fori_loop
+    )
 
 
-def of_numpy() -> Any:
+def of_numpy(xp: ModuleType = np) -> Any:
+    """NumPy, or cupy in its place."""
+
     def conv2d(images: Any, filters: Any) -> Any:
-        windows = np.lib.stride_tricks.sliding_window_view(images, filters.shape[2:], (2, 3))
-        return np.einsum("nchwij,ocij->nohw", windows, filters, optimize=True)
+        windows = xp.lib.stride_tricks.sliding_window_view(images, filters.shape[2:], (2, 3))
+        return xp.einsum("nchwij,ocij->nohw", windows, filters, optimize=True)
 
     def add_at(x: Any, ids: Any, values: Any) -> Any:
-        np.add.at(x := x.copy(), ids, values)
+        xp.add.at(x := x.copy(), ids, values)
         return x
 
-    return _Extended(np, add_at=add_at, conv2d=conv2d, fori_loop=python_loop)
+    attention = partial(workloads.attention, xp)
+    return _Extended(xp, add_at=add_at, conv2d=conv2d, attention=attention, fori_loop=python_loop)
 
 
 def of_torch(fori_loop: Callable[..., Any] = python_loop) -> Any:
     import torch
+
+    def attention(q: Any, k: Any, v: Any) -> Any:
+        """Its fused kernels need an axis of heads."""
+        return torch.nn.functional.scaled_dot_product_attention(q[None], k[None], v[None])[0]
 
     same = ("exp", "tanh", "sqrt", "clip", "sin", "cos", "atan2", "conv2d")
     return SimpleNamespace(
@@ -66,5 +81,6 @@ def of_torch(fori_loop: Callable[..., Any] = python_loop) -> Any:
         cumulative_sum=lambda x, axis: x.cumsum(axis),
         sort=lambda x: x.sort().values,
         add_at=lambda x, ids, values: x.index_add(0, ids, values),
+        attention=attention,
         fori_loop=fori_loop,
     )

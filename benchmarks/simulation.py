@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.contenders import answer
-from benchmarks.harness import FAIR, is_right, show, show_heads, start, take_turns
+from benchmarks.harness import FAIR, matches, show, show_heads, start, take_turns
 from tutorials.heat import STEPS, plate, simulate, step
 
 
@@ -36,7 +36,7 @@ def main() -> None:
     for size in ("30", "200", "1000"):
         for pipe in pipes.values():
             pipe.send(size)
-        if not is_right(*(np.asarray(pipe.recv()) for pipe in pipes.values())):
+        if not matches(*(np.asarray(pipe.recv()) for pipe in pipes.values())):
             raise SystemExit(f"the two differ on a plate of {size}")
         ours, theirs = take_turns(pipes, 7, 0.1, 0.15).values()
         show(f"{size} x {size}", f"{1e3 * ours:.2f}", f"{1e3 * theirs:.2f}", f"{theirs / ours:.2f}")

@@ -78,6 +78,11 @@ def attention(xp: Any, q: Any, k: Any, v: Any) -> Any:
     return softmax(xp, (q @ k.mT) * 0.125) @ v
 
 
+def widened(x: np.ndarray) -> np.ndarray:
+    """Floats as float64, for a reference result."""
+    return x.astype(np.float64) if x.dtype.kind == "f" else x
+
+
 class Workload(NamedTuple):
     """A function and its inputs.
 

@@ -17,7 +17,8 @@ from gpudsl.runtime.registry import lookup
 assert gd.__file__.startswith(sys.argv[1]), gd.__file__
 assert [lookup(name).name for name in {BUILT_IN}] == {BUILT_IN}
 x = np.float32([1, 2])
-print(*(gd.jit(lambda x: x @ x, on=on)(x).unwrap() for on in ("cpu", "llvm")))
+bundle = gd.build(lambda x: x @ x, x, target="llvm").unwrap()
+print(*(gd.load(bundle, on).unwrap()(x).unwrap() for on in ("cpu", "llvm")))
 """
 
 
