@@ -91,10 +91,10 @@ def test_each_program_has_its_result_in_order(client):
 @pytest.mark.sweep
 def test_a_worker_keeps_its_interpreter_and_takes_its_share_of_the_cores(client):
     def seen():
-        from gpudsl.distributed import _OPENED
+        from gpudsl.distributed import _UNPICKLED
         from gpudsl.interpreters.llvm import machine
 
-        kept = [x for (x,) in _OPENED._entries.values() if isinstance(x, gd.testing.Recording)]
+        kept = [x for (x,) in _UNPICKLED._entries.values() if isinstance(x, gd.testing.Recording)]
         threads = gd.interpreters.LLVM()._options(machine.host()).threads
         return (
             [(x.count("open"), x.count("compile")) for x in kept],
