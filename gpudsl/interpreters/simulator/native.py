@@ -1,4 +1,4 @@
-"""Loads the runtime and kernels into the process, and drives one launch at a time."""
+"""Loads the simulator's runtime and compiled kernels with ctypes, and runs one launch at a time."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from gpudsl.interpreters.simulator.errors import BuildError
 
-# Turns of loops, over all the threads of a block, after which it is taken to be endless.
+# Loop iterations, summed over the threads of a block, after which a kernel counts as endless.
 MOST_STEPS = 1 << 30
 
 _DONE, _PAUSED, _FAULTED, _OUT_OF_MEMORY = range(4)
@@ -31,13 +31,15 @@ if os.name == "posix":
 
 
 class Kind(IntEnum):
+    """How a kernel may access an argument's memory."""
+
     READ_ONLY = 0
     WRITABLE = 1
     SHARED = 2
 
 
 class Report(NamedTuple):
-    """A fault, with its line or else its offset in the kernel's library. Either may be 0."""
+    """A fault, located by a source line or by a code offset in the library. 0 means unknown."""
 
     kind: str
     detail: str
@@ -46,7 +48,7 @@ class Report(NamedTuple):
 
 
 class Library:
-    """Compiled kernels, which leave the process when this is dropped."""
+    """A shared library of kernels, which is unloaded when this is garbage-collected."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -64,7 +66,7 @@ class Library:
 
 
 class Runtime:
-    """The functions of runtime.cpp."""
+    """The entry points of runtime/runtime.cpp."""
 
     def __init__(self, path: Path) -> None:
         self._library = ctypes.CDLL(str(path))

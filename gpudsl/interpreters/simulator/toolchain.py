@@ -1,4 +1,8 @@
-"""Finds the host's C++ compiler, and builds the runtime and kernels with it."""
+"""Builds the simulator's runtime, and the kernels that it runs, with the host's C++ compiler.
+
+Kernels are compiled with ThreadSanitizer's and UBSan's instrumentation, but linked against the
+simulator's runtime, which implements those hooks to check each memory access.
+"""
 
 import atexit
 import hashlib
@@ -37,7 +41,7 @@ _KERNEL = [
     "-fwrapv",
     "-fno-asynchronous-unwind-tables",
 ]
-_KERNEL += ["-fno-sanitize=undefined"]  # Zig has all of it on unless told.
+_KERNEL += ["-fno-sanitize=undefined"]  # Zig enables all of UBSan by default.
 _KERNEL += ["-fsanitize=thread,integer-divide-by-zero,signed-integer-overflow"]
 _KERNEL += ["-Wno-attributes", "-Werror=return-type", "-Wframe-larger-than=131072"]
 _GCC = ["-fsanitize=bounds", "-Werror=frame-larger-than=131072", "-Werror=vla"]
@@ -58,12 +62,12 @@ def compiler() -> list[str]:
 
 
 @cache
-def _find(chosen: str, path: str | None) -> tuple[str, ...]:
-    if chosen:
+def _find(cxx: str, path: str | None) -> tuple[str, ...]:
+    if cxx:
         try:
-            name, *options = shlex.split(chosen)
+            name, *options = shlex.split(cxx)
         except ValueError as error:
-            raise DeviceUnavailable(f"cannot read CXX={chosen}: {error}") from None
+            raise DeviceUnavailable(f"cannot read CXX={cxx}: {error}") from None
         if not (found := shutil.which(name, path=path)):
             raise DeviceUnavailable(f"CXX names {name}, which is not found: mend it or `unset CXX`")
         return (found, *options)
@@ -85,8 +89,8 @@ def _run(*command: str | Path, folder: Path | None = None) -> str:
     except OSError as error:
         raise BuildError(f"cannot run {command[0]}: {error}") from None
     if done.returncode:
-        said = done.stderr.decode(errors="replace").strip()[:4000]
-        raise BuildError(said or f"{command[0]} ended with status {done.returncode}")
+        message = done.stderr.decode(errors="replace").strip()[:4000]
+        raise BuildError(message or f"{command[0]} ended with status {done.returncode}")
     return done.stdout.decode(errors="replace")
 
 
@@ -109,7 +113,7 @@ def _cache_folder() -> Path:
 
 
 class Toolchain:
-    """One compiler, and the runtime that it built."""
+    """A C++ compiler, and the path of the simulator's runtime library as built by it."""
 
     def __init__(self, command: tuple[str, ...]) -> None:
         self._command = command
@@ -120,28 +124,29 @@ class Toolchain:
             for file in [Path(__file__), *sorted((_HERE / "runtime").iterdir())]:
                 digest.update(file.read_bytes())
             self.runtime = _cache_folder() / f"runtime-{digest.hexdigest()[:24]}.so"
-            self._provide_runtime()
+            self._ensure_runtime()
         except (BuildError, OSError) as error:
             raise DeviceUnavailable(
                 f"{shlex.join(command)} cannot build the simulator: run {_INSTALL}, or set CXX to"
                 f" g++ 11 or clang++ 14 or later\n{error}"
             ) from None
 
-    def _provide_runtime(self) -> None:
+    def _ensure_runtime(self) -> None:
         if self.runtime.exists():
             return
         self.runtime.parent.mkdir(parents=True, exist_ok=True)
-        # Kernels name it by its final path, which it takes only when it is whole.
-        name = f"-Wl,{'-install_name' if _MAC else '-soname'},{self.runtime}"
+        # Its soname is its final path, to which it is renamed only once it is complete.
+        soname = f"-Wl,{'-install_name' if _MAC else '-soname'},{self.runtime}"
         with tempfile.TemporaryDirectory(dir=self.runtime.parent) as folder:
             built, source = Path(folder, "runtime.so"), _HERE / "runtime" / "runtime.cpp"
             libraries = [] if _MAC else ["-ldl", "-Wl,--no-as-needed", "-lm"]
-            _run(*self._command, *_COMMON, "-O2", "-shared", name, source, "-o", built, *libraries)
+            flags = [*_COMMON, "-O2", "-shared", soname]
+            _run(*self._command, *flags, source, "-o", built, *libraries)
             built.replace(self.runtime)
 
     def compile(self, folder: Path, unit: str, text: str, language: Language, *extra: str) -> Path:
-        """Builds, in an empty folder, a library from `unit`, which includes `text`."""
-        self._provide_runtime()
+        """Builds a shared library in an empty folder. The C++ `unit` includes the kernel `text`."""
+        self._ensure_runtime()
         (folder / "unit.cpp").write_text(unit, "utf-8", "replace")
         (folder / TEXT_FILE).write_text(text, "utf-8", "replace")
         flags = [*_COMMON, *_KERNEL, *(_CLANG if self._clang else _GCC), *extra]
@@ -152,7 +157,7 @@ class Toolchain:
             ]
         flags += ["-I.", f"-I{_HERE / 'device'}"]
         _run(*self._command, *flags, "-c", "unit.cpp", "-o", "unit.o", folder=folder)
-        # A step of its own, or the compiler would link the sanitizers' libraries.
+        # Linking is a separate command, or the compiler would add the sanitizers' own libraries.
         bare = [] if _MAC else ["-nostdlib"]
         _run(
             *self._command, "-shared", *bare, "unit.o", self.runtime, "-o", "unit.so", folder=folder
@@ -160,9 +165,9 @@ class Toolchain:
         return folder / "unit.so"
 
     def line_of(self, offset: int, unit: str, text: str, language: Language) -> int:
-        """The line of the text whose call returns to this offset in its library, or 0.
+        """The line of `text` for a return address, given as an offset in its library, or 0.
 
-        Line tables slow a build, so they are made only now. They do not change the code.
+        Line tables slow a build, so this compiles again with them. They do not change the code.
         """
         if not (tool := shutil.which("addr2line") or shutil.which("llvm-addr2line")):
             return 0

@@ -1,4 +1,4 @@
-"""Functions that between them use each construct of the subset. None raises in plain Python."""
+"""Functions that between them use each construct that a kernel allows. None raises."""
 
 import math
 from math import sqrt
@@ -103,7 +103,7 @@ def ranges(a, b):
         down += j
     for k in range(a, -a, b or 1):
         free = free * 3 + k
-        k += 100  # The next trip does not see this.
+        k += 100  # The next iteration does not see this.
     for known in range(7, 0, -2):
         if known == a:
             break

@@ -1,4 +1,4 @@
-"""Right answers worked out from the definitions, in Python's exact integers and fractions."""
+"""Reference results and comparisons, computed with Python's exact integers and fractions."""
 
 import math
 from fractions import Fraction
@@ -11,7 +11,7 @@ import gpudsl as gd
 INTEGERS = [gd.int8, gd.int16, gd.int32, gd.int64, gd.uint8, gd.uint16, gd.uint32, gd.uint64]
 FLOATS = [gd.float16, gd.bfloat16, gd.float32, gd.float64]
 DTYPES = [gd.bool, *INTEGERS, *FLOATS]
-# On and beside the widths of vectors, warps, tiles and blocks, and what a block takes at once.
+# Lengths at and next to the widths of vectors, warps, tiles, blocks and a block's chunk of work.
 WIDTHS = [width + by for width in (64, 128, 256, 512, 1024, 2048) for by in (-1, 0, 1)]
 
 

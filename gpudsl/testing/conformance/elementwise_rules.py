@@ -26,7 +26,7 @@ def arity(name):
 
 
 def apply(name, *xs):
-    """The function, of as many of `xs` as it takes."""
+    """Calls gpudsl's function `name` on as many of `xs` as it takes."""
     return getattr(gd, name)(*xs[: arity(name)])
 
 
@@ -92,7 +92,7 @@ _BITS = {"bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor"
 
 
 def rules(dtype):
-    """For the other exact functions whose result has the `dtype` of their operands."""
+    """Python definitions of the exact functions, other than `ARITHMETIC`, that preserve `dtype`."""
     if dtype in FLOATS:
         rounders = {"floor": math.floor, "ceil": math.ceil, "trunc": int}
         rounders |= {"round": round, "rint": round}

@@ -1,4 +1,4 @@
-"""An interpreter under test, and what its own declarations allow it to answer."""
+"""Wraps an interpreter under test, and allows for the deviations and dtypes that it declares."""
 
 import contextlib
 import itertools
@@ -27,19 +27,19 @@ def value(result):
 
 
 def refused():
-    """Expects the answer of a device with no float64."""
+    """Expects the `Unsupported` error of a device with no float64."""
     return pytest.raises(gd.Unsupported, match="has no float64")
 
 
 def expectation(arguments):
-    """A device that declares no float64 must refuse a case with that type as a parameter."""
+    """What to expect of a test with these arguments: `refused()` if it needs a missing float64."""
     lacks_it = any(isinstance(x, Subject) and not x.has_float64 for x in arguments)
     needs_it = any(x is gd.float64 for x in arguments)
     return refused() if lacks_it and needs_it else contextlib.nullcontext()
 
 
 def is_subnormal(x):
-    """Of the types that can be flushed. No float16 is too small for float32 arithmetic."""
+    """Which elements a device may flush to zero. No float16 is: each is a normal float32."""
     if x.dtype.type not in (gd.float32, gd.bfloat16, gd.float64):
         return np.zeros(x.shape, bool)
     with np.errstate(invalid="ignore"):
@@ -114,7 +114,7 @@ class Subject:
                 if self.may_flush(got.dtype) or any(len(each) > 1 for each in forms):
                     for answer in (np.asarray(f(*xs)) for f in (rule, flushing_within) if f):
                         explained |= same_bits(got, answer) | same_bits(got, flushed(answer))
-                        if name in _PICK_AN_OPERAND:  # Compared as a zero, and handed on whole.
+                        if name in _PICK_AN_OPERAND:  # It compares as zero, but is returned intact.
                             picked = np.any([same_bits(got, x) for x in arrays], axis=0)
                             explained |= picked & same_bits(flushed(got), answer)
                 if ulps and got.dtype.type in (gd.float16, gd.bfloat16, gd.float32):

@@ -1,3 +1,5 @@
+"""Ranges, filled tensors and triangles: the functions that make a tensor from numbers."""
+
 from fractions import Fraction
 
 import numpy as np

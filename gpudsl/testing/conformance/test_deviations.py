@@ -13,7 +13,7 @@ FLUSHES_64 = Deviation.FLUSHES_FLOAT64_SUBNORMALS
 
 
 def observed(target):
-    """The deviations that show in its answers."""
+    """The deviations that show in an interpreter's results."""
 
     def probes(xp, small, a, b, *tiny):
         operands = [small * 2.0**40, small + small, small > 0, xp.sqrt(small) > 0]

@@ -1,3 +1,5 @@
+"""The exact elementwise functions and casts, bit for bit against their definitions."""
+
 import math
 from functools import partial
 

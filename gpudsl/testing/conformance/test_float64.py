@@ -15,7 +15,7 @@ X, N = f([1, -2.5, 1 / 3, 1e10, -0.0]), np.int32([3, -7, 0, 2**24 + 1, 9])
 
 
 def with_python_floats(x, n, s, t):
-    """All of it is float32, half or integer work to the user, and has float64 in its graph."""
+    """Work on float32, half and integer tensors whose Python floats put float64 in the graph."""
     half = x.astype(gd.bfloat16)
     return [
         x * (1 - s),

@@ -38,13 +38,13 @@ def cases(dtype):
 
 
 def of_one_length(arrays):
-    """Repeated to the length of the longest, so that their work can share kernels."""
+    """The arrays, each repeated to the length of the longest, so that they share kernels."""
     length = max(len(x) for xs in arrays.values() for x in xs)
     return {name: [np.resize(x, length) for x in xs] for name, xs in arrays.items()}
 
 
 def errors(call, name, got, xs, exact):
-    """In ulp, from the nearest answer that flushing, where it is declared, explains."""
+    """Errors in ulp, from the nearest true value that any declared flushing to zero allows."""
     if not call.may_flush(got.dtype):
         return exact.errors(got)
 
@@ -65,7 +65,7 @@ def may_vanish(exact, dtype):
 
 
 def misses(bound, found, name, got, xs):
-    """The worst element in words, if it is past the bound."""
+    """A description of the worst element, if its error is past the bound."""
     at = found.argmax()
     worst = f"{name}{[float(x[at]) for x in xs]} = {got[at]!r} is {found[at]} ulp off"
     return [] if found[at] <= bound else [worst]
@@ -135,7 +135,7 @@ LENGTHS = [1, 2, 3, 5, 7, 8, 9, 15, 17, 31, 32, 33, *WIDTHS]
 
 @pytest.mark.parametrize("dtype", [gd.float32, gd.float64])
 def test_a_sine_depends_neither_on_the_length_nor_on_the_other_lanes(call, dtype):
-    """It takes its long way for a whole vector when one lane needs it."""
+    """A whole vector takes the slow range reduction when one lane needs it."""
     x = np.random.default_rng(0).normal(0, 9, max(LENGTHS)).astype(dtype)
     calm, is_huge = x.copy(), np.arange(len(x)) % 37 == 2
     x[is_huge] = np.finfo(dtype).max / np.arange(1, is_huge.sum() + 1)

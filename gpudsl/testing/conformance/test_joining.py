@@ -1,3 +1,5 @@
+"""Joining, splitting and padding tensors."""
+
 import numpy as np
 import pytest
 

@@ -1,3 +1,5 @@
+"""Matrix products and other contractions."""
+
 import itertools
 from functools import partial
 

@@ -1,3 +1,5 @@
+"""Sums, means, extrema and their positions, over any axes."""
+
 import itertools
 import math
 from functools import partial

@@ -1,3 +1,5 @@
+"""Cumulative sums and products, and the statistics built on reductions."""
+
 import numpy as np
 import pytest
 

@@ -1,3 +1,5 @@
+"""Devices and sessions: the lifetime of tensors, threads, and leaks."""
+
 import gc
 import os
 import sys

@@ -1,3 +1,5 @@
+"""Sorting and searching, against Python's stable sort."""
+
 import numpy as np
 import pytest
 
@@ -19,7 +21,7 @@ def drawn(subject, shape, dtype, seed=0):
 
 
 def order(x, sign=1, nan_last=True):
-    """Of each row, by Python's sort, which is stable."""
+    """The argsort of each row, by Python's sort, which is stable."""
 
     def positions(row):
         keys = [(nan_last, 0) if v != v else (not nan_last, sign * v) for v in numbers(row)]

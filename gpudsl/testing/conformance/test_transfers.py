@@ -1,3 +1,5 @@
+"""Uploads and downloads of every dtype and layout."""
+
 import array
 import dataclasses
 from collections import OrderedDict, defaultdict, namedtuple

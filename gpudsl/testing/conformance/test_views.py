@@ -1,3 +1,5 @@
+"""Slices, transposes, reshapes and broadcasts."""
+
 import itertools
 
 import numpy as np

@@ -75,7 +75,7 @@ class Truth(NamedTuple):
     is_special: np.ndarray
 
     def errors(self, got: np.ndarray) -> np.ndarray:
-        """In ulp. An infinity stands for every value past the largest float."""
+        """Errors in ulp. An infinity stands for every value past the largest float."""
         form = ml_dtypes.finfo(got.dtype)
         with np.errstate(all="ignore"):
             x = got.astype(np.float64)
@@ -88,7 +88,7 @@ class Truth(NamedTuple):
             return np.where(self.is_special, np.where(is_met, 0, np.inf), apart)
 
     def is_subnormal(self, dtype: Any, slack: float = 0) -> np.ndarray:
-        """Whether the true value is that small, or no more than `slack` ulp larger."""
+        """Whether the true value is subnormal, or no more than `slack` ulp larger."""
         form = ml_dtypes.finfo(dtype)
         least_normal = np.ldexp(1.0, form.minexp - self.place)
         size = abs(np.where(self.is_special, np.inf, self.whole) + self.fraction)
@@ -96,7 +96,7 @@ class Truth(NamedTuple):
 
 
 def truth(name: str, xs: Sequence[np.ndarray]) -> Truth:
-    """Of the function at these arguments, in the ulp of their dtype.
+    """The function's true values at these arguments, in the ulp of their dtype.
 
     The two terms of `logaddexp` cancel where its larger operand is negative and the result is
     nearer to 0. There the ulp is that of the operand.
