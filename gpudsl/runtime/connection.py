@@ -103,9 +103,7 @@ class Connection:
             raise DeviceUnavailable(f"{self.name} has no device {device!r}; its devices are {ids}")
         chosen = ids[0] if device is None else device
         self.memory = MemoryTracker(interpreter.memory_limit)
-        self._allocations: weakref.WeakKeyDictionary[Source, Allocation] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._allocations = weakref.WeakKeyDictionary[Source, Allocation]()
         self._borrowers: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._caching = interpreter.cache
         self._compiled: Cache[_Compiled] = compiled_graphs(lambda compiled: compiled.steps)

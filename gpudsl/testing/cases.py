@@ -39,7 +39,7 @@ class Case:
         origins: Sequence[Path] | None = None,
     ) -> None:
         self.graph, self.inputs, self.scalars = graph, list(inputs), list(scalars)
-        self.origins = origins or [(step_id,) for step_id in range(len(graph.steps))]
+        self.origins = origins or [(k,) for k in range(len(graph.steps))]
 
     def run(self, on: Interpreter) -> GPUResult[list[Array]]:
         """The graph's outputs on an interpreter."""
@@ -120,11 +120,7 @@ class Case:
     def operations(self) -> list[int]:
         """The ids of the steps that a user would call operations."""
         free = LEAVES | p.Result | p.Broadcast | p.Reshape | p.CheckIndex
-        return [
-            step_id
-            for step_id, step in enumerate(self.graph.steps)
-            if not isinstance(step.op, free)
-        ]
+        return [k for k, step in enumerate(self.graph.steps) if not isinstance(step.op, free)]
 
 
 def launches_of(program: GPU[Any]) -> tuple[GPUResult[Any], list[tuple[Case, Frozen]]]:

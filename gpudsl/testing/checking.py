@@ -114,11 +114,8 @@ def _compare(
         actual, expected, lambda seed: run_all_on(Perturbed(seed, targets), program), tolerance
     )
     name = " and ".join(dict.fromkeys(names)) or str(on)
-    return (
-        Report(judgement.verdict, name, actual, expected, _result=judgement.difference),
-        judgement,
-        used,
-    )
+    report = Report(judgement.verdict, name, actual, expected, _result=judgement.difference)
+    return report, judgement, used
 
 
 def _differs(target: Interpreter, tolerance: Tolerance | None, case: Case) -> Difference | None:

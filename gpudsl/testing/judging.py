@@ -110,10 +110,8 @@ class _LeafComparison:
         self.path, self.shape, self.positions = path, got.shape, np.flatnonzero(~_same(got, want))
         self.got, self.want = got.ravel()[self.positions], want.ravel()[self.positions]
         self.error = abs(cast(self.got, F64) - cast(self.want, F64))
-        self.allowed, self.explained = (
-            np.zeros(len(self.positions)),
-            np.zeros(len(self.positions), bool),
-        )
+        self.allowed = np.zeros(len(self.positions))
+        self.explained = np.zeros(len(self.positions), bool)
         sizes = abs(cast(want, F64))
         self.scale = sizes.max(where=np.isfinite(sizes), initial=0)
 

@@ -158,17 +158,11 @@ class _Backtracker:
         self, case: Case, step_id: int, position: int, operands: Any, blamed_id: int | None = None
     ) -> None:
         blamed_id, x = step_id if blamed_id is None else blamed_id, case.values[step_id]
-        name, where = (
-            case.graph.steps[blamed_id].name,
-            line_at(self.work.lines, case.origins[blamed_id]),
-        )
-        fields = (
-            _index(x, position),
-            _element(x, position),
-            tuple(map(float, operands)),
-            tuple(self.iterations),
-        )
-        self.sources.append(NanSource(name, where, *fields))
+        name = case.graph.steps[blamed_id].name
+        where = line_at(self.work.lines, case.origins[blamed_id])
+        element = _index(x, position), _element(x, position)
+        values, iterations = tuple(map(float, operands)), tuple(self.iterations)
+        self.sources.append(NanSource(name, where, *element, values, iterations))
 
     def step_back(self, case: Case, step_id: int, position: int) -> tuple[int, int] | None:
         """The operand's element that is to blame, if any. Records a step that made the value."""
@@ -182,14 +176,10 @@ class _Backtracker:
             (x, places, np.atleast_1d(case.values[x]).flat[places])
             for x, places in self.terms(case, step_id, position)
         ]
-        candidates = np.concatenate([np.empty(0), *(cast(x, F64) for _, _, x in terms)])
-        worst = _first_culprit(candidates, value)
-        if worst is None or math.isnan(value) != math.isnan(candidates[worst]):
-            extremes = (
-                candidates
-                if len(candidates) <= 3
-                else (np.nanmin(candidates), np.nanmax(candidates))
-            )
+        flat = np.concatenate([np.empty(0), *(cast(x, F64) for _, _, x in terms)])
+        worst = _first_culprit(flat, value)
+        if worst is None or math.isnan(value) != math.isnan(flat[worst]):
+            extremes = flat if len(flat) <= 3 else (np.nanmin(flat), np.nanmax(flat))
             self.record(case, step_id, position, extremes)
         if worst is None:
             return None
@@ -207,7 +197,7 @@ class _Backtracker:
             axes = np.ix_(*(np.atleast_1d(np.arange(size)[part]) for part, size in sizes))
             return operands[number], np.ravel(np.ravel_multi_index(axes, xs[number].shape))
 
-        whole_axis = slice(None)
+        full = slice(None)
         match op:
             case p.Map(name):
                 chosen = (
@@ -215,16 +205,13 @@ class _Backtracker:
                 )
                 return [(operands[k], np.array([position if xs[k].shape else 0])) for k in chosen]
             case p.Reduce(_, axes):
-                return [region(0, *(whole_axis if k in axes else n for k, n in enumerate(index)))]
+                return [region(0, *(full if k in axes else n for k, n in enumerate(index)))]
             case p.Scan(_, axis):
                 return [region(0, *(slice(n + 1) if k == axis else n for k, n in enumerate(index)))]
             case p.Call("matmul"):
-                return [
-                    region(0, *index[:-1], whole_axis),
-                    region(1, *index[:-2], whole_axis, index[-1]),
-                ]
+                return [region(0, *index[:-1], full), region(1, *index[:-2], full, index[-1])]
             case p.Call():
-                return [region(0, *index[:-1], whole_axis)]
+                return [region(0, *index[:-1], full)]
             case p.Scatter(combine) if combine != "set":
                 rows = np.flatnonzero(xs[1] == index[0])
                 return [region(0, *index), (operands[2], rows * shape[1] + index[1])]
@@ -291,9 +278,8 @@ class _Backtracker:
         op, operands, _, _ = case.graph.steps[step_id]
         checkpoints, count = [], 0
         for count, body in enumerate(case.iterations(step_id), 1):
-            checkpoints += [Case(body.graph, body.inputs, (), body.origins)] * (
-                count % _CHECKPOINT == 1
-            )
+            if count % _CHECKPOINT == 1:
+                checkpoints.append(Case(body.graph, body.inputs, (), body.origins))
         is_loop = isinstance(op, p.Loop)
         while checkpoints:
             bodies = [checkpoints.pop()]

@@ -47,17 +47,13 @@ class Shrinker:
     def _end_early(self) -> None:
         original, steps = self.case, self.case.graph.steps
         ends = [
-            step_id
-            for step_id, x in enumerate(steps)
-            if not isinstance(x.op, LEAVES | MULTI_RESULT | p.View)
+            k for k, x in enumerate(steps) if not isinstance(x.op, LEAVES | MULTI_RESULT | p.View)
         ]
-        last_use = {
-            operand: step_id for step_id, step in enumerate(steps) for operand in step.operands
-        }
+        last_use = {operand: k for k, step in enumerate(steps) for operand in step.operands}
         last_use |= dict.fromkeys(original.graph.outputs, len(steps))
 
         def fails_by(end: int) -> bool:
-            live = [step_id for step_id in ends if step_id <= end < last_use.get(step_id, 0)]
+            live = [k for k in ends if k <= end < last_use.get(k, 0)]
             return self.attempt(original.sliced(live or [end]))
 
         bisect.bisect_left(ends, True, key=fails_by)
@@ -67,17 +63,15 @@ class Shrinker:
     def _earlier_ends(self) -> Iterator[list[int]]:
         steps, outputs = self.case.graph.steps, list(dict.fromkeys(self.case.graph.outputs))
         if len(outputs) > 1:
-            yield from ([step_id] for step_id in sorted(outputs))
-            yield from (
-                [x for x in outputs if x != step_id] for step_id in outputs if len(outputs) > 2
-            )
-        for step_id in outputs:
-            ancestors = list(steps[step_id].operands)
+            yield from ([k] for k in sorted(outputs))
+            yield from ([x for x in outputs if x != k] for k in outputs if len(outputs) > 2)
+        for k in outputs:
+            ancestors = list(steps[k].operands)
             for operand in ancestors:
                 if isinstance(steps[operand].op, MULTI_RESULT | p.Broadcast):
                     ancestors += steps[operand].operands
                 elif not isinstance(steps[operand].op, LEAVES) and operand not in outputs:
-                    yield [operand if x == step_id else x for x in outputs]
+                    yield [operand if x == k else x for x in outputs]
 
     def _start_late(self) -> None:
         original, outputs = self.case, self.case.graph.outputs
@@ -87,7 +81,7 @@ class Shrinker:
             True,
             key=lambda n: not self.attempt(original.sliced(outputs, cuts[:n])),
         )
-        for origin in [self.case.origins[step_id] for step_id in reversed(self._cuts())]:
+        for origin in [self.case.origins[k] for k in reversed(self._cuts())]:
             if origin in self.case.origins:
                 self.attempt(
                     self.case.sliced(self.case.graph.outputs, [self.case.origins.index(origin)])
@@ -96,12 +90,8 @@ class Shrinker:
     def _cuts(self) -> list[int]:
         graph, known = self.case.graph, len(self.case.values)
         kept = LEAVES | MULTI_RESULT | p.Broadcast
-        ready = (
-            step_id
-            for step_id, step in enumerate(graph.steps[:known])
-            if not isinstance(step.op, kept)
-        )
-        return [step_id for step_id in ready if step_id not in graph.outputs]
+        ready = (k for k, step in enumerate(graph.steps[:known]) if not isinstance(step.op, kept))
+        return [k for k in ready if k not in graph.outputs]
 
     def shrink_data(self) -> None:
         """Tries shorter axes, cut around the wrong element, and then rounder input values."""
