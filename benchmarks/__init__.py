@@ -1,1 +1,1 @@
-"""Speed measurements, as ratios to peers in one run."""
+"""Benchmarks. Each times gpudsl and its peers in the same run, and reports the ratios."""

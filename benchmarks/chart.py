@@ -4,14 +4,14 @@ from pathlib import Path
 
 
 def draw(seconds: dict[str, dict[str, float]], path: Path) -> None:
-    """`seconds` has each contender's time for each workload, ours first."""
+    """`seconds[workload][library]` is a time. gpudsl is the first library of each workload."""
     from matplotlib.figure import Figure
 
     ours, *peers = next(iter(seconds.values()))
     rows = range(len(seconds))
     speeds = {
-        who: [min(each[peer] for peer in peers) / each[who] for each in seconds.values()]
-        for who in (ours, *peers)
+        library: [min(row[peer] for peer in peers) / row[library] for row in seconds.values()]
+        for library in (ours, *peers)
     }
     figure = Figure(figsize=(8, 1.3 + 0.27 * len(rows)), layout="constrained")
     axes = figure.subplots()

@@ -1,4 +1,4 @@
-"""How each library runs a workload, at its best, in a process of its own."""
+"""Runs a workload on the CPU with each library, in the way that is fastest for that library."""
 
 import contextlib
 import time
@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks import namespaces
-from benchmarks.other_workloads import OTHERS
+from benchmarks.other_workloads import OTHER_WORKLOADS
 from benchmarks.workloads import WORKLOADS, Workload
 
-EVERY = WORKLOADS | OTHERS
+ALL_WORKLOADS = WORKLOADS | OTHER_WORKLOADS
 
 
 def _gpudsl(workload: Workload) -> Callable[[], Any]:
@@ -26,7 +26,7 @@ def _gpudsl(workload: Workload) -> Callable[[], Any]:
 
 
 def _jax(workload: Workload) -> Callable[[], Any]:
-    """Inputs and result stay in JAX's own format."""
+    """Inputs and result stay JAX arrays, so no conversion is timed."""
     import jax
 
     jax.config.update("jax_enable_x64", workload.dtype == "float64")
@@ -40,7 +40,7 @@ def _numpy(workload: Workload) -> Callable[[], Any]:
 
 
 def _torch(workload: Workload, *, compiled: bool = False) -> Callable[[], Any]:
-    """Inputs are in torch's own, aligned, memory."""
+    """Inputs are copied beforehand to torch's aligned memory."""
     import torch
 
     torch.set_grad_enabled(False)
@@ -67,11 +67,15 @@ CONTENDERS = {
 
 def serve(name: str, pipe: Connection) -> None:
     with contextlib.suppress(EOFError):
-        answer(lambda workload: CONTENDERS[name](EVERY[workload]), pipe)
+        serve_requests(lambda workload: CONTENDERS[name](ALL_WORKLOADS[workload]), pipe)
 
 
-def answer(prepare: Callable[[str], Callable[[], Any]], pipe: Connection) -> None:
-    """Answers a workload's name with its result, and a number of seconds with times of calls."""
+def serve_requests(prepare: Callable[[str], Callable[[], Any]], pipe: Connection) -> None:
+    """The loop of a library's process, which ends on None.
+
+    Given a name, it prepares that workload and sends its result. Given a number of seconds, it
+    calls the workload for that long and sends the time of each call.
+    """
     call: Callable[[], Any] = list
     while (request := pipe.recv()) is not None:
         if isinstance(request, str):

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.embeddings`: MiniLM on `llvm`, beside the reference in torch."""
+"""`python -m benchmarks.embeddings`: MiniLM on `llvm`, beside its reference in torch."""
 
 import contextlib
 import os
@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contenders import answer
-from benchmarks.harness import FAIR, show, show_heads, start, take_turns
+from benchmarks.contenders import serve_requests
+from benchmarks.harness import CPU_ENVIRONMENT, print_header, print_row, spawn, time_round_robin
 
 _BATCHES = ["8 x 64", "1 x 12", "32 x 24", "16 x 128", "3 x 250"]
 
@@ -24,14 +24,14 @@ def _inputs(size: str) -> tuple[np.ndarray, np.ndarray]:
     return tokens, np.arange(length) < length - np.arange(batch)[:, None] % (length // 4)
 
 
-def _ours() -> Callable[..., Any]:
+def _gpudsl() -> Callable[..., Any]:
     from tutorials.embeddings import Embedder
 
     embed = Embedder(on="llvm")
     return lambda *xs: embed.encode(embed.weights, *xs, *embed.sizes).unwrap()
 
 
-def _theirs(*, compiled: bool) -> Callable[..., Any]:
+def _torch(*, compiled: bool) -> Callable[..., Any]:
     import torch
     import transformers
 
@@ -50,33 +50,33 @@ def _theirs(*, compiled: bool) -> Callable[..., Any]:
     return lambda *xs: f(*map(torch.from_numpy, xs)).numpy()
 
 
-def _serve(who: str, pipe: Connection) -> None:
-    """Sends the time of its first call, with the model loaded and nothing compiled."""
-    f = _ours() if who == "llvm" else _theirs(compiled=who == "torch.compile")
-    began = time.perf_counter()
+def _serve(library: str, pipe: Connection) -> None:
+    """Loads the model, sends the time of the first call, which compiles, and then serves."""
+    f = _gpudsl() if library == "llvm" else _torch(compiled=library == "torch.compile")
+    start = time.perf_counter()
     f(*_inputs(_BATCHES[0]))
-    pipe.send(time.perf_counter() - began)
+    pipe.send(time.perf_counter() - start)
     with contextlib.suppress(EOFError):
-        answer(lambda size: partial(f, *_inputs(size)), pipe)
+        serve_requests(lambda size: partial(f, *_inputs(size)), pipe)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(FAIR, GPUDSL_CACHE_DIR=folder, TORCHINDUCTOR_CACHE_DIR=folder)
+        os.environ.update(CPU_ENVIRONMENT, GPUDSL_CACHE_DIR=folder, TORCHINDUCTOR_CACHE_DIR=folder)
         pipes, first = {}, {}
-        for who in ("llvm", "torch", "torch.compile"):
-            pipes[who] = start(_serve, who, daemon=False)
-            first[who] = pipes[who].recv()
+        for library in ("llvm", "torch", "torch.compile"):
+            pipes[library] = spawn(_serve, library, daemon=False)
+            first[library] = pipes[library].recv()
         pipes.pop("torch.compile").close()
-        show_heads("sentences x tokens", "llvm ms", "torch ms", "speed / torch", "largest error")
+        print_header("sentences x tokens", "llvm ms", "torch ms", "speed / torch", "largest error")
         for size in _BATCHES:
             for pipe in pipes.values():
                 pipe.send(size)
             error = np.abs(pipes["llvm"].recv() - pipes["torch"].recv()).max()
             if not error <= 1e-4:
                 raise SystemExit(f"the embeddings of {size} differ by {error}")
-            ours, theirs = take_turns(pipes, 7, 0.2, 0.15).values()
-            show(
+            ours, theirs = time_round_robin(pipes, 7, 0.2, 0.15).values()
+            print_row(
                 size,
                 f"{1e3 * ours:.1f}",
                 f"{1e3 * theirs:.1f}",

@@ -37,7 +37,7 @@ class Case(NamedTuple):
         """The same elements, from NumPy in float64."""
         function, inputs = self.workload.function, self.workload.inputs()
         if function is w.gravity:  # Its first input is batched, and is also needed whole.
-            function, inputs = w.pull, [inputs[0], *inputs]
+            function, inputs = w.acceleration, [inputs[0], *inputs]
         inputs[: self.batched] = [x[self._rows()] for x in inputs[: self.batched]]
         return _thinned(np.asarray(function(namespaces.of_numpy(), *map(w.widened, inputs))))
 

@@ -1,4 +1,4 @@
-"""What the benchmarks share: a process for each contender, turns, checks and the table."""
+"""What the benchmarks share: a process for each library, round-robin timing, checks and tables."""
 
 import multiprocessing
 import statistics
@@ -8,26 +8,29 @@ from typing import Any
 
 import numpy as np
 
-_CELL = 15
-FAIR = {
-    # A malloc that keeps its pages, so that no peer pays for faults on each call.
+_CELL_WIDTH = 15
+CPU_ENVIRONMENT = {
+    # Makes glibc's malloc keep its pages, so that no peer pays for page faults on each call.
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(1 << 36),
     "JAX_PLATFORMS": "cpu",
 }
 
 
-def start(serve: Callable[..., None], *arguments: object, daemon: bool = True) -> Any:
-    """A pipe to a new process that runs `serve(*arguments, pipe)`."""
+def spawn(serve: Callable[..., None], *arguments: object, daemon: bool = True) -> Any:
+    """Starts a process that runs `serve(*arguments, pipe)`, and gives the other end of the pipe."""
     context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    context.Process(target=serve, args=(*arguments, theirs), daemon=daemon).start()
-    theirs.close()
-    return ours
+    parent_end, child_end = context.Pipe()
+    context.Process(target=serve, args=(*arguments, child_end), daemon=daemon).start()
+    child_end.close()
+    return parent_end
 
 
 def matches(got: np.ndarray, exact: np.ndarray) -> bool:
-    """A near tie may move a few positions, and float16 may be out by two of its last places."""
+    """Whether a result agrees with its reference, relative to the largest element.
+
+    float16 may be 2 ulp off. One integer in 10,000 may differ, since a near tie moves an argmin.
+    """
     if got.shape != exact.shape:
         return False
     if exact.dtype.kind == "i":
@@ -36,24 +39,27 @@ def matches(got: np.ndarray, exact: np.ndarray) -> bool:
     return bool(np.abs(got - exact).max() <= tolerance * np.abs(exact).max())
 
 
-def take_turns(pipes: dict[str, Any], rounds: int, turn: float, pause: float) -> dict[str, float]:
-    """Each contender's median seconds, over turns of `turn` seconds taken in rotation."""
-    times: dict[str, list[float]] = {who: [] for who in pipes}
+def time_round_robin(
+    pipes: dict[str, Any], rounds: int, turn: float, pause: float
+) -> dict[str, float]:
+    """Each library's median time for a call. In each round, each runs for `turn` seconds."""
+    times: dict[str, list[float]] = {library: [] for library in pipes}
     for _ in range(rounds):
-        for who, pipe in pipes.items():
+        for library, pipe in pipes.items():
             time.sleep(pause)
             pipe.send(turn)
-            times[who] += pipe.recv()
-    return {who: statistics.median(each) for who, each in times.items() if each}
+            times[library] += pipe.recv()
+    return {library: statistics.median(samples) for library, samples in times.items()}
 
 
-def show(*cells: str) -> None:
-    print("|", " | ".join(cell.ljust(_CELL) for cell in cells), "|", flush=True)
+def print_row(*cells: str) -> None:
+    """Prints one row of a Markdown table, as soon as it is measured."""
+    print("|", " | ".join(cell.ljust(_CELL_WIDTH) for cell in cells), "|", flush=True)
 
 
-def show_heads(*heads: str) -> None:
-    show(*heads)
-    show(*("-" * max(_CELL, len(head)) for head in heads))
+def print_header(*titles: str) -> None:
+    print_row(*titles)
+    print_row(*("-" * max(_CELL_WIDTH, len(title)) for title in titles))
 
 
 def markdown_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:

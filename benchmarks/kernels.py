@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 import gpudsl as gd
-from benchmarks.contenders import answer
-from benchmarks.harness import show, show_heads, start, take_turns
+from benchmarks.contenders import serve_requests
+from benchmarks.harness import print_header, print_row, spawn, time_round_robin
 
 _TURN_SECONDS, _PAUSE_SECONDS = 0.2, 0.15
 
 
 def escape_time(cr: float, ci: float) -> int:
-    zr = zi = cr - cr  # Of the arguments' type, which Numba would not give to a literal.
+    zr = zi = cr - cr  # A zero of the arguments' type. Numba would make 0.0 a float64.
     for n in range(200):
         if zr * zr + zi * zi > 4.0:
             return n
@@ -44,14 +44,14 @@ def newton_root(a: float) -> float:
     return x
 
 
-def _plane(dtype: type) -> list[Any]:
+def _complex_plane(dtype: type) -> list[Any]:
     re, im = np.linspace(-2, 0.6, 1024, dtype=dtype), np.linspace(-1.3, 1.3, 1024, dtype=dtype)
-    return [each.ravel() for each in np.meshgrid(re, im)]
+    return [axis.ravel() for axis in np.meshgrid(re, im)]
 
 
 WORKLOADS: dict[str, tuple[Callable[..., Any], Callable[[], list[Any]]]] = {
-    "mandelbrot f32": (escape_time, lambda: _plane(np.float32)),
-    "mandelbrot f64": (escape_time, lambda: _plane(np.float64)),
+    "mandelbrot f32": (escape_time, lambda: _complex_plane(np.float32)),
+    "mandelbrot f64": (escape_time, lambda: _complex_plane(np.float64)),
     "collatz": (collatz_steps, lambda: [np.arange(1, 1_000_001)]),
     "newton": (newton_root, lambda: [np.random.default_rng(0).uniform(0.1, 100, 1_000_000)]),
 }
@@ -63,46 +63,46 @@ def _gpudsl(f: Callable[..., Any], inputs: list[Any]) -> Callable[[], Any]:
 
 
 def _numba(f: Callable[..., Any], inputs: list[Any]) -> Callable[[], Any]:
-    """With its result already allocated, no check of division, and the work dealt out evenly."""
+    """At its fastest: a preallocated result, no check for division by zero, and dynamic chunks."""
     import numba
 
-    one = numba.njit(f, error_model="numpy")
+    scalar = numba.njit(f, error_model="numpy")
 
     def unary(out: Any, x: Any) -> None:
         for i in numba.prange(len(out)):
-            out[i] = one(x[i])
+            out[i] = scalar(x[i])
 
     def binary(out: Any, x: Any, y: Any) -> None:
         for i in numba.prange(len(out)):
-            out[i] = one(x[i], y[i])
+            out[i] = scalar(x[i], y[i])
 
-    every = numba.njit(unary if len(inputs) == 1 else binary, parallel=True, error_model="numpy")
+    parallel = numba.njit(unary if len(inputs) == 1 else binary, parallel=True, error_model="numpy")
     out = np.empty(len(inputs[0]), f.__annotations__["return"])
     numba.set_parallel_chunksize(len(out) // 64)
-    return lambda: every(out, *inputs) or out
+    return lambda: parallel(out, *inputs) or out
 
 
 CONTENDERS = {"llvm": _gpudsl, "numba": _numba}
 
 
-def serve(who: str, pipe: Connection) -> None:
-    answer(lambda name: CONTENDERS[who](WORKLOADS[name][0], WORKLOADS[name][1]()), pipe)
+def serve(library: str, pipe: Connection) -> None:
+    serve_requests(lambda name: CONTENDERS[library](WORKLOADS[name][0], WORKLOADS[name][1]()), pipe)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     rounds = max(1, parser.parse_args().rounds)
-    pipes = {who: start(serve, who) for who in CONTENDERS}
+    pipes = {library: spawn(serve, library) for library in CONTENDERS}
     print(f"\n{os.cpu_count()} cores; numba {version('numba')}\n")
-    show_heads("kernel", *(f"{who} ms" for who in CONTENDERS), "speed / numba")
+    print_header("kernel", *(f"{library} ms" for library in CONTENDERS), "speed / numba")
     for name in WORKLOADS:
         for pipe in pipes.values():
             pipe.send(name)
         if not np.array_equal(*(pipe.recv() for pipe in pipes.values())):
             raise SystemExit(f"llvm and numba differ on {name}")
-        ours, theirs = take_turns(pipes, rounds, _TURN_SECONDS, _PAUSE_SECONDS).values()
-        show(name, f"{1e3 * ours:.2f}", f"{1e3 * theirs:.2f}", f"{theirs / ours:.2f}")
+        ours, theirs = time_round_robin(pipes, rounds, _TURN_SECONDS, _PAUSE_SECONDS).values()
+        print_row(name, f"{1e3 * ours:.2f}", f"{1e3 * theirs:.2f}", f"{theirs / ours:.2f}")
     for pipe in pipes.values():
         pipe.send(None)
 

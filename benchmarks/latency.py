@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from benchmarks import namespaces
-from benchmarks.harness import FAIR, matches, show, show_heads, start
+from benchmarks.harness import CPU_ENVIRONMENT, matches, print_header, print_row, spawn
 from benchmarks.workloads import WORKLOADS
 
 _ROUNDS, _CALLS = 5, 5000
-_SMALL = {3: 3, 8: 2, 16: 16}  # Every other length becomes 64.
-_FIRST_RESULT = {
+_SMALL_LENGTHS = {3: 3, 8: 2, 16: 16}  # What a workload's lengths shrink to. Any other becomes 64.
+_IMPORTS = {
     "llvm": "import gpudsl as gd\nf = lambda x: gd.jit(g, on='llvm')(x).unwrap()",
     "jax.jit": "import jax, jax.numpy as gd\nf = lambda x: np.asarray(jax.jit(g)(x))",
 }
@@ -29,9 +29,9 @@ g = lambda x: gd.tanh(x * 2).sum()
 assert abs(f(np.ones(16, np.float32)) - 16 * np.tanh(2)) < 1e-4"""
 
 
-def _jit(who: str, f: Callable[..., Any], **options: Any) -> Callable[..., np.ndarray]:
+def _jit(library: str, f: Callable[..., Any], **options: Any) -> Callable[..., np.ndarray]:
     """NumPy arrays in and out."""
-    if who == "llvm":
+    if library == "llvm":
         import gpudsl as gd
         from gpudsl.interpreters import LLVM
 
@@ -45,61 +45,64 @@ def _jit(who: str, f: Callable[..., Any], **options: Any) -> Callable[..., np.nd
     return lambda *xs: np.asarray(theirs(*xs))
 
 
-def _first_call(who: str, name: str) -> float:
+def _first_call(library: str, name: str) -> float:
     workload = WORKLOADS[name]
-    shapes = [tuple(_SMALL.get(n, 64) for n in shape) for shape in workload.shapes]
-    inputs, f = workload._replace(shapes=shapes).inputs(), _jit(who, workload.function, cache=False)
-    began = time.perf_counter()
+    shapes = [tuple(_SMALL_LENGTHS.get(n, 64) for n in shape) for shape in workload.shapes]
+    inputs, f = (
+        workload._replace(shapes=shapes).inputs(),
+        _jit(library, workload.function, cache=False),
+    )
+    start = time.perf_counter()
     result = f(*inputs)
-    seconds = time.perf_counter() - began
+    seconds = time.perf_counter() - start
     assert matches(result, np.asarray(workload.function(np, *(x.astype(float) for x in inputs))))
     return seconds
 
 
-def _cached_call(who: str) -> float:
-    f, x = _jit(who, lambda xp, a, b: a * b), np.arange(16, dtype=np.float32)
+def _cached_call(library: str) -> float:
+    f, x = _jit(library, lambda xp, a, b: a * b), np.arange(16, dtype=np.float32)
     assert (f(x, x) == x * x).all()
-    began = time.perf_counter()
+    start = time.perf_counter()
     for _ in range(_CALLS):
         f(x, x)
-    return (time.perf_counter() - began) / _CALLS
+    return (time.perf_counter() - start) / _CALLS
 
 
-def _new_process(who: str) -> float:
-    began = time.perf_counter()
-    subprocess.run([sys.executable, "-c", _SCRIPT.format(_FIRST_RESULT[who])], check=True)
-    return time.perf_counter() - began
+def _new_process(library: str) -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-c", _SCRIPT.format(_IMPORTS[library])], check=True)
+    return time.perf_counter() - start
 
 
-def _serve(who: str, pipe: Connection) -> None:
+def _serve(library: str, pipe: Connection) -> None:
     while request := pipe.recv():
-        pipe.send(request[0](who, *request[1:]))
+        pipe.send(request[0](library, *request[1:]))
 
 
 def _row(title: str, pipes: dict[str, Any], *request: Any) -> float:
-    """One round to warm up, and then the medians of rounds taken in turn."""
-    times: dict[str, list[float]] = {who: [] for who in pipes}
+    """Prints the median times after a warm-up round, and gives the ratio of gpudsl's to JAX's."""
+    times: dict[str, list[float]] = {library: [] for library in pipes}
     for _ in range(1 + _ROUNDS):
-        for who, pipe in pipes.items():
+        for library, pipe in pipes.items():
             pipe.send(request)
-            times[who].append(pipe.recv())
-    ours, theirs = (statistics.median(each[1:]) for each in times.values())
-    show(title, f"{1e3 * ours:.4g}", f"{1e3 * theirs:.4g}", f"{ours / theirs:.2f}")
+            times[library].append(pipe.recv())
+    ours, theirs = (statistics.median(samples[1:]) for samples in times.values())
+    print_row(title, f"{1e3 * ours:.4g}", f"{1e3 * theirs:.4g}", f"{ours / theirs:.2f}")
     return ours / theirs
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(
-            FAIR,
+            CPU_ENVIRONMENT,
             GPUDSL_CACHE_DIR=folder,
             PYTHONPYCACHEPREFIX=f"{folder}/bytecode",
             PYTHONDONTWRITEBYTECODE="",
         )
-        pipes = {who: start(_serve, who) for who in _FIRST_RESULT}
-        show_heads("what", *(f"{who} ms" for who in pipes), "time / jax.jit")
+        pipes = {library: spawn(_serve, library) for library in _IMPORTS}
+        print_header("what", *(f"{library} ms" for library in pipes), "time / jax.jit")
         ratios = [_row(f"first call: {name}", pipes, _first_call, name) for name in WORKLOADS]
-        show("first call: mean", "", "", f"{statistics.geometric_mean(ratios):.2f}")
+        print_row("first call: mean", "", "", f"{statistics.geometric_mean(ratios):.2f}")
         _row("cached call", pipes, _cached_call)
         _row("new process", pipes, _new_process)
         for pipe in pipes.values():

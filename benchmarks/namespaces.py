@@ -1,4 +1,4 @@
-"""Each library as the namespace `xp` that the workloads are written for."""
+"""Adapts each library to `xp`, the array namespace that the workloads take."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,9 +11,11 @@ from benchmarks import workloads
 
 
 class _Extended:
-    def __init__(self, module: ModuleType, **more: Callable[..., Any]) -> None:
+    """A module with some functions added."""
+
+    def __init__(self, module: ModuleType, **functions: Callable[..., Any]) -> None:
         self._module = module
-        vars(self).update(more)
+        vars(self).update(functions)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
@@ -73,7 +75,7 @@ def of_torch(fori_loop: Callable[..., Any] = python_loop) -> Any:
 
     same = ("exp", "tanh", "sqrt", "clip", "sin", "cos", "atan2", "conv2d")
     return SimpleNamespace(
-        **{each: getattr(torch, each) for each in same},
+        **{name: getattr(torch, name) for name in same},
         sum=lambda x, axis=None, keepdims=False: x.sum(axis, keepdims),
         mean=lambda x, axis, keepdims: x.mean(axis, keepdims),
         max=lambda x, axis, keepdims: x.amax(axis, keepdims),

@@ -1,4 +1,4 @@
-"""Ten workloads of other kinds, at sizes that are not powers of two.
+"""Ten more workloads, with stencils, indexing, sorting and loops, at sizes that are not 2^n.
 
 `conv2d`, `add_at` and `fori_loop` are not in the Array API. `namespaces.py` gives each library's.
 """
@@ -30,7 +30,7 @@ def convolution(xp: Any, images: Any, filters: Any) -> Any:
 
 
 def covariance(xp: Any, x: Any, y: Any) -> Any:
-    x, y = (each - xp.mean(each, axis=0, keepdims=True) for each in (x, y))
+    x, y = (m - xp.mean(m, axis=0, keepdims=True) for m in (x, y))
     return x.mT @ y / (x.shape[0] - 1)
 
 
@@ -61,9 +61,9 @@ def oscillators(xp: Any, position: Any, speed: Any) -> Any:
     return xp.fori_loop(0, 2000, step, (position, speed))[0]
 
 
-OTHERS = {
-    each.function.__name__: each
-    for each in [
+OTHER_WORKLOADS = {
+    workload.function.__name__: workload
+    for workload in [
         Workload(stencil_3d, [(190, 203, 217)]),
         Workload(matrix_vector, [(5000, 3001), (3001,)]),
         Workload(channel_spread, [(120, 900, 90)]),

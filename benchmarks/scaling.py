@@ -11,11 +11,11 @@ import numpy as np
 
 import gpudsl as gd
 from benchmarks import namespaces
-from benchmarks.contenders import EVERY
-from benchmarks.harness import show, show_heads
+from benchmarks.contenders import ALL_WORKLOADS
+from benchmarks.harness import print_header, print_row
 from gpudsl.interpreters import LLVM
 
-# Workloads whose first axis can grow, from a size that is past the caches already.
+# Workloads whose first axis can grow. Even the smaller size does not fit in the caches.
 _DATA = (
     "gelu",
     "total",
@@ -30,8 +30,8 @@ _OPERATIONS = 300
 
 
 def _chain(count: int, x: Any) -> Any:
-    for at in range(count // 2):
-        x = x * (1 + at) - x[::-1]
+    for i in range(count // 2):
+        x = x * (1 + i) - x[::-1]
     return x
 
 
@@ -42,32 +42,37 @@ def _layers(count: int, x: Any) -> Any:
 
 
 def _parts(count: int, x: Any) -> Any:
-    return gd.stack([x * at for at in range(count)])
+    return gd.stack([x * i for i in range(count)])
 
 
-def _best(call: Callable[[], Any], tries: int) -> float:
+def _best_seconds(call: Callable[[], Any], tries: int) -> float:
     times = []
     for _ in range(tries):
         gc.collect()
-        began = time.perf_counter()
+        start = time.perf_counter()
         call().unwrap()
-        times.append(time.perf_counter() - began)
+        times.append(time.perf_counter() - start)
     return min(times)
 
 
-def _of_data(name: str, times: int) -> tuple[float, int]:
-    (first, *rest), *others = EVERY[name].shapes
-    inputs = EVERY[name]._replace(shapes=[(3 * first // 2 * times, *rest), *others]).inputs()
-    f = gd.jit(partial(EVERY[name].function, namespaces.of_gpudsl()), on="llvm")
-    return _best(partial(f, *inputs), 7), gd.explain(f, *inputs).unwrap().peak_bytes
+def _data_cost(name: str, factor: int) -> tuple[float, int]:
+    """The time of a call and the plan's peak bytes, on `factor` times the data."""
+    (first, *rest), *others = ALL_WORKLOADS[name].shapes
+    inputs = (
+        ALL_WORKLOADS[name]._replace(shapes=[(3 * first // 2 * factor, *rest), *others]).inputs()
+    )
+    f = gd.jit(partial(ALL_WORKLOADS[name].function, namespaces.of_gpudsl()), on="llvm")
+    return _best_seconds(partial(f, *inputs), 7), gd.explain(f, *inputs).unwrap().peak_bytes
 
 
-def _of_graph(f: Callable[[int, Any], Any], times: int) -> tuple[float, int]:
+def _graph_cost(f: Callable[[int, Any], Any], factor: int) -> tuple[float, int]:
+    """The time and Python's peak bytes for a first call, with `factor` times the operations."""
+
     def first_call() -> Any:
-        compiled = gd.jit(partial(f, times * _OPERATIONS), on=LLVM(cache=False))
+        compiled = gd.jit(partial(f, factor * _OPERATIONS), on=LLVM(cache=False))
         return compiled(np.zeros((32, 32), np.float32))
 
-    seconds = _best(first_call, 3)
+    seconds = _best_seconds(first_call, 3)
     tracemalloc.start()
     first_call()
     peak = tracemalloc.get_traced_memory()[1]
@@ -76,13 +81,15 @@ def _of_graph(f: Callable[[int, Any], Any], times: int) -> tuple[float, int]:
 
 
 def main() -> None:
-    cases = {f"data: {name}": partial(_of_data, name) for name in _DATA}
-    cases |= {f"graph: {f.__name__[1:]}": partial(_of_graph, f) for f in (_chain, _layers, _parts)}
-    show_heads("ten times the", "ms", "then ms", "time", "memory")
+    cases = {f"data: {name}": partial(_data_cost, name) for name in _DATA}
+    cases |= {
+        f"graph: {f.__name__[1:]}": partial(_graph_cost, f) for f in (_chain, _layers, _parts)
+    }
+    print_header("ten times the", "ms", "then ms", "time", "memory")
     for title, case in cases.items():
-        (small, least), (large, most) = case(1), case(10)
-        ratios = f"{large / small:.1f}x", f"{most / least:.1f}x"
-        show(title, f"{1e3 * small:.1f}", f"{1e3 * large:.1f}", *ratios)
+        (small, small_bytes), (large, large_bytes) = case(1), case(10)
+        ratios = f"{large / small:.1f}x", f"{large_bytes / small_bytes:.1f}x"
+        print_row(title, f"{1e3 * small:.1f}", f"{1e3 * large:.1f}", *ratios)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.simulation`: the tutorial's thousand steps of heat, beside `jax.jit`."""
+"""`python -m benchmarks.simulation`: the heat tutorial's time loop, beside `jax.jit`."""
 
 import os
 from collections.abc import Callable
@@ -7,17 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contenders import answer
-from benchmarks.harness import FAIR, matches, show, show_heads, start, take_turns
+from benchmarks.contenders import serve_requests
+from benchmarks.harness import (
+    CPU_ENVIRONMENT,
+    matches,
+    print_header,
+    print_row,
+    spawn,
+    time_round_robin,
+)
 from tutorials.heat import STEPS, plate, simulate, step
 
 
-def _ours(size: str) -> Callable[[], Any]:
+def _gpudsl(size: str) -> Callable[[], Any]:
     u = plate(int(size))
     return lambda: simulate(u, STEPS).unwrap()
 
 
-def _theirs(size: str) -> Callable[[], Any]:
+def _jax(size: str) -> Callable[[], Any]:
     import jax
 
     u = jax.device_put(plate(int(size)))
@@ -25,21 +32,23 @@ def _theirs(size: str) -> Callable[[], Any]:
     return lambda: f(u).block_until_ready()
 
 
-def _serve(who: str, pipe: Connection) -> None:
-    answer(_ours if who == "llvm" else _theirs, pipe)
+def _serve(library: str, pipe: Connection) -> None:
+    serve_requests(_gpudsl if library == "llvm" else _jax, pipe)
 
 
 def main() -> None:
-    os.environ.update(FAIR, GPUDSL_BACKEND="llvm")
-    pipes = {who: start(_serve, who) for who in ("llvm", "jax.jit")}
-    show_heads("plate", "llvm ms", "jax.jit ms", "speed / jax.jit")
+    os.environ.update(CPU_ENVIRONMENT, GPUDSL_BACKEND="llvm")
+    pipes = {library: spawn(_serve, library) for library in ("llvm", "jax.jit")}
+    print_header("plate", "llvm ms", "jax.jit ms", "speed / jax.jit")
     for size in ("30", "200", "1000"):
         for pipe in pipes.values():
             pipe.send(size)
         if not matches(*(np.asarray(pipe.recv()) for pipe in pipes.values())):
             raise SystemExit(f"the two differ on a plate of {size}")
-        ours, theirs = take_turns(pipes, 7, 0.1, 0.15).values()
-        show(f"{size} x {size}", f"{1e3 * ours:.2f}", f"{1e3 * theirs:.2f}", f"{theirs / ours:.2f}")
+        ours, theirs = time_round_robin(pipes, 7, 0.1, 0.15).values()
+        print_row(
+            f"{size} x {size}", f"{1e3 * ours:.2f}", f"{1e3 * theirs:.2f}", f"{theirs / ours:.2f}"
+        )
     for pipe in pipes.values():
         pipe.send(None)
 

@@ -18,12 +18,14 @@ _FLUSHES = {
 
 
 def worst(name: str, xs: list[np.ndarray], exact: Truth, on: str) -> float:
-    """In ulp. Where subnormals may be flushed, samples that take or give one are left out."""
+    """The largest error in ulp. If subnormals may be flushed, samples with one are left out."""
     dtype = xs[0].dtype.type
     errors = exact.errors(gd.jit(getattr(gd, name), on=on)(*xs).unwrap())
     if _FLUSHES[dtype] in lookup(on).deviations():
-        takes_one = np.any([(x != 0) & (abs(x) < np.finfo(dtype).tiny) for x in xs], axis=0)
-        errors = errors[~takes_one & ~exact.is_subnormal(dtype)]
+        has_subnormal_input = np.any(
+            [(x != 0) & (abs(x) < np.finfo(dtype).tiny) for x in xs], axis=0
+        )
+        errors = errors[~has_subnormal_input & ~exact.is_subnormal(dtype)]
     return float(errors.max())
 
 
@@ -42,8 +44,8 @@ def main() -> None:
         dtype: [on for on in options.on.split(",") if np.dtype(dtype) in lookup(on).dtypes()]
         for dtype in _FLUSHES
     }
-    heads = [f"{np.dtype(dtype)} on `{on}`" for dtype, names in targets.items() for on in names]
-    print(f"| function | {' | '.join(heads)} |\n|---|{'--:|' * len(heads)}")
+    titles = [f"{np.dtype(dtype)} on `{on}`" for dtype, names in targets.items() for on in names]
+    print(f"| function | {' | '.join(titles)} |\n|---|{'--:|' * len(titles)}")
     for name in options.functions or TRUE:
         cells = []
         for dtype, names in targets.items():

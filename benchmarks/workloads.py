@@ -1,4 +1,4 @@
-"""The benchmark workloads, written plainly and once, for any array namespace `xp`."""
+"""The main workloads. Each is written once, untuned, for any array namespace `xp`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -57,11 +57,12 @@ def nearest_centre(xp: Any, points: Any, centres: Any) -> Any:
 
 
 def gravity(xp: Any, position: Any, mass: Any) -> Any:
-    return pull(xp, position, position, mass)
+    return acceleration(xp, position, position, mass)
 
 
-def pull(xp: Any, on: Any, position: Any, mass: Any) -> Any:
-    d = position[None, :, :] - on[:, None, :]
+def acceleration(xp: Any, points: Any, position: Any, mass: Any) -> Any:
+    """The acceleration at each of `points`, from all the bodies."""
+    d = position[None, :, :] - points[:, None, :]
     r2 = xp.sum(d * d, axis=-1) + 0.01
     return xp.sum(d * (mass / (r2 * xp.sqrt(r2)))[:, :, None], axis=1)
 
@@ -87,7 +88,7 @@ class Workload(NamedTuple):
     """A function and its inputs.
 
     Attributes:
-        integers: For each input that is int32 and not `dtype`, by number, the bound of its values.
+        integers: Maps the position of each int32 input to the exclusive bound of its values.
         flops: Its multiplications and additions, if matrix products are most of its work.
     """
 
@@ -101,17 +102,17 @@ class Workload(NamedTuple):
         """The same arrays in every process. Floats are standard normal."""
         random = np.random.default_rng(0)
         return [
-            random.integers(self.integers[at], size=shape, dtype=np.int32)
-            if at in self.integers
+            random.integers(self.integers[index], size=shape, dtype=np.int32)
+            if index in self.integers
             else random.standard_normal(shape, np.float32).astype(self.dtype, copy=False)
-            for at, shape in enumerate(self.shapes)
+            for index, shape in enumerate(self.shapes)
         ]
 
 
 _N = 1 << 23
 WORKLOADS = {
-    each.function.__name__: each
-    for each in [
+    workload.function.__name__: workload
+    for workload in [
         Workload(multiply, [(_N,), (_N,)]),
         Workload(gelu, [(_N,)]),
         Workload(haversine, [(_N // 4,)] * 4, "float64"),

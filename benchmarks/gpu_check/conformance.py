@@ -38,6 +38,6 @@ def run(stage: Stage) -> None:
     chosen = sorted(filter(stage.matches_only, tests), key=_priority)[: stage.options.tests]
     if chosen:
         stage.record("collection", PASSED, f"{len(chosen)} of {len(tests)} tests are chosen")
-    for file, error in uncollected.items():
-        stage.record(file, stage.status_of(error), str(error))
+    for file, problem in uncollected.items():
+        stage.record(file, stage.status_of(problem), str(problem))
     stage.run_rows({test: partial(_run_test, on, test) for test in chosen}, stage.options.jobs)

@@ -149,7 +149,7 @@ def _torch(on: str, use_cpu: bool, *, compiled: bool = False) -> Library:
     )
 
 
-PEERS = {
+PEERS: dict[str, Callable[[str, bool], Library]] = {
     "cupy": _cupy,
     "jax.jit": _jax,
     "torch": _torch,

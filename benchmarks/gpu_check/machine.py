@@ -65,7 +65,7 @@ def _driver(interpreter: str) -> dict[str, str]:
     if interpreter == "opencl":
         import pyopencl
 
-        devices = (device for each in pyopencl.get_platforms() for device in each.get_devices())
+        devices = (x for vendor in pyopencl.get_platforms() for x in vendor.get_devices())
         return {"driver": "; ".join(f"{x.name}: {x.driver_version}" for x in devices)}
     import cupy
     from cuda.bindings import nvrtc

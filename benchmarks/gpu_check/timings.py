@@ -65,7 +65,8 @@ class Comparison:
         except Failed as error:
             stage.record(name, stage.status_of(error), f"NumPy's reference: {error}")
             return
-        errors = {key: TimedOut("it was too slow before") for key in self.workers.keys() - loaded}
+        dropped = self.workers.keys() - loaded
+        errors: dict[str, Any] = dict.fromkeys(dropped, TimedOut("it was too slow before"))
         for library, answer in loaded.items():
             if isinstance(answer, Exception):
                 errors[library] = answer

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 
 import gpudsl as gd
 from benchmarks import namespaces
-from benchmarks.contenders import EVERY
+from benchmarks.contenders import ALL_WORKLOADS
 from gpudsl import testing
 from gpudsl.base.text import source_at
 from gpudsl.interpreters import CPU, LLVM, Executable, HostDevice
@@ -210,10 +210,10 @@ def test_no_false_alarm_on_random_programs(first):
         assert report.ok, f"seed {seed}: {report}\n{report.reproducer}"
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", ALL_WORKLOADS)
 @pytest.mark.parametrize("on", ["llvm", LLVM(fast_math=True)], ids=["exact", "fast"])
 def test_no_false_alarm_on_the_workloads(name, on):
-    workload, shrunk = EVERY[name], lambda n: n if n < 64 else 30 + n % 37
+    workload, shrunk = ALL_WORKLOADS[name], lambda n: n if n < 64 else 30 + n % 37
     shapes = [tuple(map(shrunk, shape)) for shape in workload.shapes]
     integers = {at: shrunk(n) if n < 2**31 else n for at, n in workload.integers.items()}
     inputs = workload._replace(shapes=shapes, integers=integers).inputs()

@@ -1,4 +1,4 @@
-"""What the machine can do at best: its memory bandwidth and its rate of fused multiply-adds."""
+"""Measures the host's roofline: its memory bandwidth and its peak rate of fused multiply-adds."""
 
 import ctypes
 import time
@@ -10,17 +10,17 @@ import numpy as np
 
 from gpudsl.interpreters.llvm import machine, native
 
-_COPIED_BYTES, _PASSES, _CHAINS, _TRIES = 256 << 20, 5_000_000, 12, 9
+_COPIED_BYTES, _ITERATIONS, _CHAINS, _TRIES = 256 << 20, 5_000_000, 12, 9
 
 
-class Roofs(NamedTuple):
-    """Bytes read and written in each second, and float32 operations."""
+class Roofline(NamedTuple):
+    """Bytes read and written per second, and float32 operations per second."""
 
     bandwidth: float
     flops: float
 
 
-def _best(work: Callable[[int], object], threads: int) -> float:
+def _best_seconds(work: Callable[[int], object], threads: int) -> float:
     times = []
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(_TRIES):
@@ -30,8 +30,8 @@ def _best(work: Callable[[int], object], threads: int) -> float:
     return min(times)
 
 
-def _chains(lanes: int) -> str:
-    """Independent chains of multiply-adds, in registers."""
+def _fma_loop(lanes: int) -> str:
+    """LLVM IR for a loop with enough independent multiply-adds to hide their latency."""
     kind, name = f"<{lanes} x float>", f"@llvm.fmuladd.v{lanes}f32"
     lines = [
         f"declare {kind} {name}({kind}, {kind}, {kind})",
@@ -41,20 +41,22 @@ def _chains(lanes: int) -> str:
     chains = range(_CHAINS)
     lines += [f"  %a{n} = phi {kind} [splat (float {n}.0), %entry], [%b{n}, %loop]" for n in chains]
     lines += [f"  %b{n} = call {kind} {name}({kind} %x, {kind} %x, {kind} %a{n})" for n in chains]
-    lines += [f"  %j = add i64 %i, 1\n  %more = icmp slt i64 %j, {_PASSES}"]
+    lines += [f"  %j = add i64 %i, 1\n  %more = icmp slt i64 %j, {_ITERATIONS}"]
     lines += ["  br i1 %more, label %loop, label %done\ndone:"]
     lines += [f"  store volatile {kind} %b{n}, ptr %p, align 4" for n in chains]
     return "\n".join([f'target triple = "{machine.host().triple}"', *lines, "  ret void\n}"])
 
 
-def measure_roofs() -> Roofs:
-    """The best of several tries, on every core: of the C library's copy, and of a loop of FMAs."""
+def measure_roofline() -> Roofline:
+    """Times `memcpy` and a loop of FMAs on every core, and takes the best of several tries."""
     threads, host = machine.usable_cores(), machine.host()
     source, target = (np.ones((threads, _COPIED_BYTES // threads), np.uint8) for _ in range(2))
-    copying = _best(lambda at: np.copyto(target[at], source[at]), threads)
+    copying = _best_seconds(lambda thread: np.copyto(target[thread], source[thread]), threads)
 
     lanes = host.processor(1).vector_bytes // 4
-    library = native.Library(native.object_code(_chains(lanes), host), ["spin"])
+    library = native.Library(native.object_code(_fma_loop(lanes), host), ["spin"])
     spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["spin"])
-    spinning = _best(lambda _: spin((ctypes.c_float * lanes)()), threads)
-    return Roofs(2 * source.nbytes / copying, 2 * lanes * _CHAINS * _PASSES * threads / spinning)
+    spinning = _best_seconds(lambda _: spin((ctypes.c_float * lanes)()), threads)
+    return Roofline(
+        2 * source.nbytes / copying, 2 * lanes * _CHAINS * _ITERATIONS * threads / spinning
+    )
