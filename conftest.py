@@ -27,6 +27,7 @@ SWEPT = {
     for name in ("gpudsl/testing/conformance", "tests/built_in", "tests/fuzz", "tests/testing")
 }
 
+os.environ["GPUDSL_VALIDATE"] = "1"  # The result of each compiler pass is type-checked.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

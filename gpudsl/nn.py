@@ -13,9 +13,7 @@ import numpy as np
 
 from gpudsl.base.dtypes import BOOL, DType, accumulator, is_float, promote
 from gpudsl.base.errors import InvalidArgument, InvalidShape
-from gpudsl.graph import node
-from gpudsl.graph.freeze import define
-from gpudsl.graph.primitives import Call
+from gpudsl.graph import composites, node
 from gpudsl.graph.scalar_ops import signature
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import Axes, axes_of
@@ -113,16 +111,12 @@ def _shifted(x: AnyTensor, axes: tuple[int, ...]) -> tuple[AnyTensor, AnyTensor]
 
 
 def _softmax(x: AnyTensor, axes: tuple[int, ...]) -> AnyTensor:
-    def plain(source: node.Node) -> list[node.Node]:
-        weights = exp(_shifted(Tensor(source), axes)[0])
-        # The largest weight is 1, unless all are 0.
-        return [node_of(weights / maximum(weights.sum(axes, keepdims=True), 0.5))]
-
-    source = node_of(x)
-    if axes != (x.ndim - 1,):
-        return Tensor(plain(source)[0])
-    # By its name, a compiler can find it inside an attention.
-    return Tensor(node.Node(Call("softmax", define(plain, source)), (source,), x.shape, x.dtype))
+    if axes == (x.ndim - 1,):
+        return Tensor(*composites.call("softmax", node_of(x)))
+    weights = exp(_shifted(x, axes)[0])
+    # The largest weight is 1, unless all are 0.
+    result: AnyTensor = weights / maximum(weights.sum(axes, keepdims=True), 0.5)
+    return result
 
 
 @overload

@@ -1,4 +1,4 @@
-"""A traced function as plain data, and the reader that trusts none of it."""
+"""The serialised form of a traced function, and its reader, which validates all that it reads."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from gpudsl.base.dtypes import F64, DType
 from gpudsl.base.errors import InvalidArgument, InvalidShape, Unsupported
 from gpudsl.base.location import caller
 from gpudsl.graph import scalar_ir as s
+from gpudsl.graph.compatibility import with_trusted_names
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Shape
 from gpudsl.graph.node import MAX_RANK, Line, Site, check_size, line_at
@@ -27,13 +28,15 @@ from gpudsl.tracing.arguments import Static
 from gpudsl.tracing.placeholders import ESCAPED
 from gpudsl.tracing.trace import OUTPUT, trace, traceable
 
-VERSION = 1
+# Version 2 adds attributes, several results and any name to `Call`. A version 1 file is migrated by
+# giving each call the default, no attributes, as `records` does for any absent field.
+VERSION = 2
 MOST_BYTES, MOST_STEPS = 64 << 20, 200_000
 _FLOAT = re.compile(r"-?(inf|nan|[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?)")
 
 
 class Array(NamedTuple):
-    """An argument."""
+    """An array argument."""
 
     shape: Shape
     dtype: DType
@@ -47,7 +50,7 @@ class Number(NamedTuple):
 
 
 class Fixed(NamedTuple):
-    """A part of the arguments or of the result that was settled when it was traced."""
+    """A part of the arguments or of the result that was a constant when it was traced."""
 
     value: bool | int | str | Real | None
 
@@ -90,7 +93,7 @@ class Nested(NamedTuple):
 
 
 class Function(NamedTuple):
-    """Each of `inputs` and `scalars` is the number of a leaf of `arguments`, or is captured."""
+    """The root record. An int in `inputs` or `scalars` is the number of a leaf of `arguments`."""
 
     version: int
     name: str
@@ -104,23 +107,23 @@ class Function(NamedTuple):
 
 
 def leaves(tree: Tree) -> Iterator[Tree]:
-    """From left to right."""
+    """The leaves of `tree`, from left to right."""
     if isinstance(tree, Items):
-        for each in tree.items:
-            yield from leaves(each)
+        for item in tree.items:
+            yield from leaves(item)
     else:
         yield tree
 
 
 def traced(f: Callable[..., Any], specs: tuple[Any, ...]) -> tuple[Function, Frozen]:
-    """`f` for these arguments: with only the names of files in it, and as it was traced."""
+    """`f` traced for `specs`: its serialisable form, whose lines have no folders, and its trace."""
     (frozen, structure, results), arguments = trace(f, specs, read_array)
     fn = traceable(f).fn
     graph, inputs, scalars, lines = frozen
-    for path, (op, _, _, _), _ in graph.nested():
+    for path, (op, _, _, _), _ in graph.nested(calls=True):
         if isinstance(op, Run) and any(isinstance(x, s.Extern) for x in op.program.statements()):
             raise Unsupported("a function that calls C cannot be saved", where=line_at(lines, path))
-    require(all(isinstance(each, int) for each in scalars), ESCAPED)
+    require(all(isinstance(item, int) for item in scalars), ESCAPED)
     given = (argument(kind) for kind in arguments.kinds)
     both = _tree(arguments.structure, given)
     assert isinstance(both, Items)
@@ -139,7 +142,7 @@ def traced(f: Callable[..., Any], specs: tuple[Any, ...]) -> tuple[Function, Fro
         for (op, _, _, _), line in zip(graph.steps, lines, strict=True)
         if isinstance(op, Input | Parameter) and isinstance(sources[type(op)][op.index], int)
     }
-    made = Function(
+    function = Function(
         VERSION,
         getattr(fn, "__name__", "function"),
         tuple(names) if len(names) >= len(specs) else (),
@@ -148,10 +151,10 @@ def traced(f: Callable[..., Any], specs: tuple[Any, ...]) -> tuple[Function, Fro
         records.typed(Graph, _without_folders(records.plain(graph))),
         tuple(x if isinstance(x, int) else _captured(x) for x in inputs),
         tuple(scalars),
-        tuple(_line(each, asked) for each in lines),
+        tuple(_line(item, asked) for item in lines),
     )
-    read(written(without_data(made)))  # So nothing is saved that would not open.
-    return made, frozen
+    read(written(without_data(function)))  # So nothing is saved that would not open.
+    return function, frozen
 
 
 def _captured(source: Any) -> Captured:
@@ -159,7 +162,7 @@ def _captured(source: Any) -> Captured:
 
 
 def argument(kind: Any) -> Tree:
-    """What is saved of a leaf of a call."""
+    """The saved form of one leaf of the arguments."""
     if isinstance(kind, Static):
         values, structure = trees.flatten(kind.value)
         require(len(structure) == 1, "a static argument that is saved must be a single value")
@@ -206,7 +209,7 @@ def container(kind: type, labels: Any) -> tuple[Any, tuple[Any, ...]]:
 
 def _line(line: Line, asked: set[Line]) -> Nested | str | None:
     if isinstance(line, Site):
-        bodies = tuple(tuple(_line(each, asked) for each in body) for body in line.bodies)
+        bodies = tuple(tuple(_line(item, asked) for item in body) for body in line.bodies)
         return Nested(line.where and os.path.basename(line.where), bodies)
     return os.path.basename(line) if line and line not in asked else None
 
@@ -216,17 +219,17 @@ def _without_folders(data: Any) -> Any:
         return {
             k: os.path.basename(x) if k == "where" else _without_folders(x) for k, x in data.items()
         }
-    return [_without_folders(each) for each in data] if isinstance(data, list) else data
+    return [_without_folders(item) for item in data] if isinstance(data, list) else data
 
 
 def without_data(function: Function) -> Function:
-    """With the shape and dtype of what it has captured, and no more."""
+    """`function` without the bytes of its captured arrays."""
     inputs = (x._replace(data=None) if isinstance(x, Captured) else x for x in function.inputs)
     return function._replace(inputs=tuple(inputs))
 
 
 def written(function: Function) -> bytes:
-    """Its text."""
+    """The JSON text of `function`."""
     text = records.dumped(function)
     require(len(text) <= MOST_BYTES, f"its text would be over {MOST_BYTES:,} bytes")
     return text
@@ -240,7 +243,7 @@ def read(text: bytes) -> Function:
 
 
 def checked(data: Any) -> Function:
-    """The same, from JSON's values."""
+    """Like `read`, from parsed JSON."""
     version = data.get("version") if isinstance(data, dict) else None
     if type(version) is int and version > VERSION:
         raise Unsupported(
@@ -249,36 +252,36 @@ def checked(data: Any) -> Function:
     try:
         function = records.typed(Function, data)
         _check(function)
+        return function._replace(version=VERSION, graph=with_trusted_names(function.graph))
     except RecursionError:
         raise InvalidArgument("this serialised function is nested too deep") from None
     except InvalidArgument as error:
         raise InvalidArgument(f"this is not a valid serialised function: {error.message}") from None
-    return function
 
 
 def _check(function: Function) -> None:
-    require(function.version == VERSION, f"there is no format {function.version}")
+    require(1 <= function.version <= VERSION, f"there is no format {function.version}")
     count = sum(1 for _ in function.graph.nested())
     require(count <= MOST_STEPS, f"a graph has at most {MOST_STEPS:,} steps")
     _check_tree(function.arguments, (Array, Number, Fixed))
     _check_tree(function.result, (Output, Fixed))
     require(function.arguments.kind == "tuple", "its arguments are not a tuple")
-    outputs = sum(isinstance(each, Output) for each in leaves(function.result))
+    outputs = sum(isinstance(item, Output) for item in leaves(function.result))
     require(outputs == len(function.graph.outputs), "its result and its outputs differ in number")
     given = dict(enumerate(leaves(function.arguments)))
-    inputs = [given.get(each) if isinstance(each, int) else each for each in function.inputs]
-    arrays = [each for each in inputs if isinstance(each, Array | Captured)]
+    inputs = [given.get(item) if isinstance(item, int) else item for item in function.inputs]
+    arrays = [item for item in inputs if isinstance(item, Array | Captured)]
     numbers = [x for x in map(given.get, function.scalars) if isinstance(x, Number)]
     fits = (len(arrays), len(numbers)) == (len(inputs), len(function.scalars))
     require(fits, "an input is not an argument of its kind")
-    for each in (x for x in arrays if isinstance(x, Captured)):
-        _check_shape(each.shape, each.dtype)
-        size = math.prod(each.shape) * each.dtype.itemsize
-        require(each.data is None or len(each.data) == size, "an array's data has the wrong size")
+    for item in (x for x in arrays if isinstance(x, Captured)):
+        _check_shape(item.shape, item.dtype)
+        size = math.prod(item.shape) * item.dtype.itemsize
+        require(item.data is None or len(item.data) == size, "an array's data has the wrong size")
     validate(function.graph, [x[:2] for x in arrays], [x.dtype for x in numbers])
     ops = [step.op for step in function.graph.steps]
     for kind, wanted in ((Input, len(arrays)), (Parameter, len(numbers))):
-        used = [each.index for each in ops if isinstance(each, kind)]
+        used = [item.index for item in ops if isinstance(item, kind)]
         require(set(used) == set(range(wanted)), "an input is never read")
     require(len(used) == len(numbers), "a scalar is read by two steps")
 
@@ -306,5 +309,5 @@ def _check_tree(tree: Tree, allowed: tuple[type, ...]) -> None:
             for word in (name, *keys) if kind == "record" else ():
                 is_name = isinstance(word, str) and word.isidentifier()
                 require(is_name and not keyword.iskeyword(str(word)), "a record has a bad name")
-            for each in items:
-                _check_tree(each, allowed)
+            for item in items:
+                _check_tree(item, allowed)

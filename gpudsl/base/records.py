@@ -1,9 +1,11 @@
 """Turns records into JSON's values and back, checking each part against its declared type.
 
 A record is a named tuple or a dataclass. It becomes an object with its class's name under `$`.
+A field with a default may be absent, so a format can gain one and still read its old files.
 Reading makes only the classes that the declared types name, and runs none of the input.
 """
 
+import contextlib
 import dataclasses
 import json
 import types
@@ -14,25 +16,29 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from gpudsl.base.dtypes import NUMPY_DTYPES, DType, bf16, is_bfloat16
+from gpudsl.base.dtypes import NUMPY_DTYPES, bf16, is_bfloat16
 from gpudsl.base.errors import InvalidArgument
-from gpudsl.graph.graph import Graph
-from gpudsl.graph.scalar_ir import Program
 
 A = TypeVar("A")
 
 MOST_DEPTH = 200  # Of objects and arrays within each other.
 _PLAIN = (int, str, bool, type(None))
-_DTYPES = {each.name: each for each in NUMPY_DTYPES}
-_NAMES = {each: each.name for each in NUMPY_DTYPES}
-_FORWARD = {"Graph": Graph, "Program": Program, "DType": DType}
+_DTYPES = {item.name: item for item in NUMPY_DTYPES}
+_NAMES = {item: item.name for item in NUMPY_DTYPES}
+_FORWARD: dict[str, type] = {}
+
+
+def recursive(kind: type[A]) -> type[A]:
+    """Marks a record that the records within it name by a forward reference."""
+    _FORWARD[kind.__name__] = kind
+    return kind
 
 
 @cache
 def fields_of(kind: type) -> tuple[str, ...]:
-    """The names of a record's fields."""
+    """The names of a record's fields, but for those that play no part in its equality."""
     if dataclasses.is_dataclass(kind):
-        return tuple(each.name for each in dataclasses.fields(kind))
+        return tuple(item.name for item in dataclasses.fields(kind) if item.compare)
     return tuple(kind._fields)  # type: ignore[attr-defined]
 
 
@@ -42,13 +48,13 @@ def plain(value: Any) -> Any:
     if kind in _PLAIN:
         return value
     if kind is tuple or kind is list:
-        return [each if type(each) is int else plain(each) for each in value]
+        return [item if type(item) is int else plain(item) for item in value]
     if isinstance(value, np.dtype):
         return "bfloat16" if is_bfloat16(value) else _NAMES[value]
     if kind is bytes:
         return value.hex()
     if kind is dict:
-        return [[plain(key), plain(each)] for key, each in value.items()]
+        return [[plain(key), plain(item)] for key, item in value.items()]
     if isinstance(value, np.integer | np.bool_):
         return value.item()
     if callable(value):
@@ -100,7 +106,7 @@ def _readers(hint: Any) -> dict[Any, Callable[[Any, int], Any]]:
     """For each type of JSON value, or name of a record, that `hint` allows."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
-        return {tag: reader for each in arguments for tag, reader in _readers(each).items()}
+        return {tag: reader for item in arguments for tag, reader in _readers(item).items()}
     if hint in _PLAIN:
         return {hint: lambda data, _: data}
     if hint is bytes:
@@ -116,7 +122,7 @@ def _readers(hint: Any) -> dict[Any, Callable[[Any, int], Any]]:
         return {list: lambda data, depth: origin([_read(arguments[0], x, depth) for x in data])}
     if origin is tuple:
         return {list: lambda data, depth: _items(arguments, data, depth)}
-    if origin is None:
+    if dataclasses.is_dataclass(hint) or hasattr(hint, "_fields"):
         return {hint.__name__: lambda data, depth: _record(hint, data, depth)}
     return {}
 
@@ -147,6 +153,8 @@ def _hints(kind: type) -> dict[str, Any]:
 
 def _record(kind: type, data: dict[str, Any], depth: int) -> Any:
     names, hints = fields_of(kind), _hints(kind)
-    if len(data) != len(names) + 1 or not all(name in data for name in names):
-        raise InvalidArgument(f"a {kind.__name__} has exactly the fields: {', '.join(names)}")
-    return kind(*[_read(hints[name], data[name], depth) for name in names])
+    fields = {name: _read(hints[name], data[name], depth) for name in names if name in data}
+    if len(data) == len(fields) + 1:
+        with contextlib.suppress(TypeError):  # A field with no default is absent.
+            return kind(**fields)
+    raise InvalidArgument(f"a {kind.__name__} has exactly the fields: {', '.join(names)}")

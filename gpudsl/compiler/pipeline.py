@@ -1,59 +1,40 @@
-"""Runs the passes in order, from a graph to an execution plan."""
+"""Runs the compiler's stages in order, from a graph to an execution plan."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from gpudsl.base.errors import InvalidArgument, Unsupported
 from gpudsl.compiler.fusion.fuse import fuse
-from gpudsl.compiler.fusion.kernel import Kernel, MergeRuns, RadixPass, SortPass
+from gpudsl.compiler.fusion.kernel import Kernel
 from gpudsl.compiler.fusion.launches import Fused, Launch
-from gpudsl.compiler.fusion.simplify import tidy
-from gpudsl.compiler.hardware import Limits, PastLimitError
+from gpudsl.compiler.fusion.simplify import simplify_loops
+from gpudsl.compiler.hardware import PastLimitError
 from gpudsl.compiler.loops.ir import Routine
-from gpudsl.compiler.lower.cross_check import disagreement
-from gpudsl.compiler.lower.prepare import Claim, Piece, prepare
+from gpudsl.compiler.lower.bodies import sink_scalars
+from gpudsl.compiler.lower.contractions import sink_reshapes
+from gpudsl.compiler.lower.cross_check import cross_check
+from gpudsl.compiler.lower.ops import CustomCall
+from gpudsl.compiler.lower.programs import lower_programs
+from gpudsl.compiler.lower.reductions import lower_reductions
+from gpudsl.compiler.lower.scans import lower_scans
+from gpudsl.compiler.lower.scatters import lower_scatters
+from gpudsl.compiler.lower.simplify import simplify
+from gpudsl.compiler.lower.sorts import lower_sorts
 from gpudsl.compiler.plan.execution_plan import ExecutionPlan, KernelSource
 from gpudsl.compiler.plan.linker import link
-from gpudsl.compiler.schedule.attention import Heads, with_attention
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
+from gpudsl.compiler.schedule.interface import Schedule, Specialist
 from gpudsl.graph.graph import Graph, Step
-from gpudsl.passes.bounds_checks import with_fault
+from gpudsl.graph.primitives import Call
+from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
+from gpudsl.passes.bounds_checks import FaultSite, with_fault
+from gpudsl.passes.calls import inline_call
 
 Policy: TypeAlias = Literal["prefer_specialist", "general", "cross_check"]
-R = TypeVar("R", bound=Routine | LibraryRoutine, covariant=True)  # What a kernel is scheduled as.
 
-# Two orders of one sum differ by at most this many roundings of the sum of the terms' sizes:
-# the longest serial runs of a tiled specialist and of the general emitter, added up.
-_ROUNDINGS = 600
 _FEWEST_OPERATIONS = 4
-
-
-class Specialist(NamedTuple, Generic[R]):
-    """An emitter for one kind of `Call`. It claims steps, and may still decline their kernels.
-
-    Attributes:
-        claim: Whether the work around a step may join its kernel.
-        unchecked_terms: How many terms it leaves to hardware or a library to add in any way.
-    """
-
-    claims: Callable[[Graph, Step], bool]
-    emit: Callable[[Kernel], R | None]
-    claim: Claim = "fused"
-    unchecked_terms: int = 0
-
-
-class Schedule(NamedTuple, Generic[R]):
-    """All that is particular to a kind of device. The first specialist has the first choice."""
-
-    limits: Limits
-    piece: Piece
-    general: Callable[[Kernel], R]
-    merge: Callable[[MergeRuns], R]
-    specialists: tuple[Specialist[R], ...]
-    heads: Heads | None = None  # The attentions that one of them takes.
-    radix: Callable[[RadixPass], R] | None = None  # For a device with `long_tasks`.
 
 
 def as_policy(policy: Policy) -> Policy:
@@ -64,43 +45,60 @@ def as_policy(policy: Policy) -> Policy:
 
 
 def lower(
+    graph: Graph, schedule: Schedule[Any], policy: Policy = "prefer_specialist"
+) -> tuple[Graph, tuple[FaultSite, ...]]:
+    """The graph-to-graph passes: `graph` as fusion takes it, and the ways in which it can fail."""
+    limits, specialists = schedule.limits, _specialists(schedule, policy)
+
+    def claimant(rewriter: Rewriter) -> Specialist[Any] | None:
+        graph, step = rewriter.source, rewriter.source.steps[rewriter.position]
+        return next((x for x in specialists if step.nbytes and x.claims(graph, step)), None)
+
+    def check_claimed(rewriter: Rewriter, step: Step) -> Replacement:
+        found = claimant(rewriter)
+        return found and cross_check(rewriter, step, found.factors, found.unchecked_terms)
+
+    def lower_claimed(rewriter: Rewriter, step: Step) -> Replacement:
+        found = claimant(rewriter)
+        return found and found.lower(rewriter, step)
+
+    for specialist in specialists:
+        graph = specialist.recognise(graph) if specialist.recognise else graph
+    if policy == "cross_check":
+        graph = rewrite(graph, [Rule(Call, check_claimed)])
+    graph, fault_sites = with_fault(graph)
+    graph = rewrite(graph, [Rule(Call, lower_claimed), Rule(Call, inline_call)])
+    graph = sink_scalars(graph)
+    graph = lower_sorts(graph, limits)
+    graph = lower_scans(graph, limits)
+    graph = lower_scatters(graph, limits)
+    graph = simplify(graph)
+    graph = sink_reshapes(graph)
+    graph = lower_programs(graph, prints=limits.prints)
+    return lower_reductions(graph, limits, schedule.choose_chunk), fault_sites
+
+
+def compile_graph(
     graph: Graph,
-    schedule: Schedule[R],
+    schedule: Schedule[Routine | LibraryRoutine],
     policy: Policy,
     print_kernel: Callable[[Routine], KernelSource],
     with_loops: bool = False,
 ) -> ExecutionPlan:
-    """Fuses, schedules and prints `graph`. The same arguments always give the same plan."""
-    specialists = () if policy == "general" else schedule.specialists
-
-    def claim(within: Graph, step: Step) -> Claim:
-        return next((each.claim for each in specialists if each.claims(within, step)), None)
+    """Lowers, fuses, schedules, prints and links. The same arguments always give the same plan."""
 
     @cache
-    def test(within: Graph, step: Step) -> Graph | None:
-        claimants = [each.unchecked_terms for each in specialists if each.claims(within, step)]
-        if not claimants or not step.nbytes:
-            return None
-        terms = max(max(within.steps[each].shape) for each in step.operands)
-        # Truncating counts as two roundings.
-        return disagreement(within, step, _ROUNDINGS + 2 * min(terms, claimants[0]))
-
-    @cache
-    def emit(fused: Kernel | SortPass) -> tuple[Kernel | SortPass, R]:
-        if isinstance(fused, RadixPass):
-            assert schedule.radix is not None
-            return fused, schedule.radix(fused)
-        if isinstance(fused, MergeRuns):
-            return fused, schedule.merge(fused)
-        kernel = tidy(fused)
-        offers = (each.emit(kernel) for each in specialists)
+    def emit(fused: Kernel | CustomCall) -> tuple[Kernel | CustomCall, Routine | LibraryRoutine]:
+        if isinstance(fused, CustomCall):
+            return fused, schedule.custom[type(fused)](fused)
+        kernel = simplify_loops(fused)
+        offers = (specialist.emit(kernel) for specialist in _specialists(schedule, policy))
         return kernel, next(filter(None, offers), None) or schedule.general(kernel)
 
-    def fuse_to_fit(part: Graph, carried: int) -> Fused:
+    def fuse_to_fit(body: Graph, carried: int) -> Fused:
         limits = schedule.limits
-        prepared = prepare(part, limits, schedule.piece, claim)
         while True:
-            fused = fuse(prepared, limits, carried)
+            fused = fuse(body, limits, carried)
             try:
                 for launch in fused.launches:
                     if isinstance(launch, Launch):
@@ -114,8 +112,11 @@ def lower(
             else:
                 return fused
 
-    marked = with_attention(graph, schedule.heads) if specialists and schedule.heads else graph
-    whole, origins = with_fault(marked, test) if policy == "cross_check" else with_fault(marked)
+    lowered, fault_sites = lower(graph, schedule, policy)
     alignment = schedule.limits.alignment
-    plan = link(whole, fuse_to_fit, emit, print_kernel, alignment, with_loops=with_loops)
-    return plan if origins is None else plan.with_steps(origins.get)
+    plan = link(lowered, fuse_to_fit, emit, print_kernel, alignment, with_loops=with_loops)
+    return plan._replace(fault_sites=fault_sites)
+
+
+def _specialists(schedule: Schedule[Any], policy: Policy) -> Sequence[Specialist[Any]]:
+    return () if policy == "general" else schedule.specialists

@@ -8,6 +8,7 @@ from gpudsl.base.location import caller
 from gpudsl.effects.jit import Jitted
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.runloop import as_failure
+from gpudsl.graph.compatibility import with_single_result_calls
 from gpudsl.reports.plan import Plan
 from gpudsl.runtime.borrowing import read_array
 from gpudsl.runtime.connection import Blame, guarded
@@ -32,8 +33,11 @@ def explain(
 
     def describe(interpreter: Interpreter) -> Plan:
         what = f"planning for {interpreter.name}"
+        graph = (
+            work.graph if interpreter.multi_result_calls else with_single_result_calls(work.graph)
+        )
         with Blame(work, or_output=False):
-            plan = guarded(KernelFailed, what, interpreter.explain, work.graph, arch)
+            plan = guarded(KernelFailed, what, interpreter.explain, graph, arch)
         return plan._with_lines(work.graph, work.lines)
 
     try:

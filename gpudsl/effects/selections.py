@@ -179,7 +179,7 @@ def _unique(x: object, pick: Callable[[UniqueAllResult], A], *, with_order: bool
     source = node_of(x)
     vector = flat(source)
     (size,) = vector.shape
-    order = node.argsort(vector)
+    order = node.argsort(vector, 0)
     ordered = node.gather(vector, order, 0)
     later, earlier = (node.take_ranges(ordered, [range(size)[k]]) for k in np.s_[1:, :-1])
     leading = node.broadcast(converted(True, BOOL), (min(size, 1),))

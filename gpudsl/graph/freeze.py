@@ -1,4 +1,4 @@
-"""Turns linked nodes into a flat graph, separating structure from data."""
+"""Flattens a DAG of nodes into a `Graph`, separating its structure from data and source lines."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,20 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpudsl.base.dtypes import is_float
-from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.graph import Graph, Operation, Step, may_fail
 from gpudsl.graph.node import Line, Node, Placeholder, Source, leaf
-from gpudsl.graph.primitives import (
-    CheckIndex,
-    Constant,
-    Control,
-    Input,
-    Map,
-    Parameter,
-    Primitive,
-    Run,
-)
+from gpudsl.graph.primitives import Constant, Input, Map, Parameter
 
-_FALLIBLE = CheckIndex | Control | Run
+# Floats that spell an operation, such as a square or a reciprocal, and so are never lifted: the
+# compiler must see them. For a scalar operation, the number of the operand and its values.
+_STRUCTURAL: dict[str, tuple[int, set[float]]] = {
+    "pow": (1, {-2, -1, -0.5, 0.5, 1, 2, 3, 4}),
+    "divide": (0, {1}),
+}
 
 
 class Frozen(NamedTuple):
@@ -48,9 +44,11 @@ def freeze(roots: Sequence[Node], *, lift_floats: bool, first: Sequence[Source] 
     scalars: list[np.generic | Placeholder] = []
     lines: list[Line] = []
     position: dict[Node, int] = {}
-    for node in _order(roots, lambda _: False):
+    order = _order(roots, lambda _: False)
+    structural = _structural_constants(order) if lift_floats else ()
+    for node in order:
         source = node.op
-        op: Primitive
+        op: Operation
         dtype = node.dtype
         if isinstance(source, Placeholder) and source.is_scalar:
             op = Parameter(len(scalars))
@@ -58,12 +56,17 @@ def freeze(roots: Sequence[Node], *, lift_floats: bool, first: Sequence[Source] 
         elif isinstance(source, Source):
             dtype = source.dtype
             op = Input(inputs.setdefault(source, len(inputs)), packed=dtype != node.dtype)
-        elif lift_floats and isinstance(source, Constant) and is_float(dtype):
+        elif (
+            lift_floats
+            and isinstance(source, Constant)
+            and is_float(dtype)
+            and node not in structural
+        ):
             op = Parameter(len(scalars))
             scalars.append(source.value(dtype))
         else:
             op = source
-        steps.append(Step(op, tuple([position[each] for each in node.operands]), node.shape, dtype))
+        steps.append(Step(op, tuple([position[x] for x in node.operands]), node.shape, dtype))
         if dtype != node.dtype:
             steps.append(Step(Map("cast"), (len(steps) - 1,), node.shape, node.dtype))
         lines += [node.where] * (len(steps) - len(lines))
@@ -72,14 +75,28 @@ def freeze(roots: Sequence[Node], *, lift_floats: bool, first: Sequence[Source] 
     return Frozen(graph, list(inputs), scalars, lines)
 
 
-def define(f: Callable[..., Sequence[Node]], *like: Step | Node) -> Graph:
+def _structural_constants(nodes: Sequence[Node]) -> set[Node]:
+    found = set()
+    for node in nodes:
+        if type(node.op) is Map and node.op.name in _STRUCTURAL:
+            number, values = _STRUCTURAL[node.op.name]
+            operand = node.operands[number]
+            if (
+                isinstance(operand.op, Constant)
+                and operand.op.value(operand.dtype).item() in values
+            ):
+                found.add(operand)
+    return found
+
+
+def define(f: Callable[..., Sequence[Node]], *like: Step | Node | Source) -> Graph:
     """The graph of a function of nodes, for arguments with these shapes and dtypes."""
-    sources = [Placeholder(each.shape, each.dtype) for each in like]
+    sources = [Placeholder(x.shape, x.dtype) for x in like]
     return freeze(f(*map(leaf, sources)), lift_floats=False, first=sources).graph
 
 
 class Enclosed(NamedTuple):
-    """Bodies whose inputs are their arguments and then `captured`, with the lines of each."""
+    """Closure-converted bodies, whose inputs are their arguments and then the `captured` nodes."""
 
     bodies: tuple[Graph, ...]
     captured: list[Node]
@@ -108,7 +125,7 @@ def enclose(results: Sequence[Sequence[Node]], arguments: Sequence[Node], since:
                 steps.append(Step(op, operands, node.shape, node.dtype))
             else:
                 assert not isinstance(node.op, Source)
-                used = tuple([position[each] for each in node.operands])
+                used = tuple([position[x] for x in node.operands])
                 steps.append(Step(node.op, used, node.shape, node.dtype))
             position[node] = len(steps) - 1
         bodies.append(Graph(tuple(steps), tuple(position[root] for root in roots)))
@@ -117,9 +134,9 @@ def enclose(results: Sequence[Sequence[Node]], arguments: Sequence[Node], since:
 
 
 def _order(roots: Sequence[Node], is_input: Callable[[Node], bool]) -> list[Node]:
-    """Operands before users, and what can fail in the order in which it was written."""
+    """A topological order, in which nodes that may fail keep the order they were written in."""
     order = list(_dependency_order(roots, is_input, {}))
-    fallible = [node for node in order if isinstance(node.op, _FALLIBLE) and not is_input(node)]
+    fallible = [node for node in order if may_fail(node.op) and not is_input(node)]
     if len(fallible) < 2:
         return order
     fallible.sort(key=lambda node: node.serial)
@@ -129,7 +146,7 @@ def _order(roots: Sequence[Node], is_input: Callable[[Node], bool]) -> list[Node
 def _dependency_order(
     roots: Sequence[Node], is_input: Callable[[Node], bool], earlier: Mapping[Node, Node]
 ) -> Iterator[Node]:
-    """The deepest operand goes first, which keeps few values alive. `earlier` adds operands."""
+    """Post-order, deepest operand first to keep few values live. `earlier` adds ordering edges."""
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(roots)]
     while stack:
@@ -142,5 +159,5 @@ def _dependency_order(
             if node in earlier:
                 stack.append((earlier[node], False))
             if node.operands and not is_input(node):
-                deepest_first = sorted(node.operands, key=lambda each: -each.depth)
+                deepest_first = sorted(node.operands, key=lambda x: -x.depth)
                 stack.extend([(operand, False) for operand in reversed(deepest_first)])

@@ -1,21 +1,24 @@
-"""A finished graph: a flat list of steps that holds no data and no source lines."""
+"""The tensor IR: a flat list of steps in SSA form, which holds no data and no source lines."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from textwrap import indent
 from typing import NamedTuple, TypeAlias
 
+from gpudsl.base import records
 from gpudsl.base.dtypes import DType
 from gpudsl.graph.primitives import (
     Branch,
     Call,
+    CheckIndex,
     Constant,
     Control,
     Loop,
+    LoweredOp,
     Map,
     Primitive,
     Reduce,
@@ -24,14 +27,19 @@ from gpudsl.graph.primitives import (
 )
 
 Shape: TypeAlias = tuple[int, ...]
-# A step's position. Inside a loop or a branch: the position of that, the body's number, and so on.
+TensorType: TypeAlias = tuple[Shape, DType]
+# Addresses a step: its position or, in a body, (the owner's position, the body's number, ...).
 Path: TypeAlias = tuple[int, ...]
+Operation: TypeAlias = Primitive | LoweredOp
 
 
 class Step(NamedTuple):
-    """One operation. `operands` are the positions of earlier steps."""
+    """One operation. `operands` are the positions of earlier steps.
 
-    op: Primitive
+    In a graph that an interpreter is given, `op` is always a primitive.
+    """
+
+    op: Operation
     operands: tuple[int, ...]
     shape: Shape
     dtype: DType
@@ -56,17 +64,32 @@ class Step(NamedTuple):
         return type(self.op).__name__.lower()
 
     @property
+    def type(self) -> TensorType:
+        """Its shape and dtype."""
+        return self.shape, self.dtype
+
+    @property
     def kind(self) -> str:
         """Its dtype and shape, as text."""
         return f"{self.dtype}{list(self.shape)}"
 
 
+@records.recursive
 @dataclass(frozen=True)
 class Graph:
-    """Steps in dependency order. Equal graphs compute the same function, so it is a cache key."""
+    """Steps in dependency order. Equal graphs compute the same function, so it is a cache key.
+
+    Attributes:
+        outputs: The positions of the steps that it returns.
+        origins: Only in a graph that a pass has made: for each step, the steps of the user's graph
+            that it stands for. They lead to source lines, and play no part in equality.
+    """
 
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
+    origins: Sequence[Set[Path]] | None = field(
+        default=None, compare=False, repr=False, kw_only=True
+    )
 
     @cached_property
     def _hash(self) -> int:
@@ -78,44 +101,106 @@ class Graph:
     def __reduce__(self) -> tuple[object, ...]:
         return Graph, (self.steps, self.outputs)  # Hashes differ between processes.
 
+    @cached_property
+    def op_types(self) -> frozenset[type]:
+        """The classes of its operations, those in the bodies of its steps included."""
+        own = frozenset([type(step.op) for step in self.steps])
+        if own.isdisjoint((Loop, Branch, Call)):
+            return own
+        return own.union(*(body.op_types for step in self.steps for body in bodies_of(step.op)))
+
+    @cached_property
+    def use_counts(self) -> Sequence[int]:
+        """For each step, how many times it is an output or an operand of a live step.
+
+        A step with a count of 0 is dead. One that may fail counts that as a use.
+        """
+        counts = [int(may_fail(step.op)) for step in self.steps]
+        for output in self.outputs:
+            counts[output] += 1
+        for position in reversed(range(len(counts))):
+            if counts[position]:
+                for operand in self.steps[position].operands:
+                    counts[operand] += 1
+        return counts
+
+    @property
+    def output_types(self) -> list[TensorType]:
+        """The shape and dtype of each output."""
+        return [self.steps[output].type for output in self.outputs]
+
     def walk(self) -> Iterator[tuple[int, Step, list[int]]]:
         """Each position and step, with the values that nothing needs after that step."""
-        last_use = {each: at for at, step in enumerate(self.steps) for each in step.operands}
+        last_use = {x: position for position, step in enumerate(self.steps) for x in step.operands}
         last_use.update(dict.fromkeys(self.outputs, -1))
-        for at, step in enumerate(self.steps):
-            yield at, step, [each for each in set(step.operands) if last_use[each] == at]
+        for position, step in enumerate(self.steps):
+            yield position, step, [x for x in set(step.operands) if last_use[x] == position]
 
-    def nested(self) -> Iterator[tuple[Path, Step, Graph]]:
-        """Each step, and then those of its bodies, with the path to it and the graph it is in."""
-        for at, step in enumerate(self.steps):
-            yield (at,), step, self
-            for number, body in enumerate(step.op.bodies if isinstance(step.op, Control) else ()):
-                yield from (((at, number, *path), *rest) for path, *rest in body.nested())  # type: ignore[misc]
+    def nested(self, *, calls: bool = False) -> Iterator[tuple[Path, Step, Graph]]:
+        """Each step, and then those of its bodies, with the path to it and the graph it is in.
+
+        It enters loops and branches, and with `calls` the body of each `Call` too.
+        """
+        for position, step in enumerate(self.steps):
+            yield (position,), step, self
+            if calls or isinstance(step.op, Control):
+                for number, body in enumerate(bodies_of(step.op)):
+                    for path, inner, owner in body.nested(calls=calls):
+                        yield (position, number, *path), inner, owner
 
     def step_at(self, path: Path) -> Step:
         """A step of this graph, or of a body within it."""
         step = self.steps[path[0]]
-        return step.op.bodies[path[1]].step_at(path[2:]) if path[1:] else step  # type: ignore[union-attr]
+        return bodies_of(step.op)[path[1]].step_at(path[2:]) if path[1:] else step
 
     def line(self, at: int) -> str:
-        """One step as text."""
+        """The step at position `at`, as text."""
         op, operands, shape, dtype = self.steps[at]
         match op:
             case Constant():
                 what = str(op.value(dtype))
-            case Call(name):
-                what = f"Call({name!r})"
+            case Call(name, _, attributes):
+                what = f"Call({name!r}{''.join(f', {key}={x!r}' for key, x in attributes)})"
             case Loop(_, trips):
                 what = f"Loop({trips=})"
             case Branch():
                 what = "Branch()"
             case _:
                 what = repr(op)
-        return " ".join([f"%{at}: {dtype}{list(shape)} = {what}", *(f"%{k}" for k in operands)])
+        return " ".join([f"%{at}: {dtype}{list(shape)} = {what}", *(f"%{x}" for x in operands)])
 
     def __str__(self) -> str:
         lines = []
-        for at, (op, _, _, _) in enumerate(self.steps):
-            lines.append(self.line(at))
+        for position, (op, _, _, _) in enumerate(self.steps):
+            lines.append(self.line(position))
             lines += [indent(str(x), "  ") for x in (op.bodies if isinstance(op, Control) else ())]
-        return "\n".join([*lines, "return " + ", ".join(f"%{at}" for at in self.outputs)])
+        return "\n".join([*lines, "return " + ", ".join(f"%{x}" for x in self.outputs)])
+
+
+def bodies_of(op: Operation) -> tuple[Graph, ...]:
+    """The graphs inside a loop, a branch or a call. Their inputs are its operands."""
+    if isinstance(op, Call):
+        return (op.body,)
+    return op.bodies if isinstance(op, Control) else ()
+
+
+def with_bodies(op: Operation, bodies: Sequence[Graph]) -> Operation:
+    """A loop, a branch or a call, with other graphs inside."""
+    if isinstance(op, Loop | Call):
+        return replace(op, body=bodies[0])
+    return Branch(tuple(bodies)) if isinstance(op, Branch) else op
+
+
+def is_multi_result(op: Operation) -> bool:
+    """Whether a step has no value of its own, and only `Result` steps may use it."""
+    return len(op.body.outputs) != 1 if isinstance(op, Call) else isinstance(op, Control | Run)
+
+
+_MAY_FAIL = frozenset({CheckIndex, Loop, Branch, Run})
+
+
+def may_fail(op: object) -> bool:
+    """Whether an operation may fail or never end, so that its order among others matters."""
+    if isinstance(op, Call):
+        return not _MAY_FAIL.isdisjoint(op.body.op_types)
+    return type(op) in _MAY_FAIL

@@ -1,4 +1,7 @@
-"""The linked form in which tensors grow a graph, with the shape rule of each primitive."""
+"""The expression DAG that tensor operations build, with a constructor for each primitive.
+
+`freeze` flattens it into a `Graph`.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,11 @@ from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import BOOL, I64, DType, as_dtype
 from gpudsl.base.errors import InvalidShape
 from gpudsl.base.location import caller
-from gpudsl.graph.graph import Shape
+from gpudsl.graph.graph import Operation, Shape, TensorType
 from gpudsl.graph.primitives import (
     Assemble,
     Broadcast,
+    Call,
     CheckIndex,
     Combine,
     Constant,
@@ -25,7 +29,6 @@ from gpudsl.graph.primitives import (
     Iota,
     Map,
     Monoid,
-    Primitive,
     Reduce,
     Reshape,
     Result,
@@ -105,7 +108,7 @@ class Node:
     __slots__ = ("depth", "dtype", "op", "operands", "serial", "shape", "where")
 
     def __init__(
-        self, op: Primitive | Source, operands: tuple[Node, ...], shape: Shape, dtype: DType
+        self, op: Operation | Source, operands: tuple[Node, ...], shape: Shape, dtype: DType
     ) -> None:
         check_size(shape, dtype)
         self.op = op
@@ -114,16 +117,16 @@ class Node:
         self.dtype = dtype
         self.where: Line = caller()
         self.serial = next_serial()
-        self.depth: int = max([each.depth for each in operands], default=0) + 1
+        self.depth: int = max([x.depth for x in operands], default=0) + 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As a flat list, since pickle would recurse once for each step of a chain."""
         nodes, seen = [self], {self}
-        for each in nodes:
-            new = [x for x in dict.fromkeys(each.operands) if x not in seen]
+        for user in nodes:
+            new = [x for x in dict.fromkeys(user.operands) if x not in seen]
             nodes += new
             seen.update(new)
-        place = {x: at for at, x in enumerate(sorted(nodes, key=lambda x: x.serial))}
+        place = {x: k for k, x in enumerate(sorted(nodes, key=lambda x: x.serial))}
         rows = [(x.op, [place[y] for y in x.operands], x.shape, x.dtype, x.where) for x in place]
         return _relinked, (rows,)
 
@@ -131,7 +134,7 @@ class Node:
 def _relinked(rows: list[Any]) -> Node:
     nodes: list[Node] = []
     for op, operands, shape, dtype, where in rows:
-        nodes.append(Node(op, tuple(nodes[at] for at in operands), shape, as_dtype(dtype)))
+        nodes.append(Node(op, tuple(nodes[k] for k in operands), shape, as_dtype(dtype)))
         nodes[-1].where = where
     return nodes[-1]
 
@@ -159,16 +162,21 @@ def cast(x: Node, dtype: DType) -> Node:
     return x if x.dtype == dtype else Node(Map("cast"), (x,), x.shape, dtype)
 
 
+def bitcast(x: Node, dtype: DType) -> Node:
+    """The bits of `x` as another type of the same width, 4 or 8 bytes. It is for passes alone."""
+    return Node(Map("bitcast"), (x,), x.shape, dtype)
+
+
 def elementwise(name: str, operands: Sequence[Node], dtype: DType) -> Node:
     """A scalar operation over operands that broadcast together."""
-    shape = common_shape(name, [each.shape for each in operands])
-    spread = tuple(broadcast(each, shape) if each.shape else each for each in operands)
-    return Node(Map(name), spread, shape, dtype)
+    shape = common_shape(name, [x.shape for x in operands])
+    broadcasts = tuple(broadcast(x, shape) if x.shape else x for x in operands)
+    return Node(Map(name), broadcasts, shape, dtype)
 
 
 def apply(name: str, *operands: Node | float) -> Node:
     """`elementwise` with no promotion, for passes. Numbers take the dtype of the last node."""
-    dtype = [each.dtype for each in operands if isinstance(each, Node)][-1]
+    dtype = [x.dtype for x in operands if isinstance(x, Node)][-1]
     nodes = [x if isinstance(x, Node) else constant(np.array(x, dtype)) for x in operands]
     return elementwise(name, nodes, BOOL if name in _COMPARISONS else dtype)
 
@@ -217,8 +225,8 @@ def take_ranges(x: Node, ranges: Sequence[range]) -> Node:
 
 
 def _slice(ranges: Sequence[range]) -> Slice:
-    starts = tuple(each.start if each else 0 for each in ranges)
-    return Slice(starts, tuple(each.step if len(each) > 1 else 1 for each in ranges))
+    starts = tuple(x.start if x else 0 for x in ranges)
+    return Slice(starts, tuple(x.step if len(x) > 1 else 1 for x in ranges))
 
 
 def along(shape: Shape, axis: int, positions: range) -> list[range]:
@@ -232,7 +240,7 @@ def iota(length: int) -> Node:
 
 
 def window(x: Node, axis: int, length: int) -> Node:
-    """Each run of `length` positions of `axis`, along a new last axis. It has at least so many."""
+    """Sliding windows of `length` along `axis`, which is at least that long, on a new last axis."""
     shape = tuple(size - length + 1 if k == axis else size for k, size in enumerate(x.shape))
     return Node(Window(axis), (x,), (*shape, length), x.dtype)
 
@@ -277,13 +285,30 @@ def scatter(
     return Node(Scatter(combine, ascending), (x, positions, updates), x.shape, x.dtype)
 
 
-def argsort(x: Node) -> Node:
-    """The positions that sort the last axis of `x`."""
-    return Node(Sort(), (x,), x.shape, I64)
+def gather_along(x: Node, positions: Node, axis: int) -> Node:
+    """`take_along_axis`, for int64 `positions` that are in range and have the other axes of `x`."""
+    if len(x.shape) == 1:
+        return gather(x, positions, 0)
+    size, stride = math.prod(x.shape), math.prod(x.shape[axis + 1 :])
+    starts = take_ranges(
+        reshape(iota(size), x.shape), along(x.shape, axis, range(x.shape[axis])[:1])
+    )
+    return gather(
+        reshape(x, (size,)), apply("add", starts, apply("multiply", positions, stride)), 0
+    )
+
+
+def argsort(x: Node, axis: int) -> Node:
+    """The positions that sort `axis` of `x`."""
+    order = (*(k for k in range(len(x.shape)) if k != axis), axis)
+    rows = transpose(x, order)
+    return transpose(
+        Node(Sort(), (rows,), rows.shape, I64), tuple(map(order.index, range(len(order))))
+    )
 
 
 def scan(monoid: Monoid, x: Node, axis: int) -> Node:
-    """The running `monoid` along `axis`. Half floats have none, and bools no `sum` or `prod`."""
+    """The inclusive scan along `axis`. Half floats have none, and bools no `sum` or `prod`."""
     return Node(Scan(monoid, axis), (x,), x.shape, x.dtype)
 
 
@@ -291,21 +316,32 @@ def run(
     program: Program, shape: Shape, arguments: Sequence[Node], tables: Sequence[Node] = ()
 ) -> list[Node]:
     """The results of `program` for each element of `shape`, which its `arguments` broadcast to."""
-    spread = [broadcast(each, shape) if each.shape else each for each in arguments]
-    whole = Node(Run(program), (*spread, *tables), shape, BOOL)
-    return [Node(Result(k), (whole,), shape, x) for k, x in enumerate(program.functions[0].results)]
+    broadcasts = [broadcast(x, shape) if x.shape else x for x in arguments]
+    owner = Node(Run(program), (*broadcasts, *tables), shape, BOOL)
+    return _results(owner, [(shape, dtype) for dtype in program.functions[0].results])
 
 
 def control(op: Control, operands: Sequence[Node], lines: Sequence[Sequence[Line]]) -> list[Node]:
     """The values of a loop or a branch. `lines` has those of the steps in each of its bodies."""
-    whole, body = Node(op, tuple(operands), (), BOOL), op.bodies[0]
-    whole.where = Site(caller(), lines)
-    steps = (body.steps[at] for at in body.outputs)
-    return [Node(Result(k), (whole,), step.shape, step.dtype) for k, step in enumerate(steps)]
+    owner = Node(op, tuple(operands), (), BOOL)
+    owner.where = Site(caller(), lines)
+    return _results(owner, op.bodies[0].output_types)
+
+
+def call(op: Call, operands: Sequence[Node]) -> list[Node]:
+    """The results of a call."""
+    types = op.body.output_types
+    if len(types) == 1:
+        return [Node(op, tuple(operands), *types[0])]
+    return _results(Node(op, tuple(operands), (), BOOL), types)
+
+
+def _results(owner: Node, types: Sequence[TensorType]) -> list[Node]:
+    return [Node(Result(index), (owner,), *found) for index, found in enumerate(types)]
 
 
 def reduce(monoid: Monoid, x: Node, axes: tuple[int, ...]) -> Node:
-    """`x` folded over ascending `axes`, which stay with length 1."""
+    """`x` reduced over ascending `axes`, which stay with length 1."""
     if monoid not in ("sum", "prod") and any(x.shape[axis] == 0 for axis in axes):
         raise InvalidShape(f"{monoid}: an empty axis has no {monoid}, shape {x.shape}, axes {axes}")
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from gpudsl.base.dtypes import DType
-    from gpudsl.graph.graph import Graph
-    from gpudsl.graph.scalar_ir import Program
+from gpudsl.base.dtypes import DType
+from gpudsl.graph.scalar_ir import Program
+
+if TYPE_CHECKING:  # Graphs and the primitives that have bodies contain each other.
+    from gpudsl.graph.graph import Graph, TensorType
 
 Monoid: TypeAlias = Literal["sum", "prod", "min", "max", "argmin", "argmax"]
 Combine: TypeAlias = Literal["set", "sum", "prod", "min", "max"]
+Attribute: TypeAlias = bool | int | str | tuple[int, ...] | None
+Attributes: TypeAlias = tuple[tuple[str, Attribute], ...]
 OPERATION_OF = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 
 
@@ -143,7 +148,7 @@ class Sort:
 
 @dataclass(frozen=True, slots=True)
 class Scan:
-    """Each position of `axis` folded with all those before it. `monoid` gives no position."""
+    """An inclusive prefix scan along `axis`. `monoid` is not `argmin` or `argmax`."""
 
     monoid: Monoid
     axis: int
@@ -151,7 +156,7 @@ class Scan:
 
 @dataclass(frozen=True, slots=True)
 class Reduce:
-    """Folds `axes` (ascending) down to length 1. `argmin` and `argmax` take exactly one."""
+    """Reduces `axes` (ascending) down to length 1. `argmin` and `argmax` take exactly one."""
 
     monoid: Monoid
     axes: tuple[int, ...]
@@ -159,10 +164,16 @@ class Reduce:
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """Means `body` applied to the operands. An interpreter that knows `name` may do better."""
+    """Means `body` applied to the operands. An interpreter that knows `name` may do better.
+
+    The names that mean something are the [composites](architecture.md#composites). `attributes` are
+    the static arguments that `body` was made from, as pairs sorted by name. If `body` has several
+    outputs, only `Result` takes them, and this step's own shape and dtype mean nothing.
+    """
 
     name: str
     body: Graph
+    attributes: Attributes = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,9 +208,9 @@ class Run:
     """Runs a scalar program for each element. Its dtype means nothing: `Result` takes its values.
 
     The operands are the program's arguments, each with this step's shape or rank 0, and then its
-    tables. The failure of the element at the lowest position is that of the whole graph.
+    tables: the tensors that it indexes. If elements fail, the graph fails as the first does.
 
-    If it is `guarded`, a lone bool comes first, and when that is false all results are zero.
+    Only passes make one that is `guarded`: a lone bool comes first, and false gives zeros.
     """
 
     program: Program
@@ -208,9 +219,19 @@ class Run:
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """The `index`th value of a `Loop`, a `Branch` or a `Run`."""
+    """The `index`th value of a `Loop`, a `Branch`, a `Run`, or a `Call` that has several."""
 
     index: int
+
+
+class LoweredOp(ABC):
+    """The base of the operations that exist only between passes. No interpreter is given one."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def result_type(self, operands: Sequence[TensorType]) -> TensorType:
+        """For the validator. Raises `InvalidArgument` if the operands do not fit."""
 
 
 View: TypeAlias = Reshape | Broadcast | Transpose | Slice | Window

@@ -1,4 +1,4 @@
-"""Scalar programs: what a kernel does for one element, as structured statements.
+"""The scalar IR: what a `@kernel` function does for one element, as structured statements.
 
 Types are exact and every conversion is written out. A variable belongs to one call of its function,
 and is set before it is read. Equal programs compute the same, so a program is a cache key.
@@ -16,13 +16,13 @@ import numpy as np
 from gpudsl.base.dtypes import DType
 from gpudsl.base.errors import GPUError, KernelFailed, out_of_range
 
-# Calls under way at once among functions that call each other. Tail calls are free.
+# The deepest recursion. Tail calls do not count.
 MAX_DEPTH = 256
 
 
 @dataclass(frozen=True, slots=True)
 class Variable:
-    """Told from the others of its function by `number`."""
+    """A mutable scalar. `number` is unique within its function."""
 
     number: int
     dtype: DType
@@ -45,7 +45,7 @@ class Literal:
 
     @property
     def value(self) -> np.generic:
-        """What the bits spell."""
+        """The number that the bits encode."""
         return np.frombuffer(self.bits, self.dtype)[0]  # type: ignore[no-any-return]
 
     def __str__(self) -> str:
@@ -57,7 +57,7 @@ Operand: TypeAlias = Variable | Literal
 
 @dataclass(frozen=True, slots=True)
 class Table:
-    """The `number`th whole tensor that the program is given, in row-major order."""
+    """The program's `number`th tensor argument, which it indexes in row-major order."""
 
     number: int
 
@@ -164,7 +164,7 @@ class Block:
 
 @dataclass(frozen=True, slots=True)
 class Exit:
-    """Goes on after the block with this label, which it is within."""
+    """Jumps to the end of the enclosing block with this label."""
 
     label: int
 
@@ -229,13 +229,16 @@ class Reason(NamedTuple):
 
     def error(self, index: int, tables: Sequence[tuple[int, ...]]) -> GPUError:
         """The failure, given the shape of each table."""
-        error: GPUError = KernelFailed(self.message)
-        if self.bounds is not None:
-            axis, of = self.bounds
-            error = out_of_range(
-                index, axis, tables[of.number][axis] if isinstance(of, Table) else of
-            )
+        bounds = self.bounds_among(tables)
+        error = KernelFailed(self.message) if bounds is None else out_of_range(index, *bounds)
         return error._detached(self.where)
+
+    def bounds_among(self, tables: Sequence[tuple[int, ...]]) -> tuple[int, int] | None:
+        """For a bad index, its axis and the length of that axis, given the shape of each table."""
+        if self.bounds is None:
+            return None
+        axis, length = self.bounds
+        return axis, tables[length.number][axis] if isinstance(length, Table) else length
 
 
 class Function(NamedTuple):
@@ -275,7 +278,7 @@ class Program:
 
     @cached_property
     def cycles(self) -> tuple[frozenset[int], ...]:
-        """For each function, those that it can reach and that can reach it again."""
+        """For each function, its strongly connected component of the call graph, if recursive."""
         reach = [
             {x.function for x in walk(each.body) if isinstance(x, Invoke | TailCall)}
             for each in self.functions
@@ -299,7 +302,7 @@ class Program:
 
     @cached_property
     def reasons(self) -> tuple[Reason, ...]:
-        """All that it can fail for."""
+        """Each distinct reason for which it can fail."""
         fails = (each for each in self.statements() if isinstance(each, Fail))
         return tuple(
             dict.fromkeys([*(x.reason for x in fails), *(x.reason for x in self.recursions)])
@@ -319,7 +322,7 @@ class Program:
         return frozenset(found)
 
     def statements(self) -> Iterator[Statement]:
-        """Those of all its functions, at every depth."""
+        """The statements of all its functions, at every depth."""
         return (each for function in self.functions for each in walk(function.body))
 
 

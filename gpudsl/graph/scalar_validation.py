@@ -1,11 +1,11 @@
-"""Checks a scalar program that the translator did not make."""
+"""The type checker of the scalar IR, for programs that are read from files."""
 
 from collections.abc import Sequence
 
 from gpudsl.base.dtypes import BOOL, I64, DType, is_float
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import scalar_ir as s
-from gpudsl.graph.graph import Shape
+from gpudsl.graph.graph import TensorType
 from gpudsl.graph.scalar_ops import SCALAR_OPS, signature
 
 _FOR_FLOATS = ("floor", "ceil", "trunc", "round")
@@ -32,13 +32,10 @@ def check_operation(name: str, operands: Sequence[DType], result: DType) -> None
     require(fits, f"{name} does not give {result} of {', '.join(map(str, operands))}")
 
 
-def check_program(
-    program: s.Program, arguments: Sequence[DType], tables: Sequence[tuple[Shape, DType]]
-) -> None:
-    """Types agree, each variable is set before it is read, and each path ends."""
+def check_program(program: s.Program, tables: Sequence[TensorType]) -> None:
+    """Checks types, definite assignment, and that every path returns or fails."""
     functions, arrays = program.functions, dict[int, s.Local]()
     require(len(functions) <= MOST_FUNCTIONS, f"it has over {MOST_FUNCTIONS} functions")
-    require([x.dtype for x in functions[0].parameters] == list(arguments), "its arguments differ")
     for function in functions:
         known = {x.number: x for x in function.parameters}
         require(len(known) == len(function.parameters), "two parameters are one variable")
@@ -49,7 +46,7 @@ def check_program(
     def inlined(number: int) -> int:
         if number not in sizes:
             cycle = program.cycles[number] | {number}
-            every = [x for each in cycle for x in s.walk(functions[each].body)]
+            every = [x for item in cycle for x in s.walk(functions[item].body)]
             calls = (x.function for x in every if isinstance(x, s.Invoke | s.TailCall))
             sizes[number] = len(every) + sum(inlined(x) for x in calls if x not in cycle)
         return sizes[number]
@@ -57,11 +54,11 @@ def check_program(
     require(inlined(0) <= MOST_INLINED, f"with its calls it has over {MOST_INLINED:,} statements")
 
 
-_Set = set[s.Variable] | None  # What has surely been set, or None where nothing arrives.
+_Assigned = set[s.Variable] | None  # The variables surely set, or None in unreachable code.
 
 
-def _common(*paths: _Set) -> _Set:
-    arriving = [each for each in paths if each is not None]
+def _join(*paths: _Assigned) -> _Assigned:
+    arriving = [item for item in paths if item is not None]
     return set.intersection(*arriving) if arriving else None
 
 
@@ -70,41 +67,41 @@ class _Checker:
         self,
         program: s.Program,
         function: s.Function,
-        tables: Sequence[tuple[Shape, DType]],
+        tables: Sequence[TensorType],
         variables: dict[int, s.Variable],
         arrays: dict[int, s.Local],
     ) -> None:
         self.functions, self.results, self.tables = program.functions, function.results, tables
         self.variables, self.arrays = variables, arrays
-        self.exits: dict[int, list[_Set]] = {}
+        self.exits: dict[int, list[_Assigned]] = {}
         self.labels: set[int] = set()
 
-    def body(self, body: s.Body, ready: set[s.Variable]) -> _Set:
-        now: _Set = set(ready)
+    def body(self, body: s.Body, assigned: set[s.Variable]) -> _Assigned:
+        now: _Assigned = set(assigned)
         for statement in body:
             require(now is not None, "a statement cannot be reached")
             now = self.statement(statement, now or set())
         return now
 
-    def statement(self, statement: s.Statement, ready: set[s.Variable]) -> _Set:
+    def statement(self, statement: s.Statement, assigned: set[s.Variable]) -> _Assigned:
         def read(
             operands: Sequence[s.Operand], wanted: Sequence[DType] | None = None
         ) -> list[DType]:
             for x in operands:
                 is_there = (
-                    len(x.bits) == x.dtype.itemsize if isinstance(x, s.Literal) else x in ready
+                    len(x.bits) == x.dtype.itemsize if isinstance(x, s.Literal) else x in assigned
                 )
                 require(is_there, "a variable is read before it is set, or a number is cut short")
             found = [x.dtype for x in operands]
             require(wanted is None or found == list(wanted), "an operand has the wrong type")
             return found
 
-        def write(targets: Sequence[s.Variable], dtypes: Sequence[DType]) -> _Set:
+        def write(targets: Sequence[s.Variable], dtypes: Sequence[DType]) -> _Assigned:
             require([x.dtype for x in targets] == list(dtypes), "a result has the wrong type")
             for x in targets:
                 require(self.variables.setdefault(x.number, x) == x, "a variable has two types")
-            ready.update(targets)
-            return ready
+            assigned.update(targets)
+            return assigned
 
         match statement:
             case s.Let(target, name, operands):
@@ -124,18 +121,18 @@ class _Checker:
                 read([x for x in pieces if not isinstance(x, str)])
             case s.If(condition, then, otherwise):
                 read([condition], [BOOL])
-                return _common(self.body(then, ready), self.body(otherwise, ready))
+                return _join(self.body(then, assigned), self.body(otherwise, assigned))
             case s.Block(label, inner):
                 require(label not in self.labels, "two blocks have one label")
                 self.labels.add(label)
                 self.exits[label] = []
-                return _common(self.body(inner, ready), *self.exits.pop(label))
+                return _join(self.body(inner, assigned), *self.exits.pop(label))
             case s.Exit(label):
                 require(label in self.exits, "an exit is outside its block")
-                self.exits[label].append(ready)
+                self.exits[label].append(assigned)
                 return None
             case s.Loop(inner):
-                self.body(inner, ready)
+                self.body(inner, assigned)
                 return None
             case s.Invoke(targets, number, operands, reason):
                 callee = self.callee(number)
@@ -154,13 +151,13 @@ class _Checker:
                 if reason.bounds and isinstance(of := reason.bounds[1], s.Table):
                     require(0 <= reason.bounds[0] < len(self.table(of)[0]), "no such axis")
                 return None
-        return ready
+        return assigned
 
     def callee(self, number: int) -> s.Function:
         require(0 <= number < len(self.functions), "it calls a function that is not there")
         return self.functions[number]
 
-    def table(self, table: s.Table) -> tuple[Shape, DType]:
+    def table(self, table: s.Table) -> TensorType:
         require(0 <= table.number < len(self.tables), "it reads a table that is not there")
         return self.tables[table.number]
 

@@ -17,6 +17,7 @@ from gpudsl.compiler import pipeline
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.plan import execution_plan
 from gpudsl.compiler.plan.execution_plan import ExecutionPlan, KernelSource
+from gpudsl.compiler.schedule.interface import Schedule
 from gpudsl.graph.graph import Graph
 from gpudsl.reports.cost import boundary_bytes, count_flops
 from gpudsl.reports.plan import Plan, PlannedKernel
@@ -45,7 +46,7 @@ class CodeGenerator(ABC, Generic[H]):
         self.backend, self.options = backend, options
 
     @abstractmethod
-    def schedule(self) -> pipeline.Schedule[Any]:
+    def schedule(self) -> Schedule[Any]:
         """The schedule for the hardware."""
 
     @abstractmethod
@@ -67,10 +68,7 @@ class CodeGenerator(ABC, Generic[H]):
     def plan(self, graph: Graph, *, with_loops: bool = False) -> ExecutionPlan:
         """Compiles `graph` as far as kernel text."""
         legal, policy = self.legalise(graph), self.options.policy
-        plan = pipeline.lower(legal, self.schedule(), policy, self.print_kernel, with_loops)
-        if (legal.steps, legal.outputs) != (graph.steps, graph.outputs):
-            return plan.with_steps(lambda _: None)  # They are not the steps of the user's graph.
-        return plan
+        return pipeline.compile_graph(legal, self.schedule(), policy, self.print_kernel, with_loops)
 
     def explain(self, graph: Graph) -> Plan:
         """The plan for `graph`, as `gd.explain` reports it."""

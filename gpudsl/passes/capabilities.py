@@ -1,4 +1,4 @@
-"""What a scalar program can ask for that not every interpreter has."""
+"""Refuses a scalar program that needs a capability which a back end lacks."""
 
 from collections.abc import Collection, Iterator
 from typing import Literal, TypeAlias
@@ -12,8 +12,8 @@ Ability: TypeAlias = Literal["recursion", "extern", "print"]
 
 
 def refuse_lacking(graph: Graph, backend: str, has: Collection[Ability], *, debug: bool) -> None:
-    """Raises `Unsupported` for the first thing in `graph` that takes another ability."""
-    for path, step, _ in graph.nested():
+    """Raises `Unsupported` for the first step of `graph` that needs an ability outside `has`."""
+    for path, step, _ in graph.nested(calls=True):
         if isinstance(step.op, Run):
             for ability, message, where in _needs(step.op.program, debug):
                 if ability not in has:

@@ -45,7 +45,7 @@ def integer_bound(name: str, scalar_first: bool, dtype: DType, end: int, x: Arra
     """An end of the range of integers that pass a comparison with `x`, as float64 sees them.
 
     `end` is 0 for the least and 1 for the greatest. Where none pass, the least is the larger.
-    A float32 stands here as its rank, an int32: the bits of its size, negated if it is negative.
+    A float32 stands here as its rank: the bits of its magnitude as an int32, with its sign.
     """
     value = float(x)
     number: Callable[[int], float] = _float32_of if dtype == F32 else float

@@ -26,6 +26,7 @@ from gpudsl.base.errors import (
     TransferFailed,
 )
 from gpudsl.graph import node
+from gpudsl.graph.compatibility import with_single_result_calls
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.node import HostData, Node, Placeholder, Source, line_at
@@ -105,7 +106,7 @@ class Connection:
         self.memory = MemoryTracker(interpreter.memory_limit)
         self._allocations = weakref.WeakKeyDictionary[Source, Allocation]()
         self._borrowers: weakref.WeakSet[Connection] = weakref.WeakSet()
-        self._caching = interpreter.cache
+        self._caching, self._multi_result_calls = interpreter.cache, interpreter.multi_result_calls
         self._compiled: Cache[_Compiled] = compiled_graphs(lambda compiled: compiled.steps)
         with report("open", self.name):
             self._device: Device = guarded(
@@ -249,6 +250,7 @@ class Connection:
         return held
 
     def _compile(self, graph: Graph) -> _Compiled:
+        graph = graph if self._multi_result_calls else with_single_result_calls(graph)
         executable = guarded(
             KernelFailed, f"compiling for {self.name}", self._device.compile, graph
         )

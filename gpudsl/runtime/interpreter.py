@@ -131,11 +131,14 @@ class Interpreter(ABC):
         name: What `active_backend` gives.
         memory_limit: The most bytes that one session may have live, or None.
         cache: Whether a session keeps what it has compiled.
+        multi_result_calls: Whether it runs a `Call` that has several results. If not, it is given
+            a call for each result instead.
     """
 
     name: str
     memory_limit: int | None = None
     cache: bool = True
+    multi_result_calls: bool = False
 
     def __init__(self, *, cache: bool = True, memory_limit: int | None = None) -> None:
         if memory_limit is not None and integer("memory_limit", memory_limit) < 0:

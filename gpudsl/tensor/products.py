@@ -3,31 +3,16 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 from typing import Any
 
-from gpudsl.base.dtypes import BOOL, I64, DType, accumulator, promote
+from gpudsl.base.dtypes import BOOL, I64, accumulator, promote
 from gpudsl.base.errors import InvalidShape
-from gpudsl.graph import node
-from gpudsl.graph.freeze import freeze
-from gpudsl.graph.graph import Shape
-from gpudsl.graph.node import Node, Placeholder
-from gpudsl.graph.primitives import Call
+from gpudsl.graph import composites, node
+from gpudsl.graph.node import Node
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.operands import node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
-
-
-@lru_cache(maxsize=256)
-def _definition(left: Shape, right: Shape, dtype: DType) -> Call:
-    """`(..., M, K) @ (..., K, N)`, with equal batch axes, as the sum of products that it is."""
-    sources = Placeholder(left, dtype), Placeholder(right, dtype)
-    a = node.reshape(node.leaf(sources[0]), (*left, 1))
-    b = node.reshape(node.leaf(sources[1]), (*right[:-2], 1, *right[-2:]))
-    total = node.reduce("sum", node.elementwise("multiply", [a, b], dtype), (len(left) - 1,))
-    result = node.reshape(total, (*left[:-1], right[-1]))
-    return Call("matmul", freeze([result], lift_floats=False, first=sources).graph)
 
 
 def _product(name: str, a: Node, b: Node) -> Node:
@@ -50,8 +35,8 @@ def _product(name: str, a: Node, b: Node) -> Node:
     else:
         a = node.broadcast(a, (*batch, math.prod(rows), inner))
         b = node.broadcast(b, (*batch, *b.shape[-2:]))
-    call = Node(_definition(a.shape, b.shape, wide), (a, b), (*a.shape[:-1], b.shape[-1]), wide)
-    return node.reshape(node.cast(call, dtype), shape)
+    (product,) = composites.call("matmul", a, b)
+    return node.reshape(node.cast(product, dtype), shape)
 
 
 @typed(like.matmul)

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Generic, Literal, NamedTuple, SupportsIndex, TypeVar
 
 import numpy as np
 
 from gpudsl.base.dtypes import F32, F64, I64, U64, is_float, is_integer, promote
 from gpudsl.base.errors import InvalidArgument, InvalidShape
-from gpudsl.graph import node
+from gpudsl.graph import composites, node
 from gpudsl.graph.node import Node
-from gpudsl.tensor import elementwise, reductions
+from gpudsl.tensor import elementwise
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import axis_of, integer, one_of
-from gpudsl.tensor.axes import flat, flip_axis, move_axis, resolve_axis, slice_axis
+from gpudsl.tensor.axes import resolve_axis
 from gpudsl.tensor.operands import node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
@@ -30,18 +29,7 @@ def _check_kind(name: str, kind: str | None) -> None:
 def _argsort(x: Node, axis: int, descending: bool) -> Node:
     if descending:  # Both keep ties as ties, and NaN as NaN.
         x = node.elementwise("negative" if is_float(x.dtype) else "bitwise_invert", [x], x.dtype)
-    last = len(x.shape) - 1
-    return move_axis(node.argsort(move_axis(x, axis, last)), last, axis)
-
-
-def _take_along(x: Node, positions: Node, axis: int) -> Node:
-    """`take_along_axis` with no bounds check. `positions` matches `x` on the other axes."""
-    if len(x.shape) == 1:
-        return node.gather(x, positions, 0)
-    flat_indices = node.reshape(node.iota(math.prod(x.shape)), x.shape)
-    starts: AnyTensor = Tensor(slice_axis(flat_indices, axis, slice(1)))
-    offsets = starts + Tensor(positions) * math.prod(x.shape[axis + 1 :])
-    return node.gather(flat(x), node_of(offsets), 0)
+    return node.argsort(x, axis)
 
 
 @typed(like.argsort)
@@ -75,7 +63,7 @@ def sort(
     """`x` in the order that `argsort` gives. -0 and +0 are a tie."""
     _check_kind("sort", kind)
     source, axis = resolve_axis("sort", node_of(x), axis)
-    return Tensor(_take_along(source, _argsort(source, axis, descending), axis))
+    return Tensor(node.gather_along(source, _argsort(source, axis, descending), axis))
 
 
 class TopK(NamedTuple, Generic[D]):
@@ -96,12 +84,8 @@ def top_k(x: Any, k: SupportsIndex, /, axis: SupportsIndex = -1) -> TopK[Any]:
     length = source.shape[axis]
     if not 0 <= count <= length:
         raise InvalidShape(f"top_k: k is {count}, and axis {axis} has length {length}")
-    if count == 1:
-        positions: AnyTensor = reductions.argmax(Tensor(source), axis, keepdims=True)
-    else:  # A reversed ascending sort has NaN first. Reversing the input too keeps ties in order.
-        order = flip_axis(_argsort(flip_axis(source, axis), axis, descending=False), axis)
-        positions = length - 1 - Tensor(slice_axis(order, axis, slice(count)))
-    return TopK(Tensor(_take_along(source, node_of(positions), axis)), positions)
+    values, positions = composites.call("top_k", source, k=count, axis=axis)
+    return TopK(Tensor(values), Tensor(positions))
 
 
 def _less(a: AnyTensor, b: AnyTensor) -> AnyTensor:

@@ -15,7 +15,7 @@ from gpudsl.effects.program import GPU
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.graph import primitives as p
 from gpudsl.graph.freeze import Frozen
-from gpudsl.graph.graph import Graph, Path, Step
+from gpudsl.graph.graph import Graph, Path, Step, bodies_of
 from gpudsl.graph.node import Source
 from gpudsl.interpreters.cpu import CPU, oracle
 from gpudsl.interpreters.cpu.scalars import Manner
@@ -25,7 +25,6 @@ from gpudsl.runtime.observing import Event, observing
 from gpudsl.testing.outcomes import run_all_on
 
 LEAVES = p.Input | p.Parameter | p.Constant
-MULTI_RESULT = p.Control | p.Run
 
 
 class Case:
@@ -92,17 +91,16 @@ class Case:
 
     def body(self, step_id: int, body_index: int, operands: Sequence[Array]) -> Case:
         """One body of the loop or branch at `step_id`, with `operands` as its inputs."""
-        op = self.graph.steps[step_id].op
-        assert isinstance(op, p.Control)
-        origins = [
-            (*self.origins[step_id], body_index, k) for k in range(len(op.bodies[body_index].steps))
-        ]
-        return Case(op.bodies[body_index], [np.array(x, order="C") for x in operands], (), origins)
+        body = bodies_of(self.graph.steps[step_id].op)[body_index]
+        origins = [(*self.origins[step_id], body_index, k) for k in range(len(body.steps))]
+        return Case(body, [np.array(x, order="C") for x in operands], (), origins)
 
     def iterations(self, step_id: int) -> Iterator[Case]:
         """Each iteration of a loop, or the taken side of a branch, with the oracle's values."""
         op, operands, _, _ = self.graph.steps[step_id]
         values = [self.values[k] for k in operands]
+        if isinstance(op, p.Call):
+            yield self.body(step_id, 0, values)
         if isinstance(op, p.Branch):
             yield self.body(step_id, 0 if values[0] else 1, values)
         while isinstance(op, p.Loop) and values[0]:

@@ -13,8 +13,9 @@ from gpudsl.effects.program import GPU, not_a_program
 from gpudsl.effects.results import GPUFailed
 from gpudsl.effects.runloop import run
 from gpudsl.graph import primitives as p
+from gpudsl.graph.compatibility import with_single_result_calls
 from gpudsl.graph.freeze import Frozen
-from gpudsl.graph.graph import Path
+from gpudsl.graph.graph import Path, is_multi_result
 from gpudsl.graph.node import line_at
 from gpudsl.interpreters.cpu import CPU
 from gpudsl.interpreters.cpu.perturbed import Perturbed
@@ -150,7 +151,7 @@ def _localised(
         report,
         verdict="diverged",
         where=line_at(work.lines, path),
-        operation=step.name + f", {step.kind}" * (not isinstance(step.op, p.Control | p.Run)),
+        operation=step.name + f", {step.kind}" * (not is_multi_result(step.op)),
         kernel=_kernel_computing(target, work, path),
         reproducer=reproducer(shrinker.case, target, tolerance, fails),
         operations=len(shrinker.case.operations()),
@@ -160,7 +161,8 @@ def _localised(
 
 def _kernel_computing(target: Interpreter, work: Frozen, path: Path) -> str | None:
     try:
-        kernels = target.explain(work.graph, None).kernels
+        graph = work.graph if target.multi_result_calls else with_single_result_calls(work.graph)
+        kernels = target.explain(graph, None).kernels
     except GPUError:
         return None
     for number, kernel in enumerate(kernels):

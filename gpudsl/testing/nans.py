@@ -172,6 +172,8 @@ class _Backtracker:
             if isinstance(case.graph.steps[parent].op, p.Run):
                 return self.through_kernel(case, step_id, position)
             return self.through_bodies(case, parent, step.op.index, position)
+        if isinstance(step.op, p.Call) and step.op.name not in ("matmul", "softmax"):
+            return self.through_bodies(case, step_id, 0, position)
         terms = [
             (x, places, np.atleast_1d(case.values[x]).flat[places])
             for x, places in self.terms(case, step_id, position)
@@ -210,7 +212,7 @@ class _Backtracker:
                 return [region(0, *(slice(n + 1) if k == axis else n for k, n in enumerate(index)))]
             case p.Call("matmul"):
                 return [region(0, *index[:-1], full), region(1, *index[:-2], full, index[-1])]
-            case p.Call():
+            case p.Call("softmax"):
                 return [region(0, *index[:-1], full)]
             case p.Scatter(combine) if combine != "set":
                 rows = np.flatnonzero(xs[1] == index[0])

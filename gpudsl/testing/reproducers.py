@@ -22,6 +22,7 @@ from gpudsl.base.location import caller
 from gpudsl.base.text import printable
 from gpudsl.effects.program import GPU, Effect, fail
 from gpudsl.graph import primitives as p
+from gpudsl.graph.compatibility import with_trusted_names
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.validation import validate
@@ -48,7 +49,9 @@ def replay(graph: str, inputs: Sequence[Array], scalars: Sequence[np.generic] = 
         validate(parsed, [(x.shape, x.dtype) for x in inputs], [x.dtype for x in scalars])
     except GPUError as error:
         return fail(error)
-    work = Frozen(parsed, [np.array(x, order="C") for x in inputs], list(scalars), [])
+    work = Frozen(
+        with_trusted_names(parsed), [np.array(x, order="C") for x in inputs], list(scalars), []
+    )
     return Effect(lambda session: session._run(lambda connection: connection.fetch(work)), caller())
 
 

@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,9 +11,11 @@ from gpudsl.base.casting import Array, cast
 from gpudsl.base.dtypes import F64, is_float
 from gpudsl.base.errors import GPUError
 from gpudsl.graph import primitives as p
-from gpudsl.graph.graph import Graph
+from gpudsl.graph.compatibility import map_steps
+from gpudsl.graph.composites import COMPOSITES, instantiate
+from gpudsl.graph.graph import Graph, Step, is_multi_result
 from gpudsl.graph.validation import validate
-from gpudsl.testing.cases import LEAVES, MULTI_RESULT, Case
+from gpudsl.testing.cases import LEAVES, Case
 from gpudsl.testing.judging import Difference
 
 _MAX_TRIES = 400  # Each may compile. Not a time limit, so that a report is the same everywhere.
@@ -47,7 +50,7 @@ class Shrinker:
     def _end_early(self) -> None:
         original, steps = self.case, self.case.graph.steps
         ends = [
-            k for k, x in enumerate(steps) if not isinstance(x.op, LEAVES | MULTI_RESULT | p.View)
+            k for k, x in enumerate(steps) if not (isinstance(x.op, LEAVES | p.View) or is_multi_result(x.op))
         ]
         last_use = {operand: k for k, step in enumerate(steps) for operand in step.operands}
         last_use |= dict.fromkeys(original.graph.outputs, len(steps))
@@ -68,7 +71,7 @@ class Shrinker:
         for k in outputs:
             ancestors = list(steps[k].operands)
             for operand in ancestors:
-                if isinstance(steps[operand].op, MULTI_RESULT | p.Broadcast):
+                if isinstance(steps[operand].op, p.Broadcast) or is_multi_result(steps[operand].op):
                     ancestors += steps[operand].operands
                 elif not isinstance(steps[operand].op, LEAVES) and operand not in outputs:
                     yield [operand if x == k else x for x in outputs]
@@ -89,9 +92,11 @@ class Shrinker:
 
     def _cuts(self) -> list[int]:
         graph, known = self.case.graph, len(self.case.values)
-        kept = LEAVES | MULTI_RESULT | p.Broadcast
-        ready = (k for k, step in enumerate(graph.steps[:known]) if not isinstance(step.op, kept))
-        return [k for k in ready if k not in graph.outputs]
+        return [
+            k
+            for k, (op, _, _, _) in enumerate(graph.steps[:known])
+            if not (isinstance(op, LEAVES | p.Broadcast) or is_multi_result(op) or k in graph.outputs)
+        ]
 
     def shrink_data(self) -> None:
         """Tries shorter axes, cut around the wrong element, and then rounder input values."""
@@ -120,18 +125,21 @@ def _rounded(x: Array, digits: int) -> Array:
         return cast(np.asarray(cast(x, F64).round(digits)), x.dtype) if is_float(x.dtype) else x
 
 
-def _resized(graph: Graph, old: int, new: int) -> Graph:
-    steps = []
-    for step in graph.steps:
-        op = step.op
-        if isinstance(op, p.Call | p.Loop):
-            op = replace(op, body=_resized(op.body, old, new))
-        elif isinstance(op, p.CheckIndex) and op.length == old:
-            op = replace(op, length=new)
-        elif isinstance(op, p.Slice):
-            op = replace(op, starts=tuple(new - 1 if x == old - 1 else x for x in op.starts))
-        steps.append(step._replace(op=op, shape=tuple(new if n == old else n for n in step.shape)))
-    return Graph(tuple(steps), graph.outputs)
+def _resized(old: int, new: int, owner: Graph, step: Step) -> Step:
+    def resize(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(new if size == old else size for size in shape)
+
+    op = step.op
+    if isinstance(op, p.Call) and op.name in COMPOSITES:
+        operands = (owner.steps[operand] for operand in step.operands)
+        op = instantiate(
+            op.name, tuple((resize(x.shape), x.dtype) for x in operands), op.attributes
+        )
+    elif isinstance(op, p.CheckIndex) and op.length == old:
+        op = replace(op, length=new)
+    elif isinstance(op, p.Slice):
+        op = replace(op, starts=tuple(new - 1 if x == old - 1 else x for x in op.starts))
+    return step._replace(op=op, shape=resize(step.shape))
 
 
 def _shortened(case: Case, old: int, new: int, start: int) -> Case | None:
@@ -140,8 +148,8 @@ def _shortened(case: Case, old: int, new: int, start: int) -> Case | None:
     inputs = [
         x[(*(window if n == old else slice(None) for n in x.shape), ...)] for x in case.inputs
     ]
-    graph = _resized(case.graph, old, new)
     try:
+        graph = map_steps(case.graph, partial(_resized, old, new))
         validate(graph, [(x.shape, x.dtype) for x in inputs], [x.dtype for x in case.scalars])
     except GPUError:
         return None

@@ -120,7 +120,7 @@ def test_a_changed_text_is_refused_or_means_the_same_on_both_interpreters(reques
         (b"[" * 100_000, "not JSON"),
         (b"[]", "expected Function"),
         (b'"Step"' * 200_001, "200,000 steps"),
-        (TEXT.replace(b'"version":1', b'"version":2'), "format 2"),
+        (TEXT.replace(b'"version":2', b'"version":3'), "format 3"),
         (TEXT.replace(b'"Iota"', b'"Popen"'), "Popen"),
         (TEXT.replace(b'"name":"exp"', b'"name":"system"'), "no operation"),
         (TEXT.replace(b'"starts":[2,0]', b'"starts":[3,0]'), "out of bounds"),

@@ -139,8 +139,8 @@ def test_updates_in_place_change_no_result(compiling):
 
 
 def test_a_gpu_waits_for_a_loop_only_if_its_length_is_unknown(monkeypatch):
-    asked, holds = [], run.Run._holds
-    monkeypatch.setattr(run.Run, "_holds", lambda *args: asked.append(1) or holds(*args))
+    asked, holds = [], run.Run._read_flag
+    monkeypatch.setattr(run.Run, "_read_flag", lambda *args: asked.append(1) or holds(*args))
     subject, x = Subject("metal-sim"), np.zeros(3, np.float32)
     assert subject(lambda x: gd.fori_loop(0, 50, lambda i, x: x + 1, x), x)[0] == 50
     assert not asked

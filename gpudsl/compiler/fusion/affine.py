@@ -1,4 +1,4 @@
-"""Loop axes, and positions that are linear in them."""
+"""Loop axes, and affine functions of them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class Axis(NamedTuple):
         parent: The loop that this one sits in, or None at the top of the kernel.
         unrolled: Whether it becomes copies of the code. Such an axis is nobody's parent.
         level: For a reduction, the most reductions on any path from the inputs to it.
-        limit: Cuts the extent short where it is smaller: the last piece of a split reduction.
+        limit: Cuts the extent short where it is smaller: the last chunk of a split reduction.
     """
 
     extent: int
@@ -47,8 +47,8 @@ class Affine(NamedTuple):
 
     def stride(self, axis: int | None) -> int:
         """How far one step along `axis` moves."""
-        for each, stride in self.terms:
-            if each == axis:
+        for own, stride in self.terms:
+            if own == axis:
                 return stride
         return 0
 

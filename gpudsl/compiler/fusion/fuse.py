@@ -1,12 +1,12 @@
-"""Decides where each value of a graph is computed.
+"""Fusion: decides where each value of a lowered graph is computed.
 
-The graph is walked from its outputs back. Each step then knows all of its *uses*: which kernels
-need it, and at which index. It is put in the first of these places that suits it:
+The graph is walked from its outputs back. Each step then knows all of its *uses*: which fusion
+groups need it, and at which index. It is put in the first of these places that suits it:
 
 1. inline, in the outermost loop that binds its index, unless that would repeat real work;
-2. in a table, filled once for each row and then looked up;
-3. inline after all, where repeating the work costs less than a trip through the device's memory;
-4. in a buffer, written by a kernel that it joins or starts.
+2. in a table: scratch memory that is filled once for each row, and then looked up;
+3. inline after all, where recomputing it costs less than a trip through the device's memory;
+4. in a buffer, written by a group that it joins or starts.
 
 A reduction is never computed twice, so every user of one sees the same bits.
 """
@@ -16,14 +16,16 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from gpudsl.compiler.fusion.affine import path
-from gpudsl.compiler.fusion.group import Draft, Element
-from gpudsl.compiler.fusion.indices import WHOLE, Index, axes_in, is_flat
+from gpudsl.compiler.fusion.group import Element, FusionGroup
+from gpudsl.compiler.fusion.indices import BUFFER, Index, axes_in, is_flat
 from gpudsl.compiler.fusion.launches import Fused, Slot
-from gpudsl.compiler.fusion.materialised import Whole, Wholes
-from gpudsl.compiler.fusion.state import Board, Uses
+from gpudsl.compiler.fusion.materialised import MaterialisedOp, Materialiser, OpaqueGroup
+from gpudsl.compiler.fusion.outline import outline
+from gpudsl.compiler.fusion.state import FusionState, Uses
 from gpudsl.compiler.hardware import Limits
-from gpudsl.compiler.lower.facts import Folding, Picked
-from gpudsl.compiler.lower.prepare import Prepared
+from gpudsl.compiler.lower.facts import Analysis
+from gpudsl.compiler.lower.ops import Contraction, ProgramResult, Reduction
+from gpudsl.graph.graph import Graph, Operation
 from gpudsl.graph.primitives import (
     Constant,
     Control,
@@ -32,211 +34,218 @@ from gpudsl.graph.primitives import (
     Iota,
     Map,
     Parameter,
-    Primitive,
     Reshape,
     Result,
 )
 
 _TABLE_COST = 16  # A trip through scratch, in additions. Less work than this is simply repeated.
 _MOST_USES = 32  # Repeated stencils multiply the uses of a value; past this it is stored.
-_ROUNDING = 1.001  # Counts of evaluations are floats, since pieces have a mean length.
+_ONCE = 1.001  # Counts of evaluations are floats, since chunks have a mean length.
 
 
-def fuse(prepared: Prepared, limits: Limits, carried: int) -> Fused:
-    """The kernels that compute a prepared graph. The time taken is linear in its size.
+def fuse(graph: Graph, limits: Limits, carried: int) -> Fused:
+    """The kernels that compute a lowered graph. The time taken is linear in its size.
 
     If the graph is the body of a loop, `carried` is how many values that carries.
     """
-    fuser = _Fuser(prepared, limits, carried)
-    for at in reversed(range(len(prepared.graph.steps))):
-        if at in fuser.uses or at in fuser.outputs or at in fuser.wholes.results:
-            fuser.place(at)
-    in_place = fuser.wholes.in_place()
+    fuser = _Fuser(Analysis(graph), limits, carried)
+    for step_id in reversed(range(len(graph.steps))):
+        if (
+            step_id in fuser.uses
+            or step_id in fuser.outputs
+            or step_id in fuser.materialiser.results
+        ):
+            fuser.place(step_id)
+    in_place = fuser.materialiser.in_place()
     needless = set(in_place.values())
-    drafts = [draft for draft in reversed(fuser.drafts) if draft not in needless]
-    return Fused([draft.finish() for draft in drafts], fuser.temporaries, frozenset(in_place))
+    launches = [
+        group.make(group.sources()) if isinstance(group, OpaqueGroup) else outline(group)
+        for group in reversed(fuser.groups)
+        if group not in needless
+    ]
+    return Fused(launches, fuser.temporaries, frozenset(in_place))
 
 
-class _Fuser(Board):
-    def __init__(self, prepared: Prepared, limits: Limits, carried: int) -> None:
-        super().__init__(prepared, limits)
-        self.wholes = Wholes(self, carried)
-        self.bundles: dict[Hashable, Draft] = {}  # The kernel for all of a program's results.
+class _Fuser(FusionState):
+    def __init__(self, analysis: Analysis, limits: Limits, carried: int) -> None:
+        super().__init__(analysis, limits)
+        self.materialiser = Materialiser(self, carried)
+        self.programs: dict[Hashable, FusionGroup] = {}  # The group for all of a program's results.
         self.outputs: dict[int, list[Slot]] = defaultdict(list)
-        for number, at in enumerate(prepared.graph.outputs):
-            if self.steps[at].nbytes:
-                self.outputs[self.unshaped(at)].append(Slot("output", number))
+        for number, step_id in enumerate(analysis.graph.outputs):
+            if self.steps[step_id].nbytes:
+                self.outputs[self.behind_reshapes(step_id)].append(Slot("output", number))
 
-    def place(self, at: int) -> None:
+    def place(self, step_id: int) -> None:
         uses: Uses = defaultdict(list)
-        for draft, index in self.uses.pop(at, ()):
-            uses[draft].append(index)
-        slots, step = self.outputs.pop(at, []), self.steps[at]
-        op, whole_for = step.op, [draft for draft, indices in uses.items() if WHOLE in indices]
+        for group, index in self.uses.pop(step_id, ()):
+            uses[group].append(index)
+        slots, step = self.outputs.pop(step_id, []), self.steps[step_id]
+        op, need_buffer = step.op, [group for group, indices in uses.items() if BUFFER in indices]
         if isinstance(op, Input):
-            self.serve(at, uses, slots, Slot("input", op.index))
+            self.load(step_id, uses, Slot("input", op.index), slots)
         elif isinstance(op, Constant | Parameter | Iota):
-            for draft in whole_for:  # Only those who cannot do without get it in memory.
+            for group in need_buffer:  # Only those who cannot do without get it in memory.
                 slots = slots or [self.temporary(step.nbytes)]
-                uses[draft].remove(WHOLE)
-                draft.read(Element(at, WHOLE), slots[0])
-            self.serve(at, uses, slots, None)
+                uses[group].remove(BUFFER)
+                group.read(Element(step_id, BUFFER), slots[0])
+            self.load(step_id, uses, None, slots)
         elif isinstance(op, Result):
-            self.serve(at, uses, slots, self.wholes.result(step.operands[0], op.index))
+            self.load(step_id, uses, self.materialiser.result(step.operands[0], op.index), slots)
         elif isinstance(op, Control):
-            self.wholes.control(at, op)
-        elif isinstance(op, Whole):
-            home = slots.pop() if slots else self.temporary(step.nbytes)
-            self.serve(at, uses, slots, home)
-            self.wholes.fill(at, op, home)
-        elif slots or whole_for or at in self.stored:
-            self.store(at, uses, slots)
-        elif not (self.inline(at, uses, _TABLE_COST) or self.tabulate(at, uses)):
-            # A specialist repeats an operand more often than fusion reckons, so it gets no more.
-            feeds_product = any(draft.product is not None for draft in uses)
-            waste = 0 if feeds_product else self.limits.store_cost
+            self.materialiser.control(step_id, op)
+        elif isinstance(op, MaterialisedOp):
+            slot = slots.pop() if slots else self.temporary(step.nbytes)
+            self.load(step_id, uses, slot, slots)
+            self.materialiser.materialise(step_id, op, slot)
+        elif slots or need_buffer or step_id in self.stored:
+            self.store(step_id, uses, slots)
+        elif not (self.inline(step_id, uses, _TABLE_COST) or self.tabulate(step_id, uses)):
+            # A contraction repeats its prologue more often than fusion reckons, so it gets no more.
+            waste = 0 if any(group.contractions for group in uses) else self.limits.store_cost
             # If anything is stored of a widening cast, its operand takes less room.
             widens = op == Map("cast") and self.steps[step.operands[0]].nbytes < step.nbytes
-            if not self.inline(at, uses, math.inf if widens else waste):
-                self.store(at, uses, slots)
+            if not self.inline(step_id, uses, math.inf if widens else waste):
+                self.store(step_id, uses, slots)
 
-    def inline(self, at: int, uses: Uses, waste: float) -> bool:
-        if not self.can_inline(at, uses, waste):
+    def inline(self, step_id: int, uses: Uses, waste: float) -> bool:
+        """Computes a step at each use, if that repeats at most `waste` additions an element."""
+        if not self.can_inline(step_id, uses, waste):
             return False
-        for draft, indices in uses.items():
+        for group, indices in uses.items():
             for index in indices:
-                self.compute(draft, Element(at, index))
+                self.compute(group, Element(step_id, index))
         return True
 
-    def compute(self, draft: Draft, element: Element) -> None:
-        self.need(draft, *draft.compute(element))
+    def compute(self, group: FusionGroup, element: Element) -> None:
+        self.add_uses(group, *group.compute(element))
 
-    def can_inline(self, at: int, uses: Uses, waste: float) -> bool:
-        (op, _, shape, _), facts = self.steps[at], self.facts[at]
+    def can_inline(self, step_id: int, uses: Uses, waste: float) -> bool:
+        (op, _, shape, _), facts = self.steps[step_id], self.facts[step_id]
         if isinstance(op, Reshape):
             return True
-        every = [(draft, index) for draft, indices in uses.items() for index in indices]
+        every = [(group, index) for group, indices in uses.items() for index in indices]
         if not facts.reads_flat and any(is_flat(index, shape) for _, index in every):
             return False
-        if not isinstance(op, Map | Picked | Gather | Folding):
+        if not isinstance(op, Map | ProgramResult | Gather | Reduction | Contraction):
             return True
-        if not all(self.can_run(draft, op) for draft in uses):
+        if facts.work > _TABLE_COST and any(group.is_closed for group in uses):
             return False
-        if facts.work > _TABLE_COST and any(draft.is_closed for draft in uses):
-            return False
-        repeats = sum(draft.evaluations(index) for draft, index in every) / math.prod(shape)
-        if not all(draft.has_room(at, sum(map(draft.copies, uses[draft]))) for draft in uses):
-            return False
-        if not isinstance(op, Folding):
-            return len(every) <= _MOST_USES and facts.work * (repeats - _ROUNDING) <= waste
-        draft, index = every[0]
-        return (
-            len(every) == 1
-            and repeats <= _ROUNDING
-            and op.piece is None
-            and self.can_loop(draft, op, index)
-            and not self.starves(at, draft, draft.scope(index))
-        )
-
-    def can_run(self, draft: Draft, op: Primitive) -> bool:
-        """A specialist's kernel has no room for a program with loops or arrays of its own."""
-        return draft.product is None or not isinstance(op, Picked) or op.facts.is_plain
-
-    def can_loop(self, draft: Draft, op: Folding, index: Index) -> bool:
-        """A specialist's kernel has one loop, its product, and that product's grid."""
-        if not op.claimed:
-            return draft.product is None
-        if len(draft.grid) < 2 or draft.axes[draft.grid[-1]].unrolled:
-            return False
-        row, column = draft.grid[-2:]
-        if draft.keys is not None and draft.product == draft.keys:
-            column = draft.keys  # An attention's kernel also has room for its scores.
-            if not op.is_scores:
+        for group, indices in uses.items():
+            if not group.fits_budget(step_id, sum(map(group.copies, indices))):
                 return False
-        elif draft.loops:
+        if not all(_admits(group, op, index) for group, index in every):
             return False
-        moves = [axes_in(part) & {row, column} for part in (index[:-3], index[-3:-2], index[-1:])]
-        return moves == [set(), {row}, {column}]
+        repeats = sum(group.evaluations(index) for group, index in every) / math.prod(shape)
+        if not isinstance(op, Reduction | Contraction):
+            return len(every) <= _MOST_USES and facts.work * (repeats - _ONCE) <= waste
+        group, index = every[0]
+        is_once = len(every) == 1 and repeats <= _ONCE and op.chunk is None
+        return is_once and not self.starves(step_id, group, group.scope(index))
 
-    def starves(self, at: int, draft: Draft, scope: int | None) -> bool:
-        """Whether few workers would do much work, which a kernel of its own would spread out."""
-        size, rows = math.prod(self.steps[at].shape), draft.rows(scope)
-        work = size * self.facts[at].work / rows
+    def starves(self, step_id: int, group: FusionGroup, scope: int | None) -> bool:
+        """Whether few threads would do much work, which a kernel of its own would spread out."""
+        size, rows = math.prod(self.steps[step_id].shape), group.parallelism(scope)
+        work = size * self.facts[step_id].work / rows
         return rows < min(size, self.limits.rows) and work > self.limits.serial_work
 
-    def tabulate(self, at: int, uses: Uses) -> bool:
-        op, _, shape, dtype = self.steps[at]
-        (draft, indices), *others = uses.items()
-        if others or draft.product is not None or draft.is_closed:
+    def tabulate(self, step_id: int, uses: Uses) -> bool:
+        """Puts a step in a table of its one user, filled in the innermost loop that suits."""
+        op, _, shape, dtype = self.steps[step_id]
+        (group, indices), *others = uses.items()
+        if others or group.contractions or group.is_closed or not group.fits_budget(step_id, 1):
             return False
         if any(is_flat(index, shape) for index in indices):
             return False
-        if not draft.has_room(at, 1) or (isinstance(op, Folding) and (op.piece or op.claimed)):
+        if isinstance(op, Contraction) or (isinstance(op, Reduction) and op.chunk):
             return False
-        loops = path(draft.axes, draft.scope(indices[0]))
+        loops = path(group.axes, group.scope(indices[0]))
         for depth in range(len(loops), -1, -1):
             scope = loops[depth - 1] if depth else None
             bound = set(loops[:depth])
-            free = _varying(indices, bound)
-            size = math.prod(shape[each] for each in free)
-            if size * dtype.itemsize + draft.table_bytes > self.limits.table_bytes:
+            free = _free_dimensions(indices, bound)
+            size = math.prod(shape[dimension] for dimension in free)
+            if size * dtype.itemsize + group.table_bytes > self.limits.table_bytes:
                 return False
             # Where a use looks must not depend on the loops that the table is filled within.
-            moves = any(axes_in(tuple(i[each] for each in free)) & bound for i in indices)
-            on_every_path = all(scope in path(draft.axes, draft.scope(i)) for i in indices)
-            repeats = draft.passes(scope) * size > _ROUNDING * math.prod(shape)
-            if size > 1 and (scope is None or on_every_path) and not (moves or repeats):
-                if self.starves(at, draft, scope):
+            moves = any(axes_in(tuple(index[d] for d in free)) & bound for index in indices)
+            dominates = all(scope in path(group.axes, group.scope(index)) for index in indices)
+            repeats = group.iterations(scope) * size > _ONCE * math.prod(shape)
+            if size > 1 and (scope is None or dominates) and not (moves or repeats):
+                if self.starves(step_id, group, scope):
                     return False
-                self.compute(draft, draft.tabulate(at, indices, scope, free))
+                self.compute(group, group.tabulate(step_id, indices, scope, free))
                 return True
         return False
 
-    def store(self, at: int, uses: Uses, slots: list[Slot]) -> None:
-        most = self.limits.buffers // 2
+    def store(self, step_id: int, uses: Uses, slots: list[Slot]) -> None:
+        """Writes a step to the outputs `slots`, or else to a temporary, where its uses read it."""
+        step, most = self.steps[step_id], self.limits.buffers // 2
         while len(slots) > most:  # One value is many outputs. Later kernels copy it to the rest.
-            copy, (slots, rest) = self.new_draft(at), (slots[:-most], slots[-most:])
+            copy, (slots, rest) = self.new_group(step.shape), (slots[:-most], slots[-most:])
             for slot in rest:
-                copy.write(slot, at)
+                copy.write(slot, step_id)
             uses[copy].append(copy.index)
-        draft = self.host_for(at, uses, slots) or self.new_draft(at)
-        uses.pop(draft, None)
-        slots = slots or [self.temporary(self.steps[at].nbytes)]
-        self.serve(at, uses, (), slots[0])
+        group = self.group_to_join(step_id, uses, slots) or self.new_group(step.shape)
+        uses.pop(group, None)
+        slots = slots or [self.temporary(step.nbytes)]
+        self.load(step_id, uses, slots[0], ())
         for slot in slots:
-            draft.write(slot, at)
-        self.compute(draft, Element(at, draft.index))
+            group.write(slot, step_id)
+        self.compute(group, Element(step_id, group.index))
 
-    def host_for(self, at: int, uses: Uses, slots: list[Slot]) -> Draft | None:
-        """A kernel that can write step `at` as well, and runs before its other users."""
-        op, operands, shape, _ = self.steps[at]
-        if isinstance(op, Picked) and op.together:
+    def group_to_join(self, step_id: int, uses: Uses, slots: list[Slot]) -> FusionGroup | None:
+        """Multi-output fusion: a group that can also write the step, before its other users run."""
+        op, operands, shape, _ = self.steps[step_id]
+        earliest = self.groups[-1] if self.groups else None
+        if isinstance(op, ProgramResult) and op.together:
             key = op.flat, operands, shape
-            last = self.drafts[-1] if self.drafts else None
             if (
-                last is None
-                or self.bundles.get(key) is not last
-                or len(last.needed) + len(last.writes) >= self.limits.buffers
+                earliest is None
+                or self.programs.get(key) is not earliest
+                or len(earliest.buffers) + len(earliest.writes) >= self.limits.buffers
             ):
-                self.bundles[key] = self.new_draft(at)
-            return self.bundles[key]
-        if isinstance(op, Folding) and at in self.prepared.stored:
+                self.programs[key] = self.new_group(shape)
+            return self.programs[key]
+        reduces = isinstance(op, Reduction | Contraction)
+        if reduces and step_id in self.analysis.stored:
             return None
-        host = max(uses, key=lambda draft: draft.number, default=None)
-        if host is None or uses[host] != [host.index]:
-            # Results, and the first stages of split reductions, tend to read the same data.
-            is_sibling = slots or (isinstance(op, Folding) and op.piece)
-            host = self.drafts[-1] if is_sibling and self.drafts else None
-            if host in uses or (host and host.product is not None):
+        group = max(uses, key=lambda user: user.number, default=None)
+        if group is None or uses[group] != [group.index]:
+            # Outputs, and the first stages of split reductions, tend to read the same data.
+            is_sibling = slots or (isinstance(op, Reduction | Contraction) and op.chunk)
+            group = earliest if is_sibling else None
+            if group in uses or (group and group.contractions):
                 return None
-        if host is None or host.shape != shape or host.is_closed or not self.can_run(host, op):
+        if group is None or group.shape != shape or group.is_closed:
             return None
-        if isinstance(op, Folding) and not self.can_loop(host, op, host.index):
-            return None
-        return host if host.has_room(at, host.copies(host.index), len(slots) or 1) else None
+        fits = group.fits_budget(step_id, group.copies(group.index), len(slots) or 1)
+        return group if fits and _admits(group, op, group.index) else None
 
 
-def _varying(indices: Sequence[Index], bound: set[int]) -> list[int]:
+def _admits(group: FusionGroup, op: Operation, index: Index) -> bool:
+    """Whether an element of `op` keeps a group in the form that a contraction's emitter needs.
+
+    That form has no loop but the contraction's, and its rows and columns are the grid's last axes.
+    """
+    if isinstance(op, Reduction) or (isinstance(op, ProgramResult) and not op.divergence.is_plain):
+        return not group.contractions
+    if not isinstance(op, Contraction):
+        return True
+    if len(group.grid) < 2 or group.axes[group.grid[-1]].unrolled:
+        return False
+    row, column = group.grid[-2:]
+    if [outer.chain for outer in group.contractions.values()] == ["consumer"]:
+        (column,) = group.contractions  # A producer's columns are its consumer's inner axis.
+        if op.chain != "producer":
+            return False
+    elif group.loops:
+        return False
+    moves = [axes_in(part) & {row, column} for part in (index[:-2], index[-2:-1], index[-1:])]
+    return moves == [set(), {row}, {column}]
+
+
+def _free_dimensions(indices: Sequence[Index], bound: set[int]) -> list[int]:
     """The dimensions in which the uses differ, or which move with an axis outside `bound`."""
     return [
         dimension

@@ -1,17 +1,15 @@
-"""A kernel while fusion is filling it: its loops, what it computes, and the room that is left."""
+"""A fusion group: a kernel that fusion is still filling, with its loops and its budget."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from gpudsl.base.dtypes import BOOL, I64, is_integer
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine, Axis, innermost, path
 from gpudsl.compiler.fusion.indices import (
-    WHOLE,
+    BUFFER,
     ZERO,
     Index,
     axes_in,
@@ -19,67 +17,81 @@ from gpudsl.compiler.fusion.indices import (
     offset_of,
     through_view,
 )
-from gpudsl.compiler.fusion.launches import Launch, Nested, Slot
+from gpudsl.compiler.fusion.launches import Slot
 from gpudsl.compiler.hardware import TINY, Limits
-from gpudsl.compiler.lower.facts import Attending, Folding, Picked
-from gpudsl.compiler.lower.prepare import Prepared
-from gpudsl.graph.graph import Path, Shape
-from gpudsl.graph.primitives import (
-    Constant,
-    Gather,
-    Iota,
-    Map,
-    Parameter,
-    Reshape,
-    Scan,
-    Scatter,
-    View,
+from gpudsl.compiler.lower.facts import Analysis
+from gpudsl.compiler.lower.ops import (
+    ChunkedScan,
+    Contraction,
+    PrivatisedScatter,
+    ProgramResult,
+    Reduction,
+    chunk_count,
 )
+from gpudsl.graph.graph import Shape
+from gpudsl.graph.primitives import Constant, Gather, Iota, Map, Parameter, Reshape, Scatter, View
 
 _GRID_COPIES, _COPIES = 16, 64  # The most that unrolling may multiply the grid's code, or any.
 _PROGRAM_COST_PER_OPERATION = 4
-_OPERATIONS_FOR_THE_REST, _BUFFERS_FOR_THE_REST = 1 / 3, 3 / 4  # See `has_room`.
-
-# An integer constant on the right of these is part of the code, which it makes much shorter.
-# Any other is an argument, because constants are often lengths, and those must not recompile.
-_WANT_LITERALS = {"pow", "bitwise_left_shift", "bitwise_right_shift"}
+_NEVER_BUFFERS = (Constant, Parameter, Iota)
+# The share of a kernel's budget that steps no larger than its result may take. See `fits_budget`.
+_OPERATIONS_SHARE, _BUFFERS_SHARE = 1 / 3, 3 / 4
 
 
 class Element(NamedTuple):
-    """The element of a step that a kernel needs."""
+    """One element of a step, at an index that is a function of a group's loop variables."""
 
-    at: int
+    step_id: int
     index: Index  # type: ignore[assignment]
 
 
-class _Entry(NamedTuple):
-    """How an element is had: from a slot, through an expression, or as its operand's (a view)."""
+class Synthetic(NamedTuple):
+    """A value that a group makes for a step, and that no step has. It takes that step's dtype."""
 
-    element: Element
-    how: Slot | k.Expression | None
-    operands: Sequence[Element] = ()
-    shift: Affine | None = None  # Added to a position found within a piece, or given to a program.
+    step_id: int
+    role: Literal["table", "product", "iteration", "destination"]
 
 
-class Draft:
-    """Entries arrive users first, as fusion walks the graph backwards."""
+class Definition(NamedTuple):
+    """How a group gets a value.
 
-    def __init__(self, prepared: Prepared, limits: Limits, shape: Shape, number: int) -> None:
-        self.steps, self.facts, self.limits = prepared.graph.steps, prepared.facts, limits
-        self.stored, self.paths = prepared.stored, prepared.paths
-        self.shape = shape
-        self.number = number
+    Attributes:
+        source: A buffer, or an expression over `operands`. None is for a view, which is its one
+            operand, and for a scalar argument, which has none.
+        position: Added to an `argmin` or `argmax` within a chunk, or passed to a scalar program.
+    """
+
+    value: Element | Synthetic
+    source: Slot | k.Expression | None
+    operands: Sequence[Element | Synthetic] = ()
+    position: Affine | None = None
+
+
+class FusionGroup:
+    """The steps that one kernel computes. They arrive users first, as fusion walks backwards.
+
+    Attributes:
+        number: A group with a higher one runs earlier.
+        trips: The mean trip count of each axis, given its limit.
+        loops: The loops inside the grid, by a key that reductions which can share them have equal.
+        contractions: Those that it is built around, by their inner axis, outermost first.
+        buffers: What is, or may yet be, read from a buffer.
+        is_closed: Whether it takes on no other results, and only the cheapest producers.
+        index: That of the element which each point of the grid writes.
+    """
+
+    def __init__(self, analysis: Analysis, limits: Limits, shape: Shape, number: int) -> None:
+        self.analysis, self.steps, self.limits = analysis, analysis.steps, limits
+        self.shape, self.number = shape, number
         self.axes: list[Axis] = []
-        self.trips: list[float] = []  # The mean extent of each axis, given its limit.
+        self.trips: list[float] = []
         self.loops: dict[Hashable, tuple[int, ...]] = {}
-        self.product: int | None = None  # The axis of a claimed sum.
-        self.keys: int | None = None  # That of an attention, whose scores may be such a sum.
-        self.operations = 0
-        self.table_bytes = 0
-        self.needed: set[int] = set()  # Steps that are, or may yet be, read from a buffer.
-        self.entries: list[_Entry] = []
+        self.contractions: dict[int, Contraction] = {}
+        self.operations = self.table_bytes = 0
+        self.buffers: set[int | Synthetic] = set()
+        self.definitions: list[Definition] = []
         self.writes: list[tuple[Slot, Affine, Element]] = []
-        self.is_closed = False  # Then it takes on no other results, and only the cheapest work.
+        self.is_closed = False
 
         extents = [size for size in shape if size > 1]
         looped = len(extents)
@@ -87,20 +99,28 @@ class Draft:
             if math.prod(extents[looped - 1 :]) > _GRID_COPIES:
                 break
             looped -= 1
-        self.grid = self.add_axes(None, extents, [at >= looped for at in range(len(extents))])
+        self.grid = self._add_axes(None, extents, [n >= looped for n in range(len(extents))])
         positions = map(Affine.of, self.grid)
         self.index: Index = tuple(next(positions) if size > 1 else ZERO for size in shape)
 
-    def add_axes(
+    def _add_axes(
         self, parent: int | None, extents: Sequence[int], unrolled: Sequence[bool], level: int = 0
     ) -> tuple[int, ...]:
         """New loops, each inside the one before."""
         first = len(self.axes)
-        for extent, copies in zip(extents, unrolled, strict=True):
-            self.axes.append(Axis(extent, parent, copies, level))
+        for extent, is_unrolled in zip(extents, unrolled, strict=True):
+            self.axes.append(Axis(extent, parent, is_unrolled, level))
             self.trips.append(extent)
-            parent = parent if copies else len(self.axes) - 1
+            parent = parent if is_unrolled else len(self.axes) - 1
         return tuple(range(first, len(self.axes)))
+
+    def _chunked(self, chunk: Affine, axis: int, length: int) -> Affine:
+        """The position `chunk * extent + axis`. It limits `axis`, to keep that below `length`."""
+        extent = self.axes[axis].extent
+        limit = Affine.weighted([(chunk, -extent)], length)
+        self.axes[axis] = self.axes[axis]._replace(limit=limit)
+        self.trips[axis] = length / chunk_count(length, extent)
+        return Affine.weighted([(chunk, extent), (Affine.of(axis), 1)])
 
     def scope(self, index: Index) -> int | None:
         """The outermost loop that binds all of `index`."""
@@ -110,290 +130,235 @@ class Draft:
         """How many times unrolling repeats the code for an element at `index`."""
         return math.prod(self.axes[a].extent for a in axes_in(index) if self.axes[a].unrolled)
 
-    def passes(self, scope: int | None) -> float:
-        """How many times the body of `scope` runs."""
+    def iterations(self, scope: int | None) -> float:
+        """How many times the body of the loop `scope` runs in all."""
         return math.prod(self.trips[axis] for axis in path(self.axes, scope))
 
-    def rows(self, scope: int | None) -> int:
-        """Among how many independent iterations the body of `scope` can be shared out."""
+    def parallelism(self, scope: int | None) -> int:
+        """Among how many points of the grid the body of the loop `scope` is shared out."""
         return math.prod(self.axes[a].extent for a in path(self.axes, scope) if a in self.grid)
 
     def evaluations(self, index: Index) -> float:
         """How many times the kernel would compute an element at `index`."""
         axes = axes_in(index)
-        if self.keys in axes and self.grid[-2] in axes:  # A score serves all the columns.
+        around = [op for axis, op in self.contractions.items() if axis in axes]
+        if not around:
+            return self.iterations(self.scope(index)) * self.copies(index)
+        if around[0].chain == "consumer" and self.grid[-2] in axes:  # It serves all the columns.
             return math.prod(self.trips[axis] for axis in {*axes, *self.grid[:-1]})
-        if self.product in axes or self.keys in axes:  # It is packed, once for each large block.
-            return 2 * math.prod(self.trips[axis] for axis in axes)
-        return self.passes(self.scope(index)) * self.copies(index)
+        return 2 * math.prod(self.trips[axis] for axis in axes)  # Packed once for each large block.
 
-    def has_room(self, at: int, operations: int, writes: int = 0) -> bool:
-        """Whether step `at` fits, given that its operands may all become buffers.
+    def fits_budget(self, step_id: int, copies: int, writes: int = 0) -> bool:
+        """Whether so many `copies` of a step fit, should its operands all become buffers.
 
-        Room is held back for what is larger than the kernel's result. To cut the kernel there
-        would store all the terms of a reduction.
+        Part of the budget is reserved for steps that are larger than the kernel's result. To cut
+        the kernel at one of those would store all the terms of a reduction.
         """
-        most_operations, most_buffers = self.limits.operations, self.limits.buffers
-        if math.prod(self.steps[at].shape) <= math.prod(self.shape):
-            most_operations = int(most_operations * _OPERATIONS_FOR_THE_REST)
-            most_buffers = int(most_buffers * _BUFFERS_FOR_THE_REST)
-        needed = (self.needed - {at}).union(filter(self.may_be_buffer, self.steps[at].operands))
+        step, operations, buffers = self.steps[step_id], self.limits.operations, self.limits.buffers
+        if math.prod(step.shape) <= math.prod(self.shape):
+            operations, buffers = int(operations * _OPERATIONS_SHARE), int(buffers * _BUFFERS_SHARE)
+        read = (self.buffers - {step_id}).union(self._may_be_buffers(step.operands))
         return (
-            self.operations + operations * self.size_of(at) <= most_operations
-            and len(needed) + len({slot for slot, _, _ in self.writes}) + writes <= most_buffers
+            self.operations + copies * self._code_size(step_id) <= operations
+            and len(read) + len({slot for slot, _, _ in self.writes}) + writes <= buffers
         )
 
-    def size_of(self, at: int) -> int:
-        """How many operations step `at` counts as."""
-        op = self.steps[at].op
-        return 1 + op.facts.size // _PROGRAM_COST_PER_OPERATION if isinstance(op, Picked) else 1
+    def _code_size(self, step_id: int) -> int:
+        op = self.steps[step_id].op
+        size = op.divergence.size if isinstance(op, ProgramResult) else 0
+        return 1 + size // _PROGRAM_COST_PER_OPERATION
 
-    def may_be_buffer(self, at: int) -> bool:
-        """Whether step `at` could take one of the kernel's buffer arguments."""
-        return not isinstance(self.steps[at].op, Constant | Parameter | Iota)
+    def _may_be_buffers(self, step_ids: Sequence[int]) -> list[int]:
+        return [x for x in step_ids if not isinstance(self.steps[x].op, _NEVER_BUFFERS)]
 
     def read(self, element: Element, slot: Slot | None) -> None:
         """Gets an element from a buffer, or else from a scalar argument or its own index."""
-        is_iota = slot is None and isinstance(self.steps[element.at].op, Iota)
-        self.entries.append(_Entry(element, k.Position(*element.index) if is_iota else slot))
+        is_iota = slot is None and isinstance(self.steps[element.step_id].op, Iota)
+        self.definitions.append(
+            Definition(element, k.Position(*element.index) if is_iota else slot)
+        )
 
     def sources(self) -> dict[int, Slot]:
         """The buffer of each step that is read from one."""
-        return {x.element.at: x.how for x in self.entries if isinstance(x.how, Slot)}
+        return {x.value.step_id: x.source for x in self.definitions if isinstance(x.source, Slot)}
 
-    def write(self, slot: Slot, at: int, offset: Affine | None = None) -> Element:
-        """Stores step `at`, which has the kernel's shape, in order or else at `offset`."""
-        element = Element(at, self.index)
+    def write(self, slot: Slot, step_id: int, offset: Affine | None = None) -> Element:
+        """Stores a step that has the group's shape, in row-major order or else at `offset`."""
+        element = Element(step_id, self.index)
         self.writes.append((slot, offset or offset_of(self.index, self.shape), element))
-        self.needed.update(filter(self.may_be_buffer, [at]))
+        self.buffers.update(self._may_be_buffers([step_id]))
         return element
 
-    def update(self, slot: Slot, at: int) -> Sequence[Element]:
-        """Applies the updates of the scatter `at` to `slot`, and says which elements that needs."""
-        op, (_, positions, updates), (*_, rows, width), _ = self.steps[at]
-        assert isinstance(op, Scatter)
-        (piece, turn, column), row = self.index, self._in_order(at, 0, self.steps[updates].shape[0])
+    def scatter(self, slot: Slot, step_id: int) -> Sequence[Element]:
+        """Applies a scatter's updates to `slot`, over a grid of (chunk, iteration, column).
+
+        Like the other methods that add work, it returns the elements that the work needs.
+        """
+        op, (_, positions, updates), (*_, rows, width), _ = self.steps[step_id]
+        assert isinstance(op, Scatter | PrivatisedScatter)
+        chunk, iteration, column = self.index
+        row = self._serial_position(step_id, 0, self.steps[updates].shape[0])
         needs = [Element(positions, (row,)), Element(updates, (row, column))]
-        own = [Element(~positions, (turn,)), Element(at, WHOLE)]
-        offset = Affine.weighted([(piece, rows * width), (column, 1)])
-        how = k.Scatter(0, offset, width, rows, op.combine)
-        self.entries.append(_Entry(Element(at, self.index), how, needs + own))
-        self.entries += [_Entry(own[0], k.Position(turn)), _Entry(own[1], slot)]
-        self.needed.update((positions, updates, ~at))
+        counter, destination = Synthetic(positions, "iteration"), Synthetic(step_id, "destination")
+        offset = Affine.weighted([(chunk, rows * width), (column, 1)])
+        update = k.Scatter(0, offset, width, rows, op.combine)
+        self.definitions += [
+            Definition(Element(step_id, self.index), update, [*needs, counter, destination]),
+            Definition(counter, k.Position(iteration)),
+            Definition(destination, slot),
+        ]
+        self.buffers.update((positions, updates, destination))
         return needs
 
-    def scan(self, slot: Slot, at: int) -> Sequence[Element]:
-        """Writes the pieces of the scan `at` to `slot`, and says which elements that needs."""
-        op, (x, starts), shape, _ = self.steps[at]
-        assert isinstance(op, Scan)
-        (row, piece, turn), column = self.index, self._in_order(at, 1, shape[1])
-        needs = [Element(x, (row, column)), Element(starts, (row, piece))]
-        result, own = self.write(slot, at, offset_of((row, column), shape)), Element(~at, (turn,))
-        self.entries.append(_Entry(result, k.Scan(op.monoid), [*needs, own]))
-        self.entries.append(_Entry(own, k.Position(turn)))
-        self.needed.update((x, starts))
+    def scan(self, slot: Slot, step_id: int) -> Sequence[Element]:
+        """Writes a `ChunkedScan` to `slot`, over a grid of (row, chunk, iteration)."""
+        op, (x, starts), shape, _ = self.steps[step_id]
+        assert isinstance(op, ChunkedScan)
+        (row, chunk, iteration), column = self.index, self._serial_position(step_id, 1, shape[1])
+        needs = [Element(x, (row, column)), Element(starts, (row, chunk))]
+        result = self.write(slot, step_id, offset_of((row, column), shape))
+        counter = Synthetic(step_id, "iteration")
+        self.definitions.append(Definition(result, k.Scan(op.monoid), [*needs, counter]))
+        self.definitions.append(Definition(counter, k.Position(iteration)))
+        self.buffers.update((x, starts))
         return needs
 
-    def _in_order(self, at: int, dimension: int, length: int) -> Affine:
-        """A position below `length`, from two dimensions of the grid: pieces, and turns in each."""
-        self.is_closed, self.loops[at] = True, ()  # So no specialist takes this kernel.
-        (piece, turn), size = self.index[dimension:][:2], self.shape[dimension + 1]
+    def _serial_position(self, step_id: int, dimension: int, length: int) -> Affine:
+        """`chunk * chunk_size + i`, where `chunk` is this grid dimension and `i` the next."""
+        self.is_closed, self.loops[step_id] = True, ()  # So no contraction joins this group.
+        (chunk, iteration), size = self.index[dimension:][:2], self.shape[dimension + 1]
         if length % size:
-            ((axis, _),) = turn.terms
-            limit = Affine.weighted([(piece, -size)], length)
-            self.axes[axis] = self.axes[axis]._replace(limit=limit)
-            self.trips[axis] = length / self.shape[dimension]
-        return Affine.weighted([(piece, size), (turn, 1)])
+            ((axis, _),) = iteration.terms
+            return self._chunked(chunk, axis, length)
+        return Affine.weighted([(chunk, size), (iteration, 1)])
 
     def compute(self, element: Element) -> Sequence[Element]:
-        """Computes an element here, and says which elements that needs."""
-        at, index = element
-        step = self.steps[at]
+        """Computes an element in this group, and returns the elements that it needs."""
+        step_id, index = element
+        step, count = self.steps[step_id], len(self.definitions)
         match step.op:
             case Map(name):
-                needs = [Element(x, index if self.steps[x].shape else ()) for x in step.operands]
-                entry = _Entry(element, k.Apply(name), needs)
-            case Attending():
-                entry = self._attend(element, step.op)
-            case Folding():
-                entry = self._fold(element, step.op)
-            case Picked():
-                entry = self._pick(element, step.op)
+                needs = self._elementwise(step.operands, index)
+                self.definitions.append(Definition(element, k.Apply(name), needs))
+            case Reduction():
+                needs = self._reduce(element, step.op)
+            case Contraction():
+                needs = self._contract(element, step.op)
+            case ProgramResult():
+                needs = self._run_program(element, step.op)
             case Gather(axis):
-                entry = self._fetch(element, axis)
+                needs = self._gather(element, axis)
             case _:
                 (source,) = step.operands
                 inner = through_view(step, self.steps[source].shape, index, self.axes)
-                entry = _Entry(element, None, [Element(source, inner)])
-        self.operations += 0 if entry.how is None else self.copies(index) * self.size_of(at)
-        self.needed.discard(at)
-        self.needed.update(filter(self.may_be_buffer, step.operands))
-        self.entries.append(entry)
-        return entry.operands
+                needs = [Element(source, inner)]
+                self.definitions.append(Definition(element, None, needs))
+        if self.definitions[count].source is not None:
+            self.operations += self.copies(index) * self._code_size(step_id)
+        self.buffers.discard(step_id)
+        self.buffers.update(self._may_be_buffers(step.operands))
+        return needs
 
-    def _pick(self, element: Element, op: Picked) -> _Entry:
-        index, (_, operands, shape, _) = element.index, self.steps[element.at]
-        count = len(op.flat.parameters)
-        needs = [Element(x, index if self.steps[x].shape else ()) for x in operands[:count]]
-        needs += [Element(x, WHOLE) for x in operands[count:] if self.steps[x].nbytes]
-        if not op.facts.is_plain:
-            self.loops[op.flat] = ()  # So no specialist takes this kernel.
+    def _elementwise(self, operands: Sequence[int], index: Index) -> list[Element]:
+        return [Element(x, index if self.steps[x].shape else ()) for x in operands]
+
+    def _run_program(self, element: Element, op: ProgramResult) -> list[Element]:
+        operands, count = self.steps[element.step_id].operands, len(op.flat.parameters)
+        needs = self._elementwise(operands[:count], element.index)
+        needs += [Element(x, BUFFER) for x in operands[count:] if self.steps[x].nbytes]
+        if not op.divergence.is_plain:
+            self.loops[op.flat] = ()  # So no contraction joins this group.
         # What prints must run for each element, even if their arguments are the same.
-        return _Entry(
-            element, k.Pick(op.number), needs, offset_of(index, shape) if op.facts.prints else None
-        )
+        position = offset_of(element.index, op.shape) if op.divergence.prints else None
+        self.definitions.append(Definition(element, k.Pick(op.number), needs, position))
+        return needs
 
-    def _run(self, entry: _Entry, operands: tuple[int, ...], values: k.Values) -> int:
-        op, sources, _, _ = self.steps[entry.element.at]
-        assert isinstance(op, Picked)
-        count = len(op.flat.parameters)
-        arguments, buffers = operands[:count], iter(operands[count:])
-        whole = [self.steps[each] for each in sources[count:]]
-        tables = tuple((next(buffers) if each.nbytes else None, each.shape) for each in whole)
-        if entry.shift is not None:
-            arguments += (values.add(k.Position(entry.shift), (), I64),)
-        return values.add(k.Run(op.flat, tables), arguments, BOOL)
-
-    def _fetch(self, element: Element, axis: int) -> _Entry:
-        """The position is followed through views as if it were one more loop."""
-        source, positions = self.steps[element.at].operands
+    def _gather(self, element: Element, axis: int) -> list[Element]:
+        """Follows the gathered position through views to a buffer, as if it were one more loop."""
+        source, positions = self.steps[element.step_id].operands
         length, end = self.steps[source].shape[axis], axis + len(self.steps[positions].shape)
-        moving, axes = len(self.axes), [*self.axes, Axis(length, None)]
-        own = Affine.of(moving) if length > 1 else ZERO
-        index = (*element.index[:axis], own, *element.index[end:])
-        while moving in axes_in(index):
+        gathered, axes = len(self.axes), [*self.axes, Axis(length, None)]
+        position = Affine.of(gathered) if length > 1 else ZERO
+        index = (*element.index[:axis], position, *element.index[end:])
+        while gathered in axes_in(index):
             op, operands, shape, _ = step = self.steps[source]
-            is_view = isinstance(op, View) and source not in self.stored
+            is_view = isinstance(op, View) and source not in self.analysis.stored
             if not is_view or (is_flat(index, shape) and not isinstance(op, Reshape)):
                 offset = offset_of(index, shape)
-                how = k.Gather(0, offset.fixed({moving: 0}), offset.stride(moving), length)
-                needs = [Element(positions, element.index[axis:end]), Element(source, WHOLE)]
-                return _Entry(element, how, needs)
+                read = k.Gather(0, offset.fixed({gathered: 0}), offset.stride(gathered), length)
+                needs = [Element(positions, element.index[axis:end]), Element(source, BUFFER)]
+                self.definitions.append(Definition(element, read, needs))
+                return needs
             (source,) = operands
             index = through_view(step, self.steps[source].shape, index, axes)
-        return _Entry(element, None, [Element(source, index)])
+        self.definitions.append(Definition(element, None, needs := [Element(source, index)]))
+        return needs
 
-    def _attend(self, element: Element, op: Attending) -> _Entry:
-        """The entry for the terms, after that for their sum."""
-        (scores, values), (*batch, row, _, column) = self.steps[element.at].operands, element.index
-        extent, level = self.steps[scores].shape[-1], self.facts[element.at].level
-        axes = self.add_axes(self.scope(element.index), [extent], [False], level)
-        self.loops[element.at] = axes
-        self.product = self.keys = axes[0]
-        key, term = Affine.of(self.keys), Element(~element.at, ())
-        self.entries.append(
-            _Entry(element, k.Attend("sum", axes, True, guarded=op.guarded), [term])
-        )
-        needs = [Element(scores, (*batch, row, key)), Element(values, (*batch, key, column))]
-        return _Entry(term, k.Apply("multiply"), needs)
+    def _reduce(self, element: Element, op: Reduction) -> list[Element]:
+        (source,) = self.steps[element.step_id].operands
+        extents = [self.steps[source].shape[dimension] for dimension in op.axes]
+        axes, positions = self._reduction_loops(element, extents, op.chunk)
+        index = list(element.index[bool(op.chunk) :])
+        for dimension, position in zip(op.axes, positions, strict=True):
+            index[dimension] = position
+        needs = [Element(source, tuple(index))]
+        start = positions[0].fixed({axes[0]: 0}) if op.chunk and "arg" in op.monoid else None
+        self.definitions.append(Definition(element, k.Fold(op.monoid, axes), needs, start))
+        return needs
 
-    def _fold(self, element: Element, op: Folding) -> _Entry:
-        (source,) = self.steps[element.at].operands
-        index, copies = list(element.index), self.copies(element.index)
-        extents = [self.steps[source].shape[each] for each in op.axes]
-        start = limit = None
-        if op.piece:
-            start = Affine.weighted([(index.pop(0), op.piece)])
-            limit = Affine.weighted([(start, -1)], extents[0])
-            extents[0] = op.piece
-        scope, level = self.scope(element.index), self.facts[element.at].level
+    def _contract(self, element: Element, op: Contraction) -> list[Element]:
+        left, right = self.steps[element.step_id].operands
+        axes, (inner,) = self._reduction_loops(element, self.steps[left].shape[-1:], op.chunk)
+        self.contractions[axes[0]] = op
+        *batch, row, column = element.index[bool(op.chunk) :]
+        needs = [Element(left, (*batch, row, inner)), Element(right, (*batch, inner, column))]
+        product = Synthetic(element.step_id, "product")
+        self.definitions.append(Definition(element, k.Fold("sum", axes, op), [product]))
+        self.definitions.append(Definition(product, k.Apply("multiply"), needs))
+        return needs
+
+    def _reduction_loops(
+        self, element: Element, lengths: Sequence[int], chunk: int | None
+    ) -> tuple[tuple[int, ...], list[Affine]]:
+        """Loops over `lengths`, which independent reductions share, and their positions.
+
+        With `chunk`, the first covers only the chunk that is the element's first position.
+        """
+        scope, copies = self.scope(element.index), self.copies(element.index)
+        level = self.analysis.facts[element.step_id].level
         is_nested = scope is not None and scope not in self.grid
         short = self.limits.unrolled_terms if is_nested else TINY
-        unrolled: list[bool] = []
+        extents, unrolled = [chunk, *lengths[1:]] if chunk else lengths, list[bool]()
         for extent in extents:
-            is_cut = limit is not None and not unrolled
-            unrolled.append(extent <= short and copies * extent <= _COPIES and not is_cut)
+            is_limited = bool(chunk) and not unrolled
+            unrolled.append(extent <= short and copies * extent <= _COPIES and not is_limited)
             copies *= extent if unrolled[-1] else 1
-
-        key = (scope, level, limit, *extents, *unrolled)
+        key = (scope, level, chunk and (element.index[0], lengths[0]), *extents, *unrolled)
         if key not in self.loops:
-            self.loops[key] = self.add_axes(scope, extents, unrolled, level)
+            self.loops[key] = self._add_axes(scope, extents, unrolled, level)
         axes = self.loops[key]
-        for dimension, axis in zip(op.axes, axes, strict=True):
-            index[dimension] = Affine.of(axis)
-        if start is not None and limit is not None:
-            self.axes[axes[0]] = self.axes[axes[0]]._replace(limit=limit)
-            self.trips[axes[0]] = limit.constant / self.steps[element.at].shape[0]
-            index[op.axes[0]] = Affine.weighted([(start, 1), (Affine.of(axes[0]), 1)])
-        if op.claimed:
-            (self.product,) = axes
-        shift = start if op.monoid.startswith("arg") else None
-        how = k.Fold(op.monoid, axes, op.claimed)
-        return _Entry(element, how, [Element(source, tuple(index))], shift)
+        positions = list(map(Affine.of, axes))
+        if chunk:
+            positions[0] = self._chunked(element.index[0], axes[0], lengths[0])
+        return axes, positions
 
-    def tabulate(self, at: int, uses: list[Index], scope: int | None, free: list[int]) -> Element:
-        """Serves `uses` from a table over the dimensions `free`. Gives what fills it."""
-        step = self.steps[at]
-        shape = tuple(step.shape[each] for each in free)
-        axes = self.add_axes(scope, shape, [False] * len(free))
-        self.loops[at] = axes
+    def tabulate(
+        self, step_id: int, uses: list[Index], scope: int | None, free: list[int]
+    ) -> Element:
+        """Serves `uses` from a table over the dimensions `free`, filled in each pass of `scope`.
+
+        It returns the element that fills the table.
+        """
+        step = self.steps[step_id]
+        shape = tuple(step.shape[dimension] for dimension in free)
+        axes = self.loops[step_id] = self._add_axes(scope, shape, [False] * len(free))
         self.table_bytes += math.prod(shape) * step.dtype.itemsize
         moving = dict(zip(free, map(Affine.of, axes), strict=True))
-        fill = Element(at, tuple(moving.get(each, fixed) for each, fixed in enumerate(uses[0])))
-        table = Element(~at, ())
+        fill = Element(step_id, tuple(moving.get(d, fixed) for d, fixed in enumerate(uses[0])))
+        table = Synthetic(step_id, "table")
         for index in uses:
-            offset = offset_of(tuple(index[each] for each in free), shape)
-            self.entries.append(_Entry(Element(at, index), k.Lookup(offset), [table]))
-        how = k.Table(axes, offset_of(tuple(moving.values()), shape), math.prod(shape))
-        self.entries.append(_Entry(table, how, [fill]))
+            offset = offset_of(tuple(index[dimension] for dimension in free), shape)
+            self.definitions.append(Definition(Element(step_id, index), k.Lookup(offset), [table]))
+        scratch = k.Table(axes, offset_of(tuple(moving.values()), shape), math.prod(shape))
+        self.definitions.append(Definition(table, scratch, [fill]))
         return fill
-
-    def finish(self) -> Launch | Nested:
-        """The kernel, and what to pass to it."""
-        values = k.Values()
-        position: dict[Element, int] = {}
-        constants: dict[int, Constant] = {}
-        buffers: dict[Slot, int] = {}
-        scalars: dict[int, int] = {}
-        for entry in reversed(self.entries):
-            element, how, needs, shift = entry
-            op, _, shape, dtype = self.steps[max(element.at, ~element.at)]
-            operands = tuple([position[each] for each in needs])
-            if isinstance(how, Slot) and element.index == WHOLE:
-                made = buffers.setdefault(how, len(buffers))
-            elif isinstance(how, k.Pick):
-                made, shift = values.add(how, (self._run(entry, operands, values),), dtype), None
-            elif isinstance(how, k.Gather | k.Scatter):
-                made = values.add(replace(how, buffer=operands[-1]), operands[:-1], dtype)
-            elif isinstance(how, Slot):
-                read = k.Read(
-                    buffers.setdefault(how, len(buffers)), offset_of(element.index, shape)
-                )
-                made = values.add(read, (), dtype)
-            elif how is None and needs:
-                (made,) = operands
-            elif how is None:
-                made = values.add(k.Scalar(scalars.setdefault(element.at, len(scalars))), (), dtype)
-                if isinstance(op, Constant) and is_integer(dtype):
-                    constants[made] = op
-            else:
-                if (
-                    isinstance(how, k.Apply)
-                    and how.name in _WANT_LITERALS
-                    and operands[1] in constants
-                ):
-                    operands = (operands[0], values.add(constants[operands[1]], (), dtype))
-                made = values.add(how, operands, dtype)
-            if shift is not None:
-                made = values.add(
-                    k.Apply("add"), (made, values.add(k.Position(shift), (), I64)), I64
-                )
-            position[element] = made
-        writes = tuple(
-            k.Write(buffers.setdefault(slot, len(buffers)), offset, position[element])
-            for slot, offset, element in self.writes
-        )
-        # Only the order of levels matters, so the kernels of one layer equal those of the next.
-        levels = sorted({0, *(axis.level for axis in self.axes)})
-        axes = tuple(axis._replace(level=levels.index(axis.level)) for axis in self.axes)
-        kernel = k.Kernel(axes, self.grid, values.done(), writes)
-        arguments = (self.steps[at].op for at in scalars)
-        return Launch(kernel, tuple(buffers), tuple(arguments), self._origins())  # type: ignore[arg-type]
-
-    def _origins(self) -> tuple[Path, ...]:
-        """The user's steps that it computes. To view the result of one is not to compute it."""
-        own = [x for x in self.entries if x.operands and x.element.at >= 0]
-        viewed = set(self.paths(x.element.at for x in own if x.how is None))
-        viewed -= set(self.paths(at for at in self.sources() if at >= 0))
-        computed = self.paths(x.element.at for x in own if x.how is not None)
-        return tuple(sorted(viewed.union(computed)))

@@ -1,4 +1,4 @@
-"""Which element of its operand an element of a view is.
+"""Index maps: from an element of a view to the element of its operand.
 
 An index has one position for each axis, and stays affine, so no kernel divides to find an element.
 Where a reshape makes that impossible, the index becomes *flat*: one row-major position. That is
@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from gpudsl.compiler.fusion.affine import Affine, Axis
+from gpudsl.compiler.lower.facts import squeezed
 from gpudsl.graph.graph import Shape, Step
 from gpudsl.graph.primitives import Broadcast, Reshape, Slice, Transpose, Window
 
 Index: TypeAlias = tuple[Affine, ...]
 
 ZERO = Affine()
-WHOLE: Index = (Affine(constant=-1),)  # No element: asks for the buffer that holds them all.
+BUFFER: Index = (Affine(constant=-1),)  # No element: asks for the buffer that holds them all.
 
 
 def is_flat(index: Index, shape: Shape) -> bool:
@@ -33,7 +34,7 @@ def offset_of(index: Index, shape: Shape) -> Affine:
     """The row-major position of an element."""
     if len(index) == 1:
         return index[0]
-    return Affine.weighted((each, math.prod(shape[k + 1 :])) for k, each in enumerate(index))
+    return Affine.weighted((i, math.prod(shape[k + 1 :])) for k, i in enumerate(index))
 
 
 def through_view(step: Step, source: Shape, index: Index, axes: Sequence[Axis]) -> Index:
@@ -42,7 +43,7 @@ def through_view(step: Step, source: Shape, index: Index, axes: Sequence[Axis]) 
         return (ZERO,) * len(source)
     match step.op:
         case Broadcast():
-            return tuple(ZERO if size == 1 else at for at, size in zip(index, source, strict=True))
+            return tuple(ZERO if size == 1 else i for i, size in zip(index, source, strict=True))
         case Transpose(order):
             return tuple(index[order.index(k)] for k in range(len(source)))
         case Slice() as place:
@@ -52,29 +53,24 @@ def through_view(step: Step, source: Shape, index: Index, axes: Sequence[Axis]) 
             return (*index[:axis], slid, *index[axis + 1 : -1])
     assert isinstance(step.op, Reshape)
     if not is_flat(index, step.shape) and squeezed(step.shape) == squeezed(source):
-        moving = (at for at, size in zip(index, step.shape, strict=True) if size != 1)
+        moving = (i for i, size in zip(index, step.shape, strict=True) if size != 1)
         return tuple(ZERO if size == 1 else next(moving) for size in source)
     offset = offset_of(index, step.shape)
     return _unflatten(offset, source, axes) or (offset,)
 
 
 def placed(place: Slice, index: Index, shape: Shape) -> Affine:
-    """The row-major position, in a whole of `shape`, of element `index` of the slice `place`."""
+    """The row-major position, in a tensor of `shape`, of element `index` of the slice `place`."""
     return offset_of(_through_slice(place, index), shape)
 
 
 def _through_slice(place: Slice, index: Index) -> Index:
     parts = zip(index, place.steps, place.starts, strict=True)
-    return tuple(Affine.weighted([(at, by)], start) for at, by, start in parts)
-
-
-def squeezed(shape: Shape) -> Shape:
-    """`shape` without its axes of length 1."""
-    return tuple(size for size in shape if size != 1)
+    return tuple(Affine.weighted([(i, by)], start) for i, by, start in parts)
 
 
 def _unflatten(offset: Affine, shape: Shape, axes: Sequence[Axis]) -> Index | None:
-    """Peels off one axis at a time, as long as what is left over never carries into the next."""
+    """Delinearises `offset`, from the last axis, unless a position could carry into the next."""
     positions = []
     for size in reversed(shape[1:]):
         low = Affine(tuple(term for term in offset.terms if term[1] % size), offset.constant)

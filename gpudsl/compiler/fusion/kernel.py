@@ -1,4 +1,4 @@
-"""The fused kernel: for each point of a grid, scalar expressions and where to write them.
+"""The kernel IR: for each point of a grid, scalar expressions and where to write them.
 
 A reduction is an expression that binds an axis. Nothing here says how loops map to hardware.
 Buffers and scalars are numbered within the kernel, so equal kernels do equal work on any data.
@@ -13,6 +13,8 @@ from typing import NamedTuple, TypeAlias
 
 from gpudsl.base.dtypes import DType
 from gpudsl.compiler.fusion.affine import Affine, Axis
+from gpudsl.compiler.lower.facts import GATHER_COST
+from gpudsl.compiler.lower.ops import Contraction
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.primitives import Combine as Combining
 from gpudsl.graph.primitives import Constant, Monoid
@@ -20,7 +22,6 @@ from gpudsl.graph.scalar_ops import SCALAR_OPS
 from gpudsl.passes.divergence import Divergence, divergence_of
 from gpudsl.passes.kernel_inlining import Flat
 
-FETCH_COST = 6
 _SCATTERED = 1031  # Stands for a stride that depends on data: far, and never aligned.
 
 
@@ -41,7 +42,7 @@ class Read:
 
 @dataclass(frozen=True, slots=True)
 class Gather:
-    """Like `Read`, `stride` times the operand further on. That is clamped to `range(length)`."""
+    """The element at `offset + stride * i`, where `i` is the operand clamped to `range(length)`."""
 
     buffer: int
     offset: Affine
@@ -53,7 +54,7 @@ class Gather:
 class Scatter:
     """Combines the second operand into the element that `Gather` would read given the first.
 
-    Nothing happens if that is out of range. The third operand is the update's turn: a `Position`
+    Nothing happens if that is out of range. The third operand is the iteration: a `Position`
     whose axis must run in order. A GPU is given only scatters of one update.
     """
 
@@ -66,9 +67,9 @@ class Scatter:
 
 @dataclass(frozen=True, slots=True)
 class Scan:
-    """The first operand, folded with the second and with its own values at all earlier turns.
+    """An inclusive scan of the first operand, which starts from the second.
 
-    The third operand is the turn: a `Position` on the last axis of the grid, which runs in order.
+    The third operand is the iteration: a `Position` on the grid's last axis, which is serial.
     """
 
     monoid: Monoid
@@ -108,21 +109,16 @@ class Pick:
 
 @dataclass(frozen=True, slots=True)
 class Fold:
-    """The operand reduced over the loops `axes`. Folds over the same axes share those loops."""
+    """A reduction of the operand over the loops `axes`. Folds with equal axes share the loops."""
 
     monoid: Monoid
     axes: tuple[int, ...]
-    claimed: bool = False  # By the matmul specialist.
+    contraction: Contraction | None = None  # If given, the operand is a product of its operands.
 
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Attend(Fold):
-    """A claimed sum of products, whose first factor stands for its softmax along the axis.
-
-    `guarded` is for that of `nn.softmax`, which gives NaN only for NaN.
-    """
-
-    guarded: bool
+    @property
+    def label(self) -> str:
+        """What `explain` calls it."""
+        return self.contraction.label if self.contraction else self.monoid
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,7 +183,7 @@ class Value(NamedTuple):
             case Read() | Lookup() | Position():
                 return 1
             case Gather() | Scatter() | Scan():
-                return FETCH_COST
+                return GATHER_COST
         return 0
 
 
@@ -200,7 +196,7 @@ class Write(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """`grid` lists the independent loops, from the outside in."""
+    """A fused kernel. `grid` lists the axes that may run in parallel, from the outside in."""
 
     axes: tuple[Axis, ...]
     grid: tuple[int, ...]
@@ -222,10 +218,8 @@ class Kernel(NamedTuple):
                     names.append(f"scatter {op.combine}")
                 case Scan(monoid):
                     names.append(f"running {monoid}")
-                case Attend(_, axes):
-                    names.append(f"attend{[self.axes[axis].extent for axis in axes]}")
-                case Fold(monoid, axes):
-                    names.append(f"{monoid}{[self.axes[axis].extent for axis in axes]}")
+                case Fold(_, axes):
+                    names.append(f"{op.label}{[self.axes[axis].extent for axis in axes]}")
         grid = [self.axes[axis].extent for axis in self.grid]
         return f"{grid} {' '.join(dict.fromkeys(names)) or 'copy'}"
 
@@ -236,89 +230,50 @@ class Kernel(NamedTuple):
 
     def footprint(self) -> int:
         """About how many different bytes it reads and writes."""
-        reach = [(buffer, self.span(at), self.values[x].dtype) for buffer, at, x in self.writes]
-        fetches = self.apparent_offsets() if any(type(x.op) is Gather for x in self.values) else {}
-        for at, (op, _, dtype) in enumerate(self.values):
+        accesses = [
+            (w.buffer, self.span(w.offset), self.values[w.value].dtype) for w in self.writes
+        ]
+        gathers = self.apparent_offsets() if any(type(x.op) is Gather for x in self.values) else {}
+        for value_id, (op, _, dtype) in enumerate(self.values):
             if isinstance(op, Read):
-                reach.append((op.buffer, self.span(op.offset), dtype))
+                accesses.append((op.buffer, self.span(op.offset), dtype))
             elif isinstance(op, Gather | Scatter):
-                moving = dict(fetches[at].terms) if at in fetches else self.grid
-                passes = math.prod(self.axes[axis].extent for axis in moving)
-                reach.append((op.buffer, min(self.span(op.offset) * op.length, passes), dtype))
+                moving = dict(gathers[value_id].terms) if value_id in gathers else self.grid
+                count = math.prod(self.axes[axis].extent for axis in moving)
+                accesses.append((op.buffer, min(self.span(op.offset) * op.length, count), dtype))
         sizes: dict[int, int] = {}
-        for buffer, elements, dtype in reach:
+        for buffer, elements, dtype in accesses:
             sizes[buffer] = max(sizes.get(buffer, 0), elements * dtype.itemsize)
         return sum(sizes.values())
 
     def programs(self, values: Iterable[int]) -> list[Divergence]:
-        """What is known of the scalar programs among some of the values."""
-        ops = (self.values[at].op for at in values)
+        """The analysis of each scalar program among these values."""
+        ops = (self.values[value_id].op for value_id in values)
         return [divergence_of(op.flat) for op in ops if isinstance(op, Run)]
 
     def serial_axes(self, kind: type[Scatter | Scan]) -> set[int]:
         """The axes that values of a `kind` need to run in order, on one thread."""
-        turns = (self.values[x.operands[2]].op for x in self.values if isinstance(x.op, kind))
-        return {axis for op in turns if isinstance(op, Position) for axis, _ in op.offset.terms}
+        iterations = (self.values[x.operands[2]].op for x in self.values if isinstance(x.op, kind))
+        return {
+            axis for op in iterations if isinstance(op, Position) for axis, _ in op.offset.terms
+        }
 
     def apparent_offsets(self) -> dict[int, Affine]:
         """For estimates: how each `Gather` moves through memory, were its positions at random."""
         moves: list[set[int]] = []
         found = {}
-        for at, (op, operands, _) in enumerate(self.values):
-            axes = {axis for each in operands for axis in moves[each]}
+        for value_id, (op, operands, _) in enumerate(self.values):
+            axes = {axis for operand in operands for axis in moves[operand]}
             if isinstance(op, Gather):
                 jumps = [(Affine.of(axis), _SCATTERED) for axis in axes]
-                found[at] = Affine.weighted([(op.offset, 1), *jumps])
+                found[value_id] = Affine.weighted([(op.offset, 1), *jumps])
             axes.update(axis for axis, _ in (op.offset.terms if isinstance(op, ADDRESSED) else ()))
             moves.append(axes.difference(op.axes) if isinstance(op, Fold | Table) else axes)
         return found
 
 
-class MergeRuns(NamedTuple):
-    """From one buffer to another, merges neighbouring sorted runs of `width` uint64 in each row."""
-
-    rows: int
-    length: int
-    width: int
-
-    def summary(self) -> str:
-        """The same on one line."""
-        return f"[{self.rows}, {self.length}] merge runs of {self.width}"
-
-    def footprint(self) -> int:
-        """The bytes that it reads and writes."""
-        return 2 * 8 * self.rows * self.length
-
-
-class RadixPass(NamedTuple):
-    """Orders each row by one digit of its uint64, keeping the order of equal digits.
-
-    A row is cut into `chunks`. Without `moves`, the digits in each chunk of one buffer are counted
-    into another. With it, the elements go from the first buffer to a third, by those counts.
-    """
-
-    rows: int
-    length: int
-    shift: int
-    bits: int
-    chunks: int
-    moves: bool
-
-    def summary(self) -> str:
-        """The same on one line."""
-        what = f"{'order by' if self.moves else 'count'} bits {self.shift}:{self.shift + self.bits}"
-        return f"[{self.rows}, {self.length}] {what}"
-
-    def footprint(self) -> int:
-        """The bytes that it reads and writes."""
-        return (1 + self.moves) * 8 * self.rows * self.length
-
-
-SortPass: TypeAlias = MergeRuns | RadixPass
-
-
 class Values:
-    """A growing list of values, in which equal ones are stored once."""
+    """A growing list of values, with value numbering: equal ones are stored once."""
 
     def __init__(self) -> None:
         self._positions: dict[Value, int] = {}

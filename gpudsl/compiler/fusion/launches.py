@@ -1,14 +1,15 @@
-"""What fusion gives: kernels with their arguments, and the loops and branches among them."""
+"""The result of fusion: kernels with their arguments, and the loops and branches among them."""
 
 from typing import Literal, NamedTuple
 
-from gpudsl.compiler.fusion.kernel import Kernel, SortPass
+from gpudsl.compiler.fusion.kernel import Kernel
+from gpudsl.compiler.lower.ops import CustomCall
 from gpudsl.graph.graph import Path
 from gpudsl.graph.primitives import Constant, Control, Parameter
 
 
 class Slot(NamedTuple):
-    """A buffer of the whole plan."""
+    """A buffer of a graph or, after linking, of the execution plan."""
 
     kind: Literal["input", "output", "temporary"]
     number: int
@@ -17,10 +18,10 @@ class Slot(NamedTuple):
 class Launch(NamedTuple):
     """A kernel with its arguments. A scalar is a graph parameter or a constant's bits.
 
-    `steps` are those of the graph that it computes, in whole or in part.
+    `steps` are those of the user's graph that it computes, in whole or in part.
     """
 
-    kernel: Kernel | SortPass
+    kernel: Kernel | CustomCall
     buffers: tuple[Slot, ...]
     scalars: tuple[Parameter | Constant, ...]
     steps: tuple[Path, ...]
@@ -30,15 +31,13 @@ class Nested(NamedTuple):
     """A loop or a branch, whose bodies have yet to be fused.
 
     Attributes:
-        inputs: By number, those that the bodies read from a buffer, and the first.
+        inputs: By operand number, the condition and each buffer that the bodies read.
         results: Temporaries. A loop's are its first inputs too.
-        at: Its position in the graph.
     """
 
     op: Control
     inputs: dict[int, Slot]
     results: list[Slot]
-    at: int
 
 
 class Fused(NamedTuple):

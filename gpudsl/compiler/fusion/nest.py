@@ -1,4 +1,4 @@
-"""Arranges a tidy kernel as nested loops, with each value in the outermost one that can hold it.
+"""Arranges a simplified kernel as a loop nest, with each value hoisted as far out as it can go.
 
 This tree is what every schedule starts from.
 """
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import innermost
+from gpudsl.compiler.lower.ops import CustomCall
 from gpudsl.graph.primitives import Constant
 
 
@@ -19,8 +20,8 @@ class Loop(NamedTuple):
 
     Attributes:
         body: The positions of values, and inner loops, in order.
-        folds: The values that accumulate once in each pass.
-        fills: The table that gets an element in each pass.
+        folds: The values that accumulate once in each iteration.
+        fills: The table that gets an element in each iteration.
         writes: The kernel's writes, in the innermost loop of the grid.
     """
 
@@ -57,41 +58,43 @@ def nest(kernel: k.Kernel) -> Loop:
     folds: dict[int | None, list[int]] = defaultdict(list)
     fills: dict[int | None, int] = {}
 
-    def chain(axes: tuple[int, ...], stage: float, at: int) -> None:
+    def chain(axes: tuple[int, ...], stage: float, value_id: int) -> None:
         for depth, axis in enumerate(axes):
-            order = (float("inf") if depth else stage, at, 1)
+            order = (float("inf") if depth else stage, value_id, 1)
             items[kernel.axes[axis].parent].append((order, True, axis))
 
-    for at, (op, operands, _) in enumerate(kernel.values):
-        stage = max([stages[each] for each in operands], default=0)
+    for value_id, (op, operands, _) in enumerate(kernel.values):
+        stage = max([stages[operand] for operand in operands], default=0)
         if isinstance(op, k.Fold | k.Table):
             scope = kernel.axes[op.axes[0]].parent
         else:
             moves = [axis for axis, _ in op.offset.terms] if isinstance(op, k.ADDRESSED) else []
-            scope = innermost([*moves, *(scopes[each] for each in operands)])
+            scope = innermost([*moves, *(scopes[operand] for operand in operands)])
         if isinstance(op, k.Fold):
             stage = kernel.axes[op.axes[0]].level
             if op.axes[0] not in folds:
                 chain(op.axes, stage, -1)
-            folds[op.axes[0]].append(at)
+            folds[op.axes[0]].append(value_id)
         else:
-            items[scope].append(((stage, at, 0), False, at))
+            items[scope].append(((stage, value_id, 0), False, value_id))
         if isinstance(op, k.Table):
-            chain(op.axes, stage, at)
-            fills[op.axes[-1]] = at
+            chain(op.axes, stage, value_id)
+            fills[op.axes[-1]] = value_id
         scopes.append(scope)
         stages.append(stage)
     chain(kernel.grid, float("inf"), 0)
 
     def build(axis: int | None) -> Loop:
-        body = tuple(build(what) if is_loop else what for _, is_loop, what in sorted(items[axis]))
+        body = tuple(
+            build(number) if is_loop else number for _, is_loop, number in sorted(items[axis])
+        )
         writes = kernel.writes if axis == innermost(kernel.grid) else ()
         return Loop(axis, body, tuple(folds[axis]), fills.get(axis), writes)
 
     return build(None)
 
 
-def render(kernel: k.Kernel | k.SortPass) -> str:
+def render(kernel: k.Kernel | CustomCall) -> str:
     """The nest as text."""
     if not isinstance(kernel, k.Kernel):
         return kernel.summary()
@@ -107,9 +110,9 @@ def _lines(kernel: k.Kernel, loop: Loop) -> Iterator[str]:
             yield f"{'parallel' if item.axis in kernel.grid else 'for'} i{item.axis} < {bound}:"
             yield from ("  " + line for line in _lines(kernel, item))
         else:
-            yield f"v{item}: {kernel.values[item].dtype} = {_spell(kernel.values[item])}"
-    for at in loop.folds:
-        yield f"v{at}: {kernel.values[at].dtype} <- {_spell(kernel.values[at])}"
+            yield f"v{item}: {kernel.values[item].dtype} = {_format(kernel.values[item])}"
+    for value_id in loop.folds:
+        yield f"v{value_id}: {kernel.values[value_id].dtype} <- {_format(kernel.values[value_id])}"
     if loop.fills is not None:
         table, (operand,), _ = kernel.values[loop.fills]
         assert isinstance(table, k.Table)
@@ -118,8 +121,8 @@ def _lines(kernel: k.Kernel, loop: Loop) -> Iterator[str]:
         yield f"buffer{buffer}[{offset}] = v{value}"
 
 
-def _spell(value: k.Value) -> str:
-    operands = ", ".join(f"v{each}" for each in value.operands)
+def _format(value: k.Value) -> str:
+    operands = ", ".join(f"v{operand}" for operand in value.operands)
     match value.op:
         case k.Scalar(number):
             return f"scalar{number}"
@@ -144,7 +147,7 @@ def _spell(value: k.Value) -> str:
             return f"table({size})"
         case k.Lookup(offset):
             return f"{operands}[{offset}]"
-        case k.Attend():
-            return f"attend({operands})"
-        case k.Apply(name) | k.Combine(name) | k.Fold(name):
+        case k.Fold() as fold:
+            return f"{fold.label}({operands})"
+        case k.Apply(name) | k.Combine(name):
             return f"{name}({operands})"

@@ -1,4 +1,4 @@
-"""Simplifies a kernel's loops: contiguous axes become one, and tiny axes become straight code."""
+"""Simplifies a kernel's loops: coalesces contiguous axes, and unrolls tiny ones."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,7 +7,6 @@ from dataclasses import replace
 from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.fusion.kernel import (
     ADDRESSED,
-    Attend,
     Combine,
     Fold,
     Kernel,
@@ -17,14 +16,15 @@ from gpudsl.compiler.fusion.kernel import (
 )
 
 
-def tidy(kernel: Kernel) -> Kernel:
+def simplify_loops(kernel: Kernel) -> Kernel:
     """An equal kernel with no unrolled axis, in which each fold has exactly one axis."""
     nests = [op.axes for op, _, _ in kernel.values if isinstance(op, Fold | Table)]
-    attends = any(isinstance(value.op, Attend) for value in kernel.values)  # It needs its columns.
-    for nest in dict.fromkeys([kernel.grid[:-1] if attends else kernel.grid, *nests]):
+    # The emitter of a contraction needs its columns to stay an axis of their own.
+    contracts = any(isinstance(op, Fold) and op.contraction for op, _, _ in kernel.values)
+    for nest in dict.fromkeys([kernel.grid[:-1] if contracts else kernel.grid, *nests]):
         for outer, inner in itertools.pairwise(nest):
             if _contiguous(kernel, outer, inner):
-                kernel = _merge(kernel, outer, inner)
+                kernel = _coalesce(kernel, outer, inner)
     return _unroll(kernel)
 
 
@@ -35,15 +35,15 @@ def _offsets(kernel: Kernel) -> Iterator[Affine]:
 
 
 def _contiguous(kernel: Kernel, outer: int, inner: int) -> bool:
-    """Whether one step of `outer` is, to everything, the same as a whole run of `inner`."""
+    """Whether one step of `outer` moves every access as far as a whole run of `inner` does."""
     a, b = kernel.axes[outer], kernel.axes[inner]
-    between = any(axis.parent == outer for at, axis in enumerate(kernel.axes) if at != inner)
+    between = any(axis.parent == outer for n, axis in enumerate(kernel.axes) if n != inner)
     if b.limit or (a.unrolled and b.unrolled) or (between and not b.unrolled):
         return False
-    return all(each.stride(outer) == each.stride(inner) * b.extent for each in _offsets(kernel))
+    return all(x.stride(outer) == x.stride(inner) * b.extent for x in _offsets(kernel))
 
 
-def _merge(kernel: Kernel, outer: int, inner: int) -> Kernel:
+def _coalesce(kernel: Kernel, outer: int, inner: int) -> Kernel:
     """`inner` takes over the range of both."""
     gone = {outer: 0}
     a, b = kernel.axes[outer], kernel.axes[inner]
@@ -80,38 +80,40 @@ def _unroll(kernel: Kernel) -> Kernel:
         for point in itertools.product(*(range(kernel.axes[axis].extent) for axis in axes)):
             yield dict(zip(axes, point, strict=True))
 
-    def copy_of(at: int, setting: dict[int, int]) -> int:
-        return copies[at][tuple([setting[axis] for axis in depends[at]])]
+    def copy_of(value_id: int, setting: dict[int, int]) -> int:
+        return copies[value_id][tuple([setting[axis] for axis in depends[value_id]])]
 
-    def fold(at: int, axes: tuple[int, ...], setting: dict[int, int]) -> int:
-        op, (operand,), dtype = kernel.values[at]
+    def fold(value_id: int, axes: tuple[int, ...], setting: dict[int, int]) -> int:
+        op, (operand,), dtype = kernel.values[value_id]
         assert isinstance(op, Fold)
         if not op.axes:
             return values.add(Combine(op.monoid), (copy_of(operand, setting),), dtype)
         if not axes:
             return copy_of(operand, setting)
         if kernel.axes[axes[0]].unrolled:
-            terms = (fold(at, axes[1:], setting | more) for more in settings([axes[0]]))
+            terms = (fold(value_id, axes[1:], setting | more) for more in settings([axes[0]]))
             return values.add(Combine(op.monoid), tuple(terms), dtype)
-        return values.add(replace(op, axes=axes[:1]), (fold(at, axes[1:], setting),), dtype)
+        return values.add(replace(op, axes=axes[:1]), (fold(value_id, axes[1:], setting),), dtype)
 
-    for at, (op, operands, dtype) in enumerate(kernel.values):
-        free = {axis for each in operands for axis in depends[each]}
+    for value_id, (op, operands, dtype) in enumerate(kernel.values):
+        free = {axis for operand in operands for axis in depends[operand]}
         if isinstance(op, ADDRESSED):
             free.update(axis for axis, _ in op.offset.terms if kernel.axes[axis].unrolled)
         depends.append(sorted(free.difference(op.axes) if isinstance(op, Fold) else free))
         copies.append({})
-        for setting in settings(depends[at]):
+        for setting in settings(depends[value_id]):
             if isinstance(op, Fold):
-                made = fold(at, op.axes, setting)
+                copy = fold(value_id, op.axes, setting)
             else:
-                own = (
+                fixed = (
                     replace(op, offset=op.offset.fixed(setting))
                     if isinstance(op, ADDRESSED)
                     else op
                 )
-                made = values.add(own, tuple([copy_of(each, setting) for each in operands]), dtype)
-            copies[at][tuple(setting.values())] = made
+                copy = values.add(
+                    fixed, tuple([copy_of(operand, setting) for operand in operands]), dtype
+                )
+            copies[value_id][tuple(setting.values())] = copy
 
     unrolled = [axis for axis in kernel.grid if kernel.axes[axis].unrolled]
     writes = tuple(

@@ -1,67 +1,67 @@
-"""What fusion keeps track of as it walks a graph backwards: kernels, buffers and unmet needs."""
+"""What fusion keeps track of as it walks a graph backwards: groups, buffers and pending uses."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from gpudsl.compiler.fusion.group import Draft, Element
+from gpudsl.compiler.fusion.group import Element, FusionGroup
 from gpudsl.compiler.fusion.indices import Index
 from gpudsl.compiler.fusion.launches import Slot
 from gpudsl.compiler.hardware import Limits
-from gpudsl.compiler.lower.prepare import Prepared
+from gpudsl.compiler.lower.facts import Analysis
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.primitives import Reshape
 
-Uses: TypeAlias = dict[Draft, list[Index]]
+Uses: TypeAlias = dict[FusionGroup, list[Index]]  # Which groups need a step, and at which indices.
 
 
-class Board:
-    """The state of one fusion.
+class FusionState:
+    """The state of the fusion of one graph or body.
 
     Attributes:
-        drafts: The last to run comes first.
-        uses: For each step that has yet to be placed, which kernels need it, and at which index.
+        groups: In reverse order of execution.
+        temporaries: The bytes of each buffer that fusion has added.
+        uses: For each step that has yet to be placed, an ordered set of its uses.
         stored: The steps that must go to a buffer.
     """
 
-    def __init__(self, prepared: Prepared, limits: Limits) -> None:
-        self.prepared, self.limits = prepared, limits
-        self.steps, self.facts = prepared.graph.steps, prepared.facts
-        self.drafts: list[Draft] = []
+    def __init__(self, analysis: Analysis, limits: Limits) -> None:
+        self.analysis, self.limits = analysis, limits
+        self.steps, self.facts = analysis.steps, analysis.facts
+        self.groups: list[FusionGroup] = []
         self.temporaries: list[int] = []
-        self.uses: dict[int, dict[tuple[Draft, Index], None]] = defaultdict(dict)
-        self.stored = set(prepared.stored)
+        self.uses: dict[int, dict[tuple[FusionGroup, Index], None]] = defaultdict(dict)
+        self.stored = set(analysis.stored)
 
-    def unshaped(self, at: int) -> int:
-        """The step behind any reshapes, which move no data."""
-        while isinstance(self.steps[at].op, Reshape):
-            (at,) = self.steps[at].operands
-        return at
+    def behind_reshapes(self, step_id: int) -> int:
+        """The step that holds the same bytes as `step_id`, and is no `Reshape`."""
+        while isinstance(self.steps[step_id].op, Reshape):
+            (step_id,) = self.steps[step_id].operands
+        return step_id
 
-    def need(self, draft: Draft, *elements: Element) -> None:
-        """Notes uses."""
-        for at, index in elements:
-            self.uses[at][draft, index] = None
+    def add_uses(self, group: FusionGroup, *elements: Element) -> None:
+        """Records that `group` needs these elements."""
+        for step_id, index in elements:
+            self.uses[step_id][group, index] = None
 
-    def new_draft(self, at: int) -> Draft:
-        """A kernel with the shape of step `at`, which runs before all that there are so far."""
-        return self.draft_over(self.steps[at].shape)
-
-    def draft_over(self, shape: Shape) -> Draft:
-        """The same for any shape."""
-        self.drafts.append(Draft(self.prepared, self.limits, shape, len(self.drafts)))
-        return self.drafts[-1]
+    def new_group(self, shape: Shape) -> FusionGroup:
+        """A group over a grid of `shape`, which runs before all that there are so far."""
+        self.groups.append(FusionGroup(self.analysis, self.limits, shape, len(self.groups)))
+        return self.groups[-1]
 
     def temporary(self, nbytes: int) -> Slot:
         """A new buffer."""
         self.temporaries.append(nbytes)
         return Slot("temporary", len(self.temporaries) - 1)
 
-    def serve(self, at: int, uses: Uses, copies: Sequence[Slot], home: Slot | None) -> None:
-        """Meets the uses of a step from where it already is, and copies it to `copies`."""
+    def load(self, step_id: int, uses: Uses, buffer: Slot | None, copies: Sequence[Slot]) -> None:
+        """Meets the uses of a step from `buffer`, and copies it to each of `copies`.
+
+        A scalar argument or an `Iota` needs no buffer.
+        """
         for slot in copies:
-            draft = self.new_draft(at)
-            uses[draft].append(draft.write(slot, at).index)
-        for draft, indices in uses.items():
+            group = self.new_group(self.steps[step_id].shape)
+            uses[group].append(group.write(slot, step_id).index)
+        for group, indices in uses.items():
             for index in indices:
-                draft.read(Element(at, index), home)
+                group.read(Element(step_id, index), buffer)

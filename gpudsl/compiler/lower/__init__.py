@@ -1,1 +1,1 @@
-"""Lowering: rewrites a graph into the operations that fusion works on."""
+"""Lowering: graph-to-graph passes that turn primitives into the operations that fusion knows."""

@@ -1,42 +1,60 @@
-"""Computes a specialist's result a second time, and compares the two."""
+"""Computes a specialist's result a second time by its plain body, and fails if the two differ."""
 
 import math
+from collections.abc import Collection
 from functools import partial
 
 import numpy as np
 
 from gpudsl.base.dtypes import is_float
-from gpudsl.compiler.lower.facts import ATTENTION
 from gpudsl.graph import node
-from gpudsl.graph.freeze import define
-from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.graph import Step
 from gpudsl.graph.node import Node, apply
 from gpudsl.graph.primitives import Call
+from gpudsl.graph.rewrite import Rewriter
+from gpudsl.passes.bounds_checks import FailIf
+
+# Two orders of one sum differ by at most this many roundings of the sum of the terms' magnitudes:
+# the longest serial runs of a tiled specialist and of the general emitter, added up.
+_ROUNDINGS = 600
 
 
-def disagreement(graph: Graph, step: Step, roundings: int) -> Graph:
-    """From the result and the operands of a `Call` in `graph`, to whether the result is wrong.
+def cross_check(
+    rewriter: Rewriter, step: Step, factors: Collection[int], unchecked_terms: int
+) -> int:
+    """Replaces a claimed call that has one result by itself with a check.
 
-    It may be off by that many `roundings` of the sum of the terms' sizes.
+    Args:
+        rewriter: Of the pass.
+        step: The call, whose result is a sum of products.
+        factors: The numbers of the operands whose elements are signed factors of those products.
+        unchecked_terms: How many terms hardware or a library may add in any way.
     """
-    assert isinstance(step.op, Call)
-    plain = Call(f"plain {step.op.name}", step.op.body)  # No specialist claims that name.
-    operands = [graph.steps[each] for each in step.operands]
-    return define(partial(_differs, plain, roundings), step, *operands)
+    op = step.op
+    assert isinstance(op, Call)
+    terms = max(max(rewriter.steps[operand].shape) for operand in step.operands)
+    roundings = _ROUNDINGS + 2 * min(terms, unchecked_terms)  # Truncating counts as two.
+    plain = Call(f"plain {op.name}", op.body)  # No specialist claims that name.
+    result = rewriter.keep(step)
+    differs = rewriter.expand(partial(_differs, plain, factors, roundings), result, *step.operands)
+    message = (
+        f"cross_check: the specialist for {op.name} with result {step.kind} "
+        "disagrees with the general emitter"
+    )
+    return rewriter.add(FailIf(message), [result, *differs], step.shape, step.dtype)
 
 
-def _differs(plain: Call, roundings: int, special: Node, *operands: Node) -> list[Node]:
-    shape, dtype = special.shape, special.dtype
-    general = Node(plain, operands, shape, dtype)
+def _differs(
+    plain: Call, factors: Collection[int], roundings: int, special: Node, *operands: Node
+) -> list[Node]:
+    (general,) = node.call(plain, operands)
     differ = apply("not_equal", special, general)
-    if is_float(dtype):
-        kept = int(plain.name.endswith(ATTENTION))  # Scores give positive weights as they are.
-        sized = (*operands[:kept], *(apply("abs", x) for x in operands[kept:]))
-        sizes = Node(plain, sized, shape, dtype)
-        form = np.finfo(dtype)
-        relative = apply("multiply", sizes, roundings * float(form.eps) / 2)
-        allowed = apply("add", relative, roundings * float(form.smallest_subnormal))
+    if is_float(special.dtype):
+        unsigned = [apply("abs", x) if k in factors else x for k, x in enumerate(operands)]
+        (magnitudes,), info = node.call(plain, unsigned), np.finfo(special.dtype)
+        relative = apply("multiply", magnitudes, roundings * float(info.eps) / 2)
+        allowed = apply("add", relative, roundings * float(info.smallest_subnormal))
         close = apply("less_equal", apply("abs", apply("subtract", special, general)), allowed)
-        # Where the sizes are not finite, the order decides between infinity and NaN.
-        differ = apply("less", close, apply("less", sizes, math.inf))
-    return [node.reshape(node.reduce("max", differ, tuple(range(len(shape)))), ())]
+        # Where the magnitudes are not finite, the order decides between infinity and NaN.
+        differ = apply("less", close, apply("less", magnitudes, math.inf))
+    return [node.reshape(node.reduce("max", differ, tuple(range(len(special.shape)))), ())]

@@ -1,73 +1,16 @@
-"""Estimates what each value of a graph costs, and which way its data runs."""
+"""A forward analysis of a lowered graph: what each value costs, and how its data is laid out."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gpudsl.compiler.fusion.indices import squeezed
-from gpudsl.compiler.fusion.kernel import FETCH_COST
-from gpudsl.graph.graph import Shape, Step
-from gpudsl.graph.primitives import (
-    Broadcast,
-    Gather,
-    Map,
-    Reduce,
-    Reshape,
-    Run,
-    Slice,
-    Transpose,
-    Window,
-)
+from gpudsl.compiler.lower.ops import Contraction, ProgramResult, Reduction
+from gpudsl.graph.graph import Graph, Path, Shape, Step
+from gpudsl.graph.primitives import Broadcast, Gather, Map, Reshape, Slice, Transpose, Window
 from gpudsl.graph.scalar_ops import SCALAR_OPS
-from gpudsl.passes.divergence import Divergence, divergence_of
-from gpudsl.passes.kernel_inlining import Flat
 
+GATHER_COST = 6  # Of a read at a position that depends on data, in additions.
 _MOST_WORK = 1 << 20  # Estimates saturate: a graph with shared parts would double them each step.
-
-# The calls that `compiler/attention.py` makes: two kinds of attention, and the product inside one.
-ATTENTION, GUARDED_ATTENTION, SCORES = "attention", "guarded attention", "scores"
-
-
-@dataclass(frozen=True, slots=True)
-class Folding(Reduce):
-    """A reduction, as fusion sees it. `axes` are in loop order, and none has length 1.
-
-    With `piece`, it folds each run of that many positions of `axes[0]` on its own, and the result
-    has a new first axis over the runs. `claimed` marks the sum of a specialist's matrix product,
-    and `is_scores` one that an attention's kernel can take in.
-    """
-
-    piece: int | None = None
-    claimed: bool = False
-    is_scores: bool = False
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Attending(Folding):
-    """`softmax(scores) @ values`, as a claimed sum with those two operands.
-
-    Its shape is that of a product's sum: the rows, a 1, and the columns.
-    """
-
-    guarded: bool
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Picked(Run):
-    """The `number`th result of a scalar program, as a step of its own.
-
-    With `together`, all of its results are stored by one kernel, since it is too costly to repeat.
-    """
-
-    flat: Flat
-    number: int
-    together: bool
-
-    @property
-    def facts(self) -> Divergence:
-        """What is known of the program."""
-        return divergence_of(self.flat)
 
 
 class Facts(NamedTuple):
@@ -77,62 +20,104 @@ class Facts(NamedTuple):
         work: To compute one element from stored and broadcast values, in additions.
         level: The most reductions on a path from the inputs. Equal levels are independent.
         reads_flat: Whether an element can be found from its row-major position alone.
-        grain: The axis along which the data behind it is contiguous, if it is read only once.
+        contiguous_axis: The axis along which the memory behind it is contiguous. None if it is
+            broadcast, and so stays in cache.
     """
 
     work: int
     level: int
     reads_flat: bool
-    grain: int | None
+    contiguous_axis: int | None
+
+
+class Analysis:
+    """A lowered graph, or one body of it, as fusion reads it.
+
+    Attributes:
+        facts: For each step.
+        stored: The steps that must go to a buffer, whatever their cost.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.steps = graph, graph.steps
+        self.facts = extend_facts([], graph.steps)
+        self.stored: set[int] = set()
+        for step_id, (op, operands, _, _) in enumerate(graph.steps):
+            if isinstance(op, Contraction) and op.isolated:
+                self.stored.update(behind_views(graph.steps, x) for x in (*operands, step_id))
+            elif isinstance(op, ProgramResult) and op.together:
+                self.stored.add(step_id)
+
+    def origins(self, step_ids: Iterable[int]) -> set[Path]:
+        """The steps of the user's graph that these stand for."""
+        origins = self.graph.origins
+        assert origins is not None
+        return {path for step_id in step_ids for path in origins[step_id]}
+
+
+def behind_views(steps: Sequence[Step], step_id: int) -> int:
+    """The step whose elements `step_id` only rearranges."""
+    while isinstance(steps[step_id].op, Reshape | Broadcast | Transpose | Slice):
+        (step_id,) = steps[step_id].operands
+    return step_id
+
+
+def squeezed(shape: Shape) -> Shape:
+    """`shape` without its axes of length 1."""
+    return tuple(size for size in shape if size != 1)
 
 
 def last_long_axis(shape: Shape) -> int | None:
     """The last axis with more than one position."""
-    return max((k for k, size in enumerate(shape) if size > 1), default=None)
+    return max((axis for axis, size in enumerate(shape) if size > 1), default=None)
 
 
-def facts_of(step: Step, steps: Sequence[Step], facts: Sequence[Facts]) -> Facts:
-    """For a step that comes after `steps`."""
-    level = max((facts[k].level for k in step.operands), default=0)
-    stored = Facts(0, level, True, last_long_axis(step.shape))
-    if isinstance(step.op, Map | Picked):
-        arguments = (
-            step.operands[: len(step.op.flat.parameters)]
-            if isinstance(step.op, Picked)
-            else step.operands
-        )
-        every = [facts[k] for k in dict.fromkeys(arguments)]
-        full = [facts[k] for k in dict.fromkeys(arguments) if steps[k].shape]
-        own = step.op.facts.cost if isinstance(step.op, Picked) else SCALAR_OPS[step.op.name].cost
-        work = min(own + sum(each.work for each in full or every), _MOST_WORK)
-        grain = next((each.grain for each in full if each.grain is not None), None)
-        return Facts(work, level, all(each.reads_flat for each in full), grain)
-    if not step.operands:
+def extend_facts(facts: list[Facts], steps: Sequence[Step]) -> list[Facts]:
+    """Appends to `facts`, which are those of the first of `steps`, those of the rest."""
+    for step in steps[len(facts) :]:
+        facts.append(_facts_of(step, steps, facts))
+    return facts
+
+
+def _facts_of(step: Step, steps: Sequence[Step], facts: Sequence[Facts]) -> Facts:
+    op, operands, shape, _ = step
+    level = max([facts[x].level for x in operands], default=0)
+    if isinstance(op, Map | ProgramResult):
+        if isinstance(op, Map):
+            own = SCALAR_OPS[op.name].cost
+        else:
+            own, operands = op.divergence.cost, operands[: len(op.flat.parameters)]
+        every = [facts[x] for x in dict.fromkeys(operands)]
+        tensors = [facts[x] for x in dict.fromkeys(operands) if steps[x].shape]
+        work = min(own + sum(x.work for x in tensors or every), _MOST_WORK)
+        axis = next((x.contiguous_axis for x in tensors if x.contiguous_axis is not None), None)
+        return Facts(work, level, all(x.reads_flat for x in tensors), axis)
+    stored = Facts(0, level, True, last_long_axis(shape))
+    if not operands:
         return stored
-    known, source = facts[step.operands[0]], steps[step.operands[0]].shape
-    grain = known.grain
-    match step.op:
-        case Attending():
-            return Facts(_MOST_WORK, level + 1, False, stored.grain)
-        case Folding(_, axes, piece):
-            work = 0 if piece else math.prod(source[k] for k in axes) * (known.work + 1)
-            return Facts(min(work, _MOST_WORK), level + 1, False, stored.grain)
+    known, source = facts[operands[0]], steps[operands[0]].shape
+    axis = known.contiguous_axis
+    match op:
+        case Contraction(chunk=chunk):
+            work = 0 if chunk else 2 * source[-1]
+            return Facts(min(work, _MOST_WORK), level + 1, False, stored.contiguous_axis)
+        case Reduction(_, axes, chunk):
+            work = 0 if chunk else math.prod(source[k] for k in axes) * (known.work + 1)
+            return Facts(min(work, _MOST_WORK), level + 1, False, stored.contiguous_axis)
         case Gather():
-            work = min(FETCH_COST + facts[step.operands[1]].work, _MOST_WORK)
+            work = min(GATHER_COST + facts[operands[1]].work, _MOST_WORK)
             return stored._replace(work=work, reads_flat=False)
         case Broadcast() | Window():
             return Facts(0, level, math.prod(source) == 1, None)
         case Transpose(order):
-            return known._replace(
-                reads_flat=False, grain=grain if grain is None else order.index(grain)
-            )
+            return Facts(known.work, level, False, None if axis is None else order.index(axis))
         case Slice():
-            kept = grain is not None and step.shape[grain] > 1
-            return known._replace(reads_flat=False, grain=grain if kept else None)
-        case Reshape() if grain is not None and squeezed(source) == squeezed(step.shape):
-            long_axes = [k for k, size in enumerate(step.shape) if size != 1]
-            return known._replace(grain=long_axes[len(squeezed(source[:grain]))])
+            is_kept = axis is not None and shape[axis] > 1
+            return Facts(known.work, level, False, axis if is_kept else None)
+        case Reshape() if axis is not None and squeezed(source) == squeezed(shape):
+            long_axes = [k for k, size in enumerate(shape) if size != 1]
+            return known._replace(contiguous_axis=long_axes[len(squeezed(source[:axis]))])
         case Reshape():
-            in_order = grain is not None and grain == last_long_axis(source)
-            return known._replace(grain=stored.grain if in_order else None)
+            in_order = axis is not None and axis == last_long_axis(source)
+            return known._replace(contiguous_axis=stored.contiguous_axis if in_order else None)
     return stored

@@ -1,69 +1,77 @@
-"""A scan as a tree of short ones, or on a CPU as long runs that each start from a known total."""
+"""Lowers `Scan`: to a tree of short scans, or on a CPU to reduce-then-scan over long chunks."""
 
 import math
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from gpudsl.base.dtypes import U32, U64, DType, extremes, is_float
 from gpudsl.compiler.hardware import Limits
+from gpudsl.compiler.lower.ops import ChunkedScan
 from gpudsl.graph import node
+from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.node import Node, apply
-from gpudsl.graph.primitives import OPERATION_OF, Map, Monoid, Scan
+from gpudsl.graph.primitives import OPERATION_OF, Monoid, Scan
+from gpudsl.graph.rewrite import Rewriter, Rule, rewrite
 from gpudsl.passes import tree_reduction
 
-GROUP = 8
-_MOST_PIECES = 256
+GROUP = 8  # The fan-in of the tree.
+_MOST_CHUNKS = 256
 
 
-@dataclass(frozen=True, slots=True)
-class Scanning(Scan):
-    """Scans each `piece` of each row of a matrix, on from its element of a second matrix."""
+def lower_scans(graph: Graph, limits: Limits) -> Graph:
+    """`graph` with no `Scan`."""
 
-    piece: int
+    def lower(rewriter: Rewriter, step: Step) -> int:
+        assert isinstance(step.op, Scan)
+        if not step.nbytes:
+            return step.operands[0]
+        f = partial(_scan, step.op.monoid, step.op.axis, limits)
+        return rewriter.expand(lambda x: [f(x)], *step.operands)[0]
+
+    return rewrite(graph, [Rule(Scan, lower)])
 
 
-def neutral(monoid: str, dtype: DType) -> Node:
-    """What `monoid` leaves every element as it is with. For a sum of floats that is -0."""
+def identity(monoid: str, dtype: DType) -> Node:
+    """The identity element of `monoid`. For a sum of floats that is -0."""
     low, high = extremes(dtype)
     value = {"sum": -0.0, "prod": 1, "min": high, "max": low}[monoid]
     return node.constant(np.array(value, dtype))
 
 
 def totals(monoid: Monoid, x: Node, axis: int) -> Node:
-    """Like `node.reduce`, but a sum of nothing but -0 is -0, as it is when they are added."""
+    """Like `node.reduce`, but a sum of nothing but -0 is -0, as it is in a scan."""
     total = node.reduce(monoid, x, (axis,))
     if monoid != "sum" or not is_float(x.dtype):
         return total
-    bits = Node(Map("bitcast"), (x,), x.shape, U64 if x.dtype.itemsize == 8 else U32)
+    bits = node.bitcast(x, U64 if x.dtype.itemsize == 8 else U32)
     others = node.reduce("max", apply("bitwise_xor", bits, 1 << 8 * x.dtype.itemsize - 1), (axis,))
     return apply("where", apply("equal", others, 0), -0.0, total)
 
 
-def running(monoid: Monoid, axis: int, limits: Limits, x: Node) -> list[Node]:
-    """What the primitive `Scan` gives."""
+def _scan(monoid: Monoid, axis: int, limits: Limits, x: Node) -> Node:
     shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
     if limits.long_tasks and shape[1] > GROUP and shape[2] == 1:
-        result = _in_runs(monoid, node.reshape(x, shape[:2]), limits)
+        result = _reduce_then_scan(monoid, node.reshape(x, shape[:2]), limits)
     else:
         rows = (node.reshape(x, shape),)
         (result,) = tree_reduction.scan(
             lambda a, b: (apply(OPERATION_OF[monoid], *a, *b),), rows, GROUP
         )
-    return [node.reshape(result, x.shape)]
+    return node.reshape(result, x.shape)
 
 
-def _in_runs(monoid: Monoid, x: Node, limits: Limits) -> Node:
-    """Too few rows to share out are cut into pieces, whose totals are scanned first."""
+def _reduce_then_scan(monoid: Monoid, x: Node, limits: Limits) -> Node:
+    """Rows too few to keep all threads busy are cut into chunks, whose totals are scanned first."""
     rows, length = x.shape
-    piece = max(limits.serial_work // 8, 1 << (length // _MOST_PIECES).bit_length())
-    starts = node.broadcast(neutral(monoid, x.dtype), (rows, 1))
-    if rows >= limits.rows or length < 4 * piece:
-        piece = length
+    chunk = max(limits.serial_work // 8, 1 << (length // _MOST_CHUNKS).bit_length())
+    starts = node.broadcast(identity(monoid, x.dtype), (rows, 1))
+    if rows >= limits.rows or length < 4 * chunk:
+        chunk = length
     else:
-        before = (length - 1) // piece
-        whole = node.take_ranges(x, [range(rows), range(before * piece)])
-        each = totals(monoid, node.reshape(whole, (rows, before, piece)), 2)
-        starts = node.concatenate([starts, node.reshape(each, (rows, before))], 1)
-        starts = node.scan(monoid, starts, 1)
-    return Node(Scanning(monoid, 1, piece), (x, starts), x.shape, x.dtype)
+        count = (length - 1) // chunk  # All chunks but the last.
+        leading = node.take_ranges(x, [range(rows), range(count * chunk)])
+        partials = totals(monoid, node.reshape(leading, (rows, count, chunk)), 2)
+        starts = node.concatenate([starts, node.reshape(partials, (rows, count))], 1)
+        starts = _scan(monoid, 1, limits, starts)
+    return Node(ChunkedScan(monoid, chunk), (x, starts), x.shape, x.dtype)

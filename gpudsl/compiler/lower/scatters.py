@@ -1,55 +1,67 @@
-"""Scatters that threads share with neither order nor atomics.
+"""Lowers `Scatter` so that threads can share it, deterministically and with no atomics.
 
-On a CPU each thread can have a copy of the result. On a GPU the updates are sorted by position, and
-those for one position are folded by a scan that starts afresh where the position changes. Each row
-of the result then looks for its own last update.
+On a CPU each thread may get a private copy of the result. On a GPU the updates are sorted by
+position and combined by a segmented scan. Each row of the result then finds its own last update by
+binary search.
 """
 
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from gpudsl.base.dtypes import U64
+from gpudsl.base.dtypes import F32, F64, U64
 from gpudsl.compiler.hardware import Limits
-from gpudsl.compiler.lower.scans import GROUP, neutral, totals
+from gpudsl.compiler.lower.ops import PrivatisedScatter, chunk_count
+from gpudsl.compiler.lower.scans import GROUP, identity, totals
 from gpudsl.compiler.lower.sorts import argsort
 from gpudsl.graph import node
-from gpudsl.graph.graph import Shape
+from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.node import Node, apply
 from gpudsl.graph.primitives import OPERATION_OF, Scatter
+from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.passes.tree_reduction import Values, scan
 
-_MOST_PIECES = 16
-_UPDATES_PER_ROW = 8  # For each piece, or its own copy of the result would cost more than it saves.
+_MOST_COPIES = 16
+_UPDATES_PER_ROW = 8  # For each private copy, or it would cost more than it saves.
+_SHORT_SCATTER = 64  # A float32 sum of no more terms than this is accurate enough when serial.
 
 
-@dataclass(frozen=True, slots=True)
-class Spreading(Scatter):
-    """Each `piece` of the updates goes to a matrix of its own, along a new first axis."""
+def lower_scatters(graph: Graph, limits: Limits) -> Graph:
+    """`graph` with only such scatters as one thread does in order."""
 
-    piece: int = 0
+    def lower(rewriter: Rewriter, step: Step) -> Replacement:
+        assert isinstance(step.op, Scatter)
+        (count,) = rewriter.steps[step.operands[1]].shape
+        if not (count and step.nbytes):
+            return step.operands[0]
+        if count == 1:
+            return None
+        algorithm = _privatised if limits.long_tasks else _by_sorting
+        return rewriter.expand(partial(algorithm, step.op, limits), *step.operands)[0]
+
+    return rewrite(graph, [Rule(Scatter, lower)])
 
 
-def piece_for(op: Scatter, rows: int, updates: Shape, limits: Limits) -> int | None:
-    """How many updates one thread of a CPU takes, or None if it takes them all."""
-    count, width = updates
+def _privatised(op: Scatter, limits: Limits, x: Node, positions: Node, updates: Node) -> list[Node]:
+    count, width = updates.shape
+    if x.dtype == F32 and op.combine in ("sum", "prod") and count > _SHORT_SCATTER:
+        (wide,) = _privatised(op, limits, node.cast(x, F64), positions, node.cast(updates, F64))
+        return [node.cast(wide, F32)]
     most = min(
-        _MOST_PIECES, count * width // limits.serial_work, count // (_UPDATES_PER_ROW * rows)
+        _MOST_COPIES, count * width // limits.serial_work, count // (_UPDATES_PER_ROW * x.shape[0])
     )
-    return None if op.combine == "set" or most < 2 else -(-count >> most.bit_length() - 1)
+    if op.combine == "set" or most < 2:
+        return [Node(op, (x, positions, updates), x.shape, x.dtype)]
+    chunk = chunk_count(count, 1 << most.bit_length() - 1)
+    blank = node.broadcast(identity(op.combine, x.dtype), (chunk_count(count, chunk), *x.shape))
+    operands = blank, positions, updates
+    copies = Node(PrivatisedScatter(op.combine, chunk), operands, blank.shape, x.dtype)
+    return [
+        apply(OPERATION_OF[op.combine], x, node.reshape(totals(op.combine, copies, 0), x.shape))
+    ]
 
 
-def in_pieces(op: Scatter, piece: int, x: Node, positions: Node, updates: Node) -> list[Node]:
-    """What the primitive `Scatter` gives, as the total of several that start from nothing."""
-    assert op.combine != "set"
-    blank = node.broadcast(neutral(op.combine, x.dtype), (-(-updates.shape[0] // piece), *x.shape))
-    each = Spreading(op.combine, piece=piece)
-    parts = totals(op.combine, Node(each, (blank, positions, updates), blank.shape, x.dtype), 0)
-    return [apply(OPERATION_OF[op.combine], x, node.reshape(parts, x.shape))]
-
-
-def in_parallel(op: Scatter, limits: Limits, x: Node, positions: Node, updates: Node) -> list[Node]:
-    """What the primitive `Scatter` gives."""
+def _by_sorting(op: Scatter, limits: Limits, x: Node, positions: Node, updates: Node) -> list[Node]:
     (rows, _), (count,) = x.shape, positions.shape
     if not op.ascending:
         inside = apply("minimum", node.cast(positions, U64), rows)  # Negative ones become `rows`.
@@ -58,7 +70,7 @@ def in_parallel(op: Scatter, limits: Limits, x: Node, positions: Node, updates: 
         positions = node.cast(node.gather(inside, order, 0), positions.dtype)
         updates = node.gather(updates, order, 0)
     if op.combine != "set":
-        updates = _folded(OPERATION_OF[op.combine], positions, updates)
+        updates = _segmented_scan(OPERATION_OF[op.combine], positions, updates)
     last = _last_not_above(positions, node.iota(rows))
     found = apply("equal", node.gather(positions, last, 0), node.iota(rows))
     new = node.gather(updates, last, 0)
@@ -67,15 +79,15 @@ def in_parallel(op: Scatter, limits: Limits, x: Node, positions: Node, updates: 
     return [apply("where", node.reshape(found, (rows, 1)), new, x)]
 
 
-def _folded(name: str, positions: Node, updates: Node) -> Node:
+def _segmented_scan(name: str, positions: Node, updates: Node) -> Node:
     """Each update, combined with those before it that have its position."""
     count, width = updates.shape
 
-    def within_a_run(a: Values, b: Values) -> Values:
+    def within_segment(a: Values, b: Values) -> Values:
         return b[0], apply("where", apply("equal", a[0], b[0]), apply(name, a[1], b[1]), b[1])
 
     pair = node.reshape(positions, (1, count, 1)), node.reshape(updates, (1, count, width))
-    return node.reshape(scan(within_a_run, pair, GROUP)[1], updates.shape)
+    return node.reshape(scan(within_segment, pair, GROUP)[1], updates.shape)
 
 
 def _last_not_above(ascending: Node, wanted: Node) -> Node:

@@ -6,20 +6,19 @@ launches, and the layout of the temporaries. The disk cache and bundles store it
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from gpudsl.base.dtypes import DType
 from gpudsl.compiler.fusion.launches import Slot
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.plan.memory import Workspace
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
-from gpudsl.graph.graph import Path, Shape
+from gpudsl.graph.graph import Path, TensorType
 from gpudsl.graph.primitives import Constant, Parameter
+from gpudsl.passes.bounds_checks import FaultSite
 
 # A bundle whose plan has another version is compiled again from its graph. Raise this when a
 # record in a plan changes, or the calling convention of kernels or of the native runtime, or the
-# numbering of faults or of the scalars that float64 legalisation adds.
+# numbering of the scalars that float64 legalisation adds.
 VERSION = 2
 
 
@@ -45,7 +44,7 @@ class PlannedLaunch(NamedTuple):
 
     Attributes:
         kernel: The name of a `KernelSource`, or the library's calls.
-        steps: The steps of the graph that it computes, in whole or in part.
+        steps: The steps of the user's graph that it computes, in whole or in part.
         nbytes: An estimate of its memory traffic.
         loops: Its loop nest as text. Only a plan that is made for `explain` has it.
         arguments: The kernel's parameters, which index `buffers` and `scalars`.
@@ -95,6 +94,7 @@ class ExecutionPlan(NamedTuple):
         double_buffers: The temporaries that loops swap after each iteration.
         flags: The temporaries that may hold the condition of a loop or a branch.
         outputs: Those of the graph. If the graph can fail, one more follows: the fault.
+        fault_sites: What each number of a fault means.
     """
 
     kernels: tuple[KernelSource, ...]
@@ -103,15 +103,8 @@ class ExecutionPlan(NamedTuple):
     workspace: Workspace
     double_buffers: tuple[int, ...]
     flags: tuple[int, ...]
-    outputs: tuple[tuple[Shape, DType], ...]
-
-    def with_steps(self, renumber: Callable[[Path], Path | None]) -> ExecutionPlan:
-        """The plan with each launch's steps renumbered for another graph. None drops a step."""
-        launches = (
-            x._replace(steps=tuple(dict.fromkeys(filter(None, map(renumber, x.steps)))))
-            for x in self.launches
-        )
-        return self._replace(launches=tuple(launches))
+    outputs: tuple[TensorType, ...]
+    fault_sites: tuple[FaultSite, ...] = ()
 
     def without_text(self) -> ExecutionPlan:
         """The plan without its kernels' text, which is most of its size."""

@@ -8,10 +8,11 @@ iteration. A carry that fusion updates in place needs no such double buffer.
 
 from collections.abc import Callable, Iterable, Mapping
 
-from gpudsl.compiler.fusion.kernel import Kernel, SortPass
+from gpudsl.compiler.fusion.kernel import Kernel
 from gpudsl.compiler.fusion.launches import Fused, Launch, Nested, Slot
 from gpudsl.compiler.fusion.nest import render
 from gpudsl.compiler.loops import ir
+from gpudsl.compiler.lower.ops import CustomCall
 from gpudsl.compiler.plan.execution_plan import (
     Choose,
     ExecutionPlan,
@@ -22,14 +23,16 @@ from gpudsl.compiler.plan.execution_plan import (
 )
 from gpudsl.compiler.plan.memory import allocate
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
-from gpudsl.graph.graph import Graph, Path
+from gpudsl.graph.graph import Graph
 from gpudsl.graph.primitives import Loop
 
 
 def link(
     graph: Graph,
     fuse: Callable[[Graph, int], Fused],
-    schedule: Callable[[Kernel | SortPass], tuple[Kernel | SortPass, ir.Routine | LibraryRoutine]],
+    schedule: Callable[
+        [Kernel | CustomCall], tuple[Kernel | CustomCall, ir.Routine | LibraryRoutine]
+    ],
     print_kernel: Callable[[ir.Routine], KernelSource],
     alignment: int,
     *,
@@ -38,7 +41,7 @@ def link(
     """The execution plan for `graph`.
 
     Args:
-        graph: After bounds checking.
+        graph: A lowered one.
         fuse: Fuses the graph or a body, given how many of its inputs a loop carries.
         schedule: Gives a fused kernel's simplified form and its routine. Equal kernels should
             share one routine object, which is then printed once.
@@ -47,7 +50,7 @@ def link(
         with_loops: Whether to fill in `PlannedLaunch.loops`.
     """
     linker = _Linker(fuse)
-    order = linker.add(fuse(graph, 0), {}, ())
+    order = linker.add(fuse(graph, 0), {})
     scheduled = [schedule(launch.kernel) for launch in linker.launches]
     routines = {id(x): x for _, x in scheduled if isinstance(x, ir.Routine)}
     sources = {key: print_kernel(routine) for key, routine in routines.items()}
@@ -71,7 +74,7 @@ def link(
         allocate(linker.sizes, linker.uses, pairs, alignment),
         (*pairs, *pairs.values()),
         tuple(sorted(flags)),
-        tuple((graph.steps[x].shape, graph.steps[x].dtype) for x in graph.outputs),
+        tuple(graph.output_types),
     )
 
 
@@ -93,8 +96,8 @@ class _Linker:
         self.double_buffers: dict[int, int] = {}
         self.flags: set[int] = set()
 
-    def add(self, fused: Fused, bindings: Mapping[Slot, Slot], path: Path) -> Order:
-        """Adds the graph at `path`. `bindings` has the buffers of a body's inputs and outputs."""
+    def add(self, fused: Fused, bindings: Mapping[Slot, Slot]) -> Order:
+        """Adds a graph. `bindings` has the buffers of a body's inputs and outputs."""
         first = len(self.sizes)
         self.sizes += fused.temporaries
 
@@ -107,16 +110,15 @@ class _Linker:
             if isinstance(item, Nested):
                 inputs = {number: resolve(slot) for number, slot in item.inputs.items()}
                 nested = item._replace(inputs=inputs, results=list(map(resolve, item.results)))
-                order.append(self._add_control(nested, path))
+                order.append(self._add_control(nested))
             else:
                 order.append(len(self.launches))
-                buffers, steps = map(resolve, item.buffers), (path + x for x in item.steps)
-                self.launches.append(item._replace(buffers=tuple(buffers), steps=tuple(steps)))
+                self.launches.append(item._replace(buffers=tuple(map(resolve, item.buffers))))
                 self._use(self.launches[-1].buffers)
         return tuple(order)
 
-    def _add_control(self, nested: Nested, path: Path) -> Repeat | Choose:
-        op, inputs, results, step_id = nested
+    def _add_control(self, nested: Nested) -> Repeat | Choose:
+        op, inputs, results = nested
         flag, carried = inputs[0], len(results) if isinstance(op, Loop) else 0
         fused = [self._fuse(body, carried) for body in op.bodies]
         outputs, pairs = list(results), []
@@ -131,7 +133,7 @@ class _Linker:
         bindings |= {Slot("output", number): slot for number, slot in enumerate(outputs)}
         # A use before the bodies and one after keep these live throughout.
         self._use(bindings.values())
-        bodies = [self.add(body, bindings, (*path, step_id, k)) for k, body in enumerate(fused)]
+        bodies = [self.add(body, bindings) for body in fused]
         self._use(bindings.values())
         if isinstance(op, Loop):
             return Repeat(flag, op.trips, bodies[0], tuple(pairs))

@@ -1,19 +1,27 @@
-"""How a matmul specialist recognises its work, in a graph and then in a kernel."""
+"""How a matmul specialist claims its work in a graph, and finds it again in a fused kernel."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import TINY
+from gpudsl.compiler.lower.contractions import contract
+from gpudsl.compiler.lower.ops import Contraction
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.primitives import Call
+from gpudsl.graph.rewrite import Rewriter
 
-# A specialist adds its runs of terms one after another, so its error would grow past this length.
+# A specialist adds its K-tiles one after another, so its error would grow past this many terms.
 LONGEST_PRODUCT = 1 << 16
+
+# From the number of results and of terms in each, to the most terms in one split-K chunk.
+SplitK: TypeAlias = Callable[[int, int], int]
 
 
 class Product(NamedTuple):
-    """Value `at` is the sum of `left * right` over `inner`. The last three are axes."""
+    """Kernel value `at` is the sum of `left * right` over `inner`. The last three are axes."""
 
     at: int
     left: int
@@ -24,22 +32,32 @@ class Product(NamedTuple):
 
 
 def claims_matmul(graph: Graph, step: Step) -> bool:
-    """Whether this is a product with enough rows, columns and terms to fill a tile's worth."""
+    """Whether this is a product with enough rows, columns and terms to be worth tiling."""
     if not (isinstance(step.op, Call) and step.op.name == "matmul"):
         return False
     inner = graph.steps[step.operands[0]].shape[-1]
     return step.shape[-2] > 1 and min(step.shape[-1], inner) > TINY
 
 
+def lower_matmul(split_k: SplitK, rewriter: Rewriter, step: Step) -> int:
+    """The rule for a claimed product that fuses with the work before and after it."""
+    inner = rewriter.steps[step.operands[0]].shape[-1]
+    chunk = min(split_k(math.prod(step.shape), inner), LONGEST_PRODUCT)
+    return contract(rewriter, step, Contraction(chunk=chunk if chunk < inner else None))
+
+
+def lower_library_matmul(rewriter: Rewriter, step: Step) -> int:
+    """The rule for a claimed product that goes from buffers to a buffer."""
+    return contract(rewriter, step, Contraction(isolated=True))
+
+
 def find_product(kernel: k.Kernel) -> Product | None:
-    """The claimed product that the kernel is built around, if it has no other loop."""
-    loops = [at for at, value in enumerate(kernel.values) if isinstance(value.op, k.Fold | k.Table)]
+    """The contraction that the kernel is built around, if it has no other loop."""
+    loops = [n for n, value in enumerate(kernel.values) if isinstance(value.op, k.Fold | k.Table)]
     if len(loops) != 1 or len(kernel.grid) < 2:
         return None
     op, (term,), _ = kernel.values[loops[0]]
-    if not (
-        isinstance(op, k.Fold) and op.claimed and kernel.values[term].op == k.Apply("multiply")
-    ):
+    if not (isinstance(op, k.Fold) and op.contraction):
         return None
     left, right = kernel.values[term].operands
     row, column = kernel.grid[-2:]
@@ -51,7 +69,7 @@ def find_product(kernel: k.Kernel) -> Product | None:
     return Product(loops[0], left, right, row, column, op.axes[0])
 
 
-def strides(kernel: k.Kernel, at: int, axis: int) -> int:
-    """How far the reads behind a value move for a step of `axis`."""
-    ops = (kernel.values[each].op for each in backward_slice(kernel, [at]))
+def strides(kernel: k.Kernel, value_id: int, axis: int) -> int:
+    """How far, in all, the reads behind a value move for one step along `axis`."""
+    ops = (kernel.values[source].op for source in backward_slice(kernel, [value_id]))
     return sum(abs(op.offset.stride(axis)) for op in ops if isinstance(op, k.ADDRESSED))

@@ -6,9 +6,10 @@ come from the left run, and then merges alone. So all pieces are independent and
 
 from gpudsl.base.dtypes import U64
 from gpudsl.compiler.fusion.affine import Affine, Axis
-from gpudsl.compiler.fusion.kernel import Kernel, MergeRuns, Write
+from gpudsl.compiler.fusion.kernel import Kernel, Write
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
+from gpudsl.compiler.lower.sorts import MergeRuns
 from gpudsl.compiler.schedule.context import EmitterContext
 
 

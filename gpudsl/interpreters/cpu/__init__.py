@@ -26,6 +26,7 @@ class CPU(Interpreter):
     """
 
     name = "cpu"
+    multi_result_calls = True
 
     def __init__(
         self, *, debug: bool = False, cache: bool = True, memory_limit: int | None = None

@@ -9,7 +9,7 @@ from gpudsl.base.casting import Array, cast
 from gpudsl.base.dtypes import BOOL, F32, I64, U8, is_bfloat16
 from gpudsl.base.errors import GPUError, OutOfMemory, out_of_range
 from gpudsl.graph import primitives as p
-from gpudsl.graph.graph import Graph, Shape, Step
+from gpudsl.graph.graph import Graph, Shape, Step, is_multi_result
 from gpudsl.interpreters.cpu import folds, programs
 from gpudsl.interpreters.cpu.scalars import Manner, apply, wide
 
@@ -34,13 +34,15 @@ def value_of(
     scalars: Sequence[np.generic],
     manner: Manner,
 ) -> Any:
-    """An array, or a list of them for a loop, a branch or a scalar program."""
+    """An array, or a list of them for a multi-result step."""
     if isinstance(step.op, p.Control):
         return _control(at, step.op, xs, manner)
     try:
         with np.errstate(all="ignore"):
             if isinstance(step.op, p.Run):
                 return programs.run(step.op.program, xs, step.shape, manner)
+            if isinstance(step.op, p.Call) and is_multi_result(step.op):
+                return evaluate(step.op.body, xs, (), manner)
             made = np.asarray(_step(step, xs, inputs, scalars, manner))
             return cast(manner.adjust(step.op, xs, made, step.dtype), step.dtype)
     except MemoryError as error:

@@ -13,6 +13,7 @@ import numpy as np
 from gpudsl.base.casting import Array, cast
 from gpudsl.base.dtypes import F32, F64, U64, DType, is_bfloat16, is_float, is_half
 from gpudsl.graph import primitives as p
+from gpudsl.graph.graph import Operation
 from gpudsl.interpreters.cpu import CPU, folds
 from gpudsl.interpreters.cpu.scalars import IN_FLOAT64, Manner, apply, wide
 from gpudsl.runtime.interpreter import Deviation, Interpreter
@@ -38,7 +39,7 @@ class Perturbed(CPU):
     def _manner(self) -> Manner:
         return Manner(False, self._adjust)
 
-    def _adjust(self, op: p.Primitive, xs: Sequence[Array], x: Array, dtype: DType) -> Array:
+    def _adjust(self, op: Operation, xs: Sequence[Array], x: Array, dtype: DType) -> Array:
         if not is_float(dtype) or not x.size or isinstance(op, p.View):
             return x
         form = np.finfo(F32 if is_half(dtype) or self._is_narrow else dtype)

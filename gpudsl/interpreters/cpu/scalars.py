@@ -8,7 +8,7 @@ import numpy as np
 from gpudsl.base.casting import Array, cast
 from gpudsl.base.dtypes import F32, F64, DType, is_bfloat16, is_float
 from gpudsl.base.host_functions import FUNCTIONS
-from gpudsl.graph.primitives import Primitive
+from gpudsl.graph.graph import Operation
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 
 
@@ -16,7 +16,7 @@ class Manner(NamedTuple):
     """How the oracle runs. `adjust` gets each step's operation, operands, value and dtype."""
 
     debug: bool = False
-    adjust: Callable[[Primitive, Sequence[Array], Array, DType], Array] = lambda op, xs, x, _: x
+    adjust: Callable[[Operation, Sequence[Array], Array, DType], Array] = lambda op, xs, x, _: x
 
 
 def apply(name: str, *xs: Array) -> Any:

@@ -122,5 +122,5 @@ class GPUExecutable:
             fault = np.empty(2, I64)
             driver.read(outputs.pop().memory, fault.view(U8))
             if fault[0]:
-                raise failure(self._graph, *fault.tolist())
+                raise failure(self._plan.fault_sites, *fault.tolist())
         return outputs

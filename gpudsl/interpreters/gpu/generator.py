@@ -2,10 +2,10 @@
 
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.compiler.loops import ir
-from gpudsl.compiler.pipeline import Schedule
 from gpudsl.compiler.plan.execution_plan import KernelSource
 from gpudsl.compiler.schedule.gpu.context import CodegenTarget
 from gpudsl.compiler.schedule.gpu.schedule import Scheduled, gpu_schedule
+from gpudsl.compiler.schedule.interface import Schedule
 from gpudsl.graph.graph import Graph
 from gpudsl.interpreters.compiling import CodeGenerator, Options
 from gpudsl.interpreters.gpu.dialect import Dialect

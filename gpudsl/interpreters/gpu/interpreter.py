@@ -40,6 +40,7 @@ class GPUInterpreter(Interpreter):
     """
 
     dialect: ClassVar[Dialect]
+    multi_result_calls = True
 
     def __init__(
         self,

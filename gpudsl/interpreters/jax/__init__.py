@@ -21,6 +21,7 @@ class JAX(Interpreter):
     """
 
     name = "jax"
+    multi_result_calls = True
 
     def devices(self) -> list[DeviceInfo]:
         return [

@@ -15,7 +15,7 @@ from gpudsl.base.dtypes import BOOL, F32, F64, U8, is_float, is_integer
 from gpudsl.base.errors import InvalidArgument, Unsupported
 from gpudsl.graph import primitives as p
 from gpudsl.graph.freeze import Frozen
-from gpudsl.graph.graph import Graph
+from gpudsl.graph.graph import Graph, is_multi_result
 from gpudsl.interpreters.jax.lowering import Check, Fault, Lowering, failure
 from gpudsl.interpreters.jax.settings import own_settings
 from gpudsl.passes.capabilities import refuse_lacking
@@ -189,7 +189,7 @@ def _follow(graph: Graph, from_caller: Sequence[bool]) -> None:
     for at, (op, operands, _, dtype) in enumerate(graph.steps):
         given = [flows[each] for each in operands]
         reached = from_caller[op.index] if isinstance(op, p.Input) else any(given)
-        flows.append(reached and (is_float(dtype) or isinstance(op, p.Control | p.Run)))
+        flows.append(reached and (is_float(dtype) or is_multi_result(op)))
         is_python_float = isinstance(op, p.Result) and not graph.steps[at].shape
         flows[at] &= not (is_python_float and dtype == F64)
         if flows[at] and dtype == F64:

@@ -28,7 +28,7 @@ class Fault(NamedTuple):
 
 
 class Check(NamedTuple):
-    """A step that can fail. `path` leads to it through the bodies of loops and branches."""
+    """A step that can fail. `path` leads to it through the bodies of loops, branches and calls."""
 
     path: tuple[int, ...]
     dtype: DType
@@ -203,7 +203,8 @@ class Lowering:
             case p.Call("matmul") if self._x64 or step.dtype.itemsize < 8:
                 return self._from_zero(folds.matmul(*xs))
             case p.Call(_, body):
-                return self.evaluate(body, xs)[0]
+                results = self.evaluate(body, xs, (*path, 0))
+                return results[0] if len(results) == 1 else results
             case p.Loop() as loop:
                 return self.repeat(loop, xs, path)
             case p.Branch() as branch:

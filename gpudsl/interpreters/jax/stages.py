@@ -14,8 +14,8 @@ from jax import Array
 
 from gpudsl.base.dtypes import F32, I32
 from gpudsl.base.errors import GPUError
-from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.primitives import Branch, Control, Input, Loop, Parameter, Result, Run
+from gpudsl.graph.graph import Graph, Step, is_multi_result
+from gpudsl.graph.primitives import Branch, Control, Input, Loop, Parameter, Result
 from gpudsl.interpreters.jax.lowering import Check, Lowering, failure
 from gpudsl.reports.cost import count_flops
 
@@ -172,7 +172,7 @@ class Program:
         writes = [
             at
             for at in positions
-            if self._last_use.get(at, 0) >= end and not isinstance(steps[at].op, Control | Run)
+            if self._last_use.get(at, 0) >= end and not is_multi_result(steps[at].op)
         ]
         own = [steps[at]._replace(op=Input(k), operands=()) for k, at in enumerate(reads)]
         own += [

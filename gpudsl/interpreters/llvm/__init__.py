@@ -32,6 +32,7 @@ class LLVM(Interpreter):
     """
 
     name = "llvm"
+    multi_result_calls = True
 
     def __init__(
         self,

@@ -42,7 +42,7 @@ class NativeExecutable:
         self, graph: Graph, plan: ExecutionPlan, kernels: Mapping[str, Code], threads: int
     ) -> None:
         self.steps = len(graph.steps)
-        self._graph, self._plan, self._kernels = graph, plan.without_text(), kernels
+        self._plan, self._kernels = plan.without_text(), kernels
         self._outputs, (self._starts, _, self._workspace) = plan.outputs, plan.workspace
         self._can_fail = len(self._outputs) > len(graph.outputs)
         self._threads = threads if any(launch.tasks > 1 for launch in plan.launches) else 1
@@ -164,7 +164,7 @@ class NativeExecutable:
         else:
             runtime.run_plan(self._bytecode, self._threads, self._is_long, array("Q", frame))
         if self._can_fail and (fault := outputs.pop().tolist())[0]:
-            raise failure(self._graph, *fault)
+            raise failure(self._plan.fault_sites, *fault)
         return outputs
 
     def _timed(self, inputs: Sequence[Array], scalars: Sequence[np.generic]) -> Timed:

@@ -3,9 +3,9 @@
 import hashlib
 
 from gpudsl.compiler.loops import ir
-from gpudsl.compiler.pipeline import Schedule
 from gpudsl.compiler.plan.execution_plan import KernelSource
 from gpudsl.compiler.schedule.cpu.schedule import cpu_schedule
+from gpudsl.compiler.schedule.interface import Schedule
 from gpudsl.graph.graph import Graph
 from gpudsl.interpreters.compiling import CodeGenerator, Options
 from gpudsl.interpreters.llvm import machine, native, runtime

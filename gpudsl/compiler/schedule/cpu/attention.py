@@ -17,12 +17,12 @@ from gpudsl.compiler.loops.floats import at_least
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.compiler.schedule.attention import (
     Attention,
-    Heads,
     find_attention,
     larger,
     settled,
     weight,
 )
+from gpudsl.compiler.schedule.attention_pattern import Heads
 from gpudsl.compiler.schedule.context import ceil_div
 from gpudsl.compiler.schedule.cpu.tasks import LEAST_TASK_COST
 from gpudsl.compiler.schedule.cpu.tiles import TileContext, even_block

@@ -1,8 +1,8 @@
 """Schedules one round of a merge sort on a CPU: each task merges a few partitions of the output."""
 
-from gpudsl.compiler.fusion.kernel import MergeRuns
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.scalars import Arithmetic
+from gpudsl.compiler.lower.sorts import MergeRuns
 from gpudsl.compiler.schedule.cpu.context import TaskContext
 from gpudsl.compiler.schedule.merge_sort import grid_of, merge_piece
 

@@ -2,11 +2,12 @@
 
 from gpudsl.base.dtypes import I64, U32, U64
 from gpudsl.compiler.fusion.affine import Axis
-from gpudsl.compiler.fusion.kernel import Kernel, RadixPass
+from gpudsl.compiler.fusion.kernel import Kernel
 from gpudsl.compiler.hardware import Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.scalars import Arithmetic
+from gpudsl.compiler.lower.sorts import RadixPass
 from gpudsl.compiler.schedule.context import ceil_div
 from gpudsl.compiler.schedule.cpu.context import TaskContext
 

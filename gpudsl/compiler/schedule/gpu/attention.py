@@ -20,12 +20,12 @@ from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.floats import at_least
 from gpudsl.compiler.schedule.attention import (
     Attention,
-    Heads,
     find_attention,
     larger,
     settled,
     weight,
 )
+from gpudsl.compiler.schedule.attention_pattern import Heads
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, CodegenTarget
 from gpudsl.compiler.schedule.gpu.k_tiles import KTile, KTileContext
 

@@ -8,7 +8,7 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
-from gpudsl.compiler.lower.prepare import behind_views
+from gpudsl.compiler.lower.facts import behind_views
 from gpudsl.compiler.schedule.gpu.k_tiles import KTile
 from gpudsl.compiler.schedule.gpu.matmul import Fragment, TiledProduct
 from gpudsl.compiler.schedule.matmul import Product, claims_matmul

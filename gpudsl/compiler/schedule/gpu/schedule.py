@@ -1,19 +1,21 @@
-"""Puts the GPU's emitters together, for a device's profile."""
+"""The GPU schedule: its limits, and its emitters in order of preference, for one device."""
 
 from functools import partial
 from typing import TypeAlias
 
 from gpudsl.compiler.hardware import Limits
 from gpudsl.compiler.loops.ir import Routine
-from gpudsl.compiler.pipeline import Schedule, Specialist
-from gpudsl.compiler.schedule.attention import claims_attention
+from gpudsl.compiler.lower.sorts import MergeRuns
+from gpudsl.compiler.schedule.attention import attention_specialists
 from gpudsl.compiler.schedule.gpu import library, matrix_units
 from gpudsl.compiler.schedule.gpu.attention import emit_attention, heads_for
 from gpudsl.compiler.schedule.gpu.combine import EXCHANGE_WORDS
 from gpudsl.compiler.schedule.gpu.context import CodegenTarget
 from gpudsl.compiler.schedule.gpu.general import emit_general
 from gpudsl.compiler.schedule.gpu.merge import emit_merge
-from gpudsl.compiler.schedule.gpu.split_reductions import choose_piece
+from gpudsl.compiler.schedule.gpu.split_reductions import choose_chunk, split_k
+from gpudsl.compiler.schedule.interface import Schedule, Specialist
+from gpudsl.compiler.schedule.matmul import lower_library_matmul, lower_matmul
 
 Scheduled: TypeAlias = Routine | library.LibraryRoutine
 
@@ -39,21 +41,28 @@ def gpu_schedule(target: CodegenTarget) -> Schedule[Scheduled]:
         prints=target.debug,
         alignment=profile.alignment,
     )
-    attention = partial(emit_attention, target=target)
-    specialists: list[Specialist[Scheduled]] = [Specialist(claims_attention, attention)]
+    specialists: list[Specialist[Scheduled]] = []
+    if heads := heads_for(profile):
+        specialists += attention_specialists(heads, partial(emit_attention, target=target))
+    fused = partial(lower_matmul, partial(split_k, target=target))
     if profile.matrix_unit == "mma":
         unit = matrix_units.TensorCores
         emit = partial(unit.emit, target=target)
-        specialists.append(Specialist(matrix_units.claims_halves, emit, "fused", unit.run))
+        specialists.append(
+            Specialist(matrix_units.claims_halves, fused, emit, unchecked_terms=unit.run)
+        )
     if profile.matrix_unit == "simdgroup":
         emit = partial(matrix_units.SimdgroupMatrices.emit, target=target)
-        specialists.append(Specialist(matrix_units.claims_tiled, emit))
+        specialists.append(Specialist(matrix_units.claims_tiled, fused, emit))
     if profile.blas:
-        specialists.append(
-            Specialist(library.claims_large, library.emit_library, "alone", library.TERMS_IN_A_CALL)
-        )
+        blas = Specialist(library.claims_large, lower_library_matmul, library.emit_library)
+        specialists.append(blas._replace(unchecked_terms=library.TERMS_IN_A_CALL))
     emit = partial(matrix_units.ThreadTiles.emit, target=target)
-    specialists.append(Specialist(matrix_units.claims_tiled, emit))
-    piece, general = partial(choose_piece, target=target), partial(emit_general, target=target)
-    merge = partial(emit_merge, target=target)
-    return Schedule(limits, piece, general, merge, tuple(specialists), heads_for(profile))
+    specialists.append(Specialist(matrix_units.claims_tiled, fused, emit))
+    return Schedule(
+        limits,
+        partial(choose_chunk, target=target),
+        partial(emit_general, target=target),
+        {MergeRuns: partial(emit_merge, target=target)},
+        tuple(specialists),
+    )

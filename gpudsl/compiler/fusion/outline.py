@@ -1,0 +1,97 @@
+"""Outlines a finished fusion group: makes it a kernel of its own, and the launch that calls it."""
+
+from dataclasses import replace
+
+from gpudsl.base.dtypes import BOOL, I64, is_integer
+from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.fusion.group import Definition, Element, FusionGroup, Synthetic
+from gpudsl.compiler.fusion.indices import BUFFER, offset_of
+from gpudsl.compiler.fusion.launches import Launch, Slot
+from gpudsl.compiler.lower.ops import ProgramResult
+from gpudsl.graph.graph import Path
+from gpudsl.graph.primitives import Constant, Parameter
+
+# An integer constant on the right of these is part of the code, which it makes much shorter.
+# Any other is an argument, because constants are often lengths, and those must not recompile.
+_WANT_LITERALS = {"pow", "bitwise_left_shift", "bitwise_right_shift"}
+
+
+def outline(group: FusionGroup) -> Launch:
+    """The group's kernel, and what to pass to it."""
+    outliner = _Outliner(group)
+    numbers: dict[Element | Synthetic, int] = {}
+    for definition in reversed(group.definitions):
+        operands = tuple([numbers[operand] for operand in definition.operands])
+        numbers[definition.value] = outliner.define(definition, operands)
+    writes = tuple(
+        k.Write(outliner.buffer(slot), offset, numbers[element])
+        for slot, offset, element in group.writes
+    )
+    # Only the order of levels matters, so the kernels of one layer equal those of the next.
+    levels = sorted({0, *(axis.level for axis in group.axes)})
+    axes = tuple(axis._replace(level=levels.index(axis.level)) for axis in group.axes)
+    kernel = k.Kernel(axes, group.grid, outliner.values.done(), writes)
+    scalars = tuple(op for op, _ in outliner.scalars.values())
+    return Launch(kernel, tuple(outliner.buffers), scalars, _origins(group))
+
+
+def _origins(group: FusionGroup) -> tuple[Path, ...]:
+    """The user's steps that a group computes. To view the result of one is not to compute it."""
+    origins = group.analysis.origins
+    work = [x for x in group.definitions if x.operands and isinstance(x.value, Element)]
+    viewed = origins(x.value.step_id for x in work if x.source is None) - origins(group.sources())
+    return tuple(sorted(viewed | origins(x.value.step_id for x in work if x.source is not None)))
+
+
+class _Outliner:
+    """Numbers a kernel's values, buffer arguments and scalar arguments."""
+
+    def __init__(self, group: FusionGroup) -> None:
+        self.steps, self.values = group.steps, k.Values()
+        self.buffers: dict[Slot, int] = {}
+        self.scalars: dict[int, tuple[Constant | Parameter, int]] = {}  # By step.
+        self.literals: dict[int, Constant] = {}  # The values that are integer constants.
+
+    def buffer(self, slot: Slot) -> int:
+        return self.buffers.setdefault(slot, len(self.buffers))
+
+    def define(self, definition: Definition, operands: tuple[int, ...]) -> int:
+        """The number of a value or, where a whole buffer was asked for, of that buffer."""
+        value, source, _, position = definition
+        add, (op, _, shape, dtype) = self.values.add, self.steps[value.step_id]
+        match source:
+            case Slot() if isinstance(value, Synthetic) or value.index == BUFFER:
+                return self.buffer(source)
+            case Slot():
+                assert isinstance(value, Element)
+                return add(k.Read(self.buffer(source), offset_of(value.index, shape)), (), dtype)
+            case None if operands:
+                return operands[0]
+            case None:
+                assert isinstance(op, Constant | Parameter)
+                _, number = self.scalars.setdefault(value.step_id, (op, len(self.scalars)))
+                scalar = add(k.Scalar(number), (), dtype)
+                if isinstance(op, Constant) and is_integer(dtype):
+                    self.literals[scalar] = op
+                return scalar
+            case k.Pick():
+                return add(source, (self._run(definition, operands),), dtype)
+            case k.Gather() | k.Scatter():
+                return add(replace(source, buffer=operands[-1]), operands[:-1], dtype)
+            case k.Apply(name) if name in _WANT_LITERALS and operands[1] in self.literals:
+                operands = (operands[0], add(self.literals[operands[1]], (), dtype))
+        result = add(source, operands, dtype)
+        if position is not None:
+            result = add(k.Apply("add"), (result, add(k.Position(position), (), I64)), I64)
+        return result
+
+    def _run(self, definition: Definition, operands: tuple[int, ...]) -> int:
+        op, sources, _, _ = self.steps[definition.value.step_id]
+        assert isinstance(op, ProgramResult)
+        count = len(op.flat.parameters)
+        arguments, buffers = operands[:count], iter(operands[count:])
+        tensors = [self.steps[source] for source in sources[count:]]
+        tables = tuple((next(buffers) if x.nbytes else None, x.shape) for x in tensors)
+        if definition.position is not None:
+            arguments += (self.values.add(k.Position(definition.position), (), I64),)
+        return self.values.add(k.Run(op.flat, tables), arguments, BOOL)

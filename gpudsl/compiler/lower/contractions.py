@@ -1,0 +1,54 @@
+"""Makes contractions for specialists, and moves their epilogues to where they can fuse."""
+
+from collections import defaultdict
+
+from gpudsl.compiler.lower.facts import squeezed
+from gpudsl.compiler.lower.ops import Contraction, chunk_count
+from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.primitives import Map, Reduce, Reshape
+from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
+
+
+def contract(rewriter: Rewriter, step: Step, op: Contraction) -> int:
+    """Replaces a call on two matrices by `op`, and if that is split-K by the sum of its chunks."""
+    if op.chunk is None:
+        return rewriter.keep(step._replace(op=op))
+    _, operands, shape, dtype = step
+    chunks = chunk_count(rewriter.steps[operands[0]].shape[-1], op.chunk)
+    partials = rewriter.add(op, operands, (chunks, *shape), dtype)
+    return rewriter.reshape(
+        rewriter.add(Reduce("sum", (0,)), [partials], (1, *shape), dtype), shape
+    )
+
+
+def sink_reshapes(graph: Graph) -> Graph:
+    """Turns `f(reshape(product))` into `reshape(f(product))`, so that `f` fuses as an epilogue."""
+    if Contraction not in graph.op_types:
+        return graph
+    # In each body: contractions and elementwise work on them, each with itself before any reshape.
+    unreshaped: dict[Rewriter, dict[int, int]] = defaultdict(dict)
+
+    def note_contraction(rewriter: Rewriter, step: Step) -> Replacement:
+        assert isinstance(step.op, Contraction)
+        result = rewriter.keep(step)
+        if step.op.chain != "producer":
+            unreshaped[rewriter][result] = result
+        return result
+
+    def sink(rewriter: Rewriter, step: Step) -> Replacement:
+        known, (op, operands, shape, dtype) = unreshaped[rewriter], step
+        if known.keys().isdisjoint(operands):
+            return None
+        if isinstance(op, Reshape):
+            known[result := rewriter.keep(step)] = known[operands[0]]
+            return result
+        early = tuple(known.get(operand, operand) for operand in operands)
+        shapes = {rewriter.steps[operand].shape for operand in early} - {()}
+        if len(shapes) == 1 and squeezed(min(shapes)) != squeezed(shape):
+            step = Step(op, early, min(shapes), dtype)
+        epilogue = rewriter.keep(step)
+        result = rewriter.reshape(epilogue, shape)
+        known[epilogue] = known[result] = epilogue
+        return result
+
+    return rewrite(graph, [Rule(Contraction, note_contraction), Rule(Map | Reshape, sink)])

@@ -1,0 +1,103 @@
+"""Lowers each `Reduce` to loops in a good order, in two stages where the schedule asks for that.
+
+                              %1: [256, 1] = Reduction(sum, chunk=4096) %0
+%1: [1] = Reduce(sum) %0  ->  %2: [1, 1] = Reduction(sum) %1
+                              %3: [1] = Reshape %2
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from gpudsl.base.dtypes import BOOL, I64
+from gpudsl.compiler.hardware import Limits
+from gpudsl.compiler.lower.facts import Facts, extend_facts, last_long_axis
+from gpudsl.compiler.lower.ops import Reduction, chunk_count
+from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.primitives import Broadcast, Map, Monoid, Reduce
+from gpudsl.graph.rewrite import Rewriter, Rule, rewrite
+
+
+class Terms(NamedTuple):
+    """What a reduction reduces: `axes` of `step`, in loop order."""
+
+    step: Step
+    axes: tuple[int, ...]
+    facts: Facts
+
+    @property
+    def length(self) -> int:
+        """How many terms each result has."""
+        return math.prod(self.step.shape[axis] for axis in self.axes)
+
+    @property
+    def rows(self) -> int:
+        """How many results there are."""
+        return math.prod(self.step.shape) // self.length
+
+    @property
+    def inner(self) -> int:
+        """How many terms lie at each position of the first reduced axis."""
+        return self.length // self.step.shape[self.axes[0]]
+
+    @property
+    def runs_along_rows(self) -> bool:
+        """Whether the last axis is one of those reduced."""
+        return last_long_axis(self.step.shape) in self.axes
+
+
+# How many positions of the first reduced axis go in each chunk of a split reduction.
+# None is no split. With 0, the other axes are reduced first.
+ChooseChunk: TypeAlias = Callable[[Terms], int | None]
+
+
+def lower_reductions(graph: Graph, limits: Limits, choose_chunk: ChooseChunk) -> Graph:
+    """`graph` with a `Reduction` or a few for each `Reduce`. No step of it may be empty."""
+    facts: dict[Rewriter, list[Facts]] = defaultdict(list)  # For the new steps of each body.
+
+    def lower(rewriter: Rewriter, step: Step) -> int:
+        assert isinstance(step.op, Reduce)
+        lowering = _Lowering(rewriter, facts[rewriter], limits, choose_chunk)
+        return lowering.reduce(step.op.monoid, step.operands[0], step.op.axes)
+
+    return rewrite(graph, [Rule(Reduce, lower)])
+
+
+class _Lowering(NamedTuple):
+    rewriter: Rewriter
+    facts: list[Facts]
+    limits: Limits
+    choose_chunk: ChooseChunk
+
+    def reduce(self, monoid: Monoid, x: int, axes: tuple[int, ...]) -> int:
+        rewriter, (_, _, source, dtype) = self.rewriter, self.rewriter.steps[x]
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(source))
+        result_dtype = I64 if monoid.startswith("arg") else dtype
+        facts = extend_facts(self.facts, rewriter.steps)[x]
+        long_axes = (axis for axis in axes if source[axis] > 1)
+        axes = tuple(sorted(long_axes, key=lambda axis: axis == facts.contiguous_axis))
+        chunk = self.choose_chunk(Terms(rewriter.steps[x], axes, facts)) if axes else None
+        if chunk is not None and axes[1:] and (not chunk or source[axes[0]] < self.limits.rows):
+            return self.reduce(monoid, self.reduce(monoid, x, axes[1:]), axes[:1])
+        if chunk is None or chunk >= source[axes[0]]:
+            return rewriter.add(Reduction(monoid, axes), [x], shape, result_dtype)
+        split_shape = (chunk_count(source[axes[0]], chunk), *shape)
+        partials = rewriter.add(Reduction(monoid, axes, chunk), [x], split_shape, result_dtype)
+        if monoid in ("argmin", "argmax"):
+            extreme: Monoid = "min" if monoid == "argmin" else "max"
+            values = rewriter.add(Reduction(extreme, axes, chunk), [x], split_shape, dtype)
+            return rewriter.reshape(self.first_best(extreme, values, partials), shape)
+        return rewriter.reshape(self.reduce(monoid, partials, (0,)), shape)
+
+    def first_best(self, extreme: Monoid, values: int, positions: int) -> int:
+        """The least of the chunks' `positions` among those whose value is the best, or NaN."""
+        add, (shape, dtype) = self.rewriter.add, self.rewriter.steps[values].type
+        best = add(Broadcast(), [self.reduce(extreme, values, (0,))], shape, dtype)
+        ties = add(Map("equal"), [values, best], shape, BOOL)
+        nans = add(Map("not_equal"), [values, values], shape, BOOL)
+        wins = add(Map("bitwise_or"), [ties, nans], shape, BOOL)
+        never = self.rewriter.full(np.iinfo(I64).max, (), I64)
+        return self.reduce("min", add(Map("where"), [wins, positions, never], shape, I64), (0,))

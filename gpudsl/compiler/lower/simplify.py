@@ -1,0 +1,66 @@
+"""Algebraic simplification. No rule changes any result.
+
+an empty tensor        ->  a broadcast constant
+sum or prod of none    ->  0 or 1
+x ** 2                 ->  x * x
+assemble of assembles  ->  one assemble
+"""
+
+from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.primitives import Assemble, Constant, Map, Reduce, Slice
+from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
+
+_MOST_MERGED_PARTS = 16  # A longer chain of updates is cut, so that the work stays linear.
+
+
+def simplify(graph: Graph) -> Graph:
+    """`graph` after the rules of this module."""
+    rules = [
+        Rule(object, _empty_tensor),
+        Rule(Reduce, _empty_reduction),
+        Rule(Map, _square),
+        Rule(Assemble, _merge_assemblies),
+    ]
+    return rewrite(graph, rules)
+
+
+def _empty_tensor(rewriter: Rewriter, step: Step) -> Replacement:
+    return rewriter.full(0, step.shape, step.dtype) if 0 in step.shape else None
+
+
+def _empty_reduction(rewriter: Rewriter, step: Step) -> Replacement:
+    assert isinstance(step.op, Reduce)
+    if 0 not in rewriter.steps[step.operands[0]].shape:
+        return None
+    return rewriter.full(step.op.monoid == "prod", step.shape, step.dtype)
+
+
+def _square(rewriter: Rewriter, step: Step) -> Replacement:
+    assert isinstance(step.op, Map)
+    if step.op.name != "pow":
+        return None
+    exponent, _, _, dtype = rewriter.steps[step.operands[1]]
+    if not (isinstance(exponent, Constant) and exponent.value(dtype).item() == 2):
+        return None
+    return rewriter.add(Map("multiply"), step.operands[:1] * 2, step.shape, step.dtype)
+
+
+def _merge_assemblies(rewriter: Rewriter, step: Step) -> Replacement:
+    """An assembly with no other use gives its parts to the outer one, which saves a buffer."""
+    assert isinstance(step.op, Assemble)
+    places, parts = list[Slice](), list[int]()
+    for number, (place, operand) in enumerate(zip(step.op.places, step.operands, strict=True)):
+        inner, inner_parts, _, _ = rewriter.steps[operand]
+        is_small = len(inner_parts) < _MOST_MERGED_PARTS
+        if isinstance(inner, Assemble) and is_small and rewriter.is_sole_use(number):
+            places += [_composed(place, inner_place) for inner_place in inner.places]
+            parts += inner_parts
+        else:
+            places.append(place)
+            parts.append(operand)
+    return rewriter.add(Assemble(tuple(places)), parts, step.shape, step.dtype)
+
+
+def _composed(outer: Slice, inner: Slice) -> Slice:
+    axes = list(zip(outer.starts, outer.steps, inner.starts, inner.steps, strict=True))
+    return Slice(tuple(a + by * b for a, by, b, _ in axes), tuple(x * y for _, x, _, y in axes))

@@ -1,0 +1,108 @@
+"""The table of composites: operations that have a name, and a decomposition into primitives.
+
+A composite appears in a graph as a `Call`, whose body is its decomposition. So every interpreter
+can run it, and one that knows the name may do better. To add one, write its decomposition as a
+function of nodes and keyword attributes, and give it a row in `COMPOSITES`.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+
+import numpy as np
+
+from gpudsl.base.dtypes import is_float, is_half
+from gpudsl.base.errors import InvalidArgument
+from gpudsl.graph import node
+from gpudsl.graph.freeze import define
+from gpudsl.graph.graph import TensorType
+from gpudsl.graph.node import Node, Placeholder, apply
+from gpudsl.graph.primitives import Attribute, Attributes, Call
+
+
+def call(name: str, *operands: Node, **attributes: Attribute) -> list[Node]:
+    """The results of the composite `name`."""
+    types = tuple([(operand.shape, operand.dtype) for operand in operands])
+    return node.call(instantiate(name, types, tuple(sorted(attributes.items()))), operands)
+
+
+@lru_cache(maxsize=512)
+def instantiate(name: str, operands: tuple[TensorType, ...], attributes: Attributes = ()) -> Call:
+    """The `Call` of the composite `name` for operands of these types.
+
+    Raises:
+        InvalidArgument: If the composite does not take such operands or attributes.
+    """
+    decomposition, keywords = COMPOSITES[name], dict(attributes)
+    try:
+        inspect.signature(decomposition).bind(*operands, **keywords)
+    except TypeError:
+        _require(False, name)
+    body = define(partial(decomposition, **keywords), *(Placeholder(*x) for x in operands))
+    return Call(name, body, attributes)
+
+
+def _require(holds: bool, name: str) -> None:
+    if not holds:
+        raise InvalidArgument(f"its operands and attributes do not fit {name}")
+
+
+def _matmul(a: Node, b: Node) -> list[Node]:
+    """`(..., M, K) @ (..., K, N)`, with equal batch axes and one dtype that has a sum."""
+    _require(len(a.shape) == len(b.shape) > 1 and a.dtype == b.dtype, "matmul")
+    *batch, rows, inner = a.shape
+    _require((*batch, inner) == b.shape[:-1], "matmul")
+    left, right = node.reshape(a, (*a.shape, 1)), node.reshape(b, (*batch, 1, *b.shape[-2:]))
+    total = node.reduce("sum", apply("multiply", left, right), (len(batch) + 1,))
+    return [node.reshape(total, (*batch, rows, b.shape[-1]))]
+
+
+def _softmax(x: Node) -> list[Node]:
+    """Over the last axis. A row of -inf gives zeros, and the +inf elements of a row share it."""
+    _require(bool(x.shape) and is_float(x.dtype) and not is_half(x.dtype), "softmax")
+    last = (len(x.shape) - 1,)
+    if x.shape[-1]:
+        top = apply("maximum", node.reduce("max", x, last), float(np.finfo(x.dtype).min))
+        # An infinity less itself counts as 0. A finite tie keeps its difference, and its gradient.
+        is_infinite = apply("bitwise_and", apply("equal", x, top), apply("equal", top, math.inf))
+        x = apply("where", is_infinite, 0, apply("subtract", x, top))
+    weights = apply("exp", x)
+    # The largest weight is 1, unless all are 0.
+    return [apply("divide", weights, apply("maximum", node.reduce("sum", weights, last), 0.5))]
+
+
+def _attention(scores: Node, values: Node, *, guarded: bool) -> list[Node]:
+    """`softmax(scores) @ values`, with the `softmax` composite if it is `guarded`.
+
+    Otherwise the softmax is the textbook one, which gives NaN for a row whose maximum is infinite.
+    """
+    _require(type(guarded) is bool and bool(scores.shape) and is_float(scores.dtype), "attention")
+    if guarded:
+        return call("matmul", *call("softmax", scores), values)
+    last = (len(scores.shape) - 1,)
+    weights = apply("exp", apply("subtract", scores, node.reduce("max", scores, last)))
+    return call("matmul", apply("divide", weights, node.reduce("sum", weights, last)), values)
+
+
+def _top_k(x: Node, *, k: int, axis: int) -> list[Node]:
+    """The `k` largest elements along `axis`, and their positions. NaN is largest; ties go first."""
+    _require(type(k) is type(axis) is int and 0 <= axis < len(x.shape), "top_k")
+    length = x.shape[axis]
+    _require(0 <= k <= length, "top_k")
+    if k == 1:
+        positions = node.reduce("argmax", x, (axis,))
+    else:  # Read from its end, an ascending sort has NaN first but its ties the wrong way round.
+        backwards = range(length)[::-1]
+        order = node.argsort(node.take_ranges(x, node.along(x.shape, axis, backwards)), axis)
+        largest = node.take_ranges(order, node.along(x.shape, axis, backwards[:k]))
+        positions = apply("subtract", length - 1, largest)
+    return [node.gather_along(x, positions, axis), positions]
+
+
+COMPOSITES: dict[str, Callable[..., Sequence[Node]]] = {
+    "matmul": _matmul,
+    "softmax": _softmax,
+    "attention": _attention,
+    "top_k": _top_k,
+}
