@@ -51,7 +51,7 @@ class Processor:
         converts_half: Whether an instruction converts between float16 and float32.
         threads: Sets how finely work is partitioned into tasks, which never changes a result.
         cache_bytes: Data past this size is taken to come from memory. Results do not depend on it.
-        streams: Whether it has non-temporal stores.
+        non_temporal_stores: Whether it has non-temporal stores.
     """
 
     vector_bytes: int
@@ -59,7 +59,7 @@ class Processor:
     converts_half: bool
     threads: int = 1
     cache_bytes: int = 32 << 20
-    streams: bool = False
+    non_temporal_stores: bool = False
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from gpudsl.base.dtypes import is_float, is_half
+from gpudsl.base.dtypes import accumulator, is_float, is_half
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import node
 from gpudsl.graph.freeze import define
@@ -91,7 +91,7 @@ def _top_k(x: Node, *, k: int, axis: int) -> list[Node]:
     length = x.shape[axis]
     _require(0 <= k <= length, "top_k")
     if k == 1:
-        positions = node.reduce("argmax", x, (axis,))
+        positions = node.reduce("argmax", node.cast(x, accumulator(x.dtype)), (axis,))
     else:  # Read from its end, an ascending sort has NaN first but its ties the wrong way round.
         backwards = range(length)[::-1]
         order = node.argsort(node.take_ranges(x, node.along(x.shape, axis, backwards)), axis)

@@ -33,7 +33,7 @@ from gpudsl.graph.primitives import Branch, Broadcast, Call, Constant, Input, Lo
 from gpudsl.graph.validation import validate_intermediate
 
 # What stands for a step in the new graph: a position, or one for each result of a multi-result
-# step. None declines.
+# step. None declines. `()` drops a step, all of whose users the rules must then replace.
 Replacement: TypeAlias = int | Sequence[int] | None
 # Gives the outputs of the new graph, from the new positions of the old outputs.
 Epilogue: TypeAlias = Callable[["Rewriter", list[int]], Sequence[int]]

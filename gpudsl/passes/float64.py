@@ -32,7 +32,7 @@ from gpudsl.graph.composites import COMPOSITES, instantiate
 from gpudsl.graph.graph import Graph, Step, bodies_of, with_bodies
 from gpudsl.graph.node import Node, apply
 from gpudsl.graph.primitives import Call, Constant, Control, Input, Map, Parameter, Run
-from gpudsl.graph.rewrite import Rewriter, Rule, rewrite
+from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.passes import host_scalars
 from gpudsl.passes.float64_analysis import Float64Analysis, has_float64, stored
 
@@ -177,7 +177,7 @@ class _Scope:
     def rules(self) -> list[Rule]:
         return [Rule(object, self.legalise)]
 
-    def legalise(self, rewriter: Rewriter, step: Step) -> int:
+    def legalise(self, rewriter: Rewriter, step: Step) -> Replacement:
         """Makes a step in each dtype that its users need."""
         analysis, position = self.analysis, rewriter.position
         if position in analysis.host:
@@ -189,9 +189,8 @@ class _Scope:
                 operands = tuple(self.versions[x] for x in analysis.operands(position, dtype))
                 version = self.on_device(rewriter, Step(step.op, operands, step.shape, dtype))
             self.versions[position, dtype] = version
-        # Users look in `versions`, so only an output takes this. For others, any step will do.
-        found = self.versions.get((position, stored(step.dtype)))
-        return rewriter.full(0, (), BOOL) if found is None else found
+        # Users look in `versions`, so only an output takes this.
+        return self.versions.get((position, stored(step.dtype)), ())
 
     def give_to_host(self, step: Step) -> int:
         if isinstance(step.op, Input):

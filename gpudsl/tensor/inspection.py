@@ -103,9 +103,9 @@ def finfo(type: object, /) -> FloatInfo:
         raise InvalidArgument(f"finfo: {dtype} is not a float type")
     info: Any
     if dtypes.is_bfloat16(dtype):
-        import ml_dtypes  # An optional dependency.
+        import ml_dtypes  # Loaded only once bfloat16 is used.
 
-        info = ml_dtypes.finfo(dtype)
+        info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     else:
         info = np.finfo(dtype)
     limits = info.eps, info.max, info.min, info.tiny, info.smallest_subnormal, info.tiny

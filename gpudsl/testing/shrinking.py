@@ -50,7 +50,9 @@ class Shrinker:
     def _end_early(self) -> None:
         original, steps = self.case, self.case.graph.steps
         ends = [
-            k for k, x in enumerate(steps) if not (isinstance(x.op, LEAVES | p.View) or is_multi_result(x.op))
+            k
+            for k, x in enumerate(steps)
+            if not (isinstance(x.op, LEAVES | p.View) or is_multi_result(x.op))
         ]
         last_use = {operand: k for k, step in enumerate(steps) for operand in step.operands}
         last_use |= dict.fromkeys(original.graph.outputs, len(steps))
@@ -95,7 +97,9 @@ class Shrinker:
         return [
             k
             for k, (op, _, _, _) in enumerate(graph.steps[:known])
-            if not (isinstance(op, LEAVES | p.Broadcast) or is_multi_result(op) or k in graph.outputs)
+            if not (
+                isinstance(op, LEAVES | p.Broadcast) or is_multi_result(op) or k in graph.outputs
+            )
         ]
 
     def shrink_data(self) -> None:

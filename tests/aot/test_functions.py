@@ -12,6 +12,7 @@ import gpudsl as gd
 from gpudsl import aot
 from gpudsl.aot import functions
 from gpudsl.base import trees
+from gpudsl.graph.primitives import Call
 from gpudsl.reports.cost import count_flops
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import value
@@ -31,10 +32,21 @@ def assert_as_traced(got):
 
 
 @pytest.mark.parametrize("on", ["cpu", "llvm"])
-def test_what_version_1_wrote_opens(on):
-    text = (FIXTURES / "everything-1.json").read_bytes()
-    for f in (aot.deserialize(text, on), gd.load(FIXTURES / "everything-1.gpudsl", on)):
+def test_what_each_version_wrote_opens(on):
+    texts = [(FIXTURES / f"everything-{version}.json").read_bytes() for version in (1, 2)]
+    opened = [aot.deserialize(text, on) for text in texts]
+    for f in (*opened, gd.load(FIXTURES / "everything-1.gpudsl", on)):
         assert_as_traced(value(value(f)(*models.arguments())))
+
+
+def test_version_1_migrates_to_what_version_2_writes():
+    old = functions.read((FIXTURES / "everything-1.json").read_bytes())
+    calls = [
+        [x.op for x in f.graph.steps if type(x.op) is Call] for f in (old, functions.read(TEXT))
+    ]
+    assert [op.name for op in calls[0]] == ["matmul", "softmax"]
+    assert calls[0] == calls[1]
+    assert json.loads(functions.written(old))["version"] == 2
 
 
 def records_in(data):
@@ -45,7 +57,7 @@ def records_in(data):
 
 
 def test_the_fixture_has_every_primitive_and_its_records_have_not_changed():
-    old = dict(records_in(json.loads((FIXTURES / "everything-1.json").read_bytes())))
+    old = dict(records_in(json.loads((FIXTURES / "everything-2.json").read_bytes())))
     assert {each.__name__ for each in gd.graph.primitives.Primitive.__args__} <= old.keys()
     assert dict(records_in(json.loads(TEXT))).items() <= old.items()
 

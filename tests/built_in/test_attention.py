@@ -23,3 +23,44 @@ def test_the_general_emitter_agrees(compiling):
         np.testing.assert_allclose(value(gd.jit(plain, on=on)(*args)), expected, atol=1e-5)
         emitters = {each.emitter for each in value(gd.explain(plain, *args, on=on)).kernels}
         assert ("attention" in emitters) == (policy == "cross_check")
+
+
+def weights(x):
+    return gd.exp(x - x.max(-1, keepdims=True))
+
+
+SPELLINGS = {
+    "times a reciprocal": lambda e: e * (1 / e.sum(-1, keepdims=True)),
+    "a reciprocal times": lambda e: gd.reciprocal(e.sum(-1, keepdims=True)) * e,
+    "an axis added last": lambda e: e * (1.0 / e.sum(-1))[..., None],
+}
+NEAR_MISSES = {
+    "twice": lambda e: e * (2 / e.sum(-1, keepdims=True)),
+    "down the columns": lambda e: e * (1 / e.sum(-2, keepdims=True)),
+    "along the wrong axis": lambda e: e * (1 / e.sum(-1))[..., None, :],
+    "no reciprocal": lambda e: e * e.sum(-1, keepdims=True),
+}
+
+
+def test_each_spelling_of_softmax_is_found_and_nothing_else(compiling):
+    def attention(normalise):
+        return lambda q, k, v: normalise(weights(q @ k.mT * 0.125)) @ v
+
+    args, every = operands((2,), 24, 24, 16, 12), SPELLINGS | NEAR_MISSES
+    for name, normalise in every.items():
+        plan = value(gd.explain(attention(normalise), *args, on=compiling()))
+        assert ([x.emitter for x in plan.kernels] == ["attention"]) == (name in SPELLINGS), name
+    both = gd.jit(lambda *xs: [attention(f)(*xs) for f in every.values()])
+    gd.testing.assert_agrees(both.program(*args), compiling())
+
+
+def test_a_program_is_optimised_as_jit_is():
+    def f(q, k, v):
+        return (SPELLINGS["times a reciprocal"](weights(q @ k.mT * 0.125)) @ v) ** 2.0
+
+    args = operands((), 24, 24, 16, 12)
+    program = gd.sequence([gd.upload(x) for x in args]).flat_map(lambda xs: gd.download(f(*xs)))
+    (in_a_program,) = (x for x in gd.profile(program, "llvm").spans if x.kind == "kernel")
+    (under_jit,) = value(gd.explain(f, *args, on="llvm")).kernels
+    assert (under_jit.emitter, under_jit.summary) == ("attention", in_a_program.name)
+    assert "pow" not in under_jit.summary

@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine, Axis, innermost, path
 from gpudsl.compiler.fusion.indices import (
@@ -26,7 +27,6 @@ from gpudsl.compiler.lower.ops import (
     PrivatisedScatter,
     ProgramResult,
     Reduction,
-    chunk_count,
 )
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.primitives import Constant, Gather, Iota, Map, Parameter, Reshape, Scatter, View
@@ -119,7 +119,7 @@ class FusionGroup:
         extent = self.axes[axis].extent
         limit = Affine.weighted([(chunk, -extent)], length)
         self.axes[axis] = self.axes[axis]._replace(limit=limit)
-        self.trips[axis] = length / chunk_count(length, extent)
+        self.trips[axis] = length / ceil_div(length, extent)
         return Affine.weighted([(chunk, extent), (Affine.of(axis), 1)])
 
     def scope(self, index: Index) -> int | None:

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.lower.facts import squeezed
-from gpudsl.compiler.lower.ops import Contraction, chunk_count
+from gpudsl.compiler.lower.ops import Contraction
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.primitives import Map, Reduce, Reshape
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
@@ -14,7 +15,7 @@ def contract(rewriter: Rewriter, step: Step, op: Contraction) -> int:
     if op.chunk is None:
         return rewriter.keep(step._replace(op=op))
     _, operands, shape, dtype = step
-    chunks = chunk_count(rewriter.steps[operands[0]].shape[-1], op.chunk)
+    chunks = ceil_div(rewriter.steps[operands[0]].shape[-1], op.chunk)
     partials = rewriter.add(op, operands, (chunks, *shape), dtype)
     return rewriter.reshape(
         rewriter.add(Reduce("sum", (0,)), [partials], (1, *shape), dtype), shape

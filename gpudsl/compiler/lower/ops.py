@@ -6,16 +6,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpudsl.base.dtypes import I64
+from gpudsl.base.integers import ceil_div
 from gpudsl.graph.graph import TensorType
 from gpudsl.graph.primitives import Attributes, Combine, LoweredOp, Monoid
 from gpudsl.graph.scalar_validation import require
 from gpudsl.passes.divergence import Divergence, divergence_of
 from gpudsl.passes.kernel_inlining import Flat
-
-
-def chunk_count(length: int, chunk: int) -> int:
-    """How many chunks of that size cover `length`. The last may be short."""
-    return -(-length // chunk)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +29,7 @@ class Reduction(LoweredOp):
     def result_type(self, operands: Sequence[TensorType]) -> TensorType:
         ((source, dtype),) = operands
         require(all(source[axis] > 1 for axis in self.axes), "an axis is too short")
-        chunks = [chunk_count(source[self.axes[0]], self.chunk)] if self.chunk else []
+        chunks = [ceil_div(source[self.axes[0]], self.chunk)] if self.chunk else []
         kept = (1 if axis in self.axes else size for axis, size in enumerate(source))
         return (*chunks, *kept), I64 if self.monoid.startswith("arg") else dtype
 
@@ -63,7 +59,7 @@ class Contraction(LoweredOp):
     def result_type(self, operands: Sequence[TensorType]) -> TensorType:
         ((*batch, rows, inner), dtype), (right, right_dtype) = operands
         require((*batch, inner, dtype) == (*right[:-1], right_dtype), "its operands do not fit")
-        chunks = [chunk_count(inner, self.chunk)] if self.chunk else []
+        chunks = [ceil_div(inner, self.chunk)] if self.chunk else []
         return (*chunks, *batch, rows, right[-1]), dtype
 
 
@@ -99,7 +95,7 @@ class ChunkedScan(LoweredOp):
 
     def result_type(self, operands: Sequence[TensorType]) -> TensorType:
         ((rows, length), dtype), starts = operands
-        require(starts == ((rows, chunk_count(length, self.chunk)), dtype), "its starts do not fit")
+        require(starts == ((rows, ceil_div(length, self.chunk)), dtype), "its starts do not fit")
         return operands[0]
 
 
@@ -112,7 +108,7 @@ class PrivatisedScatter(LoweredOp):
 
     def result_type(self, operands: Sequence[TensorType]) -> TensorType:
         ((copies, _, width), dtype), ((count,), index_dtype), updates = operands
-        fits = copies == chunk_count(count, self.chunk) and updates == ((count, width), dtype)
+        fits = copies == ceil_div(count, self.chunk) and updates == ((count, width), dtype)
         require(fits and index_dtype == I64, "its updates do not fit")
         return operands[0]
 

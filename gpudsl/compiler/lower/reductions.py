@@ -13,9 +13,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from gpudsl.base.dtypes import BOOL, I64
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.hardware import Limits
 from gpudsl.compiler.lower.facts import Facts, extend_facts, last_long_axis
-from gpudsl.compiler.lower.ops import Reduction, chunk_count
+from gpudsl.compiler.lower.ops import Reduction
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.primitives import Broadcast, Map, Monoid, Reduce
 from gpudsl.graph.rewrite import Rewriter, Rule, rewrite
@@ -84,7 +85,7 @@ class _Lowering(NamedTuple):
             return self.reduce(monoid, self.reduce(monoid, x, axes[1:]), axes[:1])
         if chunk is None or chunk >= source[axes[0]]:
             return rewriter.add(Reduction(monoid, axes), [x], shape, result_dtype)
-        split_shape = (chunk_count(source[axes[0]], chunk), *shape)
+        split_shape = (ceil_div(source[axes[0]], chunk), *shape)
         partials = rewriter.add(Reduction(monoid, axes, chunk), [x], split_shape, result_dtype)
         if monoid in ("argmin", "argmax"):
             extreme: Monoid = "min" if monoid == "argmin" else "max"

@@ -10,8 +10,9 @@ from functools import partial
 import numpy as np
 
 from gpudsl.base.dtypes import F32, F64, U64
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.hardware import Limits
-from gpudsl.compiler.lower.ops import PrivatisedScatter, chunk_count
+from gpudsl.compiler.lower.ops import PrivatisedScatter
 from gpudsl.compiler.lower.scans import GROUP, identity, totals
 from gpudsl.compiler.lower.sorts import argsort
 from gpudsl.graph import node
@@ -52,8 +53,8 @@ def _privatised(op: Scatter, limits: Limits, x: Node, positions: Node, updates: 
     )
     if op.combine == "set" or most < 2:
         return [Node(op, (x, positions, updates), x.shape, x.dtype)]
-    chunk = chunk_count(count, 1 << most.bit_length() - 1)
-    blank = node.broadcast(identity(op.combine, x.dtype), (chunk_count(count, chunk), *x.shape))
+    chunk = ceil_div(count, 1 << most.bit_length() - 1)
+    blank = node.broadcast(identity(op.combine, x.dtype), (ceil_div(count, chunk), *x.shape))
     operands = blank, positions, updates
     copies = Node(PrivatisedScatter(op.combine, chunk), operands, blank.shape, x.dtype)
     return [

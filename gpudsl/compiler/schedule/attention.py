@@ -23,7 +23,7 @@ _LABEL = "attend"
 
 
 class Attention(NamedTuple):
-    """The kernel's value `at` is the sum over the axis `key` of `softmax(score) * value`.
+    """The kernel's value `result` is the sum over the axis `key` of `softmax(score) * value`.
 
     Attributes:
         guarded: Whether a row of -inf gives zeros and +inf scores share a row. Else both give NaN.
@@ -31,7 +31,7 @@ class Attention(NamedTuple):
             `left * right`. All four are None if fusion has left that product to another kernel.
     """
 
-    at: int
+    result: int
     score: int
     value: int
     row: int
@@ -87,16 +87,16 @@ def find_attention(kernel: k.Kernel) -> Attention | None:
     return None
 
 
-def weight(score: Term, top: Term) -> Term:
+def softmax_weight(score: Term, top: Term) -> Term:
     """`exp(score - top)` for the running maximum `top`, where `inf - inf` counts as 0."""
     return exp((score == top).select(0.0, score - top))
 
 
-def larger(top: Term, score: Term) -> Term:
+def running_max(top: Term, score: Term) -> Term:
     """The next running maximum, which is never NaN."""
     return (score > top).select(score, top)
 
 
-def settled(found: Attention, mean: Term, top: Term, total: Term) -> Term:
+def final_result(found: Attention, mean: Term, top: Term, total: Term) -> Term:
     """A query's result, from its weighted mean, its largest score and its total weight."""
     return mean if found.guarded else ((top == math.inf) | (total == 0.0)).select(math.nan, mean)

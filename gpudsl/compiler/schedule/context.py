@@ -32,11 +32,6 @@ class Vector(NamedTuple):
     step: int = 1
 
 
-def ceil_div(a: int, b: int) -> int:
-    """`a / b`, rounded up."""
-    return (a + b - 1) // b
-
-
 def transposed_reads(kernel: k.Kernel) -> tuple[int, list[int]] | None:
     """For an elementwise kernel, the reads that are contiguous along an outer axis of the grid.
 

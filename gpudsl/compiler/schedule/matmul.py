@@ -21,9 +21,9 @@ SplitK: TypeAlias = Callable[[int, int], int]
 
 
 class Product(NamedTuple):
-    """Kernel value `at` is the sum of `left * right` over `inner`. The last three are axes."""
+    """Value `result` is the sum of `left * right` over `inner`. The last three are axes."""
 
-    at: int
+    result: int
     left: int
     right: int
     row: int

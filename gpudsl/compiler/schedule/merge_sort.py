@@ -1,10 +1,11 @@
-"""One round of a merge sort, for any device.
+"""One round of a merge sort by merge path, for any device.
 
-A row of the result is cut into pieces. Each finds by bisection how many of the words before it
-come from the left run, and then merges alone. So all pieces are independent and equally long.
+A row of the result is cut into partitions of equal length. Each finds by binary search how many of
+the words before it come from the left run, and then merges independently of the others.
 """
 
 from gpudsl.base.dtypes import U64
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion.affine import Affine, Axis
 from gpudsl.compiler.fusion.kernel import Kernel, Write
 from gpudsl.compiler.loops import ir
@@ -14,24 +15,25 @@ from gpudsl.compiler.schedule.context import EmitterContext
 
 
 def grid_of(merge: MergeRuns, longest: int) -> tuple[Kernel, int]:
-    """A kernel that is only a grid of rows and pieces, and the length of a piece."""
-    piece = min(longest, 2 * merge.width)
-    axes = Axis(merge.rows, None), Axis(-(-merge.length // piece), 0)
+    """A kernel that is only a grid of rows and partitions, and the length of a partition."""
+    partition_length = min(longest, 2 * merge.width)
+    axes = Axis(merge.rows, None), Axis(ceil_div(merge.length, partition_length), 0)
+    # The write is never emitted. It makes the index type wide enough for the last offset.
     reach = Write(1, Affine(constant=merge.rows * merge.length + 2 * merge.width), 0)
-    return Kernel(axes, (0, 1), (), (reach,)), piece
+    return Kernel(axes, (0, 1), (), (reach,)), partition_length
 
 
-def merge_piece(
-    frame: EmitterContext, merge: MergeRuns, piece: int, row: Term, number: Term
+def merge_partition(
+    context: EmitterContext, merge: MergeRuns, partition_length: int, row: Term, number: Term
 ) -> None:
-    """Writes the `number`th piece of a row."""
-    b = frame.builder
+    """Writes the `number`th partition of a row."""
+    b = context.builder
     source, target = (ir.Buffer(b.argument(k, ir.BufferArgument(k, 0))) for k in range(2))
     length, width, one = b.size("length", merge.length), b.size("width", merge.width), b.literal(1)
-    size, last = b.size("piece", piece), length - 1
+    size, last = b.size("piece", partition_length), length - 1
 
-    def word(at: Term) -> Term:
-        offset = row * length + at.apply("min", last)
+    def word(position: Term) -> Term:
+        offset = row * length + position.apply("min", last)
         return b.load(ir.Access(source, offset.operand, one.operand), U64, 1)
 
     start = number * size
@@ -41,7 +43,9 @@ def merge_piece(
     before = start - left
     low = Accumulator(before - before.apply("min", end - right))
     high = Accumulator(before.apply("min", right - left))
-    with b.loop(0, b.size("probes", merge.width.bit_length() if piece <= merge.width else 0)):
+    with b.loop(
+        0, b.size("probes", merge.width.bit_length() if partition_length <= merge.width else 0)
+    ):
         least, most = low.get(), high.get()
         middle = (least + most) >> 1
         is_early = word(left + middle) < word(right + before - middle - 1)
@@ -49,11 +53,11 @@ def merge_piece(
         high.set(is_early.select(most, middle))
     taken = low.get()
     cursors = Accumulator(left + taken), Accumulator(right + before - taken)
-    with b.loop(start, (start + size).apply("min", end)) as at:
-        i, j = (each.get() for each in cursors)
+    with b.loop(start, (start + size).apply("min", end)) as position:
+        i, j = (cursor.get() for cursor in cursors)
         x, y = (i < right).select(word(i), -1), (j < end).select(word(j), -1)
         from_left = (x < y).convert(b.index)
-        place = ir.Access(target, (row * length + at).operand, one.operand)
+        place = ir.Access(target, (row * length + position).operand, one.operand)
         b.emit(ir.Store(place, x.apply("min", y).operand))
         cursors[0].set(i + from_left)
         cursors[1].set(j + 1 - from_left)

@@ -72,7 +72,9 @@ class Machine(NamedTuple):
         width = 64 if self.has("avx512f") else 32 if self.has("avx") else 16
         registers = 32 if self.is_arm or width == 64 else 16
         converts_half = self.is_arm or self.has("f16c")
-        return Processor(width, registers, converts_half, threads, streams=not self.is_arm)
+        return Processor(
+            width, registers, converts_half, threads, non_temporal_stores=not self.is_arm
+        )
 
 
 ARCHITECTURES = {

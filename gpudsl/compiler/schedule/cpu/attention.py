@@ -9,6 +9,7 @@ import math
 
 import numpy as np
 
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import Processor
 from gpudsl.compiler.loops import ir
@@ -17,13 +18,12 @@ from gpudsl.compiler.loops.floats import at_least
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.compiler.schedule.attention import (
     Attention,
+    final_result,
     find_attention,
-    larger,
-    settled,
-    weight,
+    running_max,
+    softmax_weight,
 )
 from gpudsl.compiler.schedule.attention_pattern import Heads
-from gpudsl.compiler.schedule.context import ceil_div
 from gpudsl.compiler.schedule.cpu.tasks import LEAST_TASK_COST
 from gpudsl.compiler.schedule.cpu.tiles import TileContext, even_block
 
@@ -52,7 +52,7 @@ class _Attention(TileContext):
     def __init__(
         self, kernel: k.Kernel, processor: Processor, arithmetic: Arithmetic, attn: Attention
     ) -> None:
-        super().__init__(kernel, processor, arithmetic, kernel.values[attn.at].dtype)
+        super().__init__(kernel, processor, arithmetic, kernel.values[attn.result].dtype)
         self.attn, b = attn, self.builder
         *batch, rows, columns = (kernel.axes[axis].extent for axis in kernel.grid)
         depth = 0 if attn.depth is None else kernel.axes[attn.depth].extent
@@ -152,7 +152,7 @@ class _Attention(TileContext):
                 if attn.product is not None:
                     self.terms[attn.product] = self.get(self.scores, offset)
                 self.pack(self.scores, offset, attn.score)
-                maximum.set(larger(maximum.get(), self.get(self.scores, offset)))
+                maximum.set(running_max(maximum.get(), self.get(self.scores, offset)))
 
         end = (top + panel + self.tile_lanes).apply("min", bottom)
         self.vector_loop(attn.row, top + panel, end, self.tile_lanes, scores)
@@ -163,10 +163,12 @@ class _Attention(TileContext):
         b, lanes = self.builder, self.tile_lanes
         added = Accumulator(self.filled(0.0))
         with b.loop(0, count * lanes, lanes) as offset:
-            exponential = weight(self.get(self.scores, offset), maximum)
+            exponential = softmax_weight(self.get(self.scores, offset), maximum)
             self.put(self.scores, offset, exponential)
             added.set(added.get() + exponential)
-        earlier = self.get(self.totals, panel) * weight(self.get(self.maxima, panel), maximum)
+        earlier = self.get(self.totals, panel) * softmax_weight(
+            self.get(self.maxima, panel), maximum
+        )
         total = earlier + added.get()
         self.put(self.maxima, panel, maximum)
         self.put(self.totals, panel, total)
@@ -200,7 +202,7 @@ class _Attention(TileContext):
                 offset = start + self.index[attn.column] * lanes
                 access = b.access(self.means, offset, lanes, self.vector.count)
                 mean = b.load(access, self.dtype, self.width)
-                self.epilogue(attn.at, settled(attn, mean, maximum, total))
+                self.epilogue(attn.result, final_result(attn, mean, maximum, total))
 
             self.vector_loop(
                 attn.column, b.literal(0), self.extent(attn.column), self.width, element

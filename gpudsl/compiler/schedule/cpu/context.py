@@ -5,13 +5,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from gpudsl.base.dtypes import I64, DType
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.fusion.kernel import Kernel, Read, Write
 from gpudsl.compiler.hardware import CACHE_LINE, Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.scalars import Arithmetic
-from gpudsl.compiler.schedule.context import EmitterContext, Vector, backward_slice, ceil_div
+from gpudsl.compiler.schedule.context import EmitterContext, Vector, backward_slice
 from gpudsl.compiler.schedule.cpu.lanes import SCRATCH_BYTES
 
 TRANSPOSE_PREFETCH_ROWS = 2  # How many rows ahead a tiled transpose prefetches.

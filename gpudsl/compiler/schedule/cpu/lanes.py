@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpudsl.base.dtypes import is_float
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine, path
 from gpudsl.compiler.fusion.nest import Loop
 from gpudsl.compiler.hardware import TINY, Processor
-from gpudsl.compiler.schedule.context import ceil_div
 
 SCRATCH_BYTES = 1 << 20  # Of each thread.
 _LANE_TABLE_BYTES = SCRATCH_BYTES // 4  # For tables, when each lane needs its own copy.

@@ -9,12 +9,13 @@ and elementwise work on the product while its rows are still in cache.
 import math
 from functools import partial
 
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.scalars import Arithmetic
-from gpudsl.compiler.schedule.context import backward_slice, ceil_div
+from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.cpu.tasks import LEAST_TASK_COST
 from gpudsl.compiler.schedule.cpu.tiles import TileContext, even_block
 from gpudsl.compiler.schedule.matmul import Product, find_product, strides
@@ -44,7 +45,7 @@ class _Matmul(TileContext):
     def __init__(
         self, kernel: k.Kernel, processor: Processor, arithmetic: Arithmetic, product: Product
     ) -> None:
-        super().__init__(kernel, processor, arithmetic, kernel.values[product.at].dtype)
+        super().__init__(kernel, processor, arithmetic, kernel.values[product.result].dtype)
         self.result, self.left, self.right, self.row, self.column, self.inner = product
 
         self.processor = processor

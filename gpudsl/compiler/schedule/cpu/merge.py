@@ -4,7 +4,7 @@ from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.compiler.lower.sorts import MergeRuns
 from gpudsl.compiler.schedule.cpu.context import TaskContext
-from gpudsl.compiler.schedule.merge_sort import grid_of, merge_piece
+from gpudsl.compiler.schedule.merge_sort import grid_of, merge_partition
 
 _TASK_WORDS = 1 << 14  # The uint64 keys that one task writes.
 
@@ -16,5 +16,5 @@ def emit_merge(merge: MergeRuns, arithmetic: Arithmetic) -> ir.Routine:
     context.partition([max(1, _TASK_WORDS // merge.length), _TASK_WORDS // partition_length])
     with context.loops_over(grid.grid):
         row, partition = context.index[0], context.index[1]
-        merge_piece(context, merge, partition_length, row, partition)
+        merge_partition(context, merge, partition_length, row, partition)
     return context.builder.finish(context.tasks, "merge")

@@ -1,6 +1,7 @@
 """One pass of a radix sort on a CPU. A task counts the digits in a chunk of a row, or moves it."""
 
 from gpudsl.base.dtypes import I64, U32, U64
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion.affine import Axis
 from gpudsl.compiler.fusion.kernel import Kernel
 from gpudsl.compiler.hardware import Processor
@@ -8,7 +9,6 @@ from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.compiler.lower.sorts import RadixPass
-from gpudsl.compiler.schedule.context import ceil_div
 from gpudsl.compiler.schedule.cpu.context import TaskContext
 
 _TASK_WORDS = 1 << 14  # Short rows share a task, up to this many uint64 keys.

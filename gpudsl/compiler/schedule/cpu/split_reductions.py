@@ -1,7 +1,7 @@
 """Splits a reduction that would leave threads idle, or stride across its contiguous axis."""
 
+from gpudsl.base.integers import ceil_div, next_power_of_two
 from gpudsl.compiler.hardware import Limits
-from gpudsl.compiler.lower.ops import chunk_count
 from gpudsl.compiler.lower.reductions import Terms
 
 _SHORTEST_SPLIT = 256  # A shorter reduction is cheap to finish, whatever it took to get its terms.
@@ -21,7 +21,7 @@ def split_k(results: int, length: int) -> int:
     """The terms in each chunk of a matrix product, whose results each have `length` terms."""
     if results > _SMALL_PRODUCT or length < 2 * _PRODUCT_CHUNK:
         return length
-    return _PRODUCT_CHUNK * chunk_count(length, _PRODUCT_CHUNK * _CHUNKS)
+    return _PRODUCT_CHUNK * ceil_div(length, _PRODUCT_CHUNK * _CHUNKS)
 
 
 def choose_chunk(terms: Terms, limits: Limits) -> int | None:
@@ -34,11 +34,11 @@ def choose_chunk(terms: Terms, limits: Limits) -> int | None:
         together = _ROWS_TOGETHER * max(1, _WIDE_ROW_BYTES // row_bytes)
         return 0 if terms.inner > 4 * together else max(1, together // terms.inner)
     if not terms.runs_along_rows:
-        rows, work = chunk_count(rows, _LANES), (work + 1) * min(rows, _LANES)
+        rows, work = ceil_div(rows, _LANES), (work + 1) * min(rows, _LANES)
     if rows >= limits.rows or length < _SHORTEST_SPLIT:
         return None
     work = min(work + 1, limits.serial_work // _SHORTEST_SPLIT)
     if length * work < limits.serial_work:
         return None
     size = max(length * rows // _CHUNKS, limits.serial_work // 4 // work)
-    return 1 << max(0, size // terms.inner - 1).bit_length()  # A whole number of vectors.
+    return next_power_of_two(size // terms.inner)  # A whole number of vectors.

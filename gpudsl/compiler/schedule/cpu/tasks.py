@@ -1,9 +1,9 @@
 """Partitions a kernel's grid into blocks, each of which is one task for one thread."""
 
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.nest import Loop
 from gpudsl.compiler.hardware import Processor
-from gpudsl.compiler.schedule.context import ceil_div
 from gpudsl.compiler.schedule.cpu.lanes import Lanes
 
 LEAST_TASK_COST = 16_000  # In vector instructions: about what it costs to wake a thread.

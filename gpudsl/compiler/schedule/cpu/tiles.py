@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from gpudsl.base.dtypes import DType
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion.kernel import Kernel
 from gpudsl.compiler.hardware import Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.scalars import Arithmetic
-from gpudsl.compiler.schedule.context import ceil_div
 from gpudsl.compiler.schedule.cpu.context import TaskContext
 
 _TILE_VECTORS, _MOST_TILE_ROWS = 2, 12  # The registers in a row of the tile, and its rows.

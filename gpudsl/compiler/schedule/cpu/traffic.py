@@ -49,7 +49,7 @@ def prefetches(kernel: k.Kernel, root: Loop, processor: Processor) -> dict[int, 
 
 def is_non_temporal(kernel: k.Kernel, lanes: int, processor: Processor) -> bool:
     """Whether the kernel's one write should bypass the caches, given `lanes` on the last axis."""
-    if not (processor.streams and kernel.grid and len(kernel.writes) == 1):
+    if not (processor.non_temporal_stores and kernel.grid and len(kernel.writes) == 1):
         return False
     ((_, offset, value_id),), last = kernel.writes, kernel.grid[-1]
     size = kernel.values[value_id].dtype.itemsize

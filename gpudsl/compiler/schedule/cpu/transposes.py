@@ -5,12 +5,13 @@ A task transposes a tile of each such operand into scratch, and then computes ro
 
 from functools import partial
 
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import CACHE_LINE, Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.scalars import Arithmetic
-from gpudsl.compiler.schedule.context import ceil_div, transposed_reads
+from gpudsl.compiler.schedule.context import transposed_reads
 from gpudsl.compiler.schedule.cpu import traffic
 from gpudsl.compiler.schedule.cpu.context import TRANSPOSE_PREFETCH_ROWS, TaskContext
 from gpudsl.compiler.schedule.cpu.tiles import even_block

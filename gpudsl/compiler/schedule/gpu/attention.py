@@ -20,10 +20,10 @@ from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.floats import at_least
 from gpudsl.compiler.schedule.attention import (
     Attention,
+    final_result,
     find_attention,
-    larger,
-    settled,
-    weight,
+    running_max,
+    softmax_weight,
 )
 from gpudsl.compiler.schedule.attention_pattern import Heads
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, CodegenTarget
@@ -33,9 +33,9 @@ _SIDE = 16  # A block is a square of threads.
 _SHARED_BYTES = 30 << 10  # The most that its tiles take.
 
 
-def heads_for(profile: DeviceSpec) -> Heads | None:
+def heads_for(spec: DeviceSpec) -> Heads | None:
     """The shapes of attention that the specialist takes on a device, or None if it does not fit."""
-    fits = profile.most_threads >= _SIDE**2 and profile.shared_bytes >= _SHARED_BYTES
+    fits = spec.most_threads >= _SIDE**2 and spec.shared_bytes >= _SHARED_BYTES
     return Heads(widest_bytes=1 << 10, fewest_rows=_SIDE) if fits else None
 
 
@@ -52,7 +52,7 @@ class _Attention(KTileContext):
 
     def __init__(self, kernel: k.Kernel, target: CodegenTarget, attn: Attention) -> None:
         super().__init__(kernel, target, _SIDE**2)
-        self.attn, self.dtype = attn, kernel.values[attn.at].dtype
+        self.attn, self.dtype = attn, kernel.values[attn.result].dtype
         self.height = ACCESS_BYTES // self.dtype.itemsize
         self.side = _SIDE * self.height
         self.width = self.height * (1 if kernel.axes[attn.column].extent <= self.side else 2)
@@ -64,7 +64,7 @@ class _Attention(KTileContext):
         self.values = self.k_tile("b", attn.value, axes, _SIDE * self.width, k_inner=False)
         pitch = self.side + self.height
         memory = self.shared("weights", self.dtype, self.side * pitch)
-        self.weights = KTile(attn.at, attn.row, attn.key, self.side, False, memory, 1, pitch)
+        self.weights = KTile(attn.result, attn.row, attn.key, self.side, False, memory, 1, pitch)
         self.partials = self.weights._replace(memory=self.shared("a", self.dtype, _SIDE * pitch))
         with self.tile_loop({attn.row: self.side, attn.column: self.values.size}) as self.origin:
             self.block()
@@ -78,9 +78,9 @@ class _Attention(KTileContext):
         means = [self.filled(0.0, self.width) for _ in range(self.height)]
         with self.builder.loop(0, self.extent(key), self.side, entered=True) as self.origin[key]:
             scores = self.scores(self.products())
-            new_maximum = self.all_reduce(larger, reduce(larger, scores, maximum.get()))
-            weights = [weight(score, new_maximum) for score in scores]
-            earlier = total.get() * weight(maximum.get(), new_maximum)
+            new_maximum = self.all_reduce(running_max, reduce(running_max, scores, maximum.get()))
+            weights = [softmax_weight(score, new_maximum) for score in scores]
+            earlier = total.get() * softmax_weight(maximum.get(), new_maximum)
             new_total = earlier + self.all_reduce(operator.add, reduce(operator.add, weights))
             scale = new_total.like(1.0) / at_least(new_total, 0.5)  # The total is 0, or at least 1.
             maximum.set(new_maximum)
@@ -163,6 +163,8 @@ class _Attention(KTileContext):
         attn = self.attn
         first = self.origin[attn.column] + self.member * self.width
         for lane, mean in enumerate(means):
-            result = settled(attn, mean.get(), maximum.extract(lane, 1), total.extract(lane, 1))
+            result = final_result(
+                attn, mean.get(), maximum.extract(lane, 1), total.extract(lane, 1)
+            )
             row = self.origin[attn.row] + self.row + lane
-            self.write_fragment(attn.at, {attn.row: row, attn.column: first}, result)
+            self.write_fragment(attn.result, {attn.row: row, attn.column: first}, result)

@@ -4,9 +4,9 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.nest import Loop
-from gpudsl.compiler.schedule.context import ceil_div
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, CodegenTarget, is_aligned
 from gpudsl.compiler.schedule.gpu.costs import WAVE, CostModel
 from gpudsl.compiler.schedule.gpu.teams import Teams
@@ -34,7 +34,7 @@ class _Choices(CostModel):
         sizes += [(size, True) for size in _COLUMN_TEAM_SIZES if size < threads]
         if len(self.loops) == len(grid) + 1:  # With no reduction, a team only interleaves lanes.
             sizes = [(1, False), (WAVE, False)]
-        table_budget = self.target.profile.shared_bytes // 2
+        table_budget = self.target.spec.shared_bytes // 2
         for (size, by_columns), distributed in itertools.product(sizes, distributions):
             if size < threads and threads // size * self.table_bytes[None] > table_budget:
                 continue

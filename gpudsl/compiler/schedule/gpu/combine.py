@@ -27,7 +27,7 @@ def combine(
     bit, end = first_bit, first_bit + bits
     while bit < end:
         words = [word for state in states for x in state for word in _to_words(x)]
-        if 1 << bit < context.target.profile.warp:
+        if 1 << bit < context.target.spec.warp:
             partner = b.literal(1 << bit, U32)
             views = [words, [b.let("shuffle", (x, partner), U32, x.lanes) for x in words]]
             bit += 1

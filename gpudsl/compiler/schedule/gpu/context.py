@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from gpudsl.base.dtypes import F32, F64, U32, U64, DType
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.hardware import DeviceSpec, PastLimitError
@@ -13,7 +14,7 @@ from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.dead_code import prune
 from gpudsl.compiler.loops.scalars import Arithmetic
-from gpudsl.compiler.schedule.context import EmitterContext, Vector, ceil_div
+from gpudsl.compiler.schedule.context import EmitterContext, Vector
 
 ACCESS_BYTES = 16  # The most that one instruction loads or stores for a thread.
 _BLOCKS_PER_UNIT = 64  # Several times what can be resident, to balance the load.
@@ -22,7 +23,7 @@ _BLOCKS_PER_UNIT = 64  # Several times what can be resident, to balance the load
 class CodegenTarget(NamedTuple):
     """A device, with the user's options. `threads` is the block size of general kernels."""
 
-    profile: DeviceSpec
+    spec: DeviceSpec
     threads: int
     fast_math: bool
     debug: bool = False
@@ -54,7 +55,7 @@ class BlockContext(EmitterContext):
     """Emits the code that each of the `threads` of a block runs."""
 
     def __init__(self, kernel: k.Kernel, target: CodegenTarget, threads: int) -> None:
-        arithmetic = Arithmetic(target.profile.converts_half, False, divides_integers=True)
+        arithmetic = Arithmetic(target.spec.converts_half, False, divides_integers=True)
         super().__init__(kernel, arithmetic, _index_dtype(kernel))
         self.target, self.threads = target, threads
         self.thread = self.builder.let("thread", (), self.builder.index, 1)
@@ -65,19 +66,19 @@ class BlockContext(EmitterContext):
     def finish(self, emitter: str) -> ir.Routine:
         """The routine. Raises `PastLimitError` if it does not fit the device."""
         routine = self.builder.finish(self._blocks, emitter)
-        profile, shared = self.target.profile, tuple(self._shared.values())
+        spec, shared = self.target.spec, tuple(self._shared.values())
         shared_bytes = sum(_padded(size * dtype.itemsize) for dtype, size in shared)
-        if shared_bytes > profile.shared_bytes:
-            raise PastLimitError(f"{shared_bytes} bytes of shared memory on {profile.arch}")
+        if shared_bytes > spec.shared_bytes:
+            raise PastLimitError(f"{shared_bytes} bytes of shared memory on {spec.arch}")
         sizes = sum(isinstance(argument, ir.SizeArgument) for argument in routine.arguments)
         buffers = sum(isinstance(argument, ir.BufferArgument) for argument in routine.arguments)
         scalars = [dtype for op, _, dtype in self.kernel.values if isinstance(op, k.Scalar)]
         argument_bytes = 8 * (buffers + 1) + sizes * self.builder.index.itemsize
         argument_bytes += sum(max(4, dtype.itemsize) for dtype in scalars)
-        if buffers > profile.buffers:
-            raise PastLimitError(f"{buffers} buffers on {profile.arch}")
-        if argument_bytes > profile.argument_bytes:
-            raise PastLimitError(f"{argument_bytes} bytes of arguments on {profile.arch}")
+        if buffers > spec.buffers:
+            raise PastLimitError(f"{buffers} buffers on {spec.arch}")
+        if argument_bytes > spec.argument_bytes:
+            raise PastLimitError(f"{argument_bytes} bytes of arguments on {spec.arch}")
         return routine._replace(
             body=prune(routine.body), threads=self.threads, shared=shared, layout=self.layout
         )
@@ -85,9 +86,9 @@ class BlockContext(EmitterContext):
     @contextmanager
     def grid_stride_loop(self, count: int, per_block: int = 1) -> Iterator[tuple[Term, Term]]:
         """Loops over `count` tasks, `per_block` at a time. Gives the first of them, and `count`."""
-        b, profile = self.builder, self.target.profile
+        b, spec = self.builder, self.target.spec
         groups = ceil_div(count, per_block)
-        rounds = ceil_div(groups, min(profile.most_blocks, _BLOCKS_PER_UNIT * profile.units))
+        rounds = ceil_div(groups, min(spec.most_blocks, _BLOCKS_PER_UNIT * spec.units))
         self._blocks = ceil_div(groups, rounds)
         total, stride = b.size("tasks", count), b.size("task stride", self._blocks * per_block)
         start = b.let("task", (), b.index, 1) * per_block

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine, path
 from gpudsl.compiler.fusion.nest import Loop
-from gpudsl.compiler.schedule.context import ceil_div
 from gpudsl.compiler.schedule.gpu.combine import BITS_PER_EXCHANGE
 from gpudsl.compiler.schedule.gpu.context import CodegenTarget, is_aligned
 from gpudsl.compiler.schedule.gpu.teams import Teams, table_length
@@ -129,7 +129,7 @@ class CostModel:
             return latency, slots
 
         latency, slots = (_PER_TASK + cycles for cycles in cost(self.root, None, None))
-        threads = math.prod(counts.values()) * teams.size / self.target.profile.units
+        threads = math.prod(counts.values()) * teams.size / self.target.spec.units
         cycles = latency * max(1, threads / RESIDENT) + slots * threads / WAVE / _ISSUED_TOGETHER
         return is_serial, cycles
 
@@ -147,7 +147,7 @@ class CostModel:
 
     def _merges(self, teams: Teams) -> tuple[int, int]:
         """How many shuffles and exchanges through shared memory finish a team's reduction."""
-        bits, warp = teams.size.bit_length() - 1, self.target.profile.warp
+        bits, warp = teams.size.bit_length() - 1, self.target.spec.warp
         shuffles = 0 if teams.by_columns else min(bits, warp.bit_length() - 1)
         return shuffles, ceil_div(bits - shuffles, BITS_PER_EXCHANGE)
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import reduce
 
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.fusion.nest import Loop, nest
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
-from gpudsl.compiler.schedule.context import ceil_div
 from gpudsl.compiler.schedule.gpu.choice import choose_teams
 from gpudsl.compiler.schedule.gpu.combine import combine
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, BlockContext, CodegenTarget

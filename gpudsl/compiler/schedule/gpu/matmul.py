@@ -10,11 +10,11 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
-from gpudsl.compiler.schedule.context import ceil_div
 from gpudsl.compiler.schedule.gpu.context import CodegenTarget
 from gpudsl.compiler.schedule.gpu.k_tiles import KTile, KTileContext
 from gpudsl.compiler.schedule.matmul import Product, find_product
@@ -48,13 +48,13 @@ class TiledProduct(KTileContext):
     def emit(cls, kernel: k.Kernel, target: CodegenTarget) -> ir.Routine | None:
         """The routine for a kernel built around one claimed product, or None to decline it."""
         found = find_product(kernel)
-        product = found and cls.accept(kernel, found, target.profile)
-        if product is None or cls.block > target.profile.most_threads:
+        product = found and cls.accept(kernel, found, target.spec)
+        if product is None or cls.block > target.spec.most_threads:
             return None
         return cls(kernel, target, product).finish(cls.name)
 
     @classmethod
-    def accept(cls, kernel: k.Kernel, product: Product, profile: DeviceSpec) -> Product | None:
+    def accept(cls, kernel: k.Kernel, product: Product, spec: DeviceSpec) -> Product | None:
         """The product, with the values to stage as its operands, or None to decline it."""
         return product
 
@@ -80,7 +80,7 @@ class TiledProduct(KTileContext):
 
     def __init__(self, kernel: k.Kernel, target: CodegenTarget, product: Product) -> None:
         super().__init__(kernel, target, self.block)
-        self.product, self.dtype = product, kernel.values[product.at].dtype
+        self.product, self.dtype = product, kernel.values[product.result].dtype
         self.rows, self.columns = min(self.choices(), key=self.time)
         self.layout = f"tiles of {self.rows} x {self.columns} x {self.depth}"
         self.left = self.operand(product.left, product.row, self.rows, is_left=True)
@@ -96,7 +96,7 @@ class TiledProduct(KTileContext):
         """A tile size's cost. Large tiles fetch less; small ones pad less and fill more units."""
         *batch, rows, columns = (self.kernel.axes[axis].extent for axis in self.kernel.grid)
         tasks = math.prod(batch) * ceil_div(rows, shape[0]) * ceil_div(columns, shape[1])
-        rounds = ceil_div(tasks, self.target.profile.units)
+        rounds = ceil_div(tasks, self.target.spec.units)
         return rounds * (shape[0] * shape[1] + _FETCH_COST * sum(shape))
 
     def operand(self, value_id: int, axis: int, size: int, *, is_left: bool) -> KTile:

@@ -111,7 +111,7 @@ class TensorCores(_WarpTiles):
     run = 4096  # An instruction adds 16 terms at once.
 
     @classmethod
-    def accept(cls, kernel: k.Kernel, product: Product, profile: DeviceSpec) -> Product | None:
+    def accept(cls, kernel: k.Kernel, product: Product, spec: DeviceSpec) -> Product | None:
         casts = [kernel.values[value_id] for value_id in (product.left, product.right)]
         if any(op != k.Apply("cast") or dtype != F32 for op, _, dtype in casts):
             return None
@@ -163,8 +163,8 @@ class SimdgroupMatrices(_WarpTiles):
     _LANES = 4
 
     @classmethod
-    def accept(cls, kernel: k.Kernel, product: Product, profile: DeviceSpec) -> Product | None:
-        return product if kernel.values[product.at].dtype == F32 else None
+    def accept(cls, kernel: k.Kernel, product: Product, spec: DeviceSpec) -> Product | None:
+        return product if kernel.values[product.result].dtype == F32 else None
 
     def is_k_inner(self, *, is_left: bool, k_major: bool) -> bool:
         return is_left

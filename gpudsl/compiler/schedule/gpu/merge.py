@@ -3,7 +3,7 @@
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.lower.sorts import MergeRuns
 from gpudsl.compiler.schedule.gpu.context import BlockContext, CodegenTarget
-from gpudsl.compiler.schedule.merge_sort import grid_of, merge_piece
+from gpudsl.compiler.schedule.merge_sort import grid_of, merge_partition
 
 _WORDS_PER_THREAD = 8
 
@@ -19,5 +19,5 @@ def emit_merge(merge: MergeRuns, target: CodegenTarget) -> ir.Routine:
         context.builder.when(first + context.thread < total),
     ):
         coordinates = context.unflatten(first + context.thread, counts)
-        merge_piece(context, merge, partition_length, coordinates[0], coordinates[1])
+        merge_partition(context, merge, partition_length, coordinates[0], coordinates[1])
     return context.finish("merge")

@@ -27,34 +27,34 @@ _UNROLLED_TERMS = 16  # What the outer loop does not change then stays in regist
 
 def gpu_schedule(target: CodegenTarget) -> Schedule[Scheduled]:
     """The schedule for `target`."""
-    profile = target.profile
+    spec = target.spec
     limits = Limits(
-        operations=min(Limits.operations, profile.argument_bytes // _BYTES_PER_OPERATION),
-        buffers=min(Limits.buffers, profile.buffers),
+        operations=min(Limits.operations, spec.argument_bytes // _BYTES_PER_OPERATION),
+        buffers=min(Limits.buffers, spec.buffers),
         # A table's room is rounded up to a power of two.
-        table_bytes=(profile.shared_bytes - 4 * EXCHANGE_WORDS) // 2,
-        rows=profile.units,
+        table_bytes=(spec.shared_bytes - 4 * EXCHANGE_WORDS) // 2,
+        rows=spec.units,
         serial_work=_SERIAL_WORK,
         store_cost=_STORE_COST,
         unrolled_terms=_UNROLLED_TERMS,
         long_tasks=False,
         prints=target.debug,
-        alignment=profile.alignment,
+        alignment=spec.alignment,
     )
     specialists: list[Specialist[Scheduled]] = []
-    if heads := heads_for(profile):
+    if heads := heads_for(spec):
         specialists += attention_specialists(heads, partial(emit_attention, target=target))
     fused = partial(lower_matmul, partial(split_k, target=target))
-    if profile.matrix_unit == "mma":
+    if spec.matrix_unit == "mma":
         unit = matrix_units.TensorCores
         emit = partial(unit.emit, target=target)
         specialists.append(
             Specialist(matrix_units.claims_halves, fused, emit, unchecked_terms=unit.run)
         )
-    if profile.matrix_unit == "simdgroup":
+    if spec.matrix_unit == "simdgroup":
         emit = partial(matrix_units.SimdgroupMatrices.emit, target=target)
         specialists.append(Specialist(matrix_units.claims_tiled, fused, emit))
-    if profile.blas:
+    if spec.blas:
         blas = Specialist(library.claims_large, lower_library_matmul, library.emit_library)
         specialists.append(blas._replace(unchecked_terms=library.TERMS_IN_A_CALL))
     emit = partial(matrix_units.ThreadTiles.emit, target=target)

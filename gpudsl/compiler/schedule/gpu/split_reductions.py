@@ -1,6 +1,6 @@
 """Splits a reduction that would leave most of the device idle. A second kernel adds the chunks."""
 
-from gpudsl.compiler.lower.ops import chunk_count
+from gpudsl.base.integers import ceil_div, next_power_of_two
 from gpudsl.compiler.lower.reductions import Terms
 from gpudsl.compiler.schedule.gpu.context import CodegenTarget
 from gpudsl.compiler.schedule.gpu.costs import RESIDENT
@@ -12,10 +12,10 @@ _PRODUCT_TILE, _SHORTEST_PRODUCT = 64 * 64, 512
 
 def split_k(results: int, length: int, target: CodegenTarget) -> int:
     """The terms in each chunk of a matrix product, whose results each have `length` terms."""
-    chunks = target.profile.units // chunk_count(results, _PRODUCT_TILE)
+    chunks = target.spec.units // ceil_div(results, _PRODUCT_TILE)
     if chunks < 2 or length < 4 * _SHORTEST_PRODUCT:
         return length
-    return _power_of_two(max(length // chunks, _SHORTEST_PRODUCT))
+    return next_power_of_two(max(length // chunks, _SHORTEST_PRODUCT))
 
 
 def choose_chunk(terms: Terms, target: CodegenTarget) -> int | None:
@@ -24,13 +24,9 @@ def choose_chunk(terms: Terms, target: CodegenTarget) -> int | None:
     if terms.runs_along_rows if axis is None else axis in terms.axes:
         team, threads = target.threads, rows * target.threads
     else:  # With few columns, a block has room for longer teams.
-        tasks = chunk_count(rows, _COLUMNS_EACH)
+        tasks = ceil_div(rows, _COLUMNS_EACH)
         team = max(_COLUMN_TEAM, target.threads // min(tasks, terms.step.shape[-1]))
         threads = tasks * team
-    chunks = min(2 * target.profile.units * RESIDENT // threads, length // (team * _TERMS_EACH))
-    return None if chunks < 4 else _power_of_two(length // chunks // terms.inner)
-
-
-def _power_of_two(least: int) -> int:
-    """Chunks of such a length are whole vectors."""
-    return 1 << max(0, least - 1).bit_length()
+    chunks = min(2 * target.spec.units * RESIDENT // threads, length // (team * _TERMS_EACH))
+    # Chunks of such a length are whole vectors.
+    return None if chunks < 4 else next_power_of_two(length // chunks // terms.inner)

@@ -22,7 +22,7 @@ def transposing_emitter(kernel: k.Kernel, target: CodegenTarget) -> BlockContext
     """The kernel emitted in tiles, or None if it has no read worth transposing."""
     if (transposed := transposed_reads(kernel)) is None:
         return None
-    (axis, reads), free_bytes, staged = transposed, target.profile.shared_bytes, []
+    (axis, reads), free_bytes, staged = transposed, target.spec.shared_bytes, []
     for value_id in reads:
         size = _SIDE * _PITCH * kernel.values[value_id].dtype.itemsize
         if size <= free_bytes:
