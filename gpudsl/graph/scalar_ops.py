@@ -90,18 +90,17 @@ SCALAR_OPS: dict[str, ScalarOp] = {
 def _resolve(name: str, operands: tuple[Any, ...], _typed: object) -> tuple[DType, ...]:
     ufunc = SCALAR_OPS[name].ufunc
     assert ufunc is not None
-    if not any(isinstance(each, np.dtype) for each in operands):
-        operands = tuple(np.dtype(each) for each in operands)
-    plain, half = dtypes.without_bfloat16(operands)
+    if not any(isinstance(x, np.dtype) for x in operands):
+        operands = tuple(np.dtype(x) for x in operands)
+    substitutes, half = dtypes.without_bfloat16(operands)
     try:
-        found = ufunc.resolve_dtypes((*plain, None))
+        resolved = ufunc.resolve_dtypes((*substitutes, None))
     except TypeError:
-        names = " and ".join(getattr(each, "__name__", str(each)) for each in operands)
+        names = " and ".join(getattr(x, "__name__", str(x)) for x in operands)
         raise InvalidArgument(f"{name} is not defined for {names}: use astype first") from None
-    return tuple(half if each == dtypes.F16 else dtypes.as_dtype(each) for each in found)
+    return tuple(half if x == dtypes.F16 else dtypes.as_dtype(x) for x in resolved)
 
 
 def signature(name: str, operands: tuple[Promotable, ...]) -> tuple[DType, ...]:
     """The dtype each operand is converted to, followed by the dtype of the result."""
-    given: tuple[Any, ...] = operands
-    return _resolve(name, given, tuple(map(type, given)))
+    return _resolve(name, operands, tuple(map(type, operands)))

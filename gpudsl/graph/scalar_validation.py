@@ -9,7 +9,7 @@ from gpudsl.graph.graph import TensorType
 from gpudsl.graph.scalar_ops import SCALAR_OPS, signature
 
 _FOR_FLOATS = ("floor", "ceil", "trunc", "round")
-MOST_FUNCTIONS, MOST_INLINED, MOST_LOCAL_ELEMENTS = 256, 200_000, 1 << 20
+_MOST_FUNCTIONS, _MOST_INLINED, _MOST_LOCAL_ELEMENTS = 256, 200_000, 1 << 20
 
 
 def require(holds: bool, problem: str) -> None:
@@ -19,23 +19,23 @@ def require(holds: bool, problem: str) -> None:
 
 
 def check_operation(name: str, operands: Sequence[DType], result: DType) -> None:
-    """A scalar operation exists, and works in exactly these types."""
+    """Checks that the scalar operation `name` exists, and has exactly this signature."""
     require(name in SCALAR_OPS and name != "bitcast", f"there is no operation {name[:40]!r}")
     if name == "cast":
-        fits = len(operands) == 1
+        is_valid = len(operands) == 1
     elif (ufunc := SCALAR_OPS[name].ufunc) is None:
-        fits = list(operands) == [BOOL, result, result]
+        is_valid = list(operands) == [BOOL, result, result]
     else:
-        fits = len(operands) == ufunc.nin and len(set(operands)) == 1
-        fits = fits and signature(name, tuple(operands)) == (*operands, result)
-    fits = fits and (name not in _FOR_FLOATS or is_float(result))
-    require(fits, f"{name} does not give {result} of {', '.join(map(str, operands))}")
+        is_valid = len(operands) == ufunc.nin and len(set(operands)) == 1
+        is_valid = is_valid and signature(name, tuple(operands)) == (*operands, result)
+    is_valid = is_valid and (name not in _FOR_FLOATS or is_float(result))
+    require(is_valid, f"{name} does not give {result} of {', '.join(map(str, operands))}")
 
 
 def check_program(program: s.Program, tables: Sequence[TensorType]) -> None:
     """Checks types, definite assignment, and that every path returns or fails."""
     functions, arrays = program.functions, dict[int, s.Local]()
-    require(len(functions) <= MOST_FUNCTIONS, f"it has over {MOST_FUNCTIONS} functions")
+    require(len(functions) <= _MOST_FUNCTIONS, f"it has over {_MOST_FUNCTIONS} functions")
     for function in functions:
         known = {x.number: x for x in function.parameters}
         require(len(known) == len(function.parameters), "two parameters are one variable")
@@ -43,23 +43,25 @@ def check_program(program: s.Program, tables: Sequence[TensorType]) -> None:
         require(checker.body(function.body, set(function.parameters)) is None, "it never returns")
     sizes: dict[int, int] = {}
 
-    def inlined(number: int) -> int:
+    def inlined_size(number: int) -> int:
         if number not in sizes:
             cycle = program.cycles[number] | {number}
-            every = [x for item in cycle for x in s.walk(functions[item].body)]
-            calls = (x.function for x in every if isinstance(x, s.Invoke | s.TailCall))
-            sizes[number] = len(every) + sum(inlined(x) for x in calls if x not in cycle)
+            statements = [x for member in cycle for x in s.walk(functions[member].body)]
+            calls = (x.function for x in statements if isinstance(x, s.Invoke | s.TailCall))
+            sizes[number] = len(statements) + sum(inlined_size(x) for x in calls if x not in cycle)
         return sizes[number]
 
-    require(inlined(0) <= MOST_INLINED, f"with its calls it has over {MOST_INLINED:,} statements")
+    require(
+        inlined_size(0) <= _MOST_INLINED, f"with its calls it has over {_MOST_INLINED:,} statements"
+    )
 
 
-_Assigned = set[s.Variable] | None  # The variables surely set, or None in unreachable code.
+_Assigned = set[s.Variable] | None  # Definitely assigned, or None in unreachable code.
 
 
 def _join(*paths: _Assigned) -> _Assigned:
-    arriving = [item for item in paths if item is not None]
-    return set.intersection(*arriving) if arriving else None
+    reachable = [path for path in paths if path is not None]
+    return set.intersection(*reachable) if reachable else None
 
 
 class _Checker:
@@ -77,24 +79,24 @@ class _Checker:
         self.labels: set[int] = set()
 
     def body(self, body: s.Body, assigned: set[s.Variable]) -> _Assigned:
-        now: _Assigned = set(assigned)
+        state: _Assigned = set(assigned)
         for statement in body:
-            require(now is not None, "a statement cannot be reached")
-            now = self.statement(statement, now or set())
-        return now
+            require(state is not None, "a statement cannot be reached")
+            state = self.statement(statement, state or set())
+        return state
 
     def statement(self, statement: s.Statement, assigned: set[s.Variable]) -> _Assigned:
         def read(
-            operands: Sequence[s.Operand], wanted: Sequence[DType] | None = None
+            operands: Sequence[s.Operand], expected: Sequence[DType] | None = None
         ) -> list[DType]:
             for x in operands:
-                is_there = (
+                is_valid = (
                     len(x.bits) == x.dtype.itemsize if isinstance(x, s.Literal) else x in assigned
                 )
-                require(is_there, "a variable is read before it is set, or a number is cut short")
-            found = [x.dtype for x in operands]
-            require(wanted is None or found == list(wanted), "an operand has the wrong type")
-            return found
+                require(is_valid, "a variable is read before it is set, or a number is cut short")
+            dtypes = [x.dtype for x in operands]
+            require(expected is None or dtypes == list(expected), "an operand has the wrong type")
+            return dtypes
 
         def write(targets: Sequence[s.Variable], dtypes: Sequence[DType]) -> _Assigned:
             require([x.dtype for x in targets] == list(dtypes), "a result has the wrong type")
@@ -148,8 +150,8 @@ class _Checker:
                 return None
             case s.Fail(reason, index):
                 read([index] if index else [], [I64] if index else [])
-                if reason.bounds and isinstance(of := reason.bounds[1], s.Table):
-                    require(0 <= reason.bounds[0] < len(self.table(of)[0]), "no such axis")
+                if reason.bounds and isinstance(indexed := reason.bounds[1], s.Table):
+                    require(0 <= reason.bounds[0] < len(self.table(indexed)[0]), "no such axis")
                 return None
         return assigned
 
@@ -164,6 +166,6 @@ class _Checker:
     def element(self, array: s.Table | s.Local) -> DType:
         if isinstance(array, s.Table):
             return self.table(array)[1]
-        require(0 < array.size <= MOST_LOCAL_ELEMENTS, "a list is empty or too long")
+        require(0 < array.size <= _MOST_LOCAL_ELEMENTS, "a list is empty or too long")
         require(self.arrays.setdefault(array.number, array) == array, "a list has two types")
         return array.dtype

@@ -8,19 +8,19 @@ from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.primitives import Run
 
-Ability: TypeAlias = Literal["recursion", "extern", "print"]
+Capability: TypeAlias = Literal["recursion", "extern", "print"]
 
 
-def refuse_lacking(graph: Graph, backend: str, has: Collection[Ability], *, debug: bool) -> None:
-    """Raises `Unsupported` for the first step of `graph` that needs an ability outside `has`."""
+def refuse_lacking(graph: Graph, backend: str, has: Collection[Capability], *, debug: bool) -> None:
+    """Raises `Unsupported` for the first step of `graph` that needs a capability outside `has`."""
     for path, step, _ in graph.nested(calls=True):
         if isinstance(step.op, Run):
-            for ability, message, where in _needs(step.op.program, debug):
-                if ability not in has:
+            for capability, message, where in _needs(step.op.program, debug):
+                if capability not in has:
                     raise Unsupported(f"{backend} {message}", where=where).at_step(*path)
 
 
-def _needs(program: s.Program, debug: bool) -> Iterator[tuple[Ability, str, str | None]]:
+def _needs(program: s.Program, debug: bool) -> Iterator[tuple[Capability, str, str | None]]:
     elsewhere = "name llvm after it in a list of targets"
     for call in program.recursions:
         name = program.functions[call.function].name

@@ -1,4 +1,4 @@
-"""Float64 work on lone scalars, which the host does for a device that has no such type."""
+"""Evaluates float64 operations on scalars on the host, for a device that has no float64."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -42,10 +42,10 @@ def _float32_of(rank: int) -> float:
 
 
 def integer_bound(name: str, scalar_first: bool, dtype: DType, end: int, x: Array) -> Array:
-    """An end of the range of integers that pass a comparison with `x`, as float64 sees them.
+    """One bound of the integers `n` for which the float64 comparison of `n` with `x` holds.
 
-    `end` is 0 for the least and 1 for the greatest. Where none pass, the least is the larger.
-    A float32 stands here as its rank: the bits of its magnitude as an int32, with its sign.
+    `end` is 0 for the least and 1 for the greatest. If there is none, the least is the larger.
+    A float32 is represented by its rank: the bits of its magnitude as an int32, with its sign.
     """
     value = float(x)
     number: Callable[[int], float] = _float32_of if dtype == F32 else float
@@ -53,19 +53,19 @@ def integer_bound(name: str, scalar_first: bool, dtype: DType, end: int, x: Arra
         (-_INFINITY, _INFINITY) if dtype == F32 else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     )
 
-    def first(holds: Callable[[float], bool]) -> int:
+    def first(holds: Callable[[float], bool]) -> int:  # `bisect` cannot index 2^64 integers.
         low, high = least, most + 1
         while low < high:
             middle = (low + high) // 2
             low, high = (low, middle) if holds(number(middle)) else (middle + 1, high)
         return low
 
-    reaches, passes = first(value.__le__), first(value.__lt__)
+    first_at_least, first_above = first(value.__le__), first(value.__lt__)
     if name == "equal":
-        start, stop = reaches, passes
+        start, stop = first_at_least, first_above
     elif scalar_first:
-        start, stop = passes if name == "less" else reaches, most + 1
+        start, stop = first_above if name == "less" else first_at_least, most + 1
     else:
-        start, stop = least, reaches if name == "less" else passes
+        start, stop = least, first_at_least if name == "less" else first_above
     ends = (1, 0) if start >= stop or math.isnan(value) else (start, stop - 1)
     return np.array(ends[end], I32 if dtype == F32 else dtype)

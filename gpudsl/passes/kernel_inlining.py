@@ -1,7 +1,7 @@
-"""Makes a scalar program one body with no calls, for interpreters that generate code.
+"""Inlines every call in a scalar program, for the interpreters that generate code.
 
-A call is replaced by its function. Functions that call each other become one loop over numbered
-segments, in which a tail call is a jump, and any other call first saves its variables on a stack.
+A cycle of recursive functions becomes a state machine: one dispatch loop over numbered segments. A
+tail call is a jump, and any other call first spills its live variables to an explicit stack.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _MOST_STATEMENTS = 50_000
 
 
 @dataclass(frozen=True, eq=False)
-class Flat:
+class FlatProgram:
     """A body with no `Invoke`, `TailCall`, `Return` or `Fail`, which leaves values in `results`.
 
     If the program can fail there are two more results: an int32 that is 0, or else 1 more than the
@@ -38,19 +38,19 @@ class Flat:
 
 
 @lru_cache(maxsize=256)
-def flatten(program: s.Program, *, prints: bool, guarded: bool = False) -> Flat:
-    """`program`, with its `Print` statements only if `prints`. `guarded` is as for `Run`."""
-    writer, entry = _Writer(program, prints), program.functions[0]
-    parameters = tuple(writer.new(each.dtype) for each in entry.parameters)
-    results = tuple(map(writer.new, entry.results))
-    body = tuple(writer.call(0, parameters, results))
+def flatten(program: s.Program, *, prints: bool, guarded: bool = False) -> FlatProgram:
+    """`program` without calls, and without `Print` unless `prints`. `guarded` is as for `Run`."""
+    inliner, entry = _Inliner(program, prints), program.functions[0]
+    parameters = tuple(inliner.fresh(x.dtype) for x in entry.parameters)
+    results = tuple(map(inliner.fresh, entry.results))
+    body = tuple(inliner.call(0, parameters, results))
     if guarded:
-        parameters = (writer.new(BOOL), *parameters)
+        parameters = (inliner.fresh(BOOL), *parameters)
         body = (s.If(parameters[0], body),)
-    results += writer.fault if program.reasons else ()
+    results += inliner.fault if program.reasons else ()
     if program.reasons or guarded:
-        body = (*(_copy(x, s.Literal.of(0, x.dtype)) for x in results), s.Block(writer.end, body))
-    return Flat(entry.name, parameters, results, body)
+        body = (*(_copy(x, s.Literal.of(0, x.dtype)) for x in results), s.Block(inliner.end, body))
+    return FlatProgram(entry.name, parameters, results, body)
 
 
 def _copy(target: s.Variable, value: s.Operand) -> s.Let:
@@ -58,28 +58,28 @@ def _copy(target: s.Variable, value: s.Operand) -> s.Let:
 
 
 class _Scope(NamedTuple):
-    """One copy of a function: its new names, and what its jumps become."""
+    """One inlined copy of a function: its fresh variables and labels, and its rule for jumps."""
 
     rename: Callable[[Any], Any]
     label: Callable[[int], int]
-    leave: Callable[[s.Exit | s.Return | s.TailCall], s.Body | None]
+    lower_jump: Callable[[s.Exit | s.Return | s.TailCall], s.Body | None]
 
 
-class _Writer:
+class _Inliner:
     def __init__(self, program: s.Program, prints: bool) -> None:
         self.program, self.prints = program, prints
-        self.numbers, self.written = itertools.count(), itertools.count()
-        self.end, self.fault = next(self.numbers), (self.new(I32), self.new(I64))
-        # Two calls into one cycle are never under way at once, so they share its stacks. A stack's
+        self.numbers, self.emitted = itertools.count(), itertools.count()
+        self.end, self.fault = next(self.numbers), (self.fresh(I32), self.fresh(I64))
+        # Two calls into one cycle are never active at once, so they share its stacks. A stack's
         # number is negative, to differ from those of the program's own arrays.
         self.stack = cache(lambda *key: s.Local(-next(self.numbers), key[-1], s.MAX_DEPTH))
 
-    def new(self, dtype: DType) -> s.Variable:
+    def fresh(self, dtype: DType) -> s.Variable:
         return s.Variable(next(self.numbers), dtype)
 
-    def scope(self, leave: Callable[[Any], s.Body | None]) -> _Scope:
-        rename = cache(lambda x: self.new(x.dtype) if isinstance(x, s.Variable) else x)
-        return _Scope(rename, cache(lambda _: next(self.numbers)), leave)
+    def scope(self, lower_jump: Callable[[Any], s.Body | None]) -> _Scope:
+        rename = cache(lambda x: self.fresh(x.dtype) if isinstance(x, s.Variable) else x)
+        return _Scope(rename, cache(lambda _: next(self.numbers)), lower_jump)
 
     def fail(self, reason: s.Reason, index: s.Operand | None) -> s.Body:
         code = _copy(self.fault[0], s.Literal.of(1 + self.program.reasons.index(reason), I32))
@@ -89,18 +89,18 @@ class _Writer:
         self, number: int, operands: Sequence[s.Operand], targets: Sequence[s.Variable]
     ) -> Iterator[s.Statement]:
         if self.program.cycles[number]:
-            yield from _Machine(self, number).run(operands, targets)
+            yield from _StateMachine(self, number).run(operands, targets)
             return
         function, end = self.program.functions[number], next(self.numbers)
 
-        def leave(statement: s.Statement) -> s.Body | None:
+        def lower_jump(statement: s.Statement) -> s.Body | None:
             if isinstance(statement, s.Return):
                 return *map(_copy, targets, statement.values), s.Exit(end)
             if isinstance(statement, s.TailCall):
                 return *self.call(statement.function, statement.operands, targets), s.Exit(end)
             return None
 
-        scope = self.scope(leave)
+        scope = self.scope(lower_jump)
         yield from map(_copy, map(scope.rename, function.parameters), operands)
         yield s.Block(end, self.body(function.body, scope))
 
@@ -108,7 +108,7 @@ class _Writer:
         return tuple(new for old in body for new in self.statement(old, scope))
 
     def statement(self, old: s.Statement, scope: _Scope) -> s.Body:
-        if next(self.written) > _MOST_STATEMENTS:
+        if next(self.emitted) > _MOST_STATEMENTS:
             raise Unsupported(
                 f"{self.program.functions[0].name} has over {_MOST_STATEMENTS:,} statements once "
                 "each call is replaced by its kernel: use a loop where a call is repeated"
@@ -122,10 +122,10 @@ class _Writer:
             case s.Loop(inner):
                 return (s.Loop(self.body(inner, scope)),)
             case s.Exit(label):
-                return scope.leave(old) or (s.Exit(scope.label(label)),)
+                return scope.lower_jump(old) or (s.Exit(scope.label(label)),)
         match new := s.substituted(old, scope.rename):
             case s.Return() | s.TailCall():
-                return scope.leave(new) or ()
+                return scope.lower_jump(new) or ()
             case s.Invoke(targets, function, operands):
                 return tuple(self.call(function, operands, targets))
             case s.Fail(reason, index):
@@ -135,37 +135,41 @@ class _Writer:
         return (new,)
 
 
-class _Machine:
-    """The loop for a cycle of functions. A segment's number is also the label of its block."""
+class _StateMachine:
+    """The dispatch loop for a cycle of functions. A segment's number also labels its block."""
 
-    def __init__(self, writer: _Writer, entry: int) -> None:
-        self.writer, self.functions, self.entry = writer, writer.program.functions, entry
-        self.cycle = [entry, *sorted(writer.program.cycles[entry] - {entry})]
-        self.has_stack = any(each.function in self.cycle for each in writer.program.recursions)
-        self.starts = {number: next(writer.numbers) for number in self.cycle}
-        self.scopes = {number: writer.scope(self.leave) for number in self.cycle}
-        self.next, self.depth, self.end = writer.new(I32), writer.new(I64), next(writer.numbers)
-        self.result = cache(lambda _, dtype: writer.new(dtype))
-        self.stack = partial(writer.stack, min(self.cycle))
+    def __init__(self, inliner: _Inliner, entry: int) -> None:
+        self.inliner, self.functions, self.entry = inliner, inliner.program.functions, entry
+        self.cycle = [entry, *sorted(inliner.program.cycles[entry] - {entry})]
+        self.has_stack = any(call.function in self.cycle for call in inliner.program.recursions)
+        self.starts = {number: next(inliner.numbers) for number in self.cycle}
+        self.scopes = {number: inliner.scope(self.lower_jump) for number in self.cycle}
+        self.state, self.depth, self.end = (
+            inliner.fresh(I32),
+            inliner.fresh(I64),
+            next(inliner.numbers),
+        )
+        self.result = cache(lambda _, dtype: inliner.fresh(dtype))
+        self.stack = partial(inliner.stack, min(self.cycle))
         self.segments: dict[int, list[s.Statement]] = {}
-        self.here = 0
-        self.exits: dict[int, int] = {}  # For a block that has been cut up, the segment after it.
+        self.current = 0  # The segment being emitted.
+        self.exits: dict[int, int] = {}  # For a block that has been split, the segment after it.
 
     def run(self, operands: Sequence[s.Operand], targets: Sequence[s.Variable]) -> s.Body:
         for number in self.cycle:
             body, self.exits = self.functions[number].body, {}
             self.begin(self.starts[number])
-            self.cut(body, self.scopes[number], Liveness(body))
-        passes: list[s.Statement] = []
+            self.split(body, self.scopes[number], Liveness(body))
+        cases: list[s.Statement] = []
         for number, statements in self.segments.items():
-            block, is_next = s.Block(number, tuple(statements)), self.writer.new(BOOL)
-            test = s.Let(is_next, "equal", (self.next, s.Literal.of(number, I32)))
-            passes += [test, s.If(is_next, (block,))] if len(self.segments) > 1 else [block]
+            block, is_current = s.Block(number, tuple(statements)), self.inliner.fresh(BOOL)
+            test = s.Let(is_current, "equal", (self.state, s.Literal.of(number, I32)))
+            cases += [test, s.If(is_current, (block,))] if len(self.segments) > 1 else [block]
         return (
-            *self.passed(self.entry, operands),
+            *self.pass_arguments(self.entry, operands),
             _copy(self.depth, s.Literal.of(0, I64)),
-            _copy(self.next, s.Literal.of(self.starts[self.entry], I32)),
-            s.Block(self.end, (s.Loop(tuple(passes)),)),
+            _copy(self.state, s.Literal.of(self.starts[self.entry], I32)),
+            s.Block(self.end, (s.Loop(tuple(cases)),)),
             *map(_copy, targets, self.results(self.entry)),
         )
 
@@ -173,61 +177,61 @@ class _Machine:
         return list(itertools.starmap(self.result, enumerate(self.functions[number].results)))
 
     def begin(self, number: int) -> None:
-        self.here, self.segments[number] = number, []
+        self.current, self.segments[number] = number, []
 
     def add(self, *statements: s.Statement) -> None:
-        self.segments[self.here] += statements
+        self.segments[self.current] += statements
 
     def jump(self, number: int) -> s.Body:
-        return _copy(self.next, s.Literal.of(number, I32)), s.Exit(self.here)
+        return _copy(self.state, s.Literal.of(number, I32)), s.Exit(self.current)
 
-    def passed(self, number: int, operands: Sequence[s.Operand]) -> s.Body:
-        """Sets a function's parameters, which the operands may be."""
-        held = [self.writer.new(each.dtype) for each in operands]
+    def pass_arguments(self, number: int, operands: Sequence[s.Operand]) -> s.Body:
+        """Sets a function's parameters by a parallel copy, since the operands may be those."""
+        temporaries = [self.inliner.fresh(x.dtype) for x in operands]
         parameters = map(self.scopes[number].rename, self.functions[number].parameters)
-        return *map(_copy, held, operands), *map(_copy, parameters, held)
+        return *map(_copy, temporaries, operands), *map(_copy, parameters, temporaries)
 
-    def leave(self, statement: s.Statement) -> s.Body | None:
+    def lower_jump(self, statement: s.Statement) -> s.Body | None:
         match statement:
             case s.Exit(label) if label in self.exits:
                 return self.jump(self.exits[label])
             case s.TailCall(number, operands) if number in self.cycle:
-                return *self.passed(number, operands), *self.jump(self.starts[number])
+                return *self.pass_arguments(number, operands), *self.jump(self.starts[number])
             case s.TailCall(number, operands):
-                return *self.writer.call(number, operands, self.results(number)), *self.back()
+                call = self.inliner.call(number, operands, self.results(number))
+                return *call, *self.return_to_caller()
             case s.Return(values):
-                return *(
-                    _copy(self.result(k, x.dtype), x) for k, x in enumerate(values)
-                ), *self.back()
+                copies = (_copy(self.result(k, x.dtype), x) for k, x in enumerate(values))
+                return *copies, *self.return_to_caller()
         return None
 
-    def back(self) -> s.Body:
+    def return_to_caller(self) -> s.Body:
         if not self.has_stack:
             return (s.Exit(self.end),)
-        is_last = self.writer.new(BOOL)
+        is_outermost = self.inliner.fresh(BOOL)
         return (
-            s.Let(is_last, "equal", (self.depth, s.Literal.of(0, I64))),
-            s.If(is_last, (s.Exit(self.end),)),
+            s.Let(is_outermost, "equal", (self.depth, s.Literal.of(0, I64))),
+            s.If(is_outermost, (s.Exit(self.end),)),
             s.Let(self.depth, "subtract", (self.depth, s.Literal.of(1, I64))),
-            s.Load(self.next, self.stack(None, I32), self.depth),
-            s.Exit(self.here),
+            s.Load(self.state, self.stack(None, I32), self.depth),
+            s.Exit(self.current),
         )
 
-    def cut(self, body: s.Body, scope: _Scope, live: Liveness) -> None:
+    def split(self, body: s.Body, scope: _Scope, live: Liveness) -> None:
         """Adds `body`, ending the segment wherever a call needs the stack."""
         for statement in body:
             calls = (x.function for x in s.walk((statement,)) if isinstance(x, s.Invoke))
             if set(self.cycle).isdisjoint(calls):
-                self.add(*self.writer.statement(statement, scope))
+                self.add(*self.inliner.statement(statement, scope))
                 continue
-            after = next(self.writer.numbers)
+            after = next(self.inliner.numbers)
             if isinstance(statement, s.Invoke):
-                saved = live.after[id(statement)].difference(statement.targets)
-                in_order = [scope.rename(x) for x in sorted(saved, key=lambda x: x.number)]
+                spilled = live.after[id(statement)].difference(statement.targets)
+                in_order = [scope.rename(x) for x in sorted(spilled, key=lambda x: x.number)]
                 self.invoke(s.substituted(statement, scope.rename), in_order, after)
                 continue
             bodies = s.bodies_of(statement)
-            starts = [next(self.writer.numbers) for _ in bodies]
+            starts = [next(self.inliner.numbers) for _ in bodies]
             if isinstance(statement, s.If):
                 self.add(s.If(scope.rename(statement.condition), *map(self.jump, starts)))
             else:
@@ -236,24 +240,24 @@ class _Machine:
                 self.exits[statement.label] = after
             for start, inner in zip(starts, bodies, strict=True):
                 self.begin(start)
-                self.cut(inner, scope, live)
+                self.split(inner, scope, live)
                 self.add(*self.jump(start if isinstance(statement, s.Loop) else after))
             self.begin(after)
 
-    def invoke(self, call: s.Invoke, saved: Sequence[s.Variable], after: int) -> None:
-        is_full, one = self.writer.new(BOOL), s.Literal.of(1, I64)
-        stacks = [self.stack(number, each.dtype) for number, each in enumerate(saved)]
+    def invoke(self, call: s.Invoke, spilled: Sequence[s.Variable], after: int) -> None:
+        is_full, one = self.inliner.fresh(BOOL), s.Literal.of(1, I64)
+        stacks = [self.stack(number, x.dtype) for number, x in enumerate(spilled)]
         self.add(
             s.Let(is_full, "equal", (self.depth, s.Literal.of(s.MAX_DEPTH, I64))),
-            s.If(is_full, self.writer.fail(call.reason, None)),
+            s.If(is_full, self.inliner.fail(call.reason, None)),
             s.Store(self.stack(None, I32), self.depth, s.Literal.of(after, I32)),
-            *(s.Store(stack, self.depth, x) for stack, x in zip(stacks, saved, strict=True)),
+            *(s.Store(stack, self.depth, x) for stack, x in zip(stacks, spilled, strict=True)),
             s.Let(self.depth, "add", (self.depth, one)),
-            *self.passed(call.function, call.operands),
+            *self.pass_arguments(call.function, call.operands),
             *self.jump(self.starts[call.function]),
         )
         self.begin(after)
         self.add(
-            *(s.Load(x, stack, self.depth) for stack, x in zip(stacks, saved, strict=True)),
+            *(s.Load(x, stack, self.depth) for stack, x in zip(stacks, spilled, strict=True)),
             *map(_copy, call.targets, self.results(call.function)),
         )

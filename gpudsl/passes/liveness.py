@@ -1,4 +1,4 @@
-"""Which variables of a scalar program still matter, at each of its statements."""
+"""Live-variable analysis of a scalar program, and the uses and definitions of its statements."""
 
 from collections.abc import Iterator
 from typing import TypeAlias
@@ -18,40 +18,41 @@ def targets_of(statement: s.Statement) -> tuple[s.Variable, ...]:
 def variables_read(statement: s.Statement) -> Iterator[s.Variable]:
     """The variables that a statement reads, apart from the statements within it."""
     fields = ("operands", "pieces", "values", "position", "value", "condition", "index")
-    for found in (getattr(statement, name, ()) for name in fields):
-        for each in found if isinstance(found, tuple) else (found,):
-            if isinstance(each, s.Variable):
-                yield each
+    for field in (getattr(statement, name, ()) for name in fields):
+        for operand in field if isinstance(field, tuple) else (field,):
+            if isinstance(operand, s.Variable):
+                yield operand
 
 
-def ways_out(body: s.Body) -> set[int]:
+def exit_labels(body: s.Body) -> set[int]:
     """The labels of the blocks around `body` that it can exit."""
     inside = list(s.walk(body))
-    exits = {each.label for each in inside if isinstance(each, s.Exit)}
-    return exits - {each.label for each in inside if isinstance(each, s.Block)}
+    exits = {x.label for x in inside if isinstance(x, s.Exit)}
+    return exits - {x.label for x in inside if isinstance(x, s.Block)}
 
 
 class Liveness:
-    """The variables that may be read before they are set again. Statements go by their `id`."""
+    """The live variables `before` and `after` each statement, keyed by its `id`."""
 
     def __init__(self, body: s.Body, at_end: Live = frozenset()) -> None:
         self.before: dict[int, Live] = {}
         self.after: dict[int, Live] = {}
-        self.at_exit: dict[int, Live] = {}  # By label.
-        self._back(body, at_end)
+        self.at_exit: dict[int, Live] = {}  # After each block, by its label.
+        self._propagate(body, at_end)
 
-    def _back(self, body: s.Body, live: Live) -> Live:
+    def _propagate(self, body: s.Body, live: Live) -> Live:
         for statement in reversed(body):
             key = id(statement)
             self.after[key] = live.union(self.after.get(key, ()))
             match statement:
                 case s.If(_, then, otherwise):
-                    live = self._back(then, live) | self._back(otherwise, live)
+                    live = self._propagate(then, live) | self._propagate(otherwise, live)
                 case s.Block(label, inner):
                     self.at_exit[label] = live
-                    live = self._back(inner, live)
+                    live = self._propagate(inner, live)
                 case s.Loop(inner):
-                    live = self._back(inner, self._back(inner, frozenset()))
+                    # The second pass reaches the fixed point.
+                    live = self._propagate(inner, self._propagate(inner, frozenset()))
                 case s.Exit(label):
                     live = self.at_exit[label]
                 case s.Return() | s.TailCall() | s.Fail():

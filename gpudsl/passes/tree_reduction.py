@@ -2,7 +2,7 @@
 
 The axis is cut into short groups, and the groups' totals are folded in the same way. The work is
 linear, and a sum's error grows with the logarithm of its length. The operation need not commute or
-have an identity: it only ever joins the totals of two neighbouring runs of elements.
+have an identity: it only ever combines the totals of two adjacent runs of elements.
 """
 
 import functools
@@ -22,14 +22,14 @@ def reduce(operation: Operation, xs: Values, group: int) -> Values:
     while (length := xs[0].shape[1]) > 1:
         size = min(group, length)
         end = length - length % size
-        totals = functools.reduce(operation, _members(xs, 0, end, size))
-        rests = _part(xs, range(end, length))
-        xs = tuple(node.concatenate(pair, 1) for pair in zip(totals, rests, strict=True))
+        totals = functools.reduce(operation, _columns(xs, 0, end, size))
+        remainders = _take(xs, range(end, length))
+        xs = tuple(node.concatenate(pair, 1) for pair in zip(totals, remainders, strict=True))
     return xs
 
 
 def scan(operation: Operation, xs: Values, group: int) -> Values:
-    """The running totals. Each group after the first goes on from the total before it."""
+    """The inclusive scan. Each group after the first starts from the total of those before it."""
     length = xs[0].shape[1]
     if length < 2 or any(0 in x.shape for x in xs):
         return xs
@@ -37,30 +37,30 @@ def scan(operation: Operation, xs: Values, group: int) -> Values:
     end = length - length % size
     parts: list[tuple[Values, range]] = []
 
-    def go_on(before: Sequence[Values], start: int, stop: int, step: int) -> Values:
-        results = list(itertools.accumulate([*before, *_members(xs, start, stop, step)], operation))
-        places = (range(first, stop, step) for first in range(start, start + step))
-        parts.extend(zip(results[len(before) :], places, strict=True))
+    def scan_groups(carry: Sequence[Values], start: int, stop: int, step: int) -> Values:
+        results = list(itertools.accumulate([*carry, *_columns(xs, start, stop, step)], operation))
+        positions = (range(first, stop, step) for first in range(start, start + step))
+        parts.extend(zip(results[len(carry) :], positions, strict=True))
         return results[-1]
 
-    last = go_on([], 0, size, size)
+    last = scan_groups([], 0, size, size)
     if end > size:
-        totals = scan(operation, functools.reduce(operation, _members(xs, 0, end, size)), group)
+        totals = scan(operation, functools.reduce(operation, _columns(xs, 0, end, size)), group)
         count = end // size
-        go_on([_part(totals, range(count - 1))], size, end, size)
-        last = _part(totals, range(count - 1, count))
+        scan_groups([_take(totals, range(count - 1))], size, end, size)
+        last = _take(totals, range(count - 1, count))
     if end < length:
-        go_on([last], end, length, length - end)
+        scan_groups([last], end, length, length - end)
     return tuple(
-        node.assemble(x.shape, [(each[k], node.along(x.shape, 1, at)) for each, at in parts])
+        node.assemble(x.shape, [(part[k], node.along(x.shape, 1, span)) for part, span in parts])
         for k, x in enumerate(xs)
     )
 
 
-def _members(xs: Values, start: int, stop: int, size: int) -> list[Values]:
+def _columns(xs: Values, start: int, stop: int, size: int) -> list[Values]:
     """For the groups of `size` in a range: all their first elements, their second, and so on."""
-    return [_part(xs, range(first, stop, size)) for first in range(start, start + size)]
+    return [_take(xs, range(first, stop, size)) for first in range(start, start + size)]
 
 
-def _part(xs: Values, positions: range) -> Values:
+def _take(xs: Values, positions: range) -> Values:
     return tuple(node.take_ranges(x, node.along(x.shape, 1, positions)) for x in xs)

@@ -20,7 +20,7 @@ from gpudsl.graph.primitives import Combine as Combining
 from gpudsl.graph.primitives import Constant, Monoid
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 from gpudsl.passes.divergence import Divergence, divergence_of
-from gpudsl.passes.kernel_inlining import Flat
+from gpudsl.passes.kernel_inlining import FlatProgram
 
 _SCATTERED = 1031  # Stands for a stride that depends on data: far, and never aligned.
 
@@ -96,7 +96,7 @@ class Run:
     Each of `tables` is a buffer, or None if it is empty, and a shape.
     """
 
-    flat: Flat
+    flat: FlatProgram
     tables: tuple[tuple[int | None, Shape], ...]
 
 

@@ -18,8 +18,8 @@ from gpudsl.compiler.loops.builder import Accumulator, Builder, Term
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.graph import scalar_ir as s
 from gpudsl.passes.divergence import cost_of, divergence_of
-from gpudsl.passes.kernel_inlining import Flat
-from gpudsl.passes.liveness import Live, ways_out
+from gpudsl.passes.kernel_inlining import FlatProgram
+from gpudsl.passes.liveness import Live, exit_labels
 
 _WORTH_SKIPPING = 24  # In additions: an arm this costly is skipped when no lane takes it.
 _WIDEST_TEST = 32  # In bytes: a wider mask is halved before it is tested for any active lane.
@@ -35,7 +35,7 @@ class Table(NamedTuple):
 def run_masked(
     builder: Builder,
     arithmetic: Arithmetic,
-    flat: Flat,
+    flat: FlatProgram,
     arguments: Sequence[Term],
     tables: Sequence[Table],
     active: Term | None,
@@ -82,7 +82,7 @@ class _Lowering:
         self,
         builder: Builder,
         arithmetic: Arithmetic,
-        flat: Flat,
+        flat: FlatProgram,
         lanes: int,
         tables: Sequence[Table],
         may_print: Term | None,
@@ -145,7 +145,7 @@ class _Lowering:
 
     def block(self, label: int, body: s.Body) -> None:
         """If no lane can exit to an outer label, the mask after the block is the one before it."""
-        before, has_outer_exit = self.active, bool(ways_out(body) - {label})
+        before, has_outer_exit = self.active, bool(exit_labels(body) - {label})
         if has_outer_exit:
             self.exits[label] = self.no_lanes
         self.body(body)
@@ -164,7 +164,7 @@ class _Lowering:
                     self.body(arm)
                     store()
             ends.append(self.active)
-        self.active = _mask_or(*ends) if ways_out((statement,)) else before
+        self.active = _mask_or(*ends) if exit_labels((statement,)) else before
 
     @contextmanager
     def carrying(
@@ -172,7 +172,7 @@ class _Lowering:
     ) -> Iterator[tuple[Callable[[], None], Callable[[], None]]]:
         """Accumulators for all that `body` changes. Gives functions that load and store them."""
         variables = self.divergence.changed_by(body, live)
-        labels = sorted(ways_out(body) & self.exits.keys())
+        labels = sorted(exit_labels(body) & self.exits.keys())
 
         def current() -> list[Term]:
             return [*map(self.get, variables), self.active, *(self.exits[x] for x in labels)]

@@ -11,7 +11,7 @@ from gpudsl.graph.graph import TensorType
 from gpudsl.graph.primitives import Attributes, Combine, LoweredOp, Monoid
 from gpudsl.graph.scalar_validation import require
 from gpudsl.passes.divergence import Divergence, divergence_of
-from gpudsl.passes.kernel_inlining import Flat
+from gpudsl.passes.kernel_inlining import FlatProgram
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +70,7 @@ class ProgramResult(LoweredOp):
     With `together`, one kernel stores all of its results, since it is too costly to run twice.
     """
 
-    flat: Flat = field(repr=False)
+    flat: FlatProgram = field(repr=False)
     number: int
     together: bool
     shape: tuple[int, ...] = field(repr=False)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpudsl.passes.capabilities import Ability
+from gpudsl.passes.capabilities import Capability
 
 
 class Dialect(NamedTuple):
@@ -39,4 +39,4 @@ class Dialect(NamedTuple):
     words: str
     operations: Mapping[str, str]
     helpers: Mapping[str, str]
-    abilities: frozenset[Ability] = frozenset()
+    abilities: frozenset[Capability] = frozenset()

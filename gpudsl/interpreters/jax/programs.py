@@ -11,8 +11,8 @@ from gpudsl.base.dtypes import BOOL, I64
 from gpudsl.graph import scalar_ir as s
 from gpudsl.interpreters.jax import folds, scalars
 from gpudsl.passes.divergence import divergence_of
-from gpudsl.passes.kernel_inlining import Flat
-from gpudsl.passes.liveness import ways_out
+from gpudsl.passes.kernel_inlining import FlatProgram
+from gpudsl.passes.liveness import exit_labels
 
 
 class Elements:
@@ -23,7 +23,7 @@ class Elements:
 
     def __init__(
         self,
-        flat: Flat,
+        flat: FlatProgram,
         size: int,
         tables: Sequence[Array],
         one: Array | None,
@@ -85,7 +85,7 @@ class Elements:
             *self._facts.changed_by(loop.body, self._facts.live.before[id(loop)]),
             *dict.fromkeys(x.array for x in s.walk(loop.body) if isinstance(x, s.Store)),
         ]
-        labels, outside = sorted(ways_out(loop.body)), dict(self._values)
+        labels, outside = sorted(exit_labels(loop.body)), dict(self._values)
 
         def state() -> Any:
             exits = [self._exits[label] for label in labels]
