@@ -7,6 +7,7 @@ theme:
   features: [content.code.copy, navigation.footer, navigation.sections]
 
 extra_css: [wide.css]
+exclude_docs: reexports.py
 
 nav:
   - index.md
@@ -72,3 +73,4 @@ plugins:
             merge_init_into_class: true
             members_order: source
             filters: ["!^_"]
+            extensions: [docs/reexports.py]

@@ -1,238 +1,267 @@
 """A pure-functional GPU effect DSL: build `GPU[A]` programs over tensors, run them anywhere."""
 
+# `import name as name` makes a name public: for type checkers, the API reference and `__all__`.
+
 from importlib import import_module as _import_module
-from math import e, inf, nan, pi
+from math import e as e
+from math import inf as inf
+from math import nan as nan
+from math import pi as pi
+from types import ModuleType as _ModuleType
 from typing import TYPE_CHECKING
 
-from numpy import bool_ as bool
-from numpy import (
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
+from numpy import bool as bool
+from numpy import float16 as float16
+from numpy import float32 as float32
+from numpy import float64 as float64
+from numpy import int8 as int8
+from numpy import int16 as int16
+from numpy import int32 as int32
+from numpy import int64 as int64
+from numpy import uint8 as uint8
+from numpy import uint16 as uint16
+from numpy import uint32 as uint32
+from numpy import uint64 as uint64
 
-from gpudsl import nn, random
+from gpudsl import nn as nn
+from gpudsl import random as random
 from gpudsl.base import dtypes as _dtypes
-from gpudsl.base.errors import (
-    DeviceUnavailable,
-    GPUError,
-    InvalidArgument,
-    InvalidShape,
-    KernelFailed,
-    Other,
-    OutOfMemory,
-    TransferFailed,
-    Unsupported,
-)
-from gpudsl.effects.devices import (
-    active_backend,
-    close_session,
-    list_devices,
-    open_session,
-    with_session,
-)
-from gpudsl.effects.explain import explain
-from gpudsl.effects.filter import filter
-from gpudsl.effects.jit import Jitted, jit
-from gpudsl.effects.packing import PackMode
-from gpudsl.effects.profile import profile
-from gpudsl.effects.program import GPU, Do, defer, do, fail, pure, sequence, traverse
-from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
-from gpudsl.effects.runloop import run
-from gpudsl.effects.selections import (
-    compress,
-    nonzero,
-    unique_all,
-    unique_counts,
-    unique_inverse,
-    unique_values,
-)
-from gpudsl.effects.to_jax import to_jax
-from gpudsl.effects.transfers import asarray, compute, download, from_dlpack, upload
-from gpudsl.kernels.combinators import generate, map, reduce, scan
-from gpudsl.kernels.decorators import debug_print, extern, kernel
-from gpudsl.reports.plan import Plan
-from gpudsl.reports.profile import Profile
-from gpudsl.runtime.interpreter import DeviceInfo, Interpreter
-from gpudsl.runtime.session import Session, Target
+from gpudsl.base.errors import DeviceUnavailable as DeviceUnavailable
+from gpudsl.base.errors import GPUError as GPUError
+from gpudsl.base.errors import InvalidArgument as InvalidArgument
+from gpudsl.base.errors import InvalidShape as InvalidShape
+from gpudsl.base.errors import KernelFailed as KernelFailed
+from gpudsl.base.errors import Other as Other
+from gpudsl.base.errors import OutOfMemory as OutOfMemory
+from gpudsl.base.errors import TransferFailed as TransferFailed
+from gpudsl.base.errors import Unsupported as Unsupported
+from gpudsl.effects.devices import active_backend as active_backend
+from gpudsl.effects.devices import close_session as close_session
+from gpudsl.effects.devices import list_devices as list_devices
+from gpudsl.effects.devices import open_session as open_session
+from gpudsl.effects.devices import with_session as with_session
+from gpudsl.effects.explain import explain as explain
+from gpudsl.effects.filter import filter as filter
+from gpudsl.effects.jit import Jitted as Jitted
+from gpudsl.effects.jit import jit as jit
+from gpudsl.effects.packing import PackMode as PackMode
+from gpudsl.effects.profile import profile as profile
+from gpudsl.effects.program import GPU as GPU
+from gpudsl.effects.program import Do as Do
+from gpudsl.effects.program import defer as defer
+from gpudsl.effects.program import do as do
+from gpudsl.effects.program import fail as fail
+from gpudsl.effects.program import pure as pure
+from gpudsl.effects.program import sequence as sequence
+from gpudsl.effects.program import traverse as traverse
+from gpudsl.effects.results import GPUFailed as GPUFailed
+from gpudsl.effects.results import GPUResult as GPUResult
+from gpudsl.effects.results import GPUSuccess as GPUSuccess
+from gpudsl.effects.runloop import run as run
+from gpudsl.effects.selections import compress as compress
+from gpudsl.effects.selections import nonzero as nonzero
+from gpudsl.effects.selections import unique_all as unique_all
+from gpudsl.effects.selections import unique_counts as unique_counts
+from gpudsl.effects.selections import unique_inverse as unique_inverse
+from gpudsl.effects.selections import unique_values as unique_values
+from gpudsl.effects.to_jax import to_jax as to_jax
+from gpudsl.effects.transfers import asarray as asarray
+from gpudsl.effects.transfers import compute as compute
+from gpudsl.effects.transfers import download as download
+from gpudsl.effects.transfers import from_dlpack as from_dlpack
+from gpudsl.effects.transfers import upload as upload
+from gpudsl.kernels.combinators import generate as generate
+from gpudsl.kernels.combinators import map as map
+from gpudsl.kernels.combinators import reduce as reduce
+from gpudsl.kernels.combinators import scan as scan
+from gpudsl.kernels.decorators import debug_print as debug_print
+from gpudsl.kernels.decorators import extern as extern
+from gpudsl.kernels.decorators import kernel as kernel
+from gpudsl.reports.plan import Plan as Plan
+from gpudsl.reports.profile import Profile as Profile
+from gpudsl.runtime.interpreter import DeviceInfo as DeviceInfo
+from gpudsl.runtime.interpreter import Interpreter as Interpreter
+from gpudsl.runtime.session import Session as Session
+from gpudsl.runtime.session import Target as Target
 from gpudsl.tensor import inspection as _inspection
 from gpudsl.tensor import methods as _methods
-from gpudsl.tensor.aliases import (
-    absolute,
-    arccos,
-    arccosh,
-    arcsin,
-    arcsinh,
-    arctan,
-    arctan2,
-    arctanh,
-    around,
-    bitwise_not,
-    conjugate,
-    invert,
-    left_shift,
-    mod,
-    power,
-    right_shift,
-    true_divide,
-)
-from gpudsl.tensor.contractions import einsum, outer, tensordot, vecdot
-from gpudsl.tensor.creation import (
-    empty,
-    empty_like,
-    eye,
-    full,
-    full_like,
-    meshgrid,
-    ones,
-    ones_like,
-    tril,
-    triu,
-    zeros,
-    zeros_like,
-)
-from gpudsl.tensor.elementwise import (
-    abs,
-    add,
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-    clip,
-    divide,
-    equal,
-    exp,
-    floor_divide,
-    greater,
-    greater_equal,
-    less,
-    less_equal,
-    log,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    not_equal,
-    positive,
-    pow,
-    reciprocal,
-    remainder,
-    sqrt,
-    square,
-    subtract,
-    tanh,
-    where,
-)
-from gpudsl.tensor.inspection import (
-    __array_namespace_info__,
-    can_cast,
-    finfo,
-    iinfo,
-    isdtype,
-    result_type,
-)
-from gpudsl.tensor.joining import concat, concatenate, repeat, roll, split, stack, tile, unstack
-from gpudsl.tensor.manipulation import (
-    astype,
-    broadcast_arrays,
-    broadcast_to,
-    expand_dims,
-    flip,
-    matrix_transpose,
-    moveaxis,
-    permute_dims,
-    ravel,
-    reshape,
-    squeeze,
-    swapaxes,
-    transpose,
-)
-from gpudsl.tensor.number_parts import (
-    ceil,
-    conj,
-    copysign,
-    floor,
-    imag,
-    isfinite,
-    isinf,
-    isnan,
-    nextafter,
-    real,
-    rint,
-    round,
-    sign,
-    signbit,
-    trunc,
-)
-from gpudsl.tensor.padding import pad, sliding_window_view
-from gpudsl.tensor.products import dot, matmul
-from gpudsl.tensor.ranges import arange, linspace
-from gpudsl.tensor.reductions import (
-    all,
-    any,
-    argmax,
-    argmin,
-    count_nonzero,
-    max,
-    mean,
-    min,
-    prod,
-    sum,
-)
-from gpudsl.tensor.sorting import TopK, argsort, searchsorted, sort, top_k
-from gpudsl.tensor.statistics import (
-    cumprod,
-    cumsum,
-    cumulative_prod,
-    cumulative_sum,
-    diff,
-    std,
-    var,
-)
-from gpudsl.tensor.taking import take, take_along_axis
-from gpudsl.tensor.tensor import Tensor, Tensor0, Tensor1, Tensor2, Tensor3, Tensor4
-from gpudsl.tensor.transcendental import (
-    acos,
-    acosh,
-    asin,
-    asinh,
-    atan,
-    atan2,
-    atanh,
-    cos,
-    cosh,
-    erf,
-    erfc,
-    expm1,
-    hypot,
-    log1p,
-    log2,
-    log10,
-    logaddexp,
-    sin,
-    sinh,
-    tan,
-)
-from gpudsl.tensor.updates import bincount
-from gpudsl.tracing.arguments import Spec
-from gpudsl.tracing.control import cond, fori_loop, while_loop
+from gpudsl.tensor.contractions import einsum as einsum
+from gpudsl.tensor.contractions import outer as outer
+from gpudsl.tensor.contractions import tensordot as tensordot
+from gpudsl.tensor.contractions import vecdot as vecdot
+from gpudsl.tensor.creation import empty as empty
+from gpudsl.tensor.creation import empty_like as empty_like
+from gpudsl.tensor.creation import eye as eye
+from gpudsl.tensor.creation import full as full
+from gpudsl.tensor.creation import full_like as full_like
+from gpudsl.tensor.creation import meshgrid as meshgrid
+from gpudsl.tensor.creation import ones as ones
+from gpudsl.tensor.creation import ones_like as ones_like
+from gpudsl.tensor.creation import tril as tril
+from gpudsl.tensor.creation import triu as triu
+from gpudsl.tensor.creation import zeros as zeros
+from gpudsl.tensor.creation import zeros_like as zeros_like
+from gpudsl.tensor.elementwise import abs as abs
+from gpudsl.tensor.elementwise import add as add
+from gpudsl.tensor.elementwise import bitwise_and as bitwise_and
+from gpudsl.tensor.elementwise import bitwise_invert as bitwise_invert
+from gpudsl.tensor.elementwise import bitwise_left_shift as bitwise_left_shift
+from gpudsl.tensor.elementwise import bitwise_or as bitwise_or
+from gpudsl.tensor.elementwise import bitwise_right_shift as bitwise_right_shift
+from gpudsl.tensor.elementwise import bitwise_xor as bitwise_xor
+from gpudsl.tensor.elementwise import clip as clip
+from gpudsl.tensor.elementwise import divide as divide
+from gpudsl.tensor.elementwise import equal as equal
+from gpudsl.tensor.elementwise import exp as exp
+from gpudsl.tensor.elementwise import floor_divide as floor_divide
+from gpudsl.tensor.elementwise import greater as greater
+from gpudsl.tensor.elementwise import greater_equal as greater_equal
+from gpudsl.tensor.elementwise import less as less
+from gpudsl.tensor.elementwise import less_equal as less_equal
+from gpudsl.tensor.elementwise import log as log
+from gpudsl.tensor.elementwise import logical_and as logical_and
+from gpudsl.tensor.elementwise import logical_not as logical_not
+from gpudsl.tensor.elementwise import logical_or as logical_or
+from gpudsl.tensor.elementwise import logical_xor as logical_xor
+from gpudsl.tensor.elementwise import maximum as maximum
+from gpudsl.tensor.elementwise import minimum as minimum
+from gpudsl.tensor.elementwise import multiply as multiply
+from gpudsl.tensor.elementwise import negative as negative
+from gpudsl.tensor.elementwise import not_equal as not_equal
+from gpudsl.tensor.elementwise import positive as positive
+from gpudsl.tensor.elementwise import pow as pow
+from gpudsl.tensor.elementwise import reciprocal as reciprocal
+from gpudsl.tensor.elementwise import remainder as remainder
+from gpudsl.tensor.elementwise import sqrt as sqrt
+from gpudsl.tensor.elementwise import square as square
+from gpudsl.tensor.elementwise import subtract as subtract
+from gpudsl.tensor.elementwise import tanh as tanh
+from gpudsl.tensor.elementwise import where as where
+from gpudsl.tensor.inspection import __array_namespace_info__ as __array_namespace_info__
+from gpudsl.tensor.inspection import can_cast as can_cast
+from gpudsl.tensor.inspection import finfo as finfo
+from gpudsl.tensor.inspection import iinfo as iinfo
+from gpudsl.tensor.inspection import isdtype as isdtype
+from gpudsl.tensor.inspection import result_type as result_type
+from gpudsl.tensor.joining import concat as concat
+from gpudsl.tensor.joining import concatenate as concatenate
+from gpudsl.tensor.joining import repeat as repeat
+from gpudsl.tensor.joining import roll as roll
+from gpudsl.tensor.joining import split as split
+from gpudsl.tensor.joining import stack as stack
+from gpudsl.tensor.joining import tile as tile
+from gpudsl.tensor.joining import unstack as unstack
+from gpudsl.tensor.manipulation import astype as astype
+from gpudsl.tensor.manipulation import broadcast_arrays as broadcast_arrays
+from gpudsl.tensor.manipulation import broadcast_to as broadcast_to
+from gpudsl.tensor.manipulation import expand_dims as expand_dims
+from gpudsl.tensor.manipulation import flip as flip
+from gpudsl.tensor.manipulation import matrix_transpose as matrix_transpose
+from gpudsl.tensor.manipulation import moveaxis as moveaxis
+from gpudsl.tensor.manipulation import permute_dims as permute_dims
+from gpudsl.tensor.manipulation import ravel as ravel
+from gpudsl.tensor.manipulation import reshape as reshape
+from gpudsl.tensor.manipulation import squeeze as squeeze
+from gpudsl.tensor.manipulation import swapaxes as swapaxes
+from gpudsl.tensor.manipulation import transpose as transpose
+from gpudsl.tensor.number_parts import ceil as ceil
+from gpudsl.tensor.number_parts import conj as conj
+from gpudsl.tensor.number_parts import copysign as copysign
+from gpudsl.tensor.number_parts import floor as floor
+from gpudsl.tensor.number_parts import imag as imag
+from gpudsl.tensor.number_parts import isfinite as isfinite
+from gpudsl.tensor.number_parts import isinf as isinf
+from gpudsl.tensor.number_parts import isnan as isnan
+from gpudsl.tensor.number_parts import nextafter as nextafter
+from gpudsl.tensor.number_parts import real as real
+from gpudsl.tensor.number_parts import rint as rint
+from gpudsl.tensor.number_parts import round as round
+from gpudsl.tensor.number_parts import sign as sign
+from gpudsl.tensor.number_parts import signbit as signbit
+from gpudsl.tensor.number_parts import trunc as trunc
+from gpudsl.tensor.padding import pad as pad
+from gpudsl.tensor.padding import sliding_window_view as sliding_window_view
+from gpudsl.tensor.products import dot as dot
+from gpudsl.tensor.products import matmul as matmul
+from gpudsl.tensor.ranges import arange as arange
+from gpudsl.tensor.ranges import linspace as linspace
+from gpudsl.tensor.reductions import all as all
+from gpudsl.tensor.reductions import any as any
+from gpudsl.tensor.reductions import argmax as argmax
+from gpudsl.tensor.reductions import argmin as argmin
+from gpudsl.tensor.reductions import count_nonzero as count_nonzero
+from gpudsl.tensor.reductions import max as max
+from gpudsl.tensor.reductions import mean as mean
+from gpudsl.tensor.reductions import min as min
+from gpudsl.tensor.reductions import prod as prod
+from gpudsl.tensor.reductions import sum as sum
+from gpudsl.tensor.sorting import TopK as TopK
+from gpudsl.tensor.sorting import argsort as argsort
+from gpudsl.tensor.sorting import searchsorted as searchsorted
+from gpudsl.tensor.sorting import sort as sort
+from gpudsl.tensor.sorting import top_k as top_k
+from gpudsl.tensor.statistics import cumprod as cumprod
+from gpudsl.tensor.statistics import cumsum as cumsum
+from gpudsl.tensor.statistics import cumulative_prod as cumulative_prod
+from gpudsl.tensor.statistics import cumulative_sum as cumulative_sum
+from gpudsl.tensor.statistics import diff as diff
+from gpudsl.tensor.statistics import std as std
+from gpudsl.tensor.statistics import var as var
+from gpudsl.tensor.taking import take as take
+from gpudsl.tensor.taking import take_along_axis as take_along_axis
+from gpudsl.tensor.tensor import Tensor as Tensor
+from gpudsl.tensor.tensor import Tensor0 as Tensor0
+from gpudsl.tensor.tensor import Tensor1 as Tensor1
+from gpudsl.tensor.tensor import Tensor2 as Tensor2
+from gpudsl.tensor.tensor import Tensor3 as Tensor3
+from gpudsl.tensor.tensor import Tensor4 as Tensor4
+from gpudsl.tensor.transcendental import acos as acos
+from gpudsl.tensor.transcendental import acosh as acosh
+from gpudsl.tensor.transcendental import asin as asin
+from gpudsl.tensor.transcendental import asinh as asinh
+from gpudsl.tensor.transcendental import atan as atan
+from gpudsl.tensor.transcendental import atan2 as atan2
+from gpudsl.tensor.transcendental import atanh as atanh
+from gpudsl.tensor.transcendental import cos as cos
+from gpudsl.tensor.transcendental import cosh as cosh
+from gpudsl.tensor.transcendental import erf as erf
+from gpudsl.tensor.transcendental import erfc as erfc
+from gpudsl.tensor.transcendental import expm1 as expm1
+from gpudsl.tensor.transcendental import hypot as hypot
+from gpudsl.tensor.transcendental import log1p as log1p
+from gpudsl.tensor.transcendental import log2 as log2
+from gpudsl.tensor.transcendental import log10 as log10
+from gpudsl.tensor.transcendental import logaddexp as logaddexp
+from gpudsl.tensor.transcendental import sin as sin
+from gpudsl.tensor.transcendental import sinh as sinh
+from gpudsl.tensor.transcendental import tan as tan
+from gpudsl.tensor.updates import bincount as bincount
+from gpudsl.tracing.arguments import Spec as Spec
+from gpudsl.tracing.control import cond as cond
+from gpudsl.tracing.control import fori_loop as fori_loop
+from gpudsl.tracing.control import while_loop as while_loop
 
 __array_api_version__ = _inspection.API_VERSIONS[-1]
 newaxis = None
+
+# NumPy's names for elementwise functions that the Array API names differently.
+absolute = abs
+power = pow
+mod = remainder
+true_divide = divide
+invert = bitwise_invert
+bitwise_not = bitwise_invert
+left_shift = bitwise_left_shift
+right_shift = bitwise_right_shift
+around = round
+conjugate = conj
+arcsin = asin
+arccos = acos
+arctan = atan
+arctan2 = atan2
+arcsinh = asinh
+arccosh = acosh
+arctanh = atanh
 
 _methods.attach_methods(namespace=_import_module(__name__))
 
@@ -246,9 +275,20 @@ _OMITTED = {
 }
 
 if TYPE_CHECKING:  # With no `__getattr__` in sight, type checkers reject unknown names.
-    from gpudsl.aot import Bundle, Loaded, build, load
-    from gpudsl.base.dtypes import bfloat16
+    from gpudsl.aot import Bundle as Bundle
+    from gpudsl.aot import Loaded as Loaded
+    from gpudsl.aot import build as build
+    from gpudsl.aot import load as load
+    from gpudsl.base.dtypes import bfloat16 as bfloat16
 else:
+    _FROM_AOT = ("Bundle", "Loaded", "build", "load")
+    __all__ = [
+        name
+        for name, value in globals().copy().items()
+        if not (name.startswith("_") or name == "TYPE_CHECKING" or isinstance(value, _ModuleType))
+    ]
+    __all__ += ["__array_api_version__", "__array_namespace_info__", "nn", "random"]
+    __all__ += ["bfloat16", *_FROM_AOT]
 
     def __getattr__(name):
         """Loads what is slow or optional on first use, and says why a standard name is missing."""
@@ -256,267 +296,9 @@ else:
             return _dtypes.bf16().type
         if name in ("aot", "distributed", "interpreters", "testing"):
             return _import_module(f".{name}", __name__)
-        if name in ("Bundle", "Loaded", "build", "load"):
+        if name in _FROM_AOT:
             from gpudsl import aot
 
             return getattr(aot, name)
         reason = f": {_OMITTED[name]}" if name in _OMITTED else ""
         raise AttributeError(f"module 'gpudsl' has no attribute {name!r}{reason}")
-
-
-__all__ = [
-    "GPU",
-    "Bundle",
-    "DeviceInfo",
-    "DeviceUnavailable",
-    "Do",
-    "GPUError",
-    "GPUFailed",
-    "GPUResult",
-    "GPUSuccess",
-    "Interpreter",
-    "InvalidArgument",
-    "InvalidShape",
-    "Jitted",
-    "KernelFailed",
-    "Loaded",
-    "Other",
-    "OutOfMemory",
-    "PackMode",
-    "Plan",
-    "Profile",
-    "Session",
-    "Spec",
-    "Target",
-    "Tensor",
-    "Tensor0",
-    "Tensor1",
-    "Tensor2",
-    "Tensor3",
-    "Tensor4",
-    "TopK",
-    "TransferFailed",
-    "Unsupported",
-    "__array_api_version__",
-    "__array_namespace_info__",
-    "abs",
-    "absolute",
-    "acos",
-    "acosh",
-    "active_backend",
-    "add",
-    "all",
-    "any",
-    "arange",
-    "arccos",
-    "arccosh",
-    "arcsin",
-    "arcsinh",
-    "arctan",
-    "arctan2",
-    "arctanh",
-    "argmax",
-    "argmin",
-    "argsort",
-    "around",
-    "asarray",
-    "asin",
-    "asinh",
-    "astype",
-    "atan",
-    "atan2",
-    "atanh",
-    "bfloat16",
-    "bincount",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_not",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "bool",
-    "broadcast_arrays",
-    "broadcast_to",
-    "build",
-    "can_cast",
-    "ceil",
-    "clip",
-    "close_session",
-    "compress",
-    "compute",
-    "concat",
-    "concatenate",
-    "cond",
-    "conj",
-    "conjugate",
-    "copysign",
-    "cos",
-    "cosh",
-    "count_nonzero",
-    "cumprod",
-    "cumsum",
-    "cumulative_prod",
-    "cumulative_sum",
-    "debug_print",
-    "defer",
-    "diff",
-    "divide",
-    "do",
-    "dot",
-    "download",
-    "e",
-    "einsum",
-    "empty",
-    "empty_like",
-    "equal",
-    "erf",
-    "erfc",
-    "exp",
-    "expand_dims",
-    "explain",
-    "expm1",
-    "extern",
-    "eye",
-    "fail",
-    "filter",
-    "finfo",
-    "flip",
-    "float16",
-    "float32",
-    "float64",
-    "floor",
-    "floor_divide",
-    "fori_loop",
-    "from_dlpack",
-    "full",
-    "full_like",
-    "generate",
-    "greater",
-    "greater_equal",
-    "hypot",
-    "iinfo",
-    "imag",
-    "inf",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "invert",
-    "isdtype",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "jit",
-    "kernel",
-    "left_shift",
-    "less",
-    "less_equal",
-    "linspace",
-    "list_devices",
-    "load",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "map",
-    "matmul",
-    "matrix_transpose",
-    "max",
-    "maximum",
-    "mean",
-    "meshgrid",
-    "min",
-    "minimum",
-    "mod",
-    "moveaxis",
-    "multiply",
-    "nan",
-    "negative",
-    "newaxis",
-    "nextafter",
-    "nn",
-    "nonzero",
-    "not_equal",
-    "ones",
-    "ones_like",
-    "open_session",
-    "outer",
-    "pad",
-    "permute_dims",
-    "pi",
-    "positive",
-    "pow",
-    "power",
-    "prod",
-    "profile",
-    "pure",
-    "random",
-    "ravel",
-    "real",
-    "reciprocal",
-    "reduce",
-    "remainder",
-    "repeat",
-    "reshape",
-    "result_type",
-    "right_shift",
-    "rint",
-    "roll",
-    "round",
-    "run",
-    "scan",
-    "searchsorted",
-    "sequence",
-    "sign",
-    "signbit",
-    "sin",
-    "sinh",
-    "sliding_window_view",
-    "sort",
-    "split",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "subtract",
-    "sum",
-    "swapaxes",
-    "take",
-    "take_along_axis",
-    "tan",
-    "tanh",
-    "tensordot",
-    "tile",
-    "to_jax",
-    "top_k",
-    "transpose",
-    "traverse",
-    "tril",
-    "triu",
-    "true_divide",
-    "trunc",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "unique_all",
-    "unique_counts",
-    "unique_inverse",
-    "unique_values",
-    "unstack",
-    "upload",
-    "var",
-    "vecdot",
-    "where",
-    "while_loop",
-    "with_session",
-    "zeros",
-    "zeros_like",
-]

@@ -11,7 +11,6 @@ import gpudsl as gd
 from gpudsl.compiler.loops.polynomials import fit
 from gpudsl.graph.primitives import Map
 from gpudsl.graph.scalar_ops import SCALAR_OPS
-from gpudsl.tensor import aliases
 from gpudsl.testing.conformance.definitions import (
     DTYPES,
     FLOATS,
@@ -79,10 +78,10 @@ def test_every_elementwise_function_of_the_standard_is_here():
 
 def test_numpys_spellings_name_the_same_functions():
     x = np.array([0.25, -1.75])
-    pairs = {name: f for name, f in vars(aliases).items() if inspect.isfunction(f)}
+    functions = inspect.getmembers(gd, inspect.isfunction)
+    pairs = {name: f for name, f in functions if name in gd.__all__ and name != f.__name__}
     assert len(pairs) > 10
     for alias, f in pairs.items():
-        assert getattr(gd, alias) is f
         if getattr(np, alias) is not getattr(np, f.__name__):
             assert_same(Subject("cpu")(f, x), getattr(np, alias)(x), alias)
 
