@@ -85,7 +85,9 @@ from gpudsl.runtime.session import Session as Session
 from gpudsl.runtime.session import Target as Target
 from gpudsl.tensor import inspection as _inspection
 from gpudsl.tensor import methods as _methods
+from gpudsl.tensor.contractions import dot as dot
 from gpudsl.tensor.contractions import einsum as einsum
+from gpudsl.tensor.contractions import matmul as matmul
 from gpudsl.tensor.contractions import outer as outer
 from gpudsl.tensor.contractions import tensordot as tensordot
 from gpudsl.tensor.contractions import vecdot as vecdot
@@ -137,6 +139,8 @@ from gpudsl.tensor.elementwise import square as square
 from gpudsl.tensor.elementwise import subtract as subtract
 from gpudsl.tensor.elementwise import tanh as tanh
 from gpudsl.tensor.elementwise import where as where
+from gpudsl.tensor.indexing import take as take
+from gpudsl.tensor.indexing import take_along_axis as take_along_axis
 from gpudsl.tensor.inspection import __array_namespace_info__ as __array_namespace_info__
 from gpudsl.tensor.inspection import can_cast as can_cast
 from gpudsl.tensor.inspection import finfo as finfo
@@ -181,8 +185,6 @@ from gpudsl.tensor.number_parts import signbit as signbit
 from gpudsl.tensor.number_parts import trunc as trunc
 from gpudsl.tensor.padding import pad as pad
 from gpudsl.tensor.padding import sliding_window_view as sliding_window_view
-from gpudsl.tensor.products import dot as dot
-from gpudsl.tensor.products import matmul as matmul
 from gpudsl.tensor.ranges import arange as arange
 from gpudsl.tensor.ranges import linspace as linspace
 from gpudsl.tensor.reductions import all as all
@@ -207,8 +209,6 @@ from gpudsl.tensor.statistics import cumulative_sum as cumulative_sum
 from gpudsl.tensor.statistics import diff as diff
 from gpudsl.tensor.statistics import std as std
 from gpudsl.tensor.statistics import var as var
-from gpudsl.tensor.taking import take as take
-from gpudsl.tensor.taking import take_along_axis as take_along_axis
 from gpudsl.tensor.tensor import Tensor as Tensor
 from gpudsl.tensor.tensor import Tensor0 as Tensor0
 from gpudsl.tensor.tensor import Tensor1 as Tensor1

@@ -16,10 +16,10 @@ from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import composites, node
 from gpudsl.graph.scalar_ops import signature
 from gpudsl.tensor import signatures as like
-from gpudsl.tensor.arguments import Axes, axes_of
+from gpudsl.tensor.arguments import Axes, axes_or_all
 from gpudsl.tensor.convolution import avg_pool2d, conv2d, max_pool2d
 from gpudsl.tensor.elementwise import exp, log, maximum, sqrt, where
-from gpudsl.tensor.operands import broadcast_node, converted, node_as, node_of
+from gpudsl.tensor.operands import broadcast_node, converted, node_as, node_of, tensor_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 from gpudsl.tensor.transcendental import erfc
@@ -52,10 +52,6 @@ def _floats(*xs: object) -> tuple[list[Any], DType]:
     return [Tensor(node.cast(x, accumulator(dtype))) for x in nodes], dtype
 
 
-def _axes(name: str, x: AnyTensor, axis: Axes | None) -> tuple[int, ...]:
-    return tuple(range(x.ndim)) if axis is None else axes_of(name, axis, x.ndim)
-
-
 def _flag(what: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise InvalidArgument(f"{what} must be True or False, not {value!r}")
@@ -65,7 +61,7 @@ def _flag(what: str, value: object) -> bool:
 @typed(like.unary)
 def relu(x: Any, /) -> AnyTensor:
     """`maximum(x, 0)`, in the dtype of `x`."""
-    x = Tensor(node_of(x))
+    x = tensor_of(x)
     return maximum(x, x.dtype.type(0))
 
 
@@ -129,7 +125,7 @@ def softmax(x: Any, /, axis: Axes | None = -1) -> AnyTensor:
     A row that is all `-inf` gives zeros, and a row's `+inf` elements share its weight equally.
     """
     (x,), dtype = _floats(x)
-    return _softmax(x, _axes("softmax", x, axis)).astype(dtype)
+    return _softmax(x, axes_or_all("softmax", axis, x.ndim)).astype(dtype)
 
 
 @overload
@@ -139,7 +135,7 @@ def log_softmax(x: object, /, axis: Axes | None = -1) -> AnyTensor: ...
 def log_softmax(x: Any, /, axis: Axes | None = -1) -> AnyTensor:
     """`log(softmax(x, axis))`, and finite even where `softmax` underflows."""
     (x,), dtype = _floats(x)
-    axes = _axes("log_softmax", x, axis)
+    axes = axes_or_all("log_softmax", axis, x.ndim)
     shifted, _ = _shifted(x, axes)
     return (shifted - log(maximum(exp(shifted).sum(axes, keepdims=True), 0.5))).astype(dtype)
 
@@ -147,7 +143,7 @@ def log_softmax(x: Any, /, axis: Axes | None = -1) -> AnyTensor:
 def logsumexp(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
     """`log(sum(exp(x)))` over `axis`, or over everything, with no overflow. If empty, -inf."""
     (x,), dtype = _floats(x)
-    axes = _axes("logsumexp", x, axis)
+    axes = axes_or_all("logsumexp", axis, x.ndim)
     shifted, top = _shifted(x, axes)
     result = (top + log(exp(shifted).sum(axes, keepdims=True))).astype(dtype)
     return result if keepdims else result.squeeze(axes)
@@ -176,7 +172,7 @@ def layer_norm(
     for a row whose mean dwarfs its spread, and for values up to the largest float.
     """
     (x,), dtype = _floats(x)
-    axes = _axes("layer_norm", x, axis)
+    axes = axes_or_all("layer_norm", axis, x.ndim)
     if isinstance(eps, int | float) and not eps >= 0:
         raise InvalidArgument(f"layer_norm: eps must be 0 or more, not {eps}")
     epsilon = _parameter("layer_norm: eps", eps, x)
@@ -227,13 +223,12 @@ def attention(
     shapes = f"query {q.shape}, key {k.shape} and value {v.shape}"
     if min(q.ndim, k.ndim, v.ndim) < 2 or (q.shape[-1], v.shape[-2]) != k.shape[:-3:-1]:
         raise InvalidShape(f"attention: {shapes} are not (..., L, E), (..., S, E) and (..., S, V)")
-    batch = node.common_shape(
-        f"attention of {shapes}, batch axes", [x.shape[:-2] for x in (q, k, v)]
-    )
+    leading = [x.shape[:-2] for x in (q, k, v)]
+    batch = node.common_shape(f"attention of {shapes}, batch axes", leading)
     factor = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
     scores = (q * _parameter("attention: scale", factor, q)) @ k.mT
     if mask is not None:
-        given: AnyTensor = Tensor(node_of(mask))
+        given = tensor_of(mask)
         full = (*batch, *scores.shape[-2:])
         if node.common_shape("attention: mask", [given.shape, full])[-2:] != full[-2:]:
             raise InvalidShape(f"attention: mask {given.shape} does not broadcast to {full}")

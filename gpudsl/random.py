@@ -12,22 +12,8 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from gpudsl.base.dtypes import (
-    F16,
-    F32,
-    F64,
-    I64,
-    SIGNED,
-    U32,
-    U64,
-    UNSIGNED,
-    DType,
-    accumulator,
-    as_dtype,
-    floats,
-    is_float,
-    is_integer,
-)
+from gpudsl.base import dtypes
+from gpudsl.base.dtypes import F16, F32, F64, I64, SIGNED, U32, U64, UNSIGNED, DType
 from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
 from gpudsl.graph.graph import Shape
@@ -95,7 +81,7 @@ def uniform(
     """
     dtype, shape = _floating("uniform", dtype), shape_of("uniform", shape)
     _words("uniform", key)
-    wide, precision = accumulator(dtype), _PRECISION.get(dtype, _BFLOAT16_PRECISION)
+    wide, precision = dtypes.accumulator(dtype), _PRECISION.get(dtype, _BFLOAT16_PRECISION)
     random = bits(key, shape, U64 if dtype == F64 else U32)
     unit: AnyTensor = (random >> 8 * wide.itemsize - precision).astype(wide) * 2.0**-precision
     if all(isinstance(x, int | float) for x in (minval, maxval)) and (minval, maxval) == (0, 1):
@@ -123,7 +109,7 @@ def normal(key: object, shape: ShapeLike = (), dtype: Any = np.float32) -> AnyTe
     standard deviations, or 9.4 in float64.
     """
     dtype, shape = _floating("normal", dtype), shape_of("normal", shape)
-    wide = accumulator(dtype)
+    wide = dtypes.accumulator(dtype)
     radial, angular = _random_words("normal", key, shape)
     if wide == F64:
         more = _random_words("normal", key, shape, _SECOND_BLOCK)
@@ -175,7 +161,7 @@ def _range_end(bound: Any, less: int, dtype: DType, shape: Shape) -> AnyTensor |
     if type(bound) is int:
         return Tensor(node_of(bound - less, dtype)) if fits(bound - less, dtype) else None
     x, limits = _bound("integers", node_of(bound), shape), np.iinfo(dtype)
-    if not is_integer(x.dtype):
+    if not dtypes.is_integer(x.dtype):
         raise InvalidArgument(f"integers: a bound must be an integer, not {x.dtype}")
     extremes = (np.min, np.max) if _on_host(bound) and x.size else ()
     if not all(fits(int(f(bound)) - less, dtype) for f in extremes):
@@ -233,17 +219,18 @@ def _unsigned(what: str, value: object) -> AnyTensor:
             raise InvalidArgument(f"{what} must fit 64 bits, and has {value.bit_length()}")
         value = np.uint64(value % 2**64)
     x = node_of(value)
-    if not is_integer(x.dtype):
+    if not dtypes.is_integer(x.dtype):
         raise InvalidArgument(f"{what} must be an integer, not {x.dtype}")
     return Tensor(node.cast(x, U64))
 
 
 def _floating(name: str, dtype: object) -> DType:
-    return resolved if is_float(resolved := as_dtype(dtype)) else _one_of(name, dtype, floats())
+    resolved = dtypes.as_dtype(dtype)
+    return resolved if dtypes.is_float(resolved) else _one_of(name, dtype, dtypes.floats())
 
 
 def _one_of(name: str, dtype: object, choices: tuple[DType, ...]) -> DType:
-    if (resolved := as_dtype(dtype)) not in choices:
+    if (resolved := dtypes.as_dtype(dtype)) not in choices:
         raise InvalidArgument(f"{name} makes {', '.join(map(str, choices))}, and not {resolved}")
     return resolved
 

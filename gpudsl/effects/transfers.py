@@ -19,8 +19,7 @@ from gpudsl.runtime.borrowing import borrow, converted
 from gpudsl.runtime.connection import Resident
 from gpudsl.runtime.session import Session
 from gpudsl.tensor import signatures as like
-from gpudsl.tensor.arguments import ShapeLike, infer_shape
-from gpudsl.tensor.device import check_device
+from gpudsl.tensor.arguments import ShapeLike, check_device, infer_shape
 from gpudsl.tensor.host import cuda_device, host_array, lent_array
 from gpudsl.tensor.operands import constant_node, node_as, node_of
 from gpudsl.tensor.signatures import typed

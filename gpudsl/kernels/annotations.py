@@ -54,10 +54,8 @@ def parse_hint(function: FunctionType, hint: Any) -> Declared:
     if isinstance(hint, typing.ForwardRef):
         hint = hint.__forward_arg__
     if isinstance(hint, str):
-        cells = {}
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
+        cells, names = {}, function.__code__.co_freevars
+        for name, cell in zip(names, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):
                 cells[name] = cell.cell_contents
         try:

@@ -15,17 +15,8 @@ from gpudsl.base.errors import GPUError
 from gpudsl.graph import node
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.primitives import Constant, Map
-from gpudsl.kernels.values import (
-    BOOLEAN,
-    MIXED_SIGNS,
-    WEAK_INT,
-    Conflict,
-    Scalar,
-    ScalarType,
-    describe,
-    join_types,
-    promote_types,
-)
+from gpudsl.kernels import values as v
+from gpudsl.kernels.values import Conflict, Scalar, ScalarType
 from gpudsl.kernels.writer import Writer
 from gpudsl.passes import host_scalars
 from gpudsl.tensor import elementwise
@@ -65,10 +56,10 @@ def common_type(w: Writer, xs: Sequence[Scalar]) -> ScalarType:
     floats = [x for x in xs if is_float(x.dtype)]
     type_, *rest = (x.type for x in floats or xs)
     for other in rest:
-        if (promotion := promote_types(type_, other)) is None:
-            raise w.error(f"{describe(type_)} meets {describe(other)}", MIXED_SIGNS)
+        if (promotion := v.promote_types(type_, other)) is None:
+            raise w.error(f"{v.describe(type_)} meets {v.describe(other)}", v.MIXED_SIGNS)
         type_ = promotion
-    return WEAK_INT if type_.weak and not floats else type_
+    return v.WEAK_INT if type_.weak and not floats else type_
 
 
 def float_op(w: Writer, name: str, *xs: Scalar) -> Scalar:
@@ -78,9 +69,8 @@ def float_op(w: Writer, name: str, *xs: Scalar) -> Scalar:
     if all(x.constant is not None for x in xs):
         wide: list[Any] = [w.cast(x, F64) for x in xs]
         if name != "nextafter":  # Its answer depends on the type.
-            return w.constant(
-                float(host_scalars.apply(name, [np.array(x.value) for x in wide], F64))
-            )
+            folded = host_scalars.apply(name, [np.array(x.value) for x in wide], F64)
+            return w.constant(float(folded))
     dtype = type_.dtype if has_float else accumulator(type_.dtype)  # Half types hold few integers.
     result = w.let(name, dtype, *(w.operand(x, dtype) for x in xs))
     return Scalar(type_, w.cast(Scalar(ScalarType(dtype), result), type_.dtype))
@@ -106,11 +96,10 @@ def binary(w: Writer, name: str, a: Scalar, b: Scalar) -> Scalar:
         if bits.get(name, 0) > _MAX_CONSTANT_BITS:
             raise w.error("this integer is too large", "an `int` has 64 bits")
         return w.constant(_INTEGER_FOLDS[name](a.constant, b.constant))
-    type_ = (
-        a.type if "shift" in name and not promote_types(a.type, b.type) else common_type(w, [a, b])
-    )
-    if type_ == BOOLEAN and name not in ("bitwise_and", "bitwise_or", "bitwise_xor"):
-        type_ = WEAK_INT
+    is_mixed_shift = "shift" in name and not v.promote_types(a.type, b.type)
+    type_ = a.type if is_mixed_shift else common_type(w, [a, b])
+    if type_ == v.BOOLEAN and name not in ("bitwise_and", "bitwise_or", "bitwise_xor"):
+        type_ = v.WEAK_INT
     left, right = w.operand(a, type_.dtype), w.operand(b, type_.dtype)
     if name in ("floor_divide", "remainder") and (b.known or 0) > 0 and b.known.bit_count() == 1:
         is_division = name == "floor_divide"
@@ -124,11 +113,11 @@ def unary(w: Writer, name: str, x: Scalar) -> Scalar:
     """Emits `positive`, `negative`, `abs` or `bitwise_invert`."""
     if name == "bitwise_invert" and not is_integer(x.dtype):
         advice = "write `not x`" if x.dtype == BOOL else "convert it first, as in `int(x)`"
-        raise w.error(f"`~` takes an integer, not {describe(x)}", advice)
+        raise w.error(f"`~` takes an integer, not {v.describe(x)}", advice)
     if x.constant is not None:
         rules: dict[str, Any] = {"positive": operator.pos, "negative": operator.neg, "abs": abs}
         return w.constant(rules.get(name, operator.invert)(x.constant))
-    type_ = WEAK_INT if x.type == BOOLEAN else common_type(w, [x])
+    type_ = v.WEAK_INT if x.type == v.BOOLEAN else common_type(w, [x])
     operand = w.operand(x, type_.dtype)
     return Scalar(type_, operand if name == "positive" else w.let(name, type_.dtype, operand))
 
@@ -159,20 +148,20 @@ def compare(w: Writer, name: str, a: Scalar, b: Scalar) -> Scalar:
         else x
         for x in (a, b)
     )
-    if promote_types(a.type, b.type) is None:
+    if v.promote_types(a.type, b.type) is None:
         a, b = (x if x.dtype == U64 else Scalar(ScalarType(I64), w.cast(x, I64)) for x in (a, b))
         return inline_traced(w, getattr(elementwise, name), a, b)
     dtype = common_type(w, [a, b]).dtype
     if any(is_integer(x.dtype) and x.constant is None for x in (a, b)):
         dtype = accumulator(dtype)
-    return Scalar(BOOLEAN, w.let(name, BOOL, w.operand(a, dtype), w.operand(b, dtype)))
+    return Scalar(v.BOOLEAN, w.let(name, BOOL, w.operand(a, dtype), w.operand(b, dtype)))
 
 
 def truth(w: Writer, x: Scalar) -> Scalar:
     """Whether `x` is not zero."""
     if x.known is not None:
         return w.constant(bool(x.known))
-    return Scalar(BOOLEAN, w.cast(x, BOOL))
+    return Scalar(v.BOOLEAN, w.cast(x, BOOL))
 
 
 def negated(w: Writer, x: Scalar) -> Scalar:
@@ -181,24 +170,24 @@ def negated(w: Writer, x: Scalar) -> Scalar:
         return w.constant(not x.known)
     match w.definitions.get(x.operand):
         case s.Let(_, "bitwise_invert", (operand,)):
-            return Scalar(BOOLEAN, operand)
+            return Scalar(v.BOOLEAN, operand)
         case s.Let(_, name, (a, b)) if name in _NEGATIONS:
             if "less" not in name or not is_float(a.dtype):  # NaN is unordered.
-                return Scalar(BOOLEAN, w.let(_NEGATIONS[name], BOOL, b, a))
-    return Scalar(BOOLEAN, w.let("bitwise_invert", BOOL, w.operand(x)))
+                return Scalar(v.BOOLEAN, w.let(_NEGATIONS[name], BOOL, b, a))
+    return Scalar(v.BOOLEAN, w.let("bitwise_invert", BOOL, w.operand(x)))
 
 
 def select(w: Writer, condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
     """`a if condition else b`, where both have already been computed."""
     if condition.known is not None:
         return a if condition.known else b
-    type_ = join_types(a.type, b.type)
+    type_ = v.join_types(a.type, b.type)
     if isinstance(type_, Conflict):
         raise w.error(f"this is {type_.what}", type_.advice)
     assert isinstance(type_, ScalarType)
-    if type_ == BOOLEAN and (b.constant is False or b.operand is condition.operand):
+    if type_ == v.BOOLEAN and (b.constant is False or b.operand is condition.operand):
         return binary(w, "bitwise_and", condition, a)
-    if type_ == BOOLEAN and (a.constant is True or a.operand is condition.operand):
+    if type_ == v.BOOLEAN and (a.constant is True or a.operand is condition.operand):
         return binary(w, "bitwise_or", condition, b)
     sides = w.operand(a, type_.dtype), w.operand(b, type_.dtype)
     return Scalar(type_, w.let("where", type_.dtype, w.operand(condition), *sides))

@@ -6,20 +6,9 @@ from collections.abc import Hashable, Sequence
 
 from gpudsl.base.dtypes import BOOL, I64, U64, is_float
 from gpudsl.graph import scalar_ir as s
+from gpudsl.kernels import values as v
 from gpudsl.kernels.arithmetic import select
-from gpudsl.kernels.values import (
-    BOOLEAN,
-    INT,
-    Conflict,
-    LocalArray,
-    Scalar,
-    ScalarType,
-    TensorArg,
-    Type,
-    Value,
-    describe,
-    join_types,
-)
+from gpudsl.kernels.values import Conflict, LocalArray, Scalar, ScalarType, TensorArg, Type, Value
 from gpudsl.kernels.writer import NeedsTensor, Writer
 
 _MAX_ELEMENTS = 1024  # The total over all local arrays of a program.
@@ -36,7 +25,7 @@ def integer(w: Writer, value: Value, what: str) -> s.Operand:
     """An index or a bound as an int64 operand. A uint64 saturates."""
     x = w.as_scalar(value)
     if is_float(x.dtype):
-        raise w.error(f"{what} must be an integer, not {describe(x)}", "use `int(x)` or `//`")
+        raise w.error(f"{what} must be an integer, not {v.describe(x)}", "use `int(x)` or `//`")
     if x.dtype == U64:
         x = Scalar(x.type, w.let("minimum", U64, w.operand(x), s.Literal.of(2**63 - 1, U64)))
     return w.cast(x, I64)
@@ -47,14 +36,14 @@ def length(w: Writer, value: Value) -> Scalar:
     if isinstance(value, tuple | LocalArray):
         return w.constant(len(value) if isinstance(value, tuple) else value.size)
     if isinstance(value, TensorArg) and value.rank:
-        return Scalar(INT, w.length(value, 0))
+        return Scalar(v.INT, w.length(value, 0))
     raise needs_tensor(w, value, "has no length")
 
 
 def needs_tensor(w: Writer, value: Value, what: str) -> NeedsTensor:
     """The error for a value that is used as a tensor and is not one."""
     advice = "use a tuple, a list of numbers, or a tensor that is passed whole or captured"
-    return NeedsTensor(value, w.error(f"{describe(value)} {what}", advice))
+    return NeedsTensor(value, w.error(f"{v.describe(value)} {what}", advice))
 
 
 def items(w: Writer, value: Value) -> tuple[Value, ...]:
@@ -63,7 +52,7 @@ def items(w: Writer, value: Value) -> tuple[Value, ...]:
         return tuple(load(w, value, w.constant(k)) for k in range(value.size))
     if not isinstance(value, tuple):
         raise w.error(
-            f"a tuple or a list is needed here, not {describe(value)}",
+            f"a tuple or a list is needed here, not {v.describe(value)}",
             "only those have a fixed number of items: go through a tensor in a `for` loop",
         )
     return value
@@ -96,7 +85,7 @@ def checked_position(w: Writer, value: LocalArray | tuple[Value, ...], index: Va
     given = integer(w, index, "an index")
     if isinstance(given, s.Literal) and not -size <= (known := given.value.item()) < size:
         advice = f"it has {size} item{'s' * (size != 1)}, counted from 0"
-        raise w.error(f"index {known} is out of range for {describe(value)}", advice)
+        raise w.error(f"index {known} is out of range for {v.describe(value)}", advice)
     return _checked(w, given, int64(size), (0, size))
 
 
@@ -114,10 +103,8 @@ def allocate(
     """Allocates and fills the local array `[*pattern] * times`."""
     if any(isinstance(item, LocalArray | tuple) for item in pattern):
         raise w.error("a list holds only numbers", "use one flat list, as in `a[i * n + j]`")
-    array, xs = (
-        LocalArray(site, len(pattern) * times, owner),
-        [w.as_scalar(item) for item in pattern],
-    )
+    array = LocalArray(site, len(pattern) * times, owner)
+    xs = [w.as_scalar(item) for item in pattern]
     if array.size <= 0:
         raise w.error("a list cannot be empty or grow", "give it its size: `[0.0] * 8`")
     total = array.size + sum(item.size for item in w.inference.locals.values())
@@ -129,9 +116,7 @@ def allocate(
         if array.size > _MAX_ELEMENTS:
             raise error
         w.inference.deferred_errors.append(error)
-    type_: Type = xs[0].type
-    for x in xs:
-        type_ = join_types(type_, x.type)
+    type_ = v.join_all(xs)
     w.inference.assumed.setdefault(site, type_)
     _widen(w, array, type_)
     if times == 1 or array.size <= _MAX_UNROLLED_STORES:
@@ -166,7 +151,7 @@ def _widen(w: Writer, array: LocalArray, stored: Type) -> None:
     if (array.site, "declared") in w.inference.assumed:
         assert isinstance(stored, ScalarType)
         if is_float(stored.dtype) and not is_float(element_type(w, array).dtype):
-            what = f"{describe(stored)} goes into a list of {element_type(w, array).dtype}"
+            what = f"{v.describe(stored)} goes into a list of {element_type(w, array).dtype}"
             raise w.error(what, "convert it first, as in `int(x)`")
     elif isinstance(type_ := w.inference.widen(array.site, stored), Conflict):
         raise w.error(f"an element of this list is {type_.what}", type_.advice)
@@ -189,14 +174,12 @@ def _item(w: Writer, values: tuple[Value, ...], index: Value) -> Value:
             "loop over the tuple itself, or capture a NumPy array in its place",
         )
     # A constant must go straight to the type of the result, or it would be rounded twice.
-    type_: Type = xs[0].type
-    for x in xs:
-        type_ = join_types(type_, x.type)
+    type_ = v.join_all(xs)
     if isinstance(type_, ScalarType):
         xs = [Scalar(type_, w.operand(x, type_.dtype)) for x in xs]
     result = xs[0]
     for k, x in enumerate(xs[1:], 1):
-        result = select(w, Scalar(BOOLEAN, w.let("equal", BOOL, position, int64(k))), x, result)
+        result = select(w, Scalar(v.BOOLEAN, w.let("equal", BOOL, position, int64(k))), x, result)
     return result
 
 
@@ -212,9 +195,9 @@ def _offset(w: Writer, tensor: TensorArg, index: Value) -> s.Operand:
     for axis, item in enumerate(indices):
         size = w.length(tensor, axis)
         position = _checked(w, integer(w, item, "an index"), size, (axis, tensor.table))
-        offset = (
-            w.let("add", I64, w.let("multiply", I64, offset, size), position) if axis else position
-        )
+        if axis:
+            position = w.let("add", I64, w.let("multiply", I64, offset, size), position)
+        offset = position
     return offset
 
 
@@ -234,7 +217,7 @@ def _checked(w: Writer, index: s.Operand, size: s.Operand, bounds: object) -> s.
     elif below is None:
         is_negative = w.let("less", BOOL, index, int64(0))
         position = w.let("where", I64, is_negative, w.let("add", I64, index, size), index)
-    unsigned = (w.cast(Scalar(INT, x), U64) for x in (size, position))
+    unsigned = (w.cast(Scalar(v.INT, x), U64) for x in (size, position))
     failure = s.Fail(w.reason(bounds=bounds), index)
     w.code.append(s.If(w.let("less_equal", BOOL, *unsigned), (failure,)))
     return position

@@ -3,40 +3,29 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+import operator
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from gpudsl.base.dtypes import DType, is_float
+from gpudsl.base.dtypes import is_float
 from gpudsl.base.errors import GPUError
 from gpudsl.base.location import is_own_module
 from gpudsl.graph import scalar_ir as s
 from gpudsl.kernels import advice, captures
+from gpudsl.kernels import values as v
 from gpudsl.kernels.annotations import Declared, annotation
 from gpudsl.kernels.arrays import int64
 from gpudsl.kernels.captures import Captures
 from gpudsl.kernels.coercion import coerce, declared_type
 from gpudsl.kernels.control_flow import Unreachable
 from gpudsl.kernels.decorators import Prototype, is_kernel, prototype_of
-from gpudsl.kernels.intrinsics import Text, rule_for
+from gpudsl.kernels.intrinsics import Text, bind_arguments, rule_for
 from gpudsl.kernels.statements import FunctionTranslator
-from gpudsl.kernels.values import (
-    Conflict,
-    LocalArray,
-    Scalar,
-    ScalarType,
-    Static,
-    TensorArg,
-    Type,
-    Value,
-    describe,
-    leaves,
-    scalars,
-    type_of,
-)
+from gpudsl.kernels.values import Conflict, LocalArray, Scalar, ScalarType, Static, Type, Value
 from gpudsl.kernels.writer import InferencePass, NeedsTensor, Writer
 from gpudsl.tensor.host import host_array
 from gpudsl.tensor.tensor import Tensor
@@ -54,10 +43,11 @@ class Specialisation:
     result: Type | None
     in_progress: bool = True
     is_recursive: bool = False
-    variables: list[Any] = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.variables = [x.operand for x in scalars(tuple(self.parameters.values()))]
+    @property
+    def variables(self) -> list[Any]:
+        """The variables that hold the scalars of the parameters."""
+        return [x.operand for x in v.scalars(tuple(self.parameters.values()))]
 
 
 class ProgramBuilder:
@@ -79,7 +69,7 @@ class ProgramBuilder:
         if isinstance(obj, int | float) and not isinstance(obj, np.generic):
             return w.constant(obj)
         if isinstance(obj, tuple | list):
-            reads = (self.captures.read(captures.item, obj, k) for k in range(len(obj)))
+            reads = (self.captures.read(operator.getitem, obj, k) for k in range(len(obj)))
             items = tuple(self.captured(w, item) for item in reads)
             named: Value = getattr(obj, "_make", tuple)(items)  # Fields keep their names.
             return named
@@ -90,14 +80,13 @@ class ProgramBuilder:
         except GPUError as error:
             raise w.error(error.message, "capture numbers, or arrays of them") from None
         if captures.is_constant(obj):
-            return Scalar(
-                ScalarType(array.dtype), s.Literal(np.asarray(array).tobytes(), array.dtype)
-            )
+            literal = s.Literal(np.asarray(array).tobytes(), array.dtype)
+            return Scalar(ScalarType(array.dtype), literal)
         if (position := self.captures.position(obj)) not in self.tables:
             self.tables.append(position)
         table = s.Table(self.first + self.tables.index(position))
         if array.ndim:
-            return TensorArg(table, array.dtype, array.ndim)
+            return v.TensorArg(table, array.dtype, array.ndim)
         x = w.fresh(w.weak_float if is_weak_float(obj) else ScalarType(array.dtype))
         w.prologue.append(s.Load(x.operand, table, int64(0)))
         return x  # type: ignore[no-any-return]
@@ -105,7 +94,7 @@ class ProgramBuilder:
     def check_callable(self, w: Writer, callee: Value) -> None:
         """Refuses what a kernel cannot call. A combinator's own function needs no `@kernel`."""
         if not isinstance(callee, Static):
-            raise w.error(f"{describe(callee)} cannot be called", "is an operator missing?")
+            raise w.error(f"{v.describe(callee)} cannot be called", "is an operator missing?")
         function = callee.value
         is_given = function is self.captures.objects[0] and isinstance(function, FunctionType)
         is_given = is_given and not is_own_module(function.__module__ or "")
@@ -119,12 +108,13 @@ class ProgramBuilder:
         assert isinstance(callee, Static)
         function = callee.value
         if rule := rule_for(callee):
-            _bound(w, function, inspect.signature(rule), [w, *args], kwargs)
+            bind_arguments(w, function, inspect.signature(rule), [w, *args], kwargs)
             return rule(w, *args, **kwargs)
-        signature = inspect.signature(function, follow_wrapped=False)
         if prototype := prototype_of(function):
-            return _extern(w, prototype, _bound(w, function, prototype.signature, args, kwargs))
-        given = _bound(w, function, signature, args, kwargs).arguments
+            bound = bind_arguments(w, function, prototype.signature, args, kwargs)
+            return _extern(w, prototype, bound.arguments)
+        signature = inspect.signature(function, follow_wrapped=False)
+        given = bind_arguments(w, function, signature, args, kwargs).arguments
         arguments, undeclared = {}, set()
         for name, parameter in signature.parameters.items():
             declared = self.captures.read(annotation, function, name)
@@ -144,39 +134,37 @@ class ProgramBuilder:
         self, w: Writer, function: FunctionType, arguments: dict[str, Value], undeclared: set[str]
     ) -> Value:
         values = tuple(arguments.values())
-        key = Static(function), type_of(values)
+        key = Static(function), v.type_of(values)
         if key not in self.instances:
             self._check_new(w, function, values)
-            writer = FunctionTranslator(self.inference, self, function, key)
+            writer = FunctionTranslator(self, function, key)
             parameters = dict(zip(arguments, writer.fresh(key[1]), strict=True))
             result = self.inference.assumed.get(key, declared_type(writer, writer.result))
-            self.instances[key] = Specialisation(
-                len(self.instances) + 1, writer, parameters, result
-            )
+            number = len(self.instances) + 1
+            self.instances[key] = Specialisation(number, writer, parameters, result)
             try:
                 self._write(key, self.instances[key])
             except NeedsTensor as wanted:
                 for name in undeclared:
-                    for inner, outer in zip(
-                        *map(scalars, (parameters[name], arguments[name])), strict=True
-                    ):
+                    inside, outside = v.scalars(parameters[name]), v.scalars(arguments[name])
+                    for inner, outer in zip(inside, outside, strict=True):
                         if inner.operand == wanted.operand:
                             raise NeedsTensor(outer, wanted.error) from None
                 raise wanted.error from None
-        instance, xs = self.instances[key], scalars(values)
+        instance, xs = self.instances[key], v.scalars(values)
         instance.is_recursive |= instance.in_progress
         for variable, x in zip(instance.variables, xs, strict=True):
-            w.narrowed |= {(x.operand, to) for v, to in instance.writer.narrowed if v == variable}
+            w.narrowed |= {(x.operand, to) for y, to in instance.writer.narrowed if y == variable}
         if instance.result is None:
             raise Unreachable  # The next inference pass will know the result type.
         returned = w.fresh(instance.result)
-        targets: Any = tuple(x.operand for x in scalars(returned))
+        targets: Any = tuple(x.operand for x in v.scalars(returned))
         reason = w.reason(f"recursion in {function.__name__} is over {s.MAX_DEPTH} calls deep")
         w.code.append(s.Invoke(targets, instance.number, tuple(map(w.operand, xs)), reason))
         return returned  # type: ignore[no-any-return]
 
     def _check_new(self, w: Writer, function: FunctionType, values: Value) -> None:
-        for leaf in leaves(values):
+        for leaf in v.leaves(values):
             if isinstance(leaf, LocalArray) and leaf.owner is function:
                 raise w.error(
                     f"a list that {function.__name__} made is passed back to it",
@@ -202,7 +190,7 @@ class ProgramBuilder:
             type_ = self.inference.widen(key, type_)
         if isinstance(type_, Conflict):
             raise writer.error(f"the result is {type_.what}", type_.advice)
-        if any(isinstance(x, Static) and isinstance(x.value, Text) for x in leaves(type_)):
+        if any(isinstance(x, Static) and isinstance(x.value, Text) for x in v.leaves(type_)):
             raise writer.error("an f-string is only for `gd.debug_print`", "return the numbers")
         instance.in_progress, instance.result = False, type_
         if type_ is None:
@@ -217,41 +205,17 @@ def is_weak_float(x: object) -> bool:
     return isinstance(x, Tensor) and x._weak and is_float(x.dtype)
 
 
-def result_dtypes(type_: Type | None) -> tuple[DType, ...]:
-    """The dtypes of the scalars in a type."""
-    return tuple(leaf.dtype for leaf in leaves(type_) if isinstance(leaf, ScalarType))
-
-
-def _bound(
-    w: Writer,
-    function: Callable[..., Any],
-    signature: inspect.Signature,
-    args: Sequence[object],
-    kwargs: dict[str, Value],
-) -> inspect.BoundArguments:
-    try:
-        return signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise w.error(f"{function.__name__}: {error}", "mend the arguments") from None
-
-
-def _extern(w: Writer, prototype: Prototype, bound: inspect.BoundArguments) -> Scalar:
+def _extern(w: Writer, prototype: Prototype, given: dict[str, Value]) -> Scalar:
     operands = []
-    for (name, parameter), dtype in zip(
-        bound.signature.parameters.items(), prototype.parameters, strict=True
-    ):
-        value = bound.arguments.get(name)
-        if value is None:
-            default = (
-                parameter.default.item()
-                if isinstance(parameter.default, np.generic)
-                else parameter.default
-            )
+    parameters = prototype.signature.parameters.items()
+    for (name, parameter), dtype in zip(parameters, prototype.parameters, strict=True):
+        if (value := given.get(name)) is None:
+            default = parameter.default
+            default = default.item() if isinstance(default, np.generic) else default
             value = w.constant(default) if isinstance(default, int | float) else Static(default)
         what = f"`{name}` of {prototype.foreign.symbol}"
-        operands.append(
-            w.operand(w.as_scalar(coerce(w, value, Declared("number", str(dtype), dtype), what)))
-        )
+        value = coerce(w, value, Declared("number", str(dtype), dtype), what)
+        operands.append(w.operand(w.as_scalar(value)))
     target = w.variable(prototype.result)
     w.code.append(s.Extern(target, prototype.foreign, tuple(operands)))
     return Scalar(ScalarType(prototype.result), target)

@@ -48,11 +48,6 @@ def attribute(owner: object, name: str) -> Any:
     return getattr(owner, name, MISSING)
 
 
-def item(owner: Sequence[Any], position: int) -> Any:
-    """An item of a tuple or a list."""
-    return owner[position]
-
-
 class Read(NamedTuple):
     """One recorded read. `owner` indexes `Captures.objects`."""
 

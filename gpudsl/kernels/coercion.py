@@ -4,17 +4,9 @@ from __future__ import annotations
 
 from gpudsl.base.dtypes import BOOL, DType, is_float
 from gpudsl.kernels import arrays
+from gpudsl.kernels import values as v
 from gpudsl.kernels.annotations import Declared
-from gpudsl.kernels.values import (
-    NONE,
-    LocalArray,
-    Scalar,
-    ScalarType,
-    TensorArg,
-    Type,
-    Value,
-    describe,
-)
+from gpudsl.kernels.values import LocalArray, Scalar, ScalarType, TensorArg, Type, Value
 from gpudsl.kernels.writer import NeedsTensor, Writer
 
 
@@ -30,12 +22,12 @@ def declared_type(w: Writer, declared: Declared) -> Type | None:
     if declared.kind == "tuple":
         items = tuple(x for item in declared.items if (x := declared_type(w, item)) is not None)
         return items if len(items) == len(declared.items) else None
-    return NONE if declared.kind == "none" else None
+    return v.NONE if declared.kind == "none" else None
 
 
 def coerce(w: Writer, value: Value, declared: Declared, what: str) -> Value:
     """`value` converted to the `declared` type. `what` names it in an error."""
-    given, advice = describe(value), "change the annotation, or the value"
+    given, advice = v.describe(value), "change the annotation, or the value"
     match declared.kind, value:
         case "any", _:
             return value
@@ -44,7 +36,7 @@ def coerce(w: Writer, value: Value, declared: Declared, what: str) -> Value:
                 f"{what} is annotated `{declared.text}`, which is no type that a kernel can find",
                 "use int, float, bool, a dtype such as gd.float32, a tuple of those or a Tensor",
             )
-        case "none", _ if value == NONE:
+        case "none", _ if value == v.NONE:
             return value
         case "number", Scalar() as x:
             dtype = w.inference.float_dtype if declared.dtype is None else declared.dtype

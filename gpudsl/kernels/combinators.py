@@ -13,19 +13,13 @@ from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import node
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node
+from gpudsl.kernels import values as v
 from gpudsl.kernels.calls import is_weak_float
 from gpudsl.kernels.translation import Argument, Translation, translate
-from gpudsl.kernels.values import (
-    INTEGERS,
-    Conflict,
-    ScalarType,
-    join_types,
-    leaves,
-    map_leaves,
-    with_leaves,
-)
+from gpudsl.kernels.values import Conflict, ScalarType
 from gpudsl.passes import tree_reduction
-from gpudsl.tensor.arguments import Axes, ShapeLike, axes_of, shape_of
+from gpudsl.passes.tree_reduction import Values
+from gpudsl.tensor.arguments import Axes, ShapeLike, axes_or_all, shape_of
 from gpudsl.tensor.operands import broadcast_node, converted, is_weak, node_of, operand
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
@@ -81,7 +75,7 @@ def reduce(
     Operands keep their order, which is row-major over several axes, and `init` is used once. `x`
     and `init` may be tuples of one form, which `f` then takes and gives.
     """
-    given, start = map_leaves(operand, x), map_leaves(operand, init)
+    given, start = v.map_leaves(operand, x), v.map_leaves(operand, init)
     if _structure(given) != _structure(start):
         raise InvalidArgument(
             f"reduce: init is {_structure(start)}, but an element is {_structure(given)}"
@@ -92,7 +86,7 @@ def reduce(
         node.reshape(
             broadcast_node("reduce", _node(initial, x.dtype), fold.rest), (outer, 1, inner)
         )
-        for initial, x in zip(leaves(start), fold.xs, strict=True)
+        for initial, x in zip(v.leaves(start), fold.xs, strict=True)
     )
     if length:
         totals = fold.operation(totals, tree_reduction.reduce(fold.operation, fold.xs, _FAN_IN))
@@ -105,7 +99,7 @@ def scan(f: Callable[[Any, Any], object], x: AnyTensor, axis: Axes | None = 0) -
 def scan(f: Callable[[Any, Any], object], x: object, axis: Axes | None = 0) -> Any: ...
 def scan(f: Callable[[Any, Any], object], x: object, axis: Axes | None = 0) -> Any:
     """`x[0], f(x[0], x[1]), ...` along `axis`, in the shape of `x`. The rest is as in `reduce`."""
-    given = map_leaves(operand, x)
+    given = v.map_leaves(operand, x)
     fold = _Fold("scan", f, given, axis, given)
     moved = tuple(fold.shape[k] for k in fold.order)
     back = tuple(fold.order.index(k) for k in range(len(moved)))
@@ -115,25 +109,25 @@ def scan(f: Callable[[Any, Any], object], x: object, axis: Axes | None = 0) -> A
 
 def filter_mask(pred: object, x: object) -> tuple[AnyTensor, Any]:
     """The pure half of `filter`: `pred` of each element, and `x` broadcast to that shape."""
-    given = map_leaves(node_of, x)
-    shape = _shape("filter", list(leaves(given)))
-    mask = _apply("filter", pred, (map_leaves(Tensor, given),), shape)
+    given = v.map_leaves(node_of, x)
+    shape = _shape("filter", list(v.leaves(given)))
+    mask = _apply("filter", pred, (v.map_leaves(Tensor, given),), shape)
     if isinstance(mask, tuple):
         raise InvalidArgument(f"filter: pred must give one truth value, not {_structure(mask)}")
-    return mask, map_leaves(lambda leaf: Tensor(node.broadcast(leaf, shape)), given)
+    return mask, v.map_leaves(lambda leaf: Tensor(node.broadcast(leaf, shape)), given)
 
 
 def _apply(name: str, f: object, xs: tuple[object, ...], shape: Shape | None) -> Any:
     """Translates `f` and maps it over `xs`. With a `shape`, no argument is passed whole."""
-    f, given = _function(name, f), map_leaves(operand, xs)
-    flat = list(leaves(given))
+    f, given = _function(name, f), v.map_leaves(operand, xs)
+    flat = list(v.leaves(given))
 
     def translate_at(float_dtype: DType) -> tuple[Translation, Sequence[Any]]:
         def argument(x: Any) -> Argument:
             rank = None if shape is not None or is_weak(x) else x.ndim
             return Argument(_type(x, float_dtype), rank)
 
-        return translate(f, map_leaves(argument, given), float_dtype)
+        return translate(f, v.map_leaves(argument, given), float_dtype)
 
     translation, captured = translate_at(float_dtype := _float_dtype(flat))
     if (final_dtype := _float_dtype(flat, captured)) != float_dtype:
@@ -156,43 +150,36 @@ class _Fold:
     """
 
     def __init__(self, name: str, f: object, x: Any, axis: Axes | None, start: Any) -> None:
-        flat = list(leaves(x))
+        flat = list(v.leaves(x))
         if not flat:
             raise InvalidArgument(f"{name}: the tuple holds no tensor")
-        float_dtype = _float_dtype([*flat, *leaves(start)])
+        float_dtype = _float_dtype([*flat, *v.leaves(start)])
         types = [
             _join(name, _type(a, float_dtype), _type(b, float_dtype))
-            for a, b in zip(flat, leaves(start), strict=True)
+            for a, b in zip(flat, v.leaves(start), strict=True)
         ]
         dtypes, tried = [type_.dtype for type_ in types], []
         while dtypes not in tried:
             tried.append(dtypes)
-            element = with_leaves(x, [Argument(ScalarType(dtype)) for dtype in dtypes])
+            element = v.with_leaves(x, [Argument(ScalarType(dtype)) for dtype in dtypes])
             translation, captured = translate(_function(name, f), (element, element), float_dtype)
             takes, gives = _structure(x), _structure(translation.result)
             if takes != gives:
                 raise InvalidArgument(f"{name}: f must give what it takes, {takes}, not {gives}")
             taken = [ScalarType(p.dtype) for p in translation.program.functions[0].parameters]
-            triples = zip(taken, taken[len(flat) :], leaves(translation.result), strict=False)
+            triples = zip(taken, taken[len(flat) :], v.leaves(translation.result), strict=False)
             dtypes = [_join(name, _join(name, a, b), c).dtype for a, b, c in triples]
         self.translation, self.tables = translation, _tables(captured, float_dtype)
         self.shape = shape = _shape(name, flat)
-        every = range(len(shape))
-        axes = list(every if axis is None else sorted(axes_of(name, axis, len(shape))))
+        axes = axes_or_all(name, axis, len(shape))
         before = list(range(axes[0] if axes else 0))
-        after = [k for k in every if k not in before and k not in axes]
+        after = [k for k in range(len(shape)) if k not in before and k not in axes]
         self.order, self.rest = (*before, *axes, *after), tuple(shape[k] for k in before + after)
         shape_3d = tuple(math.prod(shape[k] for k in group) for group in (before, axes, after))
-        self.xs = tuple(
-            node.reshape(
-                node.transpose(node.broadcast(_node(leaf, dtype), shape), self.order), shape_3d
-            )
-            for leaf, dtype in zip(flat, dtypes, strict=True)
-        )
+        operands = (node.broadcast(_node(*pair), shape) for pair in zip(flat, dtypes, strict=True))
+        self.xs = tuple(node.reshape(node.transpose(x, self.order), shape_3d) for x in operands)
 
-    def operation(
-        self, left: tree_reduction.Values, right: tree_reduction.Values
-    ) -> tree_reduction.Values:
+    def operation(self, left: Values, right: Values) -> Values:
         operands: list[AnyTensor] = [Tensor(x) for x in (*left, *right)]
         results = _run(self.translation, left[0].shape, operands, self.tables)
         return tuple(node.cast(new, old.dtype) for new, old in zip(results, left, strict=True))
@@ -212,13 +199,13 @@ def _float_dtype(*choices: Sequence[Any]) -> DType:
 
 def _type(x: Any, float_dtype: DType) -> ScalarType:
     if isinstance(x, int):
-        return ScalarType(BOOL) if isinstance(x, bool) else ScalarType(I64, True, INTEGERS)
+        return ScalarType(BOOL) if isinstance(x, bool) else ScalarType(I64, True, v.INTEGERS)
     is_python_float = isinstance(x, float) or is_weak_float(x)
     return ScalarType(float_dtype, weak=True) if is_python_float else ScalarType(x.dtype)
 
 
 def _join(name: str, a: ScalarType, b: ScalarType) -> ScalarType:
-    type_ = join_types(a, b)
+    type_ = v.join_types(a, b)
     if isinstance(type_, Conflict):
         raise InvalidArgument(f"{name}: the total is both {a.dtype} and {b.dtype}: {type_.advice}")
     assert isinstance(type_, ScalarType)
@@ -249,13 +236,11 @@ def _run(
 
 
 def _tensors(tree: Any, nodes: Sequence[Node]) -> Any:
-    return with_leaves(tree, [Tensor(x) for x in nodes])
+    return v.with_leaves(tree, [Tensor(x) for x in nodes])
 
 
 def _structure(tree: Any) -> str:
     """The tuple structure of a tree as text, for comparisons and messages."""
-    return (
-        str(map_leaves(lambda _: "number", tree)).replace("'", "")
-        if isinstance(tree, tuple)
-        else "a number"
-    )
+    if not isinstance(tree, tuple):
+        return "a number"
+    return str(v.map_leaves(lambda _: "number", tree)).replace("'", "")

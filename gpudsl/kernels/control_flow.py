@@ -15,7 +15,7 @@ from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 from gpudsl.kernels.arithmetic import select
 from gpudsl.kernels.source import Source
-from gpudsl.kernels.values import Conflict, Scalar, Value, join_types, scalars, type_of
+from gpudsl.kernels.values import Conflict, Scalar, Value, join_all, scalars, type_of
 from gpudsl.kernels.writer import InferencePass, PendingBody, Writer
 
 # A branch is if-converted when both arms together cost at most this many additions, which is about
@@ -155,7 +155,7 @@ class ControlFlow(Writer):
             first = values[0]
             if all(_is_same(value, first) for value in values):
                 return first  # type: ignore[no-any-return]
-            type_ = functools.reduce(join_types, map(type_of, values))
+            type_ = join_all(values)
             if isinstance(type_, Conflict):
                 return type_
             if isinstance(first, tuple):
@@ -167,7 +167,7 @@ class ControlFlow(Writer):
 
     def _phi(self, edges: Sequence[Edge], xs: Sequence[Scalar]) -> Scalar:
         """A new variable that each edge sets to its own one of `xs`."""
-        result = self.fresh(functools.reduce(join_types, map(type_of, xs)))
+        result = self.fresh(join_all(xs))
         for edge, x in zip(edges, xs, strict=True):
             with self.inserting_into(edge.code):
                 edge.code.append(s.Let(result.operand, "cast", (self.operand(x, result.dtype),)))

@@ -10,21 +10,13 @@ from typing import Any, Protocol
 
 from gpudsl.base.dtypes import is_float
 from gpudsl.kernels import advice, arithmetic, arrays, captures
+from gpudsl.kernels import values as v
 from gpudsl.kernels.arithmetic import binary, compare, negated
 from gpudsl.kernels.captures import MISSING, Reader
 from gpudsl.kernels.control_flow import ControlFlow
 from gpudsl.kernels.intrinsics import Text
 from gpudsl.kernels.source import source_of
-from gpudsl.kernels.values import (
-    INT,
-    Conflict,
-    LocalArray,
-    Scalar,
-    Static,
-    TensorArg,
-    Value,
-    describe,
-)
+from gpudsl.kernels.values import Conflict, LocalArray, Scalar, Static, TensorArg, Value
 from gpudsl.kernels.writer import InferencePass, Writer
 
 _BINARY = {
@@ -48,6 +40,7 @@ _COMPARISONS = {ast.Lt: "less", ast.LtE: "less_equal", ast.Gt: "greater", ast.Gt
 class ProgramContext(Protocol):
     """What one function needs from the rest of the program. calls.py implements it."""
 
+    inference: InferencePass
     captures: captures.Captures
 
     def captured(self, w: Writer, obj: object) -> Value:
@@ -71,14 +64,8 @@ class ExpressionTranslator(ControlFlow):
         first_array: The first expression that allocates a local array.
     """
 
-    def __init__(
-        self,
-        inference: InferencePass,
-        program: ProgramContext,
-        function: FunctionType,
-        key: Hashable,
-    ) -> None:
-        super().__init__(inference, source_of(function))
+    def __init__(self, program: ProgramContext, function: FunctionType, key: Hashable) -> None:
+        super().__init__(program.inference, source_of(function))
         self.program, self.function = program, function
         self.context: tuple[Hashable, ...] = (key,)
         self.first_array: ast.expr | None = None
@@ -207,7 +194,7 @@ class ExpressionTranslator(ControlFlow):
         elif name in ("shape", "ndim", "size"):
             if not isinstance(owner, TensorArg):
                 raise arrays.needs_tensor(self, owner, f"has no {name}")
-            shape = tuple(Scalar(INT, self.length(owner, k)) for k in range(owner.rank))
+            shape = tuple(Scalar(v.INT, self.length(owner, k)) for k in range(owner.rank))
             if name == "size":
                 multiply = functools.partial(binary, self, "multiply")
                 return functools.reduce(multiply, shape or [self.constant(1)])
@@ -217,7 +204,7 @@ class ExpressionTranslator(ControlFlow):
             hint = "a list has a fixed size: make it with `[0.0] * n`, and assign to its elements"
         elif isinstance(owner, Static):
             hint = "check the spelling"
-        raise self.error(f"{describe(owner)} has no attribute `{name}` here", hint)
+        raise self.error(f"{v.describe(owner)} has no attribute `{name}` here", hint)
 
     def _known_int(self, node: ast.expr, what: str) -> int:
         known = self.scalar(node)

@@ -9,23 +9,14 @@ import functools
 import inspect
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from gpudsl.base.dtypes import I64, DType, is_float, of_type
 from gpudsl.graph import scalar_ir as s
-from gpudsl.kernels import arrays
-from gpudsl.kernels.arithmetic import (
-    binary,
-    common_type,
-    compare,
-    float_op,
-    inline_traced,
-    select,
-    truth,
-    unary,
-)
+from gpudsl.kernels import arithmetic, arrays
+from gpudsl.kernels.arithmetic import binary, compare, float_op, select, truth, unary
 from gpudsl.kernels.decorators import debug_print
 from gpudsl.kernels.values import BOOLEAN, INT, NONE, Scalar, ScalarType, Static, Value, describe
 from gpudsl.kernels.writer import Writer
@@ -93,23 +84,15 @@ def _dist(w: Writer, p: Value, q: Value, /) -> Scalar:
 
 
 def _fmod(w: Writer, x: Value, y: Value, /) -> Scalar:
-    sizes = (
-        _float_unary("abs", w, operand)
-        if is_float(w.as_scalar(operand).dtype)
-        else unary(w, "abs", w.as_scalar(operand))
-        for operand in (x, y)
-    )
+    operands = map(w.as_scalar, (x, y))
+    sizes = ((float_op if is_float(a.dtype) else unary)(w, "abs", a) for a in operands)
     return _float_binary("copysign", w, float_op(w, "remainder", *sizes), x)
 
 
 def _modf(w: Writer, x: Value, /) -> Value:
     integral = _float_unary("trunc", w, x)
-    rest = select(
-        w,
-        compare(w, "equal", integral, w.as_scalar(x)),
-        w.constant(0.0),
-        _float_binary("subtract", w, x, integral),
-    )
+    is_integral = compare(w, "equal", integral, w.as_scalar(x))
+    rest = select(w, is_integral, w.constant(0.0), _float_binary("subtract", w, x, integral))
     return _float_binary("copysign", w, rest, x), integral
 
 
@@ -119,9 +102,8 @@ def _cbrt(w: Writer, x: Value, /) -> Scalar:
     rough = apply("pow", size, w.constant(1 / 3))
     error = apply("subtract", rough, apply("divide", size, apply("multiply", rough, rough)))
     better = apply("subtract", rough, apply("divide", error, w.constant(3.0)))
-    return _float_binary(
-        "copysign", w, select(w, compare(w, "equal", better, better), better, rough), x
-    )
+    root = select(w, compare(w, "equal", better, better), better, rough)
+    return _float_binary("copysign", w, root, x)
 
 
 def _isclose(
@@ -153,12 +135,19 @@ def _quantifier(name: str, unit: bool, w: Writer, xs: Value, /) -> Value:
     return _total(name, unit, w, tuple(truth(w, w.as_scalar(x)) for x in arrays.items(w, xs)))
 
 
+def bind_arguments(
+    w: Writer, callee: Any, signature: inspect.Signature, args: Sequence[object], kwargs: Any
+) -> inspect.BoundArguments:
+    """`signature.bind`, with a mismatch reported as an error in the call of `callee`."""
+    try:
+        return signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise w.error(f"{callee.__name__}: {error}", "mend the arguments") from None
+
+
 def _elementwise(function: Any, w: Writer, /, *args: Value, **kwargs: Value) -> Scalar:
     """An elementwise `gd` function, with a kernel's promotion of integers and floats."""
-    try:
-        bound = inspect.signature(function).bind(*args, **kwargs)
-    except TypeError as error:
-        raise w.error(f"{function.__name__}: {error}", "mend the arguments") from None
+    bound = bind_arguments(w, function, inspect.signature(function), args, kwargs)
     given = bound.arguments
     operands = {}
     for name, value in given.items():
@@ -172,14 +161,14 @@ def _elementwise(function: Any, w: Writer, /, *args: Value, **kwargs: Value) -> 
             given[name] = truth(w, w.as_scalar(value))
         else:
             operands[name] = w.as_scalar(value)
-    type_ = common_type(w, list(operands.values())) if operands else BOOLEAN
+    type_ = arithmetic.common_type(w, list(operands.values())) if operands else BOOLEAN
     if function in _FLOATING and not is_float(type_.dtype):
         type_ = w.weak_float
     has_type = any(x.constant is None for x in operands.values())
     for name, x in operands.items():  # Constants stay numbers, which some functions look at.
         is_number = has_type and x.constant is not None and name != "x"
         given[name] = x.constant if is_number else Scalar(type_, w.operand(x, type_.dtype))
-    result = inline_traced(w, function, *bound.args, **bound.kwargs)
+    result = arithmetic.inline_traced(w, function, *bound.args, **bound.kwargs)
     return Scalar(type_, result.operand) if result.dtype == type_.dtype else result
 
 
@@ -230,6 +219,7 @@ _UNARY_MATH = (
     *("sin", "cos", "tan", "asin", "acos", "atan"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
+_BINARY_MATH = ("pow", "atan2", "copysign", "nextafter")
 _FLOATING = {
     *_public(transcendental),
     *(getattr(elementwise, name) for name in ("divide", "sqrt", "exp", "log", "tanh")),
@@ -252,15 +242,11 @@ _RULES: dict[Any, Rule] = {
     **{f: partial(_elementwise, f) for f in _public(elementwise, number_parts, transcendental)},
     **{f: partial(_operator, name) for f, name in _OPERATORS.items()},
     **{getattr(math, name): partial(_float_unary, name) for name in _UNARY_MATH},
-    **{
-        getattr(math, x): partial(_float_binary, x)
-        for x in ("pow", "atan2", "copysign", "nextafter")
-    },
+    **{getattr(math, name): partial(_float_binary, name) for name in _BINARY_MATH},
     **{getattr(math, name): partial(_to_integer, name) for name in ("floor", "ceil", "trunc")},
-    **{
-        getattr(math, name): partial(_elementwise, getattr(number_parts, name))
-        for name in ("isnan", "isinf", "isfinite")
-    },
+    math.isnan: partial(_elementwise, number_parts.isnan),
+    math.isinf: partial(_elementwise, number_parts.isinf),
+    math.isfinite: partial(_elementwise, number_parts.isfinite),
     math.fabs: partial(_float_unary, "abs"),
     math.exp2: lambda w, x, /: _float_binary("pow", w, w.constant(2.0), x),
     math.degrees: lambda w, x, /: _float_binary("multiply", w, x, w.constant(180 / math.pi)),

@@ -44,26 +44,17 @@ class RangeLoop:
             if min(ends) >= 0 and max(ends) < 2**63 - 1:
                 w.upper_bounds[counter.operand] = s.Literal.of(max(ends) + 1, INT.dtype)
             return w.constant(False)
-        if (
-            self._descending.known is False
-            and self.start.known is not None
-            and self.start.known >= 0
-        ):
+        start = self.start.known
+        if self._descending.known is False and start is not None and start >= 0:
             w.upper_bounds[counter.operand] = w.operand(self.stop)
-        tests = (
-            compare(w, "less_equal", counter, self.stop),
-            compare(w, "less_equal", self.stop, counter),
-        )
-        return select(w, self._descending, *tests)
+        is_below = compare(w, "less_equal", counter, self.stop)
+        return select(w, self._descending, is_below, compare(w, "less_equal", self.stop, counter))
 
     def is_last(self, counter: Scalar) -> Scalar:
         """The exit test after an iteration."""
-        w = self.w
-        return (
-            compare(w, "equal", counter, w.constant(self._known[-1]))
-            if self._known
-            else w.constant(False)
-        )
+        if not self._known:
+            return self.w.constant(False)
+        return compare(self.w, "equal", counter, self.w.constant(self._known[-1]))
 
     def after(self, counter: Scalar) -> Scalar:
         """The next value of `counter`, or the stop if the step would overflow."""

@@ -7,32 +7,19 @@ import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from gpudsl.graph import scalar_ir as s
 from gpudsl.kernels import advice, arrays
+from gpudsl.kernels import values as v
 from gpudsl.kernels.annotations import ANY, Declared, annotation, parse_hint
 from gpudsl.kernels.arithmetic import negated
 from gpudsl.kernels.coercion import coerce, declared_type, family
 from gpudsl.kernels.control_flow import JumpTarget, Unreachable
 from gpudsl.kernels.expressions import ExpressionTranslator, ProgramContext
 from gpudsl.kernels.ranges import RangeLoop
-from gpudsl.kernels.values import (
-    NONE,
-    Conflict,
-    LocalArray,
-    Scalar,
-    ScalarType,
-    Static,
-    Type,
-    Value,
-    describe,
-    join_types,
-    leaves,
-    scalars,
-    type_of,
-)
-from gpudsl.kernels.writer import InferencePass, PendingBody
+from gpudsl.kernels.values import Conflict, LocalArray, Scalar, ScalarType, Static, Type, Value
+from gpudsl.kernels.writer import PendingBody
 
 _MAX_UNROLLED = 4096  # Iterations of loops over tuples, in one function.
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -49,14 +36,8 @@ class _Return(NamedTuple):
 class FunctionTranslator(ExpressionTranslator):
     """Translates one specialisation of a function."""
 
-    def __init__(
-        self,
-        inference: InferencePass,
-        program: ProgramContext,
-        function: FunctionType,
-        key: Hashable,
-    ) -> None:
-        super().__init__(inference, program, function, key)
+    def __init__(self, program: ProgramContext, function: FunctionType, key: Hashable) -> None:
+        super().__init__(program, function, key)
         self.result: Declared = self.read(annotation, "return")
         self._declared: dict[str, Declared] = {}
         self._returns: list[_Return] = []
@@ -77,12 +58,12 @@ class FunctionTranslator(ExpressionTranslator):
                 self._return(tree.body)
             self._run(tree.body)
             with self.located_at(tree.body[-1]):
-                self._return_value(NONE)
+                self._return_value(v.NONE)
 
         self.path(body, self.code)
         type_ = declared_type(self, self.result)
         for value, _, node in self._returns:
-            type_ = type_of(value) if type_ is None else join_types(type_, type_of(value))
+            type_ = v.type_of(value) if type_ is None else v.join_types(type_, v.type_of(value))
             if isinstance(type_, Conflict):
                 with self.located_at(node):
                     raise self.error(f"the result is {type_.what}", type_.advice)
@@ -90,10 +71,10 @@ class FunctionTranslator(ExpressionTranslator):
 
     def finish(self, type_: Type) -> None:
         """Emits the returns, converted to the result type."""
-        dtypes = [leaf.dtype for leaf in leaves(type_) if isinstance(leaf, ScalarType)]
         for value, code, node in self._returns:
             with self.inserting_into(code), self.located_at(node):
-                code.append(s.Return(tuple(map(self.operand, scalars(value), dtypes))))
+                operands = map(self.operand, v.scalars(value), v.dtypes_in(type_))
+                code.append(s.Return(tuple(operands)))
 
     def bind(self, name: str, value: Value) -> None:
         """Assigns to a name. An annotation converts the value if both are bools, ints or floats."""
@@ -141,7 +122,7 @@ class FunctionTranslator(ExpressionTranslator):
             case ast.Break() | ast.Continue():
                 self.jump(self._loops[-1][isinstance(node, ast.Continue)])
             case ast.Return(None):
-                self._return_value(NONE)
+                self._return_value(v.NONE)
             case ast.Return(ast.expr() as value):
                 self._return(value)
             case ast.Assert(test, message):
@@ -196,9 +177,7 @@ class FunctionTranslator(ExpressionTranslator):
         has_call = any(isinstance(inner, ast.Call) for inner in ast.walk(node))
         with self.located_at(node):
             if has_call and isinstance(node, ast.IfExp):
-                arms: list[Any] = [
-                    functools.partial(self._return, x) for x in (node.body, node.orelse)
-                ]
+                arms = (functools.partial(self._return, x) for x in (node.body, node.orelse))
                 self.branch(self.condition(node.test), *arms)
             elif has_call and isinstance(node, ast.BoolOp):
                 for inner in node.values[:-1]:
@@ -209,16 +188,15 @@ class FunctionTranslator(ExpressionTranslator):
             self._return_value(self.value(node))
 
     def _return_value(self, value: Value) -> NoReturn:
-        if value == NONE and self.result.kind != "none":
+        if value == v.NONE and self.result.kind != "none":
             raise self.error(
                 "a path through here returns nothing",
                 "end every path with `return value`, or annotate a helper with `-> None`",
             )
-        if any(isinstance(leaf, LocalArray) for leaf in leaves(value)):
+        if any(isinstance(leaf, LocalArray) for leaf in v.leaves(value)):
             raise self.error("a list cannot be returned", "return a tuple, as in `tuple(a)`")
-        self._returns.append(
-            _Return(coerce(self, value, self.result, "the result"), [], self.location)
-        )
+        value = coerce(self, value, self.result, "the result")
+        self._returns.append(_Return(value, [], self.location))
         self.code.append(self._returns[-1].code)
         raise Unreachable
 
@@ -260,7 +238,7 @@ class FunctionTranslator(ExpressionTranslator):
                 self._unrolled(node, over, broken)
                 return
             elif isinstance(over, Static):
-                what = f"a kernel cannot loop over {describe(over)}"
+                what = f"a kernel cannot loop over {v.describe(over)}"
                 raise self.error(what, "loop over `range(...)`, a tuple or a list of numbers")
             else:
                 bounds = (arrays.length(self, over),)

@@ -18,23 +18,11 @@ from gpudsl.base.dtypes import DType
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import scalar_ir as s
 from gpudsl.kernels import simplify
-from gpudsl.kernels.calls import ProgramBuilder, result_dtypes
+from gpudsl.kernels import values as v
+from gpudsl.kernels.calls import ProgramBuilder
 from gpudsl.kernels.captures import Captures, Read, fingerprint
 from gpudsl.kernels.control_flow import Unreachable
-from gpudsl.kernels.values import (
-    NONE,
-    LocalArray,
-    Scalar,
-    ScalarType,
-    Static,
-    TensorArg,
-    Type,
-    describe,
-    leaves,
-    map_leaves,
-    scalars,
-    type_of,
-)
+from gpudsl.kernels.values import LocalArray, Scalar, ScalarType, Static, TensorArg, Type
 from gpudsl.kernels.writer import InferencePass, NeedsTensor, Writer
 from gpudsl.passes.liveness import variables_read
 
@@ -101,40 +89,38 @@ def _translate(captures: Captures, arguments: tuple[Any, ...], float_dtype: DTyp
     captured: list[int] = []
     while True:
         inference = InferencePass(float_dtype, assumed)
-        w, calls = (
-            Writer(inference, None),
-            ProgramBuilder(inference, captures, captured, len(tensor_args)),
-        )
+        w = Writer(inference, None)
+        calls = ProgramBuilder(inference, captures, captured, len(tensor_args))
         values = _argument_values(w, arguments, tensor_args)
-        variables = [getattr(leaf, "operand", None) for leaf in leaves(values)]
+        variables = [getattr(leaf, "operand", None) for leaf in v.leaves(values)]
         try:
             calls.check_callable(w, Static(captures.objects[0]))
             result = calls.call(w, Static(captures.objects[0]), values, {})
         except NeedsTensor as wanted:
-            pairs = enumerate(zip(leaves(arguments), variables, strict=True))
-            more = [k for k, (x, v) in pairs if v and v == wanted.operand and x.rank is not None]
+            pairs = enumerate(zip(v.leaves(arguments), variables, strict=True))
+            more = [k for k, (x, y) in pairs if y and y == wanted.operand and x.rank is not None]
             if not more:
                 raise wanted.error from None
             tensor_args, assumed, captured = tensor_args + more, {}, []
             continue
         except Unreachable:
-            result = NONE  # If this is the last pass, a deferred error says why.
+            result = v.NONE  # If this is the last pass, a deferred error says why.
         if inference.converged:
             break
-    non_scalars = [leaf for leaf in leaves(result) if not isinstance(leaf, Scalar)]
-    if not inference.deferred_errors and (non_scalars or not scalars(result)):
+    non_scalars = [leaf for leaf in v.leaves(result) if not isinstance(leaf, Scalar)]
+    if not inference.deferred_errors and (non_scalars or not v.scalars(result)):
         blamed = next((instance.writer for instance in calls.instances.values()), w)
-        what = f"the result is {describe(non_scalars[0] if non_scalars else result)}"
+        what = f"the result is {v.describe(non_scalars[0] if non_scalars else result)}"
         raise blamed.error(what, "return a number, or a tuple of numbers")
-    w.code.append(s.Return(tuple(map(w.operand, scalars(result)))))
+    w.code.append(s.Return(tuple(map(w.operand, v.scalars(result)))))
     if inference.deferred_errors:
         raise inference.deferred_errors[0]
-    narrowed = [(k, to) for k, v in enumerate(variables) for x, to in w.narrowed if v and x == v]
-    parameters = [v for v in variables if v is not None]
-    program = _program(w, calls, parameters, result_dtypes(type_of(result)))
+    narrowed = [(k, to) for k, y in enumerate(variables) for x, to in w.narrowed if y and x == y]
+    parameters = [x for x in variables if x is not None]
+    program = _program(w, calls, parameters, v.dtypes_in(v.type_of(result)))
     return Translation(
         program,
-        type_of(result),
+        v.type_of(result),
         tuple(tensor_args),
         tuple(captured),
         tuple(narrowed),
@@ -150,7 +136,7 @@ def _argument_values(w: Writer, arguments: tuple[Any, ...], tensor_args: list[in
             return TensorArg(s.Table(tensor_args.index(k)), x.type.dtype, x.rank or 0)
         return w.fresh(x.type)
 
-    return map_leaves(value, arguments)
+    return v.map_leaves(value, arguments)
 
 
 def _program(
@@ -173,7 +159,7 @@ def _program(
         s.Function(
             instance.writer.function.__name__,
             tuple(instance.variables),
-            result_dtypes(instance.result),
+            v.dtypes_in(instance.result),
             simplify.finalise(instance.writer.code, first),
         )
         for instance in instances
@@ -181,7 +167,7 @@ def _program(
     program = s.Program(tuple(functions))
     stacked = {k for call in program.recursions for k in program.cycles[call.function]}
     for instance in instances:
-        writer, given = instance.writer, leaves(tuple(instance.parameters.values()))
+        writer, given = instance.writer, v.leaves(tuple(instance.parameters.values()))
         has_array = writer.first_array or any(isinstance(leaf, LocalArray) for leaf in given)
         if has_array and instance.number - first in stacked:
             with writer.located_at(writer.first_array or writer.location):

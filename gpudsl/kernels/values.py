@@ -6,21 +6,13 @@ during translation, so it serves as its own type.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from gpudsl.base.dtypes import (
-    BOOL,
-    I64,
-    SIGNED,
-    U64,
-    UNSIGNED,
-    DType,
-    is_float,
-    is_integer,
-    promote,
-)
+from gpudsl.base import dtypes
+from gpudsl.base.dtypes import BOOL, I64, SIGNED, U64, UNSIGNED, DType, is_float, is_integer
 from gpudsl.graph import scalar_ir as s
 
 INTEGERS = frozenset((*SIGNED, *UNSIGNED))
@@ -133,6 +125,11 @@ def scalars(value: Value) -> list[Scalar]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Scalar)]
 
 
+def dtypes_in(type_: Type | None) -> tuple[DType, ...]:
+    """The dtypes of the scalars in a type."""
+    return tuple(leaf.dtype for leaf in leaves(type_) if isinstance(leaf, ScalarType))
+
+
 def type_of(value: Value) -> Type:
     """The type of a value."""
     result: Type = map_leaves(lambda x: x.type if isinstance(x, Scalar) else x, value)
@@ -151,7 +148,7 @@ def promote_types(a: ScalarType, b: ScalarType) -> ScalarType | None:
     if a.weak or b.weak:
         weak, strong = (a, b) if a.weak else (b, a)
         return weak if strong.dtype == BOOL else strong
-    dtype = promote(a.dtype, b.dtype)
+    dtype = dtypes.promote(a.dtype, b.dtype)
     return ScalarType(dtype) if is_float(dtype) == is_float(a.dtype) else None
 
 
@@ -182,6 +179,11 @@ def join_types(a: Type, b: Type) -> Type:
             "only numbers can be chosen as a kernel runs: move the `if` to where it is used",
         )
     return Conflict(f"{describe(a)} on one path and {describe(b)} on another", advice)
+
+
+def join_all(values: Iterable[Value]) -> Type:
+    """The join of the types of one or more values."""
+    return functools.reduce(join_types, map(type_of, values))
 
 
 def describe(x: Value | Type) -> str:

@@ -14,25 +14,15 @@ from gpudsl.base import casting
 from gpudsl.base.dtypes import F64, I64, DType, is_integer
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import scalar_ir as s
+from gpudsl.kernels import values as v
 from gpudsl.kernels.source import Source
-from gpudsl.kernels.values import (
-    BOOLEAN,
-    INTEGERS,
-    Scalar,
-    ScalarType,
-    TensorArg,
-    Type,
-    Value,
-    describe,
-    join_types,
-    map_leaves,
-)
+from gpudsl.kernels.values import Scalar, ScalarType, TensorArg, Type, Value
 
 # A mutable list of statements, whose own bodies are mutable too. A list nested directly in the list
 # is a placeholder that is filled in later, such as for the copies on an edge into a merge.
 PendingBody: TypeAlias = Any
 
-_RANGES = {dtype: range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1) for dtype in INTEGERS}
+_RANGES = {dtype: range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1) for dtype in v.INTEGERS}
 
 
 class NeedsTensor(Exception):
@@ -70,7 +60,7 @@ class InferencePass:
     def widen(self, key: Hashable, observed: Type) -> Type:
         """Joins `observed` into the type that is assumed for `key`, and returns the result."""
         old = self.assumed.get(key)
-        new = self.assumed[key] = observed if old is None else join_types(old, observed)
+        new = self.assumed[key] = observed if old is None else v.join_types(old, observed)
         self.converged &= new == old
         return new
 
@@ -136,7 +126,7 @@ class Writer:
 
     def fresh(self, type_: Type) -> Any:
         """A value of the given type, made of new variables."""
-        return map_leaves(
+        return v.map_leaves(
             lambda x: Scalar(x, self.variable(x.dtype)) if isinstance(x, ScalarType) else x, type_
         )
 
@@ -158,7 +148,7 @@ class Writer:
     def constant(self, value: float) -> Scalar:
         """A Python number as a value: weakly typed, unless it is a bool."""
         if isinstance(value, bool):
-            return Scalar(BOOLEAN, value)
+            return Scalar(v.BOOLEAN, value)
         if isinstance(value, float):
             return Scalar(self.weak_float, float(value))
         fits_in = frozenset(dtype for dtype, values in _RANGES.items() if int(value) in values)
@@ -171,7 +161,7 @@ class Writer:
         advice = "a kernel computes with one number at a time"
         if isinstance(value, TensorArg):
             advice = "index it, as in `t[i]`; to map over a tensor as well, pass it twice"
-        raise self.error(f"a number is needed here, not {describe(value)}", advice)
+        raise self.error(f"a number is needed here, not {v.describe(value)}", advice)
 
     def operand(self, x: Scalar, dtype: DType | None = None) -> s.Operand:
         """`x` as an IR operand, implicitly converted to `dtype` if that is given."""
@@ -194,8 +184,7 @@ class Writer:
             except OverflowError:
                 shown = x.operand if abs(x.operand) < 10**40 else "here"
                 what = f"the integer {shown} does not fit {dtype}"
-                self.inference.deferred_errors.append(
-                    self.error(what, "cast to a type that holds it")
-                )
+                error = self.error(what, "cast to a type that holds it")
+                self.inference.deferred_errors.append(error)
                 array = np.zeros((), dtype)
         return s.Literal(casting.cast(array, dtype).tobytes(), dtype)

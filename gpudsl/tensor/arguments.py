@@ -1,4 +1,4 @@
-"""Validates the axis, shape and option arguments that the array functions share.
+"""Validates the axis, shape, device and option arguments that the array functions share.
 
 `name` and `what` start the error message, as in "sum" and "sum: an axis".
 """
@@ -6,6 +6,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -53,6 +54,11 @@ def axes_of(name: str, axes: Axes, rank: int) -> tuple[int, ...]:
     return result
 
 
+def axes_or_all(name: str, axes: Axes | None, rank: int) -> tuple[int, ...]:
+    """`axes` as distinct non-negative axes, ascending. None means all of them."""
+    return tuple(range(rank) if axes is None else sorted(axes_of(name, axes, rank)))
+
+
 def axis_of(name: str, axis: SupportsIndex, rank: int) -> int:
     """`axis` as a non-negative axis."""
     return axes_of(name, integer(f"{name}: the axis", axis), rank)[0]
@@ -84,3 +90,18 @@ def infer_shape(name: str, shape: ShapeLike, old: Shape) -> Shape:
     if any(length < 0 for length in result) or math.prod(result) != size:
         raise InvalidShape(f"{name}: the {size} elements of {old} do not fill shape {given}")
     return result
+
+
+class LazyDevice(Enum):
+    """The Array API's `x.device`: a placeholder for whichever interpreter computes `x`."""
+
+    ANY = "any"
+
+
+def check_device(name: str, device: object) -> None:
+    """Refuses a `device=` that tries to choose an interpreter."""
+    if device is not None and device is not LazyDevice.ANY:
+        raise InvalidArgument(
+            f"{name}: a tensor is lazy, so its device is x.device or None, not {device!r}: "
+            "choose where it is computed with program.on(...), or the on= of run and jit"
+        )

@@ -1,4 +1,4 @@
-"""Tensor contractions: `einsum`, and the products that are special cases of it."""
+"""Tensor contractions: `matmul`, `einsum`, and the products that are special cases of them."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
-from gpudsl.base.dtypes import accumulator
+from gpudsl.base.dtypes import BOOL, I64, accumulator, promote
 from gpudsl.base.errors import InvalidArgument, InvalidShape
-from gpudsl.graph import node
+from gpudsl.graph import composites, node
 from gpudsl.graph.node import Node
-from gpudsl.tensor import products, reductions
+from gpudsl.tensor import reductions
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import axes_of, axis_of, integer
 from gpudsl.tensor.axes import diagonal, flat
@@ -26,6 +26,50 @@ Label: TypeAlias = str | int
 
 _DOTS = "..."
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+
+
+def _matmul(name: str, a: Node, b: Node) -> Node:
+    given = f"{a.shape} @ {b.shape}"
+    if not a.shape or not b.shape:
+        raise InvalidShape(f"{name}: an operand has no axes, {given}: use * for scalars")
+    inner = a.shape[-1]
+    if inner != b.shape[max(-2, -len(b.shape))]:
+        raise InvalidShape(f"{name}: inner sizes differ, {given}")
+    batch = node.common_shape(f"{name} {given}, batch axes", [a.shape[:-2], b.shape[:-2]])
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if len(b.shape) > 1 else ()
+    shape = (*batch, *rows, *columns)
+
+    dtype = promote(a.dtype, b.dtype)
+    wide = I64 if dtype == BOOL else accumulator(dtype)
+    a, b = (node.cast(node.cast(x, dtype), wide) for x in (a, b))
+    if len(b.shape) <= 2:  # With one right operand for all of them, the batch is just more rows.
+        a = node.reshape(a, (math.prod(a.shape[:-1]), inner))
+        b = node.reshape(b, (inner, math.prod(columns)))
+    else:
+        a = node.broadcast(a, (*batch, math.prod(rows), inner))
+        b = node.broadcast(b, (*batch, *b.shape[-2:]))
+    (product,) = composites.call("matmul", a, b)
+    return node.reshape(node.cast(product, dtype), shape)
+
+
+@typed(like.matmul)
+def matmul(x1: Any, x2: Any, /) -> AnyTensor:
+    """`x1 @ x2`. Leading axes broadcast, and a vector counts as a row or a column."""
+    return Tensor(_matmul("matmul", node_of(x1), node_of(x2)))
+
+
+@typed(like.dot)
+def dot(x1: Any, x2: Any, /) -> AnyTensor:
+    """NumPy's `dot`: sums over the last axis of `x1` and the last but one (or only) of `x2`."""
+    a, b = node_of(x1), node_of(x2)
+    if not a.shape or not b.shape:
+        return Tensor(a) * Tensor(b)
+    rank = len(b.shape)
+    if rank <= 2 or a.shape[-1] != b.shape[-2]:
+        return Tensor(_matmul("dot", a, b))
+    moved = node.transpose(b, (rank - 2, *range(rank - 2), rank - 1))
+    columns = node.reshape(moved, (moved.shape[0], math.prod(moved.shape[1:])))
+    return Tensor(node.reshape(_matmul("dot", a, columns), a.shape[:-1] + moved.shape[1:]))
 
 
 class _Term(NamedTuple):
@@ -76,7 +120,7 @@ def _product(a: _Term, b: _Term, kept: Collection[Label], sizes: dict[Label, int
         return _Term(terms, labels).summed(kept)
     leading, labels = [[label] for label in batch], batch + rows + columns
     left, right = a.grouped(*leading, rows, inner), b.grouped(*leading, inner, columns)
-    result = node_of(products.matmul(Tensor(left), Tensor(right)))
+    result = _matmul("matmul", left, right)
     return _Term(node.reshape(result, tuple(sizes[label] for label in labels)), labels)
 
 

@@ -42,10 +42,8 @@ def _window_axes(
 ) -> list[_WindowAxis]:
     if len(x.shape) < 2:
         raise InvalidShape(f"{name}: x must end in a height and a width, and has shape {x.shape}")
-    strides, dilations = (
-        _pair(f"{name}: stride", stride, 1),
-        _pair(f"{name}: dilation", dilation, 1),
-    )
+    strides = _pair(f"{name}: stride", stride, 1)
+    dilations = _pair(f"{name}: dilation", dilation, 1)
     sizes = _pair(f"{name}: the window", window, 1)
     extents = [(size - 1) * by + 1 for size, by in zip(sizes, dilations, strict=True)]
     if isinstance(padding, str):

@@ -10,8 +10,7 @@ from gpudsl.graph import node
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node
 from gpudsl.tensor import signatures as like
-from gpudsl.tensor.arguments import ShapeLike, integer, one_of, shape_of
-from gpudsl.tensor.device import check_device
+from gpudsl.tensor.arguments import ShapeLike, check_device, integer, one_of, shape_of
 from gpudsl.tensor.operands import broadcast_node, node_as, node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor

@@ -39,19 +39,12 @@ def _compare(name: str, x1: Any, x2: Any) -> AnyTensor:
             negative = apply("less", a if signed_first else b, 0)
             if_negative = bool(getattr(np, name)(*((-1, 0) if signed_first else (0, -1))))
             unsigned = apply(name, a.astype(U64), b.astype(U64))
-            return _where(negative, if_negative, unsigned)
+            return where(negative, if_negative, unsigned)
     return apply(name, a, b)
 
 
 def _truth(x: Any) -> AnyTensor:
     return Tensor(node.cast(node_of(x), BOOL))
-
-
-def _where(condition: Any, x1: Any, x2: Any) -> AnyTensor:
-    a, b = operand(x1), operand(x2)
-    dtype = promote(*promotables(a, b))
-    operands = [_truth(condition)._node, converted(a, dtype), converted(b, dtype)]
-    return Tensor(node.elementwise("where", operands, dtype))
 
 
 @typed(like.arithmetic)
@@ -117,7 +110,7 @@ def reciprocal(x: Any, /) -> AnyTensor:
     """`1 / x`, in the same dtype. As in NumPy an integer's is truncated, and that of 0 is 0."""
     x = Tensor(node_of(x))
     x = x.astype(np.int8) if x.dtype == BOOL else x
-    return _where(apply("abs", x) == 1, x, 0) if is_integer(x.dtype) else apply("divide", 1, x)
+    return where(apply("abs", x) == 1, x, 0) if is_integer(x.dtype) else apply("divide", 1, x)
 
 
 @typed(like.unary)
@@ -172,7 +165,10 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> AnyTensor:
 @typed(like.where)
 def where(condition: Any, x1: Any, x2: Any, /) -> AnyTensor:
     """`x1` where `condition` holds, and `x2` elsewhere."""
-    return _where(condition, x1, x2)
+    a, b = operand(x1), operand(x2)
+    dtype = promote(*promotables(a, b))
+    operands = [_truth(condition)._node, converted(a, dtype), converted(b, dtype)]
+    return Tensor(node.elementwise("where", operands, dtype))
 
 
 @typed(like.comparison)

@@ -1,10 +1,10 @@
-"""NumPy's indexing: integers, slices, `None`, `...` and arrays of integers."""
+"""NumPy's indexing (integers, slices, `None`, `...` and arrays of integers), and `take`."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
@@ -14,9 +14,12 @@ from gpudsl.base.errors import InvalidArgument, InvalidShape, out_of_range
 from gpudsl.graph import node
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import HostData, Node
+from gpudsl.tensor.axes import flat, move_axis, replace_axis, resolve_axis
 from gpudsl.tensor.host import element_types, host_array, is_array_like
 from gpudsl.tensor.operands import node_of
 from gpudsl.tensor.tensor import AnyTensor, Tensor
+
+D = TypeVar("D", bound=np.generic)
 
 
 class Selection(NamedTuple):
@@ -55,20 +58,20 @@ def read_selection(x: Node, selection: Selection) -> Node:
     length = math.prod(x.shape[first:stop])
     rows = node.reshape(x, (*x.shape[:first], length, *x.shape[stop:]))
     rows = node.take_ranges(rows, [*ranges[:first], range(length), *ranges[stop:]])
-    result = gather_checked(rows, outer_positions(x.shape, selection, between), first)
+    result = _gather_checked(rows, outer_positions(x.shape, selection, between), first)
     lengths = [len(ranges[axis]) for axis in sliced]
     source = sum(axis < first for axis in sliced)
     return node.reshape(move_index_axis(result, lengths, math.prod(common), source, before), shape)
 
 
-def gather_checked(x: Node, positions: Node, axis: int) -> Node:
-    """A gather at positions from `check_indices`.
+def _gather_checked(x: Node, positions: Node, axis: int) -> Node:
+    """A gather at positions from `_check_indices`.
 
     On an empty axis every position has failed its check, so a dummy element is read.
     """
     if not x.shape[axis]:
         zero = node.constant(np.zeros((), x.dtype))
-        x = node.broadcast(zero, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+        x = node.broadcast(zero, replace_axis(x.shape, axis, 1))
     return node.gather(x, positions, axis)
 
 
@@ -76,20 +79,16 @@ def move_index_axis(x: Node, lengths: Sequence[int], count: int, source: int, ta
     """Views `x` as `lengths` plus an axis of `count` at `source`, which moves to `target`."""
     if source == target:
         return x
-    order = [k for k in range(len(lengths) + 1) if k != source]
-    order.insert(target, source)
-    return node.transpose(
-        node.reshape(x, (*lengths[:source], count, *lengths[source:])), tuple(order)
-    )
+    return move_axis(node.reshape(x, (*lengths[:source], count, *lengths[source:])), source, target)
 
 
-def flat_positions(shape: Shape, positions: Mapping[int, Node]) -> Node:
+def _flat_positions(shape: Shape, positions: Mapping[int, Node]) -> Node:
     """Linearises positions on some axes of `shape`, row-major over only those axes."""
     first, *others = sorted(positions)
-    flat = positions[first]
+    linear = positions[first]
     for axis in others:
-        flat = node.apply("add", node.apply("multiply", flat, shape[axis]), positions[axis])
-    return flat
+        linear = node.apply("add", node.apply("multiply", linear, shape[axis]), positions[axis])
+    return linear
 
 
 def outer_positions(shape: Shape, selection: Selection, others: Sequence[int]) -> Node:
@@ -97,7 +96,7 @@ def outer_positions(shape: Shape, selection: Selection, others: Sequence[int]) -
     positions = {axis: _append_axes(array, len(others)) for axis, array in selection.arrays.items()}
     for k, axis in enumerate(others):
         positions[axis] = _append_axes(_range_node(selection.ranges[axis]), len(others) - 1 - k)
-    return flat_positions(shape, positions)
+    return _flat_positions(shape, positions)
 
 
 def _range_node(positions: range) -> Node:
@@ -131,7 +130,7 @@ def parse_index(shape: Shape, key: object) -> Selection:
             first_advanced = first_advanced or (len(sliced), len(lengths))
             ranges.append(range(shape[axis]))
             if not isinstance(entry, int):
-                arrays[axis] = check_indices(entry, axis, shape[axis])
+                arrays[axis] = _check_indices(entry, axis, shape[axis])
             elif -shape[axis] <= entry < shape[axis]:
                 ranges[axis] = range(entry % shape[axis], entry % shape[axis] + 1)
             else:
@@ -142,12 +141,11 @@ def parse_index(shape: Shape, key: object) -> Selection:
         first_advanced if first_advanced and advanced[-1] - advanced[0] < len(advanced) else (0, 0)
     )
     common = node.common_shape("index arrays", [item.shape for item in arrays.values()])
-    return Selection(
-        ranges, arrays, sliced, common, before, (*lengths[:offset], *common, *lengths[offset:])
-    )
+    lengths[offset:offset] = common
+    return Selection(ranges, arrays, sliced, common, before, tuple(lengths))
 
 
-def check_indices(indices: Node | Array, axis: int, length: int) -> Node:
+def _check_indices(indices: Node | Array, axis: int, length: int) -> Node:
     """Wraps negative indices and checks bounds: at once for host data, else at run time."""
     if isinstance(indices, Node):
         return node.check_index(indices, axis, length)
@@ -157,7 +155,7 @@ def check_indices(indices: Node | Array, axis: int, length: int) -> Node:
     return node.leaf(HostData(positions)) if positions.ndim else node.constant(positions)
 
 
-def index_array(given: Any) -> Node | Array:
+def _index_array(given: Any) -> Node | Array:
     """`given` as integer indices: a node if it holds tensors, or else a host array."""
     is_sequence = isinstance(given, list | tuple | range)
     if not (is_sequence or isinstance(given, int) or is_array_like(given)):
@@ -185,7 +183,7 @@ def index_array(given: Any) -> Node | Array:
 def _parse_entry(given: Any) -> Any:
     if given is None or given is Ellipsis or isinstance(given, slice) or type(given) is int:
         return given
-    indices = index_array(given)
+    indices = _index_array(given)
     return indices if isinstance(indices, Node) or indices.ndim else int(indices)
 
 
@@ -211,3 +209,48 @@ def _range(entry: slice, length: int) -> range:
         return range(length)[entry]
     except (TypeError, ValueError) as error:
         raise InvalidArgument(f"cannot index with {entry}: {error}") from None
+
+
+@overload
+def take(
+    x: Tensor[D, *tuple[Any, ...]], indices: object, /, axis: SupportsIndex | None = None
+) -> Tensor[D, *tuple[Any, ...]]: ...
+@overload
+def take(x: object, indices: object, /, axis: SupportsIndex | None = None) -> AnyTensor: ...
+def take(x: Any, indices: Any, /, axis: SupportsIndex | None = None) -> AnyTensor:
+    """`x` at `indices` along `axis`, or of `x` flattened. The axes of `indices` replace `axis`."""
+    source, axis = resolve_axis("take", node_of(x), axis)
+    positions = _check_indices(_index_array(indices), axis, source.shape[axis])
+    return Tensor(_gather_checked(source, positions, axis))
+
+
+@overload
+def take_along_axis(
+    x: Tensor[D, *tuple[Any, ...]], indices: object, /, axis: SupportsIndex | None = -1
+) -> Tensor[D, *tuple[Any, ...]]: ...
+@overload
+def take_along_axis(
+    x: object, indices: object, /, axis: SupportsIndex | None = -1
+) -> AnyTensor: ...
+def take_along_axis(x: Any, indices: Any, /, axis: SupportsIndex | None = -1) -> AnyTensor:
+    """Indexes each 1-D slice of `x` along `axis` with the matching slice of `indices`.
+
+    `indices` has the rank of `x`, and the two broadcast on the other axes. None flattens `x`.
+    """
+    source, axis = resolve_axis("take_along_axis", node_of(x), axis)
+    given, shape = _index_array(indices), source.shape
+    if len(given.shape) != len(shape) or any(
+        k != axis and a != b and 1 not in (a, b)
+        for k, (a, b) in enumerate(zip(shape, given.shape, strict=True))
+    ):
+        raise InvalidShape(
+            f"take_along_axis: indices of shape {given.shape} must have the rank of {shape}, "
+            f"and broadcast with it on every axis but {axis}"
+        )
+    positions = {
+        k: _append_axes(node.iota(size), len(shape) - 1 - k)
+        for k, size in enumerate(shape)
+        if k != axis and size != 1
+    }
+    positions[axis] = _check_indices(given, axis, shape[axis])
+    return Tensor(_gather_checked(flat(source), _flat_positions(shape, positions), 0))

@@ -11,8 +11,7 @@ from gpudsl.base import dtypes
 from gpudsl.base.dtypes import F64, I64, DType, as_dtype, promote
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph.node import MAX_RANK
-from gpudsl.tensor.arguments import one_of
-from gpudsl.tensor.device import LazyDevice, check_device
+from gpudsl.tensor.arguments import LazyDevice, check_device, one_of
 from gpudsl.tensor.operands import is_python_number, promotable
 from gpudsl.tensor.tensor import Tensor
 
@@ -34,17 +33,15 @@ def _dtype_of(x: object) -> DType:
     return as_dtype(x.dtype if isinstance(x, Tensor | np.ndarray | np.generic) else x)
 
 
+def _promotable(x: Any) -> dtypes.Promotable:
+    return promotable(x) if isinstance(x, Tensor) or is_python_number(x) else _dtype_of(x)
+
+
 def result_type(*arrays_and_dtypes: object) -> np.dtype[Any]:
     """The dtype that promotion gives these tensors, arrays, dtypes and Python numbers."""
     if not arrays_and_dtypes:
         raise InvalidArgument("result_type: needs a tensor, a dtype or a number")
-    given: tuple[Any, ...] = arrays_and_dtypes
-    return promote(
-        *(
-            promotable(x) if isinstance(x, Tensor) or is_python_number(x) else _dtype_of(x)
-            for x in given
-        )
-    )
+    return promote(*map(_promotable, arrays_and_dtypes))
 
 
 def can_cast(from_: object, to: object, /) -> bool:

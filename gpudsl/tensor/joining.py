@@ -91,9 +91,8 @@ def split(x: Any, /, indices_or_sections: ShapeLike, axis: SupportsIndex = 0) ->
 def _rolled(x: Node, axis: int, shift: int) -> Node:
     """`x` with its last `shift` positions of `axis` brought to the front."""
     cut = -shift % (x.shape[axis] or 1)
-    return node.concatenate(
-        [slice_axis(x, axis, slice(cut, None)), slice_axis(x, axis, slice(cut))], axis
-    )
+    parts = slice_axis(x, axis, slice(cut, None)), slice_axis(x, axis, slice(cut))
+    return node.concatenate(parts, axis)
 
 
 def _rolled_by_tensor(x: Node, axis: int, shift: AnyTensor) -> Node:

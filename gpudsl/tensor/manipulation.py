@@ -7,18 +7,10 @@ from typing import Any, SupportsIndex
 from gpudsl.base.dtypes import as_dtype
 from gpudsl.base.errors import InvalidShape
 from gpudsl.graph import node
+from gpudsl.tensor import arguments
 from gpudsl.tensor import signatures as like
-from gpudsl.tensor.arguments import (
-    Axes,
-    ShapeLike,
-    axes_of,
-    axis_of,
-    infer_shape,
-    integers,
-    shape_of,
-)
+from gpudsl.tensor.arguments import Axes, ShapeLike, axes_of, axes_or_all, axis_of, check_device
 from gpudsl.tensor.axes import flat, matrix_transposed, permuted
-from gpudsl.tensor.device import check_device
 from gpudsl.tensor.operands import broadcast_node, node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
@@ -41,7 +33,7 @@ def reshape(x: Any, /, shape: ShapeLike, *, copy: bool | None = None) -> AnyTens
     `copy` changes nothing, since a tensor is immutable.
     """
     source = node_of(x)
-    return Tensor(node.reshape(source, infer_shape("reshape", shape, source.shape)))
+    return Tensor(node.reshape(source, arguments.infer_shape("reshape", shape, source.shape)))
 
 
 @typed(like.ravel)
@@ -53,7 +45,8 @@ def ravel(x: Any, /) -> AnyTensor:
 @typed(like.broadcast_to)
 def broadcast_to(x: Any, /, shape: ShapeLike) -> AnyTensor:
     """`x` broadcast to `shape`."""
-    return Tensor(broadcast_node("broadcast_to", node_of(x), shape_of("broadcast_to", shape)))
+    source, shape = node_of(x), arguments.shape_of("broadcast_to", shape)
+    return Tensor(broadcast_node("broadcast_to", source, shape))
 
 
 @typed(like.broadcast_arrays)
@@ -99,8 +92,7 @@ def swapaxes(x: Any, /, axis1: SupportsIndex, axis2: SupportsIndex) -> AnyTensor
 def flip(x: Any, /, axis: Axes | None = None) -> AnyTensor:
     """`x` reversed along `axis`, or along every axis."""
     source = node_of(x)
-    rank = len(source.shape)
-    axes = range(rank) if axis is None else axes_of("flip", axis, rank)
+    axes = axes_or_all("flip", axis, len(source.shape))
     ranges = [range(size)[:: -1 if k in axes else 1] for k, size in enumerate(source.shape)]
     return Tensor(node.take_ranges(source, ranges))
 
@@ -115,7 +107,7 @@ def matrix_transpose(x: Any, /) -> AnyTensor:
 def expand_dims(x: Any, /, axis: Axes = 0) -> AnyTensor:
     """`x` with a new axis of length 1 at each position in `axis`."""
     source = node_of(x)
-    rank = len(source.shape) + len(integers("expand_dims: an axis", axis))
+    rank = len(source.shape) + len(arguments.integers("expand_dims: an axis", axis))
     new, old = axes_of("expand_dims", axis, rank), iter(source.shape)
     return Tensor(node.reshape(source, tuple(1 if k in new else next(old) for k in range(rank))))
 

@@ -10,16 +10,15 @@ from typing import Any, TypeAlias
 
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.tensor import (
+    contractions,
     elementwise,
     indexing,
     joining,
     manipulation,
     number_parts,
-    products,
     reductions,
     sorting,
     statistics,
-    taking,
     updates,
 )
 from gpudsl.tensor.inspection import API_VERSIONS
@@ -80,7 +79,7 @@ _NAMED_METHODS: dict[str, _Function] = {
     "conj": number_parts.conj,
     "cumprod": statistics.cumprod,
     "cumsum": statistics.cumsum,
-    "dot": products.dot,
+    "dot": contractions.dot,
     "flatten": manipulation.ravel,
     "max": reductions.max,
     "mean": reductions.mean,
@@ -94,7 +93,7 @@ _NAMED_METHODS: dict[str, _Function] = {
     "std": statistics.std,
     "sum": reductions.sum,
     "swapaxes": manipulation.swapaxes,
-    "take": taking.take,
+    "take": indexing.take,
     "var": statistics.var,
 }
 
@@ -111,8 +110,8 @@ METHODS: dict[str, object] = {
     "__le__": elementwise.less_equal,
     "__gt__": elementwise.greater,
     "__ge__": elementwise.greater_equal,
-    "__matmul__": products.matmul,
-    "__rmatmul__": lambda self, other: products.matmul(other, self),
+    "__matmul__": contractions.matmul,
+    "__rmatmul__": lambda self, other: contractions.matmul(other, self),
     "__getitem__": indexing.getitem,
     "at": property(updates.Indexer, doc="Pure updates, such as `x.at[index].set(v)`."),
     **{name: _method(f) for name, f in _NAMED_METHODS.items()},

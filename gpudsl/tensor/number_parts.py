@@ -10,15 +10,11 @@ from gpudsl.graph import node
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import integer
 from gpudsl.tensor.elementwise import apply, where
-from gpudsl.tensor.operands import converted, fits, node_of
+from gpudsl.tensor.operands import converted, fits, tensor_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 T = TypeVar("T", bound=AnyTensor)
-
-
-def _tensor(x: Any) -> AnyTensor:
-    return Tensor(node_of(x))
 
 
 def _full_like(x: AnyTensor, value: int, dtype: DType) -> AnyTensor:
@@ -26,7 +22,7 @@ def _full_like(x: AnyTensor, value: int, dtype: DType) -> AnyTensor:
 
 
 def _to_integral(name: str, x: Any) -> AnyTensor:
-    tensor = _tensor(x)
+    tensor = tensor_of(x)
     return apply(name, tensor) if is_float(tensor.dtype) else tensor
 
 
@@ -64,7 +60,7 @@ def round(x: Any, /, decimals: int = 0) -> AnyTensor:
     As in NumPy, a float is scaled, rounded and scaled back, so `decimals` brings rounding errors of
     its own. A float too large to scale is returned unchanged.
     """
-    tensor, places = _tensor(x), integer("round: decimals", decimals)
+    tensor, places = tensor_of(x), integer("round: decimals", decimals)
     if places == 0 or (places > 0 and not is_float(tensor.dtype)):
         return _to_integral("round", tensor)
     if not is_float(tensor.dtype):
@@ -95,12 +91,10 @@ def sign(x: Any, /) -> AnyTensor:
 @typed(like.predicate)
 def signbit(x: Any, /) -> AnyTensor:
     """Whether `x` is negative, -0, or a NaN whose sign bit is set."""
-    tensor = _tensor(x)
-    return apply("signbit", tensor) if is_float(tensor.dtype) else _is_negative(tensor)
-
-
-def _is_negative(x: AnyTensor) -> AnyTensor:
-    return apply("less", x, 0) if x.dtype.kind == "i" else _full_like(x, False, BOOL)
+    tensor = tensor_of(x)
+    if is_float(tensor.dtype):
+        return apply("signbit", tensor)
+    return apply("less", tensor, 0) if tensor.dtype.kind == "i" else _full_like(tensor, False, BOOL)
 
 
 @typed(like.division)
@@ -121,14 +115,14 @@ def nextafter(x1: Any, x2: Any, /) -> AnyTensor:
 @typed(like.predicate)
 def isnan(x: Any, /) -> AnyTensor:
     """Whether `x` is NaN."""
-    tensor = _tensor(x)
+    tensor = tensor_of(x)
     return apply("not_equal", tensor, tensor)
 
 
 @typed(like.predicate)
 def isinf(x: Any, /) -> AnyTensor:
     """Whether `x` is an infinity of either sign."""
-    tensor = _tensor(x)
+    tensor = tensor_of(x)
     if not is_float(tensor.dtype):
         return _full_like(tensor, False, BOOL)
     return apply("equal", apply("abs", tensor), math.inf)
@@ -137,7 +131,7 @@ def isinf(x: Any, /) -> AnyTensor:
 @typed(like.predicate)
 def isfinite(x: Any, /) -> AnyTensor:
     """Whether `x` is neither an infinity nor NaN."""
-    tensor = _tensor(x)
+    tensor = tensor_of(x)
     if not is_float(tensor.dtype):
         return _full_like(tensor, True, BOOL)
     return apply("less", apply("abs", tensor), math.inf)
@@ -146,17 +140,17 @@ def isfinite(x: Any, /) -> AnyTensor:
 @typed(like.unary)
 def real(x: Any, /) -> AnyTensor:
     """The real part, which is `x`: no dtype is complex."""
-    return _tensor(x)
+    return tensor_of(x)
 
 
 @typed(like.unary)
 def imag(x: Any, /) -> AnyTensor:
     """The imaginary part, which is 0: no dtype is complex."""
-    tensor = _tensor(x)
+    tensor = tensor_of(x)
     return _full_like(tensor, 0, tensor.dtype)
 
 
 @typed(like.unary)
 def conj(x: Any, /) -> AnyTensor:
     """The complex conjugate, which is `x`: no dtype is complex."""
-    return _tensor(x)
+    return tensor_of(x)

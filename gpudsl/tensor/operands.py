@@ -42,10 +42,14 @@ def node_of(x: object, dtype: object = None) -> Node:
         rows = [node_as(row, dtype) for row in x]
         if len(shapes := dict.fromkeys(row.shape for row in rows)) > 1:
             raise InvalidShape(f"the list is ragged: its rows have shapes {list(shapes)}")
-        return node.concatenate(
-            [node.reshape(row, (1, *row.shape)) for row in cast_to_common(rows)], 0
-        )
+        layers = [node.reshape(row, (1, *row.shape)) for row in cast_to_common(rows)]
+        return node.concatenate(layers, 0)
     return constant_node(host_array(x, dtype, copy=True))
+
+
+def tensor_of(x: object) -> AnyTensor:
+    """`node_of(x)` as a tensor, which is never weak."""
+    return Tensor(node_of(x))
 
 
 def constant_node(array: Array) -> Node:
@@ -73,7 +77,7 @@ def broadcast_node(name: str, x: Node, shape: Shape) -> Node:
 
 def operand(x: object) -> Any:
     """`x` as a tensor, unless it is a Python number, which has no dtype yet."""
-    return x if isinstance(x, Tensor) or is_python_number(x) else Tensor(node_of(x))
+    return x if isinstance(x, Tensor) or is_python_number(x) else tensor_of(x)
 
 
 def promotable(x: AnyTensor | float) -> Promotable:

@@ -56,10 +56,8 @@ def _leading_border(x: Node, axis: int, width: int, mode: str) -> Node:
     if mode == "wrap":
         near, period = x, length
     else:
-        near, period = (
-            flip_axis(slice_axis(x, axis, slice(skipped, None)), axis),
-            2 * (length - skipped),
-        )
+        near = flip_axis(slice_axis(x, axis, slice(skipped, None)), axis)
+        period = 2 * (length - skipped)
     if width <= near.shape[axis]:
         return slice_axis(near, axis, slice(near.shape[axis] - width, None))
     phase: AnyTensor = (Tensor(node.iota(width)) - width) % period

@@ -16,8 +16,7 @@ from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
 from gpudsl.tensor import elementwise
 from gpudsl.tensor import signatures as like
-from gpudsl.tensor.arguments import python_scalar, shape_of
-from gpudsl.tensor.device import check_device
+from gpudsl.tensor.arguments import check_device, python_scalar, shape_of
 from gpudsl.tensor.operands import fits, node_as, node_of, operand, promotable
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
@@ -26,10 +25,8 @@ _BITS = 62  # The usable bits of an int64, leaving the sign and a carry.
 
 
 def _is_finite(value: Any) -> bool:
-    return (
-        isinstance(number := python_scalar(value), int | float)
-        and abs(number) <= sys.float_info.max
-    )
+    number = python_scalar(value)
+    return isinstance(number, int | float) and abs(number) <= sys.float_info.max
 
 
 def _number(what: str, value: Any) -> Any:
@@ -168,9 +165,8 @@ def linspace(
     first, last = (Fraction(python_scalar(end)) for end in (start, stop))
     step = (last - first) / steps
     if is_float(wanted):
-        return _set_exact(
-            _set_exact(_float_range(first, step, length, wanted), 0, start), steps, stop
-        )
+        terms = _float_range(first, step, length, wanted)
+        return _set_exact(_set_exact(terms, 0, start), steps, stop)
     _check_fit("linspace", [math.floor(first + k * step) for k in (0, max(length - 1, 0))], wanted)
     if first.denominator > 1 or length * step.denominator > 2**_BITS:
         return _floor_range(first, step, length).astype(wanted)

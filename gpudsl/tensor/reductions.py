@@ -5,31 +5,16 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gpudsl.base.dtypes import (
-    BOOL,
-    F64,
-    I64,
-    U64,
-    DType,
-    accumulator,
-    as_dtype,
-    is_float,
-    is_integer,
-)
+from gpudsl.base import dtypes
+from gpudsl.base.dtypes import BOOL, F64, I64, U64, DType
 from gpudsl.graph import node
 from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import Monoid
 from gpudsl.tensor import signatures as like
-from gpudsl.tensor.arguments import Axes, axes_of
+from gpudsl.tensor.arguments import Axes, axes_or_all
 from gpudsl.tensor.operands import converted, node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
-
-
-def reduced_axes(name: str, x: Node, axis: Axes | None) -> tuple[int, ...]:
-    """The axes to reduce over, ascending. None means all of them."""
-    rank = len(x.shape)
-    return tuple(range(rank) if axis is None else sorted(axes_of(name, axis, rank)))
 
 
 def _reduced_result(result: Node, x: Node, axes: tuple[int, ...], keepdims: bool) -> AnyTensor:
@@ -43,14 +28,24 @@ def _reduced_result(result: Node, x: Node, axes: tuple[int, ...], keepdims: bool
 def total_dtype(given: DType, wanted: Any) -> DType:
     """The dtype of a sum or a product."""
     if wanted is not None:
-        return as_dtype(wanted)
-    return given if is_float(given) else U64 if given.kind == "u" else I64
+        return dtypes.as_dtype(wanted)
+    return given if dtypes.is_float(given) else U64 if given.kind == "u" else I64
 
 
 def _total(x: Node, axes: tuple[int, ...], dtype: DType, monoid: Monoid = "sum") -> Node:
     """Reduces in the accumulator type of `dtype`. The sum of bools is their `or`, as in NumPy."""
-    wide = I64 if dtype == BOOL else accumulator(dtype)
+    wide = I64 if dtype == BOOL else dtypes.accumulator(dtype)
     return node.reduce(monoid, node.cast(node.cast(x, dtype), wide), axes)
+
+
+def _sum_or_prod(
+    monoid: Monoid, x: Any, axis: Axes | None, dtype: Any, keepdims: bool
+) -> AnyTensor:
+    source = node_of(x)
+    axes = axes_or_all(monoid, axis, len(source.shape))
+    dtype = total_dtype(source.dtype, dtype)
+    result = node.cast(_total(source, axes, dtype, monoid), dtype)
+    return _reduced_result(result, source, axes, keepdims)
 
 
 @typed(like.total)
@@ -58,10 +53,7 @@ def sum(
     x: Any, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
 ) -> AnyTensor:
     """The sum over `axis`, or over everything. Integers and bools add up in 64 bits."""
-    source = node_of(x)
-    axes = reduced_axes("sum", source, axis)
-    dtype = total_dtype(source.dtype, dtype)
-    return _reduced_result(node.cast(_total(source, axes, dtype), dtype), source, axes, keepdims)
+    return _sum_or_prod("sum", x, axis, dtype, keepdims)
 
 
 @typed(like.total)
@@ -69,25 +61,20 @@ def prod(
     x: Any, /, axis: Axes | None = None, dtype: Any = None, *, keepdims: bool = False
 ) -> AnyTensor:
     """The product over `axis`, or over everything. Integers and bools multiply in 64 bits."""
-    source = node_of(x)
-    axes = reduced_axes("prod", source, axis)
-    dtype = total_dtype(source.dtype, dtype)
-    return _reduced_result(
-        node.cast(_total(source, axes, dtype, "prod"), dtype), source, axes, keepdims
-    )
+    return _sum_or_prod("prod", x, axis, dtype, keepdims)
 
 
 @typed(like.position)
 def count_nonzero(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
     """How many elements are not zero, over `axis` or in all. NaN counts."""
     truth = node.cast(node_of(x), BOOL)
-    axes = reduced_axes("count_nonzero", truth, axis)
+    axes = axes_or_all("count_nonzero", axis, len(truth.shape))
     return _reduced_result(_total(truth, axes, I64), truth, axes, keepdims)
 
 
 def _all_or_any(name: str, x: Any, axis: Axes | None, keepdims: bool) -> AnyTensor:
     truth = node.cast(node_of(x), BOOL)
-    axes = reduced_axes(name, truth, axis)
+    axes = axes_or_all(name, axis, len(truth.shape))
     if 0 in truth.shape:
         shape = tuple(1 if k in axes else size for k, size in enumerate(truth.shape))
         return _reduced_result(node.broadcast(node_of(name == "all"), shape), truth, axes, keepdims)
@@ -112,29 +99,28 @@ def mean(
 ) -> AnyTensor:
     """The mean over `axis`, or over everything. Integers give float64, and no elements NaN."""
     source = node_of(x)
-    axes = reduced_axes("mean", source, axis)
+    axes = axes_or_all("mean", axis, len(source.shape))
     if dtype is None:
-        dtype = source.dtype if is_float(source.dtype) else F64
-    dtype = as_dtype(dtype)
+        dtype = source.dtype if dtypes.is_float(source.dtype) else F64
+    dtype = dtypes.as_dtype(dtype)
     total = _total(source, axes, dtype)
     count = math.prod(source.shape[k] for k in axes)
-    if is_integer(dtype) and dtype.itemsize < 8:
+    if dtypes.is_integer(dtype) and dtype.itemsize < 8:
         # NumPy truncates a float64 quotient. Integer division gives the same with no float64.
         exact: AnyTensor = Tensor(node.cast(total, I64))
         result = node_of((exact + (exact < 0) * (count - 1)) // count)
     else:
-        total = total if is_float(dtype) else node.cast(total, F64)
+        total = total if dtypes.is_float(dtype) else node.cast(total, F64)
         result = node.elementwise("divide", [total, converted(count, total.dtype)], total.dtype)
     return _reduced_result(node.cast(result, dtype), source, axes, keepdims)
 
 
 def _min_or_max(monoid: Monoid, x: Any, axis: Axes | None, keepdims: bool) -> AnyTensor:
     source = node_of(x)
-    axes = reduced_axes(monoid, source, axis)
-    wide = node.cast(source, accumulator(source.dtype))
-    return _reduced_result(
-        node.cast(node.reduce(monoid, wide, axes), source.dtype), source, axes, keepdims
-    )
+    axes = axes_or_all(monoid, axis, len(source.shape))
+    wide = node.cast(source, dtypes.accumulator(source.dtype))
+    result = node.cast(node.reduce(monoid, wide, axes), source.dtype)
+    return _reduced_result(result, source, axes, keepdims)
 
 
 @typed(like.extreme)
@@ -151,8 +137,8 @@ def max(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTe
 
 def _arg_reduce(monoid: Monoid, x: Any, axis: Axes | None, keepdims: bool) -> AnyTensor:
     source = node_of(x)
-    axes = reduced_axes(monoid, source, axis)
-    wide = node.cast(source, accumulator(source.dtype))
+    axes = axes_or_all(monoid, axis, len(source.shape))
+    wide = node.cast(source, dtypes.accumulator(source.dtype))
     if len(axes) == 1:
         return _reduced_result(node.reduce(monoid, wide, axes), source, axes, keepdims)
     kept = tuple(k for k in range(len(source.shape)) if k not in axes)

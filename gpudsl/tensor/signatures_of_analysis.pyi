@@ -9,18 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpudsl.tensor.arguments import Axes
-from gpudsl.tensor.signatures import (
-    D,
-    F,
-    Int,
-    M,
-    N,
-    S,
-    _Bool,
-    _Host,
-    _Of,
-    _Of0,
-)
+from gpudsl.tensor.signatures import D, F, Int, M, N, S, _Bool, _Host, _Of, _Of0
 from gpudsl.tensor.sorting import TopK
 from gpudsl.tensor.tensor import Tensor as T  # noqa: N817
 

@@ -7,16 +7,8 @@ from typing import Any, Literal, SupportsIndex, TypeAlias, overload
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpudsl.tensor.arguments import ShapeLike
-from gpudsl.tensor.device import LazyDevice
-from gpudsl.tensor.signatures import (
-    D,
-    E,
-    S,
-    _Axis,
-    _Host,
-    _Of,
-)
+from gpudsl.tensor.arguments import LazyDevice, ShapeLike
+from gpudsl.tensor.signatures import D, E, S, _Axis, _Host, _Of
 from gpudsl.tensor.tensor import Tensor as T  # noqa: N817
 
 _Device: TypeAlias = LazyDevice | None

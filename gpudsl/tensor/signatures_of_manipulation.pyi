@@ -9,12 +9,7 @@ from numpy.typing import NDArray
 
 from gpudsl.tensor.arguments import Axes, ShapeLike
 from gpudsl.tensor.padding import PadMode
-from gpudsl.tensor.signatures import (
-    D,
-    S,
-    _Host,
-    _Of,
-)
+from gpudsl.tensor.signatures import D, S, _Host, _Of
 from gpudsl.tensor.tensor import Tensor as T  # noqa: N817
 
 _Index: TypeAlias = SupportsIndex

@@ -14,7 +14,7 @@ from gpudsl.tensor import elementwise
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import axis_of, integer, one_of
 from gpudsl.tensor.axes import resolve_axis
-from gpudsl.tensor.operands import node_of
+from gpudsl.tensor.operands import node_of, tensor_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
@@ -111,8 +111,7 @@ def searchsorted(
     `side` says on which side of equal elements. If `x1` is not sorted, `sorter` is its `argsort`.
     """
     is_left = one_of("searchsorted: side", side, ("left", "right")) == "left"
-    table = node_of(x1)
-    keys: AnyTensor = Tensor(node_of(x2))
+    table, keys = node_of(x1), tensor_of(x2)
     if len(table.shape) != 1:
         raise InvalidShape(f"searchsorted: searches a vector, not shape {table.shape}")
     (size,) = table.shape

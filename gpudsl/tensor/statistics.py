@@ -12,7 +12,7 @@ from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import Monoid
 from gpudsl.tensor import elementwise, reductions
 from gpudsl.tensor import signatures as like
-from gpudsl.tensor.arguments import Axes, axis_of, integer, python_scalar
+from gpudsl.tensor.arguments import Axes, axes_or_all, axis_of, integer, python_scalar
 from gpudsl.tensor.axes import replace_axis, resolve_axis, slice_axis
 from gpudsl.tensor.joining import concat_nodes
 from gpudsl.tensor.operands import cast_to_common, converted, node_of
@@ -25,13 +25,11 @@ def _cumulative(
 ) -> AnyTensor:
     dtype = reductions.total_dtype(x.dtype, dtype)
     fold: Monoid = monoid if dtype != BOOL else "max" if monoid == "sum" else "min"
-    result = node.cast(
-        node.scan(fold, node.cast(node.cast(x, dtype), accumulator(dtype)), axis), dtype
-    )
+    wide = node.cast(node.cast(x, dtype), accumulator(dtype))
+    result = node.cast(node.scan(fold, wide, axis), dtype)
     if include_initial:
-        first = node.broadcast(
-            node_of(int(monoid == "prod"), dtype), replace_axis(x.shape, axis, 1)
-        )
+        identity = node_of(int(monoid == "prod"), dtype)
+        first = node.broadcast(identity, replace_axis(x.shape, axis, 1))
         result = node.concatenate([first, result], axis)
     return Tensor(result)
 
@@ -52,9 +50,8 @@ def cumulative_sum(
     include_initial: bool = False,
 ) -> AnyTensor:
     """The cumulative sum along `axis`, in the dtype of `sum`. `include_initial` puts 0 first."""
-    return _cumulative(
-        "sum", *_required_axis("cumulative_sum", node_of(x), axis), dtype, include_initial
-    )
+    source, axis = _required_axis("cumulative_sum", node_of(x), axis)
+    return _cumulative("sum", source, axis, dtype, include_initial)
 
 
 @typed(like.cumulative_sum)
@@ -104,9 +101,8 @@ def diff(
         before, after = ([] if end is None else [node_of(end)] for end in (prepend, append))
         parts = cast_to_common([*before, source, *after])
         edge = replace_axis(source.shape, axis, 1)
-        source = concat_nodes(
-            "diff", [p if p.shape else node.broadcast(p, edge) for p in parts], axis
-        )
+        parts = [part if part.shape else node.broadcast(part, edge) for part in parts]
+        source = concat_nodes("diff", parts, axis)
     name = "not_equal" if source.dtype == BOOL else "subtract"
     for _ in range(min(order, source.shape[axis])):
         sides = slice_axis(source, axis, slice(1, None)), slice_axis(source, axis, slice(-1))
@@ -117,7 +113,7 @@ def diff(
 def _var_or_std(
     name: str, x: Node, axis: Axes | None, dtype: Any, correction: Any, ddof: Any, keepdims: bool
 ) -> AnyTensor:
-    axes = reductions.reduced_axes(name, x, axis)
+    axes = axes_or_all(name, axis, len(x.shape))
     dtype = as_dtype(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else F64
     if not is_float(dtype):
         raise InvalidArgument(f"{name}: dtype must be a float type, not {dtype}")
@@ -133,9 +129,8 @@ def _var_or_std(
         raise InvalidArgument(f"{name}: the correction must be a number, not {offset!r}")
     wide: AnyTensor = Tensor(node.cast(x, accumulator(dtype)))
     squares = elementwise.square(wide - reductions.mean(wide, axes, keepdims=True))
-    result = reductions.sum(squares, axes, keepdims=keepdims) / Tensor(
-        converted(degrees_of_freedom, wide.dtype)
-    )
+    total = reductions.sum(squares, axes, keepdims=keepdims)
+    result = total / Tensor(converted(degrees_of_freedom, wide.dtype))
     return (elementwise.sqrt(result) if name == "std" else result).astype(dtype)
 
 

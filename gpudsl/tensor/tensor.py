@@ -14,9 +14,8 @@ import numpy as np
 
 from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.node import Node, reshape
-from gpudsl.tensor.arguments import Axes, ShapeLike, infer_shape
+from gpudsl.tensor.arguments import Axes, LazyDevice, ShapeLike, check_device, infer_shape
 from gpudsl.tensor.axes import matrix_transposed, permuted
-from gpudsl.tensor.device import LazyDevice, check_device
 
 if TYPE_CHECKING:
     from gpudsl.tensor import signatures as like
@@ -184,30 +183,18 @@ class Tensor(Generic[D, *Dims]):
         __pos__ = like.unary
         __abs__ = like.unary
         __invert__ = like.unary
-        __add__ = like.arithmetic
-        __radd__ = like.arithmetic
-        __sub__ = like.arithmetic
-        __rsub__ = like.arithmetic
-        __mul__ = like.arithmetic
-        __rmul__ = like.arithmetic
-        __truediv__ = like.division
-        __rtruediv__ = like.division
-        __floordiv__ = like.arithmetic
-        __rfloordiv__ = like.arithmetic
-        __mod__ = like.arithmetic
-        __rmod__ = like.arithmetic
-        __pow__ = like.arithmetic
-        __rpow__ = like.arithmetic
-        __and__ = like.arithmetic
-        __rand__ = like.arithmetic
-        __or__ = like.arithmetic
-        __ror__ = like.arithmetic
-        __xor__ = like.arithmetic
-        __rxor__ = like.arithmetic
-        __lshift__ = like.arithmetic
-        __rlshift__ = like.arithmetic
-        __rshift__ = like.arithmetic
-        __rrshift__ = like.arithmetic
+        __add__ = __radd__ = like.arithmetic
+        __sub__ = __rsub__ = like.arithmetic
+        __mul__ = __rmul__ = like.arithmetic
+        __truediv__ = __rtruediv__ = like.division
+        __floordiv__ = __rfloordiv__ = like.arithmetic
+        __mod__ = __rmod__ = like.arithmetic
+        __pow__ = __rpow__ = like.arithmetic
+        __and__ = __rand__ = like.arithmetic
+        __or__ = __ror__ = like.arithmetic
+        __xor__ = __rxor__ = like.arithmetic
+        __lshift__ = __rlshift__ = like.arithmetic
+        __rshift__ = __rrshift__ = like.arithmetic
         all = like.quantifier
         any = like.quantifier
         argmax = like.position

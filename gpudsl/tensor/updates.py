@@ -13,17 +13,12 @@ from gpudsl.graph import node
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import OPERATION_OF, Combine
+from gpudsl.tensor import indexing
 from gpudsl.tensor.arguments import integer, shape_of
-from gpudsl.tensor.indexing import (
-    Selection,
-    move_index_axis,
-    outer_positions,
-    parse_index,
-    read_selection,
-)
+from gpudsl.tensor.indexing import Selection
 from gpudsl.tensor.operands import converted, node_as, node_of, operand, promotable
 from gpudsl.tensor.reductions import total_dtype
-from gpudsl.tensor.tensor import AnyTensor, Tensor
+from gpudsl.tensor.tensor import Tensor
 
 D = TypeVar("D", bound=np.generic)
 Dims = TypeVarTuple("Dims")
@@ -44,7 +39,7 @@ class Indexer(Generic[D, *Dims]):
         self._x = x._node
 
     def __getitem__(self, key: object) -> Update[D, *Dims]:
-        return Update(self._x, parse_index(self._x.shape, key))
+        return Update(self._x, indexing.parse_index(self._x.shape, key))
 
 
 class Update(Generic[D, *Dims]):
@@ -62,7 +57,7 @@ class Update(Generic[D, *Dims]):
 
     def get(self) -> Tensor[D, *tuple[Any, ...]]:
         """`x[index]`."""
-        return Tensor(read_selection(self._x, self._selection))
+        return Tensor(indexing.read_selection(self._x, self._selection))
 
     def set(self, values: object, /) -> Tensor[D, *Dims]:
         """`x` with `values`, cast as by `astype`, in those places. Of duplicates the last wins."""
@@ -89,14 +84,11 @@ class Update(Generic[D, *Dims]):
         if isinstance(values, list | tuple) and (is_float(dtype) or not values):
             values = Tensor(node_as(values, dtype))  # Python's floats are weak in a list too.
         given = operand(values)
-        common = promote(dtype, promotable(given))
+        kind = promotable(given)
+        common = promote(dtype, kind)
         if is_float(dtype) and not (isinstance(given, Tensor) and is_float(given.dtype)):
             common = dtype  # Integer values do not widen a float tensor.
-        elif (
-            name in ("add", "multiply")
-            and is_integer(dtype)
-            and is_integer(promote(promotable(given)))
-        ):
+        elif combine in ("sum", "prod") and is_integer(dtype) and is_integer(promote(kind)):
             common = dtype  # The result wraps anyway.
         if (is_float(common), common == BOOL) != (is_float(dtype), dtype == BOOL):
             raise InvalidArgument(
@@ -104,9 +96,8 @@ class Update(Generic[D, *Dims]):
                 "convert one of them with astype"
             )
         new = node.cast(converted(given, common), accumulator(common))
-        return self._apply(
-            name, _FOR_BOOLS.get(combine, combine) if dtype == BOOL else combine, new
-        )
+        combine = _FOR_BOOLS.get(combine, combine) if dtype == BOOL else combine
+        return self._apply(name, combine, new)
 
     def _apply(self, name: str, combine: Combine, values: Node) -> Tensor[D, *Dims]:
         x, selection = self._x, self._selection
@@ -153,19 +144,15 @@ def _scatter(combine: Combine, x: Node, selection: Selection, values: Node) -> N
         whole = [k in sliced and given[k] == ranges[k] for k in axes]
         columns = [k for k in axes if all(whole[k:])]
     rows = [k for k in axes if k not in columns]
-    positions = outer_positions(x.shape, selection, [k for k in rows if k not in arrays])
+    positions = indexing.outer_positions(x.shape, selection, [k for k in rows if k not in arrays])
     order, count = (*rows, *columns), math.prod(positions.shape)
     width, lengths = math.prod(len(ranges[k]) for k in columns), [len(given[k]) for k in sliced]
 
     part = node.transpose(node.cast(node.take_ranges(x, ranges), values.dtype), order)
-    matrix = node.scatter(
-        combine,
-        node.reshape(part, (math.prod(x.shape[k] for k in rows), width)),
-        node.reshape(positions, (count,)),
-        node.reshape(
-            move_index_axis(values, lengths, math.prod(common), before, 0), (count, width)
-        ),
-    )
+    matrix = node.reshape(part, (math.prod(x.shape[k] for k in rows), width))
+    positions = node.reshape(positions, (count,))
+    updates = indexing.move_index_axis(values, lengths, math.prod(common), before, 0)
+    matrix = node.scatter(combine, matrix, positions, node.reshape(updates, (count, width)))
     back = tuple(map(order.index, axes))
     return _update_slice(x, ranges, node.transpose(node.reshape(matrix, part.shape), back))
 
@@ -195,5 +182,4 @@ def bincount(x: Any, /, weights: Any = None, *, length: SupportsIndex) -> Tensor
     positions = node.check_index(indices, 0, size, wraps=False)
     column = node.reshape(node.broadcast(node.cast(terms, wide), bins.shape), (*bins.shape, 1))
     sums = node.scatter("sum", node.broadcast(converted(0, wide), (size, 1)), positions, column)
-    result: AnyTensor = Tensor(node.reshape(node.cast(sums, dtype), (size,)))
-    return result
+    return Tensor(node.reshape(node.cast(sums, dtype), (size,)))

@@ -12,10 +12,10 @@ def test_the_methods_with_a_static_type_are_those_that_are_attached():
     declared = set()
     for statement in tensor.body[-1].body:
         match statement:
-            case (
-                ast.FunctionDef(name) | ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name))
-            ):
+            case ast.FunctionDef(name) | ast.AnnAssign(ast.Name(name)):
                 declared.add(name)
+            case ast.Assign(targets):
+                declared.update(target.id for target in targets)
     assert declared == {*METHODS, "__array_namespace__"}
 
 
