@@ -10,9 +10,9 @@ decline it. A rule that turns `x - x` into zero looks like this:
 
     rewrite(graph, [Rule(Map, cancel)])
 
-On the way the engine enters bodies, merges equal steps (CSE), drops steps that were dead (DCE),
-and records the origins of each new step, from which errors and profiles find source lines. When the
-environment has `GPUDSL_VALIDATE=1`, it validates the result.
+On the way the engine enters bodies, drops steps that were dead (DCE), merges equal steps if asked
+(CSE), and records the origins of each new step, from which errors and profiles find source lines.
+When the environment has `GPUDSL_VALIDATE=1`, it validates the result.
 """
 
 from __future__ import annotations
@@ -49,14 +49,19 @@ class Rule(NamedTuple):
     apply: Callable[[Rewriter, Step], Replacement]
 
 
-def rewrite(graph: Graph, rules: Sequence[Rule], epilogue: Epilogue | None = None) -> Graph:
+def rewrite(
+    graph: Graph, rules: Sequence[Rule], epilogue: Epilogue | None = None, *, cse: bool = False
+) -> Graph:
     """`graph` after `rules`, of which the first that does not decline a step replaces it.
 
     A graph with no operation for any rule is returned as it is.
+
+    With `cse`, equal steps become one. That adds uses to a step, so it must not come before a pass
+    that looks for a sole use, as those for attention, key-value sorts and nested assemblies do.
     """
     if epilogue is None and not _applies(rules, graph):
         return graph
-    result = Rewriter(rules).run(graph, _own_origins(graph, ()), epilogue)
+    result = Rewriter(rules, cse).run(graph, _own_origins(graph, ()), epilogue)
     if os.environ.get("GPUDSL_VALIDATE") == "1":
         try:
             validate_intermediate(result)
@@ -95,13 +100,13 @@ class Rewriter:
 
     _replay: _Replay
 
-    def __init__(self, rules: Sequence[Rule], origins: Set[Path] = frozenset()) -> None:
+    def __init__(self, rules: Sequence[Rule], cse: bool, origins: Set[Path] = frozenset()) -> None:
         self.steps: list[Step] = []
         self.origins = origins
-        self._rules = rules
+        self._rules, self._cse = rules, cse
         self._rules_by_type: dict[type, list[Rule]] = {}
         self._positions: dict[Step, int] = {}
-        self._step_origins: list[set[Path]] = []
+        self._step_origins: list[Set[Path]] = []
 
     @property
     def source(self) -> Graph:
@@ -124,15 +129,17 @@ class Rewriter:
         return is_local and self.source.use_counts[operand] == 1
 
     def add(self, op: Operation, operands: Sequence[int], shape: Shape, dtype: DType) -> int:
-        """The position of a step that the rules do not see. An equal step is reused."""
+        """Adds a step that the rules do not see, and gives its position."""
         return self.keep(Step(op, tuple(operands), shape, dtype))
 
     def keep(self, step: Step) -> int:
         """Like `add`, for a whole step."""
-        position = self._positions.setdefault(step, len(self.steps))
-        if position == len(self.steps):
+        end = len(self.steps)
+        position = self._positions.setdefault(step, end) if self._cse else end
+        if position == end:
             self.steps.append(step)
-            self._step_origins.append({*self.origins})
+            # A set that may grow is a copy, since the old graph shares the others.
+            self._step_origins.append({*self.origins} if self._cse else self.origins)
         else:
             self._step_origins[position] |= self.origins
         return position
@@ -173,7 +180,7 @@ class Rewriter:
         # The inside of a call is blamed on the call. Only loops and branches have lines within.
         has_lines = not (is_inlined or isinstance(op, Call))
         origins = _own_origins(body, (*min(self.origins), number)) if has_lines else None
-        return Rewriter(rules, self.origins).run(body, origins, epilogue)
+        return Rewriter(rules, self._cse, self.origins).run(body, origins, epilogue)
 
     def run(
         self, graph: Graph, origins: Sequence[Set[Path]] | None, epilogue: Epilogue | None

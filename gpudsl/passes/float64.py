@@ -14,6 +14,7 @@ Three kinds of float64 step are removed with no change to any result:
 All other float64 work is demoted to float32 if float64 steps connect it to a packed input, since
 the user has then asked for that precision. If not, it is `Unsupported`. A loop or a branch connects
 all of its float64 operands and results, and the host's scalars reach its bodies as parameters.
+A composite is demoted or refused as a whole. Any other call with float64 in it is inlined first.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -29,11 +30,12 @@ from gpudsl.base.errors import Unsupported
 from gpudsl.graph import node
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.composites import COMPOSITES, instantiate
-from gpudsl.graph.graph import Graph, Step, bodies_of, with_bodies
+from gpudsl.graph.graph import Graph, Step, with_bodies
 from gpudsl.graph.node import Node, apply
 from gpudsl.graph.primitives import Call, Constant, Control, Input, Map, Parameter, Run
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.passes import host_scalars
+from gpudsl.passes.calls import inline_call
 from gpudsl.passes.float64_analysis import Float64Analysis, has_float64, stored
 
 _CAST = Map("cast")
@@ -47,14 +49,17 @@ class Legalised(NamedTuple):
         graph: It has the same inputs and outputs. An output that was float64 is float32.
         host_steps: The scalar steps that the host evaluates for each run, by their number.
         parameters: For each `Parameter` of `graph`, one of those steps and a function of its value.
+            None if there was no float64, so that the graph and its parameters are the user's.
     """
 
     graph: Graph
     host_steps: dict[int, Step]
-    parameters: list[tuple[int, Callable[[Array], Array]]]
+    parameters: list[tuple[int, Callable[[Array], Array]]] | None
 
     def scalars(self, given: Sequence[np.generic]) -> list[np.generic]:
         """The parameters of the new graph, from those of the old one."""
+        if self.parameters is None:
+            return list(given)
         values: dict[int, Array] = {}
         for number, step in self.host_steps.items():
             values[number] = _evaluate(step, values, given)
@@ -75,7 +80,9 @@ def without_float64(graph: Graph, backend: str) -> Legalised:
     Raises:
         Unsupported: Blaming the step that brought float64 in.
     """
-    host = _Host([], {}, [])
+    if not any(map(has_float64, graph.steps)):
+        return Legalised(graph, {}, None)
+    graph, host = rewrite(graph, [Rule(Call, _inline_unless_composite)]), _Host([], {}, [])
     legal = rewrite(graph, _Scope(graph, backend, host, None).rules())
     needed = {number for number, _ in host.parameters}
     for number in reversed(range(len(host.steps))):
@@ -89,6 +96,13 @@ class _Host(NamedTuple):
     steps: list[Step]
     constants: dict[int, Array]
     parameters: list[tuple[int, Callable[[Array], Array]]]
+
+
+def _inline_unless_composite(rewriter: Rewriter, step: Step) -> Replacement:
+    assert isinstance(step.op, Call)
+    if step.op.name in COMPOSITES or not has_float64(step):
+        return rewriter.keep(step)
+    return inline_call(rewriter, step)
 
 
 def _refusal(graph: Graph, step: Step, backend: str) -> Unsupported:
@@ -117,20 +131,15 @@ def _evaluate(step: Step, values: dict[int, Array], given: Sequence[np.generic])
 
 
 def _demote(rewriter: Rewriter, step: Step) -> int:
-    """The rule that does a step in float32 where it was float64, with any bodies it has."""
+    """Adds a step whose operands and dtype are already those of the device."""
     op, operands, shape, dtype = step
-    if op == _CAST and rewriter.steps[operands[0]].dtype == stored(dtype):
+    if op == _CAST and rewriter.steps[operands[0]].dtype == dtype:
         return operands[0]
-    if isinstance(op, Constant) and dtype == F64:
-        op = Constant(cast(np.asarray(op.value(F64)), F32).tobytes())
-    elif isinstance(op, Run) and F64 in op.program.dtypes:
+    if isinstance(op, Run) and F64 in op.program.dtypes:
         op = Run(_program_in_float32(op.program))
-    elif isinstance(op, Call) and op.name in COMPOSITES:  # Its constants may depend on the dtype.
+    elif isinstance(op, Call) and has_float64(step):  # Its constants may depend on the dtype.
         op = instantiate(op.name, tuple(rewriter.steps[x].type for x in operands), op.attributes)
-    elif bodies_of(op) and has_float64(step):
-        rules = [Rule(object, _demote)]
-        op = with_bodies(op, [rewriter.body(k, rules) for k in range(len(bodies_of(op)))])
-    return rewriter.add(op, operands, shape, stored(dtype))
+    return rewriter.add(op, operands, shape, dtype)
 
 
 def _program_in_float32(program: s.Program) -> s.Program:
@@ -169,8 +178,7 @@ class _Scope:
         self, graph: Graph, backend: str, host: _Host, given: Mapping[int, int] | None
     ) -> None:
         self.analysis, self.backend, self.host = Float64Analysis(graph, given), backend, host
-        if (position := self.analysis.first_illegal()) is not None:
-            raise _refusal(graph, graph.steps[position], backend).at_step(position)
+        self.illegal = self.analysis.first_illegal()
         self.on_host: dict[int, int] = {}  # For each step that the host takes, its number there.
         self.versions: dict[tuple[int, DType], int] = {}  # Of each old step, in each dtype.
 
@@ -180,6 +188,9 @@ class _Scope:
     def legalise(self, rewriter: Rewriter, step: Step) -> Replacement:
         """Makes a step in each dtype that its users need."""
         analysis, position = self.analysis, rewriter.position
+        if position == self.illegal:
+            error = _refusal(analysis.graph, analysis.graph.steps[position], self.backend)
+            raise error.at_step(*min(rewriter.origins))
         if position in analysis.host:
             self.on_host[position] = self.give_to_host(analysis.graph.steps[position])
         for dtype in analysis.needed[position]:
@@ -219,13 +230,8 @@ class _Scope:
         if not isinstance(op, Control):
             return _demote(rewriter, step)
         given = {k: self.on_host[x] for k, x in self.analysis.passed_by_host(position).items()}
-        bodies = []
-        for number, body in enumerate(op.bodies):
-            try:
-                scope = _Scope(body, self.backend, self.host, given)
-                bodies.append(rewriter.body(number, scope.rules()))
-            except Unsupported as error:
-                raise error.within(position, number) from None
+        scopes = [_Scope(body, self.backend, self.host, given) for body in op.bodies]
+        bodies = [rewriter.body(number, scope.rules()) for number, scope in enumerate(scopes)]
         return rewriter.keep(step._replace(op=with_bodies(op, bodies)))
 
     def compare(self, rewriter: Rewriter, step: Step) -> int:

@@ -112,10 +112,8 @@ class Float64Analysis:
         )
         wide = dtype if position in self.selections or self.is_exact_cast(position) else F32
         needs = [(k, wide if steps[k].dtype == F64 else steps[k].dtype) for k in operands]
-        for number, operand in self.passed_by_host(
-            position
-        ).items():  # No body reads it, so any type will do.
-            needs[number] = operand, BOOL
+        for number, operand in self.passed_by_host(position).items():
+            needs[number] = operand, BOOL  # No body reads it, so any type will do.
         return needs
 
     def first_illegal(self) -> int | None:
@@ -133,14 +131,15 @@ class Float64Analysis:
         # What crosses the edge of a body has been allowed outside it.
         allowed = set(rounded) if self.is_body else set()
         for position, step in enumerate(steps):
-            if isinstance(step.op, Input) and step.dtype == F64 and position not in self.host:
+            is_live_input = isinstance(step.op, Input) and self.graph.use_counts[position]
+            if is_live_input and step.dtype == F64 and position not in self.host:
                 if not self.is_body:
                     return position
                 allowed.add(position)
             if not self.needed[position] or position in self.host or position in self.comparisons:
                 continue
             wide = self.wide_operands(position)
-            is_wide = wide or (has_float64(step) and not isinstance(step.op, Control))
+            is_wide = wide or (not isinstance(step.op, Control) and has_float64(step))
             if is_wide and not (position in self.selections or self.is_exact_cast(position)):
                 rounded.add(position)
             if isinstance(step.op, Result) and step.dtype == F64:

@@ -7,12 +7,14 @@ import pytest
 
 import gpudsl as gd
 from gpudsl import aot, testing
+from gpudsl.compiler.schedule.attention_pattern import SCORES
 from gpudsl.graph import composites, node
 from gpudsl.graph.freeze import define
 from gpudsl.graph.primitives import Call
 from gpudsl.tensor.operands import node_of
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import value
+from tests.fakes import Single
 from tests.released.third_party import FromScratch
 
 X = np.float32([[1, -2, 3], [4, 5, -6], [0, 8, 7]])
@@ -89,6 +91,69 @@ def test_an_interpreter_that_knows_only_single_results_is_given_those():
     want = [np.take_along_axis(X, order, 1), order, *several_in_numpy(X, rows)]
     for a, b in zip(got, want, strict=True):
         assert_same(a, b)
+
+
+def test_a_call_that_is_split_into_single_results_still_fails_in_its_turn():
+    def f(x, rows):
+        pair = composite("pair", lambda x, rows: [x[rows], -x], x, rows)
+        return x[rows + 1], pair[1]
+
+    for on in ("cpu", FromScratch()):
+        assert "index 3 is" in gd.jit(f, on=on)(X, np.int32([3])).failure().message
+
+
+def edited(f, *args, edit):
+    """The serialised `f`, after `edit` has changed its JSON and that of its first call."""
+    data = json.loads(value(aot.serialize(f, *args)))
+    edit(data["graph"], next(x for x in data["graph"]["steps"] if x["op"]["$"] == "Call"))
+    return json.dumps(data)
+
+
+def test_a_call_with_no_results_still_fails(interpreter):
+    def without_results(graph, call):
+        call["op"]["body"]["outputs"], call["shape"], call["dtype"] = [], [], "bool"
+        graph["outputs"] = call["operands"][:1]
+
+    text = edited(pick, X, np.int32([0]), edit=without_results)
+    for on in (interpreter, FromScratch()):
+        f = value(aot.deserialize(text, on))
+        assert_same(value(f(X, np.int32([2]))), X)
+        assert "index 3 is" in f(X, np.int32([3])).failure().message
+
+
+def test_a_body_may_take_nothing_and_pass_an_operand_through(interpreter):
+    def f(x):
+        (iota,) = composite("nullary", lambda: [gd.arange(3)])
+        return composite("through", lambda x, y: [y, x, x, x[:0].sum(0)], x, iota)
+
+    want = [np.arange(3), X, X, np.zeros(3, np.float32)]
+    for a, b in zip(value(gd.jit(f, on=interpreter)(X)), want, strict=True):
+        assert_same(a, b)
+
+
+@pytest.mark.parametrize("name", ["scores", SCORES])
+def test_a_stored_call_cannot_pass_for_one_that_a_pass_has_marked(interpreter, name):
+    x = np.float32(np.arange(64).reshape(8, 8))
+    text = value(aot.serialize(lambda *xs: composite(name, lambda a, b: [a - 2 * b], *xs), x, x))
+    assert_same(*value(value(aot.deserialize(text, interpreter))(x, x)), x - 2 * x)
+
+
+def test_without_float64_a_body_is_legalised_as_if_it_were_written_in_place():
+    def scaled(x, s):
+        return [x * (1 - s / 3).astype(gd.float32)]
+
+    def f(x, s):
+        return composite("scaled", scaled, x, s)[0]
+
+    def widened(x):
+        return composite("wide", lambda x: [x.astype(gd.float64).sum().astype(gd.float32)], x)
+
+    narrow = Single()
+    assert_same(value(gd.jit(f, on=narrow)(X, 0.1)), value(gd.jit(f, on="cpu")(X, 0.1)))
+    error = gd.jit(widened, on=narrow)(X).failure()
+    assert isinstance(error, gd.Unsupported)
+    assert "casting or promoting float32" in error.message
+    assert error.where == f"{__file__}:{composite.__code__.co_firstlineno + 6}"
 
 
 @pytest.mark.parametrize("on", ["cpu", "llvm"])

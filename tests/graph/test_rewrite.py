@@ -42,9 +42,10 @@ def test_the_first_rule_that_does_not_decline_wins():
     assert names(rewrite(graph_of(lambda x: gd.exp(abs(x))), rules)) == ["negative"]
 
 
-def test_equal_steps_become_one_with_the_origins_of_both():
+def test_with_cse_equal_steps_become_one_with_the_origins_of_both():
     graph = graph_of(lambda x: abs(x) + -x)
-    result = rewrite(graph, RULES)
+    assert names(rewrite(graph, RULES)) == ["negative", "negative", "add"]
+    result = rewrite(graph, RULES, cse=True)
     assert names(result) == ["negative", "add"]
     assert {graph.step_at(path).name for path in result.origins[1]} == {"abs", "negative"}
 

@@ -52,4 +52,5 @@ def sink_reshapes(graph: Graph) -> Graph:
         known[epilogue] = known[result] = epilogue
         return result
 
-    return rewrite(graph, [Rule(Contraction, note_contraction), Rule(Map | Reshape, sink)])
+    rules = [Rule(Contraction, note_contraction), Rule(Map | Reshape, sink)]
+    return rewrite(graph, rules, cse=True)

@@ -38,7 +38,7 @@ def cross_check(
     result = rewriter.keep(step)
     differs = rewriter.expand(partial(_differs, plain, factors, roundings), result, *step.operands)
     message = (
-        f"cross_check: the specialist for {op.name} with result {step.kind} "
+        f"cross_check: the specialist for {op.name.lstrip('_')} with result {step.kind} "
         "disagrees with the general emitter"
     )
     return rewriter.add(FailIf(message), [result, *differs], step.shape, step.dtype)

@@ -64,7 +64,7 @@ def lower_reductions(graph: Graph, limits: Limits, choose_chunk: ChooseChunk) ->
         lowering = _Lowering(rewriter, facts[rewriter], limits, choose_chunk)
         return lowering.reduce(step.op.monoid, step.operands[0], step.op.axes)
 
-    return rewrite(graph, [Rule(Reduce, lower)])
+    return rewrite(graph, [Rule(Reduce, lower)], cse=True)
 
 
 class _Lowering(NamedTuple):

@@ -4,9 +4,12 @@ an empty tensor        ->  a broadcast constant
 sum or prod of none    ->  0 or 1
 x ** 2                 ->  x * x
 assemble of assembles  ->  one assemble
+equal steps            ->  one step
 """
 
-from gpudsl.graph.graph import Graph, Step
+from functools import partial
+
+from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.primitives import Assemble, Constant, Map, Reduce, Slice
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 
@@ -21,7 +24,7 @@ def simplify(graph: Graph) -> Graph:
         Rule(Map, _square),
         Rule(Assemble, _merge_assemblies),
     ]
-    return rewrite(graph, rules)
+    return rewrite(graph, rules, cse=True)
 
 
 def _empty_tensor(rewriter: Rewriter, step: Step) -> Replacement:
@@ -53,7 +56,8 @@ def _merge_assemblies(rewriter: Rewriter, step: Step) -> Replacement:
         inner, inner_parts, _, _ = rewriter.steps[operand]
         is_small = len(inner_parts) < _MOST_MERGED_PARTS
         if isinstance(inner, Assemble) and is_small and rewriter.is_sole_use(number):
-            places += [_composed(place, inner_place) for inner_place in inner.places]
+            shapes = (rewriter.steps[part].shape for part in inner_parts)
+            places += map(partial(_composed, place), inner.places, shapes)
             parts += inner_parts
         else:
             places.append(place)
@@ -61,6 +65,11 @@ def _merge_assemblies(rewriter: Rewriter, step: Step) -> Replacement:
     return rewriter.add(Assemble(tuple(places)), parts, step.shape, step.dtype)
 
 
-def _composed(outer: Slice, inner: Slice) -> Slice:
-    axes = list(zip(outer.starts, outer.steps, inner.starts, inner.steps, strict=True))
-    return Slice(tuple(a + by * b for a, by, b, _ in axes), tuple(x * y for _, x, _, y in axes))
+def _composed(outer: Slice, inner: Slice, shape: Shape) -> Slice:
+    """The slice `inner`, of this `shape`, of the slice `outer`. An axis of length 1 has step 1."""
+    starts = zip(outer.starts, outer.steps, inner.starts, strict=True)
+    steps = zip(outer.steps, inner.steps, shape, strict=True)
+    return Slice(
+        tuple(start + step * offset for start, step, offset in starts),
+        tuple(a * b if length > 1 else 1 for a, b, length in steps),
+    )

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpudsl.base.dtypes import F32, F64, I64, U32, U64, accumulator, is_float
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.hardware import Limits
 from gpudsl.compiler.lower.ops import CustomCall
 from gpudsl.graph import node
@@ -176,7 +177,7 @@ def _by_radix(levels: int, bits: int, limits: Limits) -> bool:
 
 
 def _radix_pass_count(levels: int, bits: int) -> int:
-    return -(-bits // max(1, min(levels - 2, _MOST_DIGIT_BITS)))
+    return ceil_div(bits, max(1, min(levels - 2, _MOST_DIGIT_BITS)))
 
 
 def _keys(x: Node) -> tuple[Node, int]:

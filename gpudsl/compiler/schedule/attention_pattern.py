@@ -1,6 +1,6 @@
 """Finds attention in a graph, however its softmax is spelled, and makes it the composite.
 
-    s = f(q @ k)                  s = f(Call("scores")(q, k))
+    s = f(q @ k)                  s = f(Call("_scores")(q, k))
     softmax(s) @ v          ->    Call("attention")(s, v)
 
 `f` is any elementwise work. The softmax is `nn.softmax` or, for `e = exp(s - max(s))`, either
@@ -18,7 +18,7 @@ from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.primitives import Broadcast, Call, Constant, Map, Monoid, Reduce, Reshape
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 
-SCORES = "scores"  # The name for a matmul whose result goes into an attention.
+SCORES = "_scores"  # The name for a matmul whose result goes into an attention.
 
 
 class Heads(NamedTuple):
