@@ -103,4 +103,5 @@ def _resolve(name: str, operands: tuple[Any, ...], _typed: object) -> tuple[DTyp
 
 def signature(name: str, operands: tuple[Promotable, ...]) -> tuple[DType, ...]:
     """The dtype each operand is converted to, followed by the dtype of the result."""
-    return _resolve(name, operands, tuple(map(type, operands)))
+    given: tuple[Any, ...] = operands  # mypy does not take a `type` for hashable.
+    return _resolve(name, given, tuple(map(type, given)))

@@ -34,13 +34,10 @@ def check_operation(name: str, operands: Sequence[DType], result: DType) -> None
 
 def check_program(program: s.Program, tables: Sequence[TensorType]) -> None:
     """Checks types, definite assignment, and that every path returns or fails."""
-    functions, arrays = program.functions, dict[int, s.Local]()
+    functions, checker = program.functions, _Checker(program, tables)
     require(len(functions) <= _MOST_FUNCTIONS, f"it has over {_MOST_FUNCTIONS} functions")
     for function in functions:
-        known = {x.number: x for x in function.parameters}
-        require(len(known) == len(function.parameters), "two parameters are one variable")
-        checker = _Checker(program, function, tables, known, arrays)
-        require(checker.body(function.body, set(function.parameters)) is None, "it never returns")
+        checker.function(function)
     sizes: dict[int, int] = {}
 
     def inlined_size(number: int) -> int:
@@ -51,9 +48,8 @@ def check_program(program: s.Program, tables: Sequence[TensorType]) -> None:
             sizes[number] = len(statements) + sum(inlined_size(x) for x in calls if x not in cycle)
         return sizes[number]
 
-    require(
-        inlined_size(0) <= _MOST_INLINED, f"with its calls it has over {_MOST_INLINED:,} statements"
-    )
+    size = inlined_size(0)
+    require(size <= _MOST_INLINED, f"with its calls it has over {_MOST_INLINED:,} statements")
 
 
 _Assigned = set[s.Variable] | None  # Definitely assigned, or None in unreachable code.
@@ -65,18 +61,16 @@ def _join(*paths: _Assigned) -> _Assigned:
 
 
 class _Checker:
-    def __init__(
-        self,
-        program: s.Program,
-        function: s.Function,
-        tables: Sequence[TensorType],
-        variables: dict[int, s.Variable],
-        arrays: dict[int, s.Local],
-    ) -> None:
-        self.functions, self.results, self.tables = program.functions, function.results, tables
-        self.variables, self.arrays = variables, arrays
+    def __init__(self, program: s.Program, tables: Sequence[TensorType]) -> None:
+        self.functions, self.tables = program.functions, tables
+        self.arrays: dict[int, s.Local] = {}
         self.exits: dict[int, list[_Assigned]] = {}
-        self.labels: set[int] = set()
+
+    def function(self, function: s.Function) -> None:
+        self.results, self.labels = function.results, set[int]()
+        self.variables = {x.number: x for x in function.parameters}
+        require(len(self.variables) == len(function.parameters), "two parameters are one variable")
+        require(self.body(function.body, set(function.parameters)) is None, "it never returns")
 
     def body(self, body: s.Body, assigned: set[s.Variable]) -> _Assigned:
         state: _Assigned = set(assigned)
@@ -90,10 +84,10 @@ class _Checker:
             operands: Sequence[s.Operand], expected: Sequence[DType] | None = None
         ) -> list[DType]:
             for x in operands:
-                is_valid = (
-                    len(x.bits) == x.dtype.itemsize if isinstance(x, s.Literal) else x in assigned
-                )
-                require(is_valid, "a variable is read before it is set, or a number is cut short")
+                if isinstance(x, s.Literal):
+                    require(len(x.bits) == x.dtype.itemsize, "a number is cut short")
+                else:
+                    require(x in assigned, "a variable is read before it is set")
             dtypes = [x.dtype for x in operands]
             require(expected is None or dtypes == list(expected), "an operand has the wrong type")
             return dtypes

@@ -144,11 +144,8 @@ class _StateMachine:
         self.has_stack = any(call.function in self.cycle for call in inliner.program.recursions)
         self.starts = {number: next(inliner.numbers) for number in self.cycle}
         self.scopes = {number: inliner.scope(self.lower_jump) for number in self.cycle}
-        self.state, self.depth, self.end = (
-            inliner.fresh(I32),
-            inliner.fresh(I64),
-            next(inliner.numbers),
-        )
+        self.state, self.depth = inliner.fresh(I32), inliner.fresh(I64)
+        self.end = next(inliner.numbers)
         self.result = cache(lambda _, dtype: inliner.fresh(dtype))
         self.stack = partial(inliner.stack, min(self.cycle))
         self.segments: dict[int, list[s.Statement]] = {}

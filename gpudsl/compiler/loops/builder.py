@@ -21,6 +21,10 @@ Number: TypeAlias = "Term | int | float"
 _MOST_PRIVATE_BYTES = 256 << 10  # Half of a thread's stack on macOS, and of its memory on CUDA.
 
 
+def _operator(operation: str, dtype: DType | None = None) -> Callable[[Term, Number], Term]:
+    return lambda self, other: self.apply(operation, other, dtype=dtype)
+
+
 class Term:
     """An IR operand, with the depth of the block that defines it. Its operators emit IR.
 
@@ -102,6 +106,18 @@ class Term:
         order, both = tuple(order), (self, other.splat(self.lanes))
         return self.builder.let("permute", both, self.dtype, len(order), order=order)
 
+    __truediv__ = _operator("div")
+    __mod__ = _operator("rem")
+    __and__ = _operator("and")
+    __or__ = _operator("or")
+    __xor__ = _operator("xor")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("shr")
+    __eq__ = _operator("eq", BOOL)  # type: ignore[assignment]
+    __ne__ = _operator("ne", BOOL)  # type: ignore[assignment]
+    __lt__ = _operator("lt", BOOL)
+    __le__ = _operator("le", BOOL)
+
     def __add__(self, other: Number) -> Term:
         other = self.like(other)
         return self if other.known == 0 else other if self.known == 0 else self.apply("add", other)
@@ -118,47 +134,14 @@ class Term:
             return self
         return self if other.known == 1 else self.apply("mul", other)
 
-    def __truediv__(self, other: Number) -> Term:
-        return self.apply("div", other)
-
-    def __mod__(self, other: Number) -> Term:
-        return self.apply("rem", other)
-
     def __neg__(self) -> Term:
         return self.apply("neg") if is_float(self.dtype) else 0 - self
 
     def __abs__(self) -> Term:
         return self.apply("abs") if is_float(self.dtype) else (self < 0).select(-self, self)
 
-    def __and__(self, other: Number) -> Term:
-        return self.apply("and", other)
-
-    def __or__(self, other: Number) -> Term:
-        return self.apply("or", other)
-
-    def __xor__(self, other: Number) -> Term:
-        return self.apply("xor", other)
-
     def __invert__(self) -> Term:
         return self ^ -1
-
-    def __lshift__(self, other: Number) -> Term:
-        return self.apply("shl", other)
-
-    def __rshift__(self, other: Number) -> Term:
-        return self.apply("shr", other)
-
-    def __eq__(self, other: Number) -> Term:  # type: ignore[override]
-        return self.apply("eq", other, dtype=BOOL)
-
-    def __ne__(self, other: Number) -> Term:  # type: ignore[override]
-        return self.apply("ne", other, dtype=BOOL)
-
-    def __lt__(self, other: Number) -> Term:
-        return self.apply("lt", other, dtype=BOOL)
-
-    def __le__(self, other: Number) -> Term:
-        return self.apply("le", other, dtype=BOOL)
 
     def __gt__(self, other: Number) -> Term:
         return self.like(other) < self
@@ -210,7 +193,7 @@ class Builder:
         body, private = tuple(self.blocks[0].statements), tuple(self._private)
         return ir.Routine(body, arguments, tasks, emitter, private=private)
 
-    def literal(self, value: float, dtype: DType | None = None) -> Term:
+    def literal(self, value: float, dtype: DType | None = None, lanes: int = 1) -> Term:
         """A number, by default an index. An integer wraps into range, and a float rounds."""
         dtype = self.index if dtype is None else dtype
         if is_float(dtype):
@@ -220,7 +203,7 @@ class Builder:
         else:
             bias = 1 << (8 * dtype.itemsize - 1) if dtype.kind == "i" else 0
             bits = (int(value) + bias) % (1 << 8 * dtype.itemsize) - bias
-        return Term(self, ir.Literal(bits, dtype, 1), 0)
+        return Term(self, ir.Literal(bits, dtype, lanes), 0)
 
     def register(self, dtype: DType, lanes: int, depth: int | None = None) -> Term:
         """A new register, of the current block unless `depth` is given."""
@@ -256,9 +239,8 @@ class Builder:
     ) -> Term:
         """A pure operation on each lane. Scalar operands are broadcast to match the others."""
         lanes = max([term.lanes for term in terms])
-        return self.let(
-            operation, tuple([term.splat(lanes) for term in terms]), dtype, lanes, relaxed
-        )
+        terms = tuple([term.splat(lanes) for term in terms])
+        return self.let(operation, terms, dtype, lanes, relaxed)
 
     def pin(self, term: Term) -> Term:
         """A copy of `term` that keeps all that uses it from being hoisted out of this block."""

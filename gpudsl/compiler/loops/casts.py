@@ -4,19 +4,7 @@ import math
 
 import numpy as np
 
-from gpudsl.base.dtypes import (
-    BOOL,
-    F16,
-    F32,
-    F64,
-    I32,
-    U16,
-    U32,
-    DType,
-    is_bfloat16,
-    is_float,
-    is_half,
-)
+from gpudsl.base.dtypes import BOOL, F16, F32, F64, I32, U16, U32, DType, is_float, is_half
 from gpudsl.compiler.loops.builder import Term
 
 
@@ -58,7 +46,7 @@ def _widen(x: Term, converts_half: bool) -> Term:
     if x.dtype == F16 and converts_half:
         return x.convert(F32)
     bits = x.bitcast(U16).convert(U32)
-    if is_bfloat16(x.dtype):
+    if x.dtype != F16:  # bfloat16
         return (bits << 16).bitcast(F32)
     magnitude = bits & 0x7FFF
     normal = (magnitude << 13) + (magnitude >= 0x7C00).select(magnitude.like(224 << 23), 112 << 23)
@@ -74,7 +62,7 @@ def _drop_bits(bits: Term, count: int) -> Term:
 def _narrow(x: Term, dtype: DType, converts_half: bool) -> Term:
     if dtype == F16 and converts_half:
         return x.convert(F16)
-    if is_bfloat16(dtype):
+    if dtype != F16:  # bfloat16
         bits = (x != x).select(0x7FC0, _drop_bits(x.bitcast(U32), 16))
     else:
         magnitude = abs(x)

@@ -5,14 +5,11 @@ from dataclasses import replace
 from gpudsl.compiler.loops import ir
 
 
-def prune(body: tuple[ir.Statement, ...]) -> tuple[ir.Statement, ...]:
-    """`body` without dead code. Registers are set before use, so one backward pass suffices."""
-    return _prune(body, set())
+def prune(body: ir.Body, used: set[ir.Operand | None]) -> ir.Body:
+    """`body` without dead code, given the operands `used` after it, to which it adds its own.
 
-
-def _prune(
-    body: tuple[ir.Statement, ...], used: set[ir.Operand | None]
-) -> tuple[ir.Statement, ...]:
+    Registers are set before use, so one backward pass suffices.
+    """
     kept = []
     for statement in reversed(body):
         match statement:
@@ -33,6 +30,6 @@ def _prune(
             case ir.If(condition) | ir.Repeat(condition):
                 used.add(condition)
         if isinstance(statement, ir.For | ir.If | ir.Repeat):
-            statement = replace(statement, body=_prune(statement.body, used))
+            statement = replace(statement, body=prune(statement.body, used))
         kept.append(statement)
     return tuple(reversed(kept))

@@ -5,8 +5,8 @@ from decimal import Decimal
 from gpudsl.base.dtypes import F32, F64
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.exponentials import exp
-from gpudsl.compiler.loops.floats import Polynomial, at_most, times_sign, two_product
-from gpudsl.compiler.loops.polynomials import pi, series
+from gpudsl.compiler.loops.floats import at_most, times_sign, two_product
+from gpudsl.compiler.loops.polynomials import Polynomial, pi, series
 
 
 def _root_pi() -> Decimal:

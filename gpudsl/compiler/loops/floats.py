@@ -1,18 +1,15 @@
-"""What the math functions share: float formats, polynomials and error-free transformations.
+"""What the math functions share: float formats, split constants and error-free transformations.
 
 The functions themselves are in a file for each family. They use no lookup tables, so that they
 inline and vectorise, and each works in its operand's type alone. None needs `mad` to be fused, and
 none lets a subnormal intermediate decide a normal result.
 """
 
-from collections.abc import Callable
-from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
 from gpudsl.base.dtypes import F32, I32, I64, U32, U64, DType
 from gpudsl.compiler.loops.builder import Term
-from gpudsl.compiler.loops.polynomials import fit, horner
 
 
 class FloatFormat(NamedTuple):
@@ -31,23 +28,6 @@ def float_format(x: Term) -> FloatFormat:
     return FloatFormat(*fields)
 
 
-class Polynomial(NamedTuple):
-    """Approximates `exact` on `[low, high]`, with `degrees` for float32 and for float64."""
-
-    exact: Callable[[Decimal], Decimal]
-    low: float
-    high: float
-    degrees: tuple[int, int]
-
-    def coefficients(self, x: Term) -> tuple[float, ...]:
-        """The coefficients for the type of `x`, from the constant up."""
-        return fit(self.exact, self.low, self.high, self.degrees[x.dtype != F32])
-
-    def __call__(self, x: Term) -> Term:
-        """Evaluates it at `x`."""
-        return horner(x, self.coefficients(x))
-
-
 def split_constant(value: Fraction, *places: int) -> list[float]:
     """Floats that add up to `value`: one that ends at each of these binary places, and the rest."""
     parts = []
@@ -55,6 +35,12 @@ def split_constant(value: Fraction, *places: int) -> list[float]:
         parts.append(Fraction(round(value * 2**place), 2**place))
         value -= parts[-1]
     return [*map(float, parts), float(value)]
+
+
+def split_for_exponent(value: Fraction, x: Term) -> list[float]:
+    """`value` as high and low parts. The high one times any exponent of `x`'s type is exact."""
+    form = float_format(x)
+    return split_constant(value, form.mantissa - form.bias.bit_length() - 1)
 
 
 def high_and_low(value: Fraction, x: Term) -> tuple[float, float]:

@@ -184,7 +184,7 @@ class For:
     start: Operand
     stop: Operand
     step: Operand
-    body: tuple[Statement, ...]
+    body: Body
     assigns: tuple[Register, ...]
     entered: bool = False
 
@@ -194,7 +194,7 @@ class If:
     """Runs `body` when the one-lane `condition` holds. `assigns` is as for `For`."""
 
     condition: Operand
-    body: tuple[Statement, ...]
+    body: Body
     assigns: tuple[Register, ...]
 
 
@@ -206,7 +206,7 @@ class Repeat:
     """
 
     condition: Operand
-    body: tuple[Statement, ...]
+    body: Body
     assigns: tuple[Register, ...]
 
 
@@ -244,6 +244,7 @@ class Barrier:
 Statement: TypeAlias = (Let | Load | Store | Prefetch | Assign | For | If | Repeat) | (
     Extern | Print | Barrier
 )
+Body: TypeAlias = tuple[Statement, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -290,7 +291,7 @@ class Routine(NamedTuple):
         private: The dtype and length of each array that every thread has, on any device.
     """
 
-    body: tuple[Statement, ...]
+    body: Body
     arguments: tuple[Argument, ...]
     tasks: int
     emitter: str
@@ -308,7 +309,7 @@ def c_bytes(text: str) -> bytes:
     return text.replace("\0", "\\0").encode(errors="backslashreplace")
 
 
-def _lines(body: tuple[Statement, ...]) -> Iterator[str]:
+def _lines(body: Body) -> Iterator[str]:
     def typed(register: Register) -> str:
         return f"{register}: {register.dtype}{f' x {register.lanes}' if register.lanes > 1 else ''}"
 

@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from functools import cache
+from typing import NamedTuple
 
+from gpudsl.base.dtypes import F32
 from gpudsl.compiler.loops.builder import Term
 
 _DIGITS = 60  # Divided differences of the highest degree in use lose about 20.
@@ -15,9 +17,8 @@ _DIGITS = 60  # Divided differences of the highest degree in use lose about 20.
 def _odd_series(n: int, sign: int, bits: int) -> Fraction:
     """`atan(1 / n)` for a `sign` of -1, and `atanh(1 / n)` for 1, to about that many bits."""
     one, count = 1 << bits, math.ceil(bits / math.log2(n * n))
-    return Fraction(
-        sum(sign**k * one // ((2 * k + 1) * n ** (2 * k + 1)) for k in range(count)), one
-    )
+    terms = (sign**k * one // ((2 * k + 1) * n ** (2 * k + 1)) for k in range(count))
+    return Fraction(sum(terms), one)
 
 
 LN2 = 2 * _odd_series(3, 1, 128)
@@ -67,3 +68,20 @@ def horner(x: Term, coefficients: Sequence[float]) -> Term:
     for coefficient in reversed(coefficients[:-1]):
         total = total.mad(x, coefficient)
     return total
+
+
+class Polynomial(NamedTuple):
+    """Approximates `exact` on `[low, high]`, with `degrees` for float32 and for float64."""
+
+    exact: Callable[[Decimal], Decimal]
+    low: float
+    high: float
+    degrees: tuple[int, int]
+
+    def coefficients(self, x: Term) -> tuple[float, ...]:
+        """The coefficients for the type of `x`, from the constant up."""
+        return fit(self.exact, self.low, self.high, self.degrees[x.dtype != F32])
+
+    def __call__(self, x: Term) -> Term:
+        """Evaluates it at `x`."""
+        return horner(x, self.coefficients(x))

@@ -32,27 +32,6 @@ class Table(NamedTuple):
     shape: Sequence[Term]
 
 
-def run_masked(
-    builder: Builder,
-    arithmetic: Arithmetic,
-    flat: FlatProgram,
-    arguments: Sequence[Term],
-    tables: Sequence[Table],
-    active: Term | None,
-    may_print: Term | None,
-) -> list[Term]:
-    """Emits `flat` for the `active` lanes, or for all. Only where `may_print` does it print."""
-    lanes = max((argument.lanes for argument in arguments), default=1)
-    lowering = _Lowering(builder, arithmetic, flat, lanes, tables, may_print)
-    lowering.values = dict(zip(flat.parameters, arguments, strict=False))
-    vectors = frozenset(x for x, term in lowering.values.items() if term.lanes > 1)
-    lowering.varying = lowering.divergence.varying(vectors)
-    all_lanes = builder.literal(1, BOOL)
-    lowering.active = lowering.mask(all_lanes if active is None or lanes == 1 else active)
-    lowering.body(flat.body)
-    return list(map(lowering.get, flat.results))
-
-
 def _mask_and(a: Term, b: Term) -> Term:
     return b if a.known or b.known == 0 else a if b.known or a.known == 0 else a & b
 
@@ -71,9 +50,10 @@ def _any(mask: Term) -> Term:
     return _as_bool(mask).any()
 
 
-class _Lowering:
-    """`active` masks the lanes that are running, and `exits` those that have left for each label.
+class MaskedRun:
+    """Emits `flat` for the `active` lanes, or for all. Only where `may_print` does it print.
 
+    `active` then masks the lanes that are running, and `exits` those that have left for each label.
     A vector's mask is -1 or 0 in integers as wide as the data, because LLVM would pack and unpack a
     vector of bools at each use.
     """
@@ -83,25 +63,32 @@ class _Lowering:
         builder: Builder,
         arithmetic: Arithmetic,
         flat: FlatProgram,
-        lanes: int,
+        arguments: Sequence[Term],
         tables: Sequence[Table],
+        active: Term | None,
         may_print: Term | None,
     ) -> None:
-        self.builder, self.arithmetic, self.lanes = builder, arithmetic, lanes
+        self.builder, self.arithmetic = builder, arithmetic
         self.divergence, self.tables, self.may_print = divergence_of(flat), tables, may_print
-        self.values: dict[s.Variable, Term] = {}
-        self.varying: set[s.Variable] = set()
+        self.lanes = lanes = max((argument.lanes for argument in arguments), default=1)
+        self.values = dict(zip(flat.parameters, arguments, strict=False))
+        vectors = frozenset(x for x, term in self.values.items() if term.lanes > 1)
+        self.varying = self.divergence.varying(vectors)
         self.mask_dtype = np.dtype(f"i{self.divergence.itemsize}") if lanes > 1 else BOOL
-        self.active = self.no_lanes = builder.literal(0, self.mask_dtype)
+        self.no_lanes = builder.literal(0, self.mask_dtype)
+        all_lanes = builder.literal(1, BOOL)
+        self.active = self._mask(all_lanes if active is None or lanes == 1 else active)
         self.exits: dict[int, Term] = {}
         self.locals: dict[s.Local, ir.Private] = {}
+        self._body(flat.body)
+        self.results = list(map(self._get, flat.results))
 
-    def mask(self, condition: Term) -> Term:
+    def _mask(self, condition: Term) -> Term:
         if condition.known is not None:
             return self.builder.literal(-condition.known, self.mask_dtype)
         return condition if self.mask_dtype == BOOL else -condition.convert(self.mask_dtype)
 
-    def get(self, operand: s.Operand) -> Term:
+    def _get(self, operand: s.Operand) -> Term:
         if isinstance(operand, s.Variable) and operand in self.values:
             return self.values[operand]
         value = operand.value if isinstance(operand, s.Literal) else np.zeros((), operand.dtype)
@@ -109,23 +96,20 @@ class _Lowering:
             return self.builder.literal(int(value.view(U16)), U16).bitcast(operand.dtype)
         return self.builder.literal(value.item(), operand.dtype)
 
-    def body(self, body: s.Body) -> None:
+    def _body(self, body: s.Body) -> None:
         for statement in body:
             if self.active.known == 0:
                 break
             match statement:
                 case s.If():
-                    self.branch(statement)
+                    self._branch(statement)
                 case s.Block(label, inner):
-                    self.block(label, inner)
+                    self._block(label, inner)
                 case s.Loop(inner):
-                    live = self.divergence.live.before[id(statement)]
-                    with (
-                        self.carrying(inner, live) as (load, store),
-                        self.builder.repeat() as again,
-                    ):
+                    carried = self._carrying(inner, self.divergence.live.before[id(statement)])
+                    with carried as (load, store), self.builder.repeat() as again:
                         load()
-                        self.body(inner)
+                        self._body(inner)
                         store()
                         again(_any(self.active))
                     self.active = self.no_lanes
@@ -134,40 +118,40 @@ class _Lowering:
                         self.exits[label] = _mask_or(self.exits[label], self.active)
                     self.active = self.no_lanes
                 case s.Store(array, position, value):
-                    self.store(array, self.get(position), self.get(value))
+                    self._store(array, self._get(position), self._get(value))
                 case s.Print(items):
-                    self.print(items)
+                    self._print(items)
                 case s.Let() | s.Length() | s.Load() | s.Extern():
-                    target, new = statement.target, self.value(statement)
+                    target, new = statement.target, self._value(statement)
                     if id(statement) in self.divergence.masked and target in self.values:
                         new = _as_bool(self.active).select(new, self.values[target])
                     self.values[target] = new
 
-    def block(self, label: int, body: s.Body) -> None:
+    def _block(self, label: int, body: s.Body) -> None:
         """If no lane can exit to an outer label, the mask after the block is the one before it."""
         before, has_outer_exit = self.active, bool(exit_labels(body) - {label})
         if has_outer_exit:
             self.exits[label] = self.no_lanes
-        self.body(body)
+        self._body(body)
         self.active = _mask_or(self.active, self.exits.pop(label)) if has_outer_exit else before
 
-    def branch(self, statement: s.If) -> None:
-        before, condition, ends = self.active, self.mask(self.get(statement.condition)), []
+    def _branch(self, statement: s.If) -> None:
+        before, condition, ends = self.active, self._mask(self._get(statement.condition)), []
         opposite = ~condition if condition.known is None else condition.like(-(not condition.known))
         for arm, holds in ((statement.then, condition), (statement.otherwise, opposite)):
             self.active = _mask_and(before, holds)
             if cost_of(arm) < _WORTH_SKIPPING or self.active.known is not None:
-                self.body(arm)
+                self._body(arm)
             else:
                 live, taken = self.divergence.live.after[id(statement)], _any(self.active)
-                with self.carrying(arm, live) as (_, store), self.builder.when(taken):
-                    self.body(arm)
+                with self._carrying(arm, live) as (_, store), self.builder.when(taken):
+                    self._body(arm)
                     store()
             ends.append(self.active)
         self.active = _mask_or(*ends) if exit_labels((statement,)) else before
 
     @contextmanager
-    def carrying(
+    def _carrying(
         self, body: s.Body, live: Live
     ) -> Iterator[tuple[Callable[[], None], Callable[[], None]]]:
         """Accumulators for all that `body` changes. Gives functions that load and store them."""
@@ -175,7 +159,7 @@ class _Lowering:
         labels = sorted(exit_labels(body) & self.exits.keys())
 
         def current() -> list[Term]:
-            return [*map(self.get, variables), self.active, *(self.exits[x] for x in labels)]
+            return [*map(self._get, variables), self.active, *(self.exits[x] for x in labels)]
 
         widths = [self.lanes if variable in self.varying else 1 for variable in variables]
         widths += [self.lanes] * (1 + len(labels))
@@ -196,45 +180,45 @@ class _Lowering:
         self.values = outside
         load()
 
-    def value(self, statement: s.Let | s.Length | s.Load | s.Extern) -> Term:
+    def _value(self, statement: s.Let | s.Length | s.Load | s.Extern) -> Term:
         dtype = statement.target.dtype
         match statement:
             case s.Let(_, "cast", (source,)) if source.dtype == dtype:
-                return self.get(source)
+                return self._get(source)
             case s.Let(_, name, operands):
-                return self.arithmetic.apply(name, list(map(self.get, operands)), dtype)
+                return self.arithmetic.apply(name, list(map(self._get, operands)), dtype)
             case s.Length(_, table, axis):
                 return self.tables[table.number].shape[axis]
             case s.Extern(target, function, operands):
-                return self.extern(target, function, list(map(self.get, operands)))
-        position = self.get(statement.position)
+                return self._extern(target, function, list(map(self._get, operands)))
+        position = self._get(statement.position)
         if isinstance(statement.array, s.Local):
-            access = self.local_access(statement.array, position)
+            access = self._local_access(statement.array, position)
             return self.builder.load(access, dtype, self.lanes)
         memory, shape = self.tables[statement.array.number]
         if memory is None:
-            return self.get(s.Literal.of(0, dtype))
-        offset = self.clamped(position, reduce(operator.mul, shape, position.like(1)))
+            return self._get(s.Literal.of(0, dtype))
+        offset = self._clamped(position, reduce(operator.mul, shape, position.like(1)))
         access = self.builder.access(memory, offset)
         return self.builder.load(access, dtype, offset.lanes)
 
-    def clamped(self, position: Term, size: Term) -> Term:
+    def _clamped(self, position: Term, size: Term) -> Term:
         """`position`, clamped below `size`, since inactive lanes may hold anything."""
         last = (size - 1).bitcast(U64)
         return position.bitcast(U64).apply("min", last).convert(self.builder.index)
 
-    def local_access(self, array: s.Local, position: Term) -> ir.Access:
+    def _local_access(self, array: s.Local, position: Term) -> ir.Access:
         """An element of a local array. The lanes' arrays are interleaved."""
         b = self.builder
         if array not in self.locals:
             self.locals[array] = b.private(array.dtype, array.size * self.lanes)
-        offset = self.clamped(position, position.like(array.size)) * self.lanes
+        offset = self._clamped(position, position.like(array.size)) * self.lanes
         if offset.lanes > 1:
             offset += b.ramp(self.lanes, b.index)
         return b.access(self.locals[array], offset)
 
-    def store(self, array: s.Local, position: Term, value: Term) -> None:
-        b, access = self.builder, self.local_access(array, position)
+    def _store(self, array: s.Local, position: Term, value: Term) -> None:
+        b, access = self.builder, self._local_access(array, position)
         if self.lanes == 1:
             with b.when(self.active):
                 b.store(access, value)
@@ -242,18 +226,18 @@ class _Lowering:
             old = b.load(access, array.dtype, self.lanes)
             b.store(access, _as_bool(self.active).select(value, old))
 
-    def scalarised(self, mask: Term, terms: Sequence[Term]) -> Iterator[tuple[int, list[Term]]]:
+    def _scalarised(self, mask: Term, terms: Sequence[Term]) -> Iterator[tuple[int, list[Term]]]:
         """Emits the caller's code once for each lane in `mask`, with that lane's values."""
         for lane in range(self.lanes):
             is_active, *scalars = (x.extract(lane, 1) if x.lanes > 1 else x for x in (mask, *terms))
             with self.builder.when(_as_bool(is_active)):
                 yield lane, scalars
 
-    def extern(self, target: s.Variable, function: s.Foreign, operands: list[Term]) -> Term:
+    def _extern(self, target: s.Variable, function: s.Foreign, operands: list[Term]) -> Term:
         b, dtype = self.builder, target.dtype
         address = b.argument(function, ir.SymbolArgument(function.library, function.symbol))
-        results = Accumulator(b.literal(0, dtype).splat(self.lanes))
-        for lane, scalars in self.scalarised(self.active, operands):
+        results = Accumulator(b.literal(0, dtype, self.lanes))
+        for lane, scalars in self._scalarised(self.active, operands):
             result, arguments = b.register(dtype, 1), tuple(x.operand for x in scalars)
             b.emit(ir.Extern(result.register, function.symbol, function.cuda, address, arguments))
             if self.lanes > 1:
@@ -261,20 +245,17 @@ class _Lowering:
             results.set(result)
         return results.get()
 
-    def print(self, items: Sequence[str | s.Operand]) -> None:
-        numbers = [self.printable(self.get(x)) for x in items if not isinstance(x, str)]
-        mask = (
-            self.active
-            if self.may_print is None
-            else _mask_and(self.active, self.mask(self.may_print))
-        )
-        for _, scalars in self.scalarised(mask, numbers):
+    def _print(self, items: Sequence[str | s.Operand]) -> None:
+        numbers = [self._printable(self._get(x)) for x in items if not isinstance(x, str)]
+        mask = self.active
+        if self.may_print is not None:
+            mask = _mask_and(mask, self._mask(self.may_print))
+        for _, scalars in self._scalarised(mask, numbers):
             operands = (term.operand for term in scalars)
-            self.builder.emit(
-                ir.Print(tuple(x if isinstance(x, str) else next(operands) for x in items))
-            )
+            line = tuple(x if isinstance(x, str) else next(operands) for x in items)
+            self.builder.emit(ir.Print(line))
 
-    def printable(self, x: Term) -> Term:
+    def _printable(self, x: Term) -> Term:
         """`x` as one of the four types that `Print` takes, with no sign on a NaN."""
         dtype: DType = U64 if x.dtype == U64 else I64
         if is_float(x.dtype):

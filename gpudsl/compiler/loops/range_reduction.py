@@ -9,13 +9,8 @@ import operator
 from functools import reduce
 
 from gpudsl.base.dtypes import F32, U32, U64
+from gpudsl.compiler.loops import floats
 from gpudsl.compiler.loops.builder import Accumulator, Term
-from gpudsl.compiler.loops.floats import (
-    float_format,
-    high_and_low,
-    nearest_multiple,
-    split_constant,
-)
 from gpudsl.compiler.loops.polynomials import pi
 
 _WINDOW = 3  # Words of 2 / pi that a huge angle is multiplied by.
@@ -39,7 +34,7 @@ def reduce_angle(x: Term) -> tuple[Term, Term]:
 
 def _any_sign_bit(x: Term) -> Term:
     """Whether any lane of `x` has its sign bit set. LLVM is slow to test a vector of bools."""
-    bits = x.bitcast(float_format(x).signed)
+    bits = x.bitcast(floats.float_format(x).signed)
     while bits.lanes % 2 == 0:
         bits = operator.or_(*bits.halves())
     lanes = [bits.extract(k, 1) for k in range(bits.lanes)] if bits.lanes > 1 else [bits]
@@ -48,10 +43,12 @@ def _any_sign_bit(x: Term) -> Term:
 
 def _cody_waite(x: Term, count_bits: int) -> tuple[Term, Term]:
     """Reduces a moderate angle, with `pi / 2` in parts so short that `n` times each is exact."""
-    digits = float_format(x).mantissa + 1
+    digits = floats.float_format(x).mantissa + 1
     spare = digits - count_bits
-    first, second, third, last = split_constant(pi() / 2, spare - 1, digits, digits + spare + 1)
-    n, quadrant = nearest_multiple(x, pi() / 2)
+    first, second, third, last = floats.split_constant(
+        pi() / 2, spare - 1, digits, digits + spare + 1
+    )
+    n, quadrant = floats.nearest_multiple(x, pi() / 2)
     exact, small = n.mad(-second, n.mad(-first, x)), n * third
     rounded = exact - small
     return quadrant, rounded + n.mad(-last, (exact - rounded) - small)
@@ -59,7 +56,7 @@ def _cody_waite(x: Term, count_bits: int) -> tuple[Term, Term]:
 
 def _payne_hanek(x: Term) -> tuple[Term, Term]:
     """Reduces a huge angle: its mantissa times those bits of `2 / pi` that matter modulo 4."""
-    form = float_format(x)
+    form = floats.float_format(x)
     bits, point = x.bitcast(form.bits), form.width - 2
     mantissa = (bits & ((1 << form.mantissa) - 1)) | (1 << form.mantissa)
     first, second, third = _window(x, ((bits >> form.mantissa) - form.bias) & form.bias)
@@ -74,13 +71,13 @@ def _payne_hanek(x: Term) -> tuple[Term, Term]:
     head = fraction.convert(x.dtype)
     tail = (fraction - head.convert(form.signed)).convert(x.dtype)
     tail = low.bitcast(form.signed).convert(x.dtype).mad(0.5**form.width, tail)
-    unit, unit_low = high_and_low(pi() / 2 ** (point + 1), x)
+    unit, unit_low = floats.high_and_low(pi() / 2 ** (point + 1), x)
     return quadrant, head.apply("fma", unit, head.mad(unit_low, tail * unit))
 
 
 def _window(x: Term, exponent: Term) -> list[Term]:
     """The words of `2 / pi` from the bit whose product with the angle's last place is 2."""
-    form = float_format(x)
+    form = floats.float_format(x)
     choices = (form.bias + 1) // form.width
     count = choices + _WINDOW
     digits = math.floor(2 / pi() * 2 ** (count * form.width - form.mantissa - 2))

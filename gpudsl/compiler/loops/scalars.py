@@ -43,9 +43,7 @@ class Arithmetic(NamedTuple):
         if first.dtype == BOOL and name in _ON_BOOLS:
             result = _ON_BOOLS[name](*operands)
         elif self.fast_math and is_float(first.dtype) and name in _RELAXED:
-            result = first.builder.lanewise(
-                _RELAXED[name], tuple(operands), first.dtype, relaxed=True
-            )
+            result = first.builder.lanewise(_RELAXED[name], (*operands,), first.dtype, relaxed=True)
         elif self.divides_integers and not is_float(first.dtype) and name in _DIVISIONS:
             result = _integer_divmod(first, operands[1], directly=True)[_DIVISIONS.index(name)]
         else:

@@ -4,9 +4,9 @@ import math
 from decimal import Decimal
 
 from gpudsl.compiler.loops.builder import Term
-from gpudsl.compiler.loops.floats import Polynomial, float_format, high_and_low, times_sign
+from gpudsl.compiler.loops.floats import float_format, high_and_low, times_sign
 from gpudsl.compiler.loops.number_parts import signbit
-from gpudsl.compiler.loops.polynomials import pi, series
+from gpudsl.compiler.loops.polynomials import Polynomial, pi, series
 from gpudsl.compiler.loops.range_reduction import reduce_angle
 
 

@@ -13,14 +13,7 @@ from gpudsl.compiler.fusion.launches import Fused, Launch, Nested, Slot
 from gpudsl.compiler.fusion.nest import render
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.lower.ops import CustomCall
-from gpudsl.compiler.plan.execution_plan import (
-    Choose,
-    ExecutionPlan,
-    KernelSource,
-    Order,
-    PlannedLaunch,
-    Repeat,
-)
+from gpudsl.compiler.plan import execution_plan as plan
 from gpudsl.compiler.plan.memory import allocate
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
 from gpudsl.graph.graph import Graph
@@ -33,11 +26,11 @@ def link(
     schedule: Callable[
         [Kernel | CustomCall], tuple[Kernel | CustomCall, ir.Routine | LibraryRoutine]
     ],
-    print_kernel: Callable[[ir.Routine], KernelSource],
+    print_kernel: Callable[[ir.Routine], plan.KernelSource],
     alignment: int,
     *,
     with_loops: bool,
-) -> ExecutionPlan:
+) -> plan.ExecutionPlan:
     """The execution plan for `graph`.
 
     Args:
@@ -55,19 +48,18 @@ def link(
     routines = {id(x): x for _, x in scheduled if isinstance(x, ir.Routine)}
     sources = {key: print_kernel(routine) for key, routine in routines.items()}
     launches = []
-    for (_, buffers, scalars, steps), (kernel, routine) in zip(
-        linker.launches, scheduled, strict=True
-    ):
+    for launch, (kernel, routine) in zip(linker.launches, scheduled, strict=True):
+        _, buffers, scalars, steps = launch
         loops = render(kernel) if with_loops else ""
         rest = buffers, scalars, kernel.summary(), routine.emitter, steps, kernel.footprint(), loops
         if isinstance(routine, LibraryRoutine):
-            launches.append(PlannedLaunch(routine, *rest))
+            launches.append(plan.PlannedLaunch(routine, *rest))
         else:
             name, grid = sources[id(routine)].name, (routine.tasks, routine.threads)
-            launches.append(PlannedLaunch(name, *rest, routine.arguments, *grid))
+            launches.append(plan.PlannedLaunch(name, *rest, routine.arguments, *grid))
     pairs = linker.double_buffers
     flags = linker.flags.union(*(pair for pair in pairs.items() if linker.flags & set(pair)))
-    return ExecutionPlan(
+    return plan.ExecutionPlan(
         tuple({source.name: source for source in sources.values()}.values()),
         tuple(launches),
         order,
@@ -96,7 +88,7 @@ class _Linker:
         self.double_buffers: dict[int, int] = {}
         self.flags: set[int] = set()
 
-    def add(self, fused: Fused, bindings: Mapping[Slot, Slot]) -> Order:
+    def add(self, fused: Fused, bindings: Mapping[Slot, Slot]) -> plan.Order:
         """Adds a graph. `bindings` has the buffers of a body's inputs and outputs."""
         first = len(self.sizes)
         self.sizes += fused.temporaries
@@ -105,7 +97,7 @@ class _Linker:
             is_own = slot.kind == "temporary"
             return slot._replace(number=first + slot.number) if is_own else bindings.get(slot, slot)
 
-        order: list[int | Repeat | Choose] = []
+        order: list[int | plan.Repeat | plan.Choose] = []
         for item in fused.launches:
             if isinstance(item, Nested):
                 inputs = {number: resolve(slot) for number, slot in item.inputs.items()}
@@ -117,7 +109,7 @@ class _Linker:
                 self._use(self.launches[-1].buffers)
         return tuple(order)
 
-    def _add_control(self, nested: Nested) -> Repeat | Choose:
+    def _add_control(self, nested: Nested) -> plan.Repeat | plan.Choose:
         op, inputs, results = nested
         flag, carried = inputs[0], len(results) if isinstance(op, Loop) else 0
         fused = [self._fuse(body, carried) for body in op.bodies]
@@ -136,8 +128,8 @@ class _Linker:
         bodies = [self.add(body, bindings) for body in fused]
         self._use(bindings.values())
         if isinstance(op, Loop):
-            return Repeat(flag, op.trips, bodies[0], tuple(pairs))
-        return Choose(flag, tuple(bodies))
+            return plan.Repeat(flag, op.trips, bodies[0], tuple(pairs))
+        return plan.Choose(flag, tuple(bodies))
 
     def _use(self, slots: Iterable[Slot]) -> None:
         self.uses.append([slot.number for slot in slots if slot.kind == "temporary"])

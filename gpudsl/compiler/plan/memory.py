@@ -1,8 +1,11 @@
 """Allocates a plan's temporaries in one workspace, by first fit over their live ranges."""
 
 import bisect
+import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+from gpudsl.base.integers import ceil_div
 
 
 class Workspace(NamedTuple):
@@ -30,32 +33,23 @@ def allocate(
     ]
     last_use = {number: point for point, numbers in enumerate(used) for number in numbers}
     starts: dict[int, int] = {}
-    gaps: list[tuple[int, int]] = []  # Sorted, never touching, and all below `top`.
-    top = peak = 0
-
-    def size_of(number: int) -> int:
-        return -(-max(1, sizes[number]) // alignment) * alignment
-
+    gaps = [(0, sys.maxsize)]  # Sorted, and never touching. The last is above all that is live.
+    padded = [ceil_div(max(1, size), alignment) * alignment for size in sizes]
     for point, numbers in enumerate(used):
         for number in (x for x in numbers if x not in starts):
-            size = size_of(number)
-            fit = next((k for k, (start, end) in enumerate(gaps) if end - start >= size), None)
-            if fit is None:
-                starts[number], top = top, top + size
-                peak = max(peak, top)
-            else:
-                starts[number], end = gaps[fit]
-                gaps[fit : fit + 1] = [(starts[number] + size, end)] * (starts[number] + size < end)
+            size = padded[number]
+            fit = next(k for k, (start, end) in enumerate(gaps) if end - start >= size)
+            starts[number], end = gaps.pop(fit)
+            if starts[number] + size < end:
+                gaps.insert(fit, (starts[number] + size, end))
         for number in (x for x in numbers if last_use[x] == point):
-            start, end = starts[number], starts[number] + size_of(number)
+            start, end = starts[number], starts[number] + padded[number]
             place = bisect.bisect(gaps, (start, end))
-            if place < len(gaps) and gaps[place][0] == end:
+            if gaps[place][0] == end:
                 end = gaps.pop(place)[1]
             if place and gaps[place - 1][1] == start:
                 place -= 1
                 start = gaps.pop(place)[0]
-            if end == top:
-                top = start
-            else:
-                gaps.insert(place, (start, end))
+            gaps.insert(place, (start, end))
+    peak = max((start + padded[number] for number, start in starts.items()), default=0)
     return Workspace(starts, sizes, peak)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.loops.builder import Term
@@ -13,6 +13,7 @@ from gpudsl.compiler.lower.ops import Contraction
 from gpudsl.compiler.schedule.attention_pattern import SCORES, Heads, recognise_attention
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.interface import Specialist
+from gpudsl.compiler.schedule.matmul import is_call
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.primitives import Call
 from gpudsl.graph.rewrite import Rewriter
@@ -43,6 +44,29 @@ class Attention(NamedTuple):
     right: int | None = None
     depth: int | None = None
 
+    @classmethod
+    def find(cls, kernel: k.Kernel) -> Self | None:
+        """The attention that the kernel is built around, which only a specialist can emit."""
+        values = kernel.values
+        for value_id, (op, operands, _) in enumerate(values):
+            if isinstance(op, k.Fold) and op.contraction and op.label == _LABEL:
+                score, value = values[operands[0]].operands
+                row, column = kernel.grid[-2:]
+                guarded = bool(dict(op.contraction.attributes)["guarded"])
+                fields = value_id, score, value, row, column, op.axes[0], guarded
+                sources = (x for y in backward_slice(kernel, [score]) for x in values[y].operands)
+                for product in (score, *sources):
+                    inner, terms, _ = values[product]
+                    if isinstance(inner, k.Fold):
+                        left, right = values[terms[0]].operands
+                        return cls(*fields, product, left, right, inner.axes[0])
+                return cls(*fields)
+        return None
+
+    def final_result(self, mean: Term, top: Term, total: Term) -> Term:
+        """A query's result, from its weighted mean, its largest score and its total weight."""
+        return mean if self.guarded else ((top == math.inf) | (total == 0.0)).select(math.nan, mean)
+
 
 def attention_specialists(
     heads: Heads, emit: Callable[[k.Kernel], R | None]
@@ -50,12 +74,8 @@ def attention_specialists(
     """For an attention and for its scores, which fuse back to back into one kernel."""
 
     def claims(graph: Graph, step: Step) -> bool:
-        if not (isinstance(step.op, Call) and step.op.name == "attention"):
-            return False
-        return heads.admit(step, graph.steps[step.operands[0]].shape[-1])
-
-    def claims_scores(graph: Graph, step: Step) -> bool:
-        return isinstance(step.op, Call) and step.op.name == SCORES
+        is_attention = is_call(step, "attention")
+        return is_attention and heads.admit(step, graph.steps[step.operands[0]].shape[-1])
 
     def lower(rewriter: Rewriter, step: Step) -> int:
         assert isinstance(step.op, Call)
@@ -65,26 +85,8 @@ def attention_specialists(
     lower_scores = partial(contract, op=Contraction(chain="producer"))
     return [
         Specialist(claims, lower, emit, partial(recognise_attention, heads), factors=(1,)),
-        Specialist(claims_scores, lower_scores, lambda kernel: None),
+        Specialist(lambda _, step: is_call(step, SCORES), lower_scores, lambda kernel: None),
     ]
-
-
-def find_attention(kernel: k.Kernel) -> Attention | None:
-    """The attention that the kernel is built around. Only a specialist can emit such a kernel."""
-    for value_id, (op, operands, _) in enumerate(kernel.values):
-        if isinstance(op, k.Fold) and op.contraction and op.label == _LABEL:
-            score, value = kernel.values[operands[0]].operands
-            (row, column), guarded = kernel.grid[-2:], dict(op.contraction.attributes)["guarded"]
-            found = Attention(value_id, score, value, row, column, op.axes[0], bool(guarded))
-            behind = (x for y in backward_slice(kernel, [score]) for x in kernel.values[y].operands)
-            for product in (score, *behind):
-                inner, terms, _ = kernel.values[product]
-                if isinstance(inner, k.Fold):
-                    left, right = kernel.values[terms[0]].operands
-                    depth = inner.axes[0]
-                    return found._replace(product=product, left=left, right=right, depth=depth)
-            return found
-    return None
 
 
 def softmax_weight(score: Term, top: Term) -> Term:
@@ -95,8 +97,3 @@ def softmax_weight(score: Term, top: Term) -> Term:
 def running_max(top: Term, score: Term) -> Term:
     """The next running maximum, which is never NaN."""
     return (score > top).select(score, top)
-
-
-def final_result(found: Attention, mean: Term, top: Term, total: Term) -> Term:
-    """A query's result, from its weighted mean, its largest score and its total weight."""
-    return mean if found.guarded else ((top == math.inf) | (total == 0.0)).select(math.nan, mean)

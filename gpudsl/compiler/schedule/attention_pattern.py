@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from gpudsl.base.dtypes import F32, F64
 from gpudsl.compiler.hardware import TINY
-from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT
+from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, is_call
 from gpudsl.graph.composites import instantiate
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.primitives import Broadcast, Call, Constant, Map, Monoid, Reduce, Reshape
@@ -58,10 +58,7 @@ def recognise_attention(heads: Heads, graph: Graph) -> Graph:
     @cache
     def matches(body: Graph) -> tuple[dict[int, _Match], set[int]]:
         matcher = _Matcher(body, heads)
-        products = (
-            position for position, step in enumerate(body.steps) if _is_call(step, "matmul")
-        )
-        found = {position: match for position in products if (match := matcher.match(position))}
+        found = {n: match for n in range(len(body.steps)) if (match := matcher.match(n))}
         return found, {match.product for match in found.values()}
 
     def replace(rewriter: Rewriter, step: Step) -> Replacement:
@@ -70,19 +67,14 @@ def recognise_attention(heads: Heads, graph: Graph) -> Graph:
         if match := attentions.get(rewriter.position):
             weights, values = (rewriter.steps[operand] for operand in step.operands)
             scores = rewriter.reshape(rewriter.replacement(match.scores), weights.shape)
-            op = instantiate(
-                "attention", (weights.type, values.type), (("guarded", match.guarded),)
-            )
+            attributes = (("guarded", match.guarded),)
+            op = instantiate("attention", (weights.type, values.type), attributes)
             return rewriter.add(op, [scores, step.operands[1]], step.shape, step.dtype)
         is_scores = rewriter.position in products
         return rewriter.keep(step._replace(op=Call(SCORES, step.op.body)) if is_scores else step)
 
-    products = [step for _, step, _ in graph.nested() if _is_call(step, "matmul")]
+    products = [step for _, step, _ in graph.nested() if is_call(step, "matmul")]
     return rewrite(graph, [Rule(Call, replace)]) if len(products) > 1 else graph
-
-
-def _is_call(step: Step, name: str) -> bool:
-    return isinstance(step.op, Call) and step.op.name == name
 
 
 class _Matcher:
@@ -91,13 +83,15 @@ class _Matcher:
 
     def match(self, position: int) -> _Match | None:
         steps, result = self.steps, self.steps[position]
+        if not is_call(result, "matmul"):
+            return None
         weights = result.operands[0]
         keys = steps[weights].shape[-1]
         while steps[weights].op == Reshape() and self.use_counts[weights] == 1:
             (weights,) = steps[weights].operands
         if self.use_counts[weights] != 1 or steps[weights].shape[-1:] != (keys,):
             return None
-        guarded = _is_call(steps[weights], "softmax")
+        guarded = is_call(steps[weights], "softmax")
         scores = steps[weights].operands[0] if guarded else self.spelled_softmax(weights)
         if scores is None or (product := self.product_behind(scores)) is None:
             return None
@@ -137,11 +131,8 @@ class _Matcher:
                 return None
             position = self.behind_reshapes(pair[1])
         op, operands, reduced_shape, _ = self.steps[position]
-        return (
-            operands[0]
-            if (op, reduced_shape) == (Reduce(monoid, (len(shape) - 1,)), shape)
-            else None
-        )
+        is_match = op == Reduce(monoid, (len(shape) - 1,)) and reduced_shape == shape
+        return operands[0] if is_match else None
 
     def behind_reshapes(self, position: int) -> int:
         while self.steps[position].op == Reshape():
@@ -157,7 +148,7 @@ class _Matcher:
         pending, seen = [scores], {scores}
         for position in pending:
             step = self.steps[position]
-            if _is_call(step, "matmul") and step.type == self.steps[scores].type:
+            if is_call(step, "matmul") and step.type == self.steps[scores].type:
                 return position
             if isinstance(step.op, Map | Reshape):
                 pending += [operand for operand in step.operands if operand not in seen]

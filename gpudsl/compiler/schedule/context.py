@@ -16,7 +16,7 @@ from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.hardware import TINY
 from gpudsl.compiler.loops import ir, monoids
 from gpudsl.compiler.loops.builder import Builder, Term
-from gpudsl.compiler.loops.predication import Table, run_masked
+from gpudsl.compiler.loops.predication import MaskedRun, Table
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.graph.primitives import Constant, Monoid
 
@@ -71,6 +71,7 @@ class EmitterContext(ABC):
         index: The current position on each axis. On the vectorised axis, that of the first lane.
         terms: The loop IR for each value computed so far, by its id.
         vector: The vectorised loop around the current point, if there is one.
+        non_temporal: Whether `write` bypasses the caches with its full vectors.
     """
 
     def __init__(self, kernel: k.Kernel, arithmetic: Arithmetic, index: DType) -> None:
@@ -81,6 +82,7 @@ class EmitterContext(ABC):
         self.terms: dict[int, Term] = {}
         self.results: dict[int, list[Term]] = {}  # Of each `Run`, by its value id.
         self.vector: Vector | None = None
+        self.non_temporal = False
         self._group_starts: dict[Hashable, list[int]] = {}
         reads = [(op.buffer, op.offset) for op, _, _ in kernel.values if isinstance(op, k.Read)]
         for buffer, offset in sorted([*reads, *(write[:2] for write in kernel.writes)]):
@@ -177,7 +179,8 @@ class EmitterContext(ABC):
             sizes = (b.size(("shape", buffer, shape, axis), n) for axis, n in enumerate(shape))
             tables.append(Table(memory, [size.convert(I64) for size in sizes]))
         arguments, active = [self.terms[operand] for operand in operands], self.mask()
-        return run_masked(b, self.arithmetic, op.flat, arguments, tables, active, self.owns_work())
+        run = MaskedRun(b, self.arithmetic, op.flat, arguments, tables, active, self.owns_work())
+        return run.results
 
     def indirect_access(
         self, value_id: int, op: k.Gather | k.Scatter, position: Term
@@ -246,8 +249,9 @@ class EmitterContext(ABC):
                 (value,) = monoids.merge(op.combine, (b.load(access, dtype, lanes),), (value,))
             b.store(access, value.splat(lanes))
 
-    def write(self, writes: Sequence[k.Write], *, non_temporal: bool = False) -> None:
+    def write(self, writes: Sequence[k.Write]) -> None:
         """Stores the kernel's results at the current point."""
+        non_temporal = self.non_temporal and self.vector is not None and self.vector.count is None
         for buffer, offset, value_id in writes:
             access, lanes = self.buffer_access(buffer, offset, self.kernel.values[value_id].dtype)
             self.builder.store(access, self.terms[value_id].splat(lanes), non_temporal=non_temporal)

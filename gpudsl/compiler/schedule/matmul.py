@@ -31,9 +31,14 @@ class Product(NamedTuple):
     inner: int
 
 
+def is_call(step: Step, name: str) -> bool:
+    """Whether `step` calls the composite `name`."""
+    return isinstance(step.op, Call) and step.op.name == name
+
+
 def claims_matmul(graph: Graph, step: Step) -> bool:
     """Whether this is a product with enough rows, columns and terms to be worth tiling."""
-    if not (isinstance(step.op, Call) and step.op.name == "matmul"):
+    if not is_call(step, "matmul"):
         return False
     inner = graph.steps[step.operands[0]].shape[-1]
     return step.shape[-2] > 1 and min(step.shape[-1], inner) > TINY

@@ -8,7 +8,6 @@ from gpudsl.base.dtypes import U64
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion.affine import Affine, Axis
 from gpudsl.compiler.fusion.kernel import Kernel, Write
-from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.lower.sorts import MergeRuns
 from gpudsl.compiler.schedule.context import EmitterContext
@@ -28,13 +27,12 @@ def merge_partition(
 ) -> None:
     """Writes the `number`th partition of a row."""
     b = context.builder
-    source, target = (ir.Buffer(b.argument(k, ir.BufferArgument(k, 0))) for k in range(2))
-    length, width, one = b.size("length", merge.length), b.size("width", merge.width), b.literal(1)
-    size, last = b.size("piece", partition_length), length - 1
+    source, target = context.buffer_pointer(0), context.buffer_pointer(1)
+    length, width = b.size("length", merge.length), b.size("width", merge.width)
+    size, last = b.size("partition", partition_length), length - 1
 
     def word(position: Term) -> Term:
-        offset = row * length + position.apply("min", last)
-        return b.load(ir.Access(source, offset.operand, one.operand), U64, 1)
+        return b.load(b.access(source, row * length + position.apply("min", last)), U64, 1)
 
     start = number * size
     left = start & -(width + width)
@@ -43,9 +41,8 @@ def merge_partition(
     before = start - left
     low = Accumulator(before - before.apply("min", end - right))
     high = Accumulator(before.apply("min", right - left))
-    with b.loop(
-        0, b.size("probes", merge.width.bit_length() if partition_length <= merge.width else 0)
-    ):
+    probes = merge.width.bit_length() if partition_length <= merge.width else 0
+    with b.loop(0, b.size("probes", probes)):
         least, most = low.get(), high.get()
         middle = (least + most) >> 1
         is_early = word(left + middle) < word(right + before - middle - 1)
@@ -57,7 +54,6 @@ def merge_partition(
         i, j = (cursor.get() for cursor in cursors)
         x, y = (i < right).select(word(i), -1), (j < end).select(word(j), -1)
         from_left = (x < y).convert(b.index)
-        place = ir.Access(target, (row * length + position).operand, one.operand)
-        b.emit(ir.Store(place, x.apply("min", y).operand))
+        b.store(b.access(target, row * length + position), x.apply("min", y))
         cursors[0].set(i + from_left)
         cursors[1].set(j + 1 - from_left)

@@ -33,10 +33,8 @@ class Reduction:
         self.context, self.value_id, self.axis, self.monoid = context, value_id, axis, op.monoid
         position_dtype = I32 if context.kernel.axes[axis].extent < 2**30 else I64
         source_dtype = context.kernel.values[self.operand].dtype
-        initial = [
-            x.splat(lanes)
-            for x in monoids.identity(context.builder, op.monoid, source_dtype, position_dtype)
-        ]
+        identity = monoids.identity(context.builder, op.monoid, source_dtype, position_dtype)
+        initial = [x.splat(lanes) for x in identity]
         self._run = list(map(Accumulator, initial))
         compensated = in_runs and op.monoid == "sum" and is_float(self.dtype)
         self._total = [Accumulator(initial[0]) for _ in range(2 if compensated else 0)]

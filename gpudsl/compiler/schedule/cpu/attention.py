@@ -6,25 +6,18 @@ normalised: it is a weighted mean of values, which cannot overflow.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.hardware import Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.floats import at_least
-from gpudsl.compiler.loops.scalars import Arithmetic
-from gpudsl.compiler.schedule.attention import (
-    Attention,
-    final_result,
-    find_attention,
-    running_max,
-    softmax_weight,
-)
+from gpudsl.compiler.schedule.attention import Attention, running_max, softmax_weight
 from gpudsl.compiler.schedule.attention_pattern import Heads
-from gpudsl.compiler.schedule.cpu.tasks import LEAST_TASK_COST
+from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget
 from gpudsl.compiler.schedule.cpu.tiles import TileContext, even_block
 
 HEADS = Heads(widest_bytes=2 << 10, fewest_rows=8)
@@ -34,25 +27,17 @@ _BLOCK_BYTES = 128 << 10  # Of a task's queries and results, so that they stay i
 _TASKS_PER_THREAD = 4
 
 
-def emit_attention(
-    kernel: k.Kernel, processor: Processor, arithmetic: Arithmetic
-) -> ir.Routine | None:
+def emit_attention(kernel: k.Kernel, target: CpuTarget) -> ir.Routine | None:
     """The routine for a kernel built around an attention, or None for any other."""
-    if (attn := find_attention(kernel)) is None:
-        return None
-    emitter = _Attention(kernel, processor, arithmetic, attn)
-    with emitter.loops_over(kernel.grid[:-2]):
-        emitter.block()
-    return emitter.builder.finish(emitter.tasks, "attention")
+    attn = Attention.find(kernel)
+    return attn and _Attention(kernel, target, attn).finish("attention")
 
 
 class _Attention(TileContext):
     """In scratch, queries and results are column-major panels of `tile_lanes` rows each."""
 
-    def __init__(
-        self, kernel: k.Kernel, processor: Processor, arithmetic: Arithmetic, attn: Attention
-    ) -> None:
-        super().__init__(kernel, processor, arithmetic, kernel.values[attn.result].dtype)
+    def __init__(self, kernel: k.Kernel, target: CpuTarget, attn: Attention) -> None:
+        super().__init__(kernel, target, kernel.values[attn.result].dtype)
         self.attn, b = attn, self.builder
         *batch, rows, columns = (kernel.axes[axis].extent for axis in kernel.grid)
         depth = 0 if attn.depth is None else kernel.axes[attn.depth].extent
@@ -60,12 +45,11 @@ class _Attention(TileContext):
         pitch = even_block(width, 1, self.width)
 
         cost = rows * kernel.axes[attn.key].extent * (depth + width) // self.width
-        wanted = min(
-            _TASKS_PER_THREAD * processor.threads, cost * math.prod(batch) // LEAST_TASK_COST
-        )
+        count = math.prod(batch)
+        wanted = min(_TASKS_PER_THREAD * self.processor.threads, cost * count // LEAST_TASK_COST)
         fitting = ceil_div(rows * (depth + width) * self.dtype.itemsize, _BLOCK_BYTES)
-        block = even_block(rows, max(fitting, ceil_div(wanted, math.prod(batch))), self.tile_lanes)
-        self.partition([1] * len(batch) + [block, columns])
+        block = even_block(rows, max(fitting, ceil_div(wanted, count)), self.tile_lanes)
+        self.partition({attn.row: block, attn.column: columns})
 
         self.depth, self.columns = b.size("depth", depth), b.size("columns", width)
         self.pitch = b.size("pitch", pitch)
@@ -75,9 +59,11 @@ class _Attention(TileContext):
         self.keys = self.array("keys", _KEY_TILE * depth)
         self.values = self.array("values", _KEY_TILE * pitch)
         self.scores = self.array("scores", _KEY_TILE * self.tile_lanes)
+        with self.loops_over(kernel.grid[:-2]):
+            self.block()
 
     def filled(self, value: float) -> Term:
-        return self.builder.literal(value, self.dtype).splat(self.tile_lanes)
+        return self.builder.literal(value, self.dtype, self.tile_lanes)
 
     def block(self) -> None:
         b, (top, bottom) = self.builder, self.ranges[self.attn.row]
@@ -118,15 +104,15 @@ class _Attention(TileContext):
             self.index[attn.key] = (start + key).apply("min", stop - 1)
             if attn.depth is not None and attn.right is not None:
                 self.pack_row(self.keys, key * self.depth, attn.depth, attn.right)
-            padding = b.literal(0, self.dtype).splat(self.width)
+            padding = b.literal(0, self.dtype, self.width)
             self.put(self.values, key * self.pitch + (self.pitch - self.width), padding)
             self.pack_row(self.values, key * self.pitch, attn.column, attn.value)
 
     def pack_row(self, memory: ir.Scratch, start: Term, axis: int, value_id: int) -> None:
-        def element() -> None:
-            self.pack(memory, start + self.index[axis], value_id)
+        self.along_row(axis, lambda: self.pack(memory, start + self.index[axis], value_id))
 
-        self.vector_loop(axis, self.builder.literal(0), self.extent(axis), self.width, element)
+    def along_row(self, axis: int, body: Callable[[], None]) -> None:
+        self.vector_loop(axis, self.builder.literal(0), self.extent(axis), self.width, body)
 
     def multiply_keys(self, panel: Term, count: Term) -> None:
         if self.attn.depth is None:
@@ -166,9 +152,8 @@ class _Attention(TileContext):
             exponential = softmax_weight(self.get(self.scores, offset), maximum)
             self.put(self.scores, offset, exponential)
             added.set(added.get() + exponential)
-        earlier = self.get(self.totals, panel) * softmax_weight(
-            self.get(self.maxima, panel), maximum
-        )
+        old_total, old_maximum = self.get(self.totals, panel), self.get(self.maxima, panel)
+        earlier = old_total * softmax_weight(old_maximum, maximum)
         total = earlier + added.get()
         self.put(self.maxima, panel, maximum)
         self.put(self.totals, panel, total)
@@ -202,8 +187,6 @@ class _Attention(TileContext):
                 offset = start + self.index[attn.column] * lanes
                 access = b.access(self.means, offset, lanes, self.vector.count)
                 mean = b.load(access, self.dtype, self.width)
-                self.epilogue(attn.result, final_result(attn, mean, maximum, total))
+                self.epilogue(attn.result, attn.final_result(mean, maximum, total))
 
-            self.vector_loop(
-                attn.column, b.literal(0), self.extent(attn.column), self.width, element
-            )
+            self.along_row(attn.column, element)

@@ -1,13 +1,13 @@
 """The emitter context for CPUs: tasks, vector loops, prefetches and per-thread scratch memory."""
 
-import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 from gpudsl.base.dtypes import I64, DType
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion.affine import Affine
-from gpudsl.compiler.fusion.kernel import Kernel, Read, Write
+from gpudsl.compiler.fusion.kernel import Kernel, Read
 from gpudsl.compiler.hardware import CACHE_LINE, Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
@@ -15,41 +15,50 @@ from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.compiler.schedule.context import EmitterContext, Vector, backward_slice
 from gpudsl.compiler.schedule.cpu.lanes import SCRATCH_BYTES
 
+LEAST_TASK_COST = 16_000  # In vector instructions: about what it costs to wake a thread.
 TRANSPOSE_PREFETCH_ROWS = 2  # How many rows ahead a tiled transpose prefetches.
 _MOST_TRANSPOSED_LANES = 16  # The side of a square that is transposed in registers.
 
 
+class CpuTarget(NamedTuple):
+    """A processor, with the user's options."""
+
+    processor: Processor
+    fast_math: bool
+
+
 class TaskContext(EmitterContext):
-    """Emits the code of one task: a block of the grid, run by one thread.
+    """Emits one task: a block of the grid, run by one thread. `ranges` bounds it on each axis."""
 
-    Attributes:
-        non_temporal: Whether `write_results` bypasses the caches.
-        tasks: How many tasks the grid is partitioned into.
-        ranges: This task's start and stop on each axis of the grid.
-    """
-
-    def __init__(self, kernel: Kernel, arithmetic: Arithmetic) -> None:
-        super().__init__(kernel, arithmetic, I64)
+    def __init__(self, kernel: Kernel, target: CpuTarget) -> None:
+        super().__init__(kernel, Arithmetic(target.processor.converts_half, target.fast_math), I64)
+        self.processor = target.processor
         self._scratch: dict[Hashable, ir.Scratch] = {}
         self.scratch_bytes = 0  # In use now.
-        self.non_temporal = False
-        self.tasks = 0
+        self._tasks = 1
         self.ranges: dict[int, tuple[Term, Term]] = {}
 
-    def partition(self, blocks: Sequence[int]) -> None:
-        """Sets `tasks` and `ranges`, given a task's length along each axis of the grid."""
-        b, ranges, counts = self.builder, self.ranges, []
+    def finish(self, emitter: str) -> ir.Routine:
+        """The routine."""
+        return self.builder.finish(self._tasks, emitter)
+
+    def partition(self, blocks: Mapping[int, int], batch: int = 1) -> None:
+        """Sets `ranges`. A task spans `blocks` on those axes, and `batch` points of the others."""
+        b, ranges = self.builder, self.ranges
         task = b.let("task", (), I64, 1)
-        for axis, block in reversed(list(zip(self.kernel.grid, blocks, strict=True))):
-            counts.append(ceil_div(self.kernel.axes[axis].extent, block))
+        for axis in reversed(self.kernel.grid):
+            extent, _, _, _, limit = self.kernel.axes[axis]
+            block = blocks.get(axis, min(batch, extent))
+            if axis not in blocks:
+                batch //= block
+            self._tasks *= (partitions := ceil_div(extent, block))
             number = task
             if axis != self.kernel.grid[0]:
-                count = b.size(("blocks", axis), counts[-1])
+                count = b.size(("blocks", axis), partitions)
                 number, task = task % count, task / count
-            if self.kernel.axes[axis].limit is None:  # An axis with a limit is never partitioned.
+            if limit is None:  # An axis with a limit is never partitioned.
                 size = b.size(("block", axis), block)
                 ranges[axis] = number * size, (number * size + size).apply("min", self.extent(axis))
-        self.tasks = math.prod(counts)
 
     @contextmanager
     def loops_over(self, axes: Iterable[int]) -> Iterator[None]:
@@ -100,11 +109,6 @@ class TaskContext(EmitterContext):
             low, high = (end == 0).select(start, vector_end), (end == 0).select(aligned, stop)
             self.tail(axis, low, high, lanes, body)
 
-    def write_results(self, writes: Sequence[Write]) -> None:
-        """Like `write`, with non-temporal stores for full vectors if the emitter chose those."""
-        is_full = self.vector is not None and self.vector.count is None
-        self.write(writes, non_temporal=self.non_temporal and is_full)
-
     def prefetch(self, value_id: int, axis: int, steps: int) -> None:
         """If the value is a contiguous vector read, prefetches it `steps` further along `axis`."""
         (op, _, dtype), vector = self.kernel.values[value_id], self.vector
@@ -123,7 +127,6 @@ class TaskContext(EmitterContext):
         along: tuple[int, Term, Term],
         longest: int,
         destination: Callable[[Term, Term], ir.Access],
-        processor: Processor,
         *,
         prefetches: bool = False,
         multiple: int = 1,
@@ -136,7 +139,7 @@ class TaskContext(EmitterContext):
         multiple of `multiple`.
         """
         b, dtype = self.builder, self.kernel.values[value_id].dtype
-        width = min(processor.vector_bytes // dtype.itemsize, _MOST_TRANSPOSED_LANES)
+        width = min(self.processor.vector_bytes // dtype.itemsize, _MOST_TRANSPOSED_LANES)
         (row, top, bottom), (column, left, right) = across, along
         strip = self.scratch(("strip", value_id), width * longest * dtype.itemsize)
         pitch = b.size(("strip", value_id), longest)
@@ -196,9 +199,7 @@ class TaskContext(EmitterContext):
             self._scratch[key] = ir.Scratch(start.operand)
             self.scratch_bytes += ceil_div(size, CACHE_LINE) * CACHE_LINE
             if self.scratch_bytes > SCRATCH_BYTES:
-                raise AssertionError(
-                    f"a kernel was scheduled with {self.scratch_bytes} bytes of scratch"
-                )
+                raise AssertionError(f"a kernel needs {self.scratch_bytes} bytes of scratch")
         return self._scratch[key]
 
 

@@ -4,35 +4,33 @@ from functools import partial
 
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.nest import Loop, nest
-from gpudsl.compiler.hardware import Processor
 from gpudsl.compiler.loops import ir
-from gpudsl.compiler.loops.scalars import Arithmetic
+from gpudsl.compiler.schedule.context import transposed_reads
 from gpudsl.compiler.schedule.cpu import traffic
-from gpudsl.compiler.schedule.cpu.context import TaskContext
+from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget, TaskContext
 from gpudsl.compiler.schedule.cpu.lanes import choose_lanes
 from gpudsl.compiler.schedule.cpu.scan import Carry
-from gpudsl.compiler.schedule.cpu.tasks import choose_blocks
-from gpudsl.compiler.schedule.cpu.transposes import emit_transposed
+from gpudsl.compiler.schedule.cpu.transposes import TransposingEmitter
 from gpudsl.compiler.schedule.reduction import RUN, Reduction, needs_runs
+from gpudsl.compiler.schedule.tasks import choose_blocks
+
+_MOST_TASK_COST = 1 << 27  # Ctrl-C is noticed between tasks.
+_TASKS_PER_THREAD = 16  # Enough to balance the load, and few enough for long contiguous reads.
 
 
-def emit_general(kernel: k.Kernel, processor: Processor, arithmetic: Arithmetic) -> ir.Routine:
+def emit_general(kernel: k.Kernel, target: CpuTarget) -> ir.Routine:
     """The routine for `kernel`."""
-    if tiled := emit_transposed(kernel, processor, arithmetic):
-        return tiled
-    root = nest(kernel)
-    emitter = _Emitter(kernel, root, processor, arithmetic)
-    emitter.body(root, [])
-    return emitter.builder.finish(emitter.tasks, "general")
+    if transposed := transposed_reads(kernel):
+        return TransposingEmitter(kernel, target, *transposed).finish("general")
+    return _Emitter(kernel, nest(kernel), target).finish("general")
 
 
 class _Emitter(TaskContext):
-    def __init__(
-        self, kernel: k.Kernel, root: Loop, processor: Processor, arithmetic: Arithmetic
-    ) -> None:
-        super().__init__(kernel, arithmetic)
+    def __init__(self, kernel: k.Kernel, root: Loop, target: CpuTarget) -> None:
+        super().__init__(kernel, target)
+        processor = target.processor
         self.lanes = choose_lanes(kernel, root, processor)
-        self.partition(choose_blocks(kernel, root, self.lanes, processor))
+        self.partition(self.blocks(root))
         self.tables: dict[int, tuple[ir.Scratch, int]] = {}  # With the lanes in each element.
         self.carries: dict[int, Carry] = {}
         last_lanes = self.lanes.of.get(kernel.grid[-1], 1) if kernel.grid else 1
@@ -41,6 +39,14 @@ class _Emitter(TaskContext):
         is_ordered = any(isinstance(x.op, k.Scatter | k.Scan) for x in kernel.values)
         programs = kernel.programs(range(len(kernel.values)))
         self.is_idempotent = not is_ordered and all(program.is_plain for program in programs)
+        self.body(root, [])
+
+    def blocks(self, root: Loop) -> dict[int, int]:
+        kernel, (lanes, _, cost), threads = self.kernel, self.lanes, self.processor.threads
+        most = _TASKS_PER_THREAD * threads if threads > 1 else 1
+        tasks = max(min(cost[None] / LEAST_TASK_COST, most), cost[None] / _MOST_TASK_COST)
+        serial = dict.fromkeys(kernel.serial_axes(k.Scatter) | kernel.serial_axes(k.Scan), 1)
+        return choose_blocks(kernel, root, tasks, cost, lambda axis: lanes.get(axis, 1), serial)
 
     def loop(self, loop: Loop) -> None:
         axis, b = loop.axis, self.builder
@@ -90,7 +96,7 @@ class _Emitter(TaskContext):
             access, lanes = self.table_access(loop.fills, loop.fills)
             value = self.terms[self.kernel.values[loop.fills].operands[0]]
             self.builder.store(access, value.splat(lanes))
-        self.write_results(loop.writes)
+        self.write(loop.writes)
 
     def value(self, value_id: int) -> None:
         op, operands, dtype = self.kernel.values[value_id]

@@ -115,9 +115,7 @@ class _CostModel:
             iterations = self.extents[nested.axis]
             if nested is loop:
                 iterations = ceil_div(iterations, width)
-                body += (
-                    sum(self.extents[along] for along in packed.values()) * width * _GATHER_PER_LANE
-                )
+                body += sum(self.extents[x] for x in packed.values()) * width * _GATHER_PER_LANE
             cost[nested.axis] = _PER_LOOP + iterations * body
             return cost[nested.axis]
 

@@ -11,12 +11,10 @@ from functools import partial
 
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.hardware import Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
-from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.compiler.schedule.context import backward_slice
-from gpudsl.compiler.schedule.cpu.tasks import LEAST_TASK_COST
+from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget
 from gpudsl.compiler.schedule.cpu.tiles import TileContext, even_block
 from gpudsl.compiler.schedule.matmul import Product, find_product, strides
 
@@ -27,48 +25,40 @@ _PREFETCH_ROWS = 4
 _TASKS_PER_THREAD = 4  # Few, since each one packs its operands again.
 
 
-def emit_matmul(
-    kernel: k.Kernel, processor: Processor, arithmetic: Arithmetic
-) -> ir.Routine | None:
+def emit_matmul(kernel: k.Kernel, target: CpuTarget) -> ir.Routine | None:
     """The routine for a kernel built around one claimed product, or None to decline it."""
-    if (product := find_product(kernel)) is None:
-        return None
-    emitter = _Matmul(kernel, processor, arithmetic, product)
-    with emitter.loops_over(kernel.grid[:-2]):
-        emitter.block()
-    return emitter.builder.finish(emitter.tasks, "matmul")
+    product = find_product(kernel)
+    return product and _Matmul(kernel, target, product).finish("matmul")
 
 
 class _Matmul(TileContext):
     """Scratch holds the packed left operand in `rows`, the right in `panels`, and `sums`."""
 
-    def __init__(
-        self, kernel: k.Kernel, processor: Processor, arithmetic: Arithmetic, product: Product
-    ) -> None:
-        super().__init__(kernel, processor, arithmetic, kernel.values[product.result].dtype)
+    def __init__(self, kernel: k.Kernel, target: CpuTarget, product: Product) -> None:
+        super().__init__(kernel, target, kernel.values[product.result].dtype)
         self.result, self.left, self.right, self.row, self.column, self.inner = product
 
-        self.processor = processor
-        blocks = self.choose_blocks(processor.threads)
-        self.partition(blocks)
+        height, width, batch = self.choose_blocks(self.processor.threads)
+        self.partition({self.row: height, self.column: width}, batch)
         one_k_tile = kernel.axes[self.inner].extent <= _K_TILE  # Then no partial sums are kept.
         self.row_pitch, self.term_pitch = _K_TILE, 1
         if self.is_more_contiguous(self.left, self.row, self.inner):
             self.row_pitch, self.term_pitch = 1, 1 << (self.tile_rows - 1).bit_length()
         self.rows = self.array("rows", max(self.tile_rows, self.term_pitch) * _K_TILE)
-        self.panels = self.array("panels", _K_TILE * blocks[-1])
-        self.sums = self.array("sums", (self.tile_rows if one_k_tile else blocks[-2]) * blocks[-1])
-        self.sums_row = self.builder.size("sums row", blocks[-1])
-        self.sums_advance = self.builder.size("sums advance", 0 if one_k_tile else blocks[-1])
+        self.panels = self.array("panels", _K_TILE * width)
+        self.sums = self.array("sums", (self.tile_rows if one_k_tile else height) * width)
+        self.sums_row = self.builder.size("sums row", width)
+        self.sums_advance = self.builder.size("sums advance", 0 if one_k_tile else width)
+        with self.loops_over(kernel.grid[:-2]):
+            self.block()
 
-    def choose_blocks(self, threads: int) -> list[int]:
-        """A task's length on each axis, so that it fits the caches and all threads get work."""
+    def choose_blocks(self, threads: int) -> tuple[int, int, int]:
+        """A task's rows, columns and matrices, so that it fits the caches and no thread idles."""
         *batch, rows, columns = (self.kernel.axes[axis].extent for axis in self.kernel.grid)
         count, inner = math.prod(batch), self.kernel.axes[self.inner].extent
         cost = rows * ceil_div(columns, self.width) * inner
-        wanted = (
-            min(_TASKS_PER_THREAD * threads, count * cost // LEAST_TASK_COST) if threads > 1 else 1
-        )
+        most = _TASKS_PER_THREAD * threads if threads > 1 else 1
+        wanted = min(most, count * cost // LEAST_TASK_COST)
         # How many blocks there are down the rows of the result, and across its columns.
         down = ceil_div(rows, _BLOCK_ROWS) if inner > _K_TILE else 1
         across = ceil_div(columns * self.dtype.itemsize, _BLOCK_ROW_BYTES)
@@ -79,16 +69,9 @@ class _Matmul(TileContext):
                 across += 1
             else:
                 break
-        per_task = max(1, 4 * LEAST_TASK_COST // cost)  # Small products share a task.
-        outer = []
-        for extent in reversed(batch):
-            outer.append(min(extent, per_task))
-            per_task = max(1, per_task // extent)
-        inner_blocks = (
-            even_block(rows, down, self.tile_rows),
-            even_block(columns, across, self.tile_lanes),
-        )
-        return [*reversed(outer), *inner_blocks]
+        height = even_block(rows, down, self.tile_rows)
+        width = even_block(columns, across, self.tile_lanes)
+        return height, width, max(1, 4 * LEAST_TASK_COST // cost)  # Small products share a task.
 
     def block(self) -> None:
         b = self.builder
@@ -120,16 +103,12 @@ class _Matmul(TileContext):
             offset = panel * _K_TILE + within + term * self.tile_lanes
             return self.builder.access(self.panels, offset)
 
-        def along_a_row() -> None:
-            self.vector_loop(self.column, left, right, self.tile_lanes, element)
-
         if self.is_more_contiguous(self.right, self.inner, self.column):
             spans = (self.column, left, right), (self.inner, start, stop)
-            self.transpose(
-                self.right, *spans, _K_TILE, transposed, self.processor, multiple=self.tile_lanes
-            )
+            self.transpose(self.right, *spans, _K_TILE, transposed, multiple=self.tile_lanes)
         else:
-            self.vector_loop(self.inner, start, stop, 1, along_a_row)
+            with self.builder.loop(start, stop) as self.index[self.inner]:
+                self.vector_loop(self.column, left, right, self.tile_lanes, element)
 
     def is_more_contiguous(self, value_id: int, axis: int, other: int) -> bool:
         """Whether the reads behind a value have a smaller stride along `axis` than `other`."""
@@ -156,12 +135,11 @@ class _Matmul(TileContext):
 
     def multiply(self, sums: Term, start: Term, stop: Term) -> None:
         b, lanes, (left, right) = self.builder, self.tile_lanes, self.ranges[self.column]
+        row_pitch, term_pitch = self.row_pitch, self.term_pitch
         with b.loop(0, right - left, lanes) as column:
             tile = self.product(
                 stop - start,
-                lambda row, term: self.get(
-                    self.rows, term * self.term_pitch + row * self.row_pitch, 1
-                ),
+                lambda row, term: self.get(self.rows, term * term_pitch + row * row_pitch, 1),
                 lambda term: self.get(self.panels, column * _K_TILE + term * lanes),
             )
             offsets = [sums + self.sums_row * row + column for row in range(len(tile))]

@@ -5,11 +5,9 @@ from collections.abc import Callable
 from gpudsl.base.dtypes import DType
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion.kernel import Kernel
-from gpudsl.compiler.hardware import Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
-from gpudsl.compiler.loops.scalars import Arithmetic
-from gpudsl.compiler.schedule.cpu.context import TaskContext
+from gpudsl.compiler.schedule.cpu.context import CpuTarget, TaskContext
 
 _TILE_VECTORS, _MOST_TILE_ROWS = 2, 12  # The registers in a row of the tile, and its rows.
 
@@ -22,15 +20,13 @@ def even_block(extent: int, partitions: int, unit: int) -> int:
 class TileContext(TaskContext):
     """The register tile is `tile_rows` by `tile_lanes` sums. One register has `width` lanes."""
 
-    def __init__(
-        self, kernel: Kernel, processor: Processor, arithmetic: Arithmetic, dtype: DType
-    ) -> None:
-        super().__init__(kernel, arithmetic)
+    def __init__(self, kernel: Kernel, target: CpuTarget, dtype: DType) -> None:
+        super().__init__(kernel, target)
         self.dtype = dtype
-        self.width = processor.vector_bytes // dtype.itemsize
+        self.width = self.processor.vector_bytes // dtype.itemsize
         self.tile_lanes = _TILE_VECTORS * self.width
         # Besides the sums, registers hold a row of the panel and two broadcast elements.
-        spare = processor.registers - _TILE_VECTORS - 2
+        spare = self.processor.registers - _TILE_VECTORS - 2
         self.tile_rows = min(spare // _TILE_VECTORS, _MOST_TILE_ROWS)
 
     def array(self, key: str, elements: int) -> ir.Scratch:
@@ -56,7 +52,7 @@ class TileContext(TaskContext):
         self, depth: Term, factor: Callable[[int, Term], Term], panel: Callable[[Term], Term]
     ) -> list[Term]:
         """The micro-kernel: each row's sum of `factor(row, i) * panel(i)`, for `i < depth`."""
-        zero = self.builder.literal(0, self.dtype).splat(self.tile_lanes)
+        zero = self.builder.literal(0, self.dtype, self.tile_lanes)
         tile = [Accumulator(zero) for _ in range(self.tile_rows)]
         with self.builder.loop(0, depth) as term:
             vector = panel(term)

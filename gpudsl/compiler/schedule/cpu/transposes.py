@@ -7,13 +7,11 @@ from functools import partial
 
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.hardware import CACHE_LINE, Processor
+from gpudsl.compiler.hardware import CACHE_LINE
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
-from gpudsl.compiler.loops.scalars import Arithmetic
-from gpudsl.compiler.schedule.context import transposed_reads
 from gpudsl.compiler.schedule.cpu import traffic
-from gpudsl.compiler.schedule.cpu.context import TRANSPOSE_PREFETCH_ROWS, TaskContext
+from gpudsl.compiler.schedule.cpu.context import TRANSPOSE_PREFETCH_ROWS, CpuTarget, TaskContext
 from gpudsl.compiler.schedule.cpu.tiles import even_block
 
 _SIDE = 256  # Of the largest tile.
@@ -21,43 +19,23 @@ _STAGED_BYTES = 8  # Of scratch for each element of that tile, so that it stays 
 _UNIT = 64  # Sides are multiples of this: whole cache lines, and whole vectors.
 
 
-def emit_transposed(
-    kernel: k.Kernel, processor: Processor, arithmetic: Arithmetic
-) -> ir.Routine | None:
-    """The tiled routine, or None if the kernel has no read worth transposing."""
-    if (transposed := transposed_reads(kernel)) is None:
-        return None
-    tiles = _Tiles(kernel, processor, arithmetic, *transposed)
-    return tiles.builder.finish(tiles.tasks, "general")
-
-
-class _Tiles(TaskContext):
+class TransposingEmitter(TaskContext):
     """The reads `staged` are contiguous along `read_axis`, and the result along the last axis."""
 
     def __init__(
-        self,
-        kernel: k.Kernel,
-        processor: Processor,
-        arithmetic: Arithmetic,
-        read_axis: int,
-        staged: list[int],
+        self, kernel: k.Kernel, target: CpuTarget, read_axis: int, staged: list[int]
     ) -> None:
-        super().__init__(kernel, arithmetic)
-        b, last = self.builder, kernel.grid[-1]
+        super().__init__(kernel, target)
+        b, last, processor = self.builder, kernel.grid[-1], target.processor
         nbytes = sum(kernel.values[value_id].dtype.itemsize for value_id in staged)
         side = _SIDE
         while side > _UNIT and side * side * nbytes > _SIDE * _SIDE * _STAGED_BYTES:
             side //= 2
         if side == _UNIT:  # Any further reads stay strided.
             staged = staged[: _SIDE * _SIDE * _STAGED_BYTES // (side * side * 8)]
-        sizes = {x: kernel.axes[x].extent for x in (read_axis, last)}
-        sizes = {x: even_block(n, ceil_div(n, side), _UNIT) for x, n in sizes.items()}
-        blocks, per_task = {}, side * side // (sizes[read_axis] * sizes[last])
-        for axis in reversed(kernel.grid):
-            if axis not in sizes:
-                blocks[axis] = min(per_task, kernel.axes[axis].extent)
-                per_task //= blocks[axis]
-        self.partition([(blocks | sizes)[axis] for axis in kernel.grid])
+        extents = {x: kernel.axes[x].extent for x in (read_axis, last)}
+        sizes = {x: even_block(n, ceil_div(n, side), _UNIT) for x, n in extents.items()}
+        self.partition(sizes, batch=side * side // (sizes[read_axis] * sizes[last]))
         ranges = self.ranges
 
         widest = max(4, *(value.dtype.itemsize for value in kernel.values))
@@ -68,11 +46,11 @@ class _Tiles(TaskContext):
         area = sizes[read_axis] * pitch
         self.staging = {v: self.scratch(v, area * kernel.values[v].dtype.itemsize) for v in staged}
         prefetches = traffic.is_uncached(kernel, processor)
-        with self.loops_over(axis for axis in kernel.grid if axis in blocks):
+        with self.loops_over(axis for axis in kernel.grid if axis not in sizes):
             for value_id in staged:
                 spans = (last, *ranges[last]), (read_axis, *ranges[read_axis])
                 store = partial(self.staged_access, value_id)
-                self.transpose(value_id, *spans, side, store, processor, prefetches=prefetches)
+                self.transpose(value_id, *spans, side, store, prefetches=prefetches)
             with b.loop(*ranges[read_axis]) as self.index[read_axis]:
                 row = self.index[read_axis] - self.origin[0]
                 body = partial(self.elements, row, prefetches, read_axis)
@@ -92,4 +70,4 @@ class _Tiles(TaskContext):
                 self.terms[value_id] = self.evaluate(value_id)
                 if prefetches:
                     self.prefetch(value_id, read_axis, TRANSPOSE_PREFETCH_ROWS)
-        self.write_results(self.kernel.writes)
+        self.write(self.kernel.writes)

@@ -18,13 +18,7 @@ from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.floats import at_least
-from gpudsl.compiler.schedule.attention import (
-    Attention,
-    final_result,
-    find_attention,
-    running_max,
-    softmax_weight,
-)
+from gpudsl.compiler.schedule.attention import Attention, running_max, softmax_weight
 from gpudsl.compiler.schedule.attention_pattern import Heads
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, CodegenTarget
 from gpudsl.compiler.schedule.gpu.k_tiles import KTile, KTileContext
@@ -41,7 +35,7 @@ def heads_for(spec: DeviceSpec) -> Heads | None:
 
 def emit_attention(kernel: k.Kernel, target: CodegenTarget) -> ir.Routine | None:
     """The routine for a kernel built around an attention, or None for any other."""
-    attn = find_attention(kernel)
+    attn = Attention.find(kernel)
     return attn and _Attention(kernel, target, attn).finish("attention")
 
 
@@ -70,7 +64,7 @@ class _Attention(KTileContext):
             self.block()
 
     def filled(self, value: float, lanes: int) -> Accumulator:
-        return Accumulator(self.builder.literal(value, self.dtype).splat(lanes))
+        return Accumulator(self.builder.literal(value, self.dtype, lanes))
 
     def block(self) -> None:
         key, lowest = self.attn.key, float(np.finfo(self.dtype).min)
@@ -163,8 +157,6 @@ class _Attention(KTileContext):
         attn = self.attn
         first = self.origin[attn.column] + self.member * self.width
         for lane, mean in enumerate(means):
-            result = final_result(
-                attn, mean.get(), maximum.extract(lane, 1), total.extract(lane, 1)
-            )
+            result = attn.final_result(mean.get(), maximum.extract(lane, 1), total.extract(lane, 1))
             row = self.origin[attn.row] + self.row + lane
             self.write_fragment(attn.result, {attn.row: row, attn.column: first}, result)

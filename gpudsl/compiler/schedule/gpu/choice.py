@@ -4,17 +4,16 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.nest import Loop
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, CodegenTarget, is_aligned
 from gpudsl.compiler.schedule.gpu.costs import WAVE, CostModel
 from gpudsl.compiler.schedule.gpu.teams import Teams
+from gpudsl.compiler.schedule.tasks import choose_blocks
 
 _TEAM_SIZES, _COLUMN_TEAM_SIZES = (1, 4, 8, 32, 64, 128), (8, 32)  # The sizes to try.
 _MOST_COLUMN_LANES = 4  # Each lane needs its own reduction across the team.
 _MOST_VECTOR_COST = 1600  # Lanes are copies of the code, and take registers.
-_RECOMPUTE_RATIO = 4  # The least ratio of a task's own work to the outer work that it repeats.
 
 
 def choose_teams(kernel: k.Kernel, root: Loop, target: CodegenTarget) -> Teams:
@@ -88,17 +87,6 @@ class _Choices(CostModel):
 
     def with_blocks(self, teams: Teams) -> Teams:
         """Makes each task one iteration, or longer if it would repeat too much outer work."""
-        blocks: dict[int | None, int] = {}
-        wanted, loop = math.inf, self.root
-        for axis in self.kernel.grid:
-            repeated = sum(self.work[other.axis] for other in loop.inner() if other.axis != axis)
-            if repeated:
-                wanted = min(wanted, self.work[axis] / (_RECOMPUTE_RATIO * repeated))
-            length = teams.loop_step(axis)
-            iterations = ceil_div(self.extent(axis), length)
-            partitions = max(1, int(min(iterations, wanted)))
-            if teams.by_columns and axis == self.kernel.grid[-1]:
-                partitions = iterations
-            blocks[axis] = ceil_div(iterations, partitions) * length
-            wanted, loop = wanted / partitions, self.loops[axis]
+        forced = {x: self.extent(x) for x in self.kernel.grid[-1:] if teams.by_columns}
+        blocks = choose_blocks(self.kernel, self.root, math.inf, self.work, teams.loop_step, forced)
         return teams._replace(blocks=blocks)

@@ -67,7 +67,8 @@ class BlockContext(EmitterContext):
         """The routine. Raises `PastLimitError` if it does not fit the device."""
         routine = self.builder.finish(self._blocks, emitter)
         spec, shared = self.target.spec, tuple(self._shared.values())
-        shared_bytes = sum(_padded(size * dtype.itemsize) for dtype, size in shared)
+        vectors = sum(ceil_div(size * dtype.itemsize, ACCESS_BYTES) for dtype, size in shared)
+        shared_bytes = vectors * ACCESS_BYTES
         if shared_bytes > spec.shared_bytes:
             raise PastLimitError(f"{shared_bytes} bytes of shared memory on {spec.arch}")
         sizes = sum(isinstance(argument, ir.SizeArgument) for argument in routine.arguments)
@@ -80,7 +81,7 @@ class BlockContext(EmitterContext):
         if argument_bytes > spec.argument_bytes:
             raise PastLimitError(f"{argument_bytes} bytes of arguments on {spec.arch}")
         return routine._replace(
-            body=prune(routine.body), threads=self.threads, shared=shared, layout=self.layout
+            body=prune(routine.body, set()), threads=self.threads, shared=shared, layout=self.layout
         )
 
     @contextmanager
@@ -196,7 +197,3 @@ class BlockContext(EmitterContext):
                         x, other = (-x, other) if side else (x, -other)
                     return x.mad(y, other)
         return super().evaluate(value_id)
-
-
-def _padded(nbytes: int) -> int:
-    return ceil_div(nbytes, ACCESS_BYTES) * ACCESS_BYTES

@@ -158,7 +158,7 @@ def _footprint(
     """The lines and sectors that a wave touches, for all the lanes of an access."""
     offset, (lanes, step) = access.offset, teams.lanes.get(vector, (1, 1))
     member = offset.stride(team_axis) * (lanes if team_axis == vector and step == 1 else 1)
-    task = offset.stride(next_task) * teams.blocks.get(next_task, 0)
+    task = 0 if next_task is None else offset.stride(next_task) * teams.blocks[next_task]
     members = 1 if teams.by_columns else min(teams.size, WAVE)
     lines, sectors = _touched(member * access.itemsize, members, task * access.itemsize)
     if vector is None or not offset.stride(vector):

@@ -81,7 +81,7 @@ class KTileContext(BlockContext):
         for line_offset in range(0, sizes[slow], self.threads * lanes // sizes[fast]):
             local = {slow: line + line_offset, fast: column * lanes}
             self.index[slow], position = (starts[axis] + local[axis] for axis in (slow, fast))
-            staged = Accumulator(b.literal(0, values[tile.value_id].dtype).splat(lanes))
+            staged = Accumulator(b.literal(0, values[tile.value_id].dtype, lanes))
             with (
                 b.when((self.index[slow] < stops[slow]) & (position < stops[fast])),
                 self.vectorised(fast, position, stops[fast], lanes),

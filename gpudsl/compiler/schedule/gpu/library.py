@@ -74,11 +74,9 @@ def _is_large(dtype: DType, shape: Sequence[int], terms: int) -> bool:
 def emit_library(kernel: k.Kernel) -> LibraryRoutine | None:
     """The calls for a kernel that is one large product of matrices in buffers, or None."""
     product = find_product(kernel)
-    if (
-        product is None
-        or len(kernel.grid) > 3
-        or [x.value for x in kernel.writes] != [product.result]
-    ):
+    if product is None or len(kernel.grid) > 3:
+        return None
+    if [write.value for write in kernel.writes] != [product.result]:
         return None
     value_id, _, _, row, column, inner = product
     shape, dtype = [kernel.axes[axis].extent for axis in kernel.grid], kernel.values[value_id].dtype

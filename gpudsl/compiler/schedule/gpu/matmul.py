@@ -12,7 +12,6 @@ from typing import ClassVar, NamedTuple
 
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.schedule.gpu.context import CodegenTarget
@@ -48,23 +47,19 @@ class TiledProduct(KTileContext):
     def emit(cls, kernel: k.Kernel, target: CodegenTarget) -> ir.Routine | None:
         """The routine for a kernel built around one claimed product, or None to decline it."""
         found = find_product(kernel)
-        product = found and cls.accept(kernel, found, target.spec)
+        product = found and cls.accept(kernel, found)
         if product is None or cls.block > target.spec.most_threads:
             return None
         return cls(kernel, target, product).finish(cls.name)
 
     @classmethod
-    def accept(cls, kernel: k.Kernel, product: Product, spec: DeviceSpec) -> Product | None:
+    def accept(cls, kernel: k.Kernel, product: Product) -> Product | None:
         """The product, with the values to stage as its operands, or None to decline it."""
         return product
 
     @abstractmethod
     def is_k_inner(self, *, is_left: bool, k_major: bool) -> bool:
         """Whether an operand's tile is contiguous along the inner axis in shared memory."""
-
-    @abstractmethod
-    def zeros(self) -> list[Accumulator]:
-        """Zeroed accumulators for one run."""
 
     @abstractmethod
     def multiply(self, sums: list[Accumulator]) -> None:
@@ -75,7 +70,7 @@ class TiledProduct(KTileContext):
         """This thread's share of the sums of a finished run."""
 
     @abstractmethod
-    def fragment_lanes(self) -> list[int]:
+    def fragment_lanes(self) -> int:
         """The number of lanes in each of `fragments`."""
 
     def __init__(self, kernel: k.Kernel, target: CodegenTarget, product: Product) -> None:
@@ -86,7 +81,9 @@ class TiledProduct(KTileContext):
         self.left = self.operand(product.left, product.row, self.rows, is_left=True)
         self.right = self.operand(product.right, product.column, self.columns, is_left=False)
         with self.tile_loop({product.row: self.rows, product.column: self.columns}) as self.origin:
-            self.write_fragments(self.sum_up())
+            for down, across, sums in self.sum_up():
+                top, left = self.origin[product.row] + down, self.origin[product.column] + across
+                self.write_fragment(product.result, {product.row: top, product.column: left}, sums)
 
     def choices(self) -> Sequence[tuple[int, int]]:
         """The tile sizes that suit the dtype."""
@@ -98,6 +95,16 @@ class TiledProduct(KTileContext):
         tasks = math.prod(batch) * ceil_div(rows, shape[0]) * ceil_div(columns, shape[1])
         rounds = ceil_div(tasks, self.target.spec.units)
         return rounds * (shape[0] * shape[1] + _FETCH_COST * sum(shape))
+
+    def zeroed_fragments(self) -> list[Accumulator]:
+        """A zeroed accumulator for each of this thread's fragments."""
+        zero = self.builder.literal(0, self.dtype, self.fragment_lanes())
+        count = self.rows * self.columns // self.threads // zero.lanes
+        return [Accumulator(zero) for _ in range(count)]
+
+    def zeros(self) -> list[Accumulator]:
+        """Zeroed accumulators for one run, as `multiply` takes them."""
+        return self.zeroed_fragments()
 
     def operand(self, value_id: int, axis: int, size: int, *, is_left: bool) -> KTile:
         """Allocates the K-tile for one operand."""
@@ -111,8 +118,7 @@ class TiledProduct(KTileContext):
         length = self.extent(inner)
         if self.kernel.axes[inner].extent <= self.run:
             return self.sum_run(b.literal(0), length)
-        zero = b.literal(0, self.dtype)
-        totals = [Accumulator(zero.splat(lanes)) for lanes in self.fragment_lanes()]
+        totals = self.zeroed_fragments()
         with b.loop(0, length, self.run, entered=True) as start:
             fragments = self.sum_run(start, (start + self.run).apply("min", length))
             for total, fragment in zip(totals, fragments, strict=True):
@@ -128,10 +134,3 @@ class TiledProduct(KTileContext):
                 self.multiply(sums)
             self.publish(fetched)
         return self.fragments(sums)
-
-    def write_fragments(self, fragments: list[Fragment]) -> None:
-        """Runs the epilogue on each of this thread's fragments."""
-        result, _, _, row, column, _ = self.product
-        for fragment in fragments:
-            top, left = self.origin[row] + fragment.row, self.origin[column] + fragment.column
-            self.write_fragment(result, {row: top, column: left}, fragment.sums)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from gpudsl.base.dtypes import F32, is_half
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.lower.facts import behind_views
@@ -48,12 +47,8 @@ class ThreadTiles(TiledProduct):
     def is_k_inner(self, *, is_left: bool, k_major: bool) -> bool:
         return False
 
-    def fragment_lanes(self) -> list[int]:
-        return [self.columns // self._SIDE] * (self.rows // self._SIDE)
-
-    def zeros(self) -> list[Accumulator]:
-        zero = self.builder.literal(0, self.dtype)
-        return [Accumulator(zero.splat(lanes)) for lanes in self.fragment_lanes()]
+    def fragment_lanes(self) -> int:
+        return self.columns // self._SIDE
 
     def thread_tile(self) -> tuple[list[Term], int, Term]:
         """Where each group of this thread's rows starts, their height, and its first column."""
@@ -81,6 +76,7 @@ class _WarpTiles(TiledProduct):
     """Two rows of warps. Each warp's part of the tile is a grid of `instruction_shape`s."""
 
     instruction_shape: tuple[int, int]
+    sum_lanes: int  # Of the register that one instruction accumulates in.
 
     def origins(self) -> tuple[list[Term], list[Term]]:
         """The rows and the columns at which this warp's matrix instructions start."""
@@ -93,8 +89,8 @@ class _WarpTiles(TiledProduct):
         )
         return rows, columns
 
-    def accumulators(self, lanes: int) -> list[Accumulator]:
-        zero = self.builder.literal(0, F32).splat(lanes)
+    def zeros(self) -> list[Accumulator]:
+        zero = self.builder.literal(0, F32, self.sum_lanes)
         return [Accumulator(zero) for _ in itertools.product(*self.origins())]
 
 
@@ -106,12 +102,13 @@ class TensorCores(_WarpTiles):
     at those terms; and of the sums, rows `g` and `g + 8` at column `2t`.
     """
 
-    name, block, depth, instruction_shape = "mma", 256, 32, (16, 8)
+    name, block, depth = "mma", 256, 32
+    instruction_shape, sum_lanes = (16, 8), 4
     shapes = (128, 128), (64, 64)
     run = 4096  # An instruction adds 16 terms at once.
 
     @classmethod
-    def accept(cls, kernel: k.Kernel, product: Product, spec: DeviceSpec) -> Product | None:
+    def accept(cls, kernel: k.Kernel, product: Product) -> Product | None:
         casts = [kernel.values[value_id] for value_id in (product.left, product.right)]
         if any(op != k.Apply("cast") or dtype != F32 for op, _, dtype in casts):
             return None
@@ -124,11 +121,8 @@ class TensorCores(_WarpTiles):
     def is_k_inner(self, *, is_left: bool, k_major: bool) -> bool:
         return k_major
 
-    def fragment_lanes(self) -> list[int]:
-        return [2] * (self.rows * self.columns // self.threads // 2)
-
-    def zeros(self) -> list[Accumulator]:
-        return self.accumulators(4)
+    def fragment_lanes(self) -> int:
+        return 2
 
     def multiply(self, sums: list[Accumulator]) -> None:
         b, (rows, columns) = self.builder, self.origins()
@@ -158,22 +152,20 @@ class TensorCores(_WarpTiles):
 class SimdgroupMatrices(_WarpTiles):
     """Metal's 8 x 8 float32 matrices. Their layout is opaque, so sums leave via shared memory."""
 
-    name, block, depth, instruction_shape = "simdgroup", 128, 16, (8, 8)
+    name, block, depth = "simdgroup", 128, 16
+    instruction_shape, sum_lanes = (8, 8), ir.MATRIX
     shapes = (64, 64), (32, 32)
     _LANES = 4
 
     @classmethod
-    def accept(cls, kernel: k.Kernel, product: Product, spec: DeviceSpec) -> Product | None:
+    def accept(cls, kernel: k.Kernel, product: Product) -> Product | None:
         return product if kernel.values[product.result].dtype == F32 else None
 
     def is_k_inner(self, *, is_left: bool, k_major: bool) -> bool:
         return is_left
 
-    def fragment_lanes(self) -> list[int]:
-        return [self._LANES] * (self.rows * self.columns // self.threads // self._LANES)
-
-    def zeros(self) -> list[Accumulator]:
-        return self.accumulators(ir.MATRIX)
+    def fragment_lanes(self) -> int:
+        return self._LANES
 
     def multiply(self, sums: list[Accumulator]) -> None:
         b, (rows, columns) = self.builder, self.origins()

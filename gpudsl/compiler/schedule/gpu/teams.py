@@ -9,6 +9,7 @@ plain elementwise kernel, and a team of a warp or a block reduces a row.
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from gpudsl.base.integers import next_power_of_two
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES
 
 
@@ -29,7 +30,7 @@ class Teams(NamedTuple):
     by_columns: bool
     distributed: frozenset[int]
     lanes: Mapping[int | None, tuple[int, int]]
-    blocks: Mapping[int | None, int]
+    blocks: Mapping[int, int]
 
     def __str__(self) -> str:
         words = [f"teams of {self.size}{' down columns' if self.by_columns else ''}"]
@@ -44,4 +45,4 @@ class Teams(NamedTuple):
 
 def table_length(size: int) -> int:
     """A table's length in shared memory. It is compiled in, so it is rounded to a power of two."""
-    return max(ACCESS_BYTES, 1 << (size - 1).bit_length())
+    return max(ACCESS_BYTES, next_power_of_two(size))

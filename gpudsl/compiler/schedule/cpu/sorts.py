@@ -1,41 +1,47 @@
-"""One pass of a radix sort on a CPU. A task counts the digits in a chunk of a row, or moves it."""
+"""Sorting on a CPU: one round of a merge sort, and one pass of a radix sort."""
 
 from gpudsl.base.dtypes import I64, U32, U64
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion.affine import Axis
 from gpudsl.compiler.fusion.kernel import Kernel
-from gpudsl.compiler.hardware import Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
-from gpudsl.compiler.loops.scalars import Arithmetic
-from gpudsl.compiler.lower.sorts import RadixPass
-from gpudsl.compiler.schedule.cpu.context import TaskContext
+from gpudsl.compiler.lower.sorts import MergeRuns, RadixPass
+from gpudsl.compiler.schedule.cpu.context import CpuTarget, TaskContext
+from gpudsl.compiler.schedule.merge_sort import grid_of, merge_partition
 
-_TASK_WORDS = 1 << 14  # Short rows share a task, up to this many uint64 keys.
+_TASK_WORDS = 1 << 14  # The uint64 keys in a task: of a merge, or of short rows that share one.
 _PREFETCH_WORDS = 8  # One cache line past where a key is stored.
 _DIGIT_AXIS = 2  # After the grid's rows and chunks.
 
 
-def emit_radix(radix: RadixPass, processor: Processor, arithmetic: Arithmetic) -> ir.Routine:
-    """The routine for `radix`."""
-    grid = Kernel((Axis(radix.rows, None), Axis(radix.chunks, 0)), (0, 1), (), ())
-    emitter = _RadixPass(grid, radix, arithmetic, processor.vector_bytes // U32.itemsize)
-    emitter.partition([max(1, _TASK_WORDS // radix.length), 1])
-    with emitter.loops_over(grid.grid):
-        (emitter.distribute if radix.moves else emitter.histogram)(
-            emitter.index[0], emitter.index[1]
-        )
-    return emitter.builder.finish(emitter.tasks, "radix")
+def emit_merge(merge: MergeRuns, target: CpuTarget) -> ir.Routine:
+    """The routine for `merge`. A task merges a few partitions of the output."""
+    grid, partition_length = grid_of(merge, _TASK_WORDS)
+    context = TaskContext(grid, target)
+    context.partition({0: max(1, _TASK_WORDS // merge.length), 1: _TASK_WORDS // partition_length})
+    with context.loops_over(grid.grid):
+        merge_partition(context, merge, partition_length, context.index[0], context.index[1])
+    return context.finish("merge")
+
+
+def emit_radix(radix: RadixPass, target: CpuTarget) -> ir.Routine:
+    """The routine for `radix`. A task counts the digits in a chunk of a row, or moves it."""
+    return _RadixPass(radix, target).finish("radix")
 
 
 class _RadixPass(TaskContext):
     """Buffer 0 holds the keys, buffer 1 each chunk's histogram, and buffer 2 the moved keys."""
 
-    def __init__(self, grid: Kernel, radix: RadixPass, arithmetic: Arithmetic, lanes: int) -> None:
-        super().__init__(grid, arithmetic)
-        b, self.radix, self.lanes = self.builder, radix, lanes
+    def __init__(self, radix: RadixPass, target: CpuTarget) -> None:
+        grid = Kernel((Axis(radix.rows, None), Axis(radix.chunks, 0)), (0, 1), (), ())
+        super().__init__(grid, target)
+        b, self.radix, self.lanes = self.builder, radix, self.processor.vector_bytes // U32.itemsize
         self.length, self.digits = b.size("length", radix.length), b.size("digits", 1 << radix.bits)
         self.size = b.size("chunk", ceil_div(radix.length, radix.chunks))
+        self.partition({0: max(1, _TASK_WORDS // radix.length), 1: 1})
+        with self.loops_over(grid.grid):
+            (self.distribute if radix.moves else self.histogram)(self.index[0], self.index[1])
 
     def counts(self, row: Term, chunk: Term, digit: Term) -> ir.Access:
         memory = self.buffer_pointer(1)
@@ -70,7 +76,7 @@ class _RadixPass(TaskContext):
         def sum_histograms() -> None:
             assert self.vector is not None
             active = None if self.vector.count is None else self.vector.count.operand
-            total = Accumulator(b.literal(0, U32).splat(self.lanes))
+            total = Accumulator(b.literal(0, U32, self.lanes))
             earlier, later = (b.literal(0), chunk), (chunk, self.extent(1))
             for memory, span in ((cursors, earlier), (totals, later)):
                 with b.loop(*span) as other:
