@@ -18,7 +18,7 @@ from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Path, Step, bodies_of
 from gpudsl.graph.node import Source
 from gpudsl.interpreters.cpu import CPU, oracle
-from gpudsl.interpreters.cpu.scalars import Manner
+from gpudsl.interpreters.cpu.scalars import Settings
 from gpudsl.runtime.connection import on_host, shared_connection
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.observing import Event, observing
@@ -60,9 +60,9 @@ class Case:
         return values
 
     def value_of(self, step: Step, operands: list[Any], step_id: int = 0, **options: Any) -> Any:
-        """The oracle's value of `step` for these operands. `options` are those of `Manner`."""
+        """The oracle's value of `step` for these operands. `options` are those of `Settings`."""
         return oracle.value_of(
-            step_id, step, operands, self.inputs, self.scalars, Manner(**options)
+            step_id, step, operands, self.inputs, self.scalars, Settings(**options)
         )
 
     def sliced(self, outputs: Sequence[int], cuts: Collection[int] = ()) -> Case:

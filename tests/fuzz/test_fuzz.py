@@ -10,7 +10,7 @@ import gpudsl as gd
 from gpudsl.graph import primitives
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 from gpudsl.interpreters import CPU, Executable, HostDevice
-from gpudsl.interpreters.cpu import folds, oracle
+from gpudsl.interpreters.cpu import oracle, reductions
 from tests.fuzz.harness import fuzz, graph_of, seeds
 from tests.fuzz.moves import INEXACT, MOVES
 from tests.fuzz.programs import Features, Program
@@ -47,7 +47,7 @@ def test_the_programs_use_every_move_and_every_operation():
     assert moves == {each.__name__ for each in MOVES}
 
 
-def first_wins(combine, x, positions, updates, scatter=folds.scatter):
+def first_wins(combine, x, positions, updates, scatter=reductions.scatter):
     return scatter(combine, x, positions[::-1], updates[::-1])
 
 
@@ -56,12 +56,12 @@ def rough(name, *xs, apply=oracle.apply):
 
 
 BUGS = {
-    "the first set wins": (folds, "scatter", first_wins),
+    "the first set wins": (reductions, "scatter", first_wins),
     "functions are 16 ulp off": (oracle, "apply", rough),
     "a scan runs backwards": (
-        folds,
+        reductions,
         "scan",
-        lambda monoid, x, axis, scan=folds.scan: scan(monoid, np.flip(x, axis), axis),
+        lambda monoid, x, axis, scan=reductions.scan: scan(monoid, np.flip(x, axis), axis),
     ),
     "the wrong index is named": (
         oracle,

@@ -16,7 +16,7 @@ import gpudsl as gd
 from gpudsl.graph import primitives
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 from gpudsl.interpreters import JAX
-from gpudsl.interpreters.jax import device, lowering, scalars, stages
+from gpudsl.interpreters.jax import device, lowering, partitions, scalars
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import Subject, value
 from tests.fuzz.harness import fuzz, seeds
@@ -83,28 +83,30 @@ def test_the_callers_configuration_is_neither_changed_nor_obeyed():
 
 
 @pytest.fixture
-def pieces(monkeypatch):
+def compiled(monkeypatch):
     """Each program that reaches XLA, starting from an empty cache."""
     device.PROGRAMS.clear()
-    made, piece = [], stages.Piece
-    monkeypatch.setattr(stages, "Piece", lambda *what: made.append(piece(*what)) or made[-1])
+    made, partition = [], partitions.Partition
+    monkeypatch.setattr(
+        partitions, "Partition", lambda *what: made.append(partition(*what)) or made[-1]
+    )
     return made
 
 
-def test_no_piece_has_very_many_operands(pieces):
+def test_no_partition_has_very_many_operands(compiled):
     x = gd.asarray(X)
     for _ in range(600):
         x = x + 0.5  # Each float is an operand of its own.
     assert_same(gd.run(gd.download(x), "jax").unwrap(), X + 300)
-    assert max(len(each.compiled.args_info[0]) for each in pieces) < 300
+    assert max(len(each.compiled.args_info[0]) for each in compiled) < 300
 
 
-def test_cache(pieces):
+def test_cache(compiled):
     for cache, total in [(True, 1), (True, 1), (False, 3)]:
         f = gd.jit(lambda x, s: x * s, on=JAX(cache=cache))
         for s in (2.0, 3.0):
             assert_same(value(f(X, s)), X * s)
-        assert len(pieces) == total
+        assert len(compiled) == total
 
 
 def test_explain_gives_the_memory_limit_that_a_call_needs():
@@ -124,9 +126,11 @@ def test_explain_gives_the_memory_limit_that_a_call_needs():
 
 
 def test_a_loop_compiles_once_and_makes_many_trips_in_a_call(monkeypatch):
-    calls, call = [], stages.Piece.__call__
-    monkeypatch.setattr(stages.Piece, "__call__", lambda *xs: calls.append(xs[0]) or call(*xs))
-    monkeypatch.setattr(stages, "_SECONDS_IN_A_CALL", 1e9)
+    calls, call = [], partitions.Partition.__call__
+    monkeypatch.setattr(
+        partitions.Partition, "__call__", lambda *xs: calls.append(xs[0]) or call(*xs)
+    )
+    monkeypatch.setattr(partitions, "_SECONDS_IN_A_CALL", 1e9)
     count = gd.jit(lambda n: gd.while_loop(lambda i: i < n, lambda i: i + 1, n * 0), on="jax")
     assert value(count(np.int32(200_000))) == 200_000
     assert len(set(calls)) == 2
@@ -161,7 +165,7 @@ def test_ctrl_c_stops_an_endless_loop(name):
     assert_same(value(gd.jit(gd.negative, on="jax")(X)), -X)
 
 
-def test_random_programs_in_small_pieces(request, monkeypatch):
-    monkeypatch.setattr(stages, "_MOST_STEPS", 25)
-    monkeypatch.setattr(stages, "_MOST_WORK", 0)
+def test_random_programs_in_small_partitions(request, monkeypatch):
+    monkeypatch.setattr(partitions, "_MOST_STEPS", 25)
+    monkeypatch.setattr(partitions, "_MOST_WORK", 0)
     fuzz(request, JAX(cache=False), seeds(request, 8, 30_000_000))

@@ -1,4 +1,4 @@
-"""`cpu`: the oracle."""
+"""`cpu`: the oracle, a NumPy reference interpreter that shares no code with the compiler."""
 
 import platform
 from functools import partial
@@ -7,7 +7,7 @@ from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.primitives import Constant, Control, Input, Parameter, Result, Run, View
 from gpudsl.interpreters.cpu.oracle import evaluate
-from gpudsl.interpreters.cpu.scalars import Manner
+from gpudsl.interpreters.cpu.scalars import Settings
 from gpudsl.reports.cost import boundary_bytes, count_flops
 from gpudsl.reports.plan import Plan, PlannedKernel
 from gpudsl.runtime.interpreter import DeviceInfo, Executable, HostDevice, Interpreter
@@ -38,17 +38,17 @@ class CPU(Interpreter):
         return [DeviceInfo(0, self.name, f"NumPy on {platform.machine()}", unified_memory=True)]
 
     def open(self, device: int) -> HostDevice:
-        return _Host(self._manner())
+        return _Host(self._settings())
 
-    def _manner(self) -> Manner:
-        return Manner(self.debug)
+    def _settings(self) -> Settings:
+        return Settings(self.debug)
 
     def explain(self, graph: Graph, arch: str | None) -> Plan:
         if arch is not None:
             raise InvalidArgument(f"cpu generates no code, so arch={arch!r} means nothing to it")
         work = (
-            (path, within.line(path[-1]))
-            for path, (op, _, _, _), within in graph.nested()
+            (path, owner.line(path[-1]))
+            for path, (op, _, _, _), owner in graph.nested()
             if isinstance(op, Run) or not isinstance(op, _FREE | Result)
         )
         kernels = tuple(PlannedKernel(line, "numpy", line, steps=(path,)) for path, line in work)
@@ -57,21 +57,22 @@ class CPU(Interpreter):
 
 
 class _Host(HostDevice):
-    def __init__(self, manner: Manner) -> None:
-        self._manner = manner
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
 
     def compile(self, graph: Graph) -> Executable:
-        return Executable(partial(evaluate, graph, manner=self._manner), _workspace_bytes(graph))
+        run = partial(evaluate, graph, settings=self._settings)
+        return Executable(run, _workspace_bytes(graph))
 
 
 def _workspace_bytes(graph: Graph) -> int:
-    """The most that is live of the values between steps. NumPy's own scratch is left out."""
+    """The peak size of the live intermediates. NumPy's own scratch is left out."""
     sizes, outputs, live, peak = {}, set(graph.outputs), 0, 0
-    for at, step, finished in graph.walk():
-        sizes[at] = 0 if isinstance(step.op, _FREE) or at in outputs else step.nbytes
-        live += sizes[at]
+    for step_id, step, dead in graph.walk():
+        sizes[step_id] = 0 if isinstance(step.op, _FREE) or step_id in outputs else step.nbytes
+        live += sizes[step_id]
         bodies = step.op.bodies if isinstance(step.op, Control) else ()
         inside = [_workspace_bytes(x) + sum(x.steps[k].nbytes for k in x.outputs) for x in bodies]
         peak = max(peak, live + max(inside, default=0))
-        live -= sum(map(sizes.pop, finished))
+        live -= sum(map(sizes.pop, dead))
     return peak

@@ -1,4 +1,4 @@
-"""What a graph means. NumPy decides, except where docs/semantics.md does."""
+"""Evaluates a graph step by step: as NumPy does, except where docs/semantics.md differs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,53 +10,54 @@ from gpudsl.base.dtypes import BOOL, F32, I64, U8, is_bfloat16
 from gpudsl.base.errors import GPUError, OutOfMemory, out_of_range
 from gpudsl.graph import primitives as p
 from gpudsl.graph.graph import Graph, Shape, Step, is_multi_result
-from gpudsl.interpreters.cpu import folds, programs
-from gpudsl.interpreters.cpu.scalars import Manner, apply, wide
+from gpudsl.interpreters.cpu import programs, reductions
+from gpudsl.interpreters.cpu.scalars import Settings, apply, wide
 
 
 def evaluate(
-    graph: Graph, inputs: Sequence[Array], scalars: Sequence[np.generic], manner: Manner
+    graph: Graph, inputs: Sequence[Array], scalars: Sequence[np.generic], settings: Settings
 ) -> list[Array]:
     """A new array for each output of `graph`."""
     values: dict[int, Any] = {}
-    for at, step, finished in graph.walk():
-        values[at] = value_of(at, step, [values[x] for x in step.operands], inputs, scalars, manner)
-        for each in finished:
-            del values[each]
-    return [values[at].copy(order="C") for at in graph.outputs]
+    for step_id, step, dead in graph.walk():
+        xs = [values[x] for x in step.operands]
+        values[step_id] = value_of(step_id, step, xs, inputs, scalars, settings)
+        for dead_id in dead:
+            del values[dead_id]
+    return [values[step_id].copy(order="C") for step_id in graph.outputs]
 
 
 def value_of(
-    at: int,
+    step_id: int,
     step: Step,
     xs: list[Any],
     inputs: Sequence[Array],
     scalars: Sequence[np.generic],
-    manner: Manner,
+    settings: Settings,
 ) -> Any:
-    """An array, or a list of them for a multi-result step."""
+    """The value of one step on the operands `xs`: an array, or a list for several results."""
     if isinstance(step.op, p.Control):
-        return _control(at, step.op, xs, manner)
+        return _control(step_id, step.op, xs, settings)
     try:
         with np.errstate(all="ignore"):
             if isinstance(step.op, p.Run):
-                return programs.run(step.op.program, xs, step.shape, manner)
+                return programs.run(step.op.program, xs, step.shape, settings)
             if isinstance(step.op, p.Call) and is_multi_result(step.op):
-                return evaluate(step.op.body, xs, (), manner)
-            made = np.asarray(_step(step, xs, inputs, scalars, manner))
-            return cast(manner.adjust(step.op, xs, made, step.dtype), step.dtype)
+                return evaluate(step.op.body, xs, (), settings)
+            value = np.asarray(_step(step, xs, inputs, scalars, settings))
+            return cast(settings.adjust(step.op, xs, value, step.dtype), step.dtype)
     except MemoryError as error:
-        raise OutOfMemory(f"running on cpu: {error}").at_step(at) from None
+        raise OutOfMemory(f"running on cpu: {error}").at_step(step_id) from None
     except GPUError as error:
-        raise error.at_step(at) from None
+        raise error.at_step(step_id) from None
 
 
-def _control(at: int, op: p.Control, xs: list[Array], manner: Manner) -> list[Array]:
+def _control(step_id: int, op: p.Control, xs: list[Array], settings: Settings) -> list[Array]:
     def run(body: int) -> list[Array]:
         try:
-            return evaluate(op.bodies[body], xs, (), manner)
+            return evaluate(op.bodies[body], xs, (), settings)
         except GPUError as error:
-            raise error.within(at, body) from None
+            raise error.within(step_id, body) from None
 
     if isinstance(op, p.Branch):
         return run(0 if xs[0] else 1)
@@ -66,7 +67,7 @@ def _control(at: int, op: p.Control, xs: list[Array], manner: Manner) -> list[Ar
 
 
 def _step(
-    step: Step, xs: list[Array], inputs: Sequence[Array], scalars: Sequence[Any], manner: Manner
+    step: Step, xs: list[Array], inputs: Sequence[Array], scalars: Sequence[Any], settings: Settings
 ) -> Any:
     """The value of a step, in its dtype or in one that is then rounded to it."""
     match step.op:
@@ -95,10 +96,10 @@ def _step(
         case p.Window(axis):
             return np.lib.stride_tricks.sliding_window_view(xs[0], step.shape[-1], axis)
         case p.Assemble(places):
-            whole = np.empty(step.shape, step.dtype)
+            result = np.empty(step.shape, step.dtype)
             for place, part in zip(places, xs, strict=True):
-                _sliced(whole, place, part.shape)[...] = part
-            return whole
+                _sliced(result, place, part.shape)[...] = part
+            return result
         case p.CheckIndex(axis, length) as check:
             if (bad := (xs[0] < check.least) | (xs[0] >= length)).any():
                 raise out_of_range(int(xs[0][bad][0]), axis, length)
@@ -108,25 +109,24 @@ def _step(
         case p.Gather(axis):
             return xs[0][(slice(None),) * axis + (xs[1].clip(0, xs[0].shape[axis] - 1),)]
         case p.Scatter(combine):
-            return folds.scatter(combine, *xs)
+            return reductions.scatter(combine, *xs)
         case p.Sort():
-            return np.argsort(
-                cast(xs[0], F32) if is_bfloat16(xs[0].dtype) else xs[0], kind="stable"
-            )
+            keys = cast(xs[0], F32) if is_bfloat16(xs[0].dtype) else xs[0]
+            return np.argsort(keys, kind="stable")
         case p.Scan(monoid, axis):
-            return folds.scan(monoid, xs[0], axis)
+            return reductions.scan(monoid, xs[0], axis)
         case p.Reduce(monoid, axes):
-            return folds.REDUCTIONS[monoid](xs[0], axes)
+            return reductions.REDUCTIONS[monoid](xs[0], axes)
         case p.Call("matmul"):
-            return folds.matmul(*map(wide, xs))
+            return reductions.matmul(*map(wide, xs))
         case p.Call(_, body):
-            return evaluate(body, xs, (), manner)[0]
+            return evaluate(body, xs, (), settings)[0]
         case p.Result(index):
             return xs[0][index]
 
 
 def _sliced(x: Array, place: p.Slice, shape: Shape) -> Array:
-    """A view, even of rank 0."""
+    """The part of `x` that `place` selects. It is a view, even at rank 0."""
     strides: list[Any] = list(map(slice, place.starts, [None] * len(shape), place.steps))
     lengths: list[Any] = list(map(slice, shape))
     view: Array = x[(*strides, ...)][(*lengths, ...)]

@@ -1,4 +1,4 @@
-"""What a scalar program means. Each statement is run for all the elements that reach it."""
+"""Runs a scalar program in NumPy, each statement at once for all the elements that reach it."""
 
 import math
 from collections import defaultdict
@@ -13,13 +13,13 @@ from gpudsl.base.errors import GPUError, KernelFailed
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.primitives import Map
-from gpudsl.interpreters.cpu.scalars import Manner, apply
+from gpudsl.interpreters.cpu.scalars import Settings, apply
 
 _NONE = np.empty(0, I64)
 
 
 class _Call(NamedTuple):
-    """`elements` are the flat positions for which the call is made."""
+    """A call of a scalar function, for the elements at the flat positions `elements`."""
 
     function: int
     arguments: list[Array]
@@ -31,10 +31,12 @@ class _Call(NamedTuple):
 _Work: TypeAlias = Generator[_Call, list[Array], Array]
 
 
-def run(program: s.Program, operands: Sequence[Array], shape: Shape, manner: Manner) -> list[Array]:
+def run(
+    program: s.Program, operands: Sequence[Array], shape: Shape, settings: Settings
+) -> list[Array]:
     """The results for each element of `shape`. The failure of the lowest position is raised."""
     count, size = len(program.functions[0].parameters), math.prod(shape)
-    shared = _Shared(program, operands[count:], size, manner)
+    shared = _Shared(program, operands[count:], size, settings)
     arguments = [np.broadcast_to(x, shape).reshape(size) for x in operands[:count]]
     stack = [shared.call(_Call(0, arguments, np.arange(size), 0))]
     results: Any = None
@@ -47,14 +49,16 @@ def run(program: s.Program, operands: Sequence[Array], shape: Shape, manner: Man
             stack.pop()
     if shared.failure is not None:
         raise shared.failure[1]
-    return [each.reshape(shape) for each in results]
+    return [result.reshape(shape) for result in results]
 
 
 class _Shared:
+    """The state that all calls of a run share."""
+
     def __init__(
-        self, program: s.Program, tables: Sequence[Array], size: int, manner: Manner
+        self, program: s.Program, tables: Sequence[Array], size: int, settings: Settings
     ) -> None:
-        self.program, self.tables, self.size, self.manner = program, tables, size, manner
+        self.program, self.tables, self.size, self.settings = program, tables, size, settings
         self.locals: dict[s.Local, Array] = {}
         self.failed = np.zeros(size, bool)
         self.failure: tuple[int, GPUError] | None = None
@@ -68,7 +72,7 @@ class _Shared:
         self.failed[elements] = True
         first = elements.argmin()
         if self.failure is None or elements[first] < self.failure[0]:
-            error = reason.error(int(indices[first]), [each.shape for each in self.tables])
+            error = reason.error(int(indices[first]), [table.shape for table in self.tables])
             self.failure = int(elements[first]), error
 
     def call(self, call: _Call) -> Generator[_Call, list[Array], list[Array]]:
@@ -86,7 +90,7 @@ class _Shared:
 
 
 class _Frame:
-    """One call for many elements. `active` has those, counted within the call, that are here."""
+    """One call's variables, as vectors. `active` indexes the lanes that are at a statement."""
 
     def __init__(self, shared: _Shared, call: _Call) -> None:
         self.shared, self.call, self.function = shared, call, call.function
@@ -107,7 +111,7 @@ class _Frame:
         self.variables[target][active] = cast(np.asarray(value), target.dtype)
 
     def body(self, body: s.Body, active: Array) -> _Work:
-        """Gives those that reach its end."""
+        """Runs `body`, and gives the lanes that reach its end."""
         for statement in body:
             if not len(active):
                 break
@@ -115,9 +119,8 @@ class _Frame:
                 case s.If(condition, then, otherwise):
                     holds = self.get(condition, active)
                     first = yield from self.body(then, active[holds])
-                    active = np.concatenate(
-                        [first, (yield from self.body(otherwise, active[~holds]))]
-                    )
+                    second = yield from self.body(otherwise, active[~holds])
+                    active = np.concatenate([first, second])
                 case s.Block(label, inner):
                     last = yield from self.body(inner, active)
                     active = np.concatenate([last, *self.exits.pop(label, ())])
@@ -130,7 +133,7 @@ class _Frame:
                     self.leave(statement, active)
                     active = _NONE
                 case _:
-                    self.plain(statement, active)
+                    self.execute(statement, active)
         return active
 
     def invoke(self, call: s.Invoke, active: Array) -> _Work:
@@ -141,7 +144,7 @@ class _Frame:
         if depth > s.MAX_DEPTH:
             self.shared.fail(elements, call.reason, elements)
             return _NONE
-        arguments = [self.get(each, active) for each in call.operands]
+        arguments = [self.get(operand, active) for operand in call.operands]
         results = yield _Call(call.function, arguments, elements, depth)
         for target, result in zip(call.targets, results, strict=True):
             self.set(target, active, result)
@@ -155,21 +158,19 @@ class _Frame:
                 for result, value in zip(self.results, values, strict=True):
                     result[active] = self.get(value, active)
             case s.TailCall(function, operands):
-                arguments = [self.get(each, active) for each in operands]
+                arguments = [self.get(operand, active) for operand in operands]
                 self.waiting.setdefault(function, []).append((active, arguments))
             case s.Fail(reason, index):
                 indices = active if index is None else self.get(index, active)
                 self.shared.fail(self.call.elements[active], reason, indices)
 
-    def plain(self, statement: s.Statement, active: Array) -> None:
+    def execute(self, statement: s.Statement, active: Array) -> None:
         shared = self.shared
         match statement:
             case s.Let(target, name, operands):
                 xs = [self.get(x, active) for x in operands]
-                made = self.shared.manner.adjust(
-                    Map(name), xs, np.asarray(apply(name, *xs)), target.dtype
-                )
-                self.set(target, active, made)
+                value = np.asarray(apply(name, *xs))
+                self.set(target, active, shared.settings.adjust(Map(name), xs, value, target.dtype))
             case s.Length(target, table, axis):
                 self.set(target, active, shared.tables[table.number].shape[axis])
             case s.Load(target, s.Table(number), position):
@@ -181,16 +182,16 @@ class _Frame:
                 place = self.call.elements[active], self.get(position, active)
                 shared.local(array)[place] = self.get(value, active)
             case s.Extern(target, function, operands):
-                columns = [self.get(each, active) for each in operands]
+                columns = [self.get(operand, active) for operand in operands]
                 rows = zip(*columns, strict=True) if columns else [()] * len(active)
-                self.set(target, active, _referenced(function, list(rows), target))
-            case s.Print(pieces) if shared.manner.debug:
+                self.set(target, active, _call_reference(function, list(rows), target))
+            case s.Print(parts) if shared.settings.debug:
                 for lane in np.sort(active)[:, None]:
-                    texts = (x if isinstance(x, str) else _shown(self.get(x, lane)) for x in pieces)
+                    texts = (x if isinstance(x, str) else _text(self.get(x, lane)) for x in parts)
                     print("".join(texts), flush=True)
 
 
-def _referenced(function: s.Foreign, rows: list[Any], target: s.Variable) -> Array:
+def _call_reference(function: s.Foreign, rows: list[Any], target: s.Variable) -> Array:
     try:
         results = [function.reference(*row) for row in rows]
         return np.array(results, F64 if is_float(target.dtype) else target.dtype)
@@ -199,5 +200,5 @@ def _referenced(function: s.Foreign, rows: list[Any], target: s.Variable) -> Arr
         raise KernelFailed(f"the Python reference of {function.symbol} raised {what}") from None
 
 
-def _shown(x: Array) -> str:
+def _text(x: Array) -> str:
     return f"{float(x[0]):.{17 if x.dtype == F64 else 9}g}" if is_float(x.dtype) else str(int(x[0]))

@@ -1,4 +1,4 @@
-"""What each scalar operation means."""
+"""The scalar operations in NumPy, and the settings of a run of the oracle."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,15 +12,15 @@ from gpudsl.graph.graph import Operation
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 
 
-class Manner(NamedTuple):
-    """How the oracle runs. `adjust` gets each step's operation, operands, value and dtype."""
+class Settings(NamedTuple):
+    """`debug` enables printing. `adjust(op, operands, value, dtype)` may replace a step's value."""
 
     debug: bool = False
     adjust: Callable[[Operation, Sequence[Array], Array, DType], Array] = lambda op, xs, x, _: x
 
 
 def apply(name: str, *xs: Array) -> Any:
-    """The result, in its dtype or in one that is then rounded to it."""
+    """Applies a scalar operation. The result may be wider than its dtype: the caller rounds it."""
     if name == "nextafter":  # The neighbour in the operands' own type.
         return np.where(xs[0] == xs[1], xs[1], np.nextafter(*xs))
     rule = _RULES.get(name) or SCALAR_OPS[name].ufunc

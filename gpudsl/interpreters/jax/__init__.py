@@ -1,13 +1,16 @@
 """`jax`: the graph as written, handed to XLA. JAX itself is imported on first use."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpudsl.base.errors import DeviceUnavailable, InvalidArgument
 from gpudsl.graph.graph import Graph
 from gpudsl.reports.plan import Plan
-from gpudsl.runtime.interpreter import Deviation, Device, DeviceInfo, Interpreter
+from gpudsl.runtime.interpreter import Deviation, DeviceInfo, Interpreter
 from gpudsl.tracing.trace import Traceable
+
+if TYPE_CHECKING:
+    from gpudsl.interpreters.jax.device import XLADevice
 
 
 class JAX(Interpreter):
@@ -25,11 +28,11 @@ class JAX(Interpreter):
 
     def devices(self) -> list[DeviceInfo]:
         return [
-            DeviceInfo(at, self.name, f"XLA on {each.device_kind}", each.platform == "cpu")
-            for at, each in enumerate(_jax().local_devices())
+            DeviceInfo(number, self.name, f"XLA on {device.device_kind}", device.platform == "cpu")
+            for number, device in enumerate(_jax().local_devices())
         ]
 
-    def open(self, device: int) -> Device:
+    def open(self, device: int) -> "XLADevice":
         chosen = _jax().local_devices()[device]
         from gpudsl.interpreters.jax.device import XLADevice
 
@@ -41,10 +44,7 @@ class JAX(Interpreter):
     def explain(self, graph: Graph, arch: str | None) -> Plan:
         if arch is not None:
             raise InvalidArgument(f"jax plans only for its own devices, not for arch={arch!r}")
-        chosen = _jax().local_devices()[0]
-        from gpudsl.interpreters.jax.device import XLADevice
-
-        return XLADevice(chosen, self.cache).explain(graph)
+        return self.open(0).explain(graph)
 
     def function(self, f: Traceable[Any], *, check: bool) -> Callable[..., Any]:
         """What `gpudsl.to_jax` gives."""

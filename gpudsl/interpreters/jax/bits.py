@@ -1,4 +1,4 @@
-"""Floats as integers, which XLA neither flushes nor simplifies."""
+"""Works on the bits of floats, since XLA neither flushes nor simplifies integers."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ from jax import numpy as jnp
 from gpudsl.base.dtypes import is_float
 
 
-def settled(x: Array) -> Array:
-    """`x`, with its origin hidden from XLA's simplifier."""
+def barrier(x: Array) -> Array:
+    """`x` behind an optimisation barrier, which XLA's simplifier cannot see through."""
     return lax.optimization_barrier(x)  # type: ignore[no-any-return, no-untyped-call]
 
 
@@ -26,7 +26,7 @@ def magnitude(x: Array) -> Array:
 
 
 def flushed(x: Array) -> Array:
-    """A subnormal as zero, if it compares as one. The C library goes astray on such a value."""
+    """Zeroes a subnormal that compares equal to zero, on which the C library is wrong."""
     return jnp.where(x == 0, jnp.copysign(jnp.zeros_like(x), x), x)
 
 
@@ -34,7 +34,7 @@ def _mirrored(bits: Array) -> Array:
     return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
-def ranked(x: Array, monoid: str) -> Array:
+def to_ordered(x: Array, monoid: str) -> Array:
     """Integers in the order of `x`, with -0 below +0, and NaN where `min` or `max` picks it."""
     if not is_float(x.dtype):
         return x.astype(np.uint8) if x.dtype == bool else x
@@ -42,17 +42,17 @@ def ranked(x: Array, monoid: str) -> Array:
     return jnp.where(x != x, getattr(np.iinfo(bits.dtype), monoid), _mirrored(bits))
 
 
-def unranked(ranks: Array, dtype: Any) -> Array:
-    """Undoes `ranked`. Both ends of the integers spell a NaN."""
+def from_ordered(ordered: Array, dtype: Any) -> Array:
+    """Undoes `to_ordered`. The least and the greatest integer both give a NaN."""
     if not is_float(dtype):
-        return ranks.astype(dtype)
-    return lax.bitcast_convert_type(_mirrored(ranks), dtype)
+        return ordered.astype(dtype)
+    return lax.bitcast_convert_type(_mirrored(ordered), dtype)
 
 
 def sort_key(x: Array, nan_at: str) -> Array:
-    """Like `ranked`, but the zeros tie."""
+    """Like `to_ordered`, but -0 equals +0."""
     if not is_float(x.dtype):
-        return ranked(x, nan_at)
+        return to_ordered(x, nan_at)
     size = magnitude(x)
     key = jnp.where(signed_bits(x) < 0, -size, size)
     return jnp.where(x != x, getattr(np.iinfo(size.dtype), nan_at), key)

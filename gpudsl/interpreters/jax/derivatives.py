@@ -1,4 +1,4 @@
-"""Keeps guards and bit tricks out of derivatives."""
+"""Custom JVPs, so that JAX differentiates the plain form of a rule and not its bit tricks."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -21,13 +21,14 @@ def differentiated_as(plain: Rule) -> Callable[[Rule], Rule]:
 
         def jvp(xs: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
             # A constant operand is left out: 0 times its infinite slope would be NaN.
-            moving = [k for k, each in enumerate(tangents) if type(each) is not SymbolicZero]
+            varying = [k for k, dx in enumerate(tangents) if type(dx) is not SymbolicZero]
 
-            def of_moving(*some: Array) -> Array:
-                return plain(*(dict(enumerate(xs)) | dict(zip(moving, some, strict=True))).values())
+            def of_varying(*values: Array) -> Array:
+                given = dict(zip(varying, values, strict=True))
+                return plain(*(given.get(k, x) for k, x in enumerate(xs)))
 
-            _, tangent = jax.jvp(of_moving, [xs[k] for k in moving], [tangents[k] for k in moving])
-            return guarded(*xs), tangent
+            primals, directions = [xs[k] for k in varying], [tangents[k] for k in varying]
+            return guarded(*xs), jax.jvp(of_varying, primals, directions)[1]
 
         guarded.defjvp(jvp, symbolic_zeros=True)
 

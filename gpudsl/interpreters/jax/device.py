@@ -12,15 +12,16 @@ from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import BOOL, U8
 from gpudsl.base.errors import OutOfMemory
 from gpudsl.graph.graph import Graph
-from gpudsl.interpreters.jax.settings import own_settings
-from gpudsl.interpreters.jax.stages import Program, compiler
+from gpudsl.interpreters.jax.lowering import tracing_settings
+from gpudsl.interpreters.jax.partitions import PartitionedGraph, compiler
 from gpudsl.passes.capabilities import refuse_lacking
 from gpudsl.reports.cost import boundary_bytes, count_flops
 from gpudsl.reports.plan import Plan, PlannedKernel
 from gpudsl.runtime.interpreter import Device, Executable
 
 _NO_MESH = jax.sharding.AbstractMesh((), ())
-PROGRAMS: Cache[Program] = compiled_graphs(lambda each: each.steps)  # For all sessions.
+# For all sessions.
+PROGRAMS: Cache[PartitionedGraph] = compiled_graphs(lambda program: program.steps)
 
 
 class XLADevice(Device):
@@ -53,17 +54,17 @@ class XLADevice(Device):
         """One kernel for each XLA program, with its optimised HLO as the source."""
         program = self._program(graph)
         kernels = tuple(
-            PlannedKernel(f"{piece.steps} steps", "xla", piece.compiled.as_text() or "")
-            for piece in program.pieces
+            PlannedKernel(f"{partition.steps} steps", "xla", partition.compiled.as_text() or "")
+            for partition in program.partitions
         )
         peak = boundary_bytes(graph) + program.workspace_bytes
         return Plan("jax", kernels, peak, count_flops(graph))
 
-    def _program(self, graph: Graph) -> Program:
-        def build() -> Program:
+    def _program(self, graph: Graph) -> PartitionedGraph:
+        def build() -> PartitionedGraph:
             refuse_lacking(graph, "jax", (), debug=False)
             with _calling_jax():
-                return Program(graph, compiler(self._device))
+                return PartitionedGraph(graph, compiler(self._device))
 
         return PROGRAMS.get((graph, self._device), build) if self._cache else build()
 
@@ -75,7 +76,7 @@ def _calling_jax() -> Iterator[None]:
         with (
             jax.core.eval_context(),
             jax.sharding.use_abstract_mesh(_NO_MESH),
-            own_settings(),
+            tracing_settings(),
             jax.disable_jit(False),
             jax.debug_nans(False),
             jax.debug_infs(False),

@@ -1,4 +1,4 @@
-"""What `to_jax` gives: a graph traced into the caller's own JAX program."""
+"""`to_jax`: wraps a function of tensors as a JAX function, which inlines its graph."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,8 +16,7 @@ from gpudsl.base.errors import InvalidArgument, Unsupported
 from gpudsl.graph import primitives as p
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, is_multi_result
-from gpudsl.interpreters.jax.lowering import Check, Fault, Lowering, failure
-from gpudsl.interpreters.jax.settings import own_settings
+from gpudsl.interpreters.jax.lowering import Check, Fault, Lowering, failure, tracing_settings
 from gpudsl.passes.capabilities import refuse_lacking
 from gpudsl.runtime.connection import Blame, on_host
 from gpudsl.tensor.tensor import Tensor
@@ -30,20 +29,20 @@ _X64 = "JAX's x64 mode, which is off: set JAX_ENABLE_X64=1, or use jax.enable_x6
 
 def as_function(f: Traceable[Any], check: bool) -> Callable[..., Any]:
     """The JAX function for `f.fn`."""
-    kept: Cache[_Specialised] = Cache(_SIGNATURES_KEPT)
+    specialisations: Cache[_Specialised] = Cache(_SIGNATURES_KEPT)
 
     @functools.wraps(f.fn, updated=())
     def function(*args: Any, **kwargs: Any) -> Any:
         x64 = jax.dtypes.canonicalize_dtype(F64) == F64
         leaves, structure = jax.tree.flatten(f._mark_static(args, kwargs))
-        specs = tuple(map(_stand_in, leaves))
+        specs = tuple(map(_spec_of, leaves))
         arguments = flatten_arguments(specs, {})
 
         def on_leaves(*leaves: Any) -> Any:
             args, kwargs = jax.tree.unflatten(structure, leaves)
             return f.fn(*args, **kwargs)
 
-        found = kept.get(
+        found = specialisations.get(
             (structure, arguments.signature, x64),
             lambda: _Specialised(on_leaves, specs, check, x64),
         )
@@ -53,8 +52,8 @@ def as_function(f: Traceable[Any], check: bool) -> Callable[..., Any]:
     return function
 
 
-def _stand_in(leaf: Any) -> Any:
-    """What tracing can take for a JAX array. Under a transformation, a Python float is one too."""
+def _spec_of(leaf: Any) -> Any:
+    """The spec to trace for a JAX array. Under a transformation, a Python float is one too."""
     if isinstance(leaf, Tensor | Spec) or trees.flatten(leaf)[1] != (None,):
         raise InvalidArgument(
             f"a JAX function takes arrays and pytrees of them, and a {type(leaf).__name__} is not "
@@ -89,11 +88,15 @@ class _Specialised:
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
         given = [
-            None if isinstance(kind, Static) else leaf if isinstance(leaf, Array) else _host(leaf)
+            None
+            if isinstance(kind, Static)
+            else leaf
+            if isinstance(leaf, Array)
+            else _host_copy(leaf)
             for leaf, kind in zip(leaves, self._kinds, strict=True)
         ]
-        with own_settings():
-            outputs, fault = self._on_their_mesh(given)
+        with tracing_settings():
+            outputs, fault = self._run_on_mesh(given)
         if fault is not None and isinstance(fault.check, jax.core.Tracer):
             fault = _first_in_batch(fault)
             lax.cond(fault.check < 0, lambda _: None, self._raise_later, fault)
@@ -101,13 +104,13 @@ class _Specialised:
             self._raise(fault)
         return jax.tree.unflatten(self._structure, self._trace.result(outputs))
 
-    def _on_their_mesh(self, given: list[Any]) -> Any:
+    def _run_on_mesh(self, given: list[Any]) -> Any:
         """Axes that are sharded explicitly are left to XLA where JAX's rules cannot follow them."""
         try:
             return self._jitted(given)
         except Exception as error:
             shardings = (jax.typeof(x).sharding for x in given if isinstance(x, Array))
-            meshes = [each.mesh for each in shardings if each.mesh.explicit_axes]
+            meshes = [sharding.mesh for sharding in shardings if sharding.mesh.explicit_axes]
             if not meshes or isinstance(error, jax.errors.JaxRuntimeError):
                 raise
         whole = jax.NamedSharding(meshes[0], jax.P())  # type: ignore[no-untyped-call]
@@ -119,7 +122,7 @@ class _Specialised:
 
         def value(source: Any) -> Array:
             if type(source) is not int:
-                return jnp.asarray(_host(on_host(source, copy=False)))
+                return jnp.asarray(_host_copy(on_host(source, copy=False)))
             return lax.convert_element_type(given[source], self._kinds[source].dtype)  # type: ignore[union-attr]
 
         with Blame(self._trace.frozen):
@@ -128,7 +131,7 @@ class _Specialised:
         outputs = lowering.evaluate(graph, list(map(value, inputs)))
         if not self._x64:
             pairs = zip(outputs, graph.outputs, strict=True)
-            outputs = [_narrowed(x, graph, at, lowering) for x, at in pairs]
+            outputs = [_to_32_bits(x, graph, step_id, lowering) for x, step_id in pairs]
         self._checks = lowering.checks
         if not self._checks:
             return outputs, None
@@ -145,7 +148,7 @@ class _Specialised:
                 raise error
 
 
-def _host(data: Any) -> Any:
+def _host_copy(data: Any) -> Any:
     """A copy, since JAX reads it later."""
     array = np.array(data)
     return array.view(U8) != 0 if array.dtype == BOOL else array
@@ -171,58 +174,58 @@ def _(size: int, is_batched: list[Fault], fault: Fault) -> tuple[Fault, Fault]:
 
 
 def _refuse_float64(work: Frozen) -> None:
-    """Arrays of float64 can be neither taken, given nor differentiated."""
+    """Without x64, a float64 array cannot be an argument, a result, or differentiated."""
     graph, inputs, _, _ = work
     with Blame(work):
-        _follow(graph, [type(each) is int for each in inputs])
+        _refuse_float64_tangents(graph, [type(source) is int for source in inputs])
         has_data: list[bool] = []
-        for at, (op, operands, shape, dtype) in enumerate(graph.steps):
+        for step_id, (op, operands, shape, dtype) in enumerate(graph.steps):
             has_data.append(bool(shape) or isinstance(op, p.Input))
-            has_data[at] |= any(has_data[each] for each in operands)
-            if dtype == F64 and at in graph.outputs and has_data[at]:
-                raise _needs_x64("a float64 result").at_step(at)
+            has_data[step_id] |= any(has_data[operand] for operand in operands)
+            if dtype == F64 and step_id in graph.outputs and has_data[step_id]:
+                raise _needs_x64("a float64 result").at_step(step_id)
 
 
-def _follow(graph: Graph, from_caller: Sequence[bool]) -> None:
+def _refuse_float64_tangents(graph: Graph, from_caller: Sequence[bool]) -> None:
     """Refuses float64 wherever the derivative of one of the caller's arrays could flow."""
     flows: list[bool] = []
-    for at, (op, operands, _, dtype) in enumerate(graph.steps):
-        given = [flows[each] for each in operands]
+    for step_id, (op, operands, _, dtype) in enumerate(graph.steps):
+        given = [flows[operand] for operand in operands]
         reached = from_caller[op.index] if isinstance(op, p.Input) else any(given)
         flows.append(reached and (is_float(dtype) or is_multi_result(op)))
-        is_python_float = isinstance(op, p.Result) and not graph.steps[at].shape
-        flows[at] &= not (is_python_float and dtype == F64)
-        if flows[at] and dtype == F64:
-            raise _needs_x64("float64 data").at_step(at)
+        is_python_float = isinstance(op, p.Result) and not graph.steps[step_id].shape
+        flows[step_id] &= not (is_python_float and dtype == F64)
+        if flows[step_id] and dtype == F64:
+            raise _needs_x64("float64 data").at_step(step_id)
         for body, inner in enumerate(op.bodies if isinstance(op, p.Control) else ()):
             try:
-                _follow(inner, given)
+                _refuse_float64_tangents(inner, given)
             except Unsupported as error:
-                raise error.within(at, body) from None
+                raise error.within(step_id, body) from None
 
 
 def _needs_x64(what: str) -> Unsupported:
     return Unsupported(f"{what} needs {_X64}. Or else convert to float32")
 
 
-def _narrowed(x: Array, graph: Graph, at: int, lowering: Lowering) -> Array:
-    """The output at `at`, in the 32 bits that the caller has."""
+def _to_32_bits(x: Array, graph: Graph, step_id: int, lowering: Lowering) -> Array:
+    """`x`, the value of an output step, in 32 bits for a caller without x64."""
     if x.dtype.itemsize < 8:
         return x
     short = x.astype(np.dtype(f"{x.dtype.kind}4") if is_integer(x.dtype) else F32)
-    if is_integer(x.dtype) and x.size and not _is_small(graph, at):
+    if is_integer(x.dtype) and x.size and not _fits_int32(graph, step_id):
 
         def too_large(value: int) -> Unsupported:
             return Unsupported(f"the result {value} does not fit {short.dtype}, so needs {_X64}")
 
-        lowering.require(short.astype(x.dtype) == x, x, Check((at,), x.dtype, too_large))
+        lowering.require(short.astype(x.dtype) == x, x, Check((step_id,), x.dtype, too_large))
     return short
 
 
-def _is_small(graph: Graph, at: int) -> bool:
+def _fits_int32(graph: Graph, step_id: int) -> bool:
     """Whether the step holds positions or counts that are sure to fit 32 bits."""
-    while isinstance((step := graph.steps[at]).op, p.View):
-        (at,) = step.operands
+    while isinstance((step := graph.steps[step_id]).op, p.View):
+        (step_id,) = step.operands
     source = graph.steps[step.operands[0]] if step.operands else step
     match step.op:
         case p.Reduce("sum") if source.op == p.Map("cast"):

@@ -1,4 +1,4 @@
-"""The functions that are not exact: XLA's own where it is within 4 ulp, and else a formula.
+"""The transcendental functions: XLA's own where it is within 4 ulp, and else a formula.
 
 On a CPU, XLA's `sinh` and `cosh` were measured 990 ulp off in float64, `erfc` 299, `log1p` and
 `atanh` 129 and `tanh` 6.5; its float32 `exp` and `expm1` 10, and `atan` 5.
@@ -12,16 +12,16 @@ import numpy as np
 from jax import Array, lax
 from jax import numpy as jnp
 
-from gpudsl.interpreters.jax.bits import flushed, settled, signed_bits
+from gpudsl.interpreters.jax.bits import barrier, flushed, signed_bits
 from gpudsl.interpreters.jax.derivatives import Rule, differentiated_as
 
 _LN2 = Decimal(2).ln()
 
 
 def _power_of_two(n: Array) -> Array:
-    form = np.finfo(n.dtype)
-    biased = n.astype(np.int32).astype(f"i{n.dtype.itemsize}") + (form.maxexp - 1)
-    return lax.bitcast_convert_type(biased << form.nmant, n.dtype)
+    finfo = np.finfo(n.dtype)
+    biased = n.astype(np.int32).astype(f"i{n.dtype.itemsize}") + (finfo.maxexp - 1)
+    return lax.bitcast_convert_type(biased << finfo.nmant, n.dtype)
 
 
 def _scaled(x: Array, n: Array) -> Array:
@@ -32,13 +32,13 @@ def _scaled(x: Array, n: Array) -> Array:
 
 def _split_exp(x: Array, low: Array | float = 0.0) -> tuple[Array, Array]:
     """`n` and `p` with `exp(x + low) = 2**n * (1 + p)`."""
-    form = np.finfo(x.dtype)
-    x = lax.clamp(form.dtype.type(-form.maxexp), x, form.dtype.type(form.maxexp))
-    unit = 1 << (form.nmant - form.nexp)
+    finfo = np.finfo(x.dtype)
+    x = lax.clamp(finfo.dtype.type(-finfo.maxexp), x, finfo.dtype.type(finfo.maxexp))
+    unit = 1 << (finfo.nmant - finfo.nexp)
     ln2_high = round(_LN2 * unit) / unit  # Its product with any `n` is exact.
     n = lax.floor(x * (1 / math.log(2)) + 0.5)
     r = (x - n * ln2_high) + (low - n * float(_LN2 - Decimal(ln2_high)))
-    terms = [1 / math.factorial(k) for k in range(13 if form.bits == 64 else 7, 1, -1)]
+    terms = [1 / math.factorial(k) for k in range(13 if finfo.bits == 64 else 7, 1, -1)]
     return n, r + r * r * reduce(lambda tail, term: tail * r + term, terms, jnp.zeros_like(r))
 
 
@@ -70,7 +70,7 @@ def _tanh(x: Array) -> Array:
 
 
 def _log1p(x: Array) -> Array:
-    rounded = settled(1 + x)  # Or XLA takes the 1 away again.
+    rounded = barrier(1 + x)  # Or XLA takes the 1 away again.
     plain = lax.log(rounded)
     refined = jnp.where(jnp.isfinite(plain), plain + (x - (rounded - 1)) / rounded, plain)
     return jnp.where(rounded == 1, x, refined)

@@ -1,7 +1,8 @@
-"""What each primitive means in JAX. It must be traced with 64-bit types enabled."""
+"""Lowers each primitive to JAX. It must be traced under `tracing_settings`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,9 +16,20 @@ from gpudsl.base.errors import GPUError, out_of_range
 from gpudsl.graph import primitives as p
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.scalar_ir import Program
-from gpudsl.interpreters.jax import folds, scalars
-from gpudsl.interpreters.jax.programs import Elements
+from gpudsl.interpreters.jax import reductions, scalars
+from gpudsl.interpreters.jax.programs import MaskedRun
 from gpudsl.passes.kernel_inlining import flatten
+
+
+@contextmanager
+def tracing_settings() -> Iterator[None]:
+    """Sets the JAX configuration that graphs are traced under, for this thread and this block."""
+    with (
+        jax.enable_x64(True),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
 
 
 class Fault(NamedTuple):
@@ -37,15 +49,11 @@ class Check(NamedTuple):
 
 
 def failure(checks: Sequence[Check], fault: Fault) -> GPUError | None:
-    """What a computed `fault` stands for."""
+    """The error that a concrete `fault` stands for, if any."""
     if (found := int(fault.check)) < 0:
         return None
-    (*outer, at), dtype, describe, _ = checks[found]
-    error = describe(int(np.asarray(fault.value).astype(dtype))).at_step(at)
-    while outer:
-        body, position = outer.pop(), outer.pop()
-        error = error.within(position, body)
-    return error
+    path, dtype, describe, _ = checks[found]
+    return describe(int(np.asarray(fault.value).astype(dtype))).at_step(*path)
 
 
 class Lowering:
@@ -78,21 +86,21 @@ class Lowering:
     ) -> list[Array]:
         """The outputs of `graph`."""
         values: list[Any] = []
-        for at, step in enumerate(graph.steps):
-            xs = [values[each] for each in step.operands]
+        for step_id, step in enumerate(graph.steps):
+            xs = [values[operand] for operand in step.operands]
             if 0 in step.shape:
                 values.append(jnp.zeros(step.shape, step.dtype))
             else:
-                values.append(self._step(step, xs, inputs, (*path, at)))
-        return [values[at] for at in graph.outputs]
+                values.append(self._step(step, xs, inputs, (*path, step_id)))
+        return [values[step_id] for step_id in graph.outputs]
 
     def require(self, holds: Array, values: Array, check: Check) -> None:
-        """Notes the first of `values` for which `holds` is false, unless something has failed."""
+        """Records the first of `values` for which `holds` is false, unless something has failed."""
         if not self._checked:
             return
-        first = lax.argmin(holds.ravel().astype(np.uint8), 0, folds.index_type(holds.size))
+        first = lax.argmin(holds.ravel().astype(np.uint8), 0, reductions.index_type(holds.size))
         is_new = (self.fault.check < 0) & ~holds.all()
-        found = folds.take(values.ravel(), first, 0).astype(I64)
+        found = reductions.take(values.ravel(), first, 0).astype(I64)
         key = (*check.path, check.reason)  # JAX may trace it again.
         number = self._numbers.setdefault(key, len(self.checks))
         self.checks[number : number + 1] = [check]
@@ -108,16 +116,16 @@ class Lowering:
 
         def trip(state: Any) -> Any:
             carried, fault, done = state
-            results, fault = self._inside(loop.body, (*path, 0), fault, *carried, *xs[count:])
+            results, fault = self._body(loop.body, (*path, 0), fault, *carried, *xs[count:])
             return _varying_as(xs, (results, fault, done + 1))
 
-        def goes_on(state: Any) -> Any:
+        def condition(state: Any) -> Any:
             carried, fault, done = state
             return carried[0].reshape(()) & (fault.check < 0) & (most is None or done < most)
 
         state = _varying_as(xs, (list(xs[:count]), self.fault, jnp.asarray(0, I32)))
         if loop.trips is None or most is not None:
-            state = lax.while_loop(goes_on, trip, state)
+            state = lax.while_loop(condition, trip, state)
         else:  # Only a scan can be differentiated in reverse.
             state, _ = lax.scan(lambda state, _: (trip(state), None), state, length=loop.trips)
         results, self.fault, _ = state
@@ -125,13 +133,13 @@ class Lowering:
 
     def _branch(self, branch: p.Branch, xs: Sequence[Array], path: tuple[int, ...]) -> list[Array]:
         def side(body: int, *given: Any) -> Any:
-            return _varying_as(xs, self._inside(branch.bodies[body], (*path, body), *given))
+            return _varying_as(xs, self._body(branch.bodies[body], (*path, body), *given))
 
         sides = partial(side, 0), partial(side, 1)
         results, self.fault = lax.cond(xs[0].reshape(()), *sides, self.fault, *xs)
         return list(results)
 
-    def _inside(self, body: Graph, path: tuple[int, ...], fault: Fault, *xs: Array) -> Any:
+    def _body(self, body: Graph, path: tuple[int, ...], fault: Fault, *xs: Array) -> Any:
         """The outputs of `body` and the fault after it. Its tracers do not outlive the call."""
         outside, self.fault = self.fault, fault
         results = self.evaluate(body, xs, path)
@@ -143,18 +151,16 @@ class Lowering:
     ) -> list[Array]:
         flat = flatten(program, prints=False)
         arguments, tables = xs[: len(flat.parameters)], xs[len(flat.parameters) :]
-        elements = Elements(flat, math.prod(shape), tables, self.one, partial(_varying_as, xs))
-        results, shapes = (
-            elements.run(arguments, self.fault.check < 0),
-            [each.shape for each in tables],
-        )
+        masked = MaskedRun(flat, math.prod(shape), tables, self.one, partial(_varying_as, xs))
+        results = masked.run(arguments, self.fault.check < 0)
+        shapes = [table.shape for table in tables]
         if program.reasons:
             *results, reasons, indices = results
-            first = folds.reduce("argmax", reasons > 0, (0,)).reshape(())
+            first = reductions.reduce("argmax", reasons > 0, (0,)).reshape(())
             for number, reason in enumerate(program.reasons, 1):
                 check = Check(path, I64, partial(reason.error, tables=shapes), number)
                 self.require(reasons[first] != number, indices[first], check)
-        return [each.reshape(shape) for each in results]
+        return [result.reshape(shape) for result in results]
 
     def _step(self, step: Step, xs: Any, inputs: Sequence[Array], path: tuple[int, ...]) -> Any:
         match step.op:
@@ -179,7 +185,7 @@ class Lowering:
                 return lax.rev(lax.slice(xs[0], lows, highs, strides), backwards)
             case p.Window(axis):
                 starts, offsets = (lax.iota(I64, step.shape[k]) for k in (axis, -1))
-                runs = folds.take(xs[0], starts[:, None] + offsets[None], axis)
+                runs = reductions.take(xs[0], starts[:, None] + offsets[None], axis)
                 return jnp.moveaxis(runs, axis + 1, -1)
             case p.Assemble(places):
                 return _assemble(step.shape, places, xs)
@@ -189,19 +195,19 @@ class Lowering:
                 self.require((x < length) & (x >= (0 if x.dtype == U64 else op.least)), x, check)
                 return jnp.where(x < 0, x - op.least, jnp.minimum(x, length)).astype(I64)
             case p.Gather(axis):
-                return folds.take(xs[0], xs[1], axis)
+                return reductions.take(xs[0], xs[1], axis)
             case p.Scatter(combine):
-                return folds.scatter(combine, *xs)
+                return reductions.scatter(combine, *xs)
             case p.Sort():
-                return folds.argsort(xs[0])
+                return reductions.argsort(xs[0])
             case p.Scan(monoid, axis):
-                return folds.scan(monoid, xs[0], axis)
+                return reductions.scan(monoid, xs[0], axis)
             case p.Reduce(monoid, axes):
-                result = folds.reduce(monoid, xs[0], axes).reshape(step.shape)
+                result = reductions.reduce(monoid, xs[0], axes).reshape(step.shape)
                 return self._from_zero(result) if monoid == "sum" else result
             # Outside its x64 mode, JAX narrows a product that it transforms.
             case p.Call("matmul") if self._x64 or step.dtype.itemsize < 8:
-                return self._from_zero(folds.matmul(*xs))
+                return self._from_zero(reductions.matmul(*xs))
             case p.Call(_, body):
                 results = self.evaluate(body, xs, (*path, 0))
                 return results[0] if len(results) == 1 else results
@@ -239,21 +245,21 @@ def _assemble(shape: Shape, places: Sequence[p.Slice], parts: Sequence[Array]) -
         is_whole = (part.size // part.shape[axis] * length == np.prod(shape) for part in parts)
         if in_a_row and all(is_whole) and all(set(extent[2]) == {1} for extent in extents):
             return lax.concatenate(parts, axis)
-    whole = jnp.zeros(shape, parts[0].dtype)
+    result = jnp.zeros(shape, parts[0].dtype)
     for part, (lows, highs, strides, _) in zip(parts, extents, strict=True):
         if set(strides) <= {1}:
-            starts = np.array(lows, folds.index_type(max(shape, default=0)))
-            whole = lax.dynamic_update_slice(whole, part, list(starts))
+            starts = np.array(lows, reductions.index_type(max(shape, default=0)))
+            result = lax.dynamic_update_slice(result, part, list(starts))
         else:
             ends = zip(lows, shape, highs, strides, strict=True)
             gaps = [(low, size - high, by - 1) for low, size, high, by in ends]
             covered = lax.pad(jnp.ones(part.shape, bool), False, gaps)
-            whole = jnp.where(covered, lax.pad(part, np.zeros((), part.dtype), gaps), whole)
-    return whole
+            result = jnp.where(covered, lax.pad(part, np.zeros((), part.dtype), gaps), result)
+    return result
 
 
 def _varying_as(xs: Sequence[Array], tree: Any) -> Any:
-    """Under `shard_map`, what a loop or a branch hands on must vary over the same mesh axes."""
+    """Under `shard_map`, the results of a loop or a branch must vary over the same mesh axes."""
 
     def axes(x: Array) -> frozenset[Any]:
         return frozenset(jax.typeof(x).manual_axis_type.varying)

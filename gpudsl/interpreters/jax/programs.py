@@ -1,4 +1,4 @@
-"""Runs a flat scalar program on whole arrays, with a mask of the elements at each point."""
+"""Runs an inlined scalar program on whole arrays, with a mask of the active elements."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,16 +9,16 @@ from jax import numpy as jnp
 
 from gpudsl.base.dtypes import BOOL, I64
 from gpudsl.graph import scalar_ir as s
-from gpudsl.interpreters.jax import folds, scalars
+from gpudsl.interpreters.jax import reductions, scalars
 from gpudsl.passes.divergence import divergence_of
 from gpudsl.passes.kernel_inlining import FlatProgram
 from gpudsl.passes.liveness import exit_labels
 
 
-class Elements:
-    """One run of `flat`. Each value is a vector of `size`.
+class MaskedRun:
+    """One run of `flat` for `size` elements. Each variable is a vector.
 
-    `one` is as for `scalars.apply`, and `carry` prepares a tree to go round a loop.
+    `one` is as for `scalars.apply`, and `carry` is applied to the state of each loop.
     """
 
     def __init__(
@@ -30,10 +30,10 @@ class Elements:
         carry: Callable[[Any], Any],
     ) -> None:
         self._flat, self._size, self._tables = flat, size, tables
-        self._one, self._carry, self._facts = one, carry, divergence_of(flat)
+        self._one, self._carry, self._divergence = one, carry, divergence_of(flat)
         self._values: dict[s.Variable | s.Local, Array] = {}
-        self._nobody = jnp.zeros(size, BOOL)
-        self._active = ~self._nobody
+        self._none_active = jnp.zeros(size, BOOL)
+        self._active = ~self._none_active
         self._exits: dict[int, Array] = {}
 
     def run(self, arguments: Sequence[Array], wanted: Array) -> list[Array]:
@@ -62,27 +62,27 @@ class Elements:
                     self._body(otherwise)
                     self._active |= first
                 case s.Block(label, inner):
-                    self._exits[label] = self._nobody
+                    self._exits[label] = self._none_active
                     self._body(inner)
                     self._active |= self._exits.pop(label)
                 case s.Exit(label):
                     self._exits[label] |= self._active
-                    self._active = self._nobody
+                    self._active = self._none_active
                 case s.Loop():
                     self._loop(statement)
                 case s.Store(array, position, value):
-                    is_it = self._active[:, None] & self._at(array, position)
+                    is_written = self._active[:, None] & self._one_hot(array, position)
                     new = self._get(value)[:, None]
-                    self._values[array] = jnp.where(is_it, new, self._get(array))
+                    self._values[array] = jnp.where(is_written, new, self._get(array))
                 case s.Let() | s.Length() | s.Load():
                     new = self._value(statement)
-                    if id(statement) in self._facts.masked:
+                    if id(statement) in self._divergence.masked:
                         new = jnp.where(self._active, new, self._get(statement.target))
                     self._values[statement.target] = new
 
     def _loop(self, loop: s.Loop) -> None:
         keys: list[s.Variable | s.Local] = [
-            *self._facts.changed_by(loop.body, self._facts.live.before[id(loop)]),
+            *self._divergence.changed_by(loop.body, self._divergence.live.before[id(loop)]),
             *dict.fromkeys(x.array for x in s.walk(loop.body) if isinstance(x, s.Store)),
         ]
         labels, outside = sorted(exit_labels(loop.body)), dict(self._values)
@@ -91,19 +91,19 @@ class Elements:
             exits = [self._exits[label] for label in labels]
             return self._carry((self._active, list(map(self._get, keys)), exits))
 
-        def load(found: Any) -> None:
-            self._active, values, exits = found
+        def load(carried: Any) -> None:
+            self._active, values, exits = carried
             self._values = outside | dict(zip(keys, values, strict=True))
             self._exits.update(zip(labels, exits, strict=True))
 
-        def trip(found: Any) -> Any:
-            load(found)
+        def trip(carried: Any) -> Any:
+            load(carried)
             self._body(loop.body)
             return state()
 
-        load(lax.while_loop(lambda found: found[0].any(), trip, state()))
+        load(lax.while_loop(lambda carried: carried[0].any(), trip, state()))
 
-    def _at(self, array: s.Local, position: s.Operand) -> Array:
+    def _one_hot(self, array: s.Local, position: s.Operand) -> Array:
         return self._get(position)[:, None] == lax.iota(I64, array.size)
 
     def _value(self, statement: s.Let | s.Length | s.Load) -> Array:
@@ -111,7 +111,7 @@ class Elements:
         match statement:
             case s.Let(_, name, operands):
                 xs = list(map(self._get, operands))
-                if self._one is None:  # A slope must not come from an element that is elsewhere.
+                if self._one is None:  # No gradient may come from an inactive element.
                     xs = [jnp.where(self._active, x, lax.stop_gradient(x)) for x in xs]
                 return scalars.apply(name, xs, dtype, self._one)
             case s.Length(_, table, axis):
@@ -120,6 +120,6 @@ class Elements:
         if isinstance(array, s.Local):
             position = lax.iota(I64, self._size) * array.size + position.clip(0, array.size - 1)
         source = self._get(array) if isinstance(array, s.Local) else self._tables[array.number]
-        return (
-            folds.take(source.ravel(), position, 0) if source.size else jnp.zeros(self._size, dtype)
-        )
+        if not source.size:
+            return jnp.zeros(self._size, dtype)
+        return reductions.take(source.ravel(), position, 0)

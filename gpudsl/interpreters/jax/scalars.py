@@ -7,10 +7,9 @@ import numpy as np
 from jax import Array, lax
 from jax import numpy as jnp
 
-from gpudsl.base.dtypes import BOOL, F32, F64, DType, is_float, is_half
+from gpudsl.base.dtypes import BOOL, F32, F64, I32, DType, is_float, is_half, is_integer
+from gpudsl.interpreters.jax import bits
 from gpudsl.interpreters.jax.angles import CIRCULAR
-from gpudsl.interpreters.jax.bits import flushed, magnitude, ranked, signed_bits, unranked
-from gpudsl.interpreters.jax.casts import cast
 from gpudsl.interpreters.jax.derivatives import Rule, differentiated_as
 from gpudsl.interpreters.jax.functions import FUNCTIONS
 
@@ -41,7 +40,7 @@ def apply(name: str, xs: Sequence[Array], dtype: DType, one: Array | None) -> Ar
 def _integer_divmod(a: Array, b: Array) -> tuple[Array, Array]:
     """XLA truncates, wraps `MIN // -1`, and never traps."""
     quotient, rest = lax.div(a, b), lax.rem(a, b)
-    rounded_up = (rest != 0) & ((rest < 0) != (b < 0))
+    rounded_up = _crosses_zero(rest, b)
     quotient, rest = quotient - rounded_up.astype(a.dtype), jnp.where(rounded_up, rest + b, rest)
     return jnp.where(b == 0, 0, quotient), jnp.where(b == 0, 0, rest)
 
@@ -80,15 +79,16 @@ def _plain_power(base: Array, exponent: Array) -> Array:
 @differentiated_as(_plain_power)
 def _power(base: Array, exponent: Array) -> Array:
     if is_float(base.dtype):
-        base, exponent = flushed(base), flushed(exponent)
+        base, exponent = bits.flushed(base), bits.flushed(exponent)
         # Given a constant 0.5, LLVM takes a square root, which differs at -0 and -inf.
         is_edge = (exponent == 0.5) & ((base == 0) | jnp.isinf(base))
         return jnp.where(is_edge, abs(base), lax.pow(base, exponent))
     base, exponent = jnp.broadcast_arrays(base, exponent)
 
     def next_bit(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        result, square, bits = state
-        return jnp.where(bits & 1 != 0, result * square, result), square * square, bits >> 1
+        result, square, remaining = state
+        result = jnp.where(remaining & 1 != 0, result * square, result)
+        return result, square * square, remaining >> 1
 
     # For 1 and -1 the last bit of a negative exponent gives the answer.
     start = base * 0 + exponent * 0 + 1, base, jnp.where(exponent < 0, exponent & 1, exponent)
@@ -99,24 +99,25 @@ def _power(base: Array, exponent: Array) -> Array:
 def _extreme(monoid: str, plain: Rule) -> Rule:
     @differentiated_as(plain)
     def rule(a: Array, b: Array) -> Array:
-        return unranked(plain(ranked(a, monoid), ranked(b, monoid)), a.dtype)
+        ordered = plain(bits.to_ordered(a, monoid), bits.to_ordered(b, monoid))
+        return bits.from_ordered(ordered, a.dtype)
 
     return rule
 
 
 @differentiated_as(lambda x, sign: jnp.where(jnp.signbit(x) == jnp.signbit(sign), x, -x))
 def _copysign(x: Array, sign: Array) -> Array:
-    top = signed_bits(sign) ^ magnitude(sign)
-    return lax.bitcast_convert_type(magnitude(x) | top, x.dtype)
+    top = bits.signed_bits(sign) ^ bits.magnitude(sign)
+    return lax.bitcast_convert_type(bits.magnitude(x) | top, x.dtype)
 
 
 @differentiated_as(lambda x, towards: jnp.broadcast_arrays(x, towards)[0])
 def _nextafter(x: Array, towards: Array) -> Array:
-    here, there = ranked(x, "max"), ranked(towards, "max")
-    is_zero, rises = magnitude(x) == 0, here < there
+    here, there = bits.to_ordered(x, "max"), bits.to_ordered(towards, "max")
+    is_zero, rises = bits.magnitude(x) == 0, here < there
     start = jnp.where(is_zero, rises.astype(here.dtype) - 1, here)  # The zero on that side.
-    moved = unranked(jnp.where(rises, start + 1, start - 1), x.dtype)
-    arrived = (here == there) | (is_zero & (magnitude(towards) == 0))
+    moved = bits.from_ordered(jnp.where(rises, start + 1, start - 1), x.dtype)
+    arrived = (here == there) | (is_zero & (bits.magnitude(towards) == 0))
     return jnp.where((x != x) | (towards != towards), np.nan, jnp.where(arrived, towards, moved))
 
 
@@ -147,7 +148,7 @@ RULES: dict[str, Rule] = {
     "bitwise_or": lax.bitwise_or,
     "bitwise_xor": lax.bitwise_xor,
     "bitwise_invert": lax.bitwise_not,
-    "bitwise_left_shift": lax.shift_left,  # XLA too shifts everything out for a wild count.
+    "bitwise_left_shift": lax.shift_left,  # XLA too shifts everything out for a count out of range.
     "bitwise_right_shift": jnp.right_shift,
     "sqrt": lax.sqrt,
     "sign": _sign,
@@ -155,7 +156,7 @@ RULES: dict[str, Rule] = {
     "ceil": lax.ceil,
     "trunc": lambda x: jnp.where(x < 0, lax.ceil(x), lax.floor(x)),
     "round": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
-    "signbit": lambda x: signed_bits(x) < 0,
+    "signbit": lambda x: bits.signed_bits(x) < 0,
     "copysign": _copysign,
     "nextafter": _nextafter,
     **FUNCTIONS,
@@ -168,3 +169,33 @@ _ON_BOOLS: dict[str, Rule] = {
     "minimum": operator.and_,
     "abs": lambda x: x,
 }
+
+
+def cast(x: Array, dtype: DType) -> Array:
+    """`x` as `dtype`, rounded once. Into integers it saturates, with 0 for NaN, as XLA's does."""
+    if x.dtype == dtype:
+        return x
+    if dtype == BOOL:
+        return (bits.magnitude(x) if is_float(x.dtype) else x) != 0
+    if is_half(x.dtype):
+        return cast(x.astype(F32), dtype)
+    if is_half(dtype):
+        x = _rounded_to_odd(x) if x.dtype.itemsize >= 4 and x.dtype != F32 else x.astype(F32)
+    result = x.astype(dtype)
+    if is_float(dtype) and is_float(x.dtype) and dtype.itemsize < x.dtype.itemsize:
+        return bits.barrier(result)  # Or a cast back would undo it.
+    return result
+
+
+@differentiated_as(lambda x: x.astype(F32))
+def _rounded_to_odd(x: Array) -> Array:
+    """A float32 whose last bit is set if it is inexact, so that it cannot pass for a tie."""
+    if is_integer(x.dtype):
+        if x.dtype.itemsize == 8:  # Bits that float64 cannot hold matter only in breaking a tie.
+            sticky = (x | ((x & 0x7FF) + 0x7FF)) >> 11 << 11
+            x = jnp.where(abs(x.astype(F32)) >= 2.0**52, sticky, x)
+        x = x.astype(F64)
+    nearest = bits.barrier(x.astype(F32))
+    back = nearest.astype(F64)
+    toward_zero = bits.signed_bits(nearest) - (abs(back) > abs(x)).astype(I32)
+    return lax.bitcast_convert_type(toward_zero | (back != x).astype(I32), np.float32)

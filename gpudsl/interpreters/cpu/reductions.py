@@ -1,4 +1,4 @@
-"""What reductions, products, scans and scatters mean. Float sums are pairwise, in float64."""
+"""Reductions, matmul, scans and scatters in NumPy. Float sums are pairwise, in float64."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +30,7 @@ def _min(x: Array, axes: tuple[int, ...]) -> Any:
 
 
 def matmul(a: Array, b: Array) -> Array:
-    """`a @ b`."""
+    """`a @ b`, with a long float sum split pairwise."""
     half = a.shape[-1] // 2
     if a.shape[-1] <= _SERIAL_TERMS or not is_float(a.dtype):
         return a @ b + 0  # type: ignore[no-any-return]
@@ -48,16 +48,16 @@ REDUCTIONS: dict[str, Callable[[Array, tuple[int, ...]], Any]] = {
 
 
 def scan(monoid: str, x: Array, axis: int) -> Array:
-    """Each round doubles how far back every position has looked."""
-    x, reach = np.moveaxis(wide(x), axis, 0).copy(), 1
-    while reach < len(x):
-        x[reach:] = apply(_OPERATIONS[monoid], x[:-reach], x[reach:])
-        reach *= 2
+    """An inclusive Hillis-Steele scan: each round doubles the distance that has been combined."""
+    x, distance = np.moveaxis(wide(x), axis, 0).copy(), 1
+    while distance < len(x):
+        x[distance:] = apply(_OPERATIONS[monoid], x[:-distance], x[distance:])
+        distance *= 2
     return np.moveaxis(x, 0, axis)
 
 
 def scatter(combine: str, x: Array, positions: Array, updates: Array) -> Array:
-    """The updates for each row are brought together and folded, and then applied at once."""
+    """Sorts the updates by row, combines those of a row by a segmented scan, and applies them."""
     order = np.argsort(positions, kind="stable")
     order = order[(positions[order] >= 0) & (positions[order] < len(x))]
     rows, firsts, counts = np.unique(positions[order], return_index=True, return_counts=True)
@@ -65,10 +65,10 @@ def scatter(combine: str, x: Array, positions: Array, updates: Array) -> Array:
         result = x.copy()
         result[rows] = updates[order[firsts + counts - 1]]
         return result
-    result, terms, reach = wide(x).copy(), wide(updates[order]), 1
-    before = np.arange(len(order)) - np.repeat(firsts, counts)
-    while len(later := np.flatnonzero(before >= reach)):
-        terms[later] = apply(_OPERATIONS[combine], terms[later - reach], terms[later])
-        reach *= 2
+    result, terms, distance = wide(x).copy(), wide(updates[order]), 1
+    rank_in_row = np.arange(len(order)) - np.repeat(firsts, counts)
+    while len(later := np.flatnonzero(rank_in_row >= distance)):
+        terms[later] = apply(_OPERATIONS[combine], terms[later - distance], terms[later])
+        distance *= 2
     result[rows] = apply(_OPERATIONS[combine], result[rows], terms[firsts + counts - 1])
     return result
