@@ -36,9 +36,7 @@ __all__ = ["map_blocks", "run_all"]
 
 A = TypeVar("A")
 
-_UNPICKLED: Cache[list[Any]] = Cache(
-    64
-)  # On a worker: targets and jit functions, by their pickles.
+_UNPICKLED: Cache[list[Any]] = Cache(64)  # On a worker: targets and jit functions, by pickle.
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -90,26 +88,22 @@ def _set_core_share() -> None:
         return
     threads = distributed.get_client().nthreads()
     host = distributed.comm.get_address_host
-    on_this_host = sum(
-        count for address, count in threads.items() if host(address) == host(worker.address)
-    )
+    on_this_host = sum(n for address, n in threads.items() if host(address) == host(worker.address))
     share_cores(worker.state.nthreads / max(on_this_host, 1))
     _SHARED.append(on_this_host)
 
 
 def _target(on: Target | None) -> Any:
-    if any(
-        isinstance(choice, Session) for choice in (on if isinstance(on, list | tuple) else [on])
-    ):
+    choices = on if isinstance(on, list | tuple) else [on]
+    if any(isinstance(choice, Session) for choice in choices):
         raise InvalidArgument("a session belongs to its process: give a name or an interpreter")
     return snapshot(on)
 
 
 def _run(data: bytes, on: _WorkerCached) -> GPUResult[Any]:
     target, program = on.load(), pickle.loads(data)
-    return run(
-        program.flat_map(lambda x: Effect(lambda session: to_host(session, x), None)), target
-    )
+    downloading = program.flat_map(lambda x: Effect(lambda session: to_host(session, x), None))
+    return run(downloading, target)
 
 
 def run_all(
@@ -132,18 +126,16 @@ def run_all(
         try:
             data = _pickled(program)
         except Exception as error:  # Each object has its own way to refuse.
-            return GPUFailed(
-                InvalidArgument(f"this program cannot be pickled: {error}", where=where)
-            )
+            message = f"this program cannot be pickled: {error}"
+            return GPUFailed(InvalidArgument(message, where=where))
         return client.submit(_run, data, target, pure=False)
 
     def result(future: Any) -> GPUResult[A]:
         try:
             return future if isinstance(future, GPUFailed) else future.result()
         except distributed.KilledWorker as error:
-            return GPUFailed(
-                Other(f"every worker that took this program died: {error}", where=where)
-            )
+            message = f"every worker that took this program died: {error}"
+            return GPUFailed(Other(message, where=where))
 
     return list(map(result, [submitted(program) for program in programs]))
 
@@ -153,6 +145,11 @@ def _block(*blocks: Any, cached: _WorkerCached) -> Any:
     if isinstance(outcome, GPUFailed):
         raise outcome.failure()
     return outcome.unwrap()
+
+
+def _with_axes(arrays: list[Any], rank: int) -> list[Any]:
+    """Each array followed by the numbers of its axes when broadcast, as `blockwise` takes them."""
+    return [item for x in arrays for item in (x, range(rank - x.ndim, rank))]
 
 
 def map_blocks(f: Callable[..., Any], *arrays: Any, on: Target | None = None) -> "da.Array":
@@ -173,18 +170,11 @@ def map_blocks(f: Callable[..., Any], *arrays: Any, on: Target | None = None) ->
         raise InvalidShape("map_blocks: call compute_chunk_sizes() on an array of unknown shape")
     rank = max(x.ndim for x in chunked)
     try:
-        _, chunked = da.core.unify_chunks(
-            *(y for x in chunked for y in (x, range(rank - x.ndim, rank)))
-        )
+        _, chunked = da.core.unify_chunks(*_with_axes(chunked, rank))
     except ValueError as error:
         raise InvalidShape(f"map_blocks: the arrays do not broadcast: {error}") from None
-    lengths = [
-        max(
-            (x.chunks[k - rank] for x in chunked if k - rank >= -x.ndim),
-            key=lambda x: (len(x), x != (1,)),
-        )
-        for k in range(rank)
-    ]
+    by_axis = ([x.chunks[axis] for x in chunked if axis >= -x.ndim] for axis in range(-rank, 0))
+    lengths = [max(choices, key=lambda x: (len(x), x != (1,))) for choices in by_axis]
     rest = iter(chunked)
     given = [next(rest) if isinstance(x, da.Array) else x for x in arrays]
     chunks, dtype = _chunks(jitted, given, lengths)
@@ -194,7 +184,7 @@ def map_blocks(f: Callable[..., Any], *arrays: Any, on: Target | None = None) ->
     return da.blockwise(
         _block,
         range(len(chunks)),
-        *(y for x in chunked for y in (x, range(rank - x.ndim, rank))),
+        *_with_axes(chunked, rank),
         cached=cached,
         token=getattr(f, "__name__", "gpudsl"),
         adjust_chunks=dict(enumerate(chunks[:rank])),

@@ -34,13 +34,15 @@ def _backend(target: str) -> _Backend:
             raise DeviceUnavailable(f"llvm could not be loaded: {error}") from None
         return _Backend(machine.ARCHITECTURES, generator.build)
     from gpudsl.interpreters import cuda, hip, metal, opencl
+    from gpudsl.interpreters.gpu.generator import build as generate
 
-    return {
-        "cuda": _Backend(cuda.profiles.UNITS, cuda.CUDA()._build),
-        "metal": _Backend(metal.profiles.FAMILIES, metal.Metal()._build),
-        "opencl": _Backend(opencl.profiles.PROFILES, opencl.OpenCL()._build),
-        "hip": _Backend(hip.UNITS, hip.HIP()._build),
+    profiles, dialect = {
+        "cuda": (cuda.profiles.PROFILES, cuda.dialect.DIALECT),
+        "metal": (metal.profiles.PROFILES, metal.dialect.DIALECT),
+        "opencl": (opencl.profiles.PROFILES, opencl.dialect.DIALECT),
+        "hip": (hip.PROFILES, hip.DIALECT),
     }[target]
+    return _Backend(profiles, lambda graph, arch: generate(target, dialect, graph, profiles[arch]))
 
 
 def architectures(target: str) -> list[str]:
@@ -66,9 +68,7 @@ def compile_locally(
     arch = resolve_arch(target, arch)
     if target == "llvm" and toolchain is not None:
         raise InvalidArgument("llvm has its own compiler, and takes no toolchain")
-    built: Built = guarded(
-        KernelFailed, f"building for {target}", _backend(target).build, graph, arch
-    )
+    built = guarded(KernelFailed, f"building for {target}", _backend(target).build, graph, arch)
     if built.binaries or not built.sources:
         return built
     if (tool := toolchains.choose(target, built.arch, toolchain)) is None:

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import zipfile
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -52,9 +53,8 @@ class Bundle:
         try:
             write_atomically(path, bytes(self))
         except (OSError, TypeError, ValueError) as error:
-            return GPUFailed(
-                InvalidArgument(f"the bundle cannot be saved: {error}", where=caller())
-            )
+            message = f"the bundle cannot be saved: {error}"
+            return GPUFailed(InvalidArgument(message, where=caller()))
         return GPUSuccess(Path(path))
 
     def __bytes__(self) -> bytes:
@@ -69,17 +69,15 @@ class Bundle:
 
     def __repr__(self) -> str:
         manifest, function = self.manifest, functions.read(self.files["function.json"])
-        emitters = [str(name) for name in manifest["emitters"]]
+        outputs = (function.graph.steps[x].kind for x in function.graph.outputs)
+        emitters = Counter(map(str, manifest["emitters"]))
         rows = {
             "function": function.name + describe(function.arguments),
-            "result": describe(
-                function.result, (function.graph.steps[x].kind for x in function.graph.outputs)
-            ),
+            "result": describe(function.result, outputs),
             "target": f"{manifest['target']}, {manifest['arch']}",
             "format": f"{manifest['version']}, written by gpudsl {manifest['gpudsl']}",
             "toolchain": ", ".join(f"{k} {x}" for k, x in manifest["toolchains"].items()) or "none",
-            "launches": ", ".join(f"{emitters.count(x)} {x}" for x in dict.fromkeys(emitters))
-            or "none",
+            "launches": ", ".join(f"{count} {name}" for name, count in emitters.items()) or "none",
         }
         files = [
             [k, format_bytes(len(x)), manifest["checksums"][k][:12]]
@@ -91,10 +89,8 @@ class Bundle:
 
 def pack(function: Function, built: Built) -> Bundle:
     """The bundle that holds a function and its compiled form."""
-    files = {
-        "function.json": functions.written(functions.without_data(function)),
-        "plan.json": built.plan,
-    }
+    text = functions.written(functions.without_data(function))
+    files = {"function.json": text, "plan.json": built.plan}
     for number, source in enumerate(function.inputs):
         if isinstance(source, Captured) and source.data is not None:
             files[f"arrays/{number}"] = source.data
@@ -121,9 +117,7 @@ def unpack(bundle: Bundle) -> tuple[Function, Built]:
 
     built = Built(
         plan=files["plan.json"],
-        sources={
-            name: text.decode(errors="replace") for name, text in members_in("sources/").items()
-        },
+        sources={k: x.decode(errors="replace") for k, x in members_in("sources/").items()},
         binaries=members_in("binaries/"),
         **{name: bundle.manifest[name] for name in _FIELDS if name in Built._fields},
     )
@@ -136,16 +130,13 @@ def parse(data: bytes) -> Bundle:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             members = archive.infolist()
             is_stored = all(member.compress_type == zipfile.ZIP_STORED for member in members)
-            require(
-                is_stored and sum(x.file_size for x in members) <= len(data), "it is compressed"
-            )
+            fits = sum(member.file_size for member in members) <= len(data)
+            require(is_stored and fits, "it is compressed")
             files = {member.filename: archive.read(member) for member in members}
         require("manifest.json" in files, "it has no manifest")
         manifest = records.parsed(files.pop("manifest.json"))
-        require(
-            isinstance(manifest, dict) and manifest.get("format") == _FORMAT,
-            "its manifest is another's",
-        )
+        is_ours = isinstance(manifest, dict) and manifest.get("format") == _FORMAT
+        require(is_ours, "its manifest is another's")
         if type(found := manifest.get("version")) is int and found > VERSION:
             raise Unsupported(
                 f"this bundle is in format {found}, and this gpudsl reads up to {VERSION}"
@@ -154,9 +145,8 @@ def parse(data: bytes) -> Bundle:
         require(has_fields and found == VERSION, "its manifest is incomplete")
         for name in {*files, *manifest["checksums"], "function.json", "plan.json"}:
             digest = hashlib.sha256(files[name]).hexdigest() if name in files else "absent"
-            require(
-                digest == manifest["checksums"].get(name), f"{name} does not match its checksum"
-            )
+            expected = manifest["checksums"].get(name)
+            require(digest == expected, f"{name} does not match its checksum")
     except Unsupported:
         raise
     except Exception as error:  # A damaged zip file can fail in many ways.

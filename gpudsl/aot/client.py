@@ -34,11 +34,8 @@ def compile_remotely(
     if arch is None:
         raise InvalidArgument("a service needs an arch: its own processor may not be yours")
     stripped = functions.without_data(function)._replace(lines=(), name="", parameters=())
-    body = b'{"target":"%s","arch":"%s","function":%s}' % (
-        target.encode(),
-        arch.encode(),
-        functions.written(stripped),
-    )
+    text = functions.written(stripped)
+    body = b'{"target":"%s","arch":"%s","function":%s}' % (target.encode(), arch.encode(), text)
     deadline, pauses = time.monotonic() + seconds, iter(_BACKOFF)
     with _client(url) as client:
         shown = client.base_url.copy_with(userinfo=b"")
@@ -76,19 +73,17 @@ def _attempt(client: httpx.Client, body: bytes, deadline: float) -> bytes:
     def request(method: str, path: str, **options: Any) -> httpx.Response:
         if (remaining := deadline - time.monotonic()) <= 0:
             raise _RetryError("the time ran out")
+        timeout = min(remaining, _RESPONSE_SECONDS)
         try:
-            response = client.request(
-                method, path, timeout=min(remaining, _RESPONSE_SECONDS), **options
-            )
+            response = client.request(method, path, timeout=timeout, **options)
         except httpx.HTTPError as error:
             raise _RetryError(str(error) or type(error).__name__) from None
         if response.is_success:
             return response
         failure, status = wire.decode(_json(response)), response.status_code
         if status >= 500 or status == 429 or (status == 404 and failure):
-            raise _RetryError(
-                failure.message if failure else f"status {status}", is_busy=status == 429
-            )
+            why = failure.message if failure else f"status {status}"
+            raise _RetryError(why, is_busy=status == 429)
         raise failure or DeviceUnavailable(f"that is no compile service: it answered {status}")
 
     job = _json(request("POST", "jobs", content=body, headers={"Content-Type": "application/json"}))

@@ -128,13 +128,10 @@ def traced(f: Callable[..., Any], specs: tuple[Any, ...]) -> tuple[Function, Fro
     both = _tree(arguments.structure, given)
     assert isinstance(both, Items)
     try:
-        names = [
-            x.name
-            for x in inspect.signature(fn).parameters.values()
-            if x.kind == x.POSITIONAL_OR_KEYWORD
-        ]
+        parameters = list(inspect.signature(fn).parameters.values())
     except ValueError:  # A built-in that does not declare its parameters.
-        names = []
+        parameters = []
+    names = [x.name for x in parameters if x.kind == x.POSITIONAL_OR_KEYWORD]
     # The line that asked for the trace is no part of the function.
     sources = {Input: inputs, Parameter: scalars}
     asked = {caller()} | {
@@ -188,11 +185,8 @@ def _tree(structure: trees.Structure, given: Iterator[Tree]) -> Tree:
         start, (kind, keys) = len(stack) - entry.length, container(entry.kind, entry.labels)
         if not all(type(key) in (int, str) for key in keys):
             raise Unsupported(f"the keys of a dict that is saved are strings or ints, not {keys}")
-        items = tuple(stack[start:])
-        name = entry.kind.__name__ * (kind == "record")
-        stack[start:] = [
-            Items(kind, name, keys, items[len(items) - len(keys) :] if keys else items)
-        ]
+        items = tuple(stack[len(stack) - len(keys) if keys else start :])
+        stack[start:] = [Items(kind, entry.kind.__name__ * (kind == "record"), keys, items)]
     return stack[0]
 
 

@@ -84,9 +84,8 @@ class Loaded(Jitted[Callable[..., Any]]):
             found = functions.Fixed(None) if isinstance(kind, Static) else functions.argument(kind)
             if type(found) is not type(leaf) or found != leaf:
                 is_shape = isinstance(found, functions.Array) and found[1:] == leaf[1:]
-                what = (
-                    type(value).__name__ if isinstance(kind, Static) else signatures.describe(found)
-                )
+                is_static = isinstance(kind, Static)
+                what = type(value).__name__ if is_static else signatures.describe(found)
                 message = f"{path} must be {signatures.describe(leaf)}, not {what}"
                 raise InvalidShape(message) if is_shape else InvalidArgument(message)
         return arguments
@@ -102,9 +101,9 @@ class Loaded(Jitted[Callable[..., Any]]):
             if not isinstance(op, Input | Parameter):
                 nodes.append(node.Node(op, tuple(nodes[x] for x in operands), shape, dtype))
                 nodes[-1].where = lines[step_id] if step_id < len(lines) else None
-            elif isinstance(
-                source := (inputs if isinstance(op, Input) else scalars)[op.index], int
-            ):
+                continue
+            source = (inputs if isinstance(op, Input) else scalars)[op.index]
+            if isinstance(source, int):
                 path, value = given[source]
                 nodes.append(node_of(np.float64(value) if type(value) is float else value))
                 fits = (nodes[-1].shape, nodes[-1].dtype) == (shape, dtype)
@@ -156,9 +155,8 @@ def deserialize(data: bytes | str, on: Target | None = None) -> GPUResult[Loaded
     """The function in what `serialize` gave. Every part of it is checked."""
 
     def loaded() -> Loaded:
-        require(
-            isinstance(data, bytes | str), f"deserialize takes bytes, not {type(data).__name__}"
-        )
+        is_text = isinstance(data, bytes | str)
+        require(is_text, f"deserialize takes bytes, not {type(data).__name__}")
         text = data if isinstance(data, bytes) else data.encode(errors="replace")
         return Loaded(functions.read(text), None, on)
 

@@ -32,6 +32,7 @@ _FIELDS = {
 _SCHEMA = {"type": "object", "properties": _FIELDS, "required": ["function", "target"]}
 _REQUEST = {"requestBody": {"required": True, "content": {"application/json": {"schema": _SCHEMA}}}}
 _BUNDLE: dict[int | str, Any] = {200: {"content": {"application/zip": {}}}}
+_Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
 class Failure(BaseModel):
@@ -52,8 +53,11 @@ class JobReport(BaseModel):
 
 
 class _RefusedError(Exception):
-    def __init__(self, status: int, error: GPUError) -> None:
-        self.status, self.error = status, error
+    """An error response. A plain message stands for an `InvalidArgument`."""
+
+    def __init__(self, status: int, error: GPUError | str) -> None:
+        self.status = status
+        self.error = InvalidArgument(error) if isinstance(error, str) else error
 
 
 def is_loopback(host: str) -> bool:
@@ -102,27 +106,21 @@ def application(store: Store, bounds: Bounds, token: str | None) -> FastAPI:
     compilers = repr((metadata.version("llvmlite"), fingerprint(), targets)).encode()
     reading = asyncio.Semaphore(bounds.workers)  # Parsing takes many times a request's bytes.
 
-    def authorise(
-        request: Request,
-        given: Annotated[
-            HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))
-        ],
-    ) -> None:
+    def authorise(request: Request, given: _Credentials) -> None:
         if token is None:
             if not is_loopback(request.url.hostname or ""):  # Or any web page could reach it.
-                raise _RefusedError(403, InvalidArgument("this service answers only on loopback"))
+                raise _RefusedError(403, "this service answers only on loopback")
         elif not (given and hmac.compare_digest(given.credentials.encode(), token.encode())):
-            raise _RefusedError(401, InvalidArgument("the bearer token is missing or wrong"))
+            raise _RefusedError(401, "the bearer token is missing or wrong")
 
     async def submit(request: Request) -> Job:
         if not request.headers.get("content-type", "").startswith("application/json"):
-            raise _RefusedError(415, InvalidArgument("a request is application/json"))
+            raise _RefusedError(415, "a request is application/json")
         body = bytearray()
         async for chunk in request.stream():
             body += chunk
             if len(body) > bounds.request_bytes:
-                message = f"a request has at most {bounds.request_bytes:,} bytes"
-                raise _RefusedError(413, InvalidArgument(message))
+                raise _RefusedError(413, f"a request has at most {bounds.request_bytes:,} bytes")
         try:
             async with reading:
                 function, target, arch = await asyncio.to_thread(_parse_request, bytes(body))
@@ -135,18 +133,16 @@ def application(store: Store, bounds: Bounds, token: str | None) -> FastAPI:
 
     def find_job(id: str) -> Job:
         if id not in jobs.jobs:
-            raise _RefusedError(404, InvalidArgument("there is no such job: submit it again"))
+            raise _RefusedError(404, "there is no such job: submit it again")
         return jobs.jobs[id]
 
     def bundle_of(job: Job) -> Response:
         if job.compile.error:
             raise _RefusedError(422, job.compile.error)
         if job.compile.state != "done":
-            raise _RefusedError(409, InvalidArgument(f"the job is {job.compile.state}"))
+            raise _RefusedError(409, f"the job is {job.compile.state}")
         if (data := job.compile.data or store.read(job.compile.key)) is None:
-            raise _RefusedError(
-                404, InvalidArgument("its bundle has left the cache: submit it again")
-            )
+            raise _RefusedError(404, "its bundle has left the cache: submit it again")
         return Response(data, media_type="application/zip", headers={"X-Cache": job.cache})
 
     routes = APIRouter(dependencies=[Depends(authorise)], responses={"4XX": {"model": Failure}})
@@ -212,6 +208,6 @@ def application(store: Store, bounds: Bounds, token: str | None) -> FastAPI:
 
 def _refusal(_: Request, error: Exception) -> Response:
     if not isinstance(error, _RefusedError):
-        error = _RefusedError(400, InvalidArgument("wait is from 0 to 60 seconds"))
+        error = _RefusedError(400, "wait is from 0 to 60 seconds")
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
     return JSONResponse(wire.encode(error.error), error.status, headers)

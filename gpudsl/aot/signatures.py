@@ -42,9 +42,8 @@ def match_leaves(tree: saved.Tree, value: Any, path: str) -> Iterator[tuple[str,
         children = list(parts[1]) if parts else []
         children = children[len(children) - len(keys) :] if keys else children
         if keys is None or set(keys) != set(tree.keys) or len(children) != len(tree.items):
-            given = type(value).__name__ + (
-                f" of {list(keys) or len(children)}" if keys is not None else ""
-            )
+            contents = "" if keys is None else f" of {list(keys) or len(children)}"
+            given = type(value).__name__ + contents
             raise InvalidArgument(f"{path} must be {describe(tree)}, not a {given}")
         by_key = dict(zip(keys or range(len(children)), children, strict=True))
         for key, item in zip(tree.keys or range(len(children)), tree.items, strict=True):

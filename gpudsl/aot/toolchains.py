@@ -156,20 +156,15 @@ class Toolchain(NamedTuple):
             KernelFailed: With the compiler's own `diagnostics`.
         """
         kind, output = self.kind, f"kernels.{self.kind.suffix}"
-        words = (
-            word.format(arch=arch, source=name, output=output) for word in kind.arguments.split()
-        )
+        words = [x.format(arch=arch, source=name, output=output) for x in kind.arguments.split()]
+        command = [self.program, *kind.prefix, *words]
         with tempfile.TemporaryDirectory(prefix="gpudsl-") as folder:
             Path(folder, name).write_text(source)
             try:
-                done = run_tool(
-                    [self.program, *kind.prefix, *words], seconds, folder, kind.environment
-                )
+                done = run_tool(command, seconds, folder, kind.environment)
             except DeviceUnavailable as stopped:
                 raise KernelFailed(f"{kind.name} failed: {stopped.message}") from None
-            written = [
-                path for path in (Path(folder, output), Path(folder, "kernels")) if path.is_file()
-            ]
+            written = [path for x in (output, "kernels") if (path := Path(folder, x)).is_file()]
             if not done.returncode and written and written[0].stat().st_size:
                 return written[0].read_bytes()
         log = (done.stdout + done.stderr).strip()

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.lib import format as npy
 
 from gpudsl.base.casting import Array
-from gpudsl.base.dtypes import NUMPY_DTYPES, U8, DType, as_dtype, is_bfloat16
+from gpudsl.base.dtypes import NUMPY_DTYPES, U8, as_dtype, is_bfloat16
 from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.base.files import atomic_file
 
@@ -34,27 +35,21 @@ def read(path: Path) -> Array | dict[str, Array]:
 
 def _npy(file: Any, size: int) -> Array:
     """Reads one array. The header is checked first, so that a corrupt one allocates nothing."""
-    version = np.lib.format.read_magic(file)
-    header = (
-        np.lib.format.read_array_header_1_0
-        if version == (1, 0)
-        else np.lib.format.read_array_header_2_0
-    )
-    shape, _, dtype = header(file)
+    is_first_version = npy.read_magic(file) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
     if dtype.hasobject:
         raise ValueError("it holds pickled objects, which are never loaded")
     if (missing := math.prod(shape) * as_dtype(dtype).itemsize + file.tell() - size) > 0:
         raise ValueError(f"it is cut short by {missing:,} bytes")
     file.seek(0)
-    return np.lib.format.read_array(file, allow_pickle=False)
+    return npy.read_array(file, allow_pickle=False)
 
 
 def _npz(file: BinaryIO) -> dict[str, Array]:
     with zipfile.ZipFile(file) as archive:
-        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-        return {
-            name: _npy(archive.open(member), member.file_size) for name, member in members.items()
-        }
+        members = {x.filename.removesuffix(".npy"): x for x in archive.infolist()}
+        return {name: _npy(archive.open(x), x.file_size) for name, x in members.items()}
 
 
 def _safetensors(file: BinaryIO, size: int) -> dict[str, Array]:
@@ -66,16 +61,13 @@ def _safetensors(file: BinaryIO, size: int) -> dict[str, Array]:
         if entry["dtype"] not in _CODES:
             raise ValueError(f"{name!r} has the dtype {entry['dtype']}, which gpudsl lacks")
         dtype, (start, stop) = as_dtype(_CODES[entry["dtype"]]), entry["data_offsets"]
-        if (
-            start < 0
-            or min(entry["shape"], default=0) < 0
-            or stop - start != math.prod(entry["shape"]) * dtype.itemsize
-        ):
+        shape = entry["shape"]
+        if min([start, *shape]) < 0 or stop - start != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"the place of {name!r} does not fit its shape")
         if 8 + length + stop > size:
             raise ValueError(f"it is cut short, within {name!r}")
         file.seek(8 + length + start)
-        arrays[name] = np.fromfile(file, U8, stop - start).view(dtype).reshape(entry["shape"])
+        arrays[name] = np.fromfile(file, U8, stop - start).view(dtype).reshape(shape)
     return arrays
 
 
@@ -98,29 +90,22 @@ def write(path: Path, arrays: dict[str, Array]) -> None:
         raise InvalidArgument(f"{suffix} has no bfloat16: use .safetensors")
     with atomic_file(path) as file:
         if suffix == ".npy":
-            np.lib.format.write_array(file, next(iter(arrays.values())), allow_pickle=False)
+            npy.write_array(file, next(iter(arrays.values())), allow_pickle=False)
         elif suffix == ".npz":
             with zipfile.ZipFile(file, "w") as archive:
                 for name, x in arrays.items():
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, x, allow_pickle=False)
+                        npy.write_array(member, x, allow_pickle=False)
         else:
             _write_safetensors(file, arrays)
-
-
-def _code(dtype: DType) -> str:
-    return next(code for code, name in _CODES.items() if name == dtype.name)
 
 
 def _write_safetensors(file: BinaryIO, arrays: dict[str, Array]) -> None:
     header, end = {}, 0
     ordered = sorted(arrays.items(), key=lambda pair: -pair[1].itemsize)  # So each is aligned.
     for name, x in ordered:
-        header[name] = {
-            "dtype": _code(x.dtype),
-            "shape": x.shape,
-            "data_offsets": [end, end + x.nbytes],
-        }
+        code = next(code for code, dtype in _CODES.items() if dtype == x.dtype.name)
+        header[name] = {"dtype": code, "shape": x.shape, "data_offsets": [end, end + x.nbytes]}
         end += x.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

@@ -29,16 +29,12 @@ def function_at(name: str) -> Callable[..., Any]:
         raise InvalidArgument(
             f"name the function as module:function or file.py:function, not {name!r}"
         )
-    folder = os.getcwd()
-    if module.endswith(".py"):
-        if not os.path.isfile(module):
-            raise InvalidArgument(f"there is no file {module}")
-        folder = os.path.dirname(os.path.abspath(module))
-    sys.path.insert(0, folder)
+    is_file = module.endswith(".py")
+    if is_file and not os.path.isfile(module):
+        raise InvalidArgument(f"there is no file {module}")
+    sys.path.insert(0, os.path.dirname(os.path.abspath(module)) if is_file else os.getcwd())
     try:
-        found: Any = (
-            _from_file(module) if module.endswith(".py") else importlib.import_module(module)
-        )
+        found: Any = _from_file(module) if is_file else importlib.import_module(module)
     except GPUError:
         raise
     except Exception as error:

@@ -34,6 +34,8 @@ On = Annotated[str | None, typer.Option(help="An interpreter, or several with co
 Output = Annotated[
     Path | None, typer.Option("--output", "-o", help="A .npy, .npz or .safetensors file to write.")
 ]
+Arch = Annotated[str | None, typer.Option(help="Plan for this architecture, with no device.")]
+Reproducer = Annotated[Path | None, typer.Option(help="Where to write a failing script.")]
 Svg = Annotated[Path | None, typer.Option(help="A picture of the kernels to write.")]
 
 
@@ -57,9 +59,8 @@ def _program(function: str, inputs: list[str] | None) -> gd.GPU[Any]:
 
     def applied(tensors: list[Any]) -> gd.GPU[Any]:
         rest = iter(tensors)
-        xs, named = trees.unflatten(
-            structure, [next(rest) if isinstance(x, np.ndarray) else x for x in leaves]
-        )
+        uploaded = [next(rest) if isinstance(x, np.ndarray) else x for x in leaves]
+        xs, named = trees.unflatten(structure, uploaded)
         result = f(*xs, **named)
         return (result if isinstance(result, gd.GPU) else gd.pure(result)).flat_map(gd.download)
 
@@ -71,10 +72,8 @@ def _named(result: gd.GPUResult[Any]) -> dict[str, Any]:
     unwrapped(result)
     numeric = {k: x for k, x in leaves_of(result).items() if is_numeric(x)}
     names = (re.sub(r"\[('?)(.*?)\1\]", r".\2", k.removeprefix("result")) for k in numeric)
-    found = {
-        k.lstrip(".") or "result": np.asarray(x)
-        for k, x in zip(names, numeric.values(), strict=True)
-    }
+    pairs = zip(names, numeric.values(), strict=True)
+    found = {name.lstrip(".") or "result": np.asarray(x) for name, x in pairs}
     if len(found) != len(numeric):
         raise gd.InvalidArgument("two parts of the result would be saved under one name")
     return found
@@ -101,9 +100,7 @@ def check(
     on: On = None,
     rtol: Annotated[float | None, typer.Option(help="In place of the program's rounding.")] = None,
     atol: Annotated[float | None, typer.Option(help="Likewise.")] = None,
-    reproducer: Annotated[
-        Path | None, typer.Option(help="Where to write a failing script.")
-    ] = None,
+    reproducer: Reproducer = None,
 ) -> None:
     """Compare an interpreter with the oracle. Exits with 1 if they diverge or both fail."""
     with reported():
@@ -115,11 +112,8 @@ def check(
         if report.reproducer and reproducer:
             write_atomically(reproducer, report.reproducer.encode())
         elif report.reproducer:
-            typer.echo(
-                f"\n{report.reproducer}"
-                if len(report.reproducer) < 4000
-                else "--reproducer saves it"
-            )
+            is_short = len(report.reproducer) < 4000
+            typer.echo(f"\n{report.reproducer}" if is_short else "--reproducer saves it")
     raise typer.Exit(0 if report.ok else 1)
 
 
@@ -127,9 +121,7 @@ def explain(
     function: Function,
     inputs: Inputs = None,
     on: On = None,
-    arch: Annotated[
-        str | None, typer.Option(help="Plan for this architecture, with no device.")
-    ] = None,
+    arch: Arch = None,
     source: Annotated[bool, typer.Option("--source", help="Print each kernel's text too.")] = False,
     svg: Svg = None,
 ) -> None:

@@ -54,11 +54,8 @@ def build(
             )
         write_atomically(output, data := bytes(bundle := unwrapped(result)))
     tools = ", ".join(bundle.manifest["toolchains"]) or "no toolchain, as kernel text"
-    typer.echo(
-        printable(
-            f"{output}: {format_bytes(len(data))} for {bundle.manifest['arch']}, with {tools}"
-        )
-    )
+    size = format_bytes(len(data))
+    typer.echo(printable(f"{output}: {size} for {bundle.manifest['arch']}, with {tools}"))
 
 
 def inspect(

@@ -89,10 +89,11 @@ def _located(name: str) -> str | None:
 
 def _nvrtc(library: str) -> Tool:
     try:
-        version, path = _output([sys.executable, "-c", _ASK_NVRTC, library]).splitlines()[-2:]
+        output = output_of([sys.executable, "-c", _ASK_NVRTC, library], _SECONDS)
     except DeviceUnavailable as error:
         remedy = "not found: `pip install cuda-bindings nvidia-cuda-nvrtc`"
         return Tool("NVRTC", library or None, problem=error.message if library else remedy)
+    version, path = output.splitlines()[-2:]
     return Tool("NVRTC", path, version)
 
 
@@ -106,7 +107,7 @@ def _default_sdk(xcrun: str | None) -> Tool:
     if xcrun is None:
         return Tool("Metal SDK", problem=f"not found; {_GET_XCODE}")
     try:
-        return _sdk(Path(_output([xcrun, "--sdk", "macosx", "--show-sdk-path"])))
+        return _sdk(Path(output_of([xcrun, "--sdk", "macosx", "--show-sdk-path"], _SECONDS)))
     except (DeviceUnavailable, InvalidArgument) as error:
         return Tool("Metal SDK", problem=error.message)
 
@@ -129,11 +130,7 @@ def _versioned(name: str, command: list[str], pattern: str = r"(.+)") -> Tool:
     """Runs `command --version`, and takes the version from what it prints."""
     path = shlex.join(command)
     try:
-        found = re.search(pattern, _output([*command, "--version"]))
+        found = re.search(pattern, output_of([*command, "--version"], _SECONDS))
     except DeviceUnavailable as error:
         return Tool(name, path, problem=error.message)
     return Tool(name, path, found[1]) if found else Tool(name, path, problem="it gave no version")
-
-
-def _output(command: list[str]) -> str:
-    return output_of(command, _SECONDS)

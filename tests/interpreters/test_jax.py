@@ -41,7 +41,7 @@ def test_jax_is_loaded_on_first_use_and_its_absence_is_explained():
     output = python("""
 import sys
 import gpudsl as gd
-from gpudsl.cli.checkup import examine
+from gpudsl.cli.doctor import examine
 from gpudsl.interpreters import JAX
 JAX(cache=False)
 assert "jax" not in sys.modules

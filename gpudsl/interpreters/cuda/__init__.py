@@ -6,8 +6,9 @@ from gpudsl.base.errors import DeviceUnavailable
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.interpreters.cuda.dialect import DIALECT
 from gpudsl.interpreters.cuda.libraries import Libraries, load, usable_devices
-from gpudsl.interpreters.cuda.profiles import named
+from gpudsl.interpreters.cuda.profiles import PROFILES
 from gpudsl.interpreters.gpu.driver import Driver
+from gpudsl.interpreters.gpu.interpreter import named_profile
 from gpudsl.interpreters.gpu.loading import Once
 from gpudsl.interpreters.gpu.simulable import Simulable
 from gpudsl.runtime.interpreter import DeviceInfo
@@ -38,7 +39,7 @@ class CUDA(Simulable):
         return _driver(self.arch, device)
 
     def profile(self, arch: str) -> DeviceSpec:
-        return named(arch)
+        return named_profile("cuda", PROFILES, arch)
 
 
 @Once

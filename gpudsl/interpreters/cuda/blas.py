@@ -1,33 +1,27 @@
 """Hands a row-major batch of products to cuBLAS, which is column-major."""
 
-import os
-import threading
 from typing import Any
 
 import numpy as np
 
 from gpudsl.compiler.schedule.gpu.library import Matrices
 from gpudsl.interpreters.gpu.driver import LibraryCall, Span
+from gpudsl.interpreters.gpu.loading import Locking
 
 # cupy does not export this cublasMath_t. It rules out TF32 even where the environment asks for it.
 PEDANTIC_MATH = 2
 
 
-class Blas:
+class Blas(Locking):
     """cuBLAS with a private handle, so that `CUPY_TF32` or other code cannot set its math mode.
 
     With one stream, and atomics off as they are by default, cuBLAS repeats its results exactly.
     """
 
     def __init__(self, cublas: Any) -> None:
+        super().__init__()
         self._cublas = cublas
         self._handle: int | None = None
-        self._reset_lock()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset_lock)
-
-    def _reset_lock(self) -> None:
-        self._lock = threading.Lock()
 
     def multiply(self, call: LibraryCall) -> None:
         """Queues the product on the current stream of the current device."""

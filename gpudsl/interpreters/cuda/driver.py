@@ -35,6 +35,10 @@ from gpudsl.runtime.prebuilt import Built
 # (a bad address or instruction, a timeout, a trap), whichever later call reports them.
 _KERNEL_FAULTS = frozenset({700, 702, 710, 714, 715, 716, 717, 718, 719})
 _NO_MEMORY, _BLAS_NO_MEMORY = 2, 3
+_AFTER_A_FAULT = (  # On a real device.
+    ". CUDA is unusable until the process ends. The fault may be in an earlier kernel:"
+    " CUDA(debug=True) waits for each"
+)
 
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 _WIDEST_ACCESS = 16
@@ -91,17 +95,9 @@ class CUDADriver(Driver):
         except self._errors as error:
             message = f"{what}: {error}"
             if error.status in _KERNEL_FAULTS:
-                raise KernelFailed(message + self._advice_after_fault()) from None
+                raise KernelFailed(message + (_AFTER_A_FAULT if self._owner else "")) from None
             kind = OutOfMemory if error.status == _NO_MEMORY else kind
             raise Other(message, error.status) if kind is Other else kind(message) from None
-
-    def _advice_after_fault(self) -> str:
-        if not self._owner:
-            return ""
-        return (
-            ". CUDA is unusable until the process ends. The fault may be in an earlier kernel:"
-            " CUDA(debug=True) waits for each"
-        )
 
     def allocate(self, nbytes: int) -> Any:
         with self._calling(Other, f"allocating {nbytes} bytes"):

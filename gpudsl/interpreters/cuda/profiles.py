@@ -1,6 +1,5 @@
 """The NVIDIA architectures that `explain` and the simulator can name."""
 
-from gpudsl.base.errors import InvalidArgument
 from gpudsl.compiler.hardware import DeviceSpec
 
 OLDEST = 75  # CUDA 13 compiles for nothing earlier.
@@ -46,8 +45,4 @@ def profile_of(arch: str, units: int) -> DeviceSpec:
     )
 
 
-def named(arch: str) -> DeviceSpec:
-    """A typical device of this architecture."""
-    if not isinstance(arch, str) or arch not in UNITS:
-        raise InvalidArgument(f"cuda knows {', '.join(UNITS)}, and not {arch!r}")
-    return profile_of(arch, UNITS[arch])
+PROFILES = {arch: profile_of(arch, units) for arch, units in UNITS.items()}

@@ -18,7 +18,7 @@ from gpudsl.base.casting import Array
 from gpudsl.interpreters import simulator
 from gpudsl.interpreters.cuda.libraries import Libraries
 from gpudsl.interpreters.cuda.nvrtc import COMPILATION
-from gpudsl.interpreters.cuda.profiles import FIRST_WITH_MMA, capability, named
+from gpudsl.interpreters.cuda.profiles import FIRST_WITH_MMA, PROFILES, capability
 from gpudsl.interpreters.cuda.stand_in_blas import Cublas
 
 MEMORY_BYTES = 8 << 30
@@ -144,7 +144,7 @@ class Runtime:
     CUDARuntimeError = CUDAError
 
     def __init__(self, arch: str) -> None:
-        self._limits = named(arch)
+        self._limits = PROFILES[arch]
 
     def getDeviceCount(self) -> int:
         return 1
@@ -168,7 +168,7 @@ class Cupy:
     ndarray = DeviceArray
 
     def __init__(self, arch: str, nvrtc: "Nvrtc") -> None:
-        self._limits = named(arch)
+        self._limits = PROFILES[arch]
         self._nvrtc = nvrtc
         self._live: dict[int, range] = {}  # The addresses of each allocation.
         self.cuda = SimpleNamespace(
@@ -217,7 +217,7 @@ class Nvrtc:
     """`cuda.bindings.nvrtc`. Its cubin is the source, which the host compiler builds."""
 
     def __init__(self, arch: str) -> None:
-        self._limits = named(arch)
+        self._limits = PROFILES[arch]
         self._programs: dict[bytes, simulator.Program] = {}
 
     def _program(self, cubin: bytes) -> simulator.Program:

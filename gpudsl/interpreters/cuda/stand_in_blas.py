@@ -65,13 +65,7 @@ class _Gemm:
         return np.frombuffer(memoryview(raw), self._dtype)
 
     def _matrices(
-        self,
-        name: str,
-        address: int,
-        shape: tuple[int, int, int],
-        op: int,
-        leading: int,
-        stride: int,
+        self, name: str, address: int, shape: tuple[int, ...], op: int, leading: int, stride: int
     ) -> Array:
         """`op(X)`, of this shape, for the column-major `X` at `address`."""
         size = self._dtype.itemsize

@@ -63,9 +63,8 @@ class GPUDevice(CompilingDevice[DeviceSpec]):
             text, names = translation_unit(missing, self._dialect), [x.name for x in missing]
             if store.capacity and (compiler := driver.compiler()):
                 entry = store.name(text, spec.arch, debug, compiler)
-                built = driver.load(
-                    store.get(entry, lambda: driver.binary(text, debug=debug)), names
-                )
+                binary = store.get(entry, lambda: driver.binary(text, debug=debug))
+                built = driver.load(binary, names)
             else:
                 built = driver.build(text, names, debug=debug)
             for name, function in zip(names, built, strict=True):

@@ -79,9 +79,8 @@ class GPUExecutable:
         self._launches, sources = [], {source.name: source for source in plan.kernels}
         for launch in plan.launches:
             if isinstance(kernel := launch.kernel, LibraryRoutine):
-                self._launches.append(
-                    UnboundCommand(kernel, [launch.buffers[x] for x in kernel.buffers], [])
-                )
+                slots = [launch.buffers[x] for x in kernel.buffers]
+                self._launches.append(UnboundCommand(kernel, slots, []))
             else:
                 self._launches.append(_dispatch(launch, sources[kernel], functions[kernel]))
 
@@ -113,9 +112,8 @@ class GPUExecutable:
             for number, start in starts.items()
         }
         spans |= {Slot("input", k): Span(x.memory, 0, x.nbytes) for k, x in enumerate(inputs)}
-        spans |= {
-            Slot("output", k): Span(x.memory, 0, x.nbytes, True) for k, x in enumerate(outputs)
-        }
+        for k, x in enumerate(outputs):
+            spans[Slot("output", k)] = Span(x.memory, 0, x.nbytes, written=True)
         bits = [scalar.tobytes() for scalar in self._scalars(scalars)]
         Run(driver, self._launches, spans, bits, watch, debug=self._debug).execute(self._plan.order)
         if len(outputs) > len(self._graph.outputs):

@@ -14,6 +14,8 @@ from gpudsl.passes.capabilities import refuse_lacking
 from gpudsl.passes.float64 import without_float64
 from gpudsl.runtime.prebuilt import Built
 
+DEFAULT_BLOCK_SIZE = 256
+
 
 class GPUGenerator(CodeGenerator[DeviceSpec]):
     """The GPU schedule and the C-family printer."""
@@ -43,9 +45,11 @@ class GPUGenerator(CodeGenerator[DeviceSpec]):
         *spellings, operations, helpers, abilities = self.dialect
         return super().cache_key(), spellings, dict(operations), dict(helpers), sorted(abilities)
 
-    def build(self, graph: Graph) -> Built:
-        """Compiles `graph` for a bundle, as far as one source file. A toolchain takes it on."""
-        plan, sources = self.plan(graph), {}
-        if plan.kernels:
-            sources[f"kernels.{self.dialect.suffix}"] = translation_unit(plan.kernels, self.dialect)
-        return self.bundled(plan, self.options.hardware.arch, sources)
+
+def build(backend: str, dialect: Dialect, graph: Graph, profile: DeviceSpec) -> Built:
+    """Compiles `graph` for a bundle, as far as one source file. A toolchain takes it on."""
+    generator = GPUGenerator(backend, Options(profile, DEFAULT_BLOCK_SIZE), dialect)
+    plan, sources = generator.plan(graph), {}
+    if plan.kernels:
+        sources[f"kernels.{dialect.suffix}"] = translation_unit(plan.kernels, dialect)
+    return generator.bundled(plan, profile.arch, sources)

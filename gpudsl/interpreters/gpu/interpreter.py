@@ -1,6 +1,7 @@
 """The part of a GPU interpreter that does not depend on the vendor."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import ClassVar
 
 from gpudsl.base.dtypes import F64, DType
@@ -12,14 +13,20 @@ from gpudsl.interpreters.compiling import Options
 from gpudsl.interpreters.gpu.device import GPUDevice
 from gpudsl.interpreters.gpu.dialect import Dialect
 from gpudsl.interpreters.gpu.driver import Driver
-from gpudsl.interpreters.gpu.generator import GPUGenerator
+from gpudsl.interpreters.gpu.generator import DEFAULT_BLOCK_SIZE, GPUGenerator
 from gpudsl.reports.plan import Plan
 from gpudsl.runtime.connection import devices_of
 from gpudsl.runtime.interpreter import Device, Interpreter
-from gpudsl.runtime.prebuilt import Built
 from gpudsl.tensor.arguments import integer
 
-_BLOCK_SIZES, _DEFAULT_BLOCK_SIZE = (32, 64, 128, 256, 512, 1024), 256
+_BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
+
+
+def named_profile(backend: str, profiles: Mapping[str, DeviceSpec], arch: str) -> DeviceSpec:
+    """The profile that an `arch` argument names."""
+    if not isinstance(arch, str) or arch not in profiles:
+        raise InvalidArgument(f"{backend} knows {', '.join(profiles)}, and not {arch!r}")
+    return profiles[arch]
 
 
 class GPUInterpreter(Interpreter):
@@ -86,9 +93,6 @@ class GPUInterpreter(Interpreter):
             ) from None
         return self._generator(profile).explain(graph)
 
-    def _build(self, graph: Graph, arch: str) -> Built:
-        return self._generator(self.profile(arch)).build(graph)
-
     def _default_profile(self) -> DeviceSpec:
         return self.driver(devices_of(self)[0].id).profile
 
@@ -102,6 +106,6 @@ class GPUInterpreter(Interpreter):
             raise InvalidArgument(
                 f"block_size is {self.block_size}, but {profile.arch} allows {profile.most_threads}"
             )
-        threads = self.block_size or min(_DEFAULT_BLOCK_SIZE, allowed[-1])
+        threads = self.block_size or min(DEFAULT_BLOCK_SIZE, allowed[-1])
         options = Options(profile, threads, self.fast_math, self.debug, self.policy)
         return GPUGenerator(self.name, options, self.dialect)

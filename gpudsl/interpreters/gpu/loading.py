@@ -10,21 +10,28 @@ from gpudsl.base.errors import DeviceUnavailable
 V = TypeVar("V")
 
 
-class Once(Generic[V]):
-    """Decorates a function that loads something, so that it runs once for given arguments.
+class Locking:
+    """Gives an object a `_lock`. A forked child gets a new one: the holder may not exist there."""
 
-    `DeviceUnavailable` is remembered too, since a list of targets asks again on every run.
-    """
-
-    def __init__(self, load: Callable[..., V]) -> None:
-        self._load = load
-        self._results: dict[Hashable, V | DeviceUnavailable] = {}
+    def __init__(self) -> None:
         self._reset_lock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset_lock)
 
     def _reset_lock(self) -> None:
         self._lock = threading.RLock()
+
+
+class Once(Locking, Generic[V]):
+    """Decorates a function that loads something, so that it runs once for given arguments.
+
+    `DeviceUnavailable` is remembered too, since a list of targets asks again on every run.
+    """
+
+    def __init__(self, load: Callable[..., V]) -> None:
+        super().__init__()
+        self._load = load
+        self._results: dict[Hashable, V | DeviceUnavailable] = {}
 
     def __call__(self, *arguments: Hashable) -> V:
         if arguments not in self._results:

@@ -72,6 +72,10 @@ def translation_unit(kernels: Sequence[KernelSource], dialect: Dialect) -> str:
     return "\n".join([dialect.header, *helpers, texts])
 
 
+def _assignments(targets: list[str], values: list[str]) -> str:
+    return " ".join(map("{} = {};".format, targets, values))
+
+
 class _Printer(ExpressionPrinter):
     def __init__(self, dialect: Dialect) -> None:
         super().__init__(dialect)
@@ -109,11 +113,9 @@ class _Printer(ExpressionPrinter):
 
     def declare(self, target: ir.Register, values: list[str] | None = None) -> list[str]:
         """Declares a variable for each lane of `target`, and gives their names."""
-        names = (
-            [f"{target}_{lane}" for lane in range(target.lanes)]
-            if target.lanes > 1
-            else [str(target)]
-        )
+        names = [str(target)]
+        if target.lanes > 1:
+            names = [f"{target}_{lane}" for lane in range(target.lanes)]
         self.names[target.number] = names
         kind = self.operations["matrix"] if target.lanes == ir.MATRIX else TYPES[target.dtype]
         parts = names if values is None else map("{} = {}".format, names, values)
@@ -130,9 +132,7 @@ class _Printer(ExpressionPrinter):
                 case ir.Store(access, value):
                     self.store(access, value)
                 case ir.Assign(target, value) if target in self.accumulators:
-                    self.line(
-                        " ".join(map("{} = {};".format, self.lanes(target), self.lanes(value)))
-                    )
+                    self.line(_assignments(self.lanes(target), self.lanes(value)))
                 case ir.Assign(target, value):
                     self.accumulators.add(target)
                     self.declare(target, self.lanes(value))
@@ -177,9 +177,8 @@ class _Printer(ExpressionPrinter):
             case "argument", (ir.Literal(number),):
                 self.fields[number] = dtype if dtype.itemsize >= 4 else U32
                 field = f"a.a{number}"
-                self.declare(
-                    target, [field if dtype.itemsize >= 4 else self.from_bits(field, dtype)]
-                )
+                value = field if dtype.itemsize >= 4 else self.from_bits(field, dtype)
+                self.declare(target, [value])
             case "ramp", _:
                 lanes = (ir.Literal(lane, dtype, 1) for lane in range(target.lanes))
                 self.names[target.number] = list(map(self.literal, lanes))
@@ -284,9 +283,8 @@ class _Printer(ExpressionPrinter):
             return None
         names = self.declare(target)
         with self.braces(f"if ({target.lanes} <= {self.one(access.count)})"):
-            self.line(" ".join(map("{} = {};".format, names, vector_load())))
-        self.line(f"else {{ {' '.join(map('{} = {};'.format, names, scalar_loads))} }}")
-        return None
+            self.line(_assignments(names, vector_load()))
+        return self.line(f"else {{ {_assignments(names, scalar_loads)} }}")
 
     def store(self, access: ir.Access, value: ir.Operand) -> None:
         if isinstance(access.memory, ir.Buffer):
@@ -302,10 +300,7 @@ class _Printer(ExpressionPrinter):
                 vector = self.dialect.words.format(length=length, words=own) if length > 1 else own
                 stores.append(f"{chunk} = {vector};")
             if access.count is None:
-                text = " ".join(stores)
-            else:
-                self.line(
-                    f"if ({value.lanes} <= {self.one(access.count)}) {{ {' '.join(stores)} }}"
-                )
-                text = f"else {{ {text} }}"
+                return self.line(" ".join(stores))
+            self.line(f"if ({value.lanes} <= {self.one(access.count)}) {{ {' '.join(stores)} }}")
+            text = f"else {{ {text} }}"
         return self.line(text)

@@ -1,11 +1,7 @@
 """HIP, for building only: the CUDA dialect with AMD's spellings, and the limits of AMD's GPUs."""
 
-from gpudsl.base.errors import DeviceUnavailable, InvalidArgument
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.interpreters.cuda.dialect import DIALECT as CUDA
-from gpudsl.interpreters.gpu.driver import Driver
-from gpudsl.interpreters.gpu.interpreter import GPUInterpreter
-from gpudsl.runtime.interpreter import DeviceInfo
 
 DIALECT = CUDA._replace(
     suffix="hip",
@@ -31,33 +27,19 @@ UNITS = {
     "gfx1030": 80,  # RX 6900 XT
     "gfx1100": 96,  # RX 7900 XTX
 }
-_NO_DRIVER = "hip is for building only: opencl runs on AMD's GPUs"
-
-
-class HIP(GPUInterpreter):
-    """Generates HIP for `build`. It has no devices, and is not a target of `run`."""
-
-    name, dialect = "hip", DIALECT
-
-    def devices(self) -> list[DeviceInfo]:
-        raise DeviceUnavailable(_NO_DRIVER)
-
-    def driver(self, device: int) -> Driver:
-        raise DeviceUnavailable(_NO_DRIVER)
-
-    def profile(self, arch: str) -> DeviceSpec:
-        if not isinstance(arch, str) or arch not in UNITS:
-            raise InvalidArgument(f"hip knows {', '.join(UNITS)}, and not {arch!r}")
-        return DeviceSpec(
-            arch=arch,
-            units=UNITS[arch],
-            warp=32,  # Half of some wavefronts, which a shuffle never leaves.
-            most_threads=1024,
-            most_blocks=(1 << 22) - 1,  # The threads of a launch can then be counted in 32 bits.
-            shared_bytes=64 << 10,
-            argument_bytes=4096,
-            buffers=256,
-            alignment=256,
-            float64=True,
-            converts_half=True,
-        )
+PROFILES = {
+    arch: DeviceSpec(
+        arch=arch,
+        units=units,
+        warp=32,  # Half of some wavefronts, which a shuffle never leaves.
+        most_threads=1024,
+        most_blocks=(1 << 22) - 1,  # The threads of a launch can then be counted in 32 bits.
+        shared_bytes=64 << 10,
+        argument_bytes=4096,
+        buffers=256,
+        alignment=256,
+        float64=True,
+        converts_half=True,
+    )
+    for arch, units in UNITS.items()
+}

@@ -62,8 +62,7 @@ class LLVM(Interpreter):
         return LLVMDevice(LLVMGenerator(LLVM.name, options), options, cache=self.cache)
 
     def explain(self, graph: Graph, arch: str | None) -> Plan:
-        target = machine.host() if arch is None else machine.named(arch)
-        return LLVMGenerator(self.name, self._options(target)).explain(graph)
+        return LLVMGenerator(self.name, self._options(machine.named(arch))).explain(graph)
 
     def _options(self, target: machine.Machine) -> Options[machine.Machine]:
         threads = self.threads or own_cores(machine.usable_cores())

@@ -32,7 +32,8 @@ class Span(NamedTuple):
     """`lanes` elements of memory, `stride` elements apart. The strings are LLVM operands.
 
     `count` is the number of active lanes, at least 1, or None for all. `can_mask` says whether
-    the processor has masked loads and stores for elements of this size.
+    the processor has masked loads and stores for elements of this size. A gather or a scatter
+    has a vector of `offsets` from the pointer, in place of the stride.
     """
 
     pointer: str
@@ -42,6 +43,7 @@ class Span(NamedTuple):
     stride: str
     count: str | None  # type: ignore[assignment]
     can_mask: bool
+    offsets: str | None
 
     @property
     def type(self) -> str:
@@ -51,19 +53,19 @@ class Span(NamedTuple):
 
 def load(f: Function, span: Span) -> str:
     """The vector in `span`."""
-    pointer, scalar, itemsize, lanes, stride, count, can_mask = span
+    pointer, scalar, itemsize, lanes, stride, count, can_mask, offsets = span
 
     def load_from(start: int) -> str:
-        address = (
-            f.value(f"getelementptr {scalar}, ptr {pointer}, i64 {start}") if start else pointer
-        )
+        address = _offset(f, span, pointer, start) if start else pointer
         return f.value(f"load {span.type}, ptr {address}, align {itemsize}")
 
+    if offsets is not None:
+        return _load_lanes(f, span)
     if count is not None:
         if stride == "1" and can_mask:
             arguments = [*_mask_arguments(f, span), (span.type, "zeroinitializer")]
             return f.value(f.call(span.type, f"masked.load.{suffix(scalar, lanes)}.p0", arguments))
-        f.lines.append(f"  store {span.type} zeroinitializer, ptr %spill, align {itemsize}")
+        f.emit(f"store {span.type} zeroinitializer, ptr %spill, align {itemsize}")
         _move(f, span, "%spill, i64 1", f"{pointer}, i64 {stride}")
         return f.value(f"load {span.type}, ptr %spill, align {itemsize}")
     if stride == "1":
@@ -81,30 +83,12 @@ def load(f: Function, span: Span) -> str:
             ]
             result = f.shuffle(span.type, result, order, load_from(start))
         return result
-    return _load_lanes(f, span, _strided_pointers(f, span))
+    return _load_lanes(f, span)
 
 
-def gather(f: Function, span: Span, offsets: str) -> str:
-    """The elements at a vector of `offsets` from the pointer."""
-    return _load_lanes(f, span, _indexed_pointers(f, span, offsets))
-
-
-def scatter(f: Function, span: Span, offsets: str, x: str) -> None:
-    """Stores the lanes of `x` at a vector of `offsets` from the pointer."""
-    _store_lanes(f, span, _indexed_pointers(f, span, offsets), x)
-
-
-def _indexed_pointers(f: Function, span: Span, offsets: str) -> list[str]:
-    pointers = []
-    for lane in range(span.lanes):
-        offset = f.value(f"extractelement <{span.lanes} x i64> {offsets}, i32 {lane}")
-        pointers.append(f.value(f"getelementptr {span.scalar}, ptr {span.pointer}, i64 {offset}"))
-    return pointers
-
-
-def _load_lanes(f: Function, span: Span, pointers: list[str]) -> str:
+def _load_lanes(f: Function, span: Span) -> str:
     result, scalar = "poison", span.scalar
-    for lane, address in enumerate(pointers):
+    for lane, address in enumerate(_lane_pointers(f, span)):
         element = f.value(f"load {scalar}, ptr {address}")
         result = f.value(f"insertelement {span.type} {result}, {scalar} {element}, i32 {lane}")
     return result
@@ -112,44 +96,50 @@ def _load_lanes(f: Function, span: Span, pointers: list[str]) -> str:
 
 def store(f: Function, span: Span, x: str) -> None:
     """Stores the vector `x` in `span`."""
-    pointer, scalar, itemsize, lanes, stride, count, can_mask = span
-    if count is not None and stride == "1" and can_mask:
+    pointer, scalar, itemsize, lanes, stride, count, can_mask, offsets = span
+    if offsets is not None:
+        _store_lanes(f, span, x)
+    elif count is not None and stride == "1" and can_mask:
         arguments = [(span.type, x), *_mask_arguments(f, span)]
-        f.lines.append("  " + f.call("void", f"masked.store.{suffix(scalar, lanes)}.p0", arguments))
+        f.emit(f.call("void", f"masked.store.{suffix(scalar, lanes)}.p0", arguments))
     elif count is not None:
-        f.lines.append(f"  store {span.type} {x}, ptr %spill, align {itemsize}")
+        f.emit(f"store {span.type} {x}, ptr %spill, align {itemsize}")
         _move(f, span, f"{pointer}, i64 {stride}", "%spill, i64 1")
     elif stride == "1":
-        f.lines.append(f"  store {span.type} {x}, ptr {pointer}, align {itemsize}")
+        f.emit(f"store {span.type} {x}, ptr {pointer}, align {itemsize}")
     else:
-        _store_lanes(f, span, _strided_pointers(f, span), x)
+        _store_lanes(f, span, x)
 
 
 def store_nontemporal(f: Function, span: Span, x: str) -> None:
     """Like `store`, for whole cache lines, which bypass the caches."""
-    f.lines.append(
-        f"  store {span.type} {x}, ptr {span.pointer}, align {CACHE_LINE}, !nontemporal !1"
-    )
+    f.emit(f"store {span.type} {x}, ptr {span.pointer}, align {CACHE_LINE}, !nontemporal !1")
 
 
 def prefetch(f: Function, span: Span) -> None:
     """Prefetches a cache line into L2, for reading."""
     arguments = [("ptr", span.pointer), ("i32", "0"), ("i32", "2"), ("i32", "1")]
-    f.lines.append("  " + f.call("void", "prefetch.p0", arguments))
+    f.emit(f.call("void", "prefetch.p0", arguments))
 
 
-def _store_lanes(f: Function, span: Span, pointers: list[str], x: str) -> None:
-    for lane, address in enumerate(pointers):
+def _store_lanes(f: Function, span: Span, x: str) -> None:
+    for lane, address in enumerate(_lane_pointers(f, span)):
         element = f.value(f"extractelement {span.type} {x}, i32 {lane}")
-        f.lines.append(f"  store {span.scalar} {element}, ptr {address}")
+        f.emit(f"store {span.scalar} {element}, ptr {address}")
 
 
-def _strided_pointers(f: Function, span: Span) -> list[str]:
+def _offset(f: Function, span: Span, pointer: str, elements: str | int) -> str:
+    return f.value(f"getelementptr {span.scalar}, ptr {pointer}, i64 {elements}")
+
+
+def _lane_pointers(f: Function, span: Span) -> list[str]:
+    if span.offsets is not None:
+        extract = f"extractelement <{span.lanes} x i64> {span.offsets}, i32"
+        offsets = (f.value(f"{extract} {lane}") for lane in range(span.lanes))
+        return [_offset(f, span, span.pointer, offset) for offset in offsets]
     pointers = [span.pointer]
     for _ in range(span.lanes - 1):
-        pointers.append(
-            f.value(f"getelementptr {span.scalar}, ptr {pointers[-1]}, i64 {span.stride}")
-        )
+        pointers.append(_offset(f, span, pointers[-1], span.stride))
     return pointers
 
 
@@ -161,5 +151,5 @@ def _mask_arguments(f: Function, span: Span) -> list[tuple[str, str]]:
 
 def _move(f: Function, span: Span, target: str, source: str) -> None:
     assert span.lanes * span.itemsize <= SPILL_BYTES
-    f.declarations[_MOVE.format(t=span.scalar)] = None
-    f.lines.append(f"  call void @move.{span.scalar}(ptr {target}, ptr {source}, i64 {span.count})")
+    f.declare(_MOVE.format(t=span.scalar))
+    f.emit(f"call void @move.{span.scalar}(ptr {target}, ptr {source}, i64 {span.count})")

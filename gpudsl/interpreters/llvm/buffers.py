@@ -50,9 +50,8 @@ class Pool:
         return np.asarray(_Lease(self, self._take(size), size)).view(dtype).reshape(shape)
 
     def _take(self, size: int) -> Block:
-        granularity = 1 << (
-            size.bit_length() - 4
-        )  # Sizes within an eighth of each other share blocks.
+        # Sizes within an eighth of each other share blocks.
+        granularity = 1 << (size.bit_length() - 4)
         size = -(-size // granularity) * granularity
         for key, block in reversed(self._idle.copy().items()):
             if block.size == size and self._idle.pop(key, None) is block:

@@ -48,13 +48,10 @@ class NativeExecutable:
         self._threads = threads if any(launch.tasks > 1 for launch in plan.launches) else 1
         self._is_long = count_flops(graph, by_cost=True) >= _LONG_FLOPS
         self._first_scalar = runtime.FIRST_FREE_SLOT + 1 + len(self._outputs)
-        first_double_buffer = self._first_scalar + sum(
-            isinstance(step.op, Parameter) for step in graph.steps
-        )
-        self._double_buffers = {
-            number: first_double_buffer + k for k, number in enumerate(plan.double_buffers)
-        }
-        self._first_input = first_double_buffer + len(self._double_buffers)
+        scalars = sum(isinstance(step.op, Parameter) for step in graph.steps)
+        slots = enumerate(plan.double_buffers, self._first_scalar + scalars)
+        self._double_buffers = {number: slot for slot, number in slots}
+        self._first_input = self._first_scalar + scalars + len(self._double_buffers)
         self._most_arguments = max([2, *(len(launch.arguments) for launch in plan.launches)])
         self._link()
 
@@ -85,9 +82,8 @@ class NativeExecutable:
         ]
 
     def _terminate(self, words: list[int]) -> "array[int]":
-        return array(
-            "Q", [x & _WORD for x in (self._most_arguments, *words, *_instruction(runtime.END, 0))]
-        )
+        words = [self._most_arguments, *words, *_instruction(runtime.END, 0)]
+        return array("Q", [x & _WORD for x in words])
 
     def _encode(self, order: Order, launches: list[list[int]]) -> list[int]:
         words: list[int] = []
@@ -96,9 +92,7 @@ class NativeExecutable:
                 case Repeat(flag, _, body, pairs):
                     iteration = self._encode(body, launches)
                     for pair in pairs:
-                        slots = (
-                            (runtime.ZERO_SLOT, self._double_buffers[number]) for number in pair
-                        )
+                        slots = ((runtime.ZERO_SLOT, self._double_buffers[x]) for x in pair)
                         iteration += _instruction(runtime.SWAP, 0, *slots)
                     words += self._encode_if(flag, iteration, None)
                 case Choose(flag, sides):
@@ -112,11 +106,8 @@ class NativeExecutable:
         """Runs `words` if `flag` is true. It then skips `onward` words, or with None loops back."""
         skipped = len(words) + len(_instruction(runtime.JUMP, 0))
         test = _instruction(runtime.JUMP_UNLESS, skipped, self._address(flag, 0))
-        return (
-            test
-            + words
-            + _instruction(runtime.JUMP, -len(test) - skipped if onward is None else onward)
-        )
+        jump = _instruction(runtime.JUMP, -len(test) - skipped if onward is None else onward)
+        return test + words + jump
 
     def _locate(self, launch: PlannedLaunch, argument: ir.Argument) -> tuple[int, int]:
         """An argument as a slot of the frame, and an offset to add to that slot's value."""
@@ -169,10 +160,8 @@ class NativeExecutable:
 
     def _timed(self, inputs: Sequence[Array], scalars: Sequence[np.generic]) -> Timed:
         """Runs the control flow in Python, with one timed native call for each launch."""
-        watch, bytecodes = (
-            Stopwatch(self._plan),
-            list(map(self._terminate, self._encode_launches())),
-        )
+        watch = Stopwatch(self._plan)
+        bytecodes = list(map(self._terminate, self._encode_launches()))
 
         def execute(order: Order, frame: "array[int]") -> None:
             def is_set(flag: Slot) -> bool:
@@ -184,9 +173,8 @@ class NativeExecutable:
                     case Repeat(flag, _, body, pairs):
                         while is_set(flag):
                             execute(body, frame)
-                            for a, b in (
-                                (self._double_buffers[x], self._double_buffers[y]) for x, y in pairs
-                            ):
+                            for pair in pairs:
+                                a, b = (self._double_buffers[x] for x in pair)
                                 frame[a], frame[b] = frame[b], frame[a]
                     case Choose(flag, sides):
                         execute(sides[0 if is_set(flag) else 1], frame)

@@ -31,7 +31,7 @@ class LLVMGenerator(CodeGenerator[machine.Machine]):
 
 def build(graph: Graph, arch: str | None) -> Built:
     """Compiles `graph` and the runtime for a bundle. With no `arch`, it is for this processor."""
-    target = machine.host() if arch is None else machine.named(arch)
+    target = machine.named(arch)
     generator = LLVMGenerator("llvm", Options(target, _BUNDLE_THREADS))
     plan = generator.plan(graph)
     texts = {x.name: x.text for x in plan.kernels} | {"runtime": runtime.runtime_text(target)}

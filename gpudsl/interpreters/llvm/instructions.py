@@ -9,11 +9,8 @@ from gpudsl.compiler.loops import ir
 
 # Halves are kept as their bits: LLVM's own types would call helpers that a process may not have.
 _SCALARS = defaultdict[DType, str](lambda: "i16")
-_SCALARS |= {x: f"i{8 * x.itemsize}" for x in NUMPY_DTYPES} | {
-    BOOL: "i1",
-    F32: "float",
-    F64: "double",
-}
+_SCALARS |= {x: f"i{8 * x.itemsize}" for x in NUMPY_DTYPES}
+_SCALARS |= {BOOL: "i1", F32: "float", F64: "double"}
 
 # The instruction for floats, signed integers and unsigned ones. `@` marks an intrinsic.
 _OPERATIONS = {
@@ -60,9 +57,8 @@ def stored_type(dtype: DType) -> str:
 
 def suffix(scalar: str, lanes: int) -> str:
     """A type as it is mangled in an intrinsic's name, such as `v8f32`."""
-    return (f"v{lanes}" if lanes > 1 else "") + {"float": "f32", "double": "f64"}.get(
-        scalar, scalar
-    )
+    element = {"float": "f32", "double": "f64"}.get(scalar, scalar)
+    return f"v{lanes}{element}" if lanes > 1 else element
 
 
 def numbers(scalar: str, values: Iterable[int]) -> str:
@@ -74,9 +70,8 @@ def literal(operand: ir.Literal) -> str:
     """A constant. LLVM spells every float as the bits of a double."""
     bits = operand.bits
     if operand.dtype == F32:
-        (bits,) = struct.unpack(
-            "<Q", struct.pack("<d", *struct.unpack("<f", struct.pack("<I", bits)))
-        )
+        (value,) = struct.unpack("<f", struct.pack("<I", bits))
+        (bits,) = struct.unpack("<Q", struct.pack("<d", value))
     text = f"0x{bits:016X}" if is_float(operand.dtype) else str(bits)
     return text if operand.lanes == 1 else f"splat ({_SCALARS[operand.dtype]} {text})"
 
@@ -88,33 +83,37 @@ class Function:
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
 
+    def declare(self, text: str) -> None:
+        """Adds a declaration or a definition to the module, once."""
+        self.declarations[text] = None
+
+    def emit(self, instruction: str) -> None:
+        """Appends an instruction that has no result."""
+        self.lines.append(f"  {instruction}")
+
     def value(self, instruction: str) -> str:
         """Appends an instruction, and gives the name of its result."""
         name = f"%v{len(self.lines)}"
-        self.lines.append(f"  {name} = {instruction}")
+        self.emit(f"{name} = {instruction}")
         return name
 
     def call(self, result: str, name: str, arguments: list[tuple[str, str]]) -> str:
         """The instruction that calls an intrinsic with these types and values."""
-        self.declarations[
-            f"declare {result} @llvm.{name}({', '.join(t for t, _ in arguments)})"
-        ] = None
+        self.declare(f"declare {result} @llvm.{name}({', '.join(t for t, _ in arguments)})")
         return f"call {result} @llvm.{name}({', '.join(f'{t} {x}' for t, x in arguments)})"
 
     def shuffle(self, kind: str, x: str, order: Iterable[int], y: str = "poison") -> str:
         """Picks lanes from two vectors of type `kind`."""
         order = list(order)
-        return self.value(
-            f"shufflevector {kind} {x}, {kind} {y}, <{len(order)} x i32> {numbers('i32', order)}"
-        )
+        mask = f"<{len(order)} x i32> {numbers('i32', order)}"
+        return self.value(f"shufflevector {kind} {x}, {kind} {y}, {mask}")
 
     def splat(self, scalar: str, lanes: int, x: str) -> str:
         """`x` in every lane."""
         kind = vector_of(scalar, lanes)
         first = self.value(f"insertelement {kind} poison, {scalar} {x}, i32 0")
-        return self.value(
-            f"shufflevector {kind} {first}, {kind} poison, <{lanes} x i32> zeroinitializer"
-        )
+        mask = f"<{lanes} x i32> zeroinitializer"
+        return self.value(f"shufflevector {kind} {first}, {kind} poison, {mask}")
 
     def pure(self, let: ir.Let, xs: list[str]) -> str:
         """The result of an operation on the operands named `xs`."""
@@ -122,7 +121,7 @@ class Function:
         if let.operation == "ramp":
             return numbers(scalar, range(target.lanes))
         source = let.operands[0]
-        kind = type_of(source)
+        kind, result = type_of(source), type_of(target)
         match let.operation:
             case "copy":
                 return xs[0]
@@ -138,25 +137,18 @@ class Function:
             case "permute":
                 return self.shuffle(kind, xs[0], let.order, xs[1])
             case "select":
-                return self.value(
-                    f"select {kind} {xs[0]}, {type_of(target)} {xs[1]}, {type_of(target)} {xs[2]}"
-                )
+                return self.value(f"select {kind} {xs[0]}, {result} {xs[1]}, {result} {xs[2]}")
             case "bitcast":
-                return self.value(f"bitcast {kind} {xs[0]} to {type_of(target)}")
+                return self.value(f"bitcast {kind} {xs[0]} to {result}")
             case "convert":
                 return self.convert(source, target, xs[0])
-        name = _OPERATIONS[let.operation][
-            0 if is_float(source.dtype) else 1 if source.dtype.kind == "i" else 2
-        ]
+        column = 0 if is_float(source.dtype) else 1 if source.dtype.kind == "i" else 2
+        name = _OPERATIONS[let.operation][column]
         if name.startswith("@"):
-            return self.value(
-                self.call(
-                    kind, f"{name[1:]}.{suffix(scalar, target.lanes)}", [(kind, x) for x in xs]
-                )
-            )
-        return self.value(
-            f"{name}{f' {_FAST_MATH_FLAGS}' if let.relaxed else ''} {kind} {', '.join(xs)}"
-        )
+            intrinsic = f"{name[1:]}.{suffix(scalar, target.lanes)}"
+            return self.value(self.call(kind, intrinsic, [(kind, x) for x in xs]))
+        flags = f" {_FAST_MATH_FLAGS}" if let.relaxed else ""
+        return self.value(f"{name}{flags} {kind} {', '.join(xs)}")
 
     def convert(self, source: ir.Operand, target: ir.Register, x: str) -> str:
         """`x` in the dtype of `target`."""
@@ -164,9 +156,8 @@ class Function:
         if source.dtype == F16:
             return self.value(f"fpext {half} {self.value(f'bitcast {old} {x} to {half}')} to {new}")
         if target.dtype == F16:
-            return self.value(
-                f"bitcast {half} {self.value(f'fptrunc {old} {x} to {half}')} to {new}"
-            )
+            rounded = self.value(f"fptrunc {old} {x} to {half}")
+            return self.value(f"bitcast {half} {rounded} to {new}")
         if old == new:
             return x
         widens = source.dtype == BOOL or source.dtype.itemsize < target.dtype.itemsize

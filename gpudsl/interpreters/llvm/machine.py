@@ -24,6 +24,7 @@ os.register_at_fork(
 
 _X86 = "x86_64-unknown-linux-gnu"
 _V3 = "+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe"
+_V4 = f"{_V3},+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
 
 
 class Machine(NamedTuple):
@@ -80,16 +81,16 @@ class Machine(NamedTuple):
 ARCHITECTURES = {
     "x86-64": Machine(_X86, "x86-64", ""),
     "x86-64-v3": Machine(_X86, "x86-64-v3", _V3),
-    "x86-64-v4": Machine(
-        _X86, "x86-64-v4", f"{_V3},+avx512f,+avx512bw,+avx512cd,+avx512dq,+avx512vl"
-    ),
+    "x86-64-v4": Machine(_X86, "x86-64-v4", _V4),
     "aarch64": Machine("aarch64-unknown-linux-gnu", "generic", "+neon"),
     "apple-m1": Machine("arm64-apple-darwin", "apple-m1", "+neon"),
 }
 
 
-def named(arch: str) -> Machine:
-    """The machine that an `arch` argument names."""
+def named(arch: str | None) -> Machine:
+    """The machine that an `arch` argument names. None is this one."""
+    if arch is None:
+        return host()
     if not isinstance(arch, str) or arch not in ARCHITECTURES:
         raise InvalidArgument(f"llvm has no arch {arch!r}; there are: {', '.join(ARCHITECTURES)}")
     return ARCHITECTURES[arch]

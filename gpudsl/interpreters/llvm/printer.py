@@ -4,9 +4,11 @@ The function is `void kernel(i64* arguments, i64 task, i8* scratch)`. Each argum
 size, an address, or a scalar in the low bits. The word before the first points to the cancel flag.
 """
 
-from gpudsl.base.dtypes import BOOL
+import hashlib
+
+from gpudsl.base.dtypes import BOOL, F32
 from gpudsl.compiler.loops import ir
-from gpudsl.interpreters.llvm import accesses, calls
+from gpudsl.interpreters.llvm import accesses
 from gpudsl.interpreters.llvm.instructions import Function, literal, stored_type, type_of, vector_of
 from gpudsl.interpreters.llvm.machine import Machine
 
@@ -19,8 +21,8 @@ def print_routine(routine: ir.Routine, machine: Machine) -> str:
     pointers = [k for k, x in enumerate(routine.arguments) if isinstance(x, ir.BufferArgument)]
     printer.buffers = {number: printer.argument(number, "ptr") for number in pointers}
     printer.block(routine.body)
-    # Non-temporal stores, which only x86 is given, need a fence before the task ends.
-    fence = printer.call("void", "x86.sse.sfence", []) if printer.needs_fence else ""
+    if printer.needs_fence:  # Only x86 is given non-temporal stores. They must end with the task.
+        printer.emit(printer.call("void", "x86.sse.sfence", []))
     width = 8 * machine.processor(1).vector_bytes
     return "\n".join(
         [
@@ -34,7 +36,6 @@ def print_routine(routine: ir.Routine, machine: Machine) -> str:
                 for number, (dtype, size) in enumerate(routine.private)
             ),
             *printer.lines,
-            *(["  " + fence] if printer.needs_fence else []),
             "  ret void",
             "}",
             f'attributes #0 = {{ nounwind "prefer-vector-width"="{width}" }}',
@@ -43,6 +44,11 @@ def print_routine(routine: ir.Routine, machine: Machine) -> str:
             "",
         ]
     )
+
+
+def _extension(x: ir.Operand) -> str:
+    """The parameter attribute for `x`: in the C ABI, the caller widens a small integer."""
+    return "" if x.dtype.itemsize >= 4 else " signext" if x.dtype.kind == "i" else " zeroext"
 
 
 class _Printer(Function):
@@ -77,13 +83,13 @@ class _Printer(Function):
         else:
             base = self.value(f"getelementptr i8, ptr %scratch, i64 {self.name(memory.start)}")
         scalar, size = stored_type(operand.dtype), operand.dtype.itemsize
-        pointer = base
-        if offset.lanes == 1:
-            pointer = self.value(f"getelementptr {scalar}, ptr {base}, i64 {self.name(offset)}")
+        offsets = self.name(offset) if offset.lanes > 1 else None
+        if offsets is None:
+            base = self.value(f"getelementptr {scalar}, ptr {base}, i64 {self.name(offset)}")
         active = None if count is None else self.name(count)
         can_mask = size >= self.least_masked_bytes
         return accesses.Span(
-            pointer, scalar, size, operand.lanes, self.name(stride), active, can_mask
+            base, scalar, size, operand.lanes, self.name(stride), active, can_mask, offsets
         )
 
     def block(self, body: tuple[ir.Statement, ...]) -> None:
@@ -96,11 +102,6 @@ class _Printer(Function):
                     self.names[target.number] = self.from_memory(target, x)
                 case ir.Let(target, _, operands):
                     self.names[target.number] = self.pure(statement, list(map(self.name, operands)))
-                case ir.Load(target, access) if access.offset.lanes > 1:
-                    x = accesses.gather(
-                        self, self.resolve(access, target), self.name(access.offset)
-                    )
-                    self.names[target.number] = self.from_memory(target, x)
                 case ir.Load(target, access):
                     x = accesses.load(self, self.resolve(access, target))
                     self.names[target.number] = self.from_memory(target, x)
@@ -110,18 +111,18 @@ class _Printer(Function):
                     span, x = self.resolve(access, value), self.name(value)
                     if value.dtype == BOOL:
                         x = self.value(f"zext {type_of(value)} {x} to {span.type}")
-                    if access.offset.lanes > 1:
-                        accesses.scatter(self, span, self.name(access.offset), x)
-                    elif is_nontemporal:
+                    if is_nontemporal and span.offsets is None:
                         self.needs_fence = True
                         accesses.store_nontemporal(self, span, x)
                     else:
                         accesses.store(self, span, x)
-                case ir.Extern(target, _, _, address):
+                case ir.Extern(target, _, _, address, operands):
                     function = self.argument(address, "ptr")
-                    self.names[target.number] = calls.extern(self, statement, function, self.name)
+                    xs = ", ".join(f"{type_of(x)}{_extension(x)} {self.name(x)}" for x in operands)
+                    call = f"call {type_of(target)} {function}({xs})"
+                    self.names[target.number] = self.value(call)
                 case ir.Print():
-                    calls.print_line(self, statement, self.name)
+                    self.printf(statement)
                 case ir.Repeat():
                     self.repeat(statement)
                 case ir.Assign(target, value):
@@ -131,8 +132,28 @@ class _Printer(Function):
                 case ir.If(condition, inner, assigns):
                     before, skipped, done = self.enter(self.name(condition), assigns)
                     self.block(inner)
-                    self.lines.append(f"  br label %{done}")
+                    self.emit(f"br label %{done}")
                     self.join(done, assigns, before, skipped)
+
+    def printf(self, line: ir.Print) -> None:
+        """Calls `printf`, and then `fflush`, since Python does not share C's buffer."""
+        self.declare("declare i32 @printf(ptr, ...)")
+        self.declare("declare i32 @fflush(ptr)")
+        for template, values in line.calls("ll"):
+            arguments = ", ".join(map(self.printf_argument, (template, *values)))
+            self.value(f"call i32 (ptr, ...) @printf({arguments})")
+        self.value("call i32 @fflush(ptr null)")
+
+    def printf_argument(self, x: str | ir.Operand) -> str:
+        if isinstance(x, str):
+            data = ir.c_bytes(x) + b"\0"
+            name = f"@text.{hashlib.sha256(data).hexdigest()[:16]}"
+            escaped = "".join(f"\\{byte:02X}" for byte in data)
+            self.declare(f'{name} = private constant [{len(data)} x i8] c"{escaped}"')
+            return f"ptr {name}"
+        if x.dtype == F32:
+            return f"double {self.value(f'fpext float {self.name(x)} to double')}"
+        return f"{type_of(x)} {self.name(x)}"
 
     def enter(self, condition: str, assigns: tuple[ir.Register, ...]) -> tuple[list[str], str, str]:
         """Opens a conditional block. Gives what `join` needs: old values and the labels around."""
@@ -154,9 +175,8 @@ class _Printer(Function):
 
     def loop(self, loop: ir.For) -> None:
         start, stop = self.name(loop.start), self.name(loop.stop)
-        before, skipped, done = self.enter(
-            self.value(f"icmp slt i64 {start}, {stop}"), loop.assigns
-        )
+        is_entered = self.value(f"icmp slt i64 {start}, {stop}")
+        before, skipped, done = self.enter(is_entered, loop.assigns)
         head, first_phi = self.label, len(self.lines)
         carried = (loop.index, *loop.assigns)
         for register in carried:  # Filled in below, once the body has named the new values.
@@ -165,7 +185,7 @@ class _Printer(Function):
         after = self.value(f"add nsw i64 {self.name(loop.index)}, {self.name(loop.step)}")
         self.names[loop.index.number] = after
         more = self.value(f"icmp slt i64 {after}, {stop}")
-        self.lines.append(f"  br i1 {more}, label %{head}, label %{done}")
+        self.emit(f"br i1 {more}, label %{head}, label %{done}")
         for k, (register, old) in enumerate(zip(carried, [start, *before], strict=True)):
             self.lines[first_phi + k] += self.phi(register, old, skipped)
         self.join(done, loop.assigns, before, skipped)
@@ -181,8 +201,7 @@ class _Printer(Function):
         for k, (register, old) in enumerate(zip(loop.assigns, before, strict=True)):
             self.lines[first_phi + k] += self.phi(register, old, origin)
         flag = self.value(f"load atomic i64, ptr {cancel} monotonic, align 8")
-        more = self.value(
-            f"and i1 {self.name(loop.condition)}, {self.value(f'icmp eq i64 {flag}, 0')}"
-        )
+        is_live = self.value(f"icmp eq i64 {flag}, 0")
+        more = self.value(f"and i1 {self.name(loop.condition)}, {is_live}")
         self.label = f"after.{head}"
         self.lines += [f"  br i1 {more}, label %{head}, label %{self.label}", f"{self.label}:"]

@@ -5,11 +5,12 @@ from typing import Any
 from gpudsl.base.errors import DeviceUnavailable
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.interpreters.gpu.driver import Driver
+from gpudsl.interpreters.gpu.interpreter import named_profile
 from gpudsl.interpreters.gpu.loading import Once
 from gpudsl.interpreters.gpu.simulable import Simulable
 from gpudsl.interpreters.metal.dialect import DIALECT
 from gpudsl.interpreters.metal.libraries import Libraries, load, usable_devices
-from gpudsl.interpreters.metal.profiles import named
+from gpudsl.interpreters.metal.profiles import PROFILES
 from gpudsl.runtime.interpreter import Deviation, DeviceInfo
 
 
@@ -39,7 +40,7 @@ class Metal(Simulable):
         return _driver(self.arch, device)
 
     def profile(self, arch: str) -> DeviceSpec:
-        return named(arch)
+        return named_profile("metal", PROFILES, arch)
 
     def deviations(self) -> frozenset[Deviation]:
         return frozenset({Deviation.FLUSHES_SUBNORMALS})

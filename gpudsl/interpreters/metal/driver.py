@@ -6,9 +6,7 @@ wrote its inputs, and reading the memory raises that failure in any thread, ever
 """
 
 import itertools
-import os
 import tempfile
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -27,8 +25,9 @@ from gpudsl.base.errors import (
 )
 from gpudsl.interpreters.gpu.backlog import Backlog, Held
 from gpudsl.interpreters.gpu.driver import Dispatch, Driver, LibraryCall
+from gpudsl.interpreters.gpu.loading import Locking
 from gpudsl.interpreters.metal.libraries import Libraries, family_of
-from gpudsl.interpreters.metal.profiles import named
+from gpudsl.interpreters.metal.profiles import PROFILES
 from gpudsl.runtime.prebuilt import Built
 
 
@@ -59,31 +58,26 @@ class _Pipeline(NamedTuple):
     most_threads: int
 
 
-class MetalDriver(Driver):
+class MetalDriver(Locking, Driver):
     """One command queue, and buffers that the host and the GPU share."""
 
     def __init__(self, libraries: Libraries, device: Any) -> None:
+        super().__init__()
         self._metal, self._pool, self._owner, self._bound = libraries
         self._device = device
         self._numbers = itertools.count()
-        self._reset_lock()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset_lock)
         with self._calling():
             self._queue = device.newCommandQueue()
             if self._queue is None:
                 raise DeviceUnavailable(f"{device.name()} gave no command queue")
             self._largest = device.maxBufferLength()
             self._running: Backlog[_Submission] = Backlog(self._largest)
-            family = named(family_of(device) or "")
+            family = PROFILES[family_of(device) or ""]
             self.profile = replace(
                 family,
                 most_threads=min(family.most_threads, device.maxThreadsPerThreadgroup().width),
                 shared_bytes=min(family.shared_bytes, device.maxThreadgroupMemoryLength()),
             )
-
-    def _reset_lock(self) -> None:
-        self._lock = threading.Lock()
 
     @contextmanager
     def _calling(self) -> Iterator[None]:

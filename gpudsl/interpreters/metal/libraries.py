@@ -65,9 +65,7 @@ def family_of(device: Any) -> str | None:
 def usable_devices(libraries: Libraries) -> list[Any]:
     """The devices of a known family, with the system's default first."""
     with libraries.pool():
-        found = [
-            device for device in libraries.metal.MTLCopyAllDevices() or () if family_of(device)
-        ]
+        found = list(filter(family_of, libraries.metal.MTLCopyAllDevices() or ()))
         default = libraries.metal.MTLCreateSystemDefaultDevice()
         if not found:
             raise DeviceUnavailable(

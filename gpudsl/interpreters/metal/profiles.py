@@ -1,16 +1,13 @@
 """The families of Metal GPU that `explain` and the simulator can name."""
 
-from gpudsl.base.errors import InvalidArgument
 from gpudsl.compiler.hardware import DeviceSpec
 
 # Each name's MTLGPUFamily, newest first. Apple7 is the M1. Mac2 has the Intel and AMD GPUs.
 FAMILIES = {"apple10": 1010, "apple9": 1009, "apple8": 1008, "apple7": 1007, "mac2": 2002}
 
 
-def named(arch: str) -> DeviceSpec:
+def _profile_of(arch: str) -> DeviceSpec:
     """The limits that all GPUs of a family share."""
-    if not isinstance(arch, str) or arch not in FAMILIES:
-        raise InvalidArgument(f"metal knows {', '.join(FAMILIES)}, and not {arch!r}")
     apple = arch.startswith("apple")  # Elsewhere a SIMD group's width depends on the kernel.
     return DeviceSpec(
         arch=arch,
@@ -26,3 +23,6 @@ def named(arch: str) -> DeviceSpec:
         converts_half=True,
         matrix_unit="simdgroup" if apple else None,
     )
+
+
+PROFILES = {arch: _profile_of(arch) for arch in FAMILIES}

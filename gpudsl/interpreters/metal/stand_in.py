@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 from gpudsl.base.casting import Array
 from gpudsl.interpreters import simulator
 from gpudsl.interpreters.metal.libraries import Libraries
-from gpudsl.interpreters.metal.profiles import FAMILIES, named
+from gpudsl.interpreters.metal.profiles import FAMILIES, PROFILES
 
 MEMORY_BYTES = 8 << 30
 
@@ -171,9 +171,8 @@ class CommandBuffer:
         _check_range("threadgroups", blocks, self._limits.most_blocks)
         _check_range("threads", threads, pipeline._most_threads)
         _check_range("buffer indices", len(bound), _BUFFER_INDICES)
-        pipeline._kernel.launch(
-            blocks, threads, [self._argument(bound[index]) for index in sorted(bound)]
-        )
+        arguments = [self._argument(bound[index]) for index in sorted(bound)]
+        pipeline._kernel.launch(blocks, threads, arguments)
 
     def _argument(self, binding: _Binding | bytes) -> Array | bytes:
         if isinstance(binding, bytes):
@@ -209,7 +208,7 @@ class Queue:
 
 class Device:
     def __init__(self, arch: str) -> None:
-        self._limits = named(arch)
+        self._limits = PROFILES[arch]
         self._live: dict[int, int] = {}
 
     def name(self) -> str:
@@ -222,9 +221,8 @@ class Device:
         return True
 
     def supportsFamily_(self, family: int) -> bool:
-        return (
-            family == FAMILIES["mac2"] or family <= FAMILIES[self._limits.arch] < FAMILIES["mac2"]
-        )
+        mac2 = FAMILIES["mac2"]
+        return family == mac2 or family <= FAMILIES[self._limits.arch] < mac2
 
     def maxBufferLength(self) -> int:
         return MEMORY_BYTES // 2

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from gpudsl.base.errors import DeviceUnavailable, InvalidArgument
+from gpudsl.base.errors import DeviceUnavailable
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.interpreters.gpu.driver import Driver
-from gpudsl.interpreters.gpu.interpreter import GPUInterpreter
+from gpudsl.interpreters.gpu.interpreter import GPUInterpreter, named_profile
 from gpudsl.interpreters.gpu.loading import Once, Owner
 from gpudsl.interpreters.opencl.dialect import DIALECT
 from gpudsl.interpreters.opencl.profiles import PROFILES
@@ -32,9 +32,7 @@ class OpenCL(GPUInterpreter):
         return _driver(device)
 
     def profile(self, arch: str) -> DeviceSpec:
-        if not isinstance(arch, str) or arch not in PROFILES:
-            raise InvalidArgument(f"opencl knows {', '.join(PROFILES)}, and not {arch!r}")
-        return PROFILES[arch]
+        return named_profile("opencl", PROFILES, arch)
 
     def deviations(self) -> frozenset[Deviation]:
         return _started().deviations

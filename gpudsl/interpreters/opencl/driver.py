@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -43,10 +43,8 @@ def usable_devices() -> list[cl.Device]:
         platforms = []
     found: list[cl.Device] = []
     for platform in platforms:
-        try:
+        with suppress(cl.Error):  # A vendor's library without hardware must not hide the others.
             found += platform.get_devices()
-        except cl.Error:  # A vendor's library without its hardware must not hide the others.
-            continue
     usable = [d for d in found if d.available and d.compiler_available and d.endian_little]
     if not usable:
         raise DeviceUnavailable(
@@ -63,9 +61,7 @@ def deviations_of(device: cl.Device) -> frozenset[Deviation]:
         Deviation.FLUSHES_SUBNORMALS: cl.device_fp_config.DENORM,
         Deviation.ROUNDS_DIVISION: cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT,
     }
-    return frozenset(
-        deviation for deviation, bit in promises.items() if not device.single_fp_config & bit
-    )
+    return frozenset(x for x, bit in promises.items() if not device.single_fp_config & bit)
 
 
 def profile_of(device: cl.Device) -> DeviceSpec:

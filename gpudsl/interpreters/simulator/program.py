@@ -95,10 +95,8 @@ class Kernel:
             kind = Kind.WRITABLE if array.flags.writeable and not constant else Kind.READ_ONLY
             # An empty one has no address, or it could come between two that overlap.
             fields += [array.size and array.ctypes.data, array.size, size, kind, label]
-        flush = self._built.language == "metal"
-        if report := self._built.runtime.launch(
-            self._entry, blocks, threads, flush, fields + self._shared
-        ):
+        flush, fields = self._built.language == "metal", fields + self._shared
+        if report := self._built.runtime.launch(self._entry, blocks, threads, flush, fields):
             raise self._fault(report)
 
     def _memory(self, given: Array | bytes, parameter: Parameter, size: int) -> Array:
@@ -111,12 +109,8 @@ class Kernel:
             return np.frombuffer(given, np.uint8)
         if passed == "value":
             raise self._bad_launch(f"{name} takes {size} bytes, and was given a buffer")
-        if not (
-            isinstance(given, np.ndarray)
-            and given.dtype == np.uint8
-            and given.ndim == 1
-            and given.flags.c_contiguous
-        ):
+        is_bytes = isinstance(given, np.ndarray) and given.dtype == np.uint8
+        if not (is_bytes and given.ndim == 1 and given.flags.c_contiguous):
             raise self._bad_launch(f"{name} must be a flat, contiguous uint8 array")
         return given
 

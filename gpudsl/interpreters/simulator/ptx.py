@@ -41,12 +41,9 @@ def statement(text: str, keyword: int) -> str:
     operands = {f"%{i}": match.groups() for i, match in enumerate(given) if match}
     tokens = re.findall(r"%\d+|[^,]", "".join(rest))
     used = [operands[token] for token in tokens if token in operands]
-    if (
-        "".join(operands[token][1] if token in operands else token for token in tokens)
-        != f"{form};"
-        or any(mode == "" for mode, _, _ in used[:results])
-        or any(mode == "=" for mode, _, _ in used[results:])
-    ):
+    constraints = "".join(operands[token][1] if token in operands else token for token in tokens)
+    modes = [mode for mode, _, _ in used]
+    if constraints != f"{form};" or "" in modes[:results] or "=" in modes[results:]:
         raise refuse(text, keyword, f"the operands or constraints do not fit `{name}`")
 
     sizes = " && ".join(f"sizeof{value} == {_SIZES[letter]}" for _, letter, value in used)

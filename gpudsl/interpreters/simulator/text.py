@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from gpudsl.interpreters.simulator.errors import BuildError
 
 Language = Literal["cuda", "metal"]
+_Passing = Literal["pointer", "reference", "value"]
 
 _COMMENT = re.compile(r'"(?:\\.|[^"\\\n])*"|(//[^\n]*|/\*.*?\*/)', re.DOTALL)
 _KERNEL = {"cuda": re.compile(r"__global__\b"), "metal": re.compile(r"kernel\b(?<!\wkernel)")}
@@ -25,7 +26,7 @@ class Parameter(NamedTuple):
 
     name: str
     type: str
-    passed: Literal["pointer", "reference", "value"]
+    passed: _Passing
     attribute: str | None
 
     @property
@@ -102,15 +103,10 @@ def signatures(text: str, language: Language) -> Iterator[Signature]:
         for declaration in split(text[name.end() + 1 : end]):
             if not (parts := _PARAMETER.fullmatch(declaration)) or declaration.count("*") > 1:
                 raise refuse(text, name.start(), f"cannot pass the parameter `{declaration}`")
-            kind = parts[1]
-            parameters.append(
-                Parameter(
-                    parts[2],
-                    " ".join(re.split(r"[*&]", kind)[0].split()),
-                    "pointer" if "*" in kind else "reference" if "&" in kind else "value",
-                    parts[3] and "".join(parts[3].split()),
-                )
-            )
+            kind, attribute = parts[1], parts[3] and "".join(parts[3].split())
+            element = " ".join(re.split(r"[*&]", kind)[0].split())
+            passed: _Passing = "pointer" if "*" in kind else "reference" if "&" in kind else "value"
+            parameters.append(Parameter(parts[2], element, passed, attribute))
         bound = None
         if found := _BOUND.search(text, _statement_start(text, keyword.start()), name.start()):
             bound = "".join(split(text[found.end() + 1 : closing(text, found.end())])[:1])
