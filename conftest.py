@@ -1,8 +1,10 @@
+"""The fixtures and options of gpudsl's own tests, and which tests count as slow."""
+
+import gc
 import os
 import signal
 import tempfile
 from functools import partial
-from itertools import filterfalse
 from pathlib import Path
 
 import pytest
@@ -33,7 +35,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="see tests/sampling.py")
+    parser.addoption("--sample", action="store_true", help="fewer cases on slow interpreters")
     parser.addoption("--programs", type=int, help="random programs for each test that fuzzes")
     parser.addoption("--moves", type=int, help="the most moves in a random program (default: 10)")
     parser.addoption("--first-seed", type=int, help="the seed of the first random program")
@@ -81,13 +83,20 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.sweep)
     if config.getoption("--sample") and not named(config):
         omitted = sampling.left_out(
-            (item.nodeid.partition("[")[0], name, item)
+            (item.nodeid, name)
             for item in items
             if item.path.parent in SWEPT
             for name in interpreters_of(item)
         )
-        config.hook.pytest_deselected(items=omitted)
-        items[:] = filterfalse(set(omitted).__contains__, items)
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in omitted])
+        items[:] = [item for item in items if item.nodeid not in omitted]
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector the modules and test items, which took 4% of a run to scan."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 @pytest.hookimpl(tryfirst=True)

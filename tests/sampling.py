@@ -1,28 +1,39 @@
-"""`--sample`: the slow interpreters run a covering sample of each test's cases.
+"""`--sample`: the slow interpreters run a covering sample of the cases.
 
-Every case still runs on `cpu`, `llvm` and `cuda-sim`, and every test function still runs on each
-interpreter. A function's cases are shuffled, with its name as the seed, and dealt out in turn, so
-the sample is the same in every run and does not change when other functions are added.
+Every case still runs on `cpu`, `llvm` and `cuda-sim`. For each other interpreter, the cases are
+grouped by test function or by file, and it runs a share of each group: at least one case. The
+shares are dealt from a seeded shuffle, so they are the same in every run, and interpreters with
+the same grouping take different cases where there are enough.
 """
 
 import random
 from collections import defaultdict
 
-# Each runs one case in so many. `cuda-sim` is the GPU dialect that runs all, since it has float64.
-ONE_IN = {"metal-sim": 3, "llvm-baseline": 2, "llvm-wide": 2, "jax": 6, "opencl": 6}
+COMPLETE = "cuda-sim"  # Of the two simulators, the one with float64.
+# Each runs one case in so many, of each group. PoCL takes about a second to compile a case, and
+# what only `opencl` has is a dialect table and a driver, so it need not run every function.
+SHARES = {
+    "metal-sim": (3, "function"),
+    "llvm-baseline": (2, "function"),
+    "llvm-wide": (2, "function"),
+    "jax": (6, "function"),
+    "opencl": (6, "file"),
+}
 
 
 def left_out(cases):
-    """Of `(function's name, interpreter, item)` triples, the items that are not in the sample."""
-    groups = defaultdict(list)
-    for function, interpreter, item in cases:
-        groups[function, interpreter].append(item)
-    omitted = []
-    for (function, interpreter), items in groups.items():
-        # A function with other cases for each interpreter is about that interpreter.
-        if interpreter in ONE_IN and len(groups.get((function, "cuda-sim"), ())) == len(items):
-            random.Random(function).shuffle(items)
-            hands = min(ONE_IN[interpreter], len(items))
-            hand = list(ONE_IN).index(interpreter) % hands
-            omitted += [item for turn, item in enumerate(items) if turn % hands != hand]
+    """Of `(test's node id, interpreter)` pairs, the node ids that are not in the sample."""
+    by_function, groups, omitted = defaultdict(list), defaultdict(list), set()
+    for node, interpreter in cases:
+        by_function[node.partition("[")[0], interpreter].append(node)
+    for (function, interpreter), nodes in by_function.items():
+        # Cases that `COMPLETE` lacks were written for this interpreter, and all of them run.
+        if interpreter in SHARES and len(by_function.get((function, COMPLETE), ())) == len(nodes):
+            by_file = SHARES[interpreter][1] == "file"
+            groups[function.partition("::")[0] if by_file else function, interpreter] += nodes
+    for (group, interpreter), nodes in groups.items():
+        random.Random(group).shuffle(nodes)
+        step = min(SHARES[interpreter][0], len(nodes))
+        first = list(SHARES).index(interpreter) % step
+        omitted |= set(nodes) - set(nodes[first::step])
     return omitted

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from benchmarks.contenders import ALL_WORKLOADS
 from gpudsl import testing
 from gpudsl.base.text import source_at
 from gpudsl.interpreters import CPU, LLVM, Executable, HostDevice
+from gpudsl.interpreters.llvm import native
 from gpudsl.testing import strategies
 from tests.fakes import Fake
 from tests.fuzz.programs import Features, Program
@@ -62,9 +63,16 @@ def test_the_pipeline_is_long_and_agrees():
     assert len(case.operations()) >= 50
 
 
+@pytest.fixture(scope="module")
+def object_code():
+    """Memoised. A planted bug needs new plans, but leaves most kernels' text alone."""
+    return cache(native.object_code)
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("bug", planted.BUGS)
-def test_a_planted_bug_is_traced_to_its_line(bug, monkeypatch):
+def test_a_planted_bug_is_traced_to_its_line(bug, monkeypatch, object_code):
+    monkeypatch.setattr(native, "object_code", object_code)
     with monkeypatch.context() as patch:
         planted.BUGS[bug](patch)
         report = testing.check(planted.program(), LLVM(cache=False))
