@@ -41,10 +41,8 @@ from gpudsl.effects.devices import list_devices as list_devices
 from gpudsl.effects.devices import open_session as open_session
 from gpudsl.effects.devices import with_session as with_session
 from gpudsl.effects.explain import explain as explain
-from gpudsl.effects.filter import filter as filter
 from gpudsl.effects.jit import Jitted as Jitted
 from gpudsl.effects.jit import jit as jit
-from gpudsl.effects.packing import PackMode as PackMode
 from gpudsl.effects.profile import profile as profile
 from gpudsl.effects.program import GPU as GPU
 from gpudsl.effects.program import Do as Do
@@ -59,12 +57,14 @@ from gpudsl.effects.results import GPUResult as GPUResult
 from gpudsl.effects.results import GPUSuccess as GPUSuccess
 from gpudsl.effects.runloop import run as run
 from gpudsl.effects.selections import compress as compress
+from gpudsl.effects.selections import filter as filter
 from gpudsl.effects.selections import nonzero as nonzero
 from gpudsl.effects.selections import unique_all as unique_all
 from gpudsl.effects.selections import unique_counts as unique_counts
 from gpudsl.effects.selections import unique_inverse as unique_inverse
 from gpudsl.effects.selections import unique_values as unique_values
 from gpudsl.effects.to_jax import to_jax as to_jax
+from gpudsl.effects.transfers import PackMode as PackMode
 from gpudsl.effects.transfers import asarray as asarray
 from gpudsl.effects.transfers import compute as compute
 from gpudsl.effects.transfers import download as download

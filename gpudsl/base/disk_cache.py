@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeVar
 
 from gpudsl.base import records
 from gpudsl.base.errors import InvalidArgument
+from gpudsl.base.integers import ceil_div
 from gpudsl.base.version import VERSION
 
 A = TypeVar("A")
@@ -57,11 +58,9 @@ class Store(NamedTuple):
 
     def name(self, *key: object) -> str:
         """The name of the entry for a key of records. It depends on gpudsl's source too."""
-        return (
-            hashlib.sha256(records.dumped((fingerprint(), key))).hexdigest()
-            if self.capacity
-            else ""
-        )
+        if not self.capacity:
+            return ""
+        return hashlib.sha256(records.dumped((fingerprint(), key))).hexdigest()
 
     def read(self, name: str) -> bytes | None:
         """The contents of an entry, if it exists and its checksum matches."""
@@ -83,7 +82,7 @@ class Store(NamedTuple):
 
     def write(self, name: str, data: bytes) -> None:
         """Writes an entry, unless it would fill over half of the store."""
-        blocks = -(-(len(data) + 32) // _BLOCK)
+        blocks = ceil_div(len(data) + 32, _BLOCK)
         if blocks * _BLOCK > self.capacity // 2:
             return
         partial = f"{self._path(name)}.{os.getpid()}-{threading.get_ident()}"
@@ -129,7 +128,7 @@ class Store(NamedTuple):
         """Keeps the most recently used entries that fit in `max_bytes`."""
         blocks = kept = 0
         for _, nbytes, path in sorted(self.entries(), reverse=True):
-            blocks += max(1, -(-nbytes // _BLOCK))
+            blocks += max(1, ceil_div(nbytes, _BLOCK))
             if blocks * _BLOCK <= max_bytes:
                 kept = blocks
             else:

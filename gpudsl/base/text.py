@@ -20,9 +20,8 @@ def format_lines(places: Sequence[str]) -> str:
     """Several `file:line`s in short, as in `model.py:3-5,9`."""
     files: dict[str, set[int]] = {}
     for path, _, number in (place.rpartition(":") for place in places):
-        files.setdefault(os.path.basename(path), set()).add(
-            int(number) if number.isdecimal() else 0
-        )
+        line = int(number) if number.isdecimal() else 0
+        files.setdefault(os.path.basename(path), set()).add(line)
     spans = []
     for name, lines in files.items():
         firsts, lasts = (sorted(n for n in lines if n + by not in lines) for by in (-1, 1))

@@ -22,9 +22,7 @@ def list_devices() -> GPU[list[DeviceInfo]]:
     """The devices of each available interpreter of the current target, in order of preference."""
 
     def all_devices(session: Session) -> list[DeviceInfo]:
-        found = (
-            info for interpreter, _ in session._available() for info in devices_of(interpreter)
-        )
+        found = (info for choice, _ in session._available() for info in devices_of(choice))
         return list(dict.fromkeys(found))
 
     return Effect(all_devices, caller())

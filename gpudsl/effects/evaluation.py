@@ -54,11 +54,14 @@ def make_resident(session: Session, tree: Any) -> Any:
     return trees.replace(tree, new) if new else tree
 
 
+def stored_arrays(tensors: list[AnyTensor]) -> dict[int, Array]:
+    """A new array for each tensor that is not lazy, by the tensor's `id`."""
+    stored = ((x, source) for x in tensors if (source := source_of(x)))
+    return {id(x): cast(on_host(source, copy=True), x.dtype) for x, source in stored}
+
+
 def to_host(session: Session, tree: Any) -> Any:
     """`tree` with a new array for each tensor."""
     tensors = _tensors_for("download", tree)
-    arrays: dict[int, Array] = _run_lazy(session, tensors, Connection.fetch)
-    for tensor in tensors:
-        if source := source_of(tensor):
-            arrays[id(tensor)] = cast(on_host(source, copy=True), tensor.dtype)
+    arrays = _run_lazy(session, tensors, Connection.fetch) | stored_arrays(tensors)
     return trees.replace(tree, arrays) if arrays else tree

@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from gpudsl.base.errors import GPUError, KernelFailed
+from gpudsl.base.errors import GPUError
 from gpudsl.base.location import caller
 from gpudsl.effects.jit import Jitted
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.runloop import as_failure
-from gpudsl.graph.compatibility import with_single_result_calls
 from gpudsl.reports.plan import Plan
 from gpudsl.runtime.borrowing import read_array
-from gpudsl.runtime.connection import Blame, guarded
+from gpudsl.runtime.connection import plan_of
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.registry import lookup
 from gpudsl.runtime.session import Target, session_for
@@ -30,21 +29,10 @@ def explain(
         work = trace(f, args, read_array)[0].frozen
     except GPUError as error:
         return GPUFailed(error._detached(caller()))
-
-    def describe(interpreter: Interpreter) -> Plan:
-        what = f"planning for {interpreter.name}"
-        graph = (
-            work.graph if interpreter.multi_result_calls else with_single_result_calls(work.graph)
-        )
-        with Blame(work, or_output=False):
-            plan = guarded(KernelFailed, what, interpreter.explain, graph, arch)
-        return plan._with_lines(work.graph, work.lines)
-
     try:
         if isinstance(target, str | Interpreter):
-            return GPUSuccess(describe(lookup(target) if isinstance(target, str) else target))
-        return GPUSuccess(
-            session_for(target)._with_fallback(lambda interpreter, _: describe(interpreter))
-        )
+            return GPUSuccess(plan_of(work, lookup(target), arch))
+        session = session_for(target)
+        return GPUSuccess(session._with_fallback(lambda choice, _: plan_of(work, choice, arch)))
     except GPUError as error:
         return GPUFailed(as_failure(error, caller()))

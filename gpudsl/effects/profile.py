@@ -32,9 +32,7 @@ def profile(program: GPU[A], on: Target | None = None) -> Profile[A]:
             titles = [(f"{x.emitter}: {1e3 * x.seconds:.3f} ms", x.steps) for x in event.kernels]
             launches.append((event.seconds, (event.work._replace(inputs=[]), titles)))
             launches[:] = [max(launches, key=lambda launch: launch[0])]
-        began += (
-            time.perf_counter() - recording_began
-        )  # The profile's own work is not the program's.
+        began += time.perf_counter() - recording_began  # Recording is not the program's time.
 
     with observing(record, kernel_times=True):
         result = run(program, on)

@@ -4,21 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import typing
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from types import UnionType
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Generic,
-    Never,
-    NoReturn,
-    ParamSpec,
-    TypeAlias,
-    TypeVar,
-    get_args,
-    overload,
-)
+from typing import TYPE_CHECKING, Any, Generic, Never, ParamSpec, TypeAlias, TypeVar, overload
 
 from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.base.location import caller
@@ -75,7 +65,7 @@ class GPU(Effectful, Generic[A_co]):
         """
         if not callable(handler):
             return not_a_function("recover", handler)
-        kinds = tuple(only) if isinstance(only, tuple | list) else get_args(only) or (only,)
+        kinds = tuple(only) if isinstance(only, tuple | list) else typing.get_args(only) or (only,)
         if not all(isinstance(kind, type) and issubclass(kind, GPUError) for kind in kinds):
             return fail(InvalidArgument(f"recover: only={only!r} is not a kind of GPUError"))
         return Recover(self, handler, kinds, caller())
@@ -98,7 +88,7 @@ class GPU(Effectful, Generic[A_co]):
         """Makes `x = yield from program` work, and be typed, in a `@do` function."""
         return (yield self)  # type: ignore[no-any-return]
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> Never:
         raise InvalidArgument(
             "a program has no truth value: get its result with `yield from` or run"
         )
@@ -207,6 +197,19 @@ def fail(error: GPUError) -> GPU[Never]:
     return Fail(error._detached(caller()))
 
 
+def errors_as_failures(f: Callable[P, GPU[A]]) -> Callable[P, GPU[A]]:
+    """Makes a function that builds a program give one that fails, where it would raise."""
+
+    @functools.wraps(f)
+    def build(*args: P.args, **kwargs: P.kwargs) -> GPU[A]:
+        try:
+            return f(*args, **kwargs)
+        except GPUError as error:
+            return fail(error)
+
+    return build
+
+
 @overload
 def defer(thunk: Callable[[], GPU[A]]) -> GPU[A]: ...
 @overload
@@ -236,16 +239,14 @@ def do(f: Callable[P, Do[A]]) -> Callable[P, GPU[A]]:
     return build
 
 
+@errors_as_failures
 def traverse(f: Callable[[A], GPU[B]], items: Iterable[A]) -> GPU[list[B]]:
     """Runs `f(item)` for each item in order, up to the first failure, and lists the results."""
     if not callable(f):
         return not_a_function("traverse", f)
     if isinstance(items, GPU) or not isinstance(items, Iterable):
-        return fail(InvalidArgument(f"expected an iterable, not a {type(items).__name__}"))
-    try:
-        copied = tuple(items)
-    except GPUError as error:
-        return fail(error)
+        raise InvalidArgument(f"expected an iterable, not a {type(items).__name__}")
+    copied = tuple(items)
 
     def steps() -> Do[list[B]]:
         results = []

@@ -12,20 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from gpudsl.base.errors import GPUError, InvalidArgument, OutOfMemory
 from gpudsl.base.location import boundary, caller
+from gpudsl.effects import program as p
 from gpudsl.effects.evaluation import force
 from gpudsl.effects.interrupts import Interrupts
-from gpudsl.effects.program import (
-    GPU,
-    Effect,
-    Ensure,
-    Fail,
-    On,
-    Pure,
-    Recover,
-    Steps,
-    Then,
-    not_a_program,
-)
+from gpudsl.effects.program import GPU, not_a_program
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.runtime.observing import OBSERVERS, effect_location
 from gpudsl.runtime.session import Session, Target, session_for
@@ -70,7 +60,7 @@ def run(program: GPU[A], on: Target | None = None) -> GPUResult[A]:
     if not isinstance(program, GPU):
         return GPUFailed(not_a_program("what run was given", program)._detached(caller()))
     with Interrupts() as interrupts:
-        return _Machine(On(program, on, caller()), interrupts).finish()
+        return _Machine(p.On(program, on, caller()), interrupts).finish()
 
 
 def as_failure(error: GPUError | MemoryError, where: str | None) -> GPUError:
@@ -121,25 +111,25 @@ class _Machine:
         if not self.cleanups:
             self.interrupts.raise_pending()
         match program:
-            case Then():
+            case p.Then():
                 self.stack.append(program)
                 self.next = program.first
-            case Pure(value):
+            case p.Pure(value):
                 self.value = value
-            case Effect(action, where):
+            case p.Effect(action, where):
                 self.perform(where, action, self.session)
-            case Fail(error):
+            case p.Fail(error):
                 self.error = error._detached(self.where)
-            case Steps(start, where):
+            case p.Steps(start, where):
                 self.where = where
                 body = self.call(start)
                 if not isinstance(body, Generator):
                     raise InvalidArgument("a @do function must be a generator: use `yield from`")
                 self.stack.append(_Resume(body, where))
-            case Recover() | Ensure():
+            case p.Recover() | p.Ensure():
                 self.stack += program, _Force(program.where)
                 self.next = program.body
-            case On(body, target, where):
+            case p.On(body, target, where):
                 self.where = where
                 session = self.effect(where, session_for, target)
                 self.stack += _RestoreSession(self.session), _Force(where)
@@ -171,7 +161,7 @@ class _Machine:
     def deliver(self, frame: Any) -> None:
         error = self.error
         match frame:
-            case Then(_, f, gives_program, where) if error is None:
+            case p.Then(_, f, gives_program, where) if error is None:
                 self.where, self.forced = where or self.where, _NOTHING
                 self.value = self.call(f, self.value)
                 if gives_program:
@@ -183,12 +173,11 @@ class _Machine:
                 self.forced = self.value
             case _RestoreSession(outer):
                 self.session = outer
-            case Recover(_, handler, kinds, where) if isinstance(error, kinds):
+            case p.Recover(_, handler, kinds, where) if isinstance(error, kinds):
                 self.where, self.forced = where or self.where, _NOTHING
-                self.continue_with(
-                    "the result of the handler given to recover", self.call(handler, error)
-                )
-            case Ensure(_, cleanup):
+                recovery = self.call(handler, error)
+                self.continue_with("the result of the handler given to recover", recovery)
+            case p.Ensure(_, cleanup):
                 self.stack.append(_AfterCleanup(self.value, error))
                 self.cleanups += 1
                 self.next = cleanup

@@ -1,4 +1,4 @@
-"""`compress`, `nonzero` and `unique_*`: the programs whose result shapes depend on data.
+"""`compress`, `filter`, `nonzero` and `unique_*`: the programs whose result shapes depend on data.
 
 Each has two stages on the device, and between them the host reads one number: how many elements
 there will be. The first stage keeps all that the second needs, so nothing is computed twice.
@@ -6,20 +6,22 @@ there will be. The first stage keeps all that the second needs, so nothing is co
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, SupportsIndex, TypeAlias, TypeVar, overload
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias, TypeVar, overload
 
 import numpy as np
 
 from gpudsl.base.dtypes import BOOL, I64
-from gpudsl.base.errors import GPUError, InvalidShape
+from gpudsl.base.errors import InvalidShape
 from gpudsl.base.location import caller
 from gpudsl.effects.evaluation import force, to_host
-from gpudsl.effects.program import GPU, Effect, fail
+from gpudsl.effects.program import GPU, Effect, errors_as_failures, traverse
+from gpudsl.effects.transfers import compute
 from gpudsl.graph import node
 from gpudsl.graph.node import Node
+from gpudsl.kernels.combinators import filter_mask
+from gpudsl.kernels.values import leaves, with_leaves
 from gpudsl.runtime.session import Session
 from gpudsl.tensor.arguments import axis_of
 from gpudsl.tensor.axes import flat
@@ -28,7 +30,6 @@ from gpudsl.tensor.tensor import AnyTensor, Tensor, Tensor1
 
 A = TypeVar("A")
 D = TypeVar("D", bound=np.generic)
-P = ParamSpec("P")
 _Of: TypeAlias = Tensor[D, *tuple[Any, ...]]
 
 
@@ -60,17 +61,6 @@ class UniqueAllResult(NamedTuple):
     indices: Tensor1[np.int64]
     inverse_indices: _Of[np.int64]
     counts: Tensor1[np.int64]
-
-
-def _errors_as_failures(f: Callable[P, GPU[A]]) -> Callable[P, GPU[A]]:
-    @functools.wraps(f)
-    def build(*args: P.args, **kwargs: P.kwargs) -> GPU[A]:
-        try:
-            return f(*args, **kwargs)
-        except GPUError as error:
-            return fail(error)
-
-    return build
 
 
 class _Mask(NamedTuple):
@@ -119,7 +109,7 @@ def _two_stages(flags: Node, needed: list[Node], finish: Callable[..., A]) -> GP
 def compress(mask: object, x: _Of[D], /, axis: SupportsIndex | None = None) -> GPU[_Of[D]]: ...
 @overload
 def compress(mask: object, x: object, /, axis: SupportsIndex | None = None) -> GPU[AnyTensor]: ...
-@_errors_as_failures
+@errors_as_failures
 def compress(mask: Any, x: Any, /, axis: SupportsIndex | None = None) -> GPU[AnyTensor]:
     """The program that gives the elements of `x` where `mask` is true, in order.
 
@@ -149,15 +139,14 @@ def compress(mask: Any, x: Any, /, axis: SupportsIndex | None = None) -> GPU[Any
         if mask.flags.shape[0] > shape[along]:
             positions = node.check_index(positions, along, shape[along])
         if not shape[along]:  # There is nothing to read, and the check fails for any position.
-            resident = node.broadcast(
-                converted(0, source.dtype), (*shape[:along], 1, *shape[along + 1 :])
-            )
+            zero = converted(0, source.dtype)
+            resident = node.broadcast(zero, (*shape[:along], 1, *shape[along + 1 :]))
         return Tensor(node.gather(resident, positions, along))
 
     return _two_stages(flags, [source], finish)
 
 
-@_errors_as_failures
+@errors_as_failures
 def nonzero(x: object, /) -> GPU[tuple[Tensor1[np.int64], ...]]:
     """The program that gives the positions of the non-zero elements: a vector for each axis."""
     flags = node_as(x, BOOL)
@@ -188,9 +177,8 @@ def _unique(x: object, pick: Callable[[UniqueAllResult], A], *, with_order: bool
     def finish(mask: _Mask, ordered: Node, order: Node = order) -> A:
         starts, end = mask.positions(), node.broadcast(converted(size, I64), (min(size, 1),))
         stops = node.concatenate([node.take_ranges(starts, [range(1, mask.total)]), end], 0)
-        inverse = _scattered(
-            node.apply("subtract", mask.prefix_sum(), 1), order, size, ascending=False
-        )
+        ranks = node.apply("subtract", mask.prefix_sum(), 1)
+        inverse = _scattered(ranks, order, size, ascending=False)
         fields = (
             node.gather(ordered, starts, 0),
             node.gather(order, starts, 0),
@@ -206,7 +194,7 @@ def _unique(x: object, pick: Callable[[UniqueAllResult], A], *, with_order: bool
 def unique_values(x: _Of[D], /) -> GPU[Tensor1[D]]: ...
 @overload
 def unique_values(x: object, /) -> GPU[Tensor1[Any]]: ...
-@_errors_as_failures
+@errors_as_failures
 def unique_values(x: object, /) -> GPU[Tensor1[Any]]:
     """The program that gives the distinct elements of `x`, sorted.
 
@@ -215,13 +203,13 @@ def unique_values(x: object, /) -> GPU[Tensor1[Any]]:
     return _unique(x, lambda found: found.values, with_order=False)
 
 
-@_errors_as_failures
+@errors_as_failures
 def unique_counts(x: object, /) -> GPU[UniqueCountsResult]:
     """The program that gives `unique_values`, and how often each occurs."""
     return _unique(x, lambda all: UniqueCountsResult(all.values, all.counts), with_order=False)
 
 
-@_errors_as_failures
+@errors_as_failures
 def unique_inverse(x: object, /) -> GPU[UniqueInverseResult]:
     """The program that gives `unique_values`, and the indices into them that make `x` again."""
     return _unique(
@@ -229,7 +217,25 @@ def unique_inverse(x: object, /) -> GPU[UniqueInverseResult]:
     )
 
 
-@_errors_as_failures
+@errors_as_failures
 def unique_all(x: object, /) -> GPU[UniqueAllResult]:
     """The program that gives `unique_values` with their first positions, inverse and counts."""
     return _unique(x, lambda found: found, with_order=True)
+
+
+@overload
+def filter(pred: Callable[[Any], object], x: _Of[D], /) -> GPU[Tensor1[D]]: ...
+@overload
+def filter(pred: Callable[[Any], object], x: object, /) -> GPU[Any]: ...
+@errors_as_failures
+def filter(pred: Callable[[Any], object], x: object, /) -> GPU[Any]:
+    """The program that gives the elements for which `pred` holds, as a vector in row-major order.
+
+    If `x` is a tuple of tensors, `pred` takes a tuple, and the result is one.
+    """
+    mask, tensors = filter_mask(pred, x)
+    if not isinstance(tensors, tuple):
+        return compress(mask, tensors)
+    xs = list(leaves(tensors))
+    kept = compute(mask).flat_map(lambda flags: traverse(lambda x: compress(flags, x), xs))
+    return kept.map(lambda results: with_leaves(tensors, results))

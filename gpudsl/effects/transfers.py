@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from enum import Enum
 from typing import Any, TypeAlias, TypeVar, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpudsl.base.casting import Array
-from gpudsl.base.dtypes import DType, as_dtype
-from gpudsl.base.errors import GPUError, InvalidArgument
+from gpudsl.base.dtypes import DType, as_dtype, is_float, is_integer
+from gpudsl.base.errors import InvalidArgument
 from gpudsl.base.location import caller
 from gpudsl.effects.evaluation import make_resident, to_host
-from gpudsl.effects.packing import PackMode, storage_for
-from gpudsl.effects.program import GPU, Effect, fail
+from gpudsl.effects.program import GPU, Effect, errors_as_failures
 from gpudsl.graph import node
-from gpudsl.runtime.borrowing import borrow, converted
+from gpudsl.graph.freeze import freeze
+from gpudsl.runtime.borrowing import borrow
 from gpudsl.runtime.connection import Resident
 from gpudsl.runtime.session import Session
 from gpudsl.tensor import signatures as like
@@ -30,6 +31,32 @@ D = TypeVar("D", bound=np.generic)
 D2 = TypeVar("D2", bound=np.generic)
 D3 = TypeVar("D3", bound=np.generic)
 _Of: TypeAlias = Tensor[D, *tuple[Any, ...]]
+
+
+class PackMode(Enum):
+    """How `upload` stores data. The tensor's dtype does not change, and storage never widens.
+
+    Floats round to nearest even. Integers keep their low bits and their signedness.
+    """
+
+    EXACT = "exact"
+    PREFER_F32 = "float32"
+    PREFER_F16 = "float16"
+    PREFER_I32 = "int32"
+    PREFER_I16 = "int16"
+    PREFER_I8 = "int8"
+
+
+def _storage_for(dtype: DType, mode: PackMode) -> DType:
+    """The dtype in which elements of `dtype` are stored."""
+    if not isinstance(mode, PackMode):
+        raise InvalidArgument(f"pack must be a PackMode, not {mode!r}")
+    if mode is PackMode.EXACT:
+        return dtype
+    narrow = np.dtype(mode.value)
+    if not (is_float(dtype) if is_float(narrow) else is_integer(dtype)):
+        raise InvalidArgument(f"{mode} cannot pack {dtype} data")
+    return np.dtype(f"{dtype.kind}{narrow.itemsize}") if narrow.itemsize < dtype.itemsize else dtype
 
 
 @overload
@@ -59,6 +86,7 @@ def upload(
     pack: PackMode = ...,
     copy: bool = True,
 ) -> GPU[_Of[Any]]: ...
+@errors_as_failures
 def upload(
     array: object,
     *,
@@ -79,17 +107,12 @@ def upload(
         copy: False lends the array instead. It must not change while the program or its
             tensor is in use.
     """
-    try:
-        if isinstance(array, Tensor):
-            raise InvalidArgument("upload takes host data: use gd.compute for a tensor")
-        device = cuda_device(array)
-        data, tensor_dtype = (
-            _from_host(array, dtype, shape, pack, copy)
-            if device is None
-            else _from_cuda(borrow(array, device, copy=copy), dtype, shape, pack)
-        )
-    except GPUError as error:
-        return fail(error)
+    if isinstance(array, Tensor):
+        raise InvalidArgument("upload takes host data: use gd.compute for a tensor")
+    if (device := cuda_device(array)) is None:
+        data, tensor_dtype = _from_host(array, dtype, shape, pack, copy)
+    else:
+        data, tensor_dtype = _from_cuda(borrow(array, device, copy=copy), dtype, shape, pack)
     where = caller()
 
     def send(session: Session) -> AnyTensor:
@@ -107,7 +130,7 @@ def _from_host(
     if shape is not None:
         node.check_size(shape := infer_shape("upload", shape, data.shape), data.dtype)
         data = data.reshape(shape)
-    return host_array(data, storage_for(data.dtype, pack), copy=False), data.dtype
+    return host_array(data, _storage_for(data.dtype, pack), copy=False), data.dtype
 
 
 def _from_cuda(
@@ -116,7 +139,11 @@ def _from_cuda(
     x = node.cast(node.leaf(source), source.dtype if dtype is None else as_dtype(dtype))
     if shape is not None:
         x = node.reshape(x, infer_shape("upload", shape, x.shape))
-    return converted(source, node.cast(x, storage_for(x.dtype, pack))), x.dtype
+    stored = node.cast(x, _storage_for(x.dtype, pack))
+    if stored.op is not source:  # Converts on the device that holds it.
+        (stored,) = source.home.compute(freeze([stored], lift_floats=False))
+    assert isinstance(stored.op, Resident)
+    return stored.op, x.dtype
 
 
 @typed(like.asarray)

@@ -22,9 +22,8 @@ class _Box(NamedTuple):
 
     @property
     def size(self) -> tuple[float, float]:
-        return max(map(len, self.lines)) * _CHAR_WIDTH + 2 * _PAD, len(
-            self.lines
-        ) * _LINE_HEIGHT + _PAD
+        columns = max(map(len, self.lines))
+        return columns * _CHAR_WIDTH + 2 * _PAD, len(self.lines) * _LINE_HEIGHT + _PAD
 
 
 def _operands(graph: Graph, path: Path) -> list[Path]:
@@ -32,12 +31,12 @@ def _operands(graph: Graph, path: Path) -> list[Path]:
     op, operands, _, _ = graph.step_at(path)
     if isinstance(op, p.Input) and path[1:]:
         return [(*path[:-3], graph.step_at(path[:-2]).operands[op.index])]
-    if isinstance(op, p.Result) and isinstance(
-        x := graph.step_at((*path[:-1], operands[0])).op, p.Control
-    ):
-        ends = ((k, body.outputs[op.index]) for k, body in enumerate(x.bodies))
-        return [(*path[:-1], operands[0], *end) for end in ends]
-    return [(*path[:-1], k) for k in operands]
+    operand_paths = [(*path[:-1], k) for k in operands]
+    if isinstance(op, p.Result):
+        (parent,) = operand_paths
+        if isinstance(control := graph.step_at(parent).op, p.Control):
+            return [(*parent, k, body.outputs[op.index]) for k, body in enumerate(control.bodies)]
+    return operand_paths
 
 
 def _boxes(

@@ -6,11 +6,7 @@ from dataclasses import dataclass, field, replace
 from gpudsl.base.text import format_lines, printable, table
 from gpudsl.graph.graph import Graph, Path
 from gpudsl.graph.node import Line, line_at
-from gpudsl.graph.primitives import (
-    Constant,
-    Input,
-    View,
-)
+from gpudsl.graph.primitives import Constant, Input, View
 from gpudsl.reports.drawing import draw
 
 

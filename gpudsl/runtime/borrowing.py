@@ -2,10 +2,7 @@
 
 from gpudsl.base.casting import Array
 from gpudsl.base.errors import DeviceUnavailable
-from gpudsl.graph.freeze import freeze
-from gpudsl.graph.node import Node
-from gpudsl.runtime.connection import Connection, Resident
-from gpudsl.runtime.interpreter import CONNECTIONS
+from gpudsl.runtime.connection import Resident, shared_connection
 from gpudsl.runtime.registry import lookup
 from gpudsl.tensor.host import cuda_device, host_array
 
@@ -22,22 +19,10 @@ def borrow(data: object, device: int, *, copy: bool) -> Resident:
     They belong to no session. One that uses them counts them against its own `memory_limit`.
     """
     try:
-        interpreter = lookup("cuda")
-        opened = vars(interpreter).setdefault(CONNECTIONS, {})
-        connection: Connection = opened.get(device) or opened.setdefault(
-            device, Connection(interpreter, device)
-        )
+        connection = shared_connection(lookup("cuda"), device)
     except DeviceUnavailable as error:
         raise DeviceUnavailable(
             f"this {type(data).__name__} is on CUDA device {device}, "
             f"and only cuda can read it there: {error.message}"
         ) from None
     return connection.borrow(data, copy=copy)
-
-
-def converted(source: Resident, result: Node) -> Resident:
-    """Computes `result`, which depends on `source` alone, on the device that holds `source`."""
-    if result.op is not source:
-        (result,) = source.home.compute(freeze([result], lift_floats=False))
-    assert isinstance(result.op, Resident)
-    return result.op

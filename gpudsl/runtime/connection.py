@@ -26,18 +26,11 @@ from gpudsl.base.errors import (
     TransferFailed,
 )
 from gpudsl.graph import node
-from gpudsl.graph.compatibility import with_single_result_calls
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.node import HostData, Node, Placeholder, Source, line_at
-from gpudsl.runtime.interpreter import (
-    CONNECTIONS,
-    Device,
-    DeviceInfo,
-    Executable,
-    HostDevice,
-    Interpreter,
-)
+from gpudsl.reports.plan import Plan
+from gpudsl.runtime.interpreter import CONNECTIONS, DeviceInfo, Executable, HostDevice, Interpreter
 from gpudsl.runtime.memory import Allocation, MemoryTracker
 from gpudsl.runtime.observing import report, wants_kernel_times
 from gpudsl.tracing.placeholders import ESCAPED, escaped
@@ -49,18 +42,16 @@ def guarded(kind: type[GPUError], what: str, action: Callable[..., A], *args: An
     """Calls into an interpreter. Whatever goes wrong there becomes a `GPUError`."""
     try:
         return action(*args)
-    except GPUError:
-        raise
     except Exception as error:
         raise _typed(kind, what, error) from None
 
 
 def _typed(kind: type[GPUError], what: str, error: Exception) -> GPUError:
+    if isinstance(error, GPUError):
+        return error
     if isinstance(error, MemoryError):
         return OutOfMemory(f"{what}: {str(error) or 'the allocation failed'}")
-    return (
-        error if isinstance(error, GPUError) else kind(f"{what}: {type(error).__name__}: {error}")
-    )
+    return kind(f"{what}: {type(error).__name__}: {error}")
 
 
 def devices_of(interpreter: Interpreter) -> list[DeviceInfo]:
@@ -69,6 +60,14 @@ def devices_of(interpreter: Interpreter) -> list[DeviceInfo]:
     if not found:
         raise DeviceUnavailable(f"{interpreter.name} found no device")
     return list(found)
+
+
+def plan_of(work: Frozen, interpreter: Interpreter, arch: str | None) -> Plan:
+    """How `interpreter` would run a graph, with the user's lines for each kernel."""
+    graph, what = interpreter._graph_adapter()(work.graph), f"planning for {interpreter.name}"
+    with Blame(work, or_output=False):
+        plan = guarded(KernelFailed, what, interpreter.explain, graph, arch)
+    return plan._with_lines(work.graph, work.lines)
 
 
 class Resident(Source):
@@ -98,20 +97,19 @@ class Connection:
     closed = True  # Until __init__ has got as far as a device to close.
 
     def __init__(self, interpreter: Interpreter, device: int | None = None) -> None:
-        self.name, self._interpreter = interpreter.name, weakref.ref(interpreter)
+        self.name = name = interpreter.name
+        self._interpreter = weakref.ref(interpreter)
         ids = [info.id for info in devices_of(interpreter)]
         if device is not None and device not in ids:
-            raise DeviceUnavailable(f"{self.name} has no device {device!r}; its devices are {ids}")
+            raise DeviceUnavailable(f"{name} has no device {device!r}; its devices are {ids}")
         chosen = ids[0] if device is None else device
         self.memory = MemoryTracker(interpreter.memory_limit)
         self._allocations = weakref.WeakKeyDictionary[Source, Allocation]()
         self._borrowers: weakref.WeakSet[Connection] = weakref.WeakSet()
-        self._caching, self._multi_result_calls = interpreter.cache, interpreter.multi_result_calls
+        self._caching, self._adapt = interpreter.cache, interpreter._graph_adapter()
         self._compiled: Cache[_Compiled] = compiled_graphs(lambda compiled: compiled.steps)
-        with report("open", self.name):
-            self._device: Device = guarded(
-                DeviceUnavailable, f"opening {self.name}", interpreter.open, chosen
-            )
+        with report("open", name):
+            self._device = guarded(DeviceUnavailable, f"opening {name}", interpreter.open, chosen)
         self._open = [self._device]
         self.closed = False
 
@@ -228,9 +226,8 @@ class Connection:
 
     def _receive(self, method: Callable[[Any], Array], held: Allocation, shape: Shape) -> Array:
         with report("download", self.name) as event:
-            array = np.asarray(
-                guarded(TransferFailed, f"download from {self.name}", method, held.buffer)
-            )
+            what = f"download from {self.name}"
+            array = np.asarray(guarded(TransferFailed, what, method, held.buffer))
             if array.size != math.prod(shape):
                 raise TransferFailed(f"{self.name} gave {array.size} elements for shape {shape}")
             if event:
@@ -250,10 +247,8 @@ class Connection:
         return held
 
     def _compile(self, graph: Graph) -> _Compiled:
-        graph = graph if self._multi_result_calls else with_single_result_calls(graph)
-        executable = guarded(
-            KernelFailed, f"compiling for {self.name}", self._device.compile, graph
-        )
+        graph, what = self._adapt(graph), f"compiling for {self.name}"
+        executable = guarded(KernelFailed, what, self._device.compile, graph)
         outputs = [graph.steps[k] for k in graph.outputs]
         stored = list(executable.dtypes or [step.dtype for step in outputs])
         if len(stored) != len(outputs):
@@ -327,20 +322,22 @@ def on_host(source: Source, *, copy: bool) -> Array:
     raise escaped(source)
 
 
-def shared_connection(interpreter: Interpreter, *, retry: bool) -> Connection:
-    """The interpreter's shared connection, which is used when no session is named.
+def shared_connection(
+    interpreter: Interpreter, device: int | None = None, *, retry: bool = True
+) -> Connection:
+    """The interpreter's connection to a device, which is used when no session is named.
 
     Looking for a missing library or driver takes longer than a small call does. So without
-    `retry`, an interpreter that was unavailable once is not tried again.
+    `retry`, a device that was unavailable once is not tried again.
     """
     opened = vars(interpreter).setdefault(CONNECTIONS, {})
-    found: Connection | None = opened.get("shared")
+    found: Connection | None = opened.get(device)
     if found is None:
-        if not retry and "unavailable" in opened:
-            raise DeviceUnavailable(opened["unavailable"])
+        if not retry and (device, "unavailable") in opened:
+            raise DeviceUnavailable(opened[device, "unavailable"])
         try:
-            found = opened.setdefault("shared", Connection(interpreter))
+            found = opened.setdefault(device, Connection(interpreter, device))
         except DeviceUnavailable as error:
-            opened["unavailable"] = error.message
+            opened[device, "unavailable"] = error.message
             raise
     return found

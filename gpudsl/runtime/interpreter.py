@@ -12,6 +12,7 @@ import numpy as np
 from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import DType, every_dtype
 from gpudsl.base.errors import InvalidArgument, Unsupported
+from gpudsl.graph.compatibility import with_single_result_calls
 from gpudsl.graph.graph import Graph, Shape
 from gpudsl.reports.plan import Plan
 from gpudsl.reports.profile import KernelTime
@@ -165,6 +166,10 @@ class Interpreter(ABC):
     def explain(self, graph: Graph, arch: str | None) -> Plan:
         """How `graph` would run, on this machine or on the architecture named."""
         raise Unsupported(f"{self.name} does not describe its plans")
+
+    def _graph_adapter(self) -> Callable[[Graph], Graph]:
+        """What puts a graph in the form that this interpreter takes. It does not hold `self`."""
+        return (lambda graph: graph) if self.multi_result_calls else with_single_result_calls
 
     def __repr__(self) -> str:
         """Leaves out the options that have their defaults."""

@@ -48,8 +48,10 @@ def name_of(interpreter: Interpreter) -> str | None:
     return next((name for name, loaded in _loaded.items() if loaded is interpreter), None)
 
 
-def lookup(name: str) -> Interpreter:
-    """The shared interpreter with this name, which is created on first use."""
+def lookup(name: str | Interpreter) -> Interpreter:
+    """The shared interpreter with this name, created on first use. An interpreter gives itself."""
+    if not isinstance(name, str):
+        return name
     if name in _loaded:
         return _loaded[name]
     point = None if name in _BUILT_IN else _entry_points(tuple(sys.path)).get(name)

@@ -106,11 +106,9 @@ class Session:
     def _open(self, index: int, choice: str | Interpreter) -> tuple[Interpreter, Connection] | None:
         if index in self._opened:
             return self._opened[index]
+        redirect = REDIRECT.get()
         try:
-            if redirect := REDIRECT.get():
-                interpreter = redirect.swap(choice)
-            else:
-                interpreter = lookup(choice) if isinstance(choice, str) else choice
+            interpreter = redirect.swap(choice) if redirect else lookup(choice)
             if self._owner:
                 found = interpreter, Connection(interpreter, self._device)
             else:

@@ -1,4 +1,4 @@
-"""`Case`: a graph with its input data, from which smaller test cases can be cut."""
+"""Runs a program on the oracle, and keeps each launch as a `Case`: a graph with its input data."""
 
 from __future__ import annotations
 
@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from gpudsl.base import trees
 from gpudsl.base.casting import Array
 from gpudsl.base.errors import GPUError
+from gpudsl.effects.evaluation import stored_arrays
 from gpudsl.effects.program import GPU
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
+from gpudsl.effects.runloop import as_failure, run
 from gpudsl.graph import primitives as p
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Path, Step, bodies_of
@@ -22,7 +25,8 @@ from gpudsl.interpreters.cpu.scalars import Settings
 from gpudsl.runtime.connection import on_host, shared_connection
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.observing import Event, observing
-from gpudsl.testing.outcomes import run_all_on
+from gpudsl.runtime.session import redirected
+from gpudsl.tensor.tensor import Tensor
 
 LEAVES = p.Input | p.Parameter | p.Constant
 
@@ -44,9 +48,9 @@ class Case:
         """The graph's outputs on an interpreter."""
         try:
             work = Frozen(self.graph, self.inputs, self.scalars, [])
-            return GPUSuccess(shared_connection(on, retry=True).fetch(work))
+            return GPUSuccess(shared_connection(on).fetch(work))
         except GPUError as error:
-            return GPUFailed(error.with_traceback(None)._detached())
+            return GPUFailed(as_failure(error, None))
 
     @cached_property
     def values(self) -> list[Any]:
@@ -61,17 +65,15 @@ class Case:
 
     def value_of(self, step: Step, operands: list[Any], step_id: int = 0, **options: Any) -> Any:
         """The oracle's value of `step` for these operands. `options` are those of `Settings`."""
-        return oracle.value_of(
-            step_id, step, operands, self.inputs, self.scalars, Settings(**options)
-        )
+        settings = Settings(**options)
+        return oracle.value_of(step_id, step, operands, self.inputs, self.scalars, settings)
 
     def sliced(self, outputs: Sequence[int], cuts: Collection[int] = ()) -> Case:
         """The backward slice of `outputs`. Steps in `cuts` become inputs, with oracle values."""
         needed, old = set(outputs), self.graph.steps
         for step_id in range(max(outputs), -1, -1):
-            needed.update(
-                old[step_id].operands if step_id in needed and step_id not in cuts else ()
-            )
+            if step_id in needed and step_id not in cuts:
+                needed.update(old[step_id].operands)
         new = {step_id: position for position, step_id in enumerate(sorted(needed))}
         steps, inputs, scalars = [], list[Array](), list[np.generic]()
         for step_id in new:
@@ -121,6 +123,21 @@ class Case:
         return [k for k, step in enumerate(self.graph.steps) if not isinstance(step.op, free)]
 
 
+def downloaded(result: GPUResult[Any]) -> GPUResult[Any]:
+    """`result` with an array for each of its tensors."""
+    try:
+        arrays = stored_arrays(trees.leaves_in(result, Tensor))
+    except GPUError as error:
+        return GPUFailed(error._detached())
+    return GPUSuccess(trees.replace(result.unwrap(), arrays)) if arrays else result
+
+
+def run_all_on(oracle: Interpreter, program: GPU[Any]) -> GPUResult[Any]:
+    """Runs all of `program` on `oracle`, whatever targets it names."""
+    with redirected(lambda _: oracle):
+        return downloaded(run(program, oracle))
+
+
 def launches_of(program: GPU[Any]) -> tuple[GPUResult[Any], list[tuple[Case, Frozen]]]:
     """Runs `program` on the oracle. Gives the outcome, and each graph launched with its lines."""
     launches = []
@@ -129,9 +146,8 @@ def launches_of(program: GPU[Any]) -> tuple[GPUResult[Any], list[tuple[Case, Fro
         if event.kind == "launch" and (work := event.work):
             inputs = [on_host(x, copy=False) if isinstance(x, Source) else x for x in work.inputs]
             lines = [line or event.where for line in work.lines]
-            launches.append(
-                (Case(work.graph, inputs, work.scalars), work._replace(inputs=[], lines=lines))
-            )
+            case = Case(work.graph, inputs, work.scalars)
+            launches.append((case, work._replace(inputs=[], lines=lines)))
 
     with observing(record):
         return run_all_on(CPU(), program), launches

@@ -8,23 +8,22 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from gpudsl.base.errors import GPUError, InvalidArgument
+from gpudsl.base.errors import GPUError, InvalidArgument, Unsupported
 from gpudsl.effects.program import GPU, not_a_program
 from gpudsl.effects.results import GPUFailed
 from gpudsl.effects.runloop import run
 from gpudsl.graph import primitives as p
-from gpudsl.graph.compatibility import with_single_result_calls
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Path, is_multi_result
 from gpudsl.graph.node import line_at
 from gpudsl.interpreters.cpu import CPU
 from gpudsl.interpreters.cpu.perturbed import Perturbed
+from gpudsl.runtime.connection import plan_of
 from gpudsl.runtime.interpreter import Interpreter
-from gpudsl.runtime.observing import observing
+from gpudsl.runtime.observing import Event, observing
 from gpudsl.runtime.session import Target, session_for
-from gpudsl.testing.cases import Case, launches_of
+from gpudsl.testing.cases import Case, downloaded, launches_of, run_all_on
 from gpudsl.testing.judging import Difference, Judgement, Tolerance, judge
-from gpudsl.testing.outcomes import downloaded, interpreter_recorder, run_all_on
 from gpudsl.testing.reports import Report
 from gpudsl.testing.reproducers import reproducer
 from gpudsl.testing.shrinking import Shrinker
@@ -54,9 +53,8 @@ def check(
     for name, value in {"rtol": rtol, "atol": atol}.items():
         if value is not None and not (isinstance(value, Real) and 0 <= value < math.inf):
             raise InvalidArgument(f"{name} must be a finite number from 0 up, not {value!r}")
-    tolerance = (
-        None if rtol is None and atol is None else Tolerance(float(rtol or 0), float(atol or 0))
-    )
+    is_given = rtol is not None or atol is not None
+    tolerance = Tolerance(float(rtol or 0), float(atol or 0)) if is_given else None
     report, judgement, used = _compare(program, on, tolerance)
     if report.ok and not judgement.is_far:
         return report
@@ -103,8 +101,18 @@ def assert_agrees(
 def _compare(
     program: GPU[Any], on: Target | None, tolerance: Tolerance | None
 ) -> tuple[Report, Judgement, Sequence[Interpreter | None]]:
-    used: list[Interpreter | None] = []
-    with observing(interpreter_recorder(used)):
+    used: list[Interpreter | None] = []  # The interpreter that ran each graph.
+    was_refused = False
+
+    def record(event: Event) -> None:
+        nonlocal was_refused
+        if event.kind == "compile":
+            if was_refused:  # A preference list has fallen back to its next entry.
+                used.pop()
+            used.append(event.interpreter)
+            was_refused = isinstance(event.error, Unsupported)
+
+    with observing(record):
         actual = downloaded(run(program, on))
     targets = [target for target in dict.fromkeys(used) if target]
     names = [target.name for target in targets]
@@ -161,8 +169,7 @@ def _localised(
 
 def _kernel_computing(target: Interpreter, work: Frozen, path: Path) -> str | None:
     try:
-        graph = work.graph if target.multi_result_calls else with_single_result_calls(work.graph)
-        kernels = target.explain(graph, None).kernels
+        kernels = plan_of(work, target, None).kernels
     except GPUError:
         return None
     for number, kernel in enumerate(kernels):

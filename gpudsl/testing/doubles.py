@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, NamedTuple, TypeAlias, get_args
 
 from gpudsl.base import errors
 from gpudsl.base.casting import Array
@@ -15,11 +15,11 @@ from gpudsl.effects.program import snapshot
 from gpudsl.graph.graph import Graph
 from gpudsl.reports.plan import Plan
 from gpudsl.runtime.interpreter import Deviation, Device, DeviceInfo, Executable, Interpreter
+from gpudsl.runtime.observing import Kind
 from gpudsl.runtime.registry import lookup
 from gpudsl.runtime.session import REDIRECT, Target, session_for
 from gpudsl.tensor.arguments import integer, one_of
 
-Kind: TypeAlias = Literal["open", "upload", "compile", "launch", "download"]
 ErrorSpec: TypeAlias = GPUError | type[GPUError] | None
 
 _COUNT_LOCK = threading.Lock()
@@ -53,8 +53,16 @@ class WrappedBuffer:
         self.buffer, self.nbytes = buffer, nbytes
 
 
+def _forwarded(option: str) -> Any:
+    return property(lambda proxy: getattr(proxy._inner, option))
+
+
 class Proxy(Interpreter):
     """Forwards to its target, whose name and options it has, but opens its own connections."""
+
+    memory_limit = _forwarded("memory_limit")
+    cache = _forwarded("cache")
+    multi_result_calls = _forwarded("multi_result_calls")
 
     def __init__(self, target: Target | None) -> None:
         self.target = snapshot(target)
@@ -68,7 +76,7 @@ class Proxy(Interpreter):
     @property
     def _inner(self) -> Interpreter:
         if isinstance(self.target, str | Interpreter):
-            return lookup(self.target) if isinstance(self.target, str) else self.target
+            return lookup(self.target)
         token = REDIRECT.set(None)
         try:
             return next(session_for(self.target)._available())[0]
@@ -78,14 +86,6 @@ class Proxy(Interpreter):
     @property
     def name(self) -> str:  # type: ignore[override]
         return self.target if isinstance(self.target, str) else self._inner.name
-
-    @property
-    def memory_limit(self) -> int | None:  # type: ignore[override]
-        return self._inner.memory_limit
-
-    @property
-    def cache(self) -> bool:  # type: ignore[override]
-        return self._inner.cache
 
     @property
     def fast_math(self) -> bool:
@@ -141,10 +141,8 @@ class _ProxyDevice(Device):
 
     def compile(self, graph: Graph) -> Executable:
         self.before(Effect("compile"))
-        executable, sizes = (
-            self.inner.compile(graph),
-            [graph.steps[k].nbytes for k in graph.outputs],
-        )
+        executable = self.inner.compile(graph)
+        sizes = [graph.steps[k].nbytes for k in graph.outputs]
         before, wrap = self.before, self.wrap
 
         def run(buffers: Sequence[WrappedBuffer], scalars: Sequence[Any]) -> list[WrappedBuffer]:

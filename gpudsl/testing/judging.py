@@ -6,7 +6,7 @@ of the furthest that those runs move it.
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -152,14 +152,11 @@ def judge(
 ) -> Judgement:
     """Compares two outcomes. `perturbed(seed)` is called only until all is explained."""
     ours, theirs = leaves_of(got), leaves_of(want)
-    runs: Iterator[dict[str, Any]] = (
-        leaves_of(perturbed(n)) for n in range(0 if tolerance else _MAX_RUNS)
-    )
+    runs = (leaves_of(perturbed(seed)) for seed in range(0 if tolerance else _MAX_RUNS))
     if mismatch := _structural_mismatch(ours, theirs):
         path = mismatch.leaf
         moves = (not np.all(_form(x.get(path)) == _form(theirs.get(path))) for x in runs)
-        is_failure = isinstance(mismatch.actual, GPUError)
-        if is_failure:  # Only the same kind of failure explains one.
+        if isinstance(mismatch.actual, GPUError):  # Only the same kind of failure explains one.
             moves = (type(x.get(path)) is type(mismatch.actual) for x in runs)
         return Judgement("rounding" if any(moves) else "diverged", mismatch, is_far=True)
     with np.errstate(all="ignore"):
@@ -169,8 +166,9 @@ def judge(
             if is_numeric(x)
         )
         leaves = [leaf for leaf in compared if len(leaf.positions)]
-        for leaf in leaves if tolerance else ():
-            leaf.allow(tolerance)  # type: ignore[arg-type]
+        if tolerance:
+            for leaf in leaves:
+                leaf.allow(tolerance)
         while (wrong := [x for x in leaves if not x.explained.all()]) and (run := next(runs, None)):
             for leaf in wrong:
                 if _form(run.get(leaf.path)) == _form(theirs[leaf.path]):

@@ -143,9 +143,8 @@ class _Backtracker:
                     return
                 step_id, position = found
                 x, where = case.values[step_id], line_at(self.work.lines, case.origins[step_id])
-        self.sources.append(
-            NanSource("the data given", where, _index(x, position), _element(x, position))
-        )
+        element = _index(x, position), _element(x, position)
+        self.sources.append(NanSource("the data given", where, *element))
 
     def to_input(self, case: Case, step_id: int, position: int) -> tuple[int, int] | None:
         """The `Input` step that an element comes from, or None if its origin is in this graph."""

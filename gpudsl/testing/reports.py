@@ -1,6 +1,6 @@
 """`Report`: what `check` gives, and how it prints."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from gpudsl.base.errors import GPUError
@@ -45,7 +45,7 @@ class Report:
     operations: int = 0
     _result: Difference | None = None
     _fault: Difference | None = None
-    _note: str = field(default="")
+    _note: str = ""
 
     @property
     def ok(self) -> bool:
@@ -77,9 +77,8 @@ class Report:
         lines = [printable(f"{self.target} {_HEADLINES[self.verdict]}")]
         lines += [f"  {name:10} {printable(text)}" for name, text in rows.items() if text]
         if self.reproducer:
-            lines.append(
-                f"  .reproducer is a script of {self.operations} operation(s) that fails too"
-            )
+            size = f"{self.operations} operation(s)"
+            lines.append(f"  .reproducer is a script of {size} that fails too")
         return "\n".join(lines)
 
     def _described(self, leaf: str, difference: Difference) -> str:
@@ -91,6 +90,5 @@ class Report:
         if index is None:
             return f"{leaf or 'it'} is {a}, and on the oracle {b}"
         place = f"{leaf} at {list(index)}".strip() if index else leaf or "it"
-        return (
-            f"{place} is {a}, and on the oracle {b} ({count:,} of {size:,}; allowed: {allowed:.2g})"
-        )
+        extent = f"{count:,} of {size:,}; allowed: {allowed:.2g}"
+        return f"{place} is {a}, and on the oracle {b} ({extent})"

@@ -17,10 +17,9 @@ import gpudsl as gd
 from gpudsl.base import records
 from gpudsl.base.casting import Array, cast
 from gpudsl.base.dtypes import F64, is_float
-from gpudsl.base.errors import GPUError
 from gpudsl.base.location import caller
 from gpudsl.base.text import printable
-from gpudsl.effects.program import GPU, Effect, fail
+from gpudsl.effects.program import GPU, Effect, errors_as_failures
 from gpudsl.graph import primitives as p
 from gpudsl.graph.compatibility import with_trusted_names
 from gpudsl.graph.freeze import Frozen
@@ -42,16 +41,13 @@ from gpudsl import testing
 """
 
 
+@errors_as_failures
 def replay(graph: str, inputs: Sequence[Array], scalars: Sequence[np.generic] = ()) -> GPU[Any]:
     """The program that runs a graph from a reproducer, exactly as it is, to a list of arrays."""
-    try:
-        parsed = records.typed(Graph, records.parsed(graph))
-        validate(parsed, [(x.shape, x.dtype) for x in inputs], [x.dtype for x in scalars])
-    except GPUError as error:
-        return fail(error)
-    work = Frozen(
-        with_trusted_names(parsed), [np.array(x, order="C") for x in inputs], list(scalars), []
-    )
+    parsed = records.typed(Graph, records.parsed(graph))
+    validate(parsed, [(x.shape, x.dtype) for x in inputs], [x.dtype for x in scalars])
+    arrays = [np.array(x, order="C") for x in inputs]
+    work = Frozen(with_trusted_names(parsed), arrays, list(scalars), [])
     return Effect(lambda session: session._run(lambda connection: connection.fetch(work)), caller())
 
 

@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from types import UnionType
 
 import numpy as np
 
@@ -49,11 +50,7 @@ class Shrinker:
 
     def _end_early(self) -> None:
         original, steps = self.case, self.case.graph.steps
-        ends = [
-            k
-            for k, x in enumerate(steps)
-            if not (isinstance(x.op, LEAVES | p.View) or is_multi_result(x.op))
-        ]
+        ends = [k for k, step in enumerate(steps) if _computes(step, LEAVES | p.View)]
         last_use = {operand: k for k, step in enumerate(steps) for operand in step.operands}
         last_use |= dict.fromkeys(original.graph.outputs, len(steps))
 
@@ -81,34 +78,26 @@ class Shrinker:
     def _start_late(self) -> None:
         original, outputs = self.case, self.case.graph.outputs
         cuts = self._cuts()
-        bisect.bisect_left(
-            range(1, len(cuts) + 1),
-            True,
-            key=lambda n: not self.attempt(original.sliced(outputs, cuts[:n])),
-        )
+
+        def passes_with(count: int) -> bool:
+            return not self.attempt(original.sliced(outputs, cuts[:count]))
+
+        bisect.bisect_left(range(1, len(cuts) + 1), True, key=passes_with)
         for origin in [self.case.origins[k] for k in reversed(self._cuts())]:
             if origin in self.case.origins:
-                self.attempt(
-                    self.case.sliced(self.case.graph.outputs, [self.case.origins.index(origin)])
-                )
+                cut = self.case.origins.index(origin)
+                self.attempt(self.case.sliced(self.case.graph.outputs, [cut]))
 
     def _cuts(self) -> list[int]:
         graph, known = self.case.graph, len(self.case.values)
-        return [
-            k
-            for k, (op, _, _, _) in enumerate(graph.steps[:known])
-            if not (
-                isinstance(op, LEAVES | p.Broadcast) or is_multi_result(op) or k in graph.outputs
-            )
-        ]
+        cuts = (k for k in range(known) if _computes(graph.steps[k], LEAVES | p.Broadcast))
+        return [k for k in cuts if k not in graph.outputs]
 
     def shrink_data(self) -> None:
         """Tries shorter axes, cut around the wrong element, and then rounder input values."""
         for old in sorted({n for x in self.case.inputs for n in x.shape if n > 1}, reverse=True):
-            graph = self.case.graph
-            places = zip(
-                graph.steps[graph.outputs[0]].shape, self.difference.index or (), strict=False
-            )
+            shape, _ = self.case.graph.output_types[0]
+            places = zip(shape, self.difference.index or (), strict=False)
             wrong = next((position for size, position in places if size == old), None)
             lengths = sorted(n for n in {*_LENGTHS, *(old % x + x for x in (8, 64))} if n < old)
             starts = [0, old] if wrong is None else [wrong]
@@ -124,6 +113,11 @@ class Shrinker:
                 break
 
 
+def _computes(step: Step, free: UnionType) -> bool:
+    """Whether `step` has a value of its own, and is none of the `free` operations."""
+    return not (isinstance(step.op, free) or is_multi_result(step.op))
+
+
 def _rounded(x: Array, digits: int) -> Array:
     with np.errstate(all="ignore"):
         return cast(np.asarray(cast(x, F64).round(digits)), x.dtype) if is_float(x.dtype) else x
@@ -135,10 +129,8 @@ def _resized(old: int, new: int, owner: Graph, step: Step) -> Step:
 
     op = step.op
     if isinstance(op, p.Call) and op.name in COMPOSITES:
-        operands = (owner.steps[operand] for operand in step.operands)
-        op = instantiate(
-            op.name, tuple((resize(x.shape), x.dtype) for x in operands), op.attributes
-        )
+        types = (owner.steps[operand].type for operand in step.operands)
+        op = instantiate(op.name, tuple((resize(x), dtype) for x, dtype in types), op.attributes)
     elif isinstance(op, p.CheckIndex) and op.length == old:
         op = replace(op, length=new)
     elif isinstance(op, p.Slice):
@@ -149,9 +141,7 @@ def _resized(old: int, new: int, owner: Graph, step: Step) -> Step:
 def _shortened(case: Case, old: int, new: int, start: int) -> Case | None:
     """The case with each axis of length `old` cut to `new` from `start`, if it stays valid."""
     window = slice(start, start + new)
-    inputs = [
-        x[(*(window if n == old else slice(None) for n in x.shape), ...)] for x in case.inputs
-    ]
+    inputs = [x[*(window if n == old else slice(None) for n in x.shape), ...] for x in case.inputs]
     try:
         graph = map_steps(case.graph, partial(_resized, old, new))
         validate(graph, [(x.shape, x.dtype) for x in inputs], [x.dtype for x in case.scalars])

@@ -12,17 +12,10 @@ from gpudsl.effects.program import GPU, not_a_program
 from gpudsl.effects.results import GPUFailed, GPUResult
 from gpudsl.effects.runloop import run
 from gpudsl.runtime.interpreter import Interpreter
+from gpudsl.runtime.observing import Kind
 from gpudsl.runtime.session import Session, Target, redirected
-from gpudsl.testing.doubles import (
-    Effect,
-    ErrorSpec,
-    Kind,
-    Proxy,
-    WrappedBuffer,
-    checked_error,
-    error_for,
-)
-from gpudsl.testing.outcomes import downloaded
+from gpudsl.testing.cases import downloaded
+from gpudsl.testing.doubles import Effect, ErrorSpec, Proxy, WrappedBuffer, checked_error, error_for
 
 
 class Fault(NamedTuple):

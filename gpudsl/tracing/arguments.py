@@ -21,7 +21,7 @@ from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Source, check_size
 from gpudsl.tensor.arguments import shape_of
-from gpudsl.tensor.host import host_array, is_array_like, is_scalar_list
+from gpudsl.tensor.host import cuda_device, host_array, is_array_like, is_scalar_list
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 # Leaves of these types are never array data.
@@ -111,6 +111,11 @@ def source_of(tensor: AnyTensor) -> Source | None:
 
 def read_host_array(data: object) -> Array:
     """The default `ArrayReader`. It copies only if it must convert."""
+    if cuda_device(data) is not None:
+        raise InvalidArgument(
+            f"this {type(data).__name__} is on a CUDA device, and this function cannot read it "
+            "there: copy it to the host, or for to_jax make it a JAX array with jnp.from_dlpack"
+        )
     return host_array(data, copy=False)
 
 

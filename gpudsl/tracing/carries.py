@@ -54,9 +54,8 @@ class Tree:
         for path, leaf in self.data.items():
             shapes = [getattr(x, "shape", ()) for x in (leaf, other.data[path])]
             if shapes[0] != shapes[1]:
-                raise InvalidShape(
-                    self.mismatch(name, other, path, *(f"shape {x}" for x in shapes))
-                )
+                ours, theirs = (f"shape {x}" for x in shapes)
+                raise InvalidShape(self.mismatch(name, other, path, ours, theirs))
 
     def mismatch(self, name: str, other: Tree, path: str, ours: object, theirs: object) -> str:
         """The message for a place where the two trees differ."""
@@ -101,9 +100,8 @@ class Type(NamedTuple):
         return (float if is_float(self.dtype) else int) if self.weak else self.dtype
 
     def __str__(self) -> str:
-        return (
-            f"a Python {'float' if self.dtype == F64 else 'int'}" if self.weak else f"{self.dtype}"
-        )
+        number = "a Python float" if self.dtype == F64 else "a Python int"
+        return number if self.weak else str(self.dtype)
 
 
 WEAK_INT, WEAK_FLOAT = Type(I64, weak=True), Type(F64, weak=True)
@@ -129,10 +127,8 @@ def common_type(leaves: Collection[Any]) -> Type:
 def as_type(leaf: Any, dtype: DType) -> Node | None:
     """The leaf in `dtype`. None unless it has that dtype, or is weak and can take it."""
     found, carried = type_of(leaf), _narrowing(leaf, dtype)
-    if (
-        carried is None
-        or (promote(dtype, found.promotable) if found.weak else found.dtype) != dtype
-    ):
+    promoted = promote(dtype, found.promotable) if found.weak else found.dtype
+    if carried is None or promoted != dtype:
         return None
     for argument in carried:
         argument.has_narrowed = True
@@ -144,12 +140,8 @@ def _narrowing(leaf: Any, dtype: DType) -> list[LoopArgument] | None:
 
     It is unsafe for a counter, or for the result of a loop or a branch, whose range is unknown.
     """
-    if (
-        not isinstance(leaf, Tensor)
-        or type_of(leaf) != WEAK_INT
-        or dtype == I64
-        or not is_integer(dtype)
-    ):
+    is_narrower = is_integer(dtype) and dtype != I64
+    if not (is_narrower and isinstance(leaf, Tensor) and type_of(leaf) == WEAK_INT):
         return []
     stack, seen, carried = [leaf._node], {leaf._node}, []
     while stack:
@@ -182,9 +174,8 @@ def source_types(result: Any, weak: Collection[Node]) -> Iterable[Type]:
             stack += [used for used in x.operands if used not in seen]
             seen.update(x.operands)
         else:
-            is_number = isinstance(x.op, Constant) or (
-                isinstance(x.op, Placeholder) and x.op.is_scalar
-            )
+            is_parameter = isinstance(x.op, Placeholder) and x.op.is_scalar
+            is_number = is_parameter or isinstance(x.op, Constant)
             found.add(Type(x.dtype, x in weak or (is_wide and is_number)))
     return found
 

@@ -16,18 +16,8 @@ from gpudsl.graph.primitives import Branch, Constant, Loop, Map
 from gpudsl.tensor.host import is_array_like
 from gpudsl.tensor.operands import converted, fits, is_weak, node_of, operand, promotable
 from gpudsl.tensor.tensor import AnyTensor, Tensor, Tensor0
-from gpudsl.tracing.carries import (
-    WEAK_FLOAT,
-    WEAK_INT,
-    Tree,
-    Type,
-    as_type,
-    body_nodes,
-    common_type,
-    join_types,
-    source_types,
-    type_of,
-)
+from gpudsl.tracing import carries
+from gpudsl.tracing.carries import WEAK_FLOAT, WEAK_INT, Tree, Type, as_type, join_types, type_of
 from gpudsl.tracing.placeholders import LoopArgument
 from gpudsl.tracing.trace import call_traced
 
@@ -64,7 +54,7 @@ def cond(
     pairs: dict[str, tuple[Node, Node]] = {}
     for path, leaf in true_tree.data.items():
         types = type_of(leaf), type_of(false_tree.data[path])
-        dtype, is_number = common_type([leaf, false_tree.data[path]])
+        dtype, is_number = carries.common_type([leaf, false_tree.data[path]])
         a, b = as_type(leaf, dtype), as_type(false_tree.data[path], dtype)
         if a is None or b is None:
             message = true_tree.mismatch("cond", false_tree, path, *types)
@@ -103,9 +93,8 @@ def fori_loop(lower: object, upper: object, body: Callable[..., Any], init: obje
     if isinstance(start.op, Constant) and isinstance(stop.op, Constant):
         ends: list[Any] = [start.op.value(start.dtype), stop.op.value(stop.dtype)]
         trips = max(int(ends[1]) - int(ends[0]), 0)
-    traced = _trace_body(
-        "fori_loop", body, init, [Tensor(start, weak=is_weak(lower) and is_weak(upper))]
-    )
+    counter: AnyTensor = Tensor(start, weak=is_weak(lower) and is_weak(upper))
+    traced = _trace_body("fori_loop", body, init, [counter])
     # The body runs only below `stop`, so this cannot overflow.
     after = node.elementwise("add", [traced.counters[0], converted(1, start.dtype)], start.dtype)
     first, again = (node.elementwise("less", [i, stop], BOOL) for i in (start, after))
@@ -195,14 +184,11 @@ def _trace_body(
             path: node.leaf(LoopArgument(x.shape, x.dtype, may_narrow=may_narrow))
             for path, x in initial.items()
         }
-        counter_tensors: list[AnyTensor] = [
-            Tensor(x, weak=is_weak(counter))
-            for x, counter in zip(counter_nodes, counters, strict=True)
-        ]
+        pairs = zip(counter_nodes, counters, strict=True)
+        counter_tensors: list[AnyTensor] = [Tensor(x, weak=is_weak(start)) for x, start in pairs]
         returned = _call(name, body, *counter_tensors, given.with_data(_tensors(types, arguments)))
-        named = [("counter", x) for x in counter_nodes] + [
-            (f"carry{p}", x) for p, x in arguments.items()
-        ]
+        named = [("counter", x) for x in counter_nodes]
+        named += [(f"carry{path}", x) for path, x in arguments.items()]
         for label, x in named:
             assert isinstance(x.op, LoopArgument)
             x.op.description = f"{label}, {x.dtype}{list(x.shape)}, of the {name} at {x.where}"
@@ -222,9 +208,8 @@ def _trace_body(
             try:
                 traced = trace_with(inferred)
             except GPUError:  # The body needs the wider type, as for a large constant.
-                traced = trace_with(
-                    types | {path: plain[path] for path in numbers if inferred[path] != types[path]}
-                )
+                changed = (path for path in numbers if inferred[path] != types[path])
+                traced = trace_with(types | {path: plain[path] for path in changed})
         elif widened:
             traced = trace_with(types | widened)
         else:
@@ -260,7 +245,7 @@ def _inferred_types(traced: _TracedBody) -> dict[str, Type]:
     found = {}
     for path in weak.values():
         leaf = traced.returned.data[path]
-        found[path] = join_types([traced.types[path], *source_types(leaf, weak)])
+        found[path] = join_types([traced.types[path], *carries.source_types(leaf, weak)])
         is_unexplained = type_of(leaf).dtype == F64 and found[path].dtype in (I64, F64)
         if traced.types[path] == WEAK_INT and is_unexplained:  # As a float it will widen nothing.
             found[path] = WEAK_FLOAT
@@ -269,7 +254,8 @@ def _inferred_types(traced: _TracedBody) -> dict[str, Type]:
 
 def _works_in_float32(traced: _TracedBody) -> bool:
     """Whether the body uses narrower floats, and float64 only for Python floats."""
-    nodes = body_nodes([*traced.results().values(), *traced.arguments.values()], traced.since)
+    roots = [*traced.results().values(), *traced.arguments.values()]
+    nodes = carries.body_nodes(roots, traced.since)
     if Type(F64) in traced.types.values() or any(x.dtype == F64 and x.shape for x in nodes):
         return False
     return any(is_float(x.dtype) and x.dtype != F64 for x in nodes)
@@ -277,7 +263,7 @@ def _works_in_float32(traced: _TracedBody) -> bool:
 
 def _is_arithmetic(results: Sequence[Node], since: int) -> bool:
     """Whether all that a branch does for these results is cheap, and cannot fail."""
-    new = [x for x in body_nodes(results, since) if x.serial > since]
+    new = [x for x in carries.body_nodes(results, since) if x.serial > since]
     return all(isinstance(x.op, Map | Constant | Source) for x in new)
 
 

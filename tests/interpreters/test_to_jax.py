@@ -17,6 +17,7 @@ from jax import numpy as jnp
 import gpudsl as gd
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import value
+from tests.effects.test_dlpack import ON_CUDA, PINNED, Foreign
 from tests.fuzz.harness import seeds
 from tests.fuzz.moves import INEXACT, INEXACT_PAIRS
 from tests.fuzz.programs import Features, Program
@@ -369,3 +370,10 @@ def test_a_kernel_has_the_gradient_of_the_path_taken_and_can_fail_under_jit():
     np.testing.assert_array_equal(slope(np.float32([-1, 0, 4])), [0, 0, 0.25])
     with pytest.raises(Exception, match="assert"):
         slope(np.float32([1, 200, 4])).block_until_ready()
+
+
+def test_another_librarys_array_is_read_on_the_host_and_refused_on_cuda():
+    double = gd.to_jax(lambda x: x * 2)
+    assert_same(np.asarray(double(Foreign(X, PINNED))), X * 2)
+    with pytest.raises(gd.InvalidArgument, match=r"Foreign is on a CUDA device.*jnp.from_dlpack"):
+        double(Foreign(X, ON_CUDA))
