@@ -14,12 +14,11 @@ from gpudsl.aot import functions
 from gpudsl.aot.functions import Captured, Function
 from gpudsl.aot.signatures import describe
 from gpudsl.base import records, version
-from gpudsl.base.errors import GPUError, InvalidArgument, Unsupported
+from gpudsl.base.errors import GPUError, InvalidArgument, Unsupported, require
 from gpudsl.base.files import write_atomically
 from gpudsl.base.location import caller
 from gpudsl.base.text import format_bytes, printable, table
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
-from gpudsl.graph.scalar_validation import require
 from gpudsl.runtime.prebuilt import Built
 
 VERSION = 1

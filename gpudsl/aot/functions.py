@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from gpudsl.base import records, trees
 from gpudsl.base.dtypes import F64, DType
-from gpudsl.base.errors import InvalidArgument, InvalidShape, Unsupported
+from gpudsl.base.errors import InvalidArgument, InvalidShape, Unsupported, require
 from gpudsl.base.location import caller
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.compatibility import with_trusted_names
@@ -20,7 +20,6 @@ from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Shape
 from gpudsl.graph.node import MAX_RANK, Line, Site, check_size, line_at
 from gpudsl.graph.primitives import Input, Parameter, Run
-from gpudsl.graph.scalar_validation import require
 from gpudsl.graph.validation import validate
 from gpudsl.runtime.borrowing import read_array
 from gpudsl.runtime.connection import on_host

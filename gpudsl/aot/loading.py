@@ -9,13 +9,12 @@ import numpy as np
 
 from gpudsl.aot import bundles, functions, signatures
 from gpudsl.base import trees
-from gpudsl.base.errors import InvalidArgument, InvalidShape
+from gpudsl.base.errors import InvalidArgument, InvalidShape, require
 from gpudsl.effects.jit import Jitted
 from gpudsl.effects.results import GPUResult, attempted
 from gpudsl.graph import node
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.primitives import Input, Parameter
-from gpudsl.graph.scalar_validation import require
 from gpudsl.runtime.prebuilt import Built, BuiltGraph
 from gpudsl.runtime.session import DEFAULT_PREFERENCE, Target, session_for
 from gpudsl.tensor.operands import node_of

@@ -20,9 +20,8 @@ from gpudsl.aot import building, functions, toolchains, wire
 from gpudsl.aot.jobs import Bounds, BusyError, Job, Jobs
 from gpudsl.base import records
 from gpudsl.base.disk_cache import Store, fingerprint
-from gpudsl.base.errors import DeviceUnavailable, GPUError, InvalidArgument
+from gpudsl.base.errors import DeviceUnavailable, GPUError, InvalidArgument, require
 from gpudsl.base.version import VERSION
-from gpudsl.graph.scalar_validation import require
 
 _FIELDS = {
     "function": {"type": "object", "description": "What `gpudsl.aot.serialize` gives."},

@@ -103,6 +103,12 @@ class Other(GPUError):
         self.code = code
 
 
+def require(holds: bool, problem: str) -> None:
+    """Raises `InvalidArgument` with the message `problem`, unless the condition holds."""
+    if not holds:
+        raise InvalidArgument(problem)
+
+
 def out_of_range(index: int, axis: int, length: int) -> InvalidArgument:
     """The error for an index that is out of range."""
     return InvalidArgument(f"index {index} is out of range for axis {axis} of length {length}")

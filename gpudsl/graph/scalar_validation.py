@@ -3,19 +3,13 @@
 from collections.abc import Sequence
 
 from gpudsl.base.dtypes import BOOL, I64, DType, is_float
-from gpudsl.base.errors import InvalidArgument
+from gpudsl.base.errors import InvalidArgument, require
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.graph import TensorType
 from gpudsl.graph.scalar_ops import SCALAR_OPS, signature
 
 _FOR_FLOATS = ("floor", "ceil", "trunc", "round")
 _MOST_FUNCTIONS, _MOST_INLINED, _MOST_LOCAL_ELEMENTS = 256, 200_000, 1 << 20
-
-
-def require(holds: bool, problem: str) -> None:
-    """Raises `InvalidArgument` unless it `holds`."""
-    if not holds:
-        raise InvalidArgument(problem)
 
 
 def check_operation(name: str, operands: Sequence[DType], result: DType) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpudsl.base.dtypes import BOOL, I32, I64, DType, is_half, is_integer
-from gpudsl.base.errors import GPUError, InvalidArgument
+from gpudsl.base.errors import GPUError, InvalidArgument, require
 from gpudsl.graph import primitives as p
 from gpudsl.graph.composites import COMPOSITES, instantiate
 from gpudsl.graph.coverage import covers
 from gpudsl.graph.graph import Graph, Shape, Step, TensorType, bodies_of, is_multi_result
 from gpudsl.graph.node import MAX_RANK, check_size
-from gpudsl.graph.scalar_validation import check_operation, check_program, require
+from gpudsl.graph.scalar_validation import check_operation, check_program
 
 
 def validate(graph: Graph, inputs: Sequence[TensorType], scalars: Sequence[DType] = ()) -> None:

@@ -18,14 +18,13 @@ from functools import partial
 from typing import NamedTuple
 
 from gpudsl.base.dtypes import BOOL, I32, I64, U64
-from gpudsl.base.errors import GPUError, KernelFailed, out_of_range
+from gpudsl.base.errors import GPUError, KernelFailed, out_of_range, require
 from gpudsl.graph import node
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.graph import Graph, Path, Step, TensorType, may_fail, with_bodies
 from gpudsl.graph.node import Node, apply
 from gpudsl.graph.primitives import Call, CheckIndex, Control, Input, Loop, LoweredOp, Result, Run
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
-from gpudsl.graph.scalar_validation import require
 from gpudsl.passes.calls import inline_call
 
 

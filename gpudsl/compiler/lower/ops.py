@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpudsl.base.dtypes import I64
+from gpudsl.base.errors import require
 from gpudsl.base.integers import ceil_div
 from gpudsl.graph.graph import TensorType
 from gpudsl.graph.primitives import Attributes, Combine, LoweredOp, Monoid
-from gpudsl.graph.scalar_validation import require
 from gpudsl.passes.divergence import Divergence, divergence_of
 from gpudsl.passes.kernel_inlining import FlatProgram
 

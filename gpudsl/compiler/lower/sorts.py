@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpudsl.base.dtypes import F32, F64, I64, U32, U64, accumulator, is_float
+from gpudsl.base.errors import require
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.hardware import Limits
 from gpudsl.compiler.lower.ops import CustomCall
@@ -20,7 +21,6 @@ from gpudsl.graph.graph import Graph, Step, TensorType
 from gpudsl.graph.node import Node, apply
 from gpudsl.graph.primitives import Gather, Sort
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
-from gpudsl.graph.scalar_validation import require
 
 _MOST_DIGIT_BITS = 11  # A cache line for each value of a digit then stays in cache.
 _CHUNK_WORDS, _MOST_CHUNKS = 1 << 16, 64  # How a row is shared among the tasks of a radix pass.
