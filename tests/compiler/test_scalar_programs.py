@@ -13,7 +13,7 @@ from benchmarks.kernels import WORKLOADS, collatz_steps, escape_time
 from gpudsl.compiler.loops import builder
 from gpudsl.interpreters import LLVM
 from gpudsl.testing.conformance.subject import Subject
-from tests.compiler.test_wholes import ARCHITECTURES, floats, plan_of, positions
+from tests.compiler.test_materialised import ARCHITECTURES, floats, plan_of, positions
 
 
 @pytest.mark.parametrize("on", ARCHITECTURES)

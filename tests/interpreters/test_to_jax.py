@@ -17,10 +17,10 @@ from jax import numpy as jnp
 import gpudsl as gd
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import value
-from tests.effects.test_dlpack import ON_CUDA, PINNED, Foreign
 from tests.fuzz.harness import seeds
 from tests.fuzz.moves import INEXACT, INEXACT_PAIRS
 from tests.fuzz.programs import Features, Program
+from tests.runtime.test_dlpack import ON_CUDA, PINNED, Foreign
 
 f, inf = np.float32, np.inf
 X = np.random.default_rng(0).standard_normal((4, 6)).astype(f)
