@@ -42,8 +42,9 @@ def check(
     """Compares what `program` gives on a target with what it gives on the oracle.
 
     The oracle runs all of it, whatever targets it names. Failures agree by kind. A difference
-    passes if the program's own rounding explains it, or if you give a tolerance, by that. The
-    program is run several times, so its callbacks must be pure.
+    passes if the program's own rounding explains it, or if you give a tolerance, by that. Where
+    that allows an error as large as the values, the report is `inconclusive`. The program is run
+    several times, so its callbacks must be pure.
 
     Raises:
         InvalidArgument: If `program` is not one, or a tolerance is not a number from 0 up.
@@ -120,16 +121,17 @@ def _compare(
         names = names or [session_for(on)._first_connection().name]
     expected = run_all_on(CPU(), program)
     judgement = judge(
-        actual, expected, lambda seed: run_all_on(Perturbed(seed, targets), program), tolerance
+        actual, expected, lambda *how: run_all_on(Perturbed(*how, targets), program), tolerance
     )
     name = " and ".join(dict.fromkeys(names)) or str(on)
-    report = Report(judgement.verdict, name, actual, expected, _result=judgement.difference)
+    verdict, difference, _, is_blind = judgement
+    report = Report(verdict, name, actual, expected, inconclusive=is_blind, _result=difference)
     return report, judgement, used
 
 
 def _differs(target: Interpreter, tolerance: Tolerance | None, case: Case) -> Difference | None:
     actual, expected = case.run(target), case.run(CPU())
-    judgement = judge(actual, expected, lambda seed: case.run(Perturbed(seed, [target])), tolerance)
+    judgement = judge(actual, expected, lambda *how: case.run(Perturbed(*how, [target])), tolerance)
     return judgement.difference if judgement.verdict == "diverged" else None
 
 
@@ -158,6 +160,7 @@ def _localised(
     return replace(
         report,
         verdict="diverged",
+        inconclusive=False,
         where=line_at(work.lines, path),
         operation=step.name + f", {step.kind}" * (not is_multi_result(step.op)),
         kernel=_kernel_computing(target, work, path),

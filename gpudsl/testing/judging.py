@@ -1,7 +1,7 @@
 """Decides whether rounding explains the difference between a target's outcome and the oracle's.
 
 The oracle is run again with its roundings perturbed at random. An element may differ by a multiple
-of the furthest that those runs move it.
+of the furthest that those runs move it. If that is as large as the values, nothing has been shown.
 """
 
 import inspect
@@ -14,18 +14,23 @@ from returns.result import Failure
 
 from gpudsl.base import trees
 from gpudsl.base.casting import Array, cast
-from gpudsl.base.dtypes import F64, is_float
+from gpudsl.base.dtypes import F32, F64, is_float, is_half
 from gpudsl.base.errors import GPUError
 from gpudsl.effects.results import GPUFailed, GPUResult
 from gpudsl.runtime.interpreter import DeviceInfo
 
 Verdict: TypeAlias = Literal["identical", "rounding", "chaotic", "diverged"]
 
-# A near tie that one rounding flips is flipped in about half of the perturbed runs, so all of this
-# many miss it once in ten million times.
-_MAX_RUNS = 24
-_MARGIN = 8  # The error allowed, as a multiple of the largest move in those runs.
+_MARGIN = 8  # The error allowed, as a multiple of the largest move in the perturbed runs.
+# The seed and the gain of each run. A near tie that one rounding flips is flipped in about half of
+# them, so 24 miss it once in ten million times. A margin on the result does not carry an error over
+# a step, such as a rounding to a half type, so the last runs spend part of it on larger moves.
+_RUNS = (*((seed, 1) for seed in range(24)), *((seed, 4) for seed in (0, 3, 24, 25)))
+# A result in a half type moves only if a rounding on the way flips, which is rare for any one
+# element. This gain makes flips so much more common that their sum is `_MARGIN` times as large.
+_HALF_RUNS = tuple((seed, _MARGIN**2) for seed in range(26, 34))
 _SIGNIFICANT = 0.01  # An error above this fraction of a result's largest element is significant.
+_BLIND = 0.1  # An allowed error of this fraction of a value leaves not one digit of it checked.
 
 
 class Tolerance(NamedTuple):
@@ -53,11 +58,17 @@ class Difference(NamedTuple):
 
 
 class Judgement(NamedTuple):
-    """A verdict. `is_far` marks a difference that rounding explains, but that is significant."""
+    """A verdict, with the element that it rests on.
+
+    Attributes:
+        is_far: Rounding explains the difference, but it is significant.
+        is_blind: The error allowed in the leaf of `difference` is as large as its values.
+    """
 
     verdict: Verdict
     difference: Difference | None = None
     is_far: bool = False
+    is_blind: bool = False
 
 
 def leaves_of(outcome: GPUResult[Any]) -> dict[str, Any]:
@@ -104,78 +115,105 @@ def _same(a: Array, b: Array) -> Array:
 
 
 class _LeafComparison:
-    """The elements of one array that differ, and how far the perturbed runs have moved them."""
+    """Two arrays as flat float64 values, and the error that is allowed in each element."""
 
     def __init__(self, path: str, got: Array, want: Array) -> None:
-        self.path, self.shape, self.positions = path, got.shape, np.flatnonzero(~_same(got, want))
-        self.got, self.want = got.ravel()[self.positions], want.ravel()[self.positions]
-        self.error = abs(cast(self.got, F64) - cast(self.want, F64))
-        self.allowed = np.zeros(len(self.positions))
-        self.explained = np.zeros(len(self.positions), bool)
-        sizes = abs(cast(want, F64))
-        self.scale = sizes.max(where=np.isfinite(sizes), initial=0)
+        self.path, self.shape, self.got, self.want = path, got.shape, got.ravel(), want.ravel()
+        self.differs, self.exact = ~_same(self.got, self.want), cast(self.want, F64)
+        self.error = np.where(self.differs, abs(cast(self.got, F64) - self.exact), 0)
+        self.allowed, self.explained = np.zeros(got.size), ~self.differs
 
     def allow(self, tolerance: Tolerance) -> None:
-        self.allowed = tolerance.atol + tolerance.rtol * abs(cast(self.want, F64))
-        self.explained = (self.error <= self.allowed) & np.isfinite(self.error)
+        self.allowed = tolerance.atol + tolerance.rtol * abs(self.exact)
+        self.explained |= (self.error <= self.allowed) & np.isfinite(self.error)
 
-    def explain_by(self, perturbed: Array) -> None:
-        perturbed = perturbed.ravel()[self.positions]
-        has_moved = ~_same(perturbed, self.want)
-        if not is_float(perturbed.dtype):  # A position or a count: a tie can go to any of many.
-            self.explained |= has_moved
+    def explain_by(self, perturbed: Array, gain: float) -> None:
+        if gain > _MARGIN and not is_half(self.want.dtype):
             return
-        move = abs(cast(perturbed, F64) - cast(self.want, F64))
-        self.allowed = np.fmax(self.allowed, _MARGIN * move)
-        # A run that crosses between numbers and NaN or infinity says nothing of how far.
-        crosses = has_moved & ~np.isfinite(move)
-        self.explained |= (
-            _same(perturbed, self.got) | crosses | has_moved & (self.error <= self.allowed)
-        )
+        perturbed, margin = perturbed.ravel(), max(_MARGIN / gain, 1)
+        has_moved = ~_same(perturbed, self.want)
+        if is_float(perturbed.dtype):
+            got, moved = cast(self.got, F64), cast(perturbed, F64)
+            move = abs(moved - self.exact)
+            self.allowed = np.fmax(self.allowed, np.where(np.isfinite(move), margin * move, 0))
+            self.explained |= has_moved & (self.error <= self.allowed) & np.isfinite(self.error)
+            # Only a NaN explains a NaN in place of a number. An infinity may also be the edge of a
+            # domain that the run left. If the oracle is at such a point, any value may be near.
+            is_alike = np.where(np.isnan(got), np.isnan(moved), np.isinf(got) & ~np.isfinite(moved))
+            is_unbounded = has_moved & self.differs & (is_alike | ~np.isfinite(self.exact))
+        else:  # A position or a count: a tie can go to any of many.
+            is_unbounded = has_moved
+        self.allowed[is_unbounded] = math.inf
+        self.explained |= is_unbounded
 
     def difference(self) -> Difference:
-        wrong = np.flatnonzero(~self.explained)
-        k = wrong[0] if len(wrong) else np.nan_to_num(self.error, nan=math.inf).argmax()
-        index = tuple(map(int, np.unravel_index(self.positions[k], self.shape)))
-        counts = len(wrong) or len(self.positions), math.prod(self.shape)
+        wrong, differing = np.flatnonzero(~self.explained), np.flatnonzero(self.differs)
+        furthest = differing[np.nan_to_num(self.error[differing], nan=math.inf).argmax()]
+        k = wrong[0] if len(wrong) else furthest
+        index = tuple(map(int, np.unravel_index(k, self.shape)))
+        counts = len(wrong) or len(differing), self.got.size
         return Difference(self.path, self.got[k], self.want[k], index, self.allowed[k], *counts)
 
     def is_far(self) -> bool:
-        return not bool((self.error <= _SIGNIFICANT * self.scale).all())
+        scale = abs(self.exact).max(where=np.isfinite(self.exact), initial=0)
+        return not bool((self.error <= _SIGNIFICANT * scale).all())
+
+    def slack(self) -> float:
+        """The median allowed error as a fraction of the value. A difference of NaN has no bound."""
+        if not np.isfinite(self.error).all():
+            return math.inf
+        dtype, sizes = self.want.dtype, abs(self.exact)
+        ratios = np.where(self.allowed > 0, self.allowed / sizes, 0)
+        if is_float(dtype):  # Leaves out what is masked, or has underflowed.
+            tiny = np.finfo(dtype if dtype.kind == "f" else F32).tiny
+            ratios = ratios[np.isfinite(sizes) & (np.maximum(sizes, self.allowed) >= tiny)]
+        return float(np.quantile(ratios, 0.5, method="higher")) if ratios.size else 0.0
+
+    def is_settled(self) -> bool:
+        """Whether further runs would not change what is said of this leaf."""
+        return bool(self.explained.all()) and not _SIGNIFICANT < self.slack() < _BLIND
 
 
 def judge(
     got: GPUResult[Any],
     want: GPUResult[Any],
-    perturbed: Callable[[int], GPUResult[Any]],
+    perturbed: Callable[[int, float], GPUResult[Any]],
     tolerance: Tolerance | None,
 ) -> Judgement:
-    """Compares two outcomes. `perturbed(seed)` is called only until all is explained."""
+    """Compares two outcomes. `perturbed(seed, gain)` is called only until the verdict is known."""
     ours, theirs = leaves_of(got), leaves_of(want)
-    runs = (leaves_of(perturbed(seed)) for seed in range(0 if tolerance else _MAX_RUNS))
+    has_halves = any(is_numeric(x) and is_half(np.asarray(x).dtype) for x in ours.values())
+    plan = () if tolerance else _RUNS + _HALF_RUNS * has_halves
+    runs = ((leaves_of(perturbed(seed, gain)), gain) for seed, gain in plan)
     if mismatch := _structural_mismatch(ours, theirs):
         path = mismatch.leaf
-        moves = (not np.all(_form(x.get(path)) == _form(theirs.get(path))) for x in runs)
+        moves = (not np.all(_form(x.get(path)) == _form(theirs.get(path))) for x, _ in runs)
         if isinstance(mismatch.actual, GPUError):  # Only the same kind of failure explains one.
-            moves = (type(x.get(path)) is type(mismatch.actual) for x in runs)
-        return Judgement("rounding" if any(moves) else "diverged", mismatch, is_far=True)
+            moves = (type(x.get(path)) is type(mismatch.actual) for x, _ in runs)
+        is_explained = any(moves)
+        return Judgement("rounding" if is_explained else "diverged", mismatch, True, is_explained)
     with np.errstate(all="ignore"):
         compared = (
             _LeafComparison(k, np.asarray(x), np.asarray(theirs[k]))
             for k, x in ours.items()
             if is_numeric(x)
         )
-        leaves = [leaf for leaf in compared if len(leaf.positions)]
+        leaves = [leaf for leaf in compared if leaf.differs.any()]
         if tolerance:
             for leaf in leaves:
                 leaf.allow(tolerance)
-        while (wrong := [x for x in leaves if not x.explained.all()]) and (run := next(runs, None)):
-            for leaf in wrong:
-                if _form(run.get(leaf.path)) == _form(theirs[leaf.path]):
-                    leaf.explain_by(np.asarray(run[leaf.path]))
-        if wrong:
+        unsettled = leaves
+        while unsettled and (run := next(runs, None)):
+            values, gain = run
+            for leaf in unsettled:
+                if _form(values.get(leaf.path)) == _form(theirs[leaf.path]):
+                    leaf.explain_by(np.asarray(values[leaf.path]), gain)
+            unsettled = [leaf for leaf in unsettled if not leaf.is_settled()]
+        if wrong := [leaf for leaf in leaves if not leaf.explained.all()]:
             return Judgement("diverged", wrong[0].difference())
         if not leaves:
             return Judgement("identical")
-        worst = max(leaves, key=_LeafComparison.is_far)
-        return Judgement("rounding", worst.difference(), worst.is_far())
+        blind = [leaf for leaf in leaves if leaf.slack() >= _BLIND]
+        worst = max(blind or leaves, key=_LeafComparison.is_far)
+        is_far = any(leaf.is_far() for leaf in leaves)
+        return Judgement("rounding", worst.difference(), is_far, bool(blind))

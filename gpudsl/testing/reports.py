@@ -1,6 +1,6 @@
 """`Report`: what `check` gives, and how it prints."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpudsl.base.errors import GPUError
@@ -14,6 +14,11 @@ _HEADLINES = {
     "chaotic": "drifts from the oracle because the program is chaotic: it magnifies rounding",
     "diverged": "diverges from the oracle",
 }
+_INCONCLUSIVE = "differs from the oracle, and the check is inconclusive"
+_SHOWS_NOTHING = (
+    "this shows nothing about {}: the allowed error is about as large as the values. "
+    "Check it in a wider float type, or in smaller parts"
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +37,8 @@ class Report:
         values: That element on the target and on the oracle.
         reproducer: A script that fails in the same way, with few operations and little data.
         operations: How many operations that has.
+        inconclusive: The report is `ok`, but the error allowed in a result is about as large as
+            its values (a tenth or more of most of them), so a wrong one would have passed too.
     """
 
     verdict: Verdict
@@ -46,6 +53,7 @@ class Report:
     _result: Difference | None = None
     _fault: Difference | None = None
     _note: str = ""
+    inconclusive: bool = field(default=False, kw_only=True)
 
     @property
     def ok(self) -> bool:
@@ -74,7 +82,11 @@ class Report:
             "there": self._fault and self._described("", self._fault),
             "note": self._note,
         }
-        lines = [printable(f"{self.target} {_HEADLINES[self.verdict]}")]
+        headline = _HEADLINES[self.verdict]
+        if self.inconclusive and self._result:
+            rows["note"] = _SHOWS_NOTHING.format(self._result.leaf)
+            headline = _INCONCLUSIVE if self.verdict == "rounding" else headline
+        lines = [printable(f"{self.target} {headline}")]
         lines += [f"  {name:10} {printable(text)}" for name, text in rows.items() if text]
         if self.reproducer:
             size = f"{self.operations} operation(s)"

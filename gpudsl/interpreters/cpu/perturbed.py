@@ -6,7 +6,6 @@ step is left alone, so integers and data that is only moved have no error at all
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,15 +21,21 @@ from gpudsl.runtime.interpreter import Deviation, Interpreter
 _ARITHMETIC = {"add", "subtract", "multiply", "divide", "sqrt"}
 # In epsilons, relative to a function's value and to the sum of the magnitudes of a sum's terms.
 _FUNCTION_ERROR, _SUM_ERROR = 2, 6
+# An update adds a row's terms in order: any number of them in float64, or this many in float32. The
+# error of a serial sum grows with its length, by about this many epsilons a term if they are alike.
+_SERIAL_FLOAT32_TERMS, _SERIAL_ERROR = 64, 1 / 8
 _FLUSHING = {Deviation.FLUSHES_SUBNORMALS: 4, Deviation.FLUSHES_FLOAT64_SUBNORMALS: 8}
 
 
 class Perturbed(CPU):
-    """Gives one of the results that the semantics and the deviations of `targets` allow."""
+    """Gives one of the results that the semantics and the deviations of `targets` allow.
 
-    def __init__(self, seed: int, targets: Sequence[Interpreter]) -> None:
+    `gain` multiplies every perturbation.
+    """
+
+    def __init__(self, seed: int, gain: float, targets: Sequence[Interpreter]) -> None:
         super().__init__()
-        self._random, self._seed = np.random.default_rng(seed), seed
+        self._random, self._seed, self._gain = np.random.default_rng(seed), seed, gain
         deviations = {x for target in targets for x in target.deviations()}
         self._flushed = {size for x, size in _FLUSHING.items() if x in deviations and seed % 2}
         self._rounds_division = Deviation.ROUNDS_DIVISION in deviations
@@ -48,24 +53,26 @@ class Perturbed(CPU):
             case p.Map(name):
                 x = self._of_map(name, xs, x, dtype, finfo)
             case p.Reduce("sum", axes):
-                count = xs[0].size // x.size
-                x = self._of_sum(x, abs(wide(xs[0])).sum(axes, keepdims=True), count, xs, finfo)
+                error = min(_SUM_ERROR, xs[0].size // x.size - 1)
+                x = self._of_sum(x, abs(wide(xs[0])).sum(axes, keepdims=True), error, xs, finfo)
             case p.Scan("sum", axis):
-                x = self._of_sum(x, abs(wide(xs[0])).cumsum(axis), x.shape[axis], xs, finfo)
+                error = min(_SUM_ERROR, x.shape[axis] - 1)
+                x = self._of_sum(x, abs(wide(xs[0])).cumsum(axis), error, xs, finfo)
             case p.Call("matmul"):
                 sizes = abs(wide(xs[0])) @ abs(wide(xs[1]))
-                x = self._of_sum(x, sizes, xs[0].shape[-1] + 1, xs, finfo)
+                x = self._of_sum(x, sizes, min(_SUM_ERROR, xs[0].shape[-1]), xs, finfo)
             case p.Scatter("sum"):
                 sizes = reductions.scatter("sum", abs(xs[0]), xs[1], abs(xs[2]))
-                is_updated = sizes != abs(wide(xs[0]))
-                x = self._of_sum(x, sizes * is_updated, len(xs[1]) + 1, xs[::2], finfo)
+                terms = _scattered(np.ones((len(xs[1]), 1)), xs[1], len(x))
+                serial = terms if finfo.dtype == F64 else terms.clip(0, _SERIAL_FLOAT32_TERMS)
+                error = np.maximum(terms.clip(0, _SUM_ERROR), _SERIAL_ERROR * serial)
+                x = self._of_sum(x, sizes * (sizes != abs(wide(xs[0]))), error, xs[::2], finfo)
             case p.Reduce("prod", axes):
-                x = self._of_product(x, xs[0], lambda a: a.sum(axes, keepdims=True), finfo)
+                x = self._of_product(x, _rounds(xs[0]).sum(axes, keepdims=True), finfo)
             case p.Scan("prod", axis):
-                x = self._of_product(x, xs[0], lambda a: a.cumsum(axis), finfo)
+                x = self._of_product(x, _rounds(xs[0]).cumsum(axis), finfo)
             case p.Scatter("prod"):
-                total = partial(reductions.scatter, "sum", np.zeros(x.shape), xs[1])
-                x = self._of_product(x, xs[2], total, finfo)
+                x = self._of_product(x, _scattered(_rounds(xs[2]), xs[1], len(x)), finfo)
         if finfo.dtype.itemsize in self._flushed:
             x = np.where(abs(wide(x)) < finfo.tiny, np.copysign(0, wide(x)), wide(x))
         return x
@@ -75,13 +82,16 @@ class Perturbed(CPU):
         shares = self._random.uniform(-0.5, 0.5, x.shape)
         signs = np.sign(shares) if self._seed > 3 else 1 - self._seed // 2 * 2
         moves = np.isfinite(x) & (bound > 0)
-        return np.where(moves, x + (abs(shares) + 0.5) * signs * bound, x)
+        return np.where(moves, x + (abs(shares) + 0.5) * signs * self._gain * bound, x)
 
     def _of_map(self, name: str, xs: Sequence[Array], x: Array, dtype: DType, finfo: Any) -> Array:
         is_rough_division = self._rounds_division and name in ("divide", "sqrt")
         if name in IN_FLOAT64 or name == "pow" or is_rough_division:
-            is_exact = (x == 0) & (xs[0] == np.rint(wide(xs[0]))) & (abs(wide(xs[0])) <= 1)
-            bound = _FUNCTION_ERROR * (finfo.eps * abs(wide(x)) + finfo.smallest_subnormal)
+            size = abs(wide(x))
+            if name == "logaddexp":  # A negative larger operand cancels with the term added to it.
+                size = np.maximum(size, -np.maximum(*map(wide, xs)))
+            is_exact = (size == 0) & (xs[0] == np.rint(wide(xs[0]))) & (abs(wide(xs[0])) <= 1)
+            bound = _FUNCTION_ERROR * (finfo.eps * size + finfo.smallest_subnormal)
             return self._perturb(wide(x), bound * ~is_exact)
         is_narrowed = name == "cast" and self._lacks_float64 and dtype == F64
         if name not in _ARITHMETIC and not is_narrowed:
@@ -101,25 +111,30 @@ class Perturbed(CPU):
             size, is_rounded = abs(wide(xs[0])) + abs(wide(xs[1])), ~_are_integral(xs, finfo)
         return self._perturb(exact, (finfo.eps * size + finfo.smallest_subnormal) * is_rounded)
 
-    def _of_sum(self, x: Array, sizes: Array, count: int, xs: Sequence[Array], finfo: Any) -> Array:
-        unit_error = finfo.eps * sizes + finfo.smallest_subnormal * (sizes > 0)
-        bound = min(_SUM_ERROR, count - 1) * unit_error
+    def _of_sum(self, x: Array, sizes: Array, error: Any, xs: Sequence[Array], finfo: Any) -> Array:
+        """`error` is in epsilons of `sizes`, the sums of the terms' magnitudes."""
+        bound = error * (finfo.eps * sizes + finfo.smallest_subnormal * (sizes > 0))
         if all(_are_integral([term], finfo).all() for term in xs):
             bound = bound * (sizes > 2 / finfo.eps)
         # Where finite terms can overflow, their order decides between a number, infinity and NaN.
         may_overflow = (sizes > finfo.max) & all(np.isfinite(term).all() for term in xs)
-        return self._overflowed(self._perturb(x, bound), may_overflow)
+        x = self._perturb(x, bound)
+        return np.where(may_overflow, (np.nan, np.inf, -np.inf, x)[self._seed % 4], x)
 
-    def _of_product(self, x: Array, terms: Array, total: Any, finfo: Any) -> Array:
-        terms = wide(terms)
-        logs = np.nan_to_num(np.log(abs(terms)), posinf=0, neginf=0)
-        rounded = total((abs(np.frexp(terms)[0]) != 0.5) * 1.0)  # Powers of two multiply exactly.
-        largest_log = np.maximum(total(logs.clip(0)), -total(logs.clip(None, 0)))
-        may_overflow = largest_log > -np.log(finfo.tiny)
-        return self._overflowed(self._perturb(x, finfo.eps * rounded * abs(x) / 2), may_overflow)
+    def _of_product(self, x: Array, roundings: Array, finfo: Any) -> Array:
+        """A product overflows or underflows only if its value does, whatever the order."""
+        unit_error = finfo.eps * abs(x) + finfo.smallest_subnormal * (x != 0)
+        return self._perturb(x, roundings * unit_error / 2)
 
-    def _overflowed(self, x: Array, where: Array) -> Array:
-        return np.where(where, (np.nan, np.inf, -np.inf, x)[self._seed % 4], x)
+
+def _rounds(factors: Array) -> Array:
+    """1 for each factor that may cause a rounding, and 0 for a power of two."""
+    return np.asarray(abs(np.frexp(wide(factors))[0]) != 0.5, F64)
+
+
+def _scattered(updates: Array, positions: Array, rows: int) -> Array:
+    """The sum of the `updates` that go to each of `rows` rows."""
+    return reductions.scatter("sum", np.zeros((rows, updates.shape[1])), positions, updates)
 
 
 def _are_integral(xs: Sequence[Array], finfo: Any) -> Array:
