@@ -1,6 +1,7 @@
 """Static estimates of the work in a graph: its scalar operations and its bytes."""
 
 import math
+from functools import cache
 
 from gpudsl.graph import primitives as p
 from gpudsl.graph import scalar_ir as s
@@ -9,6 +10,7 @@ from gpudsl.graph.scalar_ops import SCALAR_OPS
 
 # In scalar operations, for `by_cost`: the overhead of an iteration, and an unknown trip count.
 _TRIP_COST, _UNKNOWN_TRIPS = 1000, 1 << 40
+_RANDOM_ACCESS_COST, _EXTERN_COST = 16, 1000  # An access may miss the caches.
 
 
 def count_flops(graph: Graph, *, by_cost: bool = False) -> int:
@@ -22,24 +24,47 @@ def count_flops(graph: Graph, *, by_cost: bool = False) -> int:
             case p.Map(name) if name != "cast":
                 total += math.prod(shape) * (SCALAR_OPS[name].cost if by_cost else 1)
             case p.Scatter():
-                total += math.prod(graph.steps[operands[2]].shape)
+                updates = math.prod(graph.steps[operands[2]].shape)
+                total += updates * _RANDOM_ACCESS_COST + math.prod(shape) if by_cost else updates
+            case p.Gather() if by_cost:
+                total += math.prod(shape) * _RANDOM_ACCESS_COST
+            case p.Map() | p.Assemble() | p.CheckIndex() if by_cost:
+                total += math.prod(shape)
             case p.Sort():
                 total += math.prod(shape) * (shape[-1] - 1).bit_length() * (16 if by_cost else 1)
             case p.Loop(body, trips):
                 flops = count_flops(body, by_cost=by_cost) + (_TRIP_COST if by_cost else 0)
+                flops += boundary_bytes(body) // 8 if by_cost else 0  # The carry may be copied.
                 total += flops * (trips if trips is not None else _UNKNOWN_TRIPS if by_cost else 1)
             case p.Branch(bodies):
                 total += max(count_flops(body, by_cost=by_cost) for body in bodies)
             case p.Run(program):
                 flops = sum(isinstance(x, s.Let) and x.name != "cast" for x in program.statements())
-                total += math.prod(shape) * (
-                    flops if not by_cost else _UNKNOWN_TRIPS if program.may_go_on else 8 * flops
-                )
+                total += math.prod(shape) * (_program_cost(program) if by_cost else flops)
             case p.Reduce() | p.Scan():
                 total += math.prod(graph.steps[operands[0]].shape)
             case p.Call(_, body):
                 total += count_flops(body, by_cost=by_cost)
     return total
+
+
+def _program_cost(program: s.Program) -> int:
+    """The cost of one element. A function counts once for each call, on every branch."""
+
+    @cache
+    def of_function(number: int) -> int:
+        return sum(map(of_statement, s.walk(program.functions[number].body)))
+
+    def of_statement(statement: s.Statement) -> int:
+        if isinstance(statement, s.Invoke | s.TailCall):
+            return of_function(statement.function)
+        if isinstance(statement, s.Extern | s.Print):
+            return _EXTERN_COST
+        return 8 if isinstance(statement, s.Let | s.Load) else 0
+
+    if program.may_go_on:
+        return _UNKNOWN_TRIPS
+    return max(map(of_function, range(len(program.functions))))
 
 
 def boundary_bytes(graph: Graph) -> int:

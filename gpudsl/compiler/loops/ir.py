@@ -202,7 +202,7 @@ class If:
 class Repeat:
     """A do-while loop: runs `body`, and again while the one-lane `condition` that it sets holds.
 
-    A CPU leaves it early if the plan is cancelled. `assigns` is as for `For`.
+    On a CPU, each iteration ends as if with a `Poll`. `assigns` is as for `For`.
     """
 
     condition: Operand
@@ -241,8 +241,13 @@ class Barrier:
     """Waits for the block's other threads, and for what they have stored in shared memory."""
 
 
+@dataclass(frozen=True, slots=True)
+class Poll:
+    """On a CPU, ends the task here if the plan has been cancelled."""
+
+
 Statement: TypeAlias = (Let | Load | Store | Prefetch | Assign | For | If | Repeat) | (
-    Extern | Print | Barrier
+    Extern | Print | Barrier | Poll
 )
 Body: TypeAlias = tuple[Statement, ...]
 
@@ -337,5 +342,7 @@ def _lines(body: Body) -> Iterator[str]:
                 yield f"print{items}"
             case Barrier():
                 yield "barrier"
+            case Poll():
+                yield "poll"
         if isinstance(statement, For | If | Repeat):
             yield from ("  " + line for line in _lines(statement.body))

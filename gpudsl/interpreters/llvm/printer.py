@@ -21,6 +21,7 @@ def print_routine(routine: ir.Routine, machine: Machine) -> str:
     pointers = [k for k, x in enumerate(routine.arguments) if isinstance(x, ir.BufferArgument)]
     printer.buffers = {number: printer.argument(number, "ptr") for number in pointers}
     printer.block(routine.body)
+    printer.lines += ["  br label %end", "end:"]
     if printer.needs_fence:  # Only x86 is given non-temporal stores. They must end with the task.
         printer.emit(printer.call("void", "x86.sse.sfence", []))
     width = 8 * machine.processor(1).vector_bytes
@@ -59,6 +60,7 @@ class _Printer(Function):
         self.needs_fence = False
         self.names: dict[int, str] = {}
         self.buffers: dict[int, str] = {}
+        self.cancel = self.argument(-1, "ptr")
 
     def name(self, operand: ir.Operand) -> str:
         return literal(operand) if isinstance(operand, ir.Literal) else self.names[operand.number]
@@ -125,6 +127,8 @@ class _Printer(Function):
                     self.printf(statement)
                 case ir.Repeat():
                     self.repeat(statement)
+                case ir.Poll():
+                    self.poll()
                 case ir.Assign(target, value):
                     self.names[target.number] = self.name(value)
                 case ir.For():
@@ -190,18 +194,22 @@ class _Printer(Function):
             self.lines[first_phi + k] += self.phi(register, old, skipped)
         self.join(done, loop.assigns, before, skipped)
 
+    def poll(self) -> None:
+        flag = self.value(f"load atomic i64, ptr {self.cancel} monotonic, align 8")
+        is_live = self.value(f"icmp eq i64 {flag}, 0")
+        self.label = f"live{len(self.lines)}"
+        self.lines += [f"  br i1 {is_live}, label %{self.label}, label %end", f"{self.label}:"]
+
     def repeat(self, loop: ir.Repeat) -> None:
-        cancel, before = self.argument(-1, "ptr"), list(map(self.name, loop.assigns))
+        before = list(map(self.name, loop.assigns))
         origin, head = self.label, f"repeat{len(self.lines)}"
         self.lines += [f"  br label %{head}", f"{head}:"]
         self.label, first_phi = head, len(self.lines)
         for register in loop.assigns:  # As in `loop`.
             self.names[register.number] = self.value("")
         self.block(loop.body)
+        self.poll()
         for k, (register, old) in enumerate(zip(loop.assigns, before, strict=True)):
             self.lines[first_phi + k] += self.phi(register, old, origin)
-        flag = self.value(f"load atomic i64, ptr {cancel} monotonic, align 8")
-        is_live = self.value(f"icmp eq i64 {flag}, 0")
-        more = self.value(f"and i1 {self.name(loop.condition)}, {is_live}")
-        self.label = f"after.{head}"
+        more, self.label = self.name(loop.condition), f"after.{head}"
         self.lines += [f"  br i1 {more}, label %{head}, label %{self.label}", f"{self.label}:"]

@@ -76,6 +76,7 @@ class _Attention(TileContext):
                 self.multiply_keys(panel, stop - start)
                 maximum = self.score(panel, start, stop)
                 self.add_values(panel, stop - start, self.normalise(panel, stop - start, maximum))
+            b.emit(ir.Poll())
         self.finish_rows()
 
     def start_rows(self) -> None:

@@ -37,6 +37,7 @@ class TaskContext(EmitterContext):
         self.scratch_bytes = 0  # In use now.
         self._tasks = 1
         self.ranges: dict[int, tuple[Term, Term]] = {}
+        self.strips: dict[int, int] = {}  # For a long loop's axis, the positions between polls.
 
     def finish(self, emitter: str) -> ir.Routine:
         """The routine."""
@@ -59,6 +60,23 @@ class TaskContext(EmitterContext):
             if limit is None:  # An axis with a limit is never partitioned.
                 size = b.size(("block", axis), block)
                 ranges[axis] = number * size, (number * size + size).apply("min", self.extent(axis))
+
+    @contextmanager
+    def axis_loop(self, axis: int, start: Term, stop: Term, step: int = 1) -> Iterator[Term]:
+        """Opens a loop along `axis`. If it is in `strips`, it is strip-mined to poll between them.
+
+        That keeps the order of the iterations, and adds nothing to any one of them.
+        """
+        b = self.builder
+        if axis not in self.strips:
+            with b.loop(start, stop, step) as index:
+                yield index
+            return
+        strip = b.size(("strip length", axis, step), ceil_div(self.strips[axis], step) * step)
+        with b.loop(start, stop, strip) as first:
+            with b.loop(first, (first + strip).apply("min", stop), step) as index:
+                yield index
+            b.emit(ir.Poll())
 
     @contextmanager
     def loops_over(self, axes: Iterable[int]) -> Iterator[None]:
@@ -84,7 +102,7 @@ class TaskContext(EmitterContext):
         Masked stores are slow. `body` must be safe to run twice on an element.
         """
         end = (stop - start < lanes).select(start, stop)
-        with self.builder.loop(start, end, lanes) as first:
+        with self.axis_loop(axis, start, end, lanes) as first:
             self.index[axis] = first.apply("min", stop - lanes)
             self._vectorised(body, Vector(axis, lanes, None))
         self.tail(axis, end, stop, lanes, body)
@@ -169,7 +187,7 @@ class TaskContext(EmitterContext):
         self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], None]
     ) -> None:
         """Emits `body` over a range that is a whole number of vectors."""
-        with self.builder.loop(start, stop, lanes) as self.index[axis]:
+        with self.axis_loop(axis, start, stop, lanes) as self.index[axis]:
             self._vectorised(body, Vector(axis, lanes, None))
 
     def tail(

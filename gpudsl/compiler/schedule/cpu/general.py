@@ -1,5 +1,6 @@
 """The CPU's general emitter: turns any kernel's loop nest into vectorised loop IR."""
 
+import math
 from functools import partial
 
 from gpudsl.compiler.fusion import kernel as k
@@ -14,7 +15,9 @@ from gpudsl.compiler.schedule.cpu.transposes import TransposingEmitter
 from gpudsl.compiler.schedule.reduction import RUN, Reduction, needs_runs
 from gpudsl.compiler.schedule.tasks import choose_blocks
 
-_MOST_TASK_COST = 1 << 27  # Ctrl-C is noticed between tasks.
+_MOST_TASK_COST = 1 << 27  # In vector instructions. A cancelled plan stops between tasks.
+# A task that cannot be cut to under the first cost polls the cancel flag after each of the second.
+_LONG_TASK_COST, _POLL_COST = 2 * _MOST_TASK_COST, 1 << 22
 _TASKS_PER_THREAD = 16  # Enough to balance the load, and few enough for long contiguous reads.
 
 
@@ -30,7 +33,8 @@ class _Emitter(TaskContext):
         super().__init__(kernel, target)
         processor = target.processor
         self.lanes = choose_lanes(kernel, root, processor)
-        self.partition(self.blocks(root))
+        self.partition(blocks := self.blocks(root))
+        self.strips = self.choose_strips(root, blocks)
         self.tables: dict[int, tuple[ir.Scratch, int]] = {}  # With the lanes in each element.
         self.carries: dict[int, Carry] = {}
         last_lanes = self.lanes.of.get(kernel.grid[-1], 1) if kernel.grid else 1
@@ -48,6 +52,26 @@ class _Emitter(TaskContext):
         serial = dict.fromkeys(kernel.serial_axes(k.Scatter) | kernel.serial_axes(k.Scan), 1)
         return choose_blocks(kernel, root, tasks, cost, lambda axis: lanes.get(axis, 1), serial)
 
+    def choose_strips(self, root: Loop, blocks: dict[int, int]) -> dict[int, int]:
+        """The positions between polls, for each loop that is long within a task that is too."""
+        axes, cost, strips = self.kernel.axes, self.lanes.cost, {}
+
+        def task_cost(loop: Loop) -> float:
+            """The cost of running `loop` once, over only one task's block."""
+            total = cost[loop.axis]
+            extent = 1 if loop.axis is None else max(1, axes[loop.axis].extent)
+            lanes = 1 if loop.axis is None else self.lanes.of.get(loop.axis, 1)
+            saved = sum(cost[inner.axis] - task_cost(inner) for inner in loop.inner())
+            total -= saved * (extent // lanes)
+            if loop.axis is None:
+                return total
+            share = total * min(1, blocks.get(loop.axis, extent) / extent)
+            if share > _POLL_COST:
+                strips[loop.axis] = math.ceil(extent * _POLL_COST / total)
+            return share
+
+        return strips if task_cost(root) > _LONG_TASK_COST else {}
+
     def loop(self, loop: Loop) -> None:
         axis, b = loop.axis, self.builder
         assert axis is not None
@@ -61,7 +85,8 @@ class _Emitter(TaskContext):
         self.carries |= {value_id: Carry(self, value_id, axis) for value_id in scans}
         if in_runs:
             vector_end = self.vector_end(start, stop, lanes)
-            with b.loop(start, vector_end, RUN * lanes) as run:
+            with self.axis_loop(axis, start, vector_end, RUN * lanes) as run:
+                self.strips.pop(axis, None)  # A run is short, and any inner loop polls for itself.
                 self.main_loop(axis, run, (run + RUN * lanes).apply("min", vector_end), lanes, body)
                 for reduction in reductions:
                     reduction.end_run()

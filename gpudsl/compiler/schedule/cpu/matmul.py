@@ -87,6 +87,7 @@ class _Matmul(TileContext):
                 self.multiply(sums, start, stop)
                 with b.when(stop == depth):
                     self.finish_rows(sums, first, count)
+                b.emit(ir.Poll())
 
     def pack_panels(self, start: Term, stop: Term) -> None:
         left, right = self.ranges[self.column]

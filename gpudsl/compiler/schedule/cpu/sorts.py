@@ -12,7 +12,8 @@ from gpudsl.compiler.schedule.merge_sort import grid_of, merge_partition
 
 _TASK_WORDS = 1 << 14  # The uint64 keys in a task: of a merge, or of short rows that share one.
 _PREFETCH_WORDS = 8  # One cache line past where a key is stored.
-_DIGIT_AXIS = 2  # After the grid's rows and chunks.
+_DIGIT_AXIS, _KEY_AXIS = 2, 3  # After the grid's rows and chunks.
+_POLL_WORDS = 1 << 20  # The keys of a chunk between two polls of the cancel flag.
 
 
 def emit_merge(merge: MergeRuns, target: CpuTarget) -> ir.Routine:
@@ -40,6 +41,7 @@ class _RadixPass(TaskContext):
         self.length, self.digits = b.size("length", radix.length), b.size("digits", 1 << radix.bits)
         self.size = b.size("chunk", ceil_div(radix.length, radix.chunks))
         self.partition({0: max(1, _TASK_WORDS // radix.length), 1: 1})
+        self.strips[_KEY_AXIS] = _POLL_WORDS
         with self.loops_over(grid.grid):
             (self.distribute if radix.moves else self.histogram)(self.index[0], self.index[1])
 
@@ -65,7 +67,7 @@ class _RadixPass(TaskContext):
         b = self.builder
         with b.loop(0, self.digits) as digit:
             b.store(self.counts(row, chunk, digit), b.literal(0, U32))
-        with b.loop(*self.span(row, chunk)) as position:
+        with self.axis_loop(_KEY_AXIS, *self.span(row, chunk)) as position:
             self.increment(self.counts(row, chunk, self.key_and_digit(position)[1]))
 
     def distribute(self, row: Term, chunk: Term) -> None:
@@ -90,7 +92,7 @@ class _RadixPass(TaskContext):
             cursor = b.access(cursors, digit)
             b.store(cursor, b.load(cursor, U32, 1) + lower.get())
             lower.set(lower.get() + b.load(b.access(totals, digit), U32, 1))
-        with b.loop(*self.span(row, chunk)) as position:
+        with self.axis_loop(_KEY_AXIS, *self.span(row, chunk)) as position:
             key, digit = self.key_and_digit(position)
             destination = row * self.length + self.increment(b.access(cursors, digit)).convert(I64)
             moved = self.buffer_pointer(2)
