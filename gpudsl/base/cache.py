@@ -25,7 +25,7 @@ class Cache(Generic[V]):
         self._entries: OrderedDict[Hashable, V] = OrderedDict()
         self._weight = 0
         self._lock = threading.RLock()
-        _LIVE.add(self)
+        _LIVE.add(weakref.ref(self, _LIVE.discard))
 
     def get(self, key: Hashable, build: Callable[[], V]) -> V:
         """The value kept under `key`, which `build` makes if there is none."""
@@ -62,12 +62,13 @@ def compiled_graphs(steps: Callable[[V], int]) -> Cache[V]:
     return Cache(_MAX_STEPS, lambda value: max(steps(value), _MIN_GRAPH_WEIGHT))
 
 
-_LIVE: weakref.WeakSet[Cache[Any]] = weakref.WeakSet()
+# A `WeakSet` would run Python as a finaliser, which drops an exception from a signal handler.
+_LIVE: set[weakref.ref[Cache[Any]]] = set()
 
 
 def _unlock_all() -> None:
     """Resets the locks after `fork`, since a thread that held one does not exist in the child."""
-    for cache in _LIVE:
+    for cache in filter(None, [reference() for reference in list(_LIVE)]):
         cache._lock = threading.RLock()
 
 

@@ -4,7 +4,6 @@ An entry is a file named by the hash of its key. It holds a checksum of that nam
 and then the contents. It is written atomically, by a rename. Any failure is a cache miss.
 """
 
-import contextlib
 import hashlib
 import logging
 import os
@@ -15,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from gpudsl.base import records
+from gpudsl.base import records, signals
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.base.integers import ceil_div
 from gpudsl.base.version import VERSION
@@ -69,14 +68,15 @@ class Store(NamedTuple):
         try:
             with open(self._path(name), "rb") as file:
                 owner, data = os.fstat(file.fileno()).st_uid, file.read()
-        except OSError:
+        except OSError as error:
+            signals.reraise(error)
             return None
         if hasattr(os, "geteuid") and owner not in (0, os.geteuid()):  # It may be machine code.
             return None
         if data[:32] != _checksum(name, data[32:]):
             _log.info("the cache entry %s is damaged, and will be made again", name)
             return None
-        with contextlib.suppress(OSError):
+        with signals.suppress(OSError):
             os.utime(self._path(name))
         return data[32:]
 
@@ -96,8 +96,9 @@ class Store(NamedTuple):
             if is_full:
                 self.trim(self.capacity * 3 // 4)
         except OSError as error:
+            signals.reraise(error)
             _log.info("the cache in %s cannot be written: %s", self.folder, error)
-            with contextlib.suppress(OSError):
+            with signals.suppress(OSError):
                 os.unlink(partial)
 
     def get(self, name: str, make: Callable[[], bytes]) -> bytes:
@@ -119,9 +120,9 @@ class Store(NamedTuple):
 
     def entries(self) -> Iterator[Entry]:
         """The cache's own files, and no others that the folder may hold."""
-        with contextlib.suppress(FileNotFoundError), os.scandir(self.folder) as files:
+        with signals.suppress(FileNotFoundError), os.scandir(self.folder) as files:
             for file in (file for file in files if _ENTRY_NAME.fullmatch(file.name)):
-                with contextlib.suppress(FileNotFoundError):
+                with signals.suppress(FileNotFoundError):
                     yield Entry(file.stat().st_mtime, file.stat().st_size, file.path)
 
     def trim(self, max_bytes: int) -> None:
@@ -133,7 +134,7 @@ class Store(NamedTuple):
                 kept = blocks
             else:
                 Path(path).unlink(missing_ok=True)
-        with contextlib.suppress(FileNotFoundError):
+        with signals.suppress(FileNotFoundError):
             os.truncate(self.folder / _TALLY, kept)
 
     def _path(self, name: str) -> Path:
@@ -163,7 +164,7 @@ def hash_tree(root: Path) -> str:
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
         for path in (os.path.join(folder, name) for name in sorted(names)):
             # An editor's lock file may be a dangling link, or gone by now.
-            with contextlib.suppress(OSError), open(path, "rb") as file:
+            with signals.suppress(OSError), open(path, "rb") as file:
                 data = file.read()
                 digest.update(os.fsencode(path.removeprefix(str(root))) + b"\0%d\0" % len(data))
                 digest.update(data)

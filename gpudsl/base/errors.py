@@ -1,7 +1,9 @@
 """The kinds of failure. Each is an exception and a plain, comparable value."""
 
+import sys
 from typing import Any, Self
 
+from gpudsl.base import signals
 from gpudsl.base.location import raiser
 
 
@@ -15,6 +17,8 @@ class GPUError(Exception):
     _path: tuple[int, ...] = ()  # The step at fault: its id, then (body, id) for each nested level.
 
     def __init__(self, message: str = "", *, where: str | None = None) -> None:
+        # gpudsl turns many exceptions into errors, but must never do so to a signal handler's.
+        signals.reraise(sys.exception())
         super().__init__(message)
         self.message = message
         self._where = where
@@ -51,11 +55,18 @@ class GPUError(Exception):
     def _detached(self, where: str | None = None) -> Self:
         """A copy with no traceback, cause or context, so it keeps no frame or buffer alive.
 
-        `where` is used when the error does not know its own line.
+        `where` is used when the error does not know its own line. An error that a signal handler
+        raised is no failure, and is raised again.
         """
+        signals.reraise(self)
         copy: Self = _blank(type(self), self.args)
         vars(copy).update(vars(self), _where=self.where or where)
         return copy
+
+    def _relocated(self, where: str | None = None) -> Self:
+        """Like `_detached`, but no line is taken from the traceback."""
+        signals.reraise(self)
+        return self.with_traceback(None)._detached(where)
 
 
 def _blank(kind: type[GPUError], args: tuple[object, ...]) -> Any:

@@ -2,14 +2,16 @@
 
 At any moment the loop either has a program to start, or an outcome to hand to the top frame.
 An outcome is a value or an exception. A `GPUError` is a failure, which `recover` may take. Any
-other exception passes through cleanups and `@do` bodies, and is raised again by `run`.
+other exception passes through cleanups and `@do` bodies, and is raised again by `run`. So is
+whatever a signal handler raises, even a `GPUError`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
+from gpudsl.base import signals
 from gpudsl.base.errors import GPUError, InvalidArgument, OutOfMemory
 from gpudsl.base.location import boundary, caller
 from gpudsl.effects import program as p
@@ -55,7 +57,7 @@ def run(program: GPU[A], on: Target | None = None) -> GPUResult[A]:
     """Runs `program` on a target, by default the first available of cuda, metal, llvm and cpu.
 
     Device, compiler, shape and argument problems come back as `GPUFailed`. Any other exception
-    from your own callback, and Ctrl-C, is raised once the cleanups have run.
+    from your own callback or signal handler, and Ctrl-C, is raised once the cleanups have run.
     """
     if not isinstance(program, GPU):
         return GPUFailed(not_a_program("what run was given", program)._detached(caller()))
@@ -66,8 +68,13 @@ def run(program: GPU[A], on: Target | None = None) -> GPUResult[A]:
 def as_failure(error: GPUError | MemoryError, where: str | None) -> GPUError:
     """What an effect raised, as a failure located at the line that asked for the effect."""
     if isinstance(error, GPUError):
-        return error.with_traceback(None)._detached(where)
+        return error._relocated(where)
     return OutOfMemory(f"the host is out of memory: {error}", where=where)
+
+
+def _is_failure(error: BaseException | None) -> TypeGuard[GPUError]:
+    """Whether an outcome is a failure. Only a signal handler's `GPUError` keeps its traceback."""
+    return isinstance(error, GPUError) and error.__traceback__ is None
 
 
 class _Machine:
@@ -92,14 +99,14 @@ class _Machine:
                         self.start()
                     else:
                         self.deliver(self.stack.pop())
-            except GPUError as error:
-                self.next, self.value, self.error = None, None, error._detached(self.where)
             except BaseException as error:
                 self.interrupts.pending &= not isinstance(error, KeyboardInterrupt)
                 self.next, self.value, self.error = None, None, error
+                if isinstance(error, GPUError) and not signals.is_from_handler(error):
+                    self.error = error._detached(self.where)
         if self.error is None:
             return GPUSuccess(self.value)
-        if isinstance(self.error, GPUError):
+        if _is_failure(self.error):
             return GPUFailed(self.error)
         try:
             raise self.error
@@ -173,7 +180,9 @@ class _Machine:
                 self.forced = self.value
             case _RestoreSession(outer):
                 self.session = outer
-            case p.Recover(_, handler, kinds, where) if isinstance(error, kinds):
+            case p.Recover(_, handler, kinds, where) if _is_failure(error) and isinstance(
+                error, kinds
+            ):
                 self.where, self.forced = where or self.where, _NOTHING
                 recovery = self.call(handler, error)
                 self.continue_with("the result of the handler given to recover", recovery)
@@ -183,7 +192,7 @@ class _Machine:
                 self.next = cleanup
             case _AfterCleanup(value, earlier):
                 self.cleanups -= 1
-                interrupted = error is not None and not isinstance(error, GPUError)
+                interrupted = error is not None and not _is_failure(error)
                 if error is None or (earlier is not None and not interrupted):
                     self.value, self.error = value, earlier
 
@@ -192,7 +201,7 @@ class _Machine:
         try:
             if self.error is None:
                 program = self.call(frame.body.send, self.value)
-            elif isinstance(self.error, GPUError):
+            elif _is_failure(self.error):
                 program = self.call(frame.body.throw, self.error._detached())
             else:
                 program = self.call(frame.body.throw, self.error)

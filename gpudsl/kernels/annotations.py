@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from gpudsl.base import signals
 from gpudsl.base.dtypes import BOOL, I64, DType, of_type
 from gpudsl.tensor.tensor import Tensor
 
@@ -61,7 +62,8 @@ def parse_hint(function: FunctionType, hint: Any) -> Declared:
         try:
             value = eval(hint, function.__globals__, cells)
             hint = eval(value, function.__globals__, cells) if isinstance(value, str) else value
-        except Exception:
+        except Exception as error:
+            signals.reraise(error)
             return Declared("unknown", hint)
     origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
     text = hint.__name__ if isinstance(hint, type) else str(hint)

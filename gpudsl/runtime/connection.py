@@ -1,6 +1,7 @@
 """`Connection`: one open device, with its buffers and its cache of compiled graphs.
 
 Every call into an interpreter is made here, and any exception from it becomes a typed error.
+One from a signal handler is the user's, and passes through.
 """
 
 from __future__ import annotations
@@ -9,10 +10,12 @@ import contextlib
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from traceback import walk_tb
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from gpudsl.base import signals
 from gpudsl.base.cache import Cache, compiled_graphs
 from gpudsl.base.casting import Array, cast
 from gpudsl.base.dtypes import DType, as_dtype
@@ -25,6 +28,8 @@ from gpudsl.base.errors import (
     OutOfMemory,
     TransferFailed,
 )
+from gpudsl.base.idle_memory import with_room
+from gpudsl.base.shutdown import before_exit
 from gpudsl.graph import node
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Shape, Step
@@ -41,12 +46,18 @@ A = TypeVar("A")
 def guarded(kind: type[GPUError], what: str, action: Callable[..., A], *args: Any) -> A:
     """Calls into an interpreter. Whatever goes wrong there becomes a `GPUError`."""
     try:
-        return action(*args)
+        return before_exit(with_room, action, *args)
     except Exception as error:
         raise _typed(kind, what, error) from None
 
 
 def _typed(kind: type[GPUError], what: str, error: Exception) -> GPUError:
+    signals.reraise(error)
+    frames, cause = [frame for frame, _ in walk_tb(error.__traceback__)], error.__context__
+    while cause is not None and cause.__traceback__ and cause.__traceback__.tb_frame in frames:
+        if signals.is_from_handler(cause):  # The interpreter, or its library, has wrapped it.
+            raise cause from None
+        cause = cause.__context__
     if isinstance(error, GPUError):
         return error
     if isinstance(error, MemoryError):
@@ -104,7 +115,8 @@ class Connection:
             raise DeviceUnavailable(f"{name} has no device {device!r}; its devices are {ids}")
         chosen = ids[0] if device is None else device
         self.memory = MemoryTracker(interpreter.memory_limit)
-        self._allocations = weakref.WeakKeyDictionary[Source, Allocation]()
+        # A `WeakKeyDictionary` runs Python as a finaliser, which drops a signal handler's error.
+        self._allocations: dict[weakref.ref[Source], Allocation] = {}
         self._borrowers: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._caching, self._adapt = interpreter.cache, interpreter._graph_adapter()
         self._compiled: Cache[_Compiled] = compiled_graphs(lambda compiled: compiled.steps)
@@ -117,9 +129,9 @@ class Connection:
         """Frees every buffer and lets go of the device. Closing again does nothing."""
         self.closed = True
         for borrower in list(self._borrowers):  # Their copies can no longer be used.
-            for source in filter(None, [ref() for ref in self._allocations.keyrefs()]):
+            for source in filter(None, [ref() for ref in list(self._allocations)]):
                 if isinstance(source, Resident) and source.home is self:
-                    borrower._allocations.pop(source, None)
+                    borrower._allocations.pop(weakref.ref(source), None)
         self._allocations.clear()
         self._compiled.clear()
         with contextlib.suppress(IndexError):  # Of two threads, only one gets the device.
@@ -170,8 +182,8 @@ class Connection:
     def fetch(self, work: Frozen) -> list[Array]:
         """Runs a graph and hands its outputs to the host."""
         return [
-            cast(self._receive(self._device.take, allocation, step.shape), step.dtype)
-            for step, _, allocation in self._launch(work)
+            with_room(cast, self._receive(self._device.take, held, step.shape), step.dtype)
+            for step, _, held in self._launch(work)
         ]
 
     def direct_fetch(self, work: Frozen) -> Callable[[Sequence[Array], Sequence[Any]], Any] | None:
@@ -185,7 +197,7 @@ class Connection:
 
         def fetch(inputs: Sequence[Array], scalars: Sequence[Any]) -> Any:
             try:
-                return run(inputs, scalars)
+                return with_room(run, inputs, scalars)
             except Exception as error:
                 with Blame(blamed):
                     raise _typed(KernelFailed, f"running on {name}", error) from None
@@ -194,11 +206,14 @@ class Connection:
 
     def _resident(self, shape: Shape, dtype: DType, allocation: Allocation) -> Resident:
         resident = Resident(shape, dtype, self)
-        self._allocations[resident] = allocation
+        self._hold(resident, allocation)
         if self.closed:  # Another thread closed it while the buffer was being made.
             self._allocations.clear()
             self.check_open()
         return resident
+
+    def _hold(self, source: Source, allocation: Allocation) -> None:
+        self._allocations[weakref.ref(source, self._allocations.pop)] = allocation
 
     def _send(self, array: Array) -> Allocation:
         self.check_open()
@@ -236,14 +251,14 @@ class Connection:
 
     def _allocation(self, source: Source) -> Allocation:
         """The buffer for `source` here. Elements from elsewhere are copied over once."""
-        held = self._allocations.get(source)
+        held = self._allocations.get(weakref.ref(source))
         self.check_open()
         if isinstance(source, Resident):
             source.home.check_open()
         if held is None:
             if isinstance(source, Resident):
                 source.home._borrowers.add(self)
-            held = self._allocations[source] = self._import(source)
+            self._hold(source, held := self._import(source))
         return held
 
     def _compile(self, graph: Graph) -> _Compiled:
@@ -310,7 +325,7 @@ class Blame:
             if where is None and self._or_output and graph.outputs:
                 largest = max(graph.outputs, key=lambda k: graph.steps[k].nbytes)
                 where = line_at(lines, [largest])
-            raise error.with_traceback(None)._detached(where) from None
+            raise error._relocated(where) from None
 
 
 def on_host(source: Source, *, copy: bool) -> Array:
@@ -318,7 +333,7 @@ def on_host(source: Source, *, copy: bool) -> Array:
     if isinstance(source, Resident):
         return source.home.read(source)
     if isinstance(source, HostData):
-        return source.array.copy() if copy else source.array
+        return with_room(source.array.copy) if copy else source.array
     raise escaped(source)
 
 

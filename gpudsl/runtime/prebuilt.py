@@ -33,10 +33,13 @@ class BuiltGraph(Graph):
     built: Built
 
     def __eq__(self, other: object) -> bool:
-        return self is other
+        """By value, so that loading a bundle again finds its code in a session's cache."""
+        if not isinstance(other, BuiltGraph):
+            return False
+        return (self.built, self.steps, self.outputs) == (other.built, other.steps, other.outputs)
 
     def __hash__(self) -> int:
-        return id(self)
+        return super().__hash__()
 
     @property
     def plain(self) -> Graph:

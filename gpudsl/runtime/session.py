@@ -157,7 +157,7 @@ class Session:
             try:
                 return action(interpreter, connection)
             except Unsupported as error:
-                refusals.append((connection.name, error.with_traceback(None)._detached()))
+                refusals.append((connection.name, error._relocated()))
         raise refusals[0][1]._detached()
 
 

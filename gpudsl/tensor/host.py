@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from gpudsl.base import signals
 from gpudsl.base.casting import Array, cast
 from gpudsl.base.dtypes import DType, as_dtype, is_integer
 from gpudsl.base.errors import GPUError, InvalidArgument, InvalidShape, OutOfMemory
+from gpudsl.base.idle_memory import with_room
 from gpudsl.graph.node import MAX_RANK, check_size
 from gpudsl.tensor.tensor import Tensor
 
@@ -25,15 +27,15 @@ def host_array(data: object, dtype: object = None, *, copy: bool) -> Array:
     """
     wanted = None if dtype is None else as_dtype(dtype)
     try:
-        given = data if type(data) is np.ndarray else _convert(data, wanted)
+        given = data if type(data) is np.ndarray else with_room(_convert, data, wanted)
         native = as_dtype(given.dtype)
-        array = given if given.dtype is native else given.astype(native, order="C")
+        array = given if given.dtype is native else with_room(given.astype, native, "C")
         if wanted is not None:
             check_size(array.shape, wanted)
-            array = cast(array, wanted)
+            array = with_room(cast, array, wanted)
         flags = array.flags
         if (copy and array is given) or not (flags.c_contiguous and flags.aligned):
-            array = array.copy(order="C")
+            array = with_room(array.copy, "C")
     except (MemoryError, ValueError) as error:  # NumPy raises either for an array too large.
         raise OutOfMemory(f"the host cannot hold a copy of the data: {error}") from None
     return array
@@ -66,7 +68,8 @@ def cuda_device(data: Any) -> int | None:
         return None
     try:
         kind, device = map(int, data.__dlpack_device__())
-    except Exception:  # It has no DLPack, or none for this array, and may yet have `__array__`.
+    except Exception as error:  # It has no DLPack for this array, and may yet have `__array__`.
+        signals.reraise(error)
         return None
     if kind not in (*_ON_HOST, *_ON_CUDA):
         raise InvalidArgument(

@@ -5,11 +5,13 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gpudsl.base import idle_memory, signals
 from gpudsl.base.cache import Cache
 from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import DType, as_dtype
@@ -70,6 +72,8 @@ class CUDADriver(Driver):
             most_blocks=properties["maxGridSize"][0],
             blas=self._blas is not None,
         )
+        if self._owner:  # The simulator has no pool.
+            idle_memory.POOLS[f"cuda:{device}"] = partial(_free_idle, libraries, device)
 
     @contextmanager
     def _calling(self, kind: type[GPUError], what: str) -> Iterator[Any]:
@@ -196,6 +200,21 @@ class CUDADriver(Driver):
                 f"{what}: it is on CUDA device {device}, and this session on {self._device};"
                 f' move it, or use open_session("cuda", {device})'
             )
+
+
+def _free_idle(libraries: Libraries, device: int) -> bool:
+    """Frees the idle blocks of cupy's pools, which cupy does only when it runs out itself."""
+    cupy, _, _, owner = libraries
+    with signals.suppress(Exception):  # After a fork or a fault, the device can free nothing.
+        assert owner
+        owner.check()
+        with cupy.cuda.Device(device):
+            pool, pinned = cupy.get_default_memory_pool(), cupy.get_default_pinned_memory_pool()
+            had_any = bool(pool.free_bytes() or pinned.n_free_blocks())
+            pool.free_all_blocks()
+            pinned.free_all_blocks()
+            return had_any
+    return False
 
 
 def _order_streams(first: Any, then: Any) -> None:

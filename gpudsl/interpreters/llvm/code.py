@@ -4,11 +4,11 @@ Tier 0 is LLVM's quickest code generator. It takes a third of the time, for code
 times slower. Both tiers compile the same text, with strict arithmetic, so they give the same bits.
 """
 
-import contextlib
 import threading
 from collections.abc import Callable
 from functools import partial
 
+from gpudsl.base import signals
 from gpudsl.base.disk_cache import Store
 from gpudsl.compiler.plan.execution_plan import KernelSource
 from gpudsl.interpreters.llvm import native
@@ -47,7 +47,7 @@ class Code:
         """Tiers up after `TIER0_RUNS` runs, on another thread so that no call waits."""
         self._runs += 1
         if self._runs == TIER0_RUNS:
-            with contextlib.suppress(RuntimeError):  # Python is ending, or has no more threads.
+            with signals.suppress(RuntimeError):  # Python is ending, or has no more threads.
                 threading.Thread(target=self.tier_up, name=THREAD_NAME).start()
 
 

@@ -19,7 +19,7 @@ from gpudsl.interpreters.llvm import native, runtime
 from gpudsl.interpreters.llvm.buffers import POOL, address_of
 from gpudsl.interpreters.llvm.code import Code
 from gpudsl.passes.bounds_checks import failure
-from gpudsl.reports.cost import count_flops
+from gpudsl.reports.cost import boundary_bytes, count_flops
 from gpudsl.runtime.interpreter import Executable, Timed
 
 _LONG_FLOPS = 1 << 32  # A plan past this may take long enough for someone to press Ctrl-C.
@@ -46,7 +46,7 @@ class NativeExecutable:
         self._outputs, (self._starts, _, self._workspace) = plan.outputs, plan.workspace
         self._can_fail = len(self._outputs) > len(graph.outputs)
         self._threads = threads if any(launch.tasks > 1 for launch in plan.launches) else 1
-        self._is_long = count_flops(graph, by_cost=True) >= _LONG_FLOPS
+        self._is_long = count_flops(graph, by_cost=True) + boundary_bytes(graph) >= _LONG_FLOPS
         self._first_scalar = runtime.FIRST_FREE_SLOT + 1 + len(self._outputs)
         scalars = sum(isinstance(step.op, Parameter) for step in graph.steps)
         slots = enumerate(plan.double_buffers, self._first_scalar + scalars)
@@ -136,9 +136,9 @@ class NativeExecutable:
         self,
         inputs: Sequence[Array],
         scalars: Sequence[np.generic],
-        runner: Callable[["array[int]"], None] | None = None,
+        runner: Callable[["array[int]", object], None] | None = None,
     ) -> list[Array]:
-        """The outputs. If there is a `runner`, it is given the frame and runs the launches."""
+        """The outputs. If there is a `runner`, it runs the launches, given the frame's data."""
         if self._tier0:
             self._count_run()
         outputs = [POOL.empty(shape, dtype) for shape, dtype in self._outputs]
@@ -150,10 +150,11 @@ class NativeExecutable:
         if self._double_buffers:
             frame += [start + self._starts[x] for x in self._double_buffers]
         frame += map(address_of, inputs)
+        held = self, inputs, outputs, workspace
         if runner:
-            runner(array("Q", frame))
+            runner(array("Q", frame), held)
         else:
-            runtime.run_plan(self._bytecode, self._threads, self._is_long, array("Q", frame))
+            runtime.run_plan(self._bytecode, self._threads, self._is_long, array("Q", frame), held)
         if self._can_fail and (fault := outputs.pop().tolist())[0]:
             raise failure(self._plan.fault_sites, *fault)
         return outputs
@@ -163,7 +164,7 @@ class NativeExecutable:
         watch = Stopwatch(self._plan)
         bytecodes = list(map(self._terminate, self._encode_launches()))
 
-        def execute(order: Order, frame: "array[int]") -> None:
+        def execute(order: Order, frame: "array[int]", held: object) -> None:
             def is_set(flag: Slot) -> bool:
                 slot, offset = self._address(flag, 0)
                 return ctypes.string_at(frame[slot] + offset, 1) != b"\0"
@@ -172,14 +173,15 @@ class NativeExecutable:
                 match item:
                     case Repeat(flag, _, body, pairs):
                         while is_set(flag):
-                            execute(body, frame)
+                            execute(body, frame, held)
                             for pair in pairs:
                                 a, b = (self._double_buffers[x] for x in pair)
                                 frame[a], frame[b] = frame[b], frame[a]
                     case Choose(flag, sides):
-                        execute(sides[0 if is_set(flag) else 1], frame)
+                        execute(sides[0 if is_set(flag) else 1], frame, held)
                     case number:
                         with watch.timing(number):
-                            runtime.run_plan(bytecodes[number], self._threads, self._is_long, frame)
+                            code = bytecodes[number]
+                            runtime.run_plan(code, self._threads, self._is_long, frame, held)
 
         return self.run(inputs, scalars, partial(execute, self._plan.order)), watch.times()

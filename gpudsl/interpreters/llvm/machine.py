@@ -4,12 +4,13 @@ import math
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpudsl.base import signals
 from gpudsl.base.errors import DeviceUnavailable, InvalidArgument
+from gpudsl.base.shutdown import after_exit_handlers
 from gpudsl.compiler.hardware import Processor
 
 if os.name != "posix":
@@ -21,6 +22,8 @@ LLVM_LOCK = threading.RLock()
 os.register_at_fork(
     before=LLVM_LOCK.acquire, after_in_parent=LLVM_LOCK.release, after_in_child=LLVM_LOCK.release
 )
+# Exit destroys LLVM's global state, so no daemon thread may be inside it from then on.
+after_exit_handlers(LLVM_LOCK.acquire)
 
 _X86 = "x86_64-unknown-linux-gnu"
 _V3 = "+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe"
@@ -127,14 +130,15 @@ def quotas(root: Path) -> Iterator[int]:
     """The CPU quotas, in cores, of this process's cgroups and their ancestors, in v1 or v2."""
     try:
         lines = (root / "proc/self/cgroup").read_text(errors="replace").splitlines()
-    except OSError:
+    except OSError as error:
+        signals.reraise(error)
         return
     for controllers, _, group in (line.partition(":")[2].partition(":") for line in lines):
         if not controllers or "cpu" in controllers.split(","):
             names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
             for ancestor in (Path(group.strip("/")), *Path(group.strip("/")).parents):
                 folder = root / "sys/fs/cgroup" / controllers / ancestor
-                with suppress(OSError, ValueError):  # No such file, or the quota is "max".
+                with signals.suppress(OSError, ValueError):  # No such file, or the quota is "max".
                     text = " ".join((folder / name).read_text() for name in names)
                     quota, period = map(int, text.split())
                     if quota > 0 and period > 0:

@@ -3,16 +3,26 @@
 import ctypes
 import ctypes.util
 import itertools
-from collections.abc import Iterable
-from functools import cache
+import weakref
+from collections.abc import Callable, Iterable
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
+from gpudsl.base import signals
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.interpreters.llvm.machine import LLVM_LOCK, Machine, binding, host
 
 A = TypeVar("A")
 
 _library_numbers = itertools.count()
+
+# A linker keeps about 10 KB for each library that it has ever loaded, until it is itself dropped.
+_LIBRARIES_PER_LINKER = 32
+
+# Each library's resource tracker and linker. Those of dropped libraries go at the next load, so
+# that no finaliser calls LLVM.
+_loaded: dict[weakref.ref["Library"], tuple[Any, Any]] = {}
+_dropped: list[weakref.ref["Library"]] = []
 
 
 def version() -> str:
@@ -26,6 +36,16 @@ def immortal(value: A) -> A:
     return value
 
 
+def _with_llvm(action: Callable[[], A]) -> A:
+    """Calls `action` uninterrupted: llvmlite frees objects twice if a signal handler raises."""
+
+    def locked() -> A:
+        with LLVM_LOCK:
+            return action()
+
+    return signals.off_main_thread(locked)
+
+
 @cache
 def _target_machine(machine: Machine, level: int = 2) -> Any:
     llvm = binding()
@@ -37,20 +57,25 @@ def _target_machine(machine: Machine, level: int = 2) -> Any:
     )
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(maxsize=1)
+def _linker(_generation: int) -> Any:
+    """The current linker. An earlier one lives only as long as one of its libraries does."""
     create = binding().create_lljit_compiler
-    return immortal(create(_target_machine(host()), use_jit_link=True, suppress_errors=True))
+    return create(_target_machine(host()), use_jit_link=True, suppress_errors=True)
 
 
 def object_code(text: str, machine: Machine, *, tier0: bool = False) -> bytes:
     """The object file for a module. `tier0` compiles it quickly, to slower code."""
     llvm = binding()
-    with LLVM_LOCK, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        target = _target_machine(machine, 0) if tier0 else _target_machine(machine)
-        module.data_layout = str(target.target_data)
-        module.verify()
-        return bytes(target.emit_object(module))
+
+    def compile_text() -> bytes:
+        with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+            target = _target_machine(machine, 0) if tier0 else _target_machine(machine)
+            module.data_layout = str(target.target_data)
+            module.verify()
+            return bytes(target.emit_object(module))
+
+    return _with_llvm(compile_text)
 
 
 @cache
@@ -70,18 +95,21 @@ class Library:
     A symbol that the code needs and the process lacks is an error here, and not a crash later.
     """
 
-    _loaded: Any = None
-
     def __init__(self, code: bytes, symbols: Iterable[str]) -> None:
         builder = binding().JITLibraryBuilder().add_object_img(code).add_current_process()
-        for symbol in symbols:
+        for symbol in (symbols := list(symbols)):
             builder.export_symbol(symbol)
-        with LLVM_LOCK:
-            self._loaded = builder.link(_linker(), f"gpudsl{next(_library_numbers)}")
+
+        def link() -> dict[str, int]:
+            while _dropped:
+                _loaded.pop(_dropped.pop(), None)
+            number = next(_library_numbers)
+            linker = _linker(number // _LIBRARIES_PER_LINKER)
+            tracker = builder.link(linker, f"gpudsl{number}")
+            _loaded[weakref.ref(self, _dropped.append)] = tracker, linker
+            return {symbol: int(tracker[symbol]) for symbol in symbols}
+
+        self._addresses = _with_llvm(link)
 
     def __getitem__(self, symbol: str) -> int:
-        return int(self._loaded[symbol])
-
-    def __del__(self, _lock: Any = LLVM_LOCK) -> None:
-        with _lock:
-            self._loaded = None
+        return self._addresses[symbol]

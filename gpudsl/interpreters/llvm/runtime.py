@@ -4,11 +4,11 @@ import ctypes
 import os
 import threading
 from array import array
-from concurrent.futures import Future
 from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
+from gpudsl.base import signals
 from gpudsl.base.disk_cache import Store
 from gpudsl.compiler.schedule.cpu.lanes import SCRATCH_BYTES
 from gpudsl.interpreters.llvm import native
@@ -106,46 +106,42 @@ class _CallerScratch(threading.local):
 _pools, _caller = _Pools(), _CallerScratch()
 
 
-def run_plan(bytecode: "array[int]", threads: int, is_long: bool, frame: "array[int]") -> None:
-    """Runs an encoded plan. If it `is_long`, Ctrl-C cancels it between tasks."""
-    if is_long and threading.current_thread() is threading.main_thread():
-        _run_interruptibly(bytecode, threads, frame)
+def run_plan(
+    bytecode: "array[int]", threads: int, is_long: bool, frame: "array[int]", memory: object
+) -> None:
+    """Runs an encoded plan. If it `is_long`, an exception from a signal handler cancels it.
+
+    `memory` owns the buffers and the code that the plan points to. It is kept until the plan ends.
+    """
+    if is_long:
+        _run_interruptibly(bytecode, threads, frame, memory)
     else:
         _run_on_this_thread(bytecode, threads, frame)
 
 
 def _run_on_this_thread(bytecode: "array[int]", threads: int, frame: "array[int]") -> None:
-    addresses = bytecode.buffer_info()[0], frame.buffer_info()[0], _caller.scratch.address
+    # At exit Python clears a daemon thread's `threading.local` data, but not its local variables.
+    scratch = _caller.scratch
+    addresses = bytecode.buffer_info()[0], frame.buffer_info()[0], scratch.address
     _entries().run_plan(_pools.address(threads), *addresses)
 
 
-def _run_interruptibly(bytecode: "array[int]", threads: int, frame: "array[int]") -> None:
-    """Runs on another thread: Python handles signals only on the main one, outside native code."""
-    running, outcome = threading.Lock(), Future[None]()
+def _run_interruptibly(
+    bytecode: "array[int]", threads: int, frame: "array[int]", memory: object
+) -> None:
+    """Leaves the main thread free, since Python handles signals only there, outside native code."""
+    running = threading.Lock()
+    owned = [memory]  # The worker holds it, since a second interrupt may end the wait for that.
 
     def work() -> None:
         with running:
-            try:
-                if not frame[CANCEL_SLOT]:
-                    _run_on_this_thread(bytecode, threads, frame)
-                outcome.set_result(None)
-            except BaseException as error:
-                outcome.set_exception(error)
+            if not frame[CANCEL_SLOT]:
+                _run_on_this_thread(bytecode, threads, frame)
+            owned.clear()
 
-    try:
-        threading.Thread(target=work, name="gpudsl plan").start()
-        outcome.result()
-    except BaseException:
+    def cancel() -> None:
         frame[CANCEL_SLOT] = 1
-        _wait_for(running)
-        raise
+        with running:
+            pass
 
-
-def _wait_for(lock: threading.Lock) -> None:
-    """Ignores further interrupts, since buffers must not be freed under a running kernel."""
-    while True:
-        try:
-            with lock:
-                return
-        except KeyboardInterrupt:
-            continue
+    signals.off_main_thread(work, cancel)

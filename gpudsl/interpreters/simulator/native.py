@@ -10,6 +10,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
+from gpudsl.base.shutdown import after_exit_handlers
 from gpudsl.interpreters.simulator.errors import BuildError
 
 # Loop iterations, summed over the threads of a block, after which a kernel counts as endless.
@@ -17,7 +18,7 @@ MOST_STEPS = 1 << 30
 
 _DONE, _PAUSED, _FAULTED, _OUT_OF_MEMORY = range(4)
 
-_lock = threading.Lock()
+_lock, _exiting = threading.Lock(), threading.Event()
 _unload = ctypes.CDLL(None).dlclose if os.name == "posix" else None
 
 
@@ -26,6 +27,19 @@ def _renew_lock() -> None:
     _lock = threading.Lock()
 
 
+def _stop_launches() -> None:
+    """Waits for a daemon thread to leave the runtime, whose global state exit will destroy."""
+    _exiting.set()
+    with _lock:
+        pass
+
+
+def _check_running() -> None:
+    if _exiting.is_set() and threading.current_thread() is not threading.main_thread():
+        raise SystemExit
+
+
+after_exit_handlers(_stop_launches)
 if os.name == "posix":
     os.register_at_fork(after_in_child=_renew_lock)
 
@@ -81,9 +95,11 @@ class Runtime:
         launch = struct.pack(f"{len(head) + len(arguments)}Q", *head, *arguments)
         library = self._library
         with _lock:
+            _check_running()
             try:
                 status = library.sim_start(launch)
                 while status == _PAUSED:
+                    _check_running()
                     status = library.sim_resume()
             except BaseException:
                 library.sim_abandon()
