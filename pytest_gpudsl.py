@@ -22,6 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "sweep: a slow test, as the longest of gpudsl's suite are")
     if names := named(config):
         known = installed()
         if unknown := [name for name in names if name not in known]:

@@ -60,7 +60,8 @@ class Loaded(Jitted[Callable[..., Any]]):
         named = names[len(args) : len(wanted)]
         if len(args) + len(kwargs) != len(wanted) or set(kwargs) != set(named):
             raise InvalidArgument(
-                f"{self!r} takes {len(wanted)} argument(s), {list(names[: len(wanted)])}"
+                f"{self.fn.__name__} takes {len(wanted)} argument(s), {list(names[: len(wanted)])},"
+                f" and was given {len(args)} by position and {list(kwargs) or 'none'} by name"
             )
         values = [*args, *(kwargs[name] for name in named)]
         paths = [*names, *(f"argument {k}" for k in range(len(names), len(values)))]
@@ -76,7 +77,8 @@ class Loaded(Jitted[Callable[..., Any]]):
             for leaf, (_, x) in zip(self._leaves, given, strict=True)
         )
         arguments = flatten_arguments(tuple(values), {}, read)
-        require(len(arguments.kinds) == len(given), f"{self!r} was given a container for an array")
+        is_flat = len(arguments.kinds) == len(given)
+        require(is_flat, f"{self.fn.__name__} was given a container for an array")
         for leaf, kind, (path, value) in zip(self._leaves, arguments.kinds, given, strict=True):
             if isinstance(leaf, functions.Fixed):
                 continue

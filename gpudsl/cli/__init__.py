@@ -2,15 +2,18 @@
 
 import typer
 
+from gpudsl.base.location import boundary
 from gpudsl.cli import running, shipping
 from gpudsl.cli.cache import cache
 from gpudsl.cli.doctor import doctor
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Each command is a boundary: its callers are typer and a script, which no error should blame.
 for _command in (running.run, running.check, running.explain, running.profile):
-    app.command(context_settings={"ignore_unknown_options": True})(_command)  # For `-1.5`.
+    # Unknown options are let through for `-1.5`.
+    app.command(context_settings={"ignore_unknown_options": True})(boundary(_command))
 for _other in (shipping.build, shipping.inspect, shipping.serve, doctor):
-    app.command()(_other)
+    app.command()(boundary(_other))
 app.add_typer(cache, name="cache")
 
 

@@ -1,74 +1,99 @@
 """Reads and writes `.npy`, `.npz` and `.safetensors`. Nothing here unpickles."""
 
-import json
-import math
 import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import safetensors.numpy
 from numpy.lib import format as npy
 
 from gpudsl.base.casting import Array
-from gpudsl.base.dtypes import NUMPY_DTYPES, U8, as_dtype, is_bfloat16
+from gpudsl.base.dtypes import NUMPY_DTYPES, as_dtype, is_bfloat16
 from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.base.files import atomic_file
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
-_CODES = {f"{x.kind.upper()}{8 * x.itemsize}": x.name for x in NUMPY_DTYPES[1:]}
-_CODES |= {"BOOL": "bool", "BF16": "bfloat16"}
-_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_SAFETENSORS_DTYPES = {f"{x.kind.upper()}{8 * x.itemsize}": x.name for x in NUMPY_DTYPES[1:]}
+_SAFETENSORS_DTYPES |= {"BOOL": "bool", "BF16": "bfloat16"}
+_MOST_NAMES_SHOWN = 12
 
 
-def read(path: Path) -> Array | dict[str, Array]:
-    """The array, or the named arrays, of a file."""
+def read(path: Path, member: str | None = None) -> Array | dict[str, Array]:
+    """The array, or the named arrays, of a file. With `member`, only that one is read."""
     suffix = path.suffix.lower()
     with open(path, "rb") as file:
-        try:
-            if suffix == ".npy":
-                return _npy(file, path.stat().st_size)
-            return _npz(file) if suffix == ".npz" else _safetensors(file, path.stat().st_size)
-        except Exception as error:  # Each parser has its own ways to refuse a file.
-            reason = error.message if isinstance(error, GPUError) else str(error).partition("\n")[0]
-            raise InvalidArgument(f"{path} cannot be read as {suffix}: {reason}") from None
+        if suffix == ".npy":
+            with _reading(str(path)):
+                return _checked(np.load(_starting_with(file, npy.MAGIC_PREFIX)))
+        if suffix == ".npz":
+            with _reading(str(path)):
+                zipped = np.load(_starting_with(file, b"PK"))
+            with zipped:
+                return _members(path, zipped.files, zipped.__getitem__, member)
+        with _reading(str(path)):
+            mapped: Any = safetensors.safe_open(path, framework="numpy")
+        with mapped:
+            return _members(path, mapped.keys(), lambda name: _tensor(mapped, name), member)
 
 
-def _npy(file: Any, size: int) -> Array:
-    """Reads one array. The header is checked first, so that a corrupt one allocates nothing."""
-    is_first_version = npy.read_magic(file) == (1, 0)
-    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-    shape, _, dtype = read_header(file)
-    if dtype.hasobject:
-        raise ValueError("it holds pickled objects, which are never loaded")
-    if (missing := math.prod(shape) * as_dtype(dtype).itemsize + file.tell() - size) > 0:
-        raise ValueError(f"it is cut short by {missing:,} bytes")
+def _members(
+    path: Path, names: list[str], get: Callable[[str], object], member: str | None
+) -> Array | dict[str, Array]:
+    def one(name: str) -> Array:
+        with _reading(f"{path}:{name}"):
+            return _checked(get(name))
+
+    if member is None:
+        return {name: one(name) for name in names}
+    if member not in names:
+        more = len(names) - _MOST_NAMES_SHOWN
+        listed = ", ".join(names[:_MOST_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)
+        raise InvalidArgument(f"{path} has no array {member!r}; it has: {listed or 'none'}")
+    return one(member)
+
+
+def _tensor(file: Any, name: str) -> object:
+    code = file.get_slice(name).get_dtype()
+    if code not in _SAFETENSORS_DTYPES:
+        raise InvalidArgument(f"it has the dtype {code}, which gpudsl lacks")
+    as_dtype(_SAFETENSORS_DTYPES[code])  # NumPy knows bfloat16 only once this has loaded it.
+    return file.get_tensor(name)
+
+
+def _starting_with(file: BinaryIO, magic: bytes) -> BinaryIO:
+    """Refuses a file in another format, which `np.load` would report as a pickle."""
+    if file.read(len(magic)) != magic:
+        raise InvalidArgument("it is empty, or is not in the format that its suffix names")
     file.seek(0)
-    return npy.read_array(file, allow_pickle=False)
+    return file
 
 
-def _npz(file: BinaryIO) -> dict[str, Array]:
-    with zipfile.ZipFile(file) as archive:
-        members = {x.filename.removesuffix(".npy"): x for x in archive.infolist()}
-        return {name: _npy(archive.open(x), x.file_size) for name, x in members.items()}
+def _checked(found: object) -> Array:
+    if not isinstance(found, np.ndarray):  # A zip archive can hold any file.
+        raise InvalidArgument("it is not an array")
+    as_dtype(found.dtype)
+    return found
 
 
-def _safetensors(file: BinaryIO, size: int) -> dict[str, Array]:
-    length = int.from_bytes(file.read(8), "little")
-    if not 2 <= length <= min(size - 8, _MAX_HEADER_BYTES):
-        raise ValueError("it has no header, or one that is cut short")
-    arrays, header = {}, json.loads(file.read(length))
-    for name, entry in (member for member in header.items() if member[0] != "__metadata__"):
-        if entry["dtype"] not in _CODES:
-            raise ValueError(f"{name!r} has the dtype {entry['dtype']}, which gpudsl lacks")
-        dtype, (start, stop) = as_dtype(_CODES[entry["dtype"]]), entry["data_offsets"]
-        shape = entry["shape"]
-        if min([start, *shape]) < 0 or stop - start != math.prod(shape) * dtype.itemsize:
-            raise ValueError(f"the place of {name!r} does not fit its shape")
-        if 8 + length + stop > size:
-            raise ValueError(f"it is cut short, within {name!r}")
-        file.seek(8 + length + start)
-        arrays[name] = np.fromfile(file, U8, stop - start).view(dtype).reshape(shape)
-    return arrays
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    """Turns each reader's own ways to refuse a file into one line that names the cause."""
+    try:
+        yield
+    except Exception as error:
+        detail = str(error).partition("\n")[0][:200]
+        if isinstance(error, GPUError):
+            reason = error.message
+        elif detail.startswith("Object arrays"):
+            reason = "it holds pickled objects, which are never loaded"
+        elif isinstance(error, MemoryError):
+            reason = f"it is damaged, or too large for memory ({detail})"
+        else:
+            reason = f"it is damaged or cut short ({detail})"
+        raise InvalidArgument(f"{what} cannot be read: {reason}") from None
 
 
 def check_suffix(path: Path) -> None:
@@ -97,18 +122,5 @@ def write(path: Path, arrays: dict[str, Array]) -> None:
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         npy.write_array(member, x, allow_pickle=False)
         else:
-            _write_safetensors(file, arrays)
-
-
-def _write_safetensors(file: BinaryIO, arrays: dict[str, Array]) -> None:
-    header, end = {}, 0
-    ordered = sorted(arrays.items(), key=lambda pair: -pair[1].itemsize)  # So each is aligned.
-    for name, x in ordered:
-        code = next(code for code, dtype in _CODES.items() if dtype == x.dtype.name)
-        header[name] = {"dtype": code, "shape": x.shape, "data_offsets": [end, end + x.nbytes]}
-        end += x.nbytes
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
-    for _, x in ordered:
-        file.write(x.reshape(-1).view(U8).data)
+            row_major = {name: np.asarray(x, order="C") for name, x in arrays.items()}
+            file.write(safetensors.numpy.save(row_major))

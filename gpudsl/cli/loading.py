@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import os
 import re
 import sys
@@ -14,6 +15,7 @@ from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.cli import arrays
 from gpudsl.cli.failures import unwrapped
 from gpudsl.tracing.arguments import Spec
+from gpudsl.tracing.trace import check_call
 
 _SPEC = re.compile(r"\s*(\w+)\s*\[\s*((?:\d+\s*,\s*)*\d*)\s*\]\s*")
 _MEMBER = re.compile(r"(.*?\.(?:npz|safetensors)):(.+)", re.IGNORECASE | re.DOTALL)
@@ -63,12 +65,7 @@ def value_of(word: str) -> Any:
     if Path(word).suffix.lower() in arrays.SUFFIXES:
         return arrays.read(Path(word))
     if member := _MEMBER.fullmatch(word):
-        members = arrays.read(Path(member[1]))
-        if member[2] not in members:
-            raise InvalidArgument(
-                f"{member[1]} has no array {member[2]!r}; it has: {', '.join(members)}"
-            )
-        return members[member[2]]
+        return arrays.read(Path(member[1]), member[2])
     if spec := _SPEC.fullmatch(word):
         return Spec(tuple(map(int, re.findall(r"\d+", spec[2]))), spec[1])
     for kind in (int, float, lambda text: _CONSTANTS[text.lower()]):
@@ -91,6 +88,24 @@ def arguments_of(words: Iterable[str]) -> tuple[list[Any], dict[str, Any]]:
         else:
             args.append(value_of(word))
     return args, kwargs
+
+
+def check_arguments(
+    f: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], each: str = "argument"
+) -> None:
+    """Refuses arguments that `f` does not take, and says which it does. `each` names one."""
+    try:
+        check_call(f, args, kwargs)
+    except InvalidArgument as error:
+        signature = inspect.signature(f, follow_wrapped=False)
+        bare = [  # An annotation or a default may take hundreds of characters.
+            x.replace(annotation=x.empty, default=x.empty if x.default is x.empty else ...)
+            for x in signature.parameters.values()
+        ]
+        takes = str(inspect.Signature(bare)).replace("=Ellipsis", "=...")
+        raise InvalidArgument(
+            f"{error.message}. It takes {takes}, and was given {len(args) + len(kwargs)} {each}(s)"
+        ) from None
 
 
 def target_of(names: str | None) -> str | list[str] | None:

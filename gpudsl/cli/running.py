@@ -17,10 +17,9 @@ from gpudsl.base.files import write_atomically
 from gpudsl.base.text import printable
 from gpudsl.cli import arrays
 from gpudsl.cli.failures import reported, unwrapped
-from gpudsl.cli.loading import arguments_of, function_at, target_of
+from gpudsl.cli.loading import arguments_of, check_arguments, function_at, target_of
 from gpudsl.cli.progress import progress
 from gpudsl.testing.judging import is_numeric, leaves_of
-from gpudsl.tracing.trace import check_call
 
 Function = Annotated[
     str,
@@ -49,7 +48,7 @@ def _program(function: str, inputs: list[str] | None) -> gd.GPU[Any]:
     if isinstance(f, gd.Loaded):
         return f._anywhere().program(*args, **kwargs).flat_map(gd.download)
     f = f.fn if isinstance(f, gd.Jitted) else f
-    check_call(inspect.unwrap(f), args, kwargs)
+    check_arguments(inspect.unwrap(f), args, kwargs)
     if trees.leaves_in((args, kwargs), gd.Spec):
         raise gd.InvalidArgument("a spec has no data to run on: it is for explain and build")
     if _gives_program(f):
@@ -134,7 +133,7 @@ def explain(
                     f"{function} gives a program: use profile to see its kernels"
                 )
             f = f.fn if isinstance(f, gd.Jitted) else f
-            check_call(f, args, kwargs)
+            check_arguments(f, args, kwargs)
             plan = gd.explain(
                 lambda xs, named: f(*xs, **named), tuple(args), kwargs, on=target_of(on), arch=arch
             )

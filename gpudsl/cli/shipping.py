@@ -6,6 +6,7 @@ import socket
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 
 from gpudsl import aot
@@ -16,10 +17,15 @@ from gpudsl.base.errors import DeviceUnavailable, InvalidArgument
 from gpudsl.base.files import write_atomically
 from gpudsl.base.text import format_bytes, printable
 from gpudsl.cli.failures import reported, unwrapped
-from gpudsl.cli.loading import function_at, value_of
+from gpudsl.cli.loading import check_arguments, function_at, value_of
 from gpudsl.cli.progress import progress
+from gpudsl.tracing.trace import traceable
 
 _DEFAULTS = Bounds()
+_ONLY_SHAPES = (
+    "{} gave only shapes and dtypes. Its values are not in the bundle, so pass them to each call."
+    " To put weights in a bundle, load them in the function's module, and not as an argument"
+)
 
 
 def build(
@@ -28,7 +34,7 @@ def build(
     target: Annotated[str, typer.Option(help=", ".join(building.TARGETS))] = "llvm",
     spec: Annotated[
         list[str] | None,
-        typer.Option(help="For each argument: 'float32[8,3]', a number, or a file with its like."),
+        typer.Option(help="For each argument: 'float32[8,3]', a number, or a file for its shapes."),
     ] = None,
     arch: Annotated[str | None, typer.Option(help="Such as x86-64-v3, sm_90 or gfx90a.")] = None,
     service: Annotated[str | None, typer.Option(help="The URL of a `gpudsl serve`.")] = None,
@@ -42,7 +48,8 @@ def build(
         if not output.parent.is_dir():
             raise InvalidArgument(f"{output} cannot be written: there is no folder {output.parent}")
         with progress("building"):
-            f, specs = function_at(function), map(value_of, spec or ())
+            f, specs = function_at(function), [value_of(word) for word in spec or ()]
+            check_arguments(traceable(f).fn, specs, {}, "--spec")
             result = aot.build(
                 f,
                 *specs,
@@ -53,6 +60,9 @@ def build(
                 timeout=timeout,
             )
         write_atomically(output, data := bytes(bundle := unwrapped(result)))
+    for word, value in zip(spec or (), specs, strict=True):
+        if isinstance(value, np.ndarray | dict):
+            typer.echo(printable(f"gpudsl: warning: {_ONLY_SHAPES.format(word)}"), err=True)
     tools = ", ".join(bundle.manifest["toolchains"]) or "no toolchain, as kernel text"
     size = format_bytes(len(data))
     typer.echo(printable(f"{output}: {size} for {bundle.manifest['arch']}, with {tools}"))

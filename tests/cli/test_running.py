@@ -1,9 +1,13 @@
 """`gpudsl run`, `check`, `explain` and `profile`, on files good and bad."""
 
 import json
+import subprocess
 import sys
 import time
+import tracemalloc
+import zipfile
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors import numpy as safetensors
@@ -11,6 +15,7 @@ from typer.testing import CliRunner
 
 import gpudsl as gd
 from gpudsl.cli import app, arrays, progress
+from gpudsl.cli.loading import value_of
 from gpudsl.runtime import registry
 from tests.testing.test_check import Skewed, a_thousandth_more
 
@@ -61,6 +66,7 @@ def test_run_reads_and_writes_each_format(command):
 
 def test_every_dtype_survives_safetensors(tmp_path):
     every = {str(x): np.ones((2, k % 3), x) for k, x in enumerate(gd.interpreters.CPU().dtypes())}
+    every |= {"scalar": np.array(2.5), "transposed": np.arange(6).reshape(2, 3).T}
     arrays.write(tmp_path / "all.safetensors", every)
     back = arrays.read(tmp_path / "all.safetensors")
     assert all(back[k].dtype == x.dtype and np.array_equal(back[k], x) for k, x in every.items())
@@ -74,6 +80,68 @@ def test_a_file_cut_anywhere_gets_one_line(command, tmp_path, name):
         done = command(f"run my_model:halved {name}")
         assert (done.exit_code, done.output.count("\n")) == (1, 1)
         assert f"{name} cannot be read" in done.output
+        assert "cut short" in done.output or "not in the format" in done.output
+
+
+def test_one_member_is_read_whatever_the_others_are(command):
+    big = np.zeros(1 << 22, np.float32)
+    np.savez("m.npz", x=X, big=big, odd=np.array(["a"]), objects=np.array([{}]))
+    with zipfile.ZipFile("m.npz", "a") as archive:
+        archive.writestr("notes", "no array")
+    odd = np.zeros(3, ml_dtypes.float8_e4m3fn)
+    safetensors.save_file({"x": X, "big": big, "odd": odd}, "m.safetensors")
+    for name in ("m.npz", "m.safetensors"):
+        assert command(f"run gpudsl:sum {name}:x --on cpu").output.split()[-1] == "2.0"
+        assert f"{name}:odd cannot be read" in command(f"run gpudsl:sum {name}").output
+        tracemalloc.start()
+        try:
+            assert value_of(f"{name}:x").tolist() == X.tolist()
+            assert tracemalloc.get_traced_memory()[1] < big.nbytes / 8
+        finally:
+            tracemalloc.stop()
+    for member, why in {
+        "npz:odd": "strings",
+        "npz:objects": "pickled",
+        "npz:notes": "not an array",
+        "safetensors:odd": "F8_E4M3",
+    }.items():
+        assert why in command(f"run gpudsl:sum m.{member}").output
+
+
+def test_bfloat16_loads_in_a_new_process(tmp_path):
+    safetensors.save_file({"x": X.astype(gd.bfloat16)}, tmp_path / "b.safetensors")
+    line = [sys.executable, "-m", "gpudsl", "run", "gpudsl:sum", f"{tmp_path}/b.safetensors:x"]
+    done = subprocess.run([*line, "--on", "cpu"], capture_output=True, text=True)
+    assert done.stdout.startswith("result: bfloat16[]\n2"), done.stderr
+
+
+def test_a_header_that_claims_more_than_any_memory(command):
+    with open("huge.npy", "wb") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (1 << 58,)}
+        np.lib.format.write_array_header_1_0(file, header)
+    assert "huge.npy cannot be read: it is damaged" in command("run gpudsl:sum huge.npy").output
+
+
+def test_a_wrong_number_of_arguments_blames_the_call_in_one_short_line(command):
+    np.savez("many.npz", w=W, **{f"layer{k}.bias": X for k in range(50)})
+    done = command("build my_model:layer --spec float32[1,3] --spec many.npz -o m.gpudsl")
+    assert "many.npz gave only shapes" in done.output
+    assert (done.exit_code, done.output.count("warning")) == (0, 1)
+    lines = ["build my_model:layer --spec x.npy -o n.gpudsl", "build m.gpudsl -o n.gpudsl"]
+    for name in ("run", "check", "explain", "profile"):
+        for function in ("my_model:layer", "m.gpudsl"):
+            lines += [f"{name} {function} {x}" for x in ("x.npy", "1 2 3 4", "x.npy wrong=1")]
+    for line in lines:
+        done = command(line)
+        assert (done.exit_code, len(done.output) < 200, "(at " in done.output) == (1, True, False)
+        takes = "takes 2 argument(s)" if "m.gpudsl" in line else "takes (x, weights, scale=...)"
+        assert takes in done.output, line
+
+
+@pytest.mark.parametrize("line", ["run {} x.npy x.npy", "build {} --spec x.npy --spec 1 -o m"])
+def test_no_failure_is_blamed_on_the_commands_own_callers(command, line):
+    done = command(line.format("gpudsl:matmul"))
+    assert (done.exit_code, "(at " in done.output) == (1, False), done.output
 
 
 @pytest.mark.parametrize(
