@@ -167,6 +167,10 @@ class Interpreter(ABC):
         """How `graph` would run, on this machine or on the architecture named."""
         raise Unsupported(f"{self.name} does not describe its plans")
 
+    def _has_hardware(self, reason: str) -> bool:
+        """Whether the machine has this kind of device, though it is unavailable for `reason`."""
+        return False
+
     def _graph_adapter(self) -> Callable[[Graph], Graph]:
         """What puts a graph in the form that this interpreter takes. It does not hold `self`."""
         return (lambda graph: graph) if self.multi_result_calls else with_single_result_calls

@@ -8,6 +8,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from functools import cache
 from typing import TypeAlias, TypeVar
 
 from gpudsl.base.errors import DeviceUnavailable, InvalidArgument, Unsupported
@@ -19,6 +20,10 @@ A = TypeVar("A")
 
 
 DEFAULT_PREFERENCE = ("cuda", "metal", "llvm", "cpu")
+# The default target, and that of a bundle, which puts the one that it was built for first.
+_DEFAULTS = [
+    tuple(dict.fromkeys([x, *DEFAULT_PREFERENCE])) for x in (*DEFAULT_PREFERENCE, "opencl")
+]
 ENVIRONMENT_VARIABLE = "GPUDSL_BACKEND"
 
 _log = logging.getLogger("gpudsl")
@@ -106,7 +111,7 @@ class Session:
     def _open(self, index: int, choice: str | Interpreter) -> tuple[Interpreter, Connection] | None:
         if index in self._opened:
             return self._opened[index]
-        redirect = REDIRECT.get()
+        redirect, interpreter = REDIRECT.get(), None
         try:
             interpreter = redirect.swap(choice) if redirect else lookup(choice)
             if self._owner:
@@ -117,6 +122,9 @@ class Session:
             if self._exact or index == len(self._choices):
                 raise
             _log.info("%s is unavailable, stepping down: %s", _name(choice), error.message)
+            is_default = not redirect and self._choices in _DEFAULTS
+            if is_default and not self._connections():  # Else an earlier choice is in use.
+                _warn_once_if_slower(_name(choice), interpreter, error.message)
             return self._opened.setdefault(index, None)
         return self._opened.setdefault(index, found)
 
@@ -167,6 +175,21 @@ Target: TypeAlias = Choice | Sequence[Choice]
 
 def _name(choice: Choice) -> str:
     return choice.name if isinstance(choice, Interpreter) else str(choice)
+
+
+@cache
+def _warn_once_if_slower(name: str, interpreter: Interpreter | None, reason: str) -> None:
+    """Warns that the default target passes over `name`, unless its hardware is simply absent."""
+    if name == "llvm":
+        what = "cannot use llvm, so with no GPU it falls to cpu, the slow NumPy oracle"
+    elif interpreter is not None and interpreter._has_hardware(reason):
+        what = f"passes over this machine's GPU, because {name} is unavailable"
+    else:
+        return
+    _log.warning(
+        "gpudsl's default target %s: %s. Name a target, or set %s, to silence this",
+        *(what, reason, ENVIRONMENT_VARIABLE),
+    )
 
 
 def _choices(target: Target | None) -> tuple[tuple[Choice, ...], bool]:

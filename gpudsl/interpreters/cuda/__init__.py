@@ -5,7 +5,7 @@ from typing import Any
 from gpudsl.base.errors import DeviceUnavailable
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.interpreters.cuda.dialect import DIALECT
-from gpudsl.interpreters.cuda.libraries import Libraries, load, usable_devices
+from gpudsl.interpreters.cuda.libraries import Libraries, has_gpu, load, usable_devices
 from gpudsl.interpreters.cuda.profiles import PROFILES
 from gpudsl.interpreters.gpu.driver import Driver
 from gpudsl.interpreters.gpu.interpreter import named_profile
@@ -40,6 +40,9 @@ class CUDA(Simulable):
 
     def profile(self, arch: str) -> DeviceSpec:
         return named_profile("cuda", PROFILES, arch)
+
+    def _has_hardware(self, reason: str) -> bool:
+        return has_gpu(reason)
 
 
 @Once

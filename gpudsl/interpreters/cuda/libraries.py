@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import importlib
+import os
 import sys
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpudsl.base.errors import DeviceUnavailable
@@ -15,6 +17,8 @@ INSTALL = (
     "pip install cupy-cuda13x cuda-bindings nvidia-cuda-nvrtc nvidia-cuda-runtime nvidia-cublas"
 )
 _DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 _GET_DRIVER = (
     "install NVIDIA's driver, release 580 or later (on Ubuntu, `ubuntu-drivers install`),"
     " or start the container with `--gpus all`"
@@ -56,6 +60,25 @@ def load() -> Libraries:
     with contextlib.suppress(ImportError):
         cublas = cupy.cuda.cublas
     return Libraries(cupy, nvrtc, cublas, Owner("CUDA"))
+
+
+def has_gpu(reason: str) -> bool:
+    """Whether there is an NVIDIA GPU that the user has not hidden, when CUDA failed for `reason`.
+
+    The signs are a device on Linux's PCI bus, or a driver that has not denied having one.
+    """
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    for device in _PCI_DEVICES.glob("*"):
+        with contextlib.suppress(OSError):
+            is_nvidia = (device / "vendor").read_text().strip() == _NVIDIA_VENDOR
+            if is_nvidia and (device / "class").read_text().startswith(_DISPLAY_CLASS):
+                return True
+    try:
+        ctypes.CDLL(_DRIVER_LIBRARY)
+    except OSError:
+        return False
+    return "cudaErrorNoDevice" not in reason
 
 
 def usable_devices(libraries: Libraries) -> dict[int, dict[str, Any]]:

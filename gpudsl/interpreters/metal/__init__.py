@@ -9,7 +9,7 @@ from gpudsl.interpreters.gpu.interpreter import named_profile
 from gpudsl.interpreters.gpu.loading import Once
 from gpudsl.interpreters.gpu.simulable import Simulable
 from gpudsl.interpreters.metal.dialect import DIALECT
-from gpudsl.interpreters.metal.libraries import Libraries, load, usable_devices
+from gpudsl.interpreters.metal.libraries import Libraries, has_gpu, load, usable_devices
 from gpudsl.interpreters.metal.profiles import PROFILES
 from gpudsl.runtime.interpreter import Deviation, DeviceInfo
 
@@ -44,6 +44,9 @@ class Metal(Simulable):
 
     def deviations(self) -> frozenset[Deviation]:
         return frozenset({Deviation.FLUSHES_SUBNORMALS})
+
+    def _has_hardware(self, reason: str) -> bool:
+        return has_gpu(reason)
 
 
 @Once

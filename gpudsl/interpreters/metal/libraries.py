@@ -14,6 +14,7 @@ from gpudsl.interpreters.metal.profiles import FAMILIES
 
 # Before this, pyobjc does not know that it owns what a `new...` method returns, and never frees it.
 OLDEST_PYOBJC = (13, 1)
+_NO_GPU = "Metal has no usable GPU here"
 
 
 class Libraries(NamedTuple):
@@ -57,6 +58,11 @@ def load() -> Libraries:
     return Libraries(metal, objc.autorelease_pool, Owner("Metal"))
 
 
+def has_gpu(reason: str) -> bool:
+    """Whether there is a GPU, when Metal failed for `reason`. Macs have one unless it says no."""
+    return sys.platform == "darwin" and _NO_GPU not in reason
+
+
 def family_of(device: Any) -> str | None:
     """The newest family that the device belongs to."""
     return next((name for name, family in FAMILIES.items() if device.supportsFamily_(family)), None)
@@ -69,7 +75,7 @@ def usable_devices(libraries: Libraries) -> list[Any]:
         default = libraries.metal.MTLCreateSystemDefaultDevice()
         if not found:
             raise DeviceUnavailable(
-                "Metal has no usable GPU here, as in many virtual machines: look at"
+                f"{_NO_GPU}, as in many virtual machines: look at"
                 " `system_profiler SPDisplaysDataType`, or use metal-sim"
             )
         first = None if default is None else default.registryID()
