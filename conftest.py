@@ -1,5 +1,6 @@
 """The fixtures and options of gpudsl's own tests, and which tests count as slow."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import settings
 
 import gpudsl as gd
+from gpudsl.base.disk_cache import Store
 from gpudsl.interpreters.llvm import code, device, native
 from gpudsl.runtime.registry import lookup
 from gpudsl.testing.conformance.subject import Subject, expectation
@@ -45,6 +47,10 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the folder.
         folder = tempfile.TemporaryDirectory(prefix="gpudsl-cache-", ignore_cleanup_errors=True)
+        # The simulator's runtime is named by a hash of its source, so one build serves every run.
+        with contextlib.suppress(OSError):
+            (kept := Store.of_user().folder / "simulator").mkdir(0o700, parents=True, exist_ok=True)
+            Path(folder.name, "simulator").symlink_to(kept.resolve())
         os.environ["GPUDSL_CACHE_DIR"] = folder.name
         os.environ["GPUDSL_CACHE_BYTES"] = "0"  # Tests change the compiler, and count compiles.
         config.add_cleanup(folder.cleanup)

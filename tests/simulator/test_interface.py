@@ -177,11 +177,14 @@ def test_no_compiler_says_how_to_get_one(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("usable", [True, False])
 def test_processes_race_to_fill_the_cache_or_do_without(tmp_path, usable):
-    home = tmp_path / "a home"
+    home = tmp_path / "a home, or not"
     home.mkdir() if usable else home.touch()
     code = "from tests.simulator.kernels import kernel, run\n"
     code += f"print(run(kernel('cuda', '{ADD}'), [0] * 128, 128, 7)[0])"
-    environment = {**os.environ, "HOME": str(home), "XDG_CACHE_HOME": str(home)}
+    environment = {
+        **os.environ,
+        "GPUDSL_CACHE_DIR": os.path.relpath(home, Path(__file__).parents[2]),
+    }
     children = [
         subprocess.Popen(
             [sys.executable, "-W", "error", "-c", code],

@@ -5,6 +5,7 @@ simulator's runtime, which implements those hooks to check each memory access.
 """
 
 import atexit
+import contextlib
 import hashlib
 import importlib.util
 import os
@@ -18,8 +19,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-import platformdirs
-
+from gpudsl.base.disk_cache import Store
 from gpudsl.base.errors import DeviceUnavailable
 from gpudsl.interpreters.simulator.errors import BuildError
 from gpudsl.interpreters.simulator.glue import TEXT_FILE
@@ -102,14 +102,19 @@ def _scratch() -> Path:
 
 
 def _cache_folder() -> Path:
-    try:
-        folder = platformdirs.user_cache_path("gpudsl") / "simulator"
-        folder.mkdir(parents=True, exist_ok=True)
+    """Where the runtime is kept: beside the disk cache's entries, or else in a temporary folder.
+
+    Code is never loaded from a folder that belongs to another user.
+    """
+    with contextlib.suppress(OSError, RuntimeError):
+        cache_folder = Store.of_user().folder
+        cache_folder.mkdir(0o700, parents=True, exist_ok=True)
+        folder = (cache_folder / "simulator").resolve()  # The compiler runs in another folder.
+        folder.mkdir(0o700, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except (OSError, RuntimeError):
-        # A private folder: code is never loaded from a place that other users can write to.
-        return _scratch()
-    return folder
+        if folder.stat().st_uid in (0, os.geteuid()):
+            return folder
+    return _scratch()
 
 
 class Toolchain:
@@ -136,11 +141,11 @@ class Toolchain:
             return
         self.runtime.parent.mkdir(parents=True, exist_ok=True)
         # Its soname is its final path, to which it is renamed only once it is complete.
-        soname = f"-Wl,{'-install_name' if _MAC else '-soname'},{self.runtime}"
+        soname = ["-Xlinker", "-install_name" if _MAC else "-soname", "-Xlinker", str(self.runtime)]
         with tempfile.TemporaryDirectory(dir=self.runtime.parent) as folder:
             built, source = Path(folder, "runtime.so"), _HERE / "runtime" / "runtime.cpp"
             libraries = [] if _MAC else ["-ldl", "-Wl,--no-as-needed", "-lm"]
-            flags = [*_COMMON, "-O2", "-shared", soname]
+            flags = [*_COMMON, "-O2", "-shared", *soname]
             _run(*self._command, *flags, source, "-o", built, *libraries)
             built.replace(self.runtime)
 
