@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from gpudsl.aot import bundles, functions, toolchains
-from gpudsl.base.errors import DeviceUnavailable, InvalidArgument, KernelFailed
+from gpudsl.base.errors import InvalidArgument, KernelFailed
 from gpudsl.effects.results import GPUResult, attempted
 from gpudsl.graph.graph import Graph
 from gpudsl.runtime.connection import Blame, guarded
@@ -28,10 +28,8 @@ def _backend(target: str) -> _Backend:
     if not isinstance(target, str) or target not in TARGETS:
         raise InvalidArgument(f"target must be one of {', '.join(TARGETS)}, not {target!r}")
     if target == "llvm":
-        try:
-            from gpudsl.interpreters.llvm import generator, machine
-        except ImportError as error:  # On a system that is not POSIX.
-            raise DeviceUnavailable(f"llvm could not be loaded: {error}") from None
+        from gpudsl.interpreters.llvm import generator, machine
+
         return _Backend(machine.ARCHITECTURES, generator.build)
     from gpudsl.interpreters import cuda, hip, metal, opencl
     from gpudsl.interpreters.gpu.generator import build as generate

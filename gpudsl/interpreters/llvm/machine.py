@@ -13,15 +13,15 @@ from gpudsl.base.errors import DeviceUnavailable, InvalidArgument
 from gpudsl.base.shutdown import after_exit_handlers
 from gpudsl.compiler.hardware import Processor
 
-if os.name != "posix":
-    raise ImportError("it needs POSIX threads, as on Linux and macOS")
-
 # Held around every use of LLVM. A target machine serves one compilation at a time, and a forked
 # child must not inherit llvmlite's own lock from a thread that it does not have.
 LLVM_LOCK = threading.RLock()
-os.register_at_fork(
-    before=LLVM_LOCK.acquire, after_in_parent=LLVM_LOCK.release, after_in_child=LLVM_LOCK.release
-)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=LLVM_LOCK.acquire,
+        after_in_parent=LLVM_LOCK.release,
+        after_in_child=LLVM_LOCK.release,
+    )
 # Exit destroys LLVM's global state, so no daemon thread may be inside it from then on.
 after_exit_handlers(LLVM_LOCK.acquire)
 
@@ -101,6 +101,8 @@ def named(arch: str | None) -> Machine:
 
 def binding() -> Any:
     """`llvmlite.binding`. It is imported on first use, since no other interpreter needs it."""
+    if os.name != "posix":
+        raise DeviceUnavailable("llvm needs POSIX threads, as on Linux and macOS")
     try:
         import llvmlite.binding
     except (ImportError, OSError) as error:

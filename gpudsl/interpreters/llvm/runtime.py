@@ -73,7 +73,8 @@ class _Pools:
 
     def __init__(self) -> None:
         self.reset()
-        os.register_at_fork(after_in_child=self.reset)  # A child has none of the workers.
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.reset)  # A child has none of the workers.
 
     def reset(self) -> None:
         self._addresses: dict[int, int | None] = {1: None}
