@@ -4,6 +4,7 @@ import ast
 import math
 from types import FunctionType
 
+from gpudsl.base.location import is_own_module
 from gpudsl.kernels.values import Static
 
 _LOOP = "make the list with `[0.0] * n`, and fill it in a `for` loop"
@@ -60,12 +61,13 @@ def for_syntax(node: ast.AST) -> tuple[str, str]:
 def for_call(function: object) -> tuple[str, str]:
     """The problem and the advice for an object that a kernel cannot call."""
     name = getattr(function, "__name__", f"a {type(function).__name__} object")
-    package = (getattr(function, "__module__", None) or type(function).__module__).partition(".")[0]
+    module = getattr(function, "__module__", None) or type(function).__module__
+    package = module.partition(".")[0]
     if Static(function) in _CALLS:
         advice = _CALLS[Static(function)]
     elif package == "numpy":
         advice = "use the function of `math` or `gd` that does the same to one number"
-    elif package == "gpudsl":
+    elif is_own_module(module):
         advice = "only gd's elementwise functions work on one number: call this outside the kernel"
     elif isinstance(function, FunctionType):
         return f"{name} is not a kernel", "decorate it with `@gd.kernel`"

@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 ROOT = Path(__file__).parents[2]
 ELSEWHERE = """
@@ -20,6 +22,12 @@ for name in ("cuda", "metal", "opencl", "jax"):
 options = {"target": "cuda", "arch": "sm_90", "toolchain": "nvrtc"}
 print("nvrtc extra" in gd.build(gd.exp, 1.0, **options).failure().message)
 print("service extra" in gd.build(gd.exp, 1.0, target="metal", service="here").failure().message)
+"""
+SUITE = """
+import sys, gpudsl
+from gpudsl.testing.conformance import suite
+assert gpudsl.__file__.startswith(sys.prefix)
+TestCPU = suite("cpu")
 """
 
 
@@ -37,6 +45,7 @@ def test_a_consumer_project(tmp_path):
     shutil.copytree(ROOT / "tests/aot/consumer", tmp_path / "project")
     (tmp_path / "project/kernel_library").rename(tmp_path / "library")
     (tmp_path / "project/elsewhere").mkdir()
+    save_file({"x": np.arange(1, 31)}, tmp_path / "project/x.safetensors")
     author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
     for command in (["init"], ["add", "."], [*author, "commit", "-m", "All of it"]):
         run("git", *command, folder=source)
@@ -56,7 +65,17 @@ def test_a_consumer_project(tmp_path):
     assert "service extra" in run(python.with_name("gpudsl"), "serve", status=1)
     assert run(python, "-c", LACKING).split() == ["True"] * 6
     assert "dask extra" in run(python, "-c", "import gpudsl.distributed", status=1)
+    assert "111" in run(python.with_name("gpudsl"), "run", "app.gpudsl", "x.safetensors:x")
     mypy = sys.executable, "-m", "mypy", "--strict", "--python-executable", python
     run(*mypy, "app.py")
     wrong = "import gpudsl as gd, app\nx = gd.zeros(2, dtype=gd.float32)\napp.longest(x)"
     assert "incompatible type" in run(*mypy, "-c", wrong, status=1)
+
+    # Only pytest and its like are borrowed from this environment, which comes last on the path.
+    packages = run(python, "-c", "import site; print(site.getsitepackages()[0])").strip()
+    Path(packages, "borrowed.pth").write_text(str(Path(pytest.__file__).parents[1]))
+    (tmp_path / "project/test_suite.py").write_text(SUITE)
+    # It collects the whole suite, and runs the tests that depend on where their module lies.
+    selection = "-k", "test_kernels or test_control", "-m", "not sweep"
+    report = run(python, "-m", "pytest", "-q", "--strict-markers", "-W", "error", *selection)
+    assert " passed" in report
