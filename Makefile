@@ -82,11 +82,12 @@ clean:
 	.venv/$*/bin/python -m pip install --quiet --constraint .venv/$*/pins.txt --editable '.[$*]'
 	touch $@
 
-# The tests read pyobjc's description of Metal from its macOS wheel, on any system.
+# The tests read pyobjc's description of Metal from its macOS wheel, on any system. pip takes a wheel
+# for this macOS or any older one, and each Python has its own oldest.
 .venv/wheels/ready: .venv/dev/ready
 	rm -rf $(@D)
 	.venv/dev/bin/python -m pip download --quiet --constraint constraints.txt --no-deps \
-		--platform macosx_10_13_universal2 --only-binary=:all: --dest $(@D) pyobjc-framework-Metal
+		--platform macosx_15_0_universal2 --only-binary=:all: --dest $(@D) pyobjc-framework-Metal
 	touch $@
 
 .venv/arm/ready: .ci/arm-python constraints.txt

@@ -45,7 +45,7 @@ def metadata():
     path = require(
         next(filter(Path.is_file, places), None),
         "pyobjc's metadata is missing: set GPUDSL_METAL_WHEEL, or run pip download --no-deps"
-        " --platform macosx_10_13_universal2 --only-binary=:all: --dest .venv/wheels"
+        " --platform macosx_15_0_universal2 --only-binary=:all: --dest .venv/wheels"
         " pyobjc-framework-Metal",
     )
     if path.suffix != ".whl":

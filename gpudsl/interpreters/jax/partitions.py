@@ -54,7 +54,7 @@ class Partition:
             self.checks = lowering.checks
             return results, lowering.fault if self.checks else None
 
-        sharding = jax.sharding.SingleDeviceSharding(device)
+        sharding = jax.sharding.make_single_device_sharding(device)  # type: ignore[no-untyped-call]
         kinds = [((), F32), *operands]
         kinds += [((), I32)] * isinstance(work, Loop)
         specs = [jax.ShapeDtypeStruct(*kind, sharding=sharding) for kind in kinds]  # type: ignore[no-untyped-call]
