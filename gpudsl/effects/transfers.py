@@ -16,7 +16,7 @@ from gpudsl.effects.evaluation import make_resident, to_host
 from gpudsl.effects.program import GPU, Effect, errors_as_failures
 from gpudsl.graph import node
 from gpudsl.graph.freeze import freeze
-from gpudsl.runtime.borrowing import borrow
+from gpudsl.runtime.borrowing import borrow, reachable
 from gpudsl.runtime.connection import Resident
 from gpudsl.runtime.session import Session
 from gpudsl.tensor import signatures as like
@@ -109,7 +109,7 @@ def upload(
     """
     if isinstance(array, Tensor):
         raise InvalidArgument("upload takes host data: use gd.compute for a tensor")
-    if (device := cuda_device(array)) is None:
+    if (device := cuda_device(array := reachable(array))) is None:
         data, tensor_dtype = _from_host(array, dtype, shape, pack, copy)
     else:
         data, tensor_dtype = _from_cuda(borrow(array, device, copy=copy), dtype, shape, pack)
@@ -157,6 +157,7 @@ def asarray(
     """
     check_device("asarray", device)
     lend = copy is not None and not copy
+    obj = obj if lend else reachable(obj)
     if (cuda := cuda_device(obj)) is not None:
         obj = Tensor(node.leaf(borrow(obj, cuda, copy=not lend)))
     if not lend:
@@ -187,7 +188,7 @@ def download(
 @overload
 def download(tree: object) -> GPU[Any]: ...
 def download(tree: object) -> GPU[Any]:
-    """The program that gives `tree` with a NumPy array, which is yours, for each tensor."""
+    """The program that gives `tree` with a NumPy array of your own in place of each tensor."""
     return Effect(lambda session: to_host(session, tree), caller())
 
 

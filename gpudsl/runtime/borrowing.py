@@ -1,5 +1,9 @@
 """Imports other libraries' CUDA arrays through DLPack, with no copy to the host."""
 
+import contextlib
+
+import numpy as np
+
 from gpudsl.base.casting import Array
 from gpudsl.base.errors import DeviceUnavailable
 from gpudsl.runtime.connection import Resident, shared_connection
@@ -9,8 +13,19 @@ from gpudsl.tensor.host import cuda_device, host_array
 
 def read_array(data: object, *, copy: bool = False) -> Array | Resident:
     """Array-like data as a host array, or as a buffer on the CUDA device that has it."""
-    device = cuda_device(data)
+    device = cuda_device(data := reachable(data))
     return host_array(data, copy=copy) if device is None else borrow(data, device, copy=copy)
+
+
+def reachable(data: object) -> object:
+    """`data`, or what its `__array__` gives if it is on a CUDA device that `cuda` cannot open."""
+    if (device := cuda_device(data)) is not None and hasattr(data, "__array__"):
+        try:
+            shared_connection(lookup("cuda"), device, retry=False)
+        except DeviceUnavailable:
+            with contextlib.suppress(Exception):  # It refuses to copy: `borrow` gives the reason.
+                return np.asarray(data)
+    return data
 
 
 def borrow(data: object, device: int, *, copy: bool) -> Resident:

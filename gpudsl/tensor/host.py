@@ -12,6 +12,7 @@ from gpudsl.base.dtypes import DType, as_dtype, is_integer
 from gpudsl.base.errors import GPUError, InvalidArgument, InvalidShape, OutOfMemory
 from gpudsl.base.idle_memory import with_room
 from gpudsl.graph.node import MAX_RANK, check_size
+from gpudsl.tensor.dlpack import bfloat16_view
 from gpudsl.tensor.tensor import Tensor
 
 _SCALARS = (int, float, complex, np.generic, str, bytes, NoneType)
@@ -71,7 +72,7 @@ def cuda_device(data: Any) -> int | None:
     except Exception as error:  # It has no DLPack for this array, and may yet have `__array__`.
         signals.reraise(error)
         return None
-    if kind not in (*_ON_HOST, *_ON_CUDA):
+    if kind not in (*_ON_HOST, *_ON_CUDA) and not hasattr(data, "__array__"):
         raise InvalidArgument(
             f"this {type(data).__name__} is on a device of DLPack type {kind}, and only arrays "
             "on the host or on CUDA can be read: copy it to the host first"
@@ -139,6 +140,8 @@ def _convert(data: Any, wanted: DType | None) -> Array:
     except (GPUError, MemoryError):
         raise
     except Exception as error:
+        if (view := bfloat16_view(data)) is not None:
+            return view
         if isinstance(error, ValueError) and "inhomogeneous" in str(error):
             raise InvalidShape("the list is ragged: its rows differ in length or depth") from None
         raise InvalidArgument(f"cannot read a {type(data).__name__} as an array: {error}") from None

@@ -48,7 +48,6 @@ class Tensor(Generic[D, *Dims]):
     """
 
     __slots__ = ("__weakref__", "_node", "_weak")
-    __array_ufunc__ = None  # Makes NumPy defer to `__radd__` in `array + tensor`.
 
     def __init__(self, node: Node, *, weak: bool = False) -> None:
         if not isinstance(node, Node):
@@ -160,15 +159,13 @@ class Tensor(Generic[D, *Dims]):
         sort = _refused("tensors are immutable: write `x = gd.sort(x)`")
         fill = _refused("tensors are immutable: write `x = gd.full_like(x, value)`")
 
-        def __array_function__(self, function, *_):
-            name = function.__name__
-            raise InvalidArgument(f"NumPy's {name} cannot take a tensor: use gd's, or {_DOWNLOAD}")
-
     if TYPE_CHECKING:  # The static types of what methods.py defines.
         at: like.At
         """Pure updates: `x.at[index].set(v)`, and `add`, `multiply`, `min` and `max` likewise."""
 
         def __array_namespace__(self, /, *, api_version: str | None = None) -> Any: ...
+        def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *xs: Any, **kw: Any) -> Any: ...
+        def __array_function__(self, function: Any, types: Any, args: Any, kw: Any, /) -> Any: ...
         def __getitem__(self, key: object) -> Tensor[D, *tuple[Any, ...]]: ...
         def __rmatmul__(self, other: np.ndarray[Any, Any] | list[Any]) -> AnyTensor: ...
 

@@ -1,5 +1,6 @@
 """Arrays that are already on a CUDA device, with a fake `cuda` that counts trips to the host."""
 
+import ctypes
 import gc
 import pickle
 import weakref
@@ -212,3 +213,40 @@ def test_through_the_real_driver_on_the_simulator(monkeypatch):
     assert trips == ["read"] * 2
     assert_same(value(gd.jit(gd.negative, on="llvm")(array)), -X.T - 1)
     assert trips == ["read"] * 3
+
+
+class Copyable(Foreign):
+    def __array__(self, dtype=None, copy=None):
+        return self.data
+
+
+def test_an_array_that_is_out_of_reach_is_copied_by_its_own_method(monkeypatch):
+    missing = Fake(open=gd.DeviceUnavailable("no driver"))
+    monkeypatch.setattr("gpudsl.runtime.borrowing.lookup", lambda _: missing)
+    for given in (Copyable(X, ROCM), Copyable(X, ON_CUDA)):
+        assert_same(value(gd.jit(gd.negative, on="cpu")(given)), -X)
+        assert_same(value(gd.run(gd.upload(given).flat_map(gd.download), "cpu")), X)
+        assert_same(value(gd.run(gd.download(gd.asarray(given)), "cpu")), X)
+
+
+class BFloat16(Foreign):
+    """Like PyTorch's: `__array__` refuses, and DLPack gives type code 4."""
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Got unsupported ScalarType BFloat16")
+
+    def __dlpack__(self, **options):
+        capsule = self.data.view(np.uint16).T.__dlpack__()
+        pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+            ("PyCapsule_GetPointer", ctypes.pythonapi)
+        )
+        ctypes.c_uint8.from_address(pointer(capsule, b"dltensor") + 20).value = 4
+        return capsule
+
+
+def test_bfloat16_on_the_host():
+    x = X.astype(gd.bfloat16)
+    given = BFloat16(x, kind=1)
+    assert_same(value(gd.jit(gd.negative, on="cpu")(given)), -x.T)
+    assert_same(value(gd.run(gd.upload(given).flat_map(gd.download), "cpu")), x.T)
+    assert_same(value(gd.run(gd.download(gd.from_dlpack(given) + given), "cpu")), x.T + x.T)
