@@ -217,7 +217,7 @@ def _chunks(
             return Spec([1 if length == 1 else size for length, size in own], x.dtype)
 
         specs = tuple(spec(x) if isinstance(x, da.Array) else x for x in given)
-        ((graph, _, _, _), structure, leaves), _ = trace(jitted, specs, read_array)
+        ((graph, _, _, _), structure, leaves, _), _ = trace(jitted, specs, read_array)
         if structure != (None,) or leaves[0] is not OUTPUT:
             raise InvalidArgument("map_blocks takes a function that gives one tensor")
         return graph.steps[graph.outputs[0]]

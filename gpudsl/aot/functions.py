@@ -116,7 +116,7 @@ def leaves(tree: Tree) -> Iterator[Tree]:
 
 def traced(f: Callable[..., Any], specs: tuple[Any, ...]) -> tuple[Function, Frozen]:
     """`f` traced for `specs`: its serialisable form, whose lines have no folders, and its trace."""
-    (frozen, structure, results), arguments = trace(f, specs, read_array)
+    (frozen, structure, results, _), arguments = trace(f, specs, read_array)
     fn = traceable(f).fn
     graph, inputs, scalars, lines = frozen
     for path, (op, _, _, _), _ in graph.nested(calls=True):

@@ -1,5 +1,6 @@
 """A thread-safe LRU cache, bounded by the total weight of its values."""
 
+import contextlib
 import os
 import threading
 import weakref
@@ -49,6 +50,20 @@ class Cache(Generic[V]):
             while self._weight > self.capacity and len(self._entries) > 1:
                 self._weight -= self._weigh(self._entries.popitem(last=False)[1])
         return value
+
+    def items(self) -> list[tuple[Hashable, V]]:
+        """A snapshot of the entries, in no set order."""
+        with self._lock:
+            while True:
+                # A collection may run a callback that discards an entry meanwhile.
+                with contextlib.suppress(RuntimeError):
+                    return list(dict.items(self._entries))
+
+    def discard(self, key: Hashable) -> None:
+        """Forgets the value under `key`, if there is one."""
+        with self._lock:
+            if (value := self._entries.pop(key, None)) is not None:
+                self._weight -= self._weigh(value)
 
     def clear(self) -> None:
         """Forgets everything."""

@@ -24,7 +24,8 @@ def is_own_module(module: str) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _is_library(module: str) -> bool:
+def is_library_module(module: str) -> bool:
+    """Whether a module is of this package, of one it builds on, or of Python itself."""
     package = module.partition(".")[0]
     if is_own_module(module) or package in ("numpy", "returns"):
         return True
@@ -35,7 +36,7 @@ def _is_library(module: str) -> bool:
 
 def is_library(frame: FrameType) -> bool:
     """Whether `frame` runs code of this package, of one it builds on, or of Python itself."""
-    return _is_library(frame.f_globals.get("__name__") or "")
+    return is_library_module(frame.f_globals.get("__name__") or "")
 
 
 def caller() -> str | None:

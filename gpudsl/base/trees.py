@@ -5,6 +5,7 @@ recurses, so depth is unlimited.
 """
 
 import dataclasses
+import numbers
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -49,8 +50,8 @@ def split(value: Any) -> tuple[Hashable, Sequence[Any]] | None:
     kind = type(value)
     if kind in _ATOMS:
         return None
-    if kind is dict:  # The keys' types tell 1 from 1.0.
-        return ((), tuple(value), tuple(map(type, value))), list(value.values())
+    if kind is dict:
+        return ((), tuple(value), tuple(map(_key_type, value))), list(value.values())
     if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
         return None, value
     if kind is Success:
@@ -64,8 +65,35 @@ def split(value: Any) -> tuple[Hashable, Sequence[Any]] | None:
     names = list(dict.fromkeys(names + ["default_factory"] * isinstance(value, defaultdict)))
     children = [getattr(value, name) for name in names]
     if isinstance(value, dict):
-        return (tuple(names), tuple(value), tuple(map(type, value))), [*children, *value.values()]
+        children += value.values()
+        return (tuple(names), tuple(value), tuple(map(_key_type, value))), children
     return (tuple(names), (), ()), [*children, *value] if isinstance(value, list) else children
+
+
+def exact_key(value: Any, other: Callable[[Any], Hashable] = lambda x: x) -> Hashable:
+    """A key that tells 1 from 1.0 and True, and 0.0 from -0.0, however deep they are in `value`.
+
+    `other` gives the key of a part that is neither a number nor a container compared by value.
+    """
+    kind: Any = type(value)
+    if isinstance(value, int | str):
+        return kind, value
+    if isinstance(value, np.generic):
+        return value.dtype, value.tobytes()
+    if isinstance(value, numbers.Number | range | slice):
+        return kind, repr(value)
+    if isinstance(value, frozenset):
+        return kind, frozenset(exact_key(x, other) for x in value)
+    if isinstance(value, tuple):
+        return kind, *(exact_key(x, other) for x in value)
+    if kind.__eq__ is not object.__eq__ and (parts := split(value)):
+        return kind, parts[0], *(exact_key(x, other) for x in parts[1])
+    return kind, other(value)
+
+
+def _key_type(key: Hashable) -> Hashable:
+    """What tells a dict's key from the others that are equal to it."""
+    return str if type(key) is str else exact_key(key, type)
 
 
 def _join(kind: Any, labels: Any, children: list[Any]) -> Any:
@@ -102,14 +130,28 @@ def leaves_in(tree: object, *kinds: type) -> list[Any]:
     return found
 
 
-def replace(tree: Any, new: dict[int, Any]) -> Any:
-    """`tree` with the leaves whose `id` is in `new` replaced. Other parts are the same objects."""
-    done, entered, on_cycles = dict(new), set(), set()
+def replace(tree: Any, new: dict[int, Any], copy: Callable[[Any], Any] | None = None) -> Any:
+    """`tree` with the leaves whose `id` is in `new` replaced. Other parts are the same objects.
+
+    With `copy`, a replacement goes in one place only, and each further place gets a copy of it.
+    """
+    done, entered, on_cycles, placed = dict(new), set(), set(), set()
+
+    def is_kept(part: object) -> bool:
+        return done.get(id(part), part) is part
+
+    def replacement(part: object) -> Any:
+        if copy is None or is_kept(part) or id(part) not in placed:
+            placed.add(id(part))
+            return done.get(id(part), part)
+        leaves, structure = flatten(part, is_kept)
+        return unflatten(structure, (copy(new[id(x)]) if id(x) in new else x for x in leaves))
+
     stack: list[tuple[Any, Any]] = [(tree, None)]
     while stack:
         value, parts = stack.pop()
         if parts:
-            children = [done.get(id(child), child) for child in parts[1]]
+            children = list(map(replacement, parts[1]))
             changed = any(a is not b for a, b in zip(children, parts[1], strict=True))
             if changed and id(value) in on_cycles:
                 raise InvalidArgument("a tree of tensors contains itself")

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 from gpudsl.base import trees
 from gpudsl.base.casting import Array, cast
 from gpudsl.base.errors import InvalidArgument
@@ -61,7 +63,7 @@ def stored_arrays(tensors: list[AnyTensor]) -> dict[int, Array]:
 
 
 def to_host(session: Session, tree: Any) -> Any:
-    """`tree` with a new array for each tensor."""
+    """`tree` with a new array for each place that has a tensor."""
     tensors = _tensors_for("download", tree)
     arrays = _run_lazy(session, tensors, Connection.fetch) | stored_arrays(tensors)
-    return trees.replace(tree, arrays) if arrays else tree
+    return trees.replace(tree, arrays, np.copy) if arrays else tree

@@ -13,6 +13,7 @@ from gpudsl.base.dtypes import as_dtype
 from gpudsl.graph.node import HostData
 from gpudsl.runtime.connection import Connection
 from gpudsl.runtime.session import ENVIRONMENT_VARIABLE
+from gpudsl.tracing.guards import Guard
 from gpudsl.tracing.trace import Trace
 
 _ROW_MAJOR_AND_ALIGNED = 0x101  # In NumPy's flags.
@@ -40,6 +41,7 @@ class FastPath(NamedTuple):
     inputs: list[Any]
     scalars: list[Any]
     result: Callable[[Any], Any]
+    guard: Guard
 
     @staticmethod
     def find(connection: Connection, traced: Trace, args: tuple[Any, ...]) -> "FastPath | None":
@@ -52,10 +54,10 @@ class FastPath(NamedTuple):
         if (fetch := connection.direct_fetch(traced.frozen)) is None:
             return None
         inputs = [x.array if isinstance(x, HostData) else x for x in inputs]
-        return FastPath(fetch, inputs, scalars, traced.result)
+        return FastPath(fetch, inputs, scalars, traced.result, traced.guard)
 
     def __call__(self, args: tuple[Any, ...]) -> Any:
-        fetch, inputs, scalars, result = self
+        fetch, inputs, scalars, result, _ = self
         if scalars:
             scalars = [np.float64(args[x]) if type(x) is int else x for x in scalars]
         return result(fetch([args[x] if type(x) is int else x for x in inputs], scalars))

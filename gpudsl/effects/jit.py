@@ -60,10 +60,12 @@ class Jitted(Traceable[F]):
     def __call__(self, *args: Any, **kwargs: Any) -> GPUResult[Any]:
         key = None if kwargs else fast_path_key(args, is_exact=self._is_exact)
         if (fast_path := self._fast_paths.get(key)) and not (OBSERVERS.get() or REDIRECT.get()):
-            try:
-                return GPUSuccess(fast_path(args))
-            except GPUError as error:
-                return GPUFailed(as_failure(error, caller()))
+            if fast_path.guard.holds():
+                try:
+                    return GPUSuccess(fast_path(args))
+                except GPUError as error:
+                    return GPUFailed(as_failure(error, caller()))
+            self._fast_paths.clear()
         try:
             arguments = self._arguments(args, kwargs, read_array)
             traced = None if arguments.any_lazy else self._trace(arguments)
@@ -95,6 +97,11 @@ class Jitted(Traceable[F]):
                 self._fast_paths.clear()
             self._fast_paths[key] = found
 
+    def clear_cache(self) -> None:
+        """Drops every trace, so that the next call sees arrays and attributes that have changed."""
+        self._traces.clear()
+        self._fast_paths.clear()
+
     def program(self, *args: Any, **kwargs: Any) -> GPU[Any]:
         """The same call as a program that gives resident tensors. Host data is read now.
 
@@ -124,6 +131,9 @@ class _BoundMethod(NamedTuple):
     @property
     def fn(self) -> Callable[..., Any]:
         return functools.partial(self.jitted.fn, self.instance)
+
+    def clear_cache(self) -> None:
+        self.jitted.clear_cache()
 
     def program(self, *args: Any, **kwargs: Any) -> GPU[Any]:
         return self.jitted.program(self.instance, *args, **kwargs)
@@ -162,7 +172,8 @@ def jit(f: Any = None, on: Target | None = None, *, static: str | Iterable[str] 
 
     The function is traced once for each signature. Arrays, lists of numbers, Python floats and
     NumPy scalars are run-time arguments. Ints, bools, strings, None, functions, dtypes and the
-    parameters named in `static` belong to the signature.
+    parameters named in `static` belong to the signature. It is traced again after a global or a
+    closure variable that it reads has been rebound.
 
     Use it as `jit(f)`, `@jit` or `@jit(on=...)`.
     """

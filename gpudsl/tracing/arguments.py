@@ -6,10 +6,12 @@ shape and dtype of each array, and the value of each static leaf.
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum
-from types import BuiltinFunctionType, FunctionType, NoneType
+from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,9 +25,27 @@ from gpudsl.graph.node import Source, check_size
 from gpudsl.tensor.arguments import shape_of
 from gpudsl.tensor.host import cuda_device, host_array, is_array_like, is_scalar_list
 from gpudsl.tensor.tensor import AnyTensor, Tensor
+from gpudsl.tracing.guards import Wrapper
+
+_FUNCTIONS: tuple[type, ...] = (
+    FunctionType,
+    BuiltinFunctionType,
+    MethodType,
+    functools.partial,
+    Wrapper,
+)
+_NUMPY_FUNCTIONS: tuple[type, ...] = (np.ufunc, type(np.sum))
 
 # Leaves of these types are never array data.
-STATIC_TYPES = (str, NoneType, Enum, type, np.dtype, FunctionType, BuiltinFunctionType)
+STATIC_TYPES: tuple[type, ...] = (
+    str,
+    NoneType,
+    Enum,
+    type,
+    np.dtype,
+    *_FUNCTIONS,
+    *_NUMPY_FUNCTIONS,
+)
 
 # Converts array-like data. The runtime's readers also take arrays that are on a GPU.
 ArrayReader: TypeAlias = Callable[[object], Array | Source]
@@ -54,31 +74,68 @@ class Dynamic(NamedTuple):
     is_weak: bool = False
 
 
-class Static:
-    """An argument whose value is in the signature. 1, 1.0 and True differ, as do 0.0 and -0.0."""
+class _Identity(weakref.ref[Any]):
+    """A key that stands for one object, hashable or not, and does not keep it alive."""
 
-    __slots__ = ("_leaves", "_structure", "key")
+    __slots__ = ("_id",)
+
+    def __init__(self, value: object) -> None:
+        self._id = id(value)
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Identity and self() is other() and self._id == other._id
+
+
+class Static:
+    """An argument whose value is in the signature. 1, 1.0 and True differ, as do 0.0 and -0.0.
+
+    Attributes:
+        key: Equal for arguments that can share a trace.
+        mortal: The parts that `key` refers to weakly: those that are equal only to themselves.
+    """
+
+    __slots__ = ("_leaves", "_structure", "key", "mortal")
 
     def __init__(self, value: Any) -> None:
         self._leaves, self._structure = trees.flatten(value)
-        typed = (
-            (type(x), repr(x) if isinstance(x, float | np.floating) else x) for x in self._leaves
-        )
-        self.key = (self._structure, *typed)
+        self.mortal: list[object] = []
+        self.key = (self._structure, *(trees.exact_key(x, self._key_of) for x in self._leaves))
+
+    def _key_of(self, x: Any) -> Hashable:
+        if type(x) is MethodType:
+            return self._key_of(x.__func__), self._identity(x.__self__) or x
+        if type(x) is functools.partial:  # One that is made anew for each call finds its trace.
+            parts = Static((x.func, x.args, x.keywords))
+            try:
+                hash(parts.key)
+            except TypeError:
+                return self._identity(x)
+            self.mortal += parts.mortal
+            return parts.key
+        kind: Any = type(x)
+        return (self._identity(x) if kind.__eq__ is object.__eq__ else None) or x
+
+    def _identity(self, x: object) -> _Identity | None:
+        if not type(x).__weakrefoffset__:
+            return None
+        self.mortal.append(x)
+        return _Identity(x)
 
     @property
     def value(self) -> Any:
         """The argument as it was at the call, even if its containers have changed since."""
         return trees.unflatten(self._structure, self._leaves)
 
-    def __hash__(self) -> int:
+    def checked_key(self) -> Hashable:
+        """`key`, or `InvalidArgument` if it cannot be hashed."""
         try:
-            return hash(self.key)
+            hash(self.key)
         except TypeError as error:
             raise InvalidArgument(f"a static argument must be hashable: {error}") from None
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and self.key == other.key
+        return self.key
 
 
 class Arguments(NamedTuple):
@@ -91,8 +148,18 @@ class Arguments(NamedTuple):
 
     @property
     def signature(self) -> Hashable:
-        """Equal for calls that can share a trace."""
-        return self.structure, self.kinds
+        """Equal for calls that can share a trace. It keeps no function alive."""
+        return self.structure, *[x.checked_key() if type(x) is Static else x for x in self.kinds]
+
+    @property
+    def statics(self) -> list[Any]:
+        """The value of each static leaf."""
+        return [kind.value for kind in self.kinds if isinstance(kind, Static)]
+
+    @property
+    def mortal(self) -> list[object]:
+        """The objects without which no call can have this signature again."""
+        return [x for kind in self.kinds if isinstance(kind, Static) for x in kind.mortal]
 
     def with_forced(self, values: list[Any]) -> Arguments:
         """The same call once its lazy tensors have been computed, which fixes their `storage`."""

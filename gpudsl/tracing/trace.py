@@ -16,7 +16,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from gpudsl.base import trees
-from gpudsl.base.cache import Cache
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import node
 from gpudsl.graph.freeze import Frozen, freeze
@@ -30,6 +29,7 @@ from gpudsl.tracing.arguments import (
     flatten_arguments,
     read_host_array,
 )
+from gpudsl.tracing.guards import Guard, GuardedCache, Wrapper
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -47,11 +47,13 @@ class Trace(NamedTuple):
             or else a value that the function captured.
         structure: That of the result.
         leaves: Those of the result: `OUTPUT` for a tensor, and any other as it was returned.
+        guard: Says whether the names that the function read have been rebound since.
     """
 
     frozen: Frozen
     structure: trees.Structure
     leaves: list[Any]
+    guard: Guard = Guard()
 
     def bind(self, values: list[Any]) -> Frozen:
         """The graph with the leaves of a call's arguments as its inputs."""
@@ -69,14 +71,14 @@ class Trace(NamedTuple):
         return trees.unflatten(self.structure, leaves)
 
 
-class Traceable(Generic[F]):
+class Traceable(Wrapper, Generic[F]):
     """A function of tensors, the names of its static parameters, and its cache of traces."""
 
     def __init__(self, f: F, static: str | Iterable[str] = ()) -> None:
         self.fn: F = f
         is_many = isinstance(static, Iterable) and not isinstance(static, str)
         self._static: tuple[Any, ...] = tuple(static) if is_many else (static,)
-        self._traces: Cache[Trace] = Cache(_MAX_TRACES)
+        self._traces: GuardedCache[Trace] = GuardedCache(_MAX_TRACES)
 
     def _arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], read: ArrayReader
@@ -84,7 +86,11 @@ class Traceable(Generic[F]):
         return flatten_arguments(*self._mark_static(args, kwargs), read)
 
     def _trace(self, arguments: Arguments) -> Trace:
-        return self._traces.get(arguments.signature, lambda: _new_trace(self.fn, arguments))
+        if (found := self._traces.find(key := arguments.signature)) is not None:
+            return found
+        guard = Guard(self.fn, arguments.statics, arguments.structure)
+        traced = _new_trace(self.fn, arguments)._replace(guard=guard)
+        return self._traces.put(key, traced, guard, arguments.mortal)
 
     def _mark_static(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -142,12 +148,28 @@ def check_call(f: Callable[..., Any], args: Any, kwargs: Any) -> None:
         pass  # A built-in that does not declare its parameters.
 
 
+class _Inlined(functools.partial[Any]):
+    """What a traced function gets for a `jit` argument: both `f(x)` and `f.fn(x)` give tensors."""
+
+    @property
+    def fn(self) -> Callable[..., Any]:
+        return self.func
+
+
+def _inlined(x: Any) -> Any:
+    if type(x) is functools.partial and isinstance(x.func, Traceable):
+        return functools.partial(x.func.fn, *x.args, **x.keywords)
+    return _Inlined(x.fn) if isinstance(x, Traceable) else x
+
+
 def _new_trace(f: Callable[..., Any], arguments: Arguments) -> Trace:
     index_of: dict[Any, int] = {}
     leaves = []
     for index, kind in enumerate(arguments.kinds):
         if isinstance(kind, Static):
-            leaves.append(kind.value)
+            # A parameter named in `static=` is passed as it is.
+            is_named = arguments.values[index] is kind
+            leaves.append(kind.value if is_named else _inlined(kind.value))
         else:
             source = Placeholder(kind.shape, kind.storage, is_scalar=kind.is_scalar)
             index_of[source] = index

@@ -10,7 +10,6 @@ from jax import Array, lax
 from jax import numpy as jnp
 
 from gpudsl.base import trees
-from gpudsl.base.cache import Cache
 from gpudsl.base.dtypes import BOOL, F32, F64, U8, is_float, is_integer
 from gpudsl.base.errors import InvalidArgument, Unsupported
 from gpudsl.graph import primitives as p
@@ -21,6 +20,7 @@ from gpudsl.passes.capabilities import refuse_lacking
 from gpudsl.runtime.connection import Blame, on_host
 from gpudsl.tensor.tensor import Tensor
 from gpudsl.tracing.arguments import Spec, Static, flatten_arguments
+from gpudsl.tracing.guards import Guard, GuardedCache
 from gpudsl.tracing.trace import Traceable, trace
 
 _SIGNATURES_KEPT = 256
@@ -29,7 +29,7 @@ _X64 = "JAX's x64 mode, which is off: set JAX_ENABLE_X64=1, or use jax.enable_x6
 
 def as_function(f: Traceable[Any], check: bool) -> Callable[..., Any]:
     """The JAX function for `f.fn`."""
-    specialisations: Cache[_Specialised] = Cache(_SIGNATURES_KEPT)
+    specialisations: GuardedCache[_Specialised] = GuardedCache(_SIGNATURES_KEPT)
 
     @functools.wraps(f.fn, updated=())
     def function(*args: Any, **kwargs: Any) -> Any:
@@ -42,10 +42,10 @@ def as_function(f: Traceable[Any], check: bool) -> Callable[..., Any]:
             args, kwargs = jax.tree.unflatten(structure, leaves)
             return f.fn(*args, **kwargs)
 
-        found = specialisations.get(
-            (structure, arguments.signature, x64),
-            lambda: _Specialised(on_leaves, specs, check, x64),
-        )
+        if (found := specialisations.find(key := (structure, arguments.signature, x64))) is None:
+            guard = Guard(f.fn, arguments.statics)
+            found = _Specialised(on_leaves, specs, check, x64)
+            specialisations.put(key, found, guard, arguments.mortal)
         pairs = zip(leaves, arguments.values, strict=True)
         return found([leaf if isinstance(leaf, Array) else taken for leaf, taken in pairs])
 
@@ -79,7 +79,9 @@ class _Specialised:
             return results
 
         self._trace, arguments = trace(flattened, specs)
-        self._kinds = arguments.kinds
+        self._dtypes: list[Any] = [
+            None if isinstance(x, Static) else x.dtype for x in arguments.kinds
+        ]
         self._check, self._x64 = check, x64
         self._checks: list[Check] = []
         if not x64:
@@ -88,12 +90,8 @@ class _Specialised:
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
         given = [
-            None
-            if isinstance(kind, Static)
-            else leaf
-            if isinstance(leaf, Array)
-            else _host_copy(leaf)
-            for leaf, kind in zip(leaves, self._kinds, strict=True)
+            None if dtype is None else leaf if isinstance(leaf, Array) else _host_copy(leaf)
+            for leaf, dtype in zip(leaves, self._dtypes, strict=True)
         ]
         with tracing_settings():
             outputs, fault = self._run_on_mesh(given)
@@ -123,7 +121,7 @@ class _Specialised:
         def value(source: Any) -> Array:
             if type(source) is not int:
                 return jnp.asarray(_host_copy(on_host(source, copy=False)))
-            return lax.convert_element_type(given[source], self._kinds[source].dtype)  # type: ignore[union-attr]
+            return lax.convert_element_type(given[source], self._dtypes[source])
 
         with Blame(self._trace.frozen):
             refuse_lacking(graph, "jax", (), debug=False)

@@ -210,3 +210,20 @@ def test_trees_keep_their_form(interpreter):
     result = gd.jit(lambda t: tree(t["layers"][0].weights), on=interpreter)(tree(x)).unwrap()
     assert result == tree(x * 2)
     assert (type(result["pair"]), type(result["more"])) == (Pair, OrderedDict)
+
+
+def test_no_two_arrays_on_the_host_share_memory(interpreter):
+    def twice(x):
+        y = x + 1
+        shared = {"y": [y]}
+        return x, x, x.reshape(-1), y, y, y.reshape(-1), x + 1, shared, shared
+
+    f = gd.jit(twice, interpreter)
+    program = gd.upload(BASE, copy=False).map(twice).flat_map(gd.download)
+    for result in (f(BASE), f(BASE), gd.run(program, interpreter)):
+        *arrays, first, second = value(result)
+        arrays += [*first["y"], *second["y"]]
+        for number, each in enumerate(arrays):
+            each += number
+        for number, each in enumerate(arrays):
+            assert_same(each.ravel(), np.arange(24, dtype=np.float32) + (number > 2) + number)
