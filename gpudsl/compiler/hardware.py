@@ -5,6 +5,7 @@ from typing import Literal
 
 TINY = 4  # An inner axis this short is unrolled, and a stride this small is part of the code.
 CACHE_LINE = 64
+LARGE_BYTES = 8 << 20  # A temporary up to this size is stored whenever that saves time.
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,16 @@ from functools import partial
 from typing import NamedTuple, Self, TypeVar
 
 from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.hardware import TINY
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.exponentials import exp
+from gpudsl.compiler.loops.floats import at_least
 from gpudsl.compiler.lower.contractions import contract
 from gpudsl.compiler.lower.ops import Contraction
 from gpudsl.compiler.schedule.attention_pattern import SCORES, Heads, recognise_attention
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.interface import Specialist
-from gpudsl.compiler.schedule.matmul import is_call
+from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, is_call
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.primitives import Call
 from gpudsl.graph.rewrite import Rewriter
@@ -21,6 +23,7 @@ from gpudsl.graph.rewrite import Rewriter
 R = TypeVar("R")
 
 _LABEL = "attend"
+RUN = 256  # The most terms of a score, or runs of keys, that are added one after another.
 
 
 class Attention(NamedTuple):
@@ -74,8 +77,8 @@ def attention_specialists(
     """For an attention and for its scores, which fuse back to back into one kernel."""
 
     def claims(graph: Graph, step: Step) -> bool:
-        is_attention = is_call(step, "attention")
-        return is_attention and heads.admit(step, graph.steps[step.operands[0]].shape[-1])
+        is_attention = is_call(step, "attention") and step.shape[-1] > TINY
+        return is_attention and heads.fit(step, graph.steps[step.operands[0]].shape[-1])
 
     def lower(rewriter: Rewriter, step: Step) -> int:
         assert isinstance(step.op, Call)
@@ -87,6 +90,26 @@ def attention_specialists(
         Specialist(claims, lower, emit, partial(recognise_attention, heads), factors=(1,)),
         Specialist(lambda _, step: is_call(step, SCORES), lower_scores, lambda kernel: None),
     ]
+
+
+def key_runs(keys: int) -> list[int]:
+    """The lengths of the nested runs that so many keys are cut into, longest first.
+
+    Each run has a softmax of its own, which is merged into that of the run around it. The rounding
+    error therefore grows with the logarithm of the number of keys.
+    """
+    lengths, length = list[int](), LONGEST_PRODUCT
+    while length < keys:
+        lengths, length = [length, *lengths], length * RUN
+    return lengths
+
+
+def merge_runs(a: tuple[Term, Term], b: tuple[Term, Term]) -> tuple[Term, Term, Term, Term]:
+    """From the maximum and total weight of two runs: those of both, and each run's share."""
+    top = running_max(a[0], b[0])
+    first, second = (total * softmax_weight(maximum, top) for maximum, total in (a, b))
+    scale = first.like(1.0) / at_least(first + second, 0.5)  # The total is 0, or at least 1.
+    return top, first + second, first * scale, second * scale
 
 
 def softmax_weight(score: Term, top: Term) -> Term:

@@ -4,17 +4,23 @@
     softmax(s) @ v          ->    Call("attention")(s, v)
 
 `f` is any elementwise work. The softmax is `nn.softmax` or, for `e = exp(s - max(s))`, either
-`e / sum(e)` or `e * (1 / sum(e))`.
+`e / sum(e)` or `e * (1 / sum(e))`. Queries and values so narrow that their loops would be unrolled
+are padded with zeros.
 """
 
-from functools import cache
+import math
+from functools import cache, partial
 from typing import NamedTuple
 
+import numpy as np
+
 from gpudsl.base.dtypes import F32, F64
-from gpudsl.compiler.hardware import TINY
+from gpudsl.compiler.hardware import LARGE_BYTES, TINY
 from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, is_call
-from gpudsl.graph.composites import instantiate
+from gpudsl.graph import node
+from gpudsl.graph.composites import call, instantiate
 from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import Broadcast, Call, Constant, Map, Monoid, Reduce, Reshape
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 
@@ -25,23 +31,31 @@ class Heads(NamedTuple):
     """The shapes of attention that a device's emitter takes.
 
     Attributes:
-        widest_bytes: Of one query, key or value.
+        widest_bytes: Of one query, key or value, if it is to run at full speed.
         fewest_rows: Of queries.
     """
 
     widest_bytes: int
     fewest_rows: int
 
-    def admit(self, result: Step, keys: int, *depths: int) -> bool:
-        """Whether it takes an attention with this result, so many keys, and queries so deep."""
-        *_, rows, width = result.shape
-        return (
-            result.dtype in (F32, F64)
-            and rows >= self.fewest_rows
-            and min(keys, width, *depths) > TINY
-            and max((width, *depths)) * result.dtype.itemsize <= self.widest_bytes
-            and keys <= LONGEST_PRODUCT
-        )
+    def fit(self, result: Step, keys: int) -> bool:
+        """Whether the emitter can take an attention with this result and so many keys."""
+        return result.dtype in (F32, F64) and result.shape[-2] >= self.fewest_rows and keys > TINY
+
+    def admit(self, result: Step, keys: int, depth: int) -> bool:
+        """Whether it should, with queries so deep: for its speed, or else to save the scores' room.
+
+        Separate products are faster for wide heads, and for few queries with very many keys.
+        """
+        *batch, rows, width = result.shape
+        (least, most), itemsize = sorted((width, depth)), result.dtype.itemsize
+        if not (self.fit(result, keys) and least and most > TINY and depth <= LONGEST_PRODUCT):
+            return False
+        if least > TINY and most * itemsize <= self.widest_bytes and keys <= LONGEST_PRODUCT:
+            return True
+        is_large = math.prod(batch) * rows * keys * itemsize > LARGE_BYTES
+        # Otherwise the scores and their weights are both stored.
+        return is_large and 2 * rows * keys > (rows + keys) * (depth + width)
 
 
 class _Match(NamedTuple):
@@ -65,16 +79,37 @@ def recognise_attention(heads: Heads, graph: Graph) -> Graph:
         assert isinstance(step.op, Call)
         attentions, products = matches(rewriter.source)
         if match := attentions.get(rewriter.position):
-            weights, values = (rewriter.steps[operand] for operand in step.operands)
-            scores = rewriter.reshape(rewriter.replacement(match.scores), weights.shape)
-            attributes = (("guarded", match.guarded),)
-            op = instantiate("attention", (weights.type, values.type), attributes)
-            return rewriter.add(op, [scores, step.operands[1]], step.shape, step.dtype)
-        is_scores = rewriter.position in products
-        return rewriter.keep(step._replace(op=Call(SCORES, step.op.body)) if is_scores else step)
+            weights, values = step.operands
+            shape = rewriter.steps[weights].shape
+            scores = rewriter.reshape(rewriter.replacement(match.scores), shape)
+            return rewriter.expand(partial(_attend, guarded=match.guarded), scores, values)[0]
+        if rewriter.position in products:
+            return rewriter.expand(_scores, *step.operands)[0]
+        return rewriter.keep(step)
 
     products = [step for _, step, _ in graph.nested() if is_call(step, "matmul")]
     return rewrite(graph, [Rule(Call, replace)]) if len(products) > 1 else graph
+
+
+def _attend(scores: Node, values: Node, *, guarded: bool) -> list[Node]:
+    (result,) = call("attention", scores, _padded(values, -1), guarded=guarded)
+    return [node.take_ranges(result, [*map(range, result.shape[:-1]), range(values.shape[-1])])]
+
+
+def _scores(queries: Node, keys: Node) -> list[Node]:
+    operands = _padded(queries, -1), _padded(keys, -2)
+    body = instantiate("matmul", tuple((x.shape, x.dtype) for x in operands)).body
+    return node.call(Call(SCORES, body), operands)
+
+
+def _padded(x: Node, axis: int) -> Node:
+    """`x`, with zeros to make `axis` too long to unroll."""
+    shape = list(x.shape)
+    shape[axis] = TINY + 1 - shape[axis]
+    if shape[axis] <= 0:
+        return x
+    zeros = node.broadcast(node.constant(np.zeros((), x.dtype)), tuple(shape))
+    return node.concatenate([x, zeros], axis % len(shape))
 
 
 class _Matcher:

@@ -3,10 +3,15 @@
 A task owns a block of queries, and visits the keys a tile at a time. Each vector lane is one query,
 so its running maximum and total weight need no work across lanes. The running result is always
 normalised: it is a weighted mean of values, which cannot overflow.
+
+A head too wide for scratch is taken in parts: values by separate tasks, which each compute the
+scores, and queries and keys a K-tile at a time, packed again for each tile of scores.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +20,14 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.floats import at_least
-from gpudsl.compiler.schedule.attention import Attention, running_max, softmax_weight
+from gpudsl.compiler.schedule.attention import (
+    RUN,
+    Attention,
+    key_runs,
+    merge_runs,
+    running_max,
+    softmax_weight,
+)
 from gpudsl.compiler.schedule.attention_pattern import Heads
 from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget
 from gpudsl.compiler.schedule.cpu.tiles import TileContext, even_block
@@ -33,6 +45,14 @@ def emit_attention(kernel: k.Kernel, target: CpuTarget) -> ir.Routine | None:
     return attn and _Attention(kernel, target, attn).finish("attention")
 
 
+class _Softmax(NamedTuple):
+    """The state of the online softmax of a task's queries, over some of the keys."""
+
+    means: ir.Scratch
+    maxima: ir.Scratch
+    totals: ir.Scratch
+
+
 class _Attention(TileContext):
     """In scratch, queries and results are column-major panels of `tile_lanes` rows each."""
 
@@ -41,92 +61,156 @@ class _Attention(TileContext):
         self.attn, b = attn, self.builder
         *batch, rows, columns = (kernel.axes[axis].extent for axis in kernel.grid)
         depth = 0 if attn.depth is None else kernel.axes[attn.depth].extent
-        depth, width = even_block(depth, 1, self.width), even_block(columns, 1, self.tile_rows)
+        widest = HEADS.widest_bytes // self.dtype.itemsize
+        self.is_deep = depth > widest
+        depth = RUN if self.is_deep else even_block(depth, 1, self.width)
+        width = even_block(columns, ceil_div(columns, widest), self.tile_rows)
         pitch = even_block(width, 1, self.width)
+        runs = key_runs(kernel.axes[attn.key].extent)
 
         cost = rows * kernel.axes[attn.key].extent * (depth + width) // self.width
         count = math.prod(batch)
         wanted = min(_TASKS_PER_THREAD * self.processor.threads, cost * count // LEAST_TASK_COST)
-        fitting = ceil_div(rows * (depth + width) * self.dtype.itemsize, _BLOCK_BYTES)
+        row_bytes = (depth + width * (1 + len(runs))) * self.dtype.itemsize
+        fitting = ceil_div(rows * row_bytes, _BLOCK_BYTES)
         block = even_block(rows, max(fitting, ceil_div(wanted, count)), self.tile_lanes)
-        self.partition({attn.row: block, attn.column: columns})
+        self.partition({attn.row: block, attn.column: width})
 
         self.depth, self.columns = b.size("depth", depth), b.size("columns", width)
         self.pitch = b.size("pitch", pitch)
         self.queries = self.array("queries", block * depth)
-        self.means = self.array("means", block * width)
-        self.maxima, self.totals = self.array("maxima", block), self.array("totals", block)
+        self.states = [  # The first takes each tile of keys, and each of the rest the one before.
+            _Softmax(
+                self.array(f"means {level}", block * width),
+                self.array(f"maxima {level}", block),
+                self.array(f"totals {level}", block),
+            )
+            for level in range(1 + len(runs))
+        ]
+        self.means, self.maxima, self.totals = self.states[0]
         self.keys = self.array("keys", _KEY_TILE * depth)
         self.values = self.array("values", _KEY_TILE * pitch)
         self.scores = self.array("scores", _KEY_TILE * self.tile_lanes)
         with self.loops_over(kernel.grid[:-2]):
-            self.block()
+            if attn.depth is not None and not self.is_deep:
+                self.pack_queries(*self.ranges[attn.row], b.literal(0), self.extent(attn.depth))
+            self.finish_rows(self.attend(b.literal(0), self.extent(attn.key), runs))
 
     def filled(self, value: float) -> Term:
         return self.builder.literal(value, self.dtype, self.tile_lanes)
 
-    def block(self) -> None:
+    def attend(self, begin: Term, end: Term, runs: list[int]) -> _Softmax:
+        """The softmax over a range of keys, which is cut into nested `runs`."""
         b, (top, bottom) = self.builder, self.ranges[self.attn.row]
-        keys = self.extent(self.attn.key)
-        self.start_rows()
-        with b.loop(0, keys, _KEY_TILE) as start:
-            stop = (start + _KEY_TILE).apply("min", keys)
-            self.pack_keys(start, stop)
-            with b.loop(0, bottom - top, self.tile_lanes) as panel:
-                self.multiply_keys(panel, stop - start)
-                maximum = self.score(panel, start, stop)
-                self.add_values(panel, stop - start, self.normalise(panel, stop - start, maximum))
-            b.emit(ir.Poll())
-        self.finish_rows()
+        self.clear(state := self.states[len(runs)])
+        step = runs[0] if runs else _KEY_TILE
+        with b.loop(begin, end, step) as start:
+            stop = (start + step).apply("min", end)
+            if runs:
+                self.merge(state, self.attend(start, stop, runs[1:]))
+            else:
+                self.pack_tile(start, stop)
+                with b.loop(0, bottom - top, self.tile_lanes) as panel:
+                    self.multiply_keys(panel, start, stop)
+                    maximum, count = self.score(panel, start, stop), stop - start
+                    self.add_values(panel, count, self.normalise(panel, count, maximum))
+                b.emit(ir.Poll())
+        return state
 
-    def start_rows(self) -> None:
-        b, attn, lanes = self.builder, self.attn, self.tile_lanes
-        top, bottom = self.ranges[attn.row]
+    def clear(self, state: _Softmax) -> None:
+        b, lanes, (top, bottom) = self.builder, self.tile_lanes, self.ranges[self.attn.row]
         with b.loop(0, bottom - top, lanes) as panel:
-            self.put(self.maxima, panel, self.filled(float(np.finfo(self.dtype).min)))
-            self.put(self.totals, panel, self.filled(0.0))
+            self.put(state.maxima, panel, self.filled(float(np.finfo(self.dtype).min)))
+            self.put(state.totals, panel, self.filled(0.0))
             with b.loop(0, self.columns) as column:
-                self.put(self.means, panel * self.columns + column * lanes, self.filled(0.0))
+                self.put(state.means, panel * self.columns + column * lanes, self.filled(0.0))
+
+    def merge(self, state: _Softmax, run: _Softmax) -> None:
+        b, lanes, (top, bottom) = self.builder, self.tile_lanes, self.ranges[self.attn.row]
+        with b.loop(0, bottom - top, lanes) as panel:
+            pairs = ((self.get(x.maxima, panel), self.get(x.totals, panel)) for x in (state, run))
+            maximum, total, old_share, share = merge_runs(*pairs)
+            self.put(state.maxima, panel, maximum)
+            self.put(state.totals, panel, total)
+            with b.loop(0, self.columns) as column:
+                offset = panel * self.columns + column * lanes
+                added = self.get(run.means, offset) * share
+                self.put(state.means, offset, self.get(state.means, offset).mad(old_share, added))
+
+    def pack_queries(self, first: Term, last: Term, start: Term, stop: Term) -> None:
+        """Packs the terms from `start` to `stop` of the queries from `first` to `last`."""
+        attn, lanes = self.attn, self.tile_lanes
 
         def queries() -> None:
             assert attn.depth is not None
             assert attn.left is not None
-            with b.loop(0, self.extent(attn.depth)) as self.index[attn.depth]:
-                offset = (self.index[attn.row] - top) * self.depth + self.index[attn.depth] * lanes
-                self.pack(self.queries, offset, attn.left)
+            panel = (self.index[attn.row] - self.ranges[attn.row][0]) * self.depth
+            with self.builder.loop(start, stop) as self.index[attn.depth]:
+                self.pack(self.queries, panel + (self.index[attn.depth] - start) * lanes, attn.left)
 
-        if attn.product is not None:
-            self.vector_loop(attn.row, top, bottom, lanes, queries)
+        self.vector_loop(attn.row, first, last, lanes, queries)
 
-    def pack_keys(self, start: Term, stop: Term) -> None:
-        """Packs a tile of keys and values. The last is repeated to fill a register tile."""
+    @contextmanager
+    def each_key(self, start: Term, stop: Term) -> Iterator[Term]:
+        """A loop over a tile of keys. The last is repeated to fill a register tile."""
+        count = (stop - start + (self.tile_rows - 1)).apply("min", _KEY_TILE)
+        with self.builder.loop(0, count) as key:
+            self.index[self.attn.key] = (start + key).apply("min", stop - 1)
+            yield key
+
+    def pack_tile(self, start: Term, stop: Term) -> None:
+        """Packs a tile of values, and of keys unless they are deep."""
         b, attn = self.builder, self.attn
-        with b.loop(0, (stop - start + (self.tile_rows - 1)).apply("min", _KEY_TILE)) as key:
-            self.index[attn.key] = (start + key).apply("min", stop - 1)
-            if attn.depth is not None and attn.right is not None:
-                self.pack_row(self.keys, key * self.depth, attn.depth, attn.right)
+        with self.each_key(start, stop) as key:
+            if attn.depth is not None and not self.is_deep:
+                self.pack_key(key, b.literal(0), self.extent(attn.depth))
             padding = b.literal(0, self.dtype, self.width)
             self.put(self.values, key * self.pitch + (self.pitch - self.width), padding)
-            self.pack_row(self.values, key * self.pitch, attn.column, attn.value)
+            columns = self.ranges[attn.column]
+            self.pack_row(self.values, key * self.pitch, attn.value, attn.column, *columns)
 
-    def pack_row(self, memory: ir.Scratch, start: Term, axis: int, value_id: int) -> None:
-        self.along_row(axis, lambda: self.pack(memory, start + self.index[axis], value_id))
+    def pack_key(self, key: Term, start: Term, stop: Term) -> None:
+        assert self.attn.depth is not None
+        assert self.attn.right is not None
+        self.pack_row(self.keys, key * self.depth, self.attn.right, self.attn.depth, start, stop)
 
-    def along_row(self, axis: int, body: Callable[[], None]) -> None:
-        self.vector_loop(axis, self.builder.literal(0), self.extent(axis), self.width, body)
+    def pack_row(
+        self, memory: ir.Scratch, offset: Term, value_id: int, axis: int, start: Term, stop: Term
+    ) -> None:
+        def element() -> None:
+            self.pack(memory, offset - start + self.index[axis], value_id)
 
-    def multiply_keys(self, panel: Term, count: Term) -> None:
+        self.vector_loop(axis, start, stop, self.width, element)
+
+    def multiply_keys(self, panel: Term, start: Term, stop: Term) -> None:
         if self.attn.depth is None:
             return
+        b, lanes, depth = self.builder, self.tile_lanes, self.extent(self.attn.depth)
+        if not self.is_deep:
+            self.multiply_packed(panel, stop - start, depth)
+            return
+        with b.loop(0, _KEY_TILE * lanes, lanes) as offset:
+            self.put(self.scores, offset, self.filled(0.0))
+        top, bottom = self.ranges[self.attn.row]
+        with b.loop(0, depth, RUN) as first:
+            last = (first + RUN).apply("min", depth)
+            self.pack_queries(top + panel, (top + panel + lanes).apply("min", bottom), first, last)
+            with self.each_key(start, stop) as key:
+                self.pack_key(key, first, last)
+            self.multiply_packed(panel, stop - start, last - first)
+
+    def multiply_packed(self, panel: Term, count: Term, depth: Term) -> None:
         lanes = self.tile_lanes
         with self.builder.loop(0, count, self.tile_rows) as first:
             tile = self.product(
-                self.extent(self.attn.depth),
+                depth,
                 lambda row, term: self.get(self.keys, (first + row) * self.depth + term, 1),
                 lambda term: self.get(self.queries, panel * self.depth + term * lanes),
             )
-            for row, total in enumerate(tile):
-                self.put(self.scores, first * lanes + row * lanes, total)
+            for row, part in enumerate(tile):
+                offset = first * lanes + row * lanes
+                total = self.get(self.scores, offset) + part if self.is_deep else part
+                self.put(self.scores, offset, total)
 
     def score(self, panel: Term, start: Term, stop: Term) -> Term:
         """Turns the tile's products into scores. Gives the running maximum, which is never NaN."""
@@ -175,19 +259,19 @@ class _Attention(TileContext):
                 offset = panel * self.columns + first * lanes + column * lanes
                 self.put(self.means, offset, self.get(self.means, offset).mad(old_share, total))
 
-    def finish_rows(self) -> None:
+    def finish_rows(self, state: _Softmax) -> None:
         b, attn, (top, bottom) = self.builder, self.attn, self.ranges[self.attn.row]
-        lanes = self.tile_lanes
+        lanes, (left, right) = self.tile_lanes, self.ranges[attn.column]
         with b.loop(0, bottom - top) as row:
             self.index[attn.row] = top + row
-            start = (row & -lanes) * self.columns + (row & lanes - 1)
-            maximum, total = (self.get(memory, row, 1) for memory in (self.maxima, self.totals))
+            start = (row & -lanes) * self.columns + (row & lanes - 1) - left * lanes
+            maximum, total = (self.get(memory, row, 1) for memory in (state.maxima, state.totals))
 
             def element() -> None:
                 assert self.vector is not None
                 offset = start + self.index[attn.column] * lanes
-                access = b.access(self.means, offset, lanes, self.vector.count)
+                access = b.access(state.means, offset, lanes, self.vector.count)
                 mean = b.load(access, self.dtype, self.width)
                 self.epilogue(attn.result, attn.final_result(mean, maximum, total))
 
-            self.along_row(attn.column, element)
+            self.vector_loop(attn.column, left, right, self.width, element)

@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,14 @@ from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.floats import at_least
-from gpudsl.compiler.schedule.attention import Attention, running_max, softmax_weight
+from gpudsl.compiler.schedule.attention import (
+    RUN,
+    Attention,
+    key_runs,
+    merge_runs,
+    running_max,
+    softmax_weight,
+)
 from gpudsl.compiler.schedule.attention_pattern import Heads
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, CodegenTarget
 from gpudsl.compiler.schedule.gpu.k_tiles import KTile, KTileContext
@@ -37,6 +45,14 @@ def emit_attention(kernel: k.Kernel, target: CodegenTarget) -> ir.Routine | None
     """The routine for a kernel built around an attention, or None for any other."""
     attn = Attention.find(kernel)
     return attn and _Attention(kernel, target, attn).finish("attention")
+
+
+class _Softmax(NamedTuple):
+    """The state of the online softmax of a thread's queries, over some of the keys."""
+
+    maximum: Accumulator
+    total: Accumulator
+    means: list[Accumulator]
 
 
 class _Attention(KTileContext):
@@ -61,16 +77,38 @@ class _Attention(KTileContext):
         self.weights = KTile(attn.result, attn.row, attn.key, self.side, False, memory, 1, pitch)
         self.partials = self.weights._replace(memory=self.shared("a", self.dtype, _SIDE * pitch))
         with self.tile_loop({attn.row: self.side, attn.column: self.values.size}) as self.origin:
-            self.block()
+            runs = key_runs(kernel.axes[attn.key].extent)
+            maximum, total, means = self.attend(0, self.extent(attn.key), runs)
+            self.finish_rows(means, maximum.get(), total.get())
 
     def filled(self, value: float, lanes: int) -> Accumulator:
         return Accumulator(self.builder.literal(value, self.dtype, lanes))
 
-    def block(self) -> None:
-        key, lowest = self.attn.key, float(np.finfo(self.dtype).min)
+    def attend(self, start: Term | int, stop: Term, runs: list[int]) -> _Softmax:
+        """The softmax over a range of keys, which is cut into nested `runs`."""
+        lowest = float(np.finfo(self.dtype).min)
         maximum, total = self.filled(lowest, self.height), self.filled(0.0, self.height)
         means = [self.filled(0.0, self.width) for _ in range(self.height)]
-        with self.builder.loop(0, self.extent(key), self.side, entered=True) as self.origin[key]:
+        state = _Softmax(maximum, total, means)
+        if not runs:
+            self.add_tiles(state, start, stop)
+            return state
+        with self.builder.loop(start, stop, runs[0], entered=True) as first:
+            run = self.attend(first, (first + runs[0]).apply("min", stop), runs[1:])
+            top, weight, old_share, share = merge_runs(
+                (maximum.get(), total.get()), (run.maximum.get(), run.total.get())
+            )
+            maximum.set(top)
+            total.set(weight)
+            for lane, (mean, new) in enumerate(zip(means, run.means, strict=True)):
+                mean.set(
+                    mean.get().mad(old_share.extract(lane, 1), new.get() * share.extract(lane, 1))
+                )
+        return state
+
+    def add_tiles(self, state: _Softmax, start: Term | int, stop: Term) -> None:
+        (maximum, total, means), key = state, self.attn.key
+        with self.builder.loop(start, stop, self.side, entered=True) as self.origin[key]:
             scores = self.scores(self.products())
             new_maximum = self.all_reduce(running_max, reduce(running_max, scores, maximum.get()))
             weights = [softmax_weight(score, new_maximum) for score in scores]
@@ -83,7 +121,6 @@ class _Attention(KTileContext):
                 self.put(self.weights, self.member * self.height + lane, exponential * scale)
             for lane, (mean, new) in enumerate(zip(means, self.weighted_values(), strict=True)):
                 mean.set(mean.get().mad((earlier * scale).extract(lane, 1), new.get()))
-        self.finish_rows(means, maximum.get(), total.get())
 
     def put(self, tile: KTile, term: Term, rows: Term) -> None:
         access = self.shared_access(tile.memory, tile.offset(self.row, term))
@@ -95,15 +132,27 @@ class _Attention(KTileContext):
 
     def products(self) -> list[Accumulator]:
         """For each of this thread's keys, its dot products with this thread's queries."""
+        depth = self.attn.depth
+        if depth is not None and self.kernel.axes[depth].extent <= RUN:
+            return self.partial_products(0, self.extent(depth))
+        sums = [self.filled(0.0, self.height) for _ in range(self.height)]
+        if depth is not None:
+            with self.builder.loop(0, self.extent(depth), RUN, entered=True) as first:
+                run = self.partial_products(first, (first + RUN).apply("min", self.extent(depth)))
+                for total, part in zip(sums, run, strict=True):
+                    total.set(total.get() + part.get())
+        return sums
+
+    def partial_products(self, start: Term | int, stop: Term) -> list[Accumulator]:
         b, attn = self.builder, self.attn
         row, key, left, right, depth = attn.row, attn.key, attn.left, attn.right, attn.depth
+        assert left is not None
+        assert right is not None
+        assert depth is not None
         sums = [self.filled(0.0, self.height) for _ in range(self.height)]
-        if left is None or right is None or depth is None:
-            return sums
         queries = self.k_tile("a", left, (row, depth), self.side, k_inner=False)
         keys = self.k_tile("b", right, (key, depth), self.side, k_inner=False)
-        stop = self.extent(depth)
-        with b.loop(0, stop, self.depth, entered=True) as first:
+        with b.loop(start, stop, self.depth, entered=True) as first:
             self.publish(self.fetch(queries, first, stop) + self.fetch(keys, first, stop))
             with b.loop(0, self.depth) as term:
                 factors = self.load_row(keys, self.member * self.height, term, self.height)
