@@ -25,9 +25,10 @@ from gpudsl.compiler.lower.sorts import lower_sorts
 from gpudsl.compiler.plan.execution_plan import ExecutionPlan, KernelSource
 from gpudsl.compiler.plan.linker import link
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
-from gpudsl.compiler.schedule.interface import Schedule, Specialist
+from gpudsl.compiler.schedule.interface import R, Schedule, Specialist
+from gpudsl.compiler.schedule.matmul import is_call
 from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.primitives import Call
+from gpudsl.graph.primitives import Call, Input
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.passes.bounds_checks import FaultSite, with_fault
 from gpudsl.passes.calls import inline_call
@@ -35,6 +36,11 @@ from gpudsl.passes.calls import inline_call
 Policy: TypeAlias = Literal["prefer_specialist", "general", "cross_check"]
 
 _FEWEST_OPERATIONS = 4
+
+# A matmul specialist stores its result, and any operand that has a loop of its own. The general
+# emitter is several times slower but need not. It takes over to save a value of over `_HUGE_BYTES`,
+# if the workspace would be `_DISPROPORTION` times the inputs and outputs and then shrinks enough.
+_HUGE_BYTES, _DISPROPORTION, _LEAST_SAVING = 512 << 20, 16, 4
 
 
 def as_policy(policy: Policy) -> Policy:
@@ -86,7 +92,33 @@ def compile_graph(
     with_loops: bool = False,
 ) -> ExecutionPlan:
     """Lowers, fuses, schedules, prints and links. The same arguments always give the same plan."""
+    plan = _compile(graph, schedule, policy, print_kernel, with_loops)
+    inputs = (step for step in graph.steps if isinstance(step.op, Input))
+    data = sum(step.nbytes for step in (*inputs, *(graph.steps[x] for x in graph.outputs)))
+    if plan.workspace.size <= max(_HUGE_BYTES, _DISPROPORTION * data):
+        return plan
+    specialists = tuple(map(_without_huge_products, schedule.specialists))
+    frugal = schedule._replace(specialists=specialists)
+    other = _compile(graph, frugal, policy, print_kernel, with_loops)
+    return other if other.workspace.size * _LEAST_SAVING <= plan.workspace.size else plan
 
+
+def _without_huge_products(specialist: Specialist[R]) -> Specialist[R]:
+    def claims(graph: Graph, step: Step) -> bool:
+        largest = max(x.nbytes for x in (step, *(graph.steps[y] for y in step.operands)))
+        is_huge_product = is_call(step, "matmul") and largest > _HUGE_BYTES
+        return not is_huge_product and specialist.claims(graph, step)
+
+    return specialist._replace(claims=claims)
+
+
+def _compile(
+    graph: Graph,
+    schedule: Schedule[Routine | LibraryRoutine],
+    policy: Policy,
+    print_kernel: Callable[[Routine], KernelSource],
+    with_loops: bool,
+) -> ExecutionPlan:
     @cache
     def emit(fused: Kernel | CustomCall) -> tuple[Kernel | CustomCall, Routine | LibraryRoutine]:
         if isinstance(fused, CustomCall):

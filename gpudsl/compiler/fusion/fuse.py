@@ -6,9 +6,11 @@ groups need it, and at which index. It is put in the first of these places that 
 1. inline, in the outermost loop that binds its index, unless that would repeat real work;
 2. in a table: scratch memory that is filled once for each row, and then looked up;
 3. inline after all, where recomputing it costs less than a trip through the device's memory;
-4. in a buffer, written by a group that it joins or starts.
+4. inline even at a cost, if it is oversized: far larger than the data that it is computed from;
+5. in a buffer, written by a group that it joins or starts.
 
-A reduction is never computed twice, so every user of one sees the same bits.
+Every user of a reduction sees the same bits. Only an oversized one is computed twice, and then each
+copy takes its terms in order.
 """
 
 import math
@@ -40,6 +42,7 @@ from gpudsl.graph.primitives import (
 
 _TABLE_COST = 16  # A trip through scratch, in additions. Less work than this is simply repeated.
 _MOST_USES = 32  # Repeated stencils multiply the uses of a value; past this it is stored.
+_BYTES_PER_STORE_COST = 1 << 20  # Each that recomputing saves is worth one more `store_cost`.
 _ONCE = 1.001  # Counts of evaluations are floats, since chunks have a mean length.
 
 
@@ -105,7 +108,10 @@ class _Fuser(FusionState):
             waste = 0 if any(group.contractions for group in uses) else self.limits.store_cost
             # If anything is stored of a widening cast, its operand takes less room.
             widens = op == Map("cast") and self.steps[step.operands[0]].nbytes < step.nbytes
-            if not self.inline(step_id, uses, math.inf if widens else waste):
+            if not (
+                self.inline(step_id, uses, math.inf if widens else waste)
+                or self.rematerialise(step_id, uses, waste)
+            ):
                 self.store(step_id, uses, slots)
 
     def inline(self, step_id: int, uses: Uses, waste: float) -> bool:
@@ -117,10 +123,25 @@ class _Fuser(FusionState):
                 self.compute(group, Element(step_id, index))
         return True
 
+    def rematerialise(self, step_id: int, uses: Uses, store_cost: float) -> bool:
+        """Computes an oversized step at each use. The larger it is, the more work may repeat."""
+        step, facts = self.steps[step_id], self.facts[step_id]
+        if not facts.is_oversized or (isinstance(step.op, Reduction) and len(step.op.axes) > 1):
+            return False  # Loops over several axes may be coalesced, which changes their order.
+        waste = min(store_cost * step.nbytes / _BYTES_PER_STORE_COST, _MOST_USES * facts.work)
+        if not self.can_inline(step_id, uses, waste, may_repeat=True):
+            return False
+        for group, indices in uses.items():
+            group.rematerialised.add(step_id)
+            for index in indices:
+                self.compute(group, Element(step_id, index))
+        return True
+
     def compute(self, group: FusionGroup, element: Element) -> None:
         self.add_uses(group, *group.compute(element))
 
-    def can_inline(self, step_id: int, uses: Uses, waste: float) -> bool:
+    def can_inline(self, step_id: int, uses: Uses, waste: float, may_repeat: bool = False) -> bool:
+        """Whether `inline` can do so. Unless it `may_repeat`, a reduction is computed just once."""
         (op, _, shape, _), facts = self.steps[step_id], self.facts[step_id]
         if isinstance(op, Reshape):
             return True
@@ -137,11 +158,12 @@ class _Fuser(FusionState):
         if not all(_admits(group, op, index) for group, index in every):
             return False
         repeats = sum(group.evaluations(index) for group, index in every) / math.prod(shape)
+        is_cheap = len(every) <= _MOST_USES and facts.work * (repeats - _ONCE) <= waste
         if not isinstance(op, Reduction | Contraction):
-            return len(every) <= _MOST_USES and facts.work * (repeats - _ONCE) <= waste
-        group, index = every[0]
+            return is_cheap
         is_once = len(every) == 1 and repeats <= _ONCE and op.chunk is None
-        return is_once and not self.starves(step_id, group, group.scope(index))
+        starved = (self.starves(step_id, group, group.scope(index)) for group, index in every)
+        return (is_cheap if may_repeat else is_once) and not any(starved)
 
     def starves(self, step_id: int, group: FusionGroup, scope: int | None) -> bool:
         """Whether few threads would do much work, which a kernel of its own would spread out."""

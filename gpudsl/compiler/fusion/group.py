@@ -76,6 +76,7 @@ class FusionGroup:
         loops: The loops inside the grid, by a key that reductions which can share them have equal.
         contractions: Those that it is built around, by their inner axis, outermost first.
         buffers: What is, or may yet be, read from a buffer.
+        rematerialised: The steps that are computed again elsewhere, and must have the same bits.
         is_closed: Whether it takes on no other results, and only the cheapest producers.
         index: That of the element which each point of the grid writes.
     """
@@ -91,6 +92,7 @@ class FusionGroup:
         self.buffers: set[int | Synthetic] = set()
         self.definitions: list[Definition] = []
         self.writes: list[tuple[Slot, Affine, Element]] = []
+        self.rematerialised: set[int] = set()
         self.is_closed = False
 
         extents = [size for size in shape if size > 1]
@@ -303,7 +305,8 @@ class FusionGroup:
             index[dimension] = position
         needs = [Element(source, tuple(index))]
         start = positions[0].fixed({axes[0]: 0}) if op.chunk and "arg" in op.monoid else None
-        self.definitions.append(Definition(element, k.Fold(op.monoid, axes), needs, start))
+        fold = k.Fold(op.monoid, axes, in_order=element.step_id in self.rematerialised)
+        self.definitions.append(Definition(element, fold, needs, start))
         return needs
 
     def _contract(self, element: Element, op: Contraction) -> list[Element]:

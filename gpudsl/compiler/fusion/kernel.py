@@ -114,6 +114,7 @@ class Fold:
     monoid: Monoid
     axes: tuple[int, ...]
     contraction: Contraction | None = None  # If given, the operand is a product of its operands.
+    in_order: bool = False  # If so, no vector or team divides its loops.
 
     @property
     def label(self) -> str:
@@ -250,6 +251,11 @@ class Kernel(NamedTuple):
         """The analysis of each scalar program among these values."""
         ops = (self.values[value_id].op for value_id in values)
         return [divergence_of(op.flat) for op in ops if isinstance(op, Run)]
+
+    def ordered_axes(self) -> set[int]:
+        """The axes of the folds that must take their terms in order."""
+        folds = (op for op, _, _ in self.values if isinstance(op, Fold) and op.in_order)
+        return {axis for fold in folds for axis in fold.axes}
 
     def serial_axes(self, kind: type[Scatter | Scan]) -> set[int]:
         """The axes that values of a `kind` need to run in order, on one thread."""

@@ -4,13 +4,15 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from gpudsl.compiler.hardware import LARGE_BYTES
 from gpudsl.compiler.lower.ops import Contraction, ProgramResult, Reduction
 from gpudsl.graph.graph import Graph, Path, Shape, Step
-from gpudsl.graph.primitives import Broadcast, Gather, Map, Reshape, Slice, Transpose, Window
+from gpudsl.graph.primitives import Broadcast, Gather, Map, Reshape, Slice, Transpose, View, Window
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 
 GATHER_COST = 6  # Of a read at a position that depends on data, in additions.
 _MOST_WORK = 1 << 20  # Estimates saturate: a graph with shared parts would double them each step.
+_EXPANSION = 4  # An oversized value has over this many elements for each that it is computed from.
 
 
 class Facts(NamedTuple):
@@ -21,13 +23,18 @@ class Facts(NamedTuple):
         level: The most reductions on a path from the inputs. Equal levels are independent.
         reads_flat: Whether an element can be found from its row-major position alone.
         contiguous_axis: The axis along which the memory behind it is contiguous. None if it is
-            broadcast, and so stays in cache.
+            broadcast or oversized, and so comes from data that stays in cache.
+        footprint: The elements of the largest stored value that it is computed from.
+        is_oversized: Whether it is large, and far larger than its footprint, as the distances
+            between all pairs of points are. Such a value is better recomputed than stored.
     """
 
     work: int
     level: int
     reads_flat: bool
     contiguous_axis: int | None
+    footprint: int = 0
+    is_oversized: bool = False
 
 
 class Analysis:
@@ -75,8 +82,27 @@ def last_long_axis(shape: Shape) -> int | None:
 def extend_facts(facts: list[Facts], steps: Sequence[Step]) -> list[Facts]:
     """Appends to `facts`, which are those of the first of `steps`, those of the rest."""
     for step in steps[len(facts) :]:
-        facts.append(_facts_of(step, steps, facts))
+        known, footprint = _facts_of(step, steps, facts), _footprint(step, steps, facts)
+        is_oversized = step.nbytes > LARGE_BYTES and math.prod(step.shape) > _EXPANSION * footprint
+        axis = None if is_oversized else known.contiguous_axis
+        facts.append(
+            Facts(known.work, known.level, known.reads_flat, axis, footprint, is_oversized)
+        )
     return facts
+
+
+def _footprint(step: Step, steps: Sequence[Step], facts: Sequence[Facts]) -> int:
+    op, operands, size = step.op, step.operands, math.prod(step.shape)
+    if isinstance(op, Gather) and size:
+        _, positions = operands
+        return facts[positions].footprint * size // math.prod(steps[positions].shape)
+    if (
+        isinstance(op, Map | View)
+        or (isinstance(op, Reduction) and not op.chunk)
+        or (isinstance(op, ProgramResult) and op.divergence.is_plain and not op.together)
+    ):
+        return min(size, max([facts[x].footprint for x in operands], default=1))
+    return size
 
 
 def _facts_of(step: Step, steps: Sequence[Step], facts: Sequence[Facts]) -> Facts:

@@ -3,6 +3,9 @@
                               %1: [256, 1] = Reduction(sum, chunk=4096) %0
 %1: [1] = Reduce(sum) %0  ->  %2: [1, 1] = Reduction(sum) %1
                               %3: [1] = Reshape %2
+
+A reduction of an oversized value that has been flattened runs over the value's own axes, since to
+flatten it would store it.
 """
 
 import math
@@ -17,9 +20,11 @@ from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.hardware import Limits
 from gpudsl.compiler.lower.facts import Facts, extend_facts, last_long_axis
 from gpudsl.compiler.lower.ops import Reduction
-from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.primitives import Broadcast, Map, Monoid, Reduce
+from gpudsl.graph.graph import Graph, Shape, Step
+from gpudsl.graph.primitives import Broadcast, Iota, Map, Monoid, Reduce, Reshape
 from gpudsl.graph.rewrite import Rewriter, Rule, rewrite
+
+_EXTREME: dict[Monoid, Monoid] = {"argmin": "min", "argmax": "max"}
 
 
 class Terms(NamedTuple):
@@ -62,7 +67,8 @@ def lower_reductions(graph: Graph, limits: Limits, choose_chunk: ChooseChunk) ->
     def lower(rewriter: Rewriter, step: Step) -> int:
         assert isinstance(step.op, Reduce)
         lowering = _Lowering(rewriter, facts[rewriter], limits, choose_chunk)
-        return lowering.reduce(step.op.monoid, step.operands[0], step.op.axes)
+        x, axes = lowering.unflattened(step.operands[0], step.op.axes)
+        return rewriter.reshape(lowering.reduce(step.op.monoid, x, axes), step.shape)
 
     return rewrite(graph, [Rule(Reduce, lower)], cse=True)
 
@@ -73,6 +79,19 @@ class _Lowering(NamedTuple):
     limits: Limits
     choose_chunk: ChooseChunk
 
+    def unflattened(self, x: int, axes: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+        """If `x` merges axes of an oversized value: that value, and its axes within `axes`."""
+        steps, source = self.rewriter.steps, x
+        while isinstance(steps[source].op, Reshape):
+            (source,) = steps[source].operands
+        if not extend_facts(self.facts, steps)[source].is_oversized:
+            return x, axes
+        old, new = (_spans(steps[y].shape) for y in (source, x))
+        if len(new) >= len(old) or not {*new.values()} <= {*old.values()}:
+            return x, axes
+        merged_into = {k: next(n for n in new if end <= new[n]) for k, end in old.items()}
+        return source, tuple(k for k in old if merged_into[k] in axes)
+
     def reduce(self, monoid: Monoid, x: int, axes: tuple[int, ...]) -> int:
         rewriter, (_, _, source, dtype) = self.rewriter, self.rewriter.steps[x]
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(source))
@@ -80,6 +99,8 @@ class _Lowering(NamedTuple):
         facts = extend_facts(self.facts, rewriter.steps)[x]
         long_axes = (axis for axis in axes if source[axis] > 1)
         axes = tuple(sorted(long_axes, key=lambda axis: axis == facts.contiguous_axis))
+        if monoid in _EXTREME and len(axes) > 1:
+            return rewriter.reshape(self.flat_position(monoid, x, sorted(axes)), shape)
         chunk = self.choose_chunk(Terms(rewriter.steps[x], axes, facts)) if axes else None
         if chunk is not None and axes[1:] and (not chunk or source[axes[0]] < self.limits.rows):
             return self.reduce(monoid, self.reduce(monoid, x, axes[1:]), axes[:1])
@@ -87,18 +108,50 @@ class _Lowering(NamedTuple):
             return rewriter.add(Reduction(monoid, axes), [x], shape, result_dtype)
         split_shape = (ceil_div(source[axes[0]], chunk), *shape)
         partials = rewriter.add(Reduction(monoid, axes, chunk), [x], split_shape, result_dtype)
-        if monoid in ("argmin", "argmax"):
-            extreme: Monoid = "min" if monoid == "argmin" else "max"
+        if extreme := _EXTREME.get(monoid):
             values = rewriter.add(Reduction(extreme, axes, chunk), [x], split_shape, dtype)
-            return rewriter.reshape(self.first_best(extreme, values, partials), shape)
+            return rewriter.reshape(self.first_best(extreme, values, partials, (0,)), shape)
         return rewriter.reshape(self.reduce(monoid, partials, (0,)), shape)
 
-    def first_best(self, extreme: Monoid, values: int, positions: int) -> int:
-        """The least of the chunks' `positions` among those whose value is the best, or NaN."""
+    def flat_position(self, monoid: Monoid, x: int, axes: list[int]) -> int:
+        """An `argmin` or `argmax` over several axes: along the longest, and then among its rows."""
+        rewriter, add, (source, dtype) = (
+            self.rewriter,
+            self.rewriter.add,
+            self.rewriter.steps[x].type,
+        )
+        along, extreme = max(reversed(axes), key=source.__getitem__), _EXTREME[monoid]
+        terms = Terms(rewriter.steps[x], (along,), self.facts[x])
+        # As first stages, even of one chunk, the two reductions share a loop.
+        chunk = min(self.choose_chunk(terms) or source[along], source[along])
+        shape, _ = Reduction(monoid, (along,), chunk).result_type([(source, dtype)])
+        places = add(Reduction(monoid, (along,), chunk), [x], shape, I64)
+        values = add(Reduction(extreme, (along,), chunk), [x], shape, dtype)
+        positions = rewriter.full(0, shape, I64)
+        for axis in axes:
+            place = places
+            if axis != along:
+                lengths = tuple(size if k == axis + 1 else 1 for k, size in enumerate(shape))
+                place = rewriter.reshape(add(Iota(), [], (source[axis],), I64), lengths)
+                place = place if lengths == shape else add(Broadcast(), [place], shape, I64)
+            length = rewriter.full(source[axis], (), I64)
+            positions = add(Map("multiply"), [positions, length], shape, I64)
+            positions = add(Map("add"), [positions, place], shape, I64)
+        return self.first_best(extreme, values, positions, (0, *(axis + 1 for axis in axes)))
+
+    def first_best(
+        self, extreme: Monoid, values: int, positions: int, axes: tuple[int, ...]
+    ) -> int:
+        """The least of `positions` over `axes`, among those whose value is the best, or NaN."""
         add, (shape, dtype) = self.rewriter.add, self.rewriter.steps[values].type
-        best = add(Broadcast(), [self.reduce(extreme, values, (0,))], shape, dtype)
+        best = add(Broadcast(), [self.reduce(extreme, values, axes)], shape, dtype)
         ties = add(Map("equal"), [values, best], shape, BOOL)
         nans = add(Map("not_equal"), [values, values], shape, BOOL)
         wins = add(Map("bitwise_or"), [ties, nans], shape, BOOL)
         never = self.rewriter.full(np.iinfo(I64).max, (), I64)
-        return self.reduce("min", add(Map("where"), [wins, positions, never], shape, I64), (0,))
+        return self.reduce("min", add(Map("where"), [wins, positions, never], shape, I64), axes)
+
+
+def _spans(shape: Shape) -> dict[int, int]:
+    """For each axis longer than 1, the product of the lengths up to and including its own."""
+    return {axis: math.prod(shape[: axis + 1]) for axis, size in enumerate(shape) if size > 1}

@@ -68,6 +68,7 @@ class _CostModel:
         self.apparent, update_axes = kernel.apparent_offsets(), kernel.serial_axes(k.Scatter)
         # A scatter applies its updates in order, so only the axes within an update are vectorised.
         self.serial = {outer for axis in update_axes for outer in path(kernel.axes, axis)}
+        self.serial |= kernel.ordered_axes()
 
     def best(self, loop: Loop) -> Lanes:
         inner = [self.best(child) for child in loop.inner()]

@@ -26,7 +26,8 @@ def split_k(results: int, length: int) -> int:
 
 def choose_chunk(terms: Terms, limits: Limits) -> int | None:
     """How many positions of the first reduced axis go in a chunk, or None for no split."""
-    step, length, rows, (work, _, _, axis) = terms.step, terms.length, terms.rows, terms.facts
+    step, length, rows = terms.step, terms.length, terms.rows
+    work, axis = terms.facts.work, terms.facts.contiguous_axis
     if length < 4 * _ROWS_TOGETHER:
         return None
     row_bytes = 0 if axis is None or axis in terms.axes else step.shape[axis] * step.dtype.itemsize

@@ -52,13 +52,16 @@ class _Choices(CostModel):
         `columns` prefers the grid's last axis to the loops within it, and `deep` prefers the
         innermost loop of a nested reduction to the outermost.
         """
+        ordered = self.kernel.ordered_axes()
         for loop in parent.inner():
             assert loop.axis is not None
             if loop.axis in self.kernel.grid:
                 wanted = columns and loop.axis == self.kernel.grid[-1]
             else:
                 wanted = not deep
-            if not loop.inner() or (wanted and not self.table_bytes[loop.axis]):
+            is_last = all(nested is loop or nested.axis in ordered for nested in loop.walk())
+            is_chosen = is_last or (wanted and not self.table_bytes[loop.axis])
+            if is_chosen and loop.axis not in ordered:
                 yield loop.axis
             else:
                 yield from self.distributable(loop, columns, deep)
