@@ -49,6 +49,12 @@ _CALLS = {
     ]
     for function in functions  # type: ignore[attr-defined]
 }
+_CONSTRUCTORS = {
+    **dict.fromkeys(("zeros", "empty"), "[0.0] * 6"),
+    **dict.fromkeys(("array", "asarray"), "[a, b, c]"),
+    "ones": "[1.0] * 6",
+    "full": "[x] * 6",
+}
 
 
 def for_syntax(node: ast.AST) -> tuple[str, str]:
@@ -65,6 +71,12 @@ def for_call(function: object) -> tuple[str, str]:
     package = module.partition(".")[0]
     if Static(function) in _CALLS:
         advice = _CALLS[Static(function)]
+    elif package in ("numpy", "gpudsl") and name.removesuffix("_like") in _CONSTRUCTORS:
+        advice = f"use a list of a fixed size, as in `{_CONSTRUCTORS[name.removesuffix('_like')]}`"
+    elif package == "numpy" and name in ("arange", "linspace"):
+        advice = _COUNT
+    elif package == "numpy" and name in ("sum", "min", "max", "any", "all"):
+        advice = f"write the built-in `{name}` of a tuple or a list, or a `for` loop"
     elif package == "numpy":
         advice = "use the function of `math` or `gd` that does the same to one number"
     elif is_own_module(module):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpudsl.base.dtypes import BOOL, F64, I64, U64, accumulator, is_float, is_integer
+from gpudsl.base.dtypes import BOOL, F64, I64, U64, DType, accumulator, is_float, is_integer
 from gpudsl.base.errors import GPUError
 from gpudsl.graph import node
 from gpudsl.graph import scalar_ir as s
@@ -59,19 +59,33 @@ def common_type(w: Writer, xs: Sequence[Scalar]) -> ScalarType:
         if (promotion := v.promote_types(type_, other)) is None:
             raise w.error(f"{v.describe(type_)} meets {v.describe(other)}", v.MIXED_SIGNS)
         type_ = promotion
+    if type_.weak and floats and any(map(_is_from_integer, xs)):
+        return w.integer_float
     return v.WEAK_INT if type_.weak and not floats else type_
+
+
+def working_dtype(type_: ScalarType, xs: Sequence[Scalar]) -> DType:
+    """The dtype in which to compute a result of `type_`. Half types hold too few integers."""
+    is_widened = is_float(type_.dtype) and any(map(_is_from_integer, xs))
+    return accumulator(type_.dtype) if is_widened else type_.dtype
+
+
+def _is_from_integer(x: Scalar) -> bool:
+    """Whether `x` is a run-time integer, or a weak float that was computed from one."""
+    is_derived = x.type.weak and not x.type.fits_in
+    return x.constant is None and (is_integer(x.dtype) or is_derived)
 
 
 def float_op(w: Writer, name: str, *xs: Scalar) -> Scalar:
     """Emits a floating-point operation. Integer operands are converted to `float`."""
     has_float = any(is_float(x.dtype) for x in xs)
-    type_ = common_type(w, xs) if has_float else w.weak_float
+    type_ = common_type(w, xs) if has_float else w.integer_float
     if all(x.constant is not None for x in xs):
         wide: list[Any] = [w.cast(x, F64) for x in xs]
         if name != "nextafter":  # Its answer depends on the type.
             folded = host_scalars.apply(name, [np.array(x.value) for x in wide], F64)
             return w.constant(float(folded))
-    dtype = type_.dtype if has_float else accumulator(type_.dtype)  # Half types hold few integers.
+    dtype = type_.dtype if name == "nextafter" else working_dtype(type_, xs)
     result = w.let(name, dtype, *(w.operand(x, dtype) for x in xs))
     return Scalar(type_, w.cast(Scalar(ScalarType(dtype), result), type_.dtype))
 
@@ -152,7 +166,7 @@ def compare(w: Writer, name: str, a: Scalar, b: Scalar) -> Scalar:
         a, b = (x if x.dtype == U64 else Scalar(ScalarType(I64), w.cast(x, I64)) for x in (a, b))
         return inline_traced(w, getattr(elementwise, name), a, b)
     dtype = common_type(w, [a, b]).dtype
-    if any(is_integer(x.dtype) and x.constant is None for x in (a, b)):
+    if _is_from_integer(a) or _is_from_integer(b):
         dtype = accumulator(dtype)
     return Scalar(v.BOOLEAN, w.let(name, BOOL, w.operand(a, dtype), w.operand(b, dtype)))
 

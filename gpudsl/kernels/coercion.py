@@ -15,10 +15,24 @@ def family(dtype: DType) -> int:
     return 2 if is_float(dtype) else int(dtype != BOOL)
 
 
+def as_number(w: Writer, x: Scalar, dtype: DType | None) -> Scalar:
+    """`x` converted to `dtype`. None stands for `float`, which narrows only a float to a half."""
+    type_ = _number_type(w, dtype)
+    if type_.weak and is_float(x.dtype):
+        type_ = x.type if x.type.weak else ScalarType(w.inference.float_dtype)
+    return Scalar(type_, w.operand(x, type_.dtype))
+
+
+def _number_type(w: Writer, dtype: DType | None) -> ScalarType:
+    if dtype is None and w.inference.float_dtype != w.integer_float.dtype:
+        return w.integer_float
+    return ScalarType(w.inference.float_dtype if dtype is None else dtype)
+
+
 def declared_type(w: Writer, declared: Declared) -> Type | None:
     """The one type that an annotation allows, if it names one."""
     if declared.kind == "number":
-        return ScalarType(w.inference.float_dtype if declared.dtype is None else declared.dtype)
+        return _number_type(w, declared.dtype)
     if declared.kind == "tuple":
         items = tuple(x for item in declared.items if (x := declared_type(w, item)) is not None)
         return items if len(items) == len(declared.items) else None
@@ -41,7 +55,7 @@ def coerce(w: Writer, value: Value, declared: Declared, what: str) -> Value:
         case "number", Scalar() as x:
             dtype = w.inference.float_dtype if declared.dtype is None else declared.dtype
             if family(x.dtype) <= family(dtype):
-                return Scalar(ScalarType(dtype), w.operand(x, dtype))
+                return as_number(w, x, declared.dtype)
             advice = f"convert it first, as in `{'bool' if dtype == BOOL else 'int'}(x)`"
         case "tuple" | "repeated", tuple() as xs:
             items = declared.items * (1 if declared.kind == "tuple" else len(xs))

@@ -8,11 +8,14 @@ from typing import Any, TypeAlias, overload
 
 import numpy as np
 
+from gpudsl.base.accumulators import GROWING, is_narrow, warn_narrow
 from gpudsl.base.dtypes import BOOL, F64, I64, DType, is_float, promote
 from gpudsl.base.errors import InvalidArgument
+from gpudsl.base.location import caller
 from gpudsl.graph import node
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node
+from gpudsl.graph.scalar_ir import Let
 from gpudsl.kernels import values as v
 from gpudsl.kernels.calls import is_weak_float
 from gpudsl.kernels.translation import Argument, Translation, translate
@@ -81,6 +84,11 @@ def reduce(
             f"reduce: init is {_structure(start)}, but an element is {_structure(given)}"
         )
     fold = _Fold("reduce", f, given, axis, start)
+    statements = fold.translation.program.statements()
+    grown = {x.target.dtype for x in statements if isinstance(x, Let) and x.name in GROWING}
+    for initial, total in zip(v.leaves(start), fold.xs, strict=True):
+        if type(initial) is int and is_narrow(total.dtype) and total.dtype in grown:
+            warn_narrow(caller(), "the total of reduce", total.dtype)
     outer, length, inner = fold.xs[0].shape
     totals = tuple(
         node.reshape(
@@ -132,6 +140,7 @@ def _apply(name: str, f: object, xs: tuple[object, ...], shape: Shape | None) ->
     translation, captured = translate_at(float_dtype := _float_dtype(flat))
     if (final_dtype := _float_dtype(flat, captured)) != float_dtype:
         translation, captured = translate_at(float_dtype := final_dtype)
+    _warn(translation)
     for k, dtype in translation.narrowed:
         converted(flat[k], dtype)  # Raises if a Python int does not fit.
     elements = [x for k, x in enumerate(flat) if k not in translation.tensor_args]
@@ -169,6 +178,7 @@ class _Fold:
             taken = [ScalarType(p.dtype) for p in translation.program.functions[0].parameters]
             triples = zip(taken, taken[len(flat) :], v.leaves(translation.result), strict=False)
             dtypes = [_join(name, _join(name, a, b), c).dtype for a, b, c in triples]
+        _warn(translation)
         self.translation, self.tables = translation, _tables(captured, float_dtype)
         self.shape = shape = _shape(name, flat)
         axes = axes_or_all(name, axis, len(shape))
@@ -183,6 +193,11 @@ class _Fold:
         operands: list[AnyTensor] = [Tensor(x) for x in (*left, *right)]
         results = _run(self.translation, left[0].shape, operands, self.tables)
         return tuple(node.cast(new, old.dtype) for new, old in zip(results, left, strict=True))
+
+
+def _warn(translation: Translation) -> None:
+    for where, (name, dtype) in translation.narrow_accumulators.items():
+        warn_narrow(where, name, dtype)
 
 
 def _function(name: str, f: object) -> object:
@@ -201,7 +216,7 @@ def _type(x: Any, float_dtype: DType) -> ScalarType:
     if isinstance(x, int):
         return ScalarType(BOOL) if isinstance(x, bool) else ScalarType(I64, True, v.INTEGERS)
     is_python_float = isinstance(x, float) or is_weak_float(x)
-    return ScalarType(float_dtype, weak=True) if is_python_float else ScalarType(x.dtype)
+    return v.weak_float(float_dtype) if is_python_float else ScalarType(x.dtype)
 
 
 def _join(name: str, a: ScalarType, b: ScalarType) -> ScalarType:
@@ -223,7 +238,8 @@ def _node(x: Any, dtype: DType) -> Node:
 
 
 def _tables(xs: Sequence[Any], float_dtype: DType) -> list[Node]:
-    nodes = (node.cast(x._node, float_dtype) if is_weak_float(x) else node_of(x) for x in xs)
+    dtype = v.weak_float(float_dtype).dtype
+    nodes = (node.cast(x._node, dtype) if is_weak_float(x) else node_of(x) for x in xs)
     return [node.reshape(x, x.shape or (1,)) for x in nodes]
 
 

@@ -17,8 +17,10 @@ from gpudsl.base.dtypes import I64, DType, is_float, of_type
 from gpudsl.graph import scalar_ir as s
 from gpudsl.kernels import arithmetic, arrays
 from gpudsl.kernels.arithmetic import binary, compare, float_op, select, truth, unary
+from gpudsl.kernels.coercion import as_number
 from gpudsl.kernels.decorators import debug_print
-from gpudsl.kernels.values import BOOLEAN, INT, NONE, Scalar, ScalarType, Static, Value, describe
+from gpudsl.kernels.quotients import rounded_exactly
+from gpudsl.kernels.values import BOOLEAN, NONE, Scalar, ScalarType, Static, Value, describe
 from gpudsl.kernels.writer import Writer
 from gpudsl.tensor import elementwise, number_parts, transcendental
 
@@ -49,14 +51,19 @@ def _float(w: Writer, x: Value, /) -> Scalar:
             return w.constant(float(x.value))
         except ValueError:
             raise w.error(f"{x.value!r} is not a number", "write a literal") from None
-    return _cast(w.inference.float_dtype, w, x)
+    return as_number(w, w.as_scalar(x), None)
+
+
+def _int(w: Writer, x: Value, /) -> Scalar:
+    return rounded_exactly(w, "trunc", w.as_scalar(x), _cast(I64, w, x))
 
 
 def _to_integer(name: str, w: Writer, x: Value, /) -> Scalar:
     number = w.as_scalar(x)
     if number.dtype.itemsize == 8 and not is_float(number.dtype):
         return number
-    return _cast(I64, w, float_op(w, name, number) if is_float(number.dtype) else number)
+    rough = _cast(I64, w, float_op(w, name, number) if is_float(number.dtype) else number)
+    return rounded_exactly(w, name, number, rough)
 
 
 def _round(w: Writer, /, number: Value, ndigits: Value = NONE) -> Scalar:
@@ -163,13 +170,16 @@ def _elementwise(function: Any, w: Writer, /, *args: Value, **kwargs: Value) -> 
             operands[name] = w.as_scalar(value)
     type_ = arithmetic.common_type(w, list(operands.values())) if operands else BOOLEAN
     if function in _FLOATING and not is_float(type_.dtype):
-        type_ = w.weak_float
+        type_ = w.integer_float
+    dtype = type_.dtype
+    if function is not number_parts.nextafter:  # Its answer depends on the type.
+        dtype = arithmetic.working_dtype(type_, list(operands.values()))
     has_type = any(x.constant is None for x in operands.values())
     for name, x in operands.items():  # Constants stay numbers, which some functions look at.
         is_number = has_type and x.constant is not None and name != "x"
-        given[name] = x.constant if is_number else Scalar(type_, w.operand(x, type_.dtype))
+        given[name] = x.constant if is_number else Scalar(ScalarType(dtype), w.operand(x, dtype))
     result = arithmetic.inline_traced(w, function, *bound.args, **bound.kwargs)
-    return Scalar(type_, result.operand) if result.dtype == type_.dtype else result
+    return Scalar(type_, w.cast(result, type_.dtype)) if result.dtype == dtype else result
 
 
 class Text(tuple[Any, ...]):
@@ -269,7 +279,7 @@ _RULES: dict[Any, Rule] = {
     round: _round,
     len: arrays.length,
     tuple: arrays.items,
-    int: partial(_cast, INT.dtype),
+    int: _int,
     float: _float,
     bool: lambda w, x, /: truth(w, w.as_scalar(x)),
     debug_print: _print,

@@ -9,12 +9,14 @@ from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType
 from typing import NamedTuple, NoReturn
 
+from gpudsl.base.accumulators import is_narrow
+from gpudsl.base.dtypes import I64
 from gpudsl.graph import scalar_ir as s
 from gpudsl.kernels import advice, arrays
 from gpudsl.kernels import values as v
 from gpudsl.kernels.annotations import ANY, Declared, annotation, parse_hint
 from gpudsl.kernels.arithmetic import negated
-from gpudsl.kernels.coercion import coerce, declared_type, family
+from gpudsl.kernels.coercion import as_number, coerce, declared_type, family
 from gpudsl.kernels.control_flow import JumpTarget, Unreachable
 from gpudsl.kernels.expressions import ExpressionTranslator, ProgramContext
 from gpudsl.kernels.ranges import RangeLoop
@@ -22,6 +24,7 @@ from gpudsl.kernels.values import Conflict, LocalArray, Scalar, ScalarType, Stat
 from gpudsl.kernels.writer import PendingBody
 
 _MAX_UNROLLED = 4096  # Iterations of loops over tuples, in one function.
+_GROWING = (ast.Add, ast.Sub, ast.Mult, ast.Pow, ast.LShift)
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -78,10 +81,10 @@ class FunctionTranslator(ExpressionTranslator):
 
     def bind(self, name: str, value: Value) -> None:
         """Assigns to a name. An annotation converts the value if both are bools, ints or floats."""
-        type_ = declared_type(self, self._declared.get(name, ANY))
-        match type_, value:
+        declared = self._declared.get(name, ANY)
+        match declared_type(self, declared), value:
             case ScalarType(dtype), Scalar() as x if family(dtype) == family(x.dtype):
-                value = Scalar(ScalarType(dtype), self.operand(x, dtype))
+                value = as_number(self, x, declared.dtype)
         self.names[name] = value
 
     def _run(self, body: Sequence[ast.stmt]) -> None:
@@ -98,6 +101,7 @@ class FunctionTranslator(ExpressionTranslator):
             case ast.Assign(targets, value):
                 assigned = self.value(value)
                 for target in targets:
+                    self._watch_assignment(target, value, assigned)
                     self._assign(target, assigned)
             case ast.AnnAssign(ast.Name(name), hint, given):
                 declared = self._declared[name] = self.read(parse_hint, ast.unparse(hint))
@@ -109,9 +113,19 @@ class FunctionTranslator(ExpressionTranslator):
             case ast.AugAssign(ast.Subscript() as target, op, value):
                 array, position = self._element(target)
                 old = arrays.element(self, array, position)
-                arrays.store(self, array, position, self.operate(op, old, self.value(value)))
+                new = self.operate(op, old, self.value(value))
+                if (
+                    isinstance(op, _GROWING)
+                    and (array.site, "declared") not in self.inference.assumed
+                ):
+                    self._watch(target, old, new)
+                arrays.store(self, array, position, new)
             case ast.AugAssign(target, op, value):
-                self._assign(target, self.operate(op, self.value(target), self.value(value)))
+                before = self.value(target)
+                after = self.operate(op, before, self.value(value))
+                if isinstance(op, _GROWING):
+                    self._watch(target, before, after)
+                self._assign(target, after)
             case ast.If(test, then, otherwise):
                 arms = (functools.partial(self._run, arm) for arm in (then, otherwise))
                 self.branch(self.condition(test), *arms)
@@ -131,6 +145,31 @@ class FunctionTranslator(ExpressionTranslator):
                 self.branch(negated(self, self.condition(test)), fail, lambda: None)
             case _:
                 raise self.error(*advice.for_syntax(node))
+
+    def _watch_assignment(self, target: ast.expr, value: ast.expr, new: Value) -> None:
+        """Watches each target that is an operand of a growing operator in its own new value."""
+        match target, value, new:
+            case ast.Tuple(targets), ast.Tuple(items), tuple() if len(targets) == len(items):
+                for triple in zip(targets, items, new, strict=False):
+                    self._watch_assignment(*triple)
+            case ast.Name(name) | ast.Subscript(ast.Name(name)), _, _ if self._loops:
+                sums = (x for x in ast.walk(value) if isinstance(getattr(x, "op", None), _GROWING))
+                operands = (x for node in sums for x in ast.iter_child_nodes(node))
+                old = self.names.get(name, v.NONE)
+                if isinstance(old, LocalArray):
+                    old = Scalar(arrays.element_type(self, old), 0)
+                if ast.unparse(target) in map(ast.unparse, operands):
+                    self._watch(target, old, new)
+
+    def _watch(self, target: ast.expr, old: Value, new: Value) -> None:
+        """Notes an accumulator that was a Python int, in any pass so far, and is narrow now."""
+        if self._loops and isinstance(old, Scalar) and isinstance(new, Scalar):
+            key = self.context, target, "accumulator"
+            if old.type.weak and old.dtype == I64:
+                self.inference.assumed[key] = old.type
+            if key in self.inference.assumed and is_narrow(new.dtype):
+                found = f"`{ast.unparse(target)}`", new.dtype
+                self.inference.narrow_accumulators[self.reason().where] = found
 
     def _text(self, node: ast.expr) -> str:
         value = self.value(node)

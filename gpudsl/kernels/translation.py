@@ -14,7 +14,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from gpudsl.base.cache import Cache
-from gpudsl.base.dtypes import DType
+from gpudsl.base.dtypes import DType, is_float
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import scalar_ir as s
 from gpudsl.kernels import simplify
@@ -45,6 +45,7 @@ class Translation(NamedTuple):
         captured: Its other tables, as indices into `Captures.objects`.
         narrowed: The arguments that are weak ints, each with a dtype that it must fit.
         reads: The guards under which it can be reused.
+        narrow_accumulators: The name and dtype of each one to warn of, by its `file:line`.
     """
 
     program: s.Program
@@ -53,6 +54,7 @@ class Translation(NamedTuple):
     captured: tuple[int, ...]
     narrowed: tuple[tuple[int, DType], ...]
     reads: tuple[Read, ...]
+    narrow_accumulators: dict[str, tuple[str, DType]]
 
 
 _TRANSLATIONS: Cache[deque[Translation]] = Cache(1024)
@@ -112,6 +114,7 @@ def _translate(captures: Captures, arguments: tuple[Any, ...], float_dtype: DTyp
         blamed = next((instance.writer for instance in calls.instances.values()), w)
         what = f"the result is {v.describe(non_scalars[0] if non_scalars else result)}"
         raise blamed.error(what, "return a number, or a tuple of numbers")
+    result = v.map_leaves(lambda x: _as_result(w, x), result)
     w.code.append(s.Return(tuple(map(w.operand, v.scalars(result)))))
     if inference.deferred_errors:
         raise inference.deferred_errors[0]
@@ -125,7 +128,16 @@ def _translate(captures: Captures, arguments: tuple[Any, ...], float_dtype: DTyp
         tuple(captured),
         tuple(narrowed),
         tuple(captures.reads),
+        inference.narrow_accumulators,
     )
+
+
+def _as_result(w: Writer, x: Any) -> Any:
+    """A weak float leaves a kernel as the dtype that `float` means."""
+    if not (isinstance(x, Scalar) and x.type.weak and is_float(x.dtype)):
+        return x
+    dtype = w.inference.float_dtype
+    return Scalar(ScalarType(dtype, weak=True), w.cast(x, dtype))
 
 
 def _argument_values(w: Writer, arguments: tuple[Any, ...], tensor_args: list[int]) -> Any:

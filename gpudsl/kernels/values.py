@@ -16,6 +16,7 @@ from gpudsl.base.dtypes import BOOL, I64, SIGNED, U64, UNSIGNED, DType, is_float
 from gpudsl.graph import scalar_ir as s
 
 INTEGERS = frozenset((*SIGNED, *UNSIGNED))
+ANY_FLOAT = frozenset({dtypes.F64})
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,8 +24,9 @@ class ScalarType:
     """The type of a scalar. A weak type, like a Python literal's, adapts to the other operand.
 
     Attributes:
-        dtype: The storage type. If weak, it is int64 or the dtype that `float` means.
-        fits_in: For a weak int, the dtypes that are known to hold its value.
+        dtype: The storage type. If weak, it is int64, float32 or float64.
+        fits_in: For a weak int, the dtypes that are known to hold its value. For a weak float,
+            `ANY_FLOAT` if it may be rounded to a half type, and none if it came from an integer.
     """
 
     dtype: DType
@@ -33,6 +35,12 @@ class ScalarType:
 
 
 INT, WEAK_INT, BOOLEAN = ScalarType(I64), ScalarType(I64, weak=True), ScalarType(BOOL)
+
+
+def weak_float(float_dtype: DType, *, from_integer: bool = False) -> ScalarType:
+    """The type of a Python float where `float` means `float_dtype`. It is never kept in a half."""
+    fits_in = frozenset() if from_integer else ANY_FLOAT
+    return ScalarType(dtypes.accumulator(float_dtype), True, fits_in)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -49,6 +49,7 @@ class InferencePass:
         converged: Whether no assumed type has had to widen in this pass.
         deferred_errors: Errors that wider types may remove. Only the last pass raises them.
         locals: The storage of each local array, by allocation site.
+        narrow_accumulators: The name and dtype of each one to warn of, by its `file:line`.
     """
 
     def __init__(self, float_dtype: DType, assumed: dict[Hashable, Type]) -> None:
@@ -56,6 +57,7 @@ class InferencePass:
         self.converged = True
         self.deferred_errors: list[InvalidArgument] = []
         self.locals: dict[Hashable, s.Local] = {}
+        self.narrow_accumulators: dict[str, tuple[str, DType]] = {}
 
     def widen(self, key: Hashable, observed: Type) -> Type:
         """Joins `observed` into the type that is assumed for `key`, and returns the result."""
@@ -70,6 +72,7 @@ class Writer:
 
     Attributes:
         location: The AST node that errors point at.
+        integer_float: The type of a weak float that is computed from integers.
         prologue: Statements hoisted to the function's entry.
         definitions: The statement that defines each variable made by `let`.
         narrowed: The weak ints that were implicitly converted, each with its integer dtype.
@@ -79,7 +82,8 @@ class Writer:
     def __init__(self, inference: InferencePass, source: Source | None) -> None:
         self.inference, self.source = inference, source
         self.location: ast.expr | ast.stmt | None = source.tree if source else None
-        self.weak_float = ScalarType(inference.float_dtype, weak=True)
+        self.weak_float = v.weak_float(inference.float_dtype)
+        self.integer_float = v.weak_float(inference.float_dtype, from_integer=True)
         self.prologue: PendingBody = []
         self.code: PendingBody = [self.prologue]
         self.definitions: dict[object, s.Let] = {}

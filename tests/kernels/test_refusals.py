@@ -186,6 +186,7 @@ X = np.ones((2, 3), np.float32)
         (lambda: gd.extern(library=3)(add), gd.InvalidArgument, "must be a path"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*starts from a Python int")
 def test_bad_arguments_are_blamed_on_the_call(build, kind, words):
     with pytest.raises(kind) as caught:
         build()

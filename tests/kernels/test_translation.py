@@ -85,6 +85,7 @@ def narrow_list(x):
         (narrow_list, [F64], "float16"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*starts from a Python int")
 def test_types(f, xs, expected):
     found = gd.map(f, *xs)
     assert [str(x.dtype) for x in (found if type(found) is tuple else [found])] == expected.split()

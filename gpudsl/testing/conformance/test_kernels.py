@@ -107,6 +107,55 @@ def test_exact_types_wrap_and_round_as_numpy_does(subject):
         assert_same(*pair)
 
 
+@gd.kernel
+def halved(k: float) -> float:
+    return k / 2
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_float_arithmetic_on_integers_is_never_done_in_a_half_type(subject, dtype):
+    def positions(i, x, scale):
+        total, cells = 0.0, [0.0]
+        for k in range(3):
+            total += (i + k) / 2
+        cells[0] = i * 0.25
+        named: float = i
+        floats = total, cells[0], named, halved(i), float(i) / 4, i * scale, math.sqrt(i) + 0.5
+        whole = [0] * 7
+        for k in range(7):
+            whole[k] = int(floats[k])
+        return *whole, math.ceil(i / 4 + 1), int(max(i / 2, 3)), x * 4096 < i / 2 + 1536
+
+    def scaled(i, x):
+        return x * i, x * (i / 2), gd.multiply(x, i)
+
+    i, x = np.int64([4098, 5121, 70001, 1_000_003]), np.ones(4, dtype)
+    small = np.array([2**-5] * 3 + [2**-10], dtype)
+    found, products = subject(
+        lambda i, x, small: (gd.map(positions, i, x, 0.75), gd.map(scaled, i, small)), i, x, small
+    )
+    rows = [positions(k, 1.0, 0.75) for k in i.tolist()]
+    assert [column.tolist() for column in found] == list(map(list, zip(*rows, strict=True)))
+    for product, divisor in zip(products, (1, 2, 1), strict=True):
+        assert_same(product, (small * i / divisor).astype(dtype))
+
+
+def test_a_quotient_of_integers_rounds_to_an_integer_exactly(subject):
+    def roundings(i, n, x):
+        quotients = int(i / n), math.floor(i / n), math.ceil(i / n), round(i / n)
+        return *quotients, int(i / 2), math.floor(i * 0.5), math.trunc(-0.25 * i), round(i / 4.0)
+
+    i = np.int64([0, 1, -1, 5, -5, 6, -6, 7, 2**24 + 3, -(2**24) - 3, 2**40 + 6])
+    n, x = np.int32([1, 2, -2, 3, -3, 4, -4]), np.float32(0)
+    found, by_zero = subject(
+        lambda i, n, x: (gd.map(roundings, i[:, None], n, x), gd.map(roundings, i, n[0] - 1, x)[0]),
+        *(i, n, x),
+    )
+    expected = [[list(roundings(a, b, 0)) for b in n.tolist()] for a in i.tolist()]
+    assert np.stack(found, axis=-1).tolist() == expected
+    assert by_zero[:3].tolist() == [0, MAX, MIN]
+
+
 def test_our_elementwise_functions(subject):
     def f(x, n):
         picks = gd.where(n, x, 2), gd.clip(x, -1, max=1), gd.clip(n, None, 2), gd.minimum(x, 0)

@@ -59,6 +59,7 @@ def test_axes(subject):
         assert_same(found, np.stack(expected, 1))
 
 
+@pytest.mark.filterwarnings("ignore:.*starts from a Python int")
 def test_empty_shapes_and_the_types_of_totals(subject):
     def folds(empty, x, flags):
         return (
