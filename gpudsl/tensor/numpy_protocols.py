@@ -12,6 +12,7 @@ import numpy as np
 
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.tensor.operands import tensor_of
+from gpudsl.tensor.refusals import DOWNLOAD
 from gpudsl.tensor.tensor import AnyTensor
 
 _MODULES = ("numpy", "numpy.lib.stride_tricks")  # `numpy.emath.sqrt`, say, is another function.
@@ -30,7 +31,6 @@ _UFUNC_METHODS = {
     "multiply.accumulate": "cumprod",
 }
 
-_DOWNLOAD = "write `value = yield from gd.download(x)`, or return it from a jit function"
 _signature = functools.cache(inspect.signature)
 
 
@@ -72,7 +72,7 @@ def array_function(
 def _refusal(name: str) -> InvalidArgument:
     return InvalidArgument(
         f"NumPy's {name} cannot take a tensor, and gpudsl has no such function: "
-        f"compose it from gd's, or {_DOWNLOAD}"
+        f"compose it from gd's, or {DOWNLOAD}"
     )
 
 

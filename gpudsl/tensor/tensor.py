@@ -7,8 +7,8 @@ that is one of those functions, such as `sum` or `+`, is declared here and defin
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar, TypeVarTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, TypeVarTuple
 
 import numpy as np
 
@@ -16,27 +16,13 @@ from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.node import Node, reshape
 from gpudsl.tensor.arguments import Axes, LazyDevice, ShapeLike, check_device, infer_shape
 from gpudsl.tensor.axes import matrix_transposed, permuted
+from gpudsl.tensor.refusals import DOWNLOAD, STATIC, needs_value, refused
 
 if TYPE_CHECKING:
     from gpudsl.tensor import signatures as like
 
 D = TypeVar("D", bound=np.generic)
 Dims = TypeVarTuple("Dims")
-
-
-def _refused(message: str) -> Callable[..., NoReturn]:
-    def method(*_: Any, **__: Any) -> NoReturn:
-        raise InvalidArgument(message)
-
-    return method
-
-
-def _needs_value(what: str, instead: str) -> Callable[..., NoReturn]:
-    return _refused(f"{what} needs the tensor's value, which is not computed: {instead}")
-
-
-_DOWNLOAD = "write `value = yield from gd.download(x)`, or return it from a jit function"
-_STATIC = "give a jit function such an argument as an int or a tuple, or name it in static="
 
 
 class Tensor(Generic[D, *Dims]):
@@ -144,20 +130,36 @@ class Tensor(Generic[D, *Dims]):
 
     if not TYPE_CHECKING:  # Hidden, so that type checkers reject these too.
         __hash__ = None  # `==` is elementwise.
-        __bool__ = _needs_value(
-            "bool(x), `if`, `and` or `or`", f"use gd.where, & and |; {_DOWNLOAD}"
+        __bool__ = needs_value(
+            "bool(x), `if`, `and` or `or`",
+            f"use gd.where, & and |; {DOWNLOAD}",
+            "use gd.where or gd.cond for `if`, gd.while_loop for `while`, & and | for `and` and "
+            "`or`, and gd.minimum and gd.maximum for `min` and `max`",
         )
-        __float__ = _needs_value("float(x)", f"{_DOWNLOAD}; or {_STATIC}")
-        __int__ = _needs_value("int(x)", f"{_DOWNLOAD}; or {_STATIC}")
-        __complex__ = _needs_value("complex(x)", _DOWNLOAD)
-        __index__ = _needs_value("a length, axis or index", _STATIC)
-        __array__ = _needs_value("np.asarray(x)", _DOWNLOAD)
-        __dlpack__ = __dlpack_device__ = _needs_value("DLPack", _DOWNLOAD)
-        item = _needs_value("x.item()", _DOWNLOAD)
-        tolist = _needs_value("x.tolist()", _DOWNLOAD)
-        __setitem__ = _refused("tensors are immutable: write `x = x.at[index].set(value)`")
-        sort = _refused("tensors are immutable: write `x = gd.sort(x)`")
-        fill = _refused("tensors are immutable: write `x = gd.full_like(x, value)`")
+        __float__ = needs_value(
+            "float(x)",
+            f"{DOWNLOAD}; or {STATIC}",
+            f"write `x.astype(gd.float32)`, and gd's functions in place of math's; or {STATIC}",
+        )
+        __int__ = needs_value(
+            "int(x)", f"{DOWNLOAD}; or {STATIC}", f"write `x.astype(gd.int64)`; or {STATIC}"
+        )
+        __complex__ = needs_value("complex(x)", DOWNLOAD)
+        __index__ = needs_value(
+            "a length, axis or index",
+            f"for `range(n)`, write `gd.fori_loop(0, n, body, init)`; {DOWNLOAD}; or {STATIC}",
+            "for `range(i)`, write a nested loop, `gd.fori_loop(0, i, body, init)`; "
+            f"a shape cannot change from pass to pass of a loop; {STATIC}",
+        )
+        __array__ = needs_value(
+            "np.asarray(x)", DOWNLOAD, "use gd's functions, or return it from the jit function"
+        )
+        __dlpack__ = __dlpack_device__ = needs_value("DLPack", DOWNLOAD)
+        item = needs_value("x.item()", DOWNLOAD, "use the tensor itself, or return it")
+        tolist = needs_value("x.tolist()", DOWNLOAD, "use the tensor itself, or return it")
+        __setitem__ = refused("tensors are immutable: write `x = x.at[index].set(value)`")
+        sort = refused("tensors are immutable: write `x = gd.sort(x)`")
+        fill = refused("tensors are immutable: write `x = gd.full_like(x, value)`")
 
     if TYPE_CHECKING:  # The static types of what methods.py defines.
         at: like.At
