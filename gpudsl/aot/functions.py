@@ -30,6 +30,7 @@ from gpudsl.tracing.trace import OUTPUT, trace, traceable
 # Version 2 adds attributes, several results and any name to `Call`. A version 1 file is migrated by
 # giving each call the default, no attributes, as `records` does for any absent field.
 VERSION = 2
+MOST_TREE_DEPTH = 100  # Of the containers in the arguments or the result.
 MOST_BYTES, MOST_STEPS = 64 << 20, 200_000
 _FLOAT = re.compile(r"-?(inf|nan|[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?)")
 
@@ -287,7 +288,8 @@ def _check_shape(shape: Shape, dtype: DType) -> None:
         raise InvalidArgument(error.message) from None
 
 
-def _check_tree(tree: Tree, allowed: tuple[type, ...]) -> None:
+def _check_tree(tree: Tree, allowed: tuple[type, ...], depth: int = 0) -> None:
+    require(depth <= MOST_TREE_DEPTH, f"a tree is nested more than {MOST_TREE_DEPTH} deep")
     require(isinstance(tree, (Items, *allowed)), f"a {type(tree).__name__} is out of place")
     match tree:
         case Array(shape, dtype):
@@ -303,4 +305,4 @@ def _check_tree(tree: Tree, allowed: tuple[type, ...]) -> None:
                 is_name = isinstance(word, str) and word.isidentifier()
                 require(is_name and not keyword.iskeyword(str(word)), "a record has a bad name")
             for item in items:
-                _check_tree(item, allowed)
+                _check_tree(item, allowed, depth + 1)

@@ -18,10 +18,12 @@ import numpy as np
 
 from gpudsl.base.dtypes import NUMPY_DTYPES, bf16, is_bfloat16
 from gpudsl.base.errors import InvalidArgument
+from gpudsl.base.nesting import MAX_NESTING, SHALLOW, deepen_stack
 
 A = TypeVar("A")
 
-MOST_DEPTH = 200  # Of objects and arrays within each other.
+_DEPTH_PER_BODY = 5  # A graph, its steps, a step, its operation and that one's bodies.
+MOST_DEPTH = _DEPTH_PER_BODY * MAX_NESTING + 200  # Of objects and arrays within each other.
 _PLAIN = (int, str, bool, type(None))
 _DTYPES = {item.name: item for item in NUMPY_DTYPES}
 _NAMES = {item: item.name for item in NUMPY_DTYPES}
@@ -70,6 +72,9 @@ def dumped(value: Any) -> bytes:
 def parsed(text: bytes | str) -> Any:
     """JSON's values for `text`."""
     try:
+        with contextlib.suppress(RecursionError):
+            return json.loads(text)
+        deepen_stack()
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InvalidArgument(f"this is not JSON that can be read: {error}") from None
@@ -85,6 +90,8 @@ def _read(hint: Any, data: Any, depth: int) -> Any:
         raise InvalidArgument("a number does not fit 64 bits")
     if hint is int and type(data) is int:
         return data
+    if depth == _DEPTH_PER_BODY * SHALLOW:
+        deepen_stack()
     if depth > MOST_DEPTH:
         raise InvalidArgument(f"the data is nested more than {MOST_DEPTH} deep")
     tag = data.get("$") if type(data) is dict else type(data)

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from gpudsl.base import records
 from gpudsl.base.dtypes import DType
+from gpudsl.base.nesting import SHALLOW, deepen_stack
 from gpudsl.graph.primitives import (
     Branch,
     Call,
@@ -99,7 +100,14 @@ class Graph:
         return self._hash
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Graph, (self.steps, self.outputs)  # Hashes differ between processes.
+        return _unpickled, (self.steps, self.outputs)  # Hashes differ between processes.
+
+    @cached_property
+    def depth(self) -> int:
+        """How deep its loops, branches and calls nest."""
+        return max(
+            (body.depth + 1 for step in self.steps for body in bodies_of(step.op)), default=0
+        )
 
     @cached_property
     def op_types(self) -> frozenset[type]:
@@ -175,6 +183,13 @@ class Graph:
             lines.append(self.line(position))
             lines += [indent(str(x), "  ") for x in (op.bodies if isinstance(op, Control) else ())]
         return "\n".join([*lines, "return " + ", ".join(f"%{x}" for x in self.outputs)])
+
+
+def _unpickled(steps: tuple[Step, ...], outputs: tuple[int, ...]) -> Graph:
+    graph = Graph(steps, outputs)
+    if graph.depth > SHALLOW:
+        deepen_stack()
+    return graph
 
 
 def bodies_of(op: Operation) -> tuple[Graph, ...]:

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpudsl.base import trees
+from gpudsl.base.accumulators import GROWING
 from gpudsl.base.dtypes import BOOL, F64, I64, DType, Promotable, is_float, is_integer, promote
 from gpudsl.base.errors import GPUError, InvalidArgument, InvalidShape
 from gpudsl.graph.node import Node, Placeholder
-from gpudsl.graph.primitives import Constant, Map
+from gpudsl.graph.primitives import Constant, Control, Map
 from gpudsl.tensor.operands import converted, fits, is_weak, operand, promotable
 from gpudsl.tensor.tensor import Tensor
 from gpudsl.tracing.arguments import STATIC_TYPES
@@ -178,6 +179,16 @@ def source_types(result: Any, weak: Collection[Node]) -> Iterable[Type]:
             is_number = is_parameter or isinstance(x.op, Constant)
             found.add(Type(x.dtype, x in weak or (is_wide and is_number)))
     return found
+
+
+def grows(argument: Node, result: Node, since: int) -> bool:
+    """Whether `result` is made by adding to or multiplying `argument`, in that one's dtype."""
+    users = [x for x in body_nodes([result], since) if argument in x.operands]
+    bodies = (body for x in users if isinstance(x.op, Control) for body in x.op.bodies)
+    steps: list[Any] = [*users, *(step for body in bodies for _, step, _ in body.nested())]
+    return any(
+        isinstance(x.op, Map) and x.op.name in GROWING and x.dtype == argument.dtype for x in steps
+    )
 
 
 def body_nodes(roots: Sequence[Node], since: int) -> set[Node]:

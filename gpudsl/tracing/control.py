@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, overload
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
 from gpudsl.base import trees
+from gpudsl.base.accumulators import is_narrow, warn_narrow
 from gpudsl.base.dtypes import BOOL, F32, F64, I64, DType, is_float, is_integer, promote
 from gpudsl.base.errors import GPUError, InvalidArgument, InvalidShape
+from gpudsl.base.location import caller
 from gpudsl.graph import node
 from gpudsl.graph.freeze import enclose
 from gpudsl.graph.node import Node, Placeholder, Source
@@ -16,7 +19,7 @@ from gpudsl.graph.primitives import Branch, Constant, Loop, Map
 from gpudsl.tensor.host import is_array_like
 from gpudsl.tensor.operands import converted, fits, is_weak, node_of, operand, promotable
 from gpudsl.tensor.tensor import AnyTensor, Tensor, Tensor0
-from gpudsl.tracing import carries
+from gpudsl.tracing import carries, nests
 from gpudsl.tracing.carries import WEAK_FLOAT, WEAK_INT, Tree, Type, as_type, join_types, type_of
 from gpudsl.tracing.placeholders import LoopArgument
 from gpudsl.tracing.trace import call_traced
@@ -95,6 +98,8 @@ def fori_loop(lower: object, upper: object, body: Callable[..., Any], init: obje
         trips = max(int(ends[1]) - int(ends[0]), 0)
     counter: AnyTensor = Tensor(start, weak=is_weak(lower) and is_weak(upper))
     traced = _trace_body("fori_loop", body, init, [counter])
+    if traced.stand_ins is not None:
+        return traced.stand_ins
     # The body runs only below `stop`, so this cannot overflow.
     after = node.elementwise("add", [traced.counters[0], converted(1, start.dtype)], start.dtype)
     first, again = (node.elementwise("less", [i, stop], BOOL) for i in (start, after))
@@ -112,6 +117,8 @@ def while_loop(cond: Callable[..., object], body: Callable[..., Any], init: obje
     which is a tree. A Python number in `init` takes the dtype that `body` gives it.
     """
     traced = _trace_body("while_loop", body, init, [])
+    if traced.stand_ins is not None:
+        return traced.stand_ins
     first, again = (
         _flag("while_loop: the result of cond", _call("while_loop", cond, traced.tree(values)))
         for values in (traced.initial, traced.results())
@@ -120,7 +127,12 @@ def while_loop(cond: Callable[..., object], body: Callable[..., Any], init: obje
 
 
 class _TracedBody(NamedTuple):
-    """A loop's body, traced for a carry of `types`. Each dict is keyed by the path of a leaf."""
+    """A loop's body, traced for a carry of `types`. Each dict is keyed by the path of a leaf.
+
+    Attributes:
+        has_stand_ins: Whether a loop inside it was not built, so that it only shows types.
+        stand_ins: If this loop is not to be built, the tree that takes the place of its result.
+    """
 
     name: str
     given: Tree
@@ -130,9 +142,14 @@ class _TracedBody(NamedTuple):
     counters: list[Node]
     arguments: dict[str, Node]
     returned: Tree
+    has_stand_ins: bool
+    stand_ins: Any = None
 
     def tree(self, values: dict[str, Node]) -> Any:
         return self.given.with_data(_tensors(self.types, values))
+
+    def returned_nodes(self) -> list[Node]:
+        return [x._node for x in self.returned.data.values() if isinstance(x, Tensor)]
 
     def results(self) -> dict[str, Node]:
         found = {}
@@ -152,6 +169,11 @@ class _TracedBody(NamedTuple):
         """
         results = self.results()
         changed = [path for path, x in results.items() if x is not self.arguments[path]]
+        for path in changed:
+            argument = self.arguments[path]
+            is_suspect = type_of(self.given.data[path]) == WEAK_INT and is_narrow(argument.dtype)
+            if is_suspect and carries.grows(argument, results[path], self.since):
+                warn_narrow(caller(), f"the carry{path} of {self.name}", argument.dtype)
         order = changed + [path for path in results if path not in changed]
         flag = node.leaf(Placeholder((), BOOL))
         (body,), captured, lines = enclose(
@@ -164,6 +186,9 @@ class _TracedBody(NamedTuple):
         return self.tree(self.initial | dict(zip(changed, last, strict=True)))
 
 
+_Tracer: TypeAlias = Callable[[dict[str, Type]], _TracedBody]
+
+
 def _tensors(types: dict[str, Type], values: dict[str, Node]) -> dict[str, AnyTensor]:
     return {path: Tensor(x, weak=types[path].weak) for path, x in values.items()}
 
@@ -171,13 +196,14 @@ def _tensors(types: dict[str, Type], values: dict[str, Node]) -> dict[str, AnyTe
 def _trace_body(
     name: str, body: Callable[..., Any], init: object, counters: list[AnyTensor]
 ) -> _TracedBody:
-    """Traces `body` until the dtypes of the Python numbers in `init` reach a fixed point."""
-    given = Tree(init, "the initial carry")
+    """Traces `body` with the dtypes that the Python numbers in `init` take. See nests.py."""
+    given, outer = Tree(init, "the initial carry"), nests.current()
+    site, first = outer.next_site(), {path: type_of(leaf) for path, leaf in given.data.items()}
 
-    def trace_with(types: dict[str, Type], *, may_narrow: bool = True) -> _TracedBody:
-        initial = {
-            path: _initial_value(name, leaf, types[path].dtype) for path, leaf in given.data.items()
-        }
+    def trace_with(
+        types: dict[str, Type], *, is_probe: bool = True, may_narrow: bool = True
+    ) -> _TracedBody:
+        initial = _initial_values(name, given, types)
         since = node.next_serial()
         counter_nodes = [node.leaf(LoopArgument(x.shape, x.dtype)) for x in counters]
         arguments = {
@@ -186,7 +212,17 @@ def _trace_body(
         }
         pairs = zip(counter_nodes, counters, strict=True)
         counter_tensors: list[AnyTensor] = [Tensor(x, weak=is_weak(start)) for x, start in pairs]
-        returned = _call(name, body, *counter_tensors, given.with_data(_tensors(types, arguments)))
+        carry = given.with_data(_tensors(types, arguments))
+        level = outer.within(site, is_probe=is_probe or outer.is_probe)
+        try:
+            with nests.entered(level):
+                returned = call_traced(_function(name, body), *counter_tensors, carry)
+        except Exception:
+            outer.has_stand_ins |= outer.is_probe and level.has_stand_ins
+            if outer.is_probe or not level.has_stand_ins:
+                raise
+            # The body may have tried to run a stand-in. If not, the same error comes again.
+            return trace_with(types, is_probe=False, may_narrow=may_narrow)
         named = [("counter", x) for x in counter_nodes]
         named += [(f"carry{path}", x) for path, x in arguments.items()]
         for label, x in named:
@@ -194,10 +230,62 @@ def _trace_body(
             x.op.description = f"{label}, {x.dtype}{list(x.shape)}, of the {name} at {x.where}"
         result = Tree(returned, "the result of the body")
         given.check_matches(name, result)
-        return _TracedBody(name, given, types, initial, since, counter_nodes, arguments, result)
+        parts = since, counter_nodes, arguments, result, level.has_stand_ins
+        return _TracedBody(name, given, types, initial, *parts)
 
-    traced = trace_with({path: type_of(leaf) for path, leaf in given.data.items()})
-    numbers = [path for path, leaf in given.data.items() if type_of(leaf).weak]
+    has_numbers = any(x.weak for x in first.values())
+    traced = trace_with(first, is_probe=has_numbers)
+    if has_numbers:
+        evidence = getattr(body, "__code__", None), _evidence(traced)
+        if (types := site.settled.get(evidence)) is None:
+            traced = _narrowed_floats(_widened(traced, trace_with), trace_with)
+            types = site.settled[evidence] = traced.types
+        if outer.is_probe and types != traced.types:
+            outer.has_stand_ins = True
+            return traced._replace(stand_ins=_stand_ins(traced, types))
+        trace_fully = functools.partial(trace_with, is_probe=False)
+        if types != traced.types or (traced.has_stand_ins and not outer.is_probe):
+            traced = _widened(trace_fully(types), trace_fully)
+        traced.results()
+        sources = (x.op for x in traced.arguments.values())
+        if any(isinstance(x, LoopArgument) and x.has_narrowed for x in sources):
+            # The body narrowed a number that has stayed an int64. A strict trace raises the error.
+            traced = trace_fully(traced.types, may_narrow=False)
+    outer.has_stand_ins |= traced.has_stand_ins
+    return traced
+
+
+def _evidence(traced: _TracedBody) -> Hashable:
+    """What a body's first trace shows about the types that the carry will reach."""
+    results = tuple(type_of(traced.returned.data[path]) for path in traced.types)
+    inferred = tuple(_inferred_types(traced).values())
+    return tuple(traced.types.items()), results, inferred, _works_in_float32(traced)
+
+
+def _stand_ins(traced: _TracedBody, types: dict[str, Type]) -> Any:
+    """The result of a loop that is not built: placeholders that have the loop's operands."""
+    values = _initial_values(traced.name, traced.given, types)
+    own = {*traced.counters, *traced.arguments.values()}
+    captured = (
+        x
+        for x in carries.body_nodes(traced.returned_nodes(), traced.since) - own
+        if (x.serial < traced.since or isinstance(x.op, Source)) and not isinstance(x.op, Constant)
+    )
+    operands = (*values.values(), *captured)
+    for path, x in values.items():
+        if getattr(traced.returned.data[path], "_node", None) is not traced.arguments[path]:
+            values[path] = Node(Placeholder(x.shape, x.dtype), operands, x.shape, x.dtype)
+    return traced.given.with_data(_tensors(types, values))
+
+
+def _numbers(traced: _TracedBody) -> list[str]:
+    """The paths of the Python numbers in the initial carry."""
+    return [path for path, leaf in traced.given.data.items() if type_of(leaf).weak]
+
+
+def _widened(traced: _TracedBody, trace_with: _Tracer) -> _TracedBody:
+    """Traces the body again until the dtypes of the carry's Python numbers reach a fixed point."""
+    numbers = _numbers(traced)
     while True:  # Types only ever widen, so this ends.
         types = traced.types
         plain = {
@@ -213,14 +301,15 @@ def _trace_body(
         elif widened:
             traced = trace_with(types | widened)
         else:
-            break
-    results, sources = traced.results(), (x.op for x in traced.arguments.values())
-    if any(isinstance(x, LoopArgument) and x.has_narrowed for x in sources):
-        # The body narrowed a number that has stayed an int64. Tracing it strictly raises the error.
-        return trace_with(traced.types, may_narrow=False)
+            return traced
+
+
+def _narrowed_floats(traced: _TracedBody, trace_with: _Tracer) -> _TracedBody:
+    """The body with float32 for the Python floats that it changes, if it has no use for float64."""
+    results = traced.results()
     floats = [
         path
-        for path in numbers
+        for path in _numbers(traced)
         if traced.types[path] == WEAK_FLOAT and results[path] is not traced.arguments[path]
     ]
     if floats and _works_in_float32(traced):
@@ -229,6 +318,10 @@ def _trace_body(
             narrowed.results()
             return narrowed
     return traced
+
+
+def _initial_values(name: str, given: Tree, types: dict[str, Type]) -> dict[str, Node]:
+    return {path: _initial_value(name, x, types[path].dtype) for path, x in given.data.items()}
 
 
 def _initial_value(name: str, leaf: Any, dtype: DType) -> Node:
@@ -254,7 +347,7 @@ def _inferred_types(traced: _TracedBody) -> dict[str, Type]:
 
 def _works_in_float32(traced: _TracedBody) -> bool:
     """Whether the body uses narrower floats, and float64 only for Python floats."""
-    roots = [*traced.results().values(), *traced.arguments.values()]
+    roots = [*traced.returned_nodes(), *traced.arguments.values()]
     nodes = carries.body_nodes(roots, traced.since)
     if Type(F64) in traced.types.values() or any(x.dtype == F64 and x.shape for x in nodes):
         return False
@@ -268,9 +361,20 @@ def _is_arithmetic(results: Sequence[Node], since: int) -> bool:
 
 
 def _call(name: str, f: Any, *args: Any) -> Any:
+    """Traces a branch, or the condition of a loop, one level further into the nest."""
+    outer = nests.current()
+    level = outer.within(outer.next_site(), is_probe=outer.is_probe)
+    try:
+        with nests.entered(level):
+            return call_traced(_function(name, f), *args)
+    finally:
+        outer.has_stand_ins |= level.has_stand_ins
+
+
+def _function(name: str, f: Any) -> Any:
     if not callable(f):
         raise InvalidArgument(f"{name} takes functions, not {f!r}")
-    return call_traced(f, *args)
+    return f
 
 
 def _argument(leaf: object) -> object:

@@ -22,6 +22,7 @@ from gpudsl.graph.freeze import Frozen, freeze
 from gpudsl.graph.node import Placeholder
 from gpudsl.tensor.operands import node_of
 from gpudsl.tensor.tensor import Tensor
+from gpudsl.tracing import nests
 from gpudsl.tracing.arguments import (
     Arguments,
     ArrayReader,
@@ -176,7 +177,8 @@ def _new_trace(f: Callable[..., Any], arguments: Arguments) -> Trace:
             leaves.append(Tensor(node.leaf(source, kind.dtype), weak=kind.is_weak))
     args, kwargs = trees.unflatten(arguments.structure, leaves)
     check_call(f, args, kwargs)
-    results, structure = trees.flatten(call_traced(f, *args, **kwargs))
+    with nests.entered(None):
+        results, structure = trees.flatten(call_traced(f, *args, **kwargs))
     if any(isinstance(x, trees.Effectful) for x in results):
         raise InvalidArgument("a traced function must return tensors: use gd.run for a program")
     # An array in the result becomes a constant output, so that each call gets a copy of its own.

@@ -60,10 +60,12 @@ def thrice(body, init):
         (lambda i, s: 2, half[0], np.float16(2)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*starts from a Python int")
 def test_a_python_number_takes_the_dtype_that_the_body_gives_it(body, init, expected):
     assert_same(computed(thrice(body, init)), expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*starts from a Python int")
 def test_a_dtype_passes_from_one_number_to_the_next():
     got = computed(thrice(lambda i, s: (s[1], s[2], s[0] + s[2] + half[i]), (0, 0, 0)))
     assert_same(np.array(got), np.float16([1, 3, 6]))
