@@ -35,8 +35,8 @@ def needs_value(what: str, instead: str, traced: str | None = None) -> Callable[
     since that cannot be downloaded.
     """
 
-    def method(self: Any, *_: Any, **__: Any) -> NoReturn:
-        problem, advice = what, traced if traced and _is_traced(self._node) else instead
+    def method(*args: Any, **_: Any) -> NoReturn:
+        problem, advice = what, traced if traced and _is_traced(args[0]._node) else instead
         if subscript := _subscript_advice(sys._getframe(1)):
             problem, advice = "an index into a NumPy array or a list", subscript
         message = f"{problem} needs the tensor's value, which is not computed: {advice}"
