@@ -23,6 +23,7 @@ class Limits:
         long_tasks: Whether a thread can afford a long serial loop, as on a CPU.
             Otherwise scans are trees, sorts only merge, and scatters are sorted.
         prints: Whether `debug_print` is kept.
+        fast_math: Whether a product and a sum may be contracted to a multiply-add.
         alignment: Each temporary starts at a multiple of this many bytes.
     """
 
@@ -35,6 +36,7 @@ class Limits:
     unrolled_terms: int = TINY
     long_tasks: bool = True
     prints: bool = False
+    fast_math: bool = False
     alignment: int = 64
 
 

@@ -15,7 +15,9 @@ from gpudsl.compiler.loops.ir import Routine
 from gpudsl.compiler.lower.bodies import sink_scalars
 from gpudsl.compiler.lower.contractions import sink_reshapes
 from gpudsl.compiler.lower.cross_check import cross_check
+from gpudsl.compiler.lower.multiply_adds import contract_multiply_adds
 from gpudsl.compiler.lower.ops import CustomCall
+from gpudsl.compiler.lower.products import lower_products
 from gpudsl.compiler.lower.programs import lower_programs
 from gpudsl.compiler.lower.reductions import lower_reductions
 from gpudsl.compiler.lower.scans import lower_scans
@@ -76,12 +78,14 @@ def lower(
     graph = rewrite(graph, [Rule(Call, lower_claimed), Rule(Call, inline_call)])
     graph = sink_scalars(graph)
     graph = lower_sorts(graph, limits)
+    graph = lower_products(graph, limits)
     graph = lower_scans(graph, limits)
     graph = lower_scatters(graph, limits)
     graph = simplify(graph)
     graph = sink_reshapes(graph)
     graph = lower_programs(graph, prints=limits.prints)
-    return lower_reductions(graph, limits, schedule.choose_chunk), fault_sites
+    graph = lower_reductions(graph, limits, schedule.choose_chunk)
+    return contract_multiply_adds(graph) if limits.fast_math else graph, fault_sites
 
 
 def compile_graph(

@@ -83,6 +83,9 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "erf": ScalarOp(np.exp, 46),  # NumPy has neither. Their dtypes are those of `exp`.
     "erfc": ScalarOp(np.exp, 64),
 }
+# The operations that only the compiler's lowering makes, with their costs.
+LOWERED_OPS = {"multiply_add": 1, "mantissa": 6, "exponent": 6, "ldexp": 18}
+COSTS = {name: op.cost for name, op in SCALAR_OPS.items()} | LOWERED_OPS
 
 
 # `_typed` is part of the key because NumPy's float64 compares equal to Python's `float`.

@@ -11,6 +11,7 @@ from gpudsl.graph.composites import COMPOSITES, instantiate
 from gpudsl.graph.coverage import covers
 from gpudsl.graph.graph import Graph, Shape, Step, TensorType, bodies_of, is_multi_result
 from gpudsl.graph.node import MAX_RANK, check_size
+from gpudsl.graph.scalar_ops import LOWERED_OPS
 from gpudsl.graph.scalar_validation import check_operation, check_program
 
 
@@ -76,7 +77,8 @@ class _Validator(NamedTuple):
             case p.Map("bitcast"), [x] if self.is_intermediate and x.nbytes == step.nbytes:
                 return x.shape, dtype
             case p.Map(name), [_, *_]:
-                check_operation(name, [x.dtype for x in xs], dtype)
+                if not (self.is_intermediate and name in LOWERED_OPS):
+                    check_operation(name, [x.dtype for x in xs], dtype)
                 widest = max((x.shape for x in xs), key=len)
                 require(all(x.shape in (widest, ()) for x in xs), "its operands' shapes differ")
                 return widest, dtype

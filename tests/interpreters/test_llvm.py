@@ -72,10 +72,11 @@ def test_fast_math_option():
     for fast in (False, True):
         target = LLVM(fast_math=fast)
         assert (
-            "reassoc" in gd.explain(cancel, a, b, a, on=target).unwrap().kernels[0].source
+            "fmuladd" in gd.explain(cancel, a, b, a, on=target).unwrap().kernels[0].source
         ) == fast
         contracts = fast and (machine.host().has("fma") or machine.host().is_arm)
-        assert gd.jit(cancel, on=target)(a, b, -a).unwrap().all() == contracts
+        for f in cancel, lambda *xs: gd.map(cancel, *xs):
+            assert gd.jit(f, on=target)(a, b, -a).unwrap().all() == contracts
     x = np.full(10**6, 0.1, np.float32)  # Sums and functions keep their accuracy.
     careful, relaxed = (
         gd.jit(lambda x: gd.exp(x).sum(), on=LLVM(fast_math=f))(x) for f in (False, True)

@@ -66,6 +66,9 @@ SMOOTH = {
     "sort": lambda xp, x: xp.sort(x, axis=0) * xp.sort(x, descending=True),
     "scans": lambda xp, x: xp.cumsum(x, axis=1) * xp.cumprod(x, axis=0),
     "products with a zero": lambda xp, x: xp.prod(y := x - x[0, 0], axis=1) + xp.cumprod(y, 0).T,
+    "multiply": lambda xp, x: (
+        x.at[K[1:4]].multiply(x[:3]) if xp is gd else x.at[K[1:4]].set(x[K[1:4]] * x[:3])
+    ),
     "pad": lambda xp, x: xp.pad(x, 2, "reflect") * xp.pad(x, 2, constant_values=1.5),
     "windows": lambda xp, x: xp.sliding_window_view(xp.roll(x, 2, 1), 3, axis=1).max(axis=-1),
     "matmul": lambda xp, x: xp.tanh(xp.tile(x, (1, 100)) @ xp.tile(x, (1, 100)).T / 600),

@@ -18,7 +18,7 @@ from gpudsl.compiler.lower.ops import Contraction
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.primitives import Combine as Combining
 from gpudsl.graph.primitives import Constant, Monoid
-from gpudsl.graph.scalar_ops import SCALAR_OPS
+from gpudsl.graph.scalar_ops import COSTS
 from gpudsl.passes.divergence import Divergence, divergence_of
 from gpudsl.passes.kernel_inlining import FlatProgram
 
@@ -176,7 +176,7 @@ class Value(NamedTuple):
         """Rough time, in additions, without that of the operands."""
         match self.op:
             case Apply(name):
-                return SCALAR_OPS[name].cost
+                return COSTS[name]
             case Run(flat):
                 return divergence_of(flat).cost
             case Combine():

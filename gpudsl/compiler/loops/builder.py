@@ -220,27 +220,24 @@ class Builder:
         terms: tuple[Term, ...],
         dtype: DType,
         lanes: int,
-        relaxed: bool = False,
         order: tuple[int, ...] = (),
     ) -> Term:
         """A pure operation on exactly these operands, hoisted and shared with an equal one."""
         assert ir.OPERATIONS[operation] == len(terms)
         operands = tuple([term.operand for term in terms])
         depth = max([term.depth for term in terms], default=0)
-        block, key = self.blocks[depth], (operation, operands, dtype, lanes, relaxed, order)
+        block, key = self.blocks[depth], (operation, operands, dtype, lanes, order)
         result = block.expressions.get(key)
         if result is None:
             result = block.expressions[key] = self.register(dtype, lanes, depth)
-            block.statements.append(ir.Let(result.register, operation, operands, relaxed, order))
+            block.statements.append(ir.Let(result.register, operation, operands, order))
         return result
 
-    def lanewise(
-        self, operation: str, terms: tuple[Term, ...], dtype: DType, relaxed: bool = False
-    ) -> Term:
+    def lanewise(self, operation: str, terms: tuple[Term, ...], dtype: DType) -> Term:
         """A pure operation on each lane. Scalar operands are broadcast to match the others."""
         lanes = max([term.lanes for term in terms])
         terms = tuple([term.splat(lanes) for term in terms])
-        return self.let(operation, terms, dtype, lanes, relaxed)
+        return self.let(operation, terms, dtype, lanes)
 
     def pin(self, term: Term) -> Term:
         """A copy of `term` that keeps all that uses it from being hoisted out of this block."""

@@ -130,12 +130,11 @@ class Access(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Let:
-    """A pure operation. `relaxed` lets it be contracted and reassociated."""
+    """A pure operation."""
 
     target: Register
     operation: str
     operands: tuple[Operand, ...]
-    relaxed: bool = False
     order: tuple[int, ...] = ()
 
 
@@ -320,7 +319,7 @@ def _lines(body: Body) -> Iterator[str]:
 
     for statement in body:
         match statement:
-            case Let(target, operation, operands, _, order):
+            case Let(target, operation, operands, order):
                 yield f"{typed(target)} = {operation}({', '.join(map(str, operands + order))})"
             case Load(target, access):
                 yield f"{typed(target)} = {access}"

@@ -1,6 +1,6 @@
-"""The exact functions of floats: rounding to integers, signs and `nextafter`.
+"""The exact functions of floats: rounding to integers, signs, `nextafter`, `frexp` and `ldexp`.
 
-Those that work on bits take a float of any size as it is, and so keep subnormals on every device.
+Signs and `nextafter` take the bits of a float of any size, and so keep subnormals on every device.
 """
 
 import math
@@ -10,6 +10,8 @@ import numpy as np
 from gpudsl.base.dtypes import is_float
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.floats import float_format, times_sign
+
+_SUBNORMAL_SHIFT = 64  # Two to this power makes any subnormal number normal.
 
 
 def floor(x: Term) -> Term:
@@ -72,3 +74,29 @@ def nextafter(x: Term, y: Term) -> Term:
     step = ((start == goal) | ((x_magnitude | y_magnitude) == 0)).select(goal, step)
     either_is_nan = x_magnitude.apply("max", y_magnitude) > _bits_of(math.inf, x)
     return either_is_nan.select(_bits_of(math.nan, x), step).bitcast(x.dtype)
+
+
+def frexp(x: Term) -> tuple[Term, Term]:
+    """A mantissa of size `sqrt(1/2)` to `sqrt(2)`, and an exponent. Zero, inf and NaN stay."""
+    is_subnormal = abs(x) < float(np.finfo(x.dtype).tiny)
+    mantissa, exponent = frexp_of_normal(is_subnormal.select(x * 2.0**_SUBNORMAL_SHIFT, x))
+    return mantissa, is_subnormal.select(exponent - _SUBNORMAL_SHIFT, exponent)
+
+
+def frexp_of_normal(x: Term) -> tuple[Term, Term]:
+    """`frexp`, where `x` is not subnormal."""
+    form, size = float_format(x), abs(x)
+    above = size.bitcast(form.signed) - _bits_of(math.sqrt(0.5), x)
+    excess = ((size > 0.0) & (size < math.inf)).select(above & -1 << form.mantissa, 0)
+    return (x.bitcast(form.signed) - excess).bitcast(x.dtype), excess >> form.mantissa
+
+
+def ldexp(x: Term, exponent: Term) -> Term:
+    """`x * 2**exponent`, rounded once. `x` is not subnormal, and `exponent` is a signed integer."""
+    form, (result, own) = float_format(x), frexp_of_normal(x)
+    most = 2 * (form.bias - 1)  # So that each half is the exponent of a normal float.
+    total = (exponent + own.convert(exponent.dtype)).apply("min", most).apply("max", -most)
+    total = total.convert(form.signed)
+    for part in total >> 1, total - (total >> 1):
+        result *= (part + form.bias << form.mantissa).bitcast(x.dtype)
+    return result

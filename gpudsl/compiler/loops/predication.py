@@ -80,6 +80,7 @@ class MaskedRun:
         self.active = self._mask(all_lanes if active is None or lanes == 1 else active)
         self.exits: dict[int, Term] = {}
         self.locals: dict[s.Local, ir.Private] = {}
+        self.products: dict[s.Operand, list[Term]] = {}  # A product, and then its factors.
         self._body(flat.body)
         self.results = list(map(self._get, flat.results))
 
@@ -185,6 +186,8 @@ class MaskedRun:
         match statement:
             case s.Let(_, "cast", (source,)) if source.dtype == dtype:
                 return self._get(source)
+            case s.Let() if self.arithmetic.fast_math and dtype in (F32, F64):
+                return self._contracted(statement)
             case s.Let(_, name, operands):
                 return self.arithmetic.apply(name, list(map(self._get, operands)), dtype)
             case s.Length(_, table, axis):
@@ -201,6 +204,20 @@ class MaskedRun:
         offset = self._clamped(position, reduce(operator.mul, shape, position.like(1)))
         access = self.builder.access(memory, offset)
         return self.builder.load(access, dtype, offset.lanes)
+
+    def _contracted(self, let: s.Let) -> Term:
+        """Contracts a sum with a product of this program, and so alike wherever that is emitted."""
+        terms = list(map(self._get, let.operands))
+        for side, operand in enumerate(let.operands if let.name in ("add", "subtract") else ()):
+            if (known := self.products.get(operand)) and known[0] is terms[side]:
+                (_, x, y), other = known, terms[1 - side]
+                if let.name == "subtract":
+                    x, other = (-x, other) if side else (x, -other)
+                return x.mad(y, other)
+        result = self.arithmetic.apply(let.name, terms, let.target.dtype)
+        if let.name == "multiply":
+            self.products[let.target] = [result, *terms]
+        return result
 
     def _clamped(self, position: Term, size: Term) -> Term:
         """`position`, clamped below `size`, since inactive lanes may hold anything."""

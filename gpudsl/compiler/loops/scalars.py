@@ -24,7 +24,7 @@ class Arithmetic(NamedTuple):
 
     Attributes:
         converts_half: Whether an instruction converts between float16 and float32.
-        fast_math: Whether `+ - * /` may be contracted and reassociated.
+        fast_math: Whether a scalar program's sums of products are contracted to multiply-adds.
         divides_integers: Whether to use integer division. A GPU has it, and a vector unit does not.
     """
 
@@ -42,8 +42,6 @@ class Arithmetic(NamedTuple):
         first = operands[0]
         if first.dtype == BOOL and name in _ON_BOOLS:
             result = _ON_BOOLS[name](*operands)
-        elif self.fast_math and is_float(first.dtype) and name in _RELAXED:
-            result = first.builder.lanewise(_RELAXED[name], (*operands,), first.dtype, relaxed=True)
         elif self.divides_integers and not is_float(first.dtype) and name in _DIVISIONS:
             result = _integer_divmod(first, operands[1], directly=True)[_DIVISIONS.index(name)]
         else:
@@ -122,6 +120,7 @@ RULES: dict[str, Callable[..., Term]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
+    "multiply_add": Term.mad,
     "divide": operator.truediv,
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
@@ -149,6 +148,9 @@ RULES: dict[str, Callable[..., Term]] = {
     "signbit": number_parts.signbit,
     "copysign": number_parts.copysign,
     "nextafter": number_parts.nextafter,
+    "mantissa": lambda x: number_parts.frexp(x)[0],
+    "exponent": lambda x: number_parts.frexp(x)[1],
+    "ldexp": number_parts.ldexp,
     "exp": exponentials.exp,
     "expm1": exponentials.expm1,
     "sinh": exponentials.sinh,
@@ -183,4 +185,3 @@ _ON_BOOLS: dict[str, Callable[..., Term]] = {
 # These work on the bits of a half float, without widening it.
 _ON_BITS = ("bitcast", "where", "sign", "signbit", "copysign", "nextafter")
 _DIVISIONS = ("floor_divide", "remainder")
-_RELAXED = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}

@@ -8,7 +8,7 @@ from gpudsl.compiler.hardware import LARGE_BYTES
 from gpudsl.compiler.lower.ops import Contraction, ProgramResult, Reduction
 from gpudsl.graph.graph import Graph, Path, Shape, Step
 from gpudsl.graph.primitives import Broadcast, Gather, Map, Reshape, Slice, Transpose, View, Window
-from gpudsl.graph.scalar_ops import SCALAR_OPS
+from gpudsl.graph.scalar_ops import COSTS
 
 GATHER_COST = 6  # Of a read at a position that depends on data, in additions.
 _MOST_WORK = 1 << 20  # Estimates saturate: a graph with shared parts would double them each step.
@@ -110,7 +110,7 @@ def _facts_of(step: Step, steps: Sequence[Step], facts: Sequence[Facts]) -> Fact
     level = max([facts[x].level for x in operands], default=0)
     if isinstance(op, Map | ProgramResult):
         if isinstance(op, Map):
-            own = SCALAR_OPS[op.name].cost
+            own = COSTS[op.name]
         else:
             own, operands = op.divergence.cost, operands[: len(op.flat.parameters)]
         every = [facts[x] for x in dict.fromkeys(operands)]

@@ -28,7 +28,9 @@ def differentiated_as(plain: Rule) -> Callable[[Rule], Rule]:
                 return plain(*(given.get(k, x) for k, x in enumerate(xs)))
 
             primals, directions = [xs[k] for k in varying], [tangents[k] for k in varying]
-            return guarded(*xs), jax.jvp(of_varying, primals, directions)[1]
+            with jax.enable_x64(True):  # As when it was first traced.
+                result = guarded(*xs)
+            return result, jax.jvp(of_varying, primals, directions)[1]
 
         guarded.defjvp(jvp, symbolic_zeros=True)
 

@@ -4,10 +4,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from jax import Array, lax
+from jax import Array, lax, tree
 from jax import numpy as jnp
 
 from gpudsl.base.dtypes import I32, I64, DType, is_float
+from gpudsl.interpreters.jax import products
 from gpudsl.interpreters.jax.bits import from_ordered, signed_bits, sort_key, to_ordered
 from gpudsl.interpreters.jax.derivatives import differentiated_as
 
@@ -29,6 +30,9 @@ def take(x: Array, positions: Array, axis: int) -> Array:
 
 def reduce(monoid: str, x: Array, axes: tuple[int, ...]) -> Array:
     """`x` reduced over `axes`, which are dropped. XLA adds long axes up as a tree."""
+    if monoid == "prod" and is_float(x.dtype) and x.size:
+        product = differentiated_as(partial(lax.reduce_prod, axes=axes))
+        return product(partial(products.reduce, axes=axes))(x)
     if monoid in ("sum", "prod"):
         return (lax.reduce_sum if monoid == "sum" else lax.reduce_prod)(x, axes)
     if monoid in ("argmin", "argmax"):
@@ -62,11 +66,13 @@ def matmul(a: Array, b: Array) -> Array:
 def scan(monoid: str, x: Array, axis: int) -> Array:
     """The inclusive scan of `x` along `axis`."""
     plain: Any = partial(getattr(lax, f"cum{monoid}"), axis=axis)
-    if monoid == "prod" or (monoid == "sum" and not is_float(x.dtype)):
+    if monoid in ("sum", "prod") and not is_float(x.dtype):
         return plain(x)  # type: ignore[no-any-return]
 
     @differentiated_as(plain)
     def exact(x: Array) -> Array:
+        if monoid == "prod":
+            return products.scan(x, axis)
         if monoid != "sum":
             return from_ordered(plain(to_ordered(x, monoid)), x.dtype)
         bits = signed_bits(x)  # XLA starts from +0, which a run of -0 would not survive.
@@ -99,8 +105,10 @@ def scatter(combine: str, x: Array, positions: Array, updates: Array) -> Array:
         return differentiated_as(plain)(on_ordered)(x, rows, updates)
     if not is_float(x.dtype) or len(rows) == 1:
         return plain(x, rows, updates, unique=len(rows) == 1)
-    exact = partial(_tree_scatter, combine)
-    return (differentiated_as(plain)(exact) if combine == "sum" else exact)(x, rows, updates)
+    if combine == "sum":
+        return differentiated_as(plain)(partial(_tree_scatter, combine))(x, rows, updates)
+    # JAX cannot differentiate its own scatter of products where rows repeat.
+    return differentiated_as(partial(_tree_scatter, combine))(_scaled_scatter)(x, rows, updates)
 
 
 def _by_row(combine: str, x: Array, rows: Array, updates: Array, unique: bool = False) -> Array:
@@ -121,16 +129,29 @@ def _last_only(rows: Array, length: int) -> Array:
 
 def _tree_scatter(combine: str, x: Array, rows: Array, updates: Array) -> Array:
     """XLA would combine a row's updates serially, or in any order. This uses a segmented scan."""
+    rows, totals = _segment_totals(lax.add if combine == "sum" else lax.mul, rows, updates, len(x))
+    return _by_row(combine, x, rows, totals, unique=True)
+
+
+def _scaled_scatter(x: Array, rows: Array, updates: Array) -> Array:
+    """Like `_tree_scatter` for a product, of which no part can overflow or underflow."""
+    rows, totals = _segment_totals(products.multiply, rows, products.split(updates), len(x))
+    results = products.joined(products.multiply(products.split(take(x, rows, 0)), totals))
+    return _by_row("set", x, rows, results, unique=True)
+
+
+def _segment_totals(combine: Any, rows: Array, terms: Any, length: int) -> tuple[Array, Any]:
+    """Sorted `rows` with their running totals. All but the last of equal rows become `length`."""
     indices = lax.iota(index_type(len(rows)), len(rows))
     rows, order = lax.sort((rows, indices), num_keys=1, is_stable=True)
 
-    def look_back(terms: Array, distance: Array) -> tuple[Array, None]:
+    def look_back(terms: Any, distance: Array) -> tuple[Any, None]:
         before = indices - distance
         joins = (before >= 0) & (take(rows, before, 0) == rows)
-        other = jnp.where(joins[:, None], take(terms, before, 0), -0.0 if combine == "sum" else 1)
-        return terms + other if combine == "sum" else terms * other, None
+        both = combine(terms, tree.map(lambda x: take(x, before, 0), terms))
+        return tree.map(partial(jnp.where, joins[:, None]), both, terms), None
 
     distances = 1 << np.arange((len(rows) - 1).bit_length(), dtype=indices.dtype)
-    terms, _ = lax.scan(look_back, take(updates, order, 0), distances)
+    totals, _ = lax.scan(look_back, tree.map(lambda x: take(x, order, 0), terms), distances)
     is_last = (take(rows, indices + 1, 0) != rows) | (indices == len(rows) - 1)
-    return _by_row(combine, x, jnp.where(is_last, rows, len(x)), terms, unique=True)
+    return jnp.where(is_last, rows, length), totals

@@ -20,7 +20,7 @@ class LLVM(Interpreter):
 
     Args:
         threads: By default, the cores that the process may use. Results do not depend on it.
-        fast_math: Lets `+ - * /` be contracted and reassociated, and zeros lose their sign.
+        fast_math: Lets a product and the sum that takes it be rounded once.
         debug: Lets `gd.debug_print` print.
         cache: False compiles afresh for every run.
         memory_limit: The most bytes that one session may have live.

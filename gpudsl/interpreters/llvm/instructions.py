@@ -37,7 +37,6 @@ _OPERATIONS = {
     "fma": ("@fma", "", ""),
     "mad": ("@fmuladd", "", ""),
 }
-_FAST_MATH_FLAGS = "reassoc contract arcp nsz"
 
 
 def vector_of(scalar: str, lanes: int) -> str:
@@ -147,8 +146,7 @@ class Function:
         if name.startswith("@"):
             intrinsic = f"{name[1:]}.{suffix(scalar, target.lanes)}"
             return self.value(self.call(kind, intrinsic, [(kind, x) for x in xs]))
-        flags = f" {_FAST_MATH_FLAGS}" if let.relaxed else ""
-        return self.value(f"{name}{flags} {kind} {', '.join(xs)}")
+        return self.value(f"{name} {kind} {', '.join(xs)}")
 
     def convert(self, source: ir.Operand, target: ir.Register, x: str) -> str:
         """`x` in the dtype of `target`."""

@@ -18,7 +18,7 @@ from gpudsl.compiler.schedule.matmul import claims_matmul, lower_matmul
 
 def cpu_schedule(processor: Processor, *, fast_math: bool, debug: bool) -> Schedule[Routine]:
     """The schedule for `processor`."""
-    target, limits = CpuTarget(processor, fast_math), Limits(prints=debug)
+    target, limits = CpuTarget(processor, fast_math), Limits(prints=debug, fast_math=fast_math)
     attention = attention_specialists(HEADS, partial(emit_attention, target=target))
     emit = partial(emit_matmul, target=target)
     return Schedule(

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from gpudsl.base.dtypes import F32, F64, U32, U64, DType
+from gpudsl.base.dtypes import U32, U64, DType
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine
@@ -183,17 +183,3 @@ class BlockContext(EmitterContext):
         if vector is None or vector.step > 1 or position.lanes > 1 or op.stride % lanes:
             return access, lanes
         return access._replace(aligned=is_aligned(op.offset, vector.axis, lanes)), lanes
-
-    def evaluate(self, value_id: int) -> Term:
-        op, operands, dtype = self.kernel.values[value_id]
-        is_sum = op in (k.Apply("add"), k.Apply("subtract"))
-        if self.target.fast_math and is_sum and dtype in (F32, F64):
-            # Contracted here, and never by a vendor's compiler, so that all devices agree.
-            for side, operand in enumerate(operands):
-                if self.kernel.values[operand].op == k.Apply("multiply"):
-                    x, y = (self.terms[factor] for factor in self.kernel.values[operand].operands)
-                    other = self.terms[operands[1 - side]]
-                    if op == k.Apply("subtract"):
-                        x, other = (-x, other) if side else (x, -other)
-                    return x.mad(y, other)
-        return super().evaluate(value_id)

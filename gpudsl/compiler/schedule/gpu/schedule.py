@@ -39,6 +39,7 @@ def gpu_schedule(target: CodegenTarget) -> Schedule[Scheduled]:
         unrolled_terms=_UNROLLED_TERMS,
         long_tasks=False,
         prints=target.debug,
+        fast_math=target.fast_math,
         alignment=spec.alignment,
     )
     specialists: list[Specialist[Scheduled]] = []
