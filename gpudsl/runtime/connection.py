@@ -46,7 +46,7 @@ A = TypeVar("A")
 def guarded(kind: type[GPUError], what: str, action: Callable[..., A], *args: Any) -> A:
     """Calls into an interpreter. Whatever goes wrong there becomes a `GPUError`."""
     try:
-        return before_exit(with_room, action, *args)
+        return before_exit(lambda: with_room(action, *args))
     except Exception as error:
         raise _typed(kind, what, error) from None
 
