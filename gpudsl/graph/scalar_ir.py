@@ -276,6 +276,17 @@ class Program:
             lines += spelled(body)
         return "\n".join(lines)
 
+    def for_combinator(self, name: str) -> Program:
+        """This program, named as the function of a `reduce` or a `scan`: `add` is `scan(add)`."""
+        entry, *others = self.functions
+        return Program((entry._replace(name=f"{name}({entry.name})"), *others))
+
+    @property
+    def combinator(self) -> str | None:
+        """The name that `for_combinator` was given. Such a program ought to be associative."""
+        name, bracket, _ = self.functions[0].name.partition("(")
+        return name if bracket and name in ("reduce", "scan") else None
+
     @cached_property
     def cycles(self) -> tuple[frozenset[int], ...]:
         """For each function, its strongly connected component of the call graph, if recursive."""

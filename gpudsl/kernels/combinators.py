@@ -178,6 +178,7 @@ class _Fold:
             taken = [ScalarType(p.dtype) for p in translation.program.functions[0].parameters]
             triples = zip(taken, taken[len(flat) :], v.leaves(translation.result), strict=False)
             dtypes = [_join(name, _join(name, a, b), c).dtype for a, b, c in triples]
+        translation = translation._replace(program=translation.program.for_combinator(name))
         _warn(translation)
         self.translation, self.tables = translation, _tables(captured, float_dtype)
         self.shape = shape = _shape(name, flat)

@@ -22,6 +22,7 @@ from gpudsl.runtime.connection import plan_of
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.observing import Event, observing
 from gpudsl.runtime.session import Target, session_for
+from gpudsl.testing.associativity import counterexamples
 from gpudsl.testing.cases import Case, downloaded, launches_of, run_all_on
 from gpudsl.testing.judging import Difference, Judgement, Tolerance, judge
 from gpudsl.testing.reports import Report
@@ -44,7 +45,8 @@ def check(
     The oracle runs all of it, whatever targets it names. Failures agree by kind. A difference
     passes if the program's own rounding explains it, or if you give a tolerance, by that. Where
     that allows an error as large as the values, the report is `inconclusive`. The program is run
-    several times, so its callbacks must be pure.
+    several times, so its callbacks must be pure. A `reduce` or a `scan` whose function is not
+    associative has no one meaning, and is reported as diverged.
 
     Raises:
         InvalidArgument: If `program` is not one, or a tolerance is not a number from 0 up.
@@ -56,10 +58,12 @@ def check(
             raise InvalidArgument(f"{name} must be a finite number from 0 up, not {value!r}")
     is_given = rtol is not None or atol is not None
     tolerance = Tolerance(float(rtol or 0), float(atol or 0)) if is_given else None
-    report, judgement, used = _compare(program, on, tolerance)
+    report, judgement, used, launches = _compare(program, on, tolerance)
+    for case, work in launches if report.ok else ():
+        if found := next(counterexamples(case, tolerance), None):
+            return report._not_associative(found, line_at(work.lines, found.path))
     if report.ok and not judgement.is_far:
         return report
-    _, launches = launches_of(program)
     if report.ok:
         is_long = sum(len(case.operations()) for case, _ in launches) >= _LONG_CHAIN
         if not (is_long or any(_is_iterative(case) for case, _ in launches)):
@@ -101,7 +105,7 @@ def assert_agrees(
 
 def _compare(
     program: GPU[Any], on: Target | None, tolerance: Tolerance | None
-) -> tuple[Report, Judgement, Sequence[Interpreter | None]]:
+) -> tuple[Report, Judgement, Sequence[Interpreter | None], list[tuple[Case, Frozen]]]:
     used: list[Interpreter | None] = []  # The interpreter that ran each graph.
     was_refused = False
 
@@ -119,19 +123,24 @@ def _compare(
     names = [target.name for target in targets]
     with contextlib.suppress(GPUError):
         names = names or [session_for(on)._first_connection().name]
-    expected = run_all_on(CPU(), program)
+    expected, launches = launches_of(program)
     judgement = judge(
-        actual, expected, lambda *how: run_all_on(Perturbed(*how, targets), program), tolerance
+        actual,
+        expected,
+        lambda seed, gain: run_all_on(Perturbed(seed, gain, targets), program),
+        tolerance,
     )
     name = " and ".join(dict.fromkeys(names)) or str(on)
     verdict, difference, _, is_blind = judgement
     report = Report(verdict, name, actual, expected, inconclusive=is_blind, _result=difference)
-    return report, judgement, used
+    return report, judgement, used, launches
 
 
 def _differs(target: Interpreter, tolerance: Tolerance | None, case: Case) -> Difference | None:
     actual, expected = case.run(target), case.run(CPU())
-    judgement = judge(actual, expected, lambda *how: case.run(Perturbed(*how, [target])), tolerance)
+    judgement = judge(
+        actual, expected, lambda seed, gain: case.run(Perturbed(seed, gain, [target])), tolerance
+    )
     return judgement.difference if judgement.verdict == "diverged" else None
 
 

@@ -1,11 +1,12 @@
 """`Report`: what `check` gives, and how it prints."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gpudsl.base.errors import GPUError
 from gpudsl.base.text import printable, source_at
 from gpudsl.effects.results import GPUResult
+from gpudsl.testing.associativity import Counterexample
 from gpudsl.testing.judging import Difference, Verdict
 
 _HEADLINES = {
@@ -14,6 +15,7 @@ _HEADLINES = {
     "chaotic": "drifts from the oracle because the program is chaotic: it magnifies rounding",
     "diverged": "diverges from the oracle",
 }
+_SEQUENTIAL_LOOP = "gd.fori_loop"  # What to use for a function that is not associative.
 _INCONCLUSIVE = "differs from the oracle, and the check is inconclusive"
 _SHOWS_NOTHING = (
     "this shows nothing about {}: the allowed error is about as large as the values. "
@@ -54,6 +56,7 @@ class Report:
     _fault: Difference | None = None
     _note: str = ""
     inconclusive: bool = field(default=False, kw_only=True)
+    _headline: str = field(default="", kw_only=True)
 
     @property
     def ok(self) -> bool:
@@ -82,7 +85,7 @@ class Report:
             "there": self._fault and self._described("", self._fault),
             "note": self._note,
         }
-        headline = _HEADLINES[self.verdict]
+        headline = self._headline or _HEADLINES[self.verdict]
         if self.inconclusive and self._result:
             rows["note"] = _SHOWS_NOTHING.format(self._result.leaf)
             headline = _INCONCLUSIVE if self.verdict == "rounding" else headline
@@ -92,6 +95,24 @@ class Report:
             size = f"{self.operations} operation(s)"
             lines.append(f"  .reproducer is a script of {size} that fails too")
         return "\n".join(lines)
+
+    def _not_associative(self, found: Counterexample, where: str | None) -> "Report":
+        _, name, operands, left, right = found
+        a, b, c, left, right = (
+            f"({', '.join(map(str, x))})" if isinstance(x, tuple) else str(x)
+            for x in (*operands, left, right)
+        )
+        return replace(
+            self,
+            verdict="diverged",
+            inconclusive=False,
+            where=where,
+            operation=name,
+            _result=None,
+            _headline=f"has no one right answer: the function given to {name} is not associative",
+            _note=f"for a = {a}, b = {b} and c = {c}, f(f(a, b), c) is {left} but f(a, f(b, c)) is "
+            f"{right}. gd.{name} groups as it likes: to go in order, use {_SEQUENTIAL_LOOP}",
+        )
 
     def _described(self, leaf: str, difference: Difference) -> str:
         _, actual, expected, index, allowed, count, size = difference

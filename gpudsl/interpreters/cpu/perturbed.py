@@ -30,11 +30,15 @@ _FLUSHING = {Deviation.FLUSHES_SUBNORMALS: 4, Deviation.FLUSHES_FLOAT64_SUBNORMA
 class Perturbed(CPU):
     """Gives one of the results that the semantics and the deviations of `targets` allow.
 
-    `gain` multiplies every perturbation.
+    `gain` multiplies every perturbation. With `regrouped`, the rounding of a step to a half type is
+    an error too, as it is between two groupings of one expression.
     """
 
-    def __init__(self, seed: int, gain: float, targets: Sequence[Interpreter]) -> None:
+    def __init__(
+        self, seed: int, gain: float, targets: Sequence[Interpreter], *, regrouped: bool = False
+    ) -> None:
         super().__init__()
+        self._regrouped = regrouped
         self._random, self._seed, self._gain = np.random.default_rng(seed), seed, gain
         deviations = {x for target in targets for x in target.deviations()}
         self._flushed = {size for x, size in _FLUSHING.items() if x in deviations and seed % 2}
@@ -50,6 +54,8 @@ class Perturbed(CPU):
             return x
         finfo = np.finfo(F32 if is_half(dtype) or self._lacks_float64 else dtype)
         match op:
+            case p.Map(name) if self._regrouped and is_half(dtype):
+                x = self._of_half(name, x, dtype)
             case p.Map(name):
                 x = self._of_map(name, xs, x, dtype, finfo)
             case p.Reduce("sum", axes):
@@ -110,6 +116,13 @@ class Perturbed(CPU):
         if self._fast_math and name in ("add", "subtract"):
             size, is_rounded = abs(wide(xs[0])) + abs(wide(xs[1])), ~_are_integral(xs, finfo)
         return self._perturb(exact, (finfo.eps * size + finfo.smallest_subnormal) * is_rounded)
+
+    def _of_half(self, name: str, x: Array, dtype: DType) -> Array:
+        """`x` moved by about a unit in the last place of `dtype`, unless the step is exact."""
+        if name not in {*_ARITHMETIC, *IN_FLOAT64, "pow", "cast"}:
+            return x
+        eps, least = (2.0**-7, 2.0**-133) if is_bfloat16(dtype) else (2.0**-10, 2.0**-24)
+        return self._perturb(wide(x), eps * abs(wide(x)) + least)
 
     def _of_sum(self, x: Array, sizes: Array, error: Any, xs: Sequence[Array], finfo: Any) -> Array:
         """`error` is in epsilons of `sizes`, the sums of the terms' magnitudes."""
