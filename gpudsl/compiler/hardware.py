@@ -22,6 +22,9 @@ class Limits:
         unrolled_terms: A reduction this short, inside another, is fully unrolled.
         long_tasks: Whether a thread can afford a long serial loop, as on a CPU.
             Otherwise scans are trees, sorts only merge, and scatters are sorted.
+        launch_work: The most additions that a thread may do in one launch of a loop, on a device
+            where a running kernel cannot be cancelled.
+        tile_bytes: The data that a thread can keep in its own cache, if loops can be skewed.
         prints: Whether `debug_print` is kept.
         fast_math: Whether a product and a sum may be contracted to a multiply-add.
         alignment: Each temporary starts at a multiple of this many bytes.
@@ -35,6 +38,8 @@ class Limits:
     store_cost: int = 16
     unrolled_terms: int = TINY
     long_tasks: bool = True
+    launch_work: int | None = None
+    tile_bytes: int | None = None
     prints: bool = False
     fast_math: bool = False
     alignment: int = 64
@@ -55,6 +60,7 @@ class Processor:
         threads: Sets how finely work is partitioned into tasks, which never changes a result.
         cache_bytes: Data past this size is taken to come from memory. Results do not depend on it.
         non_temporal_stores: Whether it has non-temporal stores.
+        tile_bytes: What fits a core's own cache with room to spare. Results do not depend on it.
     """
 
     vector_bytes: int
@@ -63,6 +69,7 @@ class Processor:
     threads: int = 1
     cache_bytes: int = 32 << 20
     non_temporal_stores: bool = False
+    tile_bytes: int = 384 << 10
 
 
 @dataclass(frozen=True)

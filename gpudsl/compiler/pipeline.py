@@ -1,6 +1,6 @@
 """Runs the compiler's stages in order, from a graph to an execution plan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 from functools import cache
 from typing import Any, Literal, TypeAlias, get_args
@@ -12,11 +12,13 @@ from gpudsl.compiler.fusion.launches import Fused, Launch
 from gpudsl.compiler.fusion.simplify import simplify_loops
 from gpudsl.compiler.hardware import PastLimitError
 from gpudsl.compiler.loops.ir import Routine
-from gpudsl.compiler.lower.bodies import sink_scalars
+from gpudsl.compiler.lower.bodies import prepare_bodies
 from gpudsl.compiler.lower.contractions import sink_reshapes
 from gpudsl.compiler.lower.cross_check import cross_check
+from gpudsl.compiler.lower.hoisting import hoist_invariants
+from gpudsl.compiler.lower.indexing import simplify_indexing
 from gpudsl.compiler.lower.multiply_adds import contract_multiply_adds
-from gpudsl.compiler.lower.ops import CustomCall
+from gpudsl.compiler.lower.ops import CustomKernel
 from gpudsl.compiler.lower.products import lower_products
 from gpudsl.compiler.lower.programs import lower_programs
 from gpudsl.compiler.lower.reductions import lower_reductions
@@ -29,7 +31,7 @@ from gpudsl.compiler.plan.linker import link
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
 from gpudsl.compiler.schedule.interface import R, Schedule, Specialist
 from gpudsl.compiler.schedule.matmul import is_call
-from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.graph import Graph, Step, may_fail
 from gpudsl.graph.primitives import Call, Input
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.passes.bounds_checks import FaultSite, with_fault
@@ -70,13 +72,18 @@ def lower(
         found = claimant(rewriter)
         return found and found.lower(rewriter, step)
 
+    def inline_fallible(rewriter: Rewriter, step: Step) -> Replacement:
+        return inline_call(rewriter, step) if may_fail(step.op) else rewriter.keep(step)
+
     for specialist in specialists:
         graph = specialist.recognise(graph) if specialist.recognise else graph
     if policy == "cross_check":
         graph = rewrite(graph, [Rule(Call, check_claimed)])
+    if Call in graph.op_types and any(map(may_fail, (x.op for _, x, _ in graph.nested()))):
+        graph = rewrite(graph, [Rule(Call, inline_fallible)])
+    graph = hoist_invariants(simplify_indexing(prepare_bodies(graph)))
     graph, fault_sites = with_fault(graph)
     graph = rewrite(graph, [Rule(Call, lower_claimed), Rule(Call, inline_call)])
-    graph = sink_scalars(graph)
     graph = lower_sorts(graph, limits)
     graph = lower_products(graph, limits)
     graph = lower_scans(graph, limits)
@@ -124,17 +131,19 @@ def _compile(
     with_loops: bool,
 ) -> ExecutionPlan:
     @cache
-    def emit(fused: Kernel | CustomCall) -> tuple[Kernel | CustomCall, Routine | LibraryRoutine]:
-        if isinstance(fused, CustomCall):
+    def emit(
+        fused: Kernel | CustomKernel,
+    ) -> tuple[Kernel | CustomKernel, Routine | LibraryRoutine]:
+        if isinstance(fused, CustomKernel):
             return fused, schedule.custom[type(fused)](fused)
         kernel = simplify_loops(fused)
         offers = (specialist.emit(kernel) for specialist in _specialists(schedule, policy))
         return kernel, next(filter(None, offers), None) or schedule.general(kernel)
 
-    def fuse_to_fit(body: Graph, carried: int) -> Fused:
+    def fuse_to_fit(body: Graph, owned: Set[int]) -> Fused:
         limits = schedule.limits
         while True:
-            fused = fuse(body, limits, carried)
+            fused = fuse(body, limits, owned)
             try:
                 for launch in fused.launches:
                     if isinstance(launch, Launch):
@@ -149,8 +158,7 @@ def _compile(
                 return fused
 
     lowered, fault_sites = lower(graph, schedule, policy)
-    alignment = schedule.limits.alignment
-    plan = link(lowered, fuse_to_fit, emit, print_kernel, alignment, with_loops=with_loops)
+    plan = link(lowered, fuse_to_fit, emit, print_kernel, schedule.limits, with_loops=with_loops)
     return plan._replace(fault_sites=fault_sites)
 
 

@@ -20,7 +20,7 @@ from gpudsl.compiler.plan.execution_plan import ExecutionPlan, KernelSource
 from gpudsl.compiler.schedule.interface import Schedule
 from gpudsl.graph.graph import Graph
 from gpudsl.reports.cost import boundary_bytes, count_flops
-from gpudsl.reports.plan import Plan, PlannedKernel
+from gpudsl.reports.plan import Plan, PlannedCopy, PlannedKernel
 from gpudsl.runtime.interpreter import Device, Executable
 from gpudsl.runtime.prebuilt import Built, BuiltGraph
 
@@ -76,9 +76,15 @@ class CodeGenerator(ABC, Generic[H]):
         texts: dict[object, str] = {kernel.name: self.source(kernel) for kernel in plan.kernels}
         kernels = tuple(
             PlannedKernel(
-                x.summary, x.emitter, texts.get(x.kernel, str(x.kernel)), x.loops, x.steps
+                x.summary,
+                x.emitter,
+                texts.get(x.kernel, str(x.kernel)),
+                x.loops,
+                x.steps,
+                within=within,
+                copy=x.copy and PlannedCopy(*x.copy),
             )
-            for x in plan.launches
+            for x, within in zip(plan.launches, execution_plan.nesting(plan.order), strict=True)
         )
         peak = boundary_bytes(self.legalise(graph)) + plan.workspace.size
         return Plan(self.backend, kernels, peak, count_flops(graph))

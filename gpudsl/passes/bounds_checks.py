@@ -21,7 +21,7 @@ from gpudsl.base.dtypes import BOOL, I32, I64, U64
 from gpudsl.base.errors import GPUError, KernelFailed, out_of_range, require
 from gpudsl.graph import node
 from gpudsl.graph import scalar_ir as s
-from gpudsl.graph.graph import Graph, Path, Step, TensorType, may_fail, with_bodies
+from gpudsl.graph.graph import Graph, Path, Step, TensorType, bodies_of, may_fail, with_bodies
 from gpudsl.graph.node import Node, apply
 from gpudsl.graph.primitives import Call, CheckIndex, Control, Input, Loop, LoweredOp, Result, Run
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
@@ -100,7 +100,8 @@ def _is_out_of_range(indices: Node, check: CheckIndex) -> Node:
     )
 
 
-def _wrapped(indices: Node, check: CheckIndex) -> Node:
+def wrapped(indices: Node, check: CheckIndex) -> Node:
+    """The int64 positions that `check` gives for indices that pass it."""
     wide = node.cast(indices, I64)
     if indices.dtype.kind == "u" or not check.wraps:
         return wide
@@ -153,7 +154,13 @@ class _Scope:
         def both(flag: Node, number: Node) -> list[Node]:
             return [apply("bitwise_and", flag, apply("equal", number, 0))]
 
+        if not self.latest and self.first_input is None:
+            return flag
         return rewriter.expand(both, flag, self.fault(rewriter)[0])[0]
+
+    def plain_bodies(self, rewriter: Rewriter) -> list[Graph]:
+        op = rewriter.source.steps[rewriter.position].op
+        return [rewriter.body(number, []) for number in range(len(bodies_of(op)))]
 
     def renumber_input(self, rewriter: Rewriter, step: Step) -> Replacement:
         assert isinstance(step.op, Input)
@@ -169,10 +176,10 @@ class _Scope:
 
         def checked(indices: Node, *fault: Node) -> list[Node]:
             if 0 in indices.shape:
-                return [_wrapped(indices, check), *fault]
+                return [wrapped(indices, check), *fault]
             suspect = _first_suspect(indices, check)
             failed, index = _is_out_of_range(suspect, check), node.cast(suspect, I64)
-            return [_wrapped(indices, check), *_recorded(fault, failed, len(self.sites), index)]
+            return [wrapped(indices, check), *_recorded(fault, failed, len(self.sites), index)]
 
         positions, *self.latest = rewriter.expand(checked, operand, *self.fault(rewriter))
         return positions
@@ -232,6 +239,10 @@ class _Scope:
         assert isinstance(op, Control)
         is_loop, count = isinstance(op, Loop), len(op.bodies[0].outputs)
         first_input, bodies = count if is_loop else len(operands), []
+        if not any(_has_checks(x) or not x.op_types.isdisjoint((Loop, Run)) for x in op.bodies):
+            # Nothing in it can fail, or must stop. It only must not start to loop after a fault.
+            operands[0] = self.unless_failed(rewriter, operands[0]) if is_loop else operands[0]
+            return rewriter.add(with_bodies(op, self.plain_bodies(rewriter)), operands, (), BOOL)
 
         def return_fault(scope: _Scope, inner: Rewriter, outputs: list[int]) -> list[int]:
             if is_loop:

@@ -11,6 +11,7 @@ from gpudsl.graph.scalar_ops import SCALAR_OPS
 # In scalar operations, for `by_cost`: the overhead of an iteration, and an unknown trip count.
 _TRIP_COST, _UNKNOWN_TRIPS = 1000, 1 << 40
 _RANDOM_ACCESS_COST, _EXTERN_COST = 16, 1000  # An access may miss the caches.
+_BYTES_PER_OPERATION = 4
 
 
 def count_flops(graph: Graph, *, by_cost: bool = False) -> int:
@@ -34,7 +35,8 @@ def count_flops(graph: Graph, *, by_cost: bool = False) -> int:
                 total += math.prod(shape) * (shape[-1] - 1).bit_length() * (16 if by_cost else 1)
             case p.Loop(body, trips):
                 flops = count_flops(body, by_cost=by_cost) + (_TRIP_COST if by_cost else 0)
-                flops += boundary_bytes(body) // 8 if by_cost else 0  # The carry may be copied.
+                if by_cost:  # The carry may be copied.
+                    flops += sum(body.steps[x].nbytes for x in body.outputs) // _BYTES_PER_OPERATION
                 total += flops * (trips if trips is not None else _UNKNOWN_TRIPS if by_cost else 1)
             case p.Branch(bodies):
                 total += max(count_flops(body, by_cost=by_cost) for body in bodies)

@@ -2,12 +2,35 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
-from gpudsl.base.text import format_lines, printable, table
+from gpudsl.base.text import format_bytes, format_lines, printable, table
 from gpudsl.graph.graph import Graph, Path
 from gpudsl.graph.node import Line, line_at
 from gpudsl.graph.primitives import Constant, Input, View
 from gpudsl.reports.drawing import draw
+
+
+@dataclass(frozen=True)
+class PlannedCopy:
+    """A copy that a plan could not avoid.
+
+    Attributes:
+        nbytes: Its size.
+        reason: What the original is: `an argument`, `a result`, `read later`, `used outside` the
+            body that changes it, or `double-buffered` by a loop, whose result may end in either.
+        steps: Where the operations that read the original later are in the graph.
+        where: The user's lines that built them.
+    """
+
+    nbytes: int
+    reason: str
+    steps: tuple[Path, ...] = field(default=(), repr=False)
+    where: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        at = f", at {format_lines(self.where)}" if self.where else ""
+        return f"of {format_bytes(self.nbytes)}: the original is {self.reason}{at}"
 
 
 @dataclass(frozen=True)
@@ -21,6 +44,9 @@ class PlannedKernel:
         loops: The fused loop nest, the same for every target.
         steps: Where the operations that it computes are in the graph.
         where: The user's lines that built them, each as `file:line`.
+        within: The loops and branches around it, from the outside in, such as `for 100`, `while`,
+            `if` or `else`. Each has its number among those of the plan.
+        copy: Given if it only copies a whole tensor.
     """
 
     summary: str
@@ -29,6 +55,11 @@ class PlannedKernel:
     loops: str = field(default="", repr=False)
     steps: tuple[Path, ...] = field(default=(), repr=False)
     where: tuple[str, ...] = ()
+    within: tuple[tuple[int, str], ...] = ()
+    copy: PlannedCopy | None = None
+
+
+Located = TypeVar("Located", PlannedKernel, PlannedCopy)
 
 
 @dataclass(frozen=True)
@@ -53,10 +84,13 @@ class Plan:
     def __str__(self) -> str:
         count = f"{len(self.kernels)} kernel{'' if len(self.kernels) == 1 else 's'}"
         head = f"{self.backend}: {count}, {self.peak_bytes:,} bytes at peak, {self.flops:,} flops"
-        rows = [
-            [str(k), x.emitter, format_lines(x.where), x.summary]
-            for k, x in enumerate(self.kernels)
-        ]
+        rows, headed = [], set[tuple[int, str]]()
+        for k, x in enumerate(self.kernels):
+            new = [(depth, block) for depth, block in enumerate(x.within) if block not in headed]
+            rows += [["", "", "", f"{'  ' * depth}{heading}:"] for depth, (_, heading) in new]
+            headed.update(x.within)
+            work = "  " * len(x.within) + x.summary + (f" {x.copy}" if x.copy else "")
+            rows.append([str(k), x.emitter, format_lines(x.where), work])
         return printable(head) + "\n" + table(["#", "emitter", "lines", "work"], rows, [0])
 
     def svg(self) -> str:
@@ -67,7 +101,10 @@ class Plan:
     _repr_svg_ = svg
 
     def _with_lines(self, graph: Graph, lines: Sequence[Line]) -> "Plan":
-        kernels = tuple(replace(x, where=lines_of(x.steps, graph, lines)) for x in self.kernels)
+        def located(x: Located) -> Located:
+            return replace(x, where=lines_of(x.steps, graph, lines))
+
+        kernels = tuple(replace(located(x), copy=x.copy and located(x.copy)) for x in self.kernels)
         return replace(self, kernels=kernels, _graph=graph, _lines=lines)
 
 

@@ -127,7 +127,7 @@ def shifts(x):
 def test_a_loop_updates_its_carry_in_place(on):
     size = 4 * 1000 * 500
     assert plan_of(record, floats(1000, 500), floats(500), on=on).peak_bytes < 3.1 * size
-    assert sum(x.startswith("[50000]") for x in summaries(recur, floats(50000), on=on)) == 2
+    assert sum(x.startswith("[50000]") for x in summaries(recur, floats(50000), on=on)) == 1
 
 
 def test_updates_in_place_change_no_result(compiling):
@@ -141,10 +141,14 @@ def test_updates_in_place_change_no_result(compiling):
 def test_a_gpu_waits_for_a_loop_only_if_its_length_is_unknown(monkeypatch):
     asked, holds = [], run.Run._read_flag
     monkeypatch.setattr(run.Run, "_read_flag", lambda *args: asked.append(1) or holds(*args))
-    subject, x = Subject("metal-sim"), np.zeros(3, np.float32)
-    assert subject(lambda x: gd.fori_loop(0, 50, lambda i, x: x + 1, x), x)[0] == 50
+    subject, x = Subject("metal-sim"), np.zeros(300, np.float32)
+
+    def step(x):  # Too large to become one kernel.
+        return x + 1 + (gd.max(x) - x)
+
+    assert subject(lambda x: gd.fori_loop(0, 50, lambda i, x: step(x), x), x)[0] == 50
     assert not asked
-    assert subject(lambda x: gd.while_loop(lambda x: x[0] < 50, lambda x: x + 1, x), x)[0] == 50
+    assert subject(lambda x: gd.while_loop(lambda x: x[0] < 50, step, x), x)[0] == 50
     assert len(asked) == 51
 
 

@@ -14,6 +14,7 @@ from gpudsl.compiler.schedule.cpu import schedule
 from gpudsl.interpreters import LLVM, llvm
 from gpudsl.interpreters.llvm.buffers import POOL
 from tests.fuzz.harness import fuzz, seeds
+from tests.fuzz.stateful import StatefulProgram, StencilProgram
 from tests.machines import VARIANTS
 
 # Tight limits make small programs take the paths that large ones do.
@@ -49,10 +50,27 @@ def test_random_programs_agree_with_the_oracle(setting, monkeypatch, request):
     def fence(program):
         monkeypatch.setattr(POOL, "empty", lambda *what: fenced(*what, program.seed % 2))
         scalar, *arrays = program.arguments
-        inputs = [POOL.empty(each.shape, each.dtype) for each in arrays]
-        for room, each in zip(inputs, arrays, strict=True):
-            room[...] = each
-        return [scalar, *inputs]
+        return [scalar, *map(_copied, arrays)]
 
     first = 1_000_000 * (1 + list(SETTINGS).index(setting))
     fuzz(request, copy(target), seeds(request, 30, first), prepare=fence)
+
+
+@pytest.mark.parametrize(("kind", "count"), [(StatefulProgram, 30), (StencilProgram, 40)])
+def test_stateful_programs_agree_in_fenced_memory_and_small_caches(
+    kind, count, monkeypatch, request
+):
+    monkeypatch.setattr(schedule, "Limits", lambda **_: Limits(tile_bytes=3000))
+    monkeypatch.setattr(llvm.LLVMDevice.caches, "plans", Cache(0))
+
+    def fence(program):
+        monkeypatch.setattr(POOL, "empty", lambda *what: fenced(*what, program.seed % 2))
+        return list(map(_copied, program.arguments))
+
+    fuzz(request, llvm.LLVM(threads=3), seeds(request, count, 5000), kind=kind, prepare=fence)
+
+
+def _copied(array):
+    room = POOL.empty(array.shape, array.dtype)
+    room[...] = array
+    return room

@@ -79,11 +79,13 @@ def _together(trials, target):
     return list(map(gd.GPUSuccess, outcome.unwrap()))
 
 
-def fuzz(request, target, seeds, *, batch=1, prepare=lambda program: program.arguments):
+def fuzz(
+    request, target, seeds, *, batch=1, kind=Program, prepare=lambda program: program.arguments
+):
     """Fails the test, naming each seed that differs and showing its smallest part that does.
 
     Up to `batch` programs that should succeed share one build. `prepare` is called before a program
-    runs alone, and gives its arguments.
+    runs alone, and gives its arguments. `kind` is the class that makes a program from a seed.
     """
     features, reports, waiting = features_of(target, request), [], []
 
@@ -114,7 +116,7 @@ def fuzz(request, target, seeds, *, batch=1, prepare=lambda program: program.arg
     for seed in seeds:
         # If native code crashes, this is the last line that `pytest -s` has shown.
         print(f"seed {seed}", end="\r", flush=True)
-        trial = Trial(Program(seed, features))
+        trial = Trial(kind(seed, features))
         if batch == 1 or len(seeds) == 1 or isinstance(trial.expected, gd.GPUFailed):
             report(trial)
         else:
@@ -136,7 +138,7 @@ def _command(request, first, count):
 def _smallest(trial, differs):
     """The first of the program's tensors that is wrong when it is the only output."""
     seed, features = trial.program.seed, trial.program.features
-    for moves in range(1, features.moves + 1):
+    for moves in range(1, features.moves + 1) if isinstance(trial.program, Program) else ():
         for only in itertools.count():
             part = Trial(Program(seed, features, moves, only))
             if not part.program.inexact:

@@ -15,27 +15,27 @@ copy takes its terms in order.
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Sequence, Set
 
 from gpudsl.compiler.fusion.affine import path
 from gpudsl.compiler.fusion.group import Element, FusionGroup
-from gpudsl.compiler.fusion.indices import BUFFER, Index, axes_in, is_flat
+from gpudsl.compiler.fusion.indices import BUFFER, Index, axes_in, is_flat, may_overrun
 from gpudsl.compiler.fusion.launches import Fused, Slot
 from gpudsl.compiler.fusion.materialised import MaterialisedOp, Materialiser, OpaqueGroup
 from gpudsl.compiler.fusion.outline import outline
 from gpudsl.compiler.fusion.state import FusionState, Uses
+from gpudsl.compiler.fusion.updates import Updates, is_update, order_updates
 from gpudsl.compiler.hardware import Limits
-from gpudsl.compiler.lower.facts import Analysis
-from gpudsl.compiler.lower.ops import Contraction, ProgramResult, Reduction
+from gpudsl.compiler.lower.facts import behind_reshapes
+from gpudsl.compiler.lower.ops import Contraction, ProgramResult, Reduction, ScalarArgument
 from gpudsl.graph.graph import Graph, Operation
 from gpudsl.graph.primitives import (
-    Constant,
+    Assemble,
     Control,
     Gather,
     Input,
     Iota,
     Map,
-    Parameter,
     Reshape,
     Result,
 )
@@ -43,15 +43,17 @@ from gpudsl.graph.primitives import (
 _TABLE_COST = 16  # A trip through scratch, in additions. Less work than this is simply repeated.
 _MOST_USES = 32  # Repeated stencils multiply the uses of a value; past this it is stored.
 _BYTES_PER_STORE_COST = 1 << 20  # Each that recomputing saves is worth one more `store_cost`.
+_MOST_PIECES = 9  # Those of a matrix that is padded on all sides.
+_PIECE_COST = 256  # A part that takes more additions for each element is not worth a border.
 _ONCE = 1.001  # Counts of evaluations are floats, since chunks have a mean length.
 
 
-def fuse(graph: Graph, limits: Limits, carried: int) -> Fused:
-    """The kernels that compute a lowered graph. The time taken is linear in its size.
+def fuse(graph: Graph, limits: Limits, owned: Set[int] = frozenset()) -> Fused:
+    """The kernels that compute a lowered graph. The time taken is about linear in its size.
 
-    If the graph is the body of a loop, `carried` is how many values that carries.
+    `owned` has the numbers of the inputs that it may overwrite, such as the carry of a loop's body.
     """
-    fuser = _Fuser(Analysis(graph), limits, carried)
+    fuser = _Fuser(order_updates(graph, owned), limits, owned)
     for step_id in reversed(range(len(graph.steps))):
         if (
             step_id in fuser.uses
@@ -59,25 +61,25 @@ def fuse(graph: Graph, limits: Limits, carried: int) -> Fused:
             or step_id in fuser.materialiser.results
         ):
             fuser.place(step_id)
-    in_place = fuser.materialiser.in_place()
-    needless = set(in_place.values())
+        if step_id in fuser.in_place:
+            fuser.groups_from[step_id] = len(fuser.groups)
     launches = [
         group.make(group.sources()) if isinstance(group, OpaqueGroup) else outline(group)
         for group in reversed(fuser.groups)
-        if group not in needless
     ]
-    return Fused(launches, fuser.temporaries, frozenset(in_place))
+    return Fused(launches, fuser.temporaries)
 
 
 class _Fuser(FusionState):
-    def __init__(self, analysis: Analysis, limits: Limits, carried: int) -> None:
-        super().__init__(analysis, limits)
-        self.materialiser = Materialiser(self, carried)
+    def __init__(self, updates: Updates, limits: Limits, owned: Set[int]) -> None:
+        super().__init__(updates, limits, owned)
+        self.materialiser, self.before = Materialiser(self), updates.before
+        self.groups_from: dict[int, int] = {}  # The groups from that number on precede this step.
         self.programs: dict[Hashable, FusionGroup] = {}  # The group for all of a program's results.
         self.outputs: dict[int, list[Slot]] = defaultdict(list)
-        for number, step_id in enumerate(analysis.graph.outputs):
+        for number, step_id in enumerate(updates.graph.outputs):
             if self.steps[step_id].nbytes:
-                self.outputs[self.behind_reshapes(step_id)].append(Slot("output", number))
+                self.outputs[behind_reshapes(self.steps, step_id)].append(Slot("output", number))
 
     def place(self, step_id: int) -> None:
         uses: Uses = defaultdict(list)
@@ -87,9 +89,9 @@ class _Fuser(FusionState):
         op, need_buffer = step.op, [group for group, indices in uses.items() if BUFFER in indices]
         if isinstance(op, Input):
             self.load(step_id, uses, Slot("input", op.index), slots)
-        elif isinstance(op, Constant | Parameter | Iota):
+        elif isinstance(op, ScalarArgument | Iota):
             for group in need_buffer:  # Only those who cannot do without get it in memory.
-                slots = slots or [self.temporary(step.nbytes)]
+                slots = slots or [self.temporary(step)]
                 uses[group].remove(BUFFER)
                 group.read(Element(step_id, BUFFER), slots[0])
             self.load(step_id, uses, None, slots)
@@ -97,11 +99,13 @@ class _Fuser(FusionState):
             self.load(step_id, uses, self.materialiser.result(step.operands[0], op.index), slots)
         elif isinstance(op, Control):
             self.materialiser.control(step_id, op)
+        elif isinstance(op, Assemble) and self.place_piecewise(step_id, uses, slots):
+            pass
         elif isinstance(op, MaterialisedOp):
-            slot = slots.pop() if slots else self.temporary(step.nbytes)
+            slot = slots.pop() if slots else self.temporary(step)
             self.load(step_id, uses, slot, slots)
             self.materialiser.materialise(step_id, op, slot)
-        elif slots or need_buffer or step_id in self.stored:
+        elif slots or need_buffer or step_id in self.analysis.stored:
             self.store(step_id, uses, slots)
         elif not (self.inline(step_id, uses, _TABLE_COST) or self.tabulate(step_id, uses)):
             # A contraction repeats its prologue more often than fusion reckons, so it gets no more.
@@ -113,6 +117,40 @@ class _Fuser(FusionState):
                 or self.rematerialise(step_id, uses, waste)
             ):
                 self.store(step_id, uses, slots)
+
+    def place_piecewise(self, step_id: int, uses: Uses, slots: list[Slot]) -> bool:
+        """Computes an assembly by choosing among its parts at each element, if that pays.
+
+        It does if the users can then do without a buffer, or if an update that cannot be in place
+        would otherwise copy a border around cheap elementwise work.
+        """
+        op, parts, shape, _ = step = self.steps[step_id]
+        assert isinstance(op, Assemble)
+        is_boxes = all(set(place.steps) <= {1} for place in op.places)
+        if step_id in self.in_place or len(parts) > _MOST_PIECES or not is_boxes:
+            return False
+        every = [(group, index) for group, indices in uses.items() for index in indices]
+        is_stored = slots or step_id in self.analysis.stored or any(x == BUFFER for _, x in every)
+        if not is_stored and len(every) <= _MOST_USES:
+            is_plain = all(
+                not (group.contractions or group.is_closed or is_flat(index, shape))
+                and group.fits_budget(step_id, sum(map(group.copies, uses[group])))
+                for group, index in every
+            )
+            repeats = is_plain and sum(g.evaluations(x) for g, x in every) / math.prod(shape)
+            if is_plain and (len(parts) - 1) * (repeats - _ONCE) <= 2 * _TABLE_COST:
+                for group, index in every:
+                    self.compute(group, Element(step_id, index))
+                return True
+        base, last = self.facts[parts[0]], self.facts[parts[-1]]
+        is_border = len(parts) == 2 and 2 * self.steps[parts[1]].nbytes >= step.nbytes
+        is_cheap = (
+            base.work <= _TABLE_COST and last.work <= _PIECE_COST and last.level <= base.level
+        )
+        if not (is_update(self.steps, step) and is_border and is_cheap):
+            return False
+        self.store(step_id, uses, slots)
+        return True
 
     def inline(self, step_id: int, uses: Uses, waste: float) -> bool:
         """Computes a step at each use, if that repeats at most `waste` additions an element."""
@@ -150,6 +188,8 @@ class _Fuser(FusionState):
             return False
         if not isinstance(op, Map | ProgramResult | Gather | Reduction | Contraction):
             return True
+        if not isinstance(op, Map) and self.is_speculative(step_id, uses):
+            return False
         if facts.work > _TABLE_COST and any(group.is_closed for group in uses):
             return False
         for group, indices in uses.items():
@@ -165,6 +205,14 @@ class _Fuser(FusionState):
         starved = (self.starves(step_id, group, group.scope(index)) for group, index in every)
         return (is_cheap if may_repeat else is_once) and not any(starved)
 
+    def is_speculative(self, step_id: int, uses: Uses) -> bool:
+        """Whether a piecewise assembly asks for elements that a step lacks, and then drops them."""
+        return any(
+            may_overrun(index, self.steps[step_id].shape, group.axes)
+            for group, indices in uses.items()
+            for index in (indices if group.is_piecewise else ())
+        )
+
     def starves(self, step_id: int, group: FusionGroup, scope: int | None) -> bool:
         """Whether few threads would do much work, which a kernel of its own would spread out."""
         size, rows = math.prod(self.steps[step_id].shape), group.parallelism(scope)
@@ -177,7 +225,7 @@ class _Fuser(FusionState):
         (group, indices), *others = uses.items()
         if others or group.contractions or group.is_closed or not group.fits_budget(step_id, 1):
             return False
-        if any(is_flat(index, shape) for index in indices):
+        if any(is_flat(index, shape) for index in indices) or self.is_speculative(step_id, uses):
             return False
         if isinstance(op, Contraction) or (isinstance(op, Reduction) and op.chunk):
             return False
@@ -210,7 +258,7 @@ class _Fuser(FusionState):
             uses[copy].append(copy.index)
         group = self.group_to_join(step_id, uses, slots) or self.new_group(step.shape)
         uses.pop(group, None)
-        slots = slots or [self.temporary(step.nbytes)]
+        slots = slots or [self.temporary(step)]
         self.load(step_id, uses, slots[0], ())
         for slot in slots:
             group.write(slot, step_id)
@@ -219,7 +267,9 @@ class _Fuser(FusionState):
     def group_to_join(self, step_id: int, uses: Uses, slots: list[Slot]) -> FusionGroup | None:
         """Multi-output fusion: a group that can also write the step, before its other users run."""
         op, operands, shape, _ = self.steps[step_id]
-        earliest = self.groups[-1] if self.groups else None
+        # What reads the base of an update must not move to that update, or beyond it.
+        first = self.groups_from[self.before[step_id]] if step_id in self.before else 0
+        earliest = self.groups[-1] if len(self.groups) > first else None
         if isinstance(op, ProgramResult) and op.together:
             key = op.flat, operands, shape
             if (
@@ -233,9 +283,11 @@ class _Fuser(FusionState):
         if reduces and step_id in self.analysis.stored:
             return None
         group = max(uses, key=lambda user: user.number, default=None)
-        if group is None or uses[group] != [group.index]:
-            # Outputs, and the first stages of split reductions, tend to read the same data.
-            is_sibling = slots or (isinstance(op, Reduction | Contraction) and op.chunk)
+        if group is None or uses[group] != [group.index] or group.number < first:
+            # These tend to read the same data: outputs, the first stages of split reductions, and
+            # the reads that go before an update.
+            is_split = isinstance(op, Reduction | Contraction) and op.chunk
+            is_sibling = slots or is_split or step_id in self.before
             group = earliest if is_sibling else None
             if group in uses or (group and group.contractions):
                 return None
@@ -250,7 +302,9 @@ def _admits(group: FusionGroup, op: Operation, index: Index) -> bool:
 
     That form has no loop but the contraction's, and its rows and columns are the grid's last axes.
     """
-    if isinstance(op, Reduction) or (isinstance(op, ProgramResult) and not op.divergence.is_plain):
+    if isinstance(op, Reduction | Assemble) or (
+        isinstance(op, ProgramResult) and not op.divergence.is_plain
+    ):
         return not group.contractions
     if not isinstance(op, Contraction):
         return True

@@ -16,6 +16,7 @@ from gpudsl.compiler.fusion.indices import (
     axes_in,
     is_flat,
     offset_of,
+    pieces_at,
     through_view,
 )
 from gpudsl.compiler.fusion.launches import Slot
@@ -24,16 +25,19 @@ from gpudsl.compiler.lower.facts import Analysis
 from gpudsl.compiler.lower.ops import (
     ChunkedScan,
     Contraction,
+    DynamicUpdate,
     PrivatisedScatter,
     ProgramResult,
     Reduction,
+    ScalarArgument,
+    UniqueScatter,
 )
 from gpudsl.graph.graph import Shape
-from gpudsl.graph.primitives import Constant, Gather, Iota, Map, Parameter, Reshape, Scatter, View
+from gpudsl.graph.primitives import Assemble, Gather, Iota, Map, Reshape, Scatter, View
 
 _GRID_COPIES, _COPIES = 16, 64  # The most that unrolling may multiply the grid's code, or any.
 _PROGRAM_COST_PER_OPERATION = 4
-_NEVER_BUFFERS = (Constant, Parameter, Iota)
+_NEVER_BUFFERS = ScalarArgument | Iota
 # The share of a kernel's budget that steps no larger than its result may take. See `fits_budget`.
 _OPERATIONS_SHARE, _BUFFERS_SHARE = 1 / 3, 3 / 4
 
@@ -46,10 +50,14 @@ class Element(NamedTuple):
 
 
 class Synthetic(NamedTuple):
-    """A value that a group makes for a step, and that no step has. It takes that step's dtype."""
+    """A value that a group makes for a step, and that no step has. It takes that step's dtype.
+
+    But a test is a bool, and an iteration an int64.
+    """
 
     step_id: int
-    role: Literal["table", "product", "iteration", "destination"]
+    role: Literal["table", "product", "iteration", "destination", "test", "choice"]
+    key: Hashable = None  # Tells apart those of one step and role.
 
 
 class Definition(NamedTuple):
@@ -78,6 +86,8 @@ class FusionGroup:
         buffers: What is, or may yet be, read from a buffer.
         rematerialised: The steps that are computed again elsewhere, and must have the same bits.
         is_closed: Whether it takes on no other results, and only the cheapest producers.
+        is_piecewise: Whether it computes an assembly, and so may ask for elements out of range.
+        serves: The materialised steps that it writes to.
         index: That of the element which each point of the grid writes.
     """
 
@@ -93,7 +103,8 @@ class FusionGroup:
         self.definitions: list[Definition] = []
         self.writes: list[tuple[Slot, Affine, Element]] = []
         self.rematerialised: set[int] = set()
-        self.is_closed = False
+        self.is_closed = self.is_piecewise = False
+        self.serves: set[int] = set()
 
         extents = [size for size in shape if size > 1]
         looped = len(extents)
@@ -167,6 +178,8 @@ class FusionGroup:
 
     def _code_size(self, step_id: int) -> int:
         op = self.steps[step_id].op
+        if isinstance(op, Assemble):
+            return 2 * len(op.places)
         size = op.divergence.size if isinstance(op, ProgramResult) else 0
         return 1 + size // _PROGRAM_COST_PER_OPERATION
 
@@ -184,9 +197,14 @@ class FusionGroup:
         """The buffer of each step that is read from one."""
         return {x.value.step_id: x.source for x in self.definitions if isinstance(x.source, Slot)}
 
-    def write(self, slot: Slot, step_id: int, offset: Affine | None = None) -> Element:
-        """Stores a step that has the group's shape, in row-major order or else at `offset`."""
-        element = Element(step_id, self.index)
+    def write(
+        self, slot: Slot, step_id: int, offset: Affine | None = None, index: Index | None = None
+    ) -> Element:
+        """Stores a step that has the group's shape, in row-major order or else at `offset`.
+
+        With `index` it stores those elements of a larger step.
+        """
+        element = Element(step_id, index or self.index)
         self.writes.append((slot, offset or offset_of(self.index, self.shape), element))
         self.buffers.update(self._may_be_buffers([step_id]))
         return element
@@ -197,19 +215,38 @@ class FusionGroup:
         Like the other methods that add work, it returns the elements that the work needs.
         """
         op, (_, positions, updates), (*_, rows, width), _ = self.steps[step_id]
-        assert isinstance(op, Scatter | PrivatisedScatter)
+        assert isinstance(op, Scatter | PrivatisedScatter | UniqueScatter)
         chunk, iteration, column = self.index
         row = self._serial_position(step_id, 0, self.steps[updates].shape[0])
-        needs = [Element(positions, (row,)), Element(updates, (row, column))]
-        counter, destination = Synthetic(positions, "iteration"), Synthetic(step_id, "destination")
         offset = Affine.weighted([(chunk, rows * width), (column, 1)])
+        # A CPU has no vector scatter, so it gains nothing from the freedom to reorder.
+        is_serial = self.limits.long_tasks or not isinstance(op, UniqueScatter)
+        needs = [Element(positions, (row,)), Element(updates, (row, column))]
         update = k.Scatter(0, offset, width, rows, op.combine)
+        return self._store_indirectly(
+            slot, step_id, update, needs, iteration if is_serial else ZERO
+        )
+
+    def update(self, slot: Slot, step_id: int) -> Sequence[Element]:
+        """Applies a `DynamicUpdate` to `slot`, over a grid of the shape of its updates."""
+        op, (_, start, updates), (_, width), _ = self.steps[step_id]
+        assert isinstance(op, DynamicUpdate)
+        self.is_closed, self.loops[step_id] = True, ()  # So no contraction joins this group.
+        offset = Affine.weighted(zip(self.index, op.strides, strict=True), op.offset)
+        update = k.Scatter(0, offset, width, op.length, op.combine)
+        needs = [Element(start, ()), Element(updates, self.index)]
+        return self._store_indirectly(slot, step_id, update, needs, ZERO)
+
+    def _store_indirectly(
+        self, slot: Slot, step_id: int, update: k.Scatter, needs: list[Element], iteration: Affine
+    ) -> Sequence[Element]:
+        counter, destination = Synthetic(step_id, "iteration"), Synthetic(step_id, "destination")
         self.definitions += [
             Definition(Element(step_id, self.index), update, [*needs, counter, destination]),
             Definition(counter, k.Position(iteration)),
             Definition(destination, slot),
         ]
-        self.buffers.update((positions, updates, destination))
+        self.buffers.update([*(element.step_id for element in needs), destination])
         return needs
 
     def scan(self, slot: Slot, step_id: int) -> Sequence[Element]:
@@ -250,12 +287,14 @@ class FusionGroup:
                 needs = self._run_program(element, step.op)
             case Gather(axis):
                 needs = self._gather(element, axis)
+            case Assemble():
+                needs = self._choose_part(element)
             case _:
                 (source,) = step.operands
                 inner = through_view(step, self.steps[source].shape, index, self.axes)
                 needs = [Element(source, inner)]
                 self.definitions.append(Definition(element, None, needs))
-        if self.definitions[count].source is not None:
+        if self.definitions[count].source is not None or isinstance(step.op, Assemble):
             self.operations += self.copies(index) * self._code_size(step_id)
         self.buffers.discard(step_id)
         self.buffers.update(self._may_be_buffers(step.operands))
@@ -263,6 +302,25 @@ class FusionGroup:
 
     def _elementwise(self, operands: Sequence[int], index: Index) -> list[Element]:
         return [Element(x, index if self.steps[x].shape else ()) for x in operands]
+
+    def _choose_part(self, element: Element) -> list[Element]:
+        """Selects the last part that has the element. The others are computed too, and dropped."""
+        step_id, index = element
+        pieces = pieces_at(self.steps, step_id, index, self.axes)
+        self.is_piecewise, self.loops[step_id] = True, ()  # So no contraction joins this group.
+        needs = [Element(piece.step_id, piece.index) for piece in pieces]
+        chosen: Element | Synthetic = needs[0]
+        definitions: list[Definition] = []
+        for part, piece in zip(needs[1:], pieces[1:], strict=True):
+            fallback, chosen = chosen, part
+            for position, length in piece.tests:
+                key = index, len(definitions)
+                test, choice = Synthetic(step_id, "test", key), Synthetic(step_id, "choice", key)
+                definitions.append(Definition(test, k.Within(position, length)))
+                definitions.append(Definition(choice, k.Apply("where"), [test, chosen, fallback]))
+                chosen = choice
+        self.definitions += [Definition(element, None, [chosen]), *reversed(definitions)]
+        return needs
 
     def _run_program(self, element: Element, op: ProgramResult) -> list[Element]:
         operands, count = self.steps[element.step_id].operands, len(op.flat.parameters)

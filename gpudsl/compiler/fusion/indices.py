@@ -7,12 +7,12 @@ all that stored data and elementwise operations need, and anything else is store
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from gpudsl.compiler.fusion.affine import Affine, Axis
 from gpudsl.compiler.lower.facts import squeezed
 from gpudsl.graph.graph import Shape, Step
-from gpudsl.graph.primitives import Broadcast, Reshape, Slice, Transpose, Window
+from gpudsl.graph.primitives import Assemble, Broadcast, Reshape, Slice, Transpose, Window
 
 Index: TypeAlias = tuple[Affine, ...]
 
@@ -37,6 +37,13 @@ def offset_of(index: Index, shape: Shape) -> Affine:
     return Affine.weighted((i, math.prod(shape[k + 1 :])) for k, i in enumerate(index))
 
 
+def may_overrun(index: Index, shape: Shape, axes: Sequence[Axis]) -> bool:
+    """Whether `index` lies outside `shape` at some point of the loops."""
+    lengths = (math.prod(shape),) if is_flat(index, shape) else shape
+    bounds = (position.bounds(axes) for position in index)
+    return any(low < 0 or high >= n for (low, high), n in zip(bounds, lengths, strict=True))
+
+
 def through_view(step: Step, source: Shape, index: Index, axes: Sequence[Axis]) -> Index:
     """The index into the operand, of shape `source`, of element `index` of the view `step`."""
     if math.prod(source) == 1:
@@ -47,7 +54,7 @@ def through_view(step: Step, source: Shape, index: Index, axes: Sequence[Axis]) 
         case Transpose(order):
             return tuple(index[order.index(k)] for k in range(len(source)))
         case Slice() as place:
-            return _through_slice(place, index)
+            return through_slice(place, index)
         case Window(axis):
             slid = Affine.weighted([(index[axis], 1), (index[-1], 1)])
             return (*index[:axis], slid, *index[axis + 1 : -1])
@@ -59,12 +66,40 @@ def through_view(step: Step, source: Shape, index: Index, axes: Sequence[Axis]) 
     return _unflatten(offset, source, axes) or (offset,)
 
 
+class Piece(NamedTuple):
+    """An element of a part of an assembly. It counts where each position is below its length."""
+
+    step_id: int
+    index: Index  # type: ignore[assignment]
+    tests: list[tuple[Affine, int]]
+
+
+def pieces_at(
+    steps: Sequence[Step], step_id: int, index: Index, axes: Sequence[Axis]
+) -> list[Piece]:
+    """The parts that may hold element `index` of an assembly of boxes. A later one wins."""
+    op, operands, _, _ = steps[step_id]
+    assert isinstance(op, Assemble)
+    pieces: list[Piece] = []
+    for part, place in zip(operands, op.places, strict=True):
+        shape, shifted = steps[part].shape, zip(index, place.starts, strict=True)
+        inner = [Affine(position.terms, position.constant - start) for position, start in shifted]
+        spans = [(x, n, *x.bounds(axes)) for x, n in zip(inner, shape, strict=True)]
+        tests = [(x, n) for x, n, low, high in spans if low < 0 or high >= n]
+        piece = Piece(part, tuple(ZERO if n == 1 else x for x, n, _, _ in spans), tests)
+        if all(low < n and high >= 0 for _, n, low, high in spans):
+            pieces = [*pieces, piece] if tests else [piece]
+    # An index that is outside the whole assembly is dropped by another one, further out.
+    return pieces or [Piece(operands[0], (ZERO,) * len(index), [])]
+
+
 def placed(place: Slice, index: Index, shape: Shape) -> Affine:
     """The row-major position, in a tensor of `shape`, of element `index` of the slice `place`."""
-    return offset_of(_through_slice(place, index), shape)
+    return offset_of(through_slice(place, index), shape)
 
 
-def _through_slice(place: Slice, index: Index) -> Index:
+def through_slice(place: Slice, index: Index) -> Index:
+    """The index, in the whole tensor, of element `index` of its slice `place`."""
     parts = zip(index, place.steps, place.starts, strict=True)
     return tuple(Affine.weighted([(i, by)], start) for i, by, start in parts)
 

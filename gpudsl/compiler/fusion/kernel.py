@@ -7,11 +7,11 @@ Buffers and scalars are numbered within the kernel, so equal kernels do equal wo
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from gpudsl.base.dtypes import DType
+from gpudsl.base.dtypes import I64, DType
 from gpudsl.compiler.fusion.affine import Affine, Axis
 from gpudsl.compiler.lower.facts import GATHER_COST
 from gpudsl.compiler.lower.ops import Contraction
@@ -23,6 +23,8 @@ from gpudsl.passes.divergence import Divergence, divergence_of
 from gpudsl.passes.kernel_inlining import FlatProgram
 
 _SCATTERED = 1031  # Stands for a stride that depends on data: far, and never aligned.
+_DEEPEST_INDEX = 6  # Of the arithmetic in which an affine index is looked for.
+_SIGNS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +36,22 @@ class Scalar:
 
 @dataclass(frozen=True, slots=True)
 class Read:
-    """An element of the kernel's `buffer`th buffer."""
+    """An element of the kernel's `buffer`th buffer.
+
+    With `size` it is speculative: `offset` may leave the buffer, which has that many elements. The
+    value is then unspecified, and goes unused.
+    """
 
     buffer: int
     offset: Affine
+    size: int | None = None
+
+    def narrowed(self, axes: Sequence[Axis]) -> Read:
+        """The same read, no longer speculative if it stays within its buffer."""
+        if self.size is None:
+            return self
+        low, high = self.offset.bounds(axes)
+        return Read(self.buffer, self.offset) if low >= 0 and high < self.size else self
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +69,8 @@ class Scatter:
     """Combines the second operand into the element that `Gather` would read given the first.
 
     Nothing happens if that is out of range. The third operand is the iteration: a `Position`
-    whose axis must run in order. A GPU is given only scatters of one update.
+    whose axis must run in order. A GPU is given only scatters that need no order. A second operand
+    of a wider dtype than the buffer's is combined in that dtype.
     """
 
     buffer: int
@@ -80,6 +95,14 @@ class Position:
     """The value of `offset`, as an int64."""
 
     offset: Affine
+
+
+@dataclass(frozen=True, slots=True)
+class Within:
+    """Whether `offset` is in `range(length)`."""
+
+    offset: Affine
+    length: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,6 +176,7 @@ Expression: TypeAlias = (
     | Scatter
     | Scan
     | Position
+    | Within
     | Apply
     | Run
     | Pick
@@ -161,7 +185,7 @@ Expression: TypeAlias = (
     | Table
     | Lookup
 )
-ADDRESSED = (Read, Gather, Scatter, Position, Table, Lookup)  # Those that have an `offset`.
+ADDRESSED = (Read, Gather, Scatter, Position, Within, Table, Lookup)  # Those that have an `offset`.
 
 
 class Value(NamedTuple):
@@ -181,7 +205,7 @@ class Value(NamedTuple):
                 return divergence_of(flat).cost
             case Combine():
                 return len(self.operands)
-            case Read() | Lookup() | Position():
+            case Read() | Lookup() | Position() | Within():
                 return 1
             case Gather() | Scatter() | Scan():
                 return GATHER_COST
@@ -222,7 +246,8 @@ class Kernel(NamedTuple):
                 case Fold(_, axes):
                     names.append(f"{op.label}{[self.axes[axis].extent for axis in axes]}")
         grid = [self.axes[axis].extent for axis in self.grid]
-        return f"{grid} {' '.join(dict.fromkeys(names)) or 'copy'}"
+        moves = "copy" if any(isinstance(op, Read) for op, _, _ in self.values) else "fill"
+        return f"{grid} {' '.join(dict.fromkeys(names)) or moves}"
 
     def span(self, offset: Affine) -> int:
         """About how many different elements an access touches."""
@@ -231,6 +256,10 @@ class Kernel(NamedTuple):
 
     def footprint(self) -> int:
         """About how many different bytes it reads and writes."""
+        return sum(self.footprints().values())
+
+    def footprints(self) -> dict[int, int]:
+        """The same for each of its buffers."""
         accesses = [
             (w.buffer, self.span(w.offset), self.values[w.value].dtype) for w in self.writes
         ]
@@ -245,7 +274,25 @@ class Kernel(NamedTuple):
         sizes: dict[int, int] = {}
         for buffer, elements, dtype in accesses:
             sizes[buffer] = max(sizes.get(buffer, 0), elements * dtype.itemsize)
-        return sum(sizes.values())
+        return sizes
+
+    def is_in_place(self) -> bool:
+        """Whether it reads a buffer that it writes, so that no point of the grid may run twice."""
+        written = {write.buffer for write in self.writes}
+        return any(isinstance(op, Read) and op.buffer in written for op, _, _ in self.values)
+
+    def with_buffers(self, numbers: Mapping[int, int] | Sequence[int]) -> Kernel:
+        """The same kernel with each buffer renumbered. Two may become one."""
+        values = []
+        for op, operands, dtype in self.values:
+            if isinstance(op, Read | Gather | Scatter):
+                op = replace(op, buffer=numbers[op.buffer])
+            elif isinstance(op, Run):
+                tables = ((None if x is None else numbers[x], shape) for x, shape in op.tables)
+                op = Run(op.flat, tuple(tables))
+            values.append(Value(op, operands, dtype))
+        writes = tuple(write._replace(buffer=numbers[write.buffer]) for write in self.writes)
+        return self._replace(values=tuple(values), writes=writes)
 
     def programs(self, values: Iterable[int]) -> list[Divergence]:
         """The analysis of each scalar program among these values."""
@@ -264,6 +311,34 @@ class Kernel(NamedTuple):
             axis for op in iterations if isinstance(op, Position) for axis, _ in op.offset.terms
         }
 
+    def slope(self, value_id: int, depth: int = 0) -> Affine | None:
+        """How an int64 value moves with the axes, if it is affine but for a few breaks.
+
+        Those come from wrapping around, as a negative index does, or from clamping.
+        """
+        op, operands, dtype = self.values[value_id]
+        if isinstance(op, Position):
+            return Affine(op.offset.terms)
+        if isinstance(op, Scalar | Constant) or (isinstance(op, Read) and not op.offset.terms):
+            return Affine()
+        if not isinstance(op, Apply) or depth > _DEEPEST_INDEX:
+            return None
+        slopes = [self.slope(operand, depth + 1) for operand in operands[op.name == "where" :]]
+        known = [slope for slope in slopes if slope is not None]
+        if len(known) < len(slopes):
+            return None
+        if op.name == "where":
+            _, compared, _ = self.values[operands[0]]
+            is_test = self.values[operands[0]].op in (Apply("less"), Apply("less_equal"))
+            is_affine = is_test and all(self.slope(x, depth + 1) is not None for x in compared)
+            return known[0] if is_affine and known[0] == known[1] and dtype == I64 else None
+        if not any(slope.terms for slope in known):
+            return Affine()
+        if op.name in _SIGNS and dtype == I64:
+            return Affine.weighted(zip(known, _SIGNS[op.name], strict=True))
+        is_cut = op.name in ("minimum", "maximum", "remainder") and not known[1].terms
+        return known[0] if is_cut and dtype == I64 else None
+
     def apparent_offsets(self) -> dict[int, Affine]:
         """For estimates: how each `Gather` moves through memory, were its positions at random."""
         moves: list[set[int]] = []
@@ -272,6 +347,8 @@ class Kernel(NamedTuple):
             axes = {axis for operand in operands for axis in moves[operand]}
             if isinstance(op, Gather):
                 jumps = [(Affine.of(axis), _SCATTERED) for axis in axes]
+                if axes and (slope := self.slope(operands[0])) is not None:
+                    jumps = [(slope, op.stride)]
                 found[value_id] = Affine.weighted([(op.offset, 1), *jumps])
             axes.update(axis for axis, _ in (op.offset.terms if isinstance(op, ADDRESSED) else ()))
             moves.append(axes.difference(op.axes) if isinstance(op, Fold | Table) else axes)

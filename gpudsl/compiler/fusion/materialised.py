@@ -1,21 +1,33 @@
-"""Places the operations that are always materialised, since no user can compute one element alone.
+"""Places the operations that are materialised, since no user computes one element of them alone.
 
-They are assemblies, scatters, chunked scans, custom calls, loops and branches. The operands of the
-first three still fuse: each is computed by the kernel that writes it into place.
+They are scatters, chunked scans, custom calls, loops, branches, and the assemblies that are not
+read piecewise. Operands still fuse: each is computed by the kernel that writes it into place.
+
+An update first writes its base into its own buffer, and a loop its initial carry. Each of those is
+a kernel of its own, which `plan/ownership.py` drops if it only copies a buffer that is then dead.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from gpudsl.compiler.fusion.group import Element, FusionGroup
-from gpudsl.compiler.fusion.indices import BUFFER, placed
+from gpudsl.compiler.fusion.indices import BUFFER, placed, through_slice
 from gpudsl.compiler.fusion.launches import Launch, Nested, Slot
 from gpudsl.compiler.fusion.state import FusionState
-from gpudsl.compiler.lower.ops import ChunkedScan, CustomCall, PrivatisedScatter
+from gpudsl.compiler.fusion.updates import SMALL_BYTES, is_update
+from gpudsl.compiler.lower.facts import behind_reshapes
+from gpudsl.compiler.lower.ops import (
+    AnyScatter,
+    ChunkedScan,
+    CustomCall,
+    DynamicUpdate,
+    PrivatisedScatter,
+    Undefined,
+)
 from gpudsl.graph.graph import Shape
-from gpudsl.graph.primitives import Assemble, Control, Input, Loop, Scatter, Slice
+from gpudsl.graph.primitives import Assemble, Constant, Control, Input, Loop, Slice
 
-MaterialisedOp: TypeAlias = Assemble | Scatter | PrivatisedScatter | ChunkedScan | CustomCall
+MaterialisedOp: TypeAlias = Assemble | AnyScatter | ChunkedScan | CustomCall
 _MakeLaunch: TypeAlias = Callable[[dict[int, Slot]], Launch | Nested]
 
 
@@ -39,19 +51,17 @@ class _Part(NamedTuple):
 
 
 class Materialiser:
-    """Adds their groups to `state`. In a loop's body, the first `carried` inputs are the carry."""
+    """Adds their groups to `state`."""
 
-    def __init__(self, state: FusionState, carried: int) -> None:
-        self.state, self.steps, self.carried = state, state.steps, carried
+    def __init__(self, state: FusionState) -> None:
+        self.state, self.steps = state, state.steps
         self.results: dict[int, list[Slot]] = {}  # Of each loop and branch that is used.
-        self._carry_copies: dict[int, FusionGroup] = {}  # Each copies a carry, to be updated.
 
     def materialise(self, step_id: int, op: MaterialisedOp, slot: Slot) -> None:
         """Adds the groups that leave a step in `slot`."""
         state, (_, operands, shape, _) = self.state, self.steps[step_id]
-        first = len(state.groups)
         if isinstance(op, CustomCall):
-            sources = list(map(state.behind_reshapes, operands))
+            sources = [behind_reshapes(self.steps, x) for x in operands]
             origins = tuple(sorted(state.analysis.origins([step_id])))
             OpaqueGroup(
                 state,
@@ -61,70 +71,70 @@ class Materialiser:
         elif isinstance(op, ChunkedScan):
             group = state.new_group((*self.steps[operands[1]].shape, op.chunk))
             state.add_uses(group, *group.scan(slot, step_id))
-        elif isinstance(op, Scatter | PrivatisedScatter):
-            count, width = self.steps[operands[2]].shape
-            chunks = (1, count) if isinstance(op, Scatter) else (shape[0], op.chunk)
-            group = state.new_group((*chunks, width))
-            state.add_uses(group, *group.scatter(slot, step_id))
-            self._initialise(step_id, _Part(operands[0], slot), first)
+        elif isinstance(op, Assemble):
+            self._assemble(step_id, op, slot)
         else:
-            places = zip(operands, op.places, strict=True)
-            parts = [_Part(operand, slot, place, shape) for operand, place in places]
-            if sum(self.steps[x].nbytes for x in operands) == self.steps[step_id].nbytes:
-                self._write(parts)
-                return
-            for part in reversed(parts[1:]):  # They overlap, so they are written in order.
-                self._write([part])
-            self._initialise(step_id, parts[0], first)
+            grid = self.steps[operands[2]].shape
+            if isinstance(op, DynamicUpdate):
+                group = state.new_group(grid)
+                state.add_uses(group, *group.update(slot, step_id))
+            else:
+                chunks = (shape[0], op.chunk) if isinstance(op, PrivatisedScatter) else (1, grid[0])
+                group = state.new_group((*chunks, grid[1]))
+                state.add_uses(group, *group.scatter(slot, step_id))
+            if not isinstance(self.steps[operands[0]].op, Undefined):
+                self._initialise(step_id, _Part(operands[0], slot))
 
-    def _write(self, parts: Sequence[_Part]) -> None:
+    def _assemble(self, step_id: int, op: Assemble, slot: Slot) -> None:
+        step = self.steps[step_id]
+        places = zip(step.operands, op.places, strict=True)
+        parts = [_Part(operand, slot, place, step.shape) for operand, place in places]
+        if sum(self.steps[x].nbytes for x in step.operands) == step.nbytes:
+            self._write(parts, step_id)
+            return
+        for part in reversed(parts[1:]):  # They overlap, so they are written in order.
+            self._write([part], step_id)
+        largest = max(parts[1:], key=lambda part: self.steps[part.step_id].nbytes)
+        if step_id not in self.state.in_place and self._covers_most(step_id, largest):
+            self._write_border(step_id, parts[0], largest)
+        else:
+            self._initialise(step_id, parts[0])
+
+    def _covers_most(self, step_id: int, part: _Part) -> bool:
+        """Whether a part of an update is one box, with at least half of the elements."""
+        step = self.steps[step_id]
+        is_box = part.place is not None and set(part.place.steps) <= {1}
+        is_large = 2 * self.steps[part.step_id].nbytes >= step.nbytes
+        return is_box and is_large and is_update(self.steps, step)
+
+    def _write_border(self, step_id: int, base: _Part, inner: _Part) -> None:
+        """Writes only those elements of an update's base that lie around the part `inner`."""
+        assert inner.place is not None
+        by_shape: dict[Shape, FusionGroup] = {}
+        for place, shape in _around(inner.place, self.steps[inner.step_id].shape, base.shape):
+            group = by_shape.get(shape) or by_shape.setdefault(shape, self.state.new_group(shape))
+            group.serves.add(step_id)
+            offset, index = (
+                placed(place, group.index, base.shape),
+                through_slice(place, group.index),
+            )
+            self.state.add_uses(group, group.write(base.slot, base.step_id, offset, index))
+
+    def _write(self, parts: Sequence[_Part], owner: int) -> None:
         """Parts of one shape share a group, since they tend to share their operands too."""
         state, by_shape = self.state, dict[Shape, FusionGroup]()
         for step_id, slot, place, whole in parts:
             group = by_shape.get(shape := self.steps[step_id].shape)
             if group is None or len(group.writes) >= state.limits.buffers // 3:
                 group = by_shape[shape] = state.new_group(shape)
+            group.serves.add(owner)
             offset = None if place is None else placed(place, group.index, whole)
             state.add_uses(group, group.write(slot, step_id, offset))
 
-    def _initialise(self, step_id: int, base: _Part, first: int) -> None:
-        """Writes the tensor that the groups from `first` on update.
-
-        If that only copies a loop's carry to its next value, `in_place` may later drop the copy.
-        """
-        state, number, source = (
-            self.state,
-            base.slot.number,
-            self.state.behind_reshapes(base.step_id),
-        )
-        self._write([base])
-        step = self.steps[step_id]
-        is_carry = (
-            self.steps[source].op == Input(number) and self.steps[source].nbytes == step.nbytes
-        )
-        in_order = base.place is None or set(base.place.steps) <= {1}
-        if not (base.slot.kind == "output" and number < self.carried and is_carry and in_order):
-            return
-        self._carry_copies[number] = state.groups[-1]
-        state.groups[-1].is_closed = True
-        readers = {source}
-        for later in range(source, step_id):
-            if not readers.isdisjoint(self.steps[later].operands):
-                readers.add(later)
-        # Updates that read the old value must be finished before the first of them is written.
-        early = readers.intersection(step.operands[1:])
-        if early and 2 * sum(self.steps[x].nbytes for x in early) <= step.nbytes:
-            state.stored.update(early)
-            for group in state.groups[first:]:
-                group.is_closed = True
-
-    def in_place(self) -> dict[int, FusionGroup]:
-        """The carries that nothing reads after they are copied, each with its needless copy."""
-        last_reader: dict[Slot, int] = {}
-        for group in reversed(self.state.groups if self._carry_copies else []):
-            last_reader |= dict.fromkeys(group.sources().values(), group.number)
-        copies = self._carry_copies.items()
-        return {k: copy for k, copy in copies if last_reader[Slot("input", k)] == copy.number}
+    def _initialise(self, owner: int, base: _Part) -> None:
+        """Writes the tensor that `owner` goes on to overwrite."""
+        self._write([base], owner)
+        self.state.groups[-1].is_closed |= owner in self.state.in_place
 
     def result(self, step_id: int, index: int) -> Slot:
         """Where a loop or a branch leaves its `index`th result."""
@@ -132,24 +142,46 @@ class Materialiser:
             op = self.steps[step_id].op
             assert isinstance(op, Control)
             steps, outputs = op.bodies[0].steps, op.bodies[0].outputs
-            self.results[step_id] = [self.state.temporary(steps[x].nbytes) for x in outputs]
+            self.results[step_id] = [self.state.temporary(steps[x]) for x in outputs]
         return self.results[step_id][index]
 
     def control(self, step_id: int, op: Control) -> None:
         """Adds a loop or a branch, and before a loop the groups that write its initial carry."""
-        operands = list(map(self.state.behind_reshapes, self.steps[step_id].operands))
+        operands = [behind_reshapes(self.steps, x) for x in self.steps[step_id].operands]
         results = self.results.pop(step_id)
         carry = results if isinstance(op, Loop) else []
-        ops = (step.op for body in op.bodies for step in body.steps if step.nbytes)
-        read = {0, *(leaf.index for leaf in ops if isinstance(leaf, Input))}
+        steps = (
+            x for body in op.bodies for x, n in zip(body.steps, body.use_counts, strict=True) if n
+        )
+        read = {0, *(step.op.index for step in steps if isinstance(step.op, Input) and step.nbytes)}
         captured = {k: x for k, x in enumerate(operands) if k >= len(carry) and k in read}
+        origins = tuple(sorted(self.state.analysis.origins([step_id])))
+
+        has_flag = not (
+            isinstance(op, Loop)
+            and op.trips is not None
+            and self.steps[operands[0]].op == Constant(b"\1")
+            and op.body.steps[op.body.outputs[0]].op == Input(0)
+            and op.body.use_counts[op.body.outputs[0]] == 1
+        )
 
         def nested(slots: dict[int, Slot]) -> Nested:
             inputs = {number: slots[operand] for number, operand in captured.items()}
-            return Nested(op, dict(enumerate(carry)) | inputs, results)
+            return Nested(op, dict(enumerate(carry)) | inputs, results, has_flag, origins)
 
         OpaqueGroup(self.state, list(captured.values()), nested)
-        initial = zip(operands, carry, strict=False)
-        self._write(
-            [_Part(operand, slot) for operand, slot in initial if self.steps[operand].nbytes]
-        )
+        parts = [_Part(x, slot) for x, slot in zip(operands, carry, strict=False)][not has_flag :]
+        for part in parts:
+            if self.steps[part.step_id].nbytes > SMALL_BYTES:
+                self._initialise(step_id, part)
+        self._write([x for x in parts if 0 < self.steps[x.step_id].nbytes <= SMALL_BYTES], step_id)
+
+
+def _around(inner: Slice, inner_shape: Shape, shape: Shape) -> Iterator[tuple[Slice, Shape]]:
+    """Disjoint boxes that, with the box `inner`, cover `shape`."""
+    for axis, start in enumerate(inner.starts):
+        for first, stop in ((0, start), (start + inner_shape[axis], shape[axis])):
+            if first < stop:
+                starts = (*inner.starts[:axis], first, *(0,) * (len(shape) - axis - 1))
+                lengths = (*inner_shape[:axis], stop - first, *shape[axis + 1 :])
+                yield Slice(starts, inner.steps), lengths

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import innermost
-from gpudsl.compiler.lower.ops import CustomCall
+from gpudsl.compiler.lower.ops import CustomKernel
 from gpudsl.graph.primitives import Constant
 
 
@@ -94,10 +94,10 @@ def nest(kernel: k.Kernel) -> Loop:
     return build(None)
 
 
-def render(kernel: k.Kernel | CustomCall) -> str:
+def render(kernel: k.Kernel | CustomKernel) -> str:
     """The nest as text."""
     if not isinstance(kernel, k.Kernel):
-        return kernel.summary()
+        return kernel.render()
     return "\n".join(_lines(kernel, nest(kernel)))
 
 
@@ -110,9 +110,10 @@ def _lines(kernel: k.Kernel, loop: Loop) -> Iterator[str]:
             yield f"{'parallel' if item.axis in kernel.grid else 'for'} i{item.axis} < {bound}:"
             yield from ("  " + line for line in _lines(kernel, item))
         else:
-            yield f"v{item}: {kernel.values[item].dtype} = {_format(kernel.values[item])}"
+            yield f"v{item}: {kernel.values[item].dtype} = {format_value(kernel.values[item])}"
     for value_id in loop.folds:
-        yield f"v{value_id}: {kernel.values[value_id].dtype} <- {_format(kernel.values[value_id])}"
+        fold = kernel.values[value_id]
+        yield f"v{value_id}: {fold.dtype} <- {format_value(fold)}"
     if loop.fills is not None:
         table, (operand,), _ = kernel.values[loop.fills]
         assert isinstance(table, k.Table)
@@ -121,7 +122,8 @@ def _lines(kernel: k.Kernel, loop: Loop) -> Iterator[str]:
         yield f"buffer{buffer}[{offset}] = v{value}"
 
 
-def _format(value: k.Value) -> str:
+def format_value(value: k.Value) -> str:
+    """An expression as text."""
     operands = ", ".join(f"v{operand}" for operand in value.operands)
     match value.op:
         case k.Scalar(number):
@@ -143,6 +145,8 @@ def _format(value: k.Value) -> str:
             return f"{operands}.{number}"
         case k.Position(offset):
             return str(offset)
+        case k.Within(offset, length):
+            return f"0 <= {offset} < {length}"
         case k.Table(size=size):
             return f"table({size})"
         case k.Lookup(offset):

@@ -1,5 +1,6 @@
 """Outlines a finished fusion group: makes it a kernel of its own, and the launch that calls it."""
 
+import math
 from dataclasses import replace
 
 from gpudsl.base.dtypes import BOOL, I64, is_integer
@@ -7,9 +8,9 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.group import Definition, Element, FusionGroup, Synthetic
 from gpudsl.compiler.fusion.indices import BUFFER, offset_of
 from gpudsl.compiler.fusion.launches import Launch, Slot
-from gpudsl.compiler.lower.ops import ProgramResult
+from gpudsl.compiler.lower.ops import ProgramResult, ScalarArgument
 from gpudsl.graph.graph import Path
-from gpudsl.graph.primitives import Constant, Parameter
+from gpudsl.graph.primitives import Constant
 
 # An integer constant on the right of these is part of the code, which it makes much shorter.
 # Any other is an argument, because constants are often lengths, and those must not recompile.
@@ -40,7 +41,8 @@ def _origins(group: FusionGroup) -> tuple[Path, ...]:
     origins = group.analysis.origins
     work = [x for x in group.definitions if x.operands and isinstance(x.value, Element)]
     viewed = origins(x.value.step_id for x in work if x.source is None) - origins(group.sources())
-    return tuple(sorted(viewed | origins(x.value.step_id for x in work if x.source is not None)))
+    computed = viewed | origins(x.value.step_id for x in work if x.source is not None)
+    return tuple(sorted(computed or origins(group.serves)))
 
 
 class _Outliner:
@@ -48,8 +50,9 @@ class _Outliner:
 
     def __init__(self, group: FusionGroup) -> None:
         self.steps, self.values = group.steps, k.Values()
+        self.axes, self.is_piecewise = group.axes, group.is_piecewise
         self.buffers: dict[Slot, int] = {}
-        self.scalars: dict[int, tuple[Constant | Parameter, int]] = {}  # By step.
+        self.scalars: dict[int, tuple[ScalarArgument, int]] = {}  # By step.
         self.literals: dict[int, Constant] = {}  # The values that are integer constants.
 
     def buffer(self, slot: Slot) -> int:
@@ -64,16 +67,20 @@ class _Outliner:
                 return self.buffer(source)
             case Slot():
                 assert isinstance(value, Element)
-                return add(k.Read(self.buffer(source), offset_of(value.index, shape)), (), dtype)
+                size = math.prod(shape) if self.is_piecewise else None
+                read = k.Read(self.buffer(source), offset_of(value.index, shape), size)
+                return add(read.narrowed(self.axes), (), dtype)
             case None if operands:
                 return operands[0]
             case None:
-                assert isinstance(op, Constant | Parameter)
+                assert isinstance(op, ScalarArgument)
                 _, number = self.scalars.setdefault(value.step_id, (op, len(self.scalars)))
                 scalar = add(k.Scalar(number), (), dtype)
                 if isinstance(op, Constant) and is_integer(dtype):
                     self.literals[scalar] = op
                 return scalar
+            case k.Position() | k.Within():
+                return add(source, (), I64 if isinstance(source, k.Position) else BOOL)
             case k.Pick():
                 return add(source, (self._run(definition, operands),), dtype)
             case k.Gather() | k.Scatter():

@@ -7,17 +7,26 @@ from dataclasses import replace
 from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.fusion.kernel import (
     ADDRESSED,
+    Apply,
     Combine,
     Fold,
     Kernel,
+    Read,
+    Scatter,
     Table,
     Values,
+    Within,
     Write,
 )
 
 
 def simplify_loops(kernel: Kernel) -> Kernel:
     """An equal kernel with no unrolled axis, in which each fold has exactly one axis."""
+    return unroll(coalesce(kernel))
+
+
+def coalesce(kernel: Kernel) -> Kernel:
+    """An equal kernel in which axes that are contiguous for every access have become one."""
     nests = [op.axes for op, _, _ in kernel.values if isinstance(op, Fold | Table)]
     # The emitter of a contraction needs its columns to stay an axis of their own.
     contracts = any(isinstance(op, Fold) and op.contraction for op, _, _ in kernel.values)
@@ -25,7 +34,7 @@ def simplify_loops(kernel: Kernel) -> Kernel:
         for outer, inner in itertools.pairwise(nest):
             if _contiguous(kernel, outer, inner):
                 kernel = _coalesce(kernel, outer, inner)
-    return _unroll(kernel)
+    return kernel
 
 
 def _offsets(kernel: Kernel) -> Iterator[Affine]:
@@ -70,7 +79,7 @@ def _coalesce(kernel: Kernel, outer: int, inner: int) -> Kernel:
     return Kernel(tuple(axes), grid, tuple(values), writes)
 
 
-def _unroll(kernel: Kernel) -> Kernel:
+def unroll(kernel: Kernel) -> Kernel:
     """Copies each value once for each setting of the unrolled axes that it depends on."""
     values = Values()
     depends: list[list[int]] = []
@@ -122,4 +131,26 @@ def _unroll(kernel: Kernel) -> Kernel:
         for setting in settings(unrolled)
     )
     grid = tuple(axis for axis in kernel.grid if axis not in unrolled)
-    return Kernel(kernel.axes, grid, values.done(), writes)
+    unrolled_kernel = Kernel(kernel.axes, grid, values.done(), writes)
+    is_piecewise = any(isinstance(op, Within) for op, _, _ in kernel.values)
+    return _resolve_pieces(unrolled_kernel) if is_piecewise else unrolled_kernel
+
+
+def _resolve_pieces(kernel: Kernel) -> Kernel:
+    """Drops each part of an assembly that, after unrolling, is known not to be chosen."""
+    same = list(range(len(kernel.values)))  # The value that each one is known to equal.
+    for value_id, (op, operands, _) in enumerate(kernel.values):
+        test = kernel.values[operands[0]].op if op == Apply("where") else None
+        if isinstance(test, Within) and not test.offset.terms:
+            same[value_id] = same[operands[1 if 0 <= test.offset.constant < test.length else 2]]
+    live = {same[write.value] for write in kernel.writes}
+    for value_id, (op, operands, _) in reversed(list(enumerate(kernel.values))):
+        if value_id in live or isinstance(op, Scatter):
+            live.update([value_id, *(same[operand] for operand in operands)])
+    values, new = Values(), dict[int, int]()
+    for value_id in sorted(live):
+        op, operands, dtype = kernel.values[value_id]
+        op = op.narrowed(kernel.axes) if isinstance(op, Read) else op
+        new[value_id] = values.add(op, tuple([new[same[x]] for x in operands]), dtype)
+    writes = tuple(write._replace(value=new[same[write.value]]) for write in kernel.writes)
+    return kernel._replace(values=values.done(), writes=writes)

@@ -1,16 +1,16 @@
 """What fusion keeps track of as it walks a graph backwards: groups, buffers and pending uses."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import TypeAlias
 
 from gpudsl.compiler.fusion.group import Element, FusionGroup
 from gpudsl.compiler.fusion.indices import Index
-from gpudsl.compiler.fusion.launches import Slot
+from gpudsl.compiler.fusion.launches import Slot, Storage
+from gpudsl.compiler.fusion.updates import Updates
 from gpudsl.compiler.hardware import Limits
 from gpudsl.compiler.lower.facts import Analysis
-from gpudsl.graph.graph import Shape
-from gpudsl.graph.primitives import Reshape
+from gpudsl.graph.graph import Shape, Step
 
 Uses: TypeAlias = dict[FusionGroup, list[Index]]  # Which groups need a step, and at which indices.
 
@@ -20,24 +20,20 @@ class FusionState:
 
     Attributes:
         groups: In reverse order of execution.
-        temporaries: The bytes of each buffer that fusion has added.
+        temporaries: The buffers that fusion has added.
         uses: For each step that has yet to be placed, an ordered set of its uses.
-        stored: The steps that must go to a buffer.
+        owned: The numbers of the inputs that may be overwritten.
+        in_place: The updates, loops and branches that may overwrite their base.
     """
 
-    def __init__(self, analysis: Analysis, limits: Limits) -> None:
-        self.analysis, self.limits = analysis, limits
-        self.steps, self.facts = analysis.steps, analysis.facts
+    def __init__(self, updates: Updates, limits: Limits, owned: Set[int]) -> None:
+        self.analysis, self.limits = Analysis(updates.graph), limits
+        self.steps, self.facts = self.analysis.steps, self.analysis.facts
+        self.analysis.stored |= updates.stored
+        self.in_place, self.owned = updates.in_place, owned
         self.groups: list[FusionGroup] = []
-        self.temporaries: list[int] = []
+        self.temporaries: list[Storage] = []
         self.uses: dict[int, dict[tuple[FusionGroup, Index], None]] = defaultdict(dict)
-        self.stored = set(analysis.stored)
-
-    def behind_reshapes(self, step_id: int) -> int:
-        """The step that holds the same bytes as `step_id`, and is no `Reshape`."""
-        while isinstance(self.steps[step_id].op, Reshape):
-            (step_id,) = self.steps[step_id].operands
-        return step_id
 
     def add_uses(self, group: FusionGroup, *elements: Element) -> None:
         """Records that `group` needs these elements."""
@@ -49,9 +45,9 @@ class FusionState:
         self.groups.append(FusionGroup(self.analysis, self.limits, shape, len(self.groups)))
         return self.groups[-1]
 
-    def temporary(self, nbytes: int) -> Slot:
-        """A new buffer."""
-        self.temporaries.append(nbytes)
+    def temporary(self, step: Step) -> Slot:
+        """A new buffer, for the value of `step`."""
+        self.temporaries.append(Storage(step.nbytes, step.dtype))
         return Slot("temporary", len(self.temporaries) - 1)
 
     def load(self, step_id: int, uses: Uses, buffer: Slot | None, copies: Sequence[Slot]) -> None:
@@ -62,6 +58,10 @@ class FusionState:
         for slot in copies:
             group = self.new_group(self.steps[step_id].shape)
             uses[group].append(group.write(slot, step_id).index)
+            # The linker drops the copy of a buffer that can be given up, if it does nothing else.
+            group.is_closed = buffer is not None and (
+                buffer.kind != "input" or buffer.number in self.owned
+            )
         for group, indices in uses.items():
             for index in indices:
                 group.read(Element(step_id, index), buffer)

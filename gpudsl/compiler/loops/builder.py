@@ -157,12 +157,16 @@ class _Block(NamedTuple):
 
 
 class Accumulator:
-    """A mutable register, which carries a value around a loop or out of a branch."""
+    """A mutable register, which carries a value around a loop or out of a branch.
 
-    def __init__(self, initial: Term) -> None:
-        self._builder = initial.builder
-        self._term = self._builder.register(initial.dtype, initial.lanes)
-        self.set(initial)
+    With `outside_block` it is declared just before the current block, and `initial` is a literal.
+    """
+
+    def __init__(self, initial: Term, *, outside_block: bool = False) -> None:
+        self._builder = b = initial.builder
+        depth = len(b.blocks) - 1 - outside_block
+        self._term = b.register(initial.dtype, initial.lanes, depth)
+        b.blocks[depth].statements.append(ir.Assign(self._term.register, initial.operand))
 
     def get(self) -> Term:
         """Its value at the current point."""

@@ -17,7 +17,7 @@ def prune(body: ir.Body, used: set[ir.Operand | None]) -> ir.Body:
                 continue
             case ir.Let(operands=operands) | ir.Extern(operands=operands):
                 used.update(operands)
-            case ir.Load(_, access):
+            case ir.Load(_, access) | ir.Prefetch(access):
                 used.update(access[1:4])
             case ir.Store(access, value):
                 used.update((*access[1:4], value))

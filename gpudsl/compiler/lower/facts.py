@@ -69,6 +69,13 @@ def behind_views(steps: Sequence[Step], step_id: int) -> int:
     return step_id
 
 
+def behind_reshapes(steps: Sequence[Step], step_id: int) -> int:
+    """The step that holds the same bytes as `step_id`, and is no `Reshape`."""
+    while isinstance(steps[step_id].op, Reshape):
+        (step_id,) = steps[step_id].operands
+    return step_id
+
+
 def squeezed(shape: Shape) -> Shape:
     """`shape` without its axes of length 1."""
     return tuple(size for size in shape if size != 1)

@@ -1,17 +1,50 @@
-"""The lowered operations, which replace `Call`, `Reduce`, `Run`, `Scan` and `Sort` for fusion."""
+"""The lowered operations: those that the compiler's passes make for fusion."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from gpudsl.base.dtypes import I64
 from gpudsl.base.errors import require
 from gpudsl.base.integers import ceil_div
 from gpudsl.graph.graph import TensorType
-from gpudsl.graph.primitives import Attributes, Combine, LoweredOp, Monoid
+from gpudsl.graph.primitives import (
+    Attributes,
+    Combine,
+    Constant,
+    LoweredOp,
+    Monoid,
+    Parameter,
+    Scatter,
+)
 from gpudsl.passes.divergence import Divergence, divergence_of
 from gpudsl.passes.kernel_inlining import FlatProgram
+
+
+@dataclass(frozen=True, slots=True)
+class Counter(LoweredOp):
+    """How many of its `trips` passes a loop has made. That loop lies within `depth` others."""
+
+    depth: int
+    trips: int
+
+    def result_type(self, operands: Sequence[TensorType]) -> TensorType:
+        require(not operands, "it has no operands")
+        return (), I64
+
+
+ScalarArgument: TypeAlias = Constant | Parameter | Counter  # A kernel is given these by value.
+
+
+@dataclass(frozen=True, slots=True)
+class Undefined(LoweredOp):
+    """An int64 matrix that may hold anything, and so costs nothing to make. Scatters fill it."""
+
+    shape: tuple[int, int]
+
+    def result_type(self, operands: Sequence[TensorType]) -> TensorType:
+        return self.shape, I64
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,11 +146,49 @@ class PrivatisedScatter(LoweredOp):
         return operands[0]
 
 
-class CustomCall(LoweredOp):
-    """A kernel that fusion cannot look into, for which the schedule has an emitter of its own.
+@dataclass(frozen=True, slots=True)
+class UniqueScatter(LoweredOp):
+    """A `Scatter` in which no position that is in range occurs twice, so any order will do.
 
-    It is given a buffer for each operand, and then one for its result.
+    The updates may have a wider dtype than the matrix. They are then combined in that.
     """
+
+    combine: Combine
+
+    def result_type(self, operands: Sequence[TensorType]) -> TensorType:
+        ((_, width), _), ((count,), index_dtype), (shape, _) = operands
+        require((shape, index_dtype) == ((count, width), I64), "its updates do not fit")
+        return operands[0]
+
+
+@dataclass(frozen=True, slots=True)
+class DynamicUpdate(LoweredOp):
+    """Combines the third operand into a strided view of the first, a matrix.
+
+    The second is an int64 scalar. The view starts that many rows after the element `offset`, and
+    has these `strides`, in elements. Nothing changes unless that scalar is in `range(length)`.
+    As in `UniqueScatter`, no element occurs twice, and the updates may have a wider dtype.
+    """
+
+    combine: Combine
+    offset: int
+    strides: tuple[int, ...]
+    length: int
+
+    def result_type(self, operands: Sequence[TensorType]) -> TensorType:
+        ((rows, width), _), start, (shape, _) = operands
+        spans = [stride * (size - 1) for stride, size in zip(self.strides, shape, strict=True)]
+        low = self.offset + sum(span for span in spans if span < 0)
+        high = low + sum(map(abs, spans)) + (self.length - 1) * width
+        require(start == ((), I64) and 0 <= low <= high < rows * width, "its view does not fit")
+        return operands[0]
+
+
+AnyScatter: TypeAlias = Scatter | PrivatisedScatter | UniqueScatter | DynamicUpdate
+
+
+class CustomKernel(ABC):
+    """A kernel for which the schedule has an emitter of its own."""
 
     __slots__ = ()
 
@@ -125,6 +196,19 @@ class CustomCall(LoweredOp):
     def summary(self) -> str:
         """Its extents and its work, on one line."""
 
+    def render(self) -> str:
+        """Its loops as text."""
+        return self.summary()
+
     @abstractmethod
     def footprint(self) -> int:
         """The bytes that it reads and writes."""
+
+
+class CustomCall(CustomKernel, LoweredOp):
+    """A kernel that fusion cannot look into.
+
+    It is given a buffer for each operand, and then one for its result.
+    """
+
+    __slots__ = ()

@@ -3,51 +3,126 @@
 On a CPU each thread may get a private copy of the result. On a GPU the updates are sorted by
 position and combined by a segmented scan. Each row of the result then finds its own last update by
 binary search.
+
+A few updates of a large matrix are merged among themselves and then applied in place, so that no
+step passes over the whole matrix.
 """
 
 from functools import partial
 
 import numpy as np
 
-from gpudsl.base.dtypes import F32, F64, U64
+from gpudsl.base.dtypes import F32, F64, I64, U64, is_float
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.hardware import Limits
-from gpudsl.compiler.lower.ops import PrivatisedScatter
+from gpudsl.compiler.lower.facts import behind_reshapes
+from gpudsl.compiler.lower.ops import DynamicUpdate, PrivatisedScatter, Undefined, UniqueScatter
 from gpudsl.compiler.lower.scans import GROUP, identity, totals
 from gpudsl.compiler.lower.sorts import argsort
 from gpudsl.graph import node
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.node import Node, apply
-from gpudsl.graph.primitives import OPERATION_OF, Scatter
+from gpudsl.graph.primitives import OPERATION_OF, Map, Scatter
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.passes.tree_reduction import Values, scan
 
 _MOST_COPIES = 16
 _UPDATES_PER_ROW = 8  # For each private copy, or it would cost more than it saves.
+_ROWS_PER_UPDATE = 4  # With fewer, a pass over the whole matrix costs no more than the updates.
 _SHORT_SCATTER = 64  # A float32 sum of no more terms than this is accurate enough when serial.
 
 
 def lower_scatters(graph: Graph, limits: Limits) -> Graph:
-    """`graph` with only such scatters as one thread does in order."""
+    """`graph` with only such scatters as one thread does in order, or as need no order."""
 
     def lower(rewriter: Rewriter, step: Step) -> Replacement:
         assert isinstance(step.op, Scatter)
-        (count,) = rewriter.steps[step.operands[1]].shape
-        if not (count and step.nbytes):
+        if not (rewriter.steps[step.operands[1]].nbytes and step.nbytes):
             return step.operands[0]
-        if count == 1:
-            return None
-        algorithm = _privatised if limits.long_tasks else _by_sorting
-        return rewriter.expand(partial(algorithm, step.op, limits), *step.operands)[0]
+        return rewriter.expand(partial(_scatter, step.op, limits), *step.operands)[0]
 
-    return rewrite(graph, [Rule(Scatter, lower)])
+    def keep_narrow(rewriter: Rewriter, step: Step) -> Replacement:
+        """Turns `narrow(scatter(widen(x)))` into a scatter of wide updates into `x` itself."""
+        old = rewriter.source.steps
+        if step.op != Map("cast") or not step.nbytes:
+            return None
+        op, operands, shape, wide = old[behind_reshapes(old, old[rewriter.position].operands[0])]
+        if not isinstance(op, Scatter | DynamicUpdate) or not old[operands[1]].nbytes:
+            return None
+        widening = old[behind_reshapes(old, operands[0])]
+        if widening.op != Map("cast") or old[widening.operands[0]].dtype != step.dtype:
+            return None
+        if is_float(wide) != is_float(step.dtype) or not np.can_cast(step.dtype, wide):
+            return None
+        x, *rest = map(rewriter.replacement, (*widening.operands, *operands[1:]))
+        if isinstance(op, DynamicUpdate):
+            result = rewriter.add(op, [rewriter.reshape(x, shape), *rest], shape, step.dtype)
+        elif _is_sparse(shape[0], old[operands[1]].shape[0]):
+            sparse = partial(_sparse, op, limits)
+            (result,) = rewriter.expand(sparse, rewriter.reshape(x, shape), *rest)
+        else:
+            return None
+        return rewriter.reshape(result, step.shape)
+
+    if graph.op_types.isdisjoint((Scatter, DynamicUpdate)):
+        return graph
+    return rewrite(graph, [Rule(Scatter, lower), Rule(Map, keep_narrow)])
+
+
+def _is_sparse(rows: int, count: int) -> bool:
+    return count == 1 or count * _ROWS_PER_UPDATE <= rows
+
+
+def _scatter(op: Scatter, limits: Limits, x: Node, positions: Node, updates: Node) -> list[Node]:
+    (rows, _), (count,) = x.shape, positions.shape
+    if not limits.long_tasks:
+        algorithm = _sparse if _is_sparse(rows, count) else _by_sorting
+        return algorithm(op, limits, x, positions, updates)
+    if x.dtype != F32 or op.combine not in ("sum", "prod") or count <= _SHORT_SCATTER:
+        return _privatised(op, limits, x, positions, updates)
+    if _is_sparse(rows, count):
+        return _sparse(op, limits, x, positions, node.cast(updates, F64))
+    (wide,) = _privatised(op, limits, node.cast(x, F64), positions, node.cast(updates, F64))
+    return [node.cast(wide, F32)]
+
+
+def _sparse(op: Scatter, limits: Limits, x: Node, positions: Node, updates: Node) -> list[Node]:
+    """Merges the updates of each row into its last one. The others get the position -1."""
+    (rows, _), (count,) = x.shape, positions.shape
+    if count > 1:
+        merge = _merged_by_table if limits.long_tasks else _merged_by_sorting
+        positions, updates, is_last = merge(op, limits, rows, positions, updates)
+        positions = apply("where", is_last, positions, -1)
+    return [Node(UniqueScatter(op.combine), (x, positions, updates), x.shape, x.dtype)]
+
+
+def _merged_by_table(
+    op: Scatter, limits: Limits, rows: int, positions: Node, updates: Node
+) -> tuple[Node, Node, Node]:
+    """A table with a place for each row, of which only those in use are written, finds the last."""
+    numbers, blank = node.iota(positions.shape[0]), Undefined((rows, 1))
+    table = Node(blank, (), blank.shape, I64)
+    table = node.scatter("set", table, positions, node.reshape(numbers, (*numbers.shape, 1)))
+    last = node.gather(node.reshape(table, (rows,)), positions, 0)
+    last = apply("where", apply("less", node.cast(positions, U64), rows), last, -1)
+    if op.combine != "set":
+        start = node.broadcast(identity(op.combine, updates.dtype), updates.shape)
+        (updates,) = _scatter(Scatter(op.combine), limits, start, last, updates)
+    return positions, updates, apply("equal", last, numbers)
+
+
+def _merged_by_sorting(
+    op: Scatter, limits: Limits, rows: int, positions: Node, updates: Node
+) -> tuple[Node, Node, Node]:
+    positions, updates = _sorted_and_scanned(op, limits, rows, positions, updates)
+    following = apply("add", node.iota(positions.shape[0]), 1)
+    differs = apply("not_equal", positions, node.gather(positions, following, 0))
+    is_end = apply("equal", following, positions.shape[0])
+    return positions, updates, apply("bitwise_or", differs, is_end)
 
 
 def _privatised(op: Scatter, limits: Limits, x: Node, positions: Node, updates: Node) -> list[Node]:
     count, width = updates.shape
-    if x.dtype == F32 and op.combine in ("sum", "prod") and count > _SHORT_SCATTER:
-        (wide,) = _privatised(op, limits, node.cast(x, F64), positions, node.cast(updates, F64))
-        return [node.cast(wide, F32)]
     most = min(
         _MOST_COPIES, count * width // limits.serial_work, count // (_UPDATES_PER_ROW * x.shape[0])
     )
@@ -62,8 +137,11 @@ def _privatised(op: Scatter, limits: Limits, x: Node, positions: Node, updates: 
     ]
 
 
-def _by_sorting(op: Scatter, limits: Limits, x: Node, positions: Node, updates: Node) -> list[Node]:
-    (rows, _), (count,) = x.shape, positions.shape
+def _sorted_and_scanned(
+    op: Scatter, limits: Limits, rows: int, positions: Node, updates: Node
+) -> tuple[Node, Node]:
+    """The positions in order, and each update combined with the earlier ones of its position."""
+    (count,) = positions.shape
     if not op.ascending:
         inside = apply("minimum", node.cast(positions, U64), rows)  # Negative ones become `rows`.
         keys = node.reshape(inside, (1, count))
@@ -72,6 +150,12 @@ def _by_sorting(op: Scatter, limits: Limits, x: Node, positions: Node, updates: 
         updates = node.gather(updates, order, 0)
     if op.combine != "set":
         updates = _segmented_scan(OPERATION_OF[op.combine], positions, updates)
+    return positions, updates
+
+
+def _by_sorting(op: Scatter, limits: Limits, x: Node, positions: Node, updates: Node) -> list[Node]:
+    rows = x.shape[0]
+    positions, updates = _sorted_and_scanned(op, limits, rows, positions, updates)
     last = _last_not_above(positions, node.iota(rows))
     found = apply("equal", node.gather(positions, last, 0), node.iota(rows))
     new = node.gather(updates, last, 0)

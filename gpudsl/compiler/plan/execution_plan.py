@@ -6,20 +6,21 @@ launches, and the layout of the temporaries. The disk cache and bundles store it
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeAlias
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
 
-from gpudsl.compiler.fusion.launches import Slot
+from gpudsl.compiler.fusion.launches import Copy, Slot
 from gpudsl.compiler.loops import ir
-from gpudsl.compiler.plan.memory import Workspace
+from gpudsl.compiler.lower.ops import ScalarArgument
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
 from gpudsl.graph.graph import Path, TensorType
-from gpudsl.graph.primitives import Constant, Parameter
 from gpudsl.passes.bounds_checks import FaultSite
 
 # A bundle whose plan has another version is compiled again from its graph. Raise this when a
 # record in a plan changes, or the calling convention of kernels or of the native runtime, or the
 # numbering of the scalars that float64 legalisation adds.
-VERSION = 2
+VERSION = 3
 
 
 class KernelSource(NamedTuple):
@@ -47,32 +48,57 @@ class PlannedLaunch(NamedTuple):
         steps: The steps of the user's graph that it computes, in whole or in part.
         nbytes: An estimate of its memory traffic.
         loops: Its loop nest as text. Only a plan that is made for `explain` has it.
+        copy: Given if all that it does is to copy a buffer.
         arguments: The kernel's parameters, which index `buffers` and `scalars`.
     """
 
     kernel: str | LibraryRoutine
     buffers: tuple[Slot, ...]
-    scalars: tuple[Parameter | Constant, ...]
+    scalars: tuple[ScalarArgument, ...]
     summary: str
     emitter: str
     steps: tuple[Path, ...]
     nbytes: int
     loops: str
+    copy: Copy | None
     arguments: tuple[ir.Argument, ...] = ()
     tasks: int = 1
     threads: int = 1
 
 
-class Repeat(NamedTuple):
-    """A loop: while `flag` is true, runs `body` and then swaps each pair of `double_buffers`.
+class Wavefront(NamedTuple):
+    """Says that the launches of a loop may overlap, block by block. skewing.py has the rule.
 
-    `trips` is the trip count, where that is known. A fault may end the loop sooner.
+    Attributes:
+        stages: How many launches to overlap, so that their blocks fit the cache.
+        blocks: How many there are. Each task of a launch is one.
+        firsts: For each launch of the body, the block that is its first task.
     """
 
-    flag: Slot
+    stages: int
+    blocks: int
+    firsts: tuple[int, ...]
+
+
+class Repeat(NamedTuple):
+    """A loop: runs `body` while `flag` is true, and at most `trips` times. It has one or both.
+
+    A launch within it may take the number of the pass, as a `Counter`. If it `is_slow`, a pass
+    takes so long that a host should not queue the next one behind it.
+    """
+
+    flag: Slot | None
     trips: int | None
     body: Order
-    double_buffers: tuple[tuple[int, int], ...]
+    is_slow: bool = False
+    wavefront: Wavefront | None = None
+
+
+class Swap(NamedTuple):
+    """The two temporaries with these numbers exchange their memory."""
+
+    one: int
+    other: int
 
 
 class Choose(NamedTuple):
@@ -82,7 +108,56 @@ class Choose(NamedTuple):
     sides: tuple[Order, ...]
 
 
-Order: TypeAlias = tuple[int | Repeat | Choose, ...]  # An int indexes `ExecutionPlan.launches`.
+Item: TypeAlias = int | Repeat | Choose | Swap  # An int indexes `ExecutionPlan.launches`.
+Order: TypeAlias = tuple[Item, ...]
+
+
+def walk(order: Order) -> Iterator[Item]:
+    """Each item, followed by those within it."""
+    pending = list(reversed(order))
+    while pending:
+        yield (item := pending.pop())
+        for body in reversed(bodies_of(item)):
+            pending += reversed(body)
+
+
+def nesting(order: Order) -> Iterator[tuple[tuple[int, str], ...]]:
+    """For each launch, the loops and branches around it: a number for each, and its heading."""
+    numbers = itertools.count()
+
+    def visit(order: Order, within: tuple[tuple[int, str], ...]) -> Iterator[Any]:
+        for item in order:
+            if isinstance(item, int):
+                yield within
+            elif not isinstance(item, Swap):
+                number, headings = next(numbers), ["if", "else"]
+                if isinstance(item, Repeat):
+                    how = f", {item.wavefront.stages} launches at a time" if item.wavefront else ""
+                    headings = ["while" if item.trips is None else f"for {item.trips}{how}"]
+                for heading, body in zip(headings, bodies_of(item), strict=True):
+                    yield from visit(body, (*within, (number, heading)))
+
+    return visit(order, ())
+
+
+def flag_of(item: Item) -> list[Slot]:
+    """The buffer that a loop or a branch tests, if the item has one."""
+    return [item.flag] if isinstance(item, Repeat | Choose) and item.flag else []
+
+
+def bodies_of(item: Item) -> tuple[Order, ...]:
+    """The body of a loop, or the sides of a branch."""
+    return (
+        (item.body,) if isinstance(item, Repeat) else item.sides if isinstance(item, Choose) else ()
+    )
+
+
+class Workspace(NamedTuple):
+    """The offset and the size of each temporary, and the total size, all in bytes."""
+
+    starts: dict[int, int]
+    sizes: list[int]
+    size: int
 
 
 class ExecutionPlan(NamedTuple):
@@ -91,7 +166,7 @@ class ExecutionPlan(NamedTuple):
     Attributes:
         kernels: Each distinct kernel, once.
         order: When each launch runs.
-        double_buffers: The temporaries that loops swap after each iteration.
+        swapped: The temporaries that exchange their memory with others.
         flags: The temporaries that may hold the condition of a loop or a branch.
         outputs: Those of the graph. If the graph can fail, one more follows: the fault.
         fault_sites: What each number of a fault means.
@@ -101,7 +176,7 @@ class ExecutionPlan(NamedTuple):
     launches: tuple[PlannedLaunch, ...]
     order: Order
     workspace: Workspace
-    double_buffers: tuple[int, ...]
+    swapped: tuple[int, ...]
     flags: tuple[int, ...]
     outputs: tuple[TensorType, ...]
     fault_sites: tuple[FaultSite, ...] = ()

@@ -1,33 +1,42 @@
 """Links the launches of a graph, and of the loop and branch bodies in it, into one execution plan.
 
-Each body is fused alone, and numbers its own inputs, outputs and temporaries. The linker binds a
-body's inputs and outputs to the buffers around it, and renumbers all temporaries in one series.
-A loop reads its carry from one buffer and writes it to another, and the two are swapped after each
-iteration. A carry that fusion updates in place needs no such double buffer.
+It binds their buffers to memory, fuses or skews each loop that it can, has every kernel
+emitted and printed, and lays the temporaries out in a workspace.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
-from gpudsl.compiler.fusion.kernel import Kernel
-from gpudsl.compiler.fusion.launches import Fused, Launch, Nested, Slot
+from gpudsl.base.integers import ceil_div
+from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.fusion.affine import Affine, Axis
+from gpudsl.compiler.fusion.launches import Copy, Launch, Slot, Storage
 from gpudsl.compiler.fusion.nest import render
+from gpudsl.compiler.hardware import Limits, PastLimitError
 from gpudsl.compiler.loops import ir
-from gpudsl.compiler.lower.ops import CustomCall
+from gpudsl.compiler.lower.ops import CustomKernel
 from gpudsl.compiler.plan import execution_plan as plan
-from gpudsl.compiler.plan.memory import allocate
+from gpudsl.compiler.plan.buffers import Binder, Buffers, Fuse
+from gpudsl.compiler.plan.execution_plan import Choose, Item, Order, Repeat, Swap, flag_of, walk
+from gpudsl.compiler.plan.loop_fusion import Surroundings, fuse_loop
+from gpudsl.compiler.plan.memory import allocate, swap_classes
+from gpudsl.compiler.plan.skewing import skew
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
 from gpudsl.graph.graph import Graph
-from gpudsl.graph.primitives import Loop
+from gpudsl.graph.primitives import Input
+
+Emit: TypeAlias = Callable[
+    [k.Kernel | CustomKernel], tuple[k.Kernel | CustomKernel, ir.Routine | LibraryRoutine]
+]
 
 
 def link(
     graph: Graph,
-    fuse: Callable[[Graph, int], Fused],
-    schedule: Callable[
-        [Kernel | CustomCall], tuple[Kernel | CustomCall, ir.Routine | LibraryRoutine]
-    ],
+    fuse: Fuse,
+    emit: Emit,
     print_kernel: Callable[[ir.Routine], plan.KernelSource],
-    alignment: int,
+    limits: Limits,
     *,
     with_loops: bool,
 ) -> plan.ExecutionPlan:
@@ -35,101 +44,139 @@ def link(
 
     Args:
         graph: A lowered one.
-        fuse: Fuses the graph or a body, given how many of its inputs a loop carries.
-        schedule: Gives a fused kernel's simplified form and its routine. Equal kernels should
-            share one routine object, which is then printed once.
+        fuse: Fuses the graph or a body, given the inputs that it may overwrite.
+        emit: Gives a fused kernel's simplified form and its routine. Equal kernels should share one
+            routine object, which is then printed once.
         print_kernel: The back end's printer.
-        alignment: Of each temporary, in bytes.
+        limits: Those of the device.
         with_loops: Whether to fill in `PlannedLaunch.loops`.
     """
-    linker = _Linker(fuse)
-    order = linker.add(fuse(graph, 0), {})
-    scheduled = [schedule(launch.kernel) for launch in linker.launches]
+    inputs = {
+        x.op.index: Storage(x.nbytes, x.dtype) for x in graph.steps if isinstance(x.op, Input)
+    }
+    buffers = Buffers(fuse, inputs)
+    top = Binder(buffers, graph, {n: Slot("input", n) for n in inputs}, set(), in_loop=False)
+    uses = Counter([*buffers.used_by(top.order), *top.outputs])
+    order = _fuse_loops(top.order, 0, buffers, uses, emit, limits)
+    order = _with_outputs(order, top.outputs, buffers, graph)
+    numbers = [item for item in walk(order) if isinstance(item, int)]
+    used = [buffers.launches[number] for number in numbers]
+    order = _renumbered(order, {old: new for new, old in enumerate(numbers)})
+
+    scheduled = [emit(launch.kernel) for launch in used]
     routines = {id(x): x for _, x in scheduled if isinstance(x, ir.Routine)}
     sources = {key: print_kernel(routine) for key, routine in routines.items()}
     launches = []
-    for launch, (kernel, routine) in zip(linker.launches, scheduled, strict=True):
-        _, buffers, scalars, steps = launch
+    for (_, slots, scalars, steps, copy), (kernel, routine) in zip(used, scheduled, strict=True):
         loops = render(kernel) if with_loops else ""
-        rest = buffers, scalars, kernel.summary(), routine.emitter, steps, kernel.footprint(), loops
+        rest = (
+            slots,
+            scalars,
+            kernel.summary(),
+            routine.emitter,
+            steps,
+            kernel.footprint(),
+            loops,
+            copy,
+        )
         if isinstance(routine, LibraryRoutine):
             launches.append(plan.PlannedLaunch(routine, *rest))
         else:
             name, grid = sources[id(routine)].name, (routine.tasks, routine.threads)
             launches.append(plan.PlannedLaunch(name, *rest, routine.arguments, *grid))
-    pairs = linker.double_buffers
-    flags = linker.flags.union(*(pair for pair in pairs.items() if linker.flags & set(pair)))
+    classes, sizes = swap_classes(order), [storage.nbytes for storage in buffers.temporaries]
+    tested = (flag for item in walk(order) for flag in flag_of(item))
+    flags = {x for kind, n in tested if kind == "temporary" for x in classes.get(n, [n])}
     return plan.ExecutionPlan(
         tuple({source.name: source for source in sources.values()}.values()),
         tuple(launches),
         order,
-        allocate(linker.sizes, linker.uses, pairs, alignment),
-        (*pairs, *pairs.values()),
+        allocate(sizes, order, [launch.buffers for launch in used], limits.alignment),
+        tuple(sorted(classes)),
         tuple(sorted(flags)),
         tuple(graph.output_types),
     )
 
 
-class _Linker:
-    """Collects launches and temporaries.
+def _fuse_loops(
+    order: Order, depth: int, buffers: Buffers, uses: Counter[Slot], emit: Emit, limits: Limits
+) -> Order:
+    """`order` with the outermost loops that can be kernels made into those, and others skewed."""
+    items: list[Item] = []
+    for item in order:
+        if isinstance(item, Choose):
+            sides = [_fuse_loops(side, depth, buffers, uses, emit, limits) for side in item.sides]
+            items.append(item._replace(sides=tuple(sides)))
+        elif not isinstance(item, Repeat):
+            items.append(item)
+        elif fused := _as_kernel(item, depth, buffers, uses, emit, limits):
+            items += fused
+        elif limits.tile_bytes and (skewed := skew(item, buffers.launches, limits.tile_bytes)):
+            blocked = map(buffers.add, skewed[1])
+            body = tuple([next(blocked) if isinstance(x, int) else x for x in item.body])
+            items.append(item._replace(body=body, wavefront=skewed[0]))
+        else:
+            items.append(
+                item._replace(body=_fuse_loops(item.body, depth + 1, buffers, uses, emit, limits))
+            )
+    return tuple(items)
 
-    Attributes:
-        sizes: The bytes of each temporary.
-        uses: The temporaries used at each program point, in order.
-        double_buffers: For a temporary that a loop carries, the one that it is swapped with.
-        flags: The temporaries that hold the condition of a loop or a branch.
-    """
 
-    def __init__(self, fuse: Callable[[Graph, int], Fused]) -> None:
-        self._fuse = fuse
-        self.launches: list[Launch] = []
-        self.sizes: list[int] = []
-        self.uses: list[list[int]] = []
-        self.double_buffers: dict[int, int] = {}
-        self.flags: set[int] = set()
+def _as_kernel(
+    loop: Repeat, depth: int, buffers: Buffers, uses: Counter[Slot], emit: Emit, limits: Limits
+) -> Order | None:
+    inside = Counter(buffers.used_by((loop,)))
+    shared = {slot for slot, count in inside.items() if slot.kind == "input" or uses[slot] > count}
+    around = Surroundings(buffers.launches, buffers.storage, depth, shared, buffers.allocate)
+    if (fused := fuse_loop(loop, around, limits)) is None:
+        return None
+    try:
+        emit(fused.launch.kernel)
+    except PastLimitError:
+        return None
+    once: Order = (buffers.add(fused.launch), *fused.swaps)
+    if fused.chunk is None:
+        return once
+    return (
+        Repeat(loop.flag, loop.trips and ceil_div(loop.trips, fused.chunk), once, is_slow=True),
+    )
 
-    def add(self, fused: Fused, bindings: Mapping[Slot, Slot]) -> plan.Order:
-        """Adds a graph. `bindings` has the buffers of a body's inputs and outputs."""
-        first = len(self.sizes)
-        self.sizes += fused.temporaries
 
-        def resolve(slot: Slot) -> Slot:
-            is_own = slot.kind == "temporary"
-            return slot._replace(number=first + slot.number) if is_own else bindings.get(slot, slot)
+def _with_outputs(order: Order, results: Sequence[Slot], buffers: Buffers, graph: Graph) -> Order:
+    """Puts the plan's outputs in place of the temporaries `results`, or copies those that move."""
+    swapped, names, copies = swap_classes(order), {}, []
+    assert graph.origins is not None or not results
+    for number, result in enumerate(results):
+        output, (nbytes, dtype) = Slot("output", number), buffers.storage(result)
+        if result.number not in swapped:
+            names[result] = output
+            continue
+        size = nbytes // dtype.itemsize
+        axes, grid, offset = (
+            ((Axis(size, None),), (0,), Affine.of(0)) if size > 1 else ((), (), Affine())
+        )
+        kernel = k.Kernel(
+            axes, grid, (k.Value(k.Read(0, offset), (), dtype),), (k.Write(1, offset, 0),)
+        )
+        steps = tuple(sorted(graph.origins[graph.outputs[number]])) if graph.origins else ()
+        copies.append(
+            buffers.add(
+                Launch(kernel, (result, output), (), steps, Copy(nbytes, "double-buffered", ()))
+            )
+        )
+    return (*buffers.rename(order, names), *copies)
 
-        order: list[int | plan.Repeat | plan.Choose] = []
-        for item in fused.launches:
-            if isinstance(item, Nested):
-                inputs = {number: resolve(slot) for number, slot in item.inputs.items()}
-                nested = item._replace(inputs=inputs, results=list(map(resolve, item.results)))
-                order.append(self._add_control(nested))
-            else:
-                order.append(len(self.launches))
-                self.launches.append(item._replace(buffers=tuple(map(resolve, item.buffers))))
-                self._use(self.launches[-1].buffers)
-        return tuple(order)
 
-    def _add_control(self, nested: Nested) -> plan.Repeat | plan.Choose:
-        op, inputs, results = nested
-        flag, carried = inputs[0], len(results) if isinstance(op, Loop) else 0
-        fused = [self._fuse(body, carried) for body in op.bodies]
-        outputs, pairs = list(results), []
-        for number in sorted(set(range(carried)) - fused[0].in_place):
-            outputs[number] = Slot("temporary", len(self.sizes))
-            self.sizes.append(self.sizes[results[number].number])
-            pairs.append((results[number].number, outputs[number].number))
-        self.double_buffers.update(pairs)
-        if flag.kind == "temporary":
-            self.flags.add(flag.number)
-        bindings = {Slot("input", number): slot for number, slot in inputs.items()}
-        bindings |= {Slot("output", number): slot for number, slot in enumerate(outputs)}
-        # A use before the bodies and one after keep these live throughout.
-        self._use(bindings.values())
-        bodies = [self.add(body, bindings) for body in fused]
-        self._use(bindings.values())
-        if isinstance(op, Loop):
-            return plan.Repeat(flag, op.trips, bodies[0], tuple(pairs))
-        return plan.Choose(flag, tuple(bodies))
-
-    def _use(self, slots: Iterable[Slot]) -> None:
-        self.uses.append([slot.number for slot in slots if slot.kind == "temporary"])
+def _renumbered(order: Order, numbers: dict[int, int]) -> Order:
+    items: list[Item] = []
+    for item in order:
+        match item:
+            case Repeat():
+                items.append(item._replace(body=_renumbered(item.body, numbers)))
+            case Choose():
+                items.append(
+                    item._replace(sides=tuple([_renumbered(x, numbers) for x in item.sides]))
+                )
+            case _:
+                items.append(item if isinstance(item, Swap) else numbers[item])
+    return tuple(items)

@@ -2,47 +2,84 @@
 
 import bisect
 import sys
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Sequence
 
 from gpudsl.base.integers import ceil_div
+from gpudsl.compiler.fusion.launches import Slot
+from gpudsl.compiler.plan.execution_plan import (
+    Order,
+    Repeat,
+    Swap,
+    Workspace,
+    bodies_of,
+    flag_of,
+    walk,
+)
 
 
-class Workspace(NamedTuple):
-    """The offset and the size of each temporary, and the total size, all in bytes."""
+def swap_classes(order: Order) -> dict[int, list[int]]:
+    """For each temporary that is swapped, all those whose memory it may come to have."""
+    classes: dict[int, list[int]] = {}
+    for swap in (item for item in walk(order) if isinstance(item, Swap)):
+        one, other = (classes.get(number, [number]) for number in swap)
+        if one is not other:
+            classes |= dict.fromkeys(merged := one + other, merged)
+    return classes
 
-    starts: dict[int, int]
-    sizes: list[int]
-    size: int
+
+def _live_ranges(order: Order, buffers: Sequence[Sequence[Slot]]) -> dict[int, tuple[int, int]]:
+    """The first and the last program point at which each temporary is needed."""
+    classes, ranges = swap_classes(order), dict[int, tuple[int, int]]()
+    points: list[list[int]] = []
+
+    def use(numbers: Sequence[int]) -> None:
+        points.append(list(dict.fromkeys(x for n in numbers for x in classes.get(n, [n]))))
+        for number in points[-1]:
+            ranges[number] = ranges.get(number, (len(points),))[0], len(points)
+
+    def visit(order: Order) -> None:
+        for item in order:
+            if isinstance(item, Swap):
+                use(item)
+                continue
+            slots = buffers[item] if isinstance(item, int) else flag_of(item)
+            use([number for kind, number in slots if kind == "temporary"])
+            start = len(points)
+            for body in bodies_of(item):
+                visit(body)
+            if isinstance(item, Repeat):  # What comes from outside is needed in every pass.
+                inside = [x for used in points[start - 1 :] for x in used]
+                if item.wavefront:  # Its launches overlap, so all of their buffers do.
+                    ranges.update((x, (min(ranges[x][0], start), start)) for x in inside)
+                use([x for x in inside if ranges[x][0] <= start])
+
+    visit(order)
+    return ranges
 
 
 def allocate(
-    sizes: list[int],
-    uses: Sequence[Sequence[int]],
-    double_buffers: Mapping[int, int],
-    alignment: int,
+    sizes: list[int], order: Order, buffers: Sequence[Sequence[Slot]], alignment: int
 ) -> Workspace:
     """Gives each temporary the lowest gap that fits, from its first use to its last.
 
-    `uses` has the temporaries used at each program point. A loop's result may end up in either of
-    its double buffers, so a use of a key of `double_buffers` is a use of its value too.
+    `buffers` has those of each launch.
     """
-    used = [
-        list(dict.fromkeys([*direct, *(double_buffers[x] for x in direct if x in double_buffers)]))
-        for direct in uses
-    ]
-    last_use = {number: point for point, numbers in enumerate(used) for number in numbers}
+    born, dying = defaultdict(list), defaultdict(list)
+    for number, (first, last) in _live_ranges(order, buffers).items():
+        born[first].append(number)
+        dying[last].append(number)
     starts: dict[int, int] = {}
     gaps = [(0, sys.maxsize)]  # Sorted, and never touching. The last is above all that is live.
     padded = [ceil_div(max(1, size), alignment) * alignment for size in sizes]
-    for point, numbers in enumerate(used):
-        for number in (x for x in numbers if x not in starts):
+    for point in sorted({*born, *dying}):
+        for number in born[point]:
             size = padded[number]
             fit = next(k for k, (start, end) in enumerate(gaps) if end - start >= size)
             starts[number], end = gaps.pop(fit)
             if starts[number] + size < end:
                 gaps.insert(fit, (starts[number] + size, end))
-        for number in (x for x in numbers if last_use[x] == point):
+        for number in dying[point]:
             start, end = starts[number], starts[number] + padded[number]
             place = bisect.bisect(gaps, (start, end))
             if gaps[place][0] == end:

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
-from gpudsl.base.dtypes import I32, I64, U64, DType
+from gpudsl.base.dtypes import I32, I64, U16, U32, U64, DType, is_half
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.hardware import TINY
@@ -194,6 +195,24 @@ class EmitterContext(ABC):
         offsets = self.zero_inactive(self.lane_positions(op.offset, key) + shift)
         return b.access(memory, offsets, 0), offsets.lanes
 
+    def zero(self, dtype: DType) -> Term:
+        """A zero of any dtype."""
+        return self.builder.literal(0, U16 if is_half(dtype) else dtype).bitcast(dtype)
+
+    def within(self, value_id: int, offset: Affine, length: int) -> Term:
+        """Whether `offset` is in `range(length)`, compared in 32 bits if it fits those."""
+        b, vector = self.builder, self.vector
+        is_short = max(length, *map(abs, offset.bounds(self.kernel.axes))) < 2**30
+        dtype = U32 if is_short or b.index == U32 else U64
+        positions = self.position(offset, ("within", value_id)).convert(dtype)
+        if vector and (stride := offset.stride(vector.axis)):
+            positions += b.ramp(vector.lanes, dtype) * self.lane_stride(stride).convert(dtype)
+        return positions < b.size(("length", value_id), length).convert(dtype)
+
+    @abstractmethod
+    def speculative_read(self, value_id: int, op: k.Read, dtype: DType) -> Term:
+        """Evaluates a read whose lanes may lie outside its buffer."""
+
     def evaluate(self, value_id: int) -> Term:
         """Computes a value that has no loop or table of its own, from its operands."""
         b, (op, operands, dtype) = self.builder, self.kernel.values[value_id]
@@ -202,6 +221,10 @@ class EmitterContext(ABC):
                 return b.scalar(op, ir.ScalarArgument(number), dtype)
             case Constant():
                 return b.literal(op.value(dtype).item(), dtype)
+            case k.Read(_, _, int()):
+                return self.speculative_read(value_id, op, dtype)
+            case k.Within(offset, length):
+                return self.within(value_id, offset, length)
             case k.Read(buffer, offset):
                 access, lanes = self.buffer_access(buffer, offset, dtype)
                 return b.load(access, dtype, lanes)
@@ -241,13 +264,38 @@ class EmitterContext(ABC):
 
     def scatter(self, value_id: int, op: k.Scatter) -> None:
         """Applies one update of a scatter, unless its position is out of range."""
-        b, (_, operands, dtype) = self.builder, self.kernel.values[value_id]
-        position, value, _ = (self.terms[operand] for operand in operands)
+        position, value, _ = (self.terms[x] for x in self.kernel.values[value_id].operands)
+        if position.lanes > 1:
+            self._scatter_lanes(value_id, op, position, value)
+        else:
+            self._update(value_id, op, position, value)
+
+    def _scatter_lanes(self, value_id: int, op: k.Scatter, positions: Term, values: Term) -> None:
+        """Applies the update of each active lane by itself."""
+        vector, b = self.vector, self.builder
+        assert vector is not None
+        first, self.vector = self.index[vector.axis], None
+        for lane in range(vector.lanes):
+            self.index[vector.axis] = first + lane * vector.step
+            with nullcontext() if vector.count is None else b.when(vector.count > lane):
+                position, value = (
+                    x.extract(lane, 1) if x.lanes > 1 else x for x in (positions, values)
+                )
+                self._update(value_id, op, position, value)
+        self.index[vector.axis], self.vector = first, vector
+
+    def _update(self, value_id: int, op: k.Scatter, position: Term, value: Term) -> None:
+        b, dtype = self.builder, self.kernel.values[value_id].dtype
+
+        def cast(x: Term, dtype: DType) -> Term:
+            return x if x.dtype == dtype else self.arithmetic.apply("cast", [x], dtype)
+
         with b.when(position.bitcast(U64) < b.size(("rows", value_id), op.length).convert(U64)):
             access, lanes = self.indirect_access(value_id, op, position)
             if op.combine != "set":
-                (value,) = monoids.merge(op.combine, (b.load(access, dtype, lanes),), (value,))
-            b.store(access, value.splat(lanes))
+                old = cast(b.load(access, dtype, lanes), value.dtype)
+                (value,) = monoids.merge(op.combine, (old,), (value,))
+            b.store(access, cast(value, dtype).splat(lanes))
 
     def write(self, writes: Sequence[k.Write]) -> None:
         """Stores the kernel's results at the current point."""

@@ -5,7 +5,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from gpudsl.compiler.fusion.kernel import Kernel
 from gpudsl.compiler.hardware import Limits
-from gpudsl.compiler.lower.ops import CustomCall
+from gpudsl.compiler.lower.ops import CustomKernel
 from gpudsl.compiler.lower.reductions import ChooseChunk
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.rewrite import Replacement, Rewriter
@@ -46,5 +46,5 @@ class Schedule(NamedTuple, Generic[R]):
     limits: Limits
     choose_chunk: ChooseChunk
     general: Callable[[Kernel], R]
-    custom: Mapping[type[CustomCall], Callable[[Any], R]]
+    custom: Mapping[type[CustomKernel], Callable[[Any], R]]
     specialists: tuple[Specialist[R], ...]

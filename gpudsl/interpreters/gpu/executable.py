@@ -40,11 +40,12 @@ def _dispatch(launch: PlannedLaunch, source: KernelSource, function: Any) -> Unb
         match launch.arguments[index]:
             case ir.SizeArgument(value):
                 constants += (value % (1 << 8 * size)).to_bytes(size, "little")
-            case ir.ScalarArgument(number) if isinstance(x := launch.scalars[number], Constant):
-                constants += x.bits.ljust(size, b"\0")
             case ir.ScalarArgument(number):
-                patches.append((len(constants), launch.scalars[number].index))  # type: ignore[union-attr]
-                constants += bytes(size)
+                if isinstance(scalar := launch.scalars[number], Constant):
+                    constants += scalar.bits.ljust(size, b"\0")
+                else:
+                    patches.append((len(constants), scalar))
+                    constants += bytes(size)
     constants += bytes(-len(constants) % 8)
     slots = [launch.buffers[launch.arguments[k].number] for k in source.buffers]  # type: ignore[union-attr]
     label = f"{launch.emitter} kernel {launch.summary}"

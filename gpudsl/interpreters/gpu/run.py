@@ -7,9 +7,11 @@ import numpy as np
 
 from gpudsl.base.dtypes import U8
 from gpudsl.compiler.fusion.launches import Slot
-from gpudsl.compiler.plan.execution_plan import Choose, Order, Repeat
+from gpudsl.compiler.lower.ops import Counter
+from gpudsl.compiler.plan.execution_plan import Choose, Order, Repeat, Swap
 from gpudsl.compiler.plan.timing import Stopwatch
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
+from gpudsl.graph.primitives import Parameter
 from gpudsl.interpreters.gpu.driver import Dispatch, Driver, LibraryCall, Span
 
 # A loop of known length waits for the device only after this many launches. That bounds the queue,
@@ -20,12 +22,12 @@ _MOST_AHEAD = 1024
 class UnboundCommand(NamedTuple):
     """A command that lacks the buffers and scalars of a run.
 
-    Each of `patches` is an offset in its constants, and the number of the scalar that goes there.
+    Each of `patches` is an offset in its constants, and the scalar that goes there.
     """
 
     command: Dispatch | LibraryRoutine
     slots: list[Slot]
-    patches: list[tuple[int, int]]
+    patches: list[tuple[int, Parameter | Counter]]
 
 
 class Run:
@@ -45,6 +47,7 @@ class Run:
         self._spans, self._bits, self._watch = spans, bits, watch
         self._commands: list[Dispatch | LibraryCall] = []
         self._launched = 0
+        self._passes: list[int] = []  # Those made so far by each loop around the current point.
 
     def execute(self, order: Order) -> None:
         """Submits the whole plan."""
@@ -58,6 +61,9 @@ class Run:
                     self._repeat(item)
                 case Choose(flag, sides):
                     self._enqueue(sides[0 if self._read_flag(flag) else 1])
+                case Swap(one, other):
+                    a, b = Slot("temporary", one), Slot("temporary", other)
+                    self._spans[a], self._spans[b] = self._spans[b], self._spans[a]
                 case number:
                     self._bind(self._launches[number])
                     if self._watch:
@@ -65,17 +71,18 @@ class Run:
                             self._submit()
 
     def _repeat(self, loop: Repeat) -> None:
-        spans, iterations, last_read = self._spans, 0, self._launched
-        pairs = [(Slot("temporary", a), Slot("temporary", b)) for a, b in loop.double_buffers]
-        while iterations != loop.trips:
-            if loop.trips is None or self._launched - last_read >= _MOST_AHEAD:
+        last_read = self._launched
+        self._passes.append(0)
+        while self._passes[-1] != loop.trips:
+            if loop.trips is None or self._launched - last_read >= (
+                1 if loop.is_slow else _MOST_AHEAD
+            ):
                 last_read = self._launched
                 if not self._read_flag(loop.flag):
                     break
             self._enqueue(loop.body)
-            for a, b in pairs:
-                spans[a], spans[b] = spans[b], spans[a]
-            iterations += 1
+            self._passes[-1] += 1
+        self._passes.pop()
 
     def _bind(self, launch: UnboundCommand) -> None:
         command, spans = launch.command, [self._spans[slot] for slot in launch.slots]
@@ -84,8 +91,12 @@ class Run:
             self._commands += [LibraryCall(gemm, *spans) for gemm in command.calls]
             return
         constants = bytearray(command.constants)
-        for start, number in launch.patches:
-            constants[start : start + len(self._bits[number])] = self._bits[number]
+        for start, scalar in launch.patches:
+            if isinstance(scalar, Counter):
+                bits = self._passes[scalar.depth].to_bytes(8, "little")
+            else:
+                bits = self._bits[scalar.index]
+            constants[start : start + len(bits)] = bits
         self._commands.append(command._replace(buffers=spans, constants=bytes(constants)))
 
     def _submit(self) -> None:
@@ -93,9 +104,10 @@ class Run:
             self._driver.submit(self._commands, debug=self._debug or bool(self._watch))
             self._commands = []
 
-    def _read_flag(self, flag: Slot) -> bool:
+    def _read_flag(self, flag: Slot | None) -> bool:
+        """Waits for the device. With no flag it reads a byte that is true."""
         self._submit()
-        memory, start, _, _ = self._spans[flag]
+        memory, start = self._spans[flag][:2] if flag else (self._driver.write(np.ones(1, U8)), 0)
         assert start == 0
         self._driver.read(memory, byte := np.empty(1, U8))
         return bool(byte[0])

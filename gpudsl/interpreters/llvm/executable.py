@@ -4,6 +4,7 @@ import ctypes
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -11,7 +12,17 @@ from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import U8
 from gpudsl.compiler.fusion.launches import Slot
 from gpudsl.compiler.loops import ir
-from gpudsl.compiler.plan.execution_plan import Choose, ExecutionPlan, Order, PlannedLaunch, Repeat
+from gpudsl.compiler.lower.ops import Counter
+from gpudsl.compiler.plan.execution_plan import (
+    Choose,
+    ExecutionPlan,
+    Order,
+    PlannedLaunch,
+    Repeat,
+    Swap,
+    Wavefront,
+    walk,
+)
 from gpudsl.compiler.plan.timing import Stopwatch
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.primitives import Constant, Parameter
@@ -23,6 +34,7 @@ from gpudsl.reports.cost import boundary_bytes, count_flops
 from gpudsl.runtime.interpreter import Executable, Timed
 
 _LONG_FLOPS = 1 << 32  # A plan past this may take long enough for someone to press Ctrl-C.
+_FEWEST_STAGES = 2  # A wavefront uses more threads even if that leaves it only so many stages.
 _WORD = (1 << 64) - 1
 
 
@@ -34,8 +46,8 @@ class NativeExecutable:
     """A linked plan, which runs as one native call. runtime.ll describes the bytecode.
 
     Each call has a frame: an array of words, to which the bytecode's arguments are relative. It
-    holds the runtime's own slots, the workspace, the outputs, the scalars, the double buffers,
-    and then the inputs.
+    holds the runtime's own slots, the workspace, the outputs, the scalars, the temporaries that
+    are swapped, the loops' counters, and then the inputs.
     """
 
     def __init__(
@@ -49,10 +61,14 @@ class NativeExecutable:
         self._is_long = count_flops(graph, by_cost=True) + boundary_bytes(graph) >= _LONG_FLOPS
         self._first_scalar = runtime.FIRST_FREE_SLOT + 1 + len(self._outputs)
         scalars = sum(isinstance(step.op, Parameter) for step in graph.steps)
-        slots = enumerate(plan.double_buffers, self._first_scalar + scalars)
-        self._double_buffers = {number: slot for slot, number in slots}
-        self._first_input = self._first_scalar + scalars + len(self._double_buffers)
-        self._most_arguments = max([2, *(len(launch.arguments) for launch in plan.launches)])
+        slots = enumerate(plan.swapped, self._first_scalar + scalars)
+        self._swapped = {number: slot for slot, number in slots}
+        self._first_counter = self._first_scalar + scalars + len(self._swapped)
+        loops = [item for item in walk(plan.order) if isinstance(item, Repeat)]
+        self._counters = [0] * len(loops)
+        self._first_input = self._first_counter + len(self._counters)
+        self._most_arguments = 4 + max((len(x.arguments) for x in plan.launches), default=0)
+        self._most_stages = max((x.wavefront.stages for x in loops if x.wavefront), default=0)
         self._link()
 
     def _link(self) -> None:
@@ -82,32 +98,66 @@ class NativeExecutable:
         ]
 
     def _terminate(self, words: list[int]) -> "array[int]":
-        words = [self._most_arguments, *words, *_instruction(runtime.END, 0)]
+        words = [self._most_arguments, self._most_stages, *words, *_instruction(runtime.END, 0)]
         return array("Q", [x & _WORD for x in words])
 
-    def _encode(self, order: Order, launches: list[list[int]]) -> list[int]:
+    def _encode(self, order: Order, launches: list[list[int]], depth: int = 0) -> list[int]:
         words: list[int] = []
         for item in order:
             match item:
-                case Repeat(flag, _, body, pairs):
-                    iteration = self._encode(body, launches)
-                    for pair in pairs:
-                        slots = ((runtime.ZERO_SLOT, self._double_buffers[x]) for x in pair)
-                        iteration += _instruction(runtime.SWAP, 0, *slots)
-                    words += self._encode_if(flag, iteration, None)
+                case Repeat(_, trips, body, _, Wavefront() as wavefront):
+                    words += self._encode_wavefront(wavefront, trips, body, launches, depth)
+                case Repeat(flag, trips, body):
+                    body_words = self._encode(body, launches, depth + 1)
+                    words += self._encode_loop(flag, trips, self._first_counter + depth, body_words)
                 case Choose(flag, sides):
-                    if_true, if_false = (self._encode(side, launches) for side in sides)
-                    words += self._encode_if(flag, if_true, len(if_false)) + if_false
+                    if_true, if_false = (self._encode(side, launches, depth) for side in sides)
+                    if_true += _instruction(runtime.JUMP, len(if_false))
+                    words += _instruction(runtime.JUMP_UNLESS, len(if_true), self._address(flag, 0))
+                    words += if_true + if_false
+                case Swap():
+                    slots = ((runtime.ZERO_SLOT, self._swapped[number]) for number in item)
+                    words += _instruction(runtime.SWAP, 0, *slots)
                 case number:
                     words += launches[number]
         return words
 
-    def _encode_if(self, flag: Slot, words: list[int], onward: int | None) -> list[int]:
-        """Runs `words` if `flag` is true. It then skips `onward` words, or with None loops back."""
-        skipped = len(words) + len(_instruction(runtime.JUMP, 0))
-        test = _instruction(runtime.JUMP_UNLESS, skipped, self._address(flag, 0))
-        jump = _instruction(runtime.JUMP, -len(test) - skipped if onward is None else onward)
-        return test + words + jump
+    def _encode_wavefront(
+        self,
+        wavefront: Wavefront,
+        trips: int | None,
+        body: Order,
+        launches: list[list[int]],
+        depth: int,
+    ) -> list[int]:
+        """A loop that queues its launches, and runs them whenever it has enough."""
+        stages, blocks, firsts = wavefront
+        parts = max(1, min(self._threads, blocks // (2 * _FEWEST_STAGES)))
+        stages = min(stages, blocks // (2 * parts)) if parts > 1 else stages  # Triangles must fit.
+        sizes, words, starts = [(runtime.ZERO_SLOT, x) for x in (blocks, parts)], [], iter(firsts)
+        for item in body:
+            if not isinstance(item, int):
+                words += self._encode((item,), launches)
+                continue
+            address, tasks, count, *arguments = launches[item]
+            record = [(runtime.ZERO_SLOT, x) for x in (address, tasks, next(starts), 0)]
+            words += [runtime.ENQUEUE, 0, len(record) + count, *chain(*record), *arguments]
+            words += _instruction(runtime.FLUSH, stages, *sizes)
+        loop = self._encode_loop(None, trips, self._first_counter + depth, words)
+        return loop + _instruction(runtime.FLUSH, 1, *sizes)
+
+    def _encode_loop(
+        self, flag: Slot | None, trips: int | None, counter: int, body: list[int]
+    ) -> list[int]:
+        """A loop that counts its passes in the slot `counter`."""
+        slot, jump_length = (runtime.ZERO_SLOT, counter), len(_instruction(runtime.JUMP, 0))
+        words = body + _instruction(runtime.SET, 0, slot, (counter, 1))
+        tests = [] if flag is None else [(runtime.JUMP_UNLESS, self._address(flag, 0))]
+        tests += [] if trips is None else [(runtime.JUMP_IF_ZERO, (counter, -trips))]
+        for opcode, argument in tests:
+            words = _instruction(opcode, len(words) + jump_length, argument) + words
+        words += _instruction(runtime.JUMP, -len(words) - jump_length)
+        return _instruction(runtime.SET, 0, slot, (runtime.ZERO_SLOT, 0)) + words
 
     def _locate(self, launch: PlannedLaunch, argument: ir.Argument) -> tuple[int, int]:
         """An argument as a slot of the frame, and an offset to add to that slot's value."""
@@ -120,13 +170,15 @@ class NativeExecutable:
                 scalar = launch.scalars[number]
                 if isinstance(scalar, Constant):
                     return runtime.ZERO_SLOT, int.from_bytes(scalar.bits, "little")
+                if isinstance(scalar, Counter):
+                    return self._first_counter + scalar.depth, 0
                 return self._first_scalar + scalar.index, 0
         return self._address(launch.buffers[argument.number], argument.start)
 
     def _address(self, slot: Slot, start: int) -> tuple[int, int]:
         kind, number = slot
-        if kind == "temporary" and number in self._double_buffers:
-            return self._double_buffers[number], start
+        if kind == "temporary" and number in self._swapped:
+            return self._swapped[number], start
         if kind == "temporary":
             return runtime.FIRST_FREE_SLOT, self._starts[number] + start
         first = self._first_input if kind == "input" else runtime.FIRST_FREE_SLOT + 1
@@ -147,8 +199,9 @@ class NativeExecutable:
         frame = [0, 0, start, *map(address_of, outputs)]
         if scalars:
             frame += [int.from_bytes(x.tobytes(), "little") for x in scalars]
-        if self._double_buffers:
-            frame += [start + self._starts[x] for x in self._double_buffers]
+        if self._swapped:
+            frame += [start + self._starts[x] for x in self._swapped]
+        frame += self._counters
         frame += map(address_of, inputs)
         held = self, inputs, outputs, workspace
         if runner:
@@ -164,24 +217,31 @@ class NativeExecutable:
         watch = Stopwatch(self._plan)
         bytecodes = list(map(self._terminate, self._encode_launches()))
 
-        def execute(order: Order, frame: "array[int]", held: object) -> None:
+        def execute(order: Order, frame: "array[int]", held: object, depth: int = 0) -> None:
             def is_set(flag: Slot) -> bool:
                 slot, offset = self._address(flag, 0)
                 return ctypes.string_at(frame[slot] + offset, 1) != b"\0"
 
             for item in order:
                 match item:
-                    case Repeat(flag, _, body, pairs):
-                        while is_set(flag):
-                            execute(body, frame, held)
-                            for pair in pairs:
-                                a, b = (self._double_buffers[x] for x in pair)
-                                frame[a], frame[b] = frame[b], frame[a]
+                    case Repeat(flag, trips, body):
+                        frame[counter := self._first_counter + depth] = 0
+                        while (flag is None or is_set(flag)) and frame[counter] != trips:
+                            if frame[runtime.CANCEL_SLOT]:
+                                return
+                            execute(body, frame, held, depth + 1)
+                            frame[counter] += 1
                     case Choose(flag, sides):
-                        execute(sides[0 if is_set(flag) else 1], frame, held)
+                        execute(sides[0 if is_set(flag) else 1], frame, held, depth)
+                    case Swap(one, other):
+                        a, b = self._swapped[one], self._swapped[other]
+                        frame[a], frame[b] = frame[b], frame[a]
                     case number:
                         with watch.timing(number):
-                            code = bytecodes[number]
-                            runtime.run_plan(code, self._threads, self._is_long, frame, held)
+                            runtime.run_plan(bytecodes[number], self._threads, False, frame, held)
 
-        return self.run(inputs, scalars, partial(execute, self._plan.order)), watch.times()
+        def runner(frame: "array[int]", held: object) -> None:
+            work = partial(execute, self._plan.order, frame, held)
+            runtime.run_interruptibly(work, frame) if self._is_long else work()
+
+        return self.run(inputs, scalars, runner), watch.times()

@@ -4,7 +4,8 @@ import ctypes
 import os
 import threading
 from array import array
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -16,15 +17,18 @@ from gpudsl.interpreters.llvm.buffers import Block
 from gpudsl.interpreters.llvm.machine import Machine, host
 
 ZERO_SLOT, CANCEL_SLOT, FIRST_FREE_SLOT = range(3)
-END, JUMP, JUMP_UNLESS, SWAP = range(4)  # The opcodes. Any other is a kernel's address.
+# The opcodes. Any other is a kernel's address.
+END, JUMP, JUMP_UNLESS, SWAP, SET, JUMP_IF_ZERO, ENQUEUE, FLUSH = range(8)
 
+_SOURCES = "runtime.ll", "wavefront.ll"
 _SPINS = 4000  # About 0.1 ms: longer than Python takes between two calls in a loop.
-_POOL_BYTES = 1024  # No less than the size of %pool.
+_POOL_BYTES, _CURSOR_BYTES = 1024, 128  # No less than the sizes of %pool and %cursor.
 
 
 def runtime_text(machine: Machine) -> str:
     """The runtime's LLVM IR for `machine`."""
-    text = files(__package__).joinpath("runtime.ll").read_text().replace("$spins", str(_SPINS))
+    text = "\n".join(files(__package__).joinpath(name).read_text() for name in _SOURCES)
+    text = text.replace("$spins", str(_SPINS))
     # Tells the core that this is a busy wait.
     if machine.is_arm:
         hint, parameter, argument = "llvm.aarch64.isb", "i32", "i32 15"
@@ -62,8 +66,8 @@ def _entries() -> _Entries:
     library = native.immortal(native.Library(code, _Entries._fields))
     pointer = ctypes.c_void_p
     return _Entries(
-        ctypes.CFUNCTYPE(None, pointer)(library["init_pool"]),
-        ctypes.CFUNCTYPE(ctypes.c_int, pointer, pointer)(library["start_worker"]),
+        ctypes.CFUNCTYPE(None, pointer, ctypes.c_int64)(library["init_pool"]),
+        ctypes.CFUNCTYPE(ctypes.c_int, pointer, pointer, ctypes.c_int64)(library["start_worker"]),
         ctypes.CFUNCTYPE(None, pointer, pointer, pointer, pointer)(library["run_plan"]),
     )
 
@@ -88,12 +92,12 @@ class _Pools:
         return self._addresses[threads]
 
     def _start(self, threads: int) -> int:
-        pool = native.immortal(Block(_POOL_BYTES))
+        pool = native.immortal(Block(_POOL_BYTES + threads * _CURSOR_BYTES))
         ctypes.memset(pool.address, 0, _POOL_BYTES)
-        _entries().init_pool(pool.address)
-        for _ in range(threads - 1):
+        _entries().init_pool(pool.address, threads)
+        for home in range(1, threads):
             scratch = Block(SCRATCH_BYTES)
-            if _entries().start_worker(pool.address, scratch.address):
+            if _entries().start_worker(pool.address, scratch.address, home):
                 break  # The system allows no more threads. Fewer give the same results.
             native.immortal(scratch)
         return pool.address
@@ -115,29 +119,33 @@ def run_plan(
     `memory` owns the buffers and the code that the plan points to. It is kept until the plan ends.
     """
     if is_long:
-        _run_interruptibly(bytecode, threads, frame, memory)
+        run_interruptibly(partial(_run_on_this_thread, bytecode, threads, frame, memory), frame)
     else:
-        _run_on_this_thread(bytecode, threads, frame)
+        _run_on_this_thread(bytecode, threads, frame, memory)
 
 
-def _run_on_this_thread(bytecode: "array[int]", threads: int, frame: "array[int]") -> None:
+def _run_on_this_thread(
+    bytecode: "array[int]", threads: int, frame: "array[int]", _memory: object
+) -> None:
     # At exit Python clears a daemon thread's `threading.local` data, but not its local variables.
     scratch = _caller.scratch
     addresses = bytecode.buffer_info()[0], frame.buffer_info()[0], scratch.address
     _entries().run_plan(_pools.address(threads), *addresses)
 
 
-def _run_interruptibly(
-    bytecode: "array[int]", threads: int, frame: "array[int]", memory: object
-) -> None:
-    """Leaves the main thread free, since Python handles signals only there, outside native code."""
+def run_interruptibly(action: Callable[[], None], frame: "array[int]") -> None:
+    """Calls `action`, which runs plans on `frame`, and cancels them if a signal handler raises.
+
+    It leaves the main thread free, since Python handles signals only there, outside native code.
+    """
     running = threading.Lock()
-    owned = [memory]  # The worker holds it, since a second interrupt may end the wait for that.
+    owned = [action]  # The worker holds it, since a second interrupt may end the wait for that.
+    del action
 
     def work() -> None:
         with running:
             if not frame[CANCEL_SLOT]:
-                _run_on_this_thread(bytecode, threads, frame)
+                owned[0]()
             owned.clear()
 
     def cancel() -> None:

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from gpudsl.base.dtypes import I64, DType
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion.affine import Affine
-from gpudsl.compiler.fusion.kernel import Kernel, Read
+from gpudsl.compiler.fusion.kernel import Gather, Kernel, Read
 from gpudsl.compiler.hardware import CACHE_LINE, Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
+from gpudsl.compiler.loops.dead_code import prune
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.compiler.schedule.context import EmitterContext, Vector, backward_slice
+from gpudsl.compiler.schedule.cpu import indirect
 from gpudsl.compiler.schedule.cpu.lanes import SCRATCH_BYTES
 
 LEAST_TASK_COST = 16_000  # In vector instructions: about what it costs to wake a thread.
@@ -35,13 +38,14 @@ class TaskContext(EmitterContext):
         self.processor = target.processor
         self._scratch: dict[Hashable, ir.Scratch] = {}
         self.scratch_bytes = 0  # In use now.
-        self._tasks = 1
+        self._tasks, self._has_dead_code = 1, False
         self.ranges: dict[int, tuple[Term, Term]] = {}
         self.strips: dict[int, int] = {}  # For a long loop's axis, the positions between polls.
 
     def finish(self, emitter: str) -> ir.Routine:
         """The routine."""
-        return self.builder.finish(self._tasks, emitter)
+        routine = self.builder.finish(self._tasks, emitter)
+        return routine._replace(body=prune(routine.body, set())) if self._has_dead_code else routine
 
     def partition(self, blocks: Mapping[int, int], batch: int = 1) -> None:
         """Sets `ranges`. A task spans `blocks` on those axes, and `batch` points of the others."""
@@ -87,7 +91,7 @@ class TaskContext(EmitterContext):
             yield
 
     def vector_loop(
-        self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], None]
+        self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], object]
     ) -> None:
         """Emits `body` over a range of `axis`: a loop of full vectors, then a masked tail."""
         vector_end = self.vector_end(start, stop, lanes)
@@ -95,12 +99,16 @@ class TaskContext(EmitterContext):
         self.tail(axis, vector_end, stop, lanes, body)
 
     def overlapping_loop(
-        self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], None]
+        self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], object]
     ) -> None:
         """Like `vector_loop`, but the tail is a full vector that overlaps the one before.
 
-        Masked stores are slow. `body` must be safe to run twice on an element.
+        Masked stores are slow. `body` must be safe to run twice on an element, unless the kernel
+        works in place.
         """
+        if self.kernel.is_in_place():
+            self.vector_loop(axis, start, stop, lanes, body)
+            return
         end = (stop - start < lanes).select(start, stop)
         with self.axis_loop(axis, start, end, lanes) as first:
             self.index[axis] = first.apply("min", stop - lanes)
@@ -108,7 +116,7 @@ class TaskContext(EmitterContext):
         self.tail(axis, end, stop, lanes, body)
 
     def aligned_loop(
-        self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], None]
+        self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], object]
     ) -> None:
         """Like `vector_loop`, with a head peeled so that full vectors are cache-line aligned.
 
@@ -184,14 +192,14 @@ class TaskContext(EmitterContext):
         return stop if lanes == 1 else start + ((stop - start) & -lanes)
 
     def main_loop(
-        self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], None]
+        self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], object]
     ) -> None:
         """Emits `body` over a range that is a whole number of vectors."""
         with self.axis_loop(axis, start, stop, lanes) as self.index[axis]:
             self._vectorised(body, Vector(axis, lanes, None))
 
     def tail(
-        self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], None]
+        self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], object]
     ) -> None:
         """Emits `body`, masked, over a range that is at most one vector."""
         if lanes > 1:
@@ -199,11 +207,23 @@ class TaskContext(EmitterContext):
                 self.index[axis] = self.builder.pin(start)
                 self._vectorised(body, Vector(axis, lanes, stop - start))
 
-    def _vectorised(self, body: Callable[[], None], vector: Vector) -> None:
+    def _vectorised(self, body: Callable[[], object], vector: Vector) -> None:
         outer = self.vector
         self.vector = vector if vector.lanes > 1 else outer
         body()
         self.vector = outer
+
+    def evaluate(self, value_id: int) -> Term:
+        general = partial(super().evaluate, value_id)
+        op = self.kernel.values[value_id].op
+        loaded = (
+            indirect.sliding_gather(self, value_id, op, general) if isinstance(op, Gather) else None
+        )
+        self._has_dead_code |= loaded is not None
+        return general() if loaded is None else loaded
+
+    def speculative_read(self, value_id: int, op: Read, dtype: DType) -> Term:
+        return indirect.speculative_read(self, value_id, op, dtype)
 
     def buffer_access(self, buffer: int, offset: Affine, dtype: DType) -> tuple[ir.Access, int]:
         key, start = self.access_group(buffer, offset)

@@ -1,9 +1,12 @@
 """The CPU's general emitter: turns any kernel's loop nest into vectorised loop IR."""
 
 import math
+import sys
+from dataclasses import replace
 from functools import partial
 
 from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.fusion.launches import Blocked
 from gpudsl.compiler.fusion.nest import Loop, nest
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.schedule.context import transposed_reads
@@ -12,6 +15,7 @@ from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget, Tas
 from gpudsl.compiler.schedule.cpu.lanes import choose_lanes
 from gpudsl.compiler.schedule.cpu.scan import Carry
 from gpudsl.compiler.schedule.cpu.transposes import TransposingEmitter
+from gpudsl.compiler.schedule.masking import Masking
 from gpudsl.compiler.schedule.reduction import RUN, Reduction, needs_runs
 from gpudsl.compiler.schedule.tasks import choose_blocks
 
@@ -28,12 +32,23 @@ def emit_general(kernel: k.Kernel, target: CpuTarget) -> ir.Routine:
     return _Emitter(kernel, nest(kernel), target).finish("general")
 
 
+def emit_blocked(blocked: Blocked, target: CpuTarget) -> ir.Routine:
+    """The routine for a stage of a wavefront, whose data is in the cache however large it is."""
+    kernel, processor = blocked.kernel, replace(target.processor, cache_bytes=sys.maxsize)
+    blocks = {axis: kernel.axes[axis].extent for axis in kernel.grid}
+    blocks |= dict.fromkeys(kernel.grid[:1], blocked.block)
+    emitter = _Emitter(kernel, nest(kernel), target._replace(processor=processor), blocks)
+    return emitter.finish("general")
+
+
 class _Emitter(TaskContext):
-    def __init__(self, kernel: k.Kernel, root: Loop, target: CpuTarget) -> None:
+    def __init__(
+        self, kernel: k.Kernel, root: Loop, target: CpuTarget, blocks: dict[int, int] | None = None
+    ) -> None:
         super().__init__(kernel, target)
         processor = target.processor
         self.lanes = choose_lanes(kernel, root, processor)
-        self.partition(blocks := self.blocks(root))
+        self.partition(blocks := blocks or self.blocks(root))
         self.strips = self.choose_strips(root, blocks)
         self.tables: dict[int, tuple[ir.Scratch, int]] = {}  # With the lanes in each element.
         self.carries: dict[int, Carry] = {}
@@ -43,6 +58,7 @@ class _Emitter(TaskContext):
         is_ordered = any(isinstance(x.op, k.Scatter | k.Scan) for x in kernel.values)
         programs = kernel.programs(range(len(kernel.values)))
         self.is_idempotent = not is_ordered and all(program.is_plain for program in programs)
+        self.masking = Masking(self, root)
         self.body(root, [])
 
     def blocks(self, root: Loop) -> dict[int, int]:
@@ -110,10 +126,10 @@ class _Emitter(TaskContext):
         for item in loop.body:
             if isinstance(item, Loop):
                 self.loop(item)
-            else:
-                self.value(item)
+            elif item not in self.masking.deferred:
+                self.masking.emit(item, self.value)
         for value_id in loop.values():
-            if value_id in self.prefetches:
+            if value_id in self.prefetches and value_id not in self.masking.deferred:
                 self.prefetch(value_id, *self.prefetches[value_id])
         for reduction in reductions:
             reduction.step()

@@ -144,6 +144,8 @@ class _CostModel:
                 yield op.offset, _GATHER_PER_LANE
             elif isinstance(op, k.Gather):
                 yield self.apparent[value_id], _GATHER_PER_LANE
+            elif isinstance(op, k.Scatter):
+                yield op.offset, _SCATTER_PER_LANE
         if loop.fills is not None:
             yield self.kernel.values[loop.fills].op.offset, _SCATTER_PER_LANE  # type: ignore[union-attr]
         for write in loop.writes:

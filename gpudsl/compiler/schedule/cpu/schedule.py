@@ -2,13 +2,16 @@
 
 from functools import partial
 
+from gpudsl.compiler.fusion.launches import Blocked
+from gpudsl.compiler.fusion.loop_kernel import LoopKernel
 from gpudsl.compiler.hardware import Limits, Processor
 from gpudsl.compiler.loops.ir import Routine
 from gpudsl.compiler.lower.sorts import MergeRuns, RadixPass
 from gpudsl.compiler.schedule.attention import attention_specialists
 from gpudsl.compiler.schedule.cpu.attention import HEADS, emit_attention
 from gpudsl.compiler.schedule.cpu.context import CpuTarget
-from gpudsl.compiler.schedule.cpu.general import emit_general
+from gpudsl.compiler.schedule.cpu.general import emit_blocked, emit_general
+from gpudsl.compiler.schedule.cpu.loop_kernels import emit_loop
 from gpudsl.compiler.schedule.cpu.matmul import emit_matmul
 from gpudsl.compiler.schedule.cpu.sorts import emit_merge, emit_radix
 from gpudsl.compiler.schedule.cpu.split_reductions import choose_chunk, split_k
@@ -18,7 +21,8 @@ from gpudsl.compiler.schedule.matmul import claims_matmul, lower_matmul
 
 def cpu_schedule(processor: Processor, *, fast_math: bool, debug: bool) -> Schedule[Routine]:
     """The schedule for `processor`."""
-    target, limits = CpuTarget(processor, fast_math), Limits(prints=debug, fast_math=fast_math)
+    target = CpuTarget(processor, fast_math)
+    limits = Limits(tile_bytes=processor.tile_bytes, prints=debug, fast_math=fast_math)
     attention = attention_specialists(HEADS, partial(emit_attention, target=target))
     emit = partial(emit_matmul, target=target)
     return Schedule(
@@ -26,6 +30,8 @@ def cpu_schedule(processor: Processor, *, fast_math: bool, debug: bool) -> Sched
         partial(choose_chunk, limits=limits),
         partial(emit_general, target=target),
         {
+            Blocked: partial(emit_blocked, target=target),
+            LoopKernel: partial(emit_loop, target=target),
             MergeRuns: partial(emit_merge, target=target),
             RadixPass: partial(emit_radix, target=target),
         },

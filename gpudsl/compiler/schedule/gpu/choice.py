@@ -32,7 +32,7 @@ class _Choices(CostModel):
         sizes = [(size, False) for size in (*(x for x in _TEAM_SIZES if x < threads), threads)]
         sizes += [(size, True) for size in _COLUMN_TEAM_SIZES if size < threads]
         if len(self.loops) == len(grid) + 1:  # With no reduction, a team only interleaves lanes.
-            sizes = [(1, False), (WAVE, False)]
+            sizes = [(1, False), (WAVE, False)] if grid else [(1, False)]
         table_budget = self.target.spec.shared_bytes // 2
         for (size, by_columns), distributed in itertools.product(sizes, distributions):
             if size < threads and threads // size * self.table_bytes[None] > table_budget:

@@ -46,9 +46,12 @@ def _index_dtype(kernel: k.Kernel) -> DType:
         for op, _, _ in kernel.values
         if isinstance(op, k.Gather | k.Scatter)
     ]
+    reach += [op.length for op, _, _ in kernel.values if isinstance(op, k.Within)]
+    reach += [-offset.bounds(kernel.axes)[0] for offset in offsets]
+    reach += [op.size or 0 for op, _, _ in kernel.values if isinstance(op, k.Read)]
     programs = (op for op, _, _ in kernel.values if isinstance(op, k.Run))
     reach += [math.prod(filter(None, shape)) for op in programs for _, shape in op.tables]
-    return U32 if max(reach) < 2**31 else U64
+    return U32 if max(reach, default=0) < 2**31 else U64
 
 
 class BlockContext(EmitterContext):
@@ -183,3 +186,10 @@ class BlockContext(EmitterContext):
         if vector is None or vector.step > 1 or position.lanes > 1 or op.stride % lanes:
             return access, lanes
         return access._replace(aligned=is_aligned(op.offset, vector.axis, lanes)), lanes
+
+    def speculative_read(self, value_id: int, op: k.Read, dtype: DType) -> Term:
+        b = self.builder
+        assert op.size is not None
+        offsets = self.lane_positions(op.offset, ("speculative", value_id))
+        offsets = offsets.apply("min", b.size(("last", op.buffer), op.size - 1))  # It is unsigned.
+        return b.load(b.access(self.buffer_pointer(op.buffer), offsets, 0), dtype, offsets.lanes)

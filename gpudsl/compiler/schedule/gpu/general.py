@@ -17,6 +17,7 @@ from gpudsl.compiler.schedule.gpu.combine import combine
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, BlockContext, CodegenTarget
 from gpudsl.compiler.schedule.gpu.teams import table_length
 from gpudsl.compiler.schedule.gpu.transposes import transposing_emitter
+from gpudsl.compiler.schedule.masking import Masking
 from gpudsl.compiler.schedule.reduction import RUN, Reduction, needs_runs
 
 
@@ -45,7 +46,9 @@ class _Emitter(BlockContext):
         else:
             self.team, self.member = self.thread.like(0), self.thread
         self.lockstep = teams.size > 1  # Whether all members run this code together.
+        self.has_barriers = any(isinstance(x.op, k.Fold | k.Table) for x in kernel.values)
         self.guards: list[Term] = []
+        self.masking = Masking(self, root)
 
         counts = {x: ceil_div(kernel.axes[x].extent, teams.blocks[x]) for x in kernel.grid}
         per_block = self.teams_per_block
@@ -61,7 +64,7 @@ class _Emitter(BlockContext):
         """A bounds check of `x < stop`: a branch, or in lockstep a clamp and a guard."""
         if not may_exceed:
             yield x
-        elif self.lockstep:
+        elif self.lockstep and self.has_barriers:
             self.guards.append(x < stop)
             yield x.apply("min", stop - 1)
             self.guards.pop()
@@ -145,8 +148,10 @@ class _Emitter(BlockContext):
             elif isinstance(op, k.Scatter):
                 with self.in_one_member(self.guards):
                     self.scatter(item, op)
+            elif item in self.masking.deferred:
+                continue
             elif item not in vectors:
-                self.terms[item] = self.evaluate(item)
+                self.masking.emit(item, self.value)
             elif item == min(vectors[item]):
                 self.read_vector(vectors[item])
         for reduction in reductions:
@@ -160,9 +165,13 @@ class _Emitter(BlockContext):
             with self.in_one_member(self.guards):
                 self.write(loop.writes)
 
+    def value(self, value_id: int) -> None:
+        self.terms[value_id] = self.evaluate(value_id)
+
     def vector_reads(self, loop: Loop) -> dict[int, list[int]]:
         """Groups of scalar reads, left by unrolling, that fill one aligned vector, by value id."""
-        reads = {op: v for v in loop.values() if isinstance(op := self.kernel.values[v].op, k.Read)}
+        eager = (v for v in loop.values() if v not in self.masking.deferred)
+        reads = {op: v for v in eager if isinstance(op := self.kernel.values[v].op, k.Read)}
         groups: dict[int, list[int]] = {}
         for first, value_id in reads.items():
             terms, constant = first.offset

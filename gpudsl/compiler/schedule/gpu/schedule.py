@@ -3,6 +3,7 @@
 from functools import partial
 from typing import TypeAlias
 
+from gpudsl.compiler.fusion.loop_kernel import LoopKernel
 from gpudsl.compiler.hardware import Limits
 from gpudsl.compiler.loops.ir import Routine
 from gpudsl.compiler.lower.sorts import MergeRuns
@@ -12,6 +13,7 @@ from gpudsl.compiler.schedule.gpu.attention import emit_attention, heads_for
 from gpudsl.compiler.schedule.gpu.combine import EXCHANGE_WORDS
 from gpudsl.compiler.schedule.gpu.context import CodegenTarget
 from gpudsl.compiler.schedule.gpu.general import emit_general
+from gpudsl.compiler.schedule.gpu.loop_kernels import emit_loop
 from gpudsl.compiler.schedule.gpu.merge import emit_merge
 from gpudsl.compiler.schedule.gpu.split_reductions import choose_chunk, split_k
 from gpudsl.compiler.schedule.interface import Schedule, Specialist
@@ -22,6 +24,7 @@ Scheduled: TypeAlias = Routine | library.LibraryRoutine
 _BYTES_PER_OPERATION = 8  # Of arguments: most operations bring at most one scalar or offset.
 _SERIAL_WORK = 1 << 15  # A block does this much in about the time that a launch takes.
 _STORE_COST = 80  # GPUs do about ten operations for each byte that they can move.
+_LAUNCH_WORK = 1 << 22  # Some tens of milliseconds, far below any watchdog's limit.
 _UNROLLED_TERMS = 16  # What the outer loop does not change then stays in registers.
 
 
@@ -38,6 +41,7 @@ def gpu_schedule(target: CodegenTarget) -> Schedule[Scheduled]:
         store_cost=_STORE_COST,
         unrolled_terms=_UNROLLED_TERMS,
         long_tasks=False,
+        launch_work=_LAUNCH_WORK,
         prints=target.debug,
         fast_math=target.fast_math,
         alignment=spec.alignment,
@@ -64,6 +68,9 @@ def gpu_schedule(target: CodegenTarget) -> Schedule[Scheduled]:
         limits,
         partial(choose_chunk, target=target),
         partial(emit_general, target=target),
-        {MergeRuns: partial(emit_merge, target=target)},
+        {
+            MergeRuns: partial(emit_merge, target=target),
+            LoopKernel: partial(emit_loop, target=target),
+        },
         tuple(specialists),
     )

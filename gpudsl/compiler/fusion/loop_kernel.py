@@ -1,0 +1,134 @@
+"""The IR of a loop that is one kernel: straight-line stages under loops and branches.
+
+A thread runs the whole loop. If the kernel has an axis, each position of it is a *strip*, whose
+passes are independent of the other strips'. Strips then run in vector lanes, or on GPU threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from gpudsl.compiler.fusion.kernel import Kernel, Read, Write
+from gpudsl.compiler.fusion.nest import format_value
+from gpudsl.compiler.lower.ops import CustomKernel
+
+STRIP = 0  # The number of the axis.
+
+
+class Stage(NamedTuple):
+    """Evaluates the values with these ids in order, and then stores `writes`."""
+
+    values: range
+    writes: tuple[Write, ...]
+
+
+class Exchange(NamedTuple):
+    """Swaps the registers of two buffers."""
+
+    one: int
+    other: int
+
+
+class Passes(NamedTuple):
+    """Runs `body` while the value `flag`, a `Read`, is true, and at most `trips` times.
+
+    The kernel's scalars with the numbers `counters` are how many passes it has made.
+    """
+
+    flag: int | None
+    trips: int | None
+    counters: tuple[int, ...]
+    body: Block
+
+
+class Either(NamedTuple):
+    """Runs the first of `sides` if the value `flag`, a `Read`, is true, and else the second."""
+
+    flag: int
+    sides: tuple[Block, ...]
+
+
+Block: TypeAlias = tuple[Stage | Exchange | Passes | Either, ...]
+
+
+class Register(NamedTuple):
+    """An element of a buffer, for each strip or for all, that is kept in a register throughout.
+
+    Attributes:
+        read: The id of a value that reads it.
+        is_loaded: Whether it has a value before the loop.
+        target: The buffer that it is stored to after the loop, if any.
+    """
+
+    read: int
+    is_loaded: bool
+    target: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class LoopKernel(CustomKernel):
+    """A loop of the plan as one kernel. `kernel` has the values and the writes of all its stages.
+
+    Attributes:
+        cost: Of one pass for one strip, in additions.
+        scalars: How many the kernel takes.
+        chunk: If given, a launch makes at most so many passes. The kernel's last scalar is then the
+            number of the launch.
+    """
+
+    kernel: Kernel
+    loop: Passes
+    registers: tuple[Register, ...]
+    cost: int
+    scalars: int
+    chunk: int | None = None
+
+    @property
+    def strips(self) -> int:
+        """How many there are."""
+        return self.kernel.axes[STRIP].extent if self.kernel.axes else 1
+
+    def summary(self) -> str:
+        grid, _, work = self.kernel.summary().partition(" ")
+        return f"{grid} {_heading(self.loop)}: {work}"
+
+    def footprint(self) -> int:
+        return self.kernel.footprint()
+
+    def render(self) -> str:
+        reads = (self.kernel.values[register.read].op for register in self.registers)
+        kept = sorted({op.buffer for op in reads if isinstance(op, Read)})
+        lines = [
+            f"in registers: {', '.join(f'buffer{x}' for x in kept)}",
+            *self._lines([self.loop]),
+        ]
+        if self.kernel.axes:
+            lines = [f"parallel i{STRIP} < {self.strips}:", *("  " + line for line in lines)]
+        return "\n".join(lines)
+
+    def _lines(self, block: Block | list[Passes]) -> Iterator[str]:
+        values = self.kernel.values
+        for item in block:
+            match item:
+                case Stage(value_ids, writes):
+                    yield from (
+                        f"v{v}: {values[v].dtype} = {format_value(values[v])}" for v in value_ids
+                    )
+                    yield from (f"buffer{buffer}[{offset}] = v{v}" for buffer, offset, v in writes)
+                case Exchange(one, other):
+                    yield f"swap buffer{one}, buffer{other}"
+                case Passes(_, _, counters, body):
+                    yield f"{_heading(item)}{''.join(f', scalar{x}' for x in counters)}:"
+                    yield from ("  " + line for line in self._lines(body))
+                case Either(flag, sides):
+                    for heading, side in zip(
+                        (f"if {format_value(values[flag])}", "else"), sides, strict=True
+                    ):
+                        yield f"{heading}:"
+                        yield from ("  " + line for line in self._lines(side))
+
+
+def _heading(loop: Passes) -> str:
+    return "while" if loop.trips is None else f"for {loop.trips}"

@@ -1,0 +1,119 @@
+"""Simplifies indexing, by the intervals and strides of the indices.
+
+    an index that is always in range      ->  no bounds check
+    a scalar plus an affine vector        ->  a check of one element
+    a scatter at distinct affine indices  ->  a `DynamicUpdate`
+
+The same index fails, with the same message.
+"""
+
+import math
+from collections import defaultdict
+from functools import partial
+
+from gpudsl.base.dtypes import I64
+from gpudsl.compiler.lower.facts import squeezed
+from gpudsl.compiler.lower.intervals import Known, extend_known
+from gpudsl.compiler.lower.ops import DynamicUpdate
+from gpudsl.graph import node
+from gpudsl.graph.graph import Graph, Shape, Step
+from gpudsl.graph.node import Node, apply
+from gpudsl.graph.primitives import CheckIndex, Reshape, Scatter
+from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
+from gpudsl.passes.bounds_checks import wrapped
+
+_FAR = 1 << 61  # Indices that span less than this cannot overflow from one that is in range.
+
+
+def simplify_indexing(graph: Graph) -> Graph:
+    """`graph` after the rules of this module."""
+    analyses: dict[Rewriter, list[Known | None]] = defaultdict(list)
+
+    def known(rewriter: Rewriter, position: int) -> Known:
+        found = extend_known(analyses[rewriter], rewriter.steps)[position]
+        assert found is not None
+        return found
+
+    def check_index(rewriter: Rewriter, step: Step) -> Replacement:
+        check, (indices,) = step.op, step.operands
+        assert isinstance(check, CheckIndex)
+        low, high, strides = known(rewriter, indices)
+        positions = partial(_positions, check, low)
+        if check.least <= low and high < check.length:
+            (result,) = rewriter.expand(positions, indices)
+        elif step.nbytes and strides and len(lengths := squeezed(step.shape)) == 1:
+            if abs(stride := sum(strides)) * lengths[0] >= _FAR:
+                return None
+            (suspect,) = rewriter.expand(partial(_first_suspect, check, stride), indices)
+            rewriter.add(check, [suspect], (), I64)
+            (result,) = rewriter.expand(positions, indices)
+        else:
+            return None
+        if low < 0 and result != indices:
+            wrapped_range = known(rewriter, result)._replace(low=0, high=check.length - 1)
+            analyses[rewriter][result] = wrapped_range
+        return result
+
+    def scatter(rewriter: Rewriter, step: Step) -> Replacement:
+        assert isinstance(step.op, Scatter)
+        (x, positions, updates), (rows, width) = step.operands, step.shape
+        if not (step.nbytes and rewriter.steps[positions].nbytes):
+            return None
+        while isinstance(rewriter.steps[positions].op, Reshape):
+            (positions,) = rewriter.steps[positions].operands
+        shape, (low, high, strides) = rewriter.steps[positions].shape, known(rewriter, positions)
+        if not squeezed(shape):  # One update is skipped as a whole if it is out of range.
+            low, high = (low, high) if 0 <= low <= high < rows else (0, rows - 1)
+        if strides is None or low < 0 or high >= rows or not _are_distinct(strides, shape):
+            return None
+        spans = [stride * (size - 1) for stride, size in zip(strides, shape, strict=True)]
+        least = low - sum(span for span in spans if span < 0)
+        length = high - low - sum(map(abs, spans)) + 1
+        if length < 1:
+            return None
+        (start,) = rewriter.expand(partial(_first_from, least), positions)
+        strides = (*(stride * width for stride in strides), 1)
+        op = DynamicUpdate(step.op.combine, least * width, strides, length)
+        operands = [x, start, rewriter.reshape(updates, (*shape, width))]
+        return rewriter.add(op, operands, step.shape, step.dtype)
+
+    return rewrite(graph, [Rule(CheckIndex, check_index), Rule(Scatter, scatter)])
+
+
+def _positions(check: CheckIndex, low: int, indices: Node) -> list[Node]:
+    return [node.cast(indices, I64) if low >= 0 else wrapped(indices, check)]
+
+
+def _first(x: Node) -> Node:
+    return node.reshape(node.take_ranges(x, [range(1)] * len(x.shape)), ())
+
+
+def _first_from(least: int, positions: Node) -> list[Node]:
+    return [apply("subtract", _first(positions), least) if least else _first(positions)]
+
+
+def _first_suspect(check: CheckIndex, stride: int, indices: Node) -> list[Node]:
+    """The first of evenly spaced indices that is out of range, or else one that is in range."""
+    first, last = _first(indices), math.prod(indices.shape) - 1
+    if not stride:
+        return [first]
+    room = (check.length - 1, first) if stride > 0 else (first, check.least)
+    inside = apply("subtract", *room)  # How many more fit, if the first does.
+    inside = inside if abs(stride) == 1 else apply("floor_divide", inside, abs(stride))
+    steps = apply("minimum", apply("add", inside, 1), last)
+    is_outside = apply(
+        "bitwise_or", apply("less", first, check.least), apply("less_equal", check.length, first)
+    )
+    return [
+        apply("where", is_outside, first, apply("add", first, apply("multiply", steps, stride)))
+    ]
+
+
+def _are_distinct(strides: tuple[int, ...], shape: Shape) -> bool:
+    """Whether each stride passes over all that the smaller ones reach."""
+    reach = 0
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return False
+        reach += stride * (size - 1)
+    return True

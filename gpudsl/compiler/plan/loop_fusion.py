@@ -1,0 +1,323 @@
+"""Fuses a loop with small kernels into one kernel, which keeps its carry in registers.
+
+    repeat 100:                       launch, for each i < 4096:
+      launch, for each i < 4096:  ->    r = x[i]
+        x[i] = f(x[i])                  repeat 100: r = f(r)
+                                        x[i] = r
+
+Each kernel of the body is unrolled to straight-line code. Or all of it is but one axis, the *strip*
+axis, if no element that the loop writes is touched at two positions of that axis. The loop then
+moves inside it (loop interchange), which is how a recurrence runs down many columns at once.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.fusion import loop_kernel as lk
+from gpudsl.compiler.fusion.affine import Affine, Axis
+from gpudsl.compiler.fusion.indices import ZERO
+from gpudsl.compiler.fusion.launches import Launch, Slot, Storage
+from gpudsl.compiler.fusion.simplify import coalesce, unroll
+from gpudsl.compiler.hardware import Limits
+from gpudsl.compiler.lower.ops import Counter, ScalarArgument
+from gpudsl.compiler.plan.execution_plan import Choose, Order, Repeat, Swap, flag_of, walk
+
+_MOST_POINTS = 16  # Of a kernel's grid, or of one reduction, that are unrolled.
+_MOST_TERMS = 256  # The product of all of a kernel's extents that are unrolled.
+_MOST_COST = 2000  # Of all the stages, in additions. It bounds the time to compile them.
+_MOST_REGISTERS = 2 * _MOST_POINTS  # For one buffer.
+_RESIDENT_PER_ROW = 2048  # The strips that each of a GPU's `Limits.rows` units runs at once.
+
+
+class FusedLoop(NamedTuple):
+    """The launch, and the swaps that must follow it. With `chunk` it makes only so many passes."""
+
+    launch: Launch
+    swaps: list[Swap]
+    chunk: int | None
+
+
+class Surroundings(NamedTuple):
+    """What a loop needs to know of the plan around it.
+
+    Attributes:
+        depth: How many loops it lies in.
+        shared: The buffers that are used outside it too.
+        allocate: Adds a temporary.
+    """
+
+    launches: Sequence[Launch]
+    storage: Callable[[Slot], Storage]
+    depth: int
+    shared: Set[Slot]
+    allocate: Callable[[Storage], Slot]
+
+
+class _Access(NamedTuple):
+    """The element at `offset`, plus `stride` times something in `range(length)`."""
+
+    offset: Affine
+    stride: int = 0
+    length: int = 1
+    is_static: bool = True
+
+
+def fuse_loop(loop: Repeat, around: Surroundings, limits: Limits) -> FusedLoop | None:
+    """`loop` as one launch, or None if its kernels are too large or depend across strips."""
+    numbers = [item for item in walk(loop.body) if isinstance(item, int)]
+    fused = [around.launches[number].kernel for number in numbers]
+    kernels = [kernel for kernel in fused if isinstance(kernel, k.Kernel) and _is_plain(kernel)]
+    if len(kernels) < len(fused) or sum(len(x.values) for x in kernels) > limits.operations:
+        return None
+    attempts = [(list(map(coalesce, kernels)), True), (kernels, True), (kernels, False)]
+    for forms, has_strips in attempts:
+        extents = [x.axes[a].extent for x in forms for a in x.grid if not x.axes[a].unrolled]
+        strips = max(extents, default=None) if has_strips else None
+        flat = [_straight_line(kernel, strips) for kernel in forms]
+        stages = {number: x for number, x in zip(numbers, flat, strict=True) if x is not None}
+        if len(stages) == len(numbers) and (
+            found := _Fuser(stages, strips, around).fuse(loop, limits)
+        ):
+            return found
+    return None
+
+
+def _is_plain(kernel: k.Kernel) -> bool:
+    ops = [op for op, _, _ in kernel.values]
+    if any(
+        isinstance(x, k.Table | k.Scan) or (isinstance(x, k.Fold) and x.contraction) for x in ops
+    ):
+        return False
+    prints = any(program.prints for program in kernel.programs(range(len(ops))))
+    return not prints and not any(axis.limit for axis in kernel.axes)
+
+
+def _straight_line(kernel: k.Kernel, strips: int | None) -> k.Kernel | None:
+    """The kernel with no loop but one over `strips` positions, if any. None if too large."""
+    grid = [axis for axis in kernel.grid if not kernel.axes[axis].unrolled]
+    strip = next((axis for axis in reversed(grid) if kernel.axes[axis].extent == strips), None)
+    extents = {number: axis.extent for number, axis in enumerate(kernel.axes) if number != strip}
+    points = math.prod(extents.get(axis, 1) for axis in kernel.grid)
+    if max([points, *extents.values()]) > _MOST_POINTS or math.prod(extents.values()) > _MOST_TERMS:
+        return None
+    axes = (axis._replace(unrolled=number != strip) for number, axis in enumerate(kernel.axes))
+    flat = unroll(kernel._replace(axes=tuple(axes)))
+
+    def on_strip(offset: Affine) -> Affine:
+        return Affine(tuple((lk.STRIP, stride) for _, stride in offset.terms), offset.constant)
+
+    values = tuple(
+        x._replace(op=replace(x.op, offset=on_strip(x.op.offset)))
+        if isinstance(x.op, k.ADDRESSED)
+        else x
+        for x in flat.values
+    )
+    writes = tuple(write._replace(offset=on_strip(write.offset)) for write in flat.writes)
+    return k.Kernel((), () if strip is None else (lk.STRIP,), values, writes)
+
+
+def _may_collide(a: _Access, b: _Access, strips: int) -> bool:
+    """Whether two strips can touch one element, by accesses with equal strides across strips."""
+    step = a.offset.stride(lk.STRIP)
+    reach = abs(step) * (strips - 1)
+    low = high = a.offset.constant - b.offset.constant
+    period = 0  # The difference of their offsets is in `low..high`, plus any multiple of this.
+    for stride, length in ((a.stride, a.length), (-b.stride, b.length)):
+        if abs(stride) > reach:
+            period = math.gcd(period, stride)
+        else:
+            low, high = low + min(0, stride * (length - 1)), high + max(0, stride * (length - 1))
+    if period and (period <= reach or high - low >= period):
+        return True
+    shifts = [period * (n - low // period) for n in range(-2, 2)] if period else [0]
+    for shift in shifts:
+        first, last = max(low + shift, -reach), min(high + shift, reach)
+        multiples = range(-(-first // abs(step)), last // abs(step) + 1)
+        if multiples and multiples != range(1):
+            return True
+    return False
+
+
+class _Fuser:
+    def __init__(
+        self, stages: Mapping[int, k.Kernel], strips: int | None, around: Surroundings
+    ) -> None:
+        self.stages, self.strips, self.around = stages, strips, around
+        self.accesses: dict[Slot, set[_Access]] = defaultdict(set)
+        self.written: set[Slot] = set()
+        self.written_by_strips: set[Slot] = set()
+        self.values: list[k.Value] = []
+        self.writes: list[k.Write] = []
+        self.scalars: list[ScalarArgument] = []
+        self.buffers: dict[Slot, int] = {}
+        for number, kernel in stages.items():
+            self.note_accesses(kernel, around.launches[number].buffers)
+
+    def note_accesses(self, kernel: k.Kernel, slots: Sequence[Slot]) -> None:
+        written = {slots[write.buffer] for write in kernel.writes}
+        for buffer, offset, _ in kernel.writes:
+            self.accesses[slots[buffer]].add(_Access(offset))
+        for op, _, _ in kernel.values:
+            if isinstance(op, k.Read):
+                self.accesses[slots[op.buffer]].add(_Access(op.offset, is_static=op.size is None))
+            elif isinstance(op, k.Gather | k.Scatter):
+                self.accesses[slots[op.buffer]].add(_Access(op.offset, op.stride, op.length, False))
+                written.update([slots[op.buffer]] if isinstance(op, k.Scatter) else [])
+            elif isinstance(op, k.Run):
+                for slot in (slots[buffer] for buffer, _ in op.tables if buffer is not None):
+                    self.accesses[slot].add(_Access(ZERO, is_static=False))
+        self.written |= written
+        self.written_by_strips |= written if kernel.grid else set()
+
+    def fuse(self, loop: Repeat, limits: Limits) -> FusedLoop | None:
+        items, around = list(walk((loop,))), self.around
+        cost = self.cost(loop.body, is_bounded=limits.launch_work is not None)
+        if sum(self.stage_cost(x) for x in self.stages) > _MOST_COST or cost is None:
+            return None
+        chunk = None
+        if limits.launch_work is not None:
+            waves = math.ceil((self.strips or 1) / (limits.rows * _RESIDENT_PER_ROW))
+            if cost > limits.launch_work:
+                return None
+            chunk = max(1, limits.launch_work // (cost * waves))
+            chunk = None if loop.trips is not None and loop.trips <= chunk else chunk
+        for flag in (flag for item in items for flag in flag_of(item)):
+            self.accesses[flag].add(_Access(ZERO))
+        swapped = self.merge_swapped([item for item in items if isinstance(item, Swap)])
+        in_registers = {slot for slot in self.accesses if self.fits_registers(slot)}
+        whole = {slot for slot in in_registers if self.is_covered(slot)}
+        if not swapped <= whole or not all(self.is_private(x, whole) for x in self.written):
+            return None
+
+        # All strips compute a uniform carry, and start from its old value, so one of them stores
+        # the new value elsewhere.
+        kept = [slot for slot in self.accesses if slot in self.written and slot in around.shared]
+        uniform = [slot for slot in kept if self.strips and slot not in self.written_by_strips]
+        targets = {
+            slot: around.allocate(around.storage(slot)) if slot in uniform else slot
+            for slot in kept
+        }
+        in_memory = [x for x in self.accesses if x in around.shared or x not in in_registers]
+        slots = list(dict.fromkeys([*in_memory, *targets.values()]))
+        self.buffers = {x: n for n, x in enumerate(dict.fromkeys([*slots, *self.accesses]))}
+        (passes,) = self.block((loop,), around.depth)
+        assert isinstance(passes, lk.Passes)
+        registers = tuple(
+            self.register(slot, access.offset, targets.get(slot))
+            for slot, accesses in self.accesses.items()
+            for access in (sorted(accesses) if slot in in_registers else ())
+        )
+        scalars = (*self.scalars, *([Counter(around.depth, 0)] if chunk else []))
+        axes, grid = ((Axis(self.strips, None),), (lk.STRIP,)) if self.strips else ((), ())
+        kernel = k.Kernel(axes, grid, tuple(self.values), tuple(self.writes))
+        steps = sorted({path for number in self.stages for path in around.launches[number].steps})
+        fused = lk.LoopKernel(kernel, passes, registers, cost, len(scalars), chunk)
+        launch = Launch(fused, tuple(slots), scalars, tuple(steps))
+        return FusedLoop(
+            launch, [Swap(slot.number, targets[slot].number) for slot in uniform], chunk
+        )
+
+    def stage_cost(self, number: int) -> int:
+        return sum(value.cost for value in self.stages[number].values) + 1
+
+    def cost(self, order: Order, *, is_bounded: bool) -> int | None:
+        """Of one run of `order`. None if it `is_bounded`, and has a loop of unknown length."""
+        total = 1
+        for item in order:
+            if isinstance(item, int):
+                total += self.stage_cost(item)
+            elif isinstance(item, Repeat | Choose):
+                trips = 1 if isinstance(item, Choose) else item.trips
+                for body in item.sides if isinstance(item, Choose) else [item.body]:
+                    inner = self.cost(body, is_bounded=is_bounded)
+                    if inner is None or (is_bounded and trips is None):
+                        return None
+                    total += inner * (trips or 1)
+        return total
+
+    def merge_swapped(self, swaps: Sequence[Swap]) -> set[Slot]:
+        """Gives buffers that are swapped all of each other's accesses, and returns them."""
+        pairs = [(Slot("temporary", one), Slot("temporary", other)) for one, other in swaps]
+        for one, other in pairs * len(pairs):
+            self.accesses[one] = self.accesses[other] = self.accesses[one] | self.accesses[other]
+            self.written |= {one, other}
+            if not self.written_by_strips.isdisjoint((one, other)):
+                self.written_by_strips |= {one, other}
+        return {slot for pair in pairs for slot in pair}
+
+    def fits_registers(self, slot: Slot) -> bool:
+        accesses = self.accesses[slot]
+        return len(accesses) <= _MOST_REGISTERS and all(access.is_static for access in accesses)
+
+    def is_covered(self, slot: Slot) -> bool:
+        """Whether the static accesses of a written buffer reach all of its elements."""
+        nbytes, dtype = self.around.storage(slot)
+        copies = self.strips if self.strips and slot in self.written_by_strips else 1
+        return len(self.accesses[slot]) * copies * dtype.itemsize == nbytes
+
+    def is_private(self, slot: Slot, whole: Set[Slot]) -> bool:
+        """Whether no strip touches an element of a written buffer that another one does."""
+        accesses = self.accesses[slot]
+        steps = {access.offset.stride(lk.STRIP) for access in accesses}
+        if self.strips is None:
+            return True
+        if slot not in self.written_by_strips:  # Each strip has all of it, in registers.
+            return slot in whole and steps == {0}
+        pairs = itertools.combinations_with_replacement(accesses, 2)
+        return (
+            len(steps) == 1
+            and steps != {0}
+            and not any(_may_collide(*x, self.strips) for x in pairs)
+        )
+
+    def block(self, order: Order, depth: int) -> lk.Block:
+        return tuple(self.items(order, depth))
+
+    def items(
+        self, order: Order, depth: int
+    ) -> Iterator[lk.Stage | lk.Exchange | lk.Passes | lk.Either]:
+        for item in order:
+            match item:
+                case Repeat(flag, trips, body):
+                    first, inner = len(self.scalars), self.block(body, depth + 1)
+                    scalars = enumerate(self.scalars[first:], first)
+                    counters = (
+                        n for n, x in scalars if isinstance(x, Counter) and x.depth == depth
+                    )
+                    test = flag and self.read(flag, ZERO)
+                    yield lk.Passes(test, trips, tuple(counters), inner)
+                case Choose(flag, sides):
+                    yield lk.Either(
+                        self.read(flag, ZERO), tuple(self.block(x, depth) for x in sides)
+                    )
+                case Swap(one, other):
+                    yield lk.Exchange(*(self.buffers[Slot("temporary", x)] for x in (one, other)))
+                case number:
+                    yield self.stage(self.stages[number], self.around.launches[number])
+
+    def stage(self, kernel: k.Kernel, launch: Launch) -> lk.Stage:
+        kernel = kernel.with_buffers([self.buffers.get(slot, -1) for slot in launch.buffers])
+        first = len(self.values)
+        for op, operands, dtype in kernel.values:
+            op = k.Scalar(op.number + len(self.scalars)) if isinstance(op, k.Scalar) else op
+            self.values.append(k.Value(op, tuple([x + first for x in operands]), dtype))
+        self.scalars += launch.scalars
+        writes = tuple(write._replace(value=write.value + first) for write in kernel.writes)
+        self.writes += writes
+        return lk.Stage(range(first, len(self.values)), writes)
+
+    def read(self, slot: Slot, offset: Affine) -> int:
+        dtype = self.around.storage(slot).dtype
+        self.values.append(k.Value(k.Read(self.buffers[slot], offset), (), dtype))
+        return len(self.values) - 1
+
+    def register(self, slot: Slot, offset: Affine, target: Slot | None) -> lk.Register:
+        read = self.read(slot, offset)
+        if target is not None:
+            self.writes.append(k.Write(self.buffers[target], offset, read))
+        return lk.Register(read, slot in self.around.shared, target and self.buffers[target])

@@ -1,0 +1,135 @@
+"""Decides which buffers of a fused graph share memory, from the accesses of its launches.
+
+Fusion gives each value a buffer of its own. A buffer may take over the memory of another if all
+reads of the other are safe from its writes. Then a copy from that other is not needed at all, and
+an elementwise kernel works in place. A read is safe if it comes before the write, touches other
+elements, or is made by the very point of the grid that then writes the element.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.fusion.affine import Affine
+from gpudsl.compiler.fusion.launches import Launch, Nested, Slot
+
+# Past this many launches, a buffer that is still to be read is not searched for hazards.
+_LONGEST_OVERLAP = 64
+
+
+class _Access(NamedTuple):
+    """The elements at `offset`, between `low` and `high`. With no `offset`, any element."""
+
+    slot: Slot
+    offset: Affine | None = None
+    low: int = 0
+    high: float = float("inf")
+
+
+class Liveness:
+    """The reads and writes of a graph's launches, by position. Outputs are read at the end."""
+
+    def __init__(self, launches: Sequence[Launch | Nested]) -> None:
+        self._launches = launches
+        self._reads, self._writes = [], []
+        self._last_read: dict[Slot, int] = defaultdict(lambda: -1)
+        self._last_write: dict[Slot, int] = defaultdict(lambda: -1)
+        for position, launch in enumerate(launches):
+            self._reads.append(list(_reads(launch)))
+            self._writes.append(list(_writes(launch)))
+            self._last_read.update((access.slot, position) for access in self._reads[-1])
+            self._last_write.update((access.slot, position) for access in self._writes[-1])
+
+    def written_by(self, position: int) -> list[Slot]:
+        """The buffers that a launch writes."""
+        return list(dict.fromkeys(access.slot for access in self._writes[position]))
+
+    def read_by(self, position: int) -> list[Slot]:
+        """The buffers that a launch reads."""
+        return list(dict.fromkeys(access.slot for access in self._reads[position]))
+
+    def last_read(self, slot: Slot) -> int:
+        """The position of the last launch that needs a buffer."""
+        return len(self._launches) if slot.kind == "output" else self._last_read[slot]
+
+    def hazard(self, old: Slot, new: Slot, start: int) -> int | None:
+        """A launch from `start` on that would read `old` wrongly, if `new` had the same memory."""
+        end, earlier = self.last_read(old), list[_Access]()
+        if end == len(self._launches) or end - start > _LONGEST_OVERLAP:
+            return end
+        if self._last_write[old] >= start:
+            return self._last_write[old]
+        for position in range(start, end + 1):
+            writes = [access for access in self._writes[position] if access.slot == new]
+            for read in (access for access in self._reads[position] if access.slot == old):
+                if any(_overlap(read, write) for write in earlier):
+                    return position
+                clashes = [write for write in writes if _overlap(read, write)]
+                if clashes and not _reads_first(self._launches[position], read, clashes):
+                    return position
+            earlier += writes
+        return None
+
+
+def copied(launch: Launch, sizes: Sequence[int]) -> tuple[Slot, Slot] | None:
+    """The source and the target, if a launch only copies one whole buffer to another.
+
+    `sizes` has the bytes of each of its buffers.
+    """
+    kernel = launch.kernel
+    if not isinstance(kernel, k.Kernel) or (len(kernel.values), len(kernel.writes)) != (1, 1):
+        return None
+    (read, _, dtype), (target, offset, _) = kernel.values[0], kernel.writes[0]
+    if not isinstance(read, k.Read) or read.offset != offset:
+        return None
+    is_whole = kernel.span(offset) * dtype.itemsize == sizes[read.buffer] == sizes[target]
+    return (launch.buffers[read.buffer], launch.buffers[target]) if is_whole else None
+
+
+def _overlap(a: _Access, b: _Access) -> bool:
+    return a.low <= b.high and b.low <= a.high
+
+
+def _reads_first(launch: Launch | Nested, read: _Access, writes: Sequence[_Access]) -> bool:
+    """Whether one thread both reads an element and, afterwards, writes it."""
+    kernel = launch.kernel if isinstance(launch, Launch) else None
+    if not isinstance(kernel, k.Kernel):
+        return False
+    if any(isinstance(value.op, k.Fold | k.Table | k.Scan) for value in kernel.values):
+        return False
+    if not kernel.grid:
+        return True
+    return read.offset is not None and all(write.offset == read.offset for write in writes)
+
+
+def _affine(launch: Launch, buffer: int, offset: Affine) -> _Access:
+    assert isinstance(launch.kernel, k.Kernel)
+    return _Access(launch.buffers[buffer], offset, *offset.bounds(launch.kernel.axes))
+
+
+def _reads(launch: Launch | Nested) -> Iterator[_Access]:
+    if isinstance(launch, Nested):
+        yield from map(_Access, launch.inputs.values())
+    elif not isinstance(launch.kernel, k.Kernel):
+        yield from map(_Access, launch.buffers[:-1])
+    else:
+        for op, _, _ in launch.kernel.values:
+            if isinstance(op, k.Read):
+                yield _affine(launch, op.buffer, op.offset)
+            elif isinstance(op, k.Gather):
+                yield _Access(launch.buffers[op.buffer])
+            elif isinstance(op, k.Run):
+                yield from (_Access(launch.buffers[x]) for x, _ in op.tables if x is not None)
+
+
+def _writes(launch: Launch | Nested) -> Iterator[_Access]:
+    if isinstance(launch, Nested):
+        yield from map(_Access, launch.results)
+    elif not isinstance(launch.kernel, k.Kernel):
+        yield _Access(launch.buffers[-1])
+    else:
+        yield from (_affine(launch, buffer, offset) for buffer, offset, _ in launch.kernel.writes)
+        for op, _, _ in launch.kernel.values:
+            if isinstance(op, k.Scatter):
+                yield _Access(launch.buffers[op.buffer])

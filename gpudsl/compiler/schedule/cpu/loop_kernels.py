@@ -1,0 +1,57 @@
+"""A loop as one kernel on a CPU: each vector of strips runs all of the passes before the next."""
+
+from functools import partial
+
+from gpudsl.base.dtypes import is_float
+from gpudsl.base.integers import ceil_div
+from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.fusion.loop_kernel import STRIP, LoopKernel
+from gpudsl.compiler.loops import ir
+from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget, TaskContext
+from gpudsl.compiler.schedule.loop_kernels import StripEmitter
+
+# A pass waits for the one before it, so several vectors run side by side to hide that latency.
+# Each pair is how many, and the most cost of a pass for it.
+_VECTORS_FOR_COST = ((8, 12), (4, 100), (2, 300))
+_TASKS_PER_THREAD = 8
+_UNKNOWN_TRIPS = 100
+
+
+def emit_loop(fused: LoopKernel, target: CpuTarget) -> ir.Routine:
+    """The routine for `fused`."""
+    context, strips = TaskContext(fused.kernel, target), fused.strips
+    if not fused.kernel.axes:
+        StripEmitter(context, fused)
+        return context.finish("loop")
+    lanes, threads = _lanes(fused, target), target.processor.threads
+    vectors = ceil_div(strips, lanes)
+    worth = vectors * fused.cost * (fused.loop.trips or _UNKNOWN_TRIPS) // LEAST_TASK_COST
+    tasks = max(1, min(worth, vectors, _TASKS_PER_THREAD * threads if threads > 1 else 1))
+    context.partition({STRIP: ceil_div(vectors, tasks) * lanes})
+    body = partial(StripEmitter, context, fused)
+    context.vector_loop(STRIP, *context.ranges[STRIP], lanes, body)
+    return context.finish("loop")
+
+
+def _lanes(fused: LoopKernel, target: CpuTarget) -> int:
+    values, processor = fused.kernel.values, target.processor
+    moving: set[int] = set()
+    for value_id, (op, operands, _) in enumerate(values):
+        if (isinstance(op, k.ADDRESSED) and op.offset.terms) or not moving.isdisjoint(operands):
+            moving.add(value_id)
+    dtypes = [values[value_id].dtype for value_id in moving]
+    itemsize = max((max(x.itemsize, 4 * is_float(x)) for x in dtypes), default=4)
+    width = processor.vector_bytes // itemsize
+    is_strided = any(
+        isinstance(op, k.Gather | k.Scatter)
+        and (abs(op.offset.stride(STRIP)) > 1 or operands[0] in moving)
+        for op, operands, _ in values
+    )
+    carried = sum(x.target is not None and x.read in moving for x in fused.registers)
+    for vectors, most_cost in (
+        () if is_strided or fused.kernel.programs(moving) else _VECTORS_FOR_COST
+    ):
+        fits = vectors * carried <= processor.registers // 2 and fused.strips >= 2 * vectors * width
+        if fits and fused.cost <= most_cost:
+            return vectors * width
+    return width

@@ -1,0 +1,17 @@
+"""Random programs with loops and updates against the oracle: where work in place would go wrong."""
+
+from tests.fuzz.harness import fuzz, seeds
+from tests.fuzz.stateful import LargeStatefulProgram, StatefulProgram
+
+# How many programs run by default, and how many share one build.
+PLANS = {"cpu": (3, 3), "llvm": (80, 1), "jax": (4, 1), "opencl": (3, 3)}
+ON_SIMULATORS = (12, 6)
+
+
+def test_stateful_programs_agree_with_the_oracle(interpreter, request):
+    count, batch = PLANS.get(interpreter, ON_SIMULATORS)
+    fuzz(request, interpreter, seeds(request, count), batch=batch, kind=StatefulProgram)
+
+
+def test_large_stateful_programs_agree_with_the_oracle(request):
+    fuzz(request, "llvm", seeds(request, 15), kind=LargeStatefulProgram)
