@@ -70,17 +70,21 @@ def serve(name: str, pipe: Connection) -> None:
         serve_requests(lambda workload: CONTENDERS[name](ALL_WORKLOADS[workload]), pipe)
 
 
-def serve_requests(prepare: Callable[[str], Callable[[], Any]], pipe: Connection) -> None:
+def serve_requests(
+    prepare: Callable[[str], Any],
+    pipe: Connection,
+    answer: Callable[[Any], Any] = lambda call: np.asarray(call()),
+) -> None:
     """The loop of a library's process, which ends on None.
 
-    Given a name, it prepares that workload and sends its result. Given a number of seconds, it
-    calls the workload for that long and sends the time of each call.
+    Given a name, it prepares that workload and sends its result, or another `answer`. Given a
+    number of seconds, it calls the workload for that long and sends the time of each call.
     """
     call: Callable[[], Any] = list
     while (request := pipe.recv()) is not None:
         if isinstance(request, str):
             call = prepare(request)
-            pipe.send(np.asarray(call()))
+            pipe.send(answer(call))
             continue
         call()  # Wakes its threads and refills the caches.
         times: list[float] = []
