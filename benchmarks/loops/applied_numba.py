@@ -13,21 +13,17 @@ from benchmarks.loops.cases import Array
 
 def edit_distance(a: Array, b: Array) -> Array:
     n, m, backwards = len(a), len(b), b[::-1].copy()
-    older, old, new = (
-        np.zeros(n + 1, np.int32),
-        np.zeros(n + 1, np.int32),
-        np.zeros(n + 1, np.int32),
-    )
+    diagonals = np.zeros((3, n + 1), np.int32)
     for d in range(1, n + m + 1):
+        older, old, new = diagonals[(d + 1) % 3], diagonals[(d + 2) % 3], diagonals[d % 3]
         first, last = max(1, d - m), min(n, d - 1)
         x, y = a[first - 1 :], backwards[m - d + first :]
         corner, side, out = older[first - 1 :], old[first - 1 :], new[first:]
         for i in range(last - first + 1):
             gap = np.int32(min(side[i], side[i + 1]) + 1)
-            out[i] = min(gap, np.int32(corner[i] + (x[i] != y[i])))
+            out[i] = min(gap, np.int32(corner[i] + (0 if x[i] == y[i] else 1)))
         new[0] = new[d if d <= n else 0] = d
-        older, old, new = old, new, older
-    return old[n]
+    return diagonals[(n + m) % 3, n]
 
 
 def smith_waterman(a: Array, b: Array) -> Array:
