@@ -129,7 +129,7 @@ def downloaded(result: GPUResult[Any]) -> GPUResult[Any]:
         arrays = stored_arrays(trees.leaves_in(result, Tensor))
     except GPUError as error:
         return GPUFailed(error._detached())
-    return GPUSuccess(trees.replace(result.unwrap(), arrays)) if arrays else result
+    return GPUSuccess(trees.replace(result.unwrap(), arrays, np.copy)) if arrays else result
 
 
 def run_all_on(oracle: Interpreter, program: GPU[Any]) -> GPUResult[Any]:

@@ -165,6 +165,13 @@ def test_the_oracle_runs_all_of_it():
     assert not testing.check(part.on(gd.run(gd.open_session(inner)).unwrap()), "cpu").ok
 
 
+def test_a_tensor_that_is_given_twice_is_two_arrays_in_the_report():
+    report = testing.check(gd.upload(np.arange(3)).map(lambda x: (x, x)), "llvm")
+    for first, second in (report.actual.unwrap(), report.expected.unwrap()):
+        assert (first.tolist(), second.tolist()) == ([0, 1, 2], [0, 1, 2])
+        assert not np.shares_memory(first, second)
+
+
 def test_failures_agree_by_kind():
     bad = call(lambda x, at: x[at], normal(4), np.array([4]))
     assert testing.check(bad, "llvm").verdict == "identical"
