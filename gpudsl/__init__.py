@@ -103,6 +103,8 @@ from gpudsl.tensor.creation import tril as tril
 from gpudsl.tensor.creation import triu as triu
 from gpudsl.tensor.creation import zeros as zeros
 from gpudsl.tensor.creation import zeros_like as zeros_like
+from gpudsl.tensor.dynamic_slices import dynamic_slice as dynamic_slice
+from gpudsl.tensor.dynamic_slices import dynamic_update_slice as dynamic_update_slice
 from gpudsl.tensor.elementwise import abs as abs
 from gpudsl.tensor.elementwise import add as add
 from gpudsl.tensor.elementwise import bitwise_and as bitwise_and
@@ -239,6 +241,7 @@ from gpudsl.tensor.updates import bincount as bincount
 from gpudsl.tracing.arguments import Spec as Spec
 from gpudsl.tracing.control import cond as cond
 from gpudsl.tracing.control import fori_loop as fori_loop
+from gpudsl.tracing.control import scan_loop as scan_loop
 from gpudsl.tracing.control import while_loop as while_loop
 
 __array_api_version__ = _inspection.API_VERSIONS[-1]

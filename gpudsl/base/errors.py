@@ -123,3 +123,10 @@ def require(holds: bool, problem: str) -> None:
 def out_of_range(index: int, axis: int, length: int) -> InvalidArgument:
     """The error for an index that is out of range."""
     return InvalidArgument(f"index {index} is out of range for axis {axis} of length {length}")
+
+
+def slice_out_of_range(start: int, size: int, axis: int, length: int) -> InvalidArgument:
+    """The error for a slice of `size` elements from `start` that does not lie within its axis."""
+    return InvalidArgument(
+        f"a slice of {size} from {start} is out of range for axis {axis} of length {length}"
+    )

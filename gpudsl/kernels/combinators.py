@@ -30,6 +30,10 @@ _ScalarFunction: TypeAlias = Callable[..., float | np.generic]
 _Pair: TypeAlias = tuple[AnyTensor, AnyTensor]
 
 _FAN_IN = 8  # The fan-in of the reduction tree: elements per thread at each level.
+_NOT_A_LOOP = (
+    "gd.scan(f, x, axis) is for an associative function of numbers: for a loop with a carry, as in "
+    "jax.lax.scan, use gd.scan_loop(body, init, xs)"
+)
 
 
 @overload
@@ -106,9 +110,16 @@ def scan(f: Callable[[Any, Any], object], x: AnyTensor, axis: Axes | None = 0) -
 @overload
 def scan(f: Callable[[Any, Any], object], x: object, axis: Axes | None = 0) -> Any: ...
 def scan(f: Callable[[Any, Any], object], x: object, axis: Axes | None = 0) -> Any:
-    """`x[0], f(x[0], x[1]), ...` along `axis`, in the shape of `x`. The rest is as in `reduce`."""
-    given = v.map_leaves(operand, x)
-    fold = _Fold("scan", f, given, axis, given)
+    """`x[0], f(x[0], x[1]), ...` along `axis`, in the shape of `x`. The rest is as in `reduce`.
+
+    So `f` must be associative, as for `jax.lax.associative_scan`. For a recurrence that goes in
+    order, or that has a carry apart from its results, use `scan_loop`.
+    """
+    try:
+        given = v.map_leaves(operand, x)
+        fold = _Fold("scan", f, given, axis, given)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{error.message}. {_NOT_A_LOOP}", where=error.where) from None
     moved = tuple(fold.shape[k] for k in fold.order)
     back = tuple(fold.order.index(k) for k in range(len(moved)))
     totals = tree_reduction.scan(fold.operation, fold.xs, _FAN_IN)

@@ -31,6 +31,7 @@ from gpudsl.base.errors import (
 from gpudsl.base.idle_memory import with_room
 from gpudsl.base.shutdown import before_exit
 from gpudsl.graph import node
+from gpudsl.graph.composites import reworded
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.node import HostData, Node, Placeholder, Source, line_at
@@ -325,7 +326,7 @@ class Blame:
             if where is None and self._or_output and graph.outputs:
                 largest = max(graph.outputs, key=lambda k: graph.steps[k].nbytes)
                 where = line_at(lines, [largest])
-            raise error._relocated(where) from None
+            raise reworded(error, graph)._relocated(where) from None
 
 
 def on_host(source: Source, *, copy: bool) -> Array:

@@ -203,7 +203,8 @@ def _range(entry: slice, length: int) -> range:
     if any(isinstance(bound, Tensor) for bound in (entry.start, entry.stop, entry.step)):
         raise InvalidArgument(
             f"cannot index with {entry}, since a slice's bounds decide a shape: "
-            "for `n` elements from a tensor `start`, write x[start + gd.arange(n)]"
+            "for `n` elements from a tensor `start`, write gd.dynamic_slice(x, start, n, axis), "
+            "and to replace them gd.dynamic_update_slice(x, update, start, axis)"
         )
     try:
         return range(length)[entry]

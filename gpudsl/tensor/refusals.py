@@ -14,7 +14,7 @@ STATIC = "give a jit function such an argument as an int or a tuple, or name it 
 
 _TABLE = (
     "write `gd.asarray(table)[i]`, or `gd.stack(tensors)[i]` for a list of tensors; "
-    "a slice of `n` is `[i + gd.arange(n)]`"
+    "a slice of `n` is `gd.dynamic_slice(table, i, n)`"
 )
 _UPDATE = "write `table = gd.asarray(table).at[i].set(value)`"
 

@@ -15,7 +15,7 @@ _HEADLINES = {
     "chaotic": "drifts from the oracle because the program is chaotic: it magnifies rounding",
     "diverged": "diverges from the oracle",
 }
-_SEQUENTIAL_LOOP = "gd.fori_loop"  # What to use for a function that is not associative.
+_SEQUENTIAL_LOOP = "gd.scan_loop"  # What to use for a function that is not associative.
 _INCONCLUSIVE = "differs from the oracle, and the check is inconclusive"
 _SHOWS_NOTHING = (
     "this shows nothing about {}: the allowed error is about as large as the values. "

@@ -33,6 +33,6 @@ def escaped(source: Source) -> InvalidArgument:
     if isinstance(source, LoopArgument) and source.description:
         return InvalidArgument(
             f"a tensor made from the {source.description} is used outside its trace: "
-            "a value leaves a loop only in the carry that the body returns"
+            "a value leaves a loop only in the carry that the body returns, or in a scan_loop's y"
         )
     return InvalidArgument(ESCAPED)

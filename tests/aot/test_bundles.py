@@ -93,6 +93,29 @@ class Pair:
     b: object
 
 
+def test_a_scan_over_dynamic_slices_is_saved_checked_and_profiled(tmp_path):
+    def windows(x, starts):
+        def body(x, start):
+            part = gd.dynamic_slice(x, start, 2)
+            return gd.dynamic_update_slice(x, -part, start), part
+
+        x, parts = gd.scan_loop(body, x, starts, reverse=True)
+        return gd.fori_loop(3, 0, lambda i, x: x.at[i].add(10), x, step=-2), parts
+
+    x, starts = np.float32([1, 2, 3, 4]), np.int32([0, 2, 1])
+    bundle = value(gd.build(windows, x, starts, target="llvm"))
+    f = value(gd.load(value(bundle.save(tmp_path / "windows.gpudsl"))))
+    for each in (f, gd.jit(f.fn, on="cpu")):
+        np.testing.assert_equal(
+            value(each(x, starts)), ([-1, 12, 3, 6], [[1, -2], [-3, 4], [2, 3]])
+        )
+        error = each(x, starts + 1).failure()
+        assert error.message == "a slice of 2 from 3 is out of range for axis 0 of length 4"
+    assert f(x, starts + 1).failure().where.endswith(f":{windows.__code__.co_firstlineno + 2}")
+    assert gd.testing.check(f.program(x, starts), "llvm").verdict == "identical"
+    assert any(span.kind == "kernel" for span in gd.profile(f.program(x, starts), on="llvm").spans)
+
+
 def test_a_repeated_call_and_a_dataclass():
     x = np.arange(4.0)
     f = value(gd.load(value(gd.build(lambda x, s: Pair(x * s, x), x, 1.0, target="llvm"))))

@@ -73,6 +73,17 @@ def a_window(a, b):
     return loop(lambda i, a: a.at[i + gd.arange(3), 2:].set(a[i - 1 + gd.arange(3), :-2]), a)
 
 
+def dynamic_slices(a, b):
+    def body(i, a):
+        return gd.dynamic_update_slice(a, gd.dynamic_slice(a, i + 1, 3) + b[i], 2 * i)
+
+    return gd.fori_loop(2 * PASSES, 0, body, a, step=-2)
+
+
+def scanned(a, b):
+    return gd.scan_loop(lambda a, i: (a.at[i].add(b[i]), a[i - 1]), a, gd.arange(PASSES))
+
+
 def columns(a, b):
     return loop(lambda i, a: a.at[:, :, i].add(a[:, :, i - 1]), a.reshape(4, 10, -1))
 
@@ -98,6 +109,8 @@ PATTERNS = [
     in_half_precision,
     static_slices,
     a_window,
+    dynamic_slices,
+    scanned,
     columns,
     a_while_loop,
 ]
@@ -150,6 +163,37 @@ def test_an_update_of_the_interior_copies_at_most_the_border(inside, on):
 
     moved = [x.summary for x in plan_of(f, floats(300, 300), on=on).kernels if x.within]
     assert {x for x in moved if x.endswith("copy")} <= {"[300] copy", "[298] copy"}
+
+
+@pytest.mark.parametrize("on", ARCHITECTURES)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_over_scalars_is_one_kernel_after_its_fills(reverse, on):
+    def f(x):
+        return gd.scan_loop(lambda c, x: (0.9 * c + x, c), 0.0, x, reverse=reverse)
+
+    plan = plan_of(f, floats(1000), on=on)
+    *fills, last = plan.kernels
+    assert sorted(x.summary for x in fills) == ["[1000] fill", "[] fill"]
+    assert (last.emitter, last.summary.partition(":")[0]) == ("loop", "[] for 1000")
+    assert ("less" in last.summary, copies(plan)) == (False, [])  # No test, and no bounds check.
+    assert plan.peak_bytes < 2.1 * 4000
+
+
+@pytest.mark.parametrize("on", ARCHITECTURES)
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_dynamic_slices_store_no_positions_and_check_one_number(axis, on):
+    def read(x, start, part):
+        return gd.dynamic_slice(x, start, 60, axis) * part
+
+    def write(x, start, part):
+        return gd.dynamic_update_slice(x * 2, part, start, axis)
+
+    part = floats(*(60 if k == axis else 100 for k in range(3)))
+    for f, kernels, results in ((read, 1, 600_000), (write, 2, 1_000_000)):
+        plan = plan_of(f, floats(100, 100, 100), gd.Spec((), gd.int32), part, on=on)
+        checks = [x.summary for x in plan.kernels if "less" in x.summary]
+        assert (len(plan.kernels), [x[:2] for x in checks]) == (kernels + 1, ["[]"])
+        assert plan.peak_bytes - 4 * (1_600_000 + results) < 60 * 8
 
 
 def test_explain_names_the_line_that_forces_a_copy():

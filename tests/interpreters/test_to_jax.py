@@ -30,6 +30,9 @@ JNP = SimpleNamespace(
     **vars(jnp),
     cond=lax.cond,
     fori_loop=lax.fori_loop,
+    scan_loop=lax.scan,
+    dynamic_slice=lax.dynamic_slice_in_dim,
+    dynamic_update_slice=lax.dynamic_update_slice_in_dim,
     erf=lax.erf,
     erfc=lax.erfc,
     sliding_window_view=lambda x, n, axis: jnp.stack([x[:, k : k + 7 - n] for k in range(n)], -1),
@@ -48,6 +51,23 @@ def nested(xp, x):
         return x.at[i].set(xp.fori_loop(0, 2, lambda j, r: xp.sin(r) + x[j], new))
 
     return xp.fori_loop(0, 4, row, x)
+
+
+def recurrent(xp, x):
+    def cell(state, given):
+        row, start = given
+        new = xp.tanh(state * row + x[0])
+        new = xp.dynamic_update_slice(new, xp.dynamic_slice(row, start, 2, 0) ** 2, 3 - start, 0)
+        return new, {"state": new, "norm": (new * new).sum()}
+
+    last, ys = xp.scan_loop(cell, x[1], (x, np.int32([1, 3, 0, 2])), reverse=True)
+    return ys["state"] * ys["norm"][:, None] + last
+
+
+def every_other_row(xp, x):
+    if xp is gd:
+        return gd.fori_loop(3, -1, lambda i, y: gd.sin(y) * x[i], x[0], step=-2)
+    return xp.sin(xp.sin(x[0]) * x[3]) * x[1]
 
 
 SMOOTH = {
@@ -73,6 +93,8 @@ SMOOTH = {
     "windows": lambda xp, x: xp.sliding_window_view(xp.roll(x, 2, 1), 3, axis=1).max(axis=-1),
     "matmul": lambda xp, x: xp.tanh(xp.tile(x, (1, 100)) @ xp.tile(x, (1, 100)).T / 600),
     "loops and branches": nested,
+    "scan_loop and dynamic slices": recurrent,
+    "a loop with a step": every_other_row,
 }
 
 
@@ -137,6 +159,12 @@ def test_of_duplicate_updates_only_the_last_set_has_a_gradient():
     by_x, by_v = jax.jacrev(gd.to_jax(updated), (0, 1))(f([1, 2, 3, 4]), f([2, 3, 0, 5, 7]))
     close(by_x, f([[0, 1, 0, 0], [3, 1, 0, 5]]))
     close(by_v, f([[0, 1, 0, 1, 1], [0, 1, 42, 4, 0]]))
+
+
+def test_a_dynamic_slice_is_not_clamped():
+    sliced = gd.to_jax(lambda x, start: gd.dynamic_slice(x, start, 4, axis=1))
+    with pytest.raises(gd.InvalidArgument, match="a slice of 4 from 3 is out of range for axis 1"):
+        sliced(X, np.int32(3))
 
 
 def test_a_while_loop_has_vmap_and_forward_derivatives():

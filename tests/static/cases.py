@@ -239,3 +239,29 @@ def analysing(
     softmax(gd.sort(u))  # rejected
     softmax(x.any(0))  # rejected
     softmax(gd.outer(u, b).var())  # rejected
+
+
+def loops_and_slices(x: Tensor[f32, Time, In], u: Tensor[f32, In], d: Tensor2[f64]) -> None:
+    def cell(state: Tensor[f32, In], row: Tensor[f32, In]) -> tuple[Tensor[f32, In], Tensor1[f32]]:
+        return state, row
+
+    def total(state: Tensor[f32, In], _: None) -> tuple[Tensor[f32, In], Tensor0[f32]]:
+        return state, state.sum()
+
+    def keep(_: object, state: Tensor[f32, In]) -> Tensor[f32, In]:
+        return state
+
+    last, rows = gd.scan_loop(cell, u, x, reverse=True)
+    assert_type(last, Tensor[f32, In])
+    softmax(rows)
+    gd.scan_loop(lambda carry, x: (carry, None), {"a": 0}, {"x": x})[0]["a"].sum()
+    assert_type(gd.fori_loop(9, 0, keep, u, step=-2), Tensor[f32, In])
+    assert_type(gd.dynamic_update_slice(x, u[None], u.argmax()), Tensor[f32, Time, In])
+    softmax(gd.dynamic_slice(x, u.argmax(), 2, axis=1))
+    softmax(gd.dynamic_slice(np.ones((3, 3), f32), 1, 2))
+    softmax(gd.scan_loop(total, u, length=3)[1])  # rejected
+    softmax(gd.dynamic_slice(d, 0, 2))  # rejected
+    softmax(gd.dynamic_update_slice(u, u, 0))  # rejected
+    gd.scan_loop(keep, u, x)  # rejected
+    gd.fori_loop(0, 9, keep, u, step=u.argmax())  # rejected
+    gd.dynamic_slice(x, 0.5, 2)  # rejected

@@ -57,7 +57,7 @@ def test_the_report_has_a_counterexample_and_advice():
     program = gd.download(gd.scan(lambda a, b: a - b, gd.arange(1, 40)))
     text = str(testing.check(program, "llvm"))
     assert "a = 1, b = 2 and c = 3, f(f(a, b), c) is -4 but f(a, f(b, c)) is 2" in text
-    assert "fori_loop" in text
+    assert "to go in order, use gd.scan_loop" in text
 
 
 def test_a_tolerance_replaces_rounding():

@@ -28,9 +28,21 @@ def write(i):
         (lambda i: ROWS[i], "gd.stack(tensors)[i]", lambda i: gd.stack(ROWS)[i], 18),
         (
             lambda i: TABLE[i : i + 1],
-            "[i + gd.arange(n)]",
-            lambda i: gd.asarray(TABLE)[i + gd.arange(1)][0],
+            "gd.dynamic_slice(table, i, n)",
+            lambda i: gd.dynamic_slice(TABLE, i, 1)[0],
             18,
+        ),
+        (
+            lambda i: gd.arange(5)[i : i + 3].sum(),
+            "gd.dynamic_slice(x, start, n, axis)",
+            lambda i: gd.dynamic_slice(gd.arange(5), i, 3, 0).sum(),
+            18,
+        ),
+        (
+            lambda i: gd.arange(5).at[i : i + 2].set([0, 0]).sum(),
+            "gd.dynamic_update_slice(x, update, start, axis)",
+            lambda i: gd.dynamic_update_slice(gd.arange(5), [0, 0], i, 0).sum(),
+            21,
         ),
         (write, ".at[i].set(value)", lambda i: gd.asarray(TABLE).at[i].set(1)[0], 11),
         (

@@ -147,6 +147,17 @@ def test_the_counter_has_the_dtype_of_the_bounds():
     assert_same(last(2**63 - 3, 2**63 - 1), np.int64(2**63 - 2))
 
 
+def test_a_scan_types_its_carry_as_other_loops_do_and_stacks_in_that_type():
+    total, sums = computed(gd.scan_loop(lambda s, x: (s + x, s), 0.0, half))
+    assert_same(total, np.float16(6))
+    assert_same(sums, np.float16([0, 1, 3]))
+    time, scaled = computed(gd.scan_loop(lambda t, x: (t + 0.5, t * x), 0.0, x))
+    assert_same(time, np.float32(1.5))
+    assert_same(scaled, np.float32([0, 1, 3]))
+    ys = computed(gd.scan_loop(lambda c, _: (c, State(0.1, "kept")), None, length=2)[1])
+    assert (ys.weights.tolist(), ys.name) == ([0.1, 0.1], "kept")
+
+
 def test_known_trips_count_in_the_flops():
     def flops(lower, upper):
         plan = gd.explain(lambda v: gd.fori_loop(lower, upper, lambda _, s: s + 1, v), x, on="cpu")
@@ -163,6 +174,14 @@ def test_a_jit_function_can_be_a_body_and_operands_become_tensors():
 
 def keep(_, s):
     return s
+
+
+def pair(carry, given):
+    return carry, given
+
+
+def halved(carry, _):
+    return half, None
 
 
 REFUSED = [
@@ -192,7 +211,7 @@ REFUSED = [
     (lambda: thrice(keep, {"a": object()}), InvalidArgument, r"\['a'\], is a object"),
     (lambda: thrice(x, keep), InvalidArgument, "takes functions"),
     (lambda: thrice(lambda i, s: s if i else -s, x), InvalidArgument, "`if`"),
-    (lambda: thrice(lambda i, s: s[i : i + 1], x), InvalidArgument, "gd.arange"),
+    (lambda: thrice(lambda i, s: s[i : i + 1], x), InvalidArgument, "gd.dynamic_slice"),
     (lambda: thrice(lambda i, s: gd.jit(abs, "cpu")(s), x), InvalidArgument, "use its .fn"),
     (
         lambda: gd.fori_loop(0, octets, keep, x),
@@ -204,6 +223,28 @@ REFUSED = [
     (lambda: gd.fori_loop(np.int64(0), words[0], keep, x), InvalidArgument, "int64 and uint64"),
     (lambda: gd.fori_loop(0, 2**63, keep, x), InvalidArgument, "does not fit int64"),
     (lambda: gd.fori_loop(None, 3, keep, x), InvalidArgument, "not None"),
+    (lambda: gd.fori_loop(0, 3, keep, x, step=0), InvalidArgument, "step must not be 0"),
+    (lambda: gd.fori_loop(0, 3, keep, x, step=True), InvalidArgument, "integer, not True"),
+    (lambda: gd.fori_loop(0, 3, keep, x, step=1.0), InvalidArgument, "integer, not 1.0"),
+    (lambda: gd.fori_loop(0, 3, keep, x, step=octets[0]), InvalidArgument, "int, not a tensor"),
+    (lambda: gd.fori_loop(words[0], -2, keep, x, step=-1), InvalidArgument, "not fit uint64"),
+    (lambda: gd.scan_loop(pair, 0), InvalidArgument, "give the number of passes as length="),
+    (lambda: gd.scan_loop(pair, 0, x, length=2), InvalidShape, r"is 2, but xs has shape \(3,"),
+    (lambda: gd.scan_loop(pair, 0, (x, x[1:])), InvalidShape, r"\(3,\), but xs\[1\] has shape"),
+    (lambda: gd.scan_loop(pair, 0, [1, 2]), InvalidShape, r"xs\[0\] has no axis.*gd.asarray"),
+    (lambda: gd.scan_loop(pair, 0, {"a": object()}), InvalidArgument, r"\['a'\], is a object"),
+    (lambda: gd.scan_loop(pair, 0, length=-1), InvalidShape, "negative length"),
+    (lambda: gd.scan_loop(pair, 0, length=True), InvalidArgument, "integer, not True"),
+    (lambda: gd.scan_loop(pair, 0, length=octets[0]), InvalidArgument, "tensor.*use fori_loop"),
+    (lambda: gd.scan_loop(pair, 0, length=2**64), InvalidShape, "overflows 64 bits"),
+    (lambda: gd.scan_loop(pair, 0, x, reverse=yes), InvalidArgument, "True or False"),
+    (lambda: gd.scan_loop(x, 0, x), InvalidArgument, "takes functions"),
+    (lambda: gd.scan_loop(keep, 0, x), InvalidArgument, "a pair, not a Tensor"),
+    (lambda: gd.scan_loop(keep, 0, (x, x, x)), InvalidArgument, "a pair, not a tuple of 3"),
+    (lambda: gd.scan_loop(lambda c, _: (c, gd.pure(c)), 0, x), InvalidArgument, "y .* a program"),
+    (lambda: gd.scan_loop(halved, x, x), InvalidArgument, "float32 but .* float16"),
+    (lambda: gd.scan_loop(halved, x, length=0), InvalidArgument, "float32 but .* float16"),
+    (lambda: gd.scan_loop(halved, half[0], x), InvalidShape, r"shape \(\) but .* shape \(3,"),
     (lambda: gd.while_loop(lambda s: s > 0, abs, x), InvalidShape, r"cond must .* not \(3,\)"),
     (lambda: gd.while_loop(lambda s: None, abs, x), InvalidArgument, "not None"),
     (lambda: gd.while_loop(lambda s: gd.pure(yes), abs, x), InvalidArgument, "program"),

@@ -60,7 +60,11 @@ def once_by_test(body, init):
     return gd.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, body(s[1])), (0, init))[1]
 
 
-@pytest.mark.parametrize("once", [once_by_count, once_by_test])
+def once_by_scan(body, init):
+    return gd.scan_loop(lambda s, _: (body(s),) * 2, init, length=1)[0]
+
+
+@pytest.mark.parametrize("once", [once_by_count, once_by_test, once_by_scan])
 @pytest.mark.parametrize("nest", [afresh, handed_down, all_captured, under_branches, with_clocks])
 def test_a_body_is_traced_a_few_times_for_each_loop_around_it(nest, once):
     depth, traces = 12, Counter()
@@ -71,6 +75,18 @@ def test_a_body_is_traced_a_few_times_for_each_loop_around_it(nest, once):
     found = computed(nest(loop, depth - 1, 0, gd.asarray(X)))
     assert (found.dtype, found) == (np.float32, 1)
     assert max(traces.values()) <= 3 * depth + 2
+
+
+def test_what_an_inner_scan_stacks_has_its_final_dtype_in_every_trace():
+    seen, x = set(), gd.asarray(X)
+
+    def body(s):
+        _, sums = gd.scan_loop(lambda total, x: (total + x, total), 0, x)
+        seen.add((sums.shape, sums.dtype))
+        return s + sums[2]
+
+    found = computed(once_by_count(lambda s: s + once_by_count(body, 0), 0))
+    assert (found.dtype, found, seen) == (np.float32, 3, {((3,), np.dtype(np.float32))})
 
 
 def test_an_error_deep_in_a_nest_does_not_multiply_the_traces():
