@@ -14,6 +14,7 @@ nav:
   - Tutorials:
       - tutorials/photograph.md
       - tutorials/heat.md
+      - tutorials/seismic.md
       - tutorials/embeddings.md
       - tutorials/digits.md
       - tutorials/oracle.md

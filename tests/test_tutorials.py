@@ -12,7 +12,7 @@ from PIL import Image
 import gpudsl as gd
 from gpudsl.testing import Recording
 from tests.tools import require
-from tutorials import embeddings, heat
+from tutorials import embeddings, heat, seismic
 
 ROOT = Path(__file__).parents[1]
 
@@ -58,7 +58,12 @@ def test_mandelbrot(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "said"),
-    [("photograph", "equalised  is within"), ("heat", "0.2127"), ("digits", "288 of")],
+    [
+        ("photograph", "equalised  is within"),
+        ("heat", "0.2127"),
+        ("digits", "288 of"),
+        ("seismic", "1978 m/s and 592 m"),
+    ],
 )
 def test_a_script_gives_its_result_and_its_picture(name, said, tmp_path):
     done = run(name, folder=tmp_path)
@@ -73,6 +78,22 @@ def test_heat_is_what_numpy_gives():
             u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] + u[1:-1, 1:-1]
         ) / 5
     np.testing.assert_allclose(heat.simulate(heat.plate(40), heat.STEPS).unwrap(), u, atol=1e-5)
+
+
+@pytest.mark.parametrize(("speed", "depth"), [(2500, 750), (1800, 500)])
+def test_the_seismic_record_gives_the_speed_and_the_depth(speed, depth):
+    layers, pulse = seismic.ground(speed, 1.4 * speed, depth), seismic.ricker(seismic.STEPS)
+    _, record = seismic.shoot(layers, seismic.sponge(), pulse).unwrap()
+    assert seismic.survey(record) == pytest.approx((speed, depth), rel=0.02)
+
+
+def test_the_seismic_border_absorbs_and_no_pass_copies_a_field():
+    arguments = seismic.ground(3000, 3000, 0), seismic.sponge(), seismic.ricker(seismic.STEPS)
+    field, record = seismic.shoot(*arguments).unwrap()
+    assert abs(field).max() < 0.05 * abs(record[:, -1]).max()
+    kernels = gd.explain(seismic.shoot, *arguments, on="llvm").unwrap().kernels
+    assert [x.copy for x in kernels if x.within and x.copy] == []
+    assert sum(x.summary.startswith("[200, 300]") for x in kernels if x.within) == 1
 
 
 @pytest.fixture(scope="module")
