@@ -7,20 +7,18 @@ function of nodes and keyword attributes, and give it a row in `COMPOSITES`.
 
 import inspect
 import math
-import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any
 
 import numpy as np
 
-from gpudsl.base.dtypes import accumulator, is_float, is_half, is_integer
-from gpudsl.base.errors import GPUError, InvalidArgument, slice_out_of_range
+from gpudsl.base.dtypes import accumulator, is_float, is_half
+from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import node
 from gpudsl.graph.freeze import define
-from gpudsl.graph.graph import Graph, TensorType
+from gpudsl.graph.graph import TensorType
 from gpudsl.graph.node import Node, Placeholder, apply
-from gpudsl.graph.primitives import Attribute, Attributes, Call, Control
+from gpudsl.graph.primitives import Attribute, Attributes, Call
 
 
 def call(name: str, *operands: Node, **attributes: Attribute) -> list[Node]:
@@ -102,35 +100,9 @@ def _top_k(x: Node, *, k: int, axis: int) -> list[Node]:
     return [node.gather_along(x, positions, axis), positions]
 
 
-def _check_slice(start: Node, *, size: int, axis: int, length: int) -> list[Node]:
-    """`start` as an int64. It fails unless `size` elements from it fit an axis of `length`."""
-    _require(not start.shape and is_integer(start.dtype), "check_slice")
-    _require(type(size) is type(axis) is type(length) is int and 0 <= size <= length, "check_slice")
-    return [node.check_index(start, axis, length - size + 1, wraps=False)]
-
-
-def reworded(error: GPUError, graph: Graph) -> GPUError:
-    """`error` in the terms of the composite that failed in `graph`, not of its decomposition.
-
-    Interpreters report the start of a slice as an index on an axis of all possible starts.
-    """
-    index = re.match(r"index (-?[0-9]+) is out of range", str(error.message))
-    path = error._path
-    while index and path and path[0] in range(len(graph.steps)):
-        op = graph.steps[path[0]].op
-        if isinstance(op, Call) and op.name == "check_slice":
-            attributes: dict[str, Any] = dict(op.attributes)
-            return slice_out_of_range(int(index[1]), **attributes).at_step(*error._path)
-        if not (isinstance(op, Control) and path[1:] and path[1] in range(len(op.bodies))):
-            break
-        graph, path = op.bodies[path[1]], path[2:]
-    return error
-
-
 COMPOSITES: dict[str, Callable[..., Sequence[Node]]] = {
     "matmul": _matmul,
     "softmax": _softmax,
     "attention": _attention,
     "top_k": _top_k,
-    "check_slice": _check_slice,
 }

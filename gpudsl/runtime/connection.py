@@ -31,10 +31,10 @@ from gpudsl.base.errors import (
 from gpudsl.base.idle_memory import with_room
 from gpudsl.base.shutdown import before_exit
 from gpudsl.graph import node
-from gpudsl.graph.composites import reworded
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.node import HostData, Node, Placeholder, Source, line_at
+from gpudsl.graph.slice_checks import reworded
 from gpudsl.reports.plan import Plan
 from gpudsl.runtime.interpreter import CONNECTIONS, DeviceInfo, Executable, HostDevice, Interpreter
 from gpudsl.runtime.memory import Allocation, MemoryTracker

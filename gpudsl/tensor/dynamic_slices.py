@@ -14,8 +14,9 @@ import numpy as np
 from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import is_integer
 from gpudsl.base.errors import InvalidArgument, InvalidShape, slice_out_of_range
-from gpudsl.graph import composites, node
+from gpudsl.graph import node
 from gpudsl.graph.node import Node, apply
+from gpudsl.graph.slice_checks import slice_positions
 from gpudsl.tensor.arguments import axis_of, integer, python_scalar, shape_of
 from gpudsl.tensor.axes import replace_axis
 from gpudsl.tensor.operands import node_as, node_of
@@ -51,11 +52,10 @@ def dynamic_slice(x: Any, start: Any, length: SupportsIndex, axis: SupportsIndex
             "take the longest slice, and mask the rest with gd.where"
         )
     (size,) = shape_of(name, integer(f"{name}: the length", length))
-    first = _checked_start(name, start, size, axis, source.shape[axis])
-    if isinstance(first, int):
-        place = node.along(source.shape, axis, range(first, first + size))
-        return Tensor(node.take_ranges(source, place))
-    return Tensor(node.gather(source, apply("add", first, node.iota(size)), axis))
+    positions = _positions(name, start, size, axis, source.shape[axis])
+    if isinstance(positions, range):
+        return Tensor(node.take_ranges(source, node.along(source.shape, axis, positions)))
+    return Tensor(node.gather(source, positions, axis))
 
 
 @overload
@@ -86,29 +86,28 @@ def dynamic_update_slice(x: Any, update: Any, start: Any, axis: SupportsIndex = 
             f"and broadcast to it on every axis but {axis}"
         )
     size = part.shape[axis]
-    first = _checked_start(name, start, size, axis, shape[axis])
+    positions = _positions(name, start, size, axis, shape[axis])
     part = node.broadcast(part, replace_axis(shape, axis, size))
-    if isinstance(first, int):
-        place = node.along(shape, axis, range(first, first + size))
+    if isinstance(positions, range):
+        place = node.along(shape, axis, positions)
         return Tensor(node.assemble(shape, [(source, list(map(range, shape))), (part, place)]))
-    return Tensor(write_slice(source, part, first, axis))
+    return Tensor(write_slice(source, part, positions, axis))
 
 
-def write_slice(x: Node, part: Node, start: Node, axis: int) -> Node:
-    """`x` with `part` from `start`, an int64 scalar at which it is known to fit, along `axis`."""
+def write_slice(x: Node, part: Node, positions: Node, axis: int) -> Node:
+    """`x` with `part` at `positions` of `axis`, which are an int64 vector and in range."""
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     length, size = x.shape[axis], part.shape[axis]
-    rows = node.reshape(start, (1,)) if size == 1 else apply("add", start, node.iota(size))
     if outer != 1:
         offsets = node.reshape(apply("multiply", node.iota(outer), length), (outer, 1))
-        rows = node.reshape(apply("add", offsets, rows), (outer * size,))
+        positions = node.reshape(apply("add", offsets, positions), (outer * size,))
     matrix = node.reshape(x, (outer * length, inner))
     updates = node.reshape(part, (outer * size, inner))
-    return node.reshape(node.scatter("set", matrix, rows, updates), x.shape)
+    return node.reshape(node.scatter("set", matrix, positions, updates), x.shape)
 
 
-def _checked_start(name: str, start: object, size: int, axis: int, length: int) -> Node | int:
-    """Checks that `size` elements from `start` fit: at once for an int, or else at run time."""
+def _positions(name: str, start: object, size: int, axis: int, length: int) -> Node | range:
+    """The `size` positions from `start`. An int is checked at once, and a tensor at run time."""
     if size > length:
         raise InvalidShape(
             f"{name}: a slice of {size} is longer than axis {axis} of length {length}"
@@ -119,7 +118,7 @@ def _checked_start(name: str, start: object, size: int, axis: int, length: int) 
         first = integer(f"{name}: the start", python_scalar(start))
         if not 0 <= first <= length - size:
             raise slice_out_of_range(first, size, axis, length)
-        return first
+        return range(first, first + size)
     if not is_integer(start.dtype):
         raise InvalidArgument(f"{name}: the start must be an integer, not {start.dtype}")
-    return composites.call("check_slice", start._node, size=size, axis=axis, length=length)[0]
+    return slice_positions(start._node, size, axis, length)

@@ -182,7 +182,7 @@ def _stacking_loop(
     (position,) = traced.counters
     hidden = [node.leaf(Placeholder(x.shape, x.dtype)) for x in stacks]
     written = [
-        write_slice(stack, node.reshape(y, (1, *y.shape)), position, 0)
+        write_slice(stack, node.reshape(y, (1, *y.shape)), node.reshape(position, (1,)), 0)
         for stack, y in zip(hidden, ys, strict=True)
     ]
     first, again = counter.on_entry() + stacks, counter.after(position) + written

@@ -93,6 +93,17 @@ def test_a_third_partys_interpreter_runs_old_files_and_new_traces(name, third_pa
     assert_calls_as_recorded(gd.jit(programs.FUNCTIONS[name], on=on), name)
 
 
+def test_a_third_partys_interpreter_reports_a_dynamic_slice_as_ours_do():
+    def body(x, start):
+        return x, gd.dynamic_slice(x, start, 3)
+
+    f = gd.jit(lambda x, starts: gd.scan_loop(body, x, starts)[1], on=FromScratch())
+    assert f([1, 2, 3, 4], [1, 0]).unwrap().tolist() == [[2, 3, 4], [1, 2, 3]]
+    error = f([1, 2, 3, 4], [1, 2]).failure()
+    assert error.message == "a slice of 3 from 2 is out of range for axis 0 of length 4"
+    assert error.where == f"{__file__}:{body.__code__.co_firstlineno + 1}"
+
+
 def test_a_third_partys_interpreter_finds_composites_by_name():
     on = Wrapping(CPU())
     gd.jit(programs.composites, on=on)(*programs.GOOD["composites"]).unwrap()
