@@ -58,7 +58,7 @@ fuzz-gpu: .venv/dev/ready
 
 bench: .venv/bench/ready
 	.venv/bench/bin/python -m benchmarks --chart build/benchmarks.png
-	for each in latency scaling kernels simulation embeddings; do \
+	for each in latency scaling kernels simulation loops embeddings; do \
 		echo && .venv/bench/bin/python -m benchmarks.$$each || exit; \
 	done
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
+from benchmarks.loops import carries
 from benchmarks.loops.cases import agree, as_arrays
 from benchmarks.loops.libraries import KERNELS
 from gpudsl.testing.conformance.subject import Subject
@@ -50,3 +51,11 @@ def test_a_result_that_is_slightly_wrong_does_not_agree():
         (matrix,),
     ]:
         assert not agree(wrong, (matrix, order))
+
+
+@pytest.mark.parametrize("name", carries.PATTERNS)
+def test_a_pattern_changes_only_the_first_rows_of_a_larger_carry(name):
+    given = carries.tables(2 * carries.ROWS)
+    got = Subject("llvm")(carries.PATTERNS[name], *given)
+    assert agree(got, carries.expected(name, 2))
+    assert not agree(got[0], given[0])
