@@ -90,6 +90,7 @@ class DeviceSpec:
         converts_half: Whether an instruction converts between float16 and float32.
         matrix_unit: The matrix instruction that its warps have.
         blas: Whether its driver has a library for matrix products.
+        exact_division: Whether float32 division and square root are correctly rounded.
     """
 
     arch: str
@@ -105,6 +106,7 @@ class DeviceSpec:
     converts_half: bool
     matrix_unit: Literal["mma", "simdgroup"] | None = None
     blas: bool = False
+    exact_division: bool = True
 
 
 Profile = DeviceSpec  # The name that third parties' GPU interpreters may import.

@@ -9,11 +9,12 @@ from gpudsl.base.dtypes import is_float
 from gpudsl.graph.graph import Graph, Operation, Step, may_fail
 from gpudsl.graph.node import Line, Node, Placeholder, Source, leaf
 from gpudsl.graph.primitives import Constant, Input, Map, Parameter
+from gpudsl.graph.scalar_ops import CONSTANT_POWERS
 
 # Floats that spell an operation, such as a square or a reciprocal, and so are never lifted: the
 # compiler must see them. For a scalar operation, the number of the operand and its values.
 _STRUCTURAL: dict[str, tuple[int, set[float]]] = {
-    "pow": (1, {-2, -1, -0.5, 0.5, 1, 2, 3, 4}),
+    "pow": (1, set(CONSTANT_POWERS)),
     "divide": (0, {1}),
 }
 

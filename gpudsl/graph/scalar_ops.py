@@ -83,8 +83,13 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "erf": ScalarOp(np.exp, 46),  # NumPy has neither. Their dtypes are those of `exp`.
     "erfc": ScalarOp(np.exp, 64),
 }
+# The exponents that need no general `pow` when they are constants, and the operation for each.
+CONSTANT_POWERS = {n / 2: f"x^{n / 2:g}" for n in range(-32, 33)}
 # The operations that only the compiler's lowering makes, with their costs.
-LOWERED_OPS = {"multiply_add": 1, "mantissa": 6, "exponent": 6, "ldexp": 18}
+LOWERED_OPS = {"multiply_add": 1, "mantissa": 6, "exponent": 6, "ldexp": 18} | {
+    name: 1 + int(abs(y)) + 10 * (y % 1 != 0) + 8 * (y < 0) + 10 * (abs(y) > 4)
+    for y, name in CONSTANT_POWERS.items()
+}
 COSTS = {name: op.cost for name, op in SCALAR_OPS.items()} | LOWERED_OPS
 
 

@@ -17,6 +17,7 @@ from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Builder, Term
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.graph import scalar_ir as s
+from gpudsl.graph.scalar_ops import CONSTANT_POWERS
 from gpudsl.passes.divergence import cost_of, divergence_of
 from gpudsl.passes.kernel_inlining import FlatProgram
 from gpudsl.passes.liveness import Live, exit_labels
@@ -186,6 +187,11 @@ class MaskedRun:
         match statement:
             case s.Let(_, "cast", (source,)) if source.dtype == dtype:
                 return self._get(source)
+            case s.Let(_, "pow", (base, s.Literal() as y)) if (
+                is_float(dtype) and y.value.item() in CONSTANT_POWERS
+            ):
+                name = CONSTANT_POWERS[y.value.item()]
+                return self.arithmetic.apply(name, [self._get(base)], dtype)
             case s.Let() if self.arithmetic.fast_math and dtype in (F32, F64):
                 return self._contracted(statement)
             case s.Let(_, name, operands):

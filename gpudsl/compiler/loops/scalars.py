@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +13,13 @@ from gpudsl.compiler.loops import (
     exponentials,
     logarithms,
     number_parts,
+    powers,
     trigonometry,
 )
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.casts import cast
 from gpudsl.compiler.loops.floats import times_sign
+from gpudsl.graph.scalar_ops import CONSTANT_POWERS
 
 
 class Arithmetic(NamedTuple):
@@ -26,11 +29,13 @@ class Arithmetic(NamedTuple):
         converts_half: Whether an instruction converts between float16 and float32.
         fast_math: Whether a scalar program's sums of products are contracted to multiply-adds.
         divides_integers: Whether to use integer division. A GPU has it, and a vector unit does not.
+        exact_division: Whether float32 division and square root are correctly rounded.
     """
 
     converts_half: bool
     fast_math: bool
     divides_integers: bool = False
+    exact_division: bool = True
 
     def apply(self, name: str, operands: Sequence[Term], dtype: DType) -> Term:
         """Emits the scalar operation `name`, whose result has `dtype`."""
@@ -40,7 +45,9 @@ class Arithmetic(NamedTuple):
                 cast(x, F32, self.converts_half) if is_half(x.dtype) else x for x in operands
             ]
         first = operands[0]
-        if first.dtype == BOOL and name in _ON_BOOLS:
+        if first.dtype == F32 and not self.exact_division and name in _DIVIDING_POWERS:
+            result = logarithms.power(first, first.like(_DIVIDING_POWERS[name]))
+        elif first.dtype == BOOL and name in _ON_BOOLS:
             result = _ON_BOOLS[name](*operands)
         elif self.divides_integers and not is_float(first.dtype) and name in _DIVISIONS:
             result = _integer_divmod(first, operands[1], directly=True)[_DIVISIONS.index(name)]
@@ -91,10 +98,7 @@ def _power(base: Term, exponent: Term) -> Term:
     if is_float(base.dtype):
         return logarithms.power(base, exponent)
     if exponent.known is not None and exponent.known >= 0:
-        result = base.like(1)
-        for bit in f"{exponent.known:b}":
-            result = base * (result * result) if bit == "1" else result * result
-        return result
+        return powers.whole_power(base, exponent.known) if exponent.known else base.like(1)
     lanes = max(base.lanes, exponent.lanes)
     state = [Accumulator(term.splat(lanes)) for term in (base.like(1), base, exponent)]
     with base.builder.loop(0, 8 * base.dtype.itemsize):
@@ -125,6 +129,7 @@ RULES: dict[str, Callable[..., Term]] = {
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
     "pow": _power,
+    **{name: partial(powers.constant_power, exponent=y) for y, name in CONSTANT_POWERS.items()},
     "negative": operator.neg,
     "abs": operator.abs,
     "minimum": lambda a, b: a.apply("min", b),
@@ -184,4 +189,6 @@ _ON_BOOLS: dict[str, Callable[..., Term]] = {
 }
 # These work on the bits of a half float, without widening it.
 _ON_BITS = ("bitcast", "where", "sign", "signbit", "copysign", "nextafter")
+# These stay within the bound of `pow` only if division and square root are correctly rounded.
+_DIVIDING_POWERS = {name: y for y, name in CONSTANT_POWERS.items() if y < 0 or y % 1}
 _DIVISIONS = ("floor_divide", "remainder")

@@ -1,17 +1,20 @@
-"""Algebraic simplification. No rule changes any result.
+"""Algebraic simplification. No rule changes any result, but for how a power is rounded.
 
 an empty tensor        ->  a broadcast constant
 sum or prod of none    ->  0 or 1
 x ** 2                 ->  x * x
+x ** -1.5              ->  an operation of its own, as for each of `CONSTANT_POWERS`
 assemble of assembles  ->  one assemble
 equal steps            ->  one step
 """
 
 from functools import partial
 
+from gpudsl.base.dtypes import is_float
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.primitives import Assemble, Constant, Map, Reduce, Slice
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
+from gpudsl.graph.scalar_ops import CONSTANT_POWERS
 
 _MOST_MERGED_PARTS = 16  # A longer chain of updates is cut, so that the work stays linear.
 
@@ -21,7 +24,7 @@ def simplify(graph: Graph) -> Graph:
     rules = [
         Rule(object, _empty_tensor),
         Rule(Reduce, _empty_reduction),
-        Rule(Map, _square),
+        Rule(Map, _constant_power),
         Rule(Assemble, _merge_assemblies),
     ]
     return rewrite(graph, rules, cse=True)
@@ -38,14 +41,19 @@ def _empty_reduction(rewriter: Rewriter, step: Step) -> Replacement:
     return rewriter.full(step.op.monoid == "prod", step.shape, step.dtype)
 
 
-def _square(rewriter: Rewriter, step: Step) -> Replacement:
+def _constant_power(rewriter: Rewriter, step: Step) -> Replacement:
     assert isinstance(step.op, Map)
     if step.op.name != "pow":
         return None
     exponent, _, _, dtype = rewriter.steps[step.operands[1]]
-    if not (isinstance(exponent, Constant) and exponent.value(dtype).item() == 2):
+    if not isinstance(exponent, Constant):
         return None
-    return rewriter.add(Map("multiply"), step.operands[:1] * 2, step.shape, step.dtype)
+    base, y = step.operands[0], exponent.value(dtype).item()
+    if y == 2:
+        return rewriter.add(Map("multiply"), [base, base], step.shape, step.dtype)
+    if is_float(dtype) and y in CONSTANT_POWERS:
+        return rewriter.add(Map(CONSTANT_POWERS[y]), [base], step.shape, step.dtype)
+    return None
 
 
 def _merge_assemblies(rewriter: Rewriter, step: Step) -> Replacement:

@@ -78,6 +78,7 @@ def profile_of(device: cl.Device) -> DeviceSpec:
         argument_bytes=device.max_parameter_size,
         alignment=device.mem_base_addr_align // 8,
         float64="cl_khr_fp64" in device.extensions.split(),
+        exact_division=Deviation.ROUNDS_DIVISION not in deviations_of(device),
     )
 
 
@@ -96,7 +97,7 @@ class OpenCLDriver(Driver):
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
         # Without -cl-std, a device compiles the latest OpenCL C 1.x that it has.
-        exact = Deviation.ROUNDS_DIVISION not in deviations_of(device)
+        exact = self.profile.exact_division
         self._options = b"-w -cl-fp32-correctly-rounded-divide-sqrt" if exact else b"-w"
 
     @contextmanager

@@ -17,6 +17,7 @@ GENERIC = DeviceSpec(
     alignment=128,
     float64=False,
     converts_half=False,
+    exact_division=False,
 )
 
 PROFILES = {"generic": GENERIC, "generic-fp64": replace(GENERIC, arch="generic-fp64", float64=True)}

@@ -4,6 +4,7 @@ import itertools
 import math
 from functools import cache, partial
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -206,6 +207,36 @@ def test_values_that_must_be_met_exactly(call, dtype):
     for name in C99:
         assert_same(got[name], tables[name][-1], name)
     assert_same(roots, np.array([0, inf, 2]).astype(dtype))
+
+
+EXPONENTS = [0, 1, -1, 0.5, -0.5, 1.5, -1.5, 2, -2, 2.5, -2.5, 3, -3, 3.5, -3.5, 4, -4]
+EXPONENTS += [4.5, 5, -5, 6, -7, 12, 14.5, -15.5, 16, -16]
+
+
+@cache
+def bases(y, dtype):
+    """Special values, and bases whose powers lie all over the range and around each of its ends."""
+    form, rng = ml_dtypes.finfo(dtype), np.random.default_rng(0)
+    least = form.minexp - form.nmant
+    ends = [rng.uniform(x - 2, x + 2, 12) for x in (least, form.minexp, form.maxexp)]
+    places = np.concatenate([rng.uniform(least, form.maxexp, 40), rng.uniform(-2, 2, 40), *ends])
+    with np.errstate(all="ignore"):
+        x = np.exp2(places / (y or 1))
+        x = np.concatenate([special_values(dtype), x.astype(dtype), -x[::5].astype(dtype)])
+    return x, truth("pow", [x, np.full_like(x, y)])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_constant_powers_are_as_good_as_any(call, dtype):
+    xs = [bases(y, dtype)[0] for y in EXPONENTS]
+    results = call(lambda xs: [x ** float(y) for x, y in zip(xs, EXPONENTS, strict=True)], xs)
+    wrong = []
+    for x, y, got in zip(xs, EXPONENTS, results, strict=True):
+        given = [x, np.full_like(x, y)]
+        assert got.dtype == dtype
+        found = errors(call, "pow", got, given, bases(y, dtype)[1])
+        wrong += misses(BOUND[dtype], found, "pow", got, given)
+    assert not wrong, "\n".join(wrong)
 
 
 @pytest.mark.parametrize("dtype", [gd.float32, gd.float64])

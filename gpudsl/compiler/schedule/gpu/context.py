@@ -58,7 +58,12 @@ class BlockContext(EmitterContext):
     """Emits the code that each of the `threads` of a block runs."""
 
     def __init__(self, kernel: k.Kernel, target: CodegenTarget, threads: int) -> None:
-        arithmetic = Arithmetic(target.spec.converts_half, False, divides_integers=True)
+        arithmetic = Arithmetic(
+            target.spec.converts_half,
+            False,
+            divides_integers=True,
+            exact_division=target.spec.exact_division,
+        )
         super().__init__(kernel, arithmetic, _index_dtype(kernel))
         self.target, self.threads = target, threads
         self.thread = self.builder.let("thread", (), self.builder.index, 1)
