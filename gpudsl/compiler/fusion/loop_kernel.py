@@ -1,16 +1,17 @@
 """The IR of a loop that is one kernel: straight-line stages under loops and branches.
 
-A thread runs the whole loop. If the kernel has an axis, each position of it is a *strip*, whose
+A thread runs the whole loop. If the kernel has a grid, each position of it is a *strip*, whose
 passes are independent of the other strips'. Strips then run in vector lanes, or on GPU threads.
+The kernel's other axes are the counters of loops.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from gpudsl.compiler.fusion.kernel import Kernel, Read, Write
+from gpudsl.compiler.fusion.kernel import Kernel, Read, Scatter, Value, Write
 from gpudsl.compiler.fusion.nest import format_value
 from gpudsl.compiler.lower.ops import CustomKernel
 
@@ -31,16 +32,24 @@ class Exchange(NamedTuple):
     other: int
 
 
+class Recurrence(NamedTuple):
+    """A pass stores the value `stored`, which `reads` load one, two and more passes later."""
+
+    stored: int
+    reads: tuple[int, ...]
+
+
 class Passes(NamedTuple):
     """Runs `body` while the value `flag`, a `Read`, is true, and at most `trips` times.
 
-    The kernel's scalars with the numbers `counters` are how many passes it has made.
+    If it has an `axis`, the position on that is how many passes it has made.
     """
 
     flag: int | None
     trips: int | None
-    counters: tuple[int, ...]
+    axis: int | None
     body: Block
+    recurrences: tuple[Recurrence, ...] = ()
 
 
 class Either(NamedTuple):
@@ -50,7 +59,8 @@ class Either(NamedTuple):
     sides: tuple[Block, ...]
 
 
-Block: TypeAlias = tuple[Stage | Exchange | Passes | Either, ...]
+Item: TypeAlias = Stage | Exchange | Passes | Either
+Block: TypeAlias = tuple[Item, ...]
 
 
 class Register(NamedTuple):
@@ -74,8 +84,9 @@ class LoopKernel(CustomKernel):
     Attributes:
         cost: Of one pass for one strip, in additions.
         scalars: How many the kernel takes.
-        chunk: If given, a launch makes at most so many passes. The kernel's last scalar is then the
-            number of the launch.
+        outer: The axes that count the passes of loops around it. Its last scalars are those.
+        chunk: If given, a launch makes at most so many passes. The number of the launch is then
+            one more scalar.
     """
 
     kernel: Kernel
@@ -83,12 +94,13 @@ class LoopKernel(CustomKernel):
     registers: tuple[Register, ...]
     cost: int
     scalars: int
+    outer: tuple[int, ...]
     chunk: int | None = None
 
     @property
     def strips(self) -> int:
         """How many there are."""
-        return self.kernel.axes[STRIP].extent if self.kernel.axes else 1
+        return self.kernel.axes[STRIP].extent
 
     def summary(self) -> str:
         grid, _, work = self.kernel.summary().partition(" ")
@@ -104,11 +116,11 @@ class LoopKernel(CustomKernel):
             f"in registers: {', '.join(f'buffer{x}' for x in kept)}",
             *self._lines([self.loop]),
         ]
-        if self.kernel.axes:
+        if self.kernel.grid:
             lines = [f"parallel i{STRIP} < {self.strips}:", *("  " + line for line in lines)]
         return "\n".join(lines)
 
-    def _lines(self, block: Block | list[Passes]) -> Iterator[str]:
+    def _lines(self, block: Sequence[Item]) -> Iterator[str]:
         values = self.kernel.values
         for item in block:
             match item:
@@ -119,8 +131,10 @@ class LoopKernel(CustomKernel):
                     yield from (f"buffer{buffer}[{offset}] = v{v}" for buffer, offset, v in writes)
                 case Exchange(one, other):
                     yield f"swap buffer{one}, buffer{other}"
-                case Passes(_, _, counters, body):
-                    yield f"{_heading(item)}{''.join(f', scalar{x}' for x in counters)}:"
+                case Passes(_, trips, axis, body, recurrences):
+                    yield f"{_heading(item)}:" if axis is None else f"for i{axis} < {trips}:"
+                    for stored, reads in recurrences:
+                        yield f"  from earlier passes: v{stored} as v{', v'.join(map(str, reads))}"
                     yield from ("  " + line for line in self._lines(body))
                 case Either(flag, sides):
                     for heading, side in zip(
@@ -128,6 +142,24 @@ class LoopKernel(CustomKernel):
                     ):
                         yield f"{heading}:"
                         yield from ("  " + line for line in self._lines(side))
+
+
+def written(block: Sequence[Item], values: Sequence[Value]) -> set[int]:
+    """The buffers that anything in `block` changes."""
+    found: set[int] = set()
+    for item in block:
+        match item:
+            case Stage(value_ids, writes):
+                ops = (values[value_id].op for value_id in value_ids)
+                found.update(op.buffer for op in ops if isinstance(op, Scatter))
+                found.update(write.buffer for write in writes)
+            case Exchange():
+                found.update(item)
+            case Passes():
+                found |= written(item.body, values)
+            case Either(_, sides):
+                found.update(*(written(side, values) for side in sides))
+    return found
 
 
 def _heading(loop: Passes) -> str:

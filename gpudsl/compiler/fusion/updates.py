@@ -9,6 +9,9 @@ for each carry, or a branch. Fusion would compute a read of the base inside its 
 the base has been overwritten. So the values that cross the consumer are stored before it, where
 that is cheaper than a copy of the base.
 
+Elementwise work on a whole carry, as in `m - outer(m[:, k], m[k])`, can be in place too. The few
+elements that it reads from elsewhere in the carry are stored first.
+
 This only makes it possible. `plan/ownership.py` decides, from the accesses of the finished kernels.
 """
 
@@ -23,11 +26,13 @@ from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.primitives import (
     Assemble,
     Branch,
+    Broadcast,
     Gather,
     Input,
     Loop,
     Map,
     Reshape,
+    Slice,
     View,
 )
 
@@ -71,10 +76,11 @@ def order_updates(graph: Graph, owned: Set[int]) -> Updates:
         for step_id, step in enumerate(steps)
         if graph.use_counts[step_id] and (found := _bases(steps, step, owned))
     }
+    spread = _spread_reads(graph, owned)
     if not bases:
-        return Updates(graph, set(), set(), {})
+        return Updates(graph, set(), spread, {})
     analysis = _Readers(graph, set(bases))
-    readers, stored, in_place = defaultdict[int, list[int]](list), set[int](), set[int]()
+    readers, stored, in_place = defaultdict[int, list[int]](list), spread, set[int]()
     for consumer, base in ((consumer, x) for consumer, found in bases.items() for x in found):
         early, crossing = analysis.of(consumer, base)
         if crossing is not None:
@@ -95,6 +101,42 @@ def order_updates(graph: Graph, owned: Set[int]) -> Updates:
         origins=[graph.origins[x] for x in order],
     )
     return Updates(ordered, {new[x] for x in in_place}, {new[x] for x in stored}, before)
+
+
+def _spread_reads(graph: Graph, owned: Set[int]) -> set[int]:
+    """The small parts of an owned input that are broadcast, and combined with all of that input."""
+    steps, found = graph.steps, set[int]()
+    # For each step, the inputs whose elements it reads in their own places, and those that it is
+    # computed from a part of.
+    whole: list[frozenset[int]] = []
+    part: list[frozenset[int]] = []
+    spreads: list[frozenset[int]] = []  # The steps that a broadcast within it repeats.
+    nothing = frozenset[int]()
+    for step_id, (op, operands, _, _) in enumerate(steps if owned else ()):
+        wholes = nothing.union(*(whole[x] for x in operands))
+        parts = nothing.union(*(part[x] for x in operands))
+        repeated = nothing.union(*(spreads[x] for x in operands))
+        if isinstance(op, Input):
+            wholes = frozenset([step_id] if op.index in owned else [])
+        elif isinstance(op, Map | Reshape):
+            scalars = (
+                x for x in operands if part[x] and not steps[x].shape and steps[step_id].shape
+            )
+            repeated = repeated.union(scalars)
+            found.update(x for x in repeated if not part[x].isdisjoint(wholes))
+        elif isinstance(op, Broadcast):
+            wholes, repeated = nothing, frozenset(operands if parts else ())
+        elif isinstance(op, Gather | Slice):
+            limit = steps[step_id].nbytes * _LARGE_PART
+            parts |= {x for x in whole[operands[0]] if steps[x].nbytes >= limit}
+            wholes = repeated = nothing
+        else:
+            wholes = repeated = nothing
+            parts = parts if isinstance(op, _FUSES) else nothing
+        whole.append(wholes)
+        part.append(parts)
+        spreads.append(repeated)
+    return {behind_reshapes(steps, x) for x in found}
 
 
 def _bases(steps: Sequence[Step], step: Step, owned: Set[int]) -> list[int]:

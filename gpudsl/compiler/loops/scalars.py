@@ -112,6 +112,8 @@ def _power(base: Term, exponent: Term) -> Term:
 
 def _shift(operation: str, x: Term, count: Term) -> Term:
     width = 8 * x.dtype.itemsize
+    if count.known is not None and 0 <= count.known < width:
+        return x.apply(operation, count)
     in_range = count.bitcast(np.dtype(f"u{x.dtype.itemsize}")) < width
     shifted_out = x >> (width - 1) if operation == "shr" and x.dtype.kind == "i" else 0
     return in_range.select(x.apply(operation, count & (width - 1)), shifted_out)

@@ -19,13 +19,14 @@ from typing import NamedTuple
 
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion import loop_kernel as lk
-from gpudsl.compiler.fusion.affine import Affine, Axis
+from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.fusion.indices import ZERO
 from gpudsl.compiler.fusion.launches import Launch, Slot, Storage
 from gpudsl.compiler.fusion.simplify import coalesce, unroll
 from gpudsl.compiler.hardware import Limits
 from gpudsl.compiler.lower.ops import Counter, ScalarArgument
 from gpudsl.compiler.plan.execution_plan import Choose, Order, Repeat, Swap, flag_of, walk
+from gpudsl.compiler.plan.induction import Induction, recurrences
 
 _MOST_POINTS = 16  # Of a kernel's grid, or of one reduction, that are unrolled.
 _MOST_TERMS = 256  # The product of all of a kernel's extents that are unrolled.
@@ -155,6 +156,7 @@ class _Fuser:
         self.writes: list[k.Write] = []
         self.scalars: list[ScalarArgument] = []
         self.buffers: dict[Slot, int] = {}
+        self.induction = Induction(strips)
         for number, kernel in stages.items():
             self.note_accesses(kernel, around.launches[number].buffers)
 
@@ -212,11 +214,13 @@ class _Fuser:
             for slot, accesses in self.accesses.items()
             for access in (sorted(accesses) if slot in in_registers else ())
         )
-        scalars = (*self.scalars, *([Counter(around.depth, 0)] if chunk else []))
-        axes, grid = ((Axis(self.strips, None),), (lk.STRIP,)) if self.strips else ((), ())
+        outer = {x: axis for x, axis in self.induction.counters.items() if x.depth < around.depth}
+        scalars = (*self.scalars, *outer, *([Counter(around.depth, 0)] if chunk else []))
+        axes, grid = tuple(self.induction.axes), (lk.STRIP,) if self.strips else ()
         kernel = k.Kernel(axes, grid, tuple(self.values), tuple(self.writes))
         steps = sorted({path for number in self.stages for path in around.launches[number].steps})
-        fused = lk.LoopKernel(kernel, passes, registers, cost, len(scalars), chunk)
+        count = len(self.scalars) + len(outer)
+        fused = lk.LoopKernel(kernel, passes, registers, cost, count, tuple(outer.values()), chunk)
         launch = Launch(fused, tuple(slots), scalars, tuple(steps))
         return FusedLoop(
             launch, [Swap(slot.number, targets[slot].number) for slot in uniform], chunk
@@ -278,19 +282,14 @@ class _Fuser:
     def block(self, order: Order, depth: int) -> lk.Block:
         return tuple(self.items(order, depth))
 
-    def items(
-        self, order: Order, depth: int
-    ) -> Iterator[lk.Stage | lk.Exchange | lk.Passes | lk.Either]:
+    def items(self, order: Order, depth: int) -> Iterator[lk.Item]:
         for item in order:
             match item:
                 case Repeat(flag, trips, body):
-                    first, inner = len(self.scalars), self.block(body, depth + 1)
-                    scalars = enumerate(self.scalars[first:], first)
-                    counters = (
-                        n for n, x in scalars if isinstance(x, Counter) and x.depth == depth
-                    )
-                    test = flag and self.read(flag, ZERO)
-                    yield lk.Passes(test, trips, tuple(counters), inner)
+                    inner, test = self.block(body, depth + 1), flag and self.read(flag, ZERO)
+                    axis = self.induction.counters.get(Counter(depth, trips or 0))
+                    found = () if axis is None else recurrences(inner, axis, self.values)
+                    yield lk.Passes(test, trips, axis, inner, tuple(found))
                 case Choose(flag, sides):
                     yield lk.Either(
                         self.read(flag, ZERO), tuple(self.block(x, depth) for x in sides)
@@ -302,11 +301,12 @@ class _Fuser:
 
     def stage(self, kernel: k.Kernel, launch: Launch) -> lk.Stage:
         kernel = kernel.with_buffers([self.buffers.get(slot, -1) for slot in launch.buffers])
-        first = len(self.values)
+        kernel, first = self.induction.rewrite(kernel, launch.scalars), len(self.values)
         for op, operands, dtype in kernel.values:
-            op = k.Scalar(op.number + len(self.scalars)) if isinstance(op, k.Scalar) else op
+            if isinstance(op, k.Scalar):
+                self.scalars.append(launch.scalars[op.number])
+                op = k.Scalar(len(self.scalars) - 1)
             self.values.append(k.Value(op, tuple([x + first for x in operands]), dtype))
-        self.scalars += launch.scalars
         writes = tuple(write._replace(value=write.value + first) for write in kernel.writes)
         self.writes += writes
         return lk.Stage(range(first, len(self.values)), writes)

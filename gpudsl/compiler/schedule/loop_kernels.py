@@ -18,22 +18,31 @@ class StripEmitter:
     def __init__(self, context: EmitterContext, fused: lk.LoopKernel) -> None:
         self.context, self.builder, self.values = context, context.builder, fused.kernel.values
         self.registers: dict[k.Expression, Accumulator] = {}  # By the `Read` of the element.
-        self.counters: dict[k.Expression, Term] = {}  # By the `Scalar` that each stands for.
         self.constants: dict[k.Expression, Term] = {}  # The registers that nothing writes.
-        written = {write.buffer for write in fused.kernel.writes} | _exchanged(fused.loop.body)
+        for number, axis in enumerate(fused.outer, fused.scalars - len(fused.outer)):
+            made = self.builder.scalar(("counter", axis), ir.ScalarArgument(number), I64)
+            context.index[axis] = made.convert(self.builder.index)
+        written = lk.written(fused.loop.body, self.values)
         for read, is_loaded, target in fused.registers:
             op, _, dtype = self.values[read]
             assert isinstance(op, k.Read)
             start = context.evaluate(read) if is_loaded else context.zero(dtype)
             if op.buffer in written or target is not None:
-                lanes = context.vector.lanes if context.vector and op.offset.terms else 1
-                self.registers[op] = Accumulator(start.splat(lanes))
+                self.registers[op] = self.register(op, start)
             else:
                 self.constants[op] = start
         self.outermost(fused)
         for read, _, target in fused.registers:
             if target is not None:
-                self.store(read, target, is_shared=bool(fused.kernel.axes))
+                self.store(read, target, is_shared=bool(fused.kernel.grid))
+
+    def register(self, op: k.Expression, start: Term) -> Accumulator:
+        """A register for what `op` reads, with a lane for each strip if strips differ in it."""
+        assert isinstance(op, k.Read)
+        vector = self.context.vector
+        return Accumulator(
+            start.splat(vector.lanes if vector and op.offset.stride(lk.STRIP) else 1)
+        )
 
     def trips(self, loop: lk.Passes) -> Term | None:
         """The most passes of a loop, as an argument of the kernel."""
@@ -46,7 +55,7 @@ class StripEmitter:
         b, first, stop = self.builder, self.builder.literal(0, I64), self.trips(fused.loop)
         if fused.chunk is not None:
             chunk = b.scalar("chunk", ir.SizeArgument(fused.chunk), I64)
-            first = b.scalar("launch", ir.ScalarArgument(fused.scalars - 1), I64) * chunk
+            first = b.scalar("launch", ir.ScalarArgument(fused.scalars), I64) * chunk
             stop = first + (chunk if stop is None else (stop - first).apply("min", chunk))
         self.passes(fused.loop, first, stop)
 
@@ -54,14 +63,29 @@ class StripEmitter:
         """Emits the passes from number `first` up to `stop`, which is higher."""
         b, count = self.builder, Accumulator(first)
         is_entered = nullcontext() if loop.flag is None else b.when(self.read(loop.flag))
-        with is_entered, b.repeat() as again:
-            made = count.get()
-            self.counters |= {k.Scalar(number): made for number in loop.counters}
-            self.block(loop.body)
-            count.set(made + 1)
-            tests = [] if stop is None else [made + 1 < stop]
-            tests += [] if loop.flag is None else [self.read(loop.flag)]
-            again(reduce(operator.and_, tests))
+        forwarded = {self.values[v].op: v for _, reads in loop.recurrences for v in reads}
+        with is_entered:
+            self.count(loop, first)
+            for op, value_id in forwarded.items():
+                self.registers[op] = self.register(op, self.context.evaluate(value_id))
+            with b.repeat() as again:
+                self.count(loop, made := count.get())
+                self.block(loop.body)
+                for stored, reads in loop.recurrences:
+                    moved = [self.context.terms[stored], *map(self.read, reads[:-1])]
+                    for value_id, term in zip(reads, moved, strict=True):
+                        self.registers[self.values[value_id].op].set(term)
+                count.set(made + 1)
+                tests = [] if stop is None else [made + 1 < stop]
+                tests += [] if loop.flag is None else [self.read(loop.flag)]
+                again(reduce(operator.and_, tests))
+        for op in forwarded:
+            del self.registers[op]
+
+    def count(self, loop: lk.Passes, made: Term) -> None:
+        """Sets the position on a loop's axis."""
+        if loop.axis is not None:
+            self.context.index[loop.axis] = made.convert(self.builder.index)
 
     def block(self, block: lk.Block) -> None:
         """Emits stages and the control flow among them."""
@@ -87,7 +111,7 @@ class StripEmitter:
         op = self.values[value_id].op
         if op in self.registers:
             return self.registers[op].get()
-        known = self.constants.get(op, self.counters.get(op))
+        known = self.constants.get(op)
         return self.context.evaluate(value_id) if known is None else known
 
     def stage(self, stage: lk.Stage) -> None:
@@ -123,15 +147,3 @@ class StripEmitter:
             return
         with self.builder.when(context.index[lk.STRIP] == 0):
             context.write([k.Write(target, op.offset, read)])
-
-
-def _exchanged(block: lk.Block) -> set[int]:
-    found: set[int] = set()
-    for item in block:
-        if isinstance(item, lk.Exchange):
-            found.update(item)
-        elif not isinstance(item, lk.Stage):
-            found.update(
-                *map(_exchanged, item.sides if isinstance(item, lk.Either) else [item.body])
-            )
-    return found

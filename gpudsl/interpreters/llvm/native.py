@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from gpudsl.base import signals
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.interpreters.llvm.machine import LLVM_LOCK, Machine, binding, host
+from gpudsl.interpreters.llvm.printer import WANTS_PEEPHOLES
 
 A = TypeVar("A")
 
@@ -73,9 +74,22 @@ def object_code(text: str, machine: Machine, *, tier0: bool = False) -> bytes:
             target = _target_machine(machine, 0) if tier0 else _target_machine(machine)
             module.data_layout = str(target.target_data)
             module.verify()
+            if text.startswith(WANTS_PEEPHOLES) and not tier0:
+                _combine_instructions(module, target)
             return bytes(target.emit_object(module))
 
     return _with_llvm(compile_text)
+
+
+def _combine_instructions(module: Any, target: Any) -> None:
+    llvm = binding()
+    with (
+        llvm.create_pipeline_tuning_options() as options,
+        llvm.create_pass_builder(target, options) as builder,
+        llvm.create_new_module_pass_manager() as passes,
+    ):
+        passes.add_instruction_combine_pass()
+        passes.run(module, builder)
 
 
 @cache

@@ -13,6 +13,9 @@ from gpudsl.interpreters.llvm.instructions import Function, literal, stored_type
 from gpudsl.interpreters.llvm.machine import Machine
 
 ENTRY = "kernel"
+# Marks a module for LLVM's peephole optimiser, which takes a few milliseconds. It pays only for a
+# recurrence of bit operations, such as a check sum's, whose dependency chain it may halve.
+WANTS_PEEPHOLES = "; instcombine"
 
 
 def print_routine(routine: ir.Routine, machine: Machine) -> str:
@@ -27,6 +30,7 @@ def print_routine(routine: ir.Routine, machine: Machine) -> str:
     width = 8 * machine.processor(1).vector_bytes
     return "\n".join(
         [
+            *([WANTS_PEEPHOLES] if routine.emitter == "loop" and printer.has_shifts else []),
             f'target triple = "{machine.triple}"',
             *printer.declarations,
             f"define void @{ENTRY}(ptr %arguments, i64 %task, ptr %scratch) #0 {{",
@@ -57,7 +61,7 @@ class _Printer(Function):
         super().__init__()
         self.least_masked_bytes = machine.least_masked_bytes
         self.label = "entry"
-        self.needs_fence = False
+        self.needs_fence = self.has_shifts = False
         self.names: dict[int, str] = {}
         self.buffers: dict[int, str] = {}
         self.cancel = self.argument(-1, "ptr")
@@ -102,7 +106,8 @@ class _Printer(Function):
                 case ir.Let(target, "argument", (ir.Literal(number),)):
                     x = self.argument(number, stored_type(target.dtype))
                     self.names[target.number] = self.from_memory(target, x)
-                case ir.Let(target, _, operands):
+                case ir.Let(target, operation, operands):
+                    self.has_shifts |= operation in ("shl", "shr") and target.lanes == 1
                     self.names[target.number] = self.pure(statement, list(map(self.name, operands)))
                 case ir.Load(target, access):
                     x = accesses.load(self, self.resolve(access, target))

@@ -50,7 +50,9 @@ def speculative_read(context: EmitterContext, value_id: int, op: k.Read, dtype: 
         low, high = ends[0].apply("min", ends[1]), ends[0].apply("max", ends[1])
     else:
         low, high = ends if stride > 0 else ends[::-1]
-    is_inside = (low >= 0) & (high <= last_element)
+    # One unsigned comparison tests both ends. What it compares with is the same for each vector.
+    room = last_element + 1 - (abs(step) * (count - 1))
+    is_inside = low.bitcast(U64) < room.apply("max", 0).bitcast(U64)
     result = Accumulator(context.zero(dtype).splat(vector.lanes))
     with b.when(is_inside):
         result.set(b.load(b.access(memory, first, step, vector.count), dtype, vector.lanes))

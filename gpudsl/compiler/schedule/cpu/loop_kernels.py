@@ -20,7 +20,7 @@ _UNKNOWN_TRIPS = 100
 def emit_loop(fused: LoopKernel, target: CpuTarget) -> ir.Routine:
     """The routine for `fused`."""
     context, strips = TaskContext(fused.kernel, target), fused.strips
-    if not fused.kernel.axes:
+    if not fused.kernel.grid:
         StripEmitter(context, fused)
         return context.finish("loop")
     lanes, threads = _lanes(fused, target), target.processor.threads
@@ -37,7 +37,8 @@ def _lanes(fused: LoopKernel, target: CpuTarget) -> int:
     values, processor = fused.kernel.values, target.processor
     moving: set[int] = set()
     for value_id, (op, operands, _) in enumerate(values):
-        if (isinstance(op, k.ADDRESSED) and op.offset.terms) or not moving.isdisjoint(operands):
+        moves = isinstance(op, k.ADDRESSED) and op.offset.stride(STRIP)
+        if moves or not moving.isdisjoint(operands):
             moving.add(value_id)
     dtypes = [values[value_id].dtype for value_id in moving]
     itemsize = max((max(x.itemsize, 4 * is_float(x)) for x in dtypes), default=4)
@@ -47,6 +48,10 @@ def _lanes(fused: LoopKernel, target: CpuTarget) -> int:
         and (abs(op.offset.stride(STRIP)) > 1 or operands[0] in moving)
         for op, operands, _ in values
     )
+    kept = {values[register.read].op for register in fused.registers}
+    reads = [op for op, _, _ in values if isinstance(op, k.Read)]
+    reads += (k.Read(buffer, offset) for buffer, offset, _ in fused.kernel.writes)
+    is_strided |= any(abs(op.offset.stride(STRIP)) > 1 for op in reads if op not in kept)
     carried = sum(x.target is not None and x.read in moving for x in fused.registers)
     for vectors, most_cost in (
         () if is_strided or fused.kernel.programs(moving) else _VECTORS_FOR_COST
