@@ -17,6 +17,7 @@ from gpudsl.compiler import pipeline
 from gpudsl.compiler.plan import execution_plan
 from gpudsl.interpreters import CUDA, LLVM, Metal, OpenCL
 from gpudsl.interpreters.llvm import machine
+from gpudsl.interpreters.llvm.device import LLVMDevice
 from gpudsl.testing.conformance.subject import value
 from tests.aot import models
 from tests.aot.test_functions import assert_as_traced
@@ -141,6 +142,7 @@ def test_other_options_and_another_plan_version_compile_from_the_graph(path, com
     for on in (LLVM(fast_math=True), "cpu"):
         assert_as_traced(value(value(gd.load(path, on))(*models.arguments())))
     count = len(compiles)
+    LLVMDevice.caches.clear()  # With nothing to contract, `fast_math` made the same kernels.
     monkeypatch.setattr(execution_plan, "VERSION", execution_plan.VERSION + 1)
     assert_as_traced(value(value(gd.load(path, LLVM()))(*models.arguments())))
     assert 0 < count < len(compiles)

@@ -1,7 +1,9 @@
 """What is outside the subset is refused, with its line, a caret and the way out."""
 
 import runpy
+import sys
 import textwrap
+from functools import partial
 
 import numpy as np
 import pytest
@@ -139,7 +141,9 @@ def test_refused(tmp_path, body, words):
     ],
     ids=lambda text: text[:20],
 )
-def test_refused_as_a_whole(tmp_path, body, words):
+def test_refused_as_a_whole(tmp_path, body, words, request):
+    request.addfinalizer(partial(sys.setrecursionlimit, sys.getrecursionlimit()))
+    sys.setrecursionlimit(1000)  # A deep nest of loops, in another test, may have raised it.
     path, error = refusal(tmp_path, f"def f(x, n):\n    {body}\n")
     assert words in error.message
     assert error.where == f"{path}:1"
