@@ -14,7 +14,8 @@ from gpudsl.compiler.schedule.cpu import schedule
 from gpudsl.interpreters import LLVM, llvm
 from gpudsl.interpreters.llvm.buffers import POOL
 from tests.fuzz.harness import fuzz, seeds
-from tests.fuzz.stateful import StatefulProgram, StencilProgram
+from tests.fuzz.loop_shapes import MaskProgram, StencilProgram, SweepProgram
+from tests.fuzz.stateful import StatefulProgram
 from tests.machines import VARIANTS
 
 # Tight limits make small programs take the paths that large ones do.
@@ -56,10 +57,8 @@ def test_random_programs_agree_with_the_oracle(setting, monkeypatch, request):
     fuzz(request, copy(target), seeds(request, 30, first), prepare=fence)
 
 
-@pytest.mark.parametrize(("kind", "count"), [(StatefulProgram, 30), (StencilProgram, 40)])
-def test_stateful_programs_agree_in_fenced_memory_and_small_caches(
-    kind, count, monkeypatch, request
-):
+@pytest.mark.parametrize("kind", [StatefulProgram, StencilProgram, SweepProgram, MaskProgram])
+def test_stateful_programs_agree_in_fenced_memory_and_small_caches(kind, monkeypatch, request):
     monkeypatch.setattr(schedule, "Limits", lambda **_: Limits(tile_bytes=3000))
     monkeypatch.setattr(llvm.LLVMDevice.caches, "plans", Cache(0))
 
@@ -67,7 +66,7 @@ def test_stateful_programs_agree_in_fenced_memory_and_small_caches(
         monkeypatch.setattr(POOL, "empty", lambda *what: fenced(*what, program.seed % 2))
         return list(map(_copied, program.arguments))
 
-    fuzz(request, llvm.LLVM(threads=3), seeds(request, count, 5000), kind=kind, prepare=fence)
+    fuzz(request, llvm.LLVM(threads=3), seeds(request, 25, 5000), kind=kind, prepare=fence)
 
 
 def _copied(array):

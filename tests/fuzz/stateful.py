@@ -18,12 +18,13 @@ DTYPES = (gd.int32, gd.int32, gd.int64, gd.int16, gd.float32, gd.float16)
 class StatefulProgram:
     """A function of `arguments`, made of 10 to 40 moves."""
 
-    lengths = SMALL
+    def shape(self, rng):
+        return rng.choice(SMALL, 2)
 
     def __init__(self, seed, features):
         self.seed, self.features = seed, features
         rng = np.random.default_rng(seed)
-        self.n, self.m = (int(x) for x in rng.choice(self.lengths, 2))
+        self.n, self.m = map(int, self.shape(rng))
         self.dtype = DTYPES[rng.integers(len(DTYPES))]
         shapes = [(self.n, self.m), (self.n, self.m), (self.n,), (self.m,), ()]
         self.arguments = [rng.integers(-9, 10, shape).astype(self.dtype) for shape in shapes]
@@ -40,36 +41,8 @@ class StatefulProgram:
 
 
 class LargeStatefulProgram(StatefulProgram):
-    lengths = LARGE
-
-
-class StencilProgram(StatefulProgram):
-    """Many passes of local updates, which a CPU may run as a wavefront."""
-
-    lengths = (24, 45, 64, 100)
-
-    def __call__(self, a, b, *_):
-        def sweep(i, fields):
-            rng, fields = random.Random(self.seed), list(fields)
-            for _ in range(rng.randint(1, 3)):
-                target, far = rng.randrange(2), rng.choice([1, 1, 2])
-                edge = [(slice(far, -far), slice(2 * far, None), slice(-2 * far))] * a.ndim
-                near = [rng.choice(fields)[tuple(map(rng.choice, edge))] for _ in range(3)]
-                new = gd.clip(near[0] + near[1] - near[2] + (i % 3).astype(a.dtype), -40, 40)
-                x, inner = fields[target], (slice(far, -far),) * a.ndim
-                forms = [x.at[inner].set(new), x.at[inner].max(new), gd.pad(new, far)]
-                forms += [
-                    x.at[-1].set(x[-2]),
-                    x.at[0].set(1),
-                    x.at[..., 0].set(x[..., -1]),
-                    x[::-1],
-                ]
-                fields[target] = rng.choices(forms, [4, 3, 2, 1, 1, 1, 0.2])[0]
-            return fields[:: rng.choice([1, -1])]
-
-        if self.seed % 3 == 0:
-            a, b = a.reshape(-1), b.reshape(-1)
-        return gd.fori_loop(0, 2 + self.seed % 23, sweep, [a, b])
+    def shape(self, rng):
+        return rng.choice(LARGE, 2)
 
 
 class Scope:

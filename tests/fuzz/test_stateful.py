@@ -1,6 +1,7 @@
 """Random programs with loops and updates against the oracle: where work in place would go wrong."""
 
 from tests.fuzz.harness import fuzz, seeds
+from tests.fuzz.loop_shapes import SweepProgram
 from tests.fuzz.stateful import LargeStatefulProgram, StatefulProgram
 
 # How many programs run by default, and how many share one build.
@@ -11,6 +12,11 @@ ON_SIMULATORS = (12, 6)
 def test_stateful_programs_agree_with_the_oracle(interpreter, request):
     count, batch = PLANS.get(interpreter, ON_SIMULATORS)
     fuzz(request, interpreter, seeds(request, count), batch=batch, kind=StatefulProgram)
+
+
+def test_sweeps_agree_with_the_oracle(interpreter, request):
+    count, batch = PLANS.get(interpreter, ON_SIMULATORS)
+    fuzz(request, interpreter, seeds(request, min(count, 12)), batch=batch, kind=SweepProgram)
 
 
 def test_large_stateful_programs_agree_with_the_oracle(request):

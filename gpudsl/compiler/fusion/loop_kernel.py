@@ -1,12 +1,13 @@
 """The IR of a loop that is one kernel: straight-line stages under loops and branches.
 
-A thread runs the whole loop. If the kernel has a grid, each position of it is a *strip*, whose
+A thread runs the whole loop. If the kernel has a grid, each point of it is a *strip*, whose
 passes are independent of the other strips'. Strips then run in vector lanes, or on GPU threads.
 The kernel's other axes are the counters of loops.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -14,8 +15,6 @@ from typing import NamedTuple, TypeAlias
 from gpudsl.compiler.fusion.kernel import Kernel, Read, Scatter, Value, Write
 from gpudsl.compiler.fusion.nest import format_value
 from gpudsl.compiler.lower.ops import CustomKernel
-
-STRIP = 0  # The number of the axis.
 
 
 class Stage(NamedTuple):
@@ -100,11 +99,11 @@ class LoopKernel(CustomKernel):
     @property
     def strips(self) -> int:
         """How many there are."""
-        return self.kernel.axes[STRIP].extent
+        return math.prod(self.kernel.axes[axis].extent for axis in self.kernel.grid)
 
     def summary(self) -> str:
-        grid, _, work = self.kernel.summary().partition(" ")
-        return f"{grid} {_heading(self.loop)}: {work}"
+        grid, _, work = self.kernel.summary().partition("] ")
+        return f"{grid}] {_heading(self.loop)}: {work}"
 
     def footprint(self) -> int:
         return self.kernel.footprint()
@@ -116,8 +115,9 @@ class LoopKernel(CustomKernel):
             f"in registers: {', '.join(f'buffer{x}' for x in kept)}",
             *self._lines([self.loop]),
         ]
-        if self.kernel.grid:
-            lines = [f"parallel i{STRIP} < {self.strips}:", *("  " + line for line in lines)]
+        for axis in reversed(self.kernel.grid):
+            heading = f"parallel i{axis} < {self.kernel.axes[axis].extent}:"
+            lines = [heading, *("  " + line for line in lines)]
         return "\n".join(lines)
 
     def _lines(self, block: Sequence[Item]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from gpudsl.base.dtypes import BOOL, I64, is_integer
+from gpudsl.base.dtypes import BOOL, I64, DType, extremes, is_float, is_half, is_integer
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.group import Definition, Element, FusionGroup, Synthetic
 from gpudsl.compiler.fusion.indices import BUFFER, offset_of
@@ -53,7 +53,7 @@ class _Outliner:
         self.axes, self.is_piecewise = group.axes, group.is_piecewise
         self.buffers: dict[Slot, int] = {}
         self.scalars: dict[int, tuple[ScalarArgument, int]] = {}  # By step.
-        self.literals: dict[int, Constant] = {}  # The values that are integer constants.
+        self.constants: dict[int, Constant] = {}  # By the number of the value.
 
     def buffer(self, slot: Slot) -> int:
         return self.buffers.setdefault(slot, len(self.buffers))
@@ -76,8 +76,8 @@ class _Outliner:
                 assert isinstance(op, ScalarArgument)
                 _, number = self.scalars.setdefault(value.step_id, (op, len(self.scalars)))
                 scalar = add(k.Scalar(number), (), dtype)
-                if isinstance(op, Constant) and is_integer(dtype):
-                    self.literals[scalar] = op
+                if isinstance(op, Constant):
+                    self.constants[scalar] = op
                 return scalar
             case k.Position() | k.Within():
                 return add(source, (), I64 if isinstance(source, k.Position) else BOOL)
@@ -85,12 +85,24 @@ class _Outliner:
                 return add(source, (self._run(definition, operands),), dtype)
             case k.Gather() | k.Scatter():
                 return add(replace(source, buffer=operands[-1]), operands[:-1], dtype)
-            case k.Apply(name) if name in _WANT_LITERALS and operands[1] in self.literals:
-                operands = (operands[0], add(self.literals[operands[1]], (), dtype))
+            case k.Apply(name) if name in _WANT_LITERALS and is_integer(dtype):
+                if operands[1] in self.constants:
+                    operands = (operands[0], add(self.constants[operands[1]], (), dtype))
+            case k.Apply("where"):
+                operands = (operands[0], *(self._if_identity(x, dtype) for x in operands[1:]))
         result = add(source, operands, dtype)
         if position is not None:
             result = add(k.Apply("add"), (result, add(k.Position(position), (), I64)), I64)
         return result
+
+    def _if_identity(self, number: int, dtype: DType) -> int:
+        """A literal for the identity of a sum, a minimum or a maximum, so that masks can narrow."""
+        constant = self.constants.get(number)
+        if constant is None or is_half(dtype) or not (is_float(dtype) or is_integer(dtype)):
+            return number
+        ends = (-math.inf, math.inf) if is_float(dtype) else extremes(dtype)
+        is_identity = constant.value(dtype) in (0, *ends)
+        return self.values.add(constant, (), dtype) if is_identity else number
 
     def _run(self, definition: Definition, operands: tuple[int, ...]) -> int:
         op, sources, _, _ = self.steps[definition.value.step_id]

@@ -32,6 +32,7 @@ from gpudsl.graph.primitives import (
     Loop,
     Map,
     Reshape,
+    Result,
     Slice,
     View,
 )
@@ -104,9 +105,9 @@ def order_updates(graph: Graph, owned: Set[int]) -> Updates:
 
 
 def _spread_reads(graph: Graph, owned: Set[int]) -> set[int]:
-    """The small parts of an owned input that are broadcast, and combined with all of that input."""
+    """The small parts of a body's own buffer that are broadcast, and combined with all of it."""
     steps, found = graph.steps, set[int]()
-    # For each step, the inputs whose elements it reads in their own places, and those that it is
+    # For each step, the buffers whose elements it reads in their own places, and those that it is
     # computed from a part of.
     whole: list[frozenset[int]] = []
     part: list[frozenset[int]] = []
@@ -133,6 +134,8 @@ def _spread_reads(graph: Graph, owned: Set[int]) -> set[int]:
         else:
             wholes = repeated = nothing
             parts = parts if isinstance(op, _FUSES) else nothing
+            if isinstance(op, Result) or is_update(steps, steps[step_id]):
+                wholes, parts = frozenset([step_id]), nothing
         whole.append(wholes)
         part.append(parts)
         spreads.append(repeated)

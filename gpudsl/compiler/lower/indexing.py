@@ -1,7 +1,7 @@
 """Simplifies indexing, by the intervals and strides of the indices.
 
     an index that is always in range      ->  no bounds check
-    a scalar plus an affine vector        ->  a check of one element
+    a scalar plus an affine vector        ->  a check of one element, even if it is clipped
     a scatter at distinct affine indices  ->  a `DynamicUpdate`
 
 The same index fails, with the same message.
@@ -9,6 +9,7 @@ The same index fails, with the same message.
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 
 from gpudsl.base.dtypes import I64
@@ -18,7 +19,7 @@ from gpudsl.compiler.lower.ops import DynamicUpdate
 from gpudsl.graph import node
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.node import Node, apply
-from gpudsl.graph.primitives import CheckIndex, Reshape, Scatter
+from gpudsl.graph.primitives import CheckIndex, Map, Reshape, Scatter
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.passes.bounds_checks import wrapped
 
@@ -37,14 +38,19 @@ def simplify_indexing(graph: Graph) -> Graph:
     def check_index(rewriter: Rewriter, step: Step) -> Replacement:
         check, (indices,) = step.op, step.operands
         assert isinstance(check, CheckIndex)
-        low, high, strides = known(rewriter, indices)
+        low, high, _ = known(rewriter, indices)
         positions = partial(_positions, check, low)
         if check.least <= low and high < check.length:
             (result,) = rewriter.expand(positions, indices)
-        elif step.nbytes and strides and len(lengths := squeezed(step.shape)) == 1:
-            if abs(stride := sum(strides)) * lengths[0] >= _FAR:
+        elif step.nbytes and len(lengths := squeezed(step.shape)) == 1:
+            line, names, bounds = _unclipped(rewriter.steps, indices)
+            least, greatest, strides = known(rewriter, line)
+            if not strides or abs(stride := sum(strides)) * lengths[0] >= _FAR:
                 return None
-            (suspect,) = rewriter.expand(partial(_first_suspect, check, stride), indices)
+            if names and max(-least, greatest) >= _FAR:  # Clipping could hide that it wraps.
+                return None
+            find = partial(_first_suspect, check, stride, names)
+            (suspect,) = rewriter.expand(find, line, *bounds)
             rewriter.add(check, [suspect], (), I64)
             (result,) = rewriter.expand(positions, indices)
         else:
@@ -92,21 +98,44 @@ def _first_from(least: int, positions: Node) -> list[Node]:
     return [apply("subtract", _first(positions), least) if least else _first(positions)]
 
 
-def _first_suspect(check: CheckIndex, stride: int, indices: Node) -> list[Node]:
-    """The first of evenly spaced indices that is out of range, or else one that is in range."""
-    first, last = _first(indices), math.prod(indices.shape) - 1
+def _unclipped(steps: Sequence[Step], root: int) -> tuple[int, list[str], list[int]]:
+    """A step before any minimum or maximum with a scalar, and then those operations and scalars."""
+    op, operands, _, _ = steps[root]
+    if isinstance(op, Map) and op.name in ("minimum", "maximum"):
+        tensor, bound = sorted(operands, key=lambda x: not steps[x].shape)
+        if not steps[bound].shape:
+            line, names, bounds = _unclipped(steps, tensor)
+            return line, [*names, op.name], [*bounds, bound]
+    return root, [], []
+
+
+def _first_suspect(
+    check: CheckIndex, stride: int, names: Sequence[str], line: Node, *bounds: Node
+) -> list[Node]:
+    """The first index that is out of range, or else one that is in range.
+
+    The indices are `line`, which is evenly spaced, clipped by each of `names` and `bounds`.
+    """
+
+    def clipped(x: Node) -> Node:
+        for name, bound in zip(names, bounds, strict=True):
+            x = apply(name, x, bound)
+        return x
+
+    first, last = _first(line), math.prod(line.shape) - 1
+    start = clipped(first)
     if not stride:
-        return [first]
+        return [start]
     room = (check.length - 1, first) if stride > 0 else (first, check.least)
     inside = apply("subtract", *room)  # How many more fit, if the first does.
     inside = inside if abs(stride) == 1 else apply("floor_divide", inside, abs(stride))
     steps = apply("minimum", apply("add", inside, 1), last)
+    steps = apply("maximum", steps, 0) if names else steps
     is_outside = apply(
-        "bitwise_or", apply("less", first, check.least), apply("less_equal", check.length, first)
+        "bitwise_or", apply("less", start, check.least), apply("less_equal", check.length, start)
     )
-    return [
-        apply("where", is_outside, first, apply("add", first, apply("multiply", steps, stride)))
-    ]
+    later = clipped(apply("add", first, apply("multiply", steps, stride)))
+    return [apply("where", is_outside, start, later)]
 
 
 def _are_distinct(strides: tuple[int, ...], shape: Shape) -> bool:

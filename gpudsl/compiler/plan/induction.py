@@ -15,6 +15,7 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion import loop_kernel as lk
 from gpudsl.compiler.fusion.affine import Affine, Axis
 from gpudsl.compiler.lower.ops import Counter, ScalarArgument
+from gpudsl.graph.graph import Shape
 from gpudsl.graph.primitives import Constant
 
 _LONGEST_DISTANCE = 4  # In passes, from the write of an element to a read that is forwarded.
@@ -25,10 +26,10 @@ _WANT_LITERALS = k.Apply("bitwise_and"), k.Apply("bitwise_or"), k.Apply("bitwise
 
 
 class Induction:
-    """The axes of a loop kernel: that of its strips, and then one for each counter that it uses."""
+    """The axes of a loop kernel: those of its strips, and then one for each counter in use."""
 
-    def __init__(self, strips: int | None) -> None:
-        self.axes = [Axis(strips or 1, None)]
+    def __init__(self, strips: Shape) -> None:
+        self.axes = [Axis(extent, None) for extent in strips]
         self.counters: dict[Counter, int] = {}
 
     def axis(self, counter: Counter) -> int:

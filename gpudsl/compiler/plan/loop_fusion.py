@@ -5,9 +5,9 @@
         x[i] = f(x[i])                  repeat 100: r = f(r)
                                         x[i] = r
 
-Each kernel of the body is unrolled to straight-line code. Or all of it is but one axis, the *strip*
-axis, if no element that the loop writes is touched at two positions of that axis. The loop then
-moves inside it (loop interchange), which is how a recurrence runs down many columns at once.
+Each kernel of the body is unrolled to straight-line code. Or all is but a grid that they share, if
+no element that the loop writes is touched from two of its points, the *strips*. The loop then moves
+inside that grid (loop interchange), which is how a recurrence runs down many columns at once.
 """
 
 import itertools
@@ -27,6 +27,7 @@ from gpudsl.compiler.hardware import Limits
 from gpudsl.compiler.lower.ops import Counter, ScalarArgument
 from gpudsl.compiler.plan.execution_plan import Choose, Order, Repeat, Swap, flag_of, walk
 from gpudsl.compiler.plan.induction import Induction, recurrences
+from gpudsl.graph.graph import Shape
 
 _MOST_POINTS = 16  # Of a kernel's grid, or of one reduction, that are unrolled.
 _MOST_TERMS = 256  # The product of all of a kernel's extents that are unrolled.
@@ -77,15 +78,20 @@ def fuse_loop(loop: Repeat, around: Surroundings, limits: Limits) -> FusedLoop |
         return None
     attempts = [(list(map(coalesce, kernels)), True), (kernels, True), (kernels, False)]
     for forms, has_strips in attempts:
-        extents = [x.axes[a].extent for x in forms for a in x.grid if not x.axes[a].unrolled]
-        strips = max(extents, default=None) if has_strips else None
-        flat = [_straight_line(kernel, strips) for kernel in forms]
-        stages = {number: x for number, x in zip(numbers, flat, strict=True) if x is not None}
-        if len(stages) == len(numbers) and (
-            found := _Fuser(stages, strips, around).fuse(loop, limits)
-        ):
-            return found
+        grids = [tuple(x.axes[a].extent for a in _loops(x)) for x in forms]
+        largest = max(grids, key=lambda grid: (math.prod(grid), len(grid)), default=())
+        for strips in dict.fromkeys([largest, (max(largest),)] if has_strips and largest else [()]):
+            flat = [_straight_line(kernel, strips) for kernel in forms]
+            stages = {number: x for number, x in zip(numbers, flat, strict=True) if x is not None}
+            if len(stages) == len(numbers) and (
+                found := _Fuser(stages, strips, around).fuse(loop, limits)
+            ):
+                return found
     return None
+
+
+def _loops(kernel: k.Kernel) -> list[int]:
+    return [axis for axis in kernel.grid if not kernel.axes[axis].unrolled]
 
 
 def _is_plain(kernel: k.Kernel) -> bool:
@@ -98,19 +104,31 @@ def _is_plain(kernel: k.Kernel) -> bool:
     return not prints and not any(axis.limit for axis in kernel.axes)
 
 
-def _straight_line(kernel: k.Kernel, strips: int | None) -> k.Kernel | None:
-    """The kernel with no loop but one over `strips` positions, if any. None if too large."""
-    grid = [axis for axis in kernel.grid if not kernel.axes[axis].unrolled]
-    strip = next((axis for axis in reversed(grid) if kernel.axes[axis].extent == strips), None)
-    extents = {number: axis.extent for number, axis in enumerate(kernel.axes) if number != strip}
+def _on_strips(kernel: k.Kernel, strips: Shape) -> dict[int, Affine]:
+    """Some axes of a kernel's grid, in terms of the strips' axes. Each may span several."""
+    found, pending = {}, list(enumerate(strips))
+    for axis in reversed(_loops(kernel)):
+        parts, size = [], 1
+        for number, extent in reversed(pending):
+            parts.append((Affine.of(number), size))
+            if (size := size * extent) == kernel.axes[axis].extent:
+                found[axis], pending = Affine.weighted(parts), pending[:number]
+                break
+    return {} if pending else found
+
+
+def _straight_line(kernel: k.Kernel, strips: Shape) -> k.Kernel | None:
+    """The kernel with no loops but those over `strips`, if it has them. None if it is too large."""
+    kept = _on_strips(kernel, strips)
+    extents = {number: axis.extent for number, axis in enumerate(kernel.axes) if number not in kept}
     points = math.prod(extents.get(axis, 1) for axis in kernel.grid)
     if max([points, *extents.values()]) > _MOST_POINTS or math.prod(extents.values()) > _MOST_TERMS:
         return None
-    axes = (axis._replace(unrolled=number != strip) for number, axis in enumerate(kernel.axes))
+    axes = (axis._replace(unrolled=number not in kept) for number, axis in enumerate(kernel.axes))
     flat = unroll(kernel._replace(axes=tuple(axes)))
 
     def on_strip(offset: Affine) -> Affine:
-        return Affine(tuple((lk.STRIP, stride) for _, stride in offset.terms), offset.constant)
+        return Affine.weighted(((kept[axis], by) for axis, by in offset.terms), offset.constant)
 
     values = tuple(
         x._replace(op=replace(x.op, offset=on_strip(x.op.offset)))
@@ -119,13 +137,24 @@ def _straight_line(kernel: k.Kernel, strips: int | None) -> k.Kernel | None:
         for x in flat.values
     )
     writes = tuple(write._replace(offset=on_strip(write.offset)) for write in flat.writes)
-    return k.Kernel((), () if strip is None else (lk.STRIP,), values, writes)
+    return k.Kernel((), tuple(range(len(strips))) if kept else (), values, writes)
 
 
-def _may_collide(a: _Access, b: _Access, strips: int) -> bool:
-    """Whether two strips can touch one element, by accesses with equal strides across strips."""
-    step = a.offset.stride(lk.STRIP)
-    reach = abs(step) * (strips - 1)
+def _lattice(terms: Sequence[tuple[int, int]], strips: Shape) -> tuple[int, int] | None:
+    """A number that divides the distance between the elements of two strips, and the longest one.
+
+    None if an access with these `terms` may touch the same element from two strips.
+    """
+    reach = 0
+    for stride, extent in sorted((abs(by), strips[axis]) for axis, by in terms):
+        if stride <= reach:
+            return None
+        reach += stride * (extent - 1)
+    return (math.gcd(*(by for _, by in terms)), reach) if len(terms) == len(strips) else None
+
+
+def _may_collide(a: _Access, b: _Access, step: int, reach: int) -> bool:
+    """Whether two strips can touch one element, by accesses that share this `_lattice`."""
     low = high = a.offset.constant - b.offset.constant
     period = 0  # The difference of their offsets is in `low..high`, plus any multiple of this.
     for stride, length in ((a.stride, a.length), (-b.stride, b.length)):
@@ -138,16 +167,14 @@ def _may_collide(a: _Access, b: _Access, strips: int) -> bool:
     shifts = [period * (n - low // period) for n in range(-2, 2)] if period else [0]
     for shift in shifts:
         first, last = max(low + shift, -reach), min(high + shift, reach)
-        multiples = range(-(-first // abs(step)), last // abs(step) + 1)
+        multiples = range(-(-first // step), last // step + 1)
         if multiples and multiples != range(1):
             return True
     return False
 
 
 class _Fuser:
-    def __init__(
-        self, stages: Mapping[int, k.Kernel], strips: int | None, around: Surroundings
-    ) -> None:
+    def __init__(self, stages: Mapping[int, k.Kernel], strips: Shape, around: Surroundings) -> None:
         self.stages, self.strips, self.around = stages, strips, around
         self.accesses: dict[Slot, set[_Access]] = defaultdict(set)
         self.written: set[Slot] = set()
@@ -183,7 +210,7 @@ class _Fuser:
             return None
         chunk = None
         if limits.launch_work is not None:
-            waves = math.ceil((self.strips or 1) / (limits.rows * _RESIDENT_PER_ROW))
+            waves = math.ceil(math.prod(self.strips) / (limits.rows * _RESIDENT_PER_ROW))
             if cost > limits.launch_work:
                 return None
             chunk = max(1, limits.launch_work // (cost * waves))
@@ -216,7 +243,7 @@ class _Fuser:
         )
         outer = {x: axis for x, axis in self.induction.counters.items() if x.depth < around.depth}
         scalars = (*self.scalars, *outer, *([Counter(around.depth, 0)] if chunk else []))
-        axes, grid = tuple(self.induction.axes), (lk.STRIP,) if self.strips else ()
+        axes, grid = tuple(self.induction.axes), tuple(range(len(self.strips)))
         kernel = k.Kernel(axes, grid, tuple(self.values), tuple(self.writes))
         steps = sorted({path for number in self.stages for path in around.launches[number].steps})
         count = len(self.scalars) + len(outer)
@@ -261,23 +288,20 @@ class _Fuser:
     def is_covered(self, slot: Slot) -> bool:
         """Whether the static accesses of a written buffer reach all of its elements."""
         nbytes, dtype = self.around.storage(slot)
-        copies = self.strips if self.strips and slot in self.written_by_strips else 1
+        copies = math.prod(self.strips) if slot in self.written_by_strips else 1
         return len(self.accesses[slot]) * copies * dtype.itemsize == nbytes
 
     def is_private(self, slot: Slot, whole: Set[Slot]) -> bool:
         """Whether no strip touches an element of a written buffer that another one does."""
         accesses = self.accesses[slot]
-        steps = {access.offset.stride(lk.STRIP) for access in accesses}
-        if self.strips is None:
+        (terms, *others) = {access.offset.terms for access in accesses}
+        if not self.strips:
             return True
         if slot not in self.written_by_strips:  # Each strip has all of it, in registers.
-            return slot in whole and steps == {0}
+            return slot in whole and not (terms or others)
+        lattice = None if others else _lattice(terms, self.strips)
         pairs = itertools.combinations_with_replacement(accesses, 2)
-        return (
-            len(steps) == 1
-            and steps != {0}
-            and not any(_may_collide(*x, self.strips) for x in pairs)
-        )
+        return lattice is not None and not any(_may_collide(*pair, *lattice) for pair in pairs)
 
     def block(self, order: Order, depth: int) -> lk.Block:
         return tuple(self.items(order, depth))

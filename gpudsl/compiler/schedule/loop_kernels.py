@@ -41,7 +41,7 @@ class StripEmitter:
         assert isinstance(op, k.Read)
         vector = self.context.vector
         return Accumulator(
-            start.splat(vector.lanes if vector and op.offset.stride(lk.STRIP) else 1)
+            start.splat(vector.lanes if vector and op.offset.stride(vector.axis) else 1)
         )
 
     def trips(self, loop: lk.Passes) -> Term | None:
@@ -145,5 +145,6 @@ class StripEmitter:
         if op.offset.terms or not is_shared:
             context.write([k.Write(target, op.offset, read)])
             return
-        with self.builder.when(context.index[lk.STRIP] == 0):
+        firsts = [context.index[axis] == 0 for axis in context.kernel.grid]
+        with self.builder.when(reduce(operator.and_, firsts)):
             context.write([k.Write(target, op.offset, read)])

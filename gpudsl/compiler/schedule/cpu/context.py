@@ -137,11 +137,18 @@ class TaskContext(EmitterContext):
 
     def prefetch(self, value_id: int, axis: int, steps: int) -> None:
         """If the value is a contiguous vector read, prefetches it `steps` further along `axis`."""
-        (op, _, dtype), vector = self.kernel.values[value_id], self.vector
-        if isinstance(op, Read) and vector:
+        (op, operands, dtype), vector = self.kernel.values[value_id], self.vector
+        if isinstance(op, Read | Gather) and vector:
             if op.offset.stride(vector.axis) != 1 or not (stride := op.offset.stride(axis)):
                 return
-            b, (access, lanes) = self.builder, self.buffer_access(op.buffer, op.offset, dtype)
+            b, (access, lanes) = (
+                self.builder,
+                (
+                    self.buffer_access(op.buffer, op.offset, dtype)
+                    if isinstance(op, Read)
+                    else self.indirect_access(value_id, op, self.terms[operands[0]])
+                ),
+            )
             first = b.wrap(access.offset) + self.stride(axis, stride) * steps
             for lane in range(0, lanes, CACHE_LINE // dtype.itemsize):
                 b.emit(ir.Prefetch(access._replace(offset=(first + lane).operand), dtype))

@@ -9,10 +9,12 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.launches import Blocked
 from gpudsl.compiler.fusion.nest import Loop, nest
 from gpudsl.compiler.loops import ir
+from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.schedule.context import transposed_reads
 from gpudsl.compiler.schedule.cpu import traffic
 from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget, TaskContext
 from gpudsl.compiler.schedule.cpu.lanes import choose_lanes
+from gpudsl.compiler.schedule.cpu.ranges import active_range
 from gpudsl.compiler.schedule.cpu.scan import Carry
 from gpudsl.compiler.schedule.cpu.transposes import TransposingEmitter
 from gpudsl.compiler.schedule.masking import Masking
@@ -39,6 +41,13 @@ def emit_blocked(blocked: Blocked, target: CpuTarget) -> ir.Routine:
     blocks |= dict.fromkeys(kernel.grid[:1], blocked.block)
     emitter = _Emitter(kernel, nest(kernel), target._replace(processor=processor), blocks)
     return emitter.finish("general")
+
+
+def _narrowed(start: Term, stop: Term, low: Term, high: Term, lanes: int) -> tuple[Term, Term]:
+    """The vectors of a range that reach from `low` to `high`. Each term keeps its lane."""
+    low, high = (x.apply("min", stop).apply("max", start) - start for x in (low, high))
+    first, last = start + (low & -lanes), (start + (high + (lanes - 1) & -lanes)).apply("min", stop)
+    return first, (low < high).select(last, first)
 
 
 class _Emitter(TaskContext):
@@ -99,11 +108,16 @@ class _Emitter(TaskContext):
         body = partial(self.body, loop, reductions)
         scans = [v for v in loop.values() if isinstance(self.kernel.values[v].op, k.Scan)]
         self.carries |= {value_id: Carry(self, value_id, axis) for value_id in scans}
+        origin = start
+        if active := active_range(self, loop):
+            start, stop = _narrowed(start, stop, *active, lanes)
         if in_runs:
             vector_end = self.vector_end(start, stop, lanes)
-            with self.axis_loop(axis, start, vector_end, RUN * lanes) as run:
+            first = origin + ((start - origin) & -RUN * lanes) if active else start
+            with self.axis_loop(axis, first, vector_end, RUN * lanes) as run:
                 self.strips.pop(axis, None)  # A run is short, and any inner loop polls for itself.
-                self.main_loop(axis, run, (run + RUN * lanes).apply("min", vector_end), lanes, body)
+                low = run.apply("max", start) if active else run
+                self.main_loop(axis, low, (run + RUN * lanes).apply("min", vector_end), lanes, body)
                 for reduction in reductions:
                     reduction.end_run()
             self.tail(axis, vector_end, stop, lanes, body)

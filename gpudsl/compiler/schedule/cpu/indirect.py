@@ -96,7 +96,14 @@ def sliding_gather(
         terms, index = dict(context.terms), context.index[vector.axis]
         context.index[vector.axis] = b.pin(index)
         _recompute(context, position)
-        result.set(gather())
+        positions = context.terms[position]
+        varies = (positions != positions.extract(0, 1)).any()
+        with b.when(varies):
+            context.terms[position] = b.pin(positions)
+            result.set(gather())
+        with b.when(_not(varies)):  # They have been clipped.
+            context.terms[position] = b.pin(positions).extract(0, 1)
+            result.set(gather())
         context.terms, context.index[vector.axis] = terms, index
     return result.get()
 

@@ -5,7 +5,7 @@ from functools import partial
 from gpudsl.base.dtypes import is_float
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.fusion.loop_kernel import STRIP, LoopKernel
+from gpudsl.compiler.fusion.loop_kernel import LoopKernel
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget, TaskContext
 from gpudsl.compiler.schedule.loop_kernels import StripEmitter
@@ -19,25 +19,29 @@ _UNKNOWN_TRIPS = 100
 
 def emit_loop(fused: LoopKernel, target: CpuTarget) -> ir.Routine:
     """The routine for `fused`."""
-    context, strips = TaskContext(fused.kernel, target), fused.strips
+    context = TaskContext(fused.kernel, target)
     if not fused.kernel.grid:
         StripEmitter(context, fused)
         return context.finish("loop")
-    lanes, threads = _lanes(fused, target), target.processor.threads
-    vectors = ceil_div(strips, lanes)
+    (*outer, last), threads = fused.kernel.grid, target.processor.threads
+    lanes, width = _lanes(fused, last, target), fused.kernel.axes[last].extent
+    vectors = fused.strips // width * ceil_div(width, lanes)
     worth = vectors * fused.cost * (fused.loop.trips or _UNKNOWN_TRIPS) // LEAST_TASK_COST
     tasks = max(1, min(worth, vectors, _TASKS_PER_THREAD * threads if threads > 1 else 1))
-    context.partition({STRIP: ceil_div(vectors, tasks) * lanes})
-    body = partial(StripEmitter, context, fused)
-    context.vector_loop(STRIP, *context.ranges[STRIP], lanes, body)
+    each = ceil_div(vectors, tasks)
+    context.partition({last: each * lanes}, batch=max(1, each // ceil_div(width, lanes)))
+    with context.loops_over(outer):
+        context.vector_loop(
+            last, *context.ranges[last], lanes, partial(StripEmitter, context, fused)
+        )
     return context.finish("loop")
 
 
-def _lanes(fused: LoopKernel, target: CpuTarget) -> int:
+def _lanes(fused: LoopKernel, axis: int, target: CpuTarget) -> int:
     values, processor = fused.kernel.values, target.processor
-    moving: set[int] = set()
+    extent, moving = fused.kernel.axes[axis].extent, set[int]()
     for value_id, (op, operands, _) in enumerate(values):
-        moves = isinstance(op, k.ADDRESSED) and op.offset.stride(STRIP)
+        moves = isinstance(op, k.ADDRESSED) and op.offset.stride(axis)
         if moves or not moving.isdisjoint(operands):
             moving.add(value_id)
     dtypes = [values[value_id].dtype for value_id in moving]
@@ -45,18 +49,18 @@ def _lanes(fused: LoopKernel, target: CpuTarget) -> int:
     width = processor.vector_bytes // itemsize
     is_strided = any(
         isinstance(op, k.Gather | k.Scatter)
-        and (abs(op.offset.stride(STRIP)) > 1 or operands[0] in moving)
+        and (abs(op.offset.stride(axis)) > 1 or operands[0] in moving)
         for op, operands, _ in values
     )
     kept = {values[register.read].op for register in fused.registers}
     reads = [op for op, _, _ in values if isinstance(op, k.Read)]
     reads += (k.Read(buffer, offset) for buffer, offset, _ in fused.kernel.writes)
-    is_strided |= any(abs(op.offset.stride(STRIP)) > 1 for op in reads if op not in kept)
+    is_strided |= any(abs(op.offset.stride(axis)) > 1 for op in reads if op not in kept)
     carried = sum(x.target is not None and x.read in moving for x in fused.registers)
     for vectors, most_cost in (
         () if is_strided or fused.kernel.programs(moving) else _VECTORS_FOR_COST
     ):
-        fits = vectors * carried <= processor.registers // 2 and fused.strips >= 2 * vectors * width
+        fits = vectors * carried <= processor.registers // 2 and extent >= 2 * vectors * width
         if fits and fused.cost <= most_cost:
             return vectors * width
     return width

@@ -1,6 +1,7 @@
 """Chooses prefetches and non-temporal stores for a kernel whose data does not fit the caches."""
 
 from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.fusion.nest import Loop
 from gpudsl.compiler.hardware import CACHE_LINE, Processor
 
@@ -24,7 +25,7 @@ def prefetches(kernel: k.Kernel, root: Loop, processor: Processor) -> dict[int, 
     latency. A contiguous read with hardly any work is better left to the hardware prefetcher.
     """
     if not is_uncached(kernel, processor):
-        return {}
+        return _following_rows(kernel, root, processor)
     leading: dict[int, tuple[int, int, int, int]] = {}
     for loop in (nested for nested in root.walk() if not nested.inner()):
         cost = sum(kernel.values[value_id].cost for value_id in loop.values())
@@ -45,6 +46,22 @@ def prefetches(kernel: k.Kernel, root: Loop, processor: Processor) -> dict[int, 
         elif step > 1 and len(kernel.grid) > 1 and block <= _BLOCK_BYTES:
             distances[value_id] = kernel.grid[-2], 1  # Going down columns: the next block of rows.
     return distances
+
+
+def _following_rows(
+    kernel: k.Kernel, root: Loop, processor: Processor
+) -> dict[int, tuple[int, int]]:
+    """Prefetches for rows of a huge table, since a loop over its rows tends to go in order."""
+    found = {}
+    for loop in (nested for nested in root.walk() if not nested.inner()):
+        for value_id in loop.values():
+            op, operands, dtype = kernel.values[value_id]
+            if not isinstance(op, k.Gather) or op.offset.stride(loop.axis) != 1:
+                continue
+            is_huge = op.stride * op.length * dtype.itemsize >= processor.cache_bytes
+            if is_huge and loop.axis is not None and kernel.slope(operands[0]) == Affine():
+                found[value_id] = loop.axis, _PREFETCH_BYTES // dtype.itemsize
+    return found
 
 
 def is_non_temporal(kernel: k.Kernel, lanes: int, processor: Processor) -> bool:

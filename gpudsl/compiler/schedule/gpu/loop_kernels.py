@@ -1,6 +1,6 @@
 """A loop as one kernel on a GPU: each thread runs all of the passes for one strip."""
 
-from gpudsl.compiler.fusion.loop_kernel import STRIP, LoopKernel
+from gpudsl.compiler.fusion.loop_kernel import LoopKernel
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.schedule.gpu.context import BlockContext, CodegenTarget
 from gpudsl.compiler.schedule.loop_kernels import StripEmitter
@@ -11,7 +11,10 @@ def emit_loop(fused: LoopKernel, target: CodegenTarget) -> ir.Routine:
     context = BlockContext(fused.kernel, target, target.threads)
     context.layout = "a thread for each strip"
     with context.grid_stride_loop(fused.strips, context.threads) as (first, total):
-        context.index[STRIP] = first + context.thread
-        with context.builder.when(context.index[STRIP] < total):
+        strip, kernel = first + context.thread, fused.kernel
+        with context.builder.when(strip < total):
+            context.index |= context.unflatten(
+                strip, {x: kernel.axes[x].extent for x in kernel.grid}
+            )
             StripEmitter(context, fused)
     return context.finish("loop")

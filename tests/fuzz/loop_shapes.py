@@ -1,0 +1,129 @@
+"""Random loops of the shapes that the compiler has rules for: stencils, sweeps and masked work.
+
+As in `stateful`, all values are small whole numbers, so results must agree bit for bit.
+"""
+
+import random
+
+import numpy as np
+
+import gpudsl as gd
+from tests.fuzz.stateful import StatefulProgram
+
+
+class StencilProgram(StatefulProgram):
+    """Many passes of local updates, which a CPU may run as a wavefront."""
+
+    def shape(self, rng):
+        return rng.choice([90, 173, 256]), rng.choice([6, 9, 16, 21])
+
+    def __call__(self, a, b, *_):
+        def sweep(i, fields):
+            rng, fields = random.Random(self.seed), list(fields)
+            for _ in range(rng.randint(1, 3)):
+                target, far = rng.randrange(2), rng.choice([1, 1, 2])
+                edge = [(slice(far, -far), slice(2 * far, None), slice(-2 * far))] * a.ndim
+                near = [rng.choice(fields)[tuple(map(rng.choice, edge))] for _ in range(3)]
+                new = gd.clip(near[0] + near[1] - near[2] + (i % 3).astype(a.dtype), -40, 40)
+                x, inner = fields[target], (slice(far, -far),) * a.ndim
+                forms = [x.at[inner].set(new), x.at[inner].max(new), gd.pad(new, far)]
+                forms += [x.at[-1].set(x[-2]), x.at[0].set(1), x.at[..., 0].set(x[..., -1])]
+                fields[target] = rng.choices([*forms, x[::-1]], [4, 3, 2, 1, 1, 1, 0.2])[0]
+            return fields[:: rng.choice([1, -1])]
+
+        if self.seed % 3 == 0:
+            a, b = a.reshape(-1), b.reshape(-1)
+        return gd.fori_loop(0, 2 + self.seed % 23, sweep, [a, b])
+
+
+class SweepProgram(StatefulProgram):
+    """Recurrences along one axis, whose passes read what earlier ones wrote, or not quite."""
+
+    def shape(self, rng):
+        return rng.choice([9, 12, 20, 37]), rng.choice([18, 36, 54, 162])
+
+    def __call__(self, a, b, *_):
+        outer = random.Random(self.seed)
+        shape = outer.choice([(-1,), a.shape, (len(a), 2, -1), (len(a), -1, 9)])
+        a, b = a.reshape(shape), b.reshape(shape)
+        axis = outer.choice([n for n, length in enumerate(a.shape) if length > 8])
+        n, is_cut, is_nested = a.shape[axis], outer.random() < 0.3, outer.random() < 0.3
+
+        def sweep(j, fields, row=None):
+            rng, fields = random.Random(self.seed + 1), list(fields)
+            j = n - 1 - j if rng.random() < 0.4 else j
+
+            def at(distance):
+                key = [slice(None)] * a.ndim
+                for other in range(a.ndim) if is_cut else ():
+                    key[other] = rng.choice([slice(1, None)] * 9 + [slice(-1)])
+                if row is not None:
+                    key[axis - 1] = row + rng.choice([0, 0, -1])
+                key[axis] = j + distance
+                return tuple(key)
+
+            for _ in range(rng.randint(1, 3)):
+                distances = rng.choices([0, -1, 1, -2, 2, -3], [2, 5, 5, 3, 3, 1], k=3)
+                near = [rng.choice([*fields, b])[at(distance)] for distance in distances]
+                new = gd.clip(near[0] + near[1] - near[2], -9, 9)
+                target = rng.randrange(2)
+                place = fields[target].at[at(rng.choice([0, 0, 0, 1]))]
+                updated = rng.choice([place.set, place.set, place.max, place.add])(new)
+                if rng.random() < 0.1:
+                    updated = gd.cond(
+                        j % 3 == 0, lambda x, _: x, lambda _, y: y, updated, fields[target]
+                    )
+                fields[target] = updated
+            return fields
+
+        def sweeps(row, fields):
+            return gd.fori_loop(3, n - 3, lambda j, fields: sweep(j, fields, row), fields)
+
+        start = [outer.choice([x, x, gd.zeros_like(x), gd.full_like(x, 2)]) for x in (a, b)]
+        if is_nested and a.ndim > 1:
+            return gd.fori_loop(1, a.shape[axis - 1], sweeps, start)
+        return sweeps(None, start)
+
+
+class MaskProgram(StatefulProgram):
+    """Reductions and updates of a whole carry, under masks that move with the counter."""
+
+    def shape(self, rng):
+        return rng.choice([3, 20, 70]), rng.choice([5, 33, 100, 300, 4200])
+
+    def __call__(self, a, _, __, row, ___, count):
+        def step(i, state):
+            rng, (x, total) = random.Random(self.seed), state
+            dtype = rng.choice([gd.int64, gd.int64, gd.int32])
+            rows, columns = gd.arange(self.n, dtype=dtype)[:, None], gd.arange(self.m, dtype=dtype)
+
+            def comparison(at, length):
+                edge = (i - 1) * length // 4 + count
+                far = rng.choice([-1, 1]) * (np.iinfo(np.int64).max - 3)
+                edge = edge + far if rng.random() < 0.1 else edge
+                left, right = rng.choice([(at, edge)] * 3 + [(edge - at, 2), (at + edge, length)])
+                right = rows + right if at is columns and rng.random() < 0.2 else right
+                return rng.choice([gd.less, gd.less_equal, gd.greater, gd.greater_equal])(
+                    left, right
+                )
+
+            def mask():
+                p, q, r = (
+                    comparison(columns, self.m),
+                    comparison(columns, self.m),
+                    comparison(rows, self.n),
+                )
+                return rng.choice([p, p, ~p, p & q, p | q, p & r, ~(p | r), r])
+
+            def either(changed, same):
+                return gd.where(mask(), *rng.sample([changed, same], 2))
+
+            wide = x.astype(gd.float32 if x.dtype.kind == "f" else gd.int32)
+            least = -np.inf if x.dtype.kind == "f" else np.iinfo(np.int32).min
+            reduce, identity = rng.choice([(gd.sum, 0), (gd.sum, 0), (gd.max, least), (gd.max, 0)])
+            terms = either(wide * 2 - row.astype(wide.dtype), identity)
+            found = gd.clip(reduce(terms, axis=rng.choice([None, 1, 1, 0])), -999, 999)
+            spread = x[:, i % self.m, None] - x[i % self.n]
+            return either(gd.clip(x + spread, -9, 9), x), total + found.astype(gd.int64).sum()
+
+        return gd.fori_loop(0, 7, step, (a, count))
