@@ -40,30 +40,31 @@ class SweepProgram(StatefulProgram):
     """Recurrences along one axis, whose passes read what earlier ones wrote, or not quite."""
 
     def shape(self, rng):
-        return rng.choice([9, 12, 20, 37]), rng.choice([18, 36, 54, 162])
+        return rng.choice([9, 12, 20, 37]), rng.choice([18, 54, 90, 162])
 
     def __call__(self, a, b, *_):
         outer = random.Random(self.seed)
-        shape = outer.choice([(-1,), a.shape, (len(a), 2, -1), (len(a), -1, 9)])
+        shape = outer.choice([(-1,), a.shape, (len(a), 6, -1), (len(a), -1, 9)])
         a, b = a.reshape(shape), b.reshape(shape)
         axis = outer.choice([n for n, length in enumerate(a.shape) if length > 8])
-        n, is_cut, is_nested = a.shape[axis], outer.random() < 0.3, outer.random() < 0.3
+        n, is_cut, is_nested = a.shape[axis], outer.random() < 0.5, outer.random() < 0.2
 
         def sweep(j, fields, row=None):
             rng, fields = random.Random(self.seed + 1), list(fields)
-            j = n - 1 - j if rng.random() < 0.4 else j
+            sign = rng.choice([1, 1, -1])
+            j = j if sign > 0 else n - 1 - j
 
             def at(distance):
                 key = [slice(None)] * a.ndim
                 for other in range(a.ndim) if is_cut else ():
-                    key[other] = rng.choice([slice(1, None)] * 9 + [slice(-1)])
+                    key[other] = rng.choice([slice(1, None)] * 30 + [slice(-1)])
                 if row is not None:
                     key[axis - 1] = row + rng.choice([0, 0, -1])
-                key[axis] = j + distance
+                key[axis] = j + sign * distance
                 return tuple(key)
 
             for _ in range(rng.randint(1, 3)):
-                distances = rng.choices([0, -1, 1, -2, 2, -3], [2, 5, 5, 3, 3, 1], k=3)
+                distances = rng.choices([0, -1, 1, -2, 2, -3], [2, 9, 2, 5, 1, 1], k=3)
                 near = [rng.choice([*fields, b])[at(distance)] for distance in distances]
                 new = gd.clip(near[0] + near[1] - near[2], -9, 9)
                 target = rng.randrange(2)
@@ -118,12 +119,13 @@ class MaskProgram(StatefulProgram):
             def either(changed, same):
                 return gd.where(mask(), *rng.sample([changed, same], 2))
 
+            spread = x[:, i % self.m, None] - x[i % self.n]
+            x = either(gd.clip(x + spread, -9, 9), x)
             wide = x.astype(gd.float32 if x.dtype.kind == "f" else gd.int32)
             least = -np.inf if x.dtype.kind == "f" else np.iinfo(np.int32).min
             reduce, identity = rng.choice([(gd.sum, 0), (gd.sum, 0), (gd.max, least), (gd.max, 0)])
             terms = either(wide * 2 - row.astype(wide.dtype), identity)
             found = gd.clip(reduce(terms, axis=rng.choice([None, 1, 1, 0])), -999, 999)
-            spread = x[:, i % self.m, None] - x[i % self.n]
-            return either(gd.clip(x + spread, -9, 9), x), total + found.astype(gd.int64).sum()
+            return x, total + found.astype(gd.int64).sum()
 
         return gd.fori_loop(0, 7, step, (a, count))

@@ -10,6 +10,7 @@ Nor is a value larger than all of the loop's operands, which would have to be st
 
 from collections.abc import Sequence
 
+from gpudsl.base.dtypes import I64
 from gpudsl.compiler.lower.ops import Counter
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.graph import Graph, Step, is_multi_result, may_fail
@@ -35,6 +36,7 @@ from gpudsl.passes.bounds_checks import FailIf
 # In additions. Cheaper work is done again in each pass, since storing it would save no loads.
 _LEAST_COST = 5
 _COSTLY = Call | Gather | Reduce | Run | Scan | Scatter | Sort
+_AFFINE = Map("add"), Map("subtract"), Map("multiply"), Map("negative")
 
 
 def hoist_invariants(graph: Graph) -> Graph:
@@ -91,6 +93,8 @@ def _worth_hoisting(body: Graph, invariants: set[int], largest: int) -> list[int
         op, operands, _, _ = steps[position]
         own = COSTS[op.name] if isinstance(op, Map) else 0
         own = _LEAST_COST if isinstance(op, _COSTLY) else own
+        if op in _AFFINE and steps[position].dtype == I64:
+            own = 0  # It may be part of an address, which is of more use in sight than stored.
         costs[position] = min(own + sum(costs[x] for x in set(operands)), _LEAST_COST)
     wanted, hoisted = set(body.outputs), []
     for position in reversed(range(len(steps))):

@@ -25,6 +25,7 @@ from gpudsl.compiler.fusion.launches import Launch, Slot, Storage
 from gpudsl.compiler.fusion.simplify import coalesce, unroll
 from gpudsl.compiler.hardware import Limits
 from gpudsl.compiler.lower.ops import Counter, ScalarArgument
+from gpudsl.compiler.plan.dependence import Access, may_collide
 from gpudsl.compiler.plan.execution_plan import Choose, Order, Repeat, Swap, flag_of, walk
 from gpudsl.compiler.plan.induction import Induction, recurrences
 from gpudsl.graph.graph import Shape
@@ -58,15 +59,6 @@ class Surroundings(NamedTuple):
     depth: int
     shared: Set[Slot]
     allocate: Callable[[Storage], Slot]
-
-
-class _Access(NamedTuple):
-    """The element at `offset`, plus `stride` times something in `range(length)`."""
-
-    offset: Affine
-    stride: int = 0
-    length: int = 1
-    is_static: bool = True
 
 
 def fuse_loop(loop: Repeat, around: Surroundings, limits: Limits) -> FusedLoop | None:
@@ -140,66 +132,42 @@ def _straight_line(kernel: k.Kernel, strips: Shape) -> k.Kernel | None:
     return k.Kernel((), tuple(range(len(strips))) if kept else (), values, writes)
 
 
-def _lattice(terms: Sequence[tuple[int, int]], strips: Shape) -> tuple[int, int] | None:
-    """A number that divides the distance between the elements of two strips, and the longest one.
-
-    None if an access with these `terms` may touch the same element from two strips.
-    """
-    reach = 0
-    for stride, extent in sorted((abs(by), strips[axis]) for axis, by in terms):
-        if stride <= reach:
-            return None
-        reach += stride * (extent - 1)
-    return (math.gcd(*(by for _, by in terms)), reach) if len(terms) == len(strips) else None
-
-
-def _may_collide(a: _Access, b: _Access, step: int, reach: int) -> bool:
-    """Whether two strips can touch one element, by accesses that share this `_lattice`."""
-    low = high = a.offset.constant - b.offset.constant
-    period = 0  # The difference of their offsets is in `low..high`, plus any multiple of this.
-    for stride, length in ((a.stride, a.length), (-b.stride, b.length)):
-        if abs(stride) > reach:
-            period = math.gcd(period, stride)
-        else:
-            low, high = low + min(0, stride * (length - 1)), high + max(0, stride * (length - 1))
-    if period and (period <= reach or high - low >= period):
-        return True
-    shifts = [period * (n - low // period) for n in range(-2, 2)] if period else [0]
-    for shift in shifts:
-        first, last = max(low + shift, -reach), min(high + shift, reach)
-        multiples = range(-(-first // step), last // step + 1)
-        if multiples and multiples != range(1):
-            return True
-    return False
-
-
 class _Fuser:
     def __init__(self, stages: Mapping[int, k.Kernel], strips: Shape, around: Surroundings) -> None:
-        self.stages, self.strips, self.around = stages, strips, around
-        self.accesses: dict[Slot, set[_Access]] = defaultdict(set)
+        self.strips, self.around, self.induction = strips, around, Induction(strips)
+        self.stages = {
+            number: self.induction.rewrite(kernel, around.launches[number].scalars)
+            for number, kernel in stages.items()
+        }
+        counters = self.induction.counters.items()
+        self.outer = {counter: axis for counter, axis in counters if counter.depth < around.depth}
+        self.accesses: dict[Slot, set[Access]] = defaultdict(set)
         self.written: set[Slot] = set()
         self.written_by_strips: set[Slot] = set()
         self.values: list[k.Value] = []
         self.writes: list[k.Write] = []
         self.scalars: list[ScalarArgument] = []
         self.buffers: dict[Slot, int] = {}
-        self.induction = Induction(strips)
-        for number, kernel in stages.items():
+        for number, kernel in self.stages.items():
             self.note_accesses(kernel, around.launches[number].buffers)
 
     def note_accesses(self, kernel: k.Kernel, slots: Sequence[Slot]) -> None:
+        def is_static(offset: Affine) -> bool:
+            return all(axis < len(self.strips) for axis, _ in offset.terms)
+
         written = {slots[write.buffer] for write in kernel.writes}
         for buffer, offset, _ in kernel.writes:
-            self.accesses[slots[buffer]].add(_Access(offset))
+            self.accesses[slots[buffer]].add(Access(offset, is_static=is_static(offset)))
         for op, _, _ in kernel.values:
             if isinstance(op, k.Read):
-                self.accesses[slots[op.buffer]].add(_Access(op.offset, is_static=op.size is None))
+                is_one = op.size is None and is_static(op.offset)
+                self.accesses[slots[op.buffer]].add(Access(op.offset, is_static=is_one))
             elif isinstance(op, k.Gather | k.Scatter):
-                self.accesses[slots[op.buffer]].add(_Access(op.offset, op.stride, op.length, False))
+                self.accesses[slots[op.buffer]].add(Access(op.offset, op.stride, op.length, False))
                 written.update([slots[op.buffer]] if isinstance(op, k.Scatter) else [])
             elif isinstance(op, k.Run):
                 for slot in (slots[buffer] for buffer, _ in op.tables if buffer is not None):
-                    self.accesses[slot].add(_Access(ZERO, is_static=False))
+                    self.accesses[slot].add(Access(ZERO, is_static=False))
         self.written |= written
         self.written_by_strips |= written if kernel.grid else set()
 
@@ -216,7 +184,7 @@ class _Fuser:
             chunk = max(1, limits.launch_work // (cost * waves))
             chunk = None if loop.trips is not None and loop.trips <= chunk else chunk
         for flag in (flag for item in items for flag in flag_of(item)):
-            self.accesses[flag].add(_Access(ZERO))
+            self.accesses[flag].add(Access(ZERO))
         swapped = self.merge_swapped([item for item in items if isinstance(item, Swap)])
         in_registers = {slot for slot in self.accesses if self.fits_registers(slot)}
         whole = {slot for slot in in_registers if self.is_covered(slot)}
@@ -241,13 +209,14 @@ class _Fuser:
             for slot, accesses in self.accesses.items()
             for access in (sorted(accesses) if slot in in_registers else ())
         )
-        outer = {x: axis for x, axis in self.induction.counters.items() if x.depth < around.depth}
-        scalars = (*self.scalars, *outer, *([Counter(around.depth, 0)] if chunk else []))
+        scalars = (*self.scalars, *self.outer, *([Counter(around.depth, 0)] if chunk else []))
         axes, grid = tuple(self.induction.axes), tuple(range(len(self.strips)))
         kernel = k.Kernel(axes, grid, tuple(self.values), tuple(self.writes))
         steps = sorted({path for number in self.stages for path in around.launches[number].steps})
-        count = len(self.scalars) + len(outer)
-        fused = lk.LoopKernel(kernel, passes, registers, cost, count, tuple(outer.values()), chunk)
+        count = len(self.scalars) + len(self.outer)
+        fused = lk.LoopKernel(
+            kernel, passes, registers, cost, count, tuple(self.outer.values()), chunk
+        )
         launch = Launch(fused, tuple(slots), scalars, tuple(steps))
         return FusedLoop(
             launch, [Swap(slot.number, targets[slot].number) for slot in uniform], chunk
@@ -294,14 +263,13 @@ class _Fuser:
     def is_private(self, slot: Slot, whole: Set[Slot]) -> bool:
         """Whether no strip touches an element of a written buffer that another one does."""
         accesses = self.accesses[slot]
-        (terms, *others) = {access.offset.terms for access in accesses}
         if not self.strips:
             return True
         if slot not in self.written_by_strips:  # Each strip has all of it, in registers.
-            return slot in whole and not (terms or others)
-        lattice = None if others else _lattice(terms, self.strips)
+            return slot in whole and not any(access.offset.terms for access in accesses)
+        space = self.induction.axes, len(self.strips), set(self.outer.values())
         pairs = itertools.combinations_with_replacement(accesses, 2)
-        return lattice is not None and not any(_may_collide(*pair, *lattice) for pair in pairs)
+        return not any(may_collide(a, b, *space) for a, b in pairs)
 
     def block(self, order: Order, depth: int) -> lk.Block:
         return tuple(self.items(order, depth))
@@ -325,7 +293,7 @@ class _Fuser:
 
     def stage(self, kernel: k.Kernel, launch: Launch) -> lk.Stage:
         kernel = kernel.with_buffers([self.buffers.get(slot, -1) for slot in launch.buffers])
-        kernel, first = self.induction.rewrite(kernel, launch.scalars), len(self.values)
+        first = len(self.values)
         for op, operands, dtype in kernel.values:
             if isinstance(op, k.Scalar):
                 self.scalars.append(launch.scalars[op.number])

@@ -6,13 +6,14 @@ Such an iteration adds a reduction's identity, or stores an element that it has 
 same place. The body keeps its mask, so the range only has to include all that the mask selects.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 import numpy as np
 
 from gpudsl.base.dtypes import I64, extremes, is_float, is_integer
 from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.fusion.nest import Loop
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.schedule.context import EmitterContext
@@ -41,7 +42,8 @@ def active_range(context: EmitterContext, loop: Loop) -> tuple[Term, Term] | Non
     masks |= {_write_mask(context, write) for nested in loop.walk() for write in nested.writes}
     if len(masks) != 1 or (mask := masks.pop()) is None:
         return None
-    ranges = list(_Ranges(context, loop).of(*mask, 0))
+    inner = {nested.axis for nested in loop.walk()} - {loop.axis}
+    ranges = list(_Ranges(context, loop.axis, inner).of(*mask, 0))
     if not ranges:
         return None
     start, stop = ranges[0]
@@ -76,12 +78,16 @@ def _fold_mask(context: EmitterContext, value_id: int) -> tuple[int, bool] | Non
 
 
 class _Ranges:
-    def __init__(self, context: EmitterContext, loop: Loop) -> None:
-        assert loop.axis is not None
-        self.context, self.values, self.axis = context, context.kernel.values, loop.axis
-        self.inside = {v for nested in loop.walk() for v in nested.values()}
-        self.inside |= {v for nested in loop.walk() for v in nested.folds}
-        self.inner_axes = {nested.axis for nested in loop.walk()} - {loop.axis}
+    """Analyses masks along `axis`, before its loop starts. `inner` has the loops within that."""
+
+    def __init__(self, context: EmitterContext, axis: int, inner: Set[int | None]) -> None:
+        self.context, self.values, self.axis = context, context.kernel.values, axis
+        self.inner, self.inside = inner, set[int]()
+        for value_id, (op, operands, _) in enumerate(self.values):
+            moves = {x for x, _ in op.offset.terms} if isinstance(op, k.ADDRESSED) else set()
+            moves.update(op.axes if isinstance(op, k.Fold) else ())
+            if {axis, *inner} & moves or not self.inside.isdisjoint(operands):
+                self.inside.add(value_id)
         self.scalars: list[Term] = []
 
     def uniform(self, value_id: int) -> Term | None:
@@ -99,6 +105,12 @@ class _Ranges:
         elif depth < _DEEPEST and op == k.Apply("bitwise_and" if wanted else "bitwise_or"):
             for operand in operands:
                 yield from self.of(operand, wanted, depth + 1)
+        elif op == k.Lookup(Affine.of(self.axis)):
+            table, (element,), _ = self.values[operands[0]]
+            assert isinstance(table, k.Table)
+            if len(table.axes) == 1:
+                along_table = _Ranges(self.context, table.axes[0], {self.axis, *self.inner})
+                yield from along_table.of(element, wanted, depth)
         elif op in (k.Apply("less"), k.Apply("less_equal")):
             left, right = operands if wanted else operands[::-1]
             yield from self.below(left, right, is_strict=(op == k.Apply("less")) == wanted)
@@ -123,11 +135,13 @@ class _Ranges:
             self.scalars.append(term.convert(I64))
             return _Line(term.convert(I64), 0)
         if isinstance(op, k.Position):
-            moving = self.inner_axes | {context.vector and context.vector.axis}
+            moving = {*self.inner} | {context.vector and context.vector.axis}
             if any(axis in moving for axis, _ in op.offset.terms):
                 return None
             first = context.position(op.offset.fixed({self.axis: 0}), ("position", value_id))
             return _Line(first, op.offset.stride(self.axis))
+        if op == k.Apply("cast") and dtype == I64:
+            return self.line(operands[0], depth)
         if op == k.Apply("cast") and isinstance(source := self.values[operands[0]].op, k.Position):
             (low, high), (least, greatest) = (
                 source.offset.bounds(context.kernel.axes),

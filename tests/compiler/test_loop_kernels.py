@@ -1,0 +1,210 @@
+"""A loop becomes a loop: what is fused, hoisted, narrowed and skewed, by counts."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+import gpudsl as gd
+from gpudsl.compiler.fusion.affine import Affine, Axis
+from gpudsl.compiler.plan.dependence import Access, may_collide
+from gpudsl.compiler.schedule.cpu import general
+from gpudsl.testing.conformance.subject import Subject
+from tests.compiler.test_materialised import ARCHITECTURES, floats, plan_of
+
+everywhere = pytest.mark.parametrize("on", ARCHITECTURES)
+
+
+def repeated(plan):
+    return [x for x in plan.kernels if x.within or x.emitter == "loop"]
+
+
+def scalar_recurrence(a):
+    return gd.fori_loop(0, len(a), lambda i, total: total * 0.5 + a[i, 0], a[0, 0])
+
+
+def down_columns(a):
+    return gd.fori_loop(1, len(a), lambda i, y: y.at[i].add(y[i - 1] * a[i]), a)
+
+
+def along_rows(a):
+    return gd.fori_loop(2, 48, lambda j, y: y.at[1:, 49 - j].add(y[1:, 50 - j] - y[1:, 51 - j]), a)
+
+
+def through_a_block(a):
+    def body(k, y):
+        return y.at[1:, 2:, k].set(y[1:, 2:, k - 1] * a.reshape(y.shape)[:-1, :-2, k])
+
+    return gd.fori_loop(1, 6, body, a.reshape(40, 10, 6))
+
+
+def cell_by_cell(a):
+    def row(i, y):
+        return gd.fori_loop(1, 60, lambda j, y: y.at[i, j].max(y[i - 1, j] - y[i, j - 1]), y)
+
+    return gd.fori_loop(1, 40, row, a)
+
+
+def each_point_alone(a):
+    return gd.fori_loop(0, 9, lambda _, z: gd.where(z < 9, z * a[0] + a[:, :1], z), a)
+
+
+ONE_KERNEL = [
+    scalar_recurrence,
+    down_columns,
+    along_rows,
+    through_a_block,
+    cell_by_cell,
+    each_point_alone,
+]
+
+
+@everywhere
+@pytest.mark.parametrize("f", ONE_KERNEL)
+def test_a_loop_is_one_launch_with_no_index_arithmetic(f, on):
+    (kernel,) = repeated(plan_of(f, floats(40, 60), on=on))
+    assert (kernel.emitter, kernel.within) == ("loop", ())
+    assert not {"gather", "scatter"} & set(kernel.summary.split())
+
+
+def test_loops_that_are_one_launch_are_right(compiling):
+    def every(a):
+        return [f(a) for f in ONE_KERNEL]
+
+    a = np.random.default_rng(0).integers(-1, 2, (40, 60)).astype(np.float32)
+    for got, wanted in zip(Subject(compiling())(every, a), Subject("cpu")(every, a), strict=True):
+        np.testing.assert_array_equal(got, wanted)
+
+
+@everywhere
+def test_a_recurrence_is_carried_in_registers(on):
+    (kernel,) = repeated(plan_of(along_rows, floats(40, 60), on=on))
+    (line,) = (x for x in kernel.loops.splitlines() if "from earlier passes" in x)
+    assert line.count(" v") == 3  # One store, and the reads of the next two passes.
+
+
+@everywhere
+def test_strips_that_read_their_neighbours_stay_apart(on):
+    def f(a):
+        return gd.fori_loop(1, len(a), lambda i, y: y.at[i, 1:].set(y[i - 1, :-1] + 1), a)
+
+    assert all(x.within for x in repeated(plan_of(f, floats(40, 60), on=on)))
+
+
+def test_the_dependence_test_agrees_with_enumeration():
+    rng, verdicts = random.Random(0), []
+    for _ in range(400):
+        axes = [Axis(rng.randint(2, 3), None) for _ in range(4)]
+        strips = [(axis, rng.choice([1, -1, 3, 4, 12, 40])) for axis in range(2)]
+
+        def access(strips=strips):
+            counters = [(axis, rng.choice([1, -2, 12, 100])) for axis in rng.sample([2, 3], 1)]
+            return Access(Affine((*strips, *counters), rng.randrange(5)), 200, rng.randint(1, 2))
+
+        def touched(x, outer, axes=axes):
+            for *point, n in itertools.product(
+                *(range(a.extent) for a in axes[:3]), range(x.length)
+            ):
+                where = x.offset.fixed(dict(enumerate([*point, outer]))).constant
+                yield point[:2], where + x.stride * n
+
+        a, b = access(), access()
+        truth = any(
+            p != q and x == y
+            for outer in range(axes[3].extent)
+            for (p, x), (q, y) in itertools.product(touched(a, outer), touched(b, outer))
+        )
+        assert may_collide(a, b, axes, 2, {3}) == truth
+        verdicts.append(truth)
+    assert 50 < sum(verdicts) < 350
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "stencil",
+    [
+        lambda u: sum(gd.roll(u, by, axis) for by in (1, -1) for axis in (0, 1)) - 4 * u,
+        lambda u: gd.concat([u[1:], u[:1]]) - gd.concat([u[:, -1:], u[:, :-1]], axis=1),
+        lambda u: gd.pad(u, 1)[2:, 1:-1] + gd.pad(u, 1)[1:-1, :-2],
+        lambda u: u.at[1:-1, 1:-1].set(u[2:, 2:] + u[:-2, :-2]),
+    ],
+)
+def test_a_stencil_over_joined_views_is_one_kernel(stencil, on):
+    assert len(plan_of(stencil, floats(300, 200), on=on).kernels) == 1
+
+
+@everywhere
+def test_invariant_work_is_done_once(on):
+    def f(a):
+        return gd.fori_loop(0, 9, lambda _, x: gd.exp(a) * (x - x.mean()), a)
+
+    kernels = plan_of(f, floats(300, 200), on=on).kernels
+    assert [bool(x.within) for x in kernels if "exp" in x.summary] == [False]
+
+
+def test_invariant_work_does_not_make_a_loop_of_no_passes_fail(compiling):
+    def f(a, n):
+        return gd.fori_loop(0, n, lambda _, x: x + gd.exp(a[n - 99]), a)
+
+    np.testing.assert_array_equal(Subject(compiling())(f, np.ones(5, np.float32), np.int32(0)), 1)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "index", [lambda at: at, lambda at: -1 - at, lambda at: gd.maximum(at, 0), lambda at: 2 * at]
+)
+def test_an_affine_index_is_checked_at_one_element(index, on):
+    plan = plan_of(lambda x, k: x[index(k + gd.arange(5000))], floats(20_000), np.int32(0), on=on)
+    assert sorted(x.summary.split()[0] for x in plan.kernels)[1:] == ["[]"] * (
+        len(plan.kernels) - 1
+    )
+    assert plan.peak_bytes < 4 * 25_000 + 2000
+
+
+@pytest.mark.parametrize("stride", [1, -1, 3])
+def test_a_clipped_index_fails_at_its_first_bad_element(stride, compiling):
+    def f(x, start, low, high):
+        return x[gd.minimum(gd.maximum(start + stride * gd.arange(6), low), high)]
+
+    ours, oracle = gd.jit(f, on=compiling()), gd.jit(f, on="cpu")
+    for case in itertools.product([-20, -9, -2, 4, 7, 12], [-30, -8, 0, 9], [-10, 7, 8, 30]):
+        got, wanted = (
+            g(np.arange(8, dtype=np.int32), *map(np.int32, case)) for g in (ours, oracle)
+        )
+        np.testing.assert_equal(*(x.value_or(None) for x in (got, wanted)))
+        assert wanted.value_or(None) is not None or str(got.failure()) == str(wanted.failure())
+
+
+@pytest.mark.parametrize(
+    ("step", "loops"),
+    [
+        (lambda m, at, k: m.at[0, 0].add(gd.where(at < k, m[k] * m[1], 0).sum()), 1),
+        (lambda m, at, k: gd.where((at[:, None] > k) & (at > k), m - m[:, k, None] * m[k], m), 2),
+        (lambda m, at, k: m.at[0, 0].add(gd.where(at < k, m[k], 1).sum()), 0),
+        (lambda m, at, k: m.at[0, 0].add(gd.where(at < k, m[k], 0) @ m[1]), 0),  # 0 * inf is NaN.
+    ],
+)
+def test_a_mask_narrows_a_loop_only_where_the_result_stays_the_same(step, loops, monkeypatch):
+    narrowed, narrow = [], general._narrowed
+    monkeypatch.setattr(general, "_narrowed", lambda *a: narrowed.append(1) or narrow(*a))
+
+    def f(m):
+        return gd.fori_loop(0, 300, lambda k, m: step(m, gd.arange(300), k), m)
+
+    plan_of(f, floats(300, 300), on="llvm")
+    assert len(narrowed) == loops
+
+
+def test_a_large_stencil_keeps_several_steps_in_the_cache():
+    def f(u):
+        return gd.fori_loop(0, 40, lambda _, u: u.at[1:-1].set((u[2:] + u[:-2]) >> 1), u)
+
+    def headings(rows):
+        (kernel,) = repeated(plan_of(f, gd.Spec((rows, 500), gd.int32), on="llvm"))
+        return kernel.within[0][1]
+
+    assert headings(50) == "for 40"
+    assert headings(2000).endswith("launches at a time")
+    u = np.random.default_rng(0).integers(0, 1 << 20, (2000, 500), np.int32)
+    np.testing.assert_array_equal(Subject("llvm")(f, u), Subject("cpu")(f, u))
