@@ -140,12 +140,12 @@ BUGS = {
     "tile not transposed": method(cpu_context, "_transposed", lambda _, rows: rows),
     "slice ignores its start": method(
         indices,
-        "_through_slice",
+        "through_slice",
         lambda f, x, at: f(type(x)((0, 0), x.steps) if 2 in x.steps else x, at),
     ),
     "arms swapped": rule("where", lambda f, c, a, b: f(c, b, a) if a.dtype == F32 else f(c, a, b)),
     "negative index not wrapped": method(
-        bounds_checks, "_wrapped", lambda _, at, check: node.cast(at, I64)
+        bounds_checks, "wrapped", lambda _, at, check: node.cast(at, I64)
     ),
     "sort ignores the sign": method(sorts, "_keys", lambda f, x: f(node.apply("abs", x))),
     "scatter overwrites": method(

@@ -96,10 +96,10 @@ def _reads_first(launch: Launch | Nested, read: _Access, writes: Sequence[_Acces
     kernel = launch.kernel if isinstance(launch, Launch) else None
     if not isinstance(kernel, k.Kernel):
         return False
-    if any(isinstance(value.op, k.Fold | k.Table | k.Scan) for value in kernel.values):
+    if any(isinstance(value.op, k.Fold | k.Scan) for value in kernel.values):
         return False
     if not kernel.grid:
-        return True
+        return not any(isinstance(value.op, k.Table) for value in kernel.values)
     return read.offset is not None and all(write.offset == read.offset for write in writes)
 
 
