@@ -60,6 +60,31 @@ def many_indices(a, b):
     return loop(lambda i, a: a.at[rows + i].add(b[i]), a)
 
 
+def products(a, b):
+    rows, signs = abs(b[:9, 0]).astype(gd.int32), gd.where(b[0] < 0, -1, 1)
+    return loop(lambda i, a: a.at[i].multiply(b[i]).at[rows + i].multiply(signs), a)
+
+
+def products_of_elements(a, b):
+    rows = abs(b[:3, 0]).astype(gd.int32)
+    return loop(lambda i, a: a.at[rows, i].multiply(2), a)
+
+
+def half_precision_products(a, b):
+    rows = abs(b[:3, 0]).astype(gd.int32)
+    return loop(lambda i, a: a.at[rows + i].multiply(2), a.astype(gd.float16))
+
+
+def extremes(a, b):
+    rows = abs(b[:9, 0]).astype(gd.int32)
+    return loop(lambda i, a: a.at[i].min(b[i]).at[rows + i].max(b[i]).at[rows].min(a[i]), a)
+
+
+def half_precision_extremes(a, b):
+    rows = abs(b[:9, 0]).astype(gd.int32)
+    return loop(lambda i, a: a.at[rows + i].max(1).at[rows].min(i - 3), a.astype(gd.bfloat16))
+
+
 def in_half_precision(a, b):
     rows = abs(b[:9, 0]).astype(gd.int32)
     return loop(lambda i, a: a.at[i].add(1).at[rows].add(2), a.astype(gd.float16))
@@ -106,6 +131,11 @@ PATTERNS = [
     read_each_other,
     read_after_the_update,
     many_indices,
+    products,
+    products_of_elements,
+    half_precision_products,
+    extremes,
+    half_precision_extremes,
     in_half_precision,
     static_slices,
     a_window,

@@ -4,6 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from gpudsl.base.dtypes import is_float
 from gpudsl.compiler.hardware import LARGE_BYTES
 from gpudsl.compiler.lower.ops import Contraction, ProgramResult, Reduction
 from gpudsl.graph.graph import Graph, Path, Shape, Step
@@ -74,6 +77,19 @@ def behind_reshapes(steps: Sequence[Step], step_id: int) -> int:
     while isinstance(steps[step_id].op, Reshape):
         (step_id,) = steps[step_id].operands
     return step_id
+
+
+def before_widening(steps: Sequence[Step], step_id: int) -> int:
+    """The step that a lossless cast within one kind of number made `step_id` from, or `step_id`.
+
+    Reshapes after the cast are ignored, so the two shapes may differ.
+    """
+    op, operands, _, wide = steps[behind_reshapes(steps, step_id)]
+    if op != Map("cast"):
+        return step_id
+    narrow = steps[operands[0]].dtype
+    is_lossless = is_float(narrow) == is_float(wide) and np.can_cast(narrow, wide)
+    return operands[0] if is_lossless else step_id
 
 
 def squeezed(shape: Shape) -> Shape:

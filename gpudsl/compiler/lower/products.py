@@ -18,6 +18,7 @@ import numpy as np
 
 from gpudsl.base.dtypes import F32, I32, I64, U64, DType, is_float
 from gpudsl.compiler.hardware import Limits
+from gpudsl.compiler.lower.facts import before_widening
 from gpudsl.compiler.lower.ops import ChunkedScan, Reduction
 from gpudsl.compiler.lower.scans import GROUP, identity
 from gpudsl.compiler.lower.sorts import argsort
@@ -45,7 +46,10 @@ def lower_products(graph: Graph, limits: Limits) -> Graph:
             case Scan("prod", axis) if source[axis] > 2:
                 return rewriter.expand(partial(_scan, axis, limits), *step.operands)[0]
             case Scatter("prod", ascending) if source[0] > 1:
-                return rewriter.expand(partial(_scatter, ascending, limits), *step.operands)[0]
+                x = step.operands[0]
+                stored = rewriter.reshape(before_widening(rewriter.steps, x), step.shape)
+                scatter = partial(_scatter, ascending, limits)
+                return rewriter.expand(scatter, stored, *step.operands)[0]
         return None
 
     return rewrite(graph, [Rule(Reduce | Scan | Scatter, lower)])
@@ -120,9 +124,12 @@ def _scan(axis: int, limits: Limits, x: Node) -> list[Node]:
 
 
 def _scatter(
-    ascending: bool, limits: Limits, x: Node, positions: Node, updates: Node
+    ascending: bool, limits: Limits, stored: Node, x: Node, positions: Node, updates: Node
 ) -> list[Node]:
-    """A segmented scan of the updates, sorted by position. The last of each segment is stored."""
+    """A segmented scan of the updates, sorted by position. The last of each segment is stored.
+
+    `stored` is `x` before any widening. Rows are read from it, so that only they are converted.
+    """
     (rows, width), (count,) = x.shape, positions.shape
     if not ascending:
         inside = apply("minimum", node.cast(positions, U64), rows)  # Negative ones become `rows`.
@@ -135,7 +142,8 @@ def _scatter(
         joins, pairs = apply("equal", a[0], b[0]), zip(_multiply(a[1:], b[1:]), b[1:], strict=True)
         return b[0], *(apply("where", joins, *pair) for pair in pairs)
 
-    old, new = (node.reshape(y, (1, count, width)) for y in (node.gather(x, positions, 0), updates))
+    old = node.cast(node.gather(stored, positions, 0), x.dtype)
+    old, new = (node.reshape(y, (1, count, width)) for y in (old, updates))
     keyed = node.reshape(positions, (1, count, 1)), *_frexp(new)
     totals = tree_reduction.scan(within_segment, keyed, GROUP)[1:]
     results = node.reshape(_ldexp(*_multiply(_frexp(old), totals))[0], updates.shape)

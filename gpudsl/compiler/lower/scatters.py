@@ -12,10 +12,10 @@ from functools import partial
 
 import numpy as np
 
-from gpudsl.base.dtypes import F32, F64, I64, U64, is_float
+from gpudsl.base.dtypes import F32, F64, I64, U64
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.hardware import Limits
-from gpudsl.compiler.lower.facts import behind_reshapes
+from gpudsl.compiler.lower.facts import before_widening, behind_reshapes
 from gpudsl.compiler.lower.ops import DynamicUpdate, PrivatisedScatter, Undefined, UniqueScatter
 from gpudsl.compiler.lower.scans import GROUP, identity, totals
 from gpudsl.compiler.lower.sorts import argsort
@@ -46,15 +46,13 @@ def lower_scatters(graph: Graph, limits: Limits) -> Graph:
         old = rewriter.source.steps
         if step.op != Map("cast") or not step.nbytes:
             return None
-        op, operands, shape, wide = old[behind_reshapes(old, old[rewriter.position].operands[0])]
+        op, operands, shape, _ = old[behind_reshapes(old, old[rewriter.position].operands[0])]
         if not isinstance(op, Scatter | DynamicUpdate) or not old[operands[1]].nbytes:
             return None
-        widening = old[behind_reshapes(old, operands[0])]
-        if widening.op != Map("cast") or old[widening.operands[0]].dtype != step.dtype:
+        narrow = before_widening(old, operands[0])
+        if narrow == operands[0] or old[narrow].dtype != step.dtype:
             return None
-        if is_float(wide) != is_float(step.dtype) or not np.can_cast(step.dtype, wide):
-            return None
-        x, *rest = map(rewriter.replacement, (*widening.operands, *operands[1:]))
+        x, *rest = map(rewriter.replacement, (narrow, *operands[1:]))
         if isinstance(op, DynamicUpdate):
             result = rewriter.add(op, [rewriter.reshape(x, shape), *rest], shape, step.dtype)
         elif _is_sparse(shape[0], old[operands[1]].shape[0]):
@@ -78,7 +76,7 @@ def _scatter(op: Scatter, limits: Limits, x: Node, positions: Node, updates: Nod
     if not limits.long_tasks:
         algorithm = _sparse if _is_sparse(rows, count) else _by_sorting
         return algorithm(op, limits, x, positions, updates)
-    if x.dtype != F32 or op.combine not in ("sum", "prod") or count <= _SHORT_SCATTER:
+    if x.dtype != F32 or op.combine != "sum" or count <= _SHORT_SCATTER:
         return _privatised(op, limits, x, positions, updates)
     if _is_sparse(rows, count):
         return _sparse(op, limits, x, positions, node.cast(updates, F64))

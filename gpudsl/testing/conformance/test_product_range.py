@@ -94,9 +94,14 @@ def test_special_values_and_the_ends_of_the_range(subject, dtype):
 
 def test_half_types(subject):
     xs = [np.tile([2.0**15, 2.0**-15], 32).astype(dtype) for dtype in (gd.float16, gd.bfloat16)]
-    found = subject(lambda xs: [x.prod() for x in xs], xs)
-    for got, x in zip(found, xs, strict=True):
-        assert_same(got, x.dtype.type(1))
+
+    def products(x):
+        return x.prod(), x.at[gd.zeros(4, dtype=gd.int32)].multiply(x[gd.asarray([0, 0, 1, 1])])
+
+    found = subject(lambda xs: [products(x) for x in xs], xs)
+    for (total, updated), x in zip(found, xs, strict=True):
+        assert_same(total, x.dtype.type(1))
+        assert_same(updated, x)
 
 
 def test_updates_that_multiply(subject):
