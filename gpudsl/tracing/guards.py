@@ -11,9 +11,10 @@ import functools
 import numbers
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -40,24 +41,29 @@ class _Names(NamedTuple):
     cells: set[str]
     attributes: set[str]
     assigned: set[str]
+    imports: set[tuple[int, str]]  # The number of leading dots, and the module.
 
 
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: CodeType) -> _Names:
-    names = _Names(set(), set(), set(), set())
-    for instruction in dis.get_instructions(code):
+    names = _Names(set(), set(), set(), set(), set())
+    instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    for position, instruction in enumerate(instructions):
         op = instruction.opname
         if op in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
             names.globals.add(instruction.argval)
         elif op in ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"):
             names.cells.add(instruction.argval)
-        elif op in ("LOAD_ATTR", "LOAD_METHOD"):
+        elif op in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
             names.attributes.add(instruction.argval)
         elif op in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
             names.assigned.add(instruction.argval)
+        elif op == "IMPORT_NAME":  # Its operands are two constants: the level, and the names.
+            names.imports.add((instructions[position - 2].argval, instruction.argval))
     for nested in code.co_consts:
         if isinstance(nested, CodeType):
-            for ours, theirs in zip(names, _names_in(nested), strict=True):
+            pairs: Iterable[Any] = zip(names, _names_in(nested), strict=True)
+            for ours, theirs in pairs:
                 ours.update(theirs)
     return names
 
@@ -89,6 +95,15 @@ def _module_of(function: FunctionType) -> str:
 
 def _package_of(module: str) -> str:
     return module.partition(".")[0]
+
+
+def _imported(function: FunctionType, level: int, name: str) -> Iterator[object]:
+    """The module of an `import` statement in `function`, and its packages, if they are loaded."""
+    path = name.split(".") if name else []
+    if level:
+        package = str(function.__globals__.get("__package__")).rsplit(".", level - 1)[0]
+        path = [*package.split("."), *path]
+    return (sys.modules.get(".".join(path[:end])) for end in range(1, len(path) + 1))
 
 
 @functools.cache
@@ -156,12 +171,15 @@ class _Reads:
             return [value.func, value.args, value.keywords]
         if issubclass(kind, Wrapper):
             return [value.fn]
+        if kind is set or kind is frozenset or kind is deque:
+            return list(value)
         if kind is ModuleType:
             if self._is_users(str(vars(value).get("__name__"))):
                 self._objects.append(value)
             return []
         is_class = issubclass(kind, type)
-        if self._is_users(str(getattr(value if is_class else kind, "__module__", ""))):
+        module = str(getattr(value if is_class else kind, "__module__", ""))
+        if kind is SimpleNamespace or self._is_users(module):
             self._objects.append(value)
         if is_class:
             return [*value.__bases__, vars(value).get("__call__")]
@@ -182,6 +200,8 @@ class _Reads:
             is_sibling = type(plain) is FunctionType and plain.__globals__ is function.__globals__
             if is_users or is_sibling:
                 yield value
+        for level, name in names.imports if is_users else ():
+            yield from _imported(function, level, name)
         for index, name in enumerate(function.__code__.co_freevars):
             if name in names.cells:
                 cell = (function.__closure__ or ())[index]

@@ -1,5 +1,6 @@
 """When `jit` keeps a trace, and when it drops one."""
 
+import collections
 import dataclasses
 import functools
 import gc
@@ -45,6 +46,7 @@ JITTED, PARTIAL, METHOD, MODEL = gd.jit(scaled), functools.partial(scaled), Mode
 LAYERS = {"all": [scaled]}
 HELPERS = types.ModuleType("helpers")
 HELPERS.scaled = scaled
+NAMESPACE, QUEUE, SET = types.SimpleNamespace(f=scaled), collections.deque([scaled]), {scaled}
 
 READERS = {
     "itself": scaled,
@@ -59,6 +61,9 @@ READERS = {
     "a default": lambda x, f=scaled: f(x),
     "a keyword default": lambda x, *, f=scaled: f(x),
     "a container": lambda x: LAYERS["all"][0](x),
+    "a deque": lambda x: QUEUE[0](x),
+    "a set": lambda x: next(iter(SET))(x),
+    "a namespace": lambda x: NAMESPACE.f(x),
     "a method": lambda x: MODEL.indirect(x),
     "a class": lambda x: Model().indirect(x),
     "a module": lambda x: HELPERS.scaled(x),
@@ -261,3 +266,31 @@ def test_an_installed_package_is_followed_in_full_only_from_its_own_functions(
     assert f(X).unwrap()[0] == 2
     monkeypatch.setitem(globals(), "TABLE", near)
     assert len(trace(lambda x: TABLE(x), (X,))[0].guard.checks) == len(["TABLE", "g"])
+
+
+@pytest.mark.parametrize(
+    ("statement", "expression"),
+    [
+        ("import project.config", "project.config.K"),
+        ("import project.config as config", "config.K"),
+        ("from project.config import K", "K"),
+        ("from project.config import factor", "factor()"),
+        ("from .. import config", "config.K"),
+        ("from ..config import K", "K"),
+    ],
+)
+def test_a_module_that_the_function_imports_itself(statement, expression, tmp_path, monkeypatch):
+    (folder := tmp_path / "project" / "models").mkdir(parents=True)
+    (folder.parent / "config.py").write_text("K = 1\ndef factor():\n    return K")
+    (folder / "dense.py").write_text(f"def f(x):\n    {statement}\n    return x * {expression}")
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        f, traces = counting(importlib.import_module("project.models.dense").f)
+        for scale in (1, 1, 2, 2):
+            if traces:  # The first trace is what imports it.
+                sys.modules["project.config"].K = scale
+            assert f(X).unwrap()[0] == scale
+        assert len(traces) == 2
+    finally:
+        for name in [x for x in sys.modules if x.partition(".")[0] == "project"]:
+            del sys.modules[name]
