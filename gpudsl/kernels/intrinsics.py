@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from gpudsl.base.accumulators import is_narrow
 from gpudsl.base.dtypes import I64, DType, is_float, of_type
 from gpudsl.graph import scalar_ir as s
 from gpudsl.kernels import arithmetic, arrays
@@ -136,6 +137,19 @@ def _extreme(name: str, w: Writer, first: Value, /, *rest: Value) -> Scalar:
 def _total(name: str, unit: int, w: Writer, xs: Value, /, start: Value | None = None) -> Value:
     first = w.constant(unit) if start is None else start
     return functools.reduce(partial(_operator, name, w), arrays.items(w, xs), first)
+
+
+def _accumulated(
+    builtin: str, name: str, unit: int, w: Writer, xs: Value, /, start: Value | None = None
+) -> Value:
+    """`sum` or `math.prod`, noted for a warning if it takes a Python int into a narrow dtype."""
+    total = _total(name, unit, w, xs, start)
+    from_int = start is None or (
+        isinstance(start, Scalar) and start.type.weak and start.dtype == I64
+    )
+    if from_int and isinstance(total, Scalar) and is_narrow(total.dtype):
+        w.inference.narrow_accumulators[w.reason().where] = f"the total of `{builtin}`", total.dtype
+    return total
 
 
 def _quantifier(name: str, unit: bool, w: Writer, xs: Value, /) -> Value:
@@ -268,8 +282,8 @@ _RULES: dict[Any, Rule] = {
     math.modf: _modf,
     math.cbrt: _cbrt,
     math.isclose: _isclose,
-    math.prod: partial(_total, "multiply", 1),
-    sum: partial(_total, "add", 0),
+    math.prod: partial(_accumulated, "math.prod", "multiply", 1),
+    sum: partial(_accumulated, "sum", "add", 0),
     all: partial(_quantifier, "bitwise_and", True),
     any: partial(_quantifier, "bitwise_or", False),
     min: partial(_extreme, "less"),

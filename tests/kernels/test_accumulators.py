@@ -1,6 +1,7 @@
 """The warning for an accumulator that starts from a Python int and takes a narrow dtype."""
 
 import linecache
+import math
 import operator
 
 import numpy as np
@@ -39,6 +40,14 @@ def unrolled(t):
     return total
 
 
+def summed(t):
+    return sum((t[0], t[1], t[2]))  # Warns.
+
+
+def multiplied(t):
+    return math.prod([t[0], t[1]], start=2)  # Warns.
+
+
 def carried(x):
     return gd.fori_loop(0, 3, lambda i, s: s + x[i], 0)  # Warns.
 
@@ -63,14 +72,14 @@ def intended(t):
         named += x
         bins[0] += x
         bins[1] = bins[1] + x
-    return wide, meant, best, last, named, bins[0]
+    return wide, meant, best, last, named, bins[0], sum((t[0], t[1]), gd.uint8(0))
 
 
 def mapped(kernel):
     return lambda x: gd.map(kernel, x)
 
 
-KERNELS = [mapped(f) for f in (augmented, assigned, in_a_list, unrolled)]
+KERNELS = [mapped(f) for f in (augmented, assigned, in_a_list, unrolled, summed, multiplied)]
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "float16"])
