@@ -52,6 +52,7 @@ _CALLS = {
 _CONSTRUCTORS = {
     **dict.fromkeys(("zeros", "empty"), "[0.0] * 6"),
     **dict.fromkeys(("array", "asarray"), "[a, b, c]"),
+    **dict.fromkeys(("eye", "identity"), "[0.0] * 9"),
     "ones": "[1.0] * 6",
     "full": "[x] * 6",
 }

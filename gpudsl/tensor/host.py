@@ -142,6 +142,9 @@ def _convert(data: Any, wanted: DType | None) -> Array:
     except Exception as error:
         if (view := bfloat16_view(data)) is not None:
             return view
+        foreign = (kind for kind in kinds if not issubclass(kind, np.ndarray | np.generic))
+        if isinstance(data, list | tuple) and any(hasattr(x, "__dlpack__") for x in foreign):
+            return _convert([_convert(item, wanted) for item in data], wanted)
         if isinstance(error, ValueError) and "inhomogeneous" in str(error):
             raise InvalidShape("the list is ragged: its rows differ in length or depth") from None
         raise InvalidArgument(f"cannot read a {type(data).__name__} as an array: {error}") from None

@@ -152,7 +152,10 @@ class Tensor(Generic[D, *Dims]):
             f"a shape cannot change from pass to pass of a loop; {STATIC}",
         )
         __array__ = needs_value(
-            "np.asarray(x)", DOWNLOAD, "use gd's functions, or return it from the jit function"
+            "np.asarray(x)",
+            DOWNLOAD,
+            "use gd's functions, such as `gd.take(table, i)` and `gd.stack([x, y])`, "
+            "or return it from the jit function",
         )
         __dlpack__ = __dlpack_device__ = needs_value("DLPack", DOWNLOAD)
         item = needs_value("x.item()", DOWNLOAD, "use the tensor itself, or return it")

@@ -250,3 +250,8 @@ def test_bfloat16_on_the_host():
     assert_same(value(gd.jit(gd.negative, on="cpu")(given)), -x.T)
     assert_same(value(gd.run(gd.upload(given).flat_map(gd.download), "cpu")), x.T)
     assert_same(value(gd.run(gd.download(gd.from_dlpack(given) + given), "cpu")), x.T + x.T)
+    assert_same(
+        value(gd.run(gd.download(gd.asarray([[given], [given]])), "cpu")), np.array([[x.T]] * 2)
+    )
+    with pytest.raises(gd.InvalidShape, match="ragged"):
+        gd.asarray([given, BFloat16(x[:1], kind=1)])

@@ -27,7 +27,8 @@ np.zeros_like(x, np.int8); np.full_like(x, 2); np.take(x, [1], 1); np.repeat(x, 
 np.searchsorted(np.sort(x[0]), v=A, side="right"); np.expand_dims(x, 1); np.squeeze(x[:1], 0)
 np.meshgrid(x[0], x[1], indexing="ij")[0]; np.broadcast_to(x, (2, 2, 3)); np.moveaxis(x, 0, 1)
 np.lib.stride_tricks.sliding_window_view(x, 2, 1); np.linspace(x[0, 0], x[1, 1], 3)
-np.vecdot(x, A, axis=0)
+np.vecdot(x, A, axis=0); np.linalg.vecdot(x, A, axis=0); np.linalg.matrix_transpose(x)
+np.linalg.matmul(x, A.T); np.linalg.outer(x[0], A[1]); np.linalg.tensordot(x, A.T, axes=1)
 np.add.reduce(x); np.maximum.reduce(x, 1, keepdims=True); np.logical_or.reduce(x > 0.8, axis=None)
 np.multiply.accumulate(x); np.add.accumulate(x, 1); np.subtract.outer(x, A[0])
 np.add.outer(A[0], x)
@@ -72,6 +73,7 @@ REFUSED = {
     "np.nonzero(x)": "yield from gd.nonzero",
     "np.spacing(x)": "gd.download",
     "np.emath.sqrt(x)": "gd.download",
+    "np.linalg.norm(x)": "linalg.norm cannot",
     "np.subtract.reduce(x)": "subtract.reduce",
     "np.add(np.ma.masked_array(A), x)": "mask",
 }

@@ -25,6 +25,8 @@ def write(i):
         (lambda i: TABLE[i], "gd.asarray(table)[i]", lambda i: gd.asarray(TABLE)[i], 18),
         (lambda i: TABLE[None][0, i], "gd.asarray(table)[i]", lambda i: gd.asarray(TABLE)[i], 18),
         (lambda i: [5, 6, 7][i], "gd.asarray(table)[i]", lambda i: gd.asarray([5, 6, 7])[i], 18),
+        (lambda i: np.take(TABLE, i), "gd.take(table, i)", lambda i: gd.take(TABLE, i), 18),
+        (lambda i: np.array([i, i]), "gd.stack([x, y])", lambda i: gd.stack([i, i]).sum(), 6),
         (lambda i: ROWS[i], "gd.stack(tensors)[i]", lambda i: gd.stack(ROWS)[i], 18),
         (
             lambda i: TABLE[i : i + 1],
@@ -82,6 +84,7 @@ def test_a_table_indexed_by_a_lazy_tensor_gets_the_same_advice():
         (lambda x: np.ones(6)[0], "[1.0] * 6"),
         (lambda x: np.full(6, x)[0], "[x] * 6"),
         (lambda x: np.array([x, x])[0], "[a, b, c]"),
+        (lambda x: np.eye(3)[0, 0], "[0.0] * 9"),
         (lambda x: np.arange(6)[0], "`range`"),
         (lambda x: np.sum((x, x)), "the built-in `sum`"),
     ],
