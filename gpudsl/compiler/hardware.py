@@ -22,6 +22,7 @@ class Limits:
         unrolled_terms: A reduction this short, inside another, is fully unrolled.
         long_tasks: Whether a thread can afford a long serial loop, as on a CPU.
             Otherwise scans are trees, sorts only merge, and scatters are sorted.
+        row_tables: Whether a sparse scatter may allocate a word for each row, to save a sort.
         launch_work: The most additions that a thread may do in one launch of a loop, on a device
             where a running kernel cannot be cancelled.
         tile_bytes: The data that a thread can keep in its own cache, if loops can be skewed.
@@ -38,6 +39,7 @@ class Limits:
     store_cost: int = 16
     unrolled_terms: int = TINY
     long_tasks: bool = True
+    row_tables: bool = True
     launch_work: int | None = None
     tile_bytes: int | None = None
     prints: bool = False

@@ -31,7 +31,7 @@ from gpudsl.compiler.plan.linker import link
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
 from gpudsl.compiler.schedule.interface import R, Schedule, Specialist
 from gpudsl.compiler.schedule.matmul import is_call
-from gpudsl.graph.graph import Graph, Step, may_fail
+from gpudsl.graph.graph import Aliases, Graph, Step, may_fail
 from gpudsl.graph.primitives import Call, Input
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.passes.bounds_checks import FaultSite, with_fault
@@ -101,16 +101,19 @@ def compile_graph(
     policy: Policy,
     print_kernel: Callable[[Routine], KernelSource],
     with_loops: bool = False,
+    aliases: Aliases = (),
 ) -> ExecutionPlan:
     """Lowers, fuses, schedules, prints and links. The same arguments always give the same plan."""
-    plan = _compile(graph, schedule, policy, print_kernel, with_loops)
+    if aliases:  # An update in place must allocate nothing in proportion to its tensor.
+        schedule = schedule._replace(limits=replace(schedule.limits, row_tables=False))
+    plan = _compile(graph, schedule, policy, print_kernel, with_loops, aliases)
     inputs = (step for step in graph.steps if isinstance(step.op, Input))
     data = sum(step.nbytes for step in (*inputs, *(graph.steps[x] for x in graph.outputs)))
     if plan.workspace.size <= max(_HUGE_BYTES, _DISPROPORTION * data):
         return plan
     specialists = tuple(map(_without_huge_products, schedule.specialists))
     frugal = schedule._replace(specialists=specialists)
-    other = _compile(graph, frugal, policy, print_kernel, with_loops)
+    other = _compile(graph, frugal, policy, print_kernel, with_loops, aliases)
     return other if other.workspace.size * _LEAST_SAVING <= plan.workspace.size else plan
 
 
@@ -129,6 +132,7 @@ def _compile(
     policy: Policy,
     print_kernel: Callable[[Routine], KernelSource],
     with_loops: bool,
+    aliases: Aliases,
 ) -> ExecutionPlan:
     @cache
     def emit(
@@ -158,7 +162,15 @@ def _compile(
                 return fused
 
     lowered, fault_sites = lower(graph, schedule, policy)
-    plan = link(lowered, fuse_to_fit, emit, print_kernel, schedule.limits, with_loops=with_loops)
+    plan = link(
+        lowered,
+        fuse_to_fit,
+        emit,
+        print_kernel,
+        schedule.limits,
+        with_loops=with_loops,
+        aliases=aliases,
+    )
     return plan._replace(fault_sites=fault_sites)
 
 

@@ -14,6 +14,8 @@ from gpudsl.runtime.connection import plan_of
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.registry import lookup
 from gpudsl.runtime.session import Target, session_for
+from gpudsl.tensor.tensor import Tensor
+from gpudsl.tracing.arguments import source_of
 from gpudsl.tracing.trace import trace
 
 
@@ -23,12 +25,14 @@ def explain(
     """How `f(*args)` would run, without running it. A `Spec` can stand for any array.
 
     With `arch`, the plan is for that architecture, and a single interpreter needs no device.
+    Given resident tensors, it is that of `jit(f).program(*args)`, which may update them in place.
     """
     target = f._on if on is None and isinstance(f, Jitted) else on
     try:
-        work = trace(f, args, read_array)[0].frozen
+        traced, arguments = trace(f, args, read_array)
     except GPUError as error:
         return GPUFailed(error._detached(caller()))
+    work = traced.bind([source_of(x) if isinstance(x, Tensor) else x for x in arguments.values])
     try:
         if isinstance(target, str | Interpreter):
             return GPUSuccess(plan_of(work, lookup(target), arch))

@@ -19,6 +19,7 @@ from gpudsl.graph.freeze import freeze
 from gpudsl.runtime.borrowing import borrow, reachable
 from gpudsl.runtime.connection import Resident
 from gpudsl.runtime.session import Session
+from gpudsl.runtime.versions import Snapshot
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import ShapeLike, check_device, infer_shape
 from gpudsl.tensor.host import cuda_device, host_array, lent_array
@@ -116,10 +117,12 @@ def upload(
     where = caller()
 
     def send(session: Session) -> AnyTensor:
-        leaf = node.leaf(session._run(lambda connection: connection.upload(data)), tensor_dtype)
+        resident = session._run(lambda connection: connection.upload(data, snapshot))
+        leaf = node.leaf(resident, tensor_dtype)
         leaf.where = where
         return Tensor(leaf)
 
+    snapshot = Snapshot(send) if copy else None
     return Effect(send, where)
 
 

@@ -31,6 +31,7 @@ Shape: TypeAlias = tuple[int, ...]
 TensorType: TypeAlias = tuple[Shape, DType]
 # Addresses a step: its position or, in a body, (the owner's position, the body's number, ...).
 Path: TypeAlias = tuple[int, ...]
+Aliases: TypeAlias = tuple[tuple[int, int], ...]  # Pairs of an input's number and an output's.
 Operation: TypeAlias = Primitive | LoweredOp
 
 

@@ -6,6 +6,7 @@ A back end supplies a `CodeGenerator`, which needs no device and so also serves 
 `build`, and a `CompilingDevice`, which loads and links.
 """
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
@@ -18,7 +19,8 @@ from gpudsl.compiler.loops import ir
 from gpudsl.compiler.plan import execution_plan
 from gpudsl.compiler.plan.execution_plan import ExecutionPlan, KernelSource
 from gpudsl.compiler.schedule.interface import Schedule
-from gpudsl.graph.graph import Graph
+from gpudsl.graph.graph import Aliases, Graph
+from gpudsl.passes import undo
 from gpudsl.reports.cost import boundary_bytes, count_flops
 from gpudsl.reports.plan import Plan, PlannedCopy, PlannedKernel
 from gpudsl.runtime.interpreter import Device, Executable
@@ -68,7 +70,25 @@ class CodeGenerator(ABC, Generic[H]):
     def plan(self, graph: Graph, *, with_loops: bool = False) -> ExecutionPlan:
         """Compiles `graph` as far as kernel text."""
         legal, policy = self.legalise(graph), self.options.policy
-        return pipeline.compile_graph(legal, self.schedule(), policy, self.print_kernel, with_loops)
+        return pipeline.compile_graph(
+            legal, self.schedule(), policy, self.print_kernel, with_loops, undo.aliases_of(graph)
+        )
+
+    def plan_bundle(self, graph: Graph) -> ExecutionPlan:
+        """Like `plan`, with companions if `graph` could update resident tensors in place."""
+        plan = self.plan(graph)
+        if not (updates := undo.find_updates(graph)):
+            return plan
+        overwriting = undo.overwriting(graph, updates)
+        plans: dict[Graph, ExecutionPlan] = {overwriting: self.plan(overwriting)}
+        taken = dict(plans[overwriting].aliases)
+        others = [undo.saving(graph, updates, taken).graph]
+        for layout in (update.layout for update in updates if update.input in taken):
+            others += [*undo.restoring(layout), undo.copying(layout)]
+        plans |= {other: self.plan(other) for other in dict.fromkeys(others)}
+        kernels = {x.name: x for each in (plan, *plans.values()) for x in each.kernels}
+        companions = tuple((_digest(key), each.without_text()) for key, each in plans.items())
+        return plan._replace(kernels=tuple(kernels.values()), companions=companions)
 
     def explain(self, graph: Graph) -> Plan:
         """The plan for `graph`, as `gd.explain` reports it."""
@@ -87,7 +107,8 @@ class CodeGenerator(ABC, Generic[H]):
             for x, within in zip(plan.launches, execution_plan.nesting(plan.order), strict=True)
         )
         peak = boundary_bytes(self.legalise(graph)) + plan.workspace.size
-        return Plan(self.backend, kernels, peak, count_flops(graph))
+        peak -= sum(graph.steps[graph.outputs[output]].nbytes for _, output in plan.aliases)
+        return Plan(self.backend, kernels, peak, count_flops(graph), _aliases=plan.aliases)
 
     def bundled(self, plan: ExecutionPlan, arch: str, sources: dict[str, str]) -> Built:
         """What a bundle holds of `plan`, but for the binaries. `sources` is by file name."""
@@ -105,10 +126,15 @@ class CodeGenerator(ABC, Generic[H]):
         )
 
 
+def _digest(graph: Graph) -> str:
+    return hashlib.sha256(records.dumped(graph)).hexdigest()
+
+
 class Linked(Protocol):
     """A plan whose kernels are loaded. `steps`, the size of its graph, is its weight in a cache."""
 
     steps: int
+    aliases: Aliases
 
     def executable(self, *, cached: bool) -> Executable:
         """What `Device.compile` gives."""
@@ -131,10 +157,13 @@ class CompilingDevice(Device, Generic[H]):
     """A device that runs generated kernels. Devices with equal `identity` share linked plans."""
 
     caches: ClassVar[MemoryCaches]  # For all sessions.
+    _updates_in_place = True
 
     def __init__(self, generator: CodeGenerator[H], identity: Hashable, *, cache: bool) -> None:
         self._generator, self._options, self._cache = generator, generator.options, cache
         self._identity = identity
+        self._companions: Cache[tuple[Built, ExecutionPlan]] = Cache(_MOST_KERNELS)
+        self._has_companions = False
 
     @abstractmethod
     def link(self, graph: Graph, plan: ExecutionPlan, kernels: Cache[Any], store: Store) -> Linked:
@@ -145,19 +174,29 @@ class CompilingDevice(Device, Generic[H]):
         """Loads a bundle's kernels. None if they were built for hardware that this cannot run."""
 
     def compile(self, graph: Graph) -> Executable:
+        return self._compile_in_place(graph)[0]
+
+    def _compile_in_place(self, graph: Graph) -> tuple[Executable, Aliases]:
+        linked, cached = self._linked(graph)
+        return linked.executable(cached=cached), linked.aliases
+
+    def _linked(self, graph: Graph) -> tuple[Linked, bool]:
+        """The code for `graph`, and whether its plan was found ready."""
         if isinstance(graph, BuiltGraph):
             linked = self._from_bundle(graph)
-            return linked.executable(cached=True) if linked else self.compile(graph.plain)
+            return (linked, True) if linked else self._linked(graph.plain)
+        if linked := self._companion(graph):
+            return linked, True
         caches = self.caches if self._cache else MemoryCaches()
         if linked := caches.plans.find(key := (graph, self._identity)):
-            return linked.executable(cached=True)
+            return linked, True
         store = Store.of_user() if self._cache else NOWHERE
         entry = store.name(graph, self._generator.cache_key())
         plan = stored = store.record(entry, ExecutionPlan)
         if plan is None:
             store.keep(entry, plan := self._generator.plan(graph))
         linked = caches.plans.put(key, self.link(graph, plan, caches.kernels, store))
-        return linked.executable(cached=stored is not None)
+        return linked, stored is not None
 
     def _from_bundle(self, graph: BuiltGraph) -> Linked | None:
         built, options = graph.built, self._options
@@ -166,4 +205,14 @@ class CompilingDevice(Device, Generic[H]):
             return None
         if options != Options(options.hardware, options.threads):  # `build` uses the defaults.
             return None
-        return self.link_bundle(graph, records.typed(ExecutionPlan, records.parsed(built.plan)))
+        plan = records.typed(ExecutionPlan, records.parsed(built.plan))
+        for digest, companion in plan.companions:
+            self._companions.put(digest, (built, companion))
+            self._has_companions = True
+        return self.link_bundle(graph, plan)
+
+    def _companion(self, graph: Graph) -> Linked | None:
+        """The code for `graph`, if it came with a bundle that this device has loaded."""
+        if not (self._has_companions and (found := self._companions.find(_digest(graph)))):
+            return None
+        return self.link_bundle(BuiltGraph(graph.steps, graph.outputs, found[0]), found[1])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from gpudsl.base.text import format_bytes, format_lines, printable, table
-from gpudsl.graph.graph import Graph, Path
+from gpudsl.graph.graph import Aliases, Graph, Path
 from gpudsl.graph.node import Line, line_at
 from gpudsl.graph.primitives import Constant, Input, View
 from gpudsl.reports.drawing import draw
@@ -80,6 +80,7 @@ class Plan:
     flops: int
     _graph: Graph | None = field(default=None, repr=False, compare=False)
     _lines: Sequence[Line] = field(default=(), repr=False, compare=False)
+    _aliases: Aliases = field(default=(), repr=False, compare=False)
 
     def __str__(self) -> str:
         count = f"{len(self.kernels)} kernel{'' if len(self.kernels) == 1 else 's'}"

@@ -10,6 +10,7 @@ import contextlib
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from traceback import walk_tb
 from typing import Any, NamedTuple, TypeVar
 
@@ -32,13 +33,24 @@ from gpudsl.base.idle_memory import with_room
 from gpudsl.base.shutdown import before_exit
 from gpudsl.graph import node
 from gpudsl.graph.freeze import Frozen
-from gpudsl.graph.graph import Graph, Shape, Step
+from gpudsl.graph.graph import Aliases, Graph, Shape, Step
 from gpudsl.graph.node import HostData, Node, Placeholder, Source, line_at
 from gpudsl.graph.slice_checks import reworded
+from gpudsl.passes.undo import LEAST_BYTES, InPlaceGraph
 from gpudsl.reports.plan import Plan
-from gpudsl.runtime.interpreter import CONNECTIONS, DeviceInfo, Executable, HostDevice, Interpreter
+from gpudsl.runtime.in_place import Launcher, Split, UpdateCache
+from gpudsl.runtime.interpreter import (
+    CONNECTIONS,
+    Device,
+    DeviceInfo,
+    Executable,
+    HostDevice,
+    Interpreter,
+)
 from gpudsl.runtime.memory import Allocation, MemoryTracker
 from gpudsl.runtime.observing import report, wants_kernel_times
+from gpudsl.runtime.prebuilt import BuiltGraph
+from gpudsl.runtime.versions import Backing, Held, Pins, Snapshot, Version
 from gpudsl.tracing.placeholders import ESCAPED, escaped
 
 A = TypeVar("A")
@@ -48,6 +60,14 @@ def guarded(kind: type[GPUError], what: str, action: Callable[..., A], *args: An
     """Calls into an interpreter. Whatever goes wrong there becomes a `GPUError`."""
     try:
         return before_exit(lambda: with_room(action, *args))
+    except Exception as error:
+        raise _typed(kind, what, error) from None
+
+
+def guarded_once(kind: type[GPUError], what: str, action: Callable[..., A], *args: Any) -> A:
+    """Like `guarded`, for an action that overwrites its input and so cannot be tried again."""
+    try:
+        return before_exit(lambda: action(*args))
     except Exception as error:
         raise _typed(kind, what, error) from None
 
@@ -76,6 +96,14 @@ def devices_of(interpreter: Interpreter) -> list[DeviceInfo]:
 
 def plan_of(work: Frozen, interpreter: Interpreter, arch: str | None) -> Plan:
     """How `interpreter` would run a graph, with the user's lines for each kernel."""
+    homes = (x.home for x in work.inputs if isinstance(x, Resident))
+    home = next((x for x in homes if x.name == interpreter.name), None)
+    if home and (split := home._split(work)):
+        return split.explain(work, lambda part: _plan_of(part, interpreter, arch))
+    return _plan_of(work, interpreter, arch)
+
+
+def _plan_of(work: Frozen, interpreter: Interpreter, arch: str | None) -> Plan:
     graph, what = interpreter._graph_adapter()(work.graph), f"planning for {interpreter.name}"
     with Blame(work, or_output=False):
         plan = guarded(KernelFailed, what, interpreter.explain, graph, arch)
@@ -99,8 +127,9 @@ class Resident(Source):
 class _Compiled(NamedTuple):
     executable: Executable
     stored: list[DType]  # For each output.
-    sizes: list[int]  # Of each output, and then of the workspace.
+    sizes: list[int]  # What each output allocates, and then the workspace.
     steps: int
+    aliases: Aliases
 
 
 class Connection:
@@ -117,13 +146,14 @@ class Connection:
         chosen = ids[0] if device is None else device
         self.memory = MemoryTracker(interpreter.memory_limit)
         # A `WeakKeyDictionary` runs Python as a finaliser, which drops a signal handler's error.
-        self._allocations: dict[weakref.ref[Source], Allocation] = {}
+        self._allocations: dict[weakref.ref[Source], Held] = {}
         self._borrowers: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._caching, self._adapt = interpreter.cache, interpreter._graph_adapter()
         self._compiled: Cache[_Compiled] = compiled_graphs(lambda compiled: compiled.steps)
         with report("open", name):
             self._device = guarded(DeviceUnavailable, f"opening {name}", interpreter.open, chosen)
         self._open = [self._device]
+        self._updates = UpdateCache() if self._device._updates_in_place else None
         self.closed = False
 
     def close(self) -> None:
@@ -155,10 +185,13 @@ class Connection:
             return source
         return self._resident(source.shape, source.dtype, self._allocation(source))
 
-    def upload(self, data: Array | Resident) -> Resident:
-        """Puts `data`, which must not change, on this device for as long as the result lives."""
-        allocation = self._import(data) if isinstance(data, Resident) else self._send(data)
-        return self._resident(data.shape, data.dtype, allocation)
+    def upload(self, data: Array | Resident, snapshot: Snapshot | None = None) -> Resident:
+        """Puts `data`, which must not change, on this device for as long as the result lives.
+
+        With no `snapshot`, an array is lent.
+        """
+        held = self._import(data) if isinstance(data, Resident) else self._store(data, snapshot)
+        return self._resident(data.shape, data.dtype, held)
 
     def borrow(self, array: object, *, copy: bool) -> Resident:
         """The elements of another library's array, which is on this device."""
@@ -171,14 +204,19 @@ class Connection:
 
     def read(self, source: Resident) -> Array:
         """A host copy of elements that are resident here."""
-        return self._receive(self._device.download, self._allocation(source), source.shape)
+        held, download = self._allocation(source), partial(self._receive, self._device.download)
+        if isinstance(held, Version):
+            return held.read(download, source.shape)
+        return download(held, source.shape)
 
     def compute(self, work: Frozen) -> list[Node]:
-        """Runs a graph and keeps its outputs here, as leaves."""
-        return [
-            node.leaf(self._resident(step.shape, stored, allocation), step.dtype)
-            for step, stored, allocation in self._launch(work)
-        ]
+        """Runs a graph and keeps its outputs here, as leaves. It makes updates in place."""
+        split = self._split(work)
+        leaves = []
+        for step, stored, held in self._update(work, split) if split else self._launch(work):
+            kept = self._versioned(held, step.shape, stored) if type(held) is Allocation else held
+            leaves.append(node.leaf(self._resident(step.shape, stored, kept), step.dtype))
+        return leaves
 
     def fetch(self, work: Frozen) -> list[Array]:
         """Runs a graph and hands its outputs to the host."""
@@ -205,7 +243,7 @@ class Connection:
 
         return fetch
 
-    def _resident(self, shape: Shape, dtype: DType, allocation: Allocation) -> Resident:
+    def _resident(self, shape: Shape, dtype: DType, allocation: Held) -> Resident:
         resident = Resident(shape, dtype, self)
         self._hold(resident, allocation)
         if self.closed:  # Another thread closed it while the buffer was being made.
@@ -213,7 +251,7 @@ class Connection:
             self.check_open()
         return resident
 
-    def _hold(self, source: Source, allocation: Allocation) -> None:
+    def _hold(self, source: Source, allocation: Held) -> None:
         self._allocations[weakref.ref(source, self._allocations.pop)] = allocation
 
     def _send(self, array: Array) -> Allocation:
@@ -224,21 +262,52 @@ class Connection:
             allocation.buffer = guarded(TransferFailed, what, self._device.upload, array)
         return allocation
 
-    def _track(self, buffer: Any, shape: Shape, dtype: DType) -> Allocation:
+    def _store(self, array: Array, snapshot: Snapshot | None = None) -> Held:
+        if snapshot:
+            snapshot.count_upload()
+        sent = self._send(array), array.shape, array.dtype
+        if self._device._copies_uploads:
+            return self._versioned(*sent)
+        return self._versioned(*sent, snapshot, is_shared=snapshot is None)
+
+    def _track(self, buffer: Any, shape: Shape, dtype: DType) -> Held:
         (allocation,) = self.memory.reserve([math.prod(shape) * dtype.itemsize])
         allocation.buffer = buffer
-        return allocation
+        return self._versioned(allocation, shape, dtype, is_shared=True)
 
-    def _import(self, source: Source) -> Allocation:
+    def _versioned(
+        self,
+        allocation: Allocation,
+        shape: Shape,
+        dtype: DType,
+        snapshot: Snapshot | None = None,
+        *,
+        is_shared: bool = False,
+    ) -> Held:
+        """A tensor that is large enough to be updated in place is kept as a `Version`."""
+        if self._updates is None or math.prod(shape) * dtype.itemsize < LEAST_BYTES:
+            return allocation
+        return Version(Backing(allocation, snapshot, is_shared=is_shared))
+
+    def _import(self, source: Source) -> Held:
         """A buffer for data from elsewhere: shared if this device can use it, or else copied."""
         self.check_open()
-        if isinstance(source, Resident):
+        if isinstance(source, Resident) and type(self._device).share is not Device.share:
             home, what = source.home, f"sharing a buffer with {self.name}"
-            theirs = home._allocation(source).buffer
-            ours = guarded(TransferFailed, what, self._device.share, home._device, theirs)
-            if ours is not None:
+            share = partial(guarded, TransferFailed, what, self._device.share, home._device)
+            if (ours := home._export(source, share)) is not None:
                 return self._track(ours, source.shape, source.dtype)
-        return self._send(on_host(source, copy=False))
+        return self._store(on_host(source, copy=False))
+
+    def _export(self, source: Resident, share: Callable[[Any], Any]) -> Any:
+        """What `share` makes of a buffer. Unless that is None, the buffer is never overwritten."""
+        if not isinstance(held := self._allocation(source), Version):
+            return share(held.buffer)
+        with Pins() as pins:
+            backing = Launcher(self._run, pins).current(held)
+            if (shared := share(backing.allocation.buffer)) is not None:
+                backing.is_shared = True
+            return shared
 
     def _receive(self, method: Callable[[Any], Array], held: Allocation, shape: Shape) -> Array:
         with report("download", self.name) as event:
@@ -250,7 +319,7 @@ class Connection:
                 event.nbytes = array.nbytes
         return array if array.shape == shape else array.reshape(shape)
 
-    def _allocation(self, source: Source) -> Allocation:
+    def _allocation(self, source: Source) -> Held:
         """The buffer for `source` here. Elements from elsewhere are copied over once."""
         held = self._allocations.get(weakref.ref(source))
         self.check_open()
@@ -264,13 +333,20 @@ class Connection:
 
     def _compile(self, graph: Graph) -> _Compiled:
         graph, what = self._adapt(graph), f"compiling for {self.name}"
-        executable = guarded(KernelFailed, what, self._device.compile, graph)
+        if isinstance(graph, InPlaceGraph):
+            executable, aliases = guarded(KernelFailed, what, self._device._compile_in_place, graph)
+        else:
+            executable, aliases = guarded(KernelFailed, what, self._device.compile, graph), ()
         outputs = [graph.steps[k] for k in graph.outputs]
         stored = list(executable.dtypes or [step.dtype for step in outputs])
         if len(stored) != len(outputs):
             raise KernelFailed(f"{self.name} gave {len(stored)} dtypes for {len(outputs)} outputs")
         sizes = [math.prod(step.shape) * stored[k].itemsize for k, step in enumerate(outputs)]
-        return _Compiled(executable, stored, [*sizes, executable.workspace_bytes], len(graph.steps))
+        for _, output in aliases:
+            sizes[output] = 0
+        return _Compiled(
+            executable, stored, [*sizes, executable.workspace_bytes], len(graph.steps), aliases
+        )
 
     def _prepare(self, work: Frozen) -> _Compiled:
         with report("compile", self.name, work=work) as event, Blame(work):
@@ -287,26 +363,68 @@ class Connection:
         return compiled
 
     def _launch(self, work: Frozen) -> Iterable[tuple[Step, DType, Allocation]]:
-        graph, inputs, scalars, _ = work
+        compiled, held = self._load(work)
+        if Version in map(type, held):
+            with Pins() as pins:
+                outputs = self._run(work, Launcher(self._run, pins).allocations(held), compiled)
+        else:
+            outputs = self._run(work, held, compiled)
+        graph = work.graph
+        return zip([graph.steps[k] for k in graph.outputs], compiled.stored, outputs, strict=True)
+
+    def _update(self, work: Frozen, split: Split) -> Iterable[tuple[Step, DType, Held]]:
+        if isinstance(work.graph, BuiltGraph):
+            self._prepare(work)  # That brings the device the bundle's code for updates too.
+        compiled, held = self._load(split.overwriting(work))
+        aliases, overwrite = compiled.aliases, partial(self._run, compiled=compiled)
+        with Pins() as pins:
+            outputs = Launcher(self._run, pins).update(work, held, split, aliases, overwrite)
+        graph = work.graph
+        return zip([graph.steps[k] for k in graph.outputs], compiled.stored, outputs, strict=True)
+
+    def _load(self, work: Frozen) -> tuple[_Compiled, list[Any]]:
+        """The compiled graph, and what holds each of its inputs here."""
         self.check_open()
-        if Placeholder in map(type, scalars):
+        if Placeholder in map(type, work.scalars):
             raise InvalidArgument(ESCAPED)
-        executable, stored, sizes, _ = self._prepare(work)
-        held = [self._allocation(x) if isinstance(x, Source) else self._send(x) for x in inputs]
+        compiled = self._prepare(work)
+        return compiled, [
+            self._allocation(x) if isinstance(x, Source) else self._send(x) for x in work.inputs
+        ]
+
+    def _split(self, work: Frozen) -> Split | None:
+        """How `work` would update tensors that are resident here in place, if it updates any."""
+        if self._updates is None or not (updates := self._updates.updates(work.graph)):
+            return None
+        sources = ((x, work.inputs[x.input]) for x in updates)
+        own = tuple(
+            x for x, source in sources if isinstance(source, Resident) and source.home is self
+        )
+        if isinstance(work.graph, BuiltGraph) and len(own) < len(updates):
+            return None  # A bundle has code for all of its updates together, and for none.
+        return self._updates.split(work.graph, own) if own else None
+
+    def _run(
+        self, work: Frozen, held: Sequence[Allocation], compiled: _Compiled | None = None
+    ) -> list[Allocation]:
+        executable, _, sizes, _, aliases = compiled or self._prepare(work)
         with report("launch", self.name, sum(sizes), work) as event, Blame(work):
             *outputs, _workspace = self.memory.reserve(sizes)
-            arguments = [allocation.buffer for allocation in held]
+            arguments = [allocation.buffer for allocation in held], work.scalars
+            call = guarded_once if aliases else guarded
             what = f"running on {self.name}"
             if event and executable.timed and wants_kernel_times():
-                buffers, times = guarded(KernelFailed, what, executable.timed, arguments, scalars)
+                buffers, times = call(KernelFailed, what, executable.timed, *arguments)
                 event.kernels = tuple(times)
             else:
-                buffers = guarded(KernelFailed, what, executable.run, arguments, scalars)
+                buffers = call(KernelFailed, what, executable.run, *arguments)
             if len(buffers) != len(outputs):
                 raise KernelFailed(f"{self.name} gave {len(buffers)} outputs for {len(outputs)}")
         for allocation, buffer in zip(outputs, buffers, strict=True):
             allocation.buffer = buffer
-        return zip([graph.steps[k] for k in graph.outputs], stored, outputs, strict=True)
+        for number, output in aliases:
+            outputs[output] = held[number]
+        return outputs
 
 
 class Blame:

@@ -13,7 +13,7 @@ from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import DType, every_dtype
 from gpudsl.base.errors import InvalidArgument, Unsupported
 from gpudsl.graph.compatibility import with_single_result_calls
-from gpudsl.graph.graph import Graph, Shape
+from gpudsl.graph.graph import Aliases, Graph, Shape
 from gpudsl.reports.plan import Plan
 from gpudsl.reports.profile import KernelTime
 from gpudsl.tensor.arguments import integer
@@ -78,6 +78,9 @@ class Device(ABC):
     Methods report failure by raising a `GPUError`. Any other exception is turned into one.
     """
 
+    _updates_in_place = False  # Whether to give `_compile_in_place` an `InPlaceGraph`.
+    _copies_uploads = False  # Whether `upload` gives memory that nothing else refers to.
+
     @abstractmethod
     def upload(self, array: Array) -> Any:
         """A buffer with the elements of a row-major array, which may be kept but not changed."""
@@ -107,6 +110,10 @@ class Device(ABC):
     @abstractmethod
     def compile(self, graph: Graph) -> Executable:
         """Prepares `graph`. Raising `Unsupported` hands it to the next interpreter of a list."""
+
+    def _compile_in_place(self, graph: Graph) -> tuple[Executable, Aliases]:
+        """Like `compile`, with each input that a run overwrites and the output that it becomes."""
+        return self.compile(graph), ()
 
     def close(self) -> None:  # noqa: B027
         """Lets go of the device. Called once, after its buffers have been dropped."""

@@ -12,7 +12,7 @@ from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import DType
 from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.effects.program import snapshot
-from gpudsl.graph.graph import Graph
+from gpudsl.graph.graph import Aliases, Graph
 from gpudsl.reports.plan import Plan
 from gpudsl.runtime.interpreter import Deviation, Device, DeviceInfo, Executable, Interpreter
 from gpudsl.runtime.observing import Kind
@@ -37,7 +37,7 @@ class Effect(NamedTuple):
 
     Attributes:
         kind: `open`, `upload`, `compile`, `launch` or `download`.
-        nbytes: What a transfer moved, or the size of a launch's outputs.
+        nbytes: What a transfer moved, or the size of the new buffers that a launch gives.
     """
 
     kind: Kind
@@ -120,6 +120,8 @@ class _ProxyDevice(Device):
         wrap: Callable[[Any, int], WrappedBuffer],
     ) -> None:
         self.inner, self.before, self.wrap = inner, before, wrap
+        self._updates_in_place = inner._updates_in_place
+        self._copies_uploads = inner._copies_uploads
 
     def upload(self, array: Array) -> WrappedBuffer:
         self.before(Effect("upload", array.nbytes))
@@ -141,12 +143,20 @@ class _ProxyDevice(Device):
 
     def compile(self, graph: Graph) -> Executable:
         self.before(Effect("compile"))
-        executable = self.inner.compile(graph)
+        return self._proxied(graph, self.inner.compile(graph), ())
+
+    def _compile_in_place(self, graph: Graph) -> tuple[Executable, Aliases]:
+        self.before(Effect("compile"))
+        executable, aliases = self.inner._compile_in_place(graph)
+        return self._proxied(graph, executable, aliases), aliases
+
+    def _proxied(self, graph: Graph, executable: Executable, aliases: Aliases) -> Executable:
         sizes = [graph.steps[k].nbytes for k in graph.outputs]
         before, wrap = self.before, self.wrap
+        allocated = sum(sizes) - sum(sizes[output] for _, output in aliases)
 
         def run(buffers: Sequence[WrappedBuffer], scalars: Sequence[Any]) -> list[WrappedBuffer]:
-            before(Effect("launch", sum(sizes)))
+            before(Effect("launch", allocated))
             outputs = executable.run([x.buffer for x in buffers], scalars)
             return list(itertools.starmap(wrap, zip(outputs, sizes, strict=True)))
 

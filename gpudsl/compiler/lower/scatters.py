@@ -88,7 +88,7 @@ def _sparse(op: Scatter, limits: Limits, x: Node, positions: Node, updates: Node
     """Merges the updates of each row into its last one. The others get the position -1."""
     (rows, _), (count,) = x.shape, positions.shape
     if count > 1:
-        merge = _merged_by_table if limits.long_tasks else _merged_by_sorting
+        merge = _merged_by_table if limits.long_tasks and limits.row_tables else _merged_by_sorting
         positions, updates, is_last = merge(op, limits, rows, positions, updates)
         positions = apply("where", is_last, positions, -1)
     return [Node(UniqueScatter(op.combine), (x, positions, updates), x.shape, x.dtype)]

@@ -29,6 +29,7 @@ class Buffers:
         self.fuse, self._inputs = fuse, inputs
         self.launches: list[Launch] = []
         self.temporaries: list[Storage] = []
+        self.resident: set[Slot] = set()  # The caller's memory, which only an update may write.
 
     def storage(self, slot: Slot) -> Storage:
         """The size and the dtype of an input or a temporary."""
@@ -170,7 +171,8 @@ class Binder:
         """Has a launch write over a dead buffer: the carry it replaces, or one it reads."""
         carry = [Slot("input", name.number)] if name.kind == "output" else []
         for other in (*carry, *self._liveness.read_by(position)):
-            memory = self._bound.get(other)
+            if (memory := self._bound.get(other)) in self._buffers.resident:
+                continue
             if memory not in self._names or self._storage(other) != self._storage(name):
                 continue
             if self._obstacle(memory, name, position) is None:

@@ -14,7 +14,7 @@ from gpudsl.compiler.fusion.launches import Copy, Slot
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.lower.ops import ScalarArgument
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
-from gpudsl.graph.graph import Path, TensorType
+from gpudsl.graph.graph import Aliases, Path, TensorType
 from gpudsl.passes.bounds_checks import FaultSite
 
 # A bundle whose plan has another version is compiled again from its graph. Raise this when a
@@ -170,6 +170,9 @@ class ExecutionPlan(NamedTuple):
         flags: The temporaries that may hold the condition of a loop or a branch.
         outputs: Those of the graph. If the graph can fail, one more follows: the fault.
         fault_sites: What each number of a fault means.
+        aliases: Each input that it overwrites, with the output that must be that very buffer.
+        companions: In a bundle, the plans that update resident tensors in place, each after a
+            hash of its graph. Their kernels are among this plan's.
     """
 
     kernels: tuple[KernelSource, ...]
@@ -180,6 +183,8 @@ class ExecutionPlan(NamedTuple):
     flags: tuple[int, ...]
     outputs: tuple[TensorType, ...]
     fault_sites: tuple[FaultSite, ...] = ()
+    aliases: Aliases = ()
+    companions: tuple[tuple[str, ExecutionPlan], ...] = ()
 
     def without_text(self) -> ExecutionPlan:
         """The plan without its kernels' text, which is most of its size."""

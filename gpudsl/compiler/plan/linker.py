@@ -23,7 +23,7 @@ from gpudsl.compiler.plan.loop_fusion import Surroundings, fuse_loop
 from gpudsl.compiler.plan.memory import allocate, swap_classes
 from gpudsl.compiler.plan.skewing import skew
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
-from gpudsl.graph.graph import Graph
+from gpudsl.graph.graph import Aliases, Graph
 from gpudsl.graph.primitives import Input
 
 Emit: TypeAlias = Callable[
@@ -39,6 +39,7 @@ def link(
     limits: Limits,
     *,
     with_loops: bool,
+    aliases: Aliases = (),
 ) -> plan.ExecutionPlan:
     """The execution plan for `graph`.
 
@@ -50,12 +51,24 @@ def link(
         print_kernel: The back end's printer.
         limits: Those of the device.
         with_loops: Whether to fill in `PlannedLaunch.loops`.
+        aliases: Inputs that may be updated in place, each with the output that would result.
     """
     inputs = {
         x.op.index: Storage(x.nbytes, x.dtype) for x in graph.steps if isinstance(x.op, Input)
     }
     buffers = Buffers(fuse, inputs)
-    top = Binder(buffers, graph, {n: Slot("input", n) for n in inputs}, set(), in_loop=False)
+    owned = {n: buffers.allocate(inputs[n]) for n, _ in aliases}
+    buffers.resident.update(owned.values())
+    bound = {n: Slot("input", n) for n in inputs} | owned
+    top = Binder(buffers, graph, bound, set(owned), in_loop=False)
+    swapped = swap_classes(top.order)
+    kept = tuple(
+        (n, out)
+        for n, out in aliases
+        if top.outputs[out] == owned[n] and owned[n].number not in swapped
+    )
+    if kept != aliases:
+        return link(graph, fuse, emit, print_kernel, limits, with_loops=with_loops, aliases=kept)
     uses = Counter([*buffers.used_by(top.order), *top.outputs])
     order = _fuse_loops(top.order, 0, buffers, uses, emit, limits)
     order = _with_outputs(order, top.outputs, buffers, graph)
@@ -95,6 +108,7 @@ def link(
         tuple(sorted(classes)),
         tuple(sorted(flags)),
         tuple(graph.output_types),
+        aliases=aliases,
     )
 
 

@@ -28,6 +28,7 @@ class GPUDevice(CompilingDevice[DeviceSpec]):
     """The driver owns every resource, so opening and closing one of these costs nothing."""
 
     caches = MemoryCaches()
+    _copies_uploads = True
 
     def __init__(self, generator: GPUGenerator, driver: Driver, *, cache: bool) -> None:
         super().__init__(generator, (driver, generator.options), cache=cache)

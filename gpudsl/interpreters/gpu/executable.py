@@ -70,7 +70,7 @@ class GPUExecutable:
         float64: bool,
         debug: bool,
     ) -> None:
-        self.steps = len(graph.steps)
+        self.steps, self.aliases = len(graph.steps), plan.aliases
         self._driver, self._debug = driver, debug
         self._graph, self._plan = graph, plan.without_text()
         self._scalars: Callable[[Sequence[np.generic]], Sequence[np.generic]] = list
@@ -102,8 +102,12 @@ class GPUExecutable:
     ) -> list[Buffer]:
         """The outputs. With a `watch` it waits for each launch."""
         driver, (starts, sizes, total) = self._driver, self._plan.workspace
+        taken = {output: inputs[number] for number, output in self.aliases}
         outputs = [
-            x._replace(memory=driver.allocate(x.nbytes)) if x.size else x for x in self._outputs
+            taken.get(k, x)
+            if k in taken or not x.size
+            else x._replace(memory=driver.allocate(x.nbytes))
+            for k, x in enumerate(self._outputs)
         ]
         workspace = driver.allocate(total) if total else None
         spans = {

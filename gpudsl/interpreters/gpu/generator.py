@@ -49,7 +49,7 @@ class GPUGenerator(CodeGenerator[DeviceSpec]):
 def build(backend: str, dialect: Dialect, graph: Graph, profile: DeviceSpec) -> Built:
     """Compiles `graph` for a bundle, as far as one source file. A toolchain takes it on."""
     generator = GPUGenerator(backend, Options(profile, DEFAULT_BLOCK_SIZE), dialect)
-    plan, sources = generator.plan(graph), {}
+    plan, sources = generator.plan_bundle(graph), {}
     if plan.kernels:
         sources[f"kernels.{dialect.suffix}"] = translation_unit(plan.kernels, dialect)
     return generator.bundled(plan, profile.arch, sources)

@@ -53,9 +53,10 @@ class NativeExecutable:
     def __init__(
         self, graph: Graph, plan: ExecutionPlan, kernels: Mapping[str, Code], threads: int
     ) -> None:
-        self.steps = len(graph.steps)
+        self.steps, self.aliases = len(graph.steps), plan.aliases
         self._plan, self._kernels = plan.without_text(), kernels
         self._outputs, (self._starts, _, self._workspace) = plan.outputs, plan.workspace
+        self._overwritten = {output: number for number, output in plan.aliases}
         self._can_fail = len(self._outputs) > len(graph.outputs)
         self._threads = threads if any(launch.tasks > 1 for launch in plan.launches) else 1
         self._is_long = count_flops(graph, by_cost=True) + boundary_bytes(graph) >= _LONG_FLOPS
@@ -193,7 +194,13 @@ class NativeExecutable:
         """The outputs. If there is a `runner`, it runs the launches, given the frame's data."""
         if self._tier0:
             self._count_run()
-        outputs = [POOL.empty(shape, dtype) for shape, dtype in self._outputs]
+        if taken := self._overwritten:
+            outputs = [
+                inputs[taken[k]].reshape(shape) if k in taken else POOL.empty(shape, dtype)
+                for k, (shape, dtype) in enumerate(self._outputs)
+            ]
+        else:
+            outputs = [POOL.empty(shape, dtype) for shape, dtype in self._outputs]
         workspace = POOL.empty((self._workspace,), U8) if self._workspace else None
         start = 0 if workspace is None else address_of(workspace)
         frame = [0, 0, start, *map(address_of, outputs)]

@@ -33,7 +33,7 @@ def build(graph: Graph, arch: str | None) -> Built:
     """Compiles `graph` and the runtime for a bundle. With no `arch`, it is for this processor."""
     target = machine.named(arch)
     generator = LLVMGenerator("llvm", Options(target, _BUNDLE_THREADS))
-    plan = generator.plan(graph)
+    plan = generator.plan_bundle(graph)
     texts = {x.name: x.text for x in plan.kernels} | {"runtime": runtime.runtime_text(target)}
     built = generator.bundled(plan, arch or target.cpu, {f"{k}.ll": x for k, x in texts.items()})
     binaries = {f"{name}.o": native.object_code(text, target) for name, text in texts.items()}
