@@ -110,10 +110,16 @@ class TaskContext(EmitterContext):
             self.vector_loop(axis, start, stop, lanes, body)
             return
         end = (stop - start < lanes).select(start, stop)
-        with self.axis_loop(axis, start, end, lanes) as first:
+        self.overlapping_vectors(axis, start, end, lanes, body)
+        self.tail(axis, end, stop, lanes, body)
+
+    def overlapping_vectors(
+        self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], object]
+    ) -> None:
+        """Covers a range, which is empty or at least one vector long, with full vectors."""
+        with self.axis_loop(axis, start, stop, lanes) as first:
             self.index[axis] = first.apply("min", stop - lanes)
             self._vectorised(body, Vector(axis, lanes, None))
-        self.tail(axis, end, stop, lanes, body)
 
     def aligned_loop(
         self, axis: int, start: Term, stop: Term, lanes: int, body: Callable[[], object]

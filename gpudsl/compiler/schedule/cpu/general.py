@@ -13,6 +13,7 @@ from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.schedule.context import transposed_reads
 from gpudsl.compiler.schedule.cpu import traffic
 from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget, TaskContext
+from gpudsl.compiler.schedule.cpu.interior import Interior, find_interior
 from gpudsl.compiler.schedule.cpu.lanes import choose_lanes
 from gpudsl.compiler.schedule.cpu.ranges import active_range
 from gpudsl.compiler.schedule.cpu.scan import Carry
@@ -68,6 +69,8 @@ class _Emitter(TaskContext):
         programs = kernel.programs(range(len(kernel.values)))
         self.is_idempotent = not is_ordered and all(program.is_plain for program in programs)
         self.masking = Masking(self, root)
+        is_plain = self.is_idempotent and not (self.non_temporal or self.masking.deferred)
+        self.interior = find_interior(kernel) if is_plain else None
         self.body(root, [])
 
     def blocks(self, root: Loop) -> dict[int, int]:
@@ -121,6 +124,8 @@ class _Emitter(TaskContext):
                 for reduction in reductions:
                     reduction.end_run()
             self.tail(axis, vector_end, stop, lanes, body)
+        elif interior := lanes > 1 and loop.writes and not loop.inner() and self.interior:
+            self.split_loop(loop, interior, start, stop, lanes)
         elif self.non_temporal and loop.writes and not scans:
             self.aligned_loop(axis, start, stop, lanes, body)
         elif self.is_idempotent and not loop.folds and not loop.inner():
@@ -130,6 +135,49 @@ class _Emitter(TaskContext):
         self.scratch_bytes = scratch_outside
         for reduction in reductions:
             reduction.finish(reduction.state(lane_step=1 if lanes > 1 else None))
+
+    def split_loop(
+        self, loop: Loop, interior: Interior, start: Term, stop: Term, lanes: int
+    ) -> None:
+        """Emits full vectors with no tests for the interior, and masked ones for the rest."""
+        axis, b, low, high = loop.axis, self.builder, start, stop
+        assert axis is not None
+        for tested, span in interior.box.items():
+            first, last = (
+                b.size(("interior", tested, n), x) for n, x in enumerate((span.start, span.stop))
+            )
+            if tested == axis:
+                low, high = low.apply("max", first), high.apply("min", last)
+            else:
+                is_inside = (first <= self.index[tested]) & (self.index[tested] < last)
+                high = is_inside.select(high, 0)
+        is_long = high - low >= lanes
+        low, high = is_long.select(low, start), is_long.select(high, start)
+
+        def inside() -> None:
+            for value_id in filter(interior.live.__contains__, loop.values()):
+                if value_id in interior.chosen:
+                    self.terms[value_id] = self.terms[interior.chosen[value_id]]
+                elif read := interior.reads.get(value_id):
+                    dtype = self.kernel.values[value_id].dtype
+                    access, width = self.buffer_access(read.buffer, read.offset, dtype)
+                    self.terms[value_id] = b.load(access, dtype, width)
+                else:
+                    self.value(value_id)
+                if value_id in self.prefetches:
+                    self.prefetch(value_id, *self.prefetches[value_id])
+            self.write(loop.writes)
+
+        if self.kernel.is_in_place():
+            high = self.vector_end(low, high, lanes)
+        self.overlapping_vectors(axis, low, high, lanes, inside)
+        widest = max(value.dtype.itemsize for value in self.kernel.values)
+        narrow = min(lanes, max(self.processor.vector_bytes // widest, 2))
+        with b.loop(0, 2) as side:
+            first, last = (side == 0).select(start, high), (side == 0).select(low, stop)
+            with self.axis_loop(axis, first, last, narrow) as position:
+                end = (position + narrow).apply("min", last)
+                self.tail(axis, position, end, narrow, partial(self.body, loop, []))
 
     def body(self, loop: Loop, reductions: list[Reduction]) -> None:
         if loop.axis in self.lanes.of:
