@@ -92,6 +92,33 @@ def test_strips_that_read_their_neighbours_stay_apart(on):
     assert all(x.within for x in repeated(plan_of(f, floats(40, 60), on=on)))
 
 
+def filled_by_loops(a):
+    def rows(i, y):
+        return y.at[i, 1:].set(y[i - 1, 1:] + a[i, :-1])
+
+    def columns(j, y):
+        return y.at[:, 198 - j].set(a[:, j] - y[:, 199 - j])
+
+    def reads_ahead(i, y):
+        return y.at[i].set(y[i + 1] + a[i])
+
+    stacked = gd.scan_loop(lambda total, x: (total + x, total), a[0], a)[1]
+    bodies = enumerate((rows, columns, reads_ahead), 1)
+    return stacked, *(gd.fori_loop(1, 190, f, gd.full_like(a, n)) for n, f in bodies)
+
+
+@everywhere
+def test_a_fill_leaves_out_what_its_loop_overwrites(on):
+    kernels = plan_of(filled_by_loops, floats(300, 200), on=on).kernels
+    fills = [x.summary.removesuffix(" fill") for x in kernels if x.summary.endswith("fill")]
+    assert sorted(fills) == sorted(["[200]", "[22000]", "[189]", "[300, 9]", "[300, 2]", "[60000]"])
+
+
+def test_trimmed_fills_are_right(compiling):
+    a = np.random.default_rng(0).integers(-3, 4, (300, 200)).astype(np.float32)
+    np.testing.assert_equal(*(Subject(on)(filled_by_loops, a) for on in (compiling(), "cpu")))
+
+
 def test_the_dependence_test_agrees_with_enumeration():
     rng, verdicts = random.Random(0), []
     for _ in range(400):

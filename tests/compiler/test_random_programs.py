@@ -10,6 +10,7 @@ import pytest
 
 from gpudsl.base.cache import Cache
 from gpudsl.compiler.hardware import Limits
+from gpudsl.compiler.plan import dead_stores
 from gpudsl.compiler.schedule.cpu import schedule
 from gpudsl.interpreters import LLVM, llvm
 from gpudsl.interpreters.llvm.buffers import POOL
@@ -60,6 +61,7 @@ def test_random_programs_agree_with_the_oracle(setting, monkeypatch, request):
 @pytest.mark.parametrize("kind", [StatefulProgram, StencilProgram, SweepProgram, MaskProgram])
 def test_stateful_programs_agree_in_fenced_memory_and_small_caches(kind, monkeypatch, request):
     monkeypatch.setattr(schedule, "Limits", lambda **_: Limits(tile_bytes=3000))
+    monkeypatch.setattr(dead_stores, "_LEAST_BYTES", 0)
     monkeypatch.setattr(llvm.LLVMDevice.caches, "plans", Cache(0))
 
     def fence(program):

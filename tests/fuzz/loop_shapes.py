@@ -80,7 +80,7 @@ class SweepProgram(StatefulProgram):
         def sweeps(row, fields):
             return gd.fori_loop(3, n - 3, lambda j, fields: sweep(j, fields, row), fields)
 
-        start = [outer.choice([x, x, gd.zeros_like(x), gd.full_like(x, 2)]) for x in (a, b)]
+        start = [outer.choice([x, gd.zeros_like(x), gd.full_like(x, 2)]) for x in (a, b)]
         if is_nested and a.ndim > 1:
             return gd.fori_loop(1, a.shape[axis - 1], sweeps, start)
         return sweeps(None, start)

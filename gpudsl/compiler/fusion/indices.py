@@ -6,7 +6,7 @@ all that stored data and elementwise operations need, and anything else is store
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from gpudsl.compiler.fusion.affine import Affine, Axis
@@ -102,6 +102,16 @@ def through_slice(place: Slice, index: Index) -> Index:
     """The index, in the whole tensor, of element `index` of its slice `place`."""
     parts = zip(index, place.steps, place.starts, strict=True)
     return tuple(Affine.weighted([(i, by)], start) for i, by, start in parts)
+
+
+def boxes_around(inner: Slice, inner_shape: Shape, shape: Shape) -> Iterator[tuple[Slice, Shape]]:
+    """Disjoint boxes that, with the box `inner`, cover `shape`."""
+    for axis, start in enumerate(inner.starts):
+        for first, stop in ((0, start), (start + inner_shape[axis], shape[axis])):
+            if first < stop:
+                starts = (*inner.starts[:axis], first, *(0,) * (len(shape) - axis - 1))
+                lengths = (*inner_shape[:axis], stop - first, *shape[axis + 1 :])
+                yield Slice(starts, inner.steps), lengths
 
 
 def _unflatten(offset: Affine, shape: Shape, axes: Sequence[Axis]) -> Index | None:

@@ -7,11 +7,11 @@ An update first writes its base into its own buffer, and a loop its initial carr
 a kernel of its own, which `plan/ownership.py` drops if it only copies a buffer that is then dead.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from gpudsl.compiler.fusion.group import Element, FusionGroup
-from gpudsl.compiler.fusion.indices import BUFFER, placed, through_slice
+from gpudsl.compiler.fusion.indices import BUFFER, boxes_around, placed, through_slice
 from gpudsl.compiler.fusion.launches import Launch, Nested, Slot
 from gpudsl.compiler.fusion.state import FusionState
 from gpudsl.compiler.fusion.updates import SMALL_BYTES, is_update
@@ -111,7 +111,7 @@ class Materialiser:
         """Writes only those elements of an update's base that lie around the part `inner`."""
         assert inner.place is not None
         by_shape: dict[Shape, FusionGroup] = {}
-        for place, shape in _around(inner.place, self.steps[inner.step_id].shape, base.shape):
+        for place, shape in boxes_around(inner.place, self.steps[inner.step_id].shape, base.shape):
             group = by_shape.get(shape) or by_shape.setdefault(shape, self.state.new_group(shape))
             group.serves.add(step_id)
             offset, index = (
@@ -175,13 +175,3 @@ class Materialiser:
             if self.steps[part.step_id].nbytes > SMALL_BYTES:
                 self._initialise(step_id, part)
         self._write([x for x in parts if 0 < self.steps[x.step_id].nbytes <= SMALL_BYTES], step_id)
-
-
-def _around(inner: Slice, inner_shape: Shape, shape: Shape) -> Iterator[tuple[Slice, Shape]]:
-    """Disjoint boxes that, with the box `inner`, cover `shape`."""
-    for axis, start in enumerate(inner.starts):
-        for first, stop in ((0, start), (start + inner_shape[axis], shape[axis])):
-            if first < stop:
-                starts = (*inner.starts[:axis], first, *(0,) * (len(shape) - axis - 1))
-                lengths = (*inner_shape[:axis], stop - first, *shape[axis + 1 :])
-                yield Slice(starts, inner.steps), lengths

@@ -18,6 +18,7 @@ from gpudsl.compiler.loops import ir
 from gpudsl.compiler.lower.ops import CustomKernel
 from gpudsl.compiler.plan import execution_plan as plan
 from gpudsl.compiler.plan.buffers import Binder, Buffers, Fuse
+from gpudsl.compiler.plan.dead_stores import trim_fills
 from gpudsl.compiler.plan.execution_plan import Choose, Item, Order, Repeat, Swap, flag_of, walk
 from gpudsl.compiler.plan.loop_fusion import Surroundings, fuse_loop
 from gpudsl.compiler.plan.memory import allocate, swap_classes
@@ -133,7 +134,7 @@ def _fuse_loops(
             items.append(
                 item._replace(body=_fuse_loops(item.body, depth + 1, buffers, uses, emit, limits))
             )
-    return tuple(items)
+    return trim_fills(items, buffers)
 
 
 def _as_kernel(

@@ -87,6 +87,13 @@ def copied(launch: Launch, sizes: Sequence[int]) -> tuple[Slot, Slot] | None:
     return (launch.buffers[read.buffer], launch.buffers[target]) if is_whole else None
 
 
+def reads_of(launch: Launch) -> set[Slot]:
+    """The buffers whose old contents a launch may need."""
+    ops = launch.kernel.values if isinstance(launch.kernel, k.Kernel) else ()
+    combined = (op.buffer for op, _, _ in ops if isinstance(op, k.Scatter) and op.combine != "set")
+    return {*(access.slot for access in _reads(launch)), *(launch.buffers[x] for x in combined)}
+
+
 def _overlap(a: _Access, b: _Access) -> bool:
     return a.low <= b.high and b.low <= a.high
 
