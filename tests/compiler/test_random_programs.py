@@ -11,11 +11,11 @@ import pytest
 from gpudsl.base.cache import Cache
 from gpudsl.compiler.hardware import Limits
 from gpudsl.compiler.plan import dead_stores
-from gpudsl.compiler.schedule.cpu import schedule
+from gpudsl.compiler.schedule.cpu import loop_kernels, schedule
 from gpudsl.interpreters import LLVM, llvm
 from gpudsl.interpreters.llvm.buffers import POOL
 from tests.fuzz.harness import fuzz, seeds
-from tests.fuzz.loop_shapes import MaskProgram, StencilProgram, SweepProgram
+from tests.fuzz.loop_shapes import IndexProgram, MaskProgram, StencilProgram, SweepProgram
 from tests.fuzz.stateful import StatefulProgram
 from tests.machines import VARIANTS
 
@@ -58,9 +58,12 @@ def test_random_programs_agree_with_the_oracle(setting, monkeypatch, request):
     fuzz(request, copy(target), seeds(request, 30, first), prepare=fence)
 
 
-@pytest.mark.parametrize("kind", [StatefulProgram, StencilProgram, SweepProgram, MaskProgram])
+@pytest.mark.parametrize(
+    "kind", [StatefulProgram, StencilProgram, SweepProgram, MaskProgram, IndexProgram]
+)
 def test_stateful_programs_agree_in_fenced_memory_and_small_caches(kind, monkeypatch, request):
-    monkeypatch.setattr(schedule, "Limits", lambda **_: Limits(tile_bytes=3000))
+    monkeypatch.setattr(schedule, "Limits", lambda **_: Limits(tile_bytes=1500))
+    monkeypatch.setattr(loop_kernels, "_CACHED_BYTES", 2000)
     monkeypatch.setattr(dead_stores, "_LEAST_BYTES", 0)
     monkeypatch.setattr(llvm.LLVMDevice.caches, "plans", Cache(0))
 

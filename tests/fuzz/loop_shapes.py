@@ -129,3 +129,37 @@ class MaskProgram(StatefulProgram):
             return x, total + found.astype(gd.int64).sum()
 
         return gd.fori_loop(0, 7, step, (a, count))
+
+
+class IndexProgram(StatefulProgram):
+    """Gathers and masks at indices that are linear but for a few breaks."""
+
+    def shape(self, rng):
+        return rng.choice([1, 3]), rng.choice([7, 40, 130, 1100, 2500])
+
+    def __call__(self, a, b, _, __, ___, count):
+        def step(i, x):
+            rng, m = random.Random(self.seed), self.m
+
+            def scalar():
+                far = np.iinfo(np.int64).max - m // 2
+                forms = [i * m // 5, count - i, (i - 2) * 32, m - i, rng.randrange(m)]
+                return rng.choices([*forms, far - i], [5, 5, 5, 5, 5, 1])[0]
+
+            def line(depth):
+                at = line(depth - 1) if depth else gd.arange(m)
+                forms = [gd.add, gd.subtract, gd.minimum, gd.maximum, lambda p, q: q - p]
+                forms += [lambda p, q: p % (q + 1), lambda p, q: gd.where(p < q, p + m, p)]
+                return rng.choice(forms)(at, scalar())
+
+            def read():
+                at = line(rng.randrange(3))
+                return rng.choice([x, b])[:, rng.choice([at % m, gd.clip(at, -m, m - 1)])]
+
+            compare = rng.choice([gd.less, gd.less_equal, gd.greater, gd.greater_equal])
+            mixed = gd.where(compare(line(rng.randrange(2)), scalar()), read(), x - read())
+            terms = gd.where(compare(line(rng.randrange(2)), scalar()), read(), 0)
+            total = terms.astype(gd.float32).sum(axis=1, keepdims=True) % 7
+            return gd.clip(mixed + total.astype(x.dtype), -9, 9)
+
+        return gd.fori_loop(0, 6, step, a)

@@ -25,7 +25,7 @@ from gpudsl.compiler.fusion.materialised import MaterialisedOp, Materialiser, Op
 from gpudsl.compiler.fusion.outline import outline
 from gpudsl.compiler.fusion.state import FusionState, Uses
 from gpudsl.compiler.fusion.updates import Updates, is_update, order_updates
-from gpudsl.compiler.hardware import Limits
+from gpudsl.compiler.hardware import TINY, Limits
 from gpudsl.compiler.lower.facts import behind_reshapes
 from gpudsl.compiler.lower.ops import Contraction, ProgramResult, Reduction, ScalarArgument
 from gpudsl.graph.graph import Graph, Operation
@@ -43,6 +43,7 @@ from gpudsl.graph.primitives import (
 _TABLE_COST = 16  # A trip through scratch, in additions. Less work than this is simply repeated.
 _MOST_USES = 32  # Repeated stencils multiply the uses of a value; past this it is stored.
 _BYTES_PER_STORE_COST = 1 << 20  # Each that recomputing saves is worth one more `store_cost`.
+_CACHED_BYTES = 1 << 20  # A value of no more bytes is cheap to store.
 _MOST_PIECES = 9  # Those of a matrix that is padded on all sides.
 _PIECE_COST = 256  # A part that takes more additions for each element is not worth a border.
 _ONCE = 1.001  # Counts of evaluations are floats, since chunks have a mean length.
@@ -162,10 +163,21 @@ class _Fuser(FusionState):
         return True
 
     def rematerialise(self, step_id: int, uses: Uses, store_cost: float) -> bool:
-        """Computes an oversized step at each use. The larger it is, the more work may repeat."""
+        """Computes an oversized step, or a tiny reduction, at each use.
+
+        The larger it is, the more work may repeat.
+        """
         step, facts = self.steps[step_id], self.facts[step_id]
-        if not facts.is_oversized or (isinstance(step.op, Reduction) and len(step.op.axes) > 1):
-            return False  # Loops over several axes may be coalesced, which changes their order.
+        is_tiny = False
+        if isinstance(step.op, Reduction):
+            axis, *others = step.op.axes or (None,)
+            if axis is None or others:
+                return False  # Loops over several axes may be coalesced, which changes their order.
+            is_tiny = (
+                self.steps[step.operands[0]].shape[axis] <= TINY and step.nbytes > _CACHED_BYTES
+            )
+        if not (facts.is_oversized or is_tiny):
+            return False
         waste = min(store_cost * step.nbytes / _BYTES_PER_STORE_COST, _MOST_USES * facts.work)
         if not self.can_inline(step_id, uses, waste, may_repeat=True):
             return False

@@ -18,9 +18,9 @@ def prune(body: ir.Body, used: set[ir.Operand | None]) -> ir.Body:
             case ir.Let(operands=operands) | ir.Extern(operands=operands):
                 used.update(operands)
             case ir.Load(_, access) | ir.Prefetch(access):
-                used.update(access[1:4])
+                used.update(_operands(access))
             case ir.Store(access, value):
-                used.update((*access[1:4], value))
+                used.update((*_operands(access), value))
             case ir.Assign(_, value):
                 used.add(value)
             case ir.For(_, start, stop, step):
@@ -33,3 +33,8 @@ def prune(body: ir.Body, used: set[ir.Operand | None]) -> ir.Body:
             statement = replace(statement, body=prune(statement.body, used))
         kept.append(statement)
     return tuple(reversed(kept))
+
+
+def _operands(access: ir.Access) -> tuple[ir.Operand | None, ...]:
+    start = access.memory.start if isinstance(access.memory, ir.Scratch) else None
+    return start, access.offset, access.stride, access.count

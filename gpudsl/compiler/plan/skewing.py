@@ -19,8 +19,9 @@ from gpudsl.compiler.fusion.simplify import simplify_loops
 from gpudsl.compiler.plan.execution_plan import Repeat, Swap, Wavefront
 from gpudsl.compiler.plan.memory import swap_classes
 
-_BLOCKS_IN_CACHE = 24  # At most. With smaller blocks, the 20 ns to start each task would tell.
+_BLOCKS_IN_CACHE = 12  # At most. With smaller blocks, the 20 ns to start each task would tell.
 _MOST_STAGES = 32
+_LEAST_CACHES = 6  # Less data than so many fills of the cache stays close to its cores anyway.
 _LEAST_PASSES = 2  # In one wavefront.
 
 
@@ -68,7 +69,7 @@ def skew(
         reaches.append([x for x in _reaches(kernel, memories) if x.memory in written])
         for buffer, nbytes in kernel.footprints().items():
             sizes[launch.buffers[buffer]] = max(sizes[launch.buffers[buffer]], nbytes)
-    if (total := sum(sizes.values())) <= 2 * cache_bytes:
+    if (total := sum(sizes.values())) <= _LEAST_CACHES * cache_bytes:
         return None
     main = max(
         range(len(kernels)), key=lambda n: (len(kernels[n].grid) > 1, kernels[n].footprint())

@@ -70,6 +70,7 @@ class StripEmitter:
                 self.registers[op] = self.register(op, self.context.evaluate(value_id))
             with b.repeat() as again:
                 self.count(loop, made := count.get())
+                self.prefetch(loop)
                 self.block(loop.body)
                 for stored, reads in loop.recurrences:
                     moved = [self.context.terms[stored], *map(self.read, reads[:-1])]
@@ -81,6 +82,9 @@ class StripEmitter:
                 again(reduce(operator.and_, tests))
         for op in forwarded:
             del self.registers[op]
+
+    def prefetch(self, loop: lk.Passes) -> None:
+        """Asks for data that later passes or strips will need, on a device where that pays."""
 
     def count(self, loop: lk.Passes, made: Term) -> None:
         """Sets the position on a loop's axis."""

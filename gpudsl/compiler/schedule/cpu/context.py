@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import NamedTuple
 
 from gpudsl.base.dtypes import I64, DType
@@ -15,8 +14,8 @@ from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.dead_code import prune
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.compiler.schedule.context import EmitterContext, Vector, backward_slice
-from gpudsl.compiler.schedule.cpu import indirect
 from gpudsl.compiler.schedule.cpu.lanes import SCRATCH_BYTES
+from gpudsl.compiler.schedule.cpu.speculation import speculative_read
 
 LEAST_TASK_COST = 16_000  # In vector instructions: about what it costs to wake a thread.
 TRANSPOSE_PREFETCH_ROWS = 2  # How many rows ahead a tiled transpose prefetches.
@@ -38,14 +37,14 @@ class TaskContext(EmitterContext):
         self.processor = target.processor
         self._scratch: dict[Hashable, ir.Scratch] = {}
         self.scratch_bytes = 0  # In use now.
-        self._tasks, self._has_dead_code = 1, False
+        self._tasks, self.has_dead_code = 1, False
         self.ranges: dict[int, tuple[Term, Term]] = {}
         self.strips: dict[int, int] = {}  # For a long loop's axis, the positions between polls.
 
     def finish(self, emitter: str) -> ir.Routine:
         """The routine."""
         routine = self.builder.finish(self._tasks, emitter)
-        return routine._replace(body=prune(routine.body, set())) if self._has_dead_code else routine
+        return routine._replace(body=prune(routine.body, set())) if self.has_dead_code else routine
 
     def partition(self, blocks: Mapping[int, int], batch: int = 1) -> None:
         """Sets `ranges`. A task spans `blocks` on those axes, and `batch` points of the others."""
@@ -226,17 +225,8 @@ class TaskContext(EmitterContext):
         body()
         self.vector = outer
 
-    def evaluate(self, value_id: int) -> Term:
-        general = partial(super().evaluate, value_id)
-        op = self.kernel.values[value_id].op
-        loaded = (
-            indirect.sliding_gather(self, value_id, op, general) if isinstance(op, Gather) else None
-        )
-        self._has_dead_code |= loaded is not None
-        return general() if loaded is None else loaded
-
     def speculative_read(self, value_id: int, op: Read, dtype: DType) -> Term:
-        return indirect.speculative_read(self, value_id, op, dtype)
+        return speculative_read(self, value_id, op, dtype)
 
     def buffer_access(self, buffer: int, offset: Affine, dtype: DType) -> tuple[ir.Access, int]:
         key, start = self.access_group(buffer, offset)

@@ -12,11 +12,13 @@ from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.schedule.context import transposed_reads
 from gpudsl.compiler.schedule.cpu import traffic
-from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget, TaskContext
-from gpudsl.compiler.schedule.cpu.interior import Interior, find_interior
+from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget
+from gpudsl.compiler.schedule.cpu.interior import Interior, find_interior, split_loop
 from gpudsl.compiler.schedule.cpu.lanes import choose_lanes
+from gpudsl.compiler.schedule.cpu.neighbours import load_neighbours
 from gpudsl.compiler.schedule.cpu.ranges import active_range
 from gpudsl.compiler.schedule.cpu.scan import Carry
+from gpudsl.compiler.schedule.cpu.segments import SegmentingContext
 from gpudsl.compiler.schedule.cpu.transposes import TransposingEmitter
 from gpudsl.compiler.schedule.masking import Masking
 from gpudsl.compiler.schedule.reduction import RUN, Reduction, needs_runs
@@ -51,7 +53,7 @@ def _narrowed(start: Term, stop: Term, low: Term, high: Term, lanes: int) -> tup
     return first, (low < high).select(last, first)
 
 
-class _Emitter(TaskContext):
+class _Emitter(SegmentingContext):
     def __init__(
         self, kernel: k.Kernel, root: Loop, target: CpuTarget, blocks: dict[int, int] | None = None
     ) -> None:
@@ -71,6 +73,7 @@ class _Emitter(TaskContext):
         self.masking = Masking(self, root)
         is_plain = self.is_idempotent and not (self.non_temporal or self.masking.deferred)
         self.interior = find_interior(kernel) if is_plain else None
+        self.find_segments(root, self.lanes.of)
         self.body(root, [])
 
     def blocks(self, root: Loop) -> dict[int, int]:
@@ -124,11 +127,11 @@ class _Emitter(TaskContext):
                 for reduction in reductions:
                     reduction.end_run()
             self.tail(axis, vector_end, stop, lanes, body)
-        elif interior := lanes > 1 and loop.writes and not loop.inner() and self.interior:
-            self.split_loop(loop, interior, start, stop, lanes)
+        elif (interior := self.interior) and lanes > 1 and loop.writes and not loop.inner():
+            split_loop(self, loop, interior, lanes, partial(self.inside, loop, interior), body)
         elif self.non_temporal and loop.writes and not scans:
             self.aligned_loop(axis, start, stop, lanes, body)
-        elif self.is_idempotent and not loop.folds and not loop.inner():
+        elif self.is_idempotent and not (loop.folds or loop.inner() or axis in self.segmented):
             self.overlapping_loop(axis, start, stop, lanes, body)
         else:
             self.vector_loop(axis, start, stop, lanes, body)
@@ -136,48 +139,22 @@ class _Emitter(TaskContext):
         for reduction in reductions:
             reduction.finish(reduction.state(lane_step=1 if lanes > 1 else None))
 
-    def split_loop(
-        self, loop: Loop, interior: Interior, start: Term, stop: Term, lanes: int
-    ) -> None:
-        """Emits full vectors with no tests for the interior, and masked ones for the rest."""
-        axis, b, low, high = loop.axis, self.builder, start, stop
-        assert axis is not None
-        for tested, span in interior.box.items():
-            first, last = (
-                b.size(("interior", tested, n), x) for n, x in enumerate((span.start, span.stop))
-            )
-            if tested == axis:
-                low, high = low.apply("max", first), high.apply("min", last)
-            else:
-                is_inside = (first <= self.index[tested]) & (self.index[tested] < last)
-                high = is_inside.select(high, 0)
-        is_long = high - low >= lanes
-        low, high = is_long.select(low, start), is_long.select(high, start)
-
-        def inside() -> None:
-            for value_id in filter(interior.live.__contains__, loop.values()):
-                if value_id in interior.chosen:
-                    self.terms[value_id] = self.terms[interior.chosen[value_id]]
-                elif read := interior.reads.get(value_id):
-                    dtype = self.kernel.values[value_id].dtype
-                    access, width = self.buffer_access(read.buffer, read.offset, dtype)
-                    self.terms[value_id] = b.load(access, dtype, width)
-                else:
-                    self.value(value_id)
-                if value_id in self.prefetches:
-                    self.prefetch(value_id, *self.prefetches[value_id])
-            self.write(loop.writes)
-
-        if self.kernel.is_in_place():
-            high = self.vector_end(low, high, lanes)
-        self.overlapping_vectors(axis, low, high, lanes, inside)
-        widest = max(value.dtype.itemsize for value in self.kernel.values)
-        narrow = min(lanes, max(self.processor.vector_bytes // widest, 2))
-        with b.loop(0, 2) as side:
-            first, last = (side == 0).select(start, high), (side == 0).select(low, stop)
-            with self.axis_loop(axis, first, last, narrow) as position:
-                end = (position + narrow).apply("min", last)
-                self.tail(axis, position, end, narrow, partial(self.body, loop, []))
+    def inside(self, loop: Loop, interior: Interior) -> None:
+        """The body of the innermost loop, within the interior."""
+        live = [value_id for value_id in loop.values() if value_id in interior.live]
+        loaded = load_neighbours(self, live, interior.reads)
+        for value_id in live:
+            if value_id in interior.chosen:
+                self.terms[value_id] = self.terms[interior.chosen[value_id]]
+            elif value_id in interior.reads.keys() - loaded:
+                read, dtype = interior.reads[value_id], self.kernel.values[value_id].dtype
+                access, lanes = self.buffer_access(read.buffer, read.offset, dtype)
+                self.terms[value_id] = self.builder.load(access, dtype, lanes)
+            elif value_id not in loaded:
+                self.value(value_id)
+            if value_id in self.prefetches:
+                self.prefetch(value_id, *self.prefetches[value_id])
+        self.write(loop.writes)
 
     def body(self, loop: Loop, reductions: list[Reduction]) -> None:
         if loop.axis in self.lanes.of:
@@ -185,10 +162,12 @@ class _Emitter(TaskContext):
                 for value_id in inner.values():
                     if value_id in self.lanes.packed:
                         self.pack(value_id)
+        eager = [x for x in loop.values() if x not in self.masking.deferred]
+        loaded = set() if loop.inner() else load_neighbours(self, eager, {})
         for item in loop.body:
             if isinstance(item, Loop):
                 self.loop(item)
-            elif item not in self.masking.deferred:
+            elif item not in self.masking.deferred and item not in loaded:
                 self.masking.emit(item, self.value)
         for value_id in loop.values():
             if value_id in self.prefetches and value_id not in self.masking.deferred:
@@ -203,7 +182,9 @@ class _Emitter(TaskContext):
 
     def value(self, value_id: int) -> None:
         op, operands, dtype = self.kernel.values[value_id]
-        if isinstance(op, k.Table):
+        if value_id in self.known:
+            self.terms[value_id] = self.known[value_id]()
+        elif isinstance(op, k.Table):
             self.allocate(value_id, op.size)
         elif isinstance(op, k.Lookup):
             access, lanes = self.table_access(operands[0], value_id)

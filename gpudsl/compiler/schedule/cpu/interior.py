@@ -6,13 +6,18 @@ that it may need. In one large box of the grid all those tests have known result
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine
+from gpudsl.compiler.fusion.nest import Loop
+from gpudsl.compiler.hardware import TINY
+from gpudsl.compiler.schedule.cpu.context import TaskContext
 
 _LEAST_SHARE = 0.7  # Of the grid. The rest runs in masked vectors, which are slower.
+_MOST_SCALAR_COST = 200  # A costlier stencil gets no scalar version for its edges.
 
 
 class Interior(NamedTuple):
@@ -65,6 +70,44 @@ def find_interior(kernel: k.Kernel) -> Interior | None:
             if k.Read(op.buffer, moved, op.size).narrowed(axes).size is None:
                 reads[value_id] = k.Read(op.buffer, op.offset)
     return Interior(dict(sorted(box.items())), chosen, live, reads)
+
+
+def split_loop(
+    context: TaskContext,
+    loop: Loop,
+    interior: Interior,
+    lanes: int,
+    inside: Callable[[], None],
+    anywhere: Callable[[], None],
+) -> None:
+    """Emits the innermost loop: `inside` for full vectors of the interior, and else `anywhere`."""
+    axis, b, kernel = loop.axis, context.builder, context.kernel
+    assert axis is not None
+    low, high = start, stop = context.ranges[axis]
+    for tested, span in interior.box.items():
+        first, last = b.size(("inside", tested), span.start), b.size(("past", tested), span.stop)
+        if tested == axis:
+            low, high = low.apply("max", first), high.apply("min", last)
+        else:
+            position = context.index[tested]
+            high = ((first <= position) & (position < last)).select(high, 0)
+    is_long = high - low >= lanes
+    low, high = is_long.select(low, start), is_long.select(high, start)
+    if kernel.is_in_place():
+        high = context.vector_end(low, high, lanes)
+        context.main_loop(axis, low, high, lanes, inside)
+    else:
+        context.overlapping_vectors(axis, low, high, lanes, inside)
+    widest = max(value.dtype.itemsize for value in kernel.values)
+    narrow = min(lanes, max(context.processor.vector_bytes // widest, 2))
+    with b.loop(0, 2) as side:
+        first, last = (side == 0).select(start, high), (side == 0).select(low, stop)
+        if sum(kernel.values[value_id].cost for value_id in loop.values()) <= _MOST_SCALAR_COST:
+            edge = (last - first <= TINY).select(last, first)
+            context.main_loop(axis, first, edge, 1, anywhere)
+            first = edge
+        with context.axis_loop(axis, first, last, narrow) as position:
+            context.tail(axis, position, (position + narrow).apply("min", last), narrow, anywhere)
 
 
 def _true_range(test: k.Within) -> range:

@@ -5,7 +5,8 @@ from functools import partial
 from gpudsl.base.dtypes import is_float
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.fusion.loop_kernel import LoopKernel
+from gpudsl.compiler.fusion.loop_kernel import LoopKernel, Passes, Stage
+from gpudsl.compiler.hardware import CACHE_LINE
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget, TaskContext
 from gpudsl.compiler.schedule.loop_kernels import StripEmitter
@@ -15,6 +16,8 @@ from gpudsl.compiler.schedule.loop_kernels import StripEmitter
 _VECTORS_FOR_COST = ((8, 12), (4, 100), (2, 300))
 _TASKS_PER_THREAD = 8
 _UNKNOWN_TRIPS = 100
+_CACHED_BYTES = 4 << 20
+_PASSES_AHEAD = 8
 
 
 def emit_loop(fused: LoopKernel, target: CpuTarget) -> ir.Routine:
@@ -32,9 +35,47 @@ def emit_loop(fused: LoopKernel, target: CpuTarget) -> ir.Routine:
     context.partition({last: each * lanes}, batch=max(1, each // ceil_div(width, lanes)))
     with context.loops_over(outer):
         context.vector_loop(
-            last, *context.ranges[last], lanes, partial(StripEmitter, context, fused)
+            last,
+            *context.ranges[last],
+            lanes,
+            partial(
+                _PrefetchingEmitter if fused.footprint() > _CACHED_BYTES else StripEmitter,
+                context,
+                fused,
+            ),
         )
     return context.finish("loop")
+
+
+class _PrefetchingEmitter(StripEmitter):
+    """Strips go across the lines of memory or along many at once, which defeats the hardware."""
+
+    def prefetch(self, loop: Passes) -> None:
+        context, b, vector = self.context, self.builder, self.context.vector
+        if vector is None or vector.count is not None or loop.axis is None:
+            return
+        stages = [item for item in loop.body if isinstance(item, Stage)]
+        accesses = [
+            (op.buffer, op.offset, dtype)
+            for op, _, dtype in (self.values[x] for stage in stages for x in stage.values)
+            if isinstance(op, k.Read)
+        ]
+        accesses += ((x, at, self.values[v].dtype) for stage in stages for x, at, v in stage.writes)
+        for buffer, offset, dtype in {(x[0], x[1].terms): x for x in accesses}.values():
+            across, along = offset.stride(vector.axis), offset.stride(loop.axis)
+            if across == 1 and abs(along) * dtype.itemsize > CACHE_LINE:
+                ahead = context.stride(loop.axis, along) * _PASSES_AHEAD
+            elif abs(along) == 1 and 1 < across <= 2 * (loop.trips or 0):
+                # The rows of the next vector of strips, as one run of memory.
+                moved = context.index[loop.axis] * (vector.lanes - along)
+                start = context.stride(vector.axis, across) * (vector.lanes - (along < 0))
+                ahead = start + moved
+            else:
+                continue
+            access, _ = context.buffer_access(buffer, offset, dtype)
+            for lane in range(0, vector.lanes, CACHE_LINE // dtype.itemsize):
+                first = b.wrap(access.offset) + ahead + lane
+                b.emit(ir.Prefetch(b.access(access.memory, first), dtype))
 
 
 def _lanes(fused: LoopKernel, axis: int, target: CpuTarget) -> int:
