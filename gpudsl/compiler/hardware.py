@@ -71,7 +71,7 @@ class Processor:
     threads: int = 1
     cache_bytes: int = 32 << 20
     non_temporal_stores: bool = False
-    tile_bytes: int = 384 << 10
+    tile_bytes: int = 640 << 10
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from gpudsl.compiler.plan.memory import swap_classes
 
 _BLOCKS_IN_CACHE = 12  # At most. With smaller blocks, the 20 ns to start each task would tell.
 _MOST_STAGES = 32
-_LEAST_CACHES = 6  # Less data than so many fills of the cache stays close to its cores anyway.
+_LEAST_CACHES = 4  # Less data than so many fills of the cache stays close to its cores anyway.
 _LEAST_PASSES = 2  # In one wavefront.
 
 

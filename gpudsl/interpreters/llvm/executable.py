@@ -35,6 +35,7 @@ from gpudsl.runtime.interpreter import Executable, Timed
 
 _LONG_FLOPS = 1 << 32  # A plan past this may take long enough for someone to press Ctrl-C.
 _FEWEST_STAGES = 2  # A wavefront uses more threads even if that leaves it only so many stages.
+_PARTS_PER_THREAD = 8
 _WORD = (1 << 64) - 1
 
 
@@ -135,6 +136,8 @@ class NativeExecutable:
         stages, blocks, firsts = wavefront
         parts = max(1, min(self._threads, blocks // (2 * _FEWEST_STAGES)))
         stages = min(stages, blocks // (2 * parts)) if parts > 1 else stages  # Triangles must fit.
+        if parts > 1:  # Threads that differ in speed can then steal.
+            parts *= min(_PARTS_PER_THREAD, blocks // (2 * stages * parts))
         sizes, words, starts = [(runtime.ZERO_SLOT, x) for x in (blocks, parts)], [], iter(firsts)
         for item in body:
             if not isinstance(item, int):

@@ -17,10 +17,11 @@
 ; bit and waits for `state` to reach zero, so it never waits for a worker that has yet to wake.
 ; A caller that finds the pool busy with another thread's launch does its tasks alone.
 
-; A job is its kernel, arguments, task count, cancel flag, range count and cursors. Each thread has
+; A job is its kernel, arguments, task count, cancel flag, range count, cursors and direction. Each thread has
 ; a range of the tasks, so that in a loop a block of data stays with one core. It starts on its own,
 ; and then steals from the others. A range's cursor counts the tasks that have been taken from it.
-%job = type { ptr, ptr, i64, ptr, i64, ptr, [10 x i64] }
+; Every other job takes each range backwards, and so starts on the blocks that are still in the cache.
+%job = type { ptr, ptr, i64, ptr, i64, ptr, i64, [9 x i64] }
 %cursor = type [16 x i64]
 ; A pool is its epoch, state, busy flag, sleeper count, job, mutex and condition variable.
 ; Each has a cache line or two.
@@ -71,6 +72,8 @@ define internal void @set_ranges(ptr %job, i64 %ranges, ptr %cursors) nounwind {
   store i64 %ranges, ptr %ranges.at
   %cursors.at = getelementptr %job, ptr %job, i64 0, i32 5
   store ptr %cursors, ptr %cursors.at
+  %backwards.at = getelementptr %job, ptr %job, i64 0, i32 6
+  store i64 1, ptr %backwards.at
   ret void
 }
 
@@ -87,6 +90,10 @@ entry:
   %ranges = load i64, ptr %ranges.at
   %cursors.at = getelementptr %job, ptr %job, i64 0, i32 5
   %cursors = load ptr, ptr %cursors.at
+  %backwards.at = getelementptr %job, ptr %job, i64 0, i32 6
+  %was = load i64, ptr %backwards.at
+  %backwards = xor i64 %was, 1
+  store i64 %backwards, ptr %backwards.at
   br label %reset
 reset:
   %range = phi i64 [0, %entry], [%following, %reset]
@@ -121,6 +128,9 @@ entry:
   %ranges = load i64, ptr %ranges.at
   %cursors.at = getelementptr %job, ptr %job, i64 0, i32 5
   %cursors = load ptr, ptr %cursors.at
+  %backwards.at = getelementptr %job, ptr %job, i64 0, i32 6
+  %backwards = load i64, ptr %backwards.at
+  %is.backwards = trunc i64 %backwards to i1
   br label %visit
 visit:
   %range = phi i64 [%home, %entry], [%onward, %leave]
@@ -142,7 +152,10 @@ claim:
   %exists = icmp slt i64 %taken, %length
   br i1 %exists, label %run, label %leave
 run:
-  %task = add i64 %start, %taken
+  %rising = add i64 %start, %taken
+  %below = xor i64 %taken, -1
+  %falling = add i64 %stop, %below
+  %task = select i1 %is.backwards, i64 %falling, i64 %rising
   call void %kernel(ptr %arguments, i64 %task, ptr %scratch)
   br label %look
 leave:

@@ -13,10 +13,27 @@ from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.schedule.cpu import traffic
 from gpudsl.compiler.schedule.cpu.context import TRANSPOSE_PREFETCH_ROWS, CpuTarget, TaskContext
 from gpudsl.compiler.schedule.cpu.tiles import even_block
+from gpudsl.graph.primitives import Constant
 
 _SIDE = 256  # Of the largest tile.
 _STAGED_BYTES = 8  # Of scratch for each element of that tile, so that it stays in L2.
+_MOVABLE = k.Read | k.Apply | k.Scalar | k.Within | k.Position | k.Combine | Constant
 _UNIT = 64  # Sides are multiples of this: whole cache lines, and whole vectors.
+
+
+def _before_transposing(kernel: k.Kernel, reads: list[int], last: int) -> list[int]:
+    """What is computed from those reads alone, in their place if that is fewer values."""
+    across, along = set(reads), set[int]()
+    for value_id, (op, operands, _) in enumerate(kernel.values):
+        moves = isinstance(op, k.Read) and op.offset.stride(last) and value_id not in across
+        if moves or not isinstance(op, _MOVABLE) or not along.isdisjoint(operands):
+            along.add(value_id)
+        elif not across.isdisjoint(operands):
+            across.add(value_id)
+    used = {x for value_id in along for x in kernel.values[value_id].operands}
+    ends = sorted(across & {*used, *(write.value for write in kernel.writes)})
+    is_wide = all(kernel.values[x].dtype.itemsize >= kernel.values[reads[0]].dtype.itemsize for x in ends)
+    return ends if len(ends) < len(reads) and is_wide else reads
 
 
 class TransposingEmitter(TaskContext):
@@ -27,6 +44,8 @@ class TransposingEmitter(TaskContext):
     ) -> None:
         super().__init__(kernel, target)
         b, last, processor = self.builder, kernel.grid[-1], target.processor
+        staged = _before_transposing(kernel, staged, last)
+        self.has_dead_code = True
         nbytes = sum(kernel.values[value_id].dtype.itemsize for value_id in staged)
         side = _SIDE
         while side > _UNIT and side * side * nbytes > _SIDE * _SIDE * _STAGED_BYTES:
