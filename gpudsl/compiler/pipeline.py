@@ -17,6 +17,7 @@ from gpudsl.compiler.lower.contractions import sink_reshapes
 from gpudsl.compiler.lower.cross_check import cross_check
 from gpudsl.compiler.lower.hoisting import hoist_invariants
 from gpudsl.compiler.lower.indexing import simplify_indexing
+from gpudsl.compiler.lower.masked_products import narrow_masked_products
 from gpudsl.compiler.lower.multiply_adds import contract_multiply_adds
 from gpudsl.compiler.lower.ops import CustomKernel
 from gpudsl.compiler.lower.products import lower_products
@@ -84,6 +85,7 @@ def lower(
     graph = hoist_invariants(simplify_indexing(prepare_bodies(graph)))
     graph, fault_sites = with_fault(graph)
     graph = rewrite(graph, [Rule(Call, lower_claimed), Rule(Call, inline_call)])
+    graph = narrow_masked_products(graph)
     graph = lower_sorts(graph, limits)
     graph = lower_products(graph, limits)
     graph = lower_scans(graph, limits)

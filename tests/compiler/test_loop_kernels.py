@@ -223,6 +223,22 @@ def test_a_mask_narrows_a_loop_only_where_the_result_stays_the_same(step, loops,
     assert len(narrowed) == loops
 
 
+@pytest.mark.parametrize("wild", [1, np.inf, np.nan])
+def test_a_masked_factor_skips_only_finite_partners(wild, compiling):
+    def f(a, x):
+        def step(k, out):
+            masked = gd.where(gd.arange(300) < 20 * k, x, 0)
+            return out.at[k].set(masked @ a + a.T @ masked)
+
+        return gd.fori_loop(0, 15, step, gd.zeros((15, 40), a.dtype))
+
+    a, x = np.ones((300, 40), np.float32), np.arange(300, dtype=np.float32)
+    a[250, 7] = wild
+    np.testing.assert_equal(Subject(compiling())(f, a, x), Subject("cpu")(f, a, x))
+    tests = [k.within for k in plan_of(f, a, x).kernels if "not_equal" in k.summary]
+    assert tests == [()]
+
+
 def test_a_large_stencil_keeps_several_steps_in_the_cache():
     def f(u):
         return gd.fori_loop(0, 40, lambda _, u: u.at[1:-1].set((u[2:] + u[:-2]) >> 1), u)

@@ -92,7 +92,9 @@ class MaskProgram(StatefulProgram):
     def shape(self, rng):
         return rng.choice([3, 20, 70]), rng.choice([5, 33, 100, 300, 4200])
 
-    def __call__(self, a, _, __, row, ___, count):
+    def __call__(self, a, b, _, row, __, count):
+        other = gd.sign(b).astype(gd.float32 if b.dtype.kind == "f" else gd.int32)
+
         def step(i, state):
             rng, (x, total) = random.Random(self.seed), state
             dtype = rng.choice([gd.int64, gd.int64, gd.int32])
@@ -125,6 +127,7 @@ class MaskProgram(StatefulProgram):
             least = -np.inf if x.dtype.kind == "f" else np.iinfo(np.int32).min
             reduce, identity = rng.choice([(gd.sum, 0), (gd.sum, 0), (gd.max, least), (gd.max, 0)])
             terms = either(wide * 2 - row.astype(wide.dtype), identity)
+            terms = terms * other if reduce is gd.sum and rng.random() < 0.5 else terms
             found = gd.clip(reduce(terms, axis=rng.choice([None, 1, 1, 0])), -999, 999)
             return x, total + found.astype(gd.int64).sum()
 

@@ -116,9 +116,9 @@ def store_nontemporal(f: Function, span: Span, x: str) -> None:
     f.emit(f"store {span.type} {x}, ptr {span.pointer}, align {CACHE_LINE}, !nontemporal !1")
 
 
-def prefetch(f: Function, span: Span) -> None:
-    """Prefetches a cache line into L2, for reading."""
-    arguments = [("ptr", span.pointer), ("i32", "0"), ("i32", "2"), ("i32", "1")]
+def prefetch(f: Function, span: Span, level: int) -> None:
+    """Prefetches a line into that level of the caches, for reading."""
+    arguments = [("ptr", span.pointer), ("i32", "0"), ("i32", str(4 - level)), ("i32", "1")]
     f.emit(f.call("void", "prefetch.p0", arguments))
 
 

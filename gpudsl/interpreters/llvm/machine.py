@@ -52,6 +52,11 @@ class Machine(NamedTuple):
         return 1 if self.has("avx512bw") else 4 if self.has("avx") else math.inf
 
     @property
+    def prefetch_level(self) -> int:
+        """The cache to prefetch into. On Zen 5, streaming took a tenth less time with L1."""
+        return 1 if self.cpu == "znver5" else 2
+
+    @property
     def has_tier0(self) -> bool:
         """Whether LLVM's `-O0` code generator is checked against `-O2` on this architecture."""
         return self.triple.startswith("x86_64")

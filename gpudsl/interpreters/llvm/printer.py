@@ -60,6 +60,7 @@ class _Printer(Function):
     def __init__(self, machine: Machine) -> None:
         super().__init__()
         self.least_masked_bytes = machine.least_masked_bytes
+        self.prefetch_level = machine.prefetch_level
         self.label = "entry"
         self.needs_fence = self.has_shifts = False
         self.names: dict[int, str] = {}
@@ -113,7 +114,8 @@ class _Printer(Function):
                     x = accesses.load(self, self.resolve(access, target))
                     self.names[target.number] = self.from_memory(target, x)
                 case ir.Prefetch(access, dtype):
-                    accesses.prefetch(self, self.resolve(access, ir.Literal(0, dtype, 1)))
+                    span = self.resolve(access, ir.Literal(0, dtype, 1))
+                    accesses.prefetch(self, span, self.prefetch_level)
                 case ir.Store(access, value, is_nontemporal):
                     span, x = self.resolve(access, value), self.name(value)
                     if value.dtype == BOOL:

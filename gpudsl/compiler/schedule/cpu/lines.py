@@ -21,7 +21,7 @@ _SIGNS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}
 
 
 class Slopes:
-    """The static analysis, along `axis`. Values that move with the loops `inner` are unknown.
+    """The static analysis, along `axis`. Values that are `wide` or move with `inner` are unknown.
 
     Attributes:
         of: For each integer that is piecewise linear, its slope where it is not flat: 0, 1 or -1.
@@ -30,14 +30,20 @@ class Slopes:
         gathers: The gathers that move by at most one element at each step.
     """
 
-    def __init__(self, kernel: k.Kernel, axis: int, inner: Set[int | None] = frozenset()) -> None:
+    def __init__(
+        self,
+        kernel: k.Kernel,
+        axis: int,
+        inner: Set[int | None] = frozenset(),
+        wide: Set[int] = frozenset(),
+    ) -> None:
         self.kernel, self.axis, self.inner = kernel, axis, inner
         self.of, self.varying = dict[int, int](), set[int]()
         self.tests, self.gathers = set[int](), set[int]()
         for value_id, (op, operands, dtype) in enumerate(kernel.values):
             moves = {x for x, _ in op.offset.terms} if isinstance(op, k.ADDRESSED) else set()
             moves.update(op.axes if isinstance(op, k.Fold) else ())
-            if {axis, *inner} & moves or not self.varying.isdisjoint(operands):
+            if {axis, *inner} & moves or value_id in wide or not self.varying.isdisjoint(operands):
                 self.varying.add(value_id)
             slopes = [self.of[x] for x in operands if x in self.of]
             if value_id not in self.varying:

@@ -19,6 +19,7 @@ from gpudsl.compiler.schedule.context import EmitterContext
 from gpudsl.compiler.schedule.cpu.lines import FAR, Segment, Slopes
 from gpudsl.graph.primitives import Constant
 
+_CONNECTIVES = k.Apply("bitwise_and"), k.Apply("bitwise_or")
 _DEEPEST = 4  # Of the logic in a mask.
 
 
@@ -27,20 +28,28 @@ def active_range(context: EmitterContext, loop: Loop) -> tuple[Term, Term] | Non
     values = context.kernel.values
     inside = [values[v].op for nested in loop.walk() for v in nested.values()]
     has_effects = any(isinstance(op, k.Scatter | k.Scan | k.Run) for op in inside)
-    if loop.axis is None or context.vector or has_effects or loop.fills is not None:
+    if loop.axis is None or has_effects or loop.fills is not None:
         return None
     masks = {_fold_mask(context, fold) for fold in loop.folds}
     masks |= {_write_mask(context, write) for nested in loop.walk() for write in nested.writes}
     if len(masks) != 1 or (mask := masks.pop()) is None:
         return None
     inner = {nested.axis for nested in loop.walk()} - {loop.axis}
-    ranges = list(_ranges(context, Slopes(context.kernel, loop.axis, inner), *mask))
+    ranges = list(_ranges(context, _slopes(context, loop.axis, inner), *mask))
     if not ranges:
         return None
     start, stop = ranges[0]
     for low, high in ranges[1:]:
         start, stop = start.apply("max", low), stop.apply("min", high)
     return start, stop
+
+
+def _slopes(context: EmitterContext, axis: int, inner: set[int | None]) -> Slopes:
+    """Within an outer vector loop, what has lanes cannot bound a range."""
+    if context.vector is None:
+        return Slopes(context.kernel, axis, inner)
+    wide = {value_id for value_id, term in context.terms.items() if term.lanes > 1}
+    return Slopes(context.kernel, axis, inner | {context.vector.axis}, wide)
 
 
 def _write_mask(context: EmitterContext, write: k.Write) -> tuple[int, bool] | None:
@@ -81,11 +90,16 @@ def _ranges(
     elif depth < _DEEPEST and op == k.Apply("bitwise_and" if wanted else "bitwise_or"):
         for operand in operands:
             yield from _ranges(context, slopes, operand, wanted, depth + 1)
+    elif depth < _DEEPEST and op in _CONNECTIVES and not slopes.varying.issuperset(operands):
+        fixed, moving = sorted(operands, key=slopes.varying.__contains__)
+        is_everywhere = context.terms[fixed] ^ (not wanted)
+        for start, stop in _ranges(context, slopes, moving, wanted, depth + 1):
+            yield is_everywhere.select(zero, start), is_everywhere.select(far, stop)
     elif op == k.Lookup(Affine.of(slopes.axis)):
         table, (element,), _ = values[operands[0]]
         assert isinstance(table, k.Table)
         if len(table.axes) == 1:
-            along_table = Slopes(context.kernel, table.axes[0], {slopes.axis, *slopes.inner})
+            along_table = _slopes(context, table.axes[0], {slopes.axis, *slopes.inner})
             yield from _ranges(context, along_table, element, wanted, depth)
     elif mask in slopes.tests:
         head = Segment(context, slopes, zero)

@@ -32,7 +32,9 @@ def _before_transposing(kernel: k.Kernel, reads: list[int], last: int) -> list[i
             across.add(value_id)
     used = {x for value_id in along for x in kernel.values[value_id].operands}
     ends = sorted(across & {*used, *(write.value for write in kernel.writes)})
-    is_wide = all(kernel.values[x].dtype.itemsize >= kernel.values[reads[0]].dtype.itemsize for x in ends)
+    is_wide = all(
+        kernel.values[x].dtype.itemsize >= kernel.values[reads[0]].dtype.itemsize for x in ends
+    )
     return ends if len(ends) < len(reads) and is_wide else reads
 
 
