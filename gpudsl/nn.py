@@ -1,7 +1,7 @@
 """Neural network layers, as compositions of the array functions.
 
 Half floats are computed in float32, and rounded once. Integers become the float type that `exp`
-gives them, except in `relu`, `conv2d` and `max_pool2d`.
+gives them, except in `relu`, the convolutions and `max_pool2d`.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from gpudsl.graph import composites, node
 from gpudsl.graph.scalar_ops import signature
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import Axes, axes_or_all
-from gpudsl.tensor.convolution import avg_pool2d, conv2d, max_pool2d
+from gpudsl.tensor.convolution import avg_pool2d, conv1d, conv2d, conv3d, max_pool2d
 from gpudsl.tensor.elementwise import exp, log, maximum, sqrt, where
 from gpudsl.tensor.operands import broadcast_node, converted, node_as, node_of, tensor_of
 from gpudsl.tensor.signatures import typed
@@ -27,7 +27,9 @@ from gpudsl.tensor.transcendental import erfc
 __all__ = [
     "attention",
     "avg_pool2d",
+    "conv1d",
     "conv2d",
+    "conv3d",
     "gelu",
     "layer_norm",
     "log_softmax",

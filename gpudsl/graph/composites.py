@@ -19,6 +19,10 @@ from gpudsl.graph.freeze import define
 from gpudsl.graph.graph import TensorType
 from gpudsl.graph.node import Node, Placeholder, apply
 from gpudsl.graph.primitives import Attribute, Attributes, Call
+from gpudsl.graph.windows import WindowAxis, windows
+
+# With up to this many filters in a group, storing a convolution's windows costs more than it saves.
+_MOST_DIRECT_FILTERS = 4
 
 
 def call(name: str, *operands: Node, **attributes: Attribute) -> list[Node]:
@@ -100,9 +104,48 @@ def _top_k(x: Node, *, k: int, axis: int) -> list[Node]:
     return [node.gather_along(x, positions, axis), positions]
 
 
+def _convolution(
+    x: Node,
+    w: Node,
+    *,
+    strides: tuple[int, ...],
+    dilations: tuple[int, ...],
+    before: tuple[int, ...],
+    after: tuple[int, ...],
+) -> list[Node]:
+    """The cross-correlation of `(N, G, C, *spatial)` with the filters `(G, O, C, *window)`.
+
+    It has shape `(N, G, O, *out)`. Each attribute has an integer for each spatial axis, and
+    `before` and `after` count the zeros of padding. The operands have one dtype that has a sum.
+    """
+    rank, steps = len(x.shape) - 3, (strides, dilations, before, after)
+    _require(rank > 0 and len(w.shape) == len(x.shape) and x.dtype == w.dtype, "convolution")
+    _require(all(type(each) is tuple and len(each) == rank for each in steps), "convolution")
+    batch, (groups, filters, channels, *window) = x.shape[0], w.shape
+    _require(x.shape[1:3] == (groups, channels), "convolution")
+    _require(min(*window, *strides, *dilations) > 0 <= min(*before, *after), "convolution")
+    geometry = list(map(WindowAxis, window, *steps))
+    out = tuple(map(WindowAxis.count_in, geometry, x.shape[3:]))
+    _require(min(out) > 0, "convolution")
+
+    order = (0, 1, 2, *range(3 + rank, 3 + 2 * rank), *range(3, 3 + rank))
+    patches = node.transpose(windows(x, geometry, 0), order)  # (N, G, C, *window, *out)
+    if filters <= _MOST_DIRECT_FILTERS:
+        patches = node.reshape(patches, (batch, groups, 1, *patches.shape[2:]))
+        products = apply("multiply", node.reshape(w, (*w.shape, *(1,) * rank)), patches)
+        total = node.reduce("sum", products, tuple(range(3, 4 + rank)))
+    else:
+        terms = channels * math.prod(window)
+        rows = node.reshape(w, (groups, filters, terms))
+        columns = node.reshape(patches, (batch, groups, terms, math.prod(out)))
+        (total,) = call("matmul", node.broadcast(rows, (batch, *rows.shape)), columns)
+    return [node.reshape(total, (batch, groups, filters, *out))]
+
+
 COMPOSITES: dict[str, Callable[..., Sequence[Node]]] = {
     "matmul": _matmul,
     "softmax": _softmax,
     "attention": _attention,
     "top_k": _top_k,
+    "convolution": _convolution,
 }

@@ -42,6 +42,15 @@ def integers(what: str, values: Any) -> tuple[int, ...]:
     return tuple(integer(what, value) for value in (values if is_sequence else [values]))
 
 
+def per_axis(what: str, value: object, rank: int, least: int) -> tuple[int, ...]:
+    """An integer from `least` up for each of `rank` axes. A lone one stands for all."""
+    values = integers(what, value)
+    if len(values) not in (1, rank) or min(values) < least:
+        count = "one integer" if rank == 1 else f"one or {rank} integers"
+        raise InvalidArgument(f"{what} must be {count} from {least} up, not {value!r}")
+    return values * (rank // len(values))
+
+
 def axes_of(name: str, axes: Axes, rank: int) -> tuple[int, ...]:
     """`axes` as distinct non-negative axes, in the order given."""
     given = integers(f"{name}: an axis", axes)

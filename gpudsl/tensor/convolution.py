@@ -1,4 +1,4 @@
-"""2-D convolution and pooling, over sliding windows of a tensor's last two axes."""
+"""Convolution and pooling, over sliding windows of a tensor's last axes."""
 
 from __future__ import annotations
 
@@ -6,75 +6,150 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias
 
-from gpudsl.base.dtypes import accumulator, extremes, promote
+from gpudsl.base.dtypes import BOOL, I64, DType, accumulator, extremes, promote
 from gpudsl.base.errors import InvalidArgument, InvalidShape
-from gpudsl.graph import node
+from gpudsl.graph import composites, node
+from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node
 from gpudsl.graph.scalar_ops import signature
-from gpudsl.tensor.arguments import integer, integers, one_of
+from gpudsl.graph.windows import WindowAxis, windows
+from gpudsl.tensor.arguments import integer, one_of, per_axis
 from gpudsl.tensor.operands import converted, node_of
-from gpudsl.tensor.padding import pad, sliding_window_view
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
-Pair: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
-Padding: TypeAlias = SupportsIndex | Sequence[Pair] | Literal["same", "valid"]
+PerAxis: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+Padding: TypeAlias = SupportsIndex | Sequence[PerAxis] | Literal["same", "valid"]
+
+_AXIS_NAMES = {1: "L", 2: "HW", 3: "DHW"}
 
 
-class _WindowAxis(NamedTuple):
-    """The window's geometry along one axis. `extent` is its size, dilation included."""
-
-    extent: int
-    stride: int
-    dilation: int
-    before: int
-    after: int
-
-
-def _pair(what: str, value: object, least: int) -> tuple[int, ...]:
-    values = integers(what, value)
-    if len(values) not in (1, 2) or min(values) < least:
-        raise InvalidArgument(f"{what} must be one or two integers from {least} up, not {value!r}")
-    return values if len(values) == 2 else values * 2
+def padding_widths(name: str, padding: Any, rank: int) -> list[tuple[int, ...]]:
+    """`(before, after)` for each axis, from one integer, or an integer or a pair for each axis."""
+    if not (isinstance(padding, tuple | list) and len(padding) == rank):
+        padding = per_axis(f"{name}: padding", padding, rank, 0)
+    return [per_axis(f"{name}: padding", each, 2, 0) for each in padding]
 
 
 def _window_axes(
-    name: str, x: Node, window: Pair, stride: Pair, padding: Any, dilation: Pair
-) -> list[_WindowAxis]:
-    if len(x.shape) < 2:
-        raise InvalidShape(f"{name}: x must end in a height and a width, and has shape {x.shape}")
-    strides = _pair(f"{name}: stride", stride, 1)
-    dilations = _pair(f"{name}: dilation", dilation, 1)
-    sizes = _pair(f"{name}: the window", window, 1)
-    extents = [(size - 1) * by + 1 for size, by in zip(sizes, dilations, strict=True)]
+    name: str, shape: Shape, rank: int, window: Any, stride: Any, padding: Any, dilation: Any
+) -> list[WindowAxis]:
+    """The geometry of windows over the last `rank` axes of `shape`, from a user's arguments."""
+    strides = per_axis(f"{name}: stride", stride, rank, 1)
+    dilations = per_axis(f"{name}: dilation", dilation, rank, 1)
+    sizes, lengths = per_axis(f"{name}: the window", window, rank, 1), shape[-rank:]
+    axes = [WindowAxis(*steps, 0, 0) for steps in zip(sizes, strides, dilations, strict=True)]
     if isinstance(padding, str):
         is_same = one_of(f"{name}: padding", padding, ("same", "valid")) == "same"
         totals = [
-            max(extent - 1 - (length - 1) % step, 0) if is_same else 0
-            for length, extent, step in zip(x.shape[-2:], extents, strides, strict=True)
+            max(axis.extent - 1 - (length - 1) % axis.stride, 0) if is_same else 0
+            for length, axis in zip(lengths, axes, strict=True)
         ]
         padding = [(total // 2, total - total // 2) for total in totals]
-    elif not (isinstance(padding, tuple | list) and len(padding) == 2):
-        padding = _pair(f"{name}: padding", padding, 0)
-    axes = [
-        _WindowAxis(extents[k], strides[k], dilations[k], *_pair(f"{name}: padding", padding[k], 0))
-        for k in range(2)
-    ]
-    padded = tuple(x.shape[k - 2] + axis.before + axis.after for k, axis in enumerate(axes))
-    if any(extent > length for extent, length in zip(extents, padded, strict=True)):
+    widths = padding_widths(name, padding, rank)
+    axes = [axis._replace(before=a, after=b) for axis, (a, b) in zip(axes, widths, strict=True)]
+    if min(map(WindowAxis.count_in, axes, lengths)) < 1:
+        padded = tuple(length + sum(pair) for length, pair in zip(lengths, widths, strict=True))
         raise InvalidShape(
-            f"{name}: a window that spans {tuple(extents)} does not fit {x.shape}, "
-            f"whose last axes are {padded} with padding"
+            f"{name}: a window that spans {tuple(axis.extent for axis in axes)} does not fit "
+            f"{shape}, whose last axes are {padded} with padding"
         )
     return axes
 
 
-def _windows(x: Node, geometry: Sequence[_WindowAxis], fill: float) -> AnyTensor:
-    """`(..., H, W)` as `(..., rows, columns, window height, window width)`."""
-    widths = [(0, 0)] * (len(x.shape) - 2) + [(axis.before, axis.after) for axis in geometry]
-    padded: AnyTensor = pad(Tensor(x), widths, constant_values=fill)
-    windows = sliding_window_view(padded, [axis.extent for axis in geometry], (-2, -1))
-    steps = [axis.stride for axis in geometry] + [axis.dilation for axis in geometry]
-    return windows[(..., *(slice(None, None, step) for step in steps))]
+class Layer(NamedTuple):
+    """A convolution's checked operands, in the dtype to compute in, and its result's dtype.
+
+    Attributes:
+        images: Of shape `(N, G, C, *spatial)`.
+        filters: Of shape `(G, O, C, *window)`.
+        batch: The user's leading axes, which are merged into `N`.
+    """
+
+    images: Node
+    filters: Node
+    bias: Node | None
+    batch: Shape
+    dtype: DType
+
+    def result(self, sums: Node) -> AnyTensor:
+        """`(N, G, O, *out)` with the bias added, in the user's shape and dtype."""
+        _, groups, outputs, *out = sums.shape
+        if self.bias is not None:
+            bias = node.reshape(self.bias, (groups, outputs, *(1,) * len(out)))
+            sums = node.apply("add", sums, bias)
+        shape = (*self.batch, groups * outputs, *out)
+        return Tensor(node.cast(node.reshape(sums, shape), self.dtype))
+
+
+def layer_of(
+    name: str, rank: int, x: Any, weight: Any, bias: Any, groups: Any, *, transposed: bool = False
+) -> Layer:
+    """Checks operands that have `rank` spatial axes.
+
+    `weight` has shape `(O, C // groups, *window)`, or `(C, O // groups, *window)` if `transposed`.
+    """
+    operands = [node_of(operand) for operand in (x, weight, *([] if bias is None else [bias]))]
+    dtype = promote(*(operand.dtype for operand in operands))
+    wide = I64 if dtype == BOOL else accumulator(dtype)
+    images, filters, *added = (node.cast(operand, wide) for operand in operands)
+    count = integer(f"{name}: groups", groups)
+    if count < 1:
+        raise InvalidArgument(f"{name}: groups must be 1 or more, not {count}")
+    if (
+        len(images.shape) <= rank
+        or len(filters.shape) != rank + 2
+        or images.shape[-rank - 1] != (filters.shape[0] if transposed else filters.shape[1] * count)
+        or filters.shape[0] % count
+    ):
+        channels = "C, O // groups" if transposed else "O, C // groups"
+        raise InvalidShape(
+            f"{name}: x {images.shape} and weight {filters.shape} are not "
+            f"(..., C, {', '.join(_AXIS_NAMES[rank])}) and "
+            f"({channels}, K{', K'.join(_AXIS_NAMES[rank])}), "
+            f"with C and O multiples of groups={count}"
+        )
+    filters = node.reshape(filters, (count, filters.shape[0] // count, *filters.shape[1:]))
+    if transposed:
+        filters = node.transpose(filters, (0, 2, 1, *range(3, rank + 3)))
+    if added and added[0].shape != (outputs := (count * filters.shape[1],)):
+        raise InvalidShape(f"{name}: bias has shape {added[0].shape}, and not {outputs}")
+    batch, spatial = images.shape[: -rank - 1], images.shape[-rank:]
+    images = node.reshape(images, (math.prod(batch), count, filters.shape[2], *spatial))
+    return Layer(images, filters, added[0] if added else None, batch, dtype)
+
+
+def correlate(images: Node, filters: Node, geometry: Sequence[WindowAxis]) -> Node:
+    """Calls the `convolution` composite."""
+    _, strides, dilations, before, after = zip(*geometry, strict=True)
+    attributes = {"strides": strides, "dilations": dilations, "before": before, "after": after}
+    return composites.call("convolution", images, filters, **attributes)[0]
+
+
+def _convolve(rank: int, x: Any, weight: Any, bias: Any, groups: Any, *steps: Any) -> AnyTensor:
+    name = f"conv{rank}d"
+    layer = layer_of(name, rank, x, weight, bias, groups)
+    _, count, channels, *spatial = layer.images.shape
+    shape = (*layer.batch, count * channels, *spatial)
+    geometry = _window_axes(name, shape, rank, layer.filters.shape[3:], *steps)
+    return layer.result(correlate(layer.images, layer.filters, geometry))
+
+
+def conv1d(
+    x: Any,
+    weight: Any,
+    /,
+    bias: Any = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: SupportsIndex = 1,
+) -> AnyTensor:
+    """`conv2d` for sequences `(..., C, L)` and filters `(O, C // groups, KL)`.
+
+    Padding that differs at the two ends is `[(before, after)]`.
+    """
+    return _convolve(1, x, weight, bias, groups, stride, padding, dilation)
 
 
 def conv2d(
@@ -83,9 +158,9 @@ def conv2d(
     /,
     bias: Any = None,
     *,
-    stride: Pair = 1,
+    stride: PerAxis = 1,
     padding: Padding = 0,
-    dilation: Pair = 1,
+    dilation: PerAxis = 1,
     groups: SupportsIndex = 1,
 ) -> AnyTensor:
     """The cross-correlation of images with filters, which are not flipped.
@@ -100,41 +175,31 @@ def conv2d(
         dilation: The step between a window's elements.
         groups: The number of groups of channels, each convolved with its own group of filters.
     """
-    operands = [node_of(operand) for operand in (x, weight, *([] if bias is None else [bias]))]
-    dtype = promote(*(operand.dtype for operand in operands))
-    images, filters, *added = (node.cast(operand, accumulator(dtype)) for operand in operands)
-    count = integer("conv2d: groups", groups)
-    if count < 1:
-        raise InvalidArgument(f"conv2d: groups must be 1 or more, not {count}")
-    if (
-        len(images.shape) < 3
-        or len(filters.shape) != 4
-        or images.shape[-3] != filters.shape[1] * count
-        or filters.shape[0] % count
-    ):
-        raise InvalidShape(
-            f"conv2d: x {images.shape} and weight {filters.shape} are not (..., C, H, W) and "
-            f"(O, C // groups, KH, KW), with C and O multiples of groups={count}"
-        )
-    outputs, channels, *window = filters.shape
-    if added and added[0].shape != (outputs,):
-        raise InvalidShape(f"conv2d: bias has shape {added[0].shape}, and not ({outputs},)")
-    batch, terms = images.shape[:-3], channels * math.prod(window)
-    geometry = _window_axes("conv2d", images, window, stride, padding, dilation)
-    grouped = node.reshape(images, (math.prod(batch), count, channels, *images.shape[-2:]))
-    patches = _windows(grouped, geometry, 0).transpose(0, 1, 2, 5, 6, 3, 4)
-    rows, columns = patches.shape[-2:]
-    matrices: AnyTensor = Tensor(node.reshape(filters, (count, outputs // count, terms)))
-    products = matrices @ patches.reshape(*patches.shape[:2], terms, rows * columns)
-    if added:
-        products = products + Tensor(node.reshape(added[0], (count, outputs // count, 1)))
-    return products.reshape(*batch, outputs, rows, columns).astype(dtype)
+    return _convolve(2, x, weight, bias, groups, stride, padding, dilation)
+
+
+def conv3d(
+    x: Any,
+    weight: Any,
+    /,
+    bias: Any = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: SupportsIndex = 1,
+) -> AnyTensor:
+    """`conv2d` for volumes `(..., C, D, H, W)` and filters `(O, C // groups, KD, KH, KW)`."""
+    return _convolve(3, x, weight, bias, groups, stride, padding, dilation)
 
 
 def _pooling_axes(
-    name: str, x: Node, window: Pair, stride: Pair | None, padding: Any
-) -> list[_WindowAxis]:
-    geometry = _window_axes(name, x, window, window if stride is None else stride, padding, 1)
+    name: str, x: Node, window: PerAxis, stride: PerAxis | None, padding: Any
+) -> list[WindowAxis]:
+    if len(x.shape) < 2:
+        raise InvalidShape(f"{name}: x must end in a height and a width, and has shape {x.shape}")
+    stride = window if stride is None else stride
+    geometry = _window_axes(name, x.shape, 2, window, stride, padding, 1)
     if 0 in x.shape[-2:] or any(max(axis.before, axis.after) >= axis.extent for axis in geometry):
         raise InvalidArgument(
             f"{name}: with padding {padding!r} around {x.shape}, "
@@ -143,8 +208,12 @@ def _pooling_axes(
     return geometry
 
 
+def _windows(x: Node, geometry: Sequence[WindowAxis], fill: float) -> AnyTensor:
+    return Tensor(windows(x, geometry, fill))
+
+
 def max_pool2d(
-    x: Any, /, window: Pair, stride: Pair | None = None, padding: Padding = 0
+    x: Any, /, window: PerAxis, stride: PerAxis | None = None, padding: Padding = 0
 ) -> AnyTensor:
     """The largest element in each window of the last two axes. Padding never wins.
 
@@ -159,8 +228,8 @@ def max_pool2d(
 def avg_pool2d(
     x: Any,
     /,
-    window: Pair,
-    stride: Pair | None = None,
+    window: PerAxis,
+    stride: PerAxis | None = None,
     padding: Padding = 0,
     *,
     count_include_pad: bool = True,

@@ -11,11 +11,12 @@ from gpudsl.compiler.schedule.attention_pattern import SCORES
 from gpudsl.graph import composites, node
 from gpudsl.graph.freeze import define
 from gpudsl.graph.primitives import Call
+from gpudsl.interpreters import CPU, LLVM
 from gpudsl.tensor.operands import node_of
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import value
 from tests.fakes import Single
-from tests.released.third_party import FromScratch
+from tests.released.third_party import FromScratch, Wrapping
 
 X = np.float32([[1, -2, 3], [4, 5, -6], [0, 8, 7]])
 
@@ -192,6 +193,40 @@ def test_a_known_composite_with_wrong_attributes_is_refused(attributes):
     error = aot.deserialize(json.dumps(data)).failure()
     assert isinstance(error, gd.InvalidArgument)
     assert "Call" in error.message
+
+
+def convolutions(x, w):
+    options = {"stride": (2, 1), "padding": ((1, 0), (2, 1)), "dilation": (1, 2)}
+    return gd.nn.conv2d(x, w, **options), gd.nn.conv2d(x, w[:4, :1], groups=2, **options)
+
+
+CONVOLVED = [np.float32(np.arange(n * 84).reshape(n, 2, 6, 7) % 5) for n in (2, 6)]
+CONVOLVED[1] = CONVOLVED[1][..., :3, :2].copy()
+
+
+@pytest.mark.parametrize("on", ["llvm", FromScratch()], ids=["llvm", "a third party's"])
+def test_a_stored_convolution_keeps_its_name_and_attributes(on):
+    text = value(aot.serialize(convolutions, *CONVOLVED))
+    assert b'["after",[0,1]],["before",[1,2]],["dilations",[1,2]],["strides",[2,1]]' in text
+    expected = value(gd.jit(convolutions, on="cpu")(*CONVOLVED))
+    for a, b in zip(value(value(aot.deserialize(text, on))(*CONVOLVED)), expected, strict=True):
+        assert_same(a, b)
+    wrapper = Wrapping(CPU())
+    value(value(aot.deserialize(text, wrapper))(*CONVOLVED))
+    assert [step.name for step in wrapper.seen].count("convolution") == 2
+
+
+@pytest.mark.parametrize("strides", [b"[0,1]", b"[2]", b"2", b"[9,1]", b"null", b'"21"'])
+def test_a_stored_convolution_with_wrong_strides_is_refused(strides):
+    text = value(aot.serialize(convolutions, *CONVOLVED))
+    error = aot.deserialize(text.replace(b'"strides",[2,1]', b'"strides",' + strides)).failure()
+    assert isinstance(error, gd.InvalidArgument)
+
+
+@pytest.mark.parametrize("policy", ["general", "cross_check"])
+def test_a_convolution_agrees_under_each_policy(policy):
+    inexact = [x / 3 for x in CONVOLVED]
+    testing.assert_agrees(gd.jit(convolutions).program(*inexact), LLVM(policy=policy))
 
 
 @pytest.mark.parametrize("keys", [3, 40])

@@ -155,7 +155,7 @@ def test_the_same_graph_gives_the_same_text():
 
 def test_work_on_a_reshaped_product_is_its_epilogue():
     def layer(x, w, b):
-        return gd.nn.gelu(gd.nn.conv2d(x, w, b))
+        return gd.nn.gelu(gd.nn.conv2d(x, w, b) * b[:, None, None])
 
     shapes = (2, 8, 30, 30), (16, 8, 3, 3), (16,)
     assert [each.emitter for each in plan_of(layer, *shapes).kernels] == ["general", "matmul"]

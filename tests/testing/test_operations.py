@@ -112,6 +112,8 @@ OPERATIONS = {
     **each("softmax log_softmax logsumexp layer_norm", lambda f, x, _: along_each(f, x), nn),
     **each("max_pool2d avg_pool2d", lambda f, x, _: f(images(x), 3), nn),
     nn.gelu: lambda x, _: (nn.gelu(x), nn.gelu(x, approximate=True)),
+    nn.conv1d: lambda x, y: nn.conv1d(x, y[:, None, :5], stride=2, groups=ROWS),
+    nn.conv3d: lambda x, y: nn.conv3d(images(x), y[:5, :16].reshape(5, 2, 2, 2, 2), padding=1),
     nn.conv2d: lambda x, y: nn.conv2d(images(x), images(y)[..., :3, :3], y[0, :2], padding=1),
     nn.attention: lambda x, y: (nn.attention(x, y, y), nn.attention(x, y, x, causal=True)),
     **each("key", lambda f, x, _: f(integers(x)), random),

@@ -1,12 +1,14 @@
 """Makes contractions for specialists, and moves their epilogues to where they can fuse."""
 
+import itertools
+import math
 from collections import defaultdict
 
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.lower.facts import squeezed
 from gpudsl.compiler.lower.ops import Contraction
-from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.primitives import Map, Reduce, Reshape
+from gpudsl.graph.graph import Graph, Shape, Step
+from gpudsl.graph.primitives import Broadcast, Map, Reduce, Reshape
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 
 
@@ -43,7 +45,10 @@ def sink_reshapes(graph: Graph) -> Graph:
         if isinstance(op, Reshape):
             known[result := rewriter.keep(step)] = known[operands[0]]
             return result
-        early = tuple(known.get(operand, operand) for operand in operands)
+        target = next(rewriter.steps[known[x]].shape for x in operands if x in known)
+        early = tuple(
+            known[x] if x in known else _rebroadcast(rewriter, x, target) for x in operands
+        )
         shapes = {rewriter.steps[operand].shape for operand in early} - {()}
         if len(shapes) == 1 and squeezed(min(shapes)) != squeezed(shape):
             step = Step(op, early, min(shapes), dtype)
@@ -54,3 +59,21 @@ def sink_reshapes(graph: Graph) -> Graph:
 
     rules = [Rule(Contraction, note_contraction), Rule(Map | Reshape, sink)]
     return rewrite(graph, rules, cse=True)
+
+
+def _rebroadcast(rewriter: Rewriter, position: int, target: Shape) -> int:
+    """A broadcast, such as a bias, in the shape `target` if it stays one. Else `position`."""
+    op, operands, shape, dtype = rewriter.steps[position]
+    if not isinstance(op, Broadcast) or 0 in shape:
+        return position
+    axes = [x for x in zip(rewriter.steps[operands[0]].shape, shape, strict=True) if x[1] > 1]
+    groups = itertools.groupby(axes, lambda axis: axis[0] == 1)
+    runs = [(repeats, math.prod(size for _, size in group)) for repeats, group in groups]
+    source: list[int] = []
+    for size in target:
+        repeats, left = runs.pop(0) if runs else (True, 1)
+        if left % size:
+            return position
+        source.append(1 if repeats else size)
+        runs[:0] = [(repeats, left // size)] * (left > size)
+    return rewriter.add(op, [rewriter.reshape(operands[0], tuple(source))], target, dtype)
