@@ -17,17 +17,23 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence, Set
 
-from gpudsl.compiler.fusion.affine import path
+from gpudsl.compiler.fusion.affine import Affine, path
 from gpudsl.compiler.fusion.group import Element, FusionGroup
-from gpudsl.compiler.fusion.indices import BUFFER, Index, axes_in, is_flat, may_overrun
+from gpudsl.compiler.fusion.indices import BUFFER, ZERO, Index, axes_in, is_flat, may_overrun
 from gpudsl.compiler.fusion.launches import Fused, Slot
 from gpudsl.compiler.fusion.materialised import MaterialisedOp, Materialiser, OpaqueGroup
 from gpudsl.compiler.fusion.outline import outline
 from gpudsl.compiler.fusion.state import FusionState, Uses
 from gpudsl.compiler.fusion.updates import Updates, is_update, order_updates
 from gpudsl.compiler.hardware import TINY, Limits
-from gpudsl.compiler.lower.facts import behind_reshapes
-from gpudsl.compiler.lower.ops import Contraction, ProgramResult, Reduction, ScalarArgument
+from gpudsl.compiler.lower.facts import behind_reshapes, squeezed
+from gpudsl.compiler.lower.ops import (
+    Contraction,
+    ProgramResult,
+    Reduction,
+    ScalarArgument,
+    WindowedContraction,
+)
 from gpudsl.graph.graph import Graph, Operation
 from gpudsl.graph.primitives import (
     Assemble,
@@ -320,9 +326,12 @@ def _admits(group: FusionGroup, op: Operation, index: Index) -> bool:
         return not group.contractions
     if not isinstance(op, Contraction):
         return True
-    if len(group.grid) < 2 or group.axes[group.grid[-1]].unrolled:
+    if len(group.grid) <= op.has_rows or group.axes[group.grid[-1]].unrolled:
         return False
-    row, column = group.grid[-2:]
+    if isinstance(op, WindowedContraction):
+        is_whole = [x for x in index if x != ZERO] == list(map(Affine.of, group.grid))
+        return is_whole and squeezed(group.shape) == squeezed(op.shape) and not group.loops
+    row, column = group.grid[-2] if op.has_rows else None, group.grid[-1]
     if [outer.chain for outer in group.contractions.values()] == ["consumer"]:
         (column,) = group.contractions  # A producer's columns are its consumer's inner axis.
         if op.chain != "producer":
@@ -330,7 +339,7 @@ def _admits(group: FusionGroup, op: Operation, index: Index) -> bool:
     elif group.loops:
         return False
     moves = [axes_in(part) & {row, column} for part in (index[:-2], index[-2:-1], index[-1:])]
-    return moves == [set(), {row}, {column}]
+    return moves == [set(), {row} - {None}, {column}]
 
 
 def _free_dimensions(indices: Sequence[Index], bound: set[int]) -> list[int]:

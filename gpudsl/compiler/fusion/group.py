@@ -31,6 +31,7 @@ from gpudsl.compiler.lower.ops import (
     Reduction,
     ScalarArgument,
     UniqueScatter,
+    WindowedContraction,
 )
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.primitives import Assemble, Gather, Iota, Map, Reshape, Scatter, View
@@ -369,10 +370,19 @@ class FusionGroup:
 
     def _contract(self, element: Element, op: Contraction) -> list[Element]:
         left, right = self.steps[element.step_id].operands
-        axes, (inner,) = self._reduction_loops(element, self.steps[left].shape[-1:], op.chunk)
-        self.contractions[axes[0]] = op
         *batch, row, column = element.index[bool(op.chunk) :]
-        needs = [Element(left, (*batch, row, inner)), Element(right, (*batch, inner, column))]
+        if isinstance(op, WindowedContraction):
+            extents = [self.steps[left].shape[-1], *self.steps[right].shape[-2:]]
+            axes = self.loops[element.step_id] = self._add_axes(self.grid[-1], extents, [False] * 3)
+            inner, *source = (
+                Affine.of(x) if n > 1 else ZERO for x, n in zip(axes, extents, strict=True)
+            )
+            needs = [Element(left, (batch[-1], row, inner)), Element(right, (*batch, *source))]
+            self.contractions |= dict.fromkeys(axes, op)
+        else:
+            axes, (inner,) = self._reduction_loops(element, self.steps[left].shape[-1:], op.chunk)
+            needs = [Element(left, (*batch, row, inner)), Element(right, (*batch, inner, column))]
+            self.contractions[axes[0]] = op
         product = Synthetic(element.step_id, "product")
         self.definitions.append(Definition(element, k.Fold("sum", axes, op), [product]))
         self.definitions.append(Definition(product, k.Apply("multiply"), needs))

@@ -18,6 +18,7 @@ from gpudsl.compiler.fusion.kernel import (
     Within,
     Write,
 )
+from gpudsl.compiler.lower.ops import WindowedContraction
 
 
 def simplify_loops(kernel: Kernel) -> Kernel:
@@ -27,6 +28,8 @@ def simplify_loops(kernel: Kernel) -> Kernel:
 
 def coalesce(kernel: Kernel) -> Kernel:
     """An equal kernel in which axes that are contiguous for every access have become one."""
+    if any(map(_is_windowed, (op for op, _, _ in kernel.values))):
+        return kernel
     nests = [op.axes for op, _, _ in kernel.values if isinstance(op, Fold | Table)]
     # The emitter of a contraction needs its columns to stay an axis of their own.
     contracts = any(isinstance(op, Fold) and op.contraction for op, _, _ in kernel.values)
@@ -35,6 +38,11 @@ def coalesce(kernel: Kernel) -> Kernel:
             if _contiguous(kernel, outer, inner):
                 kernel = _coalesce(kernel, outer, inner)
     return kernel
+
+
+def _is_windowed(op: object) -> bool:
+    """Whether this is a convolution's fold, whose emitter needs each axis as it is."""
+    return isinstance(op, Fold) and isinstance(op.contraction, WindowedContraction)
 
 
 def _offsets(kernel: Kernel) -> Iterator[Affine]:
@@ -111,7 +119,7 @@ def unroll(kernel: Kernel) -> Kernel:
         depends.append(sorted(free.difference(op.axes) if isinstance(op, Fold) else free))
         copies.append({})
         for setting in settings(depends[value_id]):
-            if isinstance(op, Fold):
+            if isinstance(op, Fold) and not _is_windowed(op):
                 copy = fold(value_id, op.axes, setting)
             else:
                 fixed = (

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.lower.facts import squeezed
-from gpudsl.compiler.lower.ops import Contraction
+from gpudsl.compiler.lower.ops import Contraction, WindowedContraction
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.primitives import Broadcast, Map, Reduce, Reshape
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
@@ -26,16 +26,19 @@ def contract(rewriter: Rewriter, step: Step, op: Contraction) -> int:
 
 def sink_reshapes(graph: Graph) -> Graph:
     """Turns `f(reshape(product))` into `reshape(f(product))`, so that `f` fuses as an epilogue."""
-    if Contraction not in graph.op_types:
+    if graph.op_types.isdisjoint((Contraction, WindowedContraction)):
         return graph
     # In each body: contractions and elementwise work on them, each with itself before any reshape.
     unreshaped: dict[Rewriter, dict[int, int]] = defaultdict(dict)
+    convolved: set[tuple[Rewriter, int]] = set()  # Those of them that have a convolution's shape.
 
     def note_contraction(rewriter: Rewriter, step: Step) -> Replacement:
         assert isinstance(step.op, Contraction)
         result = rewriter.keep(step)
         if step.op.chain != "producer":
             unreshaped[rewriter][result] = result
+        if isinstance(step.op, WindowedContraction):
+            convolved.add((rewriter, result))
         return result
 
     def sink(rewriter: Rewriter, step: Step) -> Replacement:
@@ -49,12 +52,18 @@ def sink_reshapes(graph: Graph) -> Graph:
         early = tuple(
             known[x] if x in known else _rebroadcast(rewriter, x, target) for x in operands
         )
+        windowed = [rewriter.steps[x].shape for x in early if (rewriter, x) in convolved]
+        if windowed:  # Its positions are flat, so those of a residual must be too.
+            data = (x for x in early if not isinstance(rewriter.steps[x].op, Broadcast))
+            flat = {x: rewriter.reshape(x, windowed[0]) for x in data if rewriter.steps[x].shape}
+            early = tuple(flat.get(operand, operand) for operand in early)
         shapes = {rewriter.steps[operand].shape for operand in early} - {()}
-        if len(shapes) == 1 and squeezed(min(shapes)) != squeezed(shape):
+        if len(shapes) == 1 and (windowed or squeezed(min(shapes)) != squeezed(shape)):
             step = Step(op, early, min(shapes), dtype)
         epilogue = rewriter.keep(step)
         result = rewriter.reshape(epilogue, shape)
         known[epilogue] = known[result] = epilogue
+        convolved.update([(rewriter, epilogue)] if windowed and len(shapes) == 1 else [])
         return result
 
     rules = [Rule(Contraction, note_contraction), Rule(Map | Reshape, sink)]

@@ -1,7 +1,7 @@
 """The lowered operations: those that the compiler's passes make for fusion."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -81,6 +81,7 @@ class Contraction(LoweredOp):
         isolated: Whether it takes no prologue or epilogue, as a vendor's library does not.
         chain: For back-to-back fusion. A `consumer` computes each element of `left` just once,
             and one `producer` may run inside it to make them.
+        has_rows: False if `left` is one row. The grid then has no axis for `i`.
     """
 
     label: str = "sum"
@@ -88,12 +89,31 @@ class Contraction(LoweredOp):
     chunk: int | None = None
     isolated: bool = False
     chain: Literal["producer", "consumer"] | None = None
+    has_rows: bool = True
 
     def result_type(self, operands: Sequence[TensorType]) -> TensorType:
         ((*batch, rows, inner), dtype), (right, right_dtype) = operands
         require((*batch, inner, dtype) == (*right[:-1], right_dtype), "its operands do not fit")
         chunks = [ceil_div(inner, self.chunk)] if self.chunk else []
         return (*chunks, *batch, rows, right[-1]), dtype
+
+
+@dataclass(frozen=True, slots=True)
+class WindowedContraction(Contraction):
+    """A convolution: `result[n, g, o, p]` from `left[g, o, :]` and windows of `right[n, g, :, :]`.
+
+    Positions are flat. Only the specialist, from its own `geometry`, knows which of them meet.
+    The kernel's grid is exactly `shape`, and its fold has an axis for each `:`.
+    """
+
+    geometry: Hashable = None
+    shape: tuple[int, ...] = ()
+
+    def result_type(self, operands: Sequence[TensorType]) -> TensorType:
+        (left, dtype), (right, right_dtype) = operands
+        fits = (left[:2], right[:2], dtype) == (self.shape[1:3], self.shape[:2], right_dtype)
+        require(fits, "its operands do not fit")
+        return self.shape, dtype
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,8 +20,14 @@ LONGEST_PRODUCT = 1 << 16
 SplitK: TypeAlias = Callable[[int, int], int]
 
 
+NO_ROW = -1
+
+
 class Product(NamedTuple):
-    """Value `result` is the sum of `left * right` over `inner`. The last three are axes."""
+    """Value `result` is the sum of `left * right` over `inner`. The last three are axes.
+
+    A vector times a matrix has `NO_ROW`.
+    """
 
     result: int
     left: int
@@ -48,7 +54,8 @@ def lower_matmul(split_k: SplitK, rewriter: Rewriter, step: Step) -> int:
     """The rule for a claimed product that fuses with the work before and after it."""
     inner = rewriter.steps[step.operands[0]].shape[-1]
     chunk = min(split_k(math.prod(step.shape), inner), LONGEST_PRODUCT)
-    return contract(rewriter, step, Contraction(chunk=chunk if chunk < inner else None))
+    op = Contraction(chunk=chunk if chunk < inner else None, has_rows=step.shape[-2] > 1)
+    return contract(rewriter, step, op)
 
 
 def lower_library_matmul(rewriter: Rewriter, step: Step) -> int:
@@ -59,13 +66,15 @@ def lower_library_matmul(rewriter: Rewriter, step: Step) -> int:
 def find_product(kernel: k.Kernel) -> Product | None:
     """The contraction that the kernel is built around, if it has no other loop."""
     loops = [n for n, value in enumerate(kernel.values) if isinstance(value.op, k.Fold | k.Table)]
-    if len(loops) != 1 or len(kernel.grid) < 2:
+    if len(loops) != 1:
         return None
     op, (term,), _ = kernel.values[loops[0]]
     if not (isinstance(op, k.Fold) and op.contraction):
         return None
+    if len(kernel.grid) <= op.contraction.has_rows:
+        return None
     left, right = kernel.values[term].operands
-    row, column = kernel.grid[-2:]
+    row, column = kernel.grid[-2] if op.contraction.has_rows else NO_ROW, kernel.grid[-1]
     limit = kernel.axes[op.axes[0]].limit
     if limit and (limit.stride(row) or limit.stride(column)):
         return None

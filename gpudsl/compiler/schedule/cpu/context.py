@@ -37,13 +37,13 @@ class TaskContext(EmitterContext):
         self.processor = target.processor
         self._scratch: dict[Hashable, ir.Scratch] = {}
         self.scratch_bytes = 0  # In use now.
-        self._tasks, self.has_dead_code = 1, False
+        self.tasks, self.has_dead_code = 1, False
         self.ranges: dict[int, tuple[Term, Term]] = {}
         self.strips: dict[int, int] = {}  # For a long loop's axis, the positions between polls.
 
     def finish(self, emitter: str) -> ir.Routine:
         """The routine."""
-        routine = self.builder.finish(self._tasks, emitter)
+        routine = self.builder.finish(self.tasks, emitter)
         return routine._replace(body=prune(routine.body, set())) if self.has_dead_code else routine
 
     def partition(self, blocks: Mapping[int, int], batch: int = 1) -> None:
@@ -55,7 +55,7 @@ class TaskContext(EmitterContext):
             block = blocks.get(axis, min(batch, extent))
             if axis not in blocks:
                 batch //= block
-            self._tasks *= (partitions := ceil_div(extent, block))
+            self.tasks *= (partitions := ceil_div(extent, block))
             number = task
             if axis != self.kernel.grid[0]:
                 count = b.size(("blocks", axis), partitions)

@@ -7,6 +7,8 @@ and elementwise work on the product while its rows are still in cache.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from gpudsl.base.integers import ceil_div
@@ -15,20 +17,80 @@ from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget
-from gpudsl.compiler.schedule.cpu.tiles import TileContext, even_block
-from gpudsl.compiler.schedule.matmul import Product, find_product, strides
+from gpudsl.compiler.schedule.cpu.split_reductions import split_k
+from gpudsl.compiler.schedule.cpu.thin_products import MOST_ROWS, emit_thin
+from gpudsl.compiler.schedule.cpu.tiles import K_TILE, TileContext, even_block
+from gpudsl.compiler.schedule.cpu.triangles import (
+    is_symmetric,
+    mirrored,
+    needed_columns,
+    triangle_mask,
+)
+from gpudsl.compiler.schedule.interface import Specialist
+from gpudsl.compiler.schedule.matmul import (
+    Product,
+    claims_matmul,
+    find_product,
+    is_call,
+    lower_matmul,
+    strides,
+)
+from gpudsl.graph import node
+from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.node import Node
+from gpudsl.graph.rewrite import Rewriter
 
-_K_TILE = 256  # The terms of the inner axis that are packed at a time.
 _BLOCK_ROW_BYTES = 1 << 10  # So the packed right operand is 256 KiB.
 _BLOCK_ROWS = 600  # The rows of partial sums that fit in scratch beside it.
 _PREFETCH_ROWS = 4
+# A smaller matrix times a vector is left to general fusion, which can merge it with other work.
+_LEAST_STREAMED, _LEAST_STREAMED_SIDE = 1 << 17, 128
+_MOST_THIN_COLUMNS = 8  # A product with no more is transposed, so that it has few rows.
+_LEAST_UNSPLIT_COLUMNS = 512  # These are enough to share out, however few the rows.
 _TASKS_PER_THREAD = 4  # Few, since each one packs its operands again.
+
+
+def matmul_specialist(target: CpuTarget) -> Specialist[ir.Routine]:
+    """It takes what is worth tiling, and a vector's product with a large matrix."""
+    return Specialist(_claims, _lower, partial(emit_matmul, target=target))
+
+
+def _claims(graph: Graph, step: Step) -> bool:
+    if not is_call(step, "matmul") or step.dtype.itemsize < 4:
+        return claims_matmul(graph, step)
+    inner, longer = graph.steps[step.operands[0]].shape[-1], max(step.shape[-2:])
+    is_large = min(inner, longer) >= _LEAST_STREAMED_SIDE and inner * longer >= _LEAST_STREAMED
+    return is_large or claims_matmul(graph, step)
+
+
+def _lower(rewriter: Rewriter, step: Step) -> int:
+    *batch, rows, columns = step.shape
+    if columns <= _MOST_THIN_COLUMNS and rows >= _LEAST_STREAMED_SIDE:
+        swap = partial(_transposed, rewriter)
+        operands = tuple(map(swap, reversed(step.operands)))
+        return swap(
+            _lower(rewriter, step._replace(operands=operands, shape=(*batch, columns, rows)))
+        )
+    is_thin = rows <= MOST_ROWS and columns >= _LEAST_UNSPLIT_COLUMNS
+    product = lower_matmul((lambda _, length: length) if is_thin else split_k, rewriter, step)
+    return rewriter.expand(mirrored, product)[0] if is_symmetric(rewriter.steps, step) else product
+
+
+def _transposed(rewriter: Rewriter, matrices: int) -> int:
+    def swap(x: Node) -> list[Node]:
+        *batch, rows, columns = x.shape
+        if 1 in (rows, columns):
+            return [node.reshape(x, (*batch, columns, rows))]
+        return [node.transpose(x, (*range(len(batch)), len(batch) + 1, len(batch)))]
+
+    return rewriter.expand(swap, matrices)[0]
 
 
 def emit_matmul(kernel: k.Kernel, target: CpuTarget) -> ir.Routine | None:
     """The routine for a kernel built around one claimed product, or None to decline it."""
-    product = find_product(kernel)
-    return product and _Matmul(kernel, target, product).finish("matmul")
+    if (product := find_product(kernel)) is None:
+        return None
+    return emit_thin(kernel, target, product) or _Matmul(kernel, target, product).finish("matmul")
 
 
 class _Matmul(TileContext):
@@ -37,15 +99,16 @@ class _Matmul(TileContext):
     def __init__(self, kernel: k.Kernel, target: CpuTarget, product: Product) -> None:
         super().__init__(kernel, target, kernel.values[product.result].dtype)
         self.result, self.left, self.right, self.row, self.column, self.inner = product
+        self.triangle = triangle_mask(kernel, self.result)
 
         height, width, batch = self.choose_blocks(self.processor.threads)
         self.partition({self.row: height, self.column: width}, batch)
-        one_k_tile = kernel.axes[self.inner].extent <= _K_TILE  # Then no partial sums are kept.
-        self.row_pitch, self.term_pitch = _K_TILE, 1
+        one_k_tile = kernel.axes[self.inner].extent <= K_TILE  # Then no partial sums are kept.
+        self.row_pitch, self.term_pitch = K_TILE, 1
         if self.is_more_contiguous(self.left, self.row, self.inner):
             self.row_pitch, self.term_pitch = 1, 1 << (self.tile_rows - 1).bit_length()
-        self.rows = self.array("rows", max(self.tile_rows, self.term_pitch) * _K_TILE)
-        self.panels = self.array("panels", _K_TILE * width)
+        self.rows = self.array("rows", max(self.tile_rows, self.term_pitch) * K_TILE)
+        self.panels = self.array("panels", K_TILE * width)
         self.sums = self.array("sums", (self.tile_rows if one_k_tile else height) * width)
         self.sums_row = self.builder.size("sums row", width)
         self.sums_advance = self.builder.size("sums advance", 0 if one_k_tile else width)
@@ -60,7 +123,7 @@ class _Matmul(TileContext):
         most = _TASKS_PER_THREAD * threads if threads > 1 else 1
         wanted = min(most, count * cost // LEAST_TASK_COST)
         # How many blocks there are down the rows of the result, and across its columns.
-        down = ceil_div(rows, _BLOCK_ROWS) if inner > _K_TILE else 1
+        down = ceil_div(rows, _BLOCK_ROWS) if inner > K_TILE else 1
         across = ceil_div(columns * self.dtype.itemsize, _BLOCK_ROW_BYTES)
         while (tasks := count * down * across) < wanted or (wanted > 1 and tasks % threads):
             if rows // down >= max(columns // across, 2 * self.tile_rows):
@@ -77,23 +140,37 @@ class _Matmul(TileContext):
         b = self.builder
         top, bottom = self.ranges[self.row]
         depth = self.extent(self.inner)
-        with b.loop(0, depth, _K_TILE) as start:
-            stop = (start + _K_TILE).apply("min", depth)
-            self.pack_panels(start, stop)
+        with b.loop(0, depth, K_TILE) as start:
+            stop = (start + K_TILE).apply("min", depth)
+            with self.needed(top, bottom):
+                self.pack_panels(start, stop)
             with b.loop(top, bottom, self.tile_rows) as first:
                 count = (bottom - first).apply("min", self.tile_rows)
                 sums = (first - top) * self.sums_advance
-                self.pack_rows(first, count, start, stop)
-                self.multiply(sums, start, stop)
+                with self.needed(first, first + count) as columns:
+                    self.pack_rows(first, count, start, stop)
+                    self.multiply(first, sums, start, stop, columns)
                 with b.when(stop == depth):
                     self.finish_rows(sums, first, count)
                 b.emit(ir.Poll())
+
+    @contextmanager
+    def needed(self, top: Term, bottom: Term) -> Iterator[tuple[Term, Term]]:
+        """The task's columns that those rows need, from its first. With none, it skips a block."""
+        (left, right), rows = self.ranges[self.column], (top, bottom - 1)
+        found = self.triangle and needed_columns(self, self.triangle, self.row, self.column, rows)
+        if not found:
+            yield self.builder.literal(0), right - left
+            return
+        low, high = (end.apply("max", left).apply("min", right) - left for end in found)
+        with self.builder.when(low < high):
+            yield low & -self.tile_lanes, high
 
     def pack_panels(self, start: Term, stop: Term) -> None:
         left, right = self.ranges[self.column]
 
         def element() -> None:
-            panel = (self.index[self.column] - left) * _K_TILE
+            panel = (self.index[self.column] - left) * K_TILE
             offset = panel + (self.index[self.inner] - start) * self.tile_lanes
             self.pack(self.panels, offset, self.right)
             for source in backward_slice(self.kernel, [self.right]):
@@ -101,12 +178,12 @@ class _Matmul(TileContext):
 
         def transposed(column: Term, term: Term) -> ir.Access:
             panel, within = column & -self.tile_lanes, column & self.tile_lanes - 1
-            offset = panel * _K_TILE + within + term * self.tile_lanes
+            offset = panel * K_TILE + within + term * self.tile_lanes
             return self.builder.access(self.panels, offset)
 
         if self.is_more_contiguous(self.right, self.inner, self.column):
             spans = (self.column, left, right), (self.inner, start, stop)
-            self.transpose(self.right, *spans, _K_TILE, transposed, multiple=self.tile_lanes)
+            self.transpose(self.right, *spans, K_TILE, transposed, multiple=self.tile_lanes)
         else:
             with self.builder.loop(start, stop) as self.index[self.inner]:
                 self.vector_loop(self.column, left, right, self.tile_lanes, element)
@@ -116,40 +193,38 @@ class _Matmul(TileContext):
         return 0 < strides(self.kernel, value_id, axis) < strides(self.kernel, value_id, other)
 
     def pack_rows(self, first: Term, count: Term, start: Term, stop: Term) -> None:
-        """Packs rows of the left operand, and prefetches the rows that come next."""
-        b = self.builder
+        """Packs rows of the left operand, along whichever axis it is contiguous in."""
+        if self.row_pitch > 1:
+            self.pack_left(
+                self.rows, self.left, (self.row, first, count), (self.inner, start, stop)
+            )
+            return
 
-        def element(row: Term) -> None:
-            offset = row * self.row_pitch + (self.index[self.inner] - start) * self.term_pitch
-            self.pack(self.rows, offset, self.left)
+        def element() -> None:
+            self.pack(self.rows, (self.index[self.inner] - start) * self.term_pitch, self.left)
             for source in backward_slice(self.kernel, [self.left]):
                 self.prefetch(source, self.row, self.tile_rows + self.term_pitch - 1)
 
-        if self.row_pitch == 1:
-            with b.loop(start, stop) as self.index[self.inner]:
-                rows = partial(element, b.literal(0))
-                self.tail(self.row, first, first + count, self.term_pitch, rows)
-            return
-        with b.loop(0, self.tile_rows) as row:
-            self.index[self.row] = first + row.apply("min", count - 1)  # Padding repeats a row.
-            self.vector_loop(self.inner, start, stop, self.tile_lanes, partial(element, row))
+        with self.builder.loop(start, stop) as self.index[self.inner]:
+            self.tail(self.row, first, first + count, self.term_pitch, element)
 
-    def multiply(self, sums: Term, start: Term, stop: Term) -> None:
-        b, lanes, (left, right) = self.builder, self.tile_lanes, self.ranges[self.column]
-        row_pitch, term_pitch = self.row_pitch, self.term_pitch
-        with b.loop(0, right - left, lanes) as column:
+    def multiply(
+        self, first: Term, sums: Term, start: Term, stop: Term, columns: tuple[Term, Term]
+    ) -> None:
+        lanes, row_pitch, term_pitch = self.tile_lanes, self.row_pitch, self.term_pitch
+
+        def panel(term: Term) -> Term:
+            self.prefetch_left(self.left, (self.row, first), (self.inner, start), term)
+            return self.get(self.panels, column * K_TILE + term * lanes)
+
+        with self.builder.loop(*columns, lanes) as column:
             tile = self.product(
                 stop - start,
                 lambda row, term: self.get(self.rows, term * term_pitch + row * row_pitch, 1),
-                lambda term: self.get(self.panels, column * _K_TILE + term * lanes),
+                panel,
             )
-            offsets = [sums + self.sums_row * row + column for row in range(len(tile))]
-            with b.when(start == 0):
-                for offset, total in zip(offsets, tile, strict=True):
-                    self.put(self.sums, offset, total)
-            with b.when(start > 0):
-                for offset, total in zip(offsets, tile, strict=True):
-                    self.put(self.sums, offset, total + self.get(self.sums, offset))
+            places = [(sums + self.sums_row * row + column, x) for row, x in enumerate(tile)]
+            self.accumulate_tile(self.sums, places, start)
 
     def finish_rows(self, sums: Term, first: Term, count: Term) -> None:
         b, (left, right) = self.builder, self.ranges[self.column]

@@ -35,7 +35,7 @@ def active_range(context: EmitterContext, loop: Loop) -> tuple[Term, Term] | Non
     if len(masks) != 1 or (mask := masks.pop()) is None:
         return None
     inner = {nested.axis for nested in loop.walk()} - {loop.axis}
-    ranges = list(_ranges(context, _slopes(context, loop.axis, inner), *mask))
+    ranges = list(mask_ranges(context, _slopes(context, loop.axis, inner), *mask))
     if not ranges:
         return None
     start, stop = ranges[0]
@@ -77,7 +77,7 @@ def _fold_mask(context: EmitterContext, value_id: int) -> tuple[int, bool] | Non
     return None
 
 
-def _ranges(
+def mask_ranges(
     context: EmitterContext, slopes: Slopes, mask: int, wanted: bool, depth: int = 0
 ) -> Iterator[tuple[Term, Term]]:
     """Ranges that each include every position where `mask` is `wanted`."""
@@ -86,21 +86,21 @@ def _ranges(
     if mask not in slopes.varying:
         yield zero, context.terms[mask].select(*((far, zero) if wanted else (zero, far)))
     elif depth < _DEEPEST and op == k.Apply("bitwise_invert"):
-        yield from _ranges(context, slopes, operands[0], not wanted, depth + 1)
+        yield from mask_ranges(context, slopes, operands[0], not wanted, depth + 1)
     elif depth < _DEEPEST and op == k.Apply("bitwise_and" if wanted else "bitwise_or"):
         for operand in operands:
-            yield from _ranges(context, slopes, operand, wanted, depth + 1)
+            yield from mask_ranges(context, slopes, operand, wanted, depth + 1)
     elif depth < _DEEPEST and op in _CONNECTIVES and not slopes.varying.issuperset(operands):
         fixed, moving = sorted(operands, key=slopes.varying.__contains__)
         is_everywhere = context.terms[fixed] ^ (not wanted)
-        for start, stop in _ranges(context, slopes, moving, wanted, depth + 1):
+        for start, stop in mask_ranges(context, slopes, moving, wanted, depth + 1):
             yield is_everywhere.select(zero, start), is_everywhere.select(far, stop)
     elif op == k.Lookup(Affine.of(slopes.axis)):
         table, (element,), _ = values[operands[0]]
         assert isinstance(table, k.Table)
         if len(table.axes) == 1:
             along_table = _slopes(context, table.axes[0], {slopes.axis, *slopes.inner})
-            yield from _ranges(context, along_table, element, wanted, depth)
+            yield from mask_ranges(context, along_table, element, wanted, depth)
     elif mask in slopes.tests:
         head = Segment(context, slopes, zero)
         starts_wanted, length = head.holds(mask) ^ (not wanted), head.length()

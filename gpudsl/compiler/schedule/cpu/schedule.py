@@ -10,13 +10,13 @@ from gpudsl.compiler.lower.sorts import MergeRuns, RadixPass
 from gpudsl.compiler.schedule.attention import attention_specialists
 from gpudsl.compiler.schedule.cpu.attention import HEADS, emit_attention
 from gpudsl.compiler.schedule.cpu.context import CpuTarget
+from gpudsl.compiler.schedule.cpu.convolution import convolution_specialist
 from gpudsl.compiler.schedule.cpu.general import emit_blocked, emit_general
 from gpudsl.compiler.schedule.cpu.loop_kernels import emit_loop
-from gpudsl.compiler.schedule.cpu.matmul import emit_matmul
+from gpudsl.compiler.schedule.cpu.matmul import matmul_specialist
 from gpudsl.compiler.schedule.cpu.sorts import emit_merge, emit_radix
-from gpudsl.compiler.schedule.cpu.split_reductions import choose_chunk, split_k
-from gpudsl.compiler.schedule.interface import Schedule, Specialist
-from gpudsl.compiler.schedule.matmul import claims_matmul, lower_matmul
+from gpudsl.compiler.schedule.cpu.split_reductions import choose_chunk
+from gpudsl.compiler.schedule.interface import Schedule
 
 
 def cpu_schedule(processor: Processor, *, fast_math: bool, debug: bool) -> Schedule[Routine]:
@@ -24,7 +24,6 @@ def cpu_schedule(processor: Processor, *, fast_math: bool, debug: bool) -> Sched
     target = CpuTarget(processor, fast_math)
     limits = Limits(tile_bytes=processor.tile_bytes, prints=debug, fast_math=fast_math)
     attention = attention_specialists(HEADS, partial(emit_attention, target=target))
-    emit = partial(emit_matmul, target=target)
     return Schedule(
         limits,
         partial(choose_chunk, limits=limits),
@@ -35,5 +34,5 @@ def cpu_schedule(processor: Processor, *, fast_math: bool, debug: bool) -> Sched
             MergeRuns: partial(emit_merge, target=target),
             RadixPass: partial(emit_radix, target=target),
         },
-        (*attention, Specialist(claims_matmul, partial(lower_matmul, split_k), emit)),
+        (*attention, convolution_specialist(target), matmul_specialist(target)),
     )

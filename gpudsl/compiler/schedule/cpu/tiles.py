@@ -1,14 +1,16 @@
-"""The register-tiled micro-kernel and operand packing that CPU matmul and attention share."""
+"""The register-tiled micro-kernel and operand packing that the CPU's specialists share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from gpudsl.base.dtypes import DType
-from gpudsl.base.integers import ceil_div
-from gpudsl.compiler.fusion.kernel import Kernel
+from gpudsl.base.integers import ceil_div, next_power_of_two
+from gpudsl.compiler.fusion.kernel import Kernel, Read
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
+from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.cpu.context import CpuTarget, TaskContext
 
+K_TILE = 256  # The terms of the inner axis that are packed at a time.
 _TILE_VECTORS, _MOST_TILE_ROWS = 2, 12  # The registers in a row of the tile, and its rows.
 
 
@@ -52,10 +54,65 @@ class TileContext(TaskContext):
         self, depth: Term, factor: Callable[[int, Term], Term], panel: Callable[[Term], Term]
     ) -> list[Term]:
         """The micro-kernel: each row's sum of `factor(row, i) * panel(i)`, for `i < depth`."""
-        zero = self.builder.literal(0, self.dtype, self.tile_lanes)
-        tile = [Accumulator(zero) for _ in range(self.tile_rows)]
+        tile = self.wide_product(depth, factor, lambda term: [panel(term)], 1, self.tile_lanes)
+        return [total for (total,) in tile]
+
+    def wide_product(
+        self,
+        depth: Term,
+        factor: Callable[[int, Term], Term],
+        panel: Callable[[Term], list[Term]],
+        count: int,
+        lanes: int | None = None,
+    ) -> list[list[Term]]:
+        """The same for a panel of `count` vectors, which by default are one register each."""
+        zero = self.builder.literal(0, self.dtype, lanes or self.width)
+        tile = [[Accumulator(zero) for _ in range(count)] for _ in range(self.tile_rows)]
         with self.builder.loop(0, depth) as term:
-            vector = panel(term)
-            for row, total in enumerate(tile):
-                total.set(factor(row, term).mad(vector, total.get()))
-        return [total.get() for total in tile]
+            vectors = panel(term)
+            for row, totals in enumerate(tile):
+                scalar = factor(row, term)
+                for vector, total in zip(vectors, totals, strict=True):
+                    total.set(scalar.mad(vector, total.get()))
+        return [[total.get() for total in totals] for totals in tile]
+
+    def accumulate_tile(
+        self, sums: ir.Scratch, tile: Sequence[tuple[Term, Term]], start: Term
+    ) -> None:
+        """Adds each vector to `sums` at its offset. The K-tile whose `start` is 0 stores it."""
+        with self.builder.when(start == 0):
+            for offset, total in tile:
+                self.put(sums, offset, total)
+        with self.builder.when(start > 0):
+            for offset, total in tile:
+                self.put(sums, offset, total + self.get(sums, offset, total.lanes))
+
+    def pack_left(
+        self,
+        memory: ir.Scratch,
+        value_id: int,
+        rows: tuple[int, Term, Term],
+        terms: tuple[int, Term, Term],
+    ) -> None:
+        """Packs `rows` (an axis, first and count) by `terms` (an axis, start and stop)."""
+        (row_axis, first, count), (inner, start, stop) = rows, terms
+
+        def element() -> None:
+            self.pack(memory, row * K_TILE + (self.index[inner] - start), value_id)
+
+        with self.builder.loop(0, self.tile_rows) as row:
+            self.index[row_axis] = first + row.apply("min", count - 1)  # Padding repeats a row.
+            self.vector_loop(inner, start, stop, self.tile_lanes, element)
+
+    def prefetch_left(
+        self, value_id: int, rows: tuple[int, Term], terms: tuple[int, Term], term: Term
+    ) -> None:
+        """In step `term` of the micro-kernel, prefetches one line of the next tile's rows."""
+        height = next_power_of_two(self.tile_rows)
+        self.index[rows[0]] = rows[1] + self.tile_rows + (term & height - 1)
+        self.index[terms[0]] = terms[1] + (term & -height)
+        for source in backward_slice(self.kernel, [value_id]):
+            op, _, dtype = self.kernel.values[source]
+            if isinstance(op, Read) and op.offset.stride(terms[0]) == 1:
+                access, _ = self.buffer_access(op.buffer, op.offset, dtype)
+                self.builder.emit(ir.Prefetch(access, dtype))

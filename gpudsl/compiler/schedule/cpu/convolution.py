@@ -1,0 +1,304 @@
+"""The CPU's convolution specialist: an implicit GEMM, which stores no windows.
+
+The rows of the product are output channels, and its columns are positions. For each K-tile a task
+packs a few channels of the input, as convolution_layout.py describes. The micro-kernel then loads
+each term's vectors at an offset from a table.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from gpudsl.base.dtypes import I32, I64
+from gpudsl.base.integers import ceil_div, next_power_of_two
+from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.hardware import TINY, Processor
+from gpudsl.compiler.loops import ir
+from gpudsl.compiler.loops.builder import Term
+from gpudsl.compiler.lower.ops import WindowedContraction
+from gpudsl.compiler.schedule.context import Vector
+from gpudsl.compiler.schedule.cpu.context import CpuTarget
+from gpudsl.compiler.schedule.cpu.convolution_layout import Geometry, Sweep, choose_layout
+from gpudsl.compiler.schedule.cpu.tiles import K_TILE, TileContext
+from gpudsl.compiler.schedule.interface import Specialist
+from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, is_call
+from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.primitives import Call
+from gpudsl.graph.rewrite import Rewriter
+
+
+def convolution_specialist(target: CpuTarget) -> Specialist[ir.Routine]:
+    """It takes convolutions with more than a few output channels in each group."""
+    return Specialist(partial(_claims, target.processor), _lower, partial(_emit, target))
+
+
+def _geometry(steps: Sequence[Step], step: Step) -> Geometry:
+    assert isinstance(step.op, Call)
+    (batch, groups, channels, *lengths), (_, outputs, _, *window) = (
+        steps[x].shape for x in step.operands
+    )
+    given: dict[str, Any] = dict(step.op.attributes)
+    options = (given[name] for name in ("strides", "dilations", "before"))
+    sweeps: list[Sweep] = []
+    for sweep in map(Sweep, lengths, step.shape[3:], window, *options):
+        if sweeps and sweep.is_pointwise and sweeps[-1].is_pointwise:
+            length = sweeps.pop().length * sweep.length
+            sweep = sweep._replace(length=length, results=length)
+        sweeps.append(sweep)
+    return Geometry(batch, groups, outputs, channels, tuple(sweeps))
+
+
+def _claims(processor: Processor, graph: Graph, step: Step) -> bool:
+    if not (is_call(step, "convolution") and all(graph.steps[x].nbytes for x in step.operands)):
+        return False
+    geometry = _geometry(graph.steps, step)
+    return (
+        min(geometry.outputs, math.prod(step.shape[3:])) > TINY
+        and geometry.channels * geometry.taps <= LONGEST_PRODUCT
+        and step.dtype.itemsize >= 4
+        and choose_layout(geometry, step.dtype.itemsize, processor) is not None
+    )
+
+
+def _lower(rewriter: Rewriter, step: Step) -> int:
+    (x, w), geometry = step.operands, _geometry(rewriter.steps, step)
+    batch, groups, outputs, channels, _ = geometry
+    w = rewriter.reshape(w, (groups, outputs, channels * geometry.taps))
+    x = rewriter.reshape(x, (batch, groups, channels, math.prod(rewriter.steps[x].shape[3:])))
+    shape = (*step.shape[:3], math.prod(step.shape[3:]))
+    op = WindowedContraction("convolution", geometry=geometry, shape=shape)
+    return rewriter.reshape(rewriter.add(op, [w, x], shape, step.dtype), step.shape)
+
+
+def _emit(target: CpuTarget, kernel: k.Kernel) -> ir.Routine | None:
+    for value_id, (op, _, _) in enumerate(kernel.values):
+        if isinstance(op, k.Fold) and isinstance(op.contraction, WindowedContraction):
+            return _Convolution(kernel, target, value_id).finish("convolution")
+    return None
+
+
+class _Convolution(TileContext):
+    """Scratch holds the packed input in `planes`, the terms' `offsets` there, and `sums`."""
+
+    def __init__(self, kernel: k.Kernel, target: CpuTarget, result: int) -> None:
+        fold, (product,), dtype = kernel.values[result]
+        assert isinstance(fold, k.Fold)
+        assert isinstance(fold.contraction, WindowedContraction)
+        geometry = fold.contraction.geometry
+        assert isinstance(geometry, Geometry)
+        layout = choose_layout(geometry, dtype.itemsize, target.processor)
+        assert layout is not None
+        super().__init__(kernel, target, dtype)
+        self.geometry, self.layout, self.result, b = geometry, layout, result, self.builder
+        self.weight, self.input = kernel.values[product].operands
+        self.inner, self.channel, self.source = fold.axes
+        *_, self.row, self.column = kernel.grid
+        self.image = kernel.grid[0] if geometry.batch > 1 else None
+        self.tile_rows, self.span = layout.rows, layout.vectors * self.width
+
+        depth, channels = geometry.k_tile()
+        # A packed vector may pass the end. An odd length spreads planes over the cache's sets.
+        plane = (ceil_div(layout.positions + layout.halo, self.width) + 1 | 1) * self.width
+        channel = plane * math.prod(x.number for x in layout.planes)
+        self.plane, self.channel_pitch = b.size("plane", plane), b.size("channel", channel)
+        self.pitch = b.size("sums pitch", layout.positions + self.width)
+        self.planes = self.array("planes", channels * channel)
+        self.rows = self.array("rows", self.tile_rows * K_TILE)
+        self.offsets = self.scratch("offsets", K_TILE * I32.itemsize)
+        terms = geometry.channels * geometry.taps
+        kept = layout.outputs if terms > depth else self.tile_rows
+        self.sums = self.array("sums", kept * (layout.positions + self.width))
+        self.advance = b.size("sums advance", layout.positions + self.width if terms > depth else 0)
+        self.locate_task()
+        with b.loop(0, b.size("planes", channels * channel), self.width) as offset:
+            self.put(self.planes, offset, b.literal(0, dtype, self.width))
+        self.block(b.size("depth", depth))
+
+    def locate_task(self) -> None:
+        """Sets the group, the channels from `top` to `bottom`, and positions `left` to `right`."""
+        b, layout, geometry = self.builder, self.layout, self.geometry
+        downs, acrosses = (
+            ceil_div(geometry.outputs, layout.outputs),
+            ceil_div(layout.total, layout.positions),
+        )
+        self.tasks = geometry.groups * downs * acrosses
+        task, down, across = (
+            b.let("task", (), I64, 1),
+            b.size("downs", downs),
+            b.size("acrosses", acrosses),
+        )
+        height, width = b.size("outputs", layout.outputs), b.size("positions", layout.positions)
+        self.top, self.left = task % down * height, task / down % across * width
+        self.bottom = (self.top + height).apply("min", self.extent(self.row))
+        self.right = (self.left + width).apply("min", b.size("total", layout.total))
+        if geometry.groups > 1:
+            self.index[self.kernel.grid[-3]] = task / down / across
+
+    def block(self, depth: Term) -> None:
+        b, terms = self.builder, self.extent(self.inner)
+        taps = b.size("taps", self.geometry.taps)
+        with b.loop(0, terms, depth) as start:
+            stop = (start + depth).apply("min", terms)
+            with b.when((start == 0) | (taps > depth)):
+                self.tabulate_offsets(start % taps, stop - start)
+            self.pack_input(start / taps, (stop - 1) / taps + 1)
+            with b.loop(self.top, self.bottom, self.tile_rows) as first:
+                count = (self.bottom - first).apply("min", self.tile_rows)
+                sums = (first - self.top) * self.advance
+                self.pack_left(
+                    self.rows, self.weight, (self.row, first, count), (self.inner, start, stop)
+                )
+                self.multiply(first, sums, start, stop)
+                with b.when(stop == terms):
+                    self.finish_rows(sums, first, count)
+                b.emit(ir.Poll())
+
+    def sizes(self, name: str, axis: int) -> Term:
+        """A field of an axis's `Sweep` or `Planes`."""
+        sweep, planes = self.geometry.sweeps[axis], self.layout.planes[axis]
+        return self.builder.size((name, axis), {**sweep._asdict(), **planes._asdict()}[name])
+
+    def tabulate_offsets(self, first: Term, count: Term) -> None:
+        b = self.builder
+        with b.loop(0, count) as term:
+            rest, offset, area, plane = first + term, b.literal(0), b.literal(1), self.plane
+            for axis in reversed(range(len(self.geometry.sweeps))):
+                size = partial(self.sizes, axis=axis)
+                reach, rest = rest % size("taps") * size("dilation"), rest / size("taps")
+                offset += (
+                    reach % size("period") / size("step") * plane + reach / size("period") * area
+                )
+                area, plane = area * size("pitch"), plane * size("number")
+            b.store(b.access(self.offsets, term), (offset + rest * self.channel_pitch).convert(I32))
+
+    @contextmanager
+    def lines(
+        self, pitches: Sequence[Term], stop: Term
+    ) -> Iterator[tuple[list[Term], Term, Term, Term]]:
+        """Loops over the lines of a flat space with these `pitches`, from `left` to `stop`.
+
+        It gives the coordinates of each, how far it starts past `left`, and its range.
+        """
+        *outer, pitch = pitches
+        with self.builder.loop(self.left / pitch, (stop - 1) / pitch + 1) as line:
+            rest, coordinates = line, list[Term]()
+            for extent in reversed(outer):
+                rest, coordinates = rest / extent, [rest % extent, *coordinates]
+            if self.image is not None:
+                self.index[self.image] = rest
+            origin = line * pitch - self.left
+            yield (
+                coordinates,
+                origin,
+                (-origin).apply("max", 0),
+                (stop - line * pitch).apply("min", pitch),
+            )
+
+    def pack_input(self, first: Term, stop: Term) -> None:
+        """Copies those channels. What is not written is padding, and stays zero."""
+        b, rank = self.builder, len(self.geometry.sweeps)
+        last, stride = partial(self.sizes, axis=rank - 1), self.geometry.sweeps[-1].stride
+        pitches = [self.sizes("pitch", axis) for axis in range(rank)]
+        counts = [self.sizes("number", axis) for axis in range(rank)]
+        with b.loop(0, math.prod(counts[1:], start=counts[0])) as plane:
+            rest, starts = plane, list[Term]()
+            for axis in reversed(range(rank)):
+                start = rest % counts[axis] * self.sizes("step", axis) - self.sizes("before", axis)
+                rest, starts = rest / counts[axis], [start, *starts]
+            lowest = ((-starts[-1]).apply("max", 0) + (stride - 1)) / stride
+            highest = ((last("length") - starts[-1]).apply("max", 0) + (stride - 1)) / stride
+            end = self.right + b.size("halo", self.layout.halo)
+            with self.lines(pitches, end) as (coordinates, origin, low, high):
+                low, high, source = (
+                    low.apply("max", lowest),
+                    high.apply("min", highest),
+                    b.literal(0),
+                )
+                for axis, coordinate in enumerate(coordinates):
+                    length = self.sizes("length", axis)
+                    position = coordinate * self.sizes("stride", axis) + starts[axis]
+                    high = ((position >= 0) & (position < length)).select(high, low)
+                    source = source * length + position
+                source = source * last("length") + starts[-1]
+                with b.when(low < high), b.loop(first, stop) as self.index[self.channel]:
+                    target = (self.index[self.channel] - first) * self.channel_pitch
+                    self.pack_line(target + plane * self.plane + origin, source, low, high)
+
+    def pack_line(self, target: Term, source: Term, low: Term, high: Term) -> None:
+        """Copies `source + x * stride` to `target + x`. Zeros may run on past `high`."""
+        b, stride, width = self.builder, self.geometry.sweeps[-1].stride, self.width
+        is_dense = stride <= TINY  # Whole vectors are loaded, and the phase is picked from them.
+        lanes = width * next_power_of_two(stride) if is_dense else width
+
+        def copy(x: Term, count: Term | None) -> None:
+            self.index[self.source] = source + x * stride
+            if is_dense and stride > 1:
+                count = (b.literal(width) if count is None else count) * stride - (stride - 1)
+            self.vector = Vector(self.source, lanes, count, 1 if is_dense else stride)
+            self.compute([self.input])
+            vector = self.zero_inactive(self.terms[self.input].splat(lanes))
+            picked = (
+                vector.permute(vector, range(0, width * stride, stride))
+                if lanes > width
+                else vector
+            )
+            self.put(self.planes, target + x, picked)
+            self.vector = None
+
+        end = self.vector_end(low, high, width)
+        with b.loop(low, end, width) as x:
+            copy(x, None)
+        with b.when(end < high):
+            copy(b.pin(end), high - end)
+
+    def multiply(self, first: Term, sums: Term, start: Term, stop: Term) -> None:
+        b, vectors = self.builder, range(self.layout.vectors)
+
+        def panel(term: Term) -> list[Term]:
+            self.prefetch_left(self.weight, (self.row, first), (self.inner, start), term)
+            offset = b.load(b.access(self.offsets, term), I32, 1).convert(I64) + column
+            return [self.get(self.planes, offset + n * self.width, self.width) for n in vectors]
+
+        with b.loop(0, self.right - self.left, self.span) as column:
+            tile = self.wide_product(
+                stop - start,
+                lambda row, term: self.get(self.rows, term + row * K_TILE, 1),
+                panel,
+                len(vectors),
+            )
+            places = [
+                (sums + self.pitch * row + column + n * self.width, total)
+                for row, totals in enumerate(tile)
+                for n, total in enumerate(totals)
+            ]
+            self.accumulate_tile(self.sums, places, start)
+
+    def finish_rows(self, sums: Term, first: Term, count: Term) -> None:
+        """Runs the epilogue on each stretch of real results."""
+        b, spans = self.builder, [(1, 1)]
+        for sweep, planes in reversed(
+            list(zip(self.geometry.sweeps, self.layout.planes, strict=True))
+        ):
+            (flat, real), *others = spans
+            is_dense = flat == real and not others  # Then its lines make one longer line.
+            merged = [(flat * planes.pitch, real * sweep.results)]
+            spans = merged if is_dense else [(planes.pitch, sweep.results), *spans]
+        spans = [(1, 1)] * (len(self.geometry.sweeps) - len(spans)) + spans
+        pitches = [b.size(("flat pitch", n), pitch) for n, (pitch, _) in enumerate(spans)]
+        *outer, length = (b.size(("flat results", n), x) for n, (_, x) in enumerate(spans))
+        with self.lines(pitches, self.right) as (coordinates, origin, low, high):
+            high, line = high.apply("min", length), b.literal(0)
+            for coordinate, results in zip(coordinates, outer, strict=True):
+                high, line = (coordinate < results).select(high, low), line * results + coordinate
+            start = line * length
+            with b.when(low < high), b.loop(0, count) as row:
+                self.index[self.row] = first + row
+                offset = sums + row * self.pitch + origin - start
+
+                def element() -> None:
+                    total = self.get(self.sums, offset + self.index[self.column], self.width)
+                    self.epilogue(self.result, total)
+
+                self.vector_loop(self.column, start + low, start + high, self.width, element)

@@ -1,0 +1,146 @@
+"""How the CPU's convolution lays out its input in scratch, and cuts its work into tasks.
+
+A task copies a part of each channel into *planes*, with the padding as zeros. The planes and the
+result share one flat, row-major numbering of positions. So each tap of the window is a constant
+offset, and a vector may run on from the end of one line of the image into the next.
+
+Along each axis, taps either *share* planes, one for each phase of the stride, or have one each.
+Sharing copies less, but adds a halo to the axis, whose positions are computed and thrown away.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from gpudsl.base.integers import ceil_div
+from gpudsl.compiler.hardware import Processor
+from gpudsl.compiler.schedule.cpu.tiles import K_TILE, even_block
+
+_PLANES_BYTES, _SUMS_BYTES = 320 << 10, 256 << 10  # Together they stay in L2.
+_MOST_POSITIONS = 1536  # Of one task.
+# In cycles: to copy a vector, to start on a line, to start on a task, and to wake a thread.
+_COPY, _LINE, _TASK, _THREAD = 2.5, 5, 2000, 10_000
+_IMBALANCE = 0.3  # The share of one task's time for which other threads are expected to wait.
+
+
+class Sweep(NamedTuple):
+    """An axis of a convolution. Tap `t` of result `y` reads `y*stride + t*dilation - before`."""
+
+    length: int
+    results: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each result reads just its own position."""
+        return (self.taps, self.stride, self.before, self.length) == (1, 1, 0, self.results)
+
+
+class Geometry(NamedTuple):
+    """The sizes of a convolution. `outputs` and `channels` are those of one group."""
+
+    batch: int
+    groups: int
+    outputs: int
+    channels: int
+    sweeps: tuple[Sweep, ...]
+
+    @property
+    def taps(self) -> int:
+        """The elements of a window."""
+        return math.prod(sweep.taps for sweep in self.sweeps)
+
+    def k_tile(self) -> tuple[int, int]:
+        """The terms in a K-tile, and the most channels that those are from."""
+        if self.taps > K_TILE:
+            return K_TILE, min(2, self.channels)
+        channels = ceil_div(self.channels, ceil_div(self.channels, K_TILE // self.taps))
+        return channels * self.taps, channels
+
+
+class Planes(NamedTuple):
+    """Along one axis: `number` planes, which start `step` apart in the input and are `pitch` long.
+
+    The tap at `u` past the window's start is in plane `u % period // step`, `u // period` further.
+    """
+
+    number: int
+    step: int
+    period: int
+    pitch: int
+
+
+class Layout(NamedTuple):
+    """A task has `outputs` channels of the result, at `positions` of the `total` flat ones.
+
+    It reads `halo` more. The register tile has `rows` channels, by so many `vectors` of positions.
+    """
+
+    planes: tuple[Planes, ...]
+    total: int
+    halo: int
+    rows: int
+    vectors: int
+    outputs: int
+    positions: int
+
+
+@lru_cache(maxsize=256)
+def choose_layout(geometry: Geometry, itemsize: int, processor: Processor) -> Layout | None:
+    """The one with the least estimated time, or None if none fits. All give the same bits."""
+    choices = itertools.product(*(dict.fromkeys(_planes(sweep)) for sweep in geometry.sweeps))
+    layouts = (x for planes in choices for x in _layouts(geometry, planes, itemsize, processor))
+    width = processor.vector_bytes // itemsize
+    return min(layouts, key=lambda x: _cycles(geometry, x, width, processor.threads), default=None)
+
+
+def _planes(sweep: Sweep) -> Iterator[Planes]:
+    reach = (sweep.taps - 1) * sweep.dilation
+    if reach >= sweep.stride:
+        yield Planes(sweep.stride, 1, sweep.stride, sweep.results + reach // sweep.stride)
+    yield Planes(sweep.taps, sweep.dilation, reach + 1, sweep.results)
+
+
+def _layouts(
+    geometry: Geometry, planes: tuple[Planes, ...], itemsize: int, processor: Processor
+) -> Iterator[Layout]:
+    halo, area = 0, 1
+    for sweep, (_, _, _, pitch) in reversed(list(zip(geometry.sweeps, planes, strict=True))):
+        halo, area = halo + (pitch - sweep.results) * area, area * pitch
+    total, width = geometry.batch * area - halo, processor.vector_bytes // itemsize
+    copies = geometry.k_tile()[1] * math.prod(x.number for x in planes)
+    room = min(_MOST_POSITIONS, _PLANES_BYTES // (itemsize * copies) - halo - 3 * width)
+    sums = processor.registers * 3 // 4
+    for vectors in (2, 3, 4) if sums > 12 else (2, 3):
+        rows, lanes = sums // vectors, vectors * width
+        for downs in (1, 2, 3, 4, 8, 16, ceil_div(geometry.outputs, 64)):
+            outputs = even_block(geometry.outputs, downs, rows)
+            longest = min(room, _SUMS_BYTES // (itemsize * outputs)) // lanes * lanes
+            fewest = ceil_div(total, longest) if longest > 0 else 0
+            threads = processor.threads
+            for across in {
+                even_block(fewest, 1, n) for n in (1, threads, 2 * threads, 4 * threads)
+            } - {0}:
+                yield Layout(
+                    planes, total, halo, rows, vectors, outputs, even_block(total, across, lanes)
+                )
+
+
+def _cycles(geometry: Geometry, layout: Layout, width: int, threads: int) -> float:
+    planes, total, halo, _, _, outputs, positions = layout
+    terms, pitch = geometry.channels * geometry.taps, planes[-1].pitch
+    run = min(pitch, positions + halo)
+    line = _LINE + _COPY * ceil_div(run, width) * min(4, geometry.sweeps[-1].stride)
+    packing = (
+        geometry.channels * math.prod(x.number for x in planes) * (positions + halo) / run * line
+    )
+    task = _TASK + packing + terms * outputs / width * (positions / 2 + 2 * _COPY)
+    tasks = geometry.groups * ceil_div(geometry.outputs, outputs) * ceil_div(total, positions)
+    if min(threads, tasks) == 1:
+        return tasks * task
+    return (ceil_div(tasks, threads) + _IMBALANCE) * task + _THREAD

@@ -1,0 +1,214 @@
+"""Products of a few rows by a large matrix, which is streamed once and never packed.
+
+Such a product is bound by memory. Each vector of the matrix is loaded, or unpacked from a narrower
+type, straight into a register, and multiplied there by all of the rows. Vectors lie along whichever
+axis the matrix is contiguous in.
+"""
+
+import math
+from abc import abstractmethod
+from functools import partial
+
+from gpudsl.base.integers import ceil_div, next_power_of_two
+from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.loops import ir
+from gpudsl.compiler.loops.builder import Accumulator, Term
+from gpudsl.compiler.schedule.context import backward_slice
+from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget
+from gpudsl.compiler.schedule.cpu.tiles import K_TILE, TileContext, even_block
+from gpudsl.compiler.schedule.matmul import NO_ROW, Product, strides
+
+MOST_ROWS = 16
+_LEAST_ELEMENTS = 1 << 12  # Of the matrix. A smaller one is as quick to pack.
+_ROWS_BYTES = 32 << 10  # Of the packed rows, or of the running sums, so that they stay in L1.
+_MOST_COLUMNS = 2048  # Of one task.
+_STREAMS = 8  # The rows of the matrix that are read side by side, if it is contiguous along those.
+_DOT_COLUMNS = 4  # The same for its columns.
+
+
+def emit_thin(kernel: k.Kernel, target: CpuTarget, product: Product) -> ir.Routine | None:
+    """The routine for `product`, or None if it has many rows or a small matrix."""
+    columns, depth = (kernel.axes[axis].extent for axis in (product.column, product.inner))
+    if product.row != NO_ROW and (
+        kernel.axes[product.row].extent > MOST_ROWS or columns * depth < _LEAST_ELEMENTS
+    ):
+        return None
+    along, across = (strides(kernel, product.right, x) for x in (product.inner, product.column))
+    emitter = _Dots if 0 < along < across else _Updates
+    return emitter(kernel, target, product).finish("matmul")
+
+
+class _Thin(TileContext):
+    """A task has a block of the columns. Scratch holds a K-tile of the `rows`, and the `sums`.
+
+    Attributes:
+        group: How many rows are multiplied at a time. They are padded to a multiple, `height`.
+        depth: The terms in a K-tile.
+    """
+
+    group: int
+    depth: int
+    tasks_per_thread: int
+
+    def __init__(self, kernel: k.Kernel, target: CpuTarget, product: Product) -> None:
+        super().__init__(kernel, target, kernel.values[product.result].dtype)
+        self.result, self.left, self.right, self.row, self.column, self.inner = product
+        rows, b = 1 if self.row == NO_ROW else kernel.axes[self.row].extent, self.builder
+        widest = self.choose_tile(rows)
+        height, columns = even_block(rows, 1, self.group), kernel.axes[self.column].extent
+        batch = [axis for axis in kernel.grid if axis not in (self.row, self.column)]
+        count, threads = math.prod(kernel.axes[x].extent for x in batch), self.processor.threads
+        cost = (height + 1) * ceil_div(columns, self.width) * kernel.axes[self.inner].extent
+        most = self.tasks_per_thread * threads if threads > 1 else 1
+        wanted = min(most, count * cost // LEAST_TASK_COST)
+        across = even_block(ceil_div(columns, widest), 1, ceil_div(max(1, wanted), count))
+        unit = max(self.tile_lanes, _DOT_COLUMNS)
+        width = even_block(columns, across, unit)
+        blocks = {self.column: width} | ({} if self.row == NO_ROW else {self.row: rows})
+        self.partition(blocks, max(1, 4 * LEAST_TASK_COST // cost))
+
+        self.count = b.literal(1) if self.row == NO_ROW else self.extent(self.row)
+        self.height, self.pitch = b.size("height", height), b.size("pitch", width)
+        self.rows = self.array("rows", height * self.depth)
+        self.sums = self.array("sums", 2 * height * width)
+        with self.loops_over(batch):
+            (left, right), depth = self.ranges[self.column], self.extent(self.inner)
+            with b.loop(0, self.height * self.pitch, self.tile_lanes) as offset:
+                self.put(self.sums, offset, b.literal(0, self.dtype, self.tile_lanes))
+            with b.loop(0, depth, self.depth) as start:
+                stop = (start + self.depth).apply("min", depth)
+                self.pack_rows(start, stop)
+                self.multiply(start, stop, left, right)
+                b.emit(ir.Poll())
+            with b.loop(0, self.count) as row:
+                self.at_row(row)
+                finish = partial(self.finish_vector, row * self.pitch - left)
+                self.vector_loop(self.column, left, right, self.width, finish)
+
+    @abstractmethod
+    def choose_tile(self, rows: int) -> int:
+        """Sets `group`, `depth` and `tile_lanes`, and gives the most columns of a task."""
+
+    @abstractmethod
+    def multiply(self, start: Term, stop: Term, left: Term, right: Term) -> None:
+        """Adds one K-tile to `sums`."""
+
+    def at_row(self, row: Term) -> None:
+        if self.row != NO_ROW:
+            self.index[self.row] = row.apply("min", self.count - 1)  # Padding repeats a row.
+
+    def pack_rows(self, start: Term, stop: Term) -> None:
+        with self.builder.loop(0, self.height) as row:
+            self.at_row(row)
+
+            def element() -> None:
+                self.pack(self.rows, row * self.depth + (self.index[self.inner] - start), self.left)
+
+            self.vector_loop(self.inner, start, stop, self.tile_lanes, element)
+
+    def stream(self, axis: int, ahead: int) -> Term:
+        """The current vector of the matrix. What lies `ahead` on `axis` is prefetched."""
+        self.compute([self.right])
+        for source in backward_slice(self.kernel, [self.right]):
+            self.prefetch(source, axis, ahead)
+        return self.zero_inactive(self.terms[self.right].splat(self.tile_lanes))
+
+    def finish_vector(self, offset: Term) -> None:
+        self.epilogue(
+            self.result, self.get(self.sums, offset + self.index[self.column], self.width)
+        )
+
+
+class _Updates(_Thin):
+    """Adds a multiple of each row of the matrix to each row of sums, a few rows at a time."""
+
+    tasks_per_thread = 1  # Wider blocks are longer runs of memory.
+
+    def choose_tile(self, rows: int) -> int:
+        most = self.processor.registers * 3 // 4
+        self.group = ceil_div(rows, ceil_div(rows, most))
+        self.group = even_block(self.group, 1, 2 if self.group > 2 else 1)
+        self.tile_lanes = self.width * min(4, next_power_of_two(most // self.group + 1) // 2)
+        self.depth = K_TILE
+        return max(self.tile_lanes, min(_MOST_COLUMNS, _ROWS_BYTES // (rows * self.dtype.itemsize)))
+
+    def multiply(self, start: Term, stop: Term, left: Term, right: Term) -> None:
+        b, run = self.builder, self.height * self.pitch  # This K-tile's sums follow the totals.
+        with b.loop(0, run, self.tile_lanes) as offset:
+            self.put(self.sums, run + offset, b.literal(0, self.dtype, self.tile_lanes))
+
+        def update() -> None:
+            with b.loop(0, self.height, self.group) as top:
+                origin = run + top * self.pitch + (self.index[self.column] - left)
+                offsets = [origin + self.pitch * row for row in range(self.group)]
+                tile = [Accumulator(self.get(self.sums, offset)) for offset in offsets]
+                with b.loop(first, (first + _STREAMS).apply("min", stop)) as self.index[self.inner]:
+                    vector = self.stream(self.inner, _STREAMS)
+                    term = top * self.depth + (self.index[self.inner] - start)
+                    for row, total in enumerate(tile):
+                        factor = self.get(self.rows, term + row * self.depth, 1)
+                        total.set(factor.mad(vector, total.get()))
+                for offset, total in zip(offsets, tile, strict=True):
+                    self.put(self.sums, offset, total.get())
+
+        with b.loop(start, stop, _STREAMS) as first:
+            self.vector_loop(self.column, left, right, self.tile_lanes, update)
+        with b.loop(0, run, self.tile_lanes) as offset:
+            total = self.get(self.sums, offset) + self.get(self.sums, run + offset)
+            self.put(self.sums, offset, total)
+
+
+class _Dots(_Thin):
+    """Takes the dot products of a few rows with a few columns, in one vector of sums for each."""
+
+    tasks_per_thread = 4
+
+    def choose_tile(self, rows: int) -> int:
+        sums = self.processor.registers // 2 // _DOT_COLUMNS  # For each column.
+        self.group = min(sums, next_power_of_two(rows))
+        self.tile_lanes = self.width * min(2, sums // self.group)
+        fitting = _ROWS_BYTES // (next_power_of_two(rows) * self.dtype.itemsize)
+        self.depth = min(K_TILE * self.tile_lanes, max(fitting, 4 * K_TILE))
+        return _MOST_COLUMNS
+
+    def multiply(self, start: Term, stop: Term, left: Term, right: Term) -> None:
+        b, zero = self.builder, self.builder.literal(0, self.dtype, self.tile_lanes)
+
+        def step() -> None:
+            origin = top * self.depth + (self.index[self.inner] - start)
+            factors = [self.get(self.rows, origin + row * self.depth) for row in range(self.group)]
+            for column in range(_DOT_COLUMNS):
+                self.index[self.column] = (first + column).apply("min", right - 1)
+                vector = self.stream(self.column, _DOT_COLUMNS)
+                for factor, totals in zip(factors, tile, strict=True):
+                    totals[column].set(factor.mad(vector, totals[column].get()))
+
+        with b.loop(left, right, _DOT_COLUMNS) as first, b.loop(0, self.height, self.group) as top:
+            tile = [[Accumulator(zero) for _ in range(_DOT_COLUMNS)] for _ in range(self.group)]
+            self.vector_loop(self.inner, start, stop, self.tile_lanes, step)
+            for row, totals in enumerate(tile):
+                offset = (top + row) * self.pitch + (first - left)
+                found = _lane_sums([total.get() for total in totals], self.width)
+                self.put(self.sums, offset, found + self.get(self.sums, offset, _DOT_COLUMNS))
+
+
+def _lane_sums(vectors: list[Term], width: int) -> Term:
+    """A vector with the sum of the lanes of each of `vectors`, whose number is a power of two."""
+    count = len(vectors)
+    while vectors[0].lanes > width:
+        vectors = [low + high for low, high in (vector.halves() for vector in vectors)]
+    while len(vectors) > 1 or vectors[0].lanes > count:
+        size, total = vectors[0].lanes, len(vectors) * vectors[0].lanes
+        if len(vectors) == 1:
+            (vector,), evens = vectors, range(0, size, 2)
+            vectors = [
+                vector.permute(vector, evens) + vector.permute(vector, [n + 1 for n in evens])
+            ]
+            continue
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        if total == count:  # They only have to be joined.
+            vectors = [a.permute(b, range(2 * size)) for a, b in pairs]
+        else:
+            evens, odds = range(0, 2 * size, 2), range(1, 2 * size, 2)
+            vectors = [a.permute(b, evens) + a.permute(b, odds) for a, b in pairs]
+    return vectors[0]
