@@ -158,6 +158,6 @@ def test_work_on_a_reshaped_product_is_its_epilogue():
         return gd.nn.gelu(gd.nn.conv2d(x, w, b) * b[:, None, None])
 
     shapes = (2, 8, 30, 30), (16, 8, 3, 3), (16,)
-    assert [each.emitter for each in plan_of(layer, *shapes).kernels] == ["general", "matmul"]
+    assert [each.emitter for each in plan_of(layer, *shapes).kernels] == ["convolution"]
     xs = [np.random.default_rng(0).standard_normal(shape, np.float32) for shape in shapes]
     assert_agrees(gd.jit(layer).program(*xs), on="llvm")

@@ -176,12 +176,10 @@ class _Fuser(FusionState):
         step, facts = self.steps[step_id], self.facts[step_id]
         is_tiny = False
         if isinstance(step.op, Reduction):
-            axis, *others = step.op.axes or (None,)
-            if axis is None or others:
+            if len(step.op.axes) > 1:
                 return False  # Loops over several axes may be coalesced, which changes their order.
-            is_tiny = (
-                self.steps[step.operands[0]].shape[axis] <= TINY and step.nbytes > _CACHED_BYTES
-            )
+            terms = math.prod(self.steps[step.operands[0]].shape[axis] for axis in step.op.axes)
+            is_tiny = terms <= TINY and step.nbytes > _CACHED_BYTES
         if not (facts.is_oversized or is_tiny):
             return False
         waste = min(store_cost * step.nbytes / _BYTES_PER_STORE_COST, _MOST_USES * facts.work)
