@@ -63,6 +63,7 @@ class Processor:
         cache_bytes: Data past this size is taken to come from memory. Results do not depend on it.
         non_temporal_stores: Whether it has non-temporal stores.
         tile_bytes: What fits a core's own cache with room to spare. Results do not depend on it.
+        has_fma: Whether an instruction does a fused multiply-add.
     """
 
     vector_bytes: int
@@ -72,6 +73,7 @@ class Processor:
     cache_bytes: int = 32 << 20
     non_temporal_stores: bool = False
     tile_bytes: int = 640 << 10
+    has_fma: bool = True
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@ import numpy as np
 
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Builder
-from gpudsl.compiler.loops.scalars import RULES
+from gpudsl.compiler.loops.scalars import DIVISIONS, RULES
 from gpudsl.graph.scalar_ops import LOWERED_OPS, SCALAR_OPS
 
 
 def test_every_scalar_operation_has_a_rule():
-    assert RULES.keys() == SCALAR_OPS.keys() | LOWERED_OPS.keys()
+    assert {*RULES, *DIVISIONS} == SCALAR_OPS.keys() | LOWERED_OPS.keys()
 
 
 def test_pure_operations_are_hoisted_and_shared():

@@ -182,14 +182,18 @@ class Accumulator:
 
 
 class Builder:
-    """One routine under construction. Its sizes and positions have the dtype `index`."""
+    """One routine under construction. Its sizes and positions have the dtype `index`.
 
-    def __init__(self, index: DType = I64) -> None:
-        self.index = index
+    `vector_bytes` is the width of a CPU's vector registers, and None for a GPU.
+    """
+
+    def __init__(self, index: DType = I64, vector_bytes: int | None = None) -> None:
+        self.index, self.vector_bytes = index, vector_bytes
         self.blocks = [_Block([], {}, {})]
         self._numbers = itertools.count()
         self._arguments: dict[Hashable, tuple[int, ir.Argument]] = {}
         self._private: list[tuple[DType, int]] = []
+        self._keyed: dict[Hashable, ir.Private] = {}
 
     def finish(self, tasks: int, emitter: str) -> ir.Routine:
         """The finished routine, to be run as `tasks` tasks."""
@@ -273,8 +277,12 @@ class Builder:
         """An extent, stride or offset, passed as a run-time argument so that code is shared."""
         return self.scalar(key, ir.SizeArgument(value), self.index)
 
-    def private(self, dtype: DType, size: int) -> ir.Private:
-        """A new array for each thread."""
+    def private(self, dtype: DType, size: int, key: Hashable = None) -> ir.Private:
+        """A new array for each thread, or with `key` the one that equal requests share."""
+        if key is not None:
+            if (key := (key, dtype, size)) not in self._keyed:
+                self._keyed[key] = self.private(dtype, size)
+            return self._keyed[key]
         self._private.append((dtype, size))
         if sum(x.itemsize * length for x, length in self._private) > _MOST_PRIVATE_BYTES:
             raise PastLimitError(

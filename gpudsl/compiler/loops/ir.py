@@ -10,7 +10,7 @@ must reach a `Barrier` together, and all of a warp must reach a `shuffle` or a m
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from gpudsl.base.dtypes import DType, is_float
@@ -221,6 +221,22 @@ class Extern:
 
 
 @dataclass(frozen=True, slots=True)
+class Subroutine:
+    """Code that rarely runs. `name` identifies it, and its `Buffer`s are the arrays it is given."""
+
+    name: str
+    body: Body = field(compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """On a CPU, runs a subroutine on these arrays."""
+
+    subroutine: Subroutine
+    arrays: tuple[Private, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Print:
     """Prints a line of texts and of single lanes, which are int64, uint64, float32 or float64."""
 
@@ -246,7 +262,7 @@ class Poll:
 
 
 Statement: TypeAlias = (Let | Load | Store | Prefetch | Assign | For | If | Repeat) | (
-    Extern | Print | Barrier | Poll
+    Extern | Call | Print | Barrier | Poll
 )
 Body: TypeAlias = tuple[Statement, ...]
 
@@ -337,6 +353,8 @@ def _lines(body: Body) -> Iterator[str]:
                 yield f"repeat while {condition}:"
             case Extern(target, symbol, _, _, operands):
                 yield f"{typed(target)} = extern {symbol}({', '.join(map(str, operands))})"
+            case Call(subroutine, arrays):
+                yield f"{subroutine.name}({', '.join(f'private{x.number}' for x in arrays)})"
             case Print(items):
                 yield f"print{items}"
             case Barrier():

@@ -8,28 +8,35 @@ import math
 import operator
 from functools import reduce
 
-from gpudsl.base.dtypes import F32, U32, U64
+from gpudsl.base.dtypes import F32, F64
 from gpudsl.compiler.loops import floats
-from gpudsl.compiler.loops.builder import Accumulator, Term
+from gpudsl.compiler.loops.builder import Term
+from gpudsl.compiler.loops.division import high_product
 from gpudsl.compiler.loops.polynomials import pi
+from gpudsl.compiler.loops.slow_paths import corrected
 
+_COUNT_BITS = {F32: 12, F64: 22}  # Of the number of quadrants in a moderate angle.
 _WINDOW = 3  # Words of 2 / pi that a huge angle is multiplied by.
 
 
 def reduce_angle(x: Term) -> tuple[Term, Term]:
     """The quadrant `n` in an integer's low two bits, and the remainder, of a non-negative angle.
 
-    This is the one branch in the math functions. A lane's result does not depend on the others.
+    A huge angle takes a slow path. A lane's result does not depend on the others.
     """
-    count_bits = 12 if x.dtype == F32 else 22
-    quadrant, remainder = map(Accumulator, _cody_waite(x, count_bits))
-    limit = 1.5 * 2**count_bits
-    with x.builder.when(_any_sign_bit(limit - x)):
-        pinned = x.builder.pin(x)  # Or the builder would hoist the work out of the branch.
-        is_huge = (pinned > limit) & (pinned < math.inf)
-        for accumulator, value in zip((quadrant, remainder), _payne_hanek(pinned), strict=True):
-            accumulator.set(is_huge.select(value, accumulator.get()))
-    return quadrant.get(), remainder.get()
+    usual = _cody_waite(x, _COUNT_BITS[x.dtype])
+    quadrant, remainder = corrected(usual, _any_sign_bit(_limit(x) - x), _reduce_huge, x)
+    return quadrant, remainder
+
+
+def _limit(x: Term) -> float:
+    """The largest angle that is not huge."""
+    return 1.5 * 2.0 ** _COUNT_BITS[x.dtype]
+
+
+def _reduce_huge(quadrant: Term, remainder: Term, x: Term) -> list[Term]:
+    is_huge = (x > _limit(x)) & (x < math.inf)
+    return list(map(is_huge.select, _payne_hanek(x), (quadrant, remainder)))
 
 
 def _any_sign_bit(x: Term) -> Term:
@@ -62,8 +69,8 @@ def _payne_hanek(x: Term) -> tuple[Term, Term]:
     first, second, third = _window(x, ((bits >> form.mantissa) - form.bias) & form.bias)
     # The angle in quadrants, as two words, with the binary point after the top two bits.
     middle = mantissa * second
-    low = middle + _high_product(mantissa, third)
-    high = mantissa * first + _high_product(mantissa, second) + (low < middle).convert(form.bits)
+    low = middle + high_product(mantissa, third)
+    high = mantissa * first + high_product(mantissa, second) + (low < middle).convert(form.bits)
     # Each word is rounded to nearest, which leaves what follows it signed.
     high += low >> form.width - 1
     quadrant = (high + (1 << point - 1)) >> point
@@ -88,13 +95,3 @@ def _window(x: Term, exponent: Term) -> list[Term]:
     up = exponent & form.width - 1
     down = up ^ form.width - 1
     return [(words[k] << up) | (words[k + 1] >> 1 >> down) for k in range(_WINDOW)]
-
-
-def _high_product(a: Term, b: Term) -> Term:
-    """The upper word of `a * b`."""
-    if a.dtype == U32:
-        return (a.convert(U64) * b.convert(U64) >> 32).convert(U32)
-    (a_high, a_low), (b_high, b_low) = ((x >> 32, x & 0xFFFFFFFF) for x in (a, b))
-    one = a_high * b_low + (a_low * b_low >> 32)
-    other = a_low * b_high + (one & 0xFFFFFFFF)
-    return a_high * b_high + (one >> 32) + (other >> 32)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpudsl.base.dtypes import BOOL, F32, F64, I32, DType, is_float, is_half
+from gpudsl.base.dtypes import BOOL, F32, DType, is_float, is_half
 from gpudsl.compiler.loops import (
     error_function,
     exponentials,
@@ -18,7 +18,7 @@ from gpudsl.compiler.loops import (
 )
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.casts import cast
-from gpudsl.compiler.loops.floats import times_sign
+from gpudsl.compiler.loops.division import float_divmod, integer_divmod
 from gpudsl.graph.scalar_ops import CONSTANT_POWERS
 
 
@@ -28,14 +28,16 @@ class Arithmetic(NamedTuple):
     Attributes:
         converts_half: Whether an instruction converts between float16 and float32.
         fast_math: Whether a scalar program's sums of products are contracted to multiply-adds.
-        divides_integers: Whether to use integer division. A GPU has it, and a vector unit does not.
+        divides_directly: Whether to use integer division and `fmod`, which a vector unit lacks.
         exact_division: Whether float32 division and square root are correctly rounded.
+        has_fma: Whether an instruction does a fused multiply-add.
     """
 
     converts_half: bool
     fast_math: bool
-    divides_integers: bool = False
+    divides_directly: bool = False
     exact_division: bool = True
+    has_fma: bool = True
 
     def apply(self, name: str, operands: Sequence[Term], dtype: DType) -> Term:
         """Emits the scalar operation `name`, whose result has `dtype`."""
@@ -49,49 +51,18 @@ class Arithmetic(NamedTuple):
             result = logarithms.power(first, first.like(_DIVIDING_POWERS[name]))
         elif first.dtype == BOOL and name in _ON_BOOLS:
             result = _ON_BOOLS[name](*operands)
-        elif self.divides_integers and not is_float(first.dtype) and name in _DIVISIONS:
-            result = _integer_divmod(first, operands[1], directly=True)[_DIVISIONS.index(name)]
+        elif name in DIVISIONS:
+            result = self._divmod(*operands)[DIVISIONS.index(name)]
         else:
             result = RULES[name](*operands)
         if name == "bitcast":
             return result.bitcast(dtype)
         return cast(result, dtype, self.converts_half)
 
-
-def _divmod(a: Term, b: Term) -> tuple[Term, Term]:
-    return _float_divmod(a, b) if is_float(a.dtype) else _integer_divmod(a, b, directly=False)
-
-
-def _integer_divmod(a: Term, b: Term, *, directly: bool) -> tuple[Term, Term]:
-    signed = a.dtype.kind == "i"
-    traps = (b == 0) | (b == -1) if signed else b == 0
-    divisor = traps.select(1, b)
-    if directly or a.dtype.itemsize == 8:
-        quotient = a / divisor
-    else:  # Vector units divide only floats. With this many spare bits, the quotient is exact.
-        real, integer = (F64, a.dtype) if a.dtype.itemsize == 4 else (F32, I32)
-        # A little over the reciprocal, so that an exact multiple does not come out just short.
-        inverse = a.builder.literal(1 + 2 * float(np.finfo(real).eps), real) / divisor.convert(real)
-        quotient = (a.convert(real) * inverse).convert(integer).convert(a.dtype)
-    rem = a - quotient * divisor
-    if signed:
-        rounded_up = (rem != 0) & ((rem ^ b) < 0)
-        quotient = (b == -1).select(-a, quotient - rounded_up.convert(a.dtype))
-        rem = rounded_up.select(rem + b, rem)
-    return (b == 0).select(0, quotient), rem
-
-
-def _float_divmod(a: Term, b: Term) -> tuple[Term, Term]:
-    """Python's rule: the quotient is recovered from the exact remainder."""
-    rem = a % b
-    quotient = (a - rem) / b
-    crosses = (rem != 0.0) & ((rem < 0.0) ^ (b < 0.0))
-    quotient = crosses.select(quotient - 1.0, quotient)
-    floored = quotient.apply("floor")
-    floored = (quotient - floored > 0.5).select(floored + 1.0, floored)
-    floored = (quotient == 0.0).select(times_sign(a.like(0.0), a / b), floored)
-    rem = (rem == 0.0).select(times_sign(a.like(0.0), b), crosses.select(rem + b, rem))
-    return (b == 0.0).select(a / b, floored), rem
+    def _divmod(self, a: Term, b: Term) -> tuple[Term, Term]:
+        if is_float(a.dtype):
+            return float_divmod(a, b, directly=self.divides_directly, has_fma=self.has_fma)
+        return integer_divmod(a, b, directly=self.divides_directly)
 
 
 def _power(base: Term, exponent: Term) -> Term:
@@ -128,8 +99,6 @@ RULES: dict[str, Callable[..., Term]] = {
     "multiply": operator.mul,
     "multiply_add": Term.mad,
     "divide": operator.truediv,
-    "floor_divide": lambda a, b: _divmod(a, b)[0],
-    "remainder": lambda a, b: _divmod(a, b)[1],
     "pow": _power,
     **{name: partial(powers.constant_power, exponent=y) for y, name in CONSTANT_POWERS.items()},
     "negative": operator.neg,
@@ -193,4 +162,4 @@ _ON_BOOLS: dict[str, Callable[..., Term]] = {
 _ON_BITS = ("bitcast", "where", "sign", "signbit", "copysign", "nextafter")
 # These stay within the bound of `pow` only if division and square root are correctly rounded.
 _DIVIDING_POWERS = {name: y for y, name in CONSTANT_POWERS.items() if y < 0 or y % 1}
-_DIVISIONS = ("floor_divide", "remainder")
+DIVISIONS = ("floor_divide", "remainder")  # These depend on the options, and are not in `RULES`.

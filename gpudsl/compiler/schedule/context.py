@@ -75,10 +75,10 @@ class EmitterContext(ABC):
         non_temporal: Whether `write` bypasses the caches with its full vectors.
     """
 
-    def __init__(self, kernel: k.Kernel, arithmetic: Arithmetic, index: DType) -> None:
+    def __init__(self, kernel: k.Kernel, arithmetic: Arithmetic, builder: Builder) -> None:
         self.kernel = kernel
         self.arithmetic = arithmetic
-        self.builder = Builder(index)
+        self.builder = builder
         self.index: dict[int, Term] = {}
         self.terms: dict[int, Term] = {}
         self.results: dict[int, list[Term]] = {}  # Of each `Run`, by its value id.

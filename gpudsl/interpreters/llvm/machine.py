@@ -82,7 +82,12 @@ class Machine(NamedTuple):
         registers = 32 if self.is_arm or width == 64 else 16
         converts_half = self.is_arm or self.has("f16c")
         return Processor(
-            width, registers, converts_half, threads, non_temporal_stores=not self.is_arm
+            width,
+            registers,
+            converts_half,
+            threads,
+            non_temporal_stores=not self.is_arm,
+            has_fma=self.is_arm or self.has("fma"),
         )
 
 

@@ -5,6 +5,7 @@ size, an address, or a scalar in the low bits. The word before the first points 
 """
 
 import hashlib
+from functools import cache
 
 from gpudsl.base.dtypes import BOOL, F32
 from gpudsl.compiler.loops import ir
@@ -21,6 +22,7 @@ WANTS_PEEPHOLES = "; instcombine"
 def print_routine(routine: ir.Routine, machine: Machine) -> str:
     """The text of a module. It holds no size and no address, so it can be shared and cached."""
     printer = _Printer(machine)
+    printer.cancel = printer.argument(-1, "ptr")
     pointers = [k for k, x in enumerate(routine.arguments) if isinstance(x, ir.BufferArgument)]
     printer.buffers = {number: printer.argument(number, "ptr") for number in pointers}
     printer.block(routine.body)
@@ -51,6 +53,17 @@ def print_routine(routine: ir.Routine, machine: Machine) -> str:
     )
 
 
+@cache
+def _print_subroutine(subroutine: ir.Subroutine, arrays: int, machine: Machine) -> list[str]:
+    """The declarations that it needs, and its definition."""
+    printer = _Printer(machine)
+    printer.buffers = {number: f"%array{number}" for number in range(arrays)}
+    printer.block(subroutine.body)
+    parameters = ", ".join(f"ptr {name}" for name in printer.buffers.values())
+    head = f"define internal void @{subroutine.name}({parameters}) cold noinline #0 {{"
+    return [*printer.declarations, "\n".join([head, "entry:", *printer.lines, "  ret void", "}"])]
+
+
 def _extension(x: ir.Operand) -> str:
     """The parameter attribute for `x`: in the C ABI, the caller widens a small integer."""
     return "" if x.dtype.itemsize >= 4 else " signext" if x.dtype.kind == "i" else " zeroext"
@@ -65,7 +78,7 @@ class _Printer(Function):
         self.needs_fence = self.has_shifts = False
         self.names: dict[int, str] = {}
         self.buffers: dict[int, str] = {}
-        self.cancel = self.argument(-1, "ptr")
+        self.machine, self.cancel = machine, ""
 
     def name(self, operand: ir.Operand) -> str:
         return literal(operand) if isinstance(operand, ir.Literal) else self.names[operand.number]
@@ -130,6 +143,11 @@ class _Printer(Function):
                     xs = ", ".join(f"{type_of(x)}{_extension(x)} {self.name(x)}" for x in operands)
                     call = f"call {type_of(target)} {function}({xs})"
                     self.names[target.number] = self.value(call)
+                case ir.Call(subroutine, arrays):
+                    for text in _print_subroutine(subroutine, len(arrays), self.machine):
+                        self.declare(text)
+                    xs = ", ".join(f"ptr %private{x.number}" for x in arrays)
+                    self.emit(f"call void @{subroutine.name}({xs})")
                 case ir.Print():
                     self.printf(statement)
                 case ir.Repeat():

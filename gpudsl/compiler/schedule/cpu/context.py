@@ -10,7 +10,7 @@ from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.fusion.kernel import Gather, Kernel, Read
 from gpudsl.compiler.hardware import CACHE_LINE, Processor
 from gpudsl.compiler.loops import ir
-from gpudsl.compiler.loops.builder import Term
+from gpudsl.compiler.loops.builder import Builder, Term
 from gpudsl.compiler.loops.dead_code import prune
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.compiler.schedule.context import EmitterContext, Vector, backward_slice
@@ -33,8 +33,9 @@ class TaskContext(EmitterContext):
     """Emits one task: a block of the grid, run by one thread. `ranges` bounds it on each axis."""
 
     def __init__(self, kernel: Kernel, target: CpuTarget) -> None:
-        super().__init__(kernel, Arithmetic(target.processor.converts_half, target.fast_math), I64)
-        self.processor = target.processor
+        self.processor = cpu = target.processor
+        arithmetic = Arithmetic(cpu.converts_half, target.fast_math, has_fma=cpu.has_fma)
+        super().__init__(kernel, arithmetic, Builder(I64, cpu.vector_bytes))
         self._scratch: dict[Hashable, ir.Scratch] = {}
         self.scratch_bytes = 0  # In use now.
         self.tasks, self.has_dead_code = 1, False
@@ -127,18 +128,22 @@ class TaskContext(EmitterContext):
 
         They are aligned in the kernel's only result, as non-temporal stores require.
         """
+        b, aligned = self.builder, self.aligned_start(axis, start, stop)
+        vector_end = self.vector_end(aligned, stop, lanes)
+        self.main_loop(axis, aligned, vector_end, lanes, body)
+        with b.loop(0, 2) as end:  # The head and the tail share their code.
+            low, high = (end == 0).select(start, vector_end), (end == 0).select(aligned, stop)
+            self.tail(axis, low, high, lanes, body)
+
+    def aligned_start(self, axis: int, start: Term, stop: Term) -> Term:
+        """The first position of a range at which the only result starts a cache line, or `stop`."""
         b, ((buffer, offset, value_id),) = self.builder, self.kernel.writes
         self.index[axis], dtype = start, self.kernel.values[value_id].dtype
         memory, element_offset, *_ = self.buffer_access(buffer, offset, dtype)[0]
         assert isinstance(memory, ir.Buffer)
         address = b.let("argument", (b.literal(memory.argument),), I64, 1)
         first = (address >> dtype.itemsize.bit_length() - 1) + b.wrap(element_offset)
-        aligned = (start + (-first & CACHE_LINE // dtype.itemsize - 1)).apply("min", stop)
-        vector_end = self.vector_end(aligned, stop, lanes)
-        self.main_loop(axis, aligned, vector_end, lanes, body)
-        with b.loop(0, 2) as end:  # The head and the tail share their code.
-            low, high = (end == 0).select(start, vector_end), (end == 0).select(aligned, stop)
-            self.tail(axis, low, high, lanes, body)
+        return (start + (-first & CACHE_LINE // dtype.itemsize - 1)).apply("min", stop)
 
     def prefetch(self, value_id: int, axis: int, steps: int) -> None:
         """If the value is a contiguous vector read, prefetches it `steps` further along `axis`."""

@@ -19,6 +19,7 @@ from gpudsl.compiler.schedule.cpu.neighbours import load_neighbours
 from gpudsl.compiler.schedule.cpu.ranges import active_range
 from gpudsl.compiler.schedule.cpu.scan import Carry
 from gpudsl.compiler.schedule.cpu.segments import SegmentingContext
+from gpudsl.compiler.schedule.cpu.shared_tail import shared_tail_loop, shares_tail
 from gpudsl.compiler.schedule.cpu.transposes import TransposingEmitter
 from gpudsl.compiler.schedule.masking import Masking
 from gpudsl.compiler.schedule.reduction import RUN, Reduction, needs_runs
@@ -129,6 +130,10 @@ class _Emitter(SegmentingContext):
             self.tail(axis, vector_end, stop, lanes, body)
         elif (interior := self.interior) and lanes > 1 and loop.writes and not loop.inner():
             split_loop(self, loop, interior, lanes, partial(self.inside, loop, interior), body)
+        elif shares_tail(self, loop, lanes) and not (
+            self.masking.deferred or axis in self.segmented
+        ):
+            shared_tail_loop(self, loop, start, stop, lanes, self.prefetches)
         elif self.non_temporal and loop.writes and not scans:
             self.aligned_loop(axis, start, stop, lanes, body)
         elif self.is_idempotent and not (loop.folds or loop.inner() or axis in self.segmented):

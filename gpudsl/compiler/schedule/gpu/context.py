@@ -11,7 +11,7 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.hardware import DeviceSpec, PastLimitError
 from gpudsl.compiler.loops import ir
-from gpudsl.compiler.loops.builder import Term
+from gpudsl.compiler.loops.builder import Builder, Term
 from gpudsl.compiler.loops.dead_code import prune
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.compiler.schedule.context import EmitterContext, Vector
@@ -61,10 +61,10 @@ class BlockContext(EmitterContext):
         arithmetic = Arithmetic(
             target.spec.converts_half,
             False,
-            divides_integers=True,
+            divides_directly=True,
             exact_division=target.spec.exact_division,
         )
-        super().__init__(kernel, arithmetic, _index_dtype(kernel))
+        super().__init__(kernel, arithmetic, Builder(_index_dtype(kernel)))
         self.target, self.threads = target, threads
         self.thread = self.builder.let("thread", (), self.builder.index, 1)
         self.layout = ""
