@@ -9,6 +9,7 @@ from gpudsl.base.errors import InvalidArgument, Unsupported
 from gpudsl.compiler.fusion.fuse import fuse
 from gpudsl.compiler.fusion.kernel import Kernel
 from gpudsl.compiler.fusion.launches import Fused, Launch
+from gpudsl.compiler.fusion.merged_axes import hoist_merges
 from gpudsl.compiler.fusion.simplify import simplify_loops
 from gpudsl.compiler.hardware import PastLimitError
 from gpudsl.compiler.loops.ir import Routine
@@ -91,7 +92,7 @@ def lower(
     graph = lower_scans(graph, limits)
     graph = lower_scatters(graph, limits)
     graph = simplify(graph)
-    graph = sink_reshapes(graph)
+    graph = hoist_merges(sink_reshapes(graph))
     graph = lower_programs(graph, prints=limits.prints)
     graph = lower_reductions(graph, limits, schedule.choose_chunk)
     return contract_multiply_adds(graph) if limits.fast_math else graph, fault_sites

@@ -29,6 +29,7 @@ from gpudsl.compiler.hardware import TINY, Limits
 from gpudsl.compiler.lower.facts import behind_reshapes, squeezed
 from gpudsl.compiler.lower.ops import (
     Contraction,
+    DigitView,
     ProgramResult,
     Reduction,
     ScalarArgument,
@@ -202,7 +203,7 @@ class _Fuser(FusionState):
         every = [(group, index) for group, indices in uses.items() for index in indices]
         if not facts.reads_flat and any(is_flat(index, shape) for _, index in every):
             return False
-        if not isinstance(op, Map | ProgramResult | Gather | Reduction | Contraction):
+        if not isinstance(op, Map | ProgramResult | Gather | DigitView | Reduction | Contraction):
             return True
         if not isinstance(op, Map) and self.is_speculative(step_id, uses):
             return False

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
 from gpudsl.base.integers import ceil_div
+from gpudsl.compiler.digits import stride_of
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine, Axis, innermost, path
 from gpudsl.compiler.fusion.indices import (
@@ -25,6 +26,8 @@ from gpudsl.compiler.lower.facts import Analysis
 from gpudsl.compiler.lower.ops import (
     ChunkedScan,
     Contraction,
+    DigitIota,
+    DigitView,
     DynamicUpdate,
     PrivatisedScatter,
     ProgramResult,
@@ -38,7 +41,7 @@ from gpudsl.graph.primitives import Assemble, Gather, Iota, Map, Reshape, Scatte
 
 _GRID_COPIES, _COPIES = 16, 64  # The most that unrolling may multiply the grid's code, or any.
 _PROGRAM_COST_PER_OPERATION = 4
-_NEVER_BUFFERS = ScalarArgument | Iota
+_NEVER_BUFFERS = ScalarArgument | Iota | DigitIota
 # The share of a kernel's budget that steps no larger than its result may take. See `fits_budget`.
 _OPERATIONS_SHARE, _BUFFERS_SHARE = 1 / 3, 3 / 4
 
@@ -53,11 +56,11 @@ class Element(NamedTuple):
 class Synthetic(NamedTuple):
     """A value that a group makes for a step, and that no step has. It takes that step's dtype.
 
-    But a test is a bool, and an iteration an int64.
+    But a test is a bool, an iteration an int64, and a sum of digits an int32.
     """
 
     step_id: int
-    role: Literal["table", "product", "iteration", "destination", "test", "choice"]
+    role: Literal["table", "product", "iteration", "destination", "test", "choice", "digits"]
     key: Hashable = None  # Tells apart those of one step and role.
 
 
@@ -288,6 +291,8 @@ class FusionGroup:
                 needs = self._run_program(element, step.op)
             case Gather(axis):
                 needs = self._gather(element, axis)
+            case DigitIota() | DigitView():
+                needs = self._by_digits(element, step.op)
             case Assemble():
                 needs = self._choose_part(element)
             case _:
@@ -353,6 +358,29 @@ class FusionGroup:
             (source,) = operands
             index = through_view(step, self.steps[source].shape, index, axes)
         self.definitions.append(Definition(element, None, needs := [Element(source, index)]))
+        return needs
+
+    def _by_digits(self, element: Element, op: DigitIota | DigitView) -> list[Element]:
+        """Adds up the digits on each axis in turn. A view's constant strides stay affine."""
+        step_id, index = element
+        strided, sums = list[tuple[Affine, int]](), list[Definition]()
+        for position, digits in zip(index, op.layout.digits, strict=True):
+            stride = stride_of(digits)
+            if stride is None or (stride and isinstance(op, DigitIota)):
+                total = Synthetic(step_id, "digits", (index, len(sums)))
+                earlier = [x.value for x in sums[:1]]
+                sums.insert(0, Definition(total, k.Digits(position, digits), earlier))
+            else:
+                strided.append((position, stride))
+        needs, totals = [], [x.value for x in sums[:1]]
+        if isinstance(op, DigitIota):
+            own = Definition(element, None, totals) if sums else Definition(element, k.Digits(ZERO))
+        else:
+            (source,), offset = self.steps[step_id].operands, Affine.weighted(strided, op.start)
+            needs = [Element(source, BUFFER)]
+            read = k.DigitRead(0, offset, 1, op.layout.reach + 1) if sums else k.Read(0, offset)
+            own = Definition(element, read, [*totals, *needs])
+        self.definitions += [own, *sums]
         return needs
 
     def _reduce(self, element: Element, op: Reduction) -> list[Element]:

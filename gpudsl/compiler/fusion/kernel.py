@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from gpudsl.base.dtypes import I64, DType
+from gpudsl.compiler.digits import Digit, Progression, dense_run
 from gpudsl.compiler.fusion.affine import Affine, Axis
 from gpudsl.compiler.lower.facts import GATHER_COST
 from gpudsl.compiler.lower.ops import Contraction
@@ -23,6 +24,7 @@ from gpudsl.passes.divergence import Divergence, divergence_of
 from gpudsl.passes.kernel_inlining import FlatProgram
 
 _SCATTERED = 1031  # Stands for a stride that depends on data: far, and never aligned.
+_RUN = 8  # The lanes that one load should serve, for digits to count as cheap.
 _DEEPEST_INDEX = 6  # Of the arithmetic in which an affine index is looked for.
 _SIGNS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}
 
@@ -65,6 +67,11 @@ class Gather:
 
 
 @dataclass(frozen=True, slots=True)
+class DigitRead(Gather):
+    """A `Gather` with a stride of 1, whose operand is `Digits` and needs no clamping."""
+
+
+@dataclass(frozen=True, slots=True)
 class Scatter:
     """Combines the second operand into the element that `Gather` would read given the first.
 
@@ -95,6 +102,20 @@ class Position:
     """The value of `offset`, as an int64."""
 
     offset: Affine
+
+
+@dataclass(frozen=True, slots=True)
+class Digits:
+    """The sum of these digits of `offset`, as an int32, and of any operand, which is `Digits`."""
+
+    offset: Affine
+    digits: tuple[Digit, ...] = ()
+
+    def slope(self) -> Affine:
+        """For estimates: how the sum moves. Digits that no few loads can serve are scattered."""
+        weight = self.digits[0].weight if self.digits else 0
+        is_regular = dense_run([Progression(self.digits, 1, _RUN)], _RUN) == _RUN
+        return Affine.weighted([(Affine(self.offset.terms), weight if is_regular else _SCATTERED)])
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,6 +197,7 @@ Expression: TypeAlias = (
     | Scatter
     | Scan
     | Position
+    | Digits
     | Within
     | Apply
     | Run
@@ -185,7 +207,8 @@ Expression: TypeAlias = (
     | Table
     | Lookup
 )
-ADDRESSED = (Read, Gather, Scatter, Position, Within, Table, Lookup)  # Those that have an `offset`.
+# Those that have an `offset`.
+ADDRESSED = (Read, Gather, Scatter, Position, Digits, Within, Table, Lookup)
 
 
 class Value(NamedTuple):
@@ -205,7 +228,7 @@ class Value(NamedTuple):
                 return divergence_of(flat).cost
             case Combine():
                 return len(self.operands)
-            case Read() | Lookup() | Position() | Within():
+            case Read() | Lookup() | Position() | Digits() | DigitRead() | Within():
                 return 1
             case Gather() | Scatter() | Scan():
                 return GATHER_COST
@@ -237,7 +260,7 @@ class Kernel(NamedTuple):
                     names.append(name)
                 case Run(flat):
                     names.append(flat.name)
-                case Gather():
+                case Gather() if not isinstance(op, DigitRead):
                     names.append("gather")
                 case Scatter():
                     names.append(f"scatter {op.combine}")
@@ -246,7 +269,7 @@ class Kernel(NamedTuple):
                 case Fold(_, axes):
                     names.append(f"{op.label}{[self.axes[axis].extent for axis in axes]}")
         grid = [self.axes[axis].extent for axis in self.grid]
-        moves = "copy" if any(isinstance(op, Read) for op, _, _ in self.values) else "fill"
+        moves = "copy" if any(isinstance(x.op, Read | DigitRead) for x in self.values) else "fill"
         return f"{grid} {' '.join(dict.fromkeys(names)) or moves}"
 
     def span(self, offset: Affine) -> int:
@@ -267,6 +290,8 @@ class Kernel(NamedTuple):
         for value_id, (op, _, dtype) in enumerate(self.values):
             if isinstance(op, Read):
                 accesses.append((op.buffer, self.span(op.offset), dtype))
+            elif isinstance(op, DigitRead):
+                accesses.append((op.buffer, self.span(op.offset) * self._settings(value_id), dtype))
             elif isinstance(op, Gather | Scatter):
                 moving = dict(gathers[value_id].terms) if value_id in gathers else self.grid
                 count = math.prod(self.axes[axis].extent for axis in moving)
@@ -275,6 +300,24 @@ class Kernel(NamedTuple):
         for buffer, elements, dtype in accesses:
             sizes[buffer] = max(sizes.get(buffer, 0), elements * dtype.itemsize)
         return sizes
+
+    def digits(self, value_id: int) -> dict[int, Digits]:
+        """The `Digits` that add up to this one, or to the position of a `DigitRead`, by id."""
+        op, operands, _ = self.values[value_id]
+        own = {value_id: op} if isinstance(op, Digits) else {}
+        return self.digits(operands[0]) | own if operands else own
+
+    def _settings(self, value_id: int) -> int:
+        """About how many different positions the digits of a `DigitRead` give."""
+        return math.prod(
+            max(1, digit.settings(self.span(op.offset)))
+            for op in self.digits(value_id).values()
+            for digit in op.digits
+        )
+
+    def has_digits_along(self, axis: int) -> bool:
+        """Whether digits move along `axis`, so that its vectors had better be aligned."""
+        return any(isinstance(op, Digits) and op.offset.stride(axis) for op, _, _ in self.values)
 
     def is_in_place(self) -> bool:
         """Whether it reads a buffer that it writes, so that no point of the grid may run twice."""
@@ -347,7 +390,9 @@ class Kernel(NamedTuple):
             axes = {axis for operand in operands for axis in moves[operand]}
             if isinstance(op, Gather):
                 jumps = [(Affine.of(axis), _SCATTERED) for axis in axes]
-                if axes and (slope := self.slope(operands[0])) is not None:
+                if isinstance(op, DigitRead):
+                    jumps = [(x.slope(), 1) for x in self.digits(value_id).values()]
+                elif axes and (slope := self.slope(operands[0])) is not None:
                     jumps = [(slope, op.stride)]
                 found[value_id] = Affine.weighted([(op.offset, 1), *jumps])
             axes.update(axis for axis, _ in (op.offset.terms if isinstance(op, ADDRESSED) else ()))

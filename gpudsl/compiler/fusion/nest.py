@@ -145,6 +145,9 @@ def format_value(value: k.Value) -> str:
             return f"{operands}.{number}"
         case k.Position(offset):
             return str(offset)
+        case k.Digits(offset, digits):
+            text = f"({offset})" if " " in str(offset) else str(offset)
+            return " + ".join(filter(None, [operands, *(x.spelled(text) for x in digits)])) or "0"
         case k.Within(offset, length):
             return f"0 <= {offset} < {length}"
         case k.Table(size=size):

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from gpudsl.base.dtypes import BOOL, I64, DType, extremes, is_float, is_half, is_integer
+from gpudsl.base.dtypes import BOOL, I32, I64, DType, extremes, is_float, is_half, is_integer
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.group import Definition, Element, FusionGroup, Synthetic
 from gpudsl.compiler.fusion.indices import BUFFER, offset_of
@@ -83,7 +83,9 @@ class _Outliner:
                 return add(source, (), I64 if isinstance(source, k.Position) else BOOL)
             case k.Pick():
                 return add(source, (self._run(definition, operands),), dtype)
-            case k.Gather() | k.Scatter():
+            case k.Digits():
+                return add(source, operands, I32)
+            case k.Read() | k.Gather() | k.Scatter():
                 return add(replace(source, buffer=operands[-1]), operands[:-1], dtype)
             case k.Apply(name) if name in _WANT_LITERALS and is_integer(dtype):
                 if operands[1] in self.constants:

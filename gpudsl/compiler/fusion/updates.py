@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from gpudsl.compiler.hardware import CACHE_LINE
 from gpudsl.compiler.lower.facts import behind_reshapes
-from gpudsl.compiler.lower.ops import AnyScatter, Contraction, ProgramResult, Reduction
+from gpudsl.compiler.lower.ops import AnyScatter, Contraction, DigitView, ProgramResult, Reduction
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.primitives import (
     Assemble,
@@ -43,7 +43,7 @@ SMALL_BYTES = CACHE_LINE // 8
 # least one in so many. Should that kernel have to copy its base after all, little is lost.
 _LARGE_PART = 8
 
-_FUSES = Map | View | Gather | Reduction | Contraction | ProgramResult | Assemble
+_FUSES = Map | View | DigitView | Gather | Reduction | Contraction | ProgramResult | Assemble
 
 
 class Updates(NamedTuple):

@@ -190,6 +190,8 @@ class Builder:
     def __init__(self, index: DType = I64, vector_bytes: int | None = None) -> None:
         self.index, self.vector_bytes = index, vector_bytes
         self.blocks = [_Block([], {}, {})]
+        # For analyses: the operation and operands of each pure register, by its number.
+        self.definitions: dict[int, tuple[str, tuple[ir.Operand, ...]]] = {}
         self._numbers = itertools.count()
         self._arguments: dict[Hashable, tuple[int, ir.Argument]] = {}
         self._private: list[tuple[DType, int]] = []
@@ -197,9 +199,16 @@ class Builder:
 
     def finish(self, tasks: int, emitter: str) -> ir.Routine:
         """The finished routine, to be run as `tasks` tasks."""
-        arguments = tuple(argument for _, argument in self._arguments.values())
         body, private = tuple(self.blocks[0].statements), tuple(self._private)
-        return ir.Routine(body, arguments, tasks, emitter, private=private)
+        return ir.Routine(body, self.arguments(), tasks, emitter, private=private)
+
+    def arguments(self) -> tuple[ir.Argument, ...]:
+        """The routine's arguments so far."""
+        return tuple(argument for _, argument in self._arguments.values())
+
+    def note_steps(self, position: Term, start: Term, step: Term) -> None:
+        """Tells analyses that `position` is `start` plus some multiple of `step`."""
+        self.definitions[position.register.number] = "add", (start.operand, step.operand)
 
     def literal(self, value: float, dtype: DType | None = None, lanes: int = 1) -> Term:
         """A number, by default an index. An integer wraps into range, and a float rounds."""
@@ -239,6 +248,7 @@ class Builder:
         if result is None:
             result = block.expressions[key] = self.register(dtype, lanes, depth)
             block.statements.append(ir.Let(result.register, operation, operands, order))
+            self.definitions[result.register.number] = operation, operands
         return result
 
     def lanewise(self, operation: str, terms: tuple[Term, ...], dtype: DType) -> Term:
@@ -251,6 +261,7 @@ class Builder:
         """A copy of `term` that keeps all that uses it from being hoisted out of this block."""
         copy = self.register(term.dtype, term.lanes)
         self.emit(ir.Let(copy.register, "copy", (term.operand,)))
+        self.definitions[copy.register.number] = "copy", (term.operand,)
         return copy
 
     def wrap(self, operand: ir.Operand) -> Term:
@@ -317,6 +328,7 @@ class Builder:
         first, end, by = (bound.operand for bound in bounds)
         self.blocks.append(_Block([], {}, {}))
         index = self.register(self.index, 1)
+        self.note_steps(index, bounds[0], bounds[2])
         yield index
         body, _, assigns = self.blocks.pop()
         self.emit(ir.For(index.register, first, end, by, tuple(body), tuple(assigns), entered))

@@ -27,7 +27,7 @@ OPERATIONS = {
     "splat": 1,  # Every lane gets the operand.
     "ramp": 0,  # Each lane gets its own number.
     "lanes": 2,  # Consecutive lanes of the first operand, from the literal second on.
-    "permute": 2,  # For CPUs: a vector shuffle. `order` picks from both operands' lanes.
+    "permute": 2,  # A vector shuffle. `order` picks from both operands' lanes.
     "any": 1,  # Whether any lane of a bool is true, as one lane.
     "task": 0,  # The number of this task among those of the launch.
     "argument": 1,  # The routine's argument with that literal number.

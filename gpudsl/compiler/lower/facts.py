@@ -8,13 +8,14 @@ import numpy as np
 
 from gpudsl.base.dtypes import is_float
 from gpudsl.compiler.hardware import LARGE_BYTES
-from gpudsl.compiler.lower.ops import Contraction, ProgramResult, Reduction
+from gpudsl.compiler.lower.ops import Contraction, DigitIota, DigitView, ProgramResult, Reduction
 from gpudsl.graph.graph import Graph, Path, Shape, Step
 from gpudsl.graph.primitives import Broadcast, Gather, Map, Reshape, Slice, Transpose, View, Window
 from gpudsl.graph.scalar_ops import COSTS
 
 GATHER_COST = 6  # Of a read at a position that depends on data, in additions.
 _MOST_WORK = 1 << 20  # Estimates saturate: a graph with shared parts would double them each step.
+_MOST_PACKED = 8  # A view that repeats each stored element more often counts as a broadcast.
 _EXPANSION = 4  # An oversized value has over this many elements for each that it is computed from.
 
 
@@ -116,6 +117,8 @@ def extend_facts(facts: list[Facts], steps: Sequence[Step]) -> list[Facts]:
 
 def _footprint(step: Step, steps: Sequence[Step], facts: Sequence[Facts]) -> int:
     op, operands, size = step.op, step.operands, math.prod(step.shape)
+    if isinstance(op, DigitIota | DigitView):
+        return op.layout.elements
     if isinstance(op, Gather) and size:
         _, positions = operands
         return facts[positions].footprint * size // math.prod(steps[positions].shape)
@@ -141,6 +144,10 @@ def _facts_of(step: Step, steps: Sequence[Step], facts: Sequence[Facts]) -> Fact
         work = min(own + sum(x.work for x in tensors or every), _MOST_WORK)
         axis = next((x.contiguous_axis for x in tensors if x.contiguous_axis is not None), None)
         return Facts(work, level, all(x.reads_flat for x in tensors), axis)
+    if isinstance(op, DigitIota | DigitView):
+        is_data = bool(operands) and math.prod(shape) <= _MOST_PACKED * op.layout.elements
+        dense = (n for n, digits in enumerate(op.layout.digits) if digits and digits[0].weight == 1)
+        return Facts(0, level, False, next(dense, None) if is_data else None)
     stored = Facts(0, level, True, last_long_axis(shape))
     if not operands:
         return stored

@@ -56,6 +56,8 @@ def _interval(step: Step, steps: Sequence[Step], xs: Sequence[Known | None]) -> 
             return 0, steps[step.operands[0]].shape[axis] - 1
         case op, [Known(low, high), *_] if isinstance(op, p.View | p.Gather):
             return low, high
+        case p.Assemble(), _:
+            return min(x.low for x in xs if x), max(x.high for x in xs if x)
         case p.Map("cast"), [Known(low, high)] if step.dtype.kind != "b":
             return low, high
         case p.Map("negative"), [Known(low, high)]:
@@ -84,6 +86,9 @@ def _binary(name: str, a: Known, b: Known) -> Interval | None:
             return min(x // y for x, y in corners), max(x // y for x, y in corners)
         case "remainder" if b.low > 0:
             return 0, b.high - 1
+        case "bitwise_right_shift" if b.low >= 0:
+            shifted = [x >> min(y, 64) for x, y in corners]
+            return min(shifted), max(shifted)
         case "bitwise_and" if max(a.low, b.low) >= 0:
             return 0, min(x.high for x in (a, b) if x.low >= 0)
     return None

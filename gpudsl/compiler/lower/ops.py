@@ -1,14 +1,16 @@
 """The lowered operations: those that the compiler's passes make for fusion."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
-from gpudsl.base.dtypes import I64
+from gpudsl.base.dtypes import I32, I64
 from gpudsl.base.errors import require
 from gpudsl.base.integers import ceil_div
-from gpudsl.graph.graph import TensorType
+from gpudsl.compiler.digits import Digit, stride_of
+from gpudsl.graph.graph import Shape, TensorType
 from gpudsl.graph.primitives import (
     Attributes,
     Combine,
@@ -45,6 +47,52 @@ class Undefined(LoweredOp):
 
     def result_type(self, operands: Sequence[TensorType]) -> TensorType:
         return self.shape, I64
+
+
+class Layout(NamedTuple):
+    """Gives each element of `shape` a number: the sum of the `digits` of its place on each axis."""
+
+    shape: Shape
+    digits: tuple[tuple[Digit, ...], ...]
+
+    @property
+    def elements(self) -> int:
+        """How many settings its digits have."""
+        axes = zip(self.shape, self.digits, strict=True)
+        return math.prod(x.settings(length) for length, digits in axes for x in digits)
+
+    @property
+    def reach(self) -> int:
+        """The most that is added by the axes which have no constant stride."""
+        axes = zip(self.shape, self.digits, strict=True)
+        return sum(x.of(n - 1) for n, digits in axes if stride_of(digits) is None for x in digits)
+
+
+@dataclass(frozen=True, slots=True)
+class DigitView(LoweredOp):
+    """The operand's elements, at the row-major positions that `layout` gives, from `start` on."""
+
+    layout: Layout
+    start: int
+
+    def result_type(self, operands: Sequence[TensorType]) -> TensorType:
+        ((source, dtype),), (shape, digits) = operands, self.layout
+        last = self.start + sum(
+            x.of(n - 1) for n, xs in zip(shape, digits, strict=True) for x in xs
+        )
+        require(0 <= min(self.start, last) <= last < math.prod(source), "its view does not fit")
+        return shape, dtype
+
+
+@dataclass(frozen=True, slots=True)
+class DigitIota(LoweredOp):
+    """The numbers that `layout` gives, as int32."""
+
+    layout: Layout
+
+    def result_type(self, operands: Sequence[TensorType]) -> TensorType:
+        require(not operands, "it has no operands")
+        return self.layout.shape, I32
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,7 @@ from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.hardware import TINY
 from gpudsl.compiler.loops import ir, monoids
 from gpudsl.compiler.loops.builder import Builder, Term
+from gpudsl.compiler.loops.digit_vectors import Numeral, load_in_runs, sum_in_lanes
 from gpudsl.compiler.loops.predication import MaskedRun, Table
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.graph.primitives import Constant, Monoid
@@ -209,6 +210,29 @@ class EmitterContext(ABC):
             positions += b.ramp(vector.lanes, dtype) * self.lane_stride(stride).convert(dtype)
         return positions < b.size(("length", value_id), length).convert(dtype)
 
+    def numerals(self, value_id: int) -> list[Numeral]:
+        """The positions whose digits make up a `Digits` or a `DigitRead`, at the current point."""
+        axis, _, _, step = self.vector or (None, 1, None, 0)
+        return [
+            Numeral(self.position(x.offset, ("digits", n)), x.offset.stride(axis) * step, x.digits)
+            for n, x in self.kernel.digits(value_id).items()
+        ]
+
+    def digit_read(self, value_id: int, op: k.DigitRead, dtype: DType) -> Term:
+        """Evaluates a read at a sum of digits, with as few loads as their alignment allows."""
+        b, vector, numerals = self.builder, self.vector, self.numerals(value_id)
+        if vector and any(x.step for x in numerals) and not op.offset.stride(vector.axis):
+            key, size = ("indirect", value_id), None
+            if vector.count is not None:
+                size = b.size((key, "size"), op.offset.bounds(self.kernel.axes)[1] + op.length)
+            memory, base = self.buffer_pointer(op.buffer), self.position(op.offset, key)
+            loaded = load_in_runs(memory, base, numerals, dtype, vector.lanes, size)
+            if loaded is not None:
+                return loaded
+        position = self.terms[self.kernel.values[value_id].operands[0]].bitcast(U32)
+        access, lanes = self.indirect_access(value_id, op, position)
+        return b.load(access, dtype, lanes)
+
     @abstractmethod
     def speculative_read(self, value_id: int, op: k.Read, dtype: DType) -> Term:
         """Evaluates a read whose lanes may lie outside its buffer."""
@@ -230,6 +254,11 @@ class EmitterContext(ABC):
                 return b.load(access, dtype, lanes)
             case k.Position(offset):
                 return self.lane_positions(offset, ("position", value_id)).convert(I64)
+            case k.Digits():
+                lanes = self.vector.lanes if self.vector else 1
+                return sum_in_lanes(b, self.numerals(value_id), lanes).bitcast(I32)
+            case k.DigitRead():
+                return self.digit_read(value_id, op, dtype)
             case k.Gather(buffer, _, stride, length):
                 last = b.size(("last", buffer, stride, length), length - 1).convert(I64)
                 position = self.terms[operands[0]].apply("min", last).apply("max", 0)

@@ -59,7 +59,8 @@ class Masking:
 
     def _is_pure(self, value_id: int) -> bool:
         return isinstance(
-            self._values[value_id].op, k.Apply | k.Read | k.Gather | k.Position | k.Within
+            self._values[value_id].op,
+            k.Apply | k.Read | k.Gather | k.Position | k.Digits | k.Within,
         )
 
     def _is_range(self, mask: int, depth: int) -> bool:

@@ -86,4 +86,9 @@ def find_product(kernel: k.Kernel) -> Product | None:
 def strides(kernel: k.Kernel, value_id: int, axis: int) -> int:
     """How far, in all, the reads behind a value move for one step along `axis`."""
     ops = (kernel.values[source].op for source in backward_slice(kernel, [value_id]))
-    return sum(abs(op.offset.stride(axis)) for op in ops if isinstance(op, k.ADDRESSED))
+    moves = (
+        x.slope() if isinstance(x, k.Digits) else x.offset
+        for x in ops
+        if isinstance(x, k.ADDRESSED)
+    )
+    return sum(abs(offset.stride(axis)) for offset in moves)

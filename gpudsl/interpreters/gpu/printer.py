@@ -188,6 +188,8 @@ class _Printer(ExpressionPrinter):
                 self.names[target.number] = xs[0] * target.lanes
             case "lanes", (_, ir.Literal(first)):
                 self.names[target.number] = xs[0][first : first + target.lanes]
+            case "permute", _:
+                self.names[target.number] = [(xs[0] + xs[1])[lane] for lane in let.order]
             case "copy", (original,) if original in self.accumulators:
                 self.declare(target, xs[0])
             case "copy", _:

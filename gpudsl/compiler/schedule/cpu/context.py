@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from gpudsl.base.dtypes import I64, DType
 from gpudsl.base.integers import ceil_div
+from gpudsl.compiler.digits import combined_pattern
 from gpudsl.compiler.fusion.affine import Affine
-from gpudsl.compiler.fusion.kernel import Gather, Kernel, Read
+from gpudsl.compiler.fusion.kernel import DigitRead, Digits, Gather, Kernel, Read
 from gpudsl.compiler.hardware import CACHE_LINE, Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Builder, Term
 from gpudsl.compiler.loops.dead_code import prune
+from gpudsl.compiler.loops.digit_vectors import sum_in_lane
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.compiler.schedule.context import EmitterContext, Vector, backward_slice
 from gpudsl.compiler.schedule.cpu.lanes import SCRATCH_BYTES
@@ -19,6 +21,7 @@ from gpudsl.compiler.schedule.cpu.speculation import speculative_read
 
 LEAST_TASK_COST = 16_000  # In vector instructions: about what it costs to wake a thread.
 TRANSPOSE_PREFETCH_ROWS = 2  # How many rows ahead a tiled transpose prefetches.
+_SPARSEST_PREFETCH = 8  # What more lanes share, such as a scale, is left to the hardware.
 _MOST_TRANSPOSED_LANES = 16  # The side of a square that is transposed in registers.
 
 
@@ -38,7 +41,8 @@ class TaskContext(EmitterContext):
         super().__init__(kernel, arithmetic, Builder(I64, cpu.vector_bytes))
         self._scratch: dict[Hashable, ir.Scratch] = {}
         self.scratch_bytes = 0  # In use now.
-        self.tasks, self.has_dead_code = 1, False
+        self.tasks = 1
+        self.has_dead_code = any(isinstance(op, Digits) for op, _, _ in kernel.values)
         self.ranges: dict[int, tuple[Term, Term]] = {}
         self.strips: dict[int, int] = {}  # For a long loop's axis, the positions between polls.
 
@@ -148,7 +152,9 @@ class TaskContext(EmitterContext):
     def prefetch(self, value_id: int, axis: int, steps: int) -> None:
         """If the value is a contiguous vector read, prefetches it `steps` further along `axis`."""
         (op, operands, dtype), vector = self.kernel.values[value_id], self.vector
-        if isinstance(op, Read | Gather) and vector:
+        if isinstance(op, DigitRead) and vector:
+            self._prefetch_by_digits(value_id, op, vector, axis, steps)
+        elif isinstance(op, Read | Gather) and vector:
             if op.offset.stride(vector.axis) != 1 or not (stride := op.offset.stride(axis)):
                 return
             b, (access, lanes) = (
@@ -162,6 +168,25 @@ class TaskContext(EmitterContext):
             first = b.wrap(access.offset) + self.stride(axis, stride) * steps
             for lane in range(0, lanes, CACHE_LINE // dtype.itemsize):
                 b.emit(ir.Prefetch(access._replace(offset=(first + lane).operand), dtype))
+
+    def _prefetch_by_digits(
+        self, value_id: int, op: DigitRead, vector: Vector, axis: int, steps: int
+    ) -> None:
+        b, here, dtype = self.builder, self.index[axis], self.kernel.values[value_id].dtype
+        moves = self.kernel.apparent_offsets()[value_id]
+        if moves.stride(vector.axis) != 1 or not moves.stride(axis):
+            return
+        self.index[axis] = here + steps
+        numerals, memory = self.numerals(value_id), self.buffer_pointer(op.buffer)
+        first = self.position(op.offset, ("indirect", value_id))
+        first += sum_in_lane(b, numerals, 0).convert(I64)
+        self.index[axis] = here
+        reach = max(combined_pattern([x.progression() for x in numerals], vector.lanes))
+        span = vector.lanes if op.offset.stride(vector.axis) else min(reach + 1, vector.lanes)
+        if span * _SPARSEST_PREFETCH < vector.lanes:
+            return
+        for lane in range(0, span, CACHE_LINE // dtype.itemsize):
+            b.emit(ir.Prefetch(b.access(memory, first + lane), dtype))
 
     def transpose(
         self,

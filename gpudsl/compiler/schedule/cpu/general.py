@@ -73,6 +73,7 @@ class _Emitter(SegmentingContext):
         self.is_idempotent = not is_ordered and all(program.is_plain for program in programs)
         self.masking = Masking(self, root)
         is_plain = self.is_idempotent and not (self.non_temporal or self.masking.deferred)
+        is_plain &= not any(map(kernel.has_digits_along, self.lanes.of))
         self.interior = find_interior(kernel) if is_plain else None
         self.find_segments(root, self.lanes.of)
         self.body(root, [])

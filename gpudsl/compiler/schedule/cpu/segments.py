@@ -46,6 +46,7 @@ class SegmentingContext(TaskContext):
         self.has_dead_code = True
         with b.when(start < stop), b.repeat() as again:
             segment = Segment(self, slopes, first := position.get())
+            b.note_steps(first, start, b.literal(lanes))
             known = {
                 x: partial(segment.load, x, segment.positions(x)) for x in sorted(slopes.gathers)
             }

@@ -68,6 +68,8 @@ def is_non_temporal(kernel: k.Kernel, lanes: int, processor: Processor) -> bool:
     """Whether the kernel's one write should bypass the caches, given `lanes` on the last axis."""
     if not (processor.non_temporal_stores and kernel.grid and len(kernel.writes) == 1):
         return False
+    if kernel.has_digits_along(kernel.grid[-1]):  # Peeling a head would misalign the vectors.
+        return False
     if kernel.is_in_place():  # The line is in the cache already.
         return False
     ((_, offset, value_id),), last = kernel.writes, kernel.grid[-1]

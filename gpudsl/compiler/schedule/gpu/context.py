@@ -11,6 +11,7 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.hardware import DeviceSpec, PastLimitError
 from gpudsl.compiler.loops import ir
+from gpudsl.compiler.loops.alignment import alignment
 from gpudsl.compiler.loops.builder import Builder, Term
 from gpudsl.compiler.loops.dead_code import prune
 from gpudsl.compiler.loops.scalars import Arithmetic
@@ -188,7 +189,9 @@ class BlockContext(EmitterContext):
         self, value_id: int, op: k.Gather | k.Scatter, position: Term
     ) -> tuple[ir.Access, int]:
         (access, lanes), vector = super().indirect_access(value_id, op, position), self.vector
-        if vector is None or vector.step > 1 or position.lanes > 1 or op.stride % lanes:
+        if vector is None or vector.step > 1 or position.lanes > 1:
+            return access, lanes
+        if op.stride * (alignment(position) if isinstance(op, k.DigitRead) else 1) % lanes:
             return access, lanes
         return access._replace(aligned=is_aligned(op.offset, vector.axis, lanes)), lanes
 
