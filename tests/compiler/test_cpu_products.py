@@ -72,7 +72,8 @@ def test_convolutions_agree(agrees, request):
     for seed in seeds(request, 12):
         rng = random.Random(seed)
         rank, groups, batch = rng.choice([1, 2, 2, 2, 3]), rng.choice([1, 1, 2]), rng.choice([1, 3])
-        channels, outputs = rng.choice([1, 3, 20, 70]), rng.choice([5, 16, 27])
+        channels, outputs = rng.choice([1, 3, 20, 70]), rng.choice([1, 3, 5, 16, 27])
+        groups = 50 if channels * outputs < 5 else groups
         window = [rng.choice([1, 1, 2, 3, 3, 5] + [300] * (rank == 1)) for _ in range(rank)]
         options = {
             "stride": [rng.choice([1, 1, 1, 2, 2, 3, 5]) for _ in window],

@@ -23,14 +23,14 @@ from gpudsl.compiler.schedule.cpu.context import CpuTarget
 from gpudsl.compiler.schedule.cpu.convolution_layout import Geometry, Sweep, choose_layout
 from gpudsl.compiler.schedule.cpu.tiles import K_TILE, TileContext
 from gpudsl.compiler.schedule.interface import Specialist
-from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, is_call
+from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, NO_ROW, is_call
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.primitives import Call
 from gpudsl.graph.rewrite import Rewriter
 
 
 def convolution_specialist(target: CpuTarget) -> Specialist[ir.Routine]:
-    """It takes convolutions with more than a few output channels in each group."""
+    """It takes any convolution with more than a few positions, depthwise ones too."""
     return Specialist(partial(_claims, target.processor), _lower, partial(_emit, target))
 
 
@@ -55,7 +55,7 @@ def _claims(processor: Processor, graph: Graph, step: Step) -> bool:
         return False
     geometry = _geometry(graph.steps, step)
     return (
-        min(geometry.outputs, math.prod(step.shape[3:])) > TINY
+        math.prod(step.shape[3:]) > TINY
         and geometry.channels * geometry.taps <= LONGEST_PRODUCT
         and step.dtype.itemsize >= 4
         and choose_layout(geometry, step.dtype.itemsize, processor) is not None
@@ -94,8 +94,10 @@ class _Convolution(TileContext):
         self.geometry, self.layout, self.result, b = geometry, layout, result, self.builder
         self.weight, self.input = kernel.values[product].operands
         self.inner, self.channel, self.source = fold.axes
-        *_, self.row, self.column = kernel.grid
-        self.image = kernel.grid[0] if geometry.batch > 1 else None
+        axes = iter(kernel.grid)  # A length of 1 has none, and nothing reads the position there.
+        self.image, self.group, self.row, self.column = (
+            next(axes) if length > 1 else NO_ROW for length in fold.contraction.shape
+        )
         self.tile_rows, self.span = layout.rows, layout.vectors * self.width
 
         depth, channels = geometry.k_tile()
@@ -111,19 +113,21 @@ class _Convolution(TileContext):
         kept = layout.outputs if terms > depth else self.tile_rows
         self.sums = self.array("sums", kept * (layout.positions + self.width))
         self.advance = b.size("sums advance", layout.positions + self.width if terms > depth else 0)
-        self.locate_task()
+        first, stop = self.locate_task()
         with b.loop(0, b.size("planes", channels * channel), self.width) as offset:
             self.put(self.planes, offset, b.literal(0, dtype, self.width))
-        self.block(b.size("depth", depth))
+        with b.loop(first, stop) as group:
+            self.index[self.group] = group
+            self.block(b.size("depth", depth), is_first=group == first)
 
-    def locate_task(self) -> None:
-        """Sets the group, the channels from `top` to `bottom`, and positions `left` to `right`."""
+    def locate_task(self) -> tuple[Term, Term]:
+        """Sets channels `top` to `bottom` and positions `left` to `right`, and gives the groups."""
         b, layout, geometry = self.builder, self.layout, self.geometry
         downs, acrosses = (
             ceil_div(geometry.outputs, layout.outputs),
             ceil_div(layout.total, layout.positions),
         )
-        self.tasks = geometry.groups * downs * acrosses
+        self.tasks = ceil_div(geometry.groups, layout.groups) * downs * acrosses
         task, down, across = (
             b.let("task", (), I64, 1),
             b.size("downs", downs),
@@ -131,18 +135,18 @@ class _Convolution(TileContext):
         )
         height, width = b.size("outputs", layout.outputs), b.size("positions", layout.positions)
         self.top, self.left = task % down * height, task / down % across * width
-        self.bottom = (self.top + height).apply("min", self.extent(self.row))
+        self.bottom = (self.top + height).apply("min", b.size("all outputs", geometry.outputs))
         self.right = (self.left + width).apply("min", b.size("total", layout.total))
-        if geometry.groups > 1:
-            self.index[self.kernel.grid[-3]] = task / down / across
+        first = task / down / across * (groups := b.size("groups", layout.groups))
+        return first, (first + groups).apply("min", b.size("all groups", geometry.groups))
 
-    def block(self, depth: Term) -> None:
+    def block(self, depth: Term, *, is_first: Term) -> None:
         b, terms = self.builder, self.extent(self.inner)
         taps = b.size("taps", self.geometry.taps)
         with b.loop(0, terms, depth) as start:
             stop = (start + depth).apply("min", terms)
-            with b.when((start == 0) | (taps > depth)):
-                self.tabulate_offsets(start % taps, stop - start)
+            with b.when(is_first & (start == 0) | (taps > depth)):
+                self.tabulate_offsets(start % taps, depth)
             self.pack_input(start / taps, (stop - 1) / taps + 1)
             with b.loop(self.top, self.bottom, self.tile_rows) as first:
                 count = (self.bottom - first).apply("min", self.tile_rows)
@@ -186,8 +190,7 @@ class _Convolution(TileContext):
             rest, coordinates = line, list[Term]()
             for extent in reversed(outer):
                 rest, coordinates = rest / extent, [rest % extent, *coordinates]
-            if self.image is not None:
-                self.index[self.image] = rest
+            self.index[self.image] = rest
             origin = line * pitch - self.left
             yield (
                 coordinates,
@@ -257,7 +260,8 @@ class _Convolution(TileContext):
         b, vectors = self.builder, range(self.layout.vectors)
 
         def panel(term: Term) -> list[Term]:
-            self.prefetch_left(self.weight, (self.row, first), (self.inner, start), term)
+            if self.tile_rows > TINY:
+                self.prefetch_left(self.weight, (self.row, first), (self.inner, start), term)
             offset = b.load(b.access(self.offsets, term), I32, 1).convert(I64) + column
             return [self.get(self.planes, offset + n * self.width, self.width) for n in vectors]
 

@@ -15,13 +15,15 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpudsl.base.integers import ceil_div
-from gpudsl.compiler.hardware import Processor
+from gpudsl.compiler.hardware import TINY, Processor
 from gpudsl.compiler.schedule.cpu.tiles import K_TILE, even_block
 
 _PLANES_BYTES, _SUMS_BYTES = 320 << 10, 256 << 10  # Together they stay in L2.
 _MOST_POSITIONS = 1536  # Of one task.
 # In cycles: to copy a vector, to start on a line, to start on a task, and to wake a thread.
 _COPY, _LINE, _TASK, _THREAD = 2.5, 5, 2000, 10_000
+_LATENCY = 5  # The fewest cycles for a step of the micro-kernel.
+_GROUP_TASKS = 8  # Many groups are cut into so many tasks for each thread.
 _IMBALANCE = 0.3  # The share of one task's time for which other threads are expected to wait.
 
 
@@ -76,7 +78,7 @@ class Planes(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """A task has `outputs` channels of the result, at `positions` of the `total` flat ones.
+    """A task has `outputs` channels of so many `groups`, at `positions` of the `total` flat ones.
 
     It reads `halo` more. The register tile has `rows` channels, by so many `vectors` of positions.
     """
@@ -88,6 +90,7 @@ class Layout(NamedTuple):
     vectors: int
     outputs: int
     positions: int
+    groups: int
 
 
 @lru_cache(maxsize=256)
@@ -116,9 +119,13 @@ def _layouts(
     copies = geometry.k_tile()[1] * math.prod(x.number for x in planes)
     room = min(_MOST_POSITIONS, _PLANES_BYTES // (itemsize * copies) - halo - 3 * width)
     sums = processor.registers * 3 // 4
-    for vectors in (2, 3, 4) if sums > 12 else (2, 3):
-        rows, lanes = sums // vectors, vectors * width
-        for downs in (1, 2, 3, 4, 8, 16, ceil_div(geometry.outputs, 64)):
+    tiles = [(sums // vectors, vectors) for vectors in ((2, 3, 4) if sums > 12 else (2, 3))]
+    if geometry.outputs <= TINY:  # Eight sums hide the latency of a multiply-add.
+        tiles = [(geometry.outputs, min(most, sums // geometry.outputs)) for most in (4, 8)]
+    groups = max(1, geometry.groups // (_GROUP_TASKS * processor.threads))
+    for rows, vectors in tiles:
+        lanes = vectors * width
+        for downs in {1, 2, 3, 4, 8, 16, ceil_div(geometry.outputs, 64)}:
             outputs = even_block(geometry.outputs, downs, rows)
             longest = min(room, _SUMS_BYTES // (itemsize * outputs)) // lanes * lanes
             fewest = ceil_div(total, longest) if longest > 0 else 0
@@ -127,20 +134,30 @@ def _layouts(
                 even_block(fewest, 1, n) for n in (1, threads, 2 * threads, 4 * threads)
             } - {0}:
                 yield Layout(
-                    planes, total, halo, rows, vectors, outputs, even_block(total, across, lanes)
+                    planes,
+                    total,
+                    halo,
+                    rows,
+                    vectors,
+                    outputs,
+                    even_block(total, across, lanes),
+                    groups,
                 )
 
 
 def _cycles(geometry: Geometry, layout: Layout, width: int, threads: int) -> float:
-    planes, total, halo, _, _, outputs, positions = layout
+    planes, total, halo, rows, vectors, outputs, positions, groups = layout
     terms, pitch = geometry.channels * geometry.taps, planes[-1].pitch
     run = min(pitch, positions + halo)
     line = _LINE + _COPY * ceil_div(run, width) * min(4, geometry.sweeps[-1].stride)
     packing = (
         geometry.channels * math.prod(x.number for x in planes) * (positions + halo) / run * line
     )
-    task = _TASK + packing + terms * outputs / width * (positions / 2 + 2 * _COPY)
-    tasks = geometry.groups * ceil_div(geometry.outputs, outputs) * ceil_div(total, positions)
+    step = max(rows * vectors / 2, vectors, _LATENCY)  # Of the micro-kernel.
+    product = terms * outputs / width * (positions / (rows * vectors) * step + 2 * _COPY)
+    task = _TASK + groups * (packing + product)
+    tasks = ceil_div(geometry.groups, groups) * ceil_div(geometry.outputs, outputs)
+    tasks *= ceil_div(total, positions)
     if min(threads, tasks) == 1:
         return tasks * task
     return (ceil_div(tasks, threads) + _IMBALANCE) * task + _THREAD
