@@ -5,6 +5,7 @@ from typing import Literal
 
 TINY = 4  # An inner axis this short is unrolled, and a stride this small is part of the code.
 CACHE_LINE = 64
+SHORTEST_TILED_SIDE = 16  # Of a matrix that is worth transposing in tiles.
 LARGE_BYTES = 8 << 20  # A temporary up to this size is stored whenever that saves time.
 
 
@@ -28,6 +29,7 @@ class Limits:
         tile_bytes: The data that a thread can keep in its own cache, if loops can be skewed.
         prints: Whether `debug_print` is kept.
         fast_math: Whether a product and a sum may be contracted to a multiply-add.
+        counter_bytes: The narrowest accumulator that is worth using for a sum of integers.
         alignment: Each temporary starts at a multiple of this many bytes.
     """
 
@@ -44,6 +46,7 @@ class Limits:
     tile_bytes: int | None = None
     prints: bool = False
     fast_math: bool = False
+    counter_bytes: int = 1
     alignment: int = 64
 
 

@@ -9,7 +9,7 @@ from gpudsl.effects.jit import Jitted
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.runloop import as_failure
 from gpudsl.reports.plan import Plan
-from gpudsl.runtime.borrowing import read_array
+from gpudsl.runtime.borrowing import read_in_place
 from gpudsl.runtime.connection import plan_of
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.registry import lookup
@@ -29,7 +29,7 @@ def explain(
     """
     target = f._on if on is None and isinstance(f, Jitted) else on
     try:
-        traced, arguments = trace(f, args, read_array)
+        traced, arguments = trace(f, args, read_in_place)
     except GPUError as error:
         return GPUFailed(error._detached(caller()))
     work = traced.bind([source_of(x) if isinstance(x, Tensor) else x for x in arguments.values])

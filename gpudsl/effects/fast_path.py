@@ -25,7 +25,9 @@ def fast_path_key(args: tuple[Any, ...], *, is_exact: bool) -> Hashable | None:
     for x in args:
         if type(x) is np.ndarray:
             if x.flags.num & _ROW_MAJOR_AND_ALIGNED != _ROW_MAJOR_AND_ALIGNED:
-                return None
+                if not x.flags.aligned:
+                    return None
+                key += "strides", x.strides
             key += x.shape, x.dtype
         elif type(x) is float:
             key.append(None)
@@ -51,7 +53,7 @@ class FastPath(NamedTuple):
             return None
         if not all(isinstance(x, int | HostData) for x in inputs):
             return None
-        if (fetch := connection.direct_fetch(traced.frozen)) is None:
+        if (fetch := connection.direct_fetch(traced.bind(list(args)))) is None:
             return None
         inputs = [x.array if isinstance(x, HostData) else x for x in inputs]
         return FastPath(fetch, inputs, scalars, traced.result, traced.guard)

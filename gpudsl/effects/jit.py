@@ -14,7 +14,7 @@ from gpudsl.effects.fast_path import FastPath, fast_path_key
 from gpudsl.effects.program import GPU, Effect, fail, snapshot
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.runloop import as_failure
-from gpudsl.runtime.borrowing import read_array
+from gpudsl.runtime.borrowing import read_array, read_in_place
 from gpudsl.runtime.connection import Connection
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.observing import OBSERVERS
@@ -67,7 +67,7 @@ class Jitted(Traceable[F]):
                     return GPUFailed(as_failure(error, caller()))
             self._fast_paths.clear()
         try:
-            arguments = self._arguments(args, kwargs, read_array)
+            arguments = self._arguments(args, kwargs, read_in_place)
             traced = None if arguments.any_lazy else self._trace(arguments)
         except GPUError as error:
             return GPUFailed(error._detached(caller()))

@@ -17,6 +17,13 @@ def read_array(data: object, *, copy: bool = False) -> Array | Resident:
     return host_array(data, copy=copy) if device is None else borrow(data, device, copy=copy)
 
 
+def read_in_place(data: object) -> Array | Resident:
+    """Like `read_array`, but a host array keeps its strides. `Connection.fetch` takes those."""
+    if (device := cuda_device(data := reachable(data))) is None:
+        return host_array(data, copy=False, strided=True)
+    return borrow(data, device, copy=False)
+
+
 def reachable(data: object) -> object:
     """`data`, or what its `__array__` gives if it is on a CUDA device that `cuda` cannot open."""
     if (device := cuda_device(data)) is not None and hasattr(data, "__array__"):

@@ -47,6 +47,7 @@ from gpudsl.runtime.interpreter import (
     HostDevice,
     Interpreter,
 )
+from gpudsl.runtime.layouts import adapted
 from gpudsl.runtime.memory import Allocation, MemoryTracker
 from gpudsl.runtime.observing import report, wants_kernel_times
 from gpudsl.runtime.prebuilt import BuiltGraph
@@ -96,6 +97,7 @@ def devices_of(interpreter: Interpreter) -> list[DeviceInfo]:
 
 def plan_of(work: Frozen, interpreter: Interpreter, arch: str | None) -> Plan:
     """How `interpreter` would run a graph, with the user's lines for each kernel."""
+    work, _ = adapted(work, interpreter._views_within_limit())
     homes = (x.home for x in work.inputs if isinstance(x, Resident))
     home = next((x for x in homes if x.name == interpreter.name), None)
     if home and (split := home._split(work)):
@@ -149,6 +151,7 @@ class Connection:
         self._allocations: dict[weakref.ref[Source], Held] = {}
         self._borrowers: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._caching, self._adapt = interpreter.cache, interpreter._graph_adapter()
+        self._views = interpreter._views_within_limit()
         self._compiled: Cache[_Compiled] = compiled_graphs(lambda compiled: compiled.steps)
         with report("open", name):
             self._device = guarded(DeviceUnavailable, f"opening {name}", interpreter.open, chosen)
@@ -219,14 +222,20 @@ class Connection:
         return leaves
 
     def fetch(self, work: Frozen) -> list[Array]:
-        """Runs a graph and hands its outputs to the host."""
+        """Runs a graph and hands its outputs to the host. An array may have any strides."""
+        work, read = adapted(work, self._views)
+        work = work._replace(inputs=read(work.inputs)) if read else work
         return [
             with_room(cast, self._receive(self._device.take, held, step.shape), step.dtype)
             for step, _, held in self._launch(work)
         ]
 
     def direct_fetch(self, work: Frozen) -> Callable[[Sequence[Array], Sequence[Any]], Any] | None:
-        """A faster `fetch`, if `work` is compiled, buffers are arrays and memory is unlimited."""
+        """A faster `fetch`, if `work` is compiled, buffers are arrays and memory is unlimited.
+
+        It takes arrays with the strides of those in `work`.
+        """
+        work, read = adapted(work, self._views)
         kind, compiled = type(self._device), self._compiled.find(work.graph)
         if compiled is None or compiled.executable.dtypes or self.memory.limit is not None:
             return None
@@ -241,7 +250,7 @@ class Connection:
                 with Blame(blamed):
                     raise _typed(KernelFailed, f"running on {name}", error) from None
 
-        return fetch
+        return (lambda inputs, scalars: fetch(read(inputs), scalars)) if read else fetch
 
     def _resident(self, shape: Shape, dtype: DType, allocation: Held) -> Resident:
         resident = Resident(shape, dtype, self)

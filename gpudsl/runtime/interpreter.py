@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from inspect import signature
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,10 @@ from gpudsl.tensor.arguments import integer
 
 # The attribute in which an interpreter keeps its connections that no session owns. Not pickled.
 CONNECTIONS = "_connections"
+
+# Which host arrays that are not row-major an interpreter reads through views of their memory, and
+# not from a copy. A `compact` one spans no more memory than its copy would take.
+Views: TypeAlias = Literal["none", "compact", "all"]
 
 
 class Deviation(Enum):
@@ -147,6 +151,7 @@ class Interpreter(ABC):
     memory_limit: int | None = None
     cache: bool = True
     multi_result_calls: bool = False
+    _views: Views = "none"
 
     def __init__(self, *, cache: bool = True, memory_limit: int | None = None) -> None:
         if memory_limit is not None and integer("memory_limit", memory_limit) < 0:
@@ -177,6 +182,10 @@ class Interpreter(ABC):
     def _has_hardware(self, reason: str) -> bool:
         """Whether the machine has this kind of device, though it is unavailable for `reason`."""
         return False
+
+    def _views_within_limit(self) -> Views:
+        """`_views`, without those whose gaps would count against `memory_limit`."""
+        return "compact" if self._views == "all" and self.memory_limit is not None else self._views
 
     def _graph_adapter(self) -> Callable[[Graph], Graph]:
         """What puts a graph in the form that this interpreter takes. It does not hold `self`."""

@@ -21,10 +21,11 @@ _SCALARS = (int, float, complex, np.generic, str, bytes, NoneType)
 _ON_HOST, _ON_CUDA = (1, 3, 11), (2, 13)
 
 
-def host_array(data: object, dtype: object = None, *, copy: bool) -> Array:
+def host_array(data: object, dtype: object = None, *, copy: bool, strided: bool = False) -> Array:
     """`data` as an aligned, row-major, native-order array of a supported dtype.
 
-    Without `copy` the result shares memory with `data` where it can.
+    Without `copy` the result shares memory with `data` where it can. With `strided` it need not
+    be row-major.
     """
     wanted = None if dtype is None else as_dtype(dtype)
     try:
@@ -35,7 +36,7 @@ def host_array(data: object, dtype: object = None, *, copy: bool) -> Array:
             check_size(array.shape, wanted)
             array = with_room(cast, array, wanted)
         flags = array.flags
-        if (copy and array is given) or not (flags.c_contiguous and flags.aligned):
+        if (copy and array is given) or not ((strided or flags.c_contiguous) and flags.aligned):
             array = with_room(array.copy, "C")
     except (MemoryError, ValueError) as error:  # NumPy raises either for an array too large.
         raise OutOfMemory(f"the host cannot hold a copy of the data: {error}") from None

@@ -25,8 +25,8 @@ from gpudsl.compiler.fusion.materialised import MaterialisedOp, Materialiser, Op
 from gpudsl.compiler.fusion.outline import outline
 from gpudsl.compiler.fusion.state import FusionState, Uses
 from gpudsl.compiler.fusion.updates import Updates, is_update, order_updates
-from gpudsl.compiler.hardware import TINY, Limits
-from gpudsl.compiler.lower.facts import behind_reshapes, squeezed
+from gpudsl.compiler.hardware import SHORTEST_TILED_SIDE, TINY, Limits
+from gpudsl.compiler.lower.facts import behind_reshapes, last_long_axis, squeezed
 from gpudsl.compiler.lower.ops import (
     Contraction,
     DigitView,
@@ -231,10 +231,24 @@ class _Fuser(FusionState):
         )
 
     def starves(self, step_id: int, group: FusionGroup, scope: int | None) -> bool:
-        """Whether few threads would do much work, which a kernel of its own would spread out."""
+        """Whether a kernel of its own suits a step better than a loop in `scope` does.
+
+        It does if few threads would do much work, or if the loop would rule out a tiled transpose.
+        """
+        if not group.loops and self.transposes(group) and scope != group.grid[-1]:
+            return True
         size, rows = math.prod(self.steps[step_id].shape), group.parallelism(scope)
         work = size * self.facts[step_id].work / rows
         return rows < min(size, self.limits.rows) and work > self.limits.serial_work
+
+    def transposes(self, group: FusionGroup) -> bool:
+        """Whether a large result is computed from memory that is contiguous along another axis."""
+        for _, _, (step_id, _) in group.writes:
+            step, axis = self.steps[step_id], self.facts[step_id].contiguous_axis
+            last = last_long_axis(step.shape) or 0
+            if axis is not None and axis != last and step.nbytes > _CACHED_BYTES:
+                return min(step.shape[axis], step.shape[last]) >= SHORTEST_TILED_SIDE
+        return False
 
     def tabulate(self, step_id: int, uses: Uses) -> bool:
         """Puts a step in a table of its one user, filled in the innermost loop that suits."""

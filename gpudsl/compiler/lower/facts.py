@@ -167,7 +167,11 @@ def _facts_of(step: Step, steps: Sequence[Step], facts: Sequence[Facts]) -> Fact
             return Facts(0, level, math.prod(source) == 1, None)
         case Transpose(order):
             return Facts(known.work, level, False, None if axis is None else order.index(axis))
-        case Slice():
+        case Slice(_, by):
+            slid, behind, _, _ = steps[operands[0]]
+            if isinstance(slid, Window) and abs(by[slid.axis]) >= source[-1]:
+                axis = facts[behind[0]].contiguous_axis  # Disjoint windows repeat nothing.
+                axis = len(shape) - 1 if axis == slid.axis else axis
             is_kept = axis is not None and shape[axis] > 1
             return Facts(known.work, level, False, axis if is_kept else None)
         case Reshape() if axis is not None and squeezed(source) == squeezed(shape):

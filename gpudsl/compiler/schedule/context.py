@@ -14,15 +14,13 @@ from typing import NamedTuple
 from gpudsl.base.dtypes import I32, I64, U16, U32, U64, DType, is_half
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine
-from gpudsl.compiler.hardware import TINY
+from gpudsl.compiler.hardware import SHORTEST_TILED_SIDE, TINY
 from gpudsl.compiler.loops import ir, monoids
 from gpudsl.compiler.loops.builder import Builder, Term
 from gpudsl.compiler.loops.digit_vectors import Numeral, load_in_runs, sum_in_lanes
 from gpudsl.compiler.loops.predication import MaskedRun, Table
 from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.graph.primitives import Constant, Monoid
-
-_SHORTEST_SIDE = 16  # Of a matrix that is worth transposing in tiles.
 
 
 class Vector(NamedTuple):
@@ -52,7 +50,7 @@ def transposed_reads(kernel: k.Kernel) -> tuple[int, list[int]] | None:
             and abs(op.offset.stride(axis)) == 1
             and abs(op.offset.stride(last)) > TINY
         ]
-        if reads and min(kernel.axes[axis].extent, kernel.axes[last].extent) >= _SHORTEST_SIDE:
+        if reads and min(kernel.axes[axis].extent, kernel.axes[last].extent) >= SHORTEST_TILED_SIDE:
             return axis, reads
     return None
 

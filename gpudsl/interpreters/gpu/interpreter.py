@@ -48,6 +48,7 @@ class GPUInterpreter(Interpreter):
 
     dialect: ClassVar[Dialect]
     multi_result_calls = True
+    _views = "compact"
 
     def __init__(
         self,

@@ -33,6 +33,7 @@ class LLVM(Interpreter):
 
     name = "llvm"
     multi_result_calls = True
+    _views = "all"
 
     def __init__(
         self,

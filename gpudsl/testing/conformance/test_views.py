@@ -8,6 +8,17 @@ import pytest
 import gpudsl as gd
 from gpudsl.testing.conformance.definitions import assert_same
 
+LAYOUTS = [
+    lambda x: x.T,
+    lambda x: x.transpose(1, 0, 2)[::-1, :, ::-1],
+    lambda x: x[..., 3:-5],
+    lambda x: x[1:, ::-2, 1::3].T,
+    lambda x: x.reshape(-1)[7::2],
+    lambda x: np.broadcast_to(x[:, None, :1, ::-1], (24, 3, 20, 70)),
+    lambda x: np.broadcast_to(x[0, 0, 0], (200, 200)),
+    lambda x: np.lib.stride_tricks.sliding_window_view(x[0], (3, 4))[::2],
+    lambda x: x[:2, :3].T,
+]
 VIEWS = [
     lambda x: x,
     lambda x: x[1],
@@ -83,3 +94,14 @@ def test_rank_zero_and_high_rank(call):
     assert_same(call(lambda x: (x + 1)[None][0][...], np.array(2, np.float32)), np.float32(3))
     x = np.arange(2**10).reshape((2,) * 10)
     assert_same(call(lambda x: (x.T + x).sum((0, 3, 9)), x), (x.T + x).sum((0, 3, 9)))
+
+
+def test_arguments_in_any_layout(call):
+    base = np.arange(24 * 50 * 70, dtype=np.int32).reshape(24, 50, 70)
+    xs = [layout(base) for layout in LAYOUTS]
+
+    def uses(xs):
+        return [y for x in xs for y in (x + 1, x.max(axis=0))]
+
+    for got, expected in zip(call(uses, xs), uses(xs), strict=True):
+        assert_same(got, expected)
