@@ -135,7 +135,12 @@ def host() -> Machine:
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([cores or 1, *quotas(Path("/"))])
+    return min([cores or 1, *_own_quotas()])
+
+
+@cache
+def _own_quotas() -> list[int]:
+    return list(quotas(Path("/")))
 
 
 def quotas(root: Path) -> Iterator[int]:
