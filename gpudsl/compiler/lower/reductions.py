@@ -16,8 +16,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from gpudsl.base.dtypes import BOOL, I64
-from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.hardware import Limits
+from gpudsl.compiler.lower.counters import MOST_COUNTED, counter, summand
 from gpudsl.compiler.lower.facts import Facts, extend_facts, last_long_axis
 from gpudsl.compiler.lower.ops import Reduction
 from gpudsl.graph.graph import Graph, Shape, Step
@@ -93,25 +93,40 @@ class _Lowering(NamedTuple):
         return source, tuple(k for k in old if merged_into[k] in axes)
 
     def reduce(self, monoid: Monoid, x: int, axes: tuple[int, ...]) -> int:
-        rewriter, (_, _, source, dtype) = self.rewriter, self.rewriter.steps[x]
+        rewriter, source = self.rewriter, self.rewriter.steps[x].shape
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(source))
-        result_dtype = I64 if monoid.startswith("arg") else dtype
         facts = extend_facts(self.facts, rewriter.steps)[x]
         long_axes = (axis for axis in axes if source[axis] > 1)
         axes = tuple(sorted(long_axes, key=lambda axis: axis == facts.contiguous_axis))
         if monoid in _EXTREME and len(axes) > 1:
             return rewriter.reshape(self.flat_position(monoid, x, sorted(axes)), shape)
-        chunk = self.choose_chunk(Terms(rewriter.steps[x], axes, facts)) if axes else None
+        narrow = summand(rewriter.steps, x) if monoid == "sum" else None
+        terms = Terms(rewriter.steps[x if narrow is None else narrow], axes, facts)
+        chunk = self.choose_chunk(terms) if axes else None
         if chunk is not None and axes[1:] and (not chunk or source[axes[0]] < self.limits.rows):
             return self.reduce(monoid, self.reduce(monoid, x, axes[1:]), axes[:1])
         if chunk is None or chunk >= source[axes[0]]:
-            return rewriter.add(Reduction(monoid, axes), [x], shape, result_dtype)
-        split_shape = (ceil_div(source[axes[0]], chunk), *shape)
-        partials = rewriter.add(Reduction(monoid, axes, chunk), [x], split_shape, result_dtype)
+            return self.stage(Reduction(monoid, axes), x)
+        if narrow is not None and terms.step.dtype == BOOL and self.limits.counter_bytes < 4:
+            chunk = min(chunk, max(1, MOST_COUNTED // terms.inner))
+        partials = self.stage(Reduction(monoid, axes, chunk), x)
         if extreme := _EXTREME.get(monoid):
-            values = rewriter.add(Reduction(extreme, axes, chunk), [x], split_shape, dtype)
+            values = self.stage(Reduction(extreme, axes, chunk), x)
             return rewriter.reshape(self.first_best(extreme, values, partials, (0,)), shape)
         return rewriter.reshape(self.reduce(monoid, partials, (0,)), shape)
+
+    def stage(self, op: Reduction, x: int) -> int:
+        """Adds one reduction of `x`. A sum of narrow integers is widened afterwards."""
+        add, steps = self.rewriter.add, self.rewriter.steps
+        source, wide = steps[x].type
+        shape, dtype = op.result_type([(source, wide)])
+        if op.monoid == "sum" and op.axes and (narrow := summand(steps, x)) is not None:
+            first, *others = (source[axis] for axis in op.axes)
+            terms = (op.chunk or first) * math.prod(others)
+            if (dtype := counter(steps, narrow, terms, wide, self.limits.counter_bytes)) != wide:
+                counts = add(op, [add(Map("cast"), [narrow], source, dtype)], shape, dtype)
+                return add(Map("cast"), [counts], shape, wide)
+        return add(op, [x], shape, dtype)
 
     def flat_position(self, monoid: Monoid, x: int, axes: list[int]) -> int:
         """An `argmin` or `argmax` over several axes: along the longest, and then among its rows."""

@@ -227,3 +227,19 @@ def test_a_sum_has_the_same_bits_wherever_it_is_used(call):
     count, differences = call(is_largest, np.random.default_rng(0).standard_normal((50, 999), f))
     assert count == 1
     assert not differences.any()
+
+
+def test_sums_of_narrow_extremes_on_both_sides_of_each_counters_limit(call):
+    cases = [(True, bool, 255), (True, bool, 65535), (255, np.uint8, 257), (-128, np.int8, 256)]
+    cases += [(-32768, np.int16, 65536), (65535, np.uint16, 65537)]
+    xs = [
+        np.full((n + more, 260 if n < 300 else 2), x, dtype)
+        for x, dtype, n in cases
+        for more in (0, 1)
+    ]
+
+    def sums(xs):
+        return [x.sum(axis=0) for x in xs] + [xs[1].sum(), xs[3].sum(dtype=np.int16)]
+
+    for got, expected in zip(call(sums, xs), sums(xs), strict=True):
+        assert_same(got, expected)

@@ -44,6 +44,7 @@ def gpu_schedule(target: CodegenTarget) -> Schedule[Scheduled]:
         launch_work=_LAUNCH_WORK,
         prints=target.debug,
         fast_math=target.fast_math,
+        counter_bytes=4,
         alignment=spec.alignment,
     )
     specialists: list[Specialist[Scheduled]] = []
