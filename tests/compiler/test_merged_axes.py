@@ -240,9 +240,12 @@ def test_codes_are_looked_up_as_they_are_unpacked():
         lambda x: gd.repeat(x, 2, axis=1),
         lambda x: gd.repeat(x, 3, axis=1) + 1,
         lambda x: gd.repeat(x, 2, axis=1)[:, 1:] + 1,
+        lambda x: gd.nn.conv2d(
+            upsampled(x.reshape(4, 256, 256), 0), gd.ones((8, 4, 3, 3), dtype=x.dtype)
+        ),
         lambda x: x.T.reshape(-1) + 1,
     ],
-    ids=["result", "odd runs", "misaligned", "no larger than its data"],
+    ids=["result", "odd runs", "misaligned", "convolved", "no larger than its data"],
 )
 def test_a_merge_is_stored_where_digits_would_not_pay(f):
     assert reads_by_digits(plan_of("llvm", f, gd.Spec((512, 512), gd.float32))) == 0

@@ -28,7 +28,14 @@ from gpudsl.compiler.lower.facts import (
     last_long_axis,
     squeezed,
 )
-from gpudsl.compiler.lower.ops import Contraction, DigitIota, DigitView, Layout, ScalarArgument
+from gpudsl.compiler.lower.ops import (
+    Contraction,
+    DigitIota,
+    DigitView,
+    Layout,
+    ScalarArgument,
+    WindowedContraction,
+)
 from gpudsl.graph.graph import Graph, Operation, Shape, Step, bodies_of
 from gpudsl.graph.primitives import (
     Assemble,
@@ -113,7 +120,7 @@ def _least_bytes(graph: Graph) -> list[float]:
             is_repeated = step.nbytes > steps[operands[0]].nbytes
             floor = _LEAST_BROADCAST_BYTES if is_repeated else 0
             bounds = max(least[step_id], floor), max(after_map[step_id], floor)
-        elif isinstance(op, Slice | Window | Assemble):
+        elif isinstance(op, Slice | Window | Assemble | WindowedContraction):
             bounds = math.inf, math.inf
         else:
             bounds = 0 if isinstance(op, Contraction) and not op.isolated else math.inf, 0
