@@ -111,3 +111,22 @@ def test_quotients_at_and_beside_exact_multiples(on, dtype):
     )
     a = (top // b * b - np.arange(2)[:, None]).astype(dtype)
     check(on, lambda _, a, b: [a // b, a % b, (0 - a) // b], a, b.astype(dtype))
+
+
+@pytest.mark.parametrize("columns", [(), (3,)])
+def test_scatters_in_sorted_runs_have_the_bits_of_updates_in_order(on, columns):
+    def scattered(x, rows, updates):
+        return x.at[rows].add(updates), x.at[rows].max(updates)
+
+    x, updates = (RANDOM.standard_normal((n, *columns)) for n in (1500, 20_000))
+    runs = np.sort(RANDOM.integers(0, 1500, 20_000))
+    for rows in runs, np.concat([runs[::2], runs[::-2] - 1500]), RANDOM.permutation(runs):
+        sums, maxima = x.copy(), x.copy()
+        np.add.at(sums, rows, updates)
+        np.maximum.at(maxima, rows, updates)
+        for got, expected in zip(
+            Subject(on)(scattered, x, rows, updates), (sums, maxima), strict=True
+        ):
+            assert_same(got, expected)
+    with pytest.raises(gd.InvalidArgument, match="out of range"):
+        Subject(on)(scattered, x, runs + 2**40 * (runs > 700), updates)

@@ -18,6 +18,7 @@ from gpudsl.compiler.schedule.cpu.lanes import choose_lanes
 from gpudsl.compiler.schedule.cpu.neighbours import load_neighbours
 from gpudsl.compiler.schedule.cpu.ranges import active_range
 from gpudsl.compiler.schedule.cpu.scan import Carry
+from gpudsl.compiler.schedule.cpu.scatter_runs import ScatterRuns
 from gpudsl.compiler.schedule.cpu.segments import SegmentingContext
 from gpudsl.compiler.schedule.cpu.shared_tail import shared_tail_loop, shares_tail
 from gpudsl.compiler.schedule.cpu.transposes import TransposingEmitter
@@ -65,6 +66,7 @@ class _Emitter(SegmentingContext):
         self.strips = self.choose_strips(root, blocks)
         self.tables: dict[int, tuple[ir.Scratch, int]] = {}  # With the lanes in each element.
         self.carries: dict[int, Carry] = {}
+        self.runs: ScatterRuns | None = None
         last_lanes = self.lanes.of.get(kernel.grid[-1], 1) if kernel.grid else 1
         self.non_temporal = traffic.is_non_temporal(kernel, last_lanes, processor)
         self.prefetches = traffic.prefetches(kernel, root, processor)
@@ -139,6 +141,9 @@ class _Emitter(SegmentingContext):
             self.aligned_loop(axis, start, stop, lanes, body)
         elif self.is_idempotent and not (loop.folds or loop.inner() or axis in self.segmented):
             self.overlapping_loop(axis, start, stop, lanes, body)
+        elif lanes == 1 and not self.vector and (runs := ScatterRuns(self, loop)).may_pay():
+            self.runs = runs
+            runs.emit(start, stop, partial(self.vector_loop, axis, start, stop, 1, body))
         else:
             self.vector_loop(axis, start, stop, lanes, body)
         self.scratch_bytes = scratch_outside
@@ -196,7 +201,8 @@ class _Emitter(SegmentingContext):
             access, lanes = self.table_access(operands[0], value_id)
             self.terms[value_id] = self.builder.load(access, dtype, lanes)
         elif isinstance(op, k.Scatter):
-            self.scatter(value_id, op)
+            if not (self.runs and self.runs.update(value_id)):
+                self.scatter(value_id, op)
         elif isinstance(op, k.Scan):
             self.terms[value_id] = self.carries[value_id].step()
         elif value_id in self.lanes.packed:
