@@ -41,7 +41,8 @@ def _narrow(body: Graph, fired: list[int], rewriter: Rewriter, step: Step) -> Re
     assert isinstance(step.op, Reduce)
     steps, (terms,) = rewriter.steps, step.operands
     product = steps[terms]
-    is_long = math.prod(product.shape[axis] for axis in step.op.axes) >= _LEAST_TERMS
+    length = math.prod(product.shape[axis] for axis in step.op.axes)
+    is_long = length >= _LEAST_TERMS and product.nbytes > 0
     if step.op.monoid != "sum" or product.op != Map("multiply") or rewriter.source is not body:
         return None
     for masked, other in (product.operands, product.operands[::-1]) if is_long else ():

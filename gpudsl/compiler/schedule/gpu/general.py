@@ -83,7 +83,7 @@ class _Emitter(BlockContext):
         self.lockstep &= axis not in teams.distributed
         with self.thread_loop(axis, reductions if in_runs else []) as (first, stop):
             own_guards = self.guards[outer_guards:]
-            with self.vectorised(axis, first, stop, lanes, step):
+            with self.vectorised(axis, first, stop, lanes, step), self.unless_repeated(loop):
                 self.body(loop, reductions, own_guards[0] if own_guards else None)
         self.lockstep = was_lockstep
 
@@ -94,6 +94,13 @@ class _Emitter(BlockContext):
             states = combine(self, partials, first_bit, teams.size.bit_length() - 1)
         for reduction, state in zip(reductions, states, strict=True):
             reduction.finish(state)
+
+    @contextmanager
+    def unless_repeated(self, loop: Loop) -> Iterator[None]:
+        """Skips discarded work in place, which would read what another team is writing."""
+        is_skipped = self.guards and loop.writes and not loop.inner() and self.kernel.is_in_place()
+        with self.builder.when(reduce(operator.and_, self.guards)) if is_skipped else nullcontext():
+            yield
 
     @contextmanager
     def thread_loop(self, axis: int, in_runs: list[Reduction]) -> Iterator[tuple[Term, Term]]:
