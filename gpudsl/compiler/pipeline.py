@@ -16,7 +16,8 @@ from gpudsl.compiler.loops.ir import Routine
 from gpudsl.compiler.lower.bodies import prepare_bodies
 from gpudsl.compiler.lower.contractions import sink_reshapes
 from gpudsl.compiler.lower.cross_check import cross_check
-from gpudsl.compiler.lower.hoisting import hoist_invariants
+from gpudsl.compiler.lower.gathers import narrow_gathers
+from gpudsl.compiler.lower.hoisting import hoist_invariants, hoist_tables
 from gpudsl.compiler.lower.indexing import simplify_indexing
 from gpudsl.compiler.lower.masked_products import narrow_masked_products
 from gpudsl.compiler.lower.multiply_adds import contract_multiply_adds
@@ -84,6 +85,7 @@ def lower(
     if Call in graph.op_types and any(map(may_fail, (x.op for _, x, _ in graph.nested()))):
         graph = rewrite(graph, [Rule(Call, inline_fallible)])
     graph = hoist_invariants(simplify_indexing(prepare_bodies(graph)))
+    graph = hoist_tables(narrow_gathers(graph))
     graph, fault_sites = with_fault(graph)
     graph = rewrite(graph, [Rule(Call, lower_claimed), Rule(Call, inline_call)])
     graph = narrow_masked_products(graph)

@@ -18,7 +18,8 @@ class PlannedCopy:
     Attributes:
         nbytes: Its size.
         reason: What the original is: `an argument`, `a result`, `read later`, `used outside` the
-            body that changes it, or `double-buffered` by a loop, whose result may end in either.
+            body that changes it, `double-buffered` by a loop, whose result may end in either, or
+            `part of a larger tensor` that is stored, as by `pad`.
         steps: Where the operations that read the original later are in the graph.
         where: The user's lines that built them.
     """

@@ -226,6 +226,11 @@ def test_dynamic_slices_store_no_positions_and_check_one_number(axis, on):
         assert plan.peak_bytes - 4 * (1_600_000 + results) < 60 * 8
 
 
+def test_explain_gives_a_reason_for_storing_a_padded_tensor():
+    plan = plan_of(lambda a: gd.pad(a, 1), floats(100, 100), on="llvm")
+    assert [(x.nbytes, x.reason) for x in copies(plan)] == [(40_000, "part of a larger tensor")]
+
+
 def test_explain_names_the_line_that_forces_a_copy():
     def body(i, carry):
         a, total = carry

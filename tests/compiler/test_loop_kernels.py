@@ -239,6 +239,51 @@ def test_a_masked_factor_skips_only_finite_partners(wild, compiling):
     assert tests == [()]
 
 
+def test_a_masked_product_may_have_no_rows():
+    def f(a, x):
+        return gd.fori_loop(0, 3, lambda k, _: a @ gd.where(gd.arange(300) < k, x, 0), a[:, 0])
+
+    assert Subject("llvm")(f, np.ones((0, 300), np.float32), np.ones(300, np.float32)).shape == (0,)
+
+
+def test_idle_threads_do_not_read_a_row_that_is_updated_in_place(compiling):
+    def f(x):
+        def step(k, x):
+            return gd.where(gd.arange(33) * k % 7 // 2 < 2, x + 1, x)
+
+        return gd.fori_loop(0, 3, lambda k, x: step(k, x) + (x[0, 0] > 99), x)
+
+    x = np.zeros((70, 33), np.int32)
+    np.testing.assert_array_equal(Subject(compiling())(f, x), Subject("cpu")(f, x))
+
+
+def triangle(a, lower=0, upper=0, step=1):
+    """Its columns are all in range only if `lower` and `upper` are 0."""
+
+    def row(i, a):
+        bounds = (i + lower, len(a) + upper) if step > 0 else (i + upper, lower - 1)
+        return gd.fori_loop(*bounds, lambda j, a: a.at[i, j].add(a[j, i] + 1), a, step=step)
+
+    return gd.fori_loop(0, len(a), row, a)
+
+
+@everywhere
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_triangular_nest_has_no_bounds_checks(step, on):
+    kernels = plan_of(lambda a: triangle(a, step=step), floats(40, 40), on=on).kernels
+    assert not any("where" in x.summary for x in kernels)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize(("lower", "upper"), [(0, 0), (0, 1), (-1, 0), (-6, 0), (-7, 0), (9, -9)])
+def test_a_triangular_nest_wraps_and_fails_at_its_edges(lower, upper, step):
+    a = np.arange(36, dtype=np.int32).reshape(6, 6)
+    got, wanted = (
+        gd.jit(lambda a: triangle(a, lower, upper, step), on=on)(a) for on in ("llvm", "cpu")
+    )
+    assert str(got) == str(wanted)
+
+
 def test_a_large_stencil_keeps_several_steps_in_the_cache():
     def f(u):
         return gd.fori_loop(0, 40, lambda _, u: u.at[1:-1].set((u[2:] + u[:-2]) >> 1), u)

@@ -5,12 +5,17 @@
       x * exp(Input(2))       x * Input(3)
 
 Nothing that can fail, print or run for ever is moved, so a loop of no passes still cannot fail.
-Nor is a value larger than all of the loop's operands, which would have to be stored.
+Nor is a value larger than all of the loop's operands, unless it is stored anyway.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
 
 from gpudsl.base.dtypes import I64
+from gpudsl.compiler.lower.facts import behind_reshapes
+from gpudsl.compiler.lower.gathers import table_of
 from gpudsl.compiler.lower.ops import Counter
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.graph import Graph, Step, is_multi_result, may_fail
@@ -18,6 +23,7 @@ from gpudsl.graph.primitives import (
     Assemble,
     Broadcast,
     Call,
+    Control,
     Gather,
     Input,
     Loop,
@@ -38,18 +44,26 @@ _LEAST_COST = 5
 _COSTLY = Call | Gather | Reduce | Run | Scan | Scatter | Sort
 _AFFINE = Map("add"), Map("subtract"), Map("multiply"), Map("negative")
 
+# Chooses among a body's invariant steps, given the bytes of the loop's largest operand.
+_Choice: TypeAlias = Callable[[Graph, set[int], int], list[int]]
+
 
 def hoist_invariants(graph: Graph) -> Graph:
     """`graph` with invariant work moved out of its loops, innermost first."""
-    return rewrite(graph, [Rule(Loop, _hoist)])
+    return rewrite(graph, [Rule(Loop, partial(_hoist, _worth_hoisting))])
 
 
-def _hoist(rewriter: Rewriter, step: Step) -> Replacement:
+def hoist_tables(graph: Graph) -> Graph:
+    """The same for invariants that need a buffer, however cheap or large they are."""
+    return rewrite(graph, [Rule(Loop, partial(_hoist, _tables))])
+
+
+def _hoist(choose: _Choice, rewriter: Rewriter, step: Step) -> Replacement:
     loop, operands = step.op, list(step.operands)
     assert isinstance(loop, Loop)
     body = rewriter.body(0, epilogue=lambda _, outputs: outputs)  # So that it has origins.
     largest = max(rewriter.steps[x].nbytes for x in operands)
-    hoisted = _worth_hoisting(body, _invariants(body, loop), largest)
+    hoisted = choose(body, _invariants(body, loop), largest)
     if not hoisted:
         return rewriter.keep(step._replace(op=Loop(body, loop.trips)))
     assert body.origins is not None
@@ -109,6 +123,23 @@ def _worth_hoisting(body: Graph, invariants: set[int], largest: int) -> list[int
         else:
             wanted.update(step.operands)
     return hoisted
+
+
+def _tables(body: Graph, invariants: set[int], _largest: int) -> list[int]:
+    """The invariant steps that each pass would store, for a gather or for a nested body."""
+    steps, tables = body.steps, set[int]()
+    for op, operands, _, _ in itertools.compress(steps, body.use_counts):
+        if isinstance(op, Gather):
+            tables.add(table_of(steps, operands[0]))
+        elif isinstance(op, Control):
+            carried = len(op.body.outputs) if isinstance(op, Loop) else 0
+            live = (
+                x for inner in op.bodies for x in itertools.compress(inner.steps, inner.use_counts)
+            )
+            read = (x.op.index for x in live if isinstance(x.op, Input))
+            tables.update(behind_reshapes(steps, operands[n]) for n in read if n >= carried)
+    found = sorted(tables & invariants)
+    return [x for x in found if steps[x].shape and not isinstance(steps[x].op, Input)]
 
 
 def _spreads(steps: Sequence[Step], step: Step) -> bool:

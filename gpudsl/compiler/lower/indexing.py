@@ -8,18 +8,17 @@ The same index fails, with the same message.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from gpudsl.base.dtypes import I64
 from gpudsl.compiler.lower.facts import squeezed
-from gpudsl.compiler.lower.intervals import Known, extend_known
+from gpudsl.compiler.lower.intervals import Known, extend_known, known_inputs
 from gpudsl.compiler.lower.ops import DynamicUpdate
 from gpudsl.graph import node
-from gpudsl.graph.graph import Graph, Shape, Step
+from gpudsl.graph.graph import Graph, Shape, Step, bodies_of, with_bodies
 from gpudsl.graph.node import Node, apply
-from gpudsl.graph.primitives import CheckIndex, Map, Reshape, Scatter
+from gpudsl.graph.primitives import Call, CheckIndex, Control, Map, Reshape, Scatter
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.passes.bounds_checks import wrapped
 
@@ -28,12 +27,25 @@ _FAR = 1 << 61  # Indices that span less than this cannot overflow from one that
 
 def simplify_indexing(graph: Graph) -> Graph:
     """`graph` after the rules of this module."""
-    analyses: dict[Rewriter, list[Known | None]] = defaultdict(list)
+    return graph if graph.op_types.isdisjoint((CheckIndex, Scatter)) else rewrite(graph, _rules({}))
+
+
+def _rules(inputs: Mapping[int, Known]) -> list[Rule]:
+    """The rules for one graph or body, given what is known of its inputs."""
+    analysis: list[Known | None] = []
 
     def known(rewriter: Rewriter, position: int) -> Known:
-        found = extend_known(analyses[rewriter], rewriter.steps)[position]
+        found = extend_known(analysis, rewriter.steps, inputs)[position]
         assert found is not None
         return found
+
+    def enter(rewriter: Rewriter, step: Step) -> Replacement:
+        bodies = bodies_of(step.op)
+        if all(body.op_types.isdisjoint((CheckIndex, Scatter)) for body in bodies):
+            return rewriter.keep(step)
+        inner = known_inputs(step, rewriter.steps, extend_known(analysis, rewriter.steps, inputs))
+        bodies = tuple(rewriter.body(number, _rules(inner)) for number in range(len(bodies)))
+        return rewriter.keep(step._replace(op=with_bodies(step.op, bodies)))
 
     def check_index(rewriter: Rewriter, step: Step) -> Replacement:
         check, (indices,) = step.op, step.operands
@@ -57,7 +69,7 @@ def simplify_indexing(graph: Graph) -> Graph:
             return None
         if low < 0 and result != indices:
             wrapped_range = known(rewriter, result)._replace(low=0, high=check.length - 1)
-            analyses[rewriter][result] = wrapped_range
+            analysis[result] = wrapped_range
         return result
 
     def scatter(rewriter: Rewriter, step: Step) -> Replacement:
@@ -83,7 +95,7 @@ def simplify_indexing(graph: Graph) -> Graph:
         operands = [x, start, rewriter.reshape(updates, (*shape, width))]
         return rewriter.add(op, operands, step.shape, step.dtype)
 
-    return rewrite(graph, [Rule(CheckIndex, check_index), Rule(Scatter, scatter)])
+    return [Rule(CheckIndex, check_index), Rule(Scatter, scatter), Rule(Control | Call, enter)]
 
 
 def _positions(check: CheckIndex, low: int, indices: Node) -> list[Node]:

@@ -1,10 +1,11 @@
 """What is known of integer steps: the interval of their values, and their strides if affine."""
 
 import itertools
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from gpudsl.base.dtypes import I64, extremes, is_float
+from gpudsl.base.dtypes import I64, extremes, is_float, is_integer
 from gpudsl.compiler.lower.facts import squeezed
 from gpudsl.compiler.lower.ops import Counter
 from gpudsl.graph import primitives as p
@@ -24,14 +25,21 @@ class Known(NamedTuple):
     strides: tuple[int, ...] | None = None
 
 
-def extend_known(known: list[Known | None], steps: Sequence[Step]) -> list[Known | None]:
+def extend_known(
+    known: list[Known | None], steps: Sequence[Step], inputs: Mapping[int, Known]
+) -> list[Known | None]:
     """Appends to `known`, which describes the first of `steps`, the same for the rest.
+
+    `inputs` describes some inputs, by their numbers.
 
     The result of a `CheckIndex` counts as in range. If it is not, the graph has failed by then.
     """
     for step in steps[len(known) :]:
         if is_float(step.dtype):
             known.append(None)
+            continue
+        if isinstance(step.op, p.Input) and step.op.index in inputs:
+            known.append(inputs[step.op.index])
             continue
         operands = [known[x] for x in step.operands]
         least, greatest = map(int, extremes(step.dtype))
@@ -40,6 +48,46 @@ def extend_known(known: list[Known | None], steps: Sequence[Step]) -> list[Known
             low, high = least, greatest
         known.append(Known(low, high, _strides(step, steps, operands)))
     return known
+
+
+def known_inputs(
+    step: Step, steps: Sequence[Step], known: Sequence[Known | None]
+) -> dict[int, Known]:
+    """What holds of the inputs of a step's bodies in every run: of captures, and of a counter."""
+    carried = len(step.op.body.outputs) if isinstance(step.op, p.Loop) else 0
+    inputs = {n: found for n, x in enumerate(step.operands) if n >= carried and (found := known[x])}
+    if carried > 1 and (counter := _counter(step, steps, known, inputs)):
+        inputs[1] = counter
+    return inputs
+
+
+def _counter(
+    loop: Step, steps: Sequence[Step], known: Sequence[Known | None], inputs: Mapping[int, Known]
+) -> Known | None:
+    """The carry after the flag, if it moves by one and each pass needs it to be short of a bound.
+
+    That is so in a `fori_loop` whose bounds are tensors. Being short of any bound, it cannot wrap.
+    """
+    assert isinstance(loop.op, p.Loop)
+    body, (flag, start) = loop.op.body, loop.operands[:2]
+    entry, (again, following) = steps[flag], (body.steps[x] for x in body.outputs[:2])
+    if (entry.op, again.op, following.op) != (p.Map("less"), p.Map("less"), p.Map("add")):
+        return None
+    before, stride = (body.steps[x].op for x in following.operands)
+    if before != p.Input(1) or not (isinstance(stride, p.Constant) and is_integer(following.dtype)):
+        return None
+    moved = int.from_bytes(stride.value(following.dtype).tobytes(), sys.byteorder, signed=True)
+    own, other = (0, 1) if moved > 0 else (1, 0)
+    is_tested = entry.operands[own] == start and again.operands[own] == body.outputs[1]
+    if abs(moved) != 1 or not is_tested:
+        return None
+    first, stop = known[start], known[entry.operands[other]]
+    later = extend_known([], body.steps, inputs)[again.operands[other]]
+    if not (first and stop and later):
+        return None
+    low = first.low if moved > 0 else min(stop.low, later.low) + 1
+    high = max(stop.high, later.high) - 1 if moved > 0 else first.high
+    return Known(low, high, ()) if low <= high else None
 
 
 def _interval(step: Step, steps: Sequence[Step], xs: Sequence[Known | None]) -> Interval | None:

@@ -15,7 +15,7 @@ from typing import TypeAlias
 from gpudsl.compiler.fusion.kernel import Kernel
 from gpudsl.compiler.fusion.launches import Copy, Fused, Launch, Nested, Slot, Storage
 from gpudsl.compiler.plan.execution_plan import Choose, Item, Order, Repeat, Swap, flag_of, walk
-from gpudsl.compiler.plan.ownership import Liveness, copied
+from gpudsl.compiler.plan.ownership import Liveness, copied, embedded
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.primitives import Loop
 
@@ -147,6 +147,8 @@ class Binder:
             for name in self._liveness.written_by(position):
                 if name not in self._bound:
                     self._reuse(name, position)
+        if nbytes := embedded(launch, sizes):
+            launch = launch._replace(copy=Copy(nbytes, "part of a larger tensor", ()))
         memories = list(map(self._memory, launch.buffers))
         distinct = list(dict.fromkeys(memories))
         if isinstance(launch.kernel, Kernel) and len(distinct) < len(memories):

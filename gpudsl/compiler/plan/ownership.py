@@ -87,6 +87,18 @@ def copied(launch: Launch, sizes: Sequence[int]) -> tuple[Slot, Slot] | None:
     return (launch.buffers[read.buffer], launch.buffers[target]) if is_whole else None
 
 
+def embedded(launch: Launch, sizes: Sequence[int]) -> int | None:
+    """The bytes of a buffer that a launch only copies into a larger one, as most of that."""
+    kernel = launch.kernel
+    if not isinstance(kernel, k.Kernel) or (len(kernel.values), len(kernel.writes)) != (1, 1):
+        return None
+    (read, _, dtype), (target, _, _) = kernel.values[0], kernel.writes[0]
+    if not isinstance(read, k.Read):
+        return None
+    moved = kernel.span(read.offset) * dtype.itemsize
+    return moved if moved == sizes[read.buffer] < sizes[target] < 2 * moved else None
+
+
 def reads_of(launch: Launch) -> set[Slot]:
     """The buffers whose old contents a launch may need."""
     ops = launch.kernel.values if isinstance(launch.kernel, k.Kernel) else ()
