@@ -1,6 +1,6 @@
 """A public path to the records of plans and kernel times, which `gpudsl.reports` defines."""
 
-from gpudsl.reports.plan import Plan, PlannedKernel
+from gpudsl.reports.plan import Plan, PlannedCopy, PlannedKernel
 from gpudsl.reports.profile import KernelTime
 
-__all__ = ["KernelTime", "Plan", "PlannedKernel"]
+__all__ = ["KernelTime", "Plan", "PlannedCopy", "PlannedKernel"]

@@ -59,6 +59,11 @@ class Snapshot:
         self._holder = weakref.ref(holder)
         self._uploads, self._is_repeated = itertools.count(), False
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickle may refer to the array's memory, so both programs share it for good."""
+        self._is_repeated = True
+        return Snapshot, (Snapshot,)  # A holder that is never dropped.
+
     def count_upload(self) -> None:
         """Notes a run of the program."""
         if next(self._uploads):
