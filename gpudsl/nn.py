@@ -1,7 +1,7 @@
 """Neural network layers, as compositions of the array functions.
 
 Half floats are computed in float32, and rounded once. Integers become the float type that `exp`
-gives them, except in `relu`, the convolutions and `max_pool2d`.
+gives them, except in `relu`, the convolutions, `max_pool2d` and the nearest `resize`.
 """
 
 from __future__ import annotations
@@ -16,13 +16,15 @@ from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import composites, node
 from gpudsl.graph.scalar_ops import signature
 from gpudsl.tensor import signatures as like
-from gpudsl.tensor.arguments import Axes, axes_or_all
+from gpudsl.tensor.arguments import Axes, axes_or_all, flag
 from gpudsl.tensor.convolution import avg_pool2d, conv1d, conv2d, conv3d, max_pool2d
 from gpudsl.tensor.elementwise import exp, log, maximum, sqrt, where
 from gpudsl.tensor.operands import broadcast_node, converted, node_as, node_of, tensor_of
+from gpudsl.tensor.resizing import resize
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 from gpudsl.tensor.transcendental import erfc
+from gpudsl.tensor.transposed_convolution import conv_transpose2d
 
 __all__ = [
     "attention",
@@ -30,12 +32,14 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
+    "conv_transpose2d",
     "gelu",
     "layer_norm",
     "log_softmax",
     "logsumexp",
     "max_pool2d",
     "relu",
+    "resize",
     "sigmoid",
     "softmax",
 ]
@@ -52,12 +56,6 @@ def _floats(*xs: object) -> tuple[list[Any], DType]:
     nodes = list(map(node_of, xs))
     dtype = signature("exp", (promote(*(x.dtype for x in nodes)),))[-1]
     return [Tensor(node.cast(x, accumulator(dtype))) for x in nodes], dtype
-
-
-def _flag(what: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise InvalidArgument(f"{what} must be True or False, not {value!r}")
-    return bool(value)
 
 
 @typed(like.unary)
@@ -90,7 +88,7 @@ def gelu(x: Any, /, *, approximate: bool = False) -> AnyTensor:
     """
     (x,), dtype = _floats(x)
     x = maximum(x, _GELU_VANISHES)  # Or minus infinity would be multiplied by zero.
-    if _flag("gelu: approximate", approximate):
+    if flag("gelu: approximate", approximate):
         cdf = _logistic(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
     else:
         cdf = 0.5 * erfc(x * -math.sqrt(0.5))
@@ -241,7 +239,7 @@ def attention(
             scores = where(added == -math.inf, added, scores + added)
         else:
             raise InvalidArgument(f"attention: the mask must be bool or float, not {given.dtype}")
-    if _flag("attention: causal", causal):
+    if flag("attention: causal", causal):
         rows: AnyTensor = Tensor(node.iota(q.shape[-2]))
         scores = where(rows[:, None] >= Tensor(node.iota(k.shape[-2])), scores, -math.inf)
     result: AnyTensor = (_softmax(scores, (scores.ndim - 1,)) @ v).astype(dtype)

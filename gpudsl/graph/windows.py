@@ -39,6 +39,7 @@ def windows(x: Node, geometry: Sequence[WindowAxis], fill: float) -> Node:
             )
             x = node.concatenate([before, x, after], k)
     for k, axis in enumerate(geometry, first):
-        x = node.window(x, k, axis.extent)
+        # A reshape can be undone by another, where flattening a window stores it.
+        x = node.window(x, k, axis.extent) if axis.extent > 1 else node.reshape(x, (*x.shape, 1))
     steps = [1] * first + [axis.stride for axis in geometry] + [axis.dilation for axis in geometry]
     return node.take_ranges(x, [range(0, *pair) for pair in zip(x.shape, steps, strict=True)])

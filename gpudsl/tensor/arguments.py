@@ -73,6 +73,13 @@ def axis_of(name: str, axis: SupportsIndex, rank: int) -> int:
     return axes_of(name, integer(f"{name}: the axis", axis), rank)[0]
 
 
+def flag(what: str, value: object) -> bool:
+    """`value`, which must be a bool."""
+    if not isinstance(value, bool | np.bool_):
+        raise InvalidArgument(f"{what} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def one_of(what: str, value: object, choices: Sequence[str]) -> str:
     """`value`, which must be one of `choices`."""
     if not isinstance(value, str) or value not in choices:

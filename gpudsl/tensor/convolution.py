@@ -71,14 +71,16 @@ class Layer(NamedTuple):
     batch: Shape
     dtype: DType
 
-    def result(self, sums: Node) -> AnyTensor:
-        """`(N, G, O, *out)` with the bias added, in the user's shape and dtype."""
-        _, groups, outputs, *out = sums.shape
+    def finished(self, sums: Node) -> Node:
+        """`(N, G, O, ...)` with the bias added, in the result's dtype."""
         if self.bias is not None:
-            bias = node.reshape(self.bias, (groups, outputs, *(1,) * len(out)))
-            sums = node.apply("add", sums, bias)
-        shape = (*self.batch, groups * outputs, *out)
-        return Tensor(node.cast(node.reshape(sums, shape), self.dtype))
+            shape = (*sums.shape[1:3], *(1,) * len(sums.shape[3:]))
+            sums = node.apply("add", sums, node.reshape(self.bias, shape))
+        return node.cast(sums, self.dtype)
+
+    def unmerged(self, result: Node, *spatial: int) -> AnyTensor:
+        """`(N, G, O, ...)` as the user's leading axes, one of channels, and then `spatial`."""
+        return Tensor(node.reshape(result, (*self.batch, math.prod(result.shape[1:3]), *spatial)))
 
 
 def layer_of(
@@ -131,7 +133,8 @@ def _convolve(rank: int, x: Any, weight: Any, bias: Any, groups: Any, *steps: An
     _, count, channels, *spatial = layer.images.shape
     shape = (*layer.batch, count * channels, *spatial)
     geometry = _window_axes(name, shape, rank, layer.filters.shape[3:], *steps)
-    return layer.result(correlate(layer.images, layer.filters, geometry))
+    result = layer.finished(correlate(layer.images, layer.filters, geometry))
+    return layer.unmerged(result, *result.shape[3:])
 
 
 def conv1d(

@@ -22,6 +22,13 @@ def softmax(x: Tensor2[f32]) -> Tensor2[f32]:
     return e / gd.sum(e, axis=-1, keepdims=True)
 
 
+def layers(x: Tensor3[f32], w: Tensor3[f32]) -> None:
+    softmax(gd.nn.conv1d(x, w, padding=[(2, 0)])[0])
+    gd.nn.resize(gd.nn.conv_transpose2d(x, w[None], stride=(2, 1)), (8, 8), mode="linear")
+    gd.nn.conv_transpose2d(x, w[None], output_padding=0.5)  # rejected
+    gd.nn.resize(x, scale_factor=1.5, mode="cubic")  # rejected
+
+
 def ranks_and_dtypes(v: Tensor1[f32], m: Tensor2[f32], d: Tensor2[f64], t: Tensor3[f32]) -> None:
     softmax(m)
     softmax(d.astype(f32))

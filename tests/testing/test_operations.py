@@ -115,6 +115,10 @@ OPERATIONS = {
     nn.conv1d: lambda x, y: nn.conv1d(x, y[:, None, :5], stride=2, groups=ROWS),
     nn.conv3d: lambda x, y: nn.conv3d(images(x), y[:5, :16].reshape(5, 2, 2, 2, 2), padding=1),
     nn.conv2d: lambda x, y: nn.conv2d(images(x), images(y)[..., :3, :3], y[0, :2], padding=1),
+    nn.conv_transpose2d: lambda x, y: nn.conv_transpose2d(
+        images(x), images(y)[0, :, None, :3, :4], stride=2, padding=1
+    ),
+    nn.resize: lambda x, _: [nn.resize(x, (9, 74), None, way) for way in ("nearest", "linear")],
     nn.attention: lambda x, y: (nn.attention(x, y, y), nn.attention(x, y, x, causal=True)),
     **each("key", lambda f, x, _: f(integers(x)), random),
     **each("split fold_in bits", lambda f, *_: f(KEY, 5), random),
