@@ -24,7 +24,9 @@ class _Wide(Machine):
         return replace(super().processor(threads), vector_bytes=64, registers=32, cache_bytes=0)
 
 
-class _As(LLVM):
+class As(LLVM):
+    """Generates code for the machine that `change` makes of this one."""
+
     def __init__(self, change):
         super().__init__(threads=3)
         self.change = change
@@ -35,8 +37,8 @@ class _As(LLVM):
 
 VARIANTS = {
     # On x86: 16-byte vectors, no masks, no fused multiply-add, and float16 in integer code.
-    "llvm-baseline": _As(lambda x: Machine(x.triple, "generic" if x.is_arm else "x86-64", "")),
-    "llvm-wide": _As(lambda x: _Wide(*x)),
+    "llvm-baseline": As(lambda x: Machine(x.triple, "generic" if x.is_arm else "x86-64", "")),
+    "llvm-wide": As(lambda x: _Wide(*x)),
 }
 
 

@@ -28,7 +28,7 @@ from gpudsl.compiler.lower.reductions import lower_reductions
 from gpudsl.compiler.lower.scans import lower_scans
 from gpudsl.compiler.lower.scatters import lower_scatters
 from gpudsl.compiler.lower.simplify import simplify
-from gpudsl.compiler.lower.sorts import lower_sorts
+from gpudsl.compiler.lower.sorts import lower_sorting_calls, lower_sorts
 from gpudsl.compiler.plan.execution_plan import ExecutionPlan, KernelSource
 from gpudsl.compiler.plan.linker import link
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
@@ -87,6 +87,7 @@ def lower(
     graph = hoist_invariants(simplify_indexing(prepare_bodies(graph)))
     graph = hoist_tables(narrow_gathers(graph))
     graph, fault_sites = with_fault(graph)
+    graph = lower_sorting_calls(graph, limits)
     graph = rewrite(graph, [Rule(Call, lower_claimed), Rule(Call, inline_call)])
     graph = narrow_masked_products(graph)
     graph = lower_sorts(graph, limits)

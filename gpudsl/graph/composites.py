@@ -89,6 +89,19 @@ def _attention(scores: Node, values: Node, *, guarded: bool) -> list[Node]:
     return call("matmul", apply("divide", weights, node.reduce("sum", weights, last)), values)
 
 
+def sorting_order(x: Node, axis: int, descending: bool) -> Node:
+    """The positions that sort `axis` stably. NaN comes last in both directions."""
+    if descending:  # Both keep ties as ties, and NaN as NaN.
+        x = node.elementwise("negative" if is_float(x.dtype) else "bitwise_invert", [x], x.dtype)
+    return node.argsort(x, axis)
+
+
+def _sort(x: Node, *, axis: int, descending: bool) -> list[Node]:
+    """`x` in its `sorting_order`."""
+    _require(type(axis) is int and type(descending) is bool and 0 <= axis < len(x.shape), "sort")
+    return [node.gather_along(x, sorting_order(x, axis, descending), axis)]
+
+
 def _top_k(x: Node, *, k: int, axis: int) -> list[Node]:
     """The `k` largest elements along `axis`, and their positions. NaN is largest; ties go first."""
     _require(type(k) is type(axis) is int and 0 <= axis < len(x.shape), "top_k")
@@ -146,6 +159,7 @@ COMPOSITES: dict[str, Callable[..., Sequence[Node]]] = {
     "matmul": _matmul,
     "softmax": _softmax,
     "attention": _attention,
+    "sort": _sort,
     "top_k": _top_k,
     "convolution": _convolution,
 }

@@ -57,7 +57,7 @@ def rewrite(
     A graph with no operation for any rule is returned as it is.
 
     With `cse`, equal steps become one. That adds uses to a step, so it must not come before a pass
-    that looks for a sole use, as those for attention, key-value sorts and nested assemblies do.
+    that looks for a sole use, as those for attention, sliced sorts and nested assemblies do.
     """
     if epilogue is None and not _applies(rules, graph):
         return graph

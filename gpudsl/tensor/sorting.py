@@ -9,7 +9,6 @@ import numpy as np
 from gpudsl.base.dtypes import F32, F64, I64, U64, is_float, is_integer, promote
 from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import composites, node
-from gpudsl.graph.node import Node
 from gpudsl.tensor import elementwise
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import axis_of, integer, one_of
@@ -24,12 +23,6 @@ D = TypeVar("D", bound=np.generic)
 def _check_kind(name: str, kind: str | None) -> None:
     if kind is not None:
         one_of(f"{name}: kind", kind, ("stable", "quicksort", "mergesort", "heapsort"))
-
-
-def _argsort(x: Node, axis: int, descending: bool) -> Node:
-    if descending:  # Both keep ties as ties, and NaN as NaN.
-        x = node.elementwise("negative" if is_float(x.dtype) else "bitwise_invert", [x], x.dtype)
-    return node.argsort(x, axis)
 
 
 @typed(like.argsort)
@@ -47,7 +40,7 @@ def argsort(
     In both directions NaN comes last and ties keep their order, whatever `kind` and `stable` say.
     """
     _check_kind("argsort", kind)
-    return Tensor(_argsort(*resolve_axis("argsort", node_of(x), axis), descending))
+    return Tensor(composites.sorting_order(*resolve_axis("argsort", node_of(x), axis), descending))
 
 
 @typed(like.sort)
@@ -63,7 +56,7 @@ def sort(
     """`x` in the order that `argsort` gives. -0 and +0 are a tie."""
     _check_kind("sort", kind)
     source, axis = resolve_axis("sort", node_of(x), axis)
-    return Tensor(node.gather_along(source, _argsort(source, axis, descending), axis))
+    return Tensor(composites.call("sort", source, axis=axis, descending=bool(descending))[0])
 
 
 class TopK(NamedTuple, Generic[D]):

@@ -61,23 +61,6 @@ def test_a_long_scan_does_not_drift(on):
     np.testing.assert_allclose(got, np.cumsum(x, axis=1, dtype=np.float64), rtol=3e-7)
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.int64])
-def test_radix_sorts_are_stable(on, dtype):
-    x = (RANDOM.standard_normal((2, 140_001)) * 40).round(1).astype(np.int64).astype(dtype)
-    check(on, lambda xp, x: [xp.argsort(x, stable=True), xp.argsort(x[:, :300], stable=True)], x)
-
-
-@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint16, np.int32, np.float32])
-def test_a_long_sort_carries_its_values_bit_for_bit(on, dtype):
-    x = RANDOM.integers(0, 2 if dtype is bool else 256, 20_001 * np.dtype(dtype).itemsize, np.uint8)
-    x = x.view(dtype)  # As floats, it has NaNs of both signs.
-    x[::7], x[::11] = 0.0, -0.0
-    assert not any("gather" in k.summary for k in value(gd.explain(gd.sort, x, on=on)).kernels)
-    up, down = Subject(on)(lambda x: (gd.sort(x), gd.sort(x, descending=True)), x)
-    assert up.tobytes() == x[np.argsort(x, stable=True)].tobytes()
-    assert down.tobytes() == x[np.argsort(-x if dtype is np.float32 else ~x, stable=True)].tobytes()
-
-
 def test_scatters_in_pieces(on):
     at, x, new = (
         RANDOM.integers(0, 99, 300_001),

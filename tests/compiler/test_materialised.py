@@ -93,11 +93,16 @@ def test_no_gpu_thread_loops_over_a_long_axis(name, on):
     assert len(long.kernels) <= 3 * len(short.kernels)
 
 
-def test_all_rounds_of_all_sorts_share_their_code():
-    plans = [plan_of(gd.argsort, floats(*shape)) for shape in [(1000,), (7, 33), (10**6,)]]
-    for emitter, counts in {"merge": (6, 1), "radix": (2 * (4 + 3), 2)}.items():
-        passes = [x.source for plan in plans for x in plan.kernels if x.emitter == emitter]
-        assert (len(passes), len(set(passes))) == counts
+@pytest.mark.parametrize(
+    ("on", "emitter", "counts"),
+    [("cuda", "merge", (10 + 6 + 20 + 16, 1)), ("llvm", "sort", (7, 3))],
+)
+def test_all_rounds_of_all_sorts_share_their_code(on, emitter, counts):
+    """A CPU has code for short rows, for rows that fit its cache, and for longer ones."""
+    shapes = [(1000,), (7, 33), (10**6,), (3, 40_000)]
+    plans = [plan_of(gd.argsort, floats(*shape), on=on) for shape in shapes]
+    passes = [x.source for plan in plans for x in plan.kernels if x.emitter == emitter]
+    assert (len(passes), len(set(passes))) == counts
 
 
 def record(history, x):

@@ -69,12 +69,15 @@ SWEEPS = {  # A function, and the shapes of its arguments at each size.
     "product, by sides": (gd.matmul, lambda n: [(n, 5000), (5000, n)]),
     "running sum": (gd.cumsum, lambda n: [(n,)]),
     "sort": (gd.sort, lambda n: [(n,)]),
+    "argsort of rows": (gd.argsort, lambda n: [(9, n)]),
+    "top_k, by length": (lambda x: gd.top_k(x, min(len(x), 50)), lambda n: [(n,)]),
     "scatter": (lambda x, v: x.at[v.astype(gd.int32)].add(v), lambda n: [(N,), (n,)]),
 }
 # Sweeps that stop early. A product is stored, for speed, if it is within 16 times its operands.
 LARGEST = {"best product, by depth": 4096, "product, by sides": 8**7}
 # On a GPU these gain a launch or a few with each doubling, and are slow to plan.
 LARGEST_ON_A_GPU = LARGEST | {"running sum": 512, "sort": 512, "scatter": 8}
+LARGEST_ON_A_GPU |= {"argsort of rows": 8, "top_k, by length": 8}
 
 
 @cache

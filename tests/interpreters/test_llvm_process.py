@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from gpudsl.compiler.schedule.cpu import general, sorts
+from gpudsl.compiler.schedule.cpu import general
 from gpudsl.interpreters import LLVM
 from gpudsl.interpreters.llvm import machine, native
 from gpudsl.testing.conformance.definitions import assert_same
@@ -52,7 +52,6 @@ def test_only_a_long_task_polls():
     assert polls(lambda x: (x[:, None] * x % 7).sum(), 3_000_000)[0]
     assert any(polls(scatter, 1 << 30))
     assert any(polls(gd.cumsum, 1 << 40))
-    assert any(polls(gd.sort, 1 << 30))
     assert polls(gd.matmul, (1 << 24, 256), (256, 256)) == [True]
     assert polls(lambda q: gd.nn.attention(q, q, q), (60_000, 64)) == [True]
     assert not any(polls(lambda x: (gd.tanh(x), x.sum(0), x.sum(), x.argmax(1)), (1 << 15, 4096)))
@@ -61,13 +60,12 @@ def test_only_a_long_task_polls():
 def test_polling_changes_no_bit(monkeypatch):
     def f(x):
         sums = x.sum(), x.sum(0), x.sum(1), x.argmin(1), gd.cumsum(x, axis=1)
-        return *sums, x * 2, scatter(abs(x[0])), gd.sort(x.reshape(-1))
+        return *sums, x * 2, scatter(abs(x[0]))
 
     x = np.random.default_rng(0).standard_normal((37, 5003), np.float32)
     expected = gd.jit(f, on=LLVM(cache=False))(x).unwrap()
     monkeypatch.setattr(general, "_POLL_COST", 100)
     monkeypatch.setattr(general, "_LONG_TASK_COST", 0)
-    monkeypatch.setattr(sorts, "_POLL_WORDS", 100)
     for found, wanted in zip(gd.jit(f, on=LLVM(cache=False))(x).unwrap(), expected, strict=True):
         assert_same(found, wanted)
 

@@ -8,10 +8,10 @@ from gpudsl.compiler.fusion import indices
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.loops import monoids
 from gpudsl.compiler.loops.scalars import RULES, Arithmetic
-from gpudsl.compiler.lower import sorts
 from gpudsl.compiler.schedule import context, reduction
 from gpudsl.compiler.schedule.cpu import context as cpu_context
 from gpudsl.compiler.schedule.cpu import scan, tiles
+from gpudsl.compiler.schedule.cpu.sort_keys import Keys
 from gpudsl.graph import node
 from gpudsl.passes import bounds_checks
 
@@ -137,7 +137,7 @@ BUGS = {
     "wrong tail": method(reduction.Reduction, "step", without_tail),
     "half-precision accumulator": method(context.EmitterContext, "accumulate", in_halves),
     "wrong identity": method(monoids, "identity", from_zero),
-    "tile not transposed": method(cpu_context, "_transposed", lambda _, rows: rows),
+    "tile not transposed": method(cpu_context, "transposed", lambda _, rows: rows),
     "slice ignores its start": method(
         indices,
         "through_slice",
@@ -147,7 +147,9 @@ BUGS = {
     "negative index not wrapped": method(
         bounds_checks, "wrapped", lambda _, at, check: node.cast(at, I64)
     ),
-    "sort ignores the sign": method(sorts, "_keys", lambda f, x: f(node.apply("abs", x))),
+    "sort ignores the sign": method(
+        Keys, "load", lambda f, keys, *at: keys.magnitude(f(keys, *at))
+    ),
     "scatter overwrites": method(
         context.EmitterContext,
         "scatter",

@@ -92,6 +92,10 @@ class Term:
         """Whether any lane of this bool is true."""
         return self if self.lanes == 1 else self.builder.let("any", (self,), BOOL, 1)
 
+    def first(self) -> Term:
+        """The number of the first true lane of this vector, or else how many lanes it has."""
+        return self.builder.let("first", (self,), I64, 1)
+
     def halves(self) -> tuple[Term, Term]:
         """The lower and the upper lanes."""
         half = self.lanes // 2

@@ -29,6 +29,7 @@ OPERATIONS = {
     "lanes": 2,  # Consecutive lanes of the first operand, from the literal second on.
     "permute": 2,  # A vector shuffle. `order` picks from both operands' lanes.
     "any": 1,  # Whether any lane of a bool is true, as one lane.
+    "first": 1,  # For CPUs: the number of a bool's first true lane, or else of its lanes, as int64.
     "task": 0,  # The number of this task among those of the launch.
     "argument": 1,  # The routine's argument with that literal number.
     "thread": 0,  # The number of this thread in its block.

@@ -1,154 +1,118 @@
-"""Lowers `Sort` to merge sort or radix sort, over 64-bit words that hold a key above a position.
+"""Lowers sorts to merge sorts. On a CPU, one that is wanted only in part becomes a selection.
 
-The position makes each word unique, so the sort is stable. A key too wide to share a word is sorted
-a digit at a time, from the lowest.
+`Sort` gives positions, so it sorts words that hold a key above a position. That makes each word
+unique, and the sort stable. A key too wide to share a word is sorted a digit at a time, from the
+lowest. Where no position is asked for, a CPU sorts the bare elements.
 """
 
-import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from gpudsl.base.dtypes import F32, F64, I64, U32, U64, accumulator, is_float
-from gpudsl.base.errors import require
+from gpudsl.base.dtypes import F64, I64, U32, U64, accumulator, is_float
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.hardware import Limits
-from gpudsl.compiler.lower.ops import CustomCall
+from gpudsl.compiler.lower.sort_ops import SHORTEST_SELECTION, MergeRuns, Order, Select, SortPass
 from gpudsl.graph import node
-from gpudsl.graph.graph import Graph, Step, TensorType
+from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.node import Node, apply
-from gpudsl.graph.primitives import Gather, Sort
+from gpudsl.graph.primitives import Call, Slice, Sort
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 
-_MOST_DIGIT_BITS = 11  # A cache line for each value of a digit then stays in cache.
-_CHUNK_WORDS, _MOST_CHUNKS = 1 << 16, 64  # How a row is shared among the tasks of a radix pass.
+_PIECE_BYTES = 256 << 10  # Of the keys that a CPU thread sorts in its cache, with as much to spare.
+_PASS_LEVELS = 4  # A pass over memory merges up to 2 to this power of runs.
+_MOST_SELECTED = 1024  # It bounds the work for each element, on the worst input.
+_SELECTION_TASKS = 8  # Fewer rows than this are cut into chunks.
+_CHUNK_LENGTHS = 1 << 16, 1 << 20  # The shortest that is worth a task, and the longest in one.
+# In cycles: to insert an element among the best, more for each of those, and to sort one.
+_INSERTION_COST, _SHIFT_COST, _SORT_COST = 48, 1 / 6, 10
 
 
-@dataclass(frozen=True, slots=True)
-class MergeRuns(CustomCall):
-    """Merges neighbouring sorted runs of `width`, along each row of a matrix of uint64."""
+def lower_sorting_calls(graph: Graph, limits: Limits) -> Graph:
+    """On a CPU, lowers calls of `sort`, and selects for `top_k` and for the start of a sort."""
 
-    rows: int
-    length: int
-    width: int
+    def sliced(rewriter: Rewriter, step: Step) -> Replacement:
+        assert isinstance(step.op, Slice)
+        op, operands, shape, _ = rewriter.steps[step.operands[0]]
+        is_sort = isinstance(op, Sort) or (isinstance(op, Call) and op.name == "sort")
+        if not (is_sort and step.nbytes and rewriter.is_sole_use(0)):
+            return None
+        attributes = dict(op.attributes) if isinstance(op, Call) else {}
+        axis = attributes.get("axis", len(shape) - 1)
+        assert isinstance(axis, int)
+        first, stride = step.op.starts[axis], step.op.steps[axis]
+        count = max(first, first + stride * (step.shape[axis] - 1)) + 1
+        if not _selects(count, shape[axis]):
+            return None
+        order = Order(rewriter.steps[operands[0]].dtype, bool(attributes.get("descending")))
+        values, positions = rewriter.expand(partial(_first, order, count, axis), *operands)
+        return rewriter.keep(step._replace(operands=(values if attributes else positions,)))
 
-    def result_type(self, operands: Sequence[TensorType]) -> TensorType:
-        require(list(operands) == [((self.rows, self.length), U64)], "its operand does not fit")
-        return operands[0]
+    def called(rewriter: Rewriter, step: Step) -> Replacement:
+        assert isinstance(step.op, Call)
+        if step.op.name not in ("sort", "top_k"):
+            return None
+        x, attributes = rewriter.steps[step.operands[0]], dict(step.op.attributes)
+        axis, count = attributes["axis"], attributes.get("k", 0)
+        assert isinstance(axis, int)
+        assert isinstance(count, int)
+        if step.op.name == "sort" and x.nbytes:
+            sort = partial(_sort_in_cache, descending=bool(attributes["descending"]))
+            return rewriter.expand(lambda x: [_along(axis, sort, x)], *step.operands)[0]
+        if not (x.nbytes and count > 1 and _selects(count, x.shape[axis])):
+            return None  # The decomposition finds the largest alone by `argmax`.
+        order = Order(x.dtype, descending=True, nan_first=True)
+        return rewriter.expand(partial(_first, order, count, axis), *step.operands)
 
-    def summary(self) -> str:
-        return f"[{self.rows}, {self.length}] merge runs of {self.width}"
-
-    def footprint(self) -> int:
-        return 2 * U64.itemsize * self.rows * self.length
-
-
-@dataclass(frozen=True, slots=True)
-class RadixPass(CustomCall):
-    """Half of a pass of LSD radix sort over each row of a matrix of uint64.
-
-    The digit is `bits` bits from `shift` on, and each row is cut into `chunks`. Without `moves`, it
-    gives each chunk's histogram of digits. With it, it takes those too, and orders the row stably.
-    """
-
-    rows: int
-    length: int
-    shift: int
-    bits: int
-    chunks: int
-    moves: bool
-
-    def result_type(self, operands: Sequence[TensorType]) -> TensorType:
-        words = (self.rows, self.length), U64
-        counts = (self.rows, self.chunks, 1 << self.bits), U32
-        require(list(operands) == [words, counts][: 1 + self.moves], "its operands do not fit")
-        return words if self.moves else counts
-
-    def summary(self) -> str:
-        what = f"{'order by' if self.moves else 'count'} bits {self.shift}:{self.shift + self.bits}"
-        return f"[{self.rows}, {self.length}] {what}"
-
-    def footprint(self) -> int:
-        return (1 + self.moves) * U64.itemsize * self.rows * self.length
+    if not limits.long_tasks or Sort not in graph.op_types:
+        return graph
+    return rewrite(rewrite(graph, [Rule(Slice, sliced)]), [Rule(Call, called)])
 
 
 def lower_sorts(graph: Graph, limits: Limits) -> Graph:
     """`graph` with no `Sort`."""
 
-    def sort_by_key(rewriter: Rewriter, step: Step) -> Replacement:
-        """A gather that is the only use of a sort becomes a key-value sort."""
-        values, order = step.operands
-        op, keys, _, _ = rewriter.steps[order]
-        if not (isinstance(op, Sort) and rewriter.is_sole_use(1)):
-            return None
-        if not _fit_one_word(rewriter.steps[keys[0]], rewriter.steps[values], limits):
-            return None
-        return rewriter.expand(_key_value_sort, *keys, values)[0]
-
     def order_of(x: Node) -> list[Node]:
-        keys, bits = _keys(node.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])))
-        return [node.reshape(argsort(keys, bits, limits), x.shape)]
+        return [_along(len(x.shape) - 1, lambda rows: argsort(*_keys(rows), limits), x)]
 
     def lower(rewriter: Rewriter, step: Step) -> Replacement:
         if not step.nbytes:
             return rewriter.full(0, step.shape, I64)
         return rewriter.expand(order_of, *step.operands)[0]
 
-    if Sort not in graph.op_types:
-        return graph
-    return rewrite(rewrite(graph, [Rule(Gather, sort_by_key)]), [Rule(Sort, lower)])
-
-
-def _fit_one_word(keys: Step, values: Step, limits: Limits) -> bool:
-    """Whether these are vectors long enough for radix sort, whose elements fit a word together."""
-    if len(keys.shape) != 1 or values.shape != keys.shape:
-        return False
-    if max(keys.dtype.itemsize, values.dtype.itemsize) > U32.itemsize:
-        return False
-    if is_float(values.dtype) and values.dtype != F32:  # To widen one may change a NaN's bits.
-        return False
-    bits = 32 if is_float(keys.dtype) else 8 * keys.dtype.itemsize
-    return _by_radix((keys.shape[0] - 1).bit_length(), bits, limits)
-
-
-def _key_value_sort(x: Node, values: Node) -> list[Node]:
-    """`values` in the order that sorts `x`. Each takes its position's place, and saves a gather.
-
-    A radix pass is stable by itself, so it does not need the position.
-    """
-    keys, bits = _keys(x)
-    raw = node.bitcast(values, U32) if values.dtype == F32 else values
-    words = apply("multiply", keys, 1 << 32)
-    words = apply("bitwise_or", words, node.cast(node.cast(raw, U32), U64))
-    words = _radix_sort(node.reshape(words, (1, *x.shape)), 32, bits)
-    raw = node.cast(node.reshape(words, x.shape), U32)
-    return [node.bitcast(raw, F32) if values.dtype == F32 else node.cast(raw, values.dtype)]
+    return rewrite(graph, [Rule(Sort, lower)])
 
 
 def argsort(keys: Node, bits: int, limits: Limits) -> Node:
     """The positions that sort each row of a matrix of uint64, which use only their low `bits`."""
-    rows, length = keys.shape
+    length = keys.shape[1]
     low = (length - 1).bit_length()
-    starts = node.reshape(apply("multiply", node.iota(rows), length), (rows, 1))
-
-    def permuted(x: Node, order: Node) -> Node:
-        return node.gather(node.reshape(x, (rows * length,)), apply("add", order, starts), 0)
-
     order = None
     for shift in range(0, max(bits, 1), 64 - low):
-        digits = apply("bitwise_right_shift", permuted(keys, order) if order else keys, shift)
+        digits = apply(
+            "bitwise_right_shift", node.gather_along(keys, order, 1) if order else keys, shift
+        )
         words = apply("multiply", digits, 1 << low)
         words = apply("bitwise_or", words, node.cast(node.iota(length), U64))
-        width = min(64 - low, bits - shift)
-        words = (
-            _radix_sort(words, low, width) if _by_radix(low, width, limits) else _merge_sort(words)
-        )
+        if limits.long_tasks:
+            words = _sort_in_cache(node.cast(words, U32 if bits - shift + low <= 32 else U64))
+        else:
+            words = _merge_sort(words)
         moves = node.cast(apply("bitwise_and", words, (1 << low) - 1), I64)
-        order = permuted(order, moves) if order else moves
+        order = node.gather_along(order, moves, 1) if order else moves
     assert order is not None
     return order
+
+
+def _along(axis: int, f: Callable[[Node], Node], x: Node) -> Node:
+    """Applies a function of the rows of a matrix to `axis` of `x`."""
+    axes = (*(k for k in range(len(x.shape)) if k != axis), axis)
+    *others, length = (x := node.transpose(x, axes)).shape
+    result = f(node.reshape(x, (math.prod(others), length)))
+    result = node.reshape(result, (*others, result.shape[1]))
+    return node.transpose(result, tuple(map(axes.index, range(len(axes)))))
 
 
 def _merge_sort(words: Node) -> Node:
@@ -158,26 +122,48 @@ def _merge_sort(words: Node) -> Node:
     return words
 
 
-def _radix_sort(words: Node, shift: int, bits: int) -> Node:
-    """Sorts each row of `words` by `bits` bits from `shift` on."""
-    rows, length = words.shape
-    passes = _radix_pass_count((length - 1).bit_length(), bits)
-    chunks = max(1, min(length // _CHUNK_WORDS, _MOST_CHUNKS))
-    ends = [shift + bits * k // max(passes, 1) for k in range(passes + 1)]
-    for start, stop in itertools.pairwise(ends):
-        count = RadixPass(rows, length, start, stop - start, chunks, moves=False)
-        counts = Node(count, (words,), *count.result_type([(words.shape, U64)]))
-        words = Node(replace(count, moves=True), (words, counts), words.shape, U64)
-    return words
+def _sort_in_cache(x: Node, *, descending: bool = False) -> Node:
+    """Sorts each row of a matrix: first pieces that fit the cache, and then many runs at a time."""
+    (rows, length), order = x.shape, Order(x.dtype, descending)
+    longest = _PIECE_BYTES // max(x.dtype.itemsize, U32.itemsize)
+    levels = (ceil_div(length, longest) - 1).bit_length()
+    piece, passes, width = ceil_div(length, 1 << levels), ceil_div(levels, _PASS_LEVELS), 1
+    for done in range(passes + 1 if length > 1 else 0):
+        span = min(length, piece << levels * done // max(passes, 1))
+        x = Node(SortPass(rows, length, order, width, span, piece), (x,), x.shape, x.dtype)
+        width = span
+    return x
 
 
-def _by_radix(levels: int, bits: int, limits: Limits) -> bool:
-    """Whether radix sort on keys of so many `bits` beats so many `levels` of merging."""
-    return limits.long_tasks and levels < 32 and 2 * _radix_pass_count(levels, bits) <= levels
+def _selects(count: int, length: int) -> bool:
+    """Whether to select the first `count` of a row in random order is cheaper than to sort it."""
+    if count > _MOST_SELECTED or length < max(2 * count, SHORTEST_SELECTION):
+        return False
+    insertions = count * (1 + math.log(length / count))
+    return insertions * (_INSERTION_COST + _SHIFT_COST * count) <= _SORT_COST * length
 
 
-def _radix_pass_count(levels: int, bits: int) -> int:
-    return ceil_div(bits, max(1, min(levels - 2, _MOST_DIGIT_BITS)))
+def _first(order: Order, count: int, axis: int, x: Node) -> list[Node]:
+    """The first `count` elements along `axis` in a stable sort, and their positions."""
+    positions = _along(axis, partial(_select, order, count), x)
+    return [node.gather_along(x, positions, axis), positions]
+
+
+def _select(order: Order, count: int, x: Node) -> Node:
+    """The positions of the first `count` of each row. The best of its chunks compete in turn."""
+    (rows, length), (shortest, longest) = x.shape, _CHUNK_LENGTHS
+    for_threads = min(ceil_div(_SELECTION_TASKS, rows), length // max(shortest, count * count))
+    chunks = max(for_threads, ceil_div(length, longest))
+    op = Select(rows, length, order, count, chunks)
+    positions = Node(op, (x,), *op.result_type([(x.shape, x.dtype)]))
+    if chunks == 1:
+        return positions
+    finalists = node.gather_along(x, positions, 1)
+    if (missing := SHORTEST_SELECTION - chunks * count) > 0:
+        # Copies of the first chunk's worst, which come after `count` elements that are no worse.
+        worst = node.take_ranges(finalists, [range(rows), range(count - 1, count)])
+        finalists = node.concatenate([finalists, node.broadcast(worst, (rows, missing))], 1)
+    return node.gather_along(positions, _select(order, count, finalists), 1)
 
 
 def _keys(x: Node) -> tuple[Node, int]:

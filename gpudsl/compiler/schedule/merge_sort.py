@@ -1,4 +1,4 @@
-"""One round of a merge sort by merge path, for any device.
+"""One round of a merge sort by merge path, for a GPU.
 
 A row of the result is cut into partitions of equal length. Each finds by binary search how many of
 the words before it come from the left run, and then merges independently of the others.
@@ -9,7 +9,7 @@ from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion.affine import Affine, Axis
 from gpudsl.compiler.fusion.kernel import Kernel, Write
 from gpudsl.compiler.loops.builder import Accumulator, Term
-from gpudsl.compiler.lower.sorts import MergeRuns
+from gpudsl.compiler.lower.sort_ops import MergeRuns
 from gpudsl.compiler.schedule.context import EmitterContext
 
 

@@ -127,6 +127,11 @@ class Function:
             case "any":
                 bits = self.value(f"bitcast {kind} {xs[0]} to i{source.lanes}")
                 return self.value(f"icmp ne i{source.lanes} {bits}, 0")
+            case "first":
+                mask = f"i{source.lanes}"
+                bits = self.value(f"bitcast {kind} {xs[0]} to {mask}")
+                zeros = self.value(self.call(mask, f"cttz.{mask}", [(mask, bits), ("i1", "false")]))
+                return zeros if mask == result else self.value(f"zext {mask} {zeros} to {result}")
             case "splat":
                 return self.splat(scalar, target.lanes, xs[0])
             case "lanes" if target.lanes == 1:

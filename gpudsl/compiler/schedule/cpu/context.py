@@ -225,7 +225,7 @@ class TaskContext(EmitterContext):
                 self.vector_loop(column, left, right, width, element)
             with b.loop(0, right - left, width) as start:
                 accesses = (b.access(strip, pitch * n + start) for n in range(width))
-                square = _transposed([b.load(access, dtype, width) for access in accesses])
+                square = transposed([b.load(access, dtype, width) for access in accesses])
                 for n, vector in enumerate(square):
                     b.store(destination(first, start + n), vector)
 
@@ -274,7 +274,7 @@ class TaskContext(EmitterContext):
         return self._scratch[key]
 
 
-def _transposed(rows: list[Term]) -> list[Term]:
+def transposed(rows: list[Term]) -> list[Term]:
     """Transposes a square of vectors. Each round swaps off-diagonal blocks of twice the size."""
     lanes = range(size := len(rows))
     for half in (1 << bit for bit in range(size.bit_length() - 1)):

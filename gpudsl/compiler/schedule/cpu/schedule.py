@@ -6,7 +6,7 @@ from gpudsl.compiler.fusion.launches import Blocked
 from gpudsl.compiler.fusion.loop_kernel import LoopKernel
 from gpudsl.compiler.hardware import Limits, Processor
 from gpudsl.compiler.loops.ir import Routine
-from gpudsl.compiler.lower.sorts import MergeRuns, RadixPass
+from gpudsl.compiler.lower.sort_ops import Select, SortPass
 from gpudsl.compiler.schedule.attention import attention_specialists
 from gpudsl.compiler.schedule.cpu.attention import HEADS, emit_attention
 from gpudsl.compiler.schedule.cpu.context import CpuTarget
@@ -14,7 +14,8 @@ from gpudsl.compiler.schedule.cpu.convolution import convolution_specialist
 from gpudsl.compiler.schedule.cpu.general import emit_blocked, emit_general
 from gpudsl.compiler.schedule.cpu.loop_kernels import emit_loop
 from gpudsl.compiler.schedule.cpu.matmul import matmul_specialist
-from gpudsl.compiler.schedule.cpu.sorts import emit_merge, emit_radix
+from gpudsl.compiler.schedule.cpu.selection import emit_select
+from gpudsl.compiler.schedule.cpu.sorts import emit_sort
 from gpudsl.compiler.schedule.cpu.split_reductions import choose_chunk
 from gpudsl.compiler.schedule.interface import Schedule
 
@@ -31,8 +32,8 @@ def cpu_schedule(processor: Processor, *, fast_math: bool, debug: bool) -> Sched
         {
             Blocked: partial(emit_blocked, target=target),
             LoopKernel: partial(emit_loop, target=target),
-            MergeRuns: partial(emit_merge, target=target),
-            RadixPass: partial(emit_radix, target=target),
+            Select: partial(emit_select, target=target),
+            SortPass: partial(emit_sort, target=target),
         },
         (*attention, convolution_specialist(target), matmul_specialist(target)),
     )

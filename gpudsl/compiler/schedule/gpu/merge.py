@@ -1,7 +1,7 @@
 """Schedules one round of a merge sort on a GPU: each thread merges one short partition."""
 
 from gpudsl.compiler.loops import ir
-from gpudsl.compiler.lower.sorts import MergeRuns
+from gpudsl.compiler.lower.sort_ops import MergeRuns
 from gpudsl.compiler.schedule.gpu.context import BlockContext, CodegenTarget
 from gpudsl.compiler.schedule.merge_sort import grid_of, merge_partition
 

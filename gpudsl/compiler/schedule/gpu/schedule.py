@@ -6,7 +6,7 @@ from typing import TypeAlias
 from gpudsl.compiler.fusion.loop_kernel import LoopKernel
 from gpudsl.compiler.hardware import Limits
 from gpudsl.compiler.loops.ir import Routine
-from gpudsl.compiler.lower.sorts import MergeRuns
+from gpudsl.compiler.lower.sort_ops import MergeRuns
 from gpudsl.compiler.schedule.attention import attention_specialists
 from gpudsl.compiler.schedule.gpu import library, matrix_units
 from gpudsl.compiler.schedule.gpu.attention import emit_attention, heads_for
