@@ -56,11 +56,15 @@ fuzz-gpu: .venv/dev/ready
 	$(PYTEST) -k agree tests/fuzz tests/compiler/test_random_gpu_programs.py \
 		--gpudsl cuda-sim,metal-sim,opencl,jax --programs $(GPU_PROGRAMS) --first-seed $(SEED)
 
+# Copy its chart to docs/performance.svg when that page's figures are renewed.
 bench: .venv/bench/ready
-	.venv/bench/bin/python -m benchmarks --chart build/benchmarks.png
-	for each in latency scaling kernels simulation loops embeddings; do \
-		echo && .venv/bench/bin/python -m benchmarks.$$each || exit; \
+	rm -f build/ratios.json
+	for each in "" .layers .loops .kernels .simulation .resnet .embeddings; do \
+		.venv/bench/bin/python -m benchmarks$$each --ratios build/ratios.json && echo || exit; \
 	done
+	.venv/bench/bin/python -m benchmarks.chart build/ratios.json build/performance.svg
+	.venv/bench/bin/python -m benchmarks.latency
+	echo && .venv/bench/bin/python -m benchmarks.scaling
 
 # make bench-gpu OPTIONS='timings --scale 0.1 --only softmax'
 bench-gpu: .venv/bench-gpu/ready

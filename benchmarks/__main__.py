@@ -4,14 +4,12 @@ import argparse
 import os
 import statistics
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import gpudsl as gd
-from benchmarks import namespaces
-from benchmarks.chart import draw
+from benchmarks import namespaces, ratios
 from benchmarks.contenders import ALL_WORKLOADS, CONTENDERS, serve
 from benchmarks.harness import (
     CPU_ENVIRONMENT,
@@ -46,19 +44,20 @@ def measure(name: str, pipes: dict[str, Any], rounds: int) -> tuple[dict[str, fl
 
 def print_table(
     names: list[str], pipes: dict[str, Any], rounds: int, roofline: Roofline
-) -> dict[str, dict[str, float]]:
-    """Times these workloads, prints their table, and gives each library's seconds for each."""
+) -> dict[str, float]:
+    """Times these workloads, prints their table, and gives each speed over the fastest peer's."""
     ours, *peers = pipes
     titles = (f"{library} ms" for library in pipes)
     print_header("workload", *titles, "speed / fastest", "of bandwidth", "of FMA peak")
-    times = {}
+    times, speeds = {}, {}
     for name in names:
         times[name], nbytes = seconds, _ = measure(name, pipes, rounds)
+        speeds[name] = min(seconds[library] for library in peers) / seconds[ours]
         flops = ALL_WORKLOADS[name].flops * np.dtype(ALL_WORKLOADS[name].dtype).itemsize / 4
         print_row(
             name,
             *(f"{1e3 * time:.2f}" for time in seconds.values()),
-            f"{min(seconds[library] for library in peers) / seconds[ours]:.2f}",
+            f"{speeds[name]:.2f}",
             "" if flops else f"{nbytes / seconds[ours] / roofline.bandwidth:.0%}",
             f"{flops / seconds[ours] / roofline.flops:.0%}" if flops else "",
         )
@@ -70,14 +69,14 @@ def print_table(
     ]
     print_row("mean speed / fastest", *(f"{mean:.2f}" for mean in (*means, means[0])), "", "")
     print()
-    return times
+    return speeds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="workload", help=", ".join(ALL_WORKLOADS))
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--chart", type=Path, help="a picture to write")
+    ratios.add_option(parser)
     options = parser.parse_args()
     if options.rounds < 1 or not set(options.workloads) <= ALL_WORKLOADS.keys():
         parser.error(f"give one round or more, and workloads from: {', '.join(ALL_WORKLOADS)}")
@@ -93,16 +92,14 @@ def main() -> None:
     os.environ.update(CPU_ENVIRONMENT)
     # No daemons, since torch.compile starts processes of its own.
     pipes = {library: spawn(serve, library, daemon=False) for library in CONTENDERS}
-    times: dict[str, dict[str, float]] = {}
     try:
         for group in (WORKLOADS, OTHER_WORKLOADS):
             if names := [name for name in group if name in (options.workloads or ALL_WORKLOADS)]:
-                times |= print_table(names, pipes, options.rounds, roofline)
+                speeds = print_table(names, pipes, options.rounds, roofline)
+                ratios.record(options.ratios, ratios.ARRAYS, speeds)
     finally:
         for pipe in pipes.values():
             pipe.close()
-    if options.chart:
-        draw(times, options.chart)
 
 
 if __name__ == "__main__":

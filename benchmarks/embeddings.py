@@ -1,9 +1,7 @@
-"""`python -m benchmarks.embeddings`: MiniLM on `llvm`, beside its reference in torch."""
+"""`python -m benchmarks.embeddings [size ...]`: MiniLM on `llvm`, beside torch and ONNX Runtime."""
 
-import contextlib
 import os
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
@@ -11,15 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import ratios
+from benchmarks.comparison import Comparison, begin, first_call, parse, processes
 from benchmarks.contenders import serve_requests
-from benchmarks.harness import CPU_ENVIRONMENT, print_header, print_row, spawn, time_round_robin
+from benchmarks.harness import spawn
 
-_BATCHES = ["8 x 64", "1 x 12", "32 x 24", "16 x 128", "3 x 250"]
+_TURN_SECONDS, _PAUSE_SECONDS = 0.4, 0.15
+_ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
+_PEERS = {"torch": "torch", "onnxruntime": "onnxruntime", "torch.compile": "torch"}
+_BATCHES = ["8x64", "1x12", "32x24", "16x128", "3x250"]  # Sentences by tokens.
 
 
 def _inputs(size: str) -> tuple[np.ndarray, np.ndarray]:
     """Random tokens. Each sentence after the first is a little shorter, and padded."""
-    batch, length = map(int, size.split(" x "))
+    batch, length = map(int, size.split("x"))
     tokens = np.random.default_rng(0).integers(1000, 30000, (batch, length), np.int32)
     return tokens, np.arange(length) < length - np.arange(batch)[:, None] % (length // 4)
 
@@ -50,45 +53,58 @@ def _torch(*, compiled: bool) -> Callable[..., Any]:
     return lambda *xs: f(*map(torch.from_numpy, xs)).numpy()
 
 
+def _onnxruntime() -> Callable[..., Any]:
+    """With its default options, which optimise the most. The model ends before the pooling."""
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    session = onnxruntime.InferenceSession(hf_hub_download(_ONNX_MODEL, "onnx/model.onnx"))
+
+    def encode(tokens: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        given = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * tokens}
+        (states,) = session.run(None, {name: x.astype(np.int64) for name, x in given.items()})
+        total = np.einsum("bt,btw->bw", mask.astype(np.float32), states)
+        return total / np.linalg.norm(total, axis=1, keepdims=True)
+
+    return encode
+
+
+_LIBRARIES = {
+    "llvm": _gpudsl,
+    "torch": partial(_torch, compiled=False),
+    "onnxruntime": _onnxruntime,
+    "torch.compile": partial(_torch, compiled=True),
+}
+
+
 def _serve(library: str, pipe: Connection) -> None:
-    """Loads the model, sends the time of the first call, which compiles, and then serves."""
-    f = _gpudsl() if library == "llvm" else _torch(compiled=library == "torch.compile")
-    start = time.perf_counter()
-    f(*_inputs(_BATCHES[0]))
-    pipe.send(time.perf_counter() - start)
-    with contextlib.suppress(EOFError):
-        serve_requests(lambda size: partial(f, *_inputs(size)), pipe)
+    f = _LIBRARIES[library]()
+    serve_requests(lambda size: partial(f, *_inputs(size)), pipe, first_call)
+
+
+def _agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    return ours.shape == theirs.shape and bool(np.abs(ours - theirs).max() <= 1e-4)
+
+
+def _print_first_call_of_torch_compile(size: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=folder)
+        pipe = spawn(_serve, "torch.compile", daemon=False)  # It starts processes of its own.
+        pipe.send(size)
+        _, seconds = pipe.recv()
+        pipe.send(None)
+    print(f"first call of torch.compile at {size}, cold: {seconds:.1f} s")
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(CPU_ENVIRONMENT, GPUDSL_CACHE_DIR=folder, TORCHINDUCTOR_CACHE_DIR=folder)
-        pipes, first = {}, {}
-        for library in ("llvm", "torch", "torch.compile"):
-            pipes[library] = spawn(_serve, library, daemon=False)
-            first[library] = pipes[library].recv()
-        pipes.pop("torch.compile").close()
-        print_header("sentences x tokens", "llvm ms", "torch ms", "speed / torch", "largest error")
-        for size in _BATCHES:
-            for pipe in pipes.values():
-                pipe.send(size)
-            error = np.abs(pipes["llvm"].recv() - pipes["torch"].recv()).max()
-            if not error <= 1e-4:
-                raise SystemExit(f"the embeddings of {size} differ by {error}")
-            ours, theirs = time_round_robin(pipes, 7, 0.2, 0.15).values()
-            print_row(
-                size,
-                f"{1e3 * ours:.1f}",
-                f"{1e3 * theirs:.1f}",
-                f"{theirs / ours:.2f}",
-                f"{error:.0e}",
-            )
-        for pipe in pipes.values():
-            pipe.close()
-    ours, theirs = first["llvm"], first["torch.compile"]
-    print(
-        f"\nfirst call, cold: llvm {ours:.2f} s, torch.compile {theirs:.1f} s, {ours / theirs:.3f}"
-    )
+    options = parse("embeddings", __doc__, _BATCHES, _PEERS)
+    timed = [library for library in begin(options.peers) if library != "torch.compile"]
+    with processes(_serve, timed) as pipes:
+        comparison = Comparison(pipes, _agree, options.rounds, _TURN_SECONDS, _PAUSE_SECONDS)
+        speeds = comparison.print_table("sentences x tokens", options.names)
+    ratios.record(options.ratios, ratios.MODELS, {f"minilm_{x}": y for x, y in speeds.items()})
+    if "torch.compile" in options.peers:
+        _print_first_call_of_torch_compile(options.names[0])
 
 
 if __name__ == "__main__":

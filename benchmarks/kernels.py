@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import gpudsl as gd
+from benchmarks import ratios
 from benchmarks.contenders import serve_requests
 from benchmarks.harness import print_header, print_row, spawn, time_round_robin
 
@@ -92,7 +93,9 @@ def serve(library: str, pipe: Connection) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    rounds = max(1, parser.parse_args().rounds)
+    ratios.add_option(parser)
+    options = parser.parse_args()
+    rounds = max(1, options.rounds)
     pipes = {library: spawn(serve, library) for library in CONTENDERS}
     print(f"\n{os.cpu_count()} cores; numba {version('numba')}\n")
     print_header("kernel", *(f"{library} ms" for library in CONTENDERS), "speed / numba")
@@ -103,6 +106,7 @@ def main() -> None:
             raise SystemExit(f"llvm and numba differ on {name}")
         ours, theirs = time_round_robin(pipes, rounds, _TURN_SECONDS, _PAUSE_SECONDS).values()
         print_row(name, f"{1e3 * ours:.2f}", f"{1e3 * theirs:.2f}", f"{theirs / ours:.2f}")
+        ratios.record(options.ratios, ratios.KERNELS, {name.replace(" ", "_"): theirs / ours})
     for pipe in pipes.values():
         pipe.send(None)
 

@@ -1,5 +1,6 @@
 """`python -m benchmarks.simulation`: the heat tutorial's time loop, beside `jax.jit`."""
 
+import argparse
 import os
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import ratios
 from benchmarks.contenders import serve_requests
 from benchmarks.harness import (
     CPU_ENVIRONMENT,
@@ -37,6 +39,9 @@ def _serve(library: str, pipe: Connection) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.simulation", description=__doc__)
+    ratios.add_option(parser)
+    options = parser.parse_args()
     os.environ.update(CPU_ENVIRONMENT, GPUDSL_BACKEND="llvm")
     pipes = {library: spawn(_serve, library) for library in ("llvm", "jax.jit")}
     print_header("plate", "llvm ms", "jax.jit ms", "speed / jax.jit")
@@ -49,6 +54,7 @@ def main() -> None:
         print_row(
             f"{size} x {size}", f"{1e3 * ours:.2f}", f"{1e3 * theirs:.2f}", f"{theirs / ours:.2f}"
         )
+        ratios.record(options.ratios, ratios.KERNELS, {f"heat_{size}x{size}": theirs / ours})
     for pipe in pipes.values():
         pipe.send(None)
 

@@ -1,12 +1,12 @@
 """The process of each library that runs the kernels."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 from benchmarks import namespaces
+from benchmarks.comparison import first_call
 from benchmarks.contenders import serve_requests
 from benchmarks.loops import applied, classic
 from benchmarks.loops.cases import as_arrays
@@ -54,14 +54,6 @@ LIBRARIES = {
 }
 
 
-def _first_call(call: Callable[[], Any] | None) -> tuple[list[Any], float] | None:
-    if call is None:
-        return None
-    start = time.perf_counter()
-    result = call()
-    return as_arrays(result), time.perf_counter() - start
-
-
 def serve(library: str, pipe: Connection) -> None:
     """Answers a kernel's name with its result and the seconds of its first call, or with None."""
-    serve_requests(LIBRARIES[library], pipe, _first_call)
+    serve_requests(LIBRARIES[library], pipe, partial(first_call, as_numpy=as_arrays))

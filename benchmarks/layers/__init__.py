@@ -1,0 +1,1 @@
+"""Layers of real models, and operations of data work, beside NumPy, torch and `jax.jit`."""
