@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from returns.pipeline import is_successful
+
 from gpudsl.base.errors import GPUError
 from gpudsl.base.text import printable, source_at
 from gpudsl.effects.results import GPUResult
@@ -86,6 +88,8 @@ class Report:
             "note": self._note,
         }
         headline = self._headline or _HEADLINES[self.verdict]
+        if self.verdict == "identical" and not is_successful(self.actual):
+            headline, rows["note"] = "fails as the oracle does", str(self.actual.failure())
         if self.inconclusive and self._result:
             rows["note"] = _SHOWS_NOTHING.format(self._result.leaf)
             headline = _INCONCLUSIVE if self.verdict == "rounding" else headline

@@ -101,7 +101,7 @@ def test_policy_option(monkeypatch):
     monkeypatch.setattr(
         matmul._Matmul,
         "multiply",
-        lambda self, sums, start, stop: multiply(self, sums, start, stop - 1),
+        lambda self, *at: multiply(self, *at[:3], at[3] - 1, at[4]),
     )
     for x, y in [(a, b), (a.astype(int), b.astype(int))]:
         error = gd.jit(gd.matmul, on=LLVM(policy="cross_check", cache=False))(x, y).failure()

@@ -159,8 +159,8 @@ BUGS = {
     "dropped NaN": rule("maximum", lambda _, a, b: (a > b).select(a, b)),
     "no range reduction": rule("sin", lambda right, x: right(x.apply("min", 1000.0))),
     "sign of zero": rule("negative", lambda _, x: x.like(0) - x),
-    "truncating division": rule("floor_divide", lambda _, a, b: a / b),
-    "sign of remainder": rule("remainder", lambda _, a, b: a % b),
+    "truncating division": method(Arithmetic, "_divmod", lambda f, x, a, b: (a / b, f(x, a, b)[1])),
+    "sign of remainder": method(Arithmetic, "_divmod", lambda f, x, a, b: (f(x, a, b)[0], a % b)),
     "logical shift": rule(
         "bitwise_right_shift",
         lambda f, a, b: (
