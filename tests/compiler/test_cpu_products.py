@@ -92,6 +92,24 @@ def test_convolutions_agree(agrees, request):
         agrees(seed, f, [*shapes, (groups * outputs,)], random_dtype(rng))
 
 
+def test_depthwise_convolutions_agree(agrees, request):
+    for seed in seeds(request, 8):
+        rng = random.Random(seed)
+        window, groups = [rng.choice([1, 2, 3, 3, 7]) for _ in range(2)], rng.choice([1, 2, 37])
+        options = {
+            "stride": [rng.choice([1, 1, 2]) for _ in window],
+            "dilation": [1, rng.choice([1, 1, 3])],
+            "padding": [[rng.choice([0, 1, 3, 20]) for _ in range(2)] for _ in window],
+            "groups": groups,
+        }
+        image = (rng.choice([1, 2]), groups, rng.choice([14, 23, 90]), rng.choice([19, 32, 150]))
+
+        def f(x, w, options=options):
+            return gd.maximum(gd.nn.conv2d(x + 1, -w, **options), -9)
+
+        agrees(seed, f, [image, (groups, 1, *window)], random_dtype(rng))
+
+
 def test_a_residual_block_is_two_kernels_and_stores_no_windows():
     def block(x, w, scale):
         def layer(x):

@@ -12,21 +12,24 @@ from functools import partial
 from typing import Any
 
 from gpudsl.base.dtypes import I32, I64
-from gpudsl.base.integers import ceil_div, next_power_of_two
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import TINY, Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.lower.ops import WindowedContraction
-from gpudsl.compiler.schedule.context import Vector
 from gpudsl.compiler.schedule.cpu.context import CpuTarget
 from gpudsl.compiler.schedule.cpu.convolution_layout import Geometry, Sweep, choose_layout
-from gpudsl.compiler.schedule.cpu.tiles import K_TILE, TileContext
+from gpudsl.compiler.schedule.cpu.depthwise import Depthwise, is_depthwise
+from gpudsl.compiler.schedule.cpu.tiles import K_TILE
+from gpudsl.compiler.schedule.cpu.windows import WindowContext
 from gpudsl.compiler.schedule.interface import Specialist
-from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, NO_ROW, is_call
+from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, is_call
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.primitives import Call
 from gpudsl.graph.rewrite import Rewriter
+
+_CACHED_BYTES = 512 << 10  # Weights of no more bytes are not prefetched.
 
 
 def convolution_specialist(target: CpuTarget) -> Specialist[ir.Routine]:
@@ -75,29 +78,25 @@ def _lower(rewriter: Rewriter, step: Step) -> int:
 def _emit(target: CpuTarget, kernel: k.Kernel) -> ir.Routine | None:
     for value_id, (op, _, _) in enumerate(kernel.values):
         if isinstance(op, k.Fold) and isinstance(op.contraction, WindowedContraction):
-            return _Convolution(kernel, target, value_id).finish("convolution")
+            assert isinstance(op.contraction.geometry, Geometry)
+            is_direct = is_depthwise(
+                op.contraction.geometry, kernel.values[value_id].dtype.itemsize
+            )
+            return (Depthwise if is_direct else _Convolution)(kernel, target, value_id).finish(
+                "convolution"
+            )
     return None
 
 
-class _Convolution(TileContext):
+class _Convolution(WindowContext):
     """Scratch holds the packed input in `planes`, the terms' `offsets` there, and `sums`."""
 
     def __init__(self, kernel: k.Kernel, target: CpuTarget, result: int) -> None:
-        fold, (product,), dtype = kernel.values[result]
-        assert isinstance(fold, k.Fold)
-        assert isinstance(fold.contraction, WindowedContraction)
-        geometry = fold.contraction.geometry
-        assert isinstance(geometry, Geometry)
+        super().__init__(kernel, target, result)
+        geometry, dtype, b = self.geometry, self.dtype, self.builder
         layout = choose_layout(geometry, dtype.itemsize, target.processor)
         assert layout is not None
-        super().__init__(kernel, target, dtype)
-        self.geometry, self.layout, self.result, b = geometry, layout, result, self.builder
-        self.weight, self.input = kernel.values[product].operands
-        self.inner, self.channel, self.source = fold.axes
-        axes = iter(kernel.grid)  # A length of 1 has none, and nothing reads the position there.
-        self.image, self.group, self.row, self.column = (
-            next(axes) if length > 1 else NO_ROW for length in fold.contraction.shape
-        )
+        self.layout = layout
         self.tile_rows, self.span = layout.rows, layout.vectors * self.width
 
         depth, channels = geometry.k_tile()
@@ -202,7 +201,7 @@ class _Convolution(TileContext):
     def pack_input(self, first: Term, stop: Term) -> None:
         """Copies those channels. What is not written is padding, and stays zero."""
         b, rank = self.builder, len(self.geometry.sweeps)
-        last, stride = partial(self.sizes, axis=rank - 1), self.geometry.sweeps[-1].stride
+        last = partial(self.sizes, axis=rank - 1)
         pitches = [self.sizes("pitch", axis) for axis in range(rank)]
         counts = [self.sizes("number", axis) for axis in range(rank)]
         with b.loop(0, math.prod(counts[1:], start=counts[0])) as plane:
@@ -210,8 +209,7 @@ class _Convolution(TileContext):
             for axis in reversed(range(rank)):
                 start = rest % counts[axis] * self.sizes("step", axis) - self.sizes("before", axis)
                 rest, starts = rest / counts[axis], [start, *starts]
-            lowest = ((-starts[-1]).apply("max", 0) + (stride - 1)) / stride
-            highest = ((last("length") - starts[-1]).apply("max", 0) + (stride - 1)) / stride
+            lowest, highest = self.within_line(starts[-1], last("length"))
             end = self.right + b.size("halo", self.layout.halo)
             with self.lines(pitches, end) as (coordinates, origin, low, high):
                 low, high, source = (
@@ -227,40 +225,19 @@ class _Convolution(TileContext):
                 source = source * last("length") + starts[-1]
                 with b.when(low < high), b.loop(first, stop) as self.index[self.channel]:
                     target = (self.index[self.channel] - first) * self.channel_pitch
-                    self.pack_line(target + plane * self.plane + origin, source, low, high)
-
-    def pack_line(self, target: Term, source: Term, low: Term, high: Term) -> None:
-        """Copies `source + x * stride` to `target + x`. Zeros may run on past `high`."""
-        b, stride, width = self.builder, self.geometry.sweeps[-1].stride, self.width
-        is_dense = stride <= TINY  # Whole vectors are loaded, and the phase is picked from them.
-        lanes = width * next_power_of_two(stride) if is_dense else width
-
-        def copy(x: Term, count: Term | None) -> None:
-            self.index[self.source] = source + x * stride
-            if is_dense and stride > 1:
-                count = (b.literal(width) if count is None else count) * stride - (stride - 1)
-            self.vector = Vector(self.source, lanes, count, 1 if is_dense else stride)
-            self.compute([self.input])
-            vector = self.zero_inactive(self.terms[self.input].splat(lanes))
-            picked = (
-                vector.permute(vector, range(0, width * stride, stride))
-                if lanes > width
-                else vector
-            )
-            self.put(self.planes, target + x, picked)
-            self.vector = None
-
-        end = self.vector_end(low, high, width)
-        with b.loop(low, end, width) as x:
-            copy(x, None)
-        with b.when(end < high):
-            copy(b.pin(end), high - end)
+                    self.pack_line(
+                        self.planes, target + plane * self.plane + origin, source, (low, high)
+                    )
 
     def multiply(self, first: Term, sums: Term, start: Term, stop: Term) -> None:
         b, vectors = self.builder, range(self.layout.vectors)
 
+        _, groups, outputs, channels, _ = self.geometry
+        weights = groups * outputs * channels * self.geometry.taps
+        prefetches = self.tile_rows > TINY and weights * self.dtype.itemsize > _CACHED_BYTES
+
         def panel(term: Term) -> list[Term]:
-            if self.tile_rows > TINY:
+            if prefetches:
                 self.prefetch_left(self.weight, (self.row, first), (self.inner, start), term)
             offset = b.load(b.access(self.offsets, term), I32, 1).convert(I64) + column
             return [self.get(self.planes, offset + n * self.width, self.width) for n in vectors]

@@ -21,7 +21,7 @@ from gpudsl.compiler.schedule.cpu.tiles import K_TILE, even_block
 _PLANES_BYTES, _SUMS_BYTES = 320 << 10, 256 << 10  # Together they stay in L2.
 _MOST_POSITIONS = 1536  # Of one task.
 # In cycles: to copy a vector, to start on a line, to start on a task, and to wake a thread.
-_COPY, _LINE, _TASK, _THREAD = 2.5, 5, 2000, 10_000
+_COPY, _LINE, _TASK, _THREAD = 2.5, 8, 2000, 10_000
 _LATENCY = 5  # The fewest cycles for a step of the micro-kernel.
 _GROUP_TASKS = 8  # Many groups are cut into so many tasks for each thread.
 _IMBALANCE = 0.3  # The share of one task's time for which other threads are expected to wait.
@@ -105,17 +105,21 @@ def choose_layout(geometry: Geometry, itemsize: int, processor: Processor) -> La
 def _planes(sweep: Sweep) -> Iterator[Planes]:
     reach = (sweep.taps - 1) * sweep.dilation
     if reach >= sweep.stride:
-        yield Planes(sweep.stride, 1, sweep.stride, sweep.results + reach // sweep.stride)
+        after = sweep.results + reach - sweep.before - sweep.length
+        # The padding that ends one line can be the padding that starts the next.
+        overlap = max(0, min(sweep.before, after, reach)) if sweep.stride == 1 else 0
+        yield Planes(sweep.stride, 1, sweep.stride, sweep.results + reach // sweep.stride - overlap)
     yield Planes(sweep.taps, sweep.dilation, reach + 1, sweep.results)
 
 
 def _layouts(
     geometry: Geometry, planes: tuple[Planes, ...], itemsize: int, processor: Processor
 ) -> Iterator[Layout]:
-    halo, area = 0, 1
-    for sweep, (_, _, _, pitch) in reversed(list(zip(geometry.sweeps, planes, strict=True))):
-        halo, area = halo + (pitch - sweep.results) * area, area * pitch
-    total, width = geometry.batch * area - halo, processor.vector_bytes // itemsize
+    halo, unused, area = 0, 0, 1
+    for sweep, (_, _, period, pitch) in reversed(list(zip(geometry.sweeps, planes, strict=True))):
+        halo += (sweep.taps - 1) * sweep.dilation // period * area
+        unused, area = unused + (pitch - sweep.results) * area, area * pitch
+    total, width = geometry.batch * area - unused, processor.vector_bytes // itemsize
     copies = geometry.k_tile()[1] * math.prod(x.number for x in planes)
     room = min(_MOST_POSITIONS, _PLANES_BYTES // (itemsize * copies) - halo - 3 * width)
     sums = processor.registers * 3 // 4
