@@ -43,6 +43,8 @@ from gpudsl.graph.rewrite import Rewriter
 _BLOCK_ROW_BYTES = 1 << 10  # So the packed right operand is 256 KiB.
 _BLOCK_ROWS = 600  # The rows of partial sums that fit in scratch beside it.
 _PREFETCH_ROWS = 4
+# So few multiplications get a smaller register tile, which takes less time to compile.
+_SMALL_PRODUCT, _SMALL_TILE_ROWS = 1 << 21, 4
 # A smaller matrix times a vector is left to general fusion, which can merge it with other work.
 _LEAST_STREAMED, _LEAST_STREAMED_SIDE = 1 << 17, 128
 _MOST_THIN_COLUMNS = 8  # A product with no more is transposed, so that it has few rows.
@@ -101,6 +103,9 @@ class _Matmul(TileContext):
         self.result, self.left, self.right, self.row, self.column, self.inner = product
         self.triangle = triangle_mask(kernel, self.result)
 
+        points = math.prod(kernel.axes[axis].extent for axis in (*kernel.grid, self.inner))
+        if points <= _SMALL_PRODUCT or kernel.axes[self.row].extent <= 2 * _SMALL_TILE_ROWS:
+            self.tile_rows = _SMALL_TILE_ROWS
         height, width, batch = self.choose_blocks(self.processor.threads)
         self.partition({self.row: height, self.column: width}, batch)
         one_k_tile = kernel.axes[self.inner].extent <= K_TILE  # Then no partial sums are kept.

@@ -22,7 +22,7 @@ MOST_ROWS = 16
 _LEAST_ELEMENTS = 1 << 12  # Of the matrix. A smaller one is as quick to pack.
 _ROWS_BYTES = 32 << 10  # Of the packed rows, or of the running sums, so that they stay in L1.
 _MOST_COLUMNS = 2048  # Of one task.
-_STREAMS = 8  # The rows of the matrix that are read side by side, if it is contiguous along those.
+_STREAMS = 16  # The rows of the matrix that are read side by side, if it is contiguous in those.
 _DOT_COLUMNS = 4  # The same for its columns.
 
 
@@ -109,7 +109,7 @@ class _Thin(TileContext):
     def stream(self, axis: int, ahead: int) -> Term:
         """The current vector of the matrix. What lies `ahead` on `axis` is prefetched."""
         self.compute([self.right])
-        for source in backward_slice(self.kernel, [self.right]):
+        for source in backward_slice(self.kernel, [self.right]) if ahead else ():
             self.prefetch(source, axis, ahead)
         return self.zero_inactive(self.terms[self.right].splat(self.tile_lanes))
 
@@ -173,13 +173,15 @@ class _Dots(_Thin):
 
     def multiply(self, start: Term, stop: Term, left: Term, right: Term) -> None:
         b, zero = self.builder, self.builder.literal(0, self.dtype, self.tile_lanes)
+        # With so little work, the hardware's prefetcher did better alone.
+        is_light = self.row == NO_ROW and isinstance(self.kernel.values[self.right].op, k.Read)
 
         def step() -> None:
             origin = top * self.depth + (self.index[self.inner] - start)
             factors = [self.get(self.rows, origin + row * self.depth) for row in range(self.group)]
             for column in range(_DOT_COLUMNS):
                 self.index[self.column] = (first + column).apply("min", right - 1)
-                vector = self.stream(self.column, _DOT_COLUMNS)
+                vector = self.stream(self.column, 0 if is_light else _DOT_COLUMNS)
                 for factor, totals in zip(factors, tile, strict=True):
                     totals[column].set(factor.mad(vector, totals[column].get()))
 
