@@ -52,6 +52,18 @@ def test_thin_products_agree(agrees, request):
         agrees(seed, f, [(*batch, rows, inner), (*batch, *matrix), (columns,)], random_dtype(rng))
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_thin_products_under_a_mask_agree(agrees, rows):
+    def f(x, w):
+        return gd.fori_loop(0, 5, lambda k, x: masked(x, w, 133 * k - 70), x)
+
+    def masked(x, w, edge):
+        at = gd.arange(400) + gd.arange(rows)[:, None]
+        return gd.sign(gd.where(at > edge, x @ w, 1)) + gd.sign(gd.where(at <= edge, x @ w.T, 0))
+
+    agrees(0, f, [(rows, 400), (400, 400)], np.float32)
+
+
 def test_triangles_agree(agrees, request):
     forms = [
         lambda a, b, k: a @ a.T,

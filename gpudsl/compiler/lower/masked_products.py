@@ -48,16 +48,21 @@ def _narrow(body: Graph, fired: list[int], rewriter: Rewriter, step: Step) -> Re
     for masked, other in (product.operands, product.operands[::-1]) if is_long else ():
         select, factor = steps[behind_views(steps, masked)], behind_views(steps, other)
         source = steps[factor].op
-        if select.op != Map("where") or not _is_range(steps, select.operands[0], 0):
-            continue
-        zero = steps[select.operands[2]]
         is_captured = isinstance(source, Input) and source.index >= len(body.outputs)
-        is_zero = isinstance(zero.op, Constant) and zero.op.value(zero.dtype) == 0
-        if is_zero and (is_captured or not is_float(step.dtype)):
+        if is_masked(steps, masked) and (is_captured or not is_float(step.dtype)):
             fired.append(terms)
             mask = _same_views(rewriter, masked, select.operands[0])
             return rewriter.add(step.op, rewriter.expand(_guarded, terms, mask, factor), *step.type)
     return None
+
+
+def is_masked(steps: Sequence[Step], step_id: int) -> bool:
+    """Whether a step is a view of `where(mask, x, 0)`, for a mask that tests positions."""
+    op, operands, _, dtype = steps[behind_views(steps, step_id)]
+    if op != Map("where") or not _is_range(steps, operands[0], 0):
+        return False
+    zero = steps[operands[2]].op
+    return isinstance(zero, Constant) and bool(zero.value(dtype) == 0)
 
 
 def _is_range(steps: Sequence[Step], root: int, depth: int) -> bool:

@@ -16,6 +16,7 @@ from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget
 from gpudsl.compiler.schedule.cpu.tiles import K_TILE, TileContext, even_block
+from gpudsl.compiler.schedule.cpu.triangles import needed_columns, triangle_mask
 from gpudsl.compiler.schedule.matmul import NO_ROW, Product, strides
 
 MOST_ROWS = 16
@@ -75,10 +76,11 @@ class _Thin(TileContext):
             (left, right), depth = self.ranges[self.column], self.extent(self.inner)
             with b.loop(0, self.height * self.pitch, self.tile_lanes) as offset:
                 self.put(self.sums, offset, b.literal(0, self.dtype, self.tile_lanes))
+            low, high = self.needed(left, right, unit)
             with b.loop(0, depth, self.depth) as start:
                 stop = (start + self.depth).apply("min", depth)
                 self.pack_rows(start, stop)
-                self.multiply(start, stop, left, right)
+                self.multiply(start, stop, low, high)
                 b.emit(ir.Poll())
             with b.loop(0, self.count) as row:
                 self.at_row(row)
@@ -91,7 +93,16 @@ class _Thin(TileContext):
 
     @abstractmethod
     def multiply(self, start: Term, stop: Term, left: Term, right: Term) -> None:
-        """Adds one K-tile to `sums`."""
+        """Adds one K-tile to `sums`, for the columns from `left` to `right`."""
+
+    def needed(self, left: Term, right: Term, unit: int) -> tuple[Term, Term]:
+        """Those of the task's columns that a mask on the result does not drop."""
+        mask, rows = triangle_mask(self.kernel, self.result), (left.like(0), self.count - 1)
+        found = mask and needed_columns(self, mask, self.row, self.column, rows)
+        if not found:
+            return left, right
+        low, high = (end.apply("max", left).apply("min", right) for end in found)
+        return left + ((low - left) & -unit), high
 
     def at_row(self, row: Term) -> None:
         if self.row != NO_ROW:
@@ -139,7 +150,9 @@ class _Updates(_Thin):
 
         def update() -> None:
             with b.loop(0, self.height, self.group) as top:
-                origin = run + top * self.pitch + (self.index[self.column] - left)
+                origin = (
+                    run + top * self.pitch + (self.index[self.column] - self.ranges[self.column][0])
+                )
                 offsets = [origin + self.pitch * row for row in range(self.group)]
                 tile = [Accumulator(self.get(self.sums, offset)) for offset in offsets]
                 with b.loop(first, (first + _STREAMS).apply("min", stop)) as self.index[self.inner]:
@@ -189,7 +202,7 @@ class _Dots(_Thin):
             tile = [[Accumulator(zero) for _ in range(_DOT_COLUMNS)] for _ in range(self.group)]
             self.vector_loop(self.inner, start, stop, self.tile_lanes, step)
             for row, totals in enumerate(tile):
-                offset = (top + row) * self.pitch + (first - left)
+                offset = (top + row) * self.pitch + (first - self.ranges[self.column][0])
                 found = _lane_sums([total.get() for total in totals], self.width)
                 self.put(self.sums, offset, found + self.get(self.sums, offset, _DOT_COLUMNS))
 
