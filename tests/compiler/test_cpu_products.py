@@ -80,6 +80,22 @@ def test_triangles_agree(agrees, request):
         agrees(seed, lambda a, b, f=forms[seed % 6], k=k: f(a, b, k), shapes, random_dtype(rng))
 
 
+def test_a_matrix_that_is_rounded_in_two_ways_gives_no_symmetric_product(agrees):
+    def f(a):
+        a = a * 1.5
+        return a.T.astype(gd.int8).astype(gd.float32) @ a.astype(gd.float16).astype(gd.float32)
+
+    agrees(0, f, [(70, 130)], np.float32)
+
+
+def test_a_mask_that_wraps_between_two_rows_keeps_their_tile(agrees):
+    def f(a, b):
+        wrapping = gd.arange(100)[:, None] + (2**63 - 41)
+        return gd.where(wrapping < -(2**63) + 2, a @ b, 7)
+
+    agrees(0, f, [(100, 20), (20, 9)], np.float32)
+
+
 def test_convolutions_agree(agrees, request):
     for seed in seeds(request, 12):
         rng = random.Random(seed)

@@ -177,7 +177,7 @@ class Segment:
             return self._extreme(op.name, one, other)
         first = context.arithmetic.apply("remainder", [one.first, other.first], I64)
         room = (one.step > 0).select(other.first - first, (one.step < 0).select(first + 1, FAR))
-        self._limits.append(((other.first > 0) & _is_near(one.first)).select(room, 0))
+        self._limits.append(((other.first > 0) & is_near(one.first)).select(room, 0))
         return Line(first, one.step)
 
     def _extreme(self, name: str, one: Line, other: Line) -> Line:
@@ -193,7 +193,7 @@ class Segment:
         holds = gap > 0
         flips = holds.select((closing > 0).select(gap, FAR), (closing < 0).select(1 - gap, FAR))
         flips = flips + 1 if is_strict is None else flips  # Either will do at the tie.
-        self._limits.append((_is_near(left.first) & _is_near(right.first)).select(flips, 0))
+        self._limits.append((is_near(left.first) & is_near(right.first)).select(flips, 0))
         return holds
 
 
@@ -201,7 +201,8 @@ def _negated(step: Term) -> Term:
     return -step if step.known is None else step.like(-step.known)
 
 
-def _is_near(x: Term) -> Term:
+def is_near(x: Term) -> Term:
+    """Whether an int64 is so far from the ends of its range that it cannot wrap in a loop."""
     return (x + _NEAR).bitcast(U64) < 2 * _NEAR
 
 

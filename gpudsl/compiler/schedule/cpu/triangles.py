@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+from gpudsl.base.dtypes import I64
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.schedule.context import EmitterContext, backward_slice
-from gpudsl.compiler.schedule.cpu.lines import COMPARISONS, Slopes
+from gpudsl.compiler.schedule.cpu.lines import COMPARISONS, FAR, Slopes, is_near
 from gpudsl.compiler.schedule.cpu.ranges import mask_ranges
 from gpudsl.graph import node
 from gpudsl.graph.graph import Step
@@ -21,7 +22,7 @@ def is_symmetric(steps: Sequence[Step], step: Step) -> bool:
     a, b = step.operands
     if step.shape[-1] < _LEAST_SIDE or steps[a].shape[-1] < _LEAST_TERMS:
         return False
-    while steps[a].op == steps[b].op == Map("cast"):
+    while steps[a].op == steps[b].op == Map("cast") and steps[a].dtype == steps[b].dtype:
         (a,), (b,) = steps[a].operands, steps[b].operands
     swap = _swap(len(step.shape))
     return any(
@@ -67,12 +68,18 @@ def needed_columns(
 ) -> tuple[Term, Term] | None:
     """A range of columns that covers a `triangle_mask`, from the first of `rows` to the second."""
     slopes, found = Slopes(context.kernel, column), list[tuple[Term, Term]]()
+    sides = [x for x in context.kernel.values[mask[0]].operands if x not in slopes.varying]
+    bounds = list[Term]()
     for context.index[row] in rows:
         for value_id in backward_slice(context.kernel, [mask[0]]):
             if value_id not in slopes.varying:
                 context.terms[value_id] = context.evaluate(value_id)
         found += mask_ranges(context, slopes, *mask)
+        bounds += [context.terms[x] for x in sides if context.terms[x].dtype == I64]
     if not found:
         return None
     (low, high), (other_low, other_high) = found
-    return low.apply("min", other_low), high.apply("max", other_high)
+    low, high = low.apply("min", other_low), high.apply("max", other_high)
+    for is_linear in map(is_near, bounds):  # One that wraps says nothing of the rows between.
+        low, high = is_linear.select(low, 0), is_linear.select(high, FAR)
+    return low, high
