@@ -45,7 +45,7 @@ def test_version_1_migrates_to_what_version_2_writes():
         [x.op for x in f.graph.steps if type(x.op) is Call] for f in (old, functions.read(TEXT))
     ]
     assert [op.name for op in calls[0]] == ["matmul", "softmax"]
-    assert calls[0] == calls[1]
+    assert calls[0] == [op for op in calls[1] if op.name != "sort"]  # That had no name yet.
     assert json.loads(functions.written(old))["version"] == 2
 
 

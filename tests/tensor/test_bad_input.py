@@ -54,7 +54,7 @@ EXPRESSIONS = [
     (lambda: float(x), InvalidArgument, "gd.download"),
     (lambda: int(x), InvalidArgument, "gd.download"),
     (lambda: np.asarray(x), InvalidArgument, "gd.download"),
-    (lambda: np.linalg.norm(x), InvalidArgument, "NumPy's norm"),
+    (lambda: np.linalg.norm(x), InvalidArgument, "NumPy's linalg.norm"),
     (lambda: x.__setitem__(0, 1), InvalidArgument, "immutable"),
     (lambda: gd.Tensor([1]), InvalidArgument, "gd.upload"),
     (lambda: gd.zeros((2, -1)), InvalidShape, "zeros: shape (2, -1)"),
@@ -227,7 +227,6 @@ HOST_DATA = [
     (lambda: np.zeros(2, "datetime64[s]"), InvalidArgument, "datetime64"),
     (lambda: np.zeros(2, "i4,f4"), InvalidArgument, "not supported"),
     (Unreadable, InvalidArgument, "another device"),
-    (lambda: np.broadcast_to(1.0, (2**55,)), gd.OutOfMemory, "host"),
 ]
 
 
@@ -235,6 +234,14 @@ HOST_DATA = [
 def test_bad_host_data_names_the_cause(make, kind, words):
     for outcome in (gd.run(gd.upload(make())), gd.jit(lambda x: x)(make())):
         assert type(outcome.failure()) is kind
+        assert words in outcome.failure().message
+
+
+def test_a_huge_broadcast_fails_where_it_would_be_stored():
+    huge = np.broadcast_to(1.0, (2**55,))
+    upload, result = gd.run(gd.upload(huge)), gd.jit(lambda x: x, on="llvm")(huge)
+    for outcome, words in (upload, "host"), (result, "256. PiB"):
+        assert type(outcome.failure()) is gd.OutOfMemory
         assert words in outcome.failure().message
 
 

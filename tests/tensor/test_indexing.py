@@ -158,7 +158,7 @@ REFUSED = [
     (lambda: x[1.0], InvalidArgument, "float"),
     (lambda: x["a"], InvalidArgument, "str"),
     (lambda: x[[[0], [0, 1]]], InvalidShape, "ragged"),
-    (lambda: x[n[0] :], InvalidArgument, "gd.arange"),
+    (lambda: x[n[0] :], InvalidArgument, "gd.dynamic_slice"),
     (lambda: x.at[2], InvalidArgument, "index 2 is out of range"),
     (lambda: x.at[0].set(x), InvalidShape, "(2, 3) do not broadcast to (3,)"),
     (lambda: x.at[n].add([1, 2]), InvalidShape, "(2,) do not broadcast to (3, 3)"),
