@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
+from gpudsl.compiler.schedule.cpu import matmul
 from gpudsl.interpreters import LLVM
 from gpudsl.interpreters.llvm.buffers import POOL
 from gpudsl.testing.conformance.subject import Subject
@@ -20,6 +21,8 @@ MACHINES = {"llvm": LLVM(threads=2), **VARIANTS}
 @pytest.fixture(params=MACHINES)
 def agrees(request, monkeypatch):
     """Compares a function of small whole numbers, of those shapes, in memory with a fence."""
+
+    monkeypatch.setattr(matmul, "_LEAST_STREAMED", 1 << 17)
 
     def check(seed, f, shapes, dtype):
         monkeypatch.setattr(POOL, "empty", lambda *what: fenced(*what, seed % 2))

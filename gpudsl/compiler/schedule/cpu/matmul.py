@@ -46,8 +46,9 @@ _BLOCK_ROWS = 600  # The rows of partial sums that fit in scratch beside it.
 _PREFETCH_ROWS = 4
 # So few multiplications get a smaller register tile, which takes less time to compile.
 _SMALL_PRODUCT, _SMALL_TILE_ROWS = 1 << 21, 4
-# A smaller matrix times a vector is left to general fusion, which can merge it with other work.
-_LEAST_STREAMED, _LEAST_STREAMED_SIDE = 1 << 17, 128
+# A smaller matrix times a vector is left to general fusion, which can merge it with other work,
+# and in a loop gives each core the rows that are in its cache.
+_LEAST_STREAMED, _LEAST_STREAMED_SIDE = 1 << 20, 128
 _MOST_THIN_COLUMNS = 8  # A product with no more is transposed, so that it has few rows.
 _LEAST_UNSPLIT_COLUMNS = 512  # These are enough to share out, however few the rows.
 _TASKS_PER_THREAD = 4  # Few, since each one packs its operands again.
