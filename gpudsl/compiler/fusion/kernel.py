@@ -26,7 +26,7 @@ from gpudsl.passes.kernel_inlining import FlatProgram
 _SCATTERED = 1031  # Stands for a stride that depends on data: far, and never aligned.
 _RUN = 8  # The lanes that one load should serve, for digits to count as cheap.
 _DEEPEST_INDEX = 6  # Of the arithmetic in which an affine index is looked for.
-_SIGNS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}
+SIGNS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}  # Linear operations' weights.
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +131,9 @@ class Apply:
     """An operation from the table of scalar operations."""
 
     name: str
+
+
+COMPARISONS = Apply("less"), Apply("less_equal")
 
 
 @dataclass(frozen=True, slots=True)
@@ -372,13 +375,13 @@ class Kernel(NamedTuple):
             return None
         if op.name == "where":
             _, compared, _ = self.values[operands[0]]
-            is_test = self.values[operands[0]].op in (Apply("less"), Apply("less_equal"))
+            is_test = self.values[operands[0]].op in COMPARISONS
             is_affine = is_test and all(self.slope(x, depth + 1) is not None for x in compared)
             return known[0] if is_affine and known[0] == known[1] and dtype == I64 else None
         if not any(slope.terms for slope in known):
             return Affine()
-        if op.name in _SIGNS and dtype == I64:
-            return Affine.weighted(zip(known, _SIGNS[op.name], strict=True))
+        if op.name in SIGNS and dtype == I64:
+            return Affine.weighted(zip(known, SIGNS[op.name], strict=True))
         is_cut = op.name in ("minimum", "maximum", "remainder") and not known[1].terms
         return known[0] if is_cut and dtype == I64 else None
 

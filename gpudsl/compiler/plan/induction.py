@@ -16,11 +16,9 @@ from gpudsl.compiler.fusion import loop_kernel as lk
 from gpudsl.compiler.fusion.affine import Affine, Axis
 from gpudsl.compiler.lower.ops import Counter, ScalarArgument
 from gpudsl.graph.graph import Shape
-from gpudsl.graph.primitives import Constant
+from gpudsl.graph.primitives import OPERATION_OF, Constant
 
 _LONGEST_DISTANCE = 4  # In passes, from the write of an element to a read that is forwarded.
-_SIGNS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}
-_COMBINES = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 # A mask that is part of the code lets a back end shorten a chain of bit operations.
 _WANT_LITERALS = k.Apply("bitwise_and"), k.Apply("bitwise_or"), k.Apply("bitwise_xor")
 
@@ -70,7 +68,7 @@ class Induction:
                 value = new[operands[1]]
                 if op.combine != "set":
                     old = values.add(k.Read(op.buffer, offsets[number]), (), dtype)
-                    value = values.add(k.Apply(_COMBINES[op.combine]), (old, value), dtype)
+                    value = values.add(k.Apply(OPERATION_OF[op.combine]), (old, value), dtype)
                 writes.append(k.Write(op.buffer, offsets[number], value))
             else:
                 new[number] = values.add(op, tuple([operand(x, op) for x in operands]), dtype)
@@ -100,8 +98,8 @@ class Induction:
                 return Affine((), int(constant.value(dtype).item()))
             case k.Position(offset), _:
                 return offset
-            case k.Apply(name), _ if name in _SIGNS:
-                return Affine.weighted(zip(operands, _SIGNS[name], strict=True))
+            case k.Apply(name), _ if name in k.SIGNS:
+                return Affine.weighted(zip(operands, k.SIGNS[name], strict=True))
             case k.Apply("multiply"), [a, b] if not (a.terms and b.terms):
                 return Affine.weighted([(a, b.constant) if a.terms else (b, a.constant)])
         return None

@@ -16,7 +16,6 @@ from gpudsl.compiler.loops.builder import Accumulator
 from gpudsl.compiler.schedule.context import EmitterContext
 
 _LEAST_SKIPPED_COST = 3  # In additions: about that of the test and the branch.
-_COMPARISONS = k.Apply("less"), k.Apply("less_equal")
 _CONNECTIVES = k.Apply("bitwise_and"), k.Apply("bitwise_or"), k.Apply("bitwise_invert")
 _DEEPEST_MASK = 5
 
@@ -67,7 +66,9 @@ class Masking:
         op, operands, _ = self._values[mask]
         if op in _CONNECTIVES or isinstance(op, k.Lookup | k.Table):
             return depth < _DEEPEST_MASK and all(self._is_range(x, depth + 1) for x in operands)
-        slopes = [self._context.kernel.slope(x) for x in operands] if op in _COMPARISONS else [None]
+        slopes = (
+            [self._context.kernel.slope(x) for x in operands] if op in k.COMPARISONS else [None]
+        )
         return None not in slopes and any(slope and slope.terms for slope in slopes)
 
     def emit(self, value_id: int, evaluate: Callable[[int], None]) -> None:

@@ -15,9 +15,7 @@ from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.schedule.context import EmitterContext
 
 FAR = 1 << 62  # Beyond any loop.
-COMPARISONS = k.Apply("less"), k.Apply("less_equal")
 _NEAR = 1 << 60  # Numbers below this can be subtracted, and moved along a loop, with no overflow.
-_SIGNS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}
 
 
 class Slopes:
@@ -48,7 +46,7 @@ class Slopes:
             slopes = [self.of[x] for x in operands if x in self.of]
             if value_id not in self.varying:
                 self.of |= {value_id: 0} if is_integer(dtype) and dtype != U64 else {}
-            elif op in COMPARISONS and len(slopes) == 2 and 0 in slopes:
+            elif op in k.COMPARISONS and len(slopes) == 2 and 0 in slopes:
                 self.tests.add(value_id)
             elif isinstance(op, k.Gather) and slopes and op.stride == 1:
                 self.gathers.update([] if {axis, *inner} & moves else [value_id])
@@ -75,8 +73,8 @@ class Slopes:
             return (slopes[0] or slopes[1]) if is_decided and slopes[0] != -slopes[1] else None
         if sum(x in self.varying for x in operands) > 1:
             return None
-        if op.name in _SIGNS:
-            return sum(map(operator.mul, _SIGNS[op.name], slopes))
+        if op.name in k.SIGNS:
+            return sum(map(operator.mul, k.SIGNS[op.name], slopes))
         is_cut = op.name in ("cast", "minimum", "maximum")
         return sum(slopes) if is_cut or (op.name == "remainder" and slopes[0]) else None
 
@@ -118,7 +116,7 @@ class Segment:
         if value_id not in self._tests:
             op, operands, _ = self.slopes.kernel.values[value_id]
             left, right = map(self.line, operands)
-            self._tests[value_id] = self._is_below(left, right, is_strict=op == COMPARISONS[0])
+            self._tests[value_id] = self._is_below(left, right, is_strict=op == k.COMPARISONS[0])
         return self._tests[value_id]
 
     def positions(self, value_id: int) -> Line:

@@ -6,7 +6,7 @@ from gpudsl.base.dtypes import I64
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.schedule.context import EmitterContext, backward_slice
-from gpudsl.compiler.schedule.cpu.lines import COMPARISONS, FAR, Slopes, is_near
+from gpudsl.compiler.schedule.cpu.lines import FAR, Slopes, is_near
 from gpudsl.compiler.schedule.cpu.ranges import mask_ranges
 from gpudsl.graph import node
 from gpudsl.graph.graph import Step
@@ -14,7 +14,7 @@ from gpudsl.graph.node import Node, apply
 from gpudsl.graph.primitives import Constant, Map, Transpose
 
 _LEAST_SIDE, _LEAST_TERMS = 128, 64  # For less, mirroring a triangle costs what it saves.
-_LINEAR = k.Apply("add"), k.Apply("subtract"), k.Apply("negative")
+_LINEAR = tuple(map(k.Apply, k.SIGNS))
 
 
 def is_symmetric(steps: Sequence[Step], step: Step) -> bool:
@@ -46,7 +46,7 @@ def triangle_mask(kernel: k.Kernel, product: int) -> tuple[int, bool] | None:
     """A linear comparison of positions, and the result that it has wherever `product` matters."""
     values = kernel.values
     for select, (op, operands, _) in enumerate(values):
-        if op != k.Apply("where") or values[operands[0]].op not in COMPARISONS:
+        if op != k.Apply("where") or values[operands[0]].op not in k.COMPARISONS:
             continue
         sides = (values[x].op for x in backward_slice(kernel, values[operands[0]].operands))
         if not all(isinstance(x, k.Position | k.Scalar | Constant) or x in _LINEAR for x in sides):
