@@ -46,11 +46,14 @@ from gpudsl.runtime.interpreter import (
     Executable,
     HostDevice,
     Interpreter,
+    PackedInput,
+    Prepacking,
 )
 from gpudsl.runtime.layouts import adapted
 from gpudsl.runtime.memory import Allocation, MemoryTracker
 from gpudsl.runtime.observing import report, wants_kernel_times
 from gpudsl.runtime.prebuilt import BuiltGraph
+from gpudsl.runtime.prepacking import packed_inputs
 from gpudsl.runtime.versions import Backing, Held, Pins, Snapshot, Version
 from gpudsl.tracing.placeholders import ESCAPED, escaped
 
@@ -66,7 +69,7 @@ def guarded(kind: type[GPUError], what: str, action: Callable[..., A], *args: An
 
 
 def guarded_once(kind: type[GPUError], what: str, action: Callable[..., A], *args: Any) -> A:
-    """Like `guarded`, for an action that overwrites its input and so cannot be tried again."""
+    """Like `guarded`, for an action that must not be tried again, such as an overwrite."""
     try:
         return before_exit(lambda: action(*args))
     except Exception as error:
@@ -132,6 +135,7 @@ class _Compiled(NamedTuple):
     sizes: list[int]  # What each output allocates, and then the workspace.
     steps: int
     aliases: Aliases
+    prepacking: Prepacking | None
 
 
 class Connection:
@@ -353,9 +357,10 @@ class Connection:
         sizes = [math.prod(step.shape) * stored[k].itemsize for k, step in enumerate(outputs)]
         for _, output in aliases:
             sizes[output] = 0
-        return _Compiled(
-            executable, stored, [*sizes, executable.workspace_bytes], len(graph.steps), aliases
-        )
+        sizes.append(executable.workspace_bytes)
+        # Under a limit, packed copies could take the room that a later call needs.
+        prepacking = self._device._prepacking(executable) if self.memory.limit is None else None
+        return _Compiled(executable, stored, sizes, len(graph.steps), aliases, prepacking)
 
     def _prepare(self, work: Frozen) -> _Compiled:
         with report("compile", self.name, work=work) as event, Blame(work):
@@ -397,9 +402,16 @@ class Connection:
         if Placeholder in map(type, work.scalars):
             raise InvalidArgument(ESCAPED)
         compiled = self._prepare(work)
-        return compiled, [
+        held = [
             self._allocation(x) if isinstance(x, Source) else self._send(x) for x in work.inputs
         ]
+        if prepacking := compiled.prepacking:
+            buffers = packed_inputs(prepacking.inputs, held, self.memory, self._pack)
+            compiled = compiled._replace(executable=prepacking.given(buffers))
+        return compiled, held
+
+    def _pack(self, wanted: PackedInput, buffer: Any) -> Any:
+        return guarded_once(KernelFailed, f"packing on {self.name}", wanted.pack, buffer)
 
     def _split(self, work: Frozen) -> Split | None:
         """How `work` would update tensors that are resident here in place, if it updates any."""
@@ -416,7 +428,7 @@ class Connection:
     def _run(
         self, work: Frozen, held: Sequence[Allocation], compiled: _Compiled | None = None
     ) -> list[Allocation]:
-        executable, _, sizes, _, aliases = compiled or self._prepare(work)
+        executable, _, sizes, _, aliases, _ = compiled or self._prepare(work)
         with report("launch", self.name, sum(sizes), work) as event, Blame(work):
             *outputs, _workspace = self.memory.reserve(sizes)
             arguments = [allocation.buffer for allocation in held], work.scalars

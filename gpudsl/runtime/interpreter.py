@@ -1,7 +1,7 @@
 """The protocol that every interpreter implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from inspect import signature
@@ -55,6 +55,26 @@ class DeviceInfo:
 
 
 Timed: TypeAlias = tuple[Sequence[Any], Sequence[KernelTime]]
+
+
+class PackedInput(NamedTuple):
+    """A copy of an input in another `layout`. `pack` makes its `nbytes` from the input's buffer."""
+
+    input: int
+    input_bytes: int
+    layout: Hashable
+    nbytes: int
+    pack: Callable[[Any], Any]
+
+
+class Prepacking(NamedTuple):
+    """The `inputs` that a run packs, and the executable that is `given` copies of them instead.
+
+    It still packs those for which it is given None.
+    """
+
+    inputs: Sequence[PackedInput]
+    given: Callable[[Sequence[Any | None]], "Executable"]
 
 
 class Executable(NamedTuple):
@@ -118,6 +138,10 @@ class Device(ABC):
     def _compile_in_place(self, graph: Graph) -> tuple[Executable, Aliases]:
         """Like `compile`, with each input that a run overwrites and the output that it becomes."""
         return self.compile(graph), ()
+
+    def _prepacking(self, executable: Executable) -> Prepacking | None:
+        """The packing that `executable` need not repeat for a resident input."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Lets go of the device. Called once, after its buffers have been dropped."""

@@ -15,7 +15,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -81,16 +81,22 @@ class Backing:
         is_shared: Whether its memory is lent or exported.
         snapshot: Given if its memory is a program's.
         is_written: Whether a launch may still be writing it. After Ctrl-C that stays true.
+        packed: By layout, each packed copy of its elements: its size, and what it is counted as in
+            the session and in the process. See prepacking.py.
+        was_used: Whether a product has read these elements.
     """
 
     __slots__ = (
+        "__weakref__",
         "_pins",
         "_weight",
         "_weights",
         "allocation",
         "is_shared",
         "is_written",
+        "packed",
         "snapshot",
+        "was_used",
     )
 
     def __init__(
@@ -98,6 +104,8 @@ class Backing:
     ) -> None:
         self.snapshot = snapshot
         self.allocation, self.is_shared, self.is_written = allocation, is_shared, False
+        self.packed: dict[Hashable, tuple[int, Allocation, Allocation]] = {}
+        self.was_used = False
         self._pins: set[weakref.ref[_Pin]] = set()
         self._weights: dict[weakref.ref[Patch], int] = {}  # Of the patches that lead here.
         self._weight = 0  # No less than their sum.
@@ -125,6 +133,7 @@ class Backing:
                 return None
             self._weights[weakref.ref(patch, self._weights.pop)] = weight
             self._weight += weight
+            self.packed, self.was_used = {}, False
             self.is_written = True
             version.content = Diff(patch, newer := Version(self))
         return newer

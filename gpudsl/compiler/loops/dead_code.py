@@ -37,4 +37,5 @@ def prune(body: ir.Body, used: set[ir.Operand | None]) -> ir.Body:
 
 def _operands(access: ir.Access) -> tuple[ir.Operand | None, ...]:
     start = access.memory.start if isinstance(access.memory, ir.Scratch) else None
-    return start, access.offset, access.stride, access.count
+    address = access.memory.address if isinstance(access.memory, ir.Pointer) else None
+    return start, address, access.offset, access.stride, access.count

@@ -31,6 +31,7 @@ OPERATIONS = {
     "any": 1,  # Whether any lane of a bool is true, as one lane.
     "first": 1,  # For CPUs: the number of a bool's first true lane, or else of its lanes, as int64.
     "task": 0,  # The number of this task among those of the launch.
+    "scratch": 0,  # For CPUs: the address of the task's scratch memory, as int64.
     "argument": 1,  # The routine's argument with that literal number.
     "thread": 0,  # The number of this thread in its block.
     "shuffle": 2,  # A warp's butterfly shuffle: the uint32 of thread `thread ^ literal`.
@@ -87,6 +88,13 @@ class Scratch:
 
 
 @dataclass(frozen=True, slots=True)
+class Pointer:
+    """On a CPU, the memory from an int64 `address` on."""
+
+    address: Operand
+
+
+@dataclass(frozen=True, slots=True)
 class Shared:
     """The `number`th array that the threads of a block share."""
 
@@ -100,7 +108,7 @@ class Private:
     number: int
 
 
-Memory: TypeAlias = Buffer | Scratch | Shared | Private
+Memory: TypeAlias = Buffer | Scratch | Pointer | Shared | Private
 
 
 class Access(NamedTuple):
@@ -122,6 +130,8 @@ class Access(NamedTuple):
                 name = f"argument{argument}"
             case Scratch(start):
                 name = f"scratch@{start}"
+            case Pointer(address):
+                name = f"memory@{address}"
             case Shared(number):
                 name = f"shared{number}"
             case Private(number):
@@ -298,7 +308,26 @@ class SymbolArgument:
     symbol: str
 
 
-Argument: TypeAlias = SizeArgument | BufferArgument | ScalarArgument | SymbolArgument
+@dataclass(frozen=True, slots=True)
+class PackedArgument:
+    """On a CPU, the address of a packed copy of the kernel's `number`th buffer, or 0 for none.
+
+    The copy has `nbytes`, and equal `layout`s give equal copies. With no `nbytes` none would pay.
+    """
+
+    number: int
+    layout: tuple[int, ...]
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class PackingArgument:
+    """1 in a launch that only fills the `PackedArgument`, and touches no other buffer. Else 0."""
+
+
+Argument: TypeAlias = (SizeArgument | BufferArgument | ScalarArgument | SymbolArgument) | (
+    PackedArgument | PackingArgument
+)
 
 
 class Routine(NamedTuple):

@@ -10,7 +10,7 @@ from gpudsl.interpreters.llvm.code import Code, load_kernel
 from gpudsl.interpreters.llvm.executable import NativeExecutable
 from gpudsl.interpreters.llvm.machine import Machine
 from gpudsl.reports.cost import boundary_bytes, count_flops
-from gpudsl.runtime.interpreter import HostDevice
+from gpudsl.runtime.interpreter import Executable, HostDevice, Prepacking
 from gpudsl.runtime.prebuilt import BuiltGraph
 
 _MOST_TIER0_WORK = 1 << 23  # In additions. Tier 0 code does it in about a millisecond.
@@ -35,6 +35,10 @@ class LLVMDevice(CompilingDevice[Machine], HostDevice):
                 code.tier_up()
             loaded[kernel.name] = kernels.put(key, code)
         return NativeExecutable(graph, plan, loaded, threads)
+
+    def _prepacking(self, executable: Executable) -> Prepacking | None:
+        owner = getattr(executable.run, "__self__", None)  # A subclass may have wrapped it.
+        return owner.prepacking(executable) if isinstance(owner, NativeExecutable) else None
 
     def link_bundle(self, graph: BuiltGraph, plan: ExecutionPlan) -> NativeExecutable | None:
         binaries = graph.built.binaries

@@ -25,13 +25,13 @@ from gpudsl.compiler.plan.execution_plan import (
 )
 from gpudsl.compiler.plan.timing import Stopwatch
 from gpudsl.graph.graph import Graph
-from gpudsl.graph.primitives import Constant, Parameter
+from gpudsl.graph.primitives import Constant, Input, Parameter
 from gpudsl.interpreters.llvm import native, runtime
-from gpudsl.interpreters.llvm.buffers import POOL, address_of
+from gpudsl.interpreters.llvm.buffers import POOL, Block, address_of
 from gpudsl.interpreters.llvm.code import Code
 from gpudsl.passes.bounds_checks import failure
 from gpudsl.reports.cost import boundary_bytes, count_flops
-from gpudsl.runtime.interpreter import Executable, Timed
+from gpudsl.runtime.interpreter import Executable, PackedInput, Prepacking, Timed
 
 _LONG_FLOPS = 1 << 32  # A plan past this may take long enough for someone to press Ctrl-C.
 _FEWEST_STAGES = 2  # A wavefront uses more threads even if that leaves it only so many stages.
@@ -48,7 +48,7 @@ class NativeExecutable:
 
     Each call has a frame: an array of words, to which the bytecode's arguments are relative. It
     holds the runtime's own slots, the workspace, the outputs, the scalars, the temporaries that
-    are swapped, the loops' counters, and then the inputs.
+    are swapped, the loops' counters, the packed copies of inputs, and then the inputs.
     """
 
     def __init__(
@@ -68,7 +68,19 @@ class NativeExecutable:
         self._first_counter = self._first_scalar + scalars + len(self._swapped)
         loops = [item for item in walk(plan.order) if isinstance(item, Repeat)]
         self._counters = [0] * len(loops)
-        self._first_input = self._first_counter + len(self._counters)
+        self._first_packed = self._first_counter + len(self._counters)
+        packers = {
+            (launch.buffers[x.number], x.layout): (launch, x)
+            for launch in plan.launches
+            for x in launch.arguments
+            if isinstance(x, ir.PackedArgument) and x.nbytes
+            if launch.buffers[x.number].kind == "input"
+        }
+        self._packers = list(packers.values())
+        self._packed_slots = {key: slot for slot, key in enumerate(packers, self._first_packed)}
+        self._none_packed = [0] * len(packers)
+        self._input_bytes = {x.op.index: x.nbytes for x in graph.steps if isinstance(x.op, Input)}
+        self._first_input = self._first_packed + len(packers)
         self._most_arguments = 4 + max((len(x.arguments) for x in plan.launches), default=0)
         self._most_stages = max((x.wavefront.stages for x in loops if x.wavefront), default=0)
         self._link()
@@ -89,15 +101,39 @@ class NativeExecutable:
         """What `Device.compile` gives."""
         return Executable(self.run, self._workspace, timed=self._timed, cached=cached)
 
-    def _encode_launches(self) -> list[list[int]]:
-        return [
-            _instruction(
-                self._kernels[str(launch.kernel)].address,
-                launch.tasks,
-                *(self._locate(launch, argument) for argument in launch.arguments),
+    def prepacking(self, plain: Executable) -> Prepacking | None:
+        """What its products pack of the inputs, if anything. `plain` is its `executable`."""
+        inputs = []
+        for launch, argument in self._packers:
+            number, pack = (
+                launch.buffers[argument.number].number,
+                partial(self._pack, launch, argument),
             )
-            for launch in self._plan.launches
-        ]
+            size = self._input_bytes[number]
+            inputs.append(PackedInput(number, size, argument.layout, argument.nbytes, pack))
+
+        def given(packed: Sequence[Block | None]) -> Executable:
+            run, timed = partial(self.run, packed=packed), partial(self._timed, packed=packed)
+            return plain._replace(run=run, timed=timed)
+
+        return Prepacking(inputs, given) if inputs else None
+
+    def _pack(self, launch: PlannedLaunch, argument: ir.PackedArgument, source: Array) -> Block:
+        """Runs just the packing of one launch, into a new block."""
+        block, slot = Block(argument.nbytes), launch.buffers[argument.number]
+        frame = array("Q", [0] * (self._first_input + max(self._input_bytes) + 1))
+        frame[self._packed_slots[slot, argument.layout]] = block.address
+        frame[self._first_input + slot.number] = address_of(source)
+        bytecode = self._terminate(self._encode_launch(launch, only_packs=True))
+        runtime.run_plan(bytecode, self._threads, False, frame, (self, source, block))
+        return block
+
+    def _encode_launches(self) -> list[list[int]]:
+        return list(map(self._encode_launch, self._plan.launches))
+
+    def _encode_launch(self, launch: PlannedLaunch, *, only_packs: bool = False) -> list[int]:
+        arguments = (self._locate(launch, x, only_packs) for x in launch.arguments)
+        return _instruction(self._kernels[str(launch.kernel)].address, launch.tasks, *arguments)
 
     def _terminate(self, words: list[int]) -> "array[int]":
         words = [self._most_arguments, self._most_stages, *words, *_instruction(runtime.END, 0)]
@@ -163,11 +199,19 @@ class NativeExecutable:
         words += _instruction(runtime.JUMP, -len(words) - jump_length)
         return _instruction(runtime.SET, 0, slot, (runtime.ZERO_SLOT, 0)) + words
 
-    def _locate(self, launch: PlannedLaunch, argument: ir.Argument) -> tuple[int, int]:
+    def _locate(
+        self, launch: PlannedLaunch, argument: ir.Argument, only_packs: bool
+    ) -> tuple[int, int]:
         """An argument as a slot of the frame, and an offset to add to that slot's value."""
         match argument:
             case ir.SizeArgument(value):
                 return runtime.ZERO_SLOT, value
+            case ir.PackedArgument(number, layout):
+                return self._packed_slots.get(
+                    (launch.buffers[number], layout), runtime.ZERO_SLOT
+                ), 0
+            case ir.PackingArgument():
+                return runtime.ZERO_SLOT, int(only_packs)
             case ir.SymbolArgument(library, symbol):
                 return runtime.ZERO_SLOT, native.address_of(library, symbol)
             case ir.ScalarArgument(number):
@@ -193,6 +237,7 @@ class NativeExecutable:
         inputs: Sequence[Array],
         scalars: Sequence[np.generic],
         runner: Callable[["array[int]", object], None] | None = None,
+        packed: Sequence[Block | None] = (),
     ) -> list[Array]:
         """The outputs. If there is a `runner`, it runs the launches, given the frame's data."""
         if self._tier0:
@@ -212,8 +257,9 @@ class NativeExecutable:
         if self._swapped:
             frame += [start + self._starts[x] for x in self._swapped]
         frame += self._counters
+        frame += [x.address if x else 0 for x in packed] if packed else self._none_packed
         frame += map(address_of, inputs)
-        held = self, inputs, outputs, workspace
+        held = self, inputs, outputs, workspace, packed
         if runner:
             runner(array("Q", frame), held)
         else:
@@ -222,7 +268,12 @@ class NativeExecutable:
             raise failure(self._plan.fault_sites, *fault)
         return outputs
 
-    def _timed(self, inputs: Sequence[Array], scalars: Sequence[np.generic]) -> Timed:
+    def _timed(
+        self,
+        inputs: Sequence[Array],
+        scalars: Sequence[np.generic],
+        packed: Sequence[Block | None] = (),
+    ) -> Timed:
         """Runs the control flow in Python, with one timed native call for each launch."""
         watch = Stopwatch(self._plan)
         bytecodes = list(map(self._terminate, self._encode_launches()))
@@ -254,4 +305,4 @@ class NativeExecutable:
             work = partial(execute, self._plan.order, frame, held)
             runtime.run_interruptibly(work, frame) if self._is_long else work()
 
-        return self.run(inputs, scalars, runner), watch.times()
+        return self.run(inputs, scalars, runner, packed), watch.times()

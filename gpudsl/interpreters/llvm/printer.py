@@ -98,6 +98,8 @@ class _Printer(Function):
         assert not isinstance(memory, ir.Shared)
         if isinstance(memory, ir.Buffer):
             base = self.buffers[memory.argument]
+        elif isinstance(memory, ir.Pointer):
+            base = self.value(f"inttoptr i64 {self.name(memory.address)} to ptr")
         elif isinstance(memory, ir.Private):
             base = f"%private{memory.number}"
         else:
@@ -117,6 +119,8 @@ class _Printer(Function):
             match statement:
                 case ir.Let(target, "task"):
                     self.names[target.number] = "%task"
+                case ir.Let(target, "scratch"):
+                    self.names[target.number] = self.value("ptrtoint ptr %scratch to i64")
                 case ir.Let(target, "argument", (ir.Literal(number),)):
                     x = self.argument(number, stored_type(target.dtype))
                     self.names[target.number] = self.from_memory(target, x)

@@ -4,13 +4,18 @@ A task computes one block of the result. For each K-tile of the inner axis it pa
 operand into panels that stay in L2, packs a few rows of the left operand that stay in L1, and
 accumulates a tile of sums in registers. Elementwise work on an operand is done while packing it,
 and elementwise work on the product while its rows are still in cache.
+
+If the right operand is just a view of a buffer, the runtime may give the kernel all of its panels,
+which an earlier launch of the same kernel has packed.
 """
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
+from gpudsl.base.dtypes import I64
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.loops import ir
@@ -51,6 +56,7 @@ _SMALL_PRODUCT, _SMALL_TILE_ROWS = 1 << 21, 4
 _LEAST_STREAMED, _LEAST_STREAMED_SIDE = 1 << 20, 128
 _MOST_THIN_COLUMNS = 8  # A product with no more is transposed, so that it has few rows.
 _LEAST_UNSPLIT_COLUMNS = 512  # These are enough to share out, however few the rows.
+_MOST_PREPACKED_ROWS = 1024  # With more, packing is too little of the work to spend memory on.
 _TASKS_PER_THREAD = 4  # Few, since each one packs its operands again.
 
 
@@ -98,8 +104,24 @@ def emit_matmul(kernel: k.Kernel, target: CpuTarget) -> ir.Routine | None:
     return emit_thin(kernel, target, product) or _Matmul(kernel, target, product).finish("matmul")
 
 
+class _Prepacked(NamedTuple):
+    """A packed copy at `address`, or none at 0. The current matrix starts at the element `origin`.
+
+    In a launch that `is_filling` it, the task that `is_first` to use a panel writes that.
+    """
+
+    address: Term
+    origin: Term
+    columns: Term
+    is_filling: Term
+    is_first: Term
+
+    def needs_packing(self) -> Term:
+        return (self.address == 0) | self.is_filling & self.is_first
+
+
 class _Matmul(TileContext):
-    """Scratch holds the packed left operand in `rows`, the right in `panels`, and `sums`."""
+    """Scratch holds the packed left operand in `rows`, the right in `own_panels`, and `sums`."""
 
     def __init__(self, kernel: k.Kernel, target: CpuTarget, product: Product) -> None:
         super().__init__(kernel, target, kernel.values[product.result].dtype)
@@ -116,12 +138,12 @@ class _Matmul(TileContext):
         if self.is_more_contiguous(self.left, self.row, self.inner):
             self.row_pitch, self.term_pitch = 1, 1 << (self.tile_rows - 1).bit_length()
         self.rows = self.array("rows", max(self.tile_rows, self.term_pitch) * K_TILE)
-        self.panels = self.array("panels", K_TILE * width)
+        self.own_panels = self.array("panels", K_TILE * width)
         self.sums = self.array("sums", (self.tile_rows if one_k_tile else height) * width)
         self.sums_row = self.builder.size("sums row", width)
         self.sums_advance = self.builder.size("sums advance", 0 if one_k_tile else width)
         with self.loops_over(kernel.grid[:-2]):
-            self.block()
+            self.block(self.prepacked())
 
     def choose_blocks(self, threads: int) -> tuple[int, int, int]:
         """A task's rows, columns and matrices, so that it fits the caches and no thread idles."""
@@ -144,15 +166,62 @@ class _Matmul(TileContext):
         width = even_block(columns, across, self.tile_lanes)
         return height, width, max(1, 4 * LEAST_TASK_COST // cost)  # Small products share a task.
 
-    def block(self) -> None:
+    def prepacked(self) -> _Prepacked | None:
+        """The packed copy of the right operand that there may be, if that is a view of a buffer.
+
+        For each matrix it has the K-tiles one after another, each with the panels of all columns.
+        """
+        b, read, axes = self.builder, self.kernel.values[self.right].op, self.kernel.axes
+        if not isinstance(read, k.Read) or self.triangle or any(x.limit for x in axes):
+            return None
+        columns = even_block(axes[self.column].extent, 1, self.tile_lanes)
+        size = area = columns * even_block(axes[self.inner].extent, 1, self.width)
+        matrix, is_first = b.literal(0), self.ranges[self.row][0] == 0
+        layout = [self.dtype.itemsize, self.tile_lanes, read.offset.constant]
+        for axis in (*self.kernel.grid[:-2], self.inner, self.column):
+            if (stride := read.offset.stride(axis)) or axis in (self.inner, self.column):
+                layout += [axes[axis].extent, stride]
+        for axis in self.kernel.grid[:-2]:
+            if read.offset.stride(axis):
+                matrix, size = (
+                    matrix * self.extent(axis) + self.index[axis],
+                    size * axes[axis].extent,
+                )
+            else:
+                is_first &= self.index[axis] == 0
+        nbytes = size * self.dtype.itemsize * (axes[self.row].extent <= _MOST_PREPACKED_ROWS)
+        address = b.scalar("packed", ir.PackedArgument(read.buffer, tuple(layout), nbytes), I64)
+        is_filling = b.scalar("packing", ir.PackingArgument(), I64) > 0
+        origin = matrix * b.size("packed area", area)
+        return _Prepacked(address, origin, b.size("packed columns", columns), is_filling, is_first)
+
+    def locate_panels(self, copy: _Prepacked | None, start: Term, stop: Term) -> None:
+        """Sets the task's `panels` for one K-tile, and the `terms_room` that each has."""
+        b = self.builder
+        self.terms_room = (stop - start + (self.width - 1)) & -self.width
+        address = b.let("scratch", (), I64, 1) + b.wrap(self.own_panels.start)
+        if copy:
+            offset = (
+                copy.origin + start * copy.columns + self.ranges[self.column][0] * self.terms_room
+            )
+            address = (copy.address == 0).select(
+                address, copy.address + offset * self.dtype.itemsize
+            )
+        self.panels = ir.Pointer(address.operand)
+
+    def block(self, copy: _Prepacked | None) -> None:
         b = self.builder
         top, bottom = self.ranges[self.row]
-        depth = self.extent(self.inner)
+        depth, end = (
+            self.extent(self.inner),
+            copy.is_filling.select(top, bottom) if copy else bottom,
+        )
         with b.loop(0, depth, K_TILE) as start:
             stop = (start + K_TILE).apply("min", depth)
-            with self.needed(top, bottom):
+            self.locate_panels(copy, start, stop)
+            with b.when(copy.needs_packing()) if copy else self.needed(top, bottom):
                 self.pack_panels(start, stop)
-            with b.loop(top, bottom, self.tile_rows) as first:
+            with b.loop(top, end, self.tile_rows) as first:
                 count = (bottom - first).apply("min", self.tile_rows)
                 sums = (first - top) * self.sums_advance
                 with self.needed(first, first + count) as columns:
@@ -178,7 +247,7 @@ class _Matmul(TileContext):
         left, right = self.ranges[self.column]
 
         def element() -> None:
-            panel = (self.index[self.column] - left) * K_TILE
+            panel = (self.index[self.column] - left) * self.terms_room
             offset = panel + (self.index[self.inner] - start) * self.tile_lanes
             self.pack(self.panels, offset, self.right)
             for source in backward_slice(self.kernel, [self.right]):
@@ -186,7 +255,7 @@ class _Matmul(TileContext):
 
         def transposed(column: Term, term: Term) -> ir.Access:
             panel, within = column & -self.tile_lanes, column & self.tile_lanes - 1
-            offset = panel * K_TILE + within + term * self.tile_lanes
+            offset = panel * self.terms_room + within + term * self.tile_lanes
             return self.builder.access(self.panels, offset)
 
         if self.is_more_contiguous(self.right, self.inner, self.column):
@@ -223,7 +292,7 @@ class _Matmul(TileContext):
 
         def panel(term: Term) -> Term:
             self.prefetch_left(self.left, (self.row, first), (self.inner, start), term)
-            return self.get(self.panels, column * K_TILE + term * lanes)
+            return self.get(self.panels, column * self.terms_room + term * lanes)
 
         with self.builder.loop(*columns, lanes) as column:
             tile = self.product(

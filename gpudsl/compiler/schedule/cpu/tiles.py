@@ -35,16 +35,16 @@ class TileContext(TaskContext):
         """Scratch for that many elements of the tile's dtype."""
         return self.scratch(key, elements * self.dtype.itemsize)
 
-    def get(self, memory: ir.Scratch, offset: Term, lanes: int | None = None) -> Term:
+    def get(self, memory: ir.Memory, offset: Term, lanes: int | None = None) -> Term:
         """Loads `lanes` elements of scratch, by default a row of the tile."""
         access = self.builder.access(memory, offset)
         return self.builder.load(access, self.dtype, lanes or self.tile_lanes)
 
-    def put(self, memory: ir.Scratch, offset: Term, value: Term) -> None:
+    def put(self, memory: ir.Memory, offset: Term, value: Term) -> None:
         """Stores all the lanes of `value` in scratch."""
         self.builder.store(self.builder.access(memory, offset), value)
 
-    def pack(self, memory: ir.Scratch, offset: Term, value_id: int) -> None:
+    def pack(self, memory: ir.Memory, offset: Term, value_id: int) -> None:
         """Computes a vector into scratch. Inactive lanes get 0, since stray subnormals are slow."""
         assert self.vector is not None
         self.compute([value_id])
