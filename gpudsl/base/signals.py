@@ -56,10 +56,12 @@ def off_main_thread(action: Callable[[], A], cancel: Callable[[], None] = lambda
     errors: list[BaseException] = []
     finished = threading.Lock()
     finished.acquire()
+    owned = [action]  # The thread outlives this call, so it must not keep what `action` holds.
+    del action
 
     def work() -> None:
         try:
-            results.append(action())
+            results.append(owned.pop()())
         except BaseException as error:
             errors.append(error)
         finished.release()

@@ -1,13 +1,14 @@
 """An exception from a signal handler is the user's: nothing turns it into a failure or drops it."""
 
 import signal
+import weakref
 from functools import partial
 
 import numpy as np
 import pytest
 
 import gpudsl as gd
-from gpudsl.base import disk_cache
+from gpudsl.base import disk_cache, signals
 from gpudsl.interpreters import CPU, LLVM
 from gpudsl.runtime.interpreter import Executable, HostDevice
 
@@ -154,3 +155,14 @@ def test_a_program_may_turn_it_into_a_failure_itself(install):
 
     install(partial(throw, TimeoutError()))
     assert gd.run(steps(), LLVM()).failure() == gd.Other("too late")
+
+
+def test_a_thread_that_is_slow_to_end_keeps_nothing_of_its_action(monkeypatch):
+    lingering = []
+    monkeypatch.setattr(
+        signals._thread, "start_new_thread", lambda work, _: lingering.append(work) or work()
+    )
+    alive = weakref.ref(x := np.ones(3))
+    assert signals.off_main_thread(x.sum) == 3
+    del x
+    assert (len(lingering), alive()) == (1, None)
