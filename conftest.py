@@ -8,8 +8,9 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 import gpudsl as gd
 from gpudsl.base.disk_cache import Store
@@ -30,9 +31,16 @@ SWEPT = {
     Path(__file__).parent / name
     for name in ("gpudsl/testing/conformance", "tests/built_in", "tests/fuzz", "tests/testing")
 }
+GENERATORS = {}  # Those that test modules keep as globals, each with its state before any test.
 
 os.environ["GPUDSL_VALIDATE"] = "1"  # The result of each compiler pass is type-checked.
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
 
 
@@ -98,8 +106,15 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item.nodeid not in omitted]
 
 
-def pytest_collection_finish():
-    """Spares the garbage collector the modules and test items, which took 4% of a run to scan."""
+def pytest_collection_finish(session):
+    """Notes the state of each module's random generators, and freezes what is in memory.
+
+    The garbage collector took 4% of a run to scan the modules and the test items.
+    """
+    for module in {item.module for item in session.items}:
+        for each in vars(module).values():
+            if isinstance(each, np.random.Generator):
+                GENERATORS[each] = each.bit_generator.state
     gc.collect()
     gc.freeze()
     gc.set_threshold(10_000)
@@ -123,8 +138,13 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 @pytest.fixture(autouse=True)
-def _no_backend_setting(monkeypatch):
+def _isolated(monkeypatch):
+    """A test has the same random data whichever ran before it, and leaves nothing compiling."""
     monkeypatch.delenv("GPUDSL_BACKEND", raising=False)
+    for generator, state in GENERATORS.items():
+        generator.bit_generator.state = state
+    yield
+    finish_compiling()
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from benchmarks.gpu_check import libraries, sanitizer, timing_table, timings
 from benchmarks.gpu_check.__main__ import parse
 from benchmarks.gpu_check.report import Report
 from benchmarks.gpu_check.stage import Stage
-from benchmarks.gpu_check.workers import ROOT, Failed, Skipped, TimedOut
+from benchmarks.gpu_check.workers import ROOT, Failed, Skipped, TimedOut, Worker
 from benchmarks.gpu_workloads import all_cases
 from benchmarks.harness import matches
 from benchmarks.workloads import WORKLOADS
@@ -83,7 +83,12 @@ def test_a_large_result_is_sampled_up_to_its_last_element():
     assert not matches(case.sample(whole), case.reference())
 
 
-def test_a_crash_a_hang_or_an_error_costs_one_row(tmp_path):
+def test_a_crash_a_hang_or_an_error_costs_one_row(tmp_path, monkeypatch):
+    def hurried(worker, seconds, row, call=Worker.call):
+        """Only the row that hangs has a short limit, since a process may be slow to start."""
+        return call(worker, seconds / 100 if row is signal.pause else seconds, row)
+
+    monkeypatch.setattr(Worker, "call", hurried)
     process = partial(eval, "str(__import__('os').getpid())")
     rows = {
         "first": process,
@@ -94,7 +99,7 @@ def test_a_crash_a_hang_or_an_error_costs_one_row(tmp_path):
         "hang": signal.pause,
         "last": partial((tmp_path / "report.md").read_text),
     }
-    new_stage(tmp_path, "--row-limit", "5").run_rows(rows, jobs=1)
+    new_stage(tmp_path, "--row-limit", "100").run_rows(rows, jobs=1)
     found = saved_rows(tmp_path)
     failed = [name for name, status in statuses(found).items() if status != "passed"]
     assert failed == ["error", "crash", "hang"]
@@ -102,7 +107,7 @@ def test_a_crash_a_hang_or_an_error_costs_one_row(tmp_path):
     assert details["first"] == details["second"] != details["after the error"]
     assert details["error"].startswith("ValueError: invalid literal")
     assert details["crash"].startswith("its process ended with -9")
-    assert details["hang"].startswith("no answer in 5 s")
+    assert details["hang"].startswith("no answer in 1 s")
     assert "- stage: 3 failed, 1 not run, 3 passed" in details["last"]
 
 

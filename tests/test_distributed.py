@@ -22,7 +22,9 @@ LIMIT = 500 << 20
 
 @pytest.fixture(scope="module")
 def client():
-    options = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": LIMIT}
+    # With no address the scheduler would still take port 8787, as may another process's cluster.
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": LIMIT}
+    options["scheduler_kwargs"] = {"dashboard": False}
     with (
         LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
         Client(cluster) as client,
@@ -133,3 +135,4 @@ def test_killing_a_worker_loses_no_result(client, tmp_path):
     programs = [gd.pure(n).flat_map(dying).map(gd.max) for n in range(20)]
     assert [each.unwrap() for each in run_all(programs, client, "llvm")] == list(range(34, 54))
     assert (tmp_path / "died").exists()
+    client.wait_for_workers(2, timeout=120)  # Another test may have the cluster next.

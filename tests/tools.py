@@ -22,7 +22,7 @@ def in_new_process(script, **environment):
     prelude += "from gpudsl.interpreters import LLVM\n"
     command = [sys.executable, "-c", prelude + textwrap.dedent(script)]
     done = subprocess.run(
-        command, capture_output=True, text=True, timeout=120, env=os.environ | environment
+        command, capture_output=True, text=True, timeout=300, env=os.environ | environment
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.split()

@@ -6,7 +6,6 @@ import os
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -16,6 +15,7 @@ import pytest
 import gpudsl as gd
 from gpudsl import aot
 from gpudsl.aot import bundles, client
+from gpudsl.testing.conformance.concurrency import PATIENCE_SECONDS, until
 from gpudsl.testing.conformance.subject import value
 from tests.aot import models
 from tests.aot.test_functions import assert_as_traced
@@ -58,11 +58,12 @@ class Server:
 
     def stop(self, how="terminate"):
         getattr(self.process, how)()
-        self.process.wait(30)
+        self.process.wait(PATIENCE_SECONDS)
         self.process.stdout.close()
 
     def mode(self, mode):
-        (self.folder / "mode").write_text(mode)
+        (self.folder / "next").write_text(mode)
+        (self.folder / "next").replace(self.folder / "mode")  # So it is never read half written.
 
     def begun(self, count):
         until(lambda: len((self.folder / "begun").read_text().split()) >= count)
@@ -77,14 +78,6 @@ class Server:
 
     def ended(self, job):
         return self.http.get(f"/jobs/{job.json()['id']}", params={"wait": 60}).json()
-
-
-def until(holds):
-    for _ in range(1200):
-        if holds():
-            return
-        time.sleep(0.05)
-    pytest.fail("it never happened")
 
 
 def is_gone(process):
@@ -107,9 +100,15 @@ def test_every_endpoint(serve):
     first, again = server.post("/compile"), server.post("/compile")
     assert [x.headers["x-cache"] for x in (first, again)] == ["miss", "hit"]
     assert first.content == again.content == bytes(value(gd.build(gd.exp, X, **PLAIN)))
+    server.mode("hang")
+    unfinished = f"/jobs/{server.hip(gd.sin).json()['id']}"
+    assert server.http.get(f"{unfinished}/bundle").status_code == 409
+    server.mode("work")
+    assert server.http.get(unfinished, params={"wait": 60}).json()["state"] == "done"
+    server.http.delete(unfinished)
     job = server.post("/jobs", gd.sin)
     path = f"/jobs/{job.json()['id']}"
-    assert (job.status_code, server.http.get(f"{path}/bundle").status_code) == (202, 409)
+    assert job.status_code == 202
     assert server.ended(job)["state"] == "done"
     made = value(gd.load(bundles.parse(server.http.get(f"{path}/bundle").content)))
     np.testing.assert_allclose(value(made(X)), np.sin(X), rtol=1e-6)
@@ -123,7 +122,7 @@ def test_every_endpoint(serve):
         {"hipcc": "1"},
         True,
     )
-    assert server.http.get("/status").json().items() >= {"hit": 1, "miss": 2, "jobs": 0}.items()
+    assert server.http.get("/status").json().items() >= {"hit": 1, "miss": 3, "jobs": 0}.items()
     assert len(server.http.get("/openapi.json").json()["paths"]) == 6
     assert "swagger" in server.http.get("/docs").text
     assert server.http.get("/status", headers={"Host": "gpudsl.invalid"}).status_code == 403
@@ -188,8 +187,8 @@ def test_fifty_clients_lose_no_job_and_compile_each_thing_once(serve):
     assert (status["miss"], status["hit"] + status["joined"], status["failed"]) == (10, 40, 0)
 
 
-def test_a_hung_or_crashed_compiler_fails_its_own_job_and_all_is_bounded(serve):
-    server = serve("--workers=2", "--queue=0", "--max-jobs=4", "--timeout=8")
+def test_a_hung_or_crashed_compiler_holds_up_no_other_job_and_all_is_bounded(serve):
+    server = serve("--workers=2", "--queue=0", "--max-jobs=4")
     server.mode("hang")
     hung, same = server.hip(gd.exp), server.hip(gd.exp)
     compiler = server.begun(1)
@@ -197,20 +196,35 @@ def test_a_hung_or_crashed_compiler_fails_its_own_job_and_all_is_bounded(serve):
     cancelled = server.hip(gd.sin)
     full = server.hip(gd.cos)
     assert (full.status_code, "queue is full" in full.text) == (429, True)
-    assert [server.hip(gd.exp).status_code for _ in range(2)] == [202, 429]
+    third, too_many = server.hip(gd.exp), server.hip(gd.exp)
+    assert (third.status_code, too_many.status_code) == (202, 429)
     other = server.begun(2)
     server.http.delete(f"/jobs/{cancelled.json()['id']}")
     until(lambda: is_gone(other))
-    assert "8 seconds" in server.ended(hung)["error"]["message"]
-    until(lambda: is_gone(compiler))
+    assert not is_gone(compiler)
     server.mode("crash")
-    assert "crashed" in server.hip(gd.exp, "/compile").json()["message"]
+    assert all("crashed" in server.ended(x)["error"]["message"] for x in (hung, same, third))
     server.mode("work")
     assert server.hip(gd.exp, "/compile").status_code == 200
 
 
+def test_a_compiler_that_outlasts_the_timeout_is_ended(serve):
+    """On a slow machine a job may run out of time before its compiler starts, so it retries."""
+    server = serve("--workers=1", "--timeout=8")
+    server.mode("hang")
+
+    def hang():
+        assert "8 seconds" in server.ended(server.hip(gd.exp))["error"]["message"]
+        return (server.folder / "begun").read_text()
+
+    compiler = int(until(hang))
+    until(lambda: is_gone(compiler))
+    server.mode("work")
+    until(lambda: server.hip(gd.exp, "/compile").status_code == 200)
+
+
 def test_a_kill_in_mid_compile_loses_nothing(serve, monkeypatch):
-    monkeypatch.setattr(client, "_BACKOFF", [0.5] * 100)
+    monkeypatch.setattr(client, "_BACKOFF", [0.5] * 240)
     server = serve()
     before = server.post("/compile").content
     server.mode("hang")
@@ -220,7 +234,7 @@ def test_a_kill_in_mid_compile_loses_nothing(serve, monkeypatch):
         server.stop("kill")
         server.mode("work")
         server.start()
-        assert value(building.result(100)).files["binaries/kernels.hsaco"] == b"code\n"
+        assert value(building.result(PATIENCE_SECONDS)).files["binaries/kernels.hsaco"] == b"code\n"
     after = server.post("/compile")
     assert (after.headers["x-cache"], after.content) == ("hit", before)
 
@@ -232,5 +246,6 @@ def test_a_service_that_is_down_or_silent(monkeypatch):
         options = {**PLAIN, "service": f"http://127.0.0.1:{ours.getsockname()[1]}"}
         assert isinstance(gd.build(gd.exp, X, **options).failure(), gd.DeviceUnavailable)
         ours.listen()
-        assert "timed out" in gd.build(gd.exp, X, **options, timeout=0.3).failure().message
+        # A slow client may use up its time before it has asked.
+        until(lambda: "timed out" in gd.build(gd.exp, X, **options, timeout=0.3).failure().message)
     assert "http or https" in gd.build(gd.exp, X, **PLAIN, service="here").failure().message

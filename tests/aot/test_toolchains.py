@@ -112,6 +112,7 @@ def test_discovery(tmp_path, monkeypatch):
 )
 def test_a_compiler_that_hangs_crashes_or_writes_nothing(doing, why, tmp_path):
     script(tmp_path / "hipcc", f'[ "$1" = --version ] && echo "version 1" && exit\n{doing}')
-    options = {"target": "hip", "arch": "gfx90a", "toolchain": tmp_path / "hipcc", "timeout": 0.5}
+    options = {"target": "hip", "arch": "gfx90a", "toolchain": tmp_path / "hipcc"}
+    options["timeout"] = 0.5 if "sleep" in doing else 120
     error = gd.build(gd.exp, 1.0, **options).failure()
     assert (type(error), why in error.message) == (gd.KernelFailed, True)

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import time
 import tracemalloc
 import zipfile
 
@@ -17,6 +16,7 @@ import gpudsl as gd
 from gpudsl.cli import app, arrays, progress
 from gpudsl.cli.loading import value_of
 from gpudsl.runtime import registry
+from gpudsl.testing.conformance.concurrency import until
 from tests.testing.test_check import Skewed, a_thousandth_more
 
 MODULE = """
@@ -193,8 +193,4 @@ def test_long_work_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_LOG_SECONDS", 0.01)
     with progress.progress("working"):
         gd.jit(gd.exp, on="cpu")(X)
-        for _ in range(3000):
-            if "1 launch" in capsys.readouterr().err:
-                return
-            time.sleep(0.01)
-    pytest.fail("no progress was shown")
+        until(lambda: "1 launch" in capsys.readouterr().err)

@@ -1,9 +1,6 @@
 """The structure of plans that run scalar programs."""
 
-import os
 import re
-import signal
-import threading
 
 import numpy as np
 import pytest
@@ -12,6 +9,8 @@ import gpudsl as gd
 from benchmarks.kernels import WORKLOADS, collatz_steps, escape_time
 from gpudsl.compiler.loops import builder
 from gpudsl.interpreters import LLVM
+from gpudsl.interpreters.llvm import runtime
+from gpudsl.testing.conformance.concurrency import stopped_by_ctrl_c
 from gpudsl.testing.conformance.subject import Subject
 from tests.compiler.test_materialised import ARCHITECTURES, floats, plan_of, positions
 
@@ -87,11 +86,8 @@ def test_new_sizes_and_numbers_reuse_the_code(compiles):
 def test_ctrl_c_stops_an_endless_kernel_on_llvm(threads):
     steps = gd.jit(lambda n: gd.map(collatz_steps, n), on=LLVM(threads=threads))
     assert steps(np.full(10**4, 27)).unwrap()[-1] == 111
-    timer = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        timer.start()
+    with stopped_by_ctrl_c(during=runtime._run_on_this_thread):
         steps(np.zeros(10**4, np.int64))
-        timer.cancel()
     assert steps(np.full(10**4, 6)).unwrap()[0] == 8
 
 

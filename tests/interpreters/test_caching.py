@@ -176,7 +176,7 @@ def test_eight_processes_share_a_cache_and_a_ninth_compiles_nothing(folder):
 
 
 def test_eight_threads_run_and_compile_at_once(folder):
-    together, large = threading.Barrier(8), np.arange(300_000.0)
+    together, large = threading.Barrier(8, timeout=120), np.arange(300_000.0)
     shared = gd.jit(lambda x: x.cumsum(), on="llvm")
 
     def work(number):
@@ -187,7 +187,7 @@ def test_eight_threads_run_and_compile_at_once(folder):
             assert_same(value(shared(large + number)), (large + number).cumsum())
 
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(work, range(8), timeout=120))
+        list(pool.map(work, range(8)))
 
 
 @pytest.mark.skipif(not machine.host().has_tier0, reason="this processor has no tier 0")

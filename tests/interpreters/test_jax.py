@@ -1,11 +1,8 @@
 """What is particular to the `jax` interpreter. Its answers are the conformance suite's to check."""
 
 import inspect
-import os
-import signal
 import subprocess
 import sys
-import threading
 import typing
 
 import jax
@@ -17,6 +14,7 @@ from gpudsl.graph import primitives
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 from gpudsl.interpreters import JAX
 from gpudsl.interpreters.jax import device, lowering, partitions, scalars
+from gpudsl.testing.conformance.concurrency import stopped_by_ctrl_c
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import Subject, value
 from tests.fuzz.harness import fuzz, seeds
@@ -157,11 +155,8 @@ ENDLESS = {
 @pytest.mark.parametrize("name", ENDLESS)
 def test_ctrl_c_stops_an_endless_loop(name):
     value(gd.explain(ENDLESS[name], X, on="jax"))  # So that the signal does not land in a compile.
-    timer = threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT])
-    timer.start()
-    with pytest.raises(KeyboardInterrupt):
+    with stopped_by_ctrl_c(during=partitions.Partition.__call__):
         gd.jit(ENDLESS[name], on="jax")(X)
-    timer.join()
     assert_same(value(gd.jit(gd.negative, on="jax")(X)), -X)
 
 

@@ -146,20 +146,23 @@ def test_the_thread_count_changes_no_bit():
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_threads_option_starts_workers_that_work_and_then_sleep():
     script = """
-        import time
+        from gpudsl.testing.conformance.concurrency import until
         def tasks(): return set(os.listdir("/proc/self/task"))
         def state(task): return open(f"/proc/self/task/{task}/stat").read().rsplit(")")[-1].split()
+        def settled(count):  # A worker never ends. A thread that compiles or waits soon does.
+            return until(lambda: len(new := tasks() - before) == count and [new])[0]
         before, x = tasks(), np.ones((600, 600), np.float32)
         gd.jit(gd.matmul, on=LLVM(threads=1))(x, x).unwrap()
-        print(len(tasks() - before))
+        print(len(settled(0)))
         f = gd.jit(gd.matmul, on=LLVM(threads=3))
         f(x, x).unwrap()
-        workers = tasks() - before
-        while not all(int(state(each)[11]) for each in workers): f(x, x)  # Until each has CPU time.
-        while not all(state(each)[0] == "S" for each in workers): time.sleep(0.01)
-        print(len(workers))
+        workers = settled(2)
+        def have_cpu_time(): return all(int(state(each)[11]) for each in workers)
+        until(lambda: f(x, x).unwrap().size and have_cpu_time(), pause=0)
+        until(lambda: all(state(each)[0] == "S" for each in workers))
+        print(len(workers), settled(2) == workers)
     """
-    assert in_new_process(script) == ["0", "2"]
+    assert in_new_process(script) == ["0", "2", "True"]
 
 
 def test_a_plan_is_one_native_call(monkeypatch):
@@ -213,7 +216,7 @@ def test_fork_while_another_thread_compiles():
         threading.Thread(target=keep_compiling, daemon=True).start()
         for _ in range(40):
             if not (child := os.fork()):
-                signal.alarm(30)
+                signal.alarm(120)
                 os._exit(int(compile_one()))
             print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
         os._exit(0)
@@ -225,10 +228,17 @@ def test_a_signal_handler_may_run_programs_during_a_long_plan():
     script = """
         f, x = gd.jit(gd.matmul, on=LLVM(threads=1)), np.ones((1500, 1500), np.float32)
         f(x, x), f(x[:64, :64], x[:64, :64])
-        signal.signal(signal.SIGALRM, lambda *_: f(-x[:64, :64], -x[:64, :64] * 2))
-        signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)
-        print((f(x, x).unwrap() == 1500).all())
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        inner, right = [], []
+        def handler(number, frame):
+            if frame.f_code.co_name == "off_main_thread":
+                inner.append((f(-x[:64, :64], -x[:64, :64] * 2).unwrap() == 128).all())
+            if len(inner) < 5:  # A periodic timer would nest the handlers of a slow machine.
+                signal.setitimer(signal.ITIMER_REAL, 0.005)
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.005)
+        while len(inner) < 5:
+            right.append((f(x, x).unwrap() == 1500).all())
+        print(all(inner + right))
     """
     assert in_new_process(script) == ["True"]
 

@@ -73,7 +73,7 @@ def test_polling_changes_no_bit(monkeypatch):
 @pytest.mark.parametrize("cache", [True, False], ids=["running", "compiling"])
 def test_exit_while_daemon_threads_are_at_work(cache):
     script = f"""
-        import atexit, time
+        import atexit
         atexit.register(lambda: print(ticks.acquire(timeout=60) and ticks.acquire(timeout=60)))
         f, x = gd.jit(gd.sort, LLVM(cache={cache})), np.ones({10**6 if cache else 9})
         ticks = threading.Lock()
@@ -89,30 +89,33 @@ def test_exit_while_daemon_threads_are_at_work(cache):
 def test_exit_while_a_daemon_thread_is_in_another_library(name):
     require(isinstance(gd.run(gd.pure(0), name), gd.GPUSuccess), f"{name} is not available")
     script = f"""
-        import time
         f, x = gd.jit(gd.exp, "{name}"), np.ones(10**6, np.float32)
         print(f(x).unwrap().size)
+        is_serving = threading.Event()
         def serve():
-            while True: f(x)
+            while True: f(x), is_serving.set()
         threading.Thread(target=serve, daemon=True).start()
-        time.sleep(0.05)
+        assert is_serving.wait(120)
     """
     assert in_new_process(script) == ["1000000"]
 
 
 def test_deadlines_at_any_point_of_a_compile_leave_llvm_usable():
     script = """
-        def ring(*_): raise TimeoutError
+        def ring(*_):
+            if is_due: raise TimeoutError  # A signal may be handled after its timer is cancelled.
         def double(): return gd.jit(lambda x: x + x, LLVM(cache=False))(np.ones(1)).unwrap()
         signal.signal(signal.SIGALRM, ring)
         double()
         for step in range(1, 200):
             try:
+                is_due = True
                 signal.setitimer(signal.ITIMER_REAL, step * 3e-5)
                 double()
-                signal.setitimer(signal.ITIMER_REAL, 0)
+                is_due = False
             except TimeoutError:
-                pass
+                is_due = False
+            signal.setitimer(signal.ITIMER_REAL, 0)
         print(double()[0])
     """
     assert in_new_process(script) == ["2.0"]
@@ -120,15 +123,16 @@ def test_deadlines_at_any_point_of_a_compile_leave_llvm_usable():
 
 def test_a_linker_is_dropped_with_its_libraries():
     def linkers():
-        return sum(type(x) is machine.binding().LLJIT for x in gc.get_objects())
+        return {x for x in gc.get_objects() if type(x) is kind}
 
     code = native.object_code("define void @kernel() {\nret void\n}", machine.host())
-    before = linkers()
+    kind = machine.binding().LLJIT
+    before = linkers()  # Other tests' linkers may go at any time.
     kept = [native.Library(code, ["kernel"]) for _ in range(200)]
-    assert linkers() >= before + 5
+    assert len(linkers() - before) >= 5
     kept.clear()
     native.Library(code, ["kernel"])
-    assert linkers() <= before + 1
+    assert len(linkers() - before) <= 1
 
 
 def test_loading_a_bundle_again_loads_no_more_code(tmp_path):

@@ -1,6 +1,5 @@
 """What an update of a resident tensor costs, in bytes and launches."""
 
-import signal
 import threading
 
 import numpy as np
@@ -8,8 +7,10 @@ import pytest
 
 import gpudsl as gd
 from gpudsl.interpreters.compiling import CodeGenerator
+from gpudsl.interpreters.llvm import runtime
 from gpudsl.runtime.observing import observing
 from gpudsl.testing import Recording
+from gpudsl.testing.conformance.concurrency import stopped_by_ctrl_c
 from gpudsl.testing.doubles import Proxy
 
 WIDTH = 64
@@ -190,9 +191,7 @@ def test_ctrl_c_after_the_buffer_was_overwritten():
 
     x = table(session := opened("llvm"))
     assert gd.run(f.program(table(session), np.int64(10)), session).unwrap()
-    main = threading.main_thread().ident
-    threading.Timer(0.3, signal.pthread_kill, [main, signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
+    with stopped_by_ctrl_c(during=runtime._run_on_this_thread):
         gd.run(f.program(x, np.int64(11)), session)
     assert (gd.run(gd.download(x), session).unwrap() == 1).all()
     assert gd.run(gd.download(step(x, 0, session)[3].sum()), session).unwrap() == WIDTH

@@ -126,13 +126,15 @@ def test_a_signal_ends_a_launch_that_would_not_end(language, monkeypatch):
     monkeypatch.setattr(native, "MOST_STEPS", 1 << 62)
     spin = kernel(language, f"while (a.n) {{}} {ADD}")
     previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
+    gc.disable()  # Python drops what is raised in the collector's callbacks.
     try:
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
             run(spin, X, 128, n=1)
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
+        gc.enable()
     np.testing.assert_array_equal(run(spin, X, 128), X)
 
 

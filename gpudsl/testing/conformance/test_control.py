@@ -1,15 +1,13 @@
 """Loops and branches, against the same code with Python's own control flow on NumPy arrays."""
 
 import inspect
-import os
-import signal
-import threading
 
 import numpy as np
 import pytest
 
 import gpudsl as gd
 from gpudsl.interpreters import Interpreter
+from gpudsl.testing.conformance.concurrency import stopped_by_ctrl_c
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import value
 
@@ -197,18 +195,13 @@ def test_ctrl_c_stops_an_endless_loop_and_leaves_the_session_usable(interpreter)
 
     session = value(gd.run(gd.open_session(interpreter)))
     jitted = gd.jit(count, on=session)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
     try:
         assert value(jitted(np.int32(0), np.int32(10))) == 10
         for endless in (jitted, lambda *xs: gd.run(jitted.program(*xs))):
-            timer = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))
-            with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-                timer.start()
+            with stopped_by_ctrl_c():
                 endless(np.int32(0), np.int32(1))
-                timer.cancel()
             assert value(jitted(np.int32(4), np.int32(20))) == 20
     finally:
-        signal.signal(signal.SIGINT, handler)
         value(gd.run(gd.close_session(session)))
 
 

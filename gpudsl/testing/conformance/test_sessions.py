@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
+from gpudsl.testing.conformance.concurrency import PATIENCE_SECONDS, threads_joined
 from gpudsl.testing.conformance.definitions import assert_same
 
 X = np.arange(8, dtype=np.float32)
@@ -90,7 +91,7 @@ def test_one_program_from_many_threads(interpreter):
         return (x[:, :24] @ x[:24]).max(axis=0) + x.sum()
 
     program = gd.upload(x).map(peaks).flat_map(gd.download)
-    start = threading.Barrier(8)
+    start = threading.Barrier(8, timeout=PATIENCE_SECONDS)
 
     def work(_):
         start.wait()
@@ -109,8 +110,9 @@ def test_ten_thousand_sessions_leak_nothing(interpreter):
     )
 
     def after(rounds):
-        for _ in range(rounds):
-            assert gd.run(program, "cpu") == gd.GPUSuccess(len(data))
+        with threads_joined():  # A kernel may be optimised in the background.
+            for _ in range(rounds):
+                assert gd.run(program, "cpu") == gd.GPUSuccess(len(data))
         gc.collect()
         # Python's bounded cache of attribute look-ups takes thousands of rounds to fill.
         getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
