@@ -19,7 +19,7 @@ from gpudsl.compiler.lower.cross_check import cross_check
 from gpudsl.compiler.lower.gathers import narrow_gathers
 from gpudsl.compiler.lower.hoisting import hoist_invariants, hoist_tables
 from gpudsl.compiler.lower.indexing import simplify_indexing
-from gpudsl.compiler.lower.masked_products import narrow_masked_products
+from gpudsl.compiler.lower.masked_products import inline_masked_products, narrow_masked_products
 from gpudsl.compiler.lower.multiply_adds import contract_multiply_adds
 from gpudsl.compiler.lower.ops import CustomKernel
 from gpudsl.compiler.lower.products import lower_products
@@ -88,8 +88,9 @@ def lower(
     graph = hoist_tables(narrow_gathers(graph))
     graph, fault_sites = with_fault(graph)
     graph = lower_sorting_calls(graph, limits)
+    graph = inline_masked_products(graph) if limits.long_tasks else graph
     graph = rewrite(graph, [Rule(Call, lower_claimed), Rule(Call, inline_call)])
-    graph = narrow_masked_products(graph)
+    graph = narrow_masked_products(graph) if limits.long_tasks else graph
     graph = lower_sorts(graph, limits)
     graph = lower_products(graph, limits)
     graph = lower_scans(graph, limits)

@@ -115,6 +115,8 @@ class _Fuser(FusionState):
             self.materialiser.materialise(step_id, op, slot)
         elif slots or need_buffer or step_id in self.analysis.stored:
             self.store(step_id, uses, slots)
+        elif self.facts[step_id].is_index and self.inline(step_id, uses, math.inf):
+            pass
         elif not (self.inline(step_id, uses, _TABLE_COST) or self.tabulate(step_id, uses)):
             # A contraction repeats its prologue more often than fusion reckons, so it gets no more.
             waste = 0 if any(group.contractions for group in uses) else self.limits.store_cost

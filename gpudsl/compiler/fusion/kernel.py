@@ -367,6 +367,8 @@ class Kernel(NamedTuple):
             return Affine(op.offset.terms)
         if isinstance(op, Scalar | Constant) or (isinstance(op, Read) and not op.offset.terms):
             return Affine()
+        if isinstance(op, Gather) and not op.offset.terms and depth <= _DEEPEST_INDEX:
+            return Affine() if self.slope(operands[0], depth + 1) == Affine() else None
         if not isinstance(op, Apply) or depth > _DEEPEST_INDEX:
             return None
         slopes = [self.slope(operand, depth + 1) for operand in operands[op.name == "where" :]]

@@ -20,7 +20,7 @@ from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 from gpudsl.compiler.hardware import CACHE_LINE
-from gpudsl.compiler.lower.facts import behind_reshapes
+from gpudsl.compiler.lower.facts import behind_reshapes, squeezed
 from gpudsl.compiler.lower.ops import AnyScatter, Contraction, DigitView, ProgramResult, Reduction
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.primitives import (
@@ -42,6 +42,9 @@ SMALL_BYTES = CACHE_LINE // 8
 # An update that reads only the elements that it replaces is done by one kernel, if it replaces at
 # least one in so many. Should that kernel have to copy its base after all, little is lost.
 _LARGE_PART = 8
+# A kernel with a reduction is never in place. A scalar sum is stored to spare a carry this large.
+_LEAST_SPARED_BYTES = 32 << 10
+_REDUCED = -1  # Among the buffers that a step is computed from, it stands for such a sum.
 
 _FUSES = Map | View | DigitView | Gather | Reduction | Contraction | ProgramResult | Assemble
 
@@ -124,7 +127,9 @@ def _spread_reads(graph: Graph, owned: Set[int]) -> set[int]:
                 x for x in operands if part[x] and not steps[x].shape and steps[step_id].shape
             )
             repeated = repeated.union(scalars)
-            found.update(x for x in repeated if not part[x].isdisjoint(wholes))
+            is_large = wholes and steps[step_id].nbytes >= _LEAST_SPARED_BYTES
+            spoiling = wholes | {_REDUCED} if is_large else wholes
+            found.update(x for x in repeated if not part[x].isdisjoint(spoiling))
         elif isinstance(op, Broadcast):
             wholes, repeated = nothing, frozenset(operands if parts else ())
         elif isinstance(op, Gather | Slice):
@@ -134,6 +139,8 @@ def _spread_reads(graph: Graph, owned: Set[int]) -> set[int]:
         else:
             wholes = repeated = nothing
             parts = parts if isinstance(op, _FUSES) else nothing
+            if isinstance(op, Reduction) and not squeezed(steps[step_id].shape):
+                parts |= {_REDUCED}
             if isinstance(op, Result) or is_update(steps, steps[step_id]):
                 wholes, parts = frozenset([step_id]), nothing
         whole.append(wholes)

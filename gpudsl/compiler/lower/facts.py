@@ -6,15 +6,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpudsl.base.dtypes import is_float
+from gpudsl.base.dtypes import BOOL, I64, is_float
 from gpudsl.compiler.hardware import LARGE_BYTES
 from gpudsl.compiler.lower.ops import Contraction, DigitIota, DigitView, ProgramResult, Reduction
 from gpudsl.graph.graph import Graph, Path, Shape, Step
-from gpudsl.graph.primitives import Broadcast, Gather, Map, Reshape, Slice, Transpose, View, Window
+from gpudsl.graph.primitives import (
+    Broadcast,
+    Gather,
+    Iota,
+    Map,
+    Reshape,
+    Slice,
+    Transpose,
+    View,
+    Window,
+)
 from gpudsl.graph.scalar_ops import COSTS
 
 GATHER_COST = 6  # Of a read at a position that depends on data, in additions.
 _MOST_WORK = 1 << 20  # Estimates saturate: a graph with shared parts would double them each step.
+_MOST_INDEX_WORK = 6
 _MOST_PACKED = 8  # A view that repeats each stored element more often counts as a broadcast.
 _EXPANSION = 4  # An oversized value has over this many elements for each that it is computed from.
 
@@ -31,6 +42,8 @@ class Facts(NamedTuple):
         footprint: The elements of the largest stored value that it is computed from.
         is_oversized: Whether it is large, and far larger than its footprint, as the distances
             between all pairs of points are. Such a value is better recomputed than stored.
+        is_index: Whether it is a mask or an index that a few operations make from positions and
+            scalars. An emitter that sees those operations can narrow a loop, or avoid a gather.
     """
 
     work: int
@@ -39,6 +52,7 @@ class Facts(NamedTuple):
     contiguous_axis: int | None
     footprint: int = 0
     is_oversized: bool = False
+    is_index: bool = False
 
 
 class Analysis:
@@ -109,10 +123,16 @@ def extend_facts(facts: list[Facts], steps: Sequence[Step]) -> list[Facts]:
         known, footprint = _facts_of(step, steps, facts), _footprint(step, steps, facts)
         is_oversized = step.nbytes > LARGE_BYTES and math.prod(step.shape) > _EXPANSION * footprint
         axis = None if is_oversized else known.contiguous_axis
-        facts.append(
-            Facts(known.work, known.level, known.reads_flat, axis, footprint, is_oversized)
-        )
+        is_index = known.work <= _MOST_INDEX_WORK and _is_index(step, steps, facts)
+        facts.append(Facts(*known[:3], axis, footprint, is_oversized, is_index))
     return facts
+
+
+def _is_index(step: Step, steps: Sequence[Step], facts: Sequence[Facts]) -> bool:
+    if not (isinstance(step.op, Map | View) and step.dtype in (BOOL, I64)):
+        return isinstance(step.op, Iota)
+    tensors = [facts[x] for x in step.operands if steps[x].shape]
+    return bool(tensors) and all(x.is_index for x in tensors)
 
 
 def _footprint(step: Step, steps: Sequence[Step], facts: Sequence[Facts]) -> int:

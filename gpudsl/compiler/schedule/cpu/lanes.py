@@ -15,6 +15,7 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine, path
 from gpudsl.compiler.fusion.nest import Loop
 from gpudsl.compiler.hardware import TINY, Processor
+from gpudsl.compiler.schedule.cpu.lines import Slopes
 
 SCRATCH_BYTES = 1 << 20  # Of each thread.
 _LANE_TABLE_BYTES = SCRATCH_BYTES // 4  # For tables, when each lane needs its own copy.
@@ -27,6 +28,7 @@ _GATHER_PER_LANE, _SCATTER_PER_LANE = 1.5, 2.0
 # Unrolling gives independent dependency chains, which hide latency. A costlier body is unrolled
 # less, to stay in registers and compile quickly. Each pair is a factor and the most cost for it.
 _UNROLL_FOR_COST = ((4, 48), (2, 200))
+_MOST_GATHERED_LANES = 32  # Where an index jumps, each lane is loaded by code of its own.
 _UNROLL_FROM_VECTORS = 8  # A shorter axis is not unrolled.
 # The same for a scalar program with loops, by its size. Its loop is one long chain, but all lanes
 # wait for the slowest, so only a small factor pays.
@@ -131,9 +133,15 @@ class _CostModel:
         return math.prod(self.extents[axis] for axis in path(self.kernel.axes, loop.axis))
 
     def itemsize(self, loop: Loop) -> int:
-        """The widest type that `loop` works in. Halves are computed as float32."""
+        """The widest type that `loop` works in. Halves are computed as float32.
+
+        An index that is linear along the loop does not count, since scalar code follows it.
+        """
+        assert loop.axis is not None
+        linear = Slopes(self.kernel, loop.axis).of
         folded = [self.kernel.values[value_id].operands[0] for value_id in loop.folds]
-        used = [*loop.values(), *folded, *(write.value for write in loop.writes)]
+        used = [x for x in loop.values() if x not in linear]
+        used += [*folded, *(write.value for write in loop.writes)]
         dtypes = [self.kernel.values[value_id].dtype for value_id in used]
         return max((max(dtype.itemsize, 4 * is_float(dtype)) for dtype in dtypes), default=4)
 
@@ -181,7 +189,14 @@ class _CostModel:
             return 1
         cost = sum(self.own_cost(nested, None, 1, packed) for nested in loop.walk())
         spare = self.processor.registers // 2
+        gathers = (self.kernel.values[x] for x in hot.values())
+        is_gathering = any(
+            type(op) is k.Gather and (self.kernel.slope(operands[0]) or Affine()).stride(axis)
+            for op, operands, _ in gathers
+        )
         for factor, most_cost in _UNROLL_FOR_COST:
+            if is_gathering and factor * width > _MOST_GATHERED_LANES:
+                continue
             if cost <= most_cost and factor * len(hot.folds) <= spare:
                 return factor
         return 1

@@ -19,11 +19,14 @@ _NEAR = 1 << 60  # Numbers below this can be subtracted, and moved along a loop,
 
 
 class Slopes:
-    """The static analysis, along `axis`. Values that are `wide` or move with `inner` are unknown.
+    """The static analysis, along `axis`. Values that move with the loops `inner` are unknown.
+
+    So are those that have lanes `across` an outer axis, among which are all of `wide`.
 
     Attributes:
         of: For each integer that is piecewise linear, its slope where it is not flat: 0, 1 or -1.
-        varying: The values that are not known before the loop.
+        moving: The values that change within the loop.
+        varying: Those, and the wide ones: all that are not one scalar before the loop.
         tests: The comparisons of such integers that change along the loop.
         gathers: The gathers that move by at most one element at each step.
     """
@@ -33,15 +36,19 @@ class Slopes:
         kernel: k.Kernel,
         axis: int,
         inner: Set[int | None] = frozenset(),
+        across: int | None = None,
         wide: Set[int] = frozenset(),
     ) -> None:
-        self.kernel, self.axis, self.inner = kernel, axis, inner
-        self.of, self.varying = dict[int, int](), set[int]()
+        self.kernel, self.axis, self.inner = kernel, axis, inner | {across}
+        self.of, self.moving, self.varying = dict[int, int](), set[int](), set[int]()
         self.tests, self.gathers = set[int](), set[int]()
         for value_id, (op, operands, dtype) in enumerate(kernel.values):
             moves = {x for x, _ in op.offset.terms} if isinstance(op, k.ADDRESSED) else set()
             moves.update(op.axes if isinstance(op, k.Fold) else ())
-            if {axis, *inner} & moves or value_id in wide or not self.varying.isdisjoint(operands):
+            if {axis, *inner} & moves or not self.moving.isdisjoint(operands):
+                self.moving.add(value_id)
+            is_wide = value_id in wide or across in moves
+            if value_id in self.moving or is_wide or not self.varying.isdisjoint(operands):
                 self.varying.add(value_id)
             slopes = [self.of[x] for x in operands if x in self.of]
             if value_id not in self.varying:
@@ -49,7 +56,7 @@ class Slopes:
             elif op in k.COMPARISONS and len(slopes) == 2 and 0 in slopes:
                 self.tests.add(value_id)
             elif isinstance(op, k.Gather) and slopes and op.stride == 1:
-                self.gathers.update([] if {axis, *inner} & moves else [value_id])
+                self.gathers.update([] if {axis, *self.inner} & moves else [value_id])
             elif (slope := self._slope(value_id, slopes)) in (0, 1, -1):
                 self.of[value_id] = slope or 0
 

@@ -20,7 +20,6 @@ from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
-from gpudsl.compiler.lower.masked_products import is_masked
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget
 from gpudsl.compiler.schedule.cpu.split_reductions import split_k
@@ -70,8 +69,7 @@ def _claims(graph: Graph, step: Step) -> bool:
         return claims_matmul(graph, step)
     inner, longer = graph.steps[step.operands[0]].shape[-1], max(step.shape[-2:])
     is_large = min(inner, longer) >= _LEAST_STREAMED_SIDE and inner * longer >= _LEAST_STREAMED
-    may_narrow = any(is_masked(graph.steps, x) for x in step.operands)  # In the general emitter.
-    return (is_large and not may_narrow) or claims_matmul(graph, step)
+    return is_large or claims_matmul(graph, step)
 
 
 def _lower(rewriter: Rewriter, step: Step) -> int:

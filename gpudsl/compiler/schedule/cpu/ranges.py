@@ -12,7 +12,6 @@ import numpy as np
 
 from gpudsl.base.dtypes import extremes, is_float
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.fusion.nest import Loop
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.schedule.context import EmitterContext
@@ -49,7 +48,7 @@ def _slopes(context: EmitterContext, axis: int, inner: set[int | None]) -> Slope
     if context.vector is None:
         return Slopes(context.kernel, axis, inner)
     wide = {value_id for value_id, term in context.terms.items() if term.lanes > 1}
-    return Slopes(context.kernel, axis, inner | {context.vector.axis}, wide)
+    return Slopes(context.kernel, axis, inner, context.vector.axis, wide)
 
 
 def _write_mask(context: EmitterContext, write: k.Write) -> tuple[int, bool] | None:
@@ -83,8 +82,9 @@ def mask_ranges(
     """Ranges that each include every position where `mask` is `wanted`."""
     b, values = context.builder, context.kernel.values
     (op, operands, _), zero, far = values[mask], b.literal(0), b.literal(FAR)
-    if mask not in slopes.varying:
-        yield zero, context.terms[mask].select(*((far, zero) if wanted else (zero, far)))
+    if mask not in slopes.moving:
+        holds = context.terms[mask] if wanted else context.terms[mask] ^ 1
+        yield zero, (holds.any() if holds.lanes > 1 else holds).select(far, zero)
     elif depth < _DEEPEST and op == k.Apply("bitwise_invert"):
         yield from mask_ranges(context, slopes, operands[0], not wanted, depth + 1)
     elif depth < _DEEPEST and op == k.Apply("bitwise_and" if wanted else "bitwise_or"):
@@ -95,12 +95,6 @@ def mask_ranges(
         is_everywhere = context.terms[fixed] ^ (not wanted)
         for start, stop in mask_ranges(context, slopes, moving, wanted, depth + 1):
             yield is_everywhere.select(zero, start), is_everywhere.select(far, stop)
-    elif op == k.Lookup(Affine.of(slopes.axis)):
-        table, (element,), _ = values[operands[0]]
-        assert isinstance(table, k.Table)
-        if len(table.axes) == 1:
-            along_table = _slopes(context, table.axes[0], {slopes.axis, *slopes.inner})
-            yield from mask_ranges(context, along_table, element, wanted, depth)
     elif mask in slopes.tests:
         head = Segment(context, slopes, zero)
         starts_wanted, length = head.holds(mask) ^ (not wanted), head.length()
