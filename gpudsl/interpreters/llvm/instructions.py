@@ -78,7 +78,8 @@ def literal(operand: ir.Literal) -> str:
 class Function:
     """Collects the instructions of one function, and the declarations that they need."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_x86: bool) -> None:
+        self._is_x86 = is_x86
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
 
@@ -146,12 +147,33 @@ class Function:
                 return self.value(f"bitcast {kind} {xs[0]} to {result}")
             case "convert":
                 return self.convert(source, target, xs[0])
+            case "min" | "max" if self._is_x86 and is_float(source.dtype):
+                if not any(isinstance(x, ir.Literal) for x in let.operands):
+                    return self._x86_extreme(let.operation, target, *xs)
         column = 0 if is_float(source.dtype) else 1 if source.dtype.kind == "i" else 2
         name = _OPERATIONS[let.operation][column]
         if name.startswith("@"):
             intrinsic = f"{name[1:]}.{suffix(scalar, target.lanes)}"
             return self.value(self.call(kind, intrinsic, [(kind, x) for x in xs]))
         return self.value(f"{name} {kind} {', '.join(xs)}")
+
+    def _x86_extreme(self, name: str, target: ir.Register, a: str, b: str) -> str:
+        """A float minimum or maximum, with a shorter dependency chain than LLVM's own.
+
+        x86's minimum gives its second operand for a tie or a NaN, so it is taken in both orders.
+        They differ only then. A NaN survives an `or` of their bits, and so does the sign of -0.
+        """
+        kind, lanes, both = type_of(target), target.lanes, []
+        if name == "max":
+            negated = (self.value(f"fneg {kind} {x}") for x in (a, b))
+            return self.value(f"fneg {kind} {self._x86_extreme('min', target, *negated)}")
+        bits = vector_of(f"i{8 * target.dtype.itemsize}", lanes)
+        for x, y in ((a, b), (b, a)):
+            wins = self.value(f"fcmp olt {kind} {x}, {y}")
+            best = self.value(f"select {vector_of('i1', lanes)} {wins}, {kind} {x}, {kind} {y}")
+            both.append(self.value(f"bitcast {kind} {best} to {bits}"))
+        either = self.value(f"or {bits} {', '.join(both)}")
+        return self.value(f"bitcast {bits} {either} to {kind}")
 
     def convert(self, source: ir.Operand, target: ir.Register, x: str) -> str:
         """`x` in the dtype of `target`."""

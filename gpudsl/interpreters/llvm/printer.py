@@ -71,7 +71,7 @@ def _extension(x: ir.Operand) -> str:
 
 class _Printer(Function):
     def __init__(self, machine: Machine) -> None:
-        super().__init__()
+        super().__init__(is_x86=machine.triple.startswith("x86_64"))
         self.least_masked_bytes = machine.least_masked_bytes
         self.prefetch_level = machine.prefetch_level
         self.label = "entry"
