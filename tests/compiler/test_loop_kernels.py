@@ -284,6 +284,154 @@ def test_a_triangular_nest_wraps_and_fails_at_its_edges(lower, upper, step):
     assert str(got) == str(wanted)
 
 
+def bubble(x):
+    def exchange(j, x):
+        return x.at[j].set(gd.minimum(x[j], x[j + 1])).at[j + 1].set(gd.maximum(x[j], x[j + 1]))
+
+    return gd.fori_loop(0, 39, lambda i, x: gd.fori_loop(0, 39 - i, exchange, x), x[:, 0])
+
+
+def staircase(a):
+    def row(i, a):
+        return gd.fori_loop(58, i, lambda j, a: a.at[i, j].add(a[i, j + 1]), a, step=-1)
+
+    return gd.fori_loop(0, len(a), row, a)
+
+
+def small_matrices(a):
+    def step(t, state):
+        x, p = state
+        gain = gd.clip(p @ a[:4, :2] @ a[4:6, :2], -3, 3)
+        x = gd.clip(x + gain @ (a[t, :2] - a[:2, 4:8] @ (p @ x)), -3, 3)
+        return x, gd.clip(p - gain @ (a[:2, :4] @ p), -3, 3)
+
+    return gd.fori_loop(0, 40, step, (a[0, :4], a[4:8, :4]))[1]
+
+
+@everywhere
+@pytest.mark.parametrize("f", [bubble, staircase, small_matrices])
+def test_triangular_nests_and_small_matrices_are_straight_line_code(f, on):
+    (kernel,) = repeated(plan_of(f, floats(40, 60), on=on))
+    assert (kernel.emitter, kernel.within) == ("loop", ())
+    assert not {"gather", "scatter"} & set(kernel.summary.split())
+    assert ("from earlier passes" in kernel.loops) == (f is staircase)
+
+
+def short_dot_products(a):
+    def row(i, a):
+        def cell(j, a):
+            return a.at[i, j].set(gd.where(gd.arange(a.shape[1]) < j, a[i] * a[j], 0).sum() % 5)
+
+        return gd.fori_loop(0, i, cell, a)
+
+    return gd.fori_loop(0, len(a), row, a)
+
+
+def swapped_rows(a):
+    def step(t, rows):
+        return rows[1], (gd.roll(rows[0], 1) + rows[1][::-1] + a[a[t % 40, 0].astype(int)]) % 7
+
+    return gd.fori_loop(0, 1001, step, (a[0], a[1]))[0]
+
+
+def reads_what_it_has_yet_to_fill(a):
+    def step(t, y):
+        return y.at[t].set((y[t + gd.arange(30)].sum() + a[0, 0]) % 7)
+
+    return gd.fori_loop(0, 970, step, gd.ones(20_000, a.dtype))
+
+
+INLINED = [short_dot_products, swapped_rows, reads_what_it_has_yet_to_fill]
+
+
+@pytest.mark.parametrize("f", INLINED)
+def test_a_cpu_inlines_short_kernels_in_their_loop(f):
+    (kernel,) = repeated(plan_of(f, floats(40, 60), on="llvm"))
+    assert (kernel.emitter, kernel.within) == ("loop", ())
+    assert "kernel(" in kernel.loops
+
+
+def test_a_kernel_that_threads_can_share_keeps_its_launch():
+    assert all(x.within for x in repeated(plan_of(swapped_rows, floats(40, 200_000), on="llvm")))
+
+
+@pytest.mark.parametrize("f", INLINED)
+def test_inlined_kernels_are_right(f):
+    a = np.random.default_rng(0).integers(-1, 2, (40, 60)).astype(np.float32)
+    np.testing.assert_equal(Subject("llvm")(f, a), Subject("cpu")(f, a))
+
+
+def test_triangular_nests_and_small_matrices_are_right(compiling):
+    def every(a):
+        return [f(a) for f in (bubble, staircase, small_matrices)]
+
+    a = np.random.default_rng(0).integers(-1, 2, (40, 60)).astype(np.float32)
+    np.testing.assert_equal(Subject(compiling())(every, a), Subject("cpu")(every, a))
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "index", [lambda at, k: at ^ (1 << k), lambda at, k: at | k, lambda at, k: abs(at - 9 * k)]
+)
+def test_indices_made_of_bits_and_distances_need_no_check(index, on):
+    def checks(n):
+        def f(x):
+            return gd.fori_loop(
+                0, 8, lambda k, y: y + x[index(gd.arange(256), k)], x[0] + gd.zeros(256, x.dtype)
+            )
+
+        return any("less" in x.summary for x in plan_of(f, floats(n), on=on).kernels)
+
+    assert (checks(256), checks(255)) == (False, True)
+
+
+@everywhere
+def test_an_index_that_is_always_negative_needs_no_test(on):
+    def f(x):
+        return gd.fori_loop(0, 50, lambda k, total: total * 2 + x[-1 - k], x[0])
+
+    (kernel,) = repeated(plan_of(f, floats(50), on=on))
+    assert kernel.summary.split(": ")[1] == "multiply add"
+
+
+@everywhere
+def test_a_narrow_invariant_is_stored_in_place_of_a_wide_one(on):
+    def f(a, labels):
+        return gd.fori_loop(0, 9, lambda _, x: gd.where(labels == 2, x[::-1], x + 1), a)
+
+    kernels = plan_of(f, floats(300, 200), gd.Spec((300, 200), gd.int32), on=on).kernels
+    assert [bool(x.within) for x in kernels if "equal" in x.summary] == [False]
+
+
+@everywhere
+def test_a_dynamic_slice_is_read_from_one_position(on):
+    plan = plan_of(lambda x, k: gd.dynamic_slice(x, k, 5000), floats(9000), np.int32(0), on=on)
+    (loops,) = (x.loops for x in plan.kernels if x.summary.startswith("[5000]"))
+    assert "int64" not in loops.partition("parallel")[2]
+
+
+@everywhere
+@pytest.mark.parametrize("dtype", [gd.float32, gd.float16])
+def test_a_run_of_updates_that_may_wrap_is_not_merged_first(dtype, on):
+    def f(x, k):
+        return x.at[k + gd.arange(500)].add(1.0)
+
+    kernels = plan_of(f, gd.Spec(9000, dtype), np.int32(0), on=on).kernels
+    assert [x.summary.split()[0] for x in kernels if "[]" not in x.summary] == ["[9000]", "[500]"]
+
+
+def test_runs_of_indices_wrap_repeat_and_fail_as_any_others(compiling):
+    def f(x, k):
+        at = gd.arange(5)
+        runs = [k + at, k - at, k + 3 * at]  # The last can meet itself.
+        return *(x.at[run].add(x[:5] + 1) for run in runs), gd.dynamic_slice(x, abs(k + 3), 3)
+
+    ours, oracle = gd.jit(f, on=compiling()), gd.jit(f, on="cpu")
+    for k in range(-14, 14):
+        got, wanted = (g(np.arange(12, dtype=np.int32), np.int32(k)) for g in (ours, oracle))
+        assert str(got) == str(wanted)
+
+
 def test_a_large_stencil_keeps_several_steps_in_the_cache():
     def f(u):
         return gd.fori_loop(0, 40, lambda _, u: u.at[1:-1].set((u[2:] + u[:-2]) >> 1), u)

@@ -10,12 +10,18 @@ import pytest
 
 from gpudsl.base.cache import Cache
 from gpudsl.compiler.hardware import Limits
-from gpudsl.compiler.plan import dead_stores
+from gpudsl.compiler.plan import dead_stores, loop_fusion
 from gpudsl.compiler.schedule.cpu import loop_kernels, schedule
 from gpudsl.interpreters import LLVM, llvm
 from gpudsl.interpreters.llvm.buffers import POOL
 from tests.fuzz.harness import fuzz, seeds
-from tests.fuzz.loop_shapes import IndexProgram, MaskProgram, StencilProgram, SweepProgram
+from tests.fuzz.loop_shapes import (
+    IndexProgram,
+    MaskProgram,
+    StencilProgram,
+    SweepProgram,
+    TriangleProgram,
+)
 from tests.fuzz.stateful import StatefulProgram
 from tests.machines import VARIANTS
 
@@ -59,7 +65,8 @@ def test_random_programs_agree_with_the_oracle(setting, monkeypatch, request):
 
 
 @pytest.mark.parametrize(
-    "kind", [StatefulProgram, StencilProgram, SweepProgram, MaskProgram, IndexProgram]
+    "kind",
+    [StatefulProgram, StencilProgram, SweepProgram, MaskProgram, IndexProgram, TriangleProgram],
 )
 def test_stateful_programs_agree_in_fenced_memory_and_small_caches(kind, monkeypatch, request):
     monkeypatch.setattr(schedule, "Limits", lambda **_: Limits(tile_bytes=1500))
@@ -69,9 +76,11 @@ def test_stateful_programs_agree_in_fenced_memory_and_small_caches(kind, monkeyp
 
     def fence(program):
         monkeypatch.setattr(POOL, "empty", lambda *what: fenced(*what, program.seed % 2))
+        monkeypatch.setattr(loop_fusion, "_LEAST_LAUNCHES", 0 if program.seed % 4 < 2 else 1000)
         return list(map(_copied, program.arguments))
 
-    fuzz(request, llvm.LLVM(threads=3), seeds(request, 25, 5000), kind=kind, prepare=fence)
+    count = 6 if kind is TriangleProgram else 25
+    fuzz(request, llvm.LLVM(threads=3), seeds(request, count, 5000), kind=kind, prepare=fence)
 
 
 def _copied(array):

@@ -166,3 +166,57 @@ class IndexProgram(StatefulProgram):
             return gd.clip(mixed + total.astype(x.dtype), -9, 9)
 
         return gd.fori_loop(0, 6, step, a)
+
+
+class TriangleProgram(StatefulProgram):
+    """Nests whose bounds follow the counters around them, of scalar steps and short vectors."""
+
+    def shape(self, rng):
+        return (rng.choice([6, 11, 19]),) * 2
+
+    def __call__(self, a, b, _, __, ___, count):
+        n, seed = self.n, self.seed
+        at = gd.arange(n)
+
+        def step(rng, counters, state):
+            def index():
+                x = rng.choice(counters[-2:] + counters[-1:])
+                forms = [x, x - 1, x + 1, n - 1 - x, -1 - x, counters[0] - x, x + count]
+                return rng.choices(forms, [20, 6, 4, 3, 1, 1, 0.3])[0]
+
+            def read():
+                x = rng.choice([*state, b])
+                if rng.random() < 0.75:
+                    return x[index(), index()]
+                terms = rng.choice([x[index()], x[:, index()], x.ravel()[index() + at]])
+                return gd.where(at < index(), terms, 0).sum().astype(a.dtype)
+
+            new, target = gd.clip(read() + read() - read(), -9, 9), rng.randrange(2)
+            x, state = state[target], list(state)
+            forms = [
+                lambda: x.at[index(), index()].set(new),
+                lambda: x.at[index(), index()].max(new),
+                lambda: x.ravel().at[index() + at].min(new - b[index()]).reshape(n, n),
+                lambda: gd.clip(x[::-1] + new, -9, 9),
+            ]
+            state[target] = rng.choices(forms, [8, 3, 2, 1])[0]()
+            return state[:: rng.choices([1, -1], [9, 1])[0]]
+
+        def body(name, counters, state):
+            rng = random.Random(f"{seed} {name}")
+            for number in range(rng.randint(1, 2)):
+                if len(counters) > 1 + (seed % 4 == 0) or (number and rng.random() < 0.5):
+                    state = step(rng, counters, state)
+                    continue
+                i = rng.choice(counters)
+                low, high = rng.choice([(1, i), (i, n - 1), (i + 1, n - 1), (2, n - i), (count, i)])
+                by = rng.choice([1, 1, 1, -1, -1, 2])
+                bounds = (low, high) if by > 0 else (high - 1, low - 1)
+
+                def inner(j, state, name=(name, number)):
+                    return body(name, [*counters, j], state)
+
+                state = gd.fori_loop(*bounds, inner, state, step=by)
+            return state
+
+        return gd.fori_loop(1, n - 1, lambda i, state: body("", [i], state), [a, b])

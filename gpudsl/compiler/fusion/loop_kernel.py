@@ -2,7 +2,8 @@
 
 A thread runs the whole loop. If the kernel has a grid, each point of it is a *strip*, whose
 passes are independent of the other strips'. Strips then run in vector lanes, or on GPU threads.
-The kernel's other axes are the counters of loops.
+The kernel's other axes are the counters of loops. On a CPU, a kernel with no grid may also hold
+whole kernels with loops of their own.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from gpudsl.compiler.fusion.kernel import Kernel, Read, Scatter, Value, Write
-from gpudsl.compiler.fusion.nest import format_value
+from gpudsl.compiler.fusion.nest import format_value, render
 from gpudsl.compiler.lower.ops import CustomKernel
 
 
@@ -22,6 +23,16 @@ class Stage(NamedTuple):
 
     values: range
     writes: tuple[Write, ...]
+
+
+class Inlined(NamedTuple):
+    """Runs all of a simplified kernel, which has its own axes and values, and the loop's buffers.
+
+    `given` pairs the ids of its scalars, and of its reads of one element, with values of the loop.
+    """
+
+    kernel: Kernel
+    given: tuple[tuple[int, int], ...] = ()
 
 
 class Exchange(NamedTuple):
@@ -41,7 +52,8 @@ class Recurrence(NamedTuple):
 class Passes(NamedTuple):
     """Runs `body` while the value `flag`, a `Read`, is true, and at most `trips` times.
 
-    If it has an `axis`, the position on that is how many passes it has made.
+    If it has an `axis`, the position on that is how many passes it has made, plus the value
+    `first` if there is one.
     """
 
     flag: int | None
@@ -49,6 +61,7 @@ class Passes(NamedTuple):
     axis: int | None
     body: Block
     recurrences: tuple[Recurrence, ...] = ()
+    first: int | None = None
 
 
 class Either(NamedTuple):
@@ -58,7 +71,7 @@ class Either(NamedTuple):
     sides: tuple[Block, ...]
 
 
-Item: TypeAlias = Stage | Exchange | Passes | Either
+Item: TypeAlias = Stage | Inlined | Exchange | Passes | Either
 Block: TypeAlias = tuple[Item, ...]
 
 
@@ -101,12 +114,19 @@ class LoopKernel(CustomKernel):
         """How many there are."""
         return math.prod(self.kernel.axes[axis].extent for axis in self.kernel.grid)
 
+    @property
+    def inlined(self) -> list[Kernel]:
+        """The kernels that it runs whole."""
+        return [item.kernel for item in walk([self.loop]) if isinstance(item, Inlined)]
+
     def summary(self) -> str:
         grid, _, work = self.kernel.summary().partition("] ")
-        return f"{grid}] {_heading(self.loop)}: {work}"
+        parts = [work, *(kernel.summary() for kernel in self.inlined)]
+        return f"{grid}] {_heading(self.loop)}: {'; '.join(parts)}"
 
     def footprint(self) -> int:
-        return self.kernel.footprint()
+        sizes = [x for kernel in (self.kernel, *self.inlined) for x in kernel.footprints().items()]
+        return sum(dict(sorted(sizes)).values())  # The largest for each buffer.
 
     def render(self) -> str:
         reads = (self.kernel.values[register.read].op for register in self.registers)
@@ -129,10 +149,17 @@ class LoopKernel(CustomKernel):
                         f"v{v}: {values[v].dtype} = {format_value(values[v])}" for v in value_ids
                     )
                     yield from (f"buffer{buffer}[{offset}] = v{v}" for buffer, offset, v in writes)
+                case Inlined(kernel, given):
+                    names = ", ".join(f"v{own} = v{ours}" for own, ours in given)
+                    yield f"kernel({names}):"
+                    yield from ("  " + line for line in render(kernel).splitlines())
                 case Exchange(one, other):
                     yield f"swap buffer{one}, buffer{other}"
-                case Passes(_, trips, axis, body, recurrences):
-                    yield f"{_heading(item)}:" if axis is None else f"for i{axis} < {trips}:"
+                case Passes(_, trips, axis, body, recurrences, first):
+                    if first is not None:
+                        yield f"while, for i{axis} from {format_value(values[first])}:"
+                    else:
+                        yield f"{_heading(item)}:" if axis is None else f"for i{axis} < {trips}:"
                     for stored, reads in recurrences:
                         yield f"  from earlier passes: v{stored} as v{', v'.join(map(str, reads))}"
                     yield from ("  " + line for line in self._lines(body))
@@ -144,10 +171,19 @@ class LoopKernel(CustomKernel):
                         yield from ("  " + line for line in self._lines(side))
 
 
+def walk(block: Sequence[Item]) -> Iterator[Item]:
+    """Each item, followed by those within it."""
+    for item in block:
+        yield item
+        if isinstance(item, Passes | Either):
+            for inner in item.sides if isinstance(item, Either) else [item.body]:
+                yield from walk(inner)
+
+
 def written(block: Sequence[Item], values: Sequence[Value]) -> set[int]:
     """The buffers that anything in `block` changes."""
     found: set[int] = set()
-    for item in block:
+    for item in walk(block):
         match item:
             case Stage(value_ids, writes):
                 ops = (values[value_id].op for value_id in value_ids)
@@ -155,10 +191,8 @@ def written(block: Sequence[Item], values: Sequence[Value]) -> set[int]:
                 found.update(write.buffer for write in writes)
             case Exchange():
                 found.update(item)
-            case Passes():
-                found |= written(item.body, values)
-            case Either(_, sides):
-                found.update(*(written(side, values) for side in sides))
+            case Inlined(kernel):
+                found |= written([Stage(range(len(kernel.values)), kernel.writes)], kernel.values)
     return found
 
 

@@ -11,6 +11,7 @@ from gpudsl.compiler.fusion.kernel import (
     Combine,
     Fold,
     Kernel,
+    Lookup,
     Read,
     Scatter,
     Table,
@@ -112,8 +113,22 @@ def unroll(kernel: Kernel) -> Kernel:
             return values.add(Combine(op.monoid), tuple(terms), dtype)
         return values.add(replace(op, axes=axes[:1]), (fold(value_id, axes[1:], setting),), dtype)
 
+    def look_up(offset: Affine, table_id: int, setting: dict[int, int]) -> int:
+        """What an unrolled table would hold at `offset`. A speculative read may be outside it."""
+        table, (operand,), _ = kernel.values[table_id]
+        assert isinstance(table, Table)
+        points = (setting | point for point in settings(list(table.axes)))
+        point = min(points, key=lambda x: table.offset.fixed(x) != offset.fixed(setting))
+        return copy_of(operand, point)
+
+    unrolled_tables = set[int]()
     for value_id, (op, operands, dtype) in enumerate(kernel.values):
         free = {axis for operand in operands for axis in depends[operand]}
+        if isinstance(op, Table) and all(kernel.axes[axis].unrolled for axis in op.axes):
+            unrolled_tables.add(value_id)
+            depends.append(sorted(free.difference(op.axes)))
+            copies.append({})
+            continue
         if isinstance(op, ADDRESSED):
             free.update(axis for axis, _ in op.offset.terms if kernel.axes[axis].unrolled)
         depends.append(sorted(free.difference(op.axes) if isinstance(op, Fold) else free))
@@ -121,6 +136,8 @@ def unroll(kernel: Kernel) -> Kernel:
         for setting in settings(depends[value_id]):
             if isinstance(op, Fold) and not _is_windowed(op):
                 copy = fold(value_id, op.axes, setting)
+            elif isinstance(op, Lookup) and operands[0] in unrolled_tables:
+                copy = look_up(op.offset, operands[0], setting)
             else:
                 fixed = (
                     replace(op, offset=op.offset.fixed(setting))

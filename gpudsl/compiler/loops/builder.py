@@ -6,6 +6,7 @@ math functions can therefore be written naively, and the back end needs no optim
 
 from __future__ import annotations
 
+import copy
 import itertools
 import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -198,8 +199,15 @@ class Builder:
         self.definitions: dict[int, tuple[str, tuple[ir.Operand, ...]]] = {}
         self._numbers = itertools.count()
         self._arguments: dict[Hashable, tuple[int, ir.Argument]] = {}
+        self._scope: Hashable = None
         self._private: list[tuple[DType, int]] = []
         self._keyed: dict[Hashable, ir.Private] = {}
+
+    def scoped(self, scope: Hashable) -> Builder:
+        """A builder of the same routine, whose arguments' roles are distinct from all others."""
+        inner = copy.copy(self)
+        inner._scope = self._scope, scope
+        return inner
 
     def finish(self, tasks: int, emitter: str) -> ir.Routine:
         """The finished routine, to be run as `tasks` tasks."""
@@ -282,7 +290,7 @@ class Builder:
         Arguments are identified by role and never by value, so that two sizes which happen to be
         equal do not change the code.
         """
-        return self._arguments.setdefault(key, (len(self._arguments), argument))[0]
+        return self._arguments.setdefault((self._scope, key), (len(self._arguments), argument))[0]
 
     def scalar(self, key: Hashable, argument: ir.Argument, dtype: DType) -> Term:
         """The value of an argument."""

@@ -41,6 +41,7 @@ from gpudsl.passes.bounds_checks import FailIf
 
 # In additions. Cheaper work is done again in each pass, since storing it would save no loads.
 _LEAST_COST = 5
+_NARROWING = 4  # Work that leaves so many times fewer bytes to load is worth storing too.
 _COSTLY = Call | Gather | Reduce | Run | Scan | Scatter | Sort
 _AFFINE = Map("add"), Map("subtract"), Map("multiply"), Map("negative")
 
@@ -101,12 +102,12 @@ def _invariants(body: Graph, loop: Loop) -> set[int]:
 
 
 def _worth_hoisting(body: Graph, invariants: set[int], largest: int) -> list[int]:
-    """The last invariant steps that are costly, and no more than `largest` bytes."""
+    """The last invariant steps that are costly or save loads, and no more than `largest` bytes."""
     steps, costs = body.steps, dict[int, int]()
     for position in sorted(invariants):
         op, operands, _, _ = steps[position]
         own = COSTS[op.name] if isinstance(op, Map) else 0
-        own = _LEAST_COST if isinstance(op, _COSTLY) else own
+        own = _LEAST_COST if isinstance(op, _COSTLY) or _narrows(steps, position) else own
         if op in _AFFINE and steps[position].dtype == I64:
             own = 0  # It may be part of an address, which is of more use in sight than stored.
         costs[position] = min(own + sum(costs[x] for x in set(operands)), _LEAST_COST)
@@ -123,6 +124,16 @@ def _worth_hoisting(body: Graph, invariants: set[int], largest: int) -> list[int
         else:
             wanted.update(step.operands)
     return hoisted
+
+
+def _narrows(steps: Sequence[Step], position: int) -> bool:
+    """Whether a step is elementwise work on a captured tensor with many times its bytes."""
+    step = steps[position]
+    sources = (steps[behind_reshapes(steps, x)] for x in step.operands)
+    is_map = isinstance(step.op, Map) and bool(step.shape)
+    return is_map and any(
+        isinstance(x.op, Input) and x.nbytes >= _NARROWING * step.nbytes for x in sources
+    )
 
 
 def _tables(body: Graph, invariants: set[int], _largest: int) -> list[int]:

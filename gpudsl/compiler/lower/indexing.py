@@ -3,6 +3,8 @@
     an index that is always in range      ->  no bounds check
     a scalar plus an affine vector        ->  a check of one element, even if it is clipped
     a scatter at distinct affine indices  ->  a `DynamicUpdate`
+    a scatter at such indices, wrapped    ->  a `UniqueScatter`
+    a gather at consecutive indices       ->  a gather of one sliding window
 
 The same index fails, with the same message.
 """
@@ -12,27 +14,29 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from gpudsl.base.dtypes import I64
-from gpudsl.compiler.lower.facts import squeezed
+from gpudsl.compiler.lower.facts import behind_reshapes, squeezed
 from gpudsl.compiler.lower.intervals import Known, extend_known, known_inputs
-from gpudsl.compiler.lower.ops import DynamicUpdate
+from gpudsl.compiler.lower.ops import DynamicUpdate, UniqueScatter
 from gpudsl.graph import node
 from gpudsl.graph.graph import Graph, Shape, Step, bodies_of, with_bodies
 from gpudsl.graph.node import Node, apply
-from gpudsl.graph.primitives import Call, CheckIndex, Control, Map, Reshape, Scatter
+from gpudsl.graph.primitives import Call, CheckIndex, Control, Gather, Map, Reshape, Scatter, View
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.passes.bounds_checks import wrapped
 
+_INDEXING = CheckIndex, Gather, Scatter
 _FAR = 1 << 61  # Indices that span less than this cannot overflow from one that is in range.
 
 
 def simplify_indexing(graph: Graph) -> Graph:
     """`graph` after the rules of this module."""
-    return graph if graph.op_types.isdisjoint((CheckIndex, Scatter)) else rewrite(graph, _rules({}))
+    return graph if graph.op_types.isdisjoint(_INDEXING) else rewrite(graph, _rules({}))
 
 
 def _rules(inputs: Mapping[int, Known]) -> list[Rule]:
     """The rules for one graph or body, given what is known of its inputs."""
     analysis: list[Known | None] = []
+    distinct: set[int] = set()  # Positions of which no two are equal, though they may have wrapped.
 
     def known(rewriter: Rewriter, position: int) -> Known:
         found = extend_known(analysis, rewriter.steps, inputs)[position]
@@ -41,7 +45,7 @@ def _rules(inputs: Mapping[int, Known]) -> list[Rule]:
 
     def enter(rewriter: Rewriter, step: Step) -> Replacement:
         bodies = bodies_of(step.op)
-        if all(body.op_types.isdisjoint((CheckIndex, Scatter)) for body in bodies):
+        if all(body.op_types.isdisjoint(_INDEXING) for body in bodies):
             return rewriter.keep(step)
         inner = known_inputs(step, rewriter.steps, extend_known(analysis, rewriter.steps, inputs))
         bodies = tuple(rewriter.body(number, _rules(inner)) for number in range(len(bodies)))
@@ -50,8 +54,8 @@ def _rules(inputs: Mapping[int, Known]) -> list[Rule]:
     def check_index(rewriter: Rewriter, step: Step) -> Replacement:
         check, (indices,) = step.op, step.operands
         assert isinstance(check, CheckIndex)
-        low, high, _ = known(rewriter, indices)
-        positions = partial(_positions, check, low)
+        low, high, spacing = known(rewriter, indices)
+        positions = partial(_positions, check, low, high)
         if check.least <= low and high < check.length:
             (result,) = rewriter.expand(positions, indices)
         elif step.nbytes and len(lengths := squeezed(step.shape)) == 1:
@@ -67,7 +71,9 @@ def _rules(inputs: Mapping[int, Known]) -> list[Rule]:
             (result,) = rewriter.expand(positions, indices)
         else:
             return None
-        if low < 0 and result != indices:
+        if spacing and _wrap_apart(spacing, step.shape, check.length):
+            distinct.add(result)
+        if low < 0 and result != indices and not check.least <= low <= high < 0:
             wrapped_range = known(rewriter, result)._replace(low=0, high=check.length - 1)
             analysis[result] = wrapped_range
         return result
@@ -83,7 +89,12 @@ def _rules(inputs: Mapping[int, Known]) -> list[Rule]:
         if not squeezed(shape):  # One update is skipped as a whole if it is out of range.
             low, high = (low, high) if 0 <= low <= high < rows else (0, rows - 1)
         if strides is None or low < 0 or high >= rows or not _are_distinct(strides, shape):
-            return None
+            is_unique = positions in distinct
+            return (
+                rewriter.keep(step._replace(op=UniqueScatter(step.op.combine)))
+                if is_unique
+                else None
+            )
         spans = [stride * (size - 1) for stride, size in zip(strides, shape, strict=True)]
         least = low - sum(span for span in spans if span < 0)
         length = high - low - sum(map(abs, spans)) + 1
@@ -95,10 +106,31 @@ def _rules(inputs: Mapping[int, Known]) -> list[Rule]:
         operands = [x, start, rewriter.reshape(updates, (*shape, width))]
         return rewriter.add(op, operands, step.shape, step.dtype)
 
-    return [Rule(CheckIndex, check_index), Rule(Scatter, scatter), Rule(Control | Call, enter)]
+    def gather(rewriter: Rewriter, step: Step) -> Replacement:
+        assert isinstance(step.op, Gather)
+        (x, positions), steps, old = step.operands, rewriter.steps, rewriter.source.steps
+        (low, high, strides), shape = known(rewriter, positions), steps[x].shape
+        if strides != (1,) or step.op.axis != len(shape) - 1 or not step.nbytes:
+            return None
+        is_checked = isinstance(old[old[rewriter.position].operands[1]].op, CheckIndex)
+        is_inside = is_checked or (low >= 0 and high < shape[-1])
+        # Behind other views there may be no strides, and then all of the windows would be stored.
+        is_dense = not isinstance(steps[behind_reshapes(steps, x)].op, View)
+        if not (is_inside and is_dense and 1 < step.shape[-1] <= shape[-1]):
+            return None
+        return rewriter.expand(_window_at, x, positions)[0]
+
+    return [
+        Rule(CheckIndex, check_index),
+        Rule(Gather, gather),
+        Rule(Scatter, scatter),
+        Rule(Control | Call, enter),
+    ]
 
 
-def _positions(check: CheckIndex, low: int, indices: Node) -> list[Node]:
+def _positions(check: CheckIndex, low: int, high: int, indices: Node) -> list[Node]:
+    if high < 0 and check.wraps:
+        return [apply("add", node.cast(indices, I64), check.length)]
     return [node.cast(indices, I64) if low >= 0 else wrapped(indices, check)]
 
 
@@ -108,6 +140,11 @@ def _first(x: Node) -> Node:
 
 def _first_from(least: int, positions: Node) -> list[Node]:
     return [apply("subtract", _first(positions), least) if least else _first(positions)]
+
+
+def _window_at(x: Node, positions: Node) -> list[Node]:
+    axis = len(x.shape) - 1
+    return [node.gather(node.window(x, axis, positions.shape[0]), _first(positions), axis)]
 
 
 def _unclipped(steps: Sequence[Step], root: int) -> tuple[int, list[str], list[int]]:
@@ -158,3 +195,9 @@ def _are_distinct(strides: tuple[int, ...], shape: Shape) -> bool:
             return False
         reach += stride * (size - 1)
     return True
+
+
+def _wrap_apart(strides: tuple[int, ...], shape: Shape, length: int) -> bool:
+    """Whether affine indices are distinct, and stay so if `length` is added to some of them."""
+    span = sum(abs(stride) * (size - 1) for stride, size in zip(strides, shape, strict=True))
+    return span < length and _are_distinct(strides, shape)

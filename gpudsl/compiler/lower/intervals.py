@@ -110,6 +110,8 @@ def _interval(step: Step, steps: Sequence[Step], xs: Sequence[Known | None]) -> 
             return low, high
         case p.Map("negative"), [Known(low, high)]:
             return -high, -low
+        case p.Map("abs"), [Known(low, high)] if step.dtype.kind != "b":
+            return max(low, -high, 0), max(-low, high)
         case p.Map("where"), [_, Known() as a, Known() as b]:
             return min(a.low, b.low), max(a.high, b.high)
         case p.Map(name), [Known() as a, Known() as b] if step.dtype.kind != "b":
@@ -137,6 +139,10 @@ def _binary(name: str, a: Known, b: Known) -> Interval | None:
         case "bitwise_right_shift" if b.low >= 0:
             shifted = [x >> min(y, 64) for x, y in corners]
             return min(shifted), max(shifted)
+        case "bitwise_left_shift" if a.low >= 0 and 0 <= b.low <= b.high < 64:
+            return a.low << b.low, a.high << b.high
+        case "bitwise_or" | "bitwise_xor" if min(a.low, b.low) >= 0:
+            return 0, (1 << max(a.high, b.high).bit_length()) - 1
         case "bitwise_and" if max(a.low, b.low) >= 0:
             return 0, min(x.high for x in (a, b) if x.low >= 0)
     return None

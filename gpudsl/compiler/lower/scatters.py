@@ -47,13 +47,16 @@ def lower_scatters(graph: Graph, limits: Limits) -> Graph:
         if step.op != Map("cast") or not step.nbytes:
             return None
         op, operands, shape, _ = old[behind_reshapes(old, old[rewriter.position].operands[0])]
-        if not isinstance(op, Scatter | DynamicUpdate) or not old[operands[1]].nbytes:
+        if (
+            not isinstance(op, Scatter | UniqueScatter | DynamicUpdate)
+            or not old[operands[1]].nbytes
+        ):
             return None
         narrow = before_widening(old, operands[0])
         if narrow == operands[0] or old[narrow].dtype != step.dtype:
             return None
         x, *rest = map(rewriter.replacement, (narrow, *operands[1:]))
-        if isinstance(op, DynamicUpdate):
+        if not isinstance(op, Scatter):
             result = rewriter.add(op, [rewriter.reshape(x, shape), *rest], shape, step.dtype)
         elif _is_sparse(shape[0], old[operands[1]].shape[0]):
             sparse = partial(_sparse, op, limits)
@@ -62,7 +65,7 @@ def lower_scatters(graph: Graph, limits: Limits) -> Graph:
             return None
         return rewriter.reshape(result, step.shape)
 
-    if graph.op_types.isdisjoint((Scatter, DynamicUpdate)):
+    if graph.op_types.isdisjoint((Scatter, UniqueScatter, DynamicUpdate)):
         return graph
     return rewrite(graph, [Rule(Scatter, lower), Rule(Map, keep_narrow)])
 

@@ -83,6 +83,7 @@ def _overwritten(fused: lk.LoopKernel, buffer: int) -> tuple[int, list[tuple[int
         return None
     forwarded = {values[read].op for _, reads in loop.recurrences for read in reads}
     ops = [op for op, _, _ in values if op not in forwarded]
+    ops += (op for kernel in fused.inlined for op, _, _ in kernel.values)
     used = {op.buffer for op in ops if isinstance(op, k.Read | k.Gather | k.Scatter)}
     used.update(x for op in ops if isinstance(op, k.Run) for x, _ in op.tables if x is not None)
     spans = [(abs(stride), fused.kernel.axes[axis].extent) for axis, stride in terms]

@@ -8,7 +8,7 @@ range, then needs no clamp. An element that an earlier pass wrote is passed on i
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from gpudsl.base.dtypes import I64, DType, is_half, is_integer
 from gpudsl.compiler.fusion import kernel as k
@@ -37,9 +37,17 @@ class Induction:
             self.axes.append(Axis(counter.trips, None))
         return self.counters[counter]
 
-    def rewrite(self, stage: k.Kernel, scalars: Sequence[ScalarArgument]) -> k.Kernel:
+    def located(self, value: k.Value, scalars: Sequence[ScalarArgument]) -> k.Value:
+        """A position on its axis if `value` is a counter, and else the same value."""
+        if isinstance(value.op, k.Scalar) and isinstance(x := scalars[value.op.number], Counter):
+            return value._replace(op=k.Position(Affine.of(self.axis(x))))
+        return value
+
+    def rewrite(
+        self, stage: k.Kernel, scalars: Sequence[ScalarArgument], held: Mapping[int, Affine]
+    ) -> k.Kernel:
         """A straight-line kernel with its counters as positions, and its affine indices folded."""
-        offsets = self._offsets(stage, scalars)
+        offsets = self._offsets(stage, self.forms(stage, scalars, held, on_strips=True))
         scatters = [n for n, x in enumerate(stage.values) if isinstance(x.op, k.Scatter)]
         if not _can_be_writes(stage, scatters, offsets):
             offsets = {n: x for n, x in offsets.items() if n not in scatters}
@@ -59,10 +67,8 @@ class Induction:
             return new[number]
 
         for number in sorted(live):
-            op, operands, dtype = stage.values[number]
-            if isinstance(op, k.Scalar) and isinstance(counter := scalars[op.number], Counter):
-                new[number] = values.add(k.Position(Affine.of(self.axis(counter))), (), dtype)
-            elif isinstance(op, k.Gather) and number in offsets:
+            op, operands, dtype = self.located(stage.values[number], scalars)
+            if isinstance(op, k.Gather) and number in offsets:
                 new[number] = values.add(k.Read(op.buffer, offsets[number]), (), dtype)
             elif isinstance(op, k.Scatter) and number in offsets:
                 value = new[operands[1]]
@@ -75,19 +81,39 @@ class Induction:
         writes += (write._replace(value=new[write.value]) for write in stage.writes)
         return stage._replace(values=values.done(), writes=tuple(writes))
 
-    def _offsets(self, stage: k.Kernel, scalars: Sequence[ScalarArgument]) -> dict[int, Affine]:
-        """The address of each gather and scatter whose index is affine and within its range."""
-        forms, offsets = dict[int, Affine](), {}
-        for number, (op, operands, dtype) in enumerate(stage.values):
+    def forms(
+        self,
+        kernel: k.Kernel,
+        scalars: Sequence[ScalarArgument],
+        held: Mapping[int, Affine],
+        *,
+        on_strips: bool,
+    ) -> dict[int, Affine]:
+        """The values that are affine in the axes, given what some scalar buffers hold.
+
+        The kernel's own axes count only if it is `on_strips`.
+        """
+        forms = dict[int, Affine]()
+        for number, (op, operands, dtype) in enumerate(kernel.values):
             known = [forms[x] for x in operands if x in forms]
-            if isinstance(op, k.Gather | k.Scatter) and operands[0] in forms:
-                low, high = known[0].bounds(self.axes)
-                if low >= 0 and high < op.length:
-                    offsets[number] = Affine.weighted([(op.offset, 1), (known[0], op.stride)])
+            if isinstance(op, k.Read) and op.buffer in held:
+                forms[number] = held[op.buffer]
+            elif isinstance(op, k.Position) and (on_strips or not op.offset.terms):
+                forms[number] = op.offset
             elif dtype == I64 and len(known) == len(operands):
                 source = scalars[op.number] if isinstance(op, k.Scalar) else op
                 if (form := self._form(source, known, dtype)) is not None:
                     forms[number] = form
+        return forms
+
+    def _offsets(self, stage: k.Kernel, forms: Mapping[int, Affine]) -> dict[int, Affine]:
+        """The address of each gather and scatter whose index is affine and within its range."""
+        offsets = {}
+        for number, (op, operands, _) in enumerate(stage.values):
+            if isinstance(op, k.Gather | k.Scatter) and operands[0] in forms:
+                low, high = (index := forms[operands[0]]).bounds(self.axes)
+                if low >= 0 and high < op.length:
+                    offsets[number] = Affine.weighted([(op.offset, 1), (index, op.stride)])
         return offsets
 
     def _form(self, op: object, operands: Sequence[Affine], dtype: DType) -> Affine | None:
@@ -96,8 +122,6 @@ class Induction:
                 return Affine.of(self.axis(counter))
             case Constant() as constant, _:
                 return Affine((), int(constant.value(dtype).item()))
-            case k.Position(offset), _:
-                return offset
             case k.Apply(name), _ if name in k.SIGNS:
                 return Affine.weighted(zip(operands, k.SIGNS[name], strict=True))
             case k.Apply("multiply"), [a, b] if not (a.terms and b.terms):

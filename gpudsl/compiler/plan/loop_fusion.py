@@ -8,6 +8,9 @@
 Each kernel of the body is unrolled to straight-line code. Or all is but a grid that they share, if
 no element that the loop writes is touched from two of its points, the *strips*. The loop then moves
 inside that grid (loop interchange), which is how a recurrence runs down many columns at once.
+
+Failing both, a CPU inlines whole the kernels that are too small to share among threads, such as a
+short dot product. That saves their launches, and keeps the scalars between them in registers.
 """
 
 import itertools
@@ -17,24 +20,42 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
+from gpudsl.base.dtypes import I64
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion import loop_kernel as lk
-from gpudsl.compiler.fusion.affine import Affine
+from gpudsl.compiler.fusion.affine import Affine, Axis, path
 from gpudsl.compiler.fusion.indices import ZERO
 from gpudsl.compiler.fusion.launches import Launch, Slot, Storage
-from gpudsl.compiler.fusion.simplify import coalesce, unroll
+from gpudsl.compiler.fusion.nest import nest
+from gpudsl.compiler.fusion.simplify import coalesce, simplify_loops, unroll
 from gpudsl.compiler.hardware import Limits
 from gpudsl.compiler.lower.ops import Counter, ScalarArgument
 from gpudsl.compiler.plan.dependence import Access, may_collide
-from gpudsl.compiler.plan.execution_plan import Choose, Order, Repeat, Swap, flag_of, walk
+from gpudsl.compiler.plan.execution_plan import (
+    Choose,
+    Order,
+    Repeat,
+    Swap,
+    bodies_of,
+    flag_of,
+    walk,
+)
 from gpudsl.compiler.plan.induction import Induction, recurrences
+from gpudsl.compiler.plan.variable_bounds import VariableBounds
 from gpudsl.graph.graph import Shape
 
 _MOST_POINTS = 16  # Of a kernel's grid, or of one reduction, that are unrolled.
-_MOST_TERMS = 256  # The product of all of a kernel's extents that are unrolled.
+_MOST_TERMS = 256  # The copies that unrolling makes of any one value.
 _MOST_COST = 2000  # Of all the stages, in additions. It bounds the time to compile them.
 _MOST_REGISTERS = 2 * _MOST_POINTS  # For one buffer.
 _RESIDENT_PER_ROW = 2048  # The strips that each of a GPU's `Limits.rows` units runs at once.
+
+# Kernels are inlined if that saves so many launches, and their mean work is so few additions that
+# a launch is a few percent of it or more.
+_LEAST_LAUNCHES, _MOST_MEAN_WORK = 1000, 1 << 15
+_UNKNOWN_TRIPS = 100
+_MOST_INLINED = 24  # Kernels in one loop. It bounds the time to compile them.
+_MOST_SWAPPED_BYTES = 2 << 10  # Buffers in memory swap their contents, in about a launch's time.
 
 
 class FusedLoop(NamedTuple):
@@ -63,37 +84,112 @@ class Surroundings(NamedTuple):
 
 def fuse_loop(loop: Repeat, around: Surroundings, limits: Limits) -> FusedLoop | None:
     """`loop` as one launch, or None if its kernels are too large or depend across strips."""
-    numbers = [item for item in walk(loop.body) if isinstance(item, int)]
-    fused = [around.launches[number].kernel for number in numbers]
-    kernels = [kernel for kernel in fused if isinstance(kernel, k.Kernel) and _is_plain(kernel)]
-    if len(kernels) < len(fused) or sum(len(x.values) for x in kernels) > limits.operations:
+    fused = {x: around.launches[x].kernel for x in walk(loop.body) if isinstance(x, int)}
+    kernels = {n: x for n, x in fused.items() if isinstance(x, k.Kernel) and _is_general(x)}
+    if (
+        len(kernels) < len(fused)
+        or sum(len(x.values) for x in kernels.values()) > limits.operations
+    ):
         return None
-    attempts = [(list(map(coalesce, kernels)), True), (kernels, True), (kernels, False)]
-    for forms, has_strips in attempts:
-        grids = [tuple(x.axes[a].extent for a in _loops(x)) for x in forms]
+    return _unrolled(loop, kernels, around, limits) or _inlined(loop, kernels, around, limits)
+
+
+def _unrolled(
+    loop: Repeat, kernels: Mapping[int, k.Kernel], around: Surroundings, limits: Limits
+) -> FusedLoop | None:
+    """The loop with only straight-line stages, on the best strips that there are."""
+    kernels = {x: kernels[x] for x in walk(loop.body) if isinstance(x, int)}
+    if not all(map(_can_unroll, kernels.values())):
+        return None
+    coalesced = {number: coalesce(kernel) for number, kernel in kernels.items()}
+    for forms, has_strips in [(coalesced, True), (kernels, True), (kernels, False)]:
+        grids = [tuple(x.axes[a].extent for a in _loops(x)) for x in forms.values()]
         largest = max(grids, key=lambda grid: (math.prod(grid), len(grid)), default=())
         for strips in dict.fromkeys([largest, (max(largest),)] if has_strips and largest else [()]):
-            flat = [_straight_line(kernel, strips) for kernel in forms]
-            stages = {number: x for number, x in zip(numbers, flat, strict=True) if x is not None}
-            if len(stages) == len(numbers) and (
-                found := _Fuser(stages, strips, around).fuse(loop, limits)
+            stages = {n: x for n, form in forms.items() if (x := _straight_line(form, strips))}
+            if len(stages) == len(kernels) and (
+                found := _Fuser(loop, stages, {}, strips, around).fuse(limits)
             ):
                 return found
     return None
+
+
+def _inlined(
+    loop: Repeat, kernels: Mapping[int, k.Kernel], around: Surroundings, limits: Limits
+) -> FusedLoop | None:
+    """The loop on one thread, with each kernel that is too large to unroll inlined whole."""
+    runs = dict(_runs((loop,), _UNKNOWN_TRIPS**around.depth))
+    if not limits.long_tasks or sum(runs.values()) < _LEAST_LAUNCHES:
+        return None
+    simplified = {number: simplify_loops(kernel) for number, kernel in kernels.items()}
+    work = {number: _work(kernel) for number, kernel in simplified.items()}
+    mean = sum(runs[x] * work[x] for x in runs) / max(1, sum(runs.values()))
+    if mean > _MOST_MEAN_WORK or any(x > limits.serial_work for x in work.values()):
+        return None
+    trial = around._replace(allocate=lambda _: Slot("temporary", -1))
+    for inner in (item for item in walk(loop.body) if isinstance(item, Repeat)):
+        found = _unrolled(inner, kernels, trial, limits)
+        if found and isinstance(alone := found.launch.kernel, lk.LoopKernel) and alone.strips > 1:
+            return None  # It is faster by itself.
+    stages, budget = {}, _MOST_COST
+    for number in sorted(kernels, key=work.__getitem__):
+        stage = _can_unroll(kernels[number]) and _straight_line(kernels[number], ())
+        if stage and (budget := budget - _stage_cost(stage)) >= 0:
+            stages[number] = stage
+    whole = {number: kernel for number, kernel in simplified.items() if number not in stages}
+    if len(whole) > _MOST_INLINED:
+        return None
+    return _Fuser(loop, stages, whole, (), around).fuse(limits, swaps_contents=True)
+
+
+def _runs(order: Order, times: int) -> Iterator[tuple[int, int]]:
+    """Each launch of `order`, and about how often it runs if `order` does so many `times`."""
+    for item in order:
+        if isinstance(item, int):
+            yield item, times
+        trips = (item.trips or _UNKNOWN_TRIPS) if isinstance(item, Repeat) else 1
+        for body in bodies_of(item):
+            yield from _runs(body, times * trips)
+
+
+def _work(kernel: k.Kernel) -> int:
+    """Of a whole simplified kernel, in additions."""
+    return sum(
+        math.prod(kernel.axes[axis].extent for axis in path(kernel.axes, loop.axis))
+        * (sum(kernel.values[x].cost for x in loop.values()) + len(loop.folds) + len(loop.writes))
+        for loop in nest(kernel).walk()
+    )
+
+
+def _stage_cost(stage: k.Kernel) -> int:
+    return sum(value.cost for value in stage.values) + 1
 
 
 def _loops(kernel: k.Kernel) -> list[int]:
     return [axis for axis in kernel.grid if not kernel.axes[axis].unrolled]
 
 
-def _is_plain(kernel: k.Kernel) -> bool:
-    ops = [op for op, _, _ in kernel.values]
-    if any(
-        isinstance(x, k.Table | k.Scan) or (isinstance(x, k.Fold) and x.contraction) for x in ops
-    ):
+def _is_general(kernel: k.Kernel) -> bool:
+    """Whether a kernel needs no specialist, and prints nothing."""
+    if any(isinstance(op, k.Fold) and op.contraction for op, _, _ in kernel.values):
         return False
-    prints = any(program.prints for program in kernel.programs(range(len(ops))))
-    return not prints and not any(axis.limit for axis in kernel.axes)
+    return not any(program.prints for program in kernel.programs(range(len(kernel.values))))
+
+
+def _can_unroll(kernel: k.Kernel) -> bool:
+    has_scan = any(isinstance(op, k.Scan) for op, _, _ in kernel.values)
+    return not has_scan and not any(axis.limit for axis in kernel.axes)
+
+
+def _is_one_element(op: k.Expression) -> bool:
+    return isinstance(op, k.Read) and op.size is None and not op.offset.terms
+
+
+def _swapping(one: int, other: int, storage: Storage) -> k.Kernel:
+    """A kernel that exchanges the contents of two buffers."""
+    axis, at = Axis(storage.nbytes // storage.dtype.itemsize, None), Affine.of(0)
+    values = tuple(k.Value(k.Read(buffer, at), (), storage.dtype) for buffer in (one, other))
+    return k.Kernel((axis,), (0,), values, (k.Write(one, at, 1), k.Write(other, at, 0)))
 
 
 def _on_strips(kernel: k.Kernel, strips: Shape) -> dict[int, Affine]:
@@ -109,12 +205,32 @@ def _on_strips(kernel: k.Kernel, strips: Shape) -> dict[int, Affine]:
     return {} if pending else found
 
 
+def _most_copies(kernel: k.Kernel, extents: Mapping[int, int]) -> int:
+    """Of any value, if the axes with these `extents` are unrolled."""
+    moves: list[set[int]] = []
+    for op, operands, _ in kernel.values:
+        axes = {axis for axis, _ in op.offset.terms} if isinstance(op, k.ADDRESSED) else set()
+        axes.update(*(moves[x] - _bound_by(kernel.values[x].op) for x in operands), _bound_by(op))
+        moves.append(axes)
+    return max((math.prod(extents.get(axis, 1) for axis in axes) for axes in moves), default=1)
+
+
+def _bound_by(op: k.Expression) -> set[int]:
+    return set(op.axes if isinstance(op, k.Fold | k.Table) else ())
+
+
 def _straight_line(kernel: k.Kernel, strips: Shape) -> k.Kernel | None:
     """The kernel with no loops but those over `strips`, if it has them. None if it is too large."""
     kept = _on_strips(kernel, strips)
+    in_tables = (op.offset for op, _, _ in kernel.values if isinstance(op, k.Table | k.Lookup))
+    if any(axis in kept for offset in in_tables for axis, _ in offset.terms):
+        return None
     extents = {number: axis.extent for number, axis in enumerate(kernel.axes) if number not in kept}
     points = math.prod(extents.get(axis, 1) for axis in kernel.grid)
-    if max([points, *extents.values()]) > _MOST_POINTS or math.prod(extents.values()) > _MOST_TERMS:
+    if (
+        max([points, *extents.values()]) > _MOST_POINTS
+        or _most_copies(kernel, extents) > _MOST_TERMS
+    ):
         return None
     axes = (axis._replace(unrolled=number not in kept) for number, axis in enumerate(kernel.axes))
     flat = unroll(kernel._replace(axes=tuple(axes)))
@@ -133,10 +249,29 @@ def _straight_line(kernel: k.Kernel, strips: Shape) -> k.Kernel | None:
 
 
 class _Fuser:
-    def __init__(self, stages: Mapping[int, k.Kernel], strips: Shape, around: Surroundings) -> None:
+    """Joins straight-line `stages` and `whole` kernels, each by the number of its launch."""
+
+    def __init__(
+        self,
+        loop: Repeat,
+        stages: Mapping[int, k.Kernel],
+        whole: Mapping[int, k.Kernel],
+        strips: Shape,
+        around: Surroundings,
+    ) -> None:
         self.strips, self.around, self.induction = strips, around, Induction(strips)
+        self.loop, self.whole = loop, whole
+        bounds = VariableBounds(
+            loop, {**stages, **whole}, around.launches, around.storage, self.induction
+        )
+        self.spans = bounds.spans
+        for scalar in (x for number in whole for x in around.launches[number].scalars):
+            if isinstance(scalar, Counter):
+                self.induction.axis(scalar)
         self.stages = {
-            number: self.induction.rewrite(kernel, around.launches[number].scalars)
+            number: self.induction.rewrite(
+                kernel, around.launches[number].scalars, bounds.held.get(number, {})
+            )
             for number, kernel in stages.items()
         }
         counters = self.induction.counters.items()
@@ -148,7 +283,8 @@ class _Fuser:
         self.writes: list[k.Write] = []
         self.scalars: list[ScalarArgument] = []
         self.buffers: dict[Slot, int] = {}
-        for number, kernel in self.stages.items():
+        self.in_registers: set[Slot] = set()
+        for number, kernel in {**self.stages, **whole}.items():
             self.note_accesses(kernel, around.launches[number].buffers)
 
     def note_accesses(self, kernel: k.Kernel, slots: Sequence[Slot]) -> None:
@@ -171,10 +307,11 @@ class _Fuser:
         self.written |= written
         self.written_by_strips |= written if kernel.grid else set()
 
-    def fuse(self, loop: Repeat, limits: Limits) -> FusedLoop | None:
-        items, around = list(walk((loop,))), self.around
+    def fuse(self, limits: Limits, *, swaps_contents: bool = False) -> FusedLoop | None:
+        loop, around = self.loop, self.around
+        items = list(walk((loop,)))
         cost = self.cost(loop.body, is_bounded=limits.launch_work is not None)
-        if sum(self.stage_cost(x) for x in self.stages) > _MOST_COST or cost is None:
+        if sum(map(_stage_cost, self.stages.values())) > _MOST_COST or cost is None:
             return None
         chunk = None
         if limits.launch_work is not None:
@@ -188,8 +325,13 @@ class _Fuser:
         swapped = self.merge_swapped([item for item in items if isinstance(item, Swap)])
         in_registers = {slot for slot in self.accesses if self.fits_registers(slot)}
         whole = {slot for slot in in_registers if self.is_covered(slot)}
-        if not swapped <= whole or not all(self.is_private(x, whole) for x in self.written):
+        for slot in swapped - whole:
+            if not swaps_contents or around.storage(slot).nbytes > _MOST_SWAPPED_BYTES:
+                return None
+            in_registers.discard(slot)
+        if not all(self.is_private(x, whole) for x in self.written):
             return None
+        self.in_registers = in_registers
 
         # All strips compute a uniform carry, and start from its old value, so one of them stores
         # the new value elsewhere.
@@ -212,7 +354,7 @@ class _Fuser:
         scalars = (*self.scalars, *self.outer, *([Counter(around.depth, 0)] if chunk else []))
         axes, grid = tuple(self.induction.axes), tuple(range(len(self.strips)))
         kernel = k.Kernel(axes, grid, tuple(self.values), tuple(self.writes))
-        steps = sorted({path for number in self.stages for path in around.launches[number].steps})
+        steps = sorted({x for n in items if isinstance(n, int) for x in around.launches[n].steps})
         count = len(self.scalars) + len(self.outer)
         fused = lk.LoopKernel(
             kernel, passes, registers, cost, count, tuple(self.outer.values()), chunk
@@ -222,17 +364,20 @@ class _Fuser:
             launch, [Swap(slot.number, targets[slot].number) for slot in uniform], chunk
         )
 
-    def stage_cost(self, number: int) -> int:
-        return sum(value.cost for value in self.stages[number].values) + 1
-
     def cost(self, order: Order, *, is_bounded: bool) -> int | None:
         """Of one run of `order`. None if it `is_bounded`, and has a loop of unknown length."""
         total = 1
         for item in order:
             if isinstance(item, int):
-                total += self.stage_cost(item)
+                total += (
+                    _work(self.whole[item])
+                    if item in self.whole
+                    else _stage_cost(self.stages[item])
+                )
             elif isinstance(item, Repeat | Choose):
                 trips = 1 if isinstance(item, Choose) else item.trips
+                if isinstance(item, Repeat) and item in self.spans:
+                    trips = self.induction.axes[self.spans[item].axis].extent
                 for body in item.sides if isinstance(item, Choose) else [item.body]:
                     inner = self.cost(body, is_bounded=is_bounded)
                     if inner is None or (is_bounded and trips is None):
@@ -280,14 +425,25 @@ class _Fuser:
                 case Repeat(flag, trips, body):
                     inner, test = self.block(body, depth + 1), flag and self.read(flag, ZERO)
                     axis = self.induction.counters.get(Counter(depth, trips or 0))
+                    first = None
+                    if item in self.spans:
+                        (axis, start), first = self.spans[item], len(self.values)
+                        self.values.append(k.Value(k.Position(start), (), I64))
                     found = () if axis is None else recurrences(inner, axis, self.values)
-                    yield lk.Passes(test, trips, axis, inner, tuple(found))
+                    yield lk.Passes(test, trips, axis, inner, tuple(found), first)
                 case Choose(flag, sides):
                     yield lk.Either(
                         self.read(flag, ZERO), tuple(self.block(x, depth) for x in sides)
                     )
-                case Swap(one, other):
-                    yield lk.Exchange(*(self.buffers[Slot("temporary", x)] for x in (one, other)))
+                case Swap():
+                    slots = [Slot("temporary", number) for number in item]
+                    one, other = (self.buffers[slot] for slot in slots)
+                    if slots[0] in self.in_registers:
+                        yield lk.Exchange(one, other)
+                    else:
+                        yield lk.Inlined(_swapping(one, other, self.around.storage(slots[0])))
+                case number if number in self.whole:
+                    yield from self.inlined(self.whole[number], self.around.launches[number])
                 case number:
                     yield self.stage(self.stages[number], self.around.launches[number])
 
@@ -302,6 +458,18 @@ class _Fuser:
         writes = tuple(write._replace(value=write.value + first) for write in kernel.writes)
         self.writes += writes
         return lk.Stage(range(first, len(self.values)), writes)
+
+    def inlined(self, kernel: k.Kernel, launch: Launch) -> Iterator[lk.Item]:
+        """A stage that evaluates what a kernel takes from the loop, and then that kernel."""
+        given = {
+            n: x
+            for n, x in enumerate(kernel.values)
+            if isinstance(x.op, k.Scalar) or _is_one_element(x.op)
+        }
+        values = tuple(self.induction.located(x, launch.scalars) for x in given.values())
+        yield (stage := self.stage(k.Kernel((), (), values, ()), launch))
+        kernel = kernel.with_buffers([self.buffers.get(slot, -1) for slot in launch.buffers])
+        yield lk.Inlined(kernel, tuple(zip(given, stage.values, strict=True)))
 
     def read(self, slot: Slot, offset: Affine) -> int:
         dtype = self.around.storage(slot).dtype

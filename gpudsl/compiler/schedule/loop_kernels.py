@@ -98,10 +98,13 @@ class StripEmitter:
             match item:
                 case lk.Stage():
                     self.stage(item)
+                case lk.Inlined():
+                    self.inline(item)
                 case lk.Exchange(one, other):
                     self.exchange(one, other)
                 case lk.Passes():
-                    self.passes(item, b.literal(0, I64), self.trips(item))
+                    first = b.literal(0, I64) if item.first is None else self.read(item.first)
+                    self.passes(item, first, self.trips(item))
                 case lk.Either(flag, sides):
                     holds = self.read(flag)
                     for condition, side in zip(
@@ -131,6 +134,10 @@ class StripEmitter:
                 register.set(context.terms[write.value])
             else:
                 context.write([write])
+
+    def inline(self, item: lk.Inlined) -> None:
+        """Emits a whole kernel. Only a device whose limits allow long tasks is given one."""
+        raise NotImplementedError
 
     def exchange(self, one: int, other: int) -> None:
         """Swaps the registers of two buffers."""

@@ -38,13 +38,17 @@ class TaskContext(EmitterContext):
     def __init__(self, kernel: Kernel, target: CpuTarget) -> None:
         self.processor = cpu = target.processor
         arithmetic = Arithmetic(cpu.converts_half, target.fast_math, has_fma=cpu.has_fma)
-        super().__init__(kernel, arithmetic, Builder(I64, cpu.vector_bytes))
+        super().__init__(kernel, arithmetic, self.make_builder())
         self._scratch: dict[Hashable, ir.Scratch] = {}
         self.scratch_bytes = 0  # In use now.
         self.tasks = 1
         self.has_dead_code = any(isinstance(op, Digits) for op, _, _ in kernel.values)
         self.ranges: dict[int, tuple[Term, Term]] = {}
         self.strips: dict[int, int] = {}  # For a long loop's axis, the positions between polls.
+
+    def make_builder(self) -> Builder:
+        """Where the code goes: by default, into a new routine."""
+        return Builder(I64, self.processor.vector_bytes)
 
     def finish(self, emitter: str) -> ir.Routine:
         """The routine."""

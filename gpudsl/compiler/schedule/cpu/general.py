@@ -36,7 +36,7 @@ def emit_general(kernel: k.Kernel, target: CpuTarget) -> ir.Routine:
     """The routine for `kernel`."""
     if transposed := transposed_reads(kernel):
         return TransposingEmitter(kernel, target, *transposed).finish("general")
-    return _Emitter(kernel, nest(kernel), target).finish("general")
+    return GeneralEmitter(kernel, nest(kernel), target).finish("general")
 
 
 def emit_blocked(blocked: Blocked, target: CpuTarget) -> ir.Routine:
@@ -44,7 +44,7 @@ def emit_blocked(blocked: Blocked, target: CpuTarget) -> ir.Routine:
     kernel, processor = blocked.kernel, replace(target.processor, cache_bytes=sys.maxsize)
     blocks = {axis: kernel.axes[axis].extent for axis in kernel.grid}
     blocks |= dict.fromkeys(kernel.grid[:1], blocked.block)
-    emitter = _Emitter(kernel, nest(kernel), target._replace(processor=processor), blocks)
+    emitter = GeneralEmitter(kernel, nest(kernel), target._replace(processor=processor), blocks)
     return emitter.finish("general")
 
 
@@ -55,7 +55,9 @@ def _narrowed(start: Term, stop: Term, low: Term, high: Term, lanes: int) -> tup
     return first, (low < high).select(last, first)
 
 
-class _Emitter(SegmentingContext):
+class GeneralEmitter(SegmentingContext):
+    """Emits a kernel when it is made. `blocks`, if given, is the shape of each task."""
+
     def __init__(
         self, kernel: k.Kernel, root: Loop, target: CpuTarget, blocks: dict[int, int] | None = None
     ) -> None:

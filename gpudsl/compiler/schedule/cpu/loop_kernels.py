@@ -1,14 +1,19 @@
 """A loop as one kernel on a CPU: each vector of strips runs all of the passes before the next."""
 
+import itertools
+from collections.abc import Sequence
 from functools import partial
 
 from gpudsl.base.dtypes import is_float
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.fusion.loop_kernel import LoopKernel, Passes, Stage
+from gpudsl.compiler.fusion.loop_kernel import Inlined, LoopKernel, Passes, Stage
+from gpudsl.compiler.fusion.nest import nest
 from gpudsl.compiler.hardware import CACHE_LINE
 from gpudsl.compiler.loops import ir
+from gpudsl.compiler.loops.builder import Builder, Term
 from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget, TaskContext
+from gpudsl.compiler.schedule.cpu.general import GeneralEmitter
 from gpudsl.compiler.schedule.loop_kernels import StripEmitter
 
 # A pass waits for the one before it, so several vectors run side by side to hide that latency.
@@ -24,7 +29,7 @@ def emit_loop(fused: LoopKernel, target: CpuTarget) -> ir.Routine:
     """The routine for `fused`."""
     context = TaskContext(fused.kernel, target)
     if not fused.kernel.grid:
-        StripEmitter(context, fused)
+        _SerialEmitter(context, fused, target)
         return context.finish("loop")
     (*outer, last), threads = fused.kernel.grid, target.processor.threads
     lanes, width = _lanes(fused, last, target), fused.kernel.axes[last].extent
@@ -45,6 +50,40 @@ def emit_loop(fused: LoopKernel, target: CpuTarget) -> ir.Routine:
             ),
         )
     return context.finish("loop")
+
+
+class _SerialEmitter(StripEmitter):
+    """A loop with no strips, which may hold whole kernels."""
+
+    def __init__(self, context: TaskContext, fused: LoopKernel, target: CpuTarget) -> None:
+        self.task, self.target, self.numbers = context, target, itertools.count()
+        super().__init__(context, fused)
+
+    def inline(self, item: Inlined) -> None:
+        self.task.has_dead_code |= _InlinedEmitter(item, self).has_dead_code
+
+
+class _InlinedEmitter(GeneralEmitter):
+    """Emits a kernel as one task, in the routine of a loop and with that loop's registers."""
+
+    def __init__(self, item: Inlined, loop: _SerialEmitter) -> None:
+        self.around, kernel = loop, item.kernel
+        self.given = {own: loop.context.terms[theirs] for own, theirs in item.given}
+        whole = {axis: kernel.axes[axis].extent for axis in kernel.grid}
+        super().__init__(kernel, nest(kernel), loop.target, whole)
+
+    def make_builder(self) -> Builder:
+        return self.around.builder.scoped(next(self.around.numbers))
+
+    def evaluate(self, value_id: int) -> Term:
+        return self.given[value_id] if value_id in self.given else super().evaluate(value_id)
+
+    def write(self, writes: Sequence[k.Write]) -> None:
+        for write in writes:
+            if register := self.around.registers.get(k.Read(write.buffer, write.offset)):
+                register.set(self.terms[write.value])
+            else:
+                super().write([write])
 
 
 class _PrefetchingEmitter(StripEmitter):
