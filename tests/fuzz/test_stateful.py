@@ -1,7 +1,9 @@
 """Random programs with loops and updates against the oracle: where work in place would go wrong."""
 
+import pytest
+
 from tests.fuzz.harness import fuzz, seeds
-from tests.fuzz.loop_shapes import SweepProgram
+from tests.fuzz.loop_shapes import SweepProgram, TriangleProgram
 from tests.fuzz.stateful import LargeStatefulProgram, StatefulProgram
 
 # How many programs run by default, and how many share one build.
@@ -17,6 +19,11 @@ def test_stateful_programs_agree_with_the_oracle(interpreter, request):
 def test_sweeps_agree_with_the_oracle(interpreter, request):
     count, batch = PLANS.get(interpreter, ON_SIMULATORS)
     fuzz(request, interpreter, seeds(request, min(count, 12)), batch=batch, kind=SweepProgram)
+
+
+@pytest.mark.parametrize("interpreter", ["cuda-sim"], indirect=True)
+def test_triangular_nests_agree_with_the_oracle_on_a_gpu(interpreter, request):
+    fuzz(request, interpreter, seeds(request, 3), batch=3, kind=TriangleProgram)
 
 
 def test_large_stateful_programs_agree_with_the_oracle(request):

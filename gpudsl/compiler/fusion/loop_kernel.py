@@ -121,7 +121,8 @@ class LoopKernel(CustomKernel):
 
     def summary(self) -> str:
         grid, _, work = self.kernel.summary().partition("] ")
-        parts = [work, *(kernel.summary() for kernel in self.inlined)]
+        parts = [kernel.summary() for kernel in self.inlined]
+        parts = parts if parts and work in ("copy", "fill") else [work, *parts]
         return f"{grid}] {_heading(self.loop)}: {'; '.join(parts)}"
 
     def footprint(self) -> int:
