@@ -6,29 +6,40 @@ SEED ?= 0
 PARALLEL = -q -n auto --maxprocesses 8 --dist worksteal
 PYTEST = .venv/dev/bin/pytest $(PARALLEL)
 export NO_MKDOCS_2_WARNING = 1
+# Many tests start Python, which would compile every module again each time.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint quick conformance matrix arm apple7 large fuzz fuzz-gpu bench bench-gpu docs clean
+.PHONY: demo test lint style types manual quick conformance matrix arm apple7 large fuzz fuzz-gpu bench bench-gpu docs clean
 .PRECIOUS: .venv/%/ready
 
 # make demo PHOTO=path/to/picture.jpg
 demo: .venv/demo/ready
 	.venv/demo/bin/python tutorials/quickstart.py $(if $(PHOTO),"$(PHOTO)")
 
-test: lint quick
+# The linters come first, since a test reuses mypy's cache.
+test:
+	$(MAKE) --jobs 2 lint
+	$(MAKE) quick
 
-lint: .venv/dev/ready
+lint: types manual style
+
+types: .venv/dev/ready
+	.venv/dev/bin/mypy --strict
+
+manual: .venv/dev/ready
+	.venv/dev/bin/mkdocs build --strict --quiet
+
+style: .venv/dev/ready
 	.venv/dev/bin/ruff check .
 	.venv/dev/bin/ruff format --check .
-	.venv/dev/bin/mypy --strict
 	PYTHONPATH=. .venv/dev/bin/lint-imports
-	.venv/dev/bin/mkdocs build --strict --quiet
 
 quick: .venv/dev/ready .venv/wheels/ready
 	$(PYTEST) -m 'not sweep' $(OPTIONS)
 
-# The slow tests: conformance on every GPU interpreter and on jax, the longest runs, planted bugs,
-# the vendors' toolchains, the service, a Dask cluster, the pretrained model, and the package as
-# others install it. `conformance` samples the slowest interpreters' cases, and `matrix` runs all.
+# The slow tests: conformance on every GPU interpreter and on jax, the fuzzers' long runs, planted
+# bugs, the vendors' toolchains, the service, a Dask cluster, the pretrained model, and the package
+# as others install it. `conformance` samples the slowest interpreters' cases; `matrix` runs all.
 # With as many units as a small GPU, PoCL gets the same plans on any host, and tiles that it
 # compiles sooner.
 conformance: SAMPLE = --sample
@@ -49,8 +60,8 @@ large: .venv/dev/ready
 
 # Each test runs that many programs.
 fuzz: .venv/dev/ready
-	$(PYTEST) -k agree tests/fuzz tests/compiler/test_random_programs.py --gpudsl cpu,llvm \
-		--programs $(PROGRAMS) --first-seed $(SEED)
+	$(PYTEST) -k 'agree and not short_run' tests/fuzz tests/compiler/test_random_programs.py \
+		--gpudsl cpu,llvm --programs $(PROGRAMS) --first-seed $(SEED)
 
 fuzz-gpu: .venv/dev/ready
 	$(PYTEST) -k agree tests/fuzz tests/compiler/test_random_gpu_programs.py \

@@ -20,17 +20,12 @@ from gpudsl.testing.conformance.subject import Subject, expectation
 from pytest_gpudsl import installed, named, why_unavailable
 from tests import sampling
 from tests.machines import VARIANTS, finish_compiling
+from tests.stages import SWEPT, interpreters_of, is_empty_run, is_on_a_slow_interpreter
 from tests.tools import require
 
 pytest_plugins = ["pytester", "tests.vendor_checks"]
 
 HARDWARE = ("cuda", "metal")  # No package can supply these: they run only where they exist.
-FIXTURES = ("gpudsl_interpreter", "call", "compiling", "real")  # Their parameter is an interpreter.
-QUICK = ("cpu", "llvm")  # In these folders, the tests of all others are marked `sweep`.
-SWEPT = {
-    Path(__file__).parent / name
-    for name in ("gpudsl/testing/conformance", "tests/built_in", "tests/fuzz", "tests/testing")
-}
 GENERATORS = {}  # Those that test modules keep as globals, each with its state before any test.
 
 os.environ["GPUDSL_VALIDATE"] = "1"  # The result of each compiler pass is type-checked.
@@ -61,6 +56,8 @@ def pytest_configure(config):
             Path(folder.name, "simulator").symlink_to(kept.resolve())
         os.environ["GPUDSL_CACHE_DIR"] = folder.name
         os.environ["GPUDSL_CACHE_BYTES"] = "0"  # Tests change the compiler, and count compiles.
+        # Each core has a worker already, and idle BLAS threads spin.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         config.add_cleanup(folder.cleanup)
 
 
@@ -76,11 +73,6 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(fixture, names, indirect=True)
 
 
-def interpreters_of(item):
-    given = item.callspec.params if hasattr(item, "callspec") else {}
-    return {given[each] for each in FIXTURES if isinstance(given.get(each), str)}
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     def is_absent(name):
@@ -92,9 +84,9 @@ def pytest_collection_modifyitems(config, items):
         if "real" in getattr(item, "fixturenames", ())  # These say why they are skipped.
         or not any(map(is_absent, interpreters_of(item)))
     ]
-    for item in items:
-        if item.path.parent in SWEPT and interpreters_of(item) - set(QUICK):
-            item.add_marker(pytest.mark.sweep)
+    items[:] = [item for item in items if not is_empty_run(item)]
+    for item in filter(is_on_a_slow_interpreter, items):
+        item.add_marker(pytest.mark.sweep)
     if config.getoption("--sample") and not named(config):
         omitted = sampling.left_out(
             (item.nodeid, name)
@@ -107,16 +99,10 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish(session):
-    """Notes the state of each module's random generators, and freezes what is in memory.
-
-    The garbage collector took 4% of a run to scan the modules and the test items.
-    """
     for module in {item.module for item in session.items}:
         for each in vars(module).values():
             if isinstance(each, np.random.Generator):
                 GENERATORS[each] = each.bit_generator.state
-    gc.collect()
-    gc.freeze()
     gc.set_threshold(10_000)
 
 
@@ -135,6 +121,13 @@ def pytest_pyfunc_call(pyfuncitem):
     with expectation(pyfuncitem.funcargs.values()):
         return (yield)
     return True
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """Spares each collection the modules, the test items and what earlier files left in caches."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -74,8 +74,9 @@ def test_the_reference_is_the_sample_of_the_whole_result(name):
     assert not matches(case.sample(np.asarray(whole * 1.01)), case.reference())
 
 
-def test_a_large_result_is_sampled_up_to_its_last_element():
-    case = all_cases(0.02)["symmetrize"]
+def test_a_large_result_is_sampled_up_to_its_last_element(monkeypatch):
+    monkeypatch.setattr("benchmarks.gpu_workloads._CHECKED_ELEMENTS", 500)
+    case = all_cases(TINY)["symmetrize"]
     whole = case.workload.function(np, *case.workload.inputs())
     assert case.sample(whole).size < whole.size
     assert matches(case.sample(whole), case.reference())

@@ -61,7 +61,7 @@ def test_mandelbrot(tmp_path):
     [
         ("photograph", "equalised  is within"),
         ("heat", "0.2127"),
-        ("digits", "288 of"),
+        pytest.param("digits", "288 of", marks=pytest.mark.sweep),
         ("seismic", "1978 m/s and 592 m"),
     ],
 )

@@ -17,7 +17,7 @@ from gpudsl.reports.cost import count_flops
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import value
 from tests.aot import models
-from tests.fuzz.harness import difference, seeds
+from tests.fuzz.harness import difference, seeds, short_and_long
 from tests.fuzz.programs import Features, Program
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -62,6 +62,7 @@ def test_the_fixture_has_every_primitive_and_its_records_have_not_changed():
     assert dict(records_in(json.loads(TEXT))).items() <= old.items()
 
 
+@short_and_long
 def test_random_programs_come_back_the_same(request):
     for seed in seeds(request, 60, 7_000_000):
         program = Program(seed, Features())
@@ -103,7 +104,7 @@ def mutated(data, every, rng):
 
 
 def test_a_changed_text_is_refused_or_means_the_same_on_both_interpreters(request):
-    data, outcomes = json.loads(TEXT), []
+    data, was, outcomes = json.loads(TEXT), functions.read(TEXT).graph, []
     every = [each for each in places(data) if "lines" not in each[0]]
     for seed in seeds(request, 500):
         changed = mutated(data, every, random.Random(seed))
@@ -112,7 +113,7 @@ def test_a_changed_text_is_refused_or_means_the_same_on_both_interpreters(reques
         if not outcomes[-1]:
             assert isinstance(opened.failure(), gd.InvalidArgument | gd.Unsupported), seed
             continue
-        graph, was = opened.unwrap()._function.graph, functions.read(TEXT).graph
+        graph = opened.unwrap()._function.graph
         loops = [
             [x.op for x in g.steps if type(x.op).__name__ in ("Loop", "Run")] for g in (graph, was)
         ]

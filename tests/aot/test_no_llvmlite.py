@@ -25,6 +25,7 @@ suite("cuda-sim")
 
 
 @pytest.mark.parametrize("interpreter", ["cuda-sim"], indirect=True)
+@pytest.mark.sweep
 def test_cuda_in_a_plain_checkout_with_no_llvmlite(interpreter, tmp_path):
     nvidia.nvrtc()  # It skips the test where there is no NVRTC.
     (checkout := tmp_path / "checkout").mkdir()

@@ -12,7 +12,7 @@ from gpudsl.interpreters.llvm.buffers import POOL
 from gpudsl.testing.conformance.subject import Subject
 from tests.compiler.test_materialised import floats, plan_of
 from tests.compiler.test_random_programs import fenced
-from tests.fuzz.harness import seeds
+from tests.fuzz.harness import seeds, short_and_long
 from tests.machines import VARIANTS
 
 MACHINES = {"llvm": LLVM(threads=2), **VARIANTS}
@@ -40,6 +40,7 @@ def random_dtype(rng):
     return rng.choice([np.float32] * 4 + [np.float64, np.int32, np.float16])
 
 
+@short_and_long
 def test_thin_products_agree(agrees, request):
     for seed in seeds(request, 12):
         rng = random.Random(seed)
@@ -99,6 +100,7 @@ def test_a_mask_that_wraps_between_two_rows_keeps_their_tile(agrees):
     agrees(0, f, [(100, 20), (20, 9)], np.float32)
 
 
+@short_and_long
 def test_convolutions_agree(agrees, request):
     for seed in seeds(request, 12):
         rng = random.Random(seed)
@@ -123,6 +125,7 @@ def test_convolutions_agree(agrees, request):
         agrees(seed, f, [*shapes, (groups * outputs,)], random_dtype(rng))
 
 
+@short_and_long
 def test_depthwise_convolutions_agree(agrees, request):
     for seed in seeds(request, 8):
         rng = random.Random(seed)

@@ -14,7 +14,7 @@ from gpudsl.compiler.plan import dead_stores, loop_fusion
 from gpudsl.compiler.schedule.cpu import loop_kernels, schedule
 from gpudsl.interpreters import LLVM, llvm
 from gpudsl.interpreters.llvm.buffers import POOL
-from tests.fuzz.harness import fuzz, seeds
+from tests.fuzz.harness import fuzz, seeds, short_and_long
 from tests.fuzz.loop_shapes import (
     IndexProgram,
     MaskProgram,
@@ -50,6 +50,7 @@ def fenced(shape, dtype, at_end):
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
+@short_and_long
 def test_random_programs_agree_with_the_oracle(setting, monkeypatch, request):
     target, limits = SETTINGS[setting]
     monkeypatch.setattr(schedule, "Limits", lambda **_: limits)
@@ -68,6 +69,7 @@ def test_random_programs_agree_with_the_oracle(setting, monkeypatch, request):
     "kind",
     [StatefulProgram, StencilProgram, SweepProgram, MaskProgram, IndexProgram, TriangleProgram],
 )
+@short_and_long
 def test_stateful_programs_agree_in_fenced_memory_and_small_caches(kind, monkeypatch, request):
     monkeypatch.setattr(schedule, "Limits", lambda **_: Limits(tile_bytes=1500))
     monkeypatch.setattr(loop_kernels, "_CACHED_BYTES", 2000)

@@ -1,6 +1,7 @@
 """Runs random programs on an interpreter and on the oracle, and compares results and failures."""
 
 import itertools
+import math
 import re
 
 import numpy as np
@@ -12,9 +13,17 @@ from gpudsl.testing.conformance.definitions import same_bits
 from gpudsl.testing.conformance.subject import Subject
 from gpudsl.tracing.trace import trace
 from tests.fuzz.programs import Features, Program
+from tests.stages import has_short_run
 
 # The contract's 4, and the oracle's own error. Its float32 results are rounded from float64.
 ULPS = {gd.float32: 4.5, gd.float64: 5}
+_ONE_IN = 5  # The share of a test's seeds that its short run takes.
+
+
+def short_and_long(test):
+    """Divides the test's `seeds` between a short run and a long one, which is marked `sweep`."""
+    runs = ["short_run", pytest.param("long_run", marks=pytest.mark.sweep)]
+    return pytest.mark.usefixtures("run_length")(pytest.mark.parametrize("run_length", runs)(test))
 
 
 def features_of(target, request):
@@ -24,10 +33,15 @@ def features_of(target, request):
 
 
 def seeds(request, usual_count, usual_first=0):
-    """What `--programs` and `--first-seed` ask for."""
+    """What `--programs` and `--first-seed` ask for, or else this run's share of the usual ones."""
     count, first = map(request.config.getoption, ["--programs", "--first-seed"])
     first = usual_first if first is None else first
-    return range(first, first + (usual_count if count is None else count))
+    every = range(first, first + (usual_count if count is None else count))
+    if count is not None or not has_short_run(request.node):
+        return every
+    cut = math.ceil(usual_count / _ONE_IN)
+    assert cut < usual_count, "there are too few seeds for two runs"
+    return every[:cut] if request.getfixturevalue("run_length") == "short_run" else every[cut:]
 
 
 def difference(program, got, want):

@@ -11,7 +11,7 @@ from gpudsl.graph import primitives
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 from gpudsl.interpreters import CPU, Executable, HostDevice
 from gpudsl.interpreters.cpu import oracle, reductions
-from tests.fuzz.harness import fuzz, graph_of, seeds
+from tests.fuzz.harness import fuzz, graph_of, seeds, short_and_long
 from tests.fuzz.moves import INEXACT, MOVES
 from tests.fuzz.programs import Features, Program
 
@@ -21,6 +21,7 @@ PLANS = {"cpu": (30, 10), "llvm": (100, 1), "jax": (30, 1)}
 ON_GPUS = (10, 10)
 
 
+@short_and_long
 def test_random_programs_agree_with_the_oracle(interpreter, request):
     count, batch = PLANS.get(interpreter, ON_GPUS)
     fuzz(request, interpreter, seeds(request, count), batch=batch)
@@ -33,6 +34,7 @@ def steps_of(graph):
             yield from steps_of(body)
 
 
+@pytest.mark.sweep
 def test_the_programs_use_every_move_and_every_operation():
     moves, ops = set(), set()
     wanted = set(typing.get_args(primitives.Primitive)) | set(SCALAR_OPS) - {"bitcast"}

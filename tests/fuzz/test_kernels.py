@@ -5,7 +5,7 @@ import pytest
 
 import gpudsl as gd
 from gpudsl.testing.conformance.subject import Subject
-from tests.fuzz.harness import seeds
+from tests.fuzz.harness import seeds, short_and_long
 from tests.fuzz.kernels import TABLE, kernel_of, source_of
 
 # How many kernels run by default, and how many share one build.
@@ -33,6 +33,7 @@ def in_python(kernel, a, b, x, t):
         return kind, f"{kernel.__code__.co_filename}:{trace.tb_lineno}"
 
 
+@short_and_long
 def test_random_kernels_agree_with_plain_python(interpreter, request):
     count, batch = PLANS.get(interpreter, ON_GPUS)
     subject, waiting = Subject(interpreter), []

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fuzz.harness import fuzz, seeds
+from tests.fuzz.harness import fuzz, seeds, short_and_long
 from tests.fuzz.loop_shapes import SweepProgram, TriangleProgram
 from tests.fuzz.stateful import LargeStatefulProgram, StatefulProgram
 
@@ -11,11 +11,13 @@ PLANS = {"cpu": (3, 3), "llvm": (80, 1), "jax": (4, 1), "opencl": (3, 3)}
 ON_SIMULATORS = (12, 6)
 
 
+@short_and_long
 def test_stateful_programs_agree_with_the_oracle(interpreter, request):
     count, batch = PLANS.get(interpreter, ON_SIMULATORS)
     fuzz(request, interpreter, seeds(request, count), batch=batch, kind=StatefulProgram)
 
 
+@short_and_long
 def test_sweeps_agree_with_the_oracle(interpreter, request):
     count, batch = PLANS.get(interpreter, ON_SIMULATORS)
     fuzz(request, interpreter, seeds(request, min(count, 12)), batch=batch, kind=SweepProgram)
@@ -26,5 +28,6 @@ def test_triangular_nests_agree_with_the_oracle_on_a_gpu(interpreter, request):
     fuzz(request, interpreter, seeds(request, 3), batch=3, kind=TriangleProgram)
 
 
+@short_and_long
 def test_large_stateful_programs_agree_with_the_oracle(request):
     fuzz(request, "llvm", seeds(request, 15), kind=LargeStatefulProgram)

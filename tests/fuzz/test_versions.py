@@ -11,12 +11,12 @@ import numpy as np
 
 import gpudsl as gd
 from gpudsl.testing.doubles import Proxy
-from tests.fuzz.harness import seeds
+from tests.fuzz.harness import seeds, short_and_long
 
 SHAPE = (16, 64, 64)
 WEIGHTS = (np.arange(np.prod(SHAPE), dtype=np.int32) % 251).reshape(SHAPE)
 # How many seeds run by default, and the moves of each of their threads.
-PLANS = {"llvm": (8, 60), "cpu": (1, 20), "jax": (1, 20)}
+PLANS = {"llvm": (8, 60), "cpu": (2, 20), "jax": (1, 20)}
 ON_SIMULATORS = (1, 20)
 
 
@@ -147,6 +147,7 @@ def is_on_cue(result):
     return result == gd.GPUFailed(gd.KernelFailed("on cue"))
 
 
+@short_and_long
 def test_every_version_keeps_its_value(interpreter, request):
     count, moves = PLANS.get(interpreter, ON_SIMULATORS)
     for seed in seeds(request, count):

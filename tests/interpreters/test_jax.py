@@ -17,7 +17,7 @@ from gpudsl.interpreters.jax import device, lowering, partitions, scalars
 from gpudsl.testing.conformance.concurrency import stopped_by_ctrl_c
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import Subject, value
-from tests.fuzz.harness import fuzz, seeds
+from tests.fuzz.harness import fuzz, seeds, short_and_long
 
 X = np.arange(8, dtype=np.float32)
 
@@ -160,6 +160,7 @@ def test_ctrl_c_stops_an_endless_loop(name):
     assert_same(value(gd.jit(gd.negative, on="jax")(X)), -X)
 
 
+@short_and_long
 def test_random_programs_in_small_partitions(request, monkeypatch):
     monkeypatch.setattr(partitions, "_MOST_STEPS", 25)
     monkeypatch.setattr(partitions, "_MOST_WORK", 0)

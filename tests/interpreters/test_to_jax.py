@@ -17,7 +17,7 @@ from jax import numpy as jnp
 import gpudsl as gd
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import value
-from tests.fuzz.harness import seeds
+from tests.fuzz.harness import seeds, short_and_long
 from tests.fuzz.moves import INEXACT, INEXACT_PAIRS
 from tests.fuzz.programs import Features, Program
 from tests.runtime.test_dlpack import ON_CUDA, PINNED, Foreign
@@ -321,6 +321,7 @@ def test_the_semantics_hold_under_jit():
         assert_same(np.asarray(got), want)
 
 
+@short_and_long
 def test_random_programs_can_be_transformed_without_the_x64_mode(request):
     """JAX's rules meet our 64-bit values outside that mode, and must neither fail nor warn."""
 
@@ -383,6 +384,7 @@ print(len(devices))
 """
 
 
+@pytest.mark.sweep
 def test_sharding_over_host_devices():
     flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "JAX_PLATFORMS": "cpu"}
     command = [sys.executable, "-W", "error", "-c", SHARDED]

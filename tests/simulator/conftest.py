@@ -7,7 +7,11 @@ import pytest
 from tests.tools import require
 
 
-@pytest.fixture(scope="module", params=[("g++",), ("clang++-19", "clang++")], ids=["gcc", "clang"])
+@pytest.fixture(
+    scope="module",
+    params=[("g++",), pytest.param(("clang++-19", "clang++"), marks=pytest.mark.sweep)],
+    ids=["gcc", "clang"],
+)
 def host(request):
     found = next(filter(None, map(shutil.which, request.param)), None)
     require(found, f"{request.param[0]} is not installed")

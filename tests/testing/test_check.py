@@ -217,10 +217,15 @@ def unrounded(seed):
 
 
 @pytest.mark.parametrize(
-    "first", [0, *(pytest.param(n, marks=pytest.mark.sweep) for n in range(50, 1000, 50))]
+    "seeds",
+    [
+        range(10),
+        *(pytest.param(range(n, n + 55), marks=pytest.mark.sweep) for n in range(10, 1000, 55)),
+    ],
+    ids=lambda seeds: str(seeds.start),
 )
-def test_no_false_alarm_on_random_programs(first):
-    for seed in range(first, first + 50):
+def test_no_false_alarm_on_random_programs(seeds):
+    for seed in seeds:
         report = testing.check(unrounded(seed), "llvm")
         assert report.ok, f"seed {seed}: {report}\n{report.reproducer}"
 

@@ -163,8 +163,7 @@ def test_every_operation_has_a_row():
     "dtype",
     [
         "float32",
-        "float16",
-        *(pytest.param(x, marks=pytest.mark.sweep) for x in ("float64", "bfloat16")),
+        *(pytest.param(x, marks=pytest.mark.sweep) for x in ("float16", "float64", "bfloat16")),
     ],
 )
 @pytest.mark.parametrize("f", OPERATIONS, ids=label)

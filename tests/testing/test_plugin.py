@@ -12,6 +12,7 @@ def run(pytester):
     return run
 
 
+@pytest.mark.sweep
 def test_the_fixture_and_the_option(run):
     text = """
         def test_name(interpreter):
