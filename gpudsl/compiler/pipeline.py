@@ -116,12 +116,12 @@ def compile_graph(
     plan = _compile(graph, schedule, policy, print_kernel, with_loops, aliases)
     inputs = (step for step in graph.steps if isinstance(step.op, Input))
     data = sum(step.nbytes for step in (*inputs, *(graph.steps[x] for x in graph.outputs)))
-    if plan.workspace.size <= max(_HUGE_BYTES, _DISPROPORTION * data):
+    if plan.scratch_bytes <= max(_HUGE_BYTES, _DISPROPORTION * data):
         return plan
     specialists = tuple(map(_without_huge_products, schedule.specialists))
     frugal = schedule._replace(specialists=specialists)
     other = _compile(graph, frugal, policy, print_kernel, with_loops, aliases)
-    return other if other.workspace.size * _LEAST_SAVING <= plan.workspace.size else plan
+    return other if other.scratch_bytes * _LEAST_SAVING <= plan.scratch_bytes else plan
 
 
 def _without_huge_products(specialist: Specialist[R]) -> Specialist[R]:

@@ -106,7 +106,7 @@ class CodeGenerator(ABC, Generic[H]):
             )
             for x, within in zip(plan.launches, execution_plan.nesting(plan.order), strict=True)
         )
-        peak = boundary_bytes(self.legalise(graph)) + plan.workspace.size
+        peak = boundary_bytes(self.legalise(graph)) + plan.scratch_bytes
         peak -= sum(graph.steps[graph.outputs[output]].nbytes for _, output in plan.aliases)
         return Plan(self.backend, kernels, peak, count_flops(graph), _aliases=plan.aliases)
 

@@ -18,7 +18,7 @@ class PlannedCopy:
     Attributes:
         nbytes: Its size.
         reason: What the original is: `an argument`, `a result`, `read later`, `used outside` the
-            body that changes it, `double-buffered` by a loop, whose result may end in either, or
+            body that changes it, small and `double-buffered` by a loop, or
             `part of a larger tensor` that is stored, as by `pad`.
         steps: Where the operations that read the original later are in the graph.
         where: The user's lines that built them.

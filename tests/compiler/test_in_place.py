@@ -197,13 +197,13 @@ def test_an_update_of_the_interior_copies_at_most_the_border(inside, on):
 
 @pytest.mark.parametrize("on", ARCHITECTURES)
 @pytest.mark.parametrize("reverse", [False, True])
-def test_a_scan_over_scalars_is_one_kernel_after_its_fills(reverse, on):
+def test_a_scan_over_scalars_is_one_kernel_after_its_start(reverse, on):
     def f(x):
         return gd.scan_loop(lambda c, x: (0.9 * c + x, c), 0.0, x, reverse=reverse)
 
     plan = plan_of(f, floats(1000), on=on)
-    *fills, last = plan.kernels
-    assert sorted(x.summary for x in fills) == ["[1000] fill", "[] fill"]
+    start, last = plan.kernels
+    assert start.summary == "[] fill"
     assert (last.emitter, last.summary.partition(":")[0]) == ("loop", "[] for 1000")
     assert ("less" in last.summary, copies(plan)) == (False, [])  # No test, and no bounds check.
     assert plan.peak_bytes < 2.1 * 4000

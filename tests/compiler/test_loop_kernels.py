@@ -214,13 +214,15 @@ def test_a_clipped_index_fails_at_its_first_bad_element(stride, compiling):
 )
 def test_a_mask_narrows_a_loop_only_where_the_result_stays_the_same(step, loops, monkeypatch):
     narrowed, narrow = [], general._narrowed
-    monkeypatch.setattr(general, "_narrowed", lambda *a: narrowed.append(1) or narrow(*a))
+    monkeypatch.setattr(
+        general, "_narrowed", lambda *a: narrowed.append(a[0].builder) or narrow(*a)
+    )
 
     def f(m):
         return gd.fori_loop(0, 300, lambda k, m: step(m, gd.arange(300), k), m)
 
     plan_of(f, floats(300, 300), on="llvm")
-    assert len(narrowed) == loops
+    assert max(map(narrowed.count, narrowed), default=0) == loops  # In one kernel.
 
 
 @pytest.mark.parametrize("wild", [1, np.inf, np.nan])

@@ -10,7 +10,7 @@ import pytest
 
 from gpudsl.base.cache import Cache
 from gpudsl.compiler.hardware import Limits
-from gpudsl.compiler.plan import dead_stores, loop_fusion
+from gpudsl.compiler.plan import dead_stores, double_buffers, loop_fusion
 from gpudsl.compiler.schedule.cpu import loop_kernels, schedule
 from gpudsl.interpreters import LLVM, llvm
 from gpudsl.interpreters.llvm.buffers import POOL
@@ -21,6 +21,7 @@ from tests.fuzz.loop_shapes import (
     StencilProgram,
     SweepProgram,
     TriangleProgram,
+    UpdateProgram,
 )
 from tests.fuzz.stateful import StatefulProgram
 from tests.machines import VARIANTS
@@ -67,13 +68,22 @@ def test_random_programs_agree_with_the_oracle(setting, monkeypatch, request):
 
 @pytest.mark.parametrize(
     "kind",
-    [StatefulProgram, StencilProgram, SweepProgram, MaskProgram, IndexProgram, TriangleProgram],
+    [
+        StatefulProgram,
+        StencilProgram,
+        SweepProgram,
+        MaskProgram,
+        IndexProgram,
+        TriangleProgram,
+        UpdateProgram,
+    ],
 )
 @short_and_long
 def test_stateful_programs_agree_in_fenced_memory_and_small_caches(kind, monkeypatch, request):
     monkeypatch.setattr(schedule, "Limits", lambda **_: Limits(tile_bytes=1500))
     monkeypatch.setattr(loop_kernels, "_CACHED_BYTES", 2000)
     monkeypatch.setattr(dead_stores, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(double_buffers, "_LEAST_BYTES", 0)
     monkeypatch.setattr(llvm.LLVMDevice.caches, "plans", Cache(0))
 
     def fence(program):
@@ -81,7 +91,7 @@ def test_stateful_programs_agree_in_fenced_memory_and_small_caches(kind, monkeyp
         monkeypatch.setattr(loop_fusion, "_LEAST_LAUNCHES", 0 if program.seed % 4 < 2 else 1000)
         return list(map(_copied, program.arguments))
 
-    count = 6 if kind is TriangleProgram else 25
+    count = 6 if kind in (TriangleProgram, UpdateProgram) else 25
     fuzz(request, llvm.LLVM(threads=3), seeds(request, count, 5000), kind=kind, prepare=fence)
 
 

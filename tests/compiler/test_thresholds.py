@@ -114,7 +114,7 @@ def cost_at(on, f, shapes, size):
     blank = KernelSource("k", "")
     plan = pipeline.compile_graph(graph, outline_schedule(on), "prefer_specialist", lambda _: blank)
     data = 4 * sum(map(math.prod, shapes(size))) + sum(graph.steps[x].nbytes for x in graph.outputs)
-    return Cost(size, len(plan.launches), data, data + plan.workspace.size)
+    return Cost(size, len(plan.launches), data, data + plan.scratch_bytes)
 
 
 def thresholds(cost, low, high):

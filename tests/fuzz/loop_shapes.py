@@ -86,6 +86,94 @@ class SweepProgram(StatefulProgram):
         return sweeps(None, start)
 
 
+class UpdateProgram(StatefulProgram):
+    """Updates that are computed from their own tensor, in loops that stack rows and swap buffers.
+
+    What they read is the same element, another one or any, often by a difference of just one.
+    """
+
+    def shape(self, rng):
+        return rng.choice([12, 19, 40, 67]), rng.choice([18, 33, 70, 300])
+
+    def __call__(self, a, b, _, __, total, count):
+        outer = random.Random(self.seed)
+        passes, is_reversed = outer.choice([1, 2, 3, 5]), outer.random() < 0.3
+
+        def tame(x):
+            return gd.clip(x, -9, 9).astype(a.dtype)
+
+        def reduced(rng, x, axis=None):
+            wide = x.astype(gd.float32) if x.dtype.kind == "f" else x
+            return tame(rng.choice([gd.sum, gd.max, gd.argmax])(wide, axis=axis) % 7)
+
+        def line(rng, i, x, y):
+            axis, cut = rng.randrange(2), rng.choice([0, 0, 1])
+
+            def key():
+                along = rng.choice([slice(cut, None)] * 3 + [slice(x.shape[1 - axis] - cut)])
+                return (i + rng.choice([1, 1, 1, 0, 2]), along)[:: -1 if axis else 1]
+
+            old, other = x[key()], rng.choice([x, y])
+            at, whole = gd.arange(len(old)), reduced(rng, other, axis)[cut:]
+            forms = [old, old[::-1], old[(at + i) % len(old)], whole, reduced(rng, other[key()])]
+            new = tame(rng.choice([*forms, other[i + 1, i + 1]]) - other[key()])
+            new, place = rng.choice([new, gd.where(at > i, new, old)]), x.at[key()]
+            return rng.choice([place.set, place.set, place.max])(new), new
+
+        def element(rng, i, x, y):
+            new = tame(reduced(rng, rng.choice([x, x[i], x[:, i], y[i] * x[i]])) - x[i, count])
+            return x.at[rng.choice([(i, count), (i, i), (1, 2), (count, i + 1)])].set(new), new
+
+        def colour(rng, _, x, y):
+            steps = rng.choice([(2, 2), (2, 1), (1, 2), (3, 2)])
+
+            def key():
+                starts = rng.choices([0, 1, 1, 2], k=2)
+                return tuple(map(slice, starts, np.add(starts, x.shape) - 2, steps))
+
+            new = tame(x[key()] + rng.choice([x, x, y])[key()] - 1)
+            return x.at[key()].set(new), new
+
+        def ghost(rng, _, x, y):
+            (to, one), axis = rng.choices([0, 1, -2, -1], k=2), rng.randrange(2)
+            target, source = ((n, slice(None))[:: -1 if axis else 1] for n in (to, one))
+            new = rng.choice([x[source], x[source][::-1], tame(x[source] + y[target])])
+            return x.at[target].set(new), new
+
+        def everywhere(rng, _, x, y):
+            wide = gd.pad(x, 1)
+            stencil = wide[2:, 1:-1] - wide[:-2, 1:-1] + wide[1:-1, 2:] - wide[1:-1, :-2]
+            z = rng.choice([x, y, stencil])
+            new = reduced(rng, z, rng.choice([None, 0]))
+            return tame(
+                rng.choice([x, stencil]) + rng.choice([new, reduced(rng, z, 1)[:, None]])
+            ), z
+
+        def step(state, i):
+            rng, (*fields, total) = random.Random(self.seed + 1), state
+            for _ in range(rng.randint(1, 3)):
+                target = rng.randrange(2)
+                move = rng.choice([line, line, element, colour, ghost, everywhere])
+                fields[target], new = move(rng, i, fields[target], fields[1 - target])
+                total = tame(total + reduced(rng, new)) if rng.random() < 0.3 else total
+            return (*fields[:: rng.choice([1, 1, -1])], total), new
+
+        def counted(state, _):
+            rest, new = step(state[1], state[0])
+            return (state[0] + 1, rest), new
+
+        start = a, outer.choice([a, b, b]), total
+        if outer.random() < 0.2:
+            (_, state), stack = gd.scan_loop(counted, (count, start), length=passes)
+        else:
+            state, stack = gd.scan_loop(step, start, gd.arange(passes), reverse=is_reversed)
+        if outer.random() < 0.4:  # Its indices are known to be in range.
+            state = gd.fori_loop(0, passes, lambda i, x: step(x, i)[0], start)
+        if outer.random() < 0.3:
+            state = gd.fori_loop(0, outer.choice([2, count]), lambda i, x: step(x, i)[0], state)
+        return [*state, stack]
+
+
 class MaskProgram(StatefulProgram):
     """Reductions and updates of a whole carry, under masks that move with the counter."""
 

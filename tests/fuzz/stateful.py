@@ -55,6 +55,7 @@ class Scope:
     def run(self, count):
         moves = [self.combine, self.combine, self.view, self.read, self.join, self.reduce]
         moves += [self.update_slice, self.update_index, self.update_index, self.scatter]
+        moves += [self.update_from_itself]
         moves += [self.loop, self.branch] * (self.depth < 3)
         for _ in range(count):
             if (result := self.rng.choice(moves)()) is not None:
@@ -179,6 +180,19 @@ class Scope:
         axis = self.rng.randrange(x.ndim)
         key[axis] = self.rng.choice([self.index, self.index, self.index, self.range])(x.shape[axis])
         return self.update(x, tuple(key))
+
+    def update_from_itself(self):
+        """The source may be the target, overlap it, lie apart from it or interleave with it."""
+        x, keys = self.pick(1), []
+        for length in x.shape:
+            step = self.rng.choice([1, 2, 2, 3])
+            count = self.rng.choice([1, length // (2 * step), (length - 1) // step]) or 1
+            reach = (count - 1) * step + 1
+            starts = [self.rng.choice([0, 1, 2, -1]) % (length - reach + 1) for _ in range(3)]
+            slices = [slice(start, start + reach, step) for start in starts]
+            keys.append(self.rng.choice([slices, slices, [self.index(length) for _ in range(3)]]))
+        target, one, other = zip(*keys, strict=True)
+        return x.at[target].set(self.rng.choice([x[one], self.tame(x[one] - x[other])]))
 
     def scatter(self):
         x, source = self.pick(1), self.pick(1).reshape(-1)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.fuzz.harness import fuzz, seeds, short_and_long
-from tests.fuzz.loop_shapes import SweepProgram, TriangleProgram
+from tests.fuzz.loop_shapes import SweepProgram, TriangleProgram, UpdateProgram
 from tests.fuzz.stateful import LargeStatefulProgram, StatefulProgram
 
 # How many programs run by default, and how many share one build.
@@ -26,6 +26,12 @@ def test_sweeps_agree_with_the_oracle(interpreter, request):
 @pytest.mark.parametrize("interpreter", ["cuda-sim"], indirect=True)
 def test_triangular_nests_agree_with_the_oracle_on_a_gpu(interpreter, request):
     fuzz(request, interpreter, seeds(request, 3), batch=3, kind=TriangleProgram)
+
+
+@short_and_long
+def test_updates_agree_with_the_oracle(interpreter, request):
+    count, batch = PLANS.get(interpreter, (2, 2))
+    fuzz(request, interpreter, seeds(request, min(count, 2)), batch=batch, kind=UpdateProgram)
 
 
 @short_and_long

@@ -45,6 +45,7 @@ from gpudsl.graph.primitives import (
     Map,
     Reshape,
     Result,
+    View,
 )
 
 _TABLE_COST = 16  # A trip through scratch, in additions. Less work than this is simply repeated.
@@ -52,6 +53,7 @@ _MOST_USES = 32  # Repeated stencils multiply the uses of a value; past this it 
 _BYTES_PER_STORE_COST = 1 << 20  # Each that recomputing saves is worth one more `store_cost`.
 _CACHED_BYTES = 1 << 20  # A value of no more bytes is cheap to store.
 _MOST_PIECES = 9  # Those of a matrix that is padded on all sides.
+_MOST_CHOICES = 2 * _TABLE_COST  # Among an assembly's parts, repeated for each of its elements.
 _PIECE_COST = 256  # A part that takes more additions for each element is not worth a border.
 _ONCE = 1.001  # Counts of evaluations are floats, since chunks have a mean length.
 
@@ -85,6 +87,9 @@ class _Fuser(FusionState):
         self.groups_from: dict[int, int] = {}  # The groups from that number on precede this step.
         self.programs: dict[Hashable, FusionGroup] = {}  # The group for all of a program's results.
         self.outputs: dict[int, list[Slot]] = defaultdict(list)
+        self.choices: list[int] = []
+        for step_id in range(len(self.steps)):
+            self.choices.append(self.count_choices(step_id))
         for number, step_id in enumerate(updates.graph.outputs):
             if self.steps[step_id].nbytes:
                 self.outputs[behind_reshapes(self.steps, step_id)].append(Slot("output", number))
@@ -128,6 +133,23 @@ class _Fuser(FusionState):
             ):
                 self.store(step_id, uses, slots)
 
+    def has_pieces(self, step_id: int) -> bool:
+        """Whether a step is an assembly that can be read piecewise."""
+        op, parts, _, _ = self.steps[step_id]
+        if not isinstance(op, Assemble) or step_id in self.in_place or len(parts) > _MOST_PIECES:
+            return False
+        return all(set(place.steps) <= {1} for place in op.places)
+
+    def count_choices(self, step_id: int) -> int:
+        """How many choices among the parts of assemblies an element of a step takes."""
+        op, operands, shape, _ = self.steps[step_id]
+        if step_id in self.analysis.stored or not shape:
+            return 0
+        if self.has_pieces(step_id):
+            return len(operands) - 1
+        inlined = set(operands) if isinstance(op, Map | View) else ()
+        return min(sum(self.choices[x] for x in inlined), 2 * _MOST_CHOICES)
+
     def place_piecewise(self, step_id: int, uses: Uses, slots: list[Slot]) -> bool:
         """Computes an assembly by choosing among its parts at each element, if that pays.
 
@@ -136,8 +158,7 @@ class _Fuser(FusionState):
         """
         op, parts, shape, _ = step = self.steps[step_id]
         assert isinstance(op, Assemble)
-        is_boxes = all(set(place.steps) <= {1} for place in op.places)
-        if step_id in self.in_place or len(parts) > _MOST_PIECES or not is_boxes:
+        if not self.has_pieces(step_id):
             return False
         every = [(group, index) for group, indices in uses.items() for index in indices]
         is_stored = slots or step_id in self.analysis.stored or any(x == BUFFER for _, x in every)
@@ -148,7 +169,7 @@ class _Fuser(FusionState):
                 for group, index in every
             )
             repeats = is_plain and sum(g.evaluations(x) for g, x in every) / math.prod(shape)
-            if is_plain and (len(parts) - 1) * (repeats - _ONCE) <= 2 * _TABLE_COST:
+            if is_plain and (len(parts) - 1) * (repeats - _ONCE) <= _MOST_CHOICES:
                 for group, index in every:
                     self.compute(group, Element(step_id, index))
                 return True
@@ -218,8 +239,10 @@ class _Fuser(FusionState):
             return False
         repeats = sum(group.evaluations(index) for group, index in every) / math.prod(shape)
         is_cheap = len(every) <= _MOST_USES and facts.work * (repeats - _ONCE) <= waste
+        # To repeat a stencil would have the padded tensor below it stored, at a higher cost.
+        choices = 0 if facts.is_oversized or waste == math.inf else self.choices[step_id]
         if not isinstance(op, Reduction | Contraction):
-            return is_cheap
+            return is_cheap and (repeats <= _ONCE or choices * repeats <= _MOST_CHOICES)
         is_once = len(every) == 1 and repeats <= _ONCE and op.chunk is None
         starved = (self.starves(step_id, group, group.scope(index)) for group, index in every)
         return (is_cheap if may_repeat else is_once) and not any(starved)

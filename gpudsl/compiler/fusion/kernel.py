@@ -324,8 +324,9 @@ class Kernel(NamedTuple):
 
     def is_in_place(self) -> bool:
         """Whether it reads a buffer that it writes, so that no point of the grid may run twice."""
-        written = {write.buffer for write in self.writes}
-        return any(isinstance(op, Read) and op.buffer in written for op, _, _ in self.values)
+        ops, written = [x.op for x in self.values], {write.buffer for write in self.writes}
+        written.update(op.buffer for op in ops if isinstance(op, Scatter))
+        return any(isinstance(op, Read | Gather) and op.buffer in written for op in ops)
 
     def with_buffers(self, numbers: Mapping[int, int] | Sequence[int]) -> Kernel:
         """The same kernel with each buffer renumbered. Two may become one."""

@@ -70,6 +70,8 @@ def nest(kernel: k.Kernel) -> Loop:
         else:
             moves = [axis for axis, _ in op.offset.terms] if isinstance(op, k.ADDRESSED) else []
             scope = innermost([*moves, *(scopes[operand] for operand in operands)])
+        if isinstance(op, k.Scatter):  # It may overwrite what any reduction reads.
+            stage = max((axis.level for axis in kernel.axes), default=0)
         if isinstance(op, k.Fold):
             stage = kernel.axes[op.axes[0]].level
             if op.axes[0] not in folds:

@@ -15,6 +15,7 @@ elements that it reads from elsewhere in the carry are stored first.
 This only makes it possible. `plan/ownership.py` decides, from the accesses of the finished kernels.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from typing import NamedTuple
 from gpudsl.compiler.hardware import CACHE_LINE
 from gpudsl.compiler.lower.facts import behind_reshapes, squeezed
 from gpudsl.compiler.lower.ops import AnyScatter, Contraction, DigitView, ProgramResult, Reduction
-from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.primitives import (
     Assemble,
     Branch,
@@ -39,8 +40,8 @@ from gpudsl.graph.primitives import (
 
 # Carries and results of no more bytes are copied, by kernels that they share.
 SMALL_BYTES = CACHE_LINE // 8
-# An update that reads only the elements that it replaces is done by one kernel, if it replaces at
-# least one in so many. Should that kernel have to copy its base after all, little is lost.
+# An update that reads each element that it replaces only in its own place is done by one kernel, if
+# it replaces at least one in so many. Should that have to copy its base after all, little is lost.
 _LARGE_PART = 8
 # A kernel with a reduction is never in place. A scalar sum is stored to spare a carry this large.
 _LEAST_SPARED_BYTES = 32 << 10
@@ -240,25 +241,27 @@ class _Readers:
         steps, (op, operands, _, _) = self.steps, self.steps[consumer]
         whole = [x for x in operands if behind_reshapes(steps, x) == base]
         yield from whole if len(whole) == 1 else ()
-        for place, part in (
-            zip(op.places, operands, strict=True) if isinstance(op, Assemble) else ()
-        ):
+        if not isinstance(op, Assemble):
+            return
+        boxes = [(place, steps[x].shape) for place, x in zip(op.places, operands, strict=True)]
+        for (place, shape), part in zip(boxes, operands, strict=True):
             if part == operands[0] or steps[part].nbytes * _LARGE_PART < steps[base].nbytes:
                 continue
-            aligned, others = set[int](), set[int]()
-            for step_id in readers:
-                step = steps[step_id]
-                is_old = (step.op, step.operands, step.shape) == (
-                    place,
-                    operands[:1],
-                    steps[part].shape,
-                )
-                is_pointwise = isinstance(step.op, Map | Reshape) and others.isdisjoint(
-                    step.operands
-                )
-                is_aligned = step_id != base and (is_old or is_pointwise)
-                (aligned if is_aligned else others).add(step_id)
-            yield from aligned & {part}
+            # The steps that read the base only in their own places, and only outside of the update.
+            aligned, apart, others = set[int](), set[int](), {base}
+            for step_id in readers[1:]:
+                own, sources, own_shape, _ = steps[step_id]
+                if isinstance(own, Slice) and sources == operands[:1]:
+                    is_apart = all(_are_disjoint(own, own_shape, *box) for box in boxes[1:])
+                    is_aligned = (own, own_shape) == (place, shape)
+                else:
+                    is_safe = others.isdisjoint(sources)
+                    is_apart = (
+                        is_safe and aligned.isdisjoint(sources) and isinstance(own, Map | View)
+                    )
+                    is_aligned = is_safe and isinstance(own, Map | Reshape)
+                (apart if is_apart else aligned if is_aligned else others).add(step_id)
+            yield from (aligned | apart) & {part}
 
     def order(self, readers: dict[int, list[int]]) -> list[int]:
         """The steps in their order, but with `readers` before their consumer where they can be."""
@@ -276,3 +279,20 @@ class _Readers:
                 stack.append((step_id, True))
                 stack += [(x, False) for x in reversed([*self.steps[step_id].operands, *free])]
         return order
+
+
+def _are_disjoint(a: Slice, a_shape: Shape, b: Slice, b_shape: Shape) -> bool:
+    """Whether two slices lie apart on some axis, or interleave there as odd and even places do."""
+    for ours, theirs in zip(_ranges(a, a_shape), _ranges(b, b_shape), strict=True):
+        if not ours or not theirs or ours[-1] < theirs[0] or theirs[-1] < ours[0]:
+            return True
+        if (ours.start - theirs.start) % math.gcd(ours.step, theirs.step):
+            return True
+    return False
+
+
+def _ranges(place: Slice, shape: Shape) -> Iterator[range]:
+    """The positions of a slice on each axis, in ascending order."""
+    for start, by, size in zip(place.starts, place.steps, shape, strict=True):
+        by = by if size > 1 else 1
+        yield range(start, start + by * size, by)[:: 1 if by > 0 else -1]

@@ -264,7 +264,12 @@ class Print:
 
 @dataclass(frozen=True, slots=True)
 class Barrier:
-    """Waits for the block's other threads, and for what they have stored in shared memory."""
+    """Waits for the block's other threads, and for what they have stored in shared memory.
+
+    One that `covers_buffers` orders their accesses to the device's memory too.
+    """
+
+    covers_buffers: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,11 +1,12 @@
-"""Dependence testing: whether two affine accesses can touch one element from different strips.
+"""Dependence testing: whether two affine accesses can touch one element, or do so from two strips.
 
 That is a linear equation in bounded integers. The strides of a dense array nest, so a search from
 the largest stride down meets only a few candidates at each level.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
 from gpudsl.compiler.fusion.affine import Affine, Axis
@@ -29,6 +30,13 @@ class _Unknown(NamedTuple):
     is_strip: bool = False
 
 
+def may_overlap(a: Affine, a_axes: Sequence[Axis], b: Affine, b_axes: Sequence[Axis]) -> bool:
+    """Whether `a` at some point of its axes can be `b` at some point of its own."""
+    free = [(stride, a_axes[axis].extent) for axis, stride in a.terms]
+    free += ((-stride, b_axes[axis].extent) for axis, stride in b.terms)
+    return _has_solution(sorted(_unknowns(free), reverse=True), b.constant - a.constant, True)
+
+
 def may_collide(a: Access, b: Access, axes: Sequence[Axis], rank: int, fixed: Set[int]) -> bool:
     """Whether `a` at one point of the first `rank` axes can be `b` at another.
 
@@ -43,26 +51,40 @@ def may_collide(a: Access, b: Access, axes: Sequence[Axis], rank: int, fixed: Se
         free += (
             (x, axes[axis].extent) for x in ([ours + theirs] if axis in fixed else [ours, theirs])
         )
+    unknowns = _unknowns(free)
+    for stride, (extent, *_) in zip(strides, axes, strict=False):
+        unknowns.append(_Unknown(abs(stride), 1 - extent, extent - 1, True))
+    total = b.offset.constant - a.offset.constant
+    return _has_solution(sorted(unknowns, reverse=True), total, False)
+
+
+def _unknowns(free: Iterable[tuple[int, int]]) -> list[_Unknown]:
+    """Strides with their counts, as one unknown for each size of stride."""
     below, above = defaultdict[int, int](int), defaultdict[int, int](int)
     for stride, length in free:
         (above if stride > 0 else below)[abs(stride)] += length - 1
-    unknowns = [_Unknown(x, -below[x], above[x]) for x in {*below, *above} if x]
-    for stride, (extent, *_) in zip(strides, axes, strict=False):
-        unknowns.append(_Unknown(abs(stride), 1 - extent, extent - 1, True))
-    return _has_solution(sorted(unknowns, reverse=True), b.offset.constant - a.offset.constant)
+    return [_Unknown(x, -below[x], above[x]) for x in {*below, *above} if x]
 
 
-def _has_solution(unknowns: Sequence[_Unknown], total: int) -> bool:
-    """Whether the weighted unknowns can sum to `total`, with some distance between strips."""
-    pending, budget = [(0, total, False)], _MOST_CANDIDATES
+def _reach(unknowns: Sequence[_Unknown]) -> tuple[int, int]:
+    return sum(x.stride * x.low for x in unknowns), sum(x.stride * x.high for x in unknowns)
+
+
+def _has_solution(unknowns: Sequence[_Unknown], total: int, is_apart: bool) -> bool:
+    """Whether weighted unknowns can sum to `total`. Unless it `is_apart`, strips must differ."""
+    for count in range(1, len(unknowns) + 1):  # The larger strides add a multiple of their gcd.
+        least, most = _reach(unknowns[count:])
+        if (total - least) % math.gcd(*(x.stride for x in unknowns[:count])) > most - least:
+            return False
+    pending, budget = [(0, total, is_apart)], _MOST_CANDIDATES
     while pending:
         level, rest, is_apart = pending.pop()
         if level == len(unknowns):
-            if is_apart:
+            if is_apart and not rest:
                 return True
             continue
         (stride, low, high, is_strip), *later = unknowns[level:]
-        least, most = sum(x.stride * x.low for x in later), sum(x.stride * x.high for x in later)
+        least, most = _reach(later)
         candidates = range(
             max(low, -((most - rest) // stride)), min(high, (rest - least) // stride) + 1
         )

@@ -20,7 +20,7 @@ from gpudsl.passes.bounds_checks import FaultSite
 # A bundle whose plan has another version is compiled again from its graph. Raise this when a
 # record in a plan changes, or the calling convention of kernels or of the native runtime, or the
 # numbering of the scalars that float64 legalisation adds.
-VERSION = 4
+VERSION = 5
 
 
 class KernelSource(NamedTuple):
@@ -84,7 +84,8 @@ class Repeat(NamedTuple):
     """A loop: runs `body` while `flag` is true, and at most `trips` times. It has one or both.
 
     A launch within it may take the number of the pass, as a `Counter`. If it `is_slow`, a pass
-    takes so long that a host should not queue the next one behind it.
+    takes so long that a host should not queue the next one behind it. The swaps `after_first`
+    follow the first pass only.
     """
 
     flag: Slot | None
@@ -92,6 +93,7 @@ class Repeat(NamedTuple):
     body: Order
     is_slow: bool = False
     wavefront: Wavefront | None = None
+    after_first: tuple[Swap, ...] = ()
 
 
 class Swap(NamedTuple):
@@ -173,6 +175,10 @@ class ExecutionPlan(NamedTuple):
         aliases: Each input that it overwrites, with the output that must be that very buffer.
         companions: In a bundle, the plans that update resident tensors in place, each after a
             hash of its graph. Their kernels are among this plan's.
+        borrowed: Each swapped temporary that starts and ends as an input, with the number of that.
+        returned: Each swapped temporary that starts as an output, with the number of that. The
+            memory that it ends with is returned in its place.
+        spares: The others that it is swapped with. Each has an allocation of its own.
     """
 
     kernels: tuple[KernelSource, ...]
@@ -185,6 +191,14 @@ class ExecutionPlan(NamedTuple):
     fault_sites: tuple[FaultSite, ...] = ()
     aliases: Aliases = ()
     companions: tuple[tuple[str, ExecutionPlan], ...] = ()
+    borrowed: tuple[tuple[int, int], ...] = ()
+    returned: tuple[tuple[int, int], ...] = ()
+    spares: tuple[int, ...] = ()
+
+    @property
+    def scratch_bytes(self) -> int:
+        """What a run allocates besides its outputs."""
+        return self.workspace.size + sum(self.workspace.sizes[x] for x in self.spares)
 
     def without_text(self) -> ExecutionPlan:
         """The plan without its kernels' text, which is most of its size."""

@@ -10,11 +10,12 @@ range, then needs no clamp. An element that an earlier pass wrote is passed on i
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpudsl.base.dtypes import I64, DType, is_half, is_integer
+from gpudsl.base.dtypes import I64, is_half, is_integer
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion import loop_kernel as lk
 from gpudsl.compiler.fusion.affine import Affine, Axis
 from gpudsl.compiler.lower.ops import Counter, ScalarArgument
+from gpudsl.compiler.plan.addresses import affine_form
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.primitives import OPERATION_OF, Constant
 
@@ -102,7 +103,9 @@ class Induction:
                 forms[number] = op.offset
             elif dtype == I64 and len(known) == len(operands):
                 source = scalars[op.number] if isinstance(op, k.Scalar) else op
-                if (form := self._form(source, known, dtype)) is not None:
+                if isinstance(source, Counter):
+                    forms[number] = Affine.of(self.axis(source))
+                elif (form := affine_form(source, known)) is not None:
                     forms[number] = form
         return forms
 
@@ -115,18 +118,6 @@ class Induction:
                 if low >= 0 and high < op.length:
                     offsets[number] = Affine.weighted([(op.offset, 1), (index, op.stride)])
         return offsets
-
-    def _form(self, op: object, operands: Sequence[Affine], dtype: DType) -> Affine | None:
-        match op, operands:
-            case Counter() as counter, _:
-                return Affine.of(self.axis(counter))
-            case Constant() as constant, _:
-                return Affine((), int(constant.value(dtype).item()))
-            case k.Apply(name), _ if name in k.SIGNS:
-                return Affine.weighted(zip(operands, k.SIGNS[name], strict=True))
-            case k.Apply("multiply"), [a, b] if not (a.terms and b.terms):
-                return Affine.weighted([(a, b.constant) if a.terms else (b, a.constant)])
-        return None
 
 
 def _can_be_writes(stage: k.Kernel, scatters: Sequence[int], offsets: dict[int, Affine]) -> bool:

@@ -5,13 +5,13 @@ emitted and printed, and lays the temporaries out in a workspace.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.fusion.affine import Affine, Axis
-from gpudsl.compiler.fusion.launches import Copy, Launch, Slot, Storage
+from gpudsl.compiler.fusion.launches import Launch, Slot, Storage
 from gpudsl.compiler.fusion.nest import render
 from gpudsl.compiler.hardware import Limits, PastLimitError
 from gpudsl.compiler.loops import ir
@@ -19,7 +19,9 @@ from gpudsl.compiler.lower.ops import CustomKernel
 from gpudsl.compiler.plan import execution_plan as plan
 from gpudsl.compiler.plan.buffers import Binder, Buffers, Fuse
 from gpudsl.compiler.plan.dead_stores import trim_fills
+from gpudsl.compiler.plan.double_buffers import borrow_arguments, with_outputs
 from gpudsl.compiler.plan.execution_plan import Choose, Item, Order, Repeat, Swap, flag_of, walk
+from gpudsl.compiler.plan.forwarding import forward_stores
 from gpudsl.compiler.plan.loop_fusion import Surroundings, fuse_loop
 from gpudsl.compiler.plan.memory import allocate, swap_classes
 from gpudsl.compiler.plan.skewing import skew
@@ -72,7 +74,8 @@ def link(
         return link(graph, fuse, emit, print_kernel, limits, with_loops=with_loops, aliases=kept)
     uses = Counter([*buffers.used_by(top.order), *top.outputs])
     order = _fuse_loops(top.order, 0, buffers, uses, emit, limits)
-    order = _with_outputs(order, top.outputs, buffers, graph)
+    order, borrowed = borrow_arguments(order, top.outputs, buffers)
+    order, returned = with_outputs(order, top.outputs, buffers, graph)
     numbers = [item for item in walk(order) if isinstance(item, int)]
     used = [buffers.launches[number] for number in numbers]
     order = _renumbered(order, {old: new for new, old in enumerate(numbers)})
@@ -101,15 +104,20 @@ def link(
     classes, sizes = swap_classes(order), [storage.nbytes for storage in buffers.temporaries]
     tested = (flag for item in walk(order) for flag in flag_of(item))
     flags = {x for kind, n in tested if kind == "temporary" for x in classes.get(n, [n])}
+    separate = {x for number in returned for x in classes[number]} - borrowed.keys()
+    elsewhere = separate.union(borrowed)
     return plan.ExecutionPlan(
         tuple({source.name: source for source in sources.values()}.values()),
         tuple(launches),
         order,
-        allocate(sizes, order, [launch.buffers for launch in used], limits.alignment),
+        allocate(sizes, order, [launch.buffers for launch in used], limits.alignment, elsewhere),
         tuple(sorted(classes)),
         tuple(sorted(flags)),
         tuple(graph.output_types),
         aliases=aliases,
+        borrowed=tuple(borrowed.items()),
+        returned=tuple(returned.items()),
+        spares=tuple(sorted(separate - returned.keys())),
     )
 
 
@@ -126,15 +134,33 @@ def _fuse_loops(
             items.append(item)
         elif fused := _as_kernel(item, depth, buffers, uses, emit, limits):
             items += fused
-        elif limits.tile_bytes and (skewed := skew(item, buffers.launches, limits.tile_bytes)):
-            blocked = map(buffers.add, skewed[1])
-            body = tuple([next(blocked) if isinstance(x, int) else x for x in item.body])
-            items.append(item._replace(body=body, wavefront=skewed[0]))
         else:
-            items.append(
-                item._replace(body=_fuse_loops(item.body, depth + 1, buffers, uses, emit, limits))
-            )
-    return trim_fills(items, buffers)
+            body = _fuse_loops(item.body, depth + 1, buffers, uses, emit, limits)
+            items.append(_skewed(item._replace(body=body), buffers, limits))
+    fits = partial(_fits, emit, limits)
+    return trim_fills(forward_stores(items, buffers, uses, fits, in_loop=depth > 0), buffers, depth)
+
+
+def _skewed(loop: Repeat, buffers: Buffers, limits: Limits) -> Repeat:
+    if not limits.tile_bytes or not (skewed := skew(loop, buffers.launches, limits.tile_bytes)):
+        return loop
+    blocked = map(buffers.add, skewed[1])
+    body = tuple([next(blocked) if isinstance(x, int) else x for x in loop.body])
+    return loop._replace(body=body, wavefront=skewed[0])
+
+
+def _fits(emit: Emit, limits: Limits, launch: Launch) -> bool:
+    """Whether the device can run a launch that was made of others."""
+    kernel = launch.kernel
+    if isinstance(kernel, k.Kernel) and (
+        len(launch.buffers) > limits.buffers or len(kernel.values) > limits.operations
+    ):
+        return False
+    try:
+        emit(kernel)
+    except PastLimitError:
+        return False
+    return True
 
 
 def _as_kernel(
@@ -143,11 +169,7 @@ def _as_kernel(
     inside = Counter(buffers.used_by((loop,)))
     shared = {slot for slot, count in inside.items() if slot.kind == "input" or uses[slot] > count}
     around = Surroundings(buffers.launches, buffers.storage, depth, shared, buffers.allocate)
-    if (fused := fuse_loop(loop, around, limits)) is None:
-        return None
-    try:
-        emit(fused.launch.kernel)
-    except PastLimitError:
+    if (fused := fuse_loop(loop, around, limits)) is None or not _fits(emit, limits, fused.launch):
         return None
     once: Order = (buffers.add(fused.launch), *fused.swaps)
     if fused.chunk is None:
@@ -155,31 +177,6 @@ def _as_kernel(
     return (
         Repeat(loop.flag, loop.trips and ceil_div(loop.trips, fused.chunk), once, is_slow=True),
     )
-
-
-def _with_outputs(order: Order, results: Sequence[Slot], buffers: Buffers, graph: Graph) -> Order:
-    """Puts the plan's outputs in place of the temporaries `results`, or copies those that move."""
-    swapped, names, copies = swap_classes(order), {}, []
-    assert graph.origins is not None or not results
-    for number, result in enumerate(results):
-        output, (nbytes, dtype) = Slot("output", number), buffers.storage(result)
-        if result.number not in swapped:
-            names[result] = output
-            continue
-        size = nbytes // dtype.itemsize
-        axes, grid, offset = (
-            ((Axis(size, None),), (0,), Affine.of(0)) if size > 1 else ((), (), Affine())
-        )
-        kernel = k.Kernel(
-            axes, grid, (k.Value(k.Read(0, offset), (), dtype),), (k.Write(1, offset, 0),)
-        )
-        steps = tuple(sorted(graph.origins[graph.outputs[number]])) if graph.origins else ()
-        copies.append(
-            buffers.add(
-                Launch(kernel, (result, output), (), steps, Copy(nbytes, "double-buffered", ()))
-            )
-        )
-    return (*buffers.rename(order, names), *copies)
 
 
 def _renumbered(order: Order, numbers: dict[int, int]) -> Order:

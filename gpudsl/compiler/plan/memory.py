@@ -3,7 +3,7 @@
 import bisect
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion.launches import Slot
@@ -59,16 +59,21 @@ def _live_ranges(order: Order, buffers: Sequence[Sequence[Slot]]) -> dict[int, t
 
 
 def allocate(
-    sizes: list[int], order: Order, buffers: Sequence[Sequence[Slot]], alignment: int
+    sizes: list[int],
+    order: Order,
+    buffers: Sequence[Sequence[Slot]],
+    alignment: int,
+    elsewhere: Set[int],
 ) -> Workspace:
     """Gives each temporary the lowest gap that fits, from its first use to its last.
 
-    `buffers` has those of each launch.
+    `buffers` has those of each launch. The temporaries that are `elsewhere` get no place.
     """
     born, dying = defaultdict(list), defaultdict(list)
     for number, (first, last) in _live_ranges(order, buffers).items():
-        born[first].append(number)
-        dying[last].append(number)
+        if number not in elsewhere:
+            born[first].append(number)
+            dying[last].append(number)
     starts: dict[int, int] = {}
     gaps = [(0, sys.maxsize)]  # Sorted, and never touching. The last is above all that is live.
     padded = [ceil_div(max(1, size), alignment) * alignment for size in sizes]

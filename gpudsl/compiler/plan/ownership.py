@@ -11,20 +11,20 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.fusion.affine import Affine
+from gpudsl.compiler.fusion.affine import Affine, Axis, innermost, path
 from gpudsl.compiler.fusion.launches import Launch, Nested, Slot
+from gpudsl.compiler.plan.dependence import may_overlap
 
 # Past this many launches, a buffer that is still to be read is not searched for hazards.
 _LONGEST_OVERLAP = 64
 
 
 class _Access(NamedTuple):
-    """The elements at `offset`, between `low` and `high`. With no `offset`, any element."""
+    """The elements at `offset`, over `axes`. With no `offset`, any element."""
 
     slot: Slot
     offset: Affine | None = None
-    low: int = 0
-    high: float = float("inf")
+    axes: Sequence[Axis] = ()
 
 
 class Liveness:
@@ -106,25 +106,36 @@ def reads_of(launch: Launch) -> set[Slot]:
     return {*(access.slot for access in _reads(launch)), *(launch.buffers[x] for x in combined)}
 
 
+def writes_of(launch: Launch) -> set[Slot]:
+    """The buffers that a launch changes."""
+    return {access.slot for access in _writes(launch)}
+
+
+def has_one_thread_at_each_point(kernel: k.Kernel) -> bool:
+    """Whether no point of the grid has a loop of its own, which a GPU's threads might share."""
+    last = innermost(axis for axis in kernel.grid if not kernel.axes[axis].unrolled)
+    loops = [op for op, _, _ in kernel.values if isinstance(op, k.Fold | k.Table)]
+    return not any(isinstance(value.op, k.Scan) for value in kernel.values) and not any(
+        last in path(kernel.axes, axis) for op in loops for axis in op.axes
+    )
+
+
 def _overlap(a: _Access, b: _Access) -> bool:
-    return a.low <= b.high and b.low <= a.high
+    return a.offset is None or b.offset is None or may_overlap(a.offset, a.axes, b.offset, b.axes)
 
 
 def _reads_first(launch: Launch | Nested, read: _Access, writes: Sequence[_Access]) -> bool:
-    """Whether one thread both reads an element and, afterwards, writes it."""
+    """Whether one point of the grid both reads an element and, afterwards, writes it."""
     kernel = launch.kernel if isinstance(launch, Launch) else None
     if not isinstance(kernel, k.Kernel):
         return False
-    if any(isinstance(value.op, k.Fold | k.Scan) for value in kernel.values):
-        return False
-    if not kernel.grid:
-        return not any(isinstance(value.op, k.Table) for value in kernel.values)
-    return read.offset is not None and all(write.offset == read.offset for write in writes)
+    is_own = read.offset is not None and all(write.offset == read.offset for write in writes)
+    return not kernel.grid or (is_own and has_one_thread_at_each_point(kernel))
 
 
 def _affine(launch: Launch, buffer: int, offset: Affine) -> _Access:
     assert isinstance(launch.kernel, k.Kernel)
-    return _Access(launch.buffers[buffer], offset, *offset.bounds(launch.kernel.axes))
+    return _Access(launch.buffers[buffer], offset, launch.kernel.axes)
 
 
 def _reads(launch: Launch | Nested) -> Iterator[_Access]:

@@ -24,6 +24,7 @@ class Dialect(NamedTuple):
         operations: Expressions, by an operation's name or by that and a type: `sqrt f32`.
         helpers: Definitions, by the name that code uses. A source has those that it needs.
         abilities: What scalar programs may do. To print, `operations` must spell `long`.
+        buffer_barrier: A barrier that also orders accesses to buffers, if `barrier` does not.
     """
 
     suffix: str
@@ -40,3 +41,4 @@ class Dialect(NamedTuple):
     operations: Mapping[str, str]
     helpers: Mapping[str, str]
     abilities: frozenset[Capability] = frozenset()
+    buffer_barrier: str | None = None

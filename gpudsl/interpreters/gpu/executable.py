@@ -88,7 +88,7 @@ class GPUExecutable:
     def executable(self, *, cached: bool) -> Executable:
         """What `Device.compile` gives."""
         dtypes = [output.dtype for output in self._outputs[: len(self._graph.outputs)]]
-        return Executable(self.run, self._plan.workspace.size, dtypes, self._timed, cached)
+        return Executable(self.run, self._plan.scratch_bytes, dtypes, self._timed, cached)
 
     def _timed(self, inputs: Sequence[Buffer], scalars: Sequence[np.generic]) -> Timed:
         watch = Stopwatch(self._plan)
@@ -119,8 +119,15 @@ class GPUExecutable:
         spans |= {Slot("input", k): Span(x.memory, 0, x.nbytes) for k, x in enumerate(inputs)}
         for k, x in enumerate(outputs):
             spans[Slot("output", k)] = Span(x.memory, 0, x.nbytes, written=True)
+        spans |= {Slot("temporary", x): spans[Slot("input", k)] for x, k in self._plan.borrowed}
+        spans |= {Slot("temporary", x): spans[Slot("output", k)] for x, k in self._plan.returned}
+        for number in self._plan.spares:
+            memory = driver.allocate(sizes[number])
+            spans[Slot("temporary", number)] = Span(memory, 0, sizes[number], written=True)
         bits = [scalar.tobytes() for scalar in self._scalars(scalars)]
         Run(driver, self._launches, spans, bits, watch, debug=self._debug).execute(self._plan.order)
+        for number, k in self._plan.returned:
+            outputs[k] = outputs[k]._replace(memory=spans[Slot("temporary", number)].memory)
         if len(outputs) > len(self._graph.outputs):
             fault = np.empty(2, I64)
             driver.read(outputs.pop().memory, fault.view(U8))

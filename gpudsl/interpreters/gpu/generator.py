@@ -42,8 +42,9 @@ class GPUGenerator(CodeGenerator[DeviceSpec]):
 
     def cache_key(self) -> object:
         # A third party's dialect is no part of gpudsl's source.
-        *spellings, operations, helpers, abilities = self.dialect
-        return super().cache_key(), spellings, dict(operations), dict(helpers), sorted(abilities)
+        *spellings, operations, helpers, abilities, barrier = self.dialect
+        tables = dict(operations), dict(helpers), sorted(abilities)
+        return super().cache_key(), spellings, barrier, *tables
 
 
 def build(backend: str, dialect: Dialect, graph: Graph, profile: DeviceSpec) -> Built:

@@ -154,8 +154,9 @@ class _Printer(ExpressionPrinter):
                             c_string(x) if isinstance(x, str) else self.typed(x) for x in values
                         )
                         self.line(f"printf({', '.join([json.dumps(form), *texts])});")
-                case ir.Barrier():
-                    self.line(self.dialect.barrier)
+                case ir.Barrier(covers_buffers):
+                    wider = self.dialect.buffer_barrier if covers_buffers else None
+                    self.line(wider or self.dialect.barrier)
 
     def loop(self, loop: ir.For) -> None:
         index, bounds = loop.index, (loop.start, loop.stop, loop.step)

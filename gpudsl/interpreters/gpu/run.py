@@ -81,6 +81,7 @@ class Run:
                 if not self._read_flag(loop.flag):
                     break
             self._enqueue(loop.body)
+            self._enqueue(() if self._passes[-1] else loop.after_first)
             self._passes[-1] += 1
         self._passes.pop()
 

@@ -58,6 +58,7 @@ class NativeExecutable:
         self._plan, self._kernels = plan.without_text(), kernels
         self._outputs, (self._starts, _, self._workspace) = plan.outputs, plan.workspace
         self._overwritten = {output: number for number, output in plan.aliases}
+        self._has_separate = bool(plan.borrowed or plan.returned)
         self._can_fail = len(self._outputs) > len(graph.outputs)
         self._threads = threads if any(launch.tasks > 1 for launch in plan.launches) else 1
         self._is_long = count_flops(graph, by_cost=True) + boundary_bytes(graph) >= _LONG_FLOPS
@@ -99,7 +100,7 @@ class NativeExecutable:
 
     def executable(self, *, cached: bool) -> Executable:
         """What `Device.compile` gives."""
-        return Executable(self.run, self._workspace, timed=self._timed, cached=cached)
+        return Executable(self.run, self._plan.scratch_bytes, timed=self._timed, cached=cached)
 
     def prepacking(self, plain: Executable) -> Prepacking | None:
         """What its products pack of the inputs, if anything. `plain` is its `executable`."""
@@ -143,11 +144,10 @@ class NativeExecutable:
         words: list[int] = []
         for item in order:
             match item:
-                case Repeat(_, trips, body, _, Wavefront() as wavefront):
-                    words += self._encode_wavefront(wavefront, trips, body, launches, depth)
-                case Repeat(flag, trips, body):
-                    body_words = self._encode(body, launches, depth + 1)
-                    words += self._encode_loop(flag, trips, self._first_counter + depth, body_words)
+                case Repeat(wavefront=Wavefront() as wavefront):
+                    words += self._encode_wavefront(item, wavefront, launches, depth)
+                case Repeat(body=body):
+                    words += self._encode_loop(item, depth, self._encode(body, launches, depth + 1))
                 case Choose(flag, sides):
                     if_true, if_false = (self._encode(side, launches, depth) for side in sides)
                     if_true += _instruction(runtime.JUMP, len(if_false))
@@ -161,12 +161,7 @@ class NativeExecutable:
         return words
 
     def _encode_wavefront(
-        self,
-        wavefront: Wavefront,
-        trips: int | None,
-        body: Order,
-        launches: list[list[int]],
-        depth: int,
+        self, loop: Repeat, wavefront: Wavefront, launches: list[list[int]], depth: int
     ) -> list[int]:
         """A loop that queues its launches, and runs them whenever it has enough."""
         stages, blocks, firsts = wavefront
@@ -175,7 +170,7 @@ class NativeExecutable:
         if parts > 1:  # Threads that differ in speed can then steal.
             parts *= min(_PARTS_PER_THREAD, blocks // (2 * stages * parts))
         sizes, words, starts = [(runtime.ZERO_SLOT, x) for x in (blocks, parts)], [], iter(firsts)
-        for item in body:
+        for item in loop.body:
             if not isinstance(item, int):
                 words += self._encode((item,), launches)
                 continue
@@ -183,14 +178,15 @@ class NativeExecutable:
             record = [(runtime.ZERO_SLOT, x) for x in (address, tasks, next(starts), 0)]
             words += [runtime.ENQUEUE, 0, len(record) + count, *chain(*record), *arguments]
             words += _instruction(runtime.FLUSH, stages, *sizes)
-        loop = self._encode_loop(None, trips, self._first_counter + depth, words)
-        return loop + _instruction(runtime.FLUSH, 1, *sizes)
+        return self._encode_loop(loop, depth, words) + _instruction(runtime.FLUSH, 1, *sizes)
 
-    def _encode_loop(
-        self, flag: Slot | None, trips: int | None, counter: int, body: list[int]
-    ) -> list[int]:
-        """A loop that counts its passes in the slot `counter`."""
+    def _encode_loop(self, loop: Repeat, depth: int, body: list[int]) -> list[int]:
+        """A loop that counts its passes in the slot for its `depth`."""
+        flag, trips, counter = loop.flag, loop.trips, self._first_counter + depth
         slot, jump_length = (runtime.ZERO_SLOT, counter), len(_instruction(runtime.JUMP, 0))
+        if once := self._encode(loop.after_first, []):
+            body += _instruction(runtime.JUMP_IF_ZERO, jump_length, (counter, 0))
+            body += _instruction(runtime.JUMP, len(once)) + once
         words = body + _instruction(runtime.SET, 0, slot, (counter, 1))
         tests = [] if flag is None else [(runtime.JUMP_UNLESS, self._address(flag, 0))]
         tests += [] if trips is None else [(runtime.JUMP_IF_ZERO, (counter, -trips))]
@@ -254,19 +250,35 @@ class NativeExecutable:
         frame = [0, 0, start, *map(address_of, outputs)]
         if scalars:
             frame += [int.from_bytes(x.tobytes(), "little") for x in scalars]
+        separate = self._separate(inputs, outputs) if self._has_separate else {}
         if self._swapped:
-            frame += [start + self._starts[x] for x in self._swapped]
+            frame += [
+                address_of(separate[x]) if x in separate else start + self._starts[x]
+                for x in self._swapped
+            ]
         frame += self._counters
         frame += [x.address if x else 0 for x in packed] if packed else self._none_packed
         frame += map(address_of, inputs)
-        held = self, inputs, outputs, workspace, packed
+        words, held = array("Q", frame), (self, inputs, outputs, workspace, separate, packed)
         if runner:
-            runner(array("Q", frame), held)
+            runner(words, held)
         else:
-            runtime.run_plan(self._bytecode, self._threads, self._is_long, array("Q", frame), held)
+            runtime.run_plan(self._bytecode, self._threads, self._is_long, words, held)
+        if separate:
+            arrays = {address_of(x): x for x in separate.values()}
+            for number, k in self._plan.returned:
+                shape, dtype = self._outputs[k]
+                outputs[k] = arrays[words[self._swapped[number]]].view(dtype).reshape(shape)
         if self._can_fail and (fault := outputs.pop().tolist())[0]:
             raise failure(self._plan.fault_sites, *fault)
         return outputs
+
+    def _separate(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> dict[int, Array]:
+        """The memory that each temporary outside the workspace starts with."""
+        plan, sizes = self._plan, self._plan.workspace.sizes
+        found = {number: POOL.empty((sizes[number],), U8) for number in plan.spares}
+        found |= {number: inputs[k] for number, k in plan.borrowed}
+        return found | {number: outputs[k] for number, k in plan.returned}
 
     def _timed(
         self,
@@ -291,6 +303,7 @@ class NativeExecutable:
                             if frame[runtime.CANCEL_SLOT]:
                                 return
                             execute(body, frame, held, depth + 1)
+                            execute(() if frame[counter] else item.after_first, frame, held)
                             frame[counter] += 1
                     case Choose(flag, sides):
                         execute(sides[0 if is_set(flag) else 1], frame, held, depth)

@@ -23,6 +23,7 @@ DIALECT = Dialect(
     shared="threadgroup ",
     array="alignas(16) threadgroup {type} {name}[{size}];",
     barrier="threadgroup_barrier(mem_flags::mem_threadgroup);",
+    buffer_barrier="threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);",
     words="uint{length}({words})",
     operations={
         "task": "block_id",

@@ -19,6 +19,7 @@ DIALECT = Dialect(
     shared="__local ",
     array="__local {type} {name}[{size}] __attribute__((aligned(16)));",
     barrier="barrier(CLK_LOCAL_MEM_FENCE);",
+    buffer_barrier="barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);",
     words="(uint{length})({words})",
     operations={
         "task": "get_group_id(0)",

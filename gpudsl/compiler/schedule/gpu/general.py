@@ -98,7 +98,8 @@ class _Emitter(BlockContext):
     @contextmanager
     def unless_repeated(self, loop: Loop) -> Iterator[None]:
         """Skips discarded work in place, which would read what another team is writing."""
-        is_skipped = self.guards and loop.writes and not loop.inner() and self.kernel.is_in_place()
+        is_last = loop.axis in self.kernel.grid and not loop.inner()
+        is_skipped = self.guards and is_last and self.kernel.is_in_place()
         with self.builder.when(reduce(operator.and_, self.guards)) if is_skipped else nullcontext():
             yield
 
@@ -153,6 +154,7 @@ class _Emitter(BlockContext):
                 access, lanes = self.table_access(operands[0], item)
                 self.terms[item] = self.builder.load(access, dtype, lanes)
             elif isinstance(op, k.Scatter):
+                self.finish_reads(loop)
                 with self.in_one_member(self.guards):
                     self.scatter(item, op)
             elif item in self.masking.deferred:
@@ -169,8 +171,14 @@ class _Emitter(BlockContext):
                 value = self.terms[self.kernel.values[loop.fills].operands[0]]
                 self.builder.store(access, value.splat(lanes))
         if loop.writes:
+            self.finish_reads(loop)
             with self.in_one_member(self.guards):
                 self.write(loop.writes)
+
+    def finish_reads(self, loop: Loop) -> None:
+        """All threads work on a grid of one point, and one then overwrites what they have read."""
+        if loop.axis is None and self.lockstep and self.has_barriers and self.kernel.is_in_place():
+            self.builder.emit(ir.Barrier(covers_buffers=True))
 
     def value(self, value_id: int) -> None:
         self.terms[value_id] = self.evaluate(value_id)
