@@ -71,7 +71,9 @@ def check(
         report = replace(report, verdict="chaotic")
     for (case, work), target in zip(launches, used, strict=False):
         # Chaos hides a fault, unless each launch and iteration starts from the oracle's values.
-        for candidate in (case, *(case.first_iterations(1) if report.ok else ())):
+        # An only launch has just been judged so.
+        whole = [] if report.ok and len(launches) == 1 else [case]
+        for candidate in (*whole, *(case.first_iterations(1) if report.ok else ())):
             if target and (difference := _differs(target, tolerance, candidate)):
                 shrinker = Shrinker(candidate, difference, partial(_differs, target, tolerance))
                 return _localised(report, shrinker, work, target, tolerance)

@@ -16,7 +16,7 @@ from gpudsl import testing
 from gpudsl.base.text import source_at
 from gpudsl.interpreters import CPU, LLVM, Executable, HostDevice
 from gpudsl.interpreters.llvm import native
-from gpudsl.testing import strategies
+from gpudsl.testing import checking, strategies
 from tests.fakes import Fake
 from tests.fuzz.programs import Features, Program
 from tests.testing import planted
@@ -153,6 +153,19 @@ def test_chaos_is_called_that_and_hides_no_fault(monkeypatch):
     planted.rule("sin", lambda right, x: right(x) * 1.001)(monkeypatch)
     report = testing.check(program, LLVM(cache=False))
     assert (report.verdict, report.operation) == ("diverged", "sin, float32[40]")
+
+
+def test_a_long_chaotic_graph_is_judged_once(monkeypatch):
+    def unrolled(x):
+        for _ in range(70):
+            x = 3.9 * gd.sin(x)
+        return x * x + 1
+
+    judged, judge = [], checking.judge
+    monkeypatch.setattr(checking, "_LONG_CHAIN", 100)
+    monkeypatch.setattr(checking, "judge", lambda *args: judged.append(args) or judge(*args))
+    report = testing.check(call(unrolled, np.linspace(0.1, 3, 400, dtype=np.float32)), "llvm")
+    assert (report.verdict, len(judged)) == ("chaotic", 1)
 
 
 def test_the_oracle_runs_all_of_it():

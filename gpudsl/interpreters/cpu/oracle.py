@@ -11,7 +11,7 @@ from gpudsl.base.errors import GPUError, OutOfMemory, out_of_range
 from gpudsl.graph import primitives as p
 from gpudsl.graph.graph import Graph, Shape, Step, is_multi_result
 from gpudsl.interpreters.cpu import programs, reductions
-from gpudsl.interpreters.cpu.scalars import Settings, apply, wide
+from gpudsl.interpreters.cpu.scalars import Settings, apply
 
 
 def evaluate(
@@ -118,7 +118,7 @@ def _step(
         case p.Reduce(monoid, axes):
             return reductions.REDUCTIONS[monoid](xs[0], axes)
         case p.Call("matmul"):
-            return reductions.matmul(*map(wide, xs))
+            return reductions.matmul(*xs)
         case p.Call(_, body):
             return evaluate(body, xs, (), settings)[0]
         case p.Result(index):

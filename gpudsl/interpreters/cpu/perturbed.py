@@ -130,8 +130,9 @@ class Perturbed(CPU):
         if all(_are_integral([term], finfo).all() for term in xs):
             bound = bound * (sizes > 2 / finfo.eps)
         # Where finite terms can overflow, their order decides between a number, infinity and NaN.
-        may_overflow = (sizes > finfo.max) & all(np.isfinite(term).all() for term in xs)
-        x = self._perturb(x, bound)
+        x, may_overflow = self._perturb(x, bound), sizes > finfo.max
+        if not (may_overflow.any() and all(np.isfinite(term).all() for term in xs)):
+            return x
         return np.where(may_overflow, (np.nan, np.inf, -np.inf, x)[self._seed % 4], x)
 
     def _of_product(self, x: Array, roundings: Array, finfo: Any) -> Array:

@@ -12,7 +12,8 @@ from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import I64, is_float
 from gpudsl.interpreters.cpu.scalars import apply, wide
 
-_SERIAL_TERMS = 128  # A longer sum of products is split in halves.
+# A longer sum of products is split in halves. Narrower floats leave float64 many bits to spare.
+_SERIAL_TERMS, _SERIAL_NARROW_TERMS = 128, 4096
 _OPERATIONS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 _SCALED = np.dtype([("mantissa", np.float64), ("exponent", I64)])
 
@@ -72,10 +73,10 @@ def _min(x: Array, axes: tuple[int, ...]) -> Any:
 
 
 def matmul(a: Array, b: Array) -> Array:
-    """`a @ b`, with a long float sum split pairwise."""
-    half = a.shape[-1] // 2
-    if a.shape[-1] <= _SERIAL_TERMS or not is_float(a.dtype):
-        return a @ b + 0  # type: ignore[no-any-return]
+    """`a @ b`, with floats as float64, and a long sum of those split pairwise."""
+    half, most = a.shape[-1] // 2, _SERIAL_TERMS if a.itemsize == 8 else _SERIAL_NARROW_TERMS
+    if a.shape[-1] <= most or not is_float(a.dtype):
+        return wide(a) @ wide(b) + 0  # type: ignore[no-any-return]
     return matmul(a[..., :half], b[..., :half, :]) + matmul(a[..., half:], b[..., half:, :])
 
 
