@@ -19,6 +19,7 @@ from gpudsl.graph.freeze import define
 from gpudsl.graph.graph import TensorType
 from gpudsl.graph.node import Node, Placeholder, apply
 from gpudsl.graph.primitives import Attribute, Attributes, Call
+from gpudsl.graph.subpixel import TransposedAxis, transposed_convolution
 from gpudsl.graph.windows import WindowAxis, windows
 
 # With up to this many filters in a group, storing a convolution's windows costs more than it saves.
@@ -117,6 +118,16 @@ def _top_k(x: Node, *, k: int, axis: int) -> list[Node]:
     return [node.gather_along(x, positions, axis), positions]
 
 
+def _is_layer(x: Node, w: Node, attributes: Sequence[object]) -> bool:
+    """Whether images and filters fit, and each attribute is a tuple with an item for each axis."""
+    rank = len(x.shape) - 3
+    return (
+        (rank > 0 and len(w.shape) == len(x.shape) and x.dtype == w.dtype)
+        and x.shape[1:3] == (w.shape[0], w.shape[2])
+        and all(type(each) is tuple and len(each) == rank for each in attributes)
+    )
+
+
 def _convolution(
     x: Node,
     w: Node,
@@ -132,10 +143,8 @@ def _convolution(
     `before` and `after` count the zeros of padding. The operands have one dtype that has a sum.
     """
     rank, steps = len(x.shape) - 3, (strides, dilations, before, after)
-    _require(rank > 0 and len(w.shape) == len(x.shape) and x.dtype == w.dtype, "convolution")
-    _require(all(type(each) is tuple and len(each) == rank for each in steps), "convolution")
+    _require(_is_layer(x, w, steps), "convolution")
     batch, (groups, filters, channels, *window) = x.shape[0], w.shape
-    _require(x.shape[1:3] == (groups, channels), "convolution")
     _require(min(*window, *strides, *dilations) > 0 <= min(*before, *after), "convolution")
     geometry = list(map(WindowAxis, window, *steps))
     out = tuple(map(WindowAxis.count_in, geometry, x.shape[3:]))
@@ -155,6 +164,33 @@ def _convolution(
     return [node.reshape(total, (batch, groups, filters, *out))]
 
 
+def correlate(images: Node, filters: Node, geometry: Sequence[WindowAxis]) -> Node:
+    """Calls the `convolution` composite."""
+    _, strides, dilations, before, after = zip(*geometry, strict=True)
+    attributes = {"strides": strides, "dilations": dilations, "before": before, "after": after}
+    return call("convolution", images, filters, **attributes)[0]
+
+
+def _transposed_convolution(
+    x: Node,
+    w: Node,
+    *,
+    strides: tuple[int, ...],
+    dilations: tuple[int, ...],
+    cropped: tuple[int, ...],
+    lengths: tuple[int, ...],
+) -> list[Node]:
+    """Each element of `(N, G, C, *spatial)` adds its multiple of the filters `(G, O, C, *window)`.
+
+    The result has shape `(N, G, O, *lengths)`, and leaves out the first `cropped` of each axis.
+    """
+    name, steps = "transposed_convolution", (strides, dilations, cropped, lengths)
+    _require(_is_layer(x, w, steps), name)
+    _require(min(*w.shape[3:], *strides, *dilations, *lengths) > 0 <= min(cropped), name)
+    axes = list(map(TransposedAxis, w.shape[3:], *steps))
+    return [transposed_convolution(x, w, axes, correlate)]
+
+
 COMPOSITES: dict[str, Callable[..., Sequence[Node]]] = {
     "matmul": _matmul,
     "softmax": _softmax,
@@ -162,4 +198,5 @@ COMPOSITES: dict[str, Callable[..., Sequence[Node]]] = {
     "sort": _sort,
     "top_k": _top_k,
     "convolution": _convolution,
+    "transposed_convolution": _transposed_convolution,
 }

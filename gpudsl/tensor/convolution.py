@@ -120,20 +120,13 @@ def layer_of(
     return Layer(images, filters, added[0] if added else None, batch, dtype)
 
 
-def correlate(images: Node, filters: Node, geometry: Sequence[WindowAxis]) -> Node:
-    """Calls the `convolution` composite."""
-    _, strides, dilations, before, after = zip(*geometry, strict=True)
-    attributes = {"strides": strides, "dilations": dilations, "before": before, "after": after}
-    return composites.call("convolution", images, filters, **attributes)[0]
-
-
 def _convolve(rank: int, x: Any, weight: Any, bias: Any, groups: Any, *steps: Any) -> AnyTensor:
     name = f"conv{rank}d"
     layer = layer_of(name, rank, x, weight, bias, groups)
     _, count, channels, *spatial = layer.images.shape
     shape = (*layer.batch, count * channels, *spatial)
     geometry = _window_axes(name, shape, rank, layer.filters.shape[3:], *steps)
-    result = layer.finished(correlate(layer.images, layer.filters, geometry))
+    result = layer.finished(composites.correlate(layer.images, layer.filters, geometry))
     return layer.unmerged(result, *result.shape[3:])
 
 

@@ -126,6 +126,42 @@ def test_convolutions_agree(agrees, request):
 
 
 @short_and_long
+def test_transposed_convolutions_agree(agrees, request):
+    for seed in seeds(request, 5):
+        rng = random.Random(seed)
+        groups, batch = rng.choice([1, 1, 2, 19]), rng.choice([1, 3])
+        channels, outputs = rng.choice([1, 3, 20, 70, 300]), rng.choice([1, 3, 5, 16, 27])
+        channels = min(channels, 600 // groups)
+        window = [rng.choice([1, 2, 3, 3, 4, 7]) for _ in range(2)]
+        strides = [rng.choice([1, 2, 2, 2, 3, 4, 5, 8, 9]) for _ in window]
+        options = {
+            "stride": strides,
+            "dilation": [rng.choice([1, 1, 2, 3]) for _ in window],
+            "padding": [[rng.choice([0, 0, 1, 4]), rng.choice([0, 1])] for _ in window],
+            "output_padding": [rng.randrange(stride) for stride in strides],
+            "groups": groups,
+        }
+
+        def f(x, w, scale, options=options):
+            y = gd.nn.conv_transpose2d(gd.minimum(x, 1) + 1, -w, scale, **options)
+            return gd.maximum(y * scale[:, None, None], -9)
+
+        image = (batch, groups * channels, rng.choice([6, 13]), rng.choice([6, 16, 45]))
+        shapes = [image, (groups * channels, outputs, *window), (groups * outputs,)]
+        agrees(seed, f, shapes, random_dtype(rng))
+
+
+@pytest.mark.parametrize(("window", "stride"), [(4, 2), (3, 2), (5, 3), (16, 8)])
+def test_a_transposed_convolution_stores_only_its_weights(window, stride):
+    def f(x, w, bias):
+        return gd.nn.relu(gd.nn.conv_transpose2d(x, w, bias, stride=stride, padding=1))
+
+    plan = plan_of(f, floats(2, 16, 100, 100), floats(16, 24, window, window), floats(24))
+    results = 2 * 24 * (99 * stride + window - 2) ** 2
+    assert plan.peak_bytes <= 4 * (2 * 16 * 100 * 100 + 2 * 16 * 24 * window**2 + results + 64)
+
+
+@short_and_long
 def test_depthwise_convolutions_agree(agrees, request):
     for seed in seeds(request, 8):
         rng = random.Random(seed)

@@ -136,14 +136,11 @@ def test_a_transposed_convolution_multiplies_no_zeros_between_its_inputs():
     assert plan.flops == 2 * (8 * 6 * 4 * 4) * 51 * 51
 
 
-def test_how_far_an_infinity_spreads_in_a_transposed_convolution():
-    x = np.float32([[[0, 0, INF, 0]]])
-    got = [
-        cpu(lambda x, w: nn.conv_transpose2d(x, w, stride=2), x, np.ones((1, 1, 1, k), np.float32))
-        for k in (4, 3)
-    ]
+def test_how_far_an_infinity_spreads_in_a_transposed_convolution(subject):
+    x, filters = np.float32([[[0, 0, INF, 0]]]), [np.ones((1, 1, 1, k), np.float32) for k in (4, 3)]
+    got = subject(lambda x, ws: [nn.conv_transpose2d(x, w, stride=2) for w in ws], x, filters)
     assert_same(got[0], np.float32([[[0, 0, 0, 0, INF, INF, INF, INF, 0, 0]]]))
-    assert_same(got[1], np.float32([[[0, 0, 0, 0, INF, INF, INF, np.nan, 0]]]))
+    assert_same(got[1], np.float32([[[0, 0, 0, 0, INF, INF, INF, 0, 0]]]))
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.float16, gd.bfloat16])
@@ -201,6 +198,14 @@ def test_a_scale_factor_is_not_rounded_to_the_sizes(mode):
         np.testing.assert_allclose(got, resized(x, size, mode, factors=factors), 0, 2e-6)
     assert nn.resize(x, scale_factor=2, mode=mode).shape == nn.resize(x, (10, 14)).shape
     assert nn.resize(x, 3, mode=mode).shape == (1, 2, 3, 3)
+
+
+def test_nearest_keeps_a_factor_that_rounds_to_once_or_twice_the_size():
+    """torch gives these too, but in its kernel for small or `channels_last` images."""
+    x = np.broadcast_to(np.arange(5, dtype=np.float32)[:, None], (1, 1, 5, 5))
+    got = cpu(lambda x: [nn.resize(x, scale_factor=f)[0, 0, :, 0] for f in (1.1, 2.1)], x)
+    assert_same(got[0], np.float32([0, 0, 1, 2, 3]))
+    assert_same(got[1], np.float32([0, 0, 0, 1, 1, 2, 2, 3, 3, 4]))
 
 
 def test_the_dtypes_of_resize_and_an_infinity(subject):

@@ -6,7 +6,7 @@ each term's vectors at an offset from a table.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -37,28 +37,35 @@ def convolution_specialist(target: CpuTarget) -> Specialist[ir.Routine]:
     return Specialist(partial(_claims, target.processor), _lower, partial(_emit, target))
 
 
-def _geometry(steps: Sequence[Step], step: Step) -> Geometry:
+def per_axis(steps: Sequence[Step], step: Step, *names: str) -> list[Sequence[int]]:
+    """The lengths of a call's input and of its window, and then the attributes `names`."""
     assert isinstance(step.op, Call)
-    (batch, groups, channels, *lengths), (_, outputs, _, *window) = (
-        steps[x].shape for x in step.operands
-    )
     given: dict[str, Any] = dict(step.op.attributes)
-    options = (given[name] for name in ("strides", "dilations", "before"))
+    return [*(steps[x].shape[3:] for x in step.operands), *(given[name] for name in names)]
+
+
+def _geometry(steps: Sequence[Step], step: Step) -> Geometry:
+    lengths, window, *options = per_axis(steps, step, "strides", "dilations", "before")
+    groups, outputs, channels, *_ = steps[step.operands[1]].shape
     sweeps: list[Sweep] = []
     for sweep in map(Sweep, lengths, step.shape[3:], window, *options):
         if sweeps and sweep.is_pointwise and sweeps[-1].is_pointwise:
             length = sweeps.pop().length * sweep.length
             sweep = sweep._replace(length=length, results=length)
         sweeps.append(sweep)
-    return Geometry(batch, groups, outputs, channels, tuple(sweeps))
+    return Geometry(step.shape[0], groups, outputs, channels, tuple(sweeps))
 
 
 def _claims(processor: Processor, graph: Graph, step: Step) -> bool:
-    if not (is_call(step, "convolution") and all(graph.steps[x].nbytes for x in step.operands)):
-        return False
-    geometry = _geometry(graph.steps, step)
+    is_named = is_call(step, "convolution")
+    return is_named and fits(processor, graph, step, _geometry(graph.steps, step))
+
+
+def fits(processor: Processor, graph: Graph, step: Step, geometry: Geometry) -> bool:
+    """Whether `Convolution` can emit a call, and it has more than a few positions."""
     return (
-        math.prod(step.shape[3:]) > TINY
+        all(graph.steps[x].nbytes for x in step.operands)
+        and math.prod(step.shape[3:]) > TINY
         and geometry.channels * geometry.taps <= LONGEST_PRODUCT
         and step.dtype.itemsize >= 4
         and choose_layout(geometry, step.dtype.itemsize, processor) is not None
@@ -66,29 +73,42 @@ def _claims(processor: Processor, graph: Graph, step: Step) -> bool:
 
 
 def _lower(rewriter: Rewriter, step: Step) -> int:
-    (x, w), geometry = step.operands, _geometry(rewriter.steps, step)
-    batch, groups, outputs, channels, _ = geometry
-    w = rewriter.reshape(w, (groups, outputs, channels * geometry.taps))
-    x = rewriter.reshape(x, (batch, groups, channels, math.prod(rewriter.steps[x].shape[3:])))
+    x, w = step.operands
+    return contract(rewriter, step, x, w, _geometry(rewriter.steps, step))
+
+
+def contract(rewriter: Rewriter, step: Step, x: int, w: int, geometry: Geometry) -> int:
+    """Replaces a call by a `WindowedContraction` of the images `x` and the filters `w`."""
+
+    def flattened(operand: int, leading: int) -> int:
+        shape = rewriter.steps[operand].shape
+        return rewriter.reshape(operand, (*shape[:leading], math.prod(shape[leading:])))
+
     shape = (*step.shape[:3], math.prod(step.shape[3:]))
     op = WindowedContraction("convolution", geometry=geometry, shape=shape)
-    return rewriter.reshape(rewriter.add(op, [w, x], shape, step.dtype), step.shape)
+    operands = [flattened(w, 2), flattened(x, 3)]
+    return rewriter.reshape(rewriter.add(op, operands, shape, step.dtype), step.shape)
 
 
-def _emit(target: CpuTarget, kernel: k.Kernel) -> ir.Routine | None:
+def find_convolution(kernel: k.Kernel) -> tuple[int, Geometry] | None:
+    """The id of the convolution that a kernel is built around, and its geometry."""
     for value_id, (op, _, _) in enumerate(kernel.values):
         if isinstance(op, k.Fold) and isinstance(op.contraction, WindowedContraction):
             assert isinstance(op.contraction.geometry, Geometry)
-            is_direct = is_depthwise(
-                op.contraction.geometry, kernel.values[value_id].dtype.itemsize
-            )
-            return (Depthwise if is_direct else _Convolution)(kernel, target, value_id).finish(
-                "convolution"
-            )
+            return value_id, op.contraction.geometry
     return None
 
 
-class _Convolution(WindowContext):
+def _emit(target: CpuTarget, kernel: k.Kernel) -> ir.Routine | None:
+    found = find_convolution(kernel)
+    if found is None or found[1].transposed:
+        return None
+    result, geometry = found
+    is_direct = is_depthwise(geometry, kernel.values[result].dtype.itemsize)
+    return (Depthwise if is_direct else Convolution)(kernel, target, result).finish("convolution")
+
+
+class Convolution(WindowContext):
     """Scratch holds the packed input in `planes`, the terms' `offsets` there, and `sums`."""
 
     def __init__(self, kernel: k.Kernel, target: CpuTarget, result: int) -> None:
@@ -106,11 +126,12 @@ class _Convolution(WindowContext):
         self.plane, self.channel_pitch = b.size("plane", plane), b.size("channel", channel)
         self.pitch = b.size("sums pitch", layout.positions + self.width)
         self.planes = self.array("planes", channels * channel)
-        self.rows = self.array("rows", self.tile_rows * K_TILE)
-        self.offsets = self.scratch("offsets", K_TILE * I32.itemsize)
+        self.rows = self.array("rows", self.tile_rows * K_TILE + self.tile_lanes)
+        self.offsets = self.scratch("offsets", geometry.slots * K_TILE * I32.itemsize)
         terms = geometry.channels * geometry.taps
         kept = layout.outputs if terms > depth else self.tile_rows
-        self.sums = self.array("sums", kept * (layout.positions + self.width))
+        self.slot_size = kept * (layout.positions + self.width)
+        self.sums = self.array("sums", geometry.slots * self.slot_size)
         self.advance = b.size("sums advance", layout.positions + self.width if terms > depth else 0)
         first, stop = self.locate_task()
         with b.loop(0, b.size("planes", channels * channel), self.width) as offset:
@@ -142,6 +163,9 @@ class _Convolution(WindowContext):
     def block(self, depth: Term, *, is_first: Term) -> None:
         b, terms = self.builder, self.extent(self.inner)
         taps = b.size("taps", self.geometry.taps)
+        _, groups, outputs, channels, *_ = self.geometry
+        weights = groups * outputs * channels * self.geometry.taps
+        prefetches = self.tile_rows > TINY and weights * self.dtype.itemsize > _CACHED_BYTES
         with b.loop(0, terms, depth) as start:
             stop = (start + depth).apply("min", terms)
             with b.when(is_first & (start == 0) | (taps > depth)):
@@ -153,7 +177,12 @@ class _Convolution(WindowContext):
                 self.pack_left(
                     self.rows, self.weight, (self.row, first, count), (self.inner, start, stop)
                 )
-                self.multiply(first, sums, start, stop)
+                ahead = partial(
+                    self.prefetch_left, self.weight, (self.row, first), (self.inner, start)
+                )
+                self.multiply(
+                    sums, b.literal(0), stop - start, start, ahead if prefetches else None
+                )
                 with b.when(stop == terms):
                     self.finish_rows(sums, first, count)
                 b.emit(ir.Poll())
@@ -166,15 +195,17 @@ class _Convolution(WindowContext):
     def tabulate_offsets(self, first: Term, count: Term) -> None:
         b = self.builder
         with b.loop(0, count) as term:
-            rest, offset, area, plane = first + term, b.literal(0), b.literal(1), self.plane
-            for axis in reversed(range(len(self.geometry.sweeps))):
-                size = partial(self.sizes, axis=axis)
-                reach, rest = rest % size("taps") * size("dilation"), rest / size("taps")
-                offset += (
-                    reach % size("period") / size("step") * plane + reach / size("period") * area
-                )
-                area, plane = area * size("pitch"), plane * size("number")
-            b.store(b.access(self.offsets, term), (offset + rest * self.channel_pitch).convert(I32))
+            b.store(b.access(self.offsets, term), self.offset_of(first + term).convert(I32))
+
+    def offset_of(self, term: Term) -> Term:
+        """Where in `planes` a term's input starts. Terms go by channel, and then by tap."""
+        rest, offset, area, plane = term, term.like(0), term.like(1), self.plane
+        for axis in reversed(range(len(self.geometry.sweeps))):
+            size = partial(self.sizes, axis=axis)
+            reach, rest = rest % size("taps") * size("dilation"), rest / size("taps")
+            offset += reach % size("period") / size("step") * plane + reach / size("period") * area
+            area, plane = area * size("pitch"), plane * size("number")
+        return offset + rest * self.channel_pitch
 
     @contextmanager
     def lines(
@@ -229,22 +260,26 @@ class _Convolution(WindowContext):
                         self.planes, target + plane * self.plane + origin, source, (low, high)
                     )
 
-    def multiply(self, first: Term, sums: Term, start: Term, stop: Term) -> None:
+    def multiply(
+        self,
+        sums: Term,
+        first: Term,
+        count: Term,
+        start: Term,
+        prefetch: Callable[[Term], None] | None = None,
+    ) -> None:
+        """Adds `count` terms, from the `first` of `offsets`. It stores them if `start` is 0."""
         b, vectors = self.builder, range(self.layout.vectors)
 
-        _, groups, outputs, channels, _ = self.geometry
-        weights = groups * outputs * channels * self.geometry.taps
-        prefetches = self.tile_rows > TINY and weights * self.dtype.itemsize > _CACHED_BYTES
-
         def panel(term: Term) -> list[Term]:
-            if prefetches:
-                self.prefetch_left(self.weight, (self.row, first), (self.inner, start), term)
-            offset = b.load(b.access(self.offsets, term), I32, 1).convert(I64) + column
+            if prefetch:
+                prefetch(term)
+            offset = b.load(b.access(self.offsets, first + term), I32, 1).convert(I64) + column
             return [self.get(self.planes, offset + n * self.width, self.width) for n in vectors]
 
         with b.loop(0, self.right - self.left, self.span) as column:
             tile = self.wide_product(
-                stop - start,
+                count,
                 lambda row, term: self.get(self.rows, term + row * K_TILE, 1),
                 panel,
                 len(vectors),

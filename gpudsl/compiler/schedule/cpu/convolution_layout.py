@@ -17,6 +17,7 @@ from typing import NamedTuple
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.hardware import TINY, Processor
 from gpudsl.compiler.schedule.cpu.tiles import K_TILE, even_block
+from gpudsl.graph.subpixel import TransposedAxis
 
 _PLANES_BYTES, _SUMS_BYTES = 320 << 10, 256 << 10  # Together they stay in L2.
 _MOST_POSITIONS = 1536  # Of one task.
@@ -44,18 +45,29 @@ class Sweep(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """The sizes of a convolution. `outputs` and `channels` are those of one group."""
+    """The sizes of a convolution. `outputs` and `channels` are those of one group.
+
+    If it has `transposed` axes, each result of the sweeps stands for a whole stride of results.
+    """
 
     batch: int
     groups: int
     outputs: int
     channels: int
     sweeps: tuple[Sweep, ...]
+    transposed: tuple[TransposedAxis, ...] = ()
 
     @property
     def taps(self) -> int:
-        """The elements of a window."""
+        """The most elements of a filter that one result takes."""
+        if self.transposed:
+            return math.prod(axis.taps(0) for axis in self.transposed)
         return math.prod(sweep.taps for sweep in self.sweeps)
+
+    @property
+    def slots(self) -> int:
+        """The results at each position."""
+        return math.prod(axis.stride for axis in self.transposed)
 
     def k_tile(self) -> tuple[int, int]:
         """The terms in a K-tile, and the most channels that those are from."""
@@ -125,13 +137,17 @@ def _layouts(
     sums = processor.registers * 3 // 4
     tiles = [(sums // vectors, vectors) for vectors in ((2, 3, 4) if sums > 12 else (2, 3))]
     if geometry.outputs <= TINY:  # Eight sums hide the latency of a multiply-add.
-        tiles = [(geometry.outputs, min(most, sums // geometry.outputs)) for most in (4, 8)]
+        # A vector that several rows use needs a register too, as does the broadcast weight.
+        fitting = (processor.registers - 1) // (geometry.outputs + (geometry.outputs > 1))
+        tiles = [(geometry.outputs, min(most, fitting)) for most in (4, 8)]
     groups = max(1, geometry.groups // (_GROUP_TASKS * processor.threads))
     for rows, vectors in tiles:
         lanes = vectors * width
         for downs in {1, 2, 3, 4, 8, 16, ceil_div(geometry.outputs, 64)}:
             outputs = even_block(geometry.outputs, downs, rows)
-            longest = min(room, _SUMS_BYTES // (itemsize * outputs)) // lanes * lanes
+            longest = (
+                min(room, _SUMS_BYTES // (itemsize * outputs * geometry.slots)) // lanes * lanes
+            )
             fewest = ceil_div(total, longest) if longest > 0 else 0
             threads = processor.threads
             for across in {
@@ -151,7 +167,7 @@ def _layouts(
 
 def _cycles(geometry: Geometry, layout: Layout, width: int, threads: int) -> float:
     planes, total, halo, rows, vectors, outputs, positions, groups = layout
-    terms, pitch = geometry.channels * geometry.taps, planes[-1].pitch
+    terms, pitch = geometry.channels * geometry.taps * geometry.slots, planes[-1].pitch
     run = min(pitch, positions + halo)
     line = _LINE + _COPY * ceil_div(run, width) * min(4, geometry.sweeps[-1].stride)
     packing = (

@@ -17,6 +17,7 @@ from gpudsl.compiler.schedule.cpu.matmul import matmul_specialist
 from gpudsl.compiler.schedule.cpu.selection import emit_select
 from gpudsl.compiler.schedule.cpu.sorts import emit_sort
 from gpudsl.compiler.schedule.cpu.split_reductions import choose_chunk
+from gpudsl.compiler.schedule.cpu.transposed_convolution import transposed_specialist
 from gpudsl.compiler.schedule.interface import Schedule
 
 
@@ -25,6 +26,7 @@ def cpu_schedule(processor: Processor, *, fast_math: bool, debug: bool) -> Sched
     target = CpuTarget(processor, fast_math)
     limits = Limits(tile_bytes=processor.tile_bytes, prints=debug, fast_math=fast_math)
     attention = attention_specialists(HEADS, partial(emit_attention, target=target))
+    convolutions = transposed_specialist(target), convolution_specialist(target)
     return Schedule(
         limits,
         partial(choose_chunk, limits=limits),
@@ -35,5 +37,5 @@ def cpu_schedule(processor: Processor, *, fast_math: bool, debug: bool) -> Sched
             Select: partial(emit_select, target=target),
             SortPass: partial(emit_sort, target=target),
         },
-        (*attention, convolution_specialist(target), matmul_specialist(target)),
+        (*attention, *convolutions, matmul_specialist(target)),
     )
