@@ -24,7 +24,9 @@ from gpudsl.graph.graph import Aliases, Graph, Shape, Step, TensorType
 from gpudsl.graph.node import Node, Placeholder
 from gpudsl.graph.primitives import (
     Assemble,
+    Branch,
     Call,
+    Control,
     Gather,
     Input,
     Loop,
@@ -37,6 +39,7 @@ from gpudsl.graph.primitives import (
     Slice,
     View,
 )
+from gpudsl.passes import exported
 
 LEAST_BYTES = 256 << 10  # Copying less takes no longer than the launch that saves a record.
 _MOST_SAVED = 1 / 4  # Of a tensor's bytes. A larger record is little cheaper than a copy.
@@ -113,13 +116,16 @@ class Layout(NamedTuple):
 class Update(NamedTuple):
     """An output that is an input with a few elements replaced.
 
-    `positions` has the step that gives them, for each region that is not a slice.
+    `positions` has the step that gives them, for each region that is not a slice. Those from
+    within loops and branches are among the steps that are `added` after the graph's own, for this
+    update and the earlier ones. Each of these comes with the step that it stands for.
     """
 
     input: int
     output: int
     layout: Layout
     positions: tuple[int, ...]
+    added: tuple[tuple[Step, int], ...]
 
 
 class Save(NamedTuple):
@@ -129,20 +135,47 @@ class Save(NamedTuple):
     origins: list[int]
 
 
+class _Chain(NamedTuple):
+    """Some updates, and the step that they start from.
+
+    `owners` has the loop or the branch that each added step stands for.
+    """
+
+    source: int
+    regions: list[Region]
+    positions: list[int]
+    owners: Sequence[int] = ()
+
+
 def find_updates(graph: Graph) -> list[Update]:
     """The updates of large inputs for which an undo record is cheaper than a copy."""
     found: dict[int, Update] = {}
+    added: tuple[tuple[Step, int], ...] = ()
     for number, output in enumerate(graph.outputs):
-        is_large = graph.steps[output].nbytes >= LEAST_BYTES
-        if is_large and (update := _update_of(graph, number)) and _is_cheap(graph, update):
-            found[update.input] = update
+        if graph.steps[output].nbytes < LEAST_BYTES:
+            continue
+        steps = [*graph.steps, *(step for step, _ in added)]
+        first = len(steps)
+        if not (chain := _chain(graph, steps, output)) or not chain.regions:
+            continue
+        op, _, shape, dtype = steps[chain.source]
+        assert isinstance(op, Input)
+        layout = Layout(shape, dtype, tuple(chain.regions))
+        if not op.packed and _is_cheap(steps, layout, chain.positions):
+            added += tuple(zip(steps[first:], chain.owners, strict=True))
+            found[op.index] = Update(op.index, number, layout, tuple(chain.positions), added)
     return list(found.values())
 
 
-def _update_of(graph: Graph, number: int) -> Update | None:
-    steps, regions, positions = graph.steps, list[Region](), list[int]()
-    op, operands, shape, dtype = result = steps[graph.outputs[number]]
-    while not isinstance(op, Input):
+def _chain(graph: Graph, steps: list[Step], result: int) -> _Chain | None:
+    """The updates that make an input of `graph` into its step `result`, if that is all it is.
+
+    `steps` are those of `graph`, followed by any that give positions from its loops and branches.
+    """
+    regions, positions, source = list[Region](), list[int](), result
+    owners, first = list[int](), len(steps)
+    while not isinstance((step := steps[source]).op, Input):
+        op, operands, shape, dtype = step
         if isinstance(op, Scatter):
             regions.append(Region(shape, steps[operands[2]].shape, None))
             positions.append(operands[1])
@@ -151,29 +184,88 @@ def _update_of(graph: Graph, number: int) -> Update | None:
                 return None
             parts = zip(operands[1:], op.places[1:], strict=True)
             regions += [Region(shape, steps[part].shape, place) for part, place in parts]
-        elif op != Reshape() and not (op == Map("cast") and np.can_cast(result.dtype, dtype)):
+        elif isinstance(op, Result):
+            if (inner := _through_control(steps, steps[operands[0]], op.index)) is None:
+                return None
+            owners += operands * (len(steps) - first - len(owners))
+            operands = (inner.source,)
+            regions += inner.regions
+            positions += inner.positions
+        elif op != Reshape() and not (
+            op == Map("cast") and np.can_cast(steps[result].dtype, dtype)
+        ):
             return None
         if regions and operands[0] in graph.outputs:  # That earlier version takes the buffer.
             return None
-        op, operands, shape, dtype = steps[operands[0]]
-    if op.packed or dtype != result.dtype or not regions or any(0 in x.shape for x in regions):
+        source = operands[0]
+    if step.dtype != steps[result].dtype or any(0 in x.shape for x in regions):
         return None
-    return Update(op.index, number, Layout(shape, dtype, tuple(regions)), tuple(positions))
+    return _Chain(source, regions, positions, owners)
 
 
-def _is_cheap(graph: Graph, update: Update) -> bool:
+def _through_control(outer: list[Step], step: Step, number: int) -> _Chain | None:
+    """The updates that make an operand of a loop or a branch into its `number`th result."""
+    op = step.op
+    if not isinstance(op, Control):
+        return None
+    sides, regions, sources = list[tuple[list[Step], list[int]]](), list[Region](), set[object]()
+    for body in op.bodies:
+        steps = list(body.steps)
+        if (chain := _chain(body, steps, body.outputs[number])) is None:
+            return None
+        roots = chain.positions
+        if isinstance(op, Loop) and roots:
+            roots = exported.with_carries(op, steps, roots)
+        if _from_floats(steps, roots, len(body.steps)):  # No plan can hand them to another.
+            return None
+        sides.append((steps, chain.positions))
+        regions += chain.regions
+        sources.add(steps[chain.source].op)
+    source = sources.pop()
+    assert isinstance(source, Input)
+    if sources or (isinstance(op, Loop) and source.index != number):
+        return None
+    if all(region.place for region in regions):
+        positions = []
+    elif isinstance(op, Loop):
+        if not op.trips:
+            return None
+        positions = exported.from_loop(outer, step, *sides[0])
+        regions = [
+            x if x.place else x._replace(shape=(op.trips * x.shape[0], *x.shape[1:]))
+            for x in regions
+        ]
+    else:
+        positions = exported.from_branch(outer, step, sides)
+    return _Chain(step.operands[source.index], regions, positions)
+
+
+def _is_cheap(steps: Sequence[Step], layout: Layout, positions: Sequence[int]) -> bool:
     """Whether the record is small, and its positions can be computed twice at little cost."""
-    size, work = math.prod(update.layout.shape), 0
-    cone = _subgraph(graph, _cone(graph, update.positions), ())
-    for op, operands, shape, _ in cone.steps:
-        if isinstance(op, Map | Gather | Scatter | Assemble):
-            work += math.prod(shape)
+    work = _work(_subgraph(steps, exported.cone(steps, positions), ()))
+    return work < math.prod(layout.shape) and layout.nbytes <= _MOST_SAVED * layout.tensor_bytes
+
+
+def _work(graph: Graph, passes: int = 1) -> float:
+    """About how many elements so many `passes` of a graph visit. Infinite if that is not known."""
+    work = 0.0
+    for op, operands, shape, _ in graph.steps:
+        if isinstance(op, Loop):
+            work += math.inf if op.trips is None else _work(op.body, passes * op.trips)
+        elif isinstance(op, Branch):
+            work += max(_work(body, passes) for body in op.bodies)
+        elif isinstance(op, Scatter):  # It copies its base in the first pass only.
+            work += math.prod(shape) + (passes - 1) * math.prod(graph.steps[operands[2]].shape)
+        elif isinstance(op, Map | Gather | Assemble):
+            work += passes * math.prod(shape)
         elif not isinstance(op, View | Result):
-            work += sum(math.prod(cone.steps[x].shape) for x in operands)
-    ops = [step.op for _, step, _ in cone.nested(calls=True)]
-    if any(isinstance(op, Loop) or (isinstance(op, Run) and not _is_brief(op)) for op in ops):
-        return False
-    return work < size and update.layout.nbytes <= _MOST_SAVED * update.layout.tensor_bytes
+            work += passes * sum(math.prod(graph.steps[x].shape) for x in operands)
+        inside = [x.op for _, x, _ in op.body.nested(calls=True)] if isinstance(op, Call) else []
+        if any(isinstance(x, Loop) for x in inside):
+            return math.inf
+        if any(isinstance(x, Run) and not _is_brief(x) for x in (op, *inside)):
+            return math.inf
+    return work
 
 
 def _is_brief(run: Run) -> bool:
@@ -181,37 +273,43 @@ def _is_brief(run: Run) -> bool:
     return not (has_effects or run.program.may_go_on)
 
 
-def _cone(graph: Graph, roots: Iterable[int]) -> list[int]:
-    """The steps that `roots` are computed from, and they themselves, in order."""
-    found = list(seen := set(roots))
-    for position in found:
-        new = set(graph.steps[position].operands) - seen
-        found += new
-        seen |= new
-    return sorted(seen)
-
-
-def _subgraph(graph: Graph, kept: Sequence[int], outputs: Iterable[int]) -> Graph:
+def _subgraph(every: Sequence[Step], kept: Sequence[int], outputs: Iterable[int]) -> Graph:
     new = {old: position for position, old in enumerate(kept)}
-    steps = (graph.steps[old] for old in kept)
+    steps = (every[old] for old in kept)
     return Graph(
         tuple(step._replace(operands=tuple([new[x] for x in step.operands])) for step in steps),
         tuple(new[x] for x in outputs),
     )
 
 
-def _handed_over(graph: Graph, updates: Sequence[Update]) -> list[int]:
-    """The steps at which positions come from floats, which two plans might round differently."""
-    steps, found = graph.steps, []
-    pending = list(seen := {x for update in updates for x in update.positions})
+def _from_floats(steps: Sequence[Step], positions: Iterable[int], own: int) -> list[int]:
+    """The steps at which positions come from floats, which two plans might round differently.
+
+    The steps after the first `own` are those that `_chain` added, and they do no such arithmetic.
+    """
+    found, pending = [], list(seen := set(positions))
     for position in pending:
         op, operands, _, _ = steps[position]
-        if isinstance(op, Result | Call) or any(is_float(steps[x].dtype) for x in operands):
+        is_float_work = any(is_float(steps[x].dtype) for x in operands)
+        if position < own and (isinstance(op, Result | Call) or is_float_work):
             found.append(position)
         else:
             pending += (new := set(operands) - seen)
             seen |= new
     return sorted(found)
+
+
+def _added(updates: Sequence[Update]) -> tuple[tuple[Step, int], ...]:
+    return max((update.added for update in updates), key=len, default=())
+
+
+def _extended(graph: Graph, updates: Sequence[Update]) -> list[Step]:
+    return [*graph.steps, *(step for step, _ in _added(updates))]
+
+
+def _handed_over(graph: Graph, updates: Sequence[Update]) -> list[int]:
+    positions = (x for update in updates for x in update.positions)
+    return _from_floats(_extended(graph, updates), positions, len(graph.steps))
 
 
 def overwriting(graph: Graph, updates: Sequence[Update]) -> InPlaceGraph:
@@ -229,14 +327,17 @@ def overwriting(graph: Graph, updates: Sequence[Update]) -> InPlaceGraph:
 def saving(graph: Graph, updates: Sequence[Update], taken: Collection[int]) -> Save:
     """Computes the extra inputs of `overwriting`, and then the record of each input in `taken`."""
     leaves = [k for k, step in enumerate(graph.steps) if isinstance(step.op, Input | Parameter)]
-    origins = _cone(graph, [*leaves, *(x for update in updates for x in update.positions)])
+    every = _extended(graph, updates)
+    kept = exported.cone(every, [*leaves, *(x for update in updates for x in update.positions)])
     cone, new = (
-        _subgraph(graph, origins, _handed_over(graph, updates)),
-        {old: k for k, old in enumerate(origins)},
+        _subgraph(every, kept, _handed_over(graph, updates)),
+        {x: k for k, x in enumerate(kept)},
     )
+    blamed = [*range(len(graph.steps)), *(owner for _, owner in _added(updates))]
+    origins = [blamed[x] for x in kept]
     steps, outputs = list(cone.steps), list(cone.outputs)
     inputs = {step.op: position for position, step in enumerate(steps)}
-    for number, output, (_, dtype, regions), positions in updates:
+    for number, output, (_, dtype, regions), positions, _ in updates:
         rest = (new[x] for x in positions)
         for view, shape, place in regions if number in taken else ():
             at = [] if place else [next(rest)]

@@ -12,7 +12,7 @@ from typing import TypeAlias
 from gpudsl.base.cache import Cache, compiled_graphs
 from gpudsl.base.errors import GPUError, OutOfMemory
 from gpudsl.graph.freeze import Frozen
-from gpudsl.graph.graph import Aliases, Graph
+from gpudsl.graph.graph import Aliases, Graph, Path
 from gpudsl.graph.primitives import Assemble, Scatter
 from gpudsl.passes import undo
 from gpudsl.passes.undo import Layout, Save, Update
@@ -56,10 +56,13 @@ class Split:
         if not graph.outputs:
             return second
         first = plan_of(self.saving(work, second._aliases))
-        saves = [
-            replace(x, steps=tuple((origins[k], *rest) for k, *rest in x.steps))
-            for x in first.kernels
-        ]
+
+        def blamed(path: Path) -> Path:
+            step, *rest = path  # A loop that gives only positions has another body than the user's.
+            is_same = graph.steps[step].op == self.graph.steps[origins[step]].op
+            return (origins[step], *rest) if is_same else (origins[step],)
+
+        saves = [replace(x, steps=tuple(map(blamed, x.steps))) for x in first.kernels]
         records = sum(x.layout.nbytes for x in self.updates if x[:2] in second._aliases)
         return replace(
             second,
@@ -174,7 +177,7 @@ class Launcher:
         results: dict[int, Version] = {}
         claimed: list[Backing] = []
         try:
-            for (number, output, layout, _), count in zip(updates, counts, strict=True):
+            for (number, output, layout, *_), count in zip(updates, counts, strict=True):
                 old, patch = held[number], Patch(layout, list(islice(arrays, count)))
                 assert isinstance(old, Version)
                 backing, results[output] = self._writable(old, backings.pop(number), patch)

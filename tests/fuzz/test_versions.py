@@ -1,6 +1,7 @@
 """Random trees of versions of resident tensors, against NumPy arrays that are never changed."""
 
 import contextlib
+import functools
 import gc
 import linecache
 import random
@@ -42,6 +43,27 @@ def at(x):
     return Array(x) if isinstance(x, np.ndarray) else x.at
 
 
+def cond(holds, if_true, if_false):
+    if isinstance(holds, np.generic):
+        return if_true() if holds else if_false()
+    return gd.cond(holds, if_true, if_false)
+
+
+def repeat(passes, body, x):
+    if not isinstance(x, np.ndarray):
+        return gd.fori_loop(0, passes, body, x)
+    return functools.reduce(lambda x, t: body(t, x), range(passes), x)
+
+
+def now_and_then(x, k, row):
+    def body(t, x):
+        return cond(
+            (k[2] + t) % 2 == 0, lambda: at(x)[t, k[:2]].add(row), lambda: at(x)[9, 3].set(row)
+        )
+
+    return repeat(3, body, x)
+
+
 # Each takes two versions, three indices and a row, and gives new versions.
 UPDATES = [
     lambda x, y, k, row: [at(x)[3, k[0]].set(row)],
@@ -50,6 +72,9 @@ UPDATES = [
     lambda x, y, k, row: [at(z := at(x)[..., k[0]].add(row))[1, k[1]].set(z[2, k[2]] - x[2, 0])],
     lambda x, y, k, row: [at(x)[0, k].add(y[0, k]), at(y)[0, k[0]].set(x[0, k[1]])],
     lambda x, y, k, row: [z := at(x)[7, k[0]].add(row), at(z)[7, k[1]].add(z[7, k[2]])],
+    lambda x, y, k, row: [cond(k[0] < 1, lambda: at(x)[2, k[1]].add(y[2, k[2]]), lambda: x)],
+    lambda x, y, k, row: [repeat(3, lambda t, x: at(x)[t, k[t]].add(x[t - 1, k[0]]), x)],
+    lambda x, y, k, row: [at(now_and_then(at(x)[1, k[0]].set(row), k, row))[2, k[1]].add(row)],
 ]
 JITTED = [gd.jit(f) for f in UPDATES]
 checksums = gd.jit(lambda x, weights: (x * weights).sum(2, dtype=gd.int32))

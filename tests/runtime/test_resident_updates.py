@@ -36,6 +36,12 @@ UPDATES = {
     "a swap": lambda x, i, row: x.at[i].set(x[0]).at[0].set(x[i]),
     "positions from floats": lambda x, i, row: x.at[(row * 0.3).astype(gd.int32), 0].add(1.0),
     "a position from a search": lambda x, i, row: x.at[gd.argmax(x[i])].set(row),
+    "under a condition": lambda x, i, row: gd.cond(
+        row.sum() > 0, lambda: x.at[i].set(row), lambda: x.at[i + 1, 2].add(1)
+    ),
+    "in a loop": lambda x, i, row: gd.fori_loop(
+        0, 3, lambda t, x: x.at[i + t].set(x[i + t - 1] + row), x
+    ),
 }
 set_row = gd.jit(UPDATES["a row"])
 
@@ -214,3 +220,17 @@ def test_explain_agrees_with_profile(compiling):
     assert "<svg" in plan.svg()
     spec = gd.Spec(x.shape, x.dtype)
     assert gd.explain(set_row, spec, np.int32(0), ROW, on=session).unwrap().peak_bytes > 2**19
+
+
+def test_a_loop_updates_in_place_unless_its_positions_come_from_floats():
+    def searching(x, i, row):
+        return gd.fori_loop(0, 3, lambda _, x: x.at[gd.argmin(x[:4, 0])].add(row + 1), x)
+
+    x = table(session := opened("llvm"))
+    for f, copies in (UPDATES["in a loop"], 0), (searching, 1):
+        plan = gd.explain(f, x, np.int32(5), ROW, on=session).unwrap()
+        assert sum(bool(k.copy and k.copy.nbytes > 4096) for k in plan.kernels) == copies
+        assert "<svg" in plan.svg()
+    past_the_end = gd.jit(UPDATES["in a loop"]).program(x, np.int32(1022), ROW)  # In its last pass.
+    assert "out of range" in gd.run(past_the_end, session).failure().message
+    assert (gd.run(gd.download(x), session).unwrap() == 1).all()
