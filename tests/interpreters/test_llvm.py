@@ -1,5 +1,6 @@
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -163,6 +164,25 @@ def test_threads_option_starts_workers_that_work_and_then_sleep():
         print(len(workers), settled(2) == workers)
     """
     assert in_new_process(script) == ["0", "2", "True"]
+
+
+@pytest.mark.parametrize("threads", [2, 3, 7])
+def test_each_task_runs_once_whoever_takes_it(threads):
+    def f(m):
+        def step(k, m):  # In place, with a short launch and a lopsided one.
+            m = m.at[:, 0].add(m[:, 1] + 1)
+            return gd.where(gd.arange(600)[:, None] > k % 600, m + 1, m)
+
+        return gd.fori_loop(0, 1200, step, m)
+
+    expected = np.zeros((600, 400), np.int32)
+    for k in range(1200):
+        expected[:, 0] += expected[:, 1] + 1
+        expected[k % 600 + 1 :] += 1
+    jitted = gd.jit(f, on=LLVM(threads=threads))
+    with ThreadPoolExecutor(2) as callers:
+        results = callers.map(lambda x: jitted(x).unwrap(), np.zeros((4, 600, 400), np.int32))
+        assert all(np.array_equal(x, expected) for x in results)
 
 
 def test_a_plan_is_one_native_call(monkeypatch):

@@ -37,6 +37,7 @@ _LONG_FLOPS = 1 << 32  # A plan past this may take long enough for someone to pr
 _FEWEST_STAGES = 2  # A wavefront uses more threads even if that leaves it only so many stages.
 _PARTS_PER_THREAD = 8
 _WORD = (1 << 64) - 1
+_RESERVED = (0,) * runtime.FIRST_FREE_SLOT
 
 
 def _instruction(opcode: int, count: int, *arguments: tuple[int, int]) -> list[int]:
@@ -247,7 +248,7 @@ class NativeExecutable:
             outputs = [POOL.empty(shape, dtype) for shape, dtype in self._outputs]
         workspace = POOL.empty((self._workspace,), U8) if self._workspace else None
         start = 0 if workspace is None else address_of(workspace)
-        frame = [0, 0, start, *map(address_of, outputs)]
+        frame = [*_RESERVED, start, *map(address_of, outputs)]
         if scalars:
             frame += [int.from_bytes(x.tobytes(), "little") for x in scalars]
         separate = self._separate(inputs, outputs) if self._has_separate else {}

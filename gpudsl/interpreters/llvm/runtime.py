@@ -16,19 +16,23 @@ from gpudsl.interpreters.llvm import native
 from gpudsl.interpreters.llvm.buffers import Block
 from gpudsl.interpreters.llvm.machine import Machine, host
 
-ZERO_SLOT, CANCEL_SLOT, FIRST_FREE_SLOT = range(3)
+# Every worker reads the cancel flag, so it shares no cache line with a slot that a plan writes.
+ZERO_SLOT, CANCEL_SLOT, FIRST_FREE_SLOT = 0, 1, 8
 # The opcodes. Any other is a kernel's address.
 END, JUMP, JUMP_UNLESS, SWAP, SET, JUMP_IF_ZERO, ENQUEUE, FLUSH = range(8)
 
-_SOURCES = "runtime.ll", "wavefront.ll"
+_SOURCES = "runtime.ll", "pool.ll", "wavefront.ll"
 _SPINS = 4000  # About 0.1 ms: longer than Python takes between two calls in a loop.
-_POOL_BYTES, _CURSOR_BYTES = 1024, 128  # No less than the sizes of %pool and %cursor.
+# Spins before a thread steals. With a quarter of them, cores that share no cache passed the same
+# blocks back and forth, and some loops took twice as long.
+_PATIENCE = 1000
+_POOL_BYTES, _THREAD_BYTES = 768, 256  # The sizes of %pool and %thread.
 
 
 def runtime_text(machine: Machine) -> str:
     """The runtime's LLVM IR for `machine`."""
     text = "\n".join(files(__package__).joinpath(name).read_text() for name in _SOURCES)
-    text = text.replace("$spins", str(_SPINS))
+    text = text.replace("$spins", str(_SPINS)).replace("$patience", str(_PATIENCE))
     # Tells the core that this is a busy wait.
     if machine.is_arm:
         hint, parameter, argument = "llvm.aarch64.isb", "i32", "i32 15"
@@ -92,8 +96,8 @@ class _Pools:
         return self._addresses[threads]
 
     def _start(self, threads: int) -> int:
-        pool = native.immortal(Block(_POOL_BYTES + threads * _CURSOR_BYTES))
-        ctypes.memset(pool.address, 0, _POOL_BYTES)
+        pool = native.immortal(Block(size := _POOL_BYTES + threads * _THREAD_BYTES))
+        ctypes.memset(pool.address, 0, size)
         _entries().init_pool(pool.address, threads)
         for home in range(1, threads):
             scratch = Block(SCRATCH_BYTES)

@@ -1,7 +1,7 @@
 """Splits a reduction that would leave threads idle, or stride across its contiguous axis."""
 
 from gpudsl.base.integers import ceil_div, next_power_of_two
-from gpudsl.compiler.hardware import Limits
+from gpudsl.compiler.hardware import LARGE_BYTES, Limits
 from gpudsl.compiler.lower.reductions import Terms
 
 _SHORTEST_SPLIT = 256  # A shorter reduction is cheap to finish, whatever it took to get its terms.
@@ -10,8 +10,8 @@ _LANES = 32  # How many neighbouring rows one thread takes together.
 
 # Going down the columns of a large array reads this many rows side by side, which the hardware
 # prefetchers can follow, and not one column from top to bottom, which they cannot. Of narrow
-# rows it takes more, as one run of memory.
-_ROWS_TOGETHER = 16
+# rows it takes more, as one run of memory. If all are cached, fewer partial results matter more.
+_ROWS_TOGETHER, _CACHED_ROWS_TOGETHER = 16, 32
 _WIDE_ROW_BYTES, _UNCACHED_BYTES = 1 << 10, 1 << 20
 
 _SMALL_PRODUCT, _PRODUCT_CHUNK = 128 * 128, 2048
@@ -33,6 +33,7 @@ def choose_chunk(terms: Terms, limits: Limits) -> int | None:
     row_bytes = 0 if axis is None or axis in terms.axes else step.shape[axis] * step.dtype.itemsize
     if row_bytes > _LANES * 4 and step.nbytes >= _UNCACHED_BYTES:
         together = _ROWS_TOGETHER * max(1, _WIDE_ROW_BYTES // row_bytes)
+        together = max(together, _CACHED_ROWS_TOGETHER if step.nbytes <= LARGE_BYTES else 0)
         return 0 if terms.inner > 4 * together else max(1, together // terms.inner)
     if not terms.runs_along_rows:
         rows, work = ceil_div(rows, _LANES), (work + 1) * min(rows, _LANES)

@@ -11,11 +11,26 @@ _SHORTEST_STREAM = 16 * CACHE_LINE  # The head and the tail of a row use ordinar
 _CACHED_BYTES = 1 << 20  # A read that spans no more is not prefetched.
 _BLOCK_BYTES = 32 << 10  # Prefetching a larger block of rows was slower than not prefetching.
 _PREFETCH_BYTES = 8 << 10  # At a shorter distance, a row's work does not hide the next's latency.
+_LEAST_SHARED_ROWS, _LEAST_SHARED_BYTES = 128, 256 << 10  # A smaller matrix stays with one core.
+_MEMORY = k.Read | k.Gather | k.Scatter
 
 
 def is_uncached(kernel: k.Kernel, processor: Processor) -> bool:
     """Whether the kernel touches too much data for the caches to hold."""
     return kernel.footprint() >= processor.cache_bytes
+
+
+def crosses_rows(kernel: k.Kernel) -> bool:
+    """Whether the grid goes down a column of a matrix that other kernels share among threads.
+
+    However little work that is, each thread should take the rows that are in its own cache.
+    """
+    if not kernel.grid or (rows := kernel.axes[kernel.grid[0]].extent) < _LEAST_SHARED_ROWS:
+        return False
+    accesses = [(op.offset, x) for op, _, x in kernel.values if isinstance(op, _MEMORY)]
+    accesses += ((write.offset, kernel.values[write.value].dtype) for write in kernel.writes)
+    steps = (abs(offset.stride(kernel.grid[0])) * dtype.itemsize for offset, dtype in accesses)
+    return any(step >= CACHE_LINE and step * rows >= _LEAST_SHARED_BYTES for step in steps)
 
 
 def prefetches(kernel: k.Kernel, root: Loop, processor: Processor) -> dict[int, tuple[int, int]]:
