@@ -5,6 +5,7 @@ import pytest
 
 import gpudsl as gd
 from gpudsl.graph.scalar_ops import CONSTANT_POWERS
+from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import Subject
 from gpudsl.testing.conformance.test_functions import bases, errors
 from tests.compiler.test_materialised import floats, plan_of, summaries
@@ -54,3 +55,15 @@ def test_a_kernel_has_the_same_accuracy(dtype):
     call, (x, exact) = Subject("llvm"), bases(-1.5, dtype)
     got = call(lambda x: gd.map(pull, x), x)
     assert errors(call, "pow", got, [x, np.full_like(x, -1.5)], exact).max() <= 3.5
+
+
+@pytest.mark.parametrize("dtype", [np.float16, gd.bfloat16, np.float32, np.float64])
+def test_dividing_by_a_power_of_two_is_an_exact_multiplication(dtype):
+    def f(x):
+        return x / 4, x / -0.5, x / 4096
+
+    x = np.random.default_rng(0).integers(0, 256, 1 << 16, np.uint8).view(dtype)
+    assert "divide" not in " ".join(summaries(f, x, on="llvm"))
+    assert summaries(lambda x: x / 3, x, on="llvm")[0].endswith("divide")
+    for got, wanted in zip(*(gd.jit(f, on=on)(x).unwrap() for on in ("llvm", "cpu")), strict=True):
+        assert_same(got, wanted)

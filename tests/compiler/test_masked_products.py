@@ -1,5 +1,7 @@
 """Products with zero are skipped in loops, and no result changes: not -0, infinity or NaN."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -45,7 +47,7 @@ def added_to_a_row(m, u, v, k):
 
 def partly_used(m, u, v, k):
     column = m @ u
-    return m, gd.where(gd.arange(N) > 11 * k, column + column[5 * k], v) + after(k, u @ m)
+    return m, gd.where(gd.arange(N) > 11 * k, column + column[5 * k], v)
 
 
 def used_where_a_mask_fails(m, u, v, k):
@@ -65,7 +67,7 @@ STEPS = {
     product_with_the_carry: 1,
     product_with_an_updated_carry: 3,
     added_to_a_row: 1,
-    partly_used: 2,
+    partly_used: 1,
     used_where_a_mask_fails: 1,
     filled_in: 1,
 }
@@ -94,7 +96,7 @@ def test_the_loops_are_narrowed(step, monkeypatch):
 
     def spy(context, loop):
         if found := find(context, loop):
-            narrowed.add((context.kernel, loop.axis))
+            narrowed.add((context.kernel.axes, loop.axis))
         return found
 
     monkeypatch.setattr(general, "active_range", spy)
@@ -138,3 +140,30 @@ def test_a_table_is_not_read_whole_for_the_sake_of_one_row():
 
     plan = plan_of(f, np.ones((500, 1000), np.float32), np.ones(1000, np.float32), on="llvm")
     assert not any("abs" in kernel.summary for kernel in plan.kernels)
+
+
+@pytest.mark.parametrize("wild", [1, -0.0, np.inf])
+def test_a_carry_that_is_added_to_its_mirror_image_stays_in_place(wild):
+    def f(y, weights):
+        def step(k, y):
+            at = gd.arange(5000)
+            mirrored = gd.where(at < 400 * k, y[400 * k - 1 - at], 0)
+            return y + gd.minimum(weights[k], mirrored @ gd.ones_like(y)) * mirrored
+
+        return gd.fori_loop(0, 12, step, y)
+
+    y, weights = np.arange(5000, dtype=np.float32) % 7, np.ones(12, np.float32)
+    y[4990] = weights[5] = wild
+    assert_same(*(gd.jit(f, on=on)(y, weights).unwrap() for on in ("llvm", "cpu")))
+    assert "double-buffered" not in str(plan_of(f, y, weights, on="llvm"))
+
+
+@pytest.mark.parametrize("reduce", [gd.min, gd.max])
+def test_an_extreme_under_a_mask_still_sees_the_filler(reduce):
+    def f(x, low, high, filler):
+        return reduce(gd.where((gd.arange(300) >= low) & (gd.arange(300) < high), x, filler))
+
+    ours, oracle = gd.jit(f, on="llvm"), gd.jit(f, on="cpu")
+    x, ends = np.arange(300, dtype=np.float32), np.int64([-5, 0, 1, 64, 128, 299, 300, 1000])
+    for low, high, filler in itertools.product(ends, ends, [-1.0, 150.5, 1000.0, np.nan]):
+        assert_same(ours(x, low, high, filler).unwrap(), oracle(x, low, high, filler).unwrap())

@@ -15,6 +15,7 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from gpudsl.base.dtypes import BOOL, I64, is_float
+from gpudsl.compiler.lower.carries import NewCarries
 from gpudsl.compiler.lower.demand import add_mask, find_demands, is_position_mask
 from gpudsl.compiler.lower.facts import behind_reshapes, behind_views, squeezed
 from gpudsl.compiler.lower.hoisting import hoist_invariants
@@ -28,7 +29,7 @@ from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.passes.calls import inline_call
 
 # With fewer elements there is too little to skip. An update needs more tests than a sum.
-_LEAST_TERMS, _LEAST_UPDATED = 256, 1 << 13
+_LEAST_TERMS, _LEAST_UPDATED = 256, 1 << 12
 _LEAST_SHARE = 4  # Only work of at least a quarter of the body's largest value is narrowed.
 _LEAST_PASSES = 8  # Fewer do not pay for reading the inputs once more.
 _DEEPEST = 8  # Of the arithmetic through which zeros are followed.
@@ -63,9 +64,9 @@ def narrow_masked_products(graph: Graph) -> Graph:
 
     def in_loop(rewriter: Rewriter, step: Step) -> Replacement:
         loops.append(loop := _Narrowing(rewriter, step))
-        rules = [Rule(Reduce, loop.sum), Rule(Map, loop.update), Rule(Loop, in_loop)]
-        body = rewriter.body(0, rules, loop.summaries.outputs)
-        return loop.summaries.add_loop(rewriter, step, body)
+        rules = [Rule(Reduce, loop.sum), Rule(Map, loop.update), Rule(Map, loop.gather)]
+        body = rewriter.body(0, [*rules, Rule(Loop, in_loop)], loop.carries.outputs)
+        return loop.carries.add_loop(rewriter, body)
 
     narrowed = rewrite(graph, [Rule(Loop, in_loop)])
     return hoist_invariants(narrowed) if any(loop.has_fired for loop in loops) else graph
@@ -77,7 +78,8 @@ class _Narrowing:
     def __init__(self, outer: Rewriter, step: Step) -> None:
         assert isinstance(step.op, Loop)
         self.body, self.steps, self.trips = step.op.body, step.op.body.steps, step.op.trips
-        self.summaries = Summaries(self.body, len(step.operands))
+        self.carries = NewCarries(step)
+        self.summaries = Summaries(self.body, self.carries)
         self.demands, self.has_fired = find_demands(self.body), False
         self.filled = {  # The carries that start as zeros, and are set a part at a time.
             number
@@ -132,6 +134,31 @@ class _Narrowing:
         flags = [self.summaries.add(rewriter, "negative zero", base)] if is_signed else []
         masks = [self._mask(rewriter, x, *flags) for x in supports]
         return self._select(rewriter, masks, rewriter.keep(step), step.operands[0])
+
+    def gather(self, rewriter: Rewriter, step: Step) -> Replacement:
+        """Stores a masked gather from a carry, if a sum takes it.
+
+        It goes to a further carry, which is written only within the mask. What follows the sum
+        then reads that, and can update the first carry in place.
+        """
+        position = rewriter.position
+        if not (self._is_active(rewriter) and _is_masked(self.steps, position)):
+            return None
+        op, sources, _, _ = self.steps[self.steps[position].operands[1]]
+        table = self.steps[sources[0]] if isinstance(op, Gather) else None
+        if table is None or not isinstance(table.op, Input) or table.type != step.type:
+            return None
+        if table.op.index >= len(self.body.outputs) or not self._is_worth(position, _LEAST_UPDATED):
+            return None
+        summed = (x.operands[0] for x in self.steps[position:] if isinstance(x.op, Reduce))
+        if not any(x.source == position for terms in summed for x in self._supports(terms)):
+            return None
+        mask, gathered, zero = step.operands
+        old = self.carries.add(
+            rewriter, step.type, lambda outer, _: outer.full(0, *step.type), lambda _: stored
+        )
+        stored: int = self._select(rewriter, [mask], gathered, old)
+        return rewriter.add(step.op, [mask, stored, zero], *step.type)
 
     def _is_active(self, rewriter: Rewriter) -> bool:
         """Whether the step being rewritten is the body's own, and runs often enough."""

@@ -11,11 +11,12 @@ from functools import partial, reduce
 from typing import Literal, TypeAlias
 
 from gpudsl.base.dtypes import BOOL
+from gpudsl.compiler.lower.carries import NewCarries
 from gpudsl.compiler.lower.ops import DynamicUpdate
 from gpudsl.graph import node
-from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.graph import Graph
 from gpudsl.graph.node import Node, apply
-from gpudsl.graph.primitives import Assemble, Broadcast, Input, Loop, Map, Reshape, Scatter, View
+from gpudsl.graph.primitives import Assemble, Broadcast, Input, Map, Reshape, Scatter, View
 from gpudsl.graph.rewrite import Rewriter
 
 Kind: TypeAlias = Literal["bound", "negative zero"]
@@ -29,14 +30,13 @@ class Summaries:
     """Adds summaries to a loop's body as it is rewritten. Steps are named by their old positions.
 
     Attributes:
-        carried: The number and the kind of each carry whose summary has become a carry too.
+        largest: The most elements of any value that the body computes.
     """
 
-    def __init__(self, body: Graph, inputs: int) -> None:
-        self._body, self._inputs = body, inputs
+    def __init__(self, body: Graph, carries: NewCarries) -> None:
+        self._body, self._carries = body, carries
         computed = (math.prod(x.shape) for x in body.steps if isinstance(x.op, Map))
         self.largest = max(computed, default=0)
-        self.carried: list[tuple[int, Kind]] = []
         self._added: dict[tuple[Kind, int], int] = {}
 
     def is_small(self, position: int) -> bool:
@@ -66,36 +66,18 @@ class Summaries:
             self._added[kind, position] = self._derive(rewriter, kind, position)
         return self._added[kind, position]
 
-    def outputs(self, rewriter: Rewriter, outputs: list[int]) -> list[int]:
-        """The body's epilogue. `carried` may grow meanwhile, if one carry is made from another."""
-        found = (self.add(rewriter, kind, self._body.outputs[n]) for n, kind in self.carried)
-        return [*outputs, *found]
-
-    def add_loop(self, rewriter: Rewriter, step: Step, body: Graph) -> int:
-        """Adds the loop `step` with the rewritten `body`. The new carries go after the old ones."""
-        assert isinstance(step.op, Loop)
-        old, new = len(self._body.outputs), len(self.carried)
-
-        def renumbered(inner: Step) -> Step:
-            if not isinstance(inner.op, Input) or (number := inner.op.index) < old:
-                return inner
-            is_summary = number >= self._inputs
-            return inner._replace(op=Input(number + (old - self._inputs if is_summary else new)))
-
-        body = Graph(tuple(map(renumbered, body.steps)), body.outputs, origins=body.origins)
-        initial = [_measure(rewriter, kind, step.operands[n]) for n, kind in self.carried]
-        operands = (*step.operands[:old], *initial, *step.operands[old:])
-        return rewriter.keep(step._replace(op=Loop(body, step.op.trips), operands=operands))
-
     def _derive(self, rewriter: Rewriter, kind: Kind, position: int) -> int:
         op, _, _, dtype = self._body.steps[position]
         is_carry = isinstance(op, Input) and op.index < len(self._body.outputs)
         if self.is_small(position) or (isinstance(op, Input) and not is_carry):
             return _measure(rewriter, kind, rewriter.replacement(position))
         if isinstance(op, Input):
-            self.carried.append((op.index, kind))
-            number = self._inputs + len(self.carried) - 1
-            return rewriter.add(Input(number), (), (), dtype if kind == "bound" else BOOL)
+            return self._carries.add(
+                rewriter,
+                ((), dtype if kind == "bound" else BOOL),
+                lambda outer, operands: _measure(outer, kind, operands[op.index]),
+                lambda inner: self.add(inner, kind, self._body.outputs[op.index]),
+            )
         found = self._rule(kind, position)
         assert found is not None
         name, sources = found

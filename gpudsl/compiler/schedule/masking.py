@@ -8,7 +8,7 @@ under a branch that skips it where no lane takes that side. The result is the sa
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.nest import Loop
@@ -16,18 +16,21 @@ from gpudsl.compiler.loops.builder import Accumulator
 from gpudsl.compiler.schedule.context import EmitterContext
 
 _LEAST_SKIPPED_COST = 3  # In additions: about that of the test and the branch.
+_LEAST_COST_IF_NARROWED = 24  # A loop that is cut to its mask's range has little left to skip.
 _CONNECTIVES = k.Apply("bitwise_and"), k.Apply("bitwise_or"), k.Apply("bitwise_invert")
 _DEEPEST_MASK = 5
 
 
 class Masking:
-    """Finds the work that a kernel's selects can defer.
+    """Finds the work that a kernel's selects can defer. The loops over `narrowed` have less.
 
     Attributes:
         deferred: The values that only `emit` evaluates, when it is given their select.
     """
 
-    def __init__(self, context: EmitterContext, root: Loop) -> None:
+    def __init__(
+        self, context: EmitterContext, root: Loop, narrowed: Set[int | None] = frozenset()
+    ) -> None:
         self._context, self._values = context, context.kernel.values
         self._sides: dict[tuple[int, int], list[int]] = {}  # By a select's id and operand number.
         self.deferred: set[int] = set()
@@ -52,7 +55,8 @@ class Masking:
                 for value_id in sorted(movable, reverse=True) if side else ():
                     if side.issuperset(users[value_id]):
                         side.add(value_id)
-                if sum(self._values[x].cost for x in side) >= _LEAST_SKIPPED_COST:
+                least = _LEAST_COST_IF_NARROWED if loop.axis in narrowed else _LEAST_SKIPPED_COST
+                if sum(self._values[x].cost for x in side) >= least:
                     self._sides[select, number] = sorted(side - self.deferred)
                     self.deferred |= side
 

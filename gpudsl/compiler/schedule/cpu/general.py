@@ -16,7 +16,7 @@ from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget
 from gpudsl.compiler.schedule.cpu.interior import Interior, find_interior, split_loop
 from gpudsl.compiler.schedule.cpu.lanes import choose_lanes
 from gpudsl.compiler.schedule.cpu.neighbours import load_neighbours
-from gpudsl.compiler.schedule.cpu.ranges import active_range
+from gpudsl.compiler.schedule.cpu.ranges import active_range, loop_mask
 from gpudsl.compiler.schedule.cpu.scan import Carry
 from gpudsl.compiler.schedule.cpu.scatter_runs import ScatterRuns
 from gpudsl.compiler.schedule.cpu.segments import SegmentingContext
@@ -75,7 +75,7 @@ class GeneralEmitter(SegmentingContext):
         is_ordered = any(isinstance(x.op, k.Scatter | k.Scan) for x in kernel.values)
         programs = kernel.programs(range(len(kernel.values)))
         self.is_idempotent = not is_ordered and all(program.is_plain for program in programs)
-        self.masking = Masking(self, root)
+        self.masking = Masking(self, root, {x.axis for x in root.walk() if loop_mask(kernel, x)})
         is_plain = self.is_idempotent and not (self.non_temporal or self.masking.deferred)
         is_plain &= not any(map(kernel.has_digits_along, self.lanes.of))
         self.interior = find_interior(kernel) if is_plain else None
@@ -86,6 +86,8 @@ class GeneralEmitter(SegmentingContext):
         kernel, (lanes, _, cost), threads = self.kernel, self.lanes, self.processor.threads
         most = _TASKS_PER_THREAD * threads if threads > 1 else 1
         tasks = max(min(cost[None] / LEAST_TASK_COST, most), cost[None] / _MOST_TASK_COST)
+        if tasks >= threads or traffic.crosses_rows(kernel):  # Each thread gets an equal share.
+            tasks = threads * max(1, round(tasks / threads))
         serial = dict.fromkeys(kernel.serial_axes(k.Scatter) | kernel.serial_axes(k.Scan), 1)
         return choose_blocks(kernel, root, tasks, cost, lambda axis: lanes.get(axis, 1), serial)
 

@@ -4,13 +4,11 @@
 
 Such an iteration adds a reduction's identity, or stores an element that it has just read from the
 same place. The body keeps its mask, so the range only has to include all that the mask selects.
+A minimum or a maximum may have any number outside its mask, so it gets one more iteration each way.
 """
 
 from collections.abc import Iterator
 
-import numpy as np
-
-from gpudsl.base.dtypes import extremes, is_float
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.nest import Loop
 from gpudsl.compiler.loops.builder import Term
@@ -22,16 +20,20 @@ _CONNECTIVES = k.Apply("bitwise_and"), k.Apply("bitwise_or")
 _DEEPEST = 4  # Of the logic in a mask.
 
 
-def active_range(context: EmitterContext, loop: Loop) -> tuple[Term, Term] | None:
-    """The start and the stop outside of which `loop` has no effect, if there are such."""
-    values = context.kernel.values
-    inside = [values[v].op for nested in loop.walk() for v in nested.values()]
+def loop_mask(kernel: k.Kernel, loop: Loop) -> tuple[int, bool] | None:
+    """A condition, and the value that it must have for an iteration of `loop` to matter."""
+    inside = [kernel.values[v].op for nested in loop.walk() for v in nested.values()]
     has_effects = any(isinstance(op, k.Scatter | k.Scan | k.Run) for op in inside)
     if loop.axis is None or has_effects or loop.fills is not None:
         return None
-    masks = {_fold_mask(context, fold) for fold in loop.folds}
-    masks |= {_write_mask(context, write) for nested in loop.walk() for write in nested.writes}
-    if len(masks) != 1 or (mask := masks.pop()) is None:
+    masks = {_fold_mask(kernel, fold) for fold in loop.folds}
+    masks |= {_write_mask(kernel, write) for nested in loop.walk() for write in nested.writes}
+    return masks.pop() if len(masks) == 1 else None
+
+
+def active_range(context: EmitterContext, loop: Loop) -> tuple[Term, Term] | None:
+    """The start and the stop outside of which `loop` has no effect, if there are such."""
+    if loop.axis is None or (mask := loop_mask(context.kernel, loop)) is None:
         return None
     inner = {nested.axis for nested in loop.walk()} - {loop.axis}
     ranges = list(mask_ranges(context, _slopes(context, loop.axis, inner), *mask))
@@ -40,6 +42,10 @@ def active_range(context: EmitterContext, loop: Loop) -> tuple[Term, Term] | Non
     start, stop = ranges[0]
     for low, high in ranges[1:]:
         start, stop = start.apply("max", low), stop.apply("min", high)
+    folds = (context.kernel.values[value_id].op for value_id in loop.folds)
+    if any(isinstance(op, k.Fold) and op.monoid != "sum" for op in folds):
+        start = (start.apply("min", context.extent(loop.axis)) - 1).apply("max", 0)
+        stop = stop.apply("max", start) + 1
     return start, stop
 
 
@@ -51,27 +57,25 @@ def _slopes(context: EmitterContext, axis: int, inner: set[int | None]) -> Slope
     return Slopes(context.kernel, axis, inner, context.vector.axis, wide)
 
 
-def _write_mask(context: EmitterContext, write: k.Write) -> tuple[int, bool] | None:
+def _write_mask(kernel: k.Kernel, write: k.Write) -> tuple[int, bool] | None:
     """A condition, and the value that it must have for `write` to change anything."""
-    values = context.kernel.values
-    op, operands, _ = values[write.value]
+    op, operands, _ = kernel.values[write.value]
     for number in (1, 2) if op == k.Apply("where") else ():
-        if values[operands[number]].op == k.Read(write.buffer, write.offset):
+        if kernel.values[operands[number]].op == k.Read(write.buffer, write.offset):
             return operands[0], number == 2
     return None
 
 
-def _fold_mask(context: EmitterContext, value_id: int) -> tuple[int, bool] | None:
-    """The same for a reduction's term."""
-    values = context.kernel.values
-    fold, (term,), _ = values[value_id]
-    op, operands, dtype = values[term]
+def _fold_mask(kernel: k.Kernel, value_id: int) -> tuple[int, bool] | None:
+    """The same for a reduction's term, which is otherwise a sum's 0, or any one number."""
+    fold, (term,), _ = kernel.values[value_id]
+    op, operands, dtype = kernel.values[term]
     assert isinstance(fold, k.Fold)
-    least, greatest = (-np.inf, np.inf) if is_float(dtype) else extremes(dtype)
-    identity = {"sum": 0, "min": greatest, "max": least}.get(fold.monoid)
-    for number in (1, 2) if op == k.Apply("where") and identity is not None else ():
-        other = values[operands[number]].op
-        if isinstance(other, Constant) and other.value(dtype) == identity:
+    for number in (2, 1) if op == k.Apply("where") else ():
+        filler = kernel.values[operands[number]].op
+        is_zero = isinstance(filler, Constant) and filler.value(dtype) == 0
+        is_repeated = fold.monoid in ("min", "max") and isinstance(filler, Constant | k.Scalar)
+        if is_repeated or (fold.monoid == "sum" and is_zero):
             return operands[0], number == 2
     return None
 
