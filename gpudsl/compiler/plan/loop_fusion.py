@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpudsl.base.dtypes import I64
+from gpudsl.base.dtypes import I64, DType
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion import loop_kernel as lk
 from gpudsl.compiler.fusion.affine import Affine, Axis, path
@@ -281,7 +281,7 @@ class _Fuser:
         self.written_by_strips: set[Slot] = set()
         self.values: list[k.Value] = []
         self.writes: list[k.Write] = []
-        self.scalars: list[ScalarArgument] = []
+        self.scalars: dict[tuple[ScalarArgument, DType], int] = {}
         self.buffers: dict[Slot, int] = {}
         self.in_registers: set[Slot] = set()
         for number, kernel in {**self.stages, **whole}.items():
@@ -351,7 +351,8 @@ class _Fuser:
             for slot, accesses in self.accesses.items()
             for access in (sorted(accesses) if slot in in_registers else ())
         )
-        scalars = (*self.scalars, *self.outer, *([Counter(around.depth, 0)] if chunk else []))
+        own = (scalar for scalar, _ in self.scalars)
+        scalars = (*own, *self.outer, *([Counter(around.depth, 0)] if chunk else []))
         axes, grid = tuple(self.induction.axes), tuple(range(len(self.strips)))
         kernel = k.Kernel(axes, grid, tuple(self.values), tuple(self.writes))
         steps = sorted({x for n in items if isinstance(n, int) for x in around.launches[n].steps})
@@ -452,8 +453,8 @@ class _Fuser:
         first = len(self.values)
         for op, operands, dtype in kernel.values:
             if isinstance(op, k.Scalar):
-                self.scalars.append(launch.scalars[op.number])
-                op = k.Scalar(len(self.scalars) - 1)
+                key = launch.scalars[op.number], dtype
+                op = k.Scalar(self.scalars.setdefault(key, len(self.scalars)))
             self.values.append(k.Value(op, tuple([x + first for x in operands]), dtype))
         writes = tuple(write._replace(value=write.value + first) for write in kernel.writes)
         self.writes += writes
