@@ -132,6 +132,7 @@ class _Scope:
     def __init__(self, sites: list[FaultSite], first_input: int | None = None) -> None:
         self.sites, self.first_input = sites, first_input
         self.latest: Sequence[int] = ()  # The fault, once a step of this scope may have set it.
+        self.checked: dict[tuple[int, int, bool], int] = {}  # The positions from each check.
 
     def rules(self) -> list[Rule]:
         return [
@@ -171,6 +172,9 @@ class _Scope:
     def check_index(self, rewriter: Rewriter, step: Step) -> Replacement:
         check, (operand,) = step.op, step.operands
         assert isinstance(check, CheckIndex)
+        key = operand, check.length, check.wraps
+        if key in self.checked:  # If these indices are bad, the earlier check has said so.
+            return self.checked[key]
         bounds, is_unsigned = (check.axis, check.length), rewriter.steps[operand].dtype == U64
         self.sites.append(FaultSite(min(rewriter.origins), None, "", bounds, is_unsigned))
 
@@ -182,6 +186,7 @@ class _Scope:
             return [wrapped(indices, check), *_recorded(fault, failed, len(self.sites), index)]
 
         positions, *self.latest = rewriter.expand(checked, operand, *self.fault(rewriter))
+        self.checked[key] = positions
         return positions
 
     def fail_if(self, rewriter: Rewriter, step: Step) -> Replacement:

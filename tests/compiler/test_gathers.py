@@ -98,3 +98,15 @@ def test_gathers_through_random_views_are_right():
 
     x, at = np.arange(6 * 20 * 9, dtype=np.int32).reshape(6, 20, 9), np.int32([7, 100])
     np.testing.assert_equal(Subject("llvm")(every, x, at), Subject("cpu")(every, x, at))
+
+
+def test_an_index_that_is_used_again_is_checked_once():
+    def f(a, b, i):
+        return a[i] + a[i, i] + b[i]
+
+    a, b = np.ones((5, 5), np.float32), np.ones(4, np.float32)
+    plan = plan_of(f, a, b, np.int32(0), on="llvm")
+    assert sum(kernel.loops.count("bitwise_or") for kernel in plan.kernels) == 2
+    for i in np.int32([4, 5]):
+        ours, oracle = (gd.jit(f, on=on)(a, b, i).failure() for on in ("llvm", "cpu"))
+        assert str(ours) == str(oracle)

@@ -166,8 +166,13 @@ class Function:
         kind, lanes, both = type_of(target), target.lanes, []
         if name == "max" and lanes == 1:  # A scalar's sign would be set in an integer register.
             wide = target._replace(lanes=16 // target.dtype.itemsize)
-            x, y = (self.value(f"insertelement {type_of(wide)} poison, {kind} {x}, i32 0") for x in (a, b))
-            return self.value(f"extractelement {type_of(wide)} {self._x86_extreme(name, wide, x, y)}, i32 0")
+            x, y = (
+                self.value(f"insertelement {type_of(wide)} poison, {kind} {x}, i32 0")
+                for x in (a, b)
+            )
+            return self.value(
+                f"extractelement {type_of(wide)} {self._x86_extreme(name, wide, x, y)}, i32 0"
+            )
         if name == "max":
             negated = (self.value(f"fneg {kind} {x}") for x in (a, b))
             return self.value(f"fneg {kind} {self._x86_extreme('min', target, *negated)}")
