@@ -6,7 +6,7 @@ No step changes its position, so source lines and the paths of errors still fit 
 from collections.abc import Callable
 
 from gpudsl.base.dtypes import BOOL
-from gpudsl.graph.composites import COMPOSITES, instantiate
+from gpudsl.graph.composites import COMPOSITES, has_attributes, instantiate
 from gpudsl.graph.graph import Graph, Step, bodies_of, is_multi_result, with_bodies
 from gpudsl.graph.primitives import Call, Constant, Reshape, Result
 
@@ -29,6 +29,21 @@ def with_trusted_names(graph: Graph) -> Graph:
         return step
 
     return map_steps(graph, verify)
+
+
+def without_stripped_names(graph: Graph) -> Graph:
+    """`graph`, in which a `Call` that has lost its composite's attributes just means its body.
+
+    An interpreter that knows nothing of attributes drops them when it copies a graph for another.
+    """
+
+    def verify(_: Graph, step: Step) -> Step:
+        op = step.op
+        if isinstance(op, Call) and not op.attributes and has_attributes(op.name):
+            return step._replace(op=Call(f"copied {op.name}", op.body))
+        return step
+
+    return map_steps(graph, verify) if Call in graph.op_types else graph
 
 
 def with_single_result_calls(graph: Graph) -> Graph:

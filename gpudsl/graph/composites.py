@@ -48,6 +48,11 @@ def instantiate(name: str, operands: tuple[TensorType, ...], attributes: Attribu
     return Call(name, body, attributes)
 
 
+def has_attributes(name: str) -> bool:
+    """Whether `name` is a composite that takes any."""
+    return name in COMPOSITES and COMPOSITES[name].__code__.co_kwonlyargcount > 0
+
+
 def _require(holds: bool, name: str) -> None:
     if not holds:
         raise InvalidArgument(f"its operands and attributes do not fit {name}")

@@ -19,6 +19,7 @@ from gpudsl.compiler.loops import ir
 from gpudsl.compiler.plan import execution_plan
 from gpudsl.compiler.plan.execution_plan import ExecutionPlan, KernelSource
 from gpudsl.compiler.schedule.interface import Schedule
+from gpudsl.graph.compatibility import without_stripped_names
 from gpudsl.graph.graph import Aliases, Graph
 from gpudsl.passes import undo
 from gpudsl.reports.cost import boundary_bytes, count_flops
@@ -69,7 +70,7 @@ class CodeGenerator(ABC, Generic[H]):
 
     def plan(self, graph: Graph, *, with_loops: bool = False) -> ExecutionPlan:
         """Compiles `graph` as far as kernel text."""
-        legal, policy = self.legalise(graph), self.options.policy
+        legal, policy = self.legalise(without_stripped_names(graph)), self.options.policy
         return pipeline.compile_graph(
             legal, self.schedule(), policy, self.print_kernel, with_loops, undo.aliases_of(graph)
         )
@@ -106,7 +107,7 @@ class CodeGenerator(ABC, Generic[H]):
             )
             for x, within in zip(plan.launches, execution_plan.nesting(plan.order), strict=True)
         )
-        peak = boundary_bytes(self.legalise(graph)) + plan.scratch_bytes
+        peak = boundary_bytes(self.legalise(without_stripped_names(graph))) + plan.scratch_bytes
         peak -= sum(graph.steps[graph.outputs[output]].nbytes for _, output in plan.aliases)
         return Plan(self.backend, kernels, peak, count_flops(graph), _aliases=plan.aliases)
 

@@ -4,13 +4,14 @@ import json
 import re
 import zipfile
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import gpudsl as gd
 from gpudsl import aot
 from gpudsl.cli import app
-from gpudsl.interpreters import CPU, LLVM
+from gpudsl.interpreters import CPU, LLVM, Metal
 from tests.released import programs
 from tests.released.record import FIXTURES
 from tests.released.third_party import FromScratch, Wrapping
@@ -91,6 +92,18 @@ def test_a_third_partys_interpreter_runs_old_files_and_new_traces(name, third_pa
     on = third_party()
     assert_calls_as_recorded(aot.deserialize(text_of(name), on).unwrap(), name)
     assert_calls_as_recorded(gd.jit(programs.FUNCTIONS[name], on=on), name)
+
+
+@pytest.mark.parametrize("inner", [LLVM(), Metal(simulate=True)], ids=["llvm", "metal-sim"])
+def test_a_third_partys_interpreter_may_drop_the_attributes_of_a_call(inner):
+    def f(x, w):
+        layers = gd.nn.conv2d(x, w, padding=1), gd.nn.conv_transpose2d(x, w, stride=2)
+        return *layers, gd.sort(x, axis=1, descending=True), *gd.top_k(x, 2)
+
+    x, w = (np.arange(150, dtype=np.float32).reshape(2, 3, 5, 5) % 7, np.ones((3, 3, 3, 3), "f4"))
+    on = Wrapping(inner)
+    assert gd.testing.check(gd.jit(f).program(x, w), on).verdict == "identical"
+    assert {"convolution", "transposed_convolution", "sort"} <= {step.name for step in on.seen}
 
 
 def test_a_third_partys_interpreter_reports_a_dynamic_slice_as_ours_do():
