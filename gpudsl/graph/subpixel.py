@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from gpudsl.base.errors import InvalidArgument
 from gpudsl.base.integers import ceil_div
 from gpudsl.graph import node
 from gpudsl.graph.node import Node
@@ -19,6 +20,9 @@ from gpudsl.graph.windows import WindowAxis, windows
 
 Correlate: TypeAlias = Callable[[Node, Node, Sequence[WindowAxis]], Node]
 _Part: TypeAlias = tuple[Node, Sequence[range]]
+
+# Each part takes a step of the graph, and a few numbers in a file could ask for any number of them.
+_MOST_PARTS = 4096
 
 
 class TransposedAxis(NamedTuple):
@@ -74,18 +78,20 @@ class _Phases(NamedTuple):
         taps, step = axis.taps(phases[0]), axis.dilation * axis.period // axis.stride
         start = -axis.place(phases[-1])[0] - (taps - 1) * step
         stop = axis.strides - axis.place(phases[0])[0]
-        before, after = len(range(start, min(stop, 0))), len(range(max(start, inputs), stop))
+        before, after = max(min(stop, 0) - start, 0), max(stop - max(start, inputs), 0)
         return range(inputs)[max(start, 0) : max(stop, 0)], WindowAxis(taps, 1, step, before, after)
 
     def runs(self) -> Iterator[_Run]:
         """Them, counted from the first, in groups that start in the same stride."""
         axis, phases = self
         last, _ = axis.place(phases[-1])
-        for shift, group in itertools.groupby(phases, lambda k: axis.place(k)[0]):
-            first, *rest = group
-            slots = range(axis.place(first)[1], axis.stride, axis.dilation)[: 1 + len(rest)]
-            positions, number = range(last - shift, last - shift + axis.strides), first - phases[0]
-            yield _Run(range(number, number + len(slots)), positions, slots)
+        done = 0
+        while rest := phases[done:]:
+            shift, slot = axis.place(rest[0])
+            slots = range(slot, axis.stride, axis.dilation)[: len(rest)]
+            positions = range(last - shift, last - shift + axis.strides)
+            yield _Run(range(done, done + len(slots)), positions, slots)
+            done += len(slots)
 
 
 def transposed_convolution(
@@ -94,6 +100,11 @@ def transposed_convolution(
     """`(N, G, O, *lengths)` from `(N, G, C, *spatial)` and the filters `(G, O, C, *window)`."""
     leading = (*x.shape[:2], w.shape[1])
     shape = (*leading, *(size for axis in axes for size in (axis.strides, axis.stride)))
+    if math.prod(map(_count_runs, axes)) > _MOST_PARTS:
+        raise InvalidArgument(
+            f"a transposed convolution interleaves at most {_MOST_PARTS:,} parts, and this has "
+            "more: make its window, its stride or its dilation smaller"
+        )
     parts: list[_Part] = []
     if any(axis.phases < axis.stride for axis in axes):
         zeros = node.broadcast(node.constant(np.zeros((), x.dtype)), shape)
@@ -106,6 +117,12 @@ def transposed_convolution(
     kept = (*leading, *(axis.length for axis in axes))
     result = node.reshape(node.assemble(shape, parts), covered)
     return node.take_ranges(result, list(map(range, kept)))
+
+
+def _count_runs(axis: TransposedAxis) -> int:
+    """How many runs an axis has. It stops counting once there are too many."""
+    runs = (run for each in _by_taps(axis) for run in each.runs())
+    return len(list(itertools.islice(runs, _MOST_PARTS + 1)))
 
 
 def _by_taps(axis: TransposedAxis) -> list[_Phases]:

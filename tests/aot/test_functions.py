@@ -146,6 +146,36 @@ def test_refusals_say_why(text, why):
     assert why in aot.deserialize(text).failure().message
 
 
+@pytest.mark.parametrize(
+    ("window", "stride", "dilation", "why"),
+    [
+        (10_000, 10_001, 10_000, "at most 4,096 parts"),
+        (1 << 28, 1 << 28, 1, "do not fit"),
+        (3, 2, 1 << 62, "overflows"),
+        (3, (1 << 63) - 1, 1, "overflows"),
+    ],
+)
+def test_a_transposed_convolution_of_vast_sizes_is_refused_at_once(window, stride, dilation, why):
+    def f(x, w):
+        return gd.nn.conv_transpose2d(x, w, stride=2)
+
+    text = value(aot.serialize(f, *(gd.Spec((1, 1, n, n), gd.float32) for n in (2, 3)))).decode()
+    text = text.replace("1,1,3,3]", f"1,1,{window},{window}]")
+    text = text.replace('"strides",[2,2]', f'"strides",[{stride},{stride}]')
+    text = text.replace('"dilations",[1,1]', f'"dilations",[{dilation},{dilation}]')
+    data = json.loads(text)
+    body = data["graph"]["steps"][4]["op"]["body"]
+    body.update(steps=body["steps"][:1], outputs=[0])  # It is valid, whatever the sizes.
+    assert why in aot.deserialize(json.dumps(data)).failure().message
+
+
+@pytest.mark.parametrize("dilation", [1 << 62, 1 << 70])
+def test_a_transposed_convolution_whose_size_overflows_cannot_be_saved(dilation):
+    x = gd.Spec((1, 1, 3, 3), gd.float32)
+    error = aot.serialize(lambda x: gd.nn.conv_transpose2d(x, x, dilation=dilation), x).failure()
+    assert isinstance(error, gd.InvalidShape)
+
+
 def test_limits_of_size_and_depth(monkeypatch):
     data = json.loads(TEXT)
     for _ in range(150):
