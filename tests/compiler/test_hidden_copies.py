@@ -85,6 +85,19 @@ def test_a_stack_is_not_filled_first(on):
     assert not [x for x in plan.kernels if x.summary.endswith("fill")]
 
 
+def test_a_stack_shares_no_memory_with_the_temporaries_of_its_loop(compiling):
+    def f(matrix, rows):
+        def step(matrix, row):
+            return matrix, gd.clip(row * 3, -2, 2) // 1 @ matrix
+
+        return gd.scan_loop(step, matrix, rows)[1].max(0)
+
+    rng = np.random.default_rng(0)
+    matrix, rows = (rng.integers(-2, 3, x).astype(np.float32) for x in ((3000, 130), (12, 3000)))
+    wanted = (np.clip(rows * 3, -2, 2) @ matrix).max(0)
+    assert np.array_equal(gd.jit(f, on=compiling())(matrix, rows).unwrap(), wanted)
+
+
 def test_a_stencil_that_is_used_twice_is_stored_and_its_padding_is_not():
     plan = plan_of(twice_used_stencil, floats(300, 300))
     assert (len(plan.kernels), copies(plan)) == (2, [])

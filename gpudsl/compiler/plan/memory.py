@@ -32,11 +32,15 @@ def _live_ranges(order: Order, buffers: Sequence[Sequence[Slot]]) -> dict[int, t
     """The first and the last program point at which each temporary is needed."""
     classes, ranges = swap_classes(order), dict[int, tuple[int, int]]()
     points: list[list[int]] = []
+    # Where the loop starts in which a temporary was first written. If it is used after that loop,
+    # each pass may have written a part of it.
+    loop_starts: dict[int, int] = {}
 
     def use(numbers: Sequence[int]) -> None:
         points.append(list(dict.fromkeys(x for n in numbers for x in classes.get(n, [n]))))
         for number in points[-1]:
-            ranges[number] = ranges.get(number, (len(points),))[0], len(points)
+            first = ranges.get(number, (len(points),))[0]
+            ranges[number] = loop_starts.get(number, first), len(points)
 
     def visit(order: Order) -> None:
         for item in order:
@@ -53,6 +57,7 @@ def _live_ranges(order: Order, buffers: Sequence[Sequence[Slot]]) -> dict[int, t
                 if item.wavefront:  # Its launches overlap, so all of their buffers do.
                     ranges.update((x, (min(ranges[x][0], start), start)) for x in inside)
                 use([x for x in inside if ranges[x][0] <= start])
+                loop_starts.update((x, start) for x in inside if ranges[x][0] > start)
 
     visit(order)
     return ranges
