@@ -131,6 +131,19 @@ def test_a_carry_that_overflows_in_mid_loop_is_multiplied_by_zero():
     assert_same(ours, oracle)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, gd.bfloat16])
+def test_halves_and_empty_updates_have_summaries(dtype):
+    def step(m, u, v, k):
+        m = (m - gd.outer(after(k, u), v)).at[3:3, k].set(u[:0])
+        return m, after(k, u) @ m
+
+    m, us, vs = (x.astype(dtype) for x in operands(np.random.default_rng(3)))
+    m[1], vs[6, 2] = -0.0, np.inf
+    results = (gd.jit(looped(step), on=on)(m, us, vs).unwrap() for on in ("llvm", "cpu"))
+    for got, wanted in zip(*results, strict=True):
+        assert_same(got, wanted)
+
+
 def test_a_table_is_not_read_whole_for_the_sake_of_one_row():
     def f(table, x):
         return gd.fori_loop(0, 20, lambda k, x: x.at[k].set(table[k] @ after_long(k, x)), x)

@@ -10,7 +10,7 @@ import math
 from functools import partial, reduce
 from typing import Literal, TypeAlias
 
-from gpudsl.base.dtypes import BOOL
+from gpudsl.base.dtypes import BOOL, F32, is_half
 from gpudsl.compiler.lower.carries import NewCarries
 from gpudsl.compiler.lower.ops import DynamicUpdate
 from gpudsl.graph import node
@@ -116,8 +116,12 @@ def _measure(rewriter: Rewriter, kind: Kind, position: int) -> int:
             terms = apply(
                 "bitwise_and", apply("equal", x, 0), node.elementwise("signbit", [x], BOOL)
             )
-        return [node.reshape(node.reduce("max", terms, tuple(range(len(x.shape)))), ())]
+        wide = node.cast(terms, F32) if is_half(terms.dtype) else terms
+        most = node.reduce("max", wide, tuple(range(len(x.shape))))
+        return [node.cast(node.reshape(most, ()), terms.dtype)]
 
+    if not rewriter.steps[position].nbytes:
+        return rewriter.full(0, (), rewriter.steps[position].dtype if kind == "bound" else BOOL)
     while isinstance(rewriter.steps[position].op, Reshape | Broadcast):
         (position,) = rewriter.steps[position].operands
     return rewriter.expand(summary, position)[0]
