@@ -24,6 +24,7 @@ from gpudsl.compiler.lower.multiply_adds import contract_multiply_adds
 from gpudsl.compiler.lower.ops import CustomKernel
 from gpudsl.compiler.lower.products import lower_products
 from gpudsl.compiler.lower.programs import lower_programs
+from gpudsl.compiler.lower.reciprocals import multiply_by_reciprocals
 from gpudsl.compiler.lower.reductions import lower_reductions
 from gpudsl.compiler.lower.scans import lower_scans
 from gpudsl.compiler.lower.scatters import lower_scatters
@@ -99,7 +100,8 @@ def lower(
     graph = hoist_merges(sink_reshapes(graph))
     graph = lower_programs(graph, prints=limits.prints)
     graph = lower_reductions(graph, limits, schedule.choose_chunk)
-    return contract_multiply_adds(graph) if limits.fast_math else graph, fault_sites
+    graph = contract_multiply_adds(graph) if limits.fast_math else graph
+    return multiply_by_reciprocals(graph), fault_sites
 
 
 def compile_graph(

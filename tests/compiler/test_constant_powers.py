@@ -5,6 +5,7 @@ import pytest
 
 import gpudsl as gd
 from gpudsl.graph.scalar_ops import CONSTANT_POWERS
+from gpudsl.interpreters import LLVM
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import Subject
 from gpudsl.testing.conformance.test_functions import bases, errors
@@ -66,4 +67,14 @@ def test_dividing_by_a_power_of_two_is_an_exact_multiplication(dtype):
     assert "divide" not in " ".join(summaries(f, x, on="llvm"))
     assert summaries(lambda x: x / 3, x, on="llvm")[0].endswith("divide")
     for got, wanted in zip(*(gd.jit(f, on=on)(x).unwrap() for on in ("llvm", "cpu")), strict=True):
+        assert_same(got, wanted)
+
+
+def test_fast_math_still_rounds_a_quotient_by_a_power_of_two():
+    def f(x, y):
+        return x / 0.5 - y, x / 2 + y
+
+    x = y = np.float32([3e38, 2**-149, 1])
+    results = (gd.jit(f, on=on)(x, y).unwrap() for on in (LLVM(fast_math=True), "cpu"))
+    for got, wanted in zip(*results, strict=True):
         assert_same(got, wanted)

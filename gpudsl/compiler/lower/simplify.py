@@ -2,24 +2,20 @@
 
 an empty tensor        ->  a broadcast constant
 sum or prod of none    ->  0 or 1
-x / 4                  ->  x * 0.25, as for any power of two
 x ** 2                 ->  x * x
 x ** -1.5              ->  an operation of its own, as for each of `CONSTANT_POWERS`
 assemble of assembles  ->  one assemble
 equal steps            ->  one step
 """
 
-import math
 from functools import partial
 
 from gpudsl.base.dtypes import is_float
-from gpudsl.compiler.lower.facts import behind_reshapes
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.primitives import Assemble, Constant, Map, Reduce, Slice
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.graph.scalar_ops import CONSTANT_POWERS
 
-_MOST_EXPONENT = 13  # Such a power of two and its reciprocal are normal numbers in every dtype.
 _MOST_MERGED_PARTS = 16  # A longer chain of updates is cut, so that the work stays linear.
 
 
@@ -28,7 +24,6 @@ def simplify(graph: Graph) -> Graph:
     rules = [
         Rule(object, _empty_tensor),
         Rule(Reduce, _empty_reduction),
-        Rule(Map, _exact_reciprocal),
         Rule(Map, _constant_power),
         Rule(Assemble, _merge_assemblies),
     ]
@@ -44,21 +39,6 @@ def _empty_reduction(rewriter: Rewriter, step: Step) -> Replacement:
     if 0 not in rewriter.steps[step.operands[0]].shape:
         return None
     return rewriter.full(step.op.monoid == "prod", step.shape, step.dtype)
-
-
-def _exact_reciprocal(rewriter: Rewriter, step: Step) -> Replacement:
-    """A mean keeps its division, which is rare, so that its code suits every length."""
-    dividend = rewriter.steps[behind_reshapes(rewriter.steps, step.operands[0])]
-    if step.op != Map("divide") or isinstance(dividend.op, Reduce):
-        return None
-    divisor, _, _, dtype = rewriter.steps[step.operands[1]]
-    if not isinstance(divisor, Constant):
-        return None
-    fraction, exponent = math.frexp(value := float(divisor.value(dtype)))
-    if abs(fraction) != 0.5 or abs(exponent) > _MOST_EXPONENT:
-        return None
-    reciprocal = rewriter.full(1 / value, (), dtype)
-    return rewriter.add(Map("multiply"), [step.operands[0], reciprocal], *step.type)
 
 
 def _constant_power(rewriter: Rewriter, step: Step) -> Replacement:
