@@ -322,11 +322,15 @@ class Kernel(NamedTuple):
         """Whether digits move along `axis`, so that its vectors had better be aligned."""
         return any(isinstance(op, Digits) and op.offset.stride(axis) for op, _, _ in self.values)
 
+    def written(self) -> set[int]:
+        """The buffers that it changes, by a write or by a scatter."""
+        scattered = (op.buffer for op, _, _ in self.values if isinstance(op, Scatter))
+        return {*scattered, *(write.buffer for write in self.writes)}
+
     def is_in_place(self) -> bool:
         """Whether it reads a buffer that it writes, so that no point of the grid may run twice."""
-        ops, written = [x.op for x in self.values], {write.buffer for write in self.writes}
-        written.update(op.buffer for op in ops if isinstance(op, Scatter))
-        return any(isinstance(op, Read | Gather) and op.buffer in written for op in ops)
+        read = (op.buffer for op, _, _ in self.values if isinstance(op, Read | Gather))
+        return not self.written().isdisjoint(read)
 
     def with_buffers(self, numbers: Mapping[int, int] | Sequence[int]) -> Kernel:
         """The same kernel with each buffer renumbered. Two may become one."""
@@ -345,6 +349,10 @@ class Kernel(NamedTuple):
         """The analysis of each scalar program among these values."""
         ops = (self.values[value_id].op for value_id in values)
         return [divergence_of(op.flat) for op in ops if isinstance(op, Run)]
+
+    def prints(self) -> bool:
+        """Whether any of its scalar programs does."""
+        return any(program.prints for program in self.programs(range(len(self.values))))
 
     def ordered_axes(self) -> set[int]:
         """The axes of the folds that must take their terms in order."""

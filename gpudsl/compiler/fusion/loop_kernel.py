@@ -193,7 +193,7 @@ def written(block: Sequence[Item], values: Sequence[Value]) -> set[int]:
             case Exchange():
                 found.update(item)
             case Inlined(kernel):
-                found |= written([Stage(range(len(kernel.values)), kernel.writes)], kernel.values)
+                found |= kernel.written()
     return found
 
 

@@ -15,7 +15,6 @@ from gpudsl.compiler.fusion.launches import Blocked, Copy, Launch, Slot
 from gpudsl.compiler.plan.buffers import Buffers
 from gpudsl.compiler.plan.execution_plan import Item, Order, Repeat, Swap, walk
 from gpudsl.compiler.plan.memory import swap_classes
-from gpudsl.compiler.plan.ownership import writes_of
 from gpudsl.graph.graph import Graph
 
 _LEAST_BYTES = 64 << 10  # To copy less takes no longer than one more allocation does.
@@ -65,8 +64,8 @@ def _spare(loop: Repeat, carry: Slot, buffers: Buffers) -> Slot | None:
         return None
     for launch in (buffers.launches[x] for x in walk(loop.body) if isinstance(x, int)):
         kernel = launch.kernel.kernel if isinstance(launch.kernel, Blocked) else launch.kernel
-        is_plain = isinstance(kernel, k.Kernel)
-        if carry in (writes_of(launch._replace(kernel=kernel)) if is_plain else launch.buffers):
+        written = kernel.written() if isinstance(kernel, k.Kernel) else range(len(launch.buffers))
+        if any(launch.buffers[buffer] == carry for buffer in written):
             return None
     return spare
 

@@ -171,9 +171,8 @@ def _loops(kernel: k.Kernel) -> list[int]:
 
 def _is_general(kernel: k.Kernel) -> bool:
     """Whether a kernel needs no specialist, and prints nothing."""
-    if any(isinstance(op, k.Fold) and op.contraction for op, _, _ in kernel.values):
-        return False
-    return not any(program.prints for program in kernel.programs(range(len(kernel.values))))
+    contracts = any(isinstance(op, k.Fold) and op.contraction for op, _, _ in kernel.values)
+    return not (contracts or kernel.prints())
 
 
 def _can_unroll(kernel: k.Kernel) -> bool:
@@ -291,7 +290,7 @@ class _Fuser:
         def is_static(offset: Affine) -> bool:
             return all(axis < len(self.strips) for axis, _ in offset.terms)
 
-        written = {slots[write.buffer] for write in kernel.writes}
+        written = {slots[buffer] for buffer in kernel.written()}
         for buffer, offset, _ in kernel.writes:
             self.accesses[slots[buffer]].add(Access(offset, is_static=is_static(offset)))
         for op, _, _ in kernel.values:
@@ -300,7 +299,6 @@ class _Fuser:
                 self.accesses[slots[op.buffer]].add(Access(op.offset, is_static=is_one))
             elif isinstance(op, k.Gather | k.Scatter):
                 self.accesses[slots[op.buffer]].add(Access(op.offset, op.stride, op.length, False))
-                written.update([slots[op.buffer]] if isinstance(op, k.Scatter) else [])
             elif isinstance(op, k.Run):
                 for slot in (slots[buffer] for buffer, _ in op.tables if buffer is not None):
                     self.accesses[slot].add(Access(ZERO, is_static=False))

@@ -58,7 +58,7 @@ def skew(
     written = {
         memory(x.buffers[n])
         for x, kernel in zip(body, kernels, strict=True)
-        for n in _written(kernel)
+        for n in kernel.written()
     }
     sizes: dict[Slot, int] = defaultdict(int)
     reaches = []
@@ -97,11 +97,6 @@ def _extent(kernel: k.Kernel) -> int:
     return kernel.axes[kernel.grid[0]].extent if kernel.grid else 1
 
 
-def _written(kernel: k.Kernel) -> set[int]:
-    scattered = (op.buffer for op, _, _ in kernel.values if isinstance(op, k.Scatter))
-    return {*scattered, *(write.buffer for write in kernel.writes)}
-
-
 def _is_general(kernel: k.Kernel, written: set[int]) -> bool:
     """Whether the general emitter can run any block of it, and its accesses are all in sight."""
     for op, _, _ in kernel.values:
@@ -113,9 +108,8 @@ def _is_general(kernel: k.Kernel, written: set[int]) -> bool:
     outermost = [
         n for n, x in enumerate(kernel.axes) if x.parent is None and x.extent > 1 and not x.unrolled
     ]
-    prints = any(program.prints for program in kernel.programs(range(len(kernel.values))))
     is_ordered = bool(kernel.serial_axes(k.Scatter)) or any(axis.limit for axis in kernel.axes)
-    return outermost == list(kernel.grid[:1]) and not (prints or is_ordered)
+    return outermost == list(kernel.grid[:1]) and not (kernel.prints() or is_ordered)
 
 
 def _reaches(kernel: k.Kernel, memories: Sequence[Hashable]) -> Iterator[_Reach]:

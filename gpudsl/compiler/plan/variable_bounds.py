@@ -73,10 +73,7 @@ class VariableBounds:
             if isinstance(item, Swap):
                 yield from (Slot("temporary", number) for number in item)
             elif isinstance(item, int):
-                kernel, slots = self._kernels[item], self._launches[item].buffers
-                yield from (slots[write.buffer] for write in kernel.writes)
-                ops = (op for op, _, _ in kernel.values)
-                yield from (slots[op.buffer] for op in ops if isinstance(op, k.Scatter))
+                yield from (self._launches[item].buffers[x] for x in self._kernels[item].written())
 
     def _launch(self, number: int, state: _State) -> _State:
         kernel, launch = self._kernels[number], self._launches[number]
