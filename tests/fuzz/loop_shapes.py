@@ -171,7 +171,7 @@ class UpdateProgram(StatefulProgram):
             state = gd.fori_loop(0, passes, lambda i, x: step(x, i)[0], start)
         if outer.random() < 0.3:
             state = gd.fori_loop(0, outer.choice([2, count]), lambda i, x: step(x, i)[0], state)
-        return [*state, stack]
+        return [*state, stack[::-1] if outer.random() < 0.5 else stack]  # Then it is a temporary.
 
 
 class MaskProgram(StatefulProgram):
