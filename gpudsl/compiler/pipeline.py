@@ -14,6 +14,7 @@ from gpudsl.compiler.fusion.simplify import simplify_loops
 from gpudsl.compiler.hardware import PastLimitError
 from gpudsl.compiler.loops.ir import Routine
 from gpudsl.compiler.lower.bodies import prepare_bodies
+from gpudsl.compiler.lower.conditional_updates import sink_conditions
 from gpudsl.compiler.lower.contractions import sink_reshapes
 from gpudsl.compiler.lower.cross_check import cross_check
 from gpudsl.compiler.lower.gathers import narrow_gathers
@@ -85,7 +86,7 @@ def lower(
         graph = rewrite(graph, [Rule(Call, check_claimed)])
     if Call in graph.op_types and any(map(may_fail, (x.op for _, x, _ in graph.nested()))):
         graph = rewrite(graph, [Rule(Call, inline_fallible)])
-    graph = hoist_invariants(simplify_indexing(prepare_bodies(graph)))
+    graph = hoist_invariants(sink_conditions(simplify_indexing(prepare_bodies(graph))))
     graph = hoist_tables(narrow_gathers(graph))
     graph, fault_sites = with_fault(graph)
     graph = lower_sorting_calls(graph, limits)

@@ -161,6 +161,12 @@ class Scope:
         return self.tame(gd.clip(found, -40, 40) if x.dtype.kind == "f" else found)
 
     def update(self, x, key):
+        new = self.updated(x, key)
+        if self.rng.random() < 0.2:
+            return gd.where(self.like(()) > 0, *self.rng.sample([new, x], 2))
+        return new
+
+    def updated(self, x, key):
         old, kind = x[key], self.rng.randrange(5)
         new = self.like(old.shape)
         if kind == 0:

@@ -24,9 +24,9 @@ from gpudsl.compiler.fusion.launches import Fused, Slot
 from gpudsl.compiler.fusion.materialised import MaterialisedOp, Materialiser, OpaqueGroup
 from gpudsl.compiler.fusion.outline import outline
 from gpudsl.compiler.fusion.state import FusionState, Uses
-from gpudsl.compiler.fusion.updates import Updates, is_update, order_updates
+from gpudsl.compiler.fusion.updates import Updates, order_updates
 from gpudsl.compiler.hardware import SHORTEST_TILED_SIDE, TINY, Limits
-from gpudsl.compiler.lower.facts import behind_reshapes, last_long_axis, squeezed
+from gpudsl.compiler.lower.facts import behind_reshapes, is_update, last_long_axis, squeezed
 from gpudsl.compiler.lower.ops import (
     Contraction,
     DigitView,

@@ -14,8 +14,8 @@ from gpudsl.compiler.fusion.group import Element, FusionGroup
 from gpudsl.compiler.fusion.indices import BUFFER, boxes_around, placed, through_slice
 from gpudsl.compiler.fusion.launches import Launch, Nested, Slot
 from gpudsl.compiler.fusion.state import FusionState
-from gpudsl.compiler.fusion.updates import SMALL_BYTES, is_update
-from gpudsl.compiler.lower.facts import behind_reshapes
+from gpudsl.compiler.fusion.updates import SMALL_BYTES
+from gpudsl.compiler.lower.facts import behind_reshapes, is_update
 from gpudsl.compiler.lower.ops import (
     AnyScatter,
     ChunkedScan,

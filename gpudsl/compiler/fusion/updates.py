@@ -21,8 +21,8 @@ from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 from gpudsl.compiler.hardware import CACHE_LINE
-from gpudsl.compiler.lower.facts import behind_reshapes, squeezed
-from gpudsl.compiler.lower.ops import AnyScatter, Contraction, DigitView, ProgramResult, Reduction
+from gpudsl.compiler.lower.facts import behind_reshapes, is_update, squeezed
+from gpudsl.compiler.lower.ops import Contraction, DigitView, ProgramResult, Reduction
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.primitives import (
     Assemble,
@@ -63,14 +63,6 @@ class Updates(NamedTuple):
     in_place: set[int]
     stored: set[int]
     before: dict[int, int]
-
-
-def is_update(steps: Sequence[Step], step: Step) -> bool:
-    """Whether a step is its first operand, with some elements replaced."""
-    if not isinstance(step.op, Assemble):
-        return isinstance(step.op, AnyScatter)
-    is_whole = steps[step.operands[0]].shape == step.shape
-    return is_whole and set(step.op.places[0].steps) <= {1}
 
 
 def order_updates(graph: Graph, owned: Set[int]) -> Updates:

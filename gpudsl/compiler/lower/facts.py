@@ -8,9 +8,17 @@ import numpy as np
 
 from gpudsl.base.dtypes import BOOL, I64, is_float
 from gpudsl.compiler.hardware import LARGE_BYTES
-from gpudsl.compiler.lower.ops import Contraction, DigitIota, DigitView, ProgramResult, Reduction
+from gpudsl.compiler.lower.ops import (
+    AnyScatter,
+    Contraction,
+    DigitIota,
+    DigitView,
+    ProgramResult,
+    Reduction,
+)
 from gpudsl.graph.graph import Graph, Path, Shape, Step
 from gpudsl.graph.primitives import (
+    Assemble,
     Broadcast,
     Gather,
     Iota,
@@ -92,6 +100,14 @@ def behind_reshapes(steps: Sequence[Step], step_id: int) -> int:
     while isinstance(steps[step_id].op, Reshape):
         (step_id,) = steps[step_id].operands
     return step_id
+
+
+def is_update(steps: Sequence[Step], step: Step) -> bool:
+    """Whether a step is its first operand, with some elements replaced."""
+    if not isinstance(step.op, Assemble):
+        return isinstance(step.op, AnyScatter)
+    is_whole = steps[step.operands[0]].shape == step.shape
+    return is_whole and set(step.op.places[0].steps) <= {1}
 
 
 def before_widening(steps: Sequence[Step], step_id: int) -> int:
