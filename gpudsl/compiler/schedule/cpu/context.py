@@ -55,8 +55,12 @@ class TaskContext(EmitterContext):
         routine = self.builder.finish(self.tasks, emitter)
         return routine._replace(body=prune(routine.body, set())) if self.has_dead_code else routine
 
-    def partition(self, blocks: Mapping[int, int], batch: int = 1) -> None:
-        """Sets `ranges`. A task spans `blocks` on those axes, and `batch` points of the others."""
+    def partition(self, blocks: Mapping[int, int], batch: int = 1, stripes: int = 0) -> None:
+        """Sets `ranges`. A task spans `blocks` on those axes, and `batch` points of the others.
+
+        With `stripes`, each thread's range of the tasks is that many blocks of the first axis,
+        dealt out in turn (a block-cyclic distribution). The last few may be empty.
+        """
         b, ranges = self.builder, self.ranges
         task = b.let("task", (), I64, 1)
         for axis in reversed(self.kernel.grid):
@@ -64,14 +68,21 @@ class TaskContext(EmitterContext):
             block = blocks.get(axis, min(batch, extent))
             if axis not in blocks:
                 batch //= block
-            self.tasks *= (partitions := ceil_div(extent, block))
-            number = task
+            partitions, number = ceil_div(extent, block), task
+            if stripes and axis == self.kernel.grid[0]:
+                partitions = stripes * self.processor.threads
+                number = task % stripes * b.size("threads", self.processor.threads) + task / stripes
+            self.tasks *= partitions
             if axis != self.kernel.grid[0]:
                 count = b.size(("blocks", axis), partitions)
                 number, task = task % count, task / count
             if limit is None:  # An axis with a limit is never partitioned.
                 size = b.size(("block", axis), block)
-                ranges[axis] = number * size, (number * size + size).apply("min", self.extent(axis))
+                stop = (number * size + size).apply("min", self.extent(axis))
+                ranges[axis] = (
+                    (number * size).apply("min", stop) if stripes else number * size,
+                    stop,
+                )
 
     @contextmanager
     def axis_loop(self, axis: int, start: Term, stop: Term, step: int = 1) -> Iterator[Term]:

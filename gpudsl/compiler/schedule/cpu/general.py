@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from functools import partial
 
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.launches import Blocked
 from gpudsl.compiler.fusion.nest import Loop, nest
@@ -30,6 +31,8 @@ _MOST_TASK_COST = 1 << 27  # In vector instructions. A cancelled plan stops betw
 # A task that cannot be cut to under the first cost polls the cancel flag after each of the second.
 _LONG_TASK_COST, _POLL_COST = 2 * _MOST_TASK_COST, 1 << 22
 _TASKS_PER_THREAD = 16  # Enough to balance the load, and few enough for long contiguous reads.
+# Of each thread, for a kernel that is too short to be balanced by stealing.
+_STRIPES, _MOST_STRIPED_COST = 4, 1 << 22
 
 
 def emit_general(kernel: k.Kernel, target: CpuTarget) -> ir.Routine:
@@ -64,7 +67,14 @@ class GeneralEmitter(SegmentingContext):
         super().__init__(kernel, target)
         processor = target.processor
         self.lanes = choose_lanes(kernel, root, processor)
-        self.partition(blocks := blocks or self.blocks(root))
+        given, blocks = blocks, blocks or self.blocks(root)
+        if not given and self.is_triangular(blocks):
+            first, step = kernel.grid[0], self.lanes.of.get(kernel.grid[0], 1)
+            blocks = {axis: kernel.axes[axis].extent for axis in kernel.grid}
+            blocks[first] = step * ceil_div(blocks[first], _STRIPES * processor.threads * step)
+            self.partition(blocks, stripes=_STRIPES)
+        else:
+            self.partition(blocks)
         self.strips = self.choose_strips(root, blocks)
         self.tables: dict[int, tuple[ir.Scratch, int]] = {}  # With the lanes in each element.
         self.carries: dict[int, Carry] = {}
@@ -90,6 +100,19 @@ class GeneralEmitter(SegmentingContext):
             tasks = threads * max(1, round(tasks / threads))
         serial = dict.fromkeys(kernel.serial_axes(k.Scatter) | kernel.serial_axes(k.Scan), 1)
         return choose_blocks(kernel, root, tasks, cost, lambda axis: lanes.get(axis, 1), serial)
+
+    def is_triangular(self, blocks: dict[int, int]) -> bool:
+        """Whether a short, shared kernel has a mask along its rows, which makes some cheaper.
+
+        The kernels of a triangular loop tend to share that mask, and so get the same rows.
+        """
+        kernel = self.kernel
+        if not kernel.grid or blocks[kernel.grid[0]] >= kernel.axes[kernel.grid[0]].extent:
+            return False
+        has_rows = len(kernel.axes) > 1 or traffic.crosses_rows(kernel)
+        compared = (x for op, operands, _ in kernel.values if op in k.COMPARISONS for x in operands)
+        is_masked = any(x and x.stride(kernel.grid[0]) for x in map(kernel.slope, compared))
+        return has_rows and is_masked and self.lanes.cost[None] <= _MOST_STRIPED_COST
 
     def choose_strips(self, root: Loop, blocks: dict[int, int]) -> dict[int, int]:
         """The positions between polls, for each loop that is long within a task that is too."""
