@@ -45,9 +45,11 @@ def _updates(graph: Graph, new: int, old: int) -> list[Step]:
     steps, found = graph.steps, list[Step]()
     while behind_reshapes(steps, new) != behind_reshapes(steps, old):
         step = steps[new]
+        if graph.use_counts[new] > 1:
+            return []
         if is_update(steps, step):
             found.append(step)
-        if not (is_update(steps, step) or step.op == Reshape()) or graph.use_counts[new] > 1:
+        elif step.op != Reshape():
             return []
         new = step.operands[0]
     return found[::-1]

@@ -104,13 +104,13 @@ class _Narrowing:
             return None
         (terms,) = self.steps[rewriter.position].operands
         shape = self.steps[terms].shape
-        if not self._is_worth(terms, _LEAST_TERMS):
-            return None
         is_long = math.prod(shape[axis] for axis in step.op.axes) >= _LEAST_TERMS // 4
-        is_product = self.steps[terms].op != Map("where")  # Else it has its mask already.
-        masks = [self._mask(rewriter, x) for x in self._supports(terms) if is_long and is_product]
+        if not (is_long and self._is_worth(terms, _LEAST_TERMS)):
+            return None
+        has_mask = self.steps[terms].op == Map("where")
+        masks = [] if has_mask else [self._mask(rewriter, x) for x in self._supports(terms)]
         demand = self.demands[rewriter.position]
-        if is_long and demand and (used := add_mask(rewriter, demand)) is not None:
+        if demand and (used := add_mask(rewriter, demand)) is not None:
             masks += rewriter.expand(lambda x: [node.broadcast(x, shape)], used)
         if not masks:
             return None
