@@ -1,7 +1,9 @@
 """Descriptions of CPUs and GPUs, and the limits that fusion takes from them."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 TINY = 4  # An inner axis this short is unrolled, and a stride this small is part of the code.
 CACHE_LINE = 64
@@ -31,6 +33,7 @@ class Limits:
         fast_math: Whether a product and a sum may be contracted to a multiply-add.
         counter_bytes: The narrowest accumulator that is worth using for a sum of integers.
         alignment: Each temporary starts at a multiple of this many bytes.
+        gpu: The GPU, for the passes that choose its algorithms. None for a CPU.
     """
 
     operations: int = 480
@@ -48,6 +51,7 @@ class Limits:
     fast_math: bool = False
     counter_bytes: int = 1
     alignment: int = 64
+    gpu: CodegenTarget | None = None
 
 
 class PastLimitError(Exception):
@@ -95,7 +99,8 @@ class DeviceSpec:
         alignment: A kernel's buffer can start at any multiple of this many bytes in an allocation.
         float64: Whether it has that type. Every other dtype works everywhere.
         converts_half: Whether an instruction converts between float16 and float32.
-        matrix_unit: The matrix instruction that its warps have.
+        matrix_unit: The matrix instruction that its warps have. `mma` comes with `ldmatrix` and
+            `cp.async`.
         blas: Whether its driver has a library for matrix products.
         exact_division: Whether float32 division and square root are correctly rounded.
     """
@@ -114,6 +119,23 @@ class DeviceSpec:
     matrix_unit: Literal["mma", "simdgroup"] | None = None
     blas: bool = False
     exact_division: bool = True
+
+
+class CodegenTarget(NamedTuple):
+    """A GPU, with the user's options and what its language can spell.
+
+    Attributes:
+        threads: The block size of general kernels.
+        atomics: Whether kernels may use `Atomic` and `popcount`.
+        warp_votes: Whether they may use `ballot`, `shuffle from` and `WarpBarrier`, in warps of 32.
+    """
+
+    spec: DeviceSpec
+    threads: int
+    fast_math: bool
+    debug: bool = False
+    atomics: bool = False
+    warp_votes: bool = False
 
 
 Profile = DeviceSpec  # The name that third parties' GPU interpreters may import.

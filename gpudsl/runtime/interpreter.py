@@ -55,6 +55,7 @@ class DeviceInfo:
 
 
 Timed: TypeAlias = tuple[Sequence[Any], Sequence[KernelTime]]
+Queued: TypeAlias = tuple[list[Any], Callable[[], None] | None]
 
 
 class PackedInput(NamedTuple):
@@ -87,6 +88,8 @@ class Executable(NamedTuple):
         dtypes: How each output is stored, if any is narrower than the graph says.
         timed: Like `run`, but gives the outputs and a `KernelTime` for each kernel.
         cached: Whether it was found in a cache of the interpreter's own.
+        queue: Like `run`, but does not wait for the device to check the indices. Beside the
+            outputs it gives None, or a function that waits and raises what `run` would have.
     """
 
     run: Callable[[Sequence[Any], Sequence[np.generic]], Sequence[Any]]
@@ -94,6 +97,7 @@ class Executable(NamedTuple):
     dtypes: Sequence[DType] | None = None
     timed: Callable[[Sequence[Any], Sequence[np.generic]], Timed] | None = None
     cached: bool = False
+    queue: Callable[[Sequence[Any], Sequence[np.generic]], Queued] | None = None
 
 
 class Device(ABC):

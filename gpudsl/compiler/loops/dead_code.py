@@ -13,14 +13,16 @@ def prune(body: ir.Body, used: set[ir.Operand | None]) -> ir.Body:
     kept = []
     for statement in reversed(body):
         match statement:
-            case ir.Let(target) | ir.Load(target) if target not in used:
+            case ir.Let(target) | ir.Load(target) | ir.LoadFragments(target) if target not in used:
                 continue
             case ir.Let(operands=operands) | ir.Extern(operands=operands):
                 used.update(operands)
-            case ir.Load(_, access) | ir.Prefetch(access):
+            case ir.Load(_, access) | ir.LoadFragments(_, access) | ir.Prefetch(access):
                 used.update(_operands(access))
-            case ir.Store(access, value):
+            case ir.Store(access, value) | ir.Atomic(_, access, value):
                 used.update((*_operands(access), value))
+            case ir.AsyncCopy(to, source, _, valid):
+                used.update((*_operands(to), *_operands(source), valid))
             case ir.Assign(_, value):
                 used.add(value)
             case ir.For(_, start, stop, step):

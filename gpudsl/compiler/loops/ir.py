@@ -4,11 +4,13 @@ All scheduling is done by now. A register has one lane, or several in a vectoris
 can be moved, selected and bitcast; `convert` takes float16 only where the hardware can.
 
 On a GPU a task is a block, and each of its threads runs the whole body. All threads of the block
-must reach a `Barrier` together, and all of a warp must reach a `shuffle` or a matrix operation.
+must reach a `Barrier` together, and all of a warp must reach a `WarpBarrier`, a shuffle, a `ballot`
+or a matrix operation.
 """
 
 from __future__ import annotations
 
+import typing
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -35,6 +37,9 @@ OPERATIONS = {
     "argument": 1,  # The routine's argument with that literal number.
     "thread": 0,  # The number of this thread in its block.
     "shuffle": 2,  # A warp's butterfly shuffle: the uint32 of thread `thread ^ literal`.
+    "shuffle from": 2,  # The uint32 of the warp's lane with that number.
+    "ballot": 1,  # A uint32 with a bit for each lane of the warp in which a bool is true.
+    "popcount": 1,  # The set bits of a uint32.
     # A warp's `left @ right + sums`. Operands are 16 x 16 and 16 x 8 halves, as four and two pairs
     # in each thread, and 16 x 8 float32, as four lanes. `TensorCores` describes the layout.
     "mma": 7,
@@ -167,6 +172,59 @@ class Store:
 
 
 @dataclass(frozen=True, slots=True)
+class Atomic:
+    """On a GPU, combines one integer into an element of a buffer or of shared memory.
+
+    It gives no result, so nothing can depend on the order of the threads. `add` takes 32 or 64
+    bits, and the others 32. A barrier or the launch's end must precede a load of the element.
+    """
+
+    operation: typing.Literal["add", "min", "max"]
+    access: Access
+    value: Operand
+
+
+@dataclass(frozen=True, slots=True)
+class AsyncCopy:
+    """On a GPU, starts to copy 16 aligned bytes from a buffer to shared memory.
+
+    Unless `valid`, it writes zeros and reads nothing, though `source` must still be in bounds.
+    The bytes may be used after the thread's `AsyncWait` for them, and by others after a `Barrier`.
+    """
+
+    target: Access
+    source: Access
+    dtype: DType
+    valid: Operand
+
+
+@dataclass(frozen=True, slots=True)
+class AsyncCommit:
+    """Makes a group of the thread's `AsyncCopy`s since the last one. It may be empty."""
+
+
+@dataclass(frozen=True, slots=True)
+class AsyncWait:
+    """Waits for all the thread's groups of copies but the newest `pending`."""
+
+    pending: int
+
+
+@dataclass(frozen=True, slots=True)
+class LoadFragments:
+    """A warp's `ldmatrix`: loads four 8 x 8 matrices of halves from shared memory, as 8 lanes.
+
+    The access of thread `8 * m + r` is row `r` of matrix `m`: 16 aligned bytes. Thread `t` gets, as
+    lanes `2 * m` and `2 * m + 1`, columns `2 * (t % 4)` and the next of row `t // 4` of matrix `m`
+    or, if `transposed`, of its transpose.
+    """
+
+    target: Register
+    access: Access
+    transposed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Prefetch:
     """On a CPU, prefetches the cache line of an element, which may be out of bounds."""
 
@@ -273,13 +331,18 @@ class Barrier:
 
 
 @dataclass(frozen=True, slots=True)
+class WarpBarrier:
+    """Waits for the warp's other threads, and for what they have stored in shared memory."""
+
+
+@dataclass(frozen=True, slots=True)
 class Poll:
     """On a CPU, ends the task here if the plan has been cancelled."""
 
 
-Statement: TypeAlias = (Let | Load | Store | Prefetch | Assign | For | If | Repeat) | (
-    Extern | Call | Print | Barrier | Poll
-)
+Statement: TypeAlias = (
+    Let | Load | Store | Prefetch | Assign | For | If | Repeat | Extern | Call | Print | Poll
+) | (Atomic | AsyncCopy | AsyncCommit | AsyncWait | LoadFragments | Barrier | WarpBarrier)
 Body: TypeAlias = tuple[Statement, ...]
 
 
@@ -344,6 +407,7 @@ class Routine(NamedTuple):
         shared: The dtype and length of each array in a block's shared memory.
         layout: How threads divide the work, in words, for a comment in the source.
         private: The dtype and length of each array that every thread has, on any device.
+        resident: On a GPU, how many blocks a unit should have registers for, or 0 for no advice.
     """
 
     body: Body
@@ -354,6 +418,7 @@ class Routine(NamedTuple):
     shared: tuple[tuple[DType, int], ...] = ()
     layout: str = ""
     private: tuple[tuple[DType, int], ...] = ()
+    resident: int = 0
 
     def __str__(self) -> str:
         return "\n".join(_lines(self.body))
@@ -376,6 +441,18 @@ def _lines(body: Body) -> Iterator[str]:
                 yield f"{typed(target)} = {access}"
             case Store(access, value, non_temporal):
                 yield f"{'non-temporal ' * non_temporal}{access} = {value}"
+            case Atomic(operation, access, value):
+                yield f"atomic {operation} {access}, {value}"
+            case AsyncCopy(to, source, _, valid):
+                yield f"async {to} = {source} if {valid}"
+            case AsyncCommit():
+                yield "commit copies"
+            case AsyncWait(pending):
+                yield f"wait for all copies but {pending}"
+            case LoadFragments(target, access, transposed):
+                yield f"{typed(target)} = {'transposed ' * transposed}fragments {access}"
+            case WarpBarrier():
+                yield "warp barrier"
             case Prefetch(access):
                 yield f"prefetch {access}"
             case Assign(target, value):

@@ -22,6 +22,7 @@ class Dialect(NamedTuple):
         barrier: The statement that synchronises a block.
         words: A vector of 32-bit words, from its `length` and its `words`.
         operations: Expressions, by an operation's name or by that and a type: `sqrt f32`.
+            An `atomic` one is given a pointer, the operand, the address space and the type.
         helpers: Definitions, by the name that code uses. A source has those that it needs.
         abilities: What scalar programs may do. To print, `operations` must spell `long`.
         buffer_barrier: A barrier that also orders accesses to buffers, if `barrier` does not.

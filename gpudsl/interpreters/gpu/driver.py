@@ -77,6 +77,14 @@ class Driver(ABC):
         """The memory, shape and dtype of another library's array on this device."""
         raise Unsupported("this device cannot take arrays through DLPack")
 
+    def export(self, memory: Any, shape: Shape, dtype: DType) -> Any | None:
+        """An object with `__dlpack__` and `__dlpack_device__` for this memory, if there can be one.
+
+        It keeps the memory alive, and makes a consumer's stream wait for what has been submitted.
+        `memory` is None for an empty array.
+        """
+        return None
+
     @abstractmethod
     def build(self, source: str, names: Sequence[str], *, debug: bool) -> list[Any]:
         """Compiles `source` once, with exact arithmetic, and gives the kernels named."""

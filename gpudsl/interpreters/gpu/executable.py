@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from gpudsl.interpreters.gpu.driver import Dispatch, Driver, Span
 from gpudsl.interpreters.gpu.run import Run, UnboundCommand
 from gpudsl.passes.bounds_checks import failure
 from gpudsl.passes.float64 import without_float64
-from gpudsl.runtime.interpreter import Executable, Timed
+from gpudsl.runtime.interpreter import Executable, Queued, Timed
 
 
 class Buffer(NamedTuple):
@@ -88,7 +89,8 @@ class GPUExecutable:
     def executable(self, *, cached: bool) -> Executable:
         """What `Device.compile` gives."""
         dtypes = [output.dtype for output in self._outputs[: len(self._graph.outputs)]]
-        return Executable(self.run, self._plan.scratch_bytes, dtypes, self._timed, cached)
+        scratch = self._plan.scratch_bytes
+        return Executable(self.run, scratch, dtypes, self._timed, cached, self.queue)
 
     def _timed(self, inputs: Sequence[Buffer], scalars: Sequence[np.generic]) -> Timed:
         watch = Stopwatch(self._plan)
@@ -101,6 +103,18 @@ class GPUExecutable:
         watch: Stopwatch | None = None,
     ) -> list[Buffer]:
         """The outputs. With a `watch` it waits for each launch."""
+        outputs, check = self.queue(inputs, scalars, watch)
+        if check:
+            check()
+        return outputs
+
+    def queue(
+        self,
+        inputs: Sequence[Buffer],
+        scalars: Sequence[np.generic],
+        watch: Stopwatch | None = None,
+    ) -> Queued:
+        """Like `run`, but does not wait to learn whether an index was out of range."""
         driver, (starts, sizes, total) = self._driver, self._plan.workspace
         taken = {output: inputs[number] for number, output in self.aliases}
         outputs = [
@@ -129,8 +143,11 @@ class GPUExecutable:
         for number, k in self._plan.returned:
             outputs[k] = outputs[k]._replace(memory=spans[Slot("temporary", number)].memory)
         if len(outputs) > len(self._graph.outputs):
-            fault = np.empty(2, I64)
-            driver.read(outputs.pop().memory, fault.view(U8))
-            if fault[0]:
-                raise failure(self._plan.fault_sites, *fault.tolist())
-        return outputs
+            return outputs[:-1], partial(self._check, outputs[-1])
+        return outputs, None
+
+    def _check(self, fault: Buffer) -> None:
+        found = np.empty(2, I64)
+        self._driver.read(fault.memory, found.view(U8))
+        if found[0]:
+            raise failure(self._plan.fault_sites, *found.tolist())

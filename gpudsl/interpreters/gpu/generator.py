@@ -1,9 +1,10 @@
 """Generates execution plans whose kernels are text in a C-family dialect."""
 
-from gpudsl.compiler.hardware import DeviceSpec
+from dataclasses import replace
+
+from gpudsl.compiler.hardware import CodegenTarget, DeviceSpec
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.plan.execution_plan import KernelSource
-from gpudsl.compiler.schedule.gpu.context import CodegenTarget
 from gpudsl.compiler.schedule.gpu.schedule import Scheduled, gpu_schedule
 from gpudsl.compiler.schedule.interface import Schedule
 from gpudsl.graph.graph import Graph
@@ -26,7 +27,12 @@ class GPUGenerator(CodeGenerator[DeviceSpec]):
 
     def schedule(self) -> Schedule[Scheduled]:
         spec, threads, fast_math, debug, _ = self.options
-        return gpu_schedule(CodegenTarget(spec, threads, fast_math, debug))
+        # A third party's dialect may not spell all that its device has.
+        spelled = self.dialect.operations
+        if spec.matrix_unit == "mma" and "ldmatrix" not in spelled:
+            spec = replace(spec, matrix_unit=None)
+        atomics, warp_votes = "atomic add" in spelled, spec.warp == 32 and "ballot" in spelled
+        return gpu_schedule(CodegenTarget(spec, threads, fast_math, debug, atomics, warp_votes))
 
     def print_kernel(self, routine: ir.Routine) -> KernelSource:
         return print_routine(routine, self.dialect)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from gpudsl.base.dtypes import BOOL, F32, F64, U32, DType
+from gpudsl.base.dtypes import BOOL, F32, F64, U32, U64, DType
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.plan.execution_plan import KernelSource
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES
@@ -41,11 +41,14 @@ def print_routine(routine: ir.Routine, dialect: Dialect) -> KernelSource:
     fields = sorted(printer.fields.items(), key=lambda field: -field[1].itemsize)
     members = [f"{TYPES[dtype]} a{argument};" for argument, dtype in fields]
     members += ["u32 padding;"] * (sum(dtype.itemsize for _, dtype in fields) % 8 // 4)
+    bounds = str(routine.threads)
+    if routine.resident:
+        bounds = dialect.operations.get("occupancy", "{0}").format(bounds, routine.resident)
     text = "\n".join(
         [
             f"// {routine.emitter}: {routine.layout}",
             f"struct {struct} {{ {' '.join(members)} }};",
-            dialect.kernel.format(name=_UNNAMED, threads=routine.threads) + "(",
+            dialect.kernel.format(name=_UNNAMED, threads=bounds) + "(",
             "    " + ",\n    ".join(parameters) + ") {",
             *printer.lines,
             "}\n",
@@ -131,6 +134,19 @@ class _Printer(ExpressionPrinter):
                     self.load(target, access)
                 case ir.Store(access, value):
                     self.store(access, value)
+                case ir.Atomic(operation, access, value):
+                    self.atomic(operation, access, value)
+                case ir.AsyncCopy(to, source, dtype, valid):
+                    pointers = self.pointer(to, dtype), self.pointer(source, dtype)
+                    self.line(self.spell("copy async", dtype, *pointers, self.one(valid)) + ";")
+                case ir.AsyncCommit():
+                    self.line(self.operations["commit copies"] + ";")
+                case ir.AsyncWait(pending):
+                    self.line(self.operations["wait for copies"].format(pending) + ";")
+                case ir.LoadFragments():
+                    self.load_fragments(statement)
+                case ir.WarpBarrier():
+                    self.line(self.operations["warp barrier"] + ";")
                 case ir.Assign(target, value) if target in self.accumulators:
                     self.line(_assignments(self.lanes(target), self.lanes(value)))
                 case ir.Assign(target, value):
@@ -260,8 +276,29 @@ class _Printer(ExpressionPrinter):
             bits = [f"{word} >> {shift}" if shift else word for word in words for shift in shifts]
         return [self.from_bits(x, dtype) for x in bits]
 
+    def pointer(self, access: ir.Access, dtype: DType) -> str:
+        return f"{self.memory(access, dtype)[0]} + {self.one(access.offset)}"
+
+    def atomic(self, operation: str, access: ir.Access, value: ir.Operand) -> None:
+        name, space = self.memory(access, value.dtype)
+        if isinstance(access.memory, ir.Buffer):
+            self.written.add(access.memory.argument)
+        # A sum is the same in either signedness, and not every language has both.
+        dtype = value.dtype if operation != "add" else U64 if value.dtype.itemsize == 8 else U32
+        element, operand = f"{name} + {self.one(access.offset)}", self.one(value)
+        parts = element, f"({TYPES[dtype]}){operand}", space, TYPES[dtype]
+        self.line(self.spell(f"atomic {operation}", dtype, *parts) + ";")
+
+    def load_fragments(self, load: ir.LoadFragments) -> None:
+        target, name = load.target, "ldmatrix transposed" if load.transposed else "ldmatrix"
+        words = [f"{target}_w{k}" for k in range(target.lanes // 2)]
+        pointer = self.pointer(load.access, target.dtype)
+        call = self.spell(name, target.dtype, ", ".join(words), pointer)
+        self.line(f"u32 {', '.join(words)}; {call};")
+        self.declare(target, self.from_words(words, target.dtype))
+
     def matrix_access(self, verb: str, name: str, access: ir.Access) -> None:
-        pointer = f"{self.memory(access, F32)[0]} + {self.one(access.offset)}"
+        pointer = self.pointer(access, F32)
         self.line(self.spell(f"matrix {verb}", F32, name, pointer, self.one(access.stride)) + ";")
 
     def load(self, target: ir.Register, access: ir.Access) -> None:

@@ -2,12 +2,13 @@
 
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.interpreters.cuda.dialect import DIALECT as CUDA
+from gpudsl.interpreters.cuda.dialect import NVIDIA_OPERATIONS
 
 DIALECT = CUDA._replace(
     suffix="hip",
     header="#include <hip/hip_runtime.h>\n" + CUDA.header,
     array="__shared__ {type} {name}[{size}] __attribute__((aligned(16)));",
-    operations={key: x for key, x in CUDA.operations.items() if key not in ("min f32", "max f32")}
+    operations={key: x for key, x in CUDA.operations.items() if key not in NVIDIA_OPERATIONS}
     | {"shuffle": "__shfl_xor({0}, {1})"},
     helpers={
         "from_half": CUDA.function

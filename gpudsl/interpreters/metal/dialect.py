@@ -10,6 +10,12 @@ typedef char i8; typedef short i16; typedef int i32; typedef long i64;
 typedef uchar u8; typedef ushort u16; typedef uint u32; typedef ulong u64; typedef float f32;
 """
 
+
+def _atomic(name: str, pointer: str, operand: str, kind: str) -> str:
+    element = f"({{2}}atomic<{kind}>*)({pointer})"
+    return f"atomic_fetch_{name}_explicit({element}, {operand}, memory_order_relaxed)"
+
+
 DIALECT = Dialect(
     suffix="metal",
     header=_HEADER,
@@ -29,6 +35,16 @@ DIALECT = Dialect(
         "task": "block_id",
         "thread": "thread_id",
         "shuffle": "simd_shuffle_xor({0}, ushort({1}))",
+        "shuffle from": "simd_shuffle({0}, ushort({1}))",
+        "ballot": "u32(simd_vote::vote_t(simd_ballot({0})))",
+        "warp barrier": "simdgroup_barrier(mem_flags::mem_threadgroup)",
+        "popcount": "popcount({0})",
+        **{f"atomic {name}": _atomic(name, "{0}", "{1}", "{3}") for name in ("add", "min", "max")},
+        # Metal adds only 32 bits at a time.
+        "atomic add u64": "{{ {2}u32* words = ({2}u32*)({0}); u32 low = u32({1}); "
+        f"u32 old = {_atomic('add', 'words', 'low', 'u32')}; "
+        "u32 high = u32({1} >> 32) + u32(old + low < low); "
+        f"if (high) {_atomic('add', 'words + 1', 'high', 'u32')}; }}}}",
         "as f32": "as_type<f32>({0})",
         "bits f32": "as_type<u32>({0})",
         "div f32": "precise::divide({0}, {1})",

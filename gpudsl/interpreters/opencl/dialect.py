@@ -25,6 +25,15 @@ DIALECT = Dialect(
         "task": "get_group_id(0)",
         "long": "l",
         "thread": "get_local_id(0)",
+        "popcount": "popcount({0})",
+        "atomic add": "atomic_add(({2}u32*)({0}), {1})",
+        "atomic min": "atomic_min({0}, {1})",
+        "atomic max": "atomic_max({0}, {1})",
+        # Adding 64 bits at a time is an extension.
+        "atomic add u64": "{{ {2}u32* words = ({2}u32*)({0}); u32 low = (u32){1}; "
+        "u32 old = atomic_add(words, low); "
+        "u32 high = (u32)({1} >> 32) + (old + low < low); "
+        "if (high) atomic_add(words + 1, high); }}",
         "as f32": "as_float({0})",
         "as f64": "as_double({0})",
         "bits f32": "as_uint({0})",

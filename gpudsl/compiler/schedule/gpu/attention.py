@@ -9,27 +9,29 @@ normalised: it is a weighted mean of values, which cannot overflow.
 import math
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.hardware import DeviceSpec
+from gpudsl.compiler.hardware import CodegenTarget, DeviceSpec
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.loops.floats import at_least
 from gpudsl.compiler.schedule.attention import (
     RUN,
     Attention,
+    attention_specialists,
     key_runs,
     merge_runs,
     running_max,
     softmax_weight,
 )
 from gpudsl.compiler.schedule.attention_pattern import Heads
-from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, CodegenTarget
+from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES
 from gpudsl.compiler.schedule.gpu.k_tiles import KTile, KTileContext
+from gpudsl.compiler.schedule.interface import Specialist
 
 _SIDE = 16  # A block is a square of threads.
 _SHARED_BYTES = 30 << 10  # The most that its tiles take.
@@ -209,3 +211,9 @@ class _Attention(KTileContext):
             result = attn.final_result(mean.get(), maximum.extract(lane, 1), total.extract(lane, 1))
             row = self.origin[attn.row] + self.row + lane
             self.write_fragment(attn.result, {attn.row: row, attn.column: first}, result)
+
+
+def specialists(target: CodegenTarget) -> list[Specialist[ir.Routine]]:
+    """The attention specialists of a device, if it has room for any head."""
+    heads = heads_for(target.spec)
+    return [*attention_specialists(heads, partial(emit_attention, target=target))] if heads else []

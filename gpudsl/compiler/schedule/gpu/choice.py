@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.nest import Loop
-from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, CodegenTarget, is_aligned
+from gpudsl.compiler.hardware import CodegenTarget
+from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, is_aligned
 from gpudsl.compiler.schedule.gpu.costs import WAVE, CostModel
 from gpudsl.compiler.schedule.gpu.teams import Teams
 from gpudsl.compiler.schedule.tasks import choose_blocks

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from gpudsl.base.dtypes import U32, U64, DType
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine
-from gpudsl.compiler.hardware import DeviceSpec, PastLimitError
+from gpudsl.compiler.hardware import CodegenTarget, PastLimitError
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.alignment import alignment
 from gpudsl.compiler.loops.builder import Builder, Term
@@ -19,15 +18,6 @@ from gpudsl.compiler.schedule.context import EmitterContext, Vector
 
 ACCESS_BYTES = 16  # The most that one instruction loads or stores for a thread.
 _BLOCKS_PER_UNIT = 64  # Several times what can be resident, to balance the load.
-
-
-class CodegenTarget(NamedTuple):
-    """A device, with the user's options. `threads` is the block size of general kernels."""
-
-    spec: DeviceSpec
-    threads: int
-    fast_math: bool
-    debug: bool = False
 
 
 def is_aligned(offset: Affine, axis: int, lanes: int) -> bool:

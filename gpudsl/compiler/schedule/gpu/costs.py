@@ -12,8 +12,9 @@ from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine, path
 from gpudsl.compiler.fusion.nest import Loop
+from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.schedule.gpu.combine import BITS_PER_EXCHANGE
-from gpudsl.compiler.schedule.gpu.context import CodegenTarget, is_aligned
+from gpudsl.compiler.schedule.gpu.context import is_aligned
 from gpudsl.compiler.schedule.gpu.teams import Teams, table_length
 
 RESIDENT = 2048  # Threads that one multiprocessor keeps in flight.

@@ -10,11 +10,12 @@ from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.fusion.nest import Loop, nest
+from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.schedule.gpu.choice import choose_teams
 from gpudsl.compiler.schedule.gpu.combine import combine
-from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, BlockContext, CodegenTarget
+from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, BlockContext
 from gpudsl.compiler.schedule.gpu.teams import table_length
 from gpudsl.compiler.schedule.gpu.transposes import transposing_emitter
 from gpudsl.compiler.schedule.masking import Masking

@@ -7,7 +7,15 @@ from typing import NamedTuple
 from gpudsl.base.dtypes import F32, F64, DType
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine
-from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, claims_matmul, find_product
+from gpudsl.compiler.hardware import CodegenTarget
+from gpudsl.compiler.schedule.gpu.matrix_units import claims_halves
+from gpudsl.compiler.schedule.interface import Specialist
+from gpudsl.compiler.schedule.matmul import (
+    LONGEST_PRODUCT,
+    claims_matmul,
+    find_product,
+    lower_library_matmul,
+)
 from gpudsl.graph.graph import Graph, Step
 
 # The library may add a call's terms serially, so a longer inner axis is split to bound the error.
@@ -55,9 +63,15 @@ class LibraryRoutine(NamedTuple):
         return "\n".join(map(str, self.calls))
 
 
+def specialists(target: CodegenTarget) -> list[Specialist[LibraryRoutine]]:
+    """The `blas` specialist, if the device has such a library."""
+    blas = Specialist(claims_large, lower_library_matmul, emit_library)
+    return [blas._replace(unchecked_terms=TERMS_IN_A_CALL)] if target.spec.blas else []
+
+
 def claims_large(graph: Graph, step: Step) -> bool:
     """Whether this is a product that the library would do faster than a fused kernel."""
-    if not claims_matmul(graph, step):
+    if not claims_matmul(graph, step) or claims_halves(graph, step):
         return False
     return _is_large(step.dtype, step.shape, graph.steps[step.operands[0]].shape[-1])
 

@@ -1,8 +1,9 @@
 """A loop as one kernel on a GPU: each thread runs all of the passes for one strip."""
 
 from gpudsl.compiler.fusion.loop_kernel import LoopKernel
+from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.loops import ir
-from gpudsl.compiler.schedule.gpu.context import BlockContext, CodegenTarget
+from gpudsl.compiler.schedule.gpu.context import BlockContext
 from gpudsl.compiler.schedule.loop_kernels import StripEmitter
 
 

@@ -12,9 +12,9 @@ from typing import ClassVar, NamedTuple
 
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
-from gpudsl.compiler.schedule.gpu.context import CodegenTarget
 from gpudsl.compiler.schedule.gpu.k_tiles import KTile, KTileContext
 from gpudsl.compiler.schedule.matmul import Product, find_product
 

@@ -1,8 +1,8 @@
 """Splits a reduction that would leave most of the device idle. A second kernel adds the chunks."""
 
 from gpudsl.base.integers import ceil_div, next_power_of_two
+from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.lower.reductions import Terms
-from gpudsl.compiler.schedule.gpu.context import CodegenTarget
 from gpudsl.compiler.schedule.gpu.costs import RESIDENT
 
 _TERMS_EACH = 32  # A thread is given at least this many, so that a chunk is worth combining.

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.schedule.context import transposed_reads
-from gpudsl.compiler.schedule.gpu.context import BlockContext, CodegenTarget
+from gpudsl.compiler.schedule.gpu.context import BlockContext
 
 _SIDE = 32
 _PITCH = _SIDE + 1  # Padded, so that a column has no bank conflicts.
