@@ -57,9 +57,13 @@ class Driver(ABC):
 
     Memory is any object that frees its bytes once it is dropped and no command needs it.
     Methods report failure by raising a `GPUError`.
+
+    Attributes:
+        largest_allocation: The most bytes that `allocate` takes, if the device has such a limit.
     """
 
     profile: DeviceSpec
+    largest_allocation: int | None = None
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Any:
