@@ -8,6 +8,9 @@
 #define global global_
 #define local local_
 #define generic generic_
+// OpenCL's own types of these names are not Metal's.
+#define atomic_int atomic_int_
+#define atomic_uint atomic_uint_
 
 typedef unsigned char uchar;
 typedef unsigned short ushort;
@@ -37,17 +40,38 @@ namespace metal {
 enum class mem_flags { mem_none, mem_device, mem_threadgroup };
 mem_flags operator|(mem_flags, mem_flags);
 void threadgroup_barrier(mem_flags);
+void simdgroup_barrier(mem_flags);
 
 // Each has all its overloads, so that a call that is ambiguous in Metal is ambiguous here.
-#define SHUFFLE(T) T simd_shuffle_xor(T, ushort);
+#define SHUFFLE(T) T simd_shuffle(T, ushort), simd_shuffle_xor(T, ushort);
 SHUFFLE(char) SHUFFLE(uchar) SHUFFLE(short) SHUFFLE(ushort) SHUFFLE(int) SHUFFLE(uint)
 SHUFFLE(half) SHUFFLE(float)
+void simd_shuffle(bool, ushort) = delete;
+void simd_shuffle_xor(bool, ushort) = delete;
+char popcount(char); uchar popcount(uchar); short popcount(short); ushort popcount(ushort);
+int popcount(int); uint popcount(uint); long popcount(long); ulong popcount(ulong);
 #define MATH(T)                                                         \
   T fabs(T), floor(T), ceil(T), trunc(T), rint(T), sqrt(T), fma(T, T, T); \
   T fmod(T, T), fmin(T, T), fmax(T, T), copysign(T, T), divide(T, T);
 MATH(half) MATH(float)
 namespace precise { MATH(float) }
 namespace fast { MATH(float) }
+
+struct simd_vote {
+  typedef ulong vote_t;
+  explicit operator vote_t() const;
+};
+const thread simd_vote& simd_ballot(bool);  // A temporary would have no address space.
+
+// Only 32-bit integers have these operations on every GPU, and only with this order.
+enum memory_order { memory_order_relaxed };
+template <class T> struct atomic;
+typedef atomic<int> atomic_int;
+typedef atomic<uint> atomic_uint;
+#define FETCH(name, space, T) \
+  T atomic_fetch_##name##_explicit(volatile space atomic<T>*, T, memory_order);
+#define ATOMICS(space, T) FETCH(add, space, T) FETCH(min, space, T) FETCH(max, space, T)
+ATOMICS(device, int) ATOMICS(device, uint) ATOMICS(threadgroup, int) ATOMICS(threadgroup, uint)
 
 // As opaque as a class, whose constructors would need the generic address space.
 enum class simdgroup_float8x8;
@@ -65,4 +89,6 @@ void simdgroup_multiply_accumulate(simdgroup_float8x8&, simdgroup_float8x8, simd
 #undef VECTORS
 #undef SHUFFLE
 #undef MATH
+#undef FETCH
+#undef ATOMICS
 #undef MOVES

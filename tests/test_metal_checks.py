@@ -24,6 +24,11 @@ struct arguments { u64 n; u32 rest[1022]; };
   simdgroup_multiply_accumulate(m, m, m, m);
   simdgroup_store(m, s0, 8);
   f32 y = precise::divide(fma(s0[t], 2.0f, 1.0f), f32(a.n & 1ul));
+  u32 peers = u32(simd_vote::vote_t(simd_ballot(t < 3)));
+  u32 rank = simd_shuffle(popcount(peers), ushort(t & 31));
+  simdgroup_barrier(mem_flags::mem_threadgroup);
+  atomic_fetch_add_explicit((threadgroup atomic_uint*)(s1 + 1), rank, memory_order_relaxed);
+  atomic_fetch_max_explicit((device atomic<int>*)(b1 + 1), -1, memory_order_relaxed);
   clear(y);
   b1[t] = y;
 }
@@ -50,6 +55,15 @@ def test_right_text_passes():
         ("precise::divide", "erf", "undeclared"),
         ("fma(s0[t], 2.0f, 1.0f)", "floor(t)", "ambiguous"),
         ("simd_shuffle_xor(v.y", "simd_shuffle_xor(a.n", "ambiguous"),
+        ("simd_shuffle(popcount(peers)", "simd_shuffle(t < 3", "deleted"),
+        ("popcount(peers)", "popcount(y)", "ambiguous"),
+        ("simd_vote::vote_t(simd_ballot(t < 3))", "simd_ballot(t < 3)", "cannot convert"),
+        ("(threadgroup atomic_uint*)", "(device atomic_uint*)", "address space"),
+        ("(threadgroup atomic_uint*)", "", "no matching function"),
+        ("(device atomic<int>*)", "(atomic<int>*)", "must name its address space"),
+        ("(device atomic<int>*)", "(const device atomic<int>*)", "no matching function"),
+        ("atomic<int>", "atomic<u64>", "no matching function"),
+        ("-1, memory_order_relaxed", "-1, memory_order_seq_cst", "undeclared"),
         ("widen(ushort", "widen(uint", "one size"),
         ("buffer(1)", "buffer(0)", "unique"),
         ("buffer(30)", "buffer(31)", "under 31"),
