@@ -17,6 +17,11 @@ _WORDS = {
         "BARRIER": "__syncthreads()",
         "SHUFFLE(": "__shfl_xor_sync(0xffffffffu, ",
         "UINT4": "make_uint4",
+        "WARP_BARRIER": "__syncwarp()",
+        "BALLOT(": "__ballot_sync(0xffffffffu, ",
+        "ADD_SHARED(": "atomicAdd(",
+        "ADD_GLOBAL(": "atomicAdd(",
+        "RELAXED": "",
         "FUNCTION": "__device__",
     },
     "metal": {
@@ -26,6 +31,11 @@ _WORDS = {
         "BARRIER": "threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device)",
         "SHUFFLE(": "simd_shuffle_xor(",
         "UINT4": "uint4",
+        "WARP_BARRIER": "simdgroup_barrier(mem_flags::mem_threadgroup)",
+        "BALLOT(": "(simd_vote::vote_t)simd_ballot(",
+        "ADD_SHARED(": "atomic_fetch_add_explicit((threadgroup atomic<u32>*)",
+        "ADD_GLOBAL(": "atomic_fetch_add_explicit((device atomic<u32>*)",
+        "RELAXED": ", memory_order_relaxed",
         "FUNCTION": "",
     },
 }

@@ -138,6 +138,68 @@ CASES = {
         "data race.*writes 2 bytes",
         X,
     ),
+    "warp_barrier": (
+        "SHARED u32 s[64]; s[t] = 0; BARRIER; s[t] = x[i]; <<|WARP_BARRIER;>> y[i] = s[t ^ 1];",
+        "data race.*shared array s",
+        SWAPPED,
+    ),
+    "warp_barrier_orders_one_warp": (
+        f"{FILL} BARRIER; s[t] = x[i]; <<WARP_BARRIER|BARRIER>>; y[i] = s[63 - t];",
+        "data race.*thread 32 writes",
+        MIRRORED,
+    ),
+    "readers_in_two_warps": (
+        f"{FILL} BARRIER; y[i] = s[0]; <<WARP_BARRIER|BARRIER>>; if (t == 63) s[0] = 0;",
+        "data race.*thread 63 writes",
+        FIRSTS,
+    ),
+    "readers_in_one_warp": (
+        f"{FILL} BARRIER; y[i] = s[t & 32] - (t & 32); <<|WARP_BARRIER;>>"
+        " if (t % 32 == 31) s[t & 32] = 0;",
+        "data race.*thread 31 writes",
+        FIRSTS,
+    ),
+    "warp_barrier_in_branch": (
+        "if (t >= <<48|32>>) WARP_BARRIER; y[i] = x[i];",
+        "divergent warp",
+        X,
+    ),
+    "ballot_in_branch": (
+        "u32 v = 0xaaaaaaaau; if (t >= <<48|32>>) v = BALLOT(t % 2); y[i] = x[i] + ~(v | v >> 1);",
+        "divergent warp",
+        X,
+    ),
+    "plain_update": (
+        "<<y[t] += x[i]|ADD_GLOBAL(&y[t], x[i] RELAXED)>>;",
+        "data race.*block 1",
+        np.r_[X[:64] + X[64:], np.zeros(64, np.uint32)],
+    ),
+    "read_after_atomics": (
+        f"{FILL} BARRIER; ADD_SHARED(&s[0], 1u RELAXED); <<|BARRIER;>>"
+        " if (t == 63) s[1] = s[0]; BARRIER; y[i] = s[1] - 64;",
+        "data race.*thread 63 reads.*updated atomically",
+        FIRSTS,
+    ),
+    "atomics_after_a_store": (
+        f"{FILL} <<|BARRIER;>> ADD_SHARED(&s[0], 1u RELAXED); BARRIER; y[i] = s[0] - 64;",
+        "data race.*thread 0 wrote",
+        FIRSTS,
+    ),
+    "atomics_after_a_read": (
+        f"{FILL} BARRIER; y[i] = s[0]; <<|BARRIER;>> if (t == 63) ADD_SHARED(&s[0], 1u RELAXED);",
+        "data race.*read",
+        FIRSTS,
+    ),
+    "read_of_another_blocks_atomics": (
+        "if (b == 0) ADD_GLOBAL(&y[0], 0u RELAXED); BARRIER; y[i] = x[i] + y[<<0|i>>];",
+        "data race",
+        X,
+    ),
+    "atomics_on_nothing": (
+        "SHARED u32 s[64]; <<|s[t] = 0;>> ADD_SHARED(&s[t], x[i] RELAXED); y[i] = s[t];",
+        "uninitialised",
+        X,
+    ),
     "never_written": (
         "SHARED u32 s[64]; <<if (t != 9)|>> s[t] = x[i]; BARRIER; y[i] = s[t];",
         "uninitialised shared memory.*thread 9 reads 4 bytes at offset 36",

@@ -11,6 +11,11 @@ _MMA_BODY = (
     ' sim_mma(SIM_SITE("mma.sync"), BFLOAT, &sim_m);'
     " $0 = sim_m.c[0]; $1 = sim_m.c[1]; $2 = sim_m.c[2]; $3 = sim_m.c[3];"
 )
+_LDMATRIX = "ldmatrix.sync.aligned.m8n8.x4{}.shared.b16"
+_LDMATRIX_BODY = (
+    'unsigned sim_w[4]; sim_ldmatrix(SIM_SITE("ldmatrix"), {}, $4, sim_w);'
+    " $0 = sim_w[0]; $1 = sim_w[1]; $2 = sim_w[2]; $3 = sim_w[3];"
+)
 
 # The constraint of each operand, how many of them are results, and the statements.
 _INSTRUCTIONS = {
@@ -18,8 +23,13 @@ _INSTRUCTIONS = {
     "cvt.rn.f16.f32": ("hf", 1, "$0 = sim_to_half($1);"),
     _MMA.format("f16"): (_MMA_OPERANDS, 4, _MMA_BODY.replace("BFLOAT", "false")),
     _MMA.format("bf16"): (_MMA_OPERANDS, 4, _MMA_BODY.replace("BFLOAT", "true")),
+    _LDMATRIX.format(""): ("{rrrr}[r]", 4, _LDMATRIX_BODY.format("false")),
+    _LDMATRIX.format(".trans"): ("{rrrr}[r]", 4, _LDMATRIX_BODY.format("true")),
+    "cp.async.cg.shared.global": ("[r][l]16r", 0, "sim_copy_async($0, $1, $2);"),
+    "cp.async.commit_group": ("", 0, "sim_commit_copies();"),
+    "cp.async.wait_group": ("n", 0, "sim_wait_for_copies($0);"),
 }
-_SIZES = {"h": 2, "r": 4, "f": 4}
+_SIZES = {"h": 2, "r": 4, "f": 4, "n": 4, "l": 8}
 
 _OPENING = re.compile(r"\w+\s*(volatile|__volatile__)?\s*(?=\()")
 _OPERAND = re.compile(r'"([=+]?)(\w)"\s*(\(.*\))', re.DOTALL)
@@ -31,7 +41,7 @@ def statement(text: str, keyword: int) -> str:
         raise refuse(text, keyword, "expected an asm statement")
     template, *sections = split(text[opening.end() + 1 : closing(text, opening.end())], ":") or [""]
     instruction = "".join(re.findall(r'"([^"]*)"', template))
-    name, *rest = re.sub(r"\\[nt]", " ", instruction).split() or [""]
+    name, *rest = re.sub(r"\\[nt]", " ", instruction).replace(";", " ;").split() or [""]
     if name not in _INSTRUCTIONS:
         known = ", ".join(_INSTRUCTIONS)
         raise refuse(text, keyword, f"unknown PTX instruction `{name}`; the known are {known}")
@@ -47,6 +57,7 @@ def statement(text: str, keyword: int) -> str:
         raise refuse(text, keyword, f"the operands or constraints do not fit `{name}`")
 
     sizes = " && ".join(f"sizeof{value} == {_SIZES[letter]}" for _, letter, value in used)
+    sizes = sizes or "true"
     body = re.sub(r"\$(\d+)", lambda m: used[int(m[1])][2], body)
     code = f'({{ static_assert({sizes}, "an operand does not fit its constraint"); {body} }})'
     return " ".join(code.split()) + ("" if opening[1] else " SIM_DROP")

@@ -115,7 +115,7 @@ def signatures(text: str, language: Language) -> Iterator[Signature]:
 
 def shared_array(text: str, keyword: int) -> SharedArray | None:
     """What the keyword at this position declares. None if it only qualifies a pointer."""
-    if re.compile(r"threadgroup[\w\s]*[*&]").match(text, keyword):
+    if re.compile(r"threadgroup[\w\s<>]*[*&]").match(text, keyword):
         return None
     if not (found := _SHARED.match(text, _statement_start(text, keyword))):
         raise refuse(text, keyword, "expected one shared variable, of a fixed size")

@@ -14,13 +14,17 @@ struct SimSite {
   const char* name;
 };
 
+enum SimUpdate : unsigned { sim_add, sim_min, sim_max };
+
 extern "C" {
 unsigned sim_thread(), sim_block(), sim_threads(), sim_blocks();
 void* sim_address(unsigned argument);
 bool sim_step(int line), sim_iterate(int line);
 unsigned long sim_enter_loop();
 void sim_leave_loop(unsigned long* outer);
-void sim_barrier(const SimSite*, unsigned fences);
+void sim_barrier(const SimSite*, unsigned fences), sim_warp_barrier(const SimSite*, unsigned fences);
+unsigned sim_ballot(const SimSite*, unsigned mask, bool value);
+unsigned long sim_atomic(void*, unsigned size, bool is_signed, SimUpdate, unsigned long value);
 void sim_copy_vector(void* to, const void* from, size_t size);
 unsigned long sim_shuffle(const SimSite*, unsigned mask, unsigned long value, unsigned source);
 float sim_from_half(unsigned short);
@@ -82,6 +86,18 @@ T sim_shuffle_from(const SimSite* site, unsigned mask, T value, unsigned source)
   } else {
     return sim_shuffle(site, mask, value, source);
   }
+}
+
+template <class T>
+SIM_INLINE T sim_update(T* address, SimUpdate operation, T value) {
+  return sim_atomic(address, sizeof(T), T(-1) < 0, operation, value);
+}
+
+// The compiler's built-in may call a library, and none is linked.
+SIM_INLINE unsigned sim_popcount(unsigned x) {
+  x -= x >> 1 & 0x55555555u;
+  x = (x & 0x33333333u) + (x >> 2 & 0x33333333u);
+  return ((x + (x >> 4)) & 0x0f0f0f0fu) * 0x01010101u >> 24;
 }
 
 #define SIM_LANE (sim_thread() % 32)

@@ -32,6 +32,22 @@ constexpr int warpSize = 32;
   sim_shuffle_from(SIM_SITE("__shfl_xor_sync"), mask, value, SIM_LANE ^ (bits))
 #define __shfl_down_sync(mask, value, delta) \
   sim_shuffle_from(SIM_SITE("__shfl_down_sync"), mask, value, sim_lane_above(delta))
+#define __syncwarp() sim_warp_barrier(SIM_SITE("__syncwarp"), 3)
+#define __ballot_sync(mask, value) sim_ballot(SIM_SITE("__ballot_sync"), mask, value)
+#define __popc(x) int(sim_popcount(x))
+
+#define SIM_ATOMIC(name, operation, T) \
+  SIM_INLINE T name(T* address, T value) { return sim_update(address, operation, value); }
+#define SIM_ATOMICS(T) \
+  SIM_ATOMIC(atomicAdd, sim_add, T) SIM_ATOMIC(atomicMin, sim_min, T) SIM_ATOMIC(atomicMax, sim_max, T)
+SIM_ATOMICS(int) SIM_ATOMICS(unsigned) SIM_ATOMICS(unsigned long long)
+
+#define __cvta_generic_to_shared(pointer) size_t(pointer)
+extern "C" {
+void sim_ldmatrix(const SimSite*, bool transposed, unsigned address, unsigned* words);
+void sim_copy_async(unsigned address, const void* from, unsigned size);
+void sim_commit_copies(), sim_wait_for_copies(unsigned pending);
+}
 
 struct SimFragments {
   unsigned a[4], b[2];

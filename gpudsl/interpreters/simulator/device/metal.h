@@ -40,6 +40,33 @@ enum class mem_flags { mem_none, mem_device, mem_threadgroup };
 constexpr mem_flags operator|(mem_flags a, mem_flags b) { return mem_flags(int(a) | int(b)); }
 SIM_INLINE void sim_fence(const SimSite* site, mem_flags flags) { sim_barrier(site, uint(flags)); }
 #define threadgroup_barrier(flags) sim_fence(SIM_SITE("threadgroup_barrier"), flags)
+SIM_INLINE void sim_simd_fence(const SimSite* site, mem_flags flags) {
+  sim_warp_barrier(site, uint(flags));
+}
+#define simdgroup_barrier(flags) sim_simd_fence(SIM_SITE("simdgroup_barrier"), flags)
+
+struct simd_vote {
+  typedef ulong vote_t;
+  vote_t bits;
+  SIM_INLINE explicit operator vote_t() const { return bits; }
+};
+#define simd_ballot(value) simd_vote{sim_ballot(SIM_SITE("simd_ballot"), ~0u, value)}
+SIM_INLINE uint popcount(uint x) { return sim_popcount(x); }
+
+enum memory_order { memory_order_relaxed };
+template <class T>
+struct atomic {
+  static_assert(sizeof(T) == 4, "not every GPU has atomics of 64 bits");
+  T value;
+};
+typedef atomic<int> atomic_int;
+typedef atomic<uint> atomic_uint;
+#define SIM_ATOMIC(name)                                                                      \
+  template <class T>                                                                          \
+  SIM_INLINE T atomic_fetch_##name##_explicit(atomic<T>* address, T value, memory_order) { \
+    return sim_update((T*)address, sim_##name, value);                                        \
+  }
+SIM_ATOMIC(add) SIM_ATOMIC(min) SIM_ATOMIC(max)
 
 template <class T>
 SIM_INLINE T sim_simd(const SimSite* site, T value, uint source) {

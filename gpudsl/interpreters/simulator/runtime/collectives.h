@@ -1,4 +1,4 @@
-// What the lanes of a warp do together: shuffles and matrix instructions. Also half conversions.
+// What the lanes of a warp do together: shuffles, votes and matrix instructions. Also half conversions.
 #pragma once
 #include "scheduler.h"
 
@@ -53,6 +53,56 @@ EXPORT u64 sim_shuffle(const Site* site, u32 mask, u64 value, u32 source) {
   Shuffle operands{mask, source, value, 0};
   together(site, shuffle, &operands);
   return operands.result;
+}
+
+static void vote(void* const* operands, u32 lanes) {
+  auto lane = [&](u32 i) { return static_cast<Shuffle*>(operands[i]); };
+  shuffle(operands, lanes);  // It checks the masks.
+  u64 bits = 0;
+  for (u32 i = 0; i < lanes; ++i) bits |= lane(i)->value << i;
+  for (u32 i = 0; i < lanes; ++i) lane(i)->result = bits;
+}
+
+EXPORT u32 sim_ballot(const Site* site, u32 mask, bool value) {
+  Shuffle operands{mask, 0, value, 0};
+  together(site, vote, &operands);
+  return operands.result;
+}
+
+static void pass_warp_barrier(void* const*, u32) {
+  pass_barrier(memory.warp_fences[now.thread / kWarp], scheduler.threads[now.thread]);
+}
+
+EXPORT void sim_warp_barrier(const Site* site, u32 fences) {
+  scheduler.threads[now.thread].fences = fences;
+  together(site, pass_warp_barrier, nullptr);
+}
+
+// ldmatrix.m8n8.x4: lane `8m + r` brings row `r` of matrix `m`, and gets two elements of each matrix.
+struct Rows {
+  u16 row[8], pairs[4][2];
+};
+
+template <bool transposed>
+static void distribute_rows(void* const* operands, u32 lanes) {
+  need_whole_warp(lanes);
+  auto lane = [&](u32 i) { return static_cast<Rows*>(operands[i]); };
+  for (u32 i = 0; i < kWarp; ++i) {
+    for (u32 n = 0; n < 8; ++n) {
+      u32 first = n / 2 * 8, row = i / 4, column = i % 4 * 2 + n % 2;
+      lane(i)->pairs[n / 2][n % 2] =
+          transposed ? lane(first + column)->row[row] : lane(first + row)->row[column];
+    }
+  }
+}
+
+EXPORT void sim_ldmatrix(const Site* site, bool transposed, u32 address, u32* words) {
+  Rows operands;
+  const char* row = shared_address(CALLER, address);
+  check<kRead>(CALLER, row, 16, 16);
+  memcpy(operands.row, row, 16);
+  together(site, transposed ? distribute_rows<true> : distribute_rows<false>, &operands);
+  memcpy(words, operands.pairs, 16);
 }
 
 // A lane's part of mma.m16n8k16, as in the PTX manual's "Matrix Fragments for mma.m16n8k16 with
@@ -139,7 +189,7 @@ EXPORT void sim_move_tile(const Site* site, bool store, Pair* pair, const float*
     u64 row = now.thread % kWarp / 4, column = now.thread % 4 * 2 + i;
     u64 index = transposed ? column * pitch + row : row * pitch + column;
     float* element = reinterpret_cast<float*>(tile.corner + 4 * index);
-    if (store) check<true>(CALLER, element, 4, 4), *element = pair->elements[i];
-    else check<false>(CALLER, element, 4, 4), pair->elements[i] = *element;
+    if (store) check<kWrite>(CALLER, element, 4, 4), *element = pair->elements[i];
+    else check<kRead>(CALLER, element, 4, 4), pair->elements[i] = *element;
   }
 }

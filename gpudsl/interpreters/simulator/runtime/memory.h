@@ -6,8 +6,9 @@
 //
 // Each element that can be written has two stamps, of its last write and of a read. A stamp is a
 // block, the number of barriers that it had passed, and a thread. Two accesses are ordered only when
-// they are of one block, and either of one thread or on opposite sides of a barrier. That does not
-// depend on the order in which the threads happen to run.
+// they are of one block, and either of one thread or on opposite sides of a barrier that both threads
+// passed. That does not depend on the order in which the threads happen to run. Atomic updates race
+// with plain accesses, and not with each other.
 #pragma once
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -16,8 +17,11 @@
 
 #include "state.h"
 
-constexpr u64 kThreadBits = kMostThreads - 1, kManyReaders = 1 << 10, kPhase = 1 << 11;
-constexpr int kBlockShift = 33;
+// A stamp may stand for several threads of its warp, or for several warps. That of a write may be of
+// atomic updates, or of an asynchronous copy that its thread has not waited for.
+constexpr u64 kThreadBits = kMostThreads - 1, kManyThreads = 1 << 10, kManyWarps = 1 << 11;
+constexpr u64 kAtomic = 1 << 12, kInFlight = 1 << 13, kPhase = 1 << 14;
+constexpr int kBlockShift = 36;
 constexpr u64 kChunk = 256 << 10, kWidestGap = 64 << 20, kMappedStamps = 4 << 20;
 // An arena that is kept between launches, so that a small one makes no system call.
 constexpr u64 kKeptBytes = 64 << 20;
@@ -39,8 +43,13 @@ static struct {
   Region *regions, **chunks;
   void** addresses;  // Of each argument.
   // The current stamp less its thread, and those at the block's start and at its last barriers.
-  u64 clock, block_start, shared_fence, global_fence;
+  u64 clock, block_start;
+  struct Fences {
+    u64 global, shared;
+  } block_fences, warp_fences[kMostThreads / kWarp];
 } memory;
+
+enum Use { kRead, kWrite, kUpdate };
 
 // Huge pages take a sixth of the time to fault in, if most of them will be used.
 static char* map_pages(u64 size, bool dense) {
@@ -158,14 +167,14 @@ static void copy_back(const Launch& launch) {
 
 static void begin_block() {
   memory.clock = (now.block + u64{1}) << kBlockShift;
-  memory.block_start = memory.shared_fence = memory.global_fence = memory.clock;
+  memory.block_start = memory.block_fences.shared = memory.block_fences.global = memory.clock;
 }
 
 // False once the stamps have no room for another barrier.
-static bool fence(bool global, bool shared) {
+static bool fence(decltype(memory.block_fences)& fences, bool global, bool shared) {
   memory.clock += kPhase;
-  if (global) memory.global_fence = memory.clock;
-  if (shared) memory.shared_fence = memory.clock;
+  if (global) fences.global = memory.clock;
+  if (shared) fences.shared = memory.clock;
   return memory.clock >> kBlockShift == memory.block_start >> kBlockShift;
 }
 
@@ -181,13 +190,13 @@ static bool fence(bool global, bool shared) {
     void* code, const Region& region, u64 offset, u64 size, bool write, u64 other, bool wrote) {
   char rest[128];
   u32 block = (other >> kBlockShift) - 1, thread = other & kThreadBits;
-  const char* did = wrote ? "wrote" : "read";
+  const char* did = !wrote ? "read" : other & kAtomic ? "updated atomically" : "wrote";
   if (block != now.block) {
     snprintf(rest, sizeof rest, ", which block %u, thread %u %s", block, thread, did);
   } else if (thread != now.thread) {
     snprintf(rest, sizeof rest, ", which thread %u %s with no barrier between", thread, did);
   } else {
-    snprintf(rest, sizeof rest, ", which another thread read with no barrier between");
+    snprintf(rest, sizeof rest, ", which another thread %s with no barrier between", did);
   }
   bad_access(code, "data race", region, offset, size, write, rest);
 }
@@ -204,15 +213,28 @@ __attribute__((cold)) static void check_stray(void* code, const void* address, u
         write ? "writes" : "reads", (unsigned long long)size);
 }
 
-static inline bool unordered(const Region& region, u64 stamp) {
-  if (stamp < memory.block_start) return stamp && !region.shared;
-  return stamp >= (region.shared ? memory.shared_fence : memory.global_fence) &&
-         (stamp & (kManyReaders | kThreadBits)) != now.thread;
+static inline bool in_this_warp(u64 stamp) {
+  return !(stamp & kManyWarps) && (stamp & kThreadBits) / kWarp == now.thread / kWarp;
 }
 
-template <bool write>
+static inline bool unordered(const Region& region, u64 stamp) {
+  if (stamp < memory.block_start) return stamp && !region.shared;
+  auto last = [&](const auto& fences) { return region.shared ? fences.shared : fences.global; };
+  if (stamp < last(memory.block_fences)) return false;
+  if ((stamp & (kManyWarps | kManyThreads | kThreadBits)) == now.thread) return false;
+  return !in_this_warp(stamp) || stamp >= last(memory.warp_fences[now.thread / kWarp]);
+}
+
+// Makes `old` stand for an access now too: whatever races with either must race with the result.
+static inline void merge_stamp(const Region& region, u64& old, u64 stamp) {
+  if (!unordered(region, old)) old = stamp;
+  else if (old >= memory.block_start) old = stamp | (in_this_warp(old) ? kManyThreads : kManyWarps);
+}
+
+template <Use use>
 __attribute__((always_inline)) static inline void check(void* code, const void* pointer, u64 size,
                                                         u64 alignment) {
+  constexpr bool write = use != kRead;
   u64 address = reinterpret_cast<u64>(pointer);
   u64 depth = address - reinterpret_cast<u64>(now.stack);
   if (depth < kStackBytes && size <= kStackBytes - depth) return;
@@ -233,23 +255,53 @@ __attribute__((always_inline)) static inline void check(void* code, const void* 
 
   u64 stamp = memory.clock | now.thread;
   for (u64 i = offset >> region.shift, end = (offset + size) >> region.shift; i < end; ++i) {
-    u64 written = region.writes[i];
-    if (unordered(region, written)) race(code, region, offset, size, write, written, true);
-    if (write) {
-      // The test spares the pages of an output's read stamps from being touched at all.
-      if (region.was_read && unordered(region, region.reads[i])) {
-        race(code, region, offset, size, write, region.reads[i], false);
+    u64& written = region.writes[i];
+    if (written & kInFlight && written >= memory.block_start) {
+      bad_access(code, "data race", region, offset, size, write,
+                 ", before the asynchronous copy to them has been waited for");
+    }
+    if (!(use == kUpdate && written & kAtomic) && unordered(region, written)) {
+      race(code, region, offset, size, write, written, true);
+    }
+    if (use != kWrite && region.shared && written < memory.block_start) {
+      bad_access(code, "uninitialised shared memory", region, offset, size, write);
+    }
+    // The test spares the pages of an output's read stamps from being touched at all.
+    if (write && region.was_read && unordered(region, region.reads[i])) {
+      race(code, region, offset, size, write, region.reads[i] & ~kAtomic, region.reads[i] & kAtomic);
+    }
+    if (use == kRead) merge_stamp(region, region.reads[i], stamp);
+    if (use == kWrite) written = stamp;
+    if (use == kUpdate) {
+      // The store that this replaces must still race with other threads' updates, as a read would.
+      if (!(written & kAtomic) && written > region.reads[i]) {
+        region.reads[i] = written | kAtomic, region.was_read = true;
       }
-      region.writes[i] = stamp;
-    } else {
-      if (region.shared && written < memory.block_start) {
-        bad_access(code, "uninitialised shared memory", region, offset, size, write);
-      }
-      // One read stands for all: any write that races with one of them must race with it.
-      u64& read = region.reads[i];
-      if (!unordered(region, read)) read = stamp;
-      else if (read >= memory.block_start) read = stamp | kManyReaders;
+      merge_stamp(region, written, stamp | kAtomic);
     }
   }
   (write ? region.was_written : region.was_read) = true;
+}
+
+// The address in shared memory that PTX calls `low`: here, the low 32 bits of a pointer.
+static char* shared_address(void* code, u32 low) {
+  char* found = nullptr;
+  long nearest = 1L << 32;
+  for (Region* region = memory.regions; region < memory.regions + memory.count; ++region) {
+    long offset = static_cast<int>(low - reinterpret_cast<u64>(region->start));
+    if (region->shared && labs(offset) < nearest) nearest = labs(offset), found = region->start + offset;
+  }
+  u64 at = found - memory.arena;
+  if (at >= memory.span || !memory.chunks[at / kChunk]->shared) {
+    fault(code, 0, "out-of-bounds access", "takes an address far outside shared memory to be in it");
+  }
+  return found;
+}
+
+// Stamps bytes that `check` has passed as written by this thread now, with these flags.
+static void restamp(char* address, u64 size, u64 flags) {
+  Region& region = *memory.chunks[(address - memory.arena) / kChunk];
+  for (u64 offset = address - region.start, i = 0; i < size; i += 1 << region.shift) {
+    region.writes[(offset + i) >> region.shift] = memory.clock | now.thread | flags;
+  }
 }

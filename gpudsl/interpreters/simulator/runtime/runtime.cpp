@@ -1,5 +1,6 @@
 // The runtime's entry points: for Python, for the device headers, and for the compiler's hooks.
 #include "collectives.h"
+#include "updates.h"
 
 // For Python, which makes one launch at a time.
 
@@ -58,39 +59,39 @@ EXPORT void sim_barrier(const Site* site, u32 fences) {
 }
 
 EXPORT void sim_copy_vector(void* to, const void* from, u64 size) {
-  check<false>(CALLER, from, size, size);
-  check<true>(CALLER, to, size, size);
+  check<kRead>(CALLER, from, size, size);
+  check<kWrite>(CALLER, to, size, size);
   memmove(to, from, size);
 }
 
 // For -fsanitize=thread, which calls these before each access. Its own library is never linked.
 
-#define HOOK(name, write, size, alignment) \
-  EXPORT void __tsan_##name##size(void* address) { check<write>(CALLER, address, size, alignment); }
-#define HOOKS(size)                    \
-  HOOK(read, false, size, size)        \
-  HOOK(write, true, size, size)        \
-  HOOK(unaligned_read, false, size, 1) \
-  HOOK(unaligned_write, true, size, 1)
+#define HOOK(name, use, size, alignment) \
+  EXPORT void __tsan_##name##size(void* address) { check<use>(CALLER, address, size, alignment); }
+#define HOOKS(size)                      \
+  HOOK(read, kRead, size, size)          \
+  HOOK(write, kWrite, size, size)        \
+  HOOK(unaligned_read, kRead, size, 1)   \
+  HOOK(unaligned_write, kWrite, size, 1)
 HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
 
-EXPORT void __tsan_read_range(void* address, u64 size) { check<false>(CALLER, address, size, 1); }
-EXPORT void __tsan_write_range(void* address, u64 size) { check<true>(CALLER, address, size, 1); }
+EXPORT void __tsan_read_range(void* address, u64 size) { check<kRead>(CALLER, address, size, 1); }
+EXPORT void __tsan_write_range(void* address, u64 size) { check<kWrite>(CALLER, address, size, 1); }
 
 EXPORT void* __tsan_memmove(void* to, const void* from, u64 size) {
-  check<false>(CALLER, from, size, 1);
-  check<true>(CALLER, to, size, 1);
+  check<kRead>(CALLER, from, size, 1);
+  check<kWrite>(CALLER, to, size, 1);
   return memmove(to, from, size);
 }
 
 EXPORT void* __tsan_memcpy(void* to, const void* from, u64 size) {
-  check<false>(CALLER, from, size, 1);
-  check<true>(CALLER, to, size, 1);
+  check<kRead>(CALLER, from, size, 1);
+  check<kWrite>(CALLER, to, size, 1);
   return memmove(to, from, size);
 }
 
 EXPORT void* __tsan_memset(void* to, int byte, u64 size) {
-  check<true>(CALLER, to, size, 1);
+  check<kWrite>(CALLER, to, size, 1);
   return memset(to, byte, size);
 }
 

@@ -18,6 +18,7 @@ struct Thread {
   char* stack;
   Collective collective;
   u32 fences;
+  u32 copies, groups;  // The asynchronous copies that it has not waited for, and its commits.
 };
 
 static struct {
@@ -114,19 +115,23 @@ static void run_warp(u32 first, u32 end) {
   }
 }
 
+static void pass_barrier(decltype(memory.block_fences)& fences, const Thread& leader) {
+  if (!fence(fences, leader.fences & 1, leader.fences & 2)) {
+    fault(nullptr, leader.site->line, "endless loop", "has passed %llu barriers",
+          (1ull << kBlockShift) / kPhase);
+  }
+}
+
 static void run_block() {
   u32 count = now.launch->threads;
   begin_block();
   scheduler.block_deadline = scheduler.steps + now.launch->most_steps;
-  for (u32 i = 0; i < count; ++i) scheduler.threads[i].progress = kFresh;
+  for (u32 i = 0; i < count; ++i) scheduler.threads[i] = {kFresh};
   for (;;) {
     for (u32 i = 0; i < count; i += kWarp) run_warp(i, i + kWarp < count ? i + kWarp : count);
     Thread* leader = converge(0, count, kAtBarrier, "divergent barrier");
     if (!leader) return;
-    if (!fence(leader->fences & 1, leader->fences & 2)) {
-      fault(nullptr, leader->site->line, "endless loop", "has passed %llu barriers",
-            (1ull << kBlockShift) / kPhase);
-    }
+    pass_barrier(memory.block_fences, *leader);
   }
 }
 
