@@ -22,12 +22,13 @@ from gpudsl.compiler.lower.ops import (
     CustomCall,
     DynamicUpdate,
     PrivatisedScatter,
+    SecondResult,
     Undefined,
 )
-from gpudsl.graph.graph import Shape
+from gpudsl.graph.graph import Shape, Step
 from gpudsl.graph.primitives import Assemble, Constant, Control, Input, Loop, Slice
 
-MaterialisedOp: TypeAlias = Assemble | AnyScatter | ChunkedScan | CustomCall
+MaterialisedOp: TypeAlias = Assemble | AnyScatter | ChunkedScan | CustomCall | SecondResult
 _MakeLaunch: TypeAlias = Callable[[dict[int, Slot]], Launch | Nested]
 
 
@@ -56,18 +57,16 @@ class Materialiser:
     def __init__(self, state: FusionState) -> None:
         self.state, self.steps = state, state.steps
         self.results: dict[int, list[Slot]] = {}  # Of each loop and branch that is used.
+        self._second_results: dict[int, Slot] = {}  # By the step of the custom call.
 
     def materialise(self, step_id: int, op: MaterialisedOp, slot: Slot) -> None:
         """Adds the groups that leave a step in `slot`."""
         state, (_, operands, shape, _) = self.state, self.steps[step_id]
         if isinstance(op, CustomCall):
-            sources = [behind_reshapes(self.steps, x) for x in operands]
-            origins = tuple(sorted(state.analysis.origins([step_id])))
-            OpaqueGroup(
-                state,
-                sources,
-                lambda slots: Launch(op, (*map(slots.__getitem__, sources), slot), (), origins),
-            )
+            self._call(step_id, op, slot)
+        elif isinstance(op, SecondResult):
+            self._second_results[operands[0]] = slot
+            state.uses.setdefault(operands[0], {})  # The call runs, if only for this.
         elif isinstance(op, ChunkedScan):
             group = state.new_group((*self.steps[operands[1]].shape, op.chunk))
             state.add_uses(group, *group.scan(slot, step_id))
@@ -84,6 +83,20 @@ class Materialiser:
                 state.add_uses(group, *group.scatter(slot, step_id))
             if not isinstance(self.steps[operands[0]].op, Undefined):
                 self._initialise(step_id, _Part(operands[0], slot))
+
+    def _call(self, step_id: int, op: CustomCall, slot: Slot) -> None:
+        sources = [behind_reshapes(self.steps, x) for x in self.steps[step_id].operands]
+        origins, results = tuple(sorted(self.state.analysis.origins([step_id]))), [slot]
+        if second := op.second_type():
+            if step_id not in self._second_results:  # Nothing reads it.
+                unused = Step(SecondResult(op), (step_id,), *second)
+                self._second_results[step_id] = self.state.temporary(unused)
+            results.append(self._second_results.pop(step_id))
+
+        def launch(slots: dict[int, Slot]) -> Launch:
+            return Launch(op, (*map(slots.__getitem__, sources), *results), (), origins)
+
+        OpaqueGroup(self.state, sources, launch)
 
     def _assemble(self, step_id: int, op: Assemble, slot: Slot) -> None:
         step = self.steps[step_id]

@@ -272,11 +272,35 @@ class CustomKernel(ABC):
     def footprint(self) -> int:
         """The bytes that it reads and writes."""
 
+    def result_count(self) -> int:
+        """How many of its buffers, which are the last, it writes."""
+        return 1
+
 
 class CustomCall(CustomKernel, LoweredOp):
     """A kernel that fusion cannot look into.
 
-    It is given a buffer for each operand, and then one for its result.
+    It is given a buffer for each operand, and then one for each result.
     """
 
     __slots__ = ()
+
+    def second_type(self) -> TensorType | None:
+        """The type of its `SecondResult`, if it has one."""
+        return None
+
+    def result_count(self) -> int:
+        return 2 if self.second_type() else 1
+
+
+@dataclass(frozen=True, slots=True)
+class SecondResult(LoweredOp):
+    """The other tensor that its operand, the step of `call`, writes."""
+
+    call: CustomCall = field(repr=False)
+
+    def result_type(self, operands: Sequence[TensorType]) -> TensorType:
+        second = self.call.second_type()
+        require(len(operands) == 1 and second is not None, "its operand has no second result")
+        assert second is not None
+        return second

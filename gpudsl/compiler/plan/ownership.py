@@ -142,7 +142,7 @@ def _reads(launch: Launch | Nested) -> Iterator[_Access]:
     if isinstance(launch, Nested):
         yield from map(_Access, launch.inputs.values())
     elif not isinstance(launch.kernel, k.Kernel):
-        yield from map(_Access, launch.buffers[:-1])
+        yield from map(_Access, launch.buffers[: -launch.kernel.result_count()])
     else:
         for op, _, _ in launch.kernel.values:
             if isinstance(op, k.Read):
@@ -157,7 +157,7 @@ def _writes(launch: Launch | Nested) -> Iterator[_Access]:
     if isinstance(launch, Nested):
         yield from map(_Access, launch.results)
     elif not isinstance(launch.kernel, k.Kernel):
-        yield _Access(launch.buffers[-1])
+        yield from map(_Access, launch.buffers[-launch.kernel.result_count() :])
     else:
         yield from (_affine(launch, buffer, offset) for buffer, offset, _ in launch.kernel.writes)
         for op, _, _ in launch.kernel.values:
