@@ -103,6 +103,7 @@ class DeviceSpec:
             `cp.async`.
         blas: Whether its driver has a library for matrix products.
         exact_division: Whether float32 division and square root are correctly rounded.
+        half_blas: Whether that library, if it has one, takes float16, and with `mma` bfloat16 too.
     """
 
     arch: str
@@ -119,6 +120,7 @@ class DeviceSpec:
     matrix_unit: Literal["mma", "simdgroup"] | None = None
     blas: bool = False
     exact_division: bool = True
+    half_blas: bool = False
 
 
 class CodegenTarget(NamedTuple):

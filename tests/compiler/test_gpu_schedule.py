@@ -123,7 +123,7 @@ def dense(x, w, b):
         ("cuda", "sm_90", gd.float32, 200, ["matmul"]),
         ("cuda", "sm_90", gd.float32, 2000, ["general", "blas", "general"]),
         ("cuda", "sm_90", gd.float64, 2000, ["general", "blas", "general"]),
-        ("cuda", "sm_90", gd.float16, 2000, ["mma"]),
+        ("cuda", "sm_90", gd.float16, 2000, ["general", "blas", "general"]),
         ("cuda", "sm_80", gd.bfloat16, 200, ["mma"]),
         ("cuda", "sm_75", gd.float16, 200, ["matmul"]),
         ("metal", "apple7", gd.float32, 2000, ["simdgroup"]),
@@ -143,9 +143,9 @@ def test_halves_that_another_kernel_made_reach_the_tensor_cores(dtype):
     def f(x, a, b):
         return gd.tanh(gd.tanh(x * 2) @ a) @ b
 
-    plan = plan_of(f, *[(1024, 1024)] * 3, dtype=dtype)
+    plan = plan_of(f, *[(448, 448)] * 3, dtype=dtype)
     assert [each.emitter for each in plan.kernels] == ["general", "mma", "mma"]
-    assert plan.peak_bytes <= 6 * 2 * 1024**2
+    assert plan.peak_bytes <= 6 * 2 * 448**2
 
 
 def test_the_library_declines_what_it_cannot_address():

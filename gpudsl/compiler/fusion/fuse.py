@@ -336,7 +336,7 @@ class _Fuser(FusionState):
                 self.programs[key] = self.new_group(shape)
             return self.programs[key]
         reduces = isinstance(op, Reduction | Contraction)
-        if reduces and step_id in self.analysis.stored:
+        if (reduces and step_id in self.analysis.stored) or step_id in self.analysis.isolated:
             return None
         group = max(uses, key=lambda user: user.number, default=None)
         if group is None or uses[group] != [group.index] or group.number < first:

@@ -37,6 +37,9 @@ _MOST_INDEX_WORK = 6
 _MOST_PACKED = 8  # A view that repeats each stored element more often counts as a broadcast.
 _EXPANSION = 4  # An oversized value has over this many elements for each that it is computed from.
 
+# Attributes of an isolated `Contraction`: it reads halves, and it can round its result to them.
+WIDENS, ROUNDS = ("widens", True), ("rounds", True)
+
 
 class Facts(NamedTuple):
     """What is known of a step from the steps before it.
@@ -69,15 +72,18 @@ class Analysis:
     Attributes:
         facts: For each step.
         stored: The steps that must go to a buffer, whatever their cost.
+        isolated: Those of them that a library writes, in a launch that does nothing else.
     """
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.steps = graph, graph.steps
         self.facts = extend_facts([], graph.steps)
         self.stored: set[int] = set()
-        for step_id, (op, operands, _, _) in enumerate(graph.steps):
+        self.isolated: set[int] = set()
+        for step_id, (op, _, _, _) in enumerate(graph.steps):
             if isinstance(op, Contraction) and op.isolated:
-                self.stored.update(behind_views(graph.steps, x) for x in (*operands, step_id))
+                self.stored.update(buffers := _buffers_around(graph, step_id, op))
+                self.isolated.add(buffers[-1])
             elif isinstance(op, ProgramResult) and op.together:
                 self.stored.add(step_id)
 
@@ -86,6 +92,23 @@ class Analysis:
         origins = self.graph.origins
         assert origins is not None
         return {path for step_id in step_ids for path in origins[step_id]}
+
+
+def _buffers_around(graph: Graph, step_id: int, op: Contraction) -> list[int]:
+    """The operands and the result of an isolated product, past the casts that it does itself."""
+    steps = graph.steps
+    operands = [behind_views(steps, x) for x in steps[step_id].operands]
+    if WIDENS not in op.attributes or any(steps[x].op != Map("cast") for x in operands):
+        return [*operands, step_id]
+    halves, result = [behind_views(steps, steps[x].operands[0]) for x in operands], step_id
+    for later in range(step_id + 1, len(steps)) if ROUNDS in op.attributes else ():
+        if result in steps[later].operands and graph.use_counts[result] == 1:
+            if steps[later].op == Map("cast") and steps[later].dtype == steps[halves[0]].dtype:
+                return [*halves, later]
+            if not isinstance(steps[later].op, Reshape):
+                break
+            result = later
+    return [*halves, step_id]
 
 
 def behind_views(steps: Sequence[Step], step_id: int) -> int:

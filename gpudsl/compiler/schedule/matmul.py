@@ -58,11 +58,6 @@ def lower_matmul(split_k: SplitK, rewriter: Rewriter, step: Step) -> int:
     return contract(rewriter, step, op)
 
 
-def lower_library_matmul(rewriter: Rewriter, step: Step) -> int:
-    """The rule for a claimed product that goes from buffers to a buffer."""
-    return contract(rewriter, step, Contraction(isolated=True))
-
-
 def find_product(kernel: k.Kernel) -> Product | None:
     """The contraction that the kernel is built around, if it has no other loop."""
     loops = [n for n, value in enumerate(kernel.values) if isinstance(value.op, k.Fold | k.Table)]

@@ -4,12 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from gpudsl.base.dtypes import F32, DType, is_half
 from gpudsl.compiler.schedule.gpu.library import Matrices
 from gpudsl.interpreters.gpu.driver import LibraryCall, Span
 from gpudsl.interpreters.gpu.loading import Locking
 
 # cupy does not export this cublasMath_t. It rules out TF32 even where the environment asks for it.
 PEDANTIC_MATH = 2
+# Nor this one. Without it, cuBLAS may add the partial sums of a split product in the result's type.
+NO_REDUCED_PRECISION = 16
+DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}  # cudaDataType_t
 
 
 class Blas(Locking):
@@ -27,22 +31,27 @@ class Blas(Locking):
         """Queues the product on the current stream of the current device."""
         cublas, gemm = self._cublas, call.gemm
         dtype = np.dtype(gemm.dtype)
+        sums = F32 if is_half(dtype) else dtype
+        written = sums if gemm.widens else dtype
         # Double-precision tensor cores are exact, and pedantic mode would give them up.
         routine, mode = {
             "float32": (cublas.sgemmStridedBatched, PEDANTIC_MATH),
             "float64": (cublas.dgemmStridedBatched, cublas.CUBLAS_DEFAULT_MATH),
-        }[dtype.name]
+        }.get(dtype.name, (cublas.gemmStridedBatchedEx, NO_REDUCED_PRECISION))
+        how = [cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT] if is_half(dtype) else []
 
         def operation(matrices: Matrices) -> Any:
             return cublas.CUBLAS_OP_T if matrices.transposed else cublas.CUBLAS_OP_N
 
-        def operand(span: Span, matrices: Matrices, rows: int, columns: int) -> tuple[int, ...]:
-            lines, width = (columns, rows) if matrices.transposed else (rows, columns)
-            address = span.memory.data.ptr + span.start + matrices.start * dtype.itemsize
+        def operand(span: Span, matrices: Matrices, kind: DType, *shape: int) -> tuple[int, ...]:
+            lines, width = shape[::-1] if matrices.transposed else shape
+            address = span.memory.data.ptr + span.start + matrices.start * kind.itemsize
+            code = [DATA_TYPES[kind.name]] if is_half(dtype) else []
             # The leading dimension of one row means nothing, but cuBLAS checks it.
-            return address, matrices.pitch if lines > 1 else max(width, 1), matrices.batch_stride
+            pitch = matrices.pitch if lines > 1 else max(width, 1)
+            return address, *code, pitch, matrices.batch_stride
 
-        alpha, beta = np.array(1, dtype), np.array(gemm.accumulate, dtype)
+        alpha, beta = np.array(1, sums), np.array(gemm.accumulate, sums)
         with self._lock:
             if self._handle is None:
                 self._handle = cublas.create()
@@ -56,9 +65,10 @@ class Blas(Locking):
                 gemm.rows,
                 gemm.terms,
                 alpha.ctypes.data,
-                *operand(call.right, gemm.right, gemm.terms, gemm.columns),
-                *operand(call.left, gemm.left, gemm.rows, gemm.terms),
+                *operand(call.right, gemm.right, dtype, gemm.terms, gemm.columns),
+                *operand(call.left, gemm.left, dtype, gemm.rows, gemm.terms),
                 beta.ctypes.data,
-                *operand(call.result, gemm.result, gemm.rows, gemm.columns),
+                *operand(call.result, gemm.result, written, gemm.rows, gemm.columns),
                 gemm.batch,
+                *how,
             )

@@ -42,6 +42,7 @@ def profile_of(arch: str, units: int) -> DeviceSpec:
         converts_half=True,
         matrix_unit="mma" if capability(arch) >= FIRST_WITH_MMA else None,
         blas=True,
+        half_blas=True,
     )
 
 

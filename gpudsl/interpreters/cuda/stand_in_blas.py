@@ -6,12 +6,15 @@ matrices as cuBLAS does, and checks leading dimensions and bounds.
 # ruff: noqa: N802, N803
 
 import ctypes
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from gpudsl.base.casting import Array
+from gpudsl.base.dtypes import F16, F32, F64, U8, DType, as_dtype
 
-_INVALID_VALUE = 7
+_INVALID_VALUE, _NOT_SUPPORTED = 7, 15
 _INT_LIMIT = 1 << 31
 
 
@@ -21,60 +24,86 @@ class CUBLASError(RuntimeError):
         self.status = status
 
 
-class _Gemm:
-    """`?gemmStridedBatched` for one dtype."""
+class _Operand(NamedTuple):
+    address: int
+    dtype: DType
+    leading: int
+    stride: int
 
-    def __init__(self, dtype: type[np.generic], live: dict[int, range]) -> None:
-        self._dtype, self._live = np.dtype(dtype), live
 
-    def __call__(
-        self,
-        handle: int,
-        transa: int,
-        transb: int,
-        m: int,
-        n: int,
-        k: int,
-        alpha: int,
-        A: int,
-        lda: int,
-        strideA: int,
-        B: int,
-        ldb: int,
-        strideB: int,
-        beta: int,
-        C: int,
-        ldc: int,
-        strideC: int,
-        batchCount: int,
+class Cublas:
+    """`cupy.cuda.cublas`, over the allocations whose addresses are in `live`."""
+
+    CUBLASError = CUBLASError
+    CUBLAS_OP_N, CUBLAS_OP_T, CUBLAS_DEFAULT_MATH = 0, 1, 0
+    CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT = 68, -1
+
+    def __init__(self, live: dict[int, range]) -> None:
+        self._live = live
+        self.sgemmStridedBatched = partial(self._of_one_type, F32)
+        self.dgemmStridedBatched = partial(self._of_one_type, F64)
+
+    def create(self) -> int:
+        return 1
+
+    def setMathMode(self, handle: int, mode: int) -> None:
+        pass
+
+    # fmt: off
+    def _of_one_type(
+        self, dtype: DType, handle: int, transa: int, transb: int, m: int, n: int, k: int,
+        alpha: int, A: int, lda: int, strideA: int, B: int, ldb: int, strideB: int,
+        beta: int, C: int, ldc: int, strideC: int, batchCount: int,
     ) -> None:
-        if not all(0 <= x < _INT_LIMIT for x in (m, n, k, lda, ldb, ldc, batchCount)):
+        a, b = _Operand(A, dtype, lda, strideA), _Operand(B, dtype, ldb, strideB)
+        c = _Operand(C, dtype, ldc, strideC)
+        self._multiply(dtype, (transa, transb), (batchCount, m, n, k), (alpha, beta), (a, b, c))
+
+    def gemmStridedBatchedEx(
+        self, handle: int, transa: int, transb: int, m: int, n: int, k: int,
+        alpha: int, A: int, Atype: int, lda: int, strideA: int,
+        B: int, Btype: int, ldb: int, strideB: int,
+        beta: int, C: int, Ctype: int, ldc: int, strideC: int,
+        batchCount: int, computeType: int, algo: int,
+    ) -> None:
+        types = {0: F32, 2: F16, 14: as_dtype("bfloat16")}
+        is_known = Atype in types and computeType == self.CUBLAS_COMPUTE_32F
+        if not is_known or Btype != Atype or Ctype not in (0, Atype):
+            raise CUBLASError(_NOT_SUPPORTED)
+        a, b = _Operand(A, types[Atype], lda, strideA), _Operand(B, types[Btype], ldb, strideB)
+        c = _Operand(C, types[Ctype], ldc, strideC)
+        self._multiply(F32, (transa, transb), (batchCount, m, n, k), (alpha, beta), (a, b, c))
+    # fmt: on
+
+    def _multiply(
+        self,
+        sums: DType,
+        operations: tuple[int, int],
+        sizes: tuple[int, int, int, int],
+        scalars: tuple[int, int],
+        operands: tuple[_Operand, _Operand, _Operand],
+    ) -> None:
+        batch, m, n, k = sizes
+        if not all(0 <= x < _INT_LIMIT for x in (*sizes, *(x.leading for x in operands))):
             raise CUBLASError(_INVALID_VALUE, "a size is negative or does not fit an int")
-        a = self._matrices("A", A, (batchCount, m, k), transa, lda, strideA)
-        b = self._matrices("B", B, (batchCount, k, n), transb, ldb, strideB)
-        c = self._matrices("C", C, (batchCount, m, n), Cublas.CUBLAS_OP_N, ldc, strideC)
-        if batchCount > 1 and not strideC:
+        shapes = (batch, m, k), (batch, k, n), (batch, m, n)
+        a, b, c = map(self._matrices, "ABC", operands, shapes, (*operations, self.CUBLAS_OP_N))
+        if batch > 1 and not operands[2].stride:
             raise CUBLASError(_INVALID_VALUE, "the matrices of C overlap")
-        scale, keep = (self._view(address, 1)[0] for address in (alpha, beta))
+        scale, keep = (_view(address, 1, sums)[0] for address in scalars)
         with np.errstate(all="ignore"):
-            product = scale * (a @ b)
+            product = scale * (a.astype(sums) @ b.astype(sums))
             c[...] = product + keep * c if keep else product  # C is not read when beta is 0.
 
-    def _view(self, address: int, count: int) -> Array:
-        raw = (ctypes.c_char * (count * self._dtype.itemsize)).from_address(address)
-        return np.frombuffer(memoryview(raw), self._dtype)
-
-    def _matrices(
-        self, name: str, address: int, shape: tuple[int, ...], op: int, leading: int, stride: int
-    ) -> Array:
-        """`op(X)`, of this shape, for the column-major `X` at `address`."""
-        size = self._dtype.itemsize
+    def _matrices(self, name: str, operand: _Operand, shape: tuple[int, ...], op: int) -> Array:
+        """`op(X)`, of this shape, for the column-major `X`."""
+        address, dtype, leading, stride = operand
         steps = (stride, leading, 1) if op else (stride, 1, leading)
-        least = max(1, shape[2 if op else 1])
+        least, size = max(1, shape[2 if op else 1]), dtype.itemsize
         if leading < least:
             raise CUBLASError(_INVALID_VALUE, f"ld{name.lower()} is {leading}, and under {least}")
         if 0 in shape:
-            return np.empty(shape, self._dtype)
+            return np.empty(shape, dtype)
         count = 1 + sum((extent - 1) * step for extent, step in zip(shape, steps, strict=True))
         inside = any(
             address in allocation and address + count * size <= allocation.stop
@@ -83,21 +112,9 @@ class _Gemm:
         if not inside or stride < 0 or address % size:
             raise CUBLASError(_INVALID_VALUE, f"{name} is out of bounds or not aligned")
         strides = [step * size for step in steps]
-        return np.lib.stride_tricks.as_strided(self._view(address, count), shape, strides)
+        return np.ndarray(shape, dtype, _view(address, count * size, U8), strides=strides)
 
 
-class Cublas:
-    """`cupy.cuda.cublas`, over the allocations whose addresses are in `live`."""
-
-    CUBLASError = CUBLASError
-    CUBLAS_OP_N, CUBLAS_OP_T, CUBLAS_DEFAULT_MATH = 0, 1, 0
-
-    def __init__(self, live: dict[int, range]) -> None:
-        self.sgemmStridedBatched = _Gemm(np.float32, live)
-        self.dgemmStridedBatched = _Gemm(np.float64, live)
-
-    def create(self) -> int:
-        return 1
-
-    def setMathMode(self, handle: int, mode: int) -> None:
-        pass
+def _view(address: int, count: int, dtype: DType) -> Array:
+    raw = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
+    return np.frombuffer(memoryview(raw), dtype)

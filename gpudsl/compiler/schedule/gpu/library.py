@@ -2,24 +2,28 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
-from gpudsl.base.dtypes import F32, F64, DType
+from gpudsl.base.dtypes import F16, F32, F64, DType, is_half
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine
-from gpudsl.compiler.hardware import CodegenTarget
-from gpudsl.compiler.schedule.gpu.matrix_units import claims_halves
+from gpudsl.compiler.hardware import CodegenTarget, DeviceSpec
+from gpudsl.compiler.lower.contractions import contract
+from gpudsl.compiler.lower.facts import ROUNDS, WIDENS, behind_views
+from gpudsl.compiler.lower.ops import Contraction
 from gpudsl.compiler.schedule.interface import Specialist
-from gpudsl.compiler.schedule.matmul import (
-    LONGEST_PRODUCT,
-    claims_matmul,
-    find_product,
-    lower_library_matmul,
-)
+from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, claims_matmul, find_product
 from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.primitives import Assemble, Attributes, Broadcast, Map, Reshape, Slice, Transpose
+from gpudsl.graph.rewrite import Rewriter
 
 # The library may add a call's terms serially, so a longer inner axis is split to bound the error.
 TERMS_IN_A_CALL = 4096
+# A result that is rounded to a half type cannot be added to. Tensor cores add 16 terms at once, so
+# the error of this many is still under a quarter of that rounding.
+_TERMS_IN_A_ROUNDED_CALL = 16384
+_LEAST_EXPANSION = 1.5  # An operand this much larger than its data is left to a fused kernel.
 
 # Below these, the launches and memory traffic of the unfused work around it outweigh its speed.
 _SHORTEST_SIDE, _LEAST_WORK = 64, 512**3
@@ -39,7 +43,10 @@ class Matrices(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """`result[b] = left[b] @ right[b]`, or `+=` with `accumulate`. `result` is not transposed."""
+    """`result[b] = left[b] @ right[b]`, or `+=` with `accumulate`. `result` is not transposed.
+
+    Halves are summed in float32. The result has the operands' `dtype`, or float32 if it `widens`.
+    """
 
     dtype: DType
     batch: int
@@ -50,6 +57,7 @@ class Gemm(NamedTuple):
     right: Matrices
     result: Matrices
     accumulate: bool
+    widens: bool = False
 
 
 class LibraryRoutine(NamedTuple):
@@ -65,15 +73,60 @@ class LibraryRoutine(NamedTuple):
 
 def specialists(target: CodegenTarget) -> list[Specialist[LibraryRoutine]]:
     """The `blas` specialist, if the device has such a library."""
-    blas = Specialist(claims_large, lower_library_matmul, emit_library)
-    return [blas._replace(unchecked_terms=TERMS_IN_A_CALL)] if target.spec.blas else []
+    if not target.spec.blas:
+        return []
+    claims, lower = partial(_claims, target.spec), partial(_lower, target.spec)
+    emit = partial(_emit, target.spec)
+    return [Specialist(claims, lower, emit, unchecked_terms=TERMS_IN_A_CALL)]
 
 
-def claims_large(graph: Graph, step: Step) -> bool:
+def _takes_half(spec: DeviceSpec, dtype: DType) -> bool:
+    return spec.half_blas and is_half(dtype) and (dtype == F16 or spec.matrix_unit == "mma")
+
+
+def _halves(steps: Sequence[Step], step: Step) -> list[int]:
+    """The steps that a product's operands were widened from, if they have one half type."""
+    casts = [steps[behind_views(steps, operand)] for operand in step.operands]
+    if step.dtype != F32 or any(cast.op != Map("cast") for cast in casts):
+        return []
+    left, right = (cast.operands[0] for cast in casts)
+    return [left, right] if steps[left].dtype == steps[right].dtype else []
+
+
+def _claims(spec: DeviceSpec, graph: Graph, step: Step) -> bool:
     """Whether this is a product that the library would do faster than a fused kernel."""
-    if not claims_matmul(graph, step) or claims_halves(graph, step):
+    steps = graph.steps
+    if not claims_matmul(graph, step):
         return False
-    return _is_large(step.dtype, step.shape, graph.steps[step.operands[0]].shape[-1])
+    halves = [x for x in _halves(steps, step) if is_half(steps[x].dtype)]
+    if halves and spec.matrix_unit == "mma":
+        is_taken = _takes_half(spec, steps[halves[0]].dtype)
+        if not is_taken or any(_is_expanded(steps, x) for x in halves):
+            return False
+    return _is_large(step.dtype, step.shape, steps[step.operands[0]].shape[-1])
+
+
+def _is_expanded(steps: Sequence[Step], step_id: int) -> bool:
+    """Whether a value is elementwise work on much less data, as a dequantised matrix is."""
+    step_id = behind_views(steps, step_id)
+    seen, pending, stored = {step_id}, [step_id], 0
+    while pending:
+        step = steps[pending.pop()]
+        if isinstance(step.op, Map | Reshape | Broadcast | Transpose | Slice | Assemble):
+            pending += set(step.operands) - seen
+            seen.update(step.operands)
+        else:
+            stored += step.nbytes
+    return stored * _LEAST_EXPANSION <= steps[step_id].nbytes
+
+
+def _lower(spec: DeviceSpec, rewriter: Rewriter, step: Step) -> int:
+    steps, halves = rewriter.steps, _halves(rewriter.steps, step)
+    attributes: Attributes = ()
+    if halves and _takes_half(spec, steps[halves[0]].dtype):
+        may_round = steps[step.operands[0]].shape[-1] <= _TERMS_IN_A_ROUNDED_CALL
+        attributes = (WIDENS, ROUNDS) if may_round else (WIDENS,)
+    return contract(rewriter, step, Contraction(attributes=attributes, isolated=True))
 
 
 def _is_large(dtype: DType, shape: Sequence[int], terms: int) -> bool:
@@ -85,40 +138,50 @@ def _is_large(dtype: DType, shape: Sequence[int], terms: int) -> bool:
     )
 
 
-def emit_library(kernel: k.Kernel) -> LibraryRoutine | None:
+def _emit(spec: DeviceSpec, kernel: k.Kernel) -> LibraryRoutine | None:
     """The calls for a kernel that is one large product of matrices in buffers, or None."""
-    product = find_product(kernel)
-    if product is None or len(kernel.grid) > 3:
+    product, values = find_product(kernel), kernel.values
+    if product is None or len(kernel.grid) > 3 or len(kernel.writes) != 1:
         return None
-    if [write.value for write in kernel.writes] != [product.result]:
-        return None
+
+    def uncast(value_id: int) -> int:
+        op, operands, _ = values[value_id]
+        return operands[0] if op == k.Apply("cast") else value_id
+
     value_id, _, _, row, column, inner = product
-    shape, dtype = [kernel.axes[axis].extent for axis in kernel.grid], kernel.values[value_id].dtype
-    terms, _, _, _, limit = kernel.axes[inner]
-    a, b = (kernel.values[operand].op for operand in (product.left, product.right))
-    if not (isinstance(a, k.Read) and isinstance(b, k.Read)):
+    (write,), sums = kernel.writes, values[value_id].dtype
+    (a, _, dtype), (b, _, other) = (values[uncast(x)] for x in (product.left, product.right))
+    if not (isinstance(a, k.Read) and isinstance(b, k.Read) and uncast(write.value) == value_id):
         return None
-    (write,) = kernel.writes
+    written, shape = values[write.value].dtype, [kernel.axes[axis].extent for axis in kernel.grid]
+    is_taken = dtype == sums or (sums == F32 and _takes_half(spec, dtype))
+    if not is_taken or dtype != other or written not in (dtype, sums):
+        return None
+    terms, _, _, _, limit = kernel.axes[inner]
+    if written != sums and terms > _TERMS_IN_A_ROUNDED_CALL:
+        return None
     left = _matrices(kernel, a.offset, row, inner)
     right = _matrices(kernel, b.offset, inner, column)
     result = _matrices(kernel, write.offset, row, column)
-    if limit or not (left and right and result and _is_large(dtype, shape, terms)):
+    if limit or not (left and right and result and _is_large(sums, shape, terms)):
         return None
     if max(*shape, left.pitch, right.pitch) >= 2**31:  # The library's integers have 32 bits.
         return None
+    run = TERMS_IN_A_CALL if written == sums else terms
     calls = tuple(
         Gemm(
             dtype,
             math.prod(shape[:-2]),
             shape[-2],
             shape[-1],
-            min(TERMS_IN_A_CALL, terms - first),
+            min(run, terms - first),
             left._replace(start=left.start + first * a.offset.stride(inner)),
             right._replace(start=right.start + first * b.offset.stride(inner)),
             result,
             accumulate=first > 0,
+            widens=written != dtype,
         )
-        for first in range(0, terms, TERMS_IN_A_CALL)
+        for first in range(0, terms, run)
     )
     return LibraryRoutine(calls, (a.buffer, b.buffer, write.buffer))
 
