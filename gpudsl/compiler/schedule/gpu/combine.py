@@ -23,30 +23,50 @@ def combine(
     context: BlockContext, partials: Sequence[tuple[Monoid, State]], first_bit: int, bits: int
 ) -> list[State]:
     """Each state, merged over the threads that differ only in `bits` bits from `first_bit` on."""
-    b, states = context.builder, [state for _, state in partials]
+    states = [state for _, state in partials]
     bit, end = first_bit, first_bit + bits
     while bit < end:
-        words = [word for state in states for x in state for word in _to_words(x)]
-        if 1 << bit < context.target.spec.warp:
-            partner = b.literal(1 << bit, U32)
-            views = [words, [b.let("shuffle", (x, partner), U32, x.lanes) for x in words]]
-            bit += 1
-        else:
-            count = min(BITS_PER_EXCHANGE, end - bit)
-            views = _exchange(context, words, bit, count)
-            bit += count
-        readers = list(map(iter, views))
+        views, count = exchange(context, states, bit, end)
         states = [
-            reduce(
-                partial(monoids.merge, monoid),
-                [tuple(_from_words(x, reader) for x in state) for reader in readers],
-            )
-            for (monoid, _), state in zip(partials, states, strict=True)
+            reduce(partial(monoids.merge, monoid), view)
+            for (monoid, _), view in zip(partials, views, strict=True)
         ]
+        bit += count
     return states
 
 
-def _exchange(context: BlockContext, words: list[Term], bit: int, count: int) -> list[list[Term]]:
+def exchange(
+    context: BlockContext, states: Sequence[State], bit: int, end: int
+) -> tuple[list[list[State]], int]:
+    """Each state, as held by the threads whose numbers differ in the next few bits from `bit` on.
+
+    It also gives how many bits that is, which stay below `end`. Within a warp it is one, and this
+    thread's own state comes first. Otherwise the states are in the order of the threads.
+    """
+    b, words = context.builder, [word for state in states for word in to_words(state)]
+    if 1 << bit < context.target.spec.warp:
+        partner, count = b.literal(1 << bit, U32), 1
+        views = [words, [b.let("shuffle", (x, partner), U32, x.lanes) for x in words]]
+    else:
+        count = min(BITS_PER_EXCHANGE, end - bit)
+        views = _through_memory(context, words, bit, count)
+    readers = list(map(iter, views))
+    return [[from_words(state, reader) for reader in readers] for state in states], count
+
+
+def to_words(state: State) -> list[Term]:
+    """A state as uint32."""
+    return [word for x in state for word in _to_words(x)]
+
+
+def from_words(like: State, words: Iterator[Term]) -> State:
+    """Takes a state from `words`, with the dtypes of `like`."""
+    return tuple(_from_words(x, words) for x in like)
+
+
+def _through_memory(
+    context: BlockContext, words: list[Term], bit: int, count: int
+) -> list[list[Term]]:
     """The words of each thread whose number differs only in `count` bits from `bit` on."""
     b, threads, lanes = context.builder, context.threads, words[0].lanes
     first = context.thread & ~((1 << count) - 1 << bit)
