@@ -40,12 +40,16 @@ class SwizzledTile(NamedTuple):
 
     def access(self, line: Term, column: Term, first_line: Term | int = 0) -> ir.Access:
         """Up to a chunk of line `first_line + line`, where `first_line` is a multiple of 8."""
-        b, period = line.builder, math.gcd(self.width // CHUNK, _CHUNKS_ACROSS_BANKS)
-        if period > 1:
-            turn = line >> (_CHUNKS_ACROSS_BANKS // period).bit_length() - 1
-            column ^= (turn & period - 1) * CHUNK
-        offset = line * self.width + column + self.start + first_line * self.width
-        return b.access(self.memory, offset)._replace(aligned=True)
+        offset = line * self.width + swizzle(line, column, self.width)
+        offset = offset + self.start + first_line * self.width
+        return line.builder.access(self.memory, offset)._replace(aligned=True)
+
+
+def swizzle(line: Term, column: Term, width: int) -> Term:
+    """Where a column lies within a line of a `SwizzledTile`. It repeats every eight lines."""
+    period = math.gcd(width // CHUNK, _CHUNKS_ACROSS_BANKS)
+    turn = line >> (_CHUNKS_ACROSS_BANKS // period).bit_length() - 1
+    return column ^ (turn & period - 1) * CHUNK
 
 
 def load_left(tile: SwizzledTile, thread: Term, row: Term | int, term: Term | int) -> list[Term]:

@@ -2,12 +2,16 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from gpudsl.base.dtypes import F32, is_half
+from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.lower.facts import behind_views
+from gpudsl.compiler.schedule.gpu import fragments as mma
+from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES
 from gpudsl.compiler.schedule.gpu.k_tiles import KTile
 from gpudsl.compiler.schedule.gpu.matmul import Fragment, TiledProduct
 from gpudsl.compiler.schedule.matmul import Product, claims_matmul
@@ -57,11 +61,11 @@ class ThreadTiles(TiledProduct):
         groups = [down * height + first for first in range(0, self.rows, self._SIDE * height)]
         return groups, height, across * (self.columns // self._SIDE)
 
-    def multiply(self, sums: list[Accumulator]) -> None:
+    def multiply(self, sums: list[Accumulator], step: Term | int = 0) -> None:
         b, (groups, height, column) = self.builder, self.thread_tile()
         with b.loop(0, self.depth) as term:
-            right = self.load_row(self.right, column, term, self.columns // self._SIDE)
-            lefts = [self.load_row(self.left, row, term, height) for row in groups]
+            right = self.load_row(self.right.stage(step), column, term, self.fragment_lanes())
+            lefts = [self.load_row(self.left.stage(step), row, term, height) for row in groups]
             factors = [left.extract(lane, 1) for left in lefts for lane in range(height)]
             for total, factor in zip(sums, factors, strict=True):
                 total.set(factor.mad(right, total.get()))
@@ -73,16 +77,17 @@ class ThreadTiles(TiledProduct):
 
 
 class _WarpTiles(TiledProduct):
-    """Two rows of warps. Each warp's part of the tile is a grid of `instruction_shape`s."""
+    """A grid of `warps`. Each one's part of the tile is a grid of `instruction_shape`s."""
 
+    warps: tuple[int, int]
     instruction_shape: tuple[int, int]
     sum_lanes: int  # Of the register that one instruction accumulates in.
 
     def origins(self) -> tuple[list[Term], list[Term]]:
         """The rows and the columns at which this warp's matrix instructions start."""
-        across = self.threads // _WARP // 2
+        down, across = self.warps
         warp = self.divmod(self.divmod(self.thread, _WARP)[0], across)
-        sizes = self.rows // 2, self.columns // across
+        sizes = self.rows // down, self.columns // across
         rows, columns = (
             [coordinate * size + offset for offset in range(0, size, step)]
             for coordinate, size, step in zip(warp, sizes, self.instruction_shape, strict=True)
@@ -94,17 +99,35 @@ class _WarpTiles(TiledProduct):
         return [Accumulator(zero) for _ in itertools.product(*self.origins())]
 
 
-class TensorCores(_WarpTiles):
-    """`mma.sync` on 16 x 8 x 16 halves, whose products are exact in its float32 sums.
+class _Tiling(NamedTuple):
+    depth: int
+    warps: tuple[int, int]
 
-    Thread `4g + t` of a warp is member `t` of group `g`. It holds, in pairs along the rows: of the
-    left operand, rows `g` and `g + 8` at terms `2t` and then at `2t + 8`; of the right, column `g`
-    at those terms; and of the sums, rows `g` and `g + 8` at column `2t`.
+
+# A thin tile's time goes in reading its large operand, so it is deep, to have more in flight.
+_TILINGS = {
+    (128, 128): _Tiling(32, (2, 4)),
+    (64, 128): _Tiling(32, (2, 4)),
+    (64, 64): _Tiling(32, (2, 2)),
+    (16, 64): _Tiling(128, (1, 4)),
+    (64, 16): _Tiling(128, (4, 1)),
+}
+_TWO_STAGES = {shape: 2 * 2 * sum(shape) * x.depth for shape, x in _TILINGS.items()}  # In bytes.
+_MOST_STAGES = 4
+# Two blocks of 256 threads have 128 registers each. Fragments and addresses take the rest of them.
+_RESIDENT, _MOST_HELD = 2, 76
+
+
+class TensorCores(_WarpTiles):
+    """`mma.sync` on halves from swizzled tiles, with one barrier for each K-tile.
+
+    A plain operand is copied by `cp.async`, up to three K-tiles ahead. Any other is fetched into
+    registers one K-tile ahead, and is computed and stored after the products of the current one.
     """
 
-    name, block, depth = "mma", 256, 32
-    instruction_shape, sum_lanes = (16, 8), 4
-    shapes = (128, 128), (64, 64)
+    name, block, least_shared = "mma", 256, min(_TWO_STAGES.values())
+    instruction_shape, sum_lanes = (mma.ROWS, mma.COLUMNS), 4
+    shapes = tuple(_TILINGS)
     run = 4096  # An instruction adds 16 terms at once.
 
     @classmethod
@@ -118,42 +141,107 @@ class TensorCores(_WarpTiles):
             return None
         return product._replace(left=left, right=right)
 
-    def is_k_inner(self, *, is_left: bool, k_major: bool) -> bool:
-        return k_major
+    def finish(self, emitter: str) -> ir.Routine:
+        staged = [tile for tile in (self.left, self.right) if not self.is_plain(tile)]
+        has_totals = self.kernel.axes[self.product.inner].extent > self.run
+        sums = self.rows * self.columns // self.threads * (1 + has_totals)
+        held = sums + sum(map(self.loaded_registers, staged))
+        return super().finish(emitter)._replace(resident=_RESIDENT if held <= _MOST_HELD else 1)
+
+    def choices(self) -> Sequence[tuple[int, int]]:
+        return [x for x in self.shapes if _TWO_STAGES[x] <= self.target.spec.shared_bytes]
+
+    def time(self, shape: tuple[int, int]) -> int:
+        depth, terms = _TILINGS[shape].depth, self.kernel.axes[self.product.inner].extent
+        return super().time(shape) * ceil_div(terms, depth) * depth
+
+    def choose_tile(self) -> None:
+        super().choose_tile()
+        self.depth, self.warps = _TILINGS[self.rows, self.columns]
+        self.threads = self.warps[0] * self.warps[1] * _WARP
+
+    def operand(self, value_id: int, axis: int, size: int, *, is_left: bool) -> KTile:
+        return self.swizzled_tile(axis, value_id, (axis, self.product.inner), size)
+
+    def count_stages(self, tile: KTile) -> int:
+        if not self.is_plain(tile):
+            return 2
+        spare = self.target.spec.shared_bytes - 2 * self.stage_bytes(self.left, self.right)
+        copied = self.stage_bytes(*filter(self.is_plain, (self.left, self.right)))
+        return min(2 + spare // copied, _MOST_STAGES)
+
+    def pipeline(self, sums: list[Accumulator], start: Term, stop: Term) -> None:
+        b, tiles = self.builder, (self.left, self.right)
+        copied = [tile for tile in tiles if self.is_plain(tile)]
+        staged = [tile for tile in tiles if not self.is_plain(tile)]
+        ahead = copied[0].stages - 1 if copied else 0
+        steps = self.divmod(stop - start + (self.depth - 1), self.depth)[0]
+
+        def copy(step: Term) -> None:
+            for tile in copied:
+                self.copy(tile.stage(step), start + step * self.depth, stop)
+            b.emit(ir.AsyncCommit())
+
+        def advance(step: Term) -> None:
+            if copied:
+                b.emit(ir.AsyncWait(ahead - 1))
+            self.barrier()
+            if copied:
+                copy(step + ahead)  # Into the stage that the previous step has finished with.
+            self.multiply(sums, step)
+
+        self.barrier()  # Other warps may still be multiplying the previous run or tile.
+        for early in range(ahead):
+            copy(b.literal(early))
+        with b.loop(0, steps + 1 if staged else steps, entered=True) as step:
+            if staged:
+                first = start + step * self.depth
+                fetched = [x for tile in staged for x in self.fetch(tile.stage(step), first, stop)]
+                # These branches also keep the assembler from moving the loads down to their uses.
+                with b.when(step > 0):
+                    advance(step - 1)
+                with b.when(step < steps):
+                    self.store_fetched(fetched)
+            else:
+                advance(step)
+        if copied:
+            b.emit(ir.AsyncWait(0))
+
+    def multiply(self, sums: list[Accumulator], step: Term | int = 0) -> None:
+        (rows, columns), dtype = self.origins(), self.kernel.values[self.left.value_id].dtype
+        left, right = (
+            mma.SwizzledTile(x.memory, dtype, max(x.pitch, x.term_pitch), x.k_major, x.start)
+            for x in (self.left.stage(step), self.right.stage(step))
+        )
+        for term in range(0, self.depth, mma.TERMS):
+            rights = [x for y in columns[::2] for x in mma.load_rights(right, self.thread, y, term)]
+            totals = iter(sums)
+            for row in rows:
+                pairs = mma.load_left(left, self.thread, row, term)
+                for operand, total in zip(rights, totals, strict=False):
+                    total.set(mma.mma(pairs, operand, total.get()))
 
     def fragment_lanes(self) -> int:
-        return 2
-
-    def multiply(self, sums: list[Accumulator]) -> None:
-        b, (rows, columns) = self.builder, self.origins()
-        group, member = self.divmod(self.divmod(self.thread, _WARP)[1], 4)
-
-        def pair(tile: KTile, position: Term, term: Term) -> Term:
-            offset = tile.offset(position + group, term)
-            access = self.shared_access(tile.memory, offset, tile.term_pitch)
-            return b.load(access, self.kernel.values[tile.value_id].dtype, 2)
-
-        with b.loop(0, self.depth, 16) as first:
-            terms = first + member * 2, first + member * 2 + 8
-            lefts = [[pair(self.left, x + y, z) for z in terms for y in (0, 8)] for x in rows]
-            rights = [[pair(self.right, x, z) for z in terms] for x in columns]
-            for total, (left, right) in zip(sums, itertools.product(lefts, rights), strict=True):
-                total.set(b.let("mma", (*left, *right, total.get()), F32, 4))
+        """As many as make a 16-byte store, if a warp's part of the tile is wide enough."""
+        widest = max(self.kernel.values[x.value].dtype.itemsize for x in self.kernel.writes)
+        return min(ACCESS_BYTES // widest, mma.CHUNK, 2 * len(self.origins()[1]))
 
     def fragments(self, sums: list[Accumulator]) -> list[Fragment]:
-        group, member = self.divmod(self.divmod(self.thread, _WARP)[1], 4)
-        return [
-            Fragment(row + group + down, column + member * 2, half)
-            for total, (row, column) in zip(sums, itertools.product(*self.origins()), strict=True)
-            for down, half in zip((0, 8), total.get().halves(), strict=True)
-        ]
+        (rows, columns), together = self.origins(), self.fragment_lanes() // 2
+        group, totals, fragments = mma.sums_origin(self.thread)[0], iter(sums), []
+        for row, column in itertools.product(rows, columns[::together]):
+            halves = [total.get().halves() for total in itertools.islice(totals, together)]
+            for down, pairs in zip((0, 8), zip(*halves, strict=True), strict=True):
+                across, vector = mma.gather_columns(self.thread, pairs)
+                fragments.append(Fragment(row + group + down, column + across, vector))
+        return fragments
 
 
 class SimdgroupMatrices(_WarpTiles):
     """Metal's 8 x 8 float32 matrices. Their layout is opaque, so sums leave via shared memory."""
 
     name, block, depth = "simdgroup", 128, 16
-    instruction_shape, sum_lanes = (8, 8), ir.MATRIX
+    warps, instruction_shape, sum_lanes = (2, 2), (8, 8), ir.MATRIX
     shapes = (64, 64), (32, 32)
     _LANES = 4
 
@@ -167,12 +255,12 @@ class SimdgroupMatrices(_WarpTiles):
     def fragment_lanes(self) -> int:
         return self._LANES
 
-    def multiply(self, sums: list[Accumulator]) -> None:
+    def multiply(self, sums: list[Accumulator], step: Term | int = 0) -> None:
         b, (rows, columns) = self.builder, self.origins()
 
         def matrix(tile: KTile, position: Term, term: Term) -> Term:
             pitch = max(tile.pitch, tile.term_pitch)
-            access = self.shared_access(tile.memory, tile.offset(position, term), pitch)
+            access = self.shared_access(tile.memory, tile.stage(step).offset(position, term), pitch)
             return b.load(access, F32, ir.MATRIX)
 
         with b.loop(0, self.depth, 8) as term:
@@ -183,7 +271,7 @@ class SimdgroupMatrices(_WarpTiles):
 
     def fragments(self, sums: list[Accumulator]) -> list[Fragment]:
         b, width = self.builder, self.columns
-        memory = self.shared("sums", F32, self.rows * width)
+        memory = self.shared(self.left.axis, F32, self.rows * width)  # The K-tiles are spent.
         for total, (row, column) in zip(sums, itertools.product(*self.origins()), strict=True):
             b.store(self.shared_access(memory, row * width + column, width), total.get())
         self.barrier()
@@ -192,4 +280,5 @@ class SimdgroupMatrices(_WarpTiles):
         for row in (first + x for x in range(0, self.rows, self.threads * self._LANES // width)):
             vector = b.load(self.shared_access(memory, row * width + column), F32, self._LANES)
             fragments.append(Fragment(row, column, vector))
+        self.barrier()
         return fragments
