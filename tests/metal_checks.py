@@ -28,7 +28,6 @@ _POSITIONS = r"""thread_(position_in_(threadgroup|grid)|index_in_(threadgroup|si
     |threadgroup_position_in_grid|threads_per_(threadgroup|grid)|threadgroups_per_grid
     |simdgroup_index_in_threadgroup"""
 _SCALARS = "bool|u?char|u?short|u?int|u?long|half|bfloat|float"
-_ATOMIC = r"atomic_u?int|atomic<\w+>"
 _FORBIDDEN = re.compile(
     rf"""\b(double\d*|long\s+long|(0x[\da-f]+|\d+)u?(ll|LL)u?|\w*ULL|goto|new|delete|throw|try|virtual
     |register|asm|vertex|fragment|ray_data|object_data|threadgroup_imageblock|main
@@ -60,14 +59,14 @@ def _names(text):
         yield word.start(), f"Metal reserves or lacks `{word[0]}`"
     own = re.findall(r"\btypedef\b[^;]*?(\w+)\s*;|\bstruct\s+(\w+)", text)
     own = [alias or struct for alias, struct in own]
-    types = "|".join([rf"(?:{_SCALARS})[234]?", "void", r"simdgroup_\w+8x8", _ATOMIC, *own])
+    types = "|".join([rf"(?:{_SCALARS})[234]?", "void", r"simdgroup_\w+8x8", "atomic_u?int", *own])
     functions = re.findall(rf"\b(?:{types})\s+(\w+)\s*\(", text)
     for name in sorted({*own, *functions} & {*_LIBRARY.split()}):
         yield re.search(rf"\b{name}\b", text).start(), f"`{name}` is a name in Metal's library"
     # OpenCL would take these to be `thread`.
     for star in re.finditer("[*&]", text):
         words = re.search(
-            r"(atomic<\w+>|[\w\s])*$", text[max(0, star.start() - 80) : star.start()]
+            r"[\w\s]*$", text[max(0, star.start() - 80) : star.start()]
         )[0]
         if re.search(rf"\b({types})\s*(const\s*)?$", words) and not re.search(_SPACE, words):
             yield star.start(), "a pointer or reference must name its address space"

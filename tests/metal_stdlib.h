@@ -65,11 +65,11 @@ const thread simd_vote& simd_ballot(bool);  // A temporary would have no address
 
 // Only 32-bit integers have these operations on every GPU, and only with this order.
 enum memory_order { memory_order_relaxed };
-template <class T> struct atomic;
-typedef atomic<int> atomic_int;
-typedef atomic<uint> atomic_uint;
+// Metal 2.3 promises only these names, and not `atomic<T>`.
+struct atomic_int;
+struct atomic_uint;
 #define FETCH(name, space, T) \
-  T atomic_fetch_##name##_explicit(volatile space atomic<T>*, T, memory_order);
+  T atomic_fetch_##name##_explicit(volatile space atomic_##T*, T, memory_order);
 #define ATOMICS(space, T) FETCH(add, space, T) FETCH(min, space, T) FETCH(max, space, T)
 ATOMICS(device, int) ATOMICS(device, uint) ATOMICS(threadgroup, int) ATOMICS(threadgroup, uint)
 

@@ -28,7 +28,7 @@ struct arguments { u64 n; u32 rest[1022]; };
   u32 rank = simd_shuffle(popcount(peers), ushort(t & 31));
   simdgroup_barrier(mem_flags::mem_threadgroup);
   atomic_fetch_add_explicit((threadgroup atomic_uint*)(s1 + 1), rank, memory_order_relaxed);
-  atomic_fetch_max_explicit((device atomic<int>*)(b1 + 1), -1, memory_order_relaxed);
+  atomic_fetch_max_explicit((device atomic_int*)(b1 + 1), -1, memory_order_relaxed);
   clear(y);
   b1[t] = y;
 }
@@ -60,9 +60,9 @@ def test_right_text_passes():
         ("simd_vote::vote_t(simd_ballot(t < 3))", "simd_ballot(t < 3)", "cannot convert"),
         ("(threadgroup atomic_uint*)", "(device atomic_uint*)", "address space"),
         ("(threadgroup atomic_uint*)", "", "no matching function"),
-        ("(device atomic<int>*)", "(atomic<int>*)", "must name its address space"),
-        ("(device atomic<int>*)", "(const device atomic<int>*)", "no matching function"),
-        ("atomic<int>", "atomic<u64>", "no matching function"),
+        ("(device atomic_int*)", "(atomic_int*)", "must name its address space"),
+        ("(device atomic_int*)", "(const device atomic_int*)", "no matching function"),
+        ("atomic_int", "atomic<int>", "error"),
         ("-1, memory_order_relaxed", "-1, memory_order_seq_cst", "undeclared"),
         ("widen(ushort", "widen(uint", "one size"),
         ("buffer(1)", "buffer(0)", "unique"),

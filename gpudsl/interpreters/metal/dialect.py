@@ -11,8 +11,9 @@ typedef uchar u8; typedef ushort u16; typedef uint u32; typedef ulong u64; typed
 """
 
 
-def _atomic(name: str, pointer: str, operand: str, kind: str) -> str:
-    element = f"({{2}}atomic<{kind}>*)({pointer})"
+def _atomic(name: str, pointer: str, operand: str, kind: str = "uint") -> str:
+    """The specification promises these two aliases in every version, but `atomic<T>` from 2.4."""
+    element = f"({{2}}atomic_{kind}*)({pointer})"
     return f"atomic_fetch_{name}_explicit({element}, {operand}, memory_order_relaxed)"
 
 
@@ -39,12 +40,13 @@ DIALECT = Dialect(
         "ballot": "u32(simd_vote::vote_t(simd_ballot({0})))",
         "warp barrier": "simdgroup_barrier(mem_flags::mem_threadgroup)",
         "popcount": "popcount({0})",
-        **{f"atomic {name}": _atomic(name, "{0}", "{1}", "{3}") for name in ("add", "min", "max")},
+        **{f"atomic {name}": _atomic(name, "{0}", "{1}") for name in ("add", "min", "max")},
+        **{f"atomic {name} i32": _atomic(name, "{0}", "{1}", "int") for name in ("min", "max")},
         # Metal adds only 32 bits at a time.
         "atomic add u64": "{{ {2}u32* words = ({2}u32*)({0}); u32 low = u32({1}); "
-        f"u32 old = {_atomic('add', 'words', 'low', 'u32')}; "
+        f"u32 old = {_atomic('add', 'words', 'low')}; "
         "u32 high = u32({1} >> 32) + u32(old + low < low); "
-        f"if (high) {_atomic('add', 'words + 1', 'high', 'u32')}; }}}}",
+        f"if (high) {_atomic('add', 'words + 1', 'high')}; }}}}",
         "as f32": "as_type<f32>({0})",
         "bits f32": "as_type<u32>({0})",
         "div f32": "precise::divide({0}, {1})",
