@@ -91,7 +91,7 @@ def test_kernels_run_in_order_from_many_threads(driver, kernel):
             np.testing.assert_array_equal(result, X + 2)
 
 
-def test_a_plan_is_one_command_buffer_and_only_a_read_waits(driver, kernel, deferred):
+def test_a_short_plan_is_one_command_buffer_and_only_a_read_waits(driver, kernel, deferred):
     out = start(driver, kernel, start(driver, kernel))
     assert [each.status() for each in deferred] == [0, 0]
     np.testing.assert_array_equal(get(driver, out), X + 4)

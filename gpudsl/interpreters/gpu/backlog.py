@@ -1,6 +1,6 @@
 """The work that a device has yet to finish, and the memory that this keeps alive."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Set
 from typing import Generic, NamedTuple, TypeVar
 
@@ -26,7 +26,7 @@ class Backlog(Generic[W]):
     def __init__(self, largest: int) -> None:
         self._budget = min(MOST_BYTES, largest // 4)
         self._work: deque[tuple[W, Set[Held]]] = deque()
-        self._users: Counter[Held] = Counter()
+        self._users: dict[Held, int] = {}
         self._nbytes = 0
 
     def __len__(self) -> int:
@@ -42,17 +42,19 @@ class Backlog(Generic[W]):
 
     def append(self, work: W, held: Set[Held]) -> None:
         """Adds work, with the allocations that it uses."""
-        self._nbytes += sum(x.nbytes for x in held if x not in self._users)
-        self._users.update(held)
+        for allocation in held:
+            if not (users := self._users.get(allocation, 0)):
+                self._nbytes += allocation.nbytes
+            self._users[allocation] = users + 1
         self._work.append((work, held))
 
     def popleft(self) -> W:
         """Removes the oldest work."""
         work, held = self._work.popleft()
         for allocation in held:
-            self._users[allocation] -= 1
-            if not self._users[allocation]:
-                del self._users[allocation]
+            if users := self._users.pop(allocation, 1) - 1:
+                self._users[allocation] = users
+            else:
                 self._nbytes -= allocation.nbytes
         if not self._work:  # Repairs any count that an interrupt has left wrong.
             self.clear()

@@ -7,10 +7,10 @@ wrote its inputs, and reading the memory raises that failure in any thread, ever
 
 import itertools
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -26,9 +26,15 @@ from gpudsl.base.errors import (
 from gpudsl.interpreters.gpu.backlog import Backlog, Held
 from gpudsl.interpreters.gpu.driver import Dispatch, Driver, LibraryCall
 from gpudsl.interpreters.gpu.loading import Locking
+from gpudsl.interpreters.metal.batches import batches
 from gpudsl.interpreters.metal.libraries import Libraries, family_of
 from gpudsl.interpreters.metal.profiles import PROFILES
 from gpudsl.runtime.prebuilt import Built
+
+# A queue blocks whoever asks for more uncompleted command buffers than this. The driver waits
+# first, so that it does not hold its lock meanwhile.
+_MOST_UNCOMPLETED = 64
+_WATCHDOG = "Impacting Interactivity"  # In the text of an error that has no code of its own.
 
 
 @dataclass(eq=False)
@@ -70,8 +76,8 @@ class MetalDriver(Locking, Driver):
             self._queue = device.newCommandQueue()
             if self._queue is None:
                 raise DeviceUnavailable(f"{device.name()} gave no command queue")
-            self._largest = device.maxBufferLength()
-            self._running: Backlog[_Submission] = Backlog(self._largest)
+            self.largest_allocation: int = device.maxBufferLength()
+            self._running: Backlog[_Submission] = Backlog(self.largest_allocation)
             family = PROFILES[family_of(device) or ""]
             self.profile = replace(
                 family,
@@ -79,31 +85,28 @@ class MetalDriver(Locking, Driver):
                 shared_bytes=min(family.shared_bytes, device.maxThreadgroupMemoryLength()),
             )
 
-    @contextmanager
-    def _calling(self) -> Iterator[None]:
+    def _calling(self) -> AbstractContextManager[object]:
         if self._owner:
             self._owner.check()
-        with self._pool():
-            yield
+        return self._pool()
 
     def allocate(self, nbytes: int) -> _Memory:
-        if nbytes > self._largest:
+        if nbytes > self.largest_allocation:
             raise OutOfMemory(
-                f"Metal cannot hold {nbytes} bytes in one buffer: its limit is {self._largest}"
+                f"Metal cannot hold {nbytes} bytes in one buffer:"
+                f" its limit is {self.largest_allocation}"
             )
-        buffer = self._buffer(nbytes)
+        shared = self._metal.MTLResourceStorageModeShared
+        with self._calling():
+            buffer = self._device.newBufferWithLength_options_(nbytes, shared)
         if buffer is None:  # Queued work may be all that holds some memory.
             with self._calling():
                 self._wait_while(lambda: True)
-            buffer = self._buffer(nbytes)
+            with self._calling():  # The last pool has released the finished command buffers.
+                buffer = self._device.newBufferWithLength_options_(nbytes, shared)
         if buffer is None:
             raise OutOfMemory(f"Metal could not allocate {nbytes} bytes")
         return _Memory(buffer, Held(next(self._numbers), nbytes), None)
-
-    def _buffer(self, nbytes: int) -> Any:
-        with self._calling():
-            shared = self._metal.MTLResourceStorageModeShared
-            return self._device.newBufferWithLength_options_(nbytes, shared)
 
     def write(self, data: Array) -> _Memory:
         memory = self.allocate(data.nbytes)
@@ -161,36 +164,41 @@ class MetalDriver(Locking, Driver):
         return _Pipeline(state, state.maxTotalThreadsPerThreadgroup())
 
     def submit(self, commands: Sequence[Dispatch | LibraryCall], *, debug: bool) -> None:
-        dispatches = [command for command in commands if isinstance(command, Dispatch)]
-        assert len(dispatches) == len(commands)
+        dispatches = cast(Sequence[Dispatch], commands)  # The profile has no `blas`.
         for dispatch in dispatches:  # Past its limit, Metal aborts the process or skips the kernel.
             if dispatch.threads > dispatch.function.most_threads:
                 raise KernelFailed(
                     f"{dispatch.label} needs {dispatch.threads} threads in a group, and this GPU"
                     f" allows it {dispatch.function.most_threads}: give Metal a smaller block_size"
                 )
-        with self._calling():
-            if debug:
-                for dispatch in dispatches:
-                    self._finish(self._commit([dispatch]))
-            elif dispatches:
-                submission = self._commit(dispatches)
-                # The newest is left running, so that the GPU has work while the host makes more.
-                self._wait_while(lambda: self._running.over_budget and len(self._running) > 1)
+        running, parts = self._running, [[x] for x in dispatches] if debug else batches(dispatches)
+        for batch in parts:
+            with self._calling():
+                if len(running) >= _MOST_UNCOMPLETED:
+                    self._wait_while(lambda: len(running) >= _MOST_UNCOMPLETED)
+                submission = self._commit(batch)
+                if debug:
+                    self._finish(submission)
                 submission.check()
+        if running.over_budget:
+            with self._calling():
+                # These are left running, so that the GPU has work while the host makes more.
+                self._wait_while(lambda: running.over_budget and len(running) > len(parts))
 
     def _commit(self, dispatches: Sequence[Dispatch]) -> _Submission:
         first, others = dispatches[0].label, len(dispatches) - 1
         label = f"{first} or one of the {others} after it" if others else first
         with self._lock:
-            submission = _Submission(self._encode(dispatches), label)
+            submission, held = _Submission(self._encode(dispatches), label), set()
             for dispatch in dispatches:
                 for memory, _, _, written in dispatch.buffers:
-                    submission.dependencies.add(memory.writer or submission)
-                    if written or not memory.writer:
-                        memory.writer = submission
+                    if (writer := memory.writer) is not submission:
+                        held.add(memory.held)
+                        if writer:
+                            submission.dependencies.add(writer)
+                        if written or not writer:
+                            memory.writer = submission
             submission.commands.commit()
-            held = {span.memory.held for dispatch in dispatches for span in dispatch.buffers}
             self._running.append(submission, held)
             self._retire()
         return submission
@@ -201,16 +209,21 @@ class MetalDriver(Locking, Driver):
         if encoder is None:
             raise Other("Metal gave no command buffer")
         try:
+            # Each look-up of a method, and each call, crosses pyobjc's bridge.
+            set_buffer = encoder.setBuffer_offset_atIndex_
+            set_bytes = encoder.setBytes_length_atIndex_
+            launch = encoder.dispatchThreadgroups_threadsPerThreadgroup_
+            pipeline = None
             for dispatch in dispatches:
-                encoder.setComputePipelineState_(dispatch.function.state)
+                if dispatch.function is not pipeline:
+                    pipeline = dispatch.function
+                    encoder.setComputePipelineState_(pipeline.state)
                 for index, (memory, start, nbytes, _) in enumerate(dispatch.buffers):
-                    encoder.setBuffer_offset_atIndex_(memory.buffer, start, index)
+                    set_buffer(memory.buffer, start, index)
                     if self._bound:
                         self._bound(encoder, index, nbytes)
-                constants = dispatch.constants
-                encoder.setBytes_length_atIndex_(constants, len(constants), len(dispatch.buffers))
-                grid, group = (dispatch.blocks, 1, 1), (dispatch.threads, 1, 1)
-                encoder.dispatchThreadgroups_threadsPerThreadgroup_(grid, group)
+                set_bytes(dispatch.constants, len(dispatch.constants), len(dispatch.buffers))
+                launch((dispatch.blocks, 1, 1), (dispatch.threads, 1, 1))
         finally:  # Dropping an open encoder aborts the process.
             encoder.endEncoding()
         return commands
@@ -243,7 +256,9 @@ class MetalDriver(Locking, Driver):
         failed = status == self._metal.MTLCommandBufferStatusError
         if not failed and status != self._metal.MTLCommandBufferStatusCompleted:
             return False
-        failure = next(filter(None, (x.failure for x in submission.dependencies)), None)
+        failure = None
+        for dependency in submission.dependencies:
+            failure = failure or dependency.failure
         if failed and not failure:
             failure = self._as_gpu_error(submission.label, submission.commands.error())
         submission.failure, submission.commands = failure, None
@@ -254,11 +269,12 @@ class MetalDriver(Locking, Driver):
         message, code = f"{label}: {_text(error)}", 0 if error is None else int(error.code())
         if code == metal.MTLCommandBufferErrorOutOfMemory:
             return OutOfMemory(message)
-        faults = (
-            metal.MTLCommandBufferErrorPageFault,
-            metal.MTLCommandBufferErrorStackOverflow,
-            metal.MTLCommandBufferErrorTimeout,
-        )
+        if code == metal.MTLCommandBufferErrorTimeout or _WATCHDOG in message:
+            return KernelFailed(
+                f"{message}. macOS stops a kernel that keeps the GPU from the display:"
+                " split the work into smaller calls"
+            )
+        faults = metal.MTLCommandBufferErrorPageFault, metal.MTLCommandBufferErrorStackOverflow
         return KernelFailed(message) if code in faults else Other(message, code)
 
 

@@ -1,7 +1,8 @@
 """A stand-in for the calls that the driver makes on pyobjc's Metal, built on the simulator.
 
 It keeps the real selectors. A command buffer runs when it is committed. What Metal's validation
-layer would abort on ends the command buffer with an error, as a kernel's fault does.
+layer would abort on ends the command buffer with an error, as a kernel's fault does. It has no
+clock, so its watchdog stops a command buffer by the count of its dispatches and of their bytes.
 """
 # ruff: noqa: N802
 
@@ -22,6 +23,7 @@ MEMORY_BYTES = 8 << 30
 _MOST_SET_BYTES = 4096
 _BUFFER_INDICES = 31
 _SIMD_WIDTH = 32
+_WATCHDOG_DISPATCHES, _WATCHDOG_BYTES = 50, 50 << 20  # The most that MLX allows on any Mac.
 
 
 class Error:
@@ -155,6 +157,10 @@ class CommandBuffer:
         try:
             if self._encoder and self._encoder._open:
                 raise simulator.Fault("committed with an encoder still open")
+            if self._is_too_long():
+                self._error = Error(Metal.MTLCommandBufferErrorTimeout, "it ran for too long")
+                self._status = Metal.MTLCommandBufferStatusError
+                return
             for launch in self._launches:
                 self._run(launch)
             self._status = Metal.MTLCommandBufferStatusCompleted
@@ -163,6 +169,12 @@ class CommandBuffer:
             self._status = Metal.MTLCommandBufferStatusError
         finally:
             self._launches.clear()
+
+    def _is_too_long(self) -> bool:
+        bindings = (x for launch in self._launches for x in launch.bound.values())
+        nbytes = sum(x.end - x.offset for x in bindings if isinstance(x, _Binding))
+        count = len(self._launches)
+        return count > _WATCHDOG_DISPATCHES or (count > 1 and nbytes > _WATCHDOG_BYTES)
 
     def _run(self, launch: _Launch) -> None:
         pipeline, (blocks, *other_blocks), (threads, *other_threads), bound = launch
