@@ -65,9 +65,7 @@ def _names(text):
         yield re.search(rf"\b{name}\b", text).start(), f"`{name}` is a name in Metal's library"
     # OpenCL would take these to be `thread`.
     for star in re.finditer("[*&]", text):
-        words = re.search(
-            r"[\w\s]*$", text[max(0, star.start() - 80) : star.start()]
-        )[0]
+        words = re.search(r"[\w\s]*$", text[max(0, star.start() - 80) : star.start()])[0]
         if re.search(rf"\b({types})\s*(const\s*)?$", words) and not re.search(_SPACE, words):
             yield star.start(), "a pointer or reference must name its address space"
 

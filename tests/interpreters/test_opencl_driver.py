@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from gpudsl.interpreters import OpenCL
+from gpudsl.interpreters import OpenCL, opencl
 from gpudsl.interpreters.gpu.driver import Dispatch, Span
 from gpudsl.runtime.interpreter import Deviation
 from tests.tools import require
@@ -168,8 +168,8 @@ def test_real_errors_are_typed_and_leave_the_device_usable(driver, kernel):
     np.testing.assert_array_equal(get(driver, start(driver, kernel, debug=True)), X + 2)
 
 
-def test_injected_errors_get_their_kinds(driver, module, monkeypatch):
-    cl, memory = module.cl, driver.allocate(256)
+def test_injected_errors_get_their_kinds(spare, module, monkeypatch):
+    cl, driver, memory = module.cl, spare, spare.allocate(256)
     monkeypatch.setattr(cl, "enqueue_copy", failing(cl, -5))
     with pytest.raises(gd.TransferFailed, match="injected"):
         get(driver, memory)
@@ -206,7 +206,19 @@ def test_deviations_are_what_the_device_reports(driver, module):
         (config.CORRECTLY_ROUNDED_DIVIDE_SQRT, {Deviation.FLUSHES_SUBNORMALS}),
     ]:
         assert module.deviations_of(SimpleNamespace(single_fp_config=bits)) == expected
-    assert OpenCL().deviations() == module.deviations_of(driver._device)
+    assert OpenCL().deviations() >= module.deviations_of(driver._device)
+
+
+def test_the_interpreter_declares_the_deviations_of_every_device(module, monkeypatch):
+    config = module.cl.device_fp_config
+    exact = config.DENORM | config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    devices = [
+        SimpleNamespace(name="gpu", host_unified_memory=0, single_fp_config=bits)
+        for bits in (exact, config.DENORM, config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
+    ]
+    monkeypatch.setattr(module, "usable_devices", lambda: devices)
+    monkeypatch.setattr(opencl._runtime, "_results", {})
+    assert OpenCL().deviations() == {Deviation.ROUNDS_DIVISION, Deviation.FLUSHES_SUBNORMALS}
 
 
 def test_a_forked_child_is_refused_and_does_not_hang(driver):

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from gpudsl.base import idle_memory
 from gpudsl.base.errors import DeviceUnavailable
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.interpreters.gpu.driver import Driver
@@ -35,6 +36,7 @@ class OpenCL(GPUInterpreter):
         return named_profile("opencl", PROFILES, arch)
 
     def deviations(self) -> frozenset[Deviation]:
+        """Those of all its devices together, since a session may use any of them."""
         return _started().deviations
 
 
@@ -58,7 +60,8 @@ def _runtime() -> _Runtime:
         DeviceInfo(number, OpenCL.name, device.name.strip(), bool(device.host_unified_memory))
         for number, device in enumerate(devices)
     ]
-    return _Runtime(devices, infos, driver.deviations_of(devices[0]), Owner("OpenCL"))
+    deviations = frozenset(x for device in devices for x in driver.deviations_of(device))
+    return _Runtime(devices, infos, deviations, Owner("OpenCL"))
 
 
 def _started() -> _Runtime:
@@ -72,4 +75,6 @@ def _driver(device: int) -> Driver:
     from gpudsl.interpreters.opencl.driver import OpenCLDriver
 
     runtime = _runtime()
-    return OpenCLDriver(runtime.devices[device], runtime.owner)
+    driver = OpenCLDriver(runtime.devices[device], runtime.owner)
+    idle_memory.POOLS[f"opencl:{device}"] = driver.free_idle
+    return driver

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 import pyopencl as cl
@@ -19,9 +18,10 @@ from gpudsl.base.errors import (
     TransferFailed,
 )
 from gpudsl.compiler.hardware import DeviceSpec
-from gpudsl.interpreters.gpu.backlog import Backlog, Held
+from gpudsl.interpreters.gpu.backlog import Backlog
 from gpudsl.interpreters.gpu.driver import Dispatch, Driver, LibraryCall, Span
 from gpudsl.interpreters.gpu.loading import Owner
+from gpudsl.interpreters.opencl.pool import Block, Memory, Pool
 from gpudsl.interpreters.opencl.profiles import GENERIC
 from gpudsl.runtime.interpreter import Deviation
 from gpudsl.runtime.prebuilt import Built
@@ -83,7 +83,7 @@ def profile_of(device: cl.Device) -> DeviceSpec:
 
 
 class OpenCLDriver(Driver):
-    """One context and one in-order queue. Memory is a `pyopencl.Buffer`."""
+    """One context and one in-order queue, with a pool for all memory but that of uploads."""
 
     def __init__(self, device: cl.Device, owner: Owner) -> None:
         self._device = device
@@ -92,8 +92,11 @@ class OpenCLDriver(Driver):
         self._failure: str | None = None
         with self._calling(DeviceUnavailable, f"opening {device.name}"):
             self.profile = profile_of(device)
-            self._largest = device.max_mem_alloc_size
-            self._queued: Backlog[tuple[cl.Event, str]] = Backlog(self._largest)
+            self.largest_allocation: int = device.max_mem_alloc_size
+            self._queued: Backlog[tuple[cl.Event, str]] = Backlog(self.largest_allocation)
+            # No other process can use what is idle, so that is at most a quarter of the memory.
+            capacity = min(device.global_mem_size // 4, self.largest_allocation)
+            self._pool = Pool(self._buffer, capacity)
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
         # Without -cl-std, a device compiles the latest OpenCL C 1.x that it has.
@@ -106,43 +109,53 @@ class OpenCLDriver(Driver):
         try:
             yield
         except cl.Error as error:
-            message = f"{what}: {error}"
-            if error.code in _NO_MEMORY:
-                raise OutOfMemory(message) from None
-            raise Other(message, error.code) if kind is Other else kind(message) from None
+            raise _as_gpu_error(kind, what, error) from None
 
-    def _buffer(self, nbytes: int, data: Array | None) -> cl.Buffer:
-        if nbytes > self._largest:
+    def _buffer(self, nbytes: int, data: Array | None = None) -> cl.Buffer:
+        if nbytes > self.largest_allocation:
             raise OutOfMemory(
                 f"{self.profile.arch} cannot hold {nbytes} bytes in one buffer:"
-                f" its limit is {self._largest}"
+                f" its limit is {self.largest_allocation}"
             )
         flags = cl.mem_flags.READ_WRITE | (0 if data is None else cl.mem_flags.COPY_HOST_PTR)
-        return self._retrying(lambda: cl.Buffer(self._context, flags, nbytes, data))
+        return self._retrying(cl.Buffer, self._context, flags, nbytes, data)
 
-    def _retrying(self, call: Callable[[], T]) -> T:
-        """If `call` runs out of memory, drains the queue, which may free some, and calls again."""
+    def _retrying(self, call: Callable[..., T], *arguments: Any) -> T:
+        """If `call` runs out of memory, frees what is idle, drains the queue, and calls again."""
         try:
-            return call()
+            return call(*arguments)
         except cl.Error as error:
             if error.code not in _NO_MEMORY:
                 raise
+        self._pool.free_idle()
         with self._lock:
             self._retire(0)
-        return call()
+        return call(*arguments)
 
-    def allocate(self, nbytes: int) -> cl.Buffer:
-        with self._calling(Other, f"allocating {nbytes} bytes"):
-            return self._buffer(nbytes, None)
+    def free_idle(self) -> bool:
+        """Frees the pool's idle buffers, and says whether there were any."""
+        try:
+            self._owner.check()
+        except DeviceUnavailable:  # A forked child must not call the runtime.
+            return False
+        return self._pool.free_idle()
 
-    def write(self, data: Array) -> cl.Buffer:
+    def allocate(self, nbytes: int) -> Memory:
+        self._owner.check()
+        try:
+            return self._pool.allocate(nbytes)
+        except cl.Error as error:
+            raise _as_gpu_error(Other, f"allocating {nbytes} bytes", error) from None
+
+    def write(self, data: Array) -> Memory:
+        # A new buffer is filled at once. A copy to a pooled one would wait for the queue.
         with self._calling(TransferFailed, f"uploading {data.nbytes} bytes"):
-            return self._buffer(data.nbytes, data)
+            return Memory(Block(self._buffer(data.nbytes, data)), data.nbytes)
 
-    def read(self, memory: Any, into: Array) -> None:
+    def read(self, memory: Memory, into: Array) -> None:
         with self._calling(TransferFailed, f"downloading {into.nbytes} bytes"):
             try:
-                cl.enqueue_copy(self._queue, into, memory, is_blocking=True)
+                cl.enqueue_copy(self._queue, into, memory.block.buffer, is_blocking=True)
             finally:  # A kernel's failure explains a copy that failed after it.
                 with self._lock:
                     self._retire(_MOST_QUEUED)
@@ -174,19 +187,25 @@ class OpenCLDriver(Driver):
     def submit(self, commands: Sequence[Dispatch | LibraryCall], *, debug: bool) -> None:
         self._owner.check()  # Before the lock, which a forked child may have inherited locked.
         with self._lock:
-            for command in commands:
-                assert isinstance(command, Dispatch)
-                with self._calling(KernelFailed, command.label):
+            what = "earlier OpenCL kernels"
+            try:
+                self._retire(_MOST_QUEUED)
+                for command in commands:
+                    assert isinstance(command, Dispatch)
+                    what = command.label
                     # A runtime may allocate a buffer only when a launch first needs it.
-                    event = self._retrying(partial(self._launch, command))
-                    held = {Held(x.memory.int_ptr, x.memory.size) for x in command.buffers}
-                    self._queued.append((event, command.label), held)
-                    self._retire(0 if debug else _MOST_QUEUED)
-            with self._calling(KernelFailed, "starting OpenCL kernels"):
+                    event = self._retrying(self._launch, command)
+                    held = {span.memory.block.held for span in command.buffers}
+                    self._queued.append((event, what), held)
+                    if debug or len(self._queued) > _MOST_QUEUED:
+                        self._retire(0 if debug else _MOST_QUEUED)
+                what = "starting OpenCL kernels"
                 self._queue.flush()
                 # These are left running, so that the device has work while the host makes more.
                 while self._queued.over_budget and len(self._queued) > len(commands):
                     self._retire(len(self._queued) - 1)
+            except cl.Error as error:
+                raise _as_gpu_error(KernelFailed, what, error) from None
 
     def _launch(self, command: Dispatch) -> cl.Event:
         kernel, threads = command.function, command.threads
@@ -222,5 +241,14 @@ class OpenCLDriver(Driver):
 
 
 def _region(span: Span) -> cl.Buffer:
-    whole: cl.Buffer = span.memory
-    return whole if span.nbytes == whole.size else whole.get_sub_region(span.start, span.nbytes)
+    memory: Memory = span.memory
+    if span.nbytes == memory.nbytes:
+        return memory.block.buffer
+    return memory.block.region(span.start, span.nbytes)
+
+
+def _as_gpu_error(kind: type[GPUError], what: str, error: cl.Error) -> GPUError:
+    message = f"{what}: {error}"
+    if error.code in _NO_MEMORY:
+        return OutOfMemory(message)
+    return Other(message, error.code) if kind is Other else kind(message)
