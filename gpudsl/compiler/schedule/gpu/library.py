@@ -13,9 +13,14 @@ from gpudsl.compiler.lower.contractions import contract
 from gpudsl.compiler.lower.facts import ROUNDS, WIDENS, behind_views
 from gpudsl.compiler.lower.ops import Contraction
 from gpudsl.compiler.schedule.interface import Specialist
-from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, claims_matmul, find_product
+from gpudsl.compiler.schedule.matmul import (
+    LONGEST_PRODUCT,
+    claims_matmul,
+    find_product,
+    is_expanded,
+)
 from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.primitives import Assemble, Attributes, Broadcast, Map, Reshape, Slice, Transpose
+from gpudsl.graph.primitives import Attributes, Map
 from gpudsl.graph.rewrite import Rewriter
 
 # The library may add a call's terms serially, so a longer inner axis is split to bound the error.
@@ -23,7 +28,6 @@ TERMS_IN_A_CALL = 4096
 # A result that is rounded to a half type cannot be added to. Tensor cores add 16 terms at once, so
 # the error of this many is still under a quarter of that rounding.
 _TERMS_IN_A_ROUNDED_CALL = 16384
-_LEAST_EXPANSION = 1.5  # An operand this much larger than its data is left to a fused kernel.
 
 # Below these, the launches and memory traffic of the unfused work around it outweigh its speed.
 _SHORTEST_SIDE, _LEAST_WORK = 64, 512**3
@@ -101,23 +105,9 @@ def _claims(spec: DeviceSpec, graph: Graph, step: Step) -> bool:
     halves = [x for x in _halves(steps, step) if is_half(steps[x].dtype)]
     if halves and spec.matrix_unit == "mma":
         is_taken = _takes_half(spec, steps[halves[0]].dtype)
-        if not is_taken or any(_is_expanded(steps, x) for x in halves):
+        if not is_taken or any(is_expanded(steps, x) for x in halves):
             return False
     return _is_large(step.dtype, step.shape, steps[step.operands[0]].shape[-1])
-
-
-def _is_expanded(steps: Sequence[Step], step_id: int) -> bool:
-    """Whether a value is elementwise work on much less data, as a dequantised matrix is."""
-    step_id = behind_views(steps, step_id)
-    seen, pending, stored = {step_id}, [step_id], 0
-    while pending:
-        step = steps[pending.pop()]
-        if isinstance(step.op, Map | Reshape | Broadcast | Transpose | Slice | Assemble):
-            pending += set(step.operands) - seen
-            seen.update(step.operands)
-        else:
-            stored += step.nbytes
-    return stored * _LEAST_EXPANSION <= steps[step_id].nbytes
 
 
 def _lower(spec: DeviceSpec, rewriter: Rewriter, step: Step) -> int:

@@ -14,11 +14,12 @@ from typing import ClassVar, NamedTuple
 
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.fusion.affine import Axis
 from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.schedule.gpu.k_tiles import KTile, KTileContext
-from gpudsl.compiler.schedule.matmul import Product, find_product
+from gpudsl.compiler.schedule.matmul import NO_ROW, Product, find_product
 
 _FETCH_COST = 32  # Of staging one element of an operand, in multiply-adds.
 _BAND = 8  # Rows of tiles. With more, the blocks that run at once would share little more.
@@ -55,6 +56,10 @@ class TiledProduct(KTileContext):
         product, spec = found and cls.accept(kernel, found), target.spec
         if product is None or cls.block > spec.most_threads or cls.least_shared > spec.shared_bytes:
             return None
+        if product.row == NO_ROW:
+            (*batch, column), row = kernel.grid, len(kernel.axes)
+            kernel = kernel._replace(axes=(*kernel.axes, Axis(1, None)), grid=(*batch, row, column))
+            product = product._replace(row=row)
         return cls(kernel, target, product).finish(cls.name)
 
     @classmethod

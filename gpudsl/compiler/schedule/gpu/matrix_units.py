@@ -1,6 +1,7 @@
 """The inner products of the tiled matmul: per-thread FMAs, `mma.sync` and `simdgroup_matrix`."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,12 +15,14 @@ from gpudsl.compiler.schedule.gpu import fragments as mma
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES
 from gpudsl.compiler.schedule.gpu.k_tiles import KTile
 from gpudsl.compiler.schedule.gpu.matmul import Fragment, TiledProduct
-from gpudsl.compiler.schedule.matmul import Product, claims_matmul
+from gpudsl.compiler.schedule.matmul import Product, claims_matmul, is_call, is_expanded
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.primitives import Map
 
 _FEWEST_SUMS = 128  # In each result matrix. Below that, most of the smallest tile is padding.
-_WARP = 32
+# Even one row gains from a tile's wide loads of a packed matrix, if that is worth a second launch.
+_SHORTEST_PACKED_SIDE, _FEWEST_PACKED = 128, 1 << 20
+_WARP = mma.WARP
 
 
 def claims_tiled(graph: Graph, step: Step) -> bool:
@@ -27,9 +30,22 @@ def claims_tiled(graph: Graph, step: Step) -> bool:
     return claims_matmul(graph, step) and step.shape[-2] * step.shape[-1] >= _FEWEST_SUMS
 
 
+def _is_row_by_packed_matrix(graph: Graph, step: Step) -> bool:
+    """Whether `step` multiplies one row by a large half matrix that is unpacked as it is read."""
+    if not is_call(step, "matmul") or step.shape[-2] != 1:
+        return False
+    cast = graph.steps[behind_views(graph.steps, step.operands[1])]
+    sides = graph.steps[step.operands[1]].shape[-2:]
+    if min(sides) < _SHORTEST_PACKED_SIDE or math.prod(sides) < _FEWEST_PACKED:
+        return False
+    return cast.op == Map("cast") and is_expanded(graph.steps, cast.operands[0])
+
+
 def claims_halves(graph: Graph, step: Step) -> bool:
-    """Whether `step` is such a product, of operands that were both cast from one half type."""
-    if not claims_tiled(graph, step) or step.dtype != F32:
+    """Whether `step` is a product to tile, of operands that were both cast from one half type."""
+    if step.dtype != F32 or not (
+        claims_tiled(graph, step) or _is_row_by_packed_matrix(graph, step)
+    ):
         return False
     sources = [graph.steps[behind_views(graph.steps, operand)] for operand in step.operands]
     if any(source.op != Map("cast") for source in sources):
