@@ -104,6 +104,8 @@ class DeviceSpec:
         blas: Whether its driver has a library for matrix products.
         exact_division: Whether float32 division and square root are correctly rounded.
         half_blas: Whether that library, if it has one, takes float16, and with `mma` bfloat16 too.
+        registers: The 32-bit registers of a block of any size, or 0 if the device may refuse a
+            large block that needs many.
     """
 
     arch: str
@@ -121,6 +123,7 @@ class DeviceSpec:
     blas: bool = False
     exact_division: bool = True
     half_blas: bool = False
+    registers: int = 0
 
 
 class CodegenTarget(NamedTuple):

@@ -104,12 +104,23 @@ class CodeGenerator(ABC, Generic[H]):
                 x.steps,
                 within=within,
                 copy=x.copy and PlannedCopy(*x.copy),
+                nbytes=x.nbytes,
+                least_bytes=x.least_bytes,
             )
             for x, within in zip(plan.launches, execution_plan.nesting(plan.order), strict=True)
         )
-        peak = boundary_bytes(self.legalise(without_stripped_names(graph))) + plan.scratch_bytes
+        boundary = boundary_bytes(self.legalise(without_stripped_names(graph)))
+        peak = boundary + plan.scratch_bytes
         peak -= sum(graph.steps[graph.outputs[output]].nbytes for _, output in plan.aliases)
-        return Plan(self.backend, kernels, peak, count_flops(graph), _aliases=plan.aliases)
+        return Plan(
+            self.backend,
+            kernels,
+            peak,
+            count_flops(graph),
+            _aliases=plan.aliases,
+            nbytes=plan.nbytes,
+            least_bytes=min(boundary, plan.nbytes),
+        )
 
     def bundled(self, plan: ExecutionPlan, arch: str, sources: dict[str, str]) -> Built:
         """What a bundle holds of `plan`, but for the binaries. `sources` is by file name."""

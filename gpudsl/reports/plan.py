@@ -48,6 +48,10 @@ class PlannedKernel:
         within: The loops and branches around it, from the outside in, such as `for 100`, `while`,
             `if` or `else`. Each has its number among those of the plan.
         copy: Given if it only copies a whole tensor.
+        nbytes: About what one launch moves through the device's memory, as it is scheduled: a row
+            that is read three times and cannot stay on chip counts three times. None if the
+            interpreter does not say.
+        least_bytes: What it would move if it read and wrote each distinct element once.
     """
 
     summary: str
@@ -58,6 +62,8 @@ class PlannedKernel:
     where: tuple[str, ...] = ()
     within: tuple[tuple[int, str], ...] = ()
     copy: PlannedCopy | None = None
+    nbytes: int | None = field(default=None, kw_only=True)
+    least_bytes: int | None = field(default=None, kw_only=True)
 
 
 Located = TypeVar("Located", PlannedKernel, PlannedCopy)
@@ -73,6 +79,10 @@ class Plan:
         peak_bytes: Inputs, outputs and temporaries together: the `memory_limit` it needs.
         flops: Scalar operations in the graph as written. A multiply-add counts as two, a
             branch as its longer side, and a loop of unknown length as one pass.
+        nbytes: What all the launches move through the device's memory, with loops and branches
+            counted as for `flops`. None if the interpreter does not say.
+        least_bytes: The inputs and the outputs, once each; or `nbytes` if that is less, as it is
+            when only part of an input is read.
     """
 
     backend: str
@@ -82,6 +92,8 @@ class Plan:
     _graph: Graph | None = field(default=None, repr=False, compare=False)
     _lines: Sequence[Line] = field(default=(), repr=False, compare=False)
     _aliases: Aliases = field(default=(), repr=False, compare=False)
+    nbytes: int | None = field(default=None, kw_only=True)
+    least_bytes: int | None = field(default=None, kw_only=True)
 
     def __str__(self) -> str:
         count = f"{len(self.kernels)} kernel{'' if len(self.kernels) == 1 else 's'}"
@@ -89,11 +101,16 @@ class Plan:
         rows, headed = [], set[tuple[int, str]]()
         for k, x in enumerate(self.kernels):
             new = [(depth, block) for depth, block in enumerate(x.within) if block not in headed]
-            rows += [["", "", "", f"{'  ' * depth}{heading}:"] for depth, (_, heading) in new]
+            rows += [[*[""] * 5, f"{'  ' * depth}{heading}:"] for depth, (_, heading) in new]
             headed.update(x.within)
             work = "  " * len(x.within) + x.summary + (f" {x.copy}" if x.copy else "")
-            rows.append([str(k), x.emitter, format_lines(x.where), work])
-        return printable(head) + "\n" + table(["#", "emitter", "lines", "work"], rows, [0])
+            rows.append([str(k), x.emitter, *_traffic(x), format_lines(x.where), work])
+        headings = ["#", "emitter", "bytes", "least", "lines", "work"]
+        if self.nbytes is None:
+            headings, *rows = ([*row[:2], *row[4:]] for row in (headings, *rows))
+            return printable(head) + "\n" + table(headings, rows, [0])
+        rows.append(["", "total", *_traffic(self), "", ""])
+        return printable(head) + "\n" + table(headings, rows, [0, 2, 3])
 
     def svg(self) -> str:
         """The graph with its fused kernels, as a picture. A notebook shows it by itself."""
@@ -108,6 +125,10 @@ class Plan:
 
         kernels = tuple(replace(located(x), copy=x.copy and located(x.copy)) for x in self.kernels)
         return replace(self, kernels=kernels, _graph=graph, _lines=lines)
+
+
+def _traffic(x: Plan | PlannedKernel) -> list[str]:
+    return ["" if size is None else format_bytes(size) for size in (x.nbytes, x.least_bytes)]
 
 
 def lines_of(steps: Sequence[Path], graph: Graph, lines: Sequence[Line]) -> tuple[str, ...]:

@@ -32,7 +32,7 @@ class KernelTime(NamedTuple):
         start: When it first began, by `time.perf_counter`.
         seconds: Over all of its launches.
         launches: More than one in a loop.
-        nbytes: What it read and wrote, over all of its launches.
+        nbytes: What it moved through the device's memory as scheduled, over all of its launches.
     """
 
     summary: str
@@ -54,7 +54,7 @@ class Span(NamedTuple):
         where: The user's lines, each as `file:line`.
         start: Seconds from the start of the run.
         seconds: For a kernel in a loop, that of all its `count` launches.
-        nbytes: What a transfer moved, or about what a kernel read and wrote.
+        nbytes: What a transfer moved, or about what a kernel moved through the device's memory.
     """
 
     kind: Literal["open", "upload", "compile", "kernel", "download"]

@@ -7,15 +7,18 @@ Buffers and scalars are numbered within the kernel, so equal kernels do equal wo
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from gpudsl.base.dtypes import I64, DType
 from gpudsl.compiler.digits import Digit, Progression, dense_run
 from gpudsl.compiler.fusion.affine import Affine, Axis
+from gpudsl.compiler.fusion.lattices import lattice_of
+from gpudsl.compiler.fusion.traffic import Touch, distinct_bytes, largest_touches
 from gpudsl.compiler.lower.facts import GATHER_COST
 from gpudsl.compiler.lower.ops import Contraction
+from gpudsl.graph import scalar_ir
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.primitives import Combine as Combining
 from gpudsl.graph.primitives import Constant, Monoid
@@ -281,28 +284,59 @@ class Kernel(NamedTuple):
         return min(high - low + 1, math.prod(self.axes[axis].extent for axis, _ in offset.terms))
 
     def footprint(self) -> int:
-        """About how many different bytes it reads and writes."""
-        return sum(self.footprints().values())
+        """The bytes of the distinct elements that it reads, plus those that it writes."""
+        return distinct_bytes([*self.touches(), *self.table_touches()])
 
-    def footprints(self) -> dict[int, int]:
-        """The same for each of its buffers."""
-        accesses = [
-            (w.buffer, self.span(w.offset), self.values[w.value].dtype) for w in self.writes
-        ]
+    def working_sets(self) -> dict[int, int]:
+        """The bytes of its largest access to each buffer, which heuristics compare with a cache."""
+        return largest_touches(self.touches())
+
+    def touches(
+        self, value_ids: Iterable[int] | None = None, writes: Iterable[Write] | None = None
+    ) -> Iterator[Touch]:
+        """The loads and stores of these values and writes, by default all, outside of programs."""
+        for buffer, offset, value_id in self.writes if writes is None else writes:
+            itemsize = self.values[value_id].dtype.itemsize
+            yield Touch(buffer, True, itemsize, lattice_of(offset, self.axes), self.span(offset))
         gathers = self.apparent_offsets() if any(type(x.op) is Gather for x in self.values) else {}
-        for value_id, (op, _, dtype) in enumerate(self.values):
+        for value_id in range(len(self.values)) if value_ids is None else value_ids:
+            op, _, dtype = self.values[value_id]
             if isinstance(op, Read):
-                accesses.append((op.buffer, self.span(op.offset), dtype))
-            elif isinstance(op, DigitRead):
-                accesses.append((op.buffer, self.span(op.offset) * self._settings(value_id), dtype))
+                within = lattice_of(op.offset, self.axes)
+                yield Touch(op.buffer, False, dtype.itemsize, within, self.span(op.offset), op.size)
             elif isinstance(op, Gather | Scatter):
-                moving = dict(gathers[value_id].terms) if value_id in gathers else self.grid
-                count = math.prod(self.axes[axis].extent for axis in moving)
-                accesses.append((op.buffer, min(self.span(op.offset) * op.length, count), dtype))
-        sizes: dict[int, int] = {}
-        for buffer, elements, dtype in accesses:
-            sizes[buffer] = max(sizes.get(buffer, 0), elements * dtype.itemsize)
-        return sizes
+                if isinstance(op, DigitRead):
+                    most = self.span(op.offset) * self._settings(value_id)
+                else:
+                    moving = dict(gathers[value_id].terms) if value_id in gathers else self.grid
+                    points = math.prod(self.axes[axis].extent for axis in moving)
+                    most = min(self.span(op.offset) * op.length, points)
+                within = lattice_of(op.offset, self.axes, (op.stride, op.length))
+                if isinstance(op, Scatter):
+                    yield Touch(op.buffer, True, dtype.itemsize, within, most)
+                if isinstance(op, Gather) or op.combine != "set":
+                    yield Touch(op.buffer, False, dtype.itemsize, within, most)
+
+    def table_touches(self) -> Iterator[Touch]:
+        """The loads of its scalar programs. One with a loop is taken to read all of its table."""
+        points = math.prod(axis.extent for axis in self.axes)
+        for op in (op for op, _, _ in self.values if isinstance(op, Run)):
+            for load in (x for x in scalar_ir.walk(op.flat.body) if isinstance(x, scalar_ir.Load)):
+                if isinstance(load.array, scalar_ir.Table):
+                    buffer, shape = op.tables[load.array.number]
+                    within = lattice_of(Affine(), (), (1, size := math.prod(shape)))
+                    most = size if divergence_of(op.flat).has_loop else points
+                    if buffer is not None:
+                        yield Touch(buffer, False, load.target.dtype.itemsize, within, most)
+
+    def with_extents(self, most: Mapping[int, int]) -> Kernel:
+        """The part of the kernel in which these axes have at most so many positions."""
+        axes = list(self.axes)
+        for number, axis in enumerate(self.axes):
+            is_whole = axis.limit and most.keys().isdisjoint(dict(axis.limit.terms))
+            extent = min(axis.extent, most.get(number, axis.extent))
+            axes[number] = axis._replace(extent=extent, limit=axis.limit if is_whole else None)
+        return self._replace(axes=tuple(axes))
 
     def digits(self, value_id: int) -> dict[int, Digits]:
         """The `Digits` that add up to this one, or to the position of a `DigitRead`, by id."""

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 from gpudsl.compiler.fusion.kernel import Kernel, Read, Scatter, Value, Write
 from gpudsl.compiler.fusion.nest import format_value, render
+from gpudsl.compiler.fusion.traffic import distinct_bytes, largest_touches
 from gpudsl.compiler.lower.ops import CustomKernel
 
 
@@ -126,8 +127,28 @@ class LoopKernel(CustomKernel):
         return f"{grid}] {_heading(self.loop)}: {'; '.join(parts)}"
 
     def footprint(self) -> int:
-        sizes = [x for kernel in (self.kernel, *self.inlined) for x in kernel.footprints().items()]
-        return sum(dict(sorted(sizes)).values())  # The largest for each buffer.
+        """For one launch. What stays in registers is loaded and stored at most once."""
+        values, passes = self.kernel.values, dict.fromkeys(self.outer, 1)
+        if self.chunk is not None and self.loop.axis is not None:
+            passes[self.loop.axis] = self.chunk
+        loops = (item for item in walk([self.loop]) if isinstance(item, Passes))
+        held = {values[v].op for loop in loops for _, reads in loop.recurrences for v in reads}
+        held |= (registers := {values[x.read].op for x in self.registers})
+        loads = [v for v, value in enumerate(values) if value.op not in held]
+        loads += (x.read for x in self.registers if x.is_loaded)
+        final = {x.read for x in self.registers}
+        stores = [
+            w for w in self.kernel.writes if w.value in final or Read(*w[:2]) not in registers
+        ]
+        touches = [*self.kernel.with_extents(passes).touches(loads, stores)]
+        touches += (x for kernel in self.inlined for x in kernel.touches())
+        touches += (x for kernel in (self.kernel, *self.inlined) for x in kernel.table_touches())
+        return distinct_bytes(touches)
+
+    def working_set(self) -> int:
+        """The bytes of its largest access to each buffer, in all passes, added up."""
+        touches = (x for kernel in (self.kernel, *self.inlined) for x in kernel.touches())
+        return sum(largest_touches(touches).values())
 
     def render(self) -> str:
         reads = (self.kernel.values[register.read].op for register in self.registers)

@@ -408,6 +408,7 @@ class Routine(NamedTuple):
         layout: How threads divide the work, in words, for a comment in the source.
         private: The dtype and length of each array that every thread has, on any device.
         resident: On a GPU, how many blocks a unit should have registers for, or 0 for no advice.
+        reread_bytes: What it moves through memory beyond its kernel's footprint, for `explain`.
     """
 
     body: Body
@@ -419,6 +420,7 @@ class Routine(NamedTuple):
     layout: str = ""
     private: tuple[tuple[DType, int], ...] = ()
     resident: int = 0
+    reread_bytes: int = 0
 
     def __str__(self) -> str:
         return "\n".join(_lines(self.body))

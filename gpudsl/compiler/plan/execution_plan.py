@@ -46,10 +46,11 @@ class PlannedLaunch(NamedTuple):
     Attributes:
         kernel: The name of a `KernelSource`, or the library's calls.
         steps: The steps of the user's graph that it computes, in whole or in part.
-        nbytes: An estimate of its memory traffic.
+        nbytes: An estimate of what it moves through the device's memory, as it is scheduled.
         loops: Its loop nest as text. Only a plan that is made for `explain` has it.
         copy: Given if all that it does is to copy a buffer.
         arguments: The kernel's parameters, which index `buffers` and `scalars`.
+        least_bytes: What it would move if it read and wrote each distinct element once.
     """
 
     kernel: str | LibraryRoutine
@@ -64,6 +65,7 @@ class PlannedLaunch(NamedTuple):
     arguments: tuple[ir.Argument, ...] = ()
     tasks: int = 1
     threads: int = 1
+    least_bytes: int = 0
 
 
 class Wavefront(NamedTuple):
@@ -199,6 +201,20 @@ class ExecutionPlan(NamedTuple):
     def scratch_bytes(self) -> int:
         """What a run allocates besides its outputs."""
         return self.workspace.size + sum(self.workspace.sizes[x] for x in self.spares)
+
+    @property
+    def nbytes(self) -> int:
+        """What a run moves, given the costlier side of a branch and one pass of an open loop."""
+
+        def moved(item: Item) -> int:
+            if isinstance(item, int):
+                return self.launches[item].nbytes
+            most = max((sum(map(moved, body)) for body in bodies_of(item)), default=0)
+            return (
+                most * item.trips if isinstance(item, Repeat) and item.trips is not None else most
+            )
+
+        return sum(map(moved, self.order))
 
     def without_text(self) -> ExecutionPlan:
         """The plan without its kernels' text, which is most of its size."""

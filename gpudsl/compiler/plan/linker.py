@@ -13,6 +13,7 @@ from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.launches import Launch, Slot, Storage
 from gpudsl.compiler.fusion.nest import render
+from gpudsl.compiler.fusion.rereads import reread_bytes
 from gpudsl.compiler.hardware import Limits, PastLimitError
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.lower.ops import CustomKernel
@@ -86,21 +87,15 @@ def link(
     launches = []
     for (_, slots, scalars, steps, copy), (kernel, routine) in zip(used, scheduled, strict=True):
         loops = render(kernel) if with_loops else ""
-        rest = (
-            slots,
-            scalars,
-            kernel.summary(),
-            routine.emitter,
-            steps,
-            kernel.footprint(),
-            loops,
-            copy,
-        )
+        least = kernel.footprint()
+        moved = least + _reread_bytes(kernel, routine, limits)
+        rest = slots, scalars, kernel.summary(), routine.emitter, steps, moved, loops, copy
         if isinstance(routine, LibraryRoutine):
-            launches.append(plan.PlannedLaunch(routine, *rest))
+            launch = plan.PlannedLaunch(routine, *rest)
         else:
             name, grid = sources[id(routine)].name, (routine.tasks, routine.threads)
-            launches.append(plan.PlannedLaunch(name, *rest, routine.arguments, *grid))
+            launch = plan.PlannedLaunch(name, *rest, routine.arguments, *grid)
+        launches.append(launch._replace(least_bytes=least))
     classes, sizes = swap_classes(order), [storage.nbytes for storage in buffers.temporaries]
     tested = (flag for item in walk(order) for flag in flag_of(item))
     flags = {x for kind, n in tested if kind == "temporary" for x in classes.get(n, [n])}
@@ -119,6 +114,15 @@ def link(
         returned=tuple(returned.items()),
         spares=tuple(sorted(separate - returned.keys())),
     )
+
+
+def _reread_bytes(
+    kernel: k.Kernel | CustomKernel, routine: ir.Routine | LibraryRoutine, limits: Limits
+) -> int:
+    """What a launch moves beyond its footprint. A CPU runs a general kernel as its nest reads."""
+    if limits.tile_bytes and isinstance(kernel, k.Kernel) and routine.emitter == "general":
+        return reread_bytes(kernel, limits.tile_bytes)
+    return routine.reread_bytes if isinstance(routine, ir.Routine) else 0
 
 
 def _fuse_loops(

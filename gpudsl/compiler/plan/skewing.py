@@ -67,12 +67,13 @@ def skew(
         if not _is_general(kernel, {n for n, x in enumerate(memories) if x in written}):
             return None
         reaches.append([x for x in _reaches(kernel, memories) if x.memory in written])
-        for buffer, nbytes in kernel.footprints().items():
+        for buffer, nbytes in kernel.working_sets().items():
             sizes[launch.buffers[buffer]] = max(sizes[launch.buffers[buffer]], nbytes)
     if (total := sum(sizes.values())) <= _LEAST_CACHES * cache_bytes:
         return None
     main = max(
-        range(len(kernels)), key=lambda n: (len(kernels[n].grid) > 1, kernels[n].footprint())
+        range(len(kernels)),
+        key=lambda n: (len(kernels[n].grid) > 1, sum(kernels[n].working_sets().values())),
     )
     rows = _extent(kernels[main])
     height = max(1, cache_bytes * rows // (total * _BLOCKS_IN_CACHE))

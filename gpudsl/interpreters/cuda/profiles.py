@@ -43,6 +43,7 @@ def profile_of(arch: str, units: int) -> DeviceSpec:
         matrix_unit="mma" if capability(arch) >= FIRST_WITH_MMA else None,
         blas=True,
         half_blas=True,
+        registers=64 << 10,
     )
 
 

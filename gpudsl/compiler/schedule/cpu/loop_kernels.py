@@ -44,7 +44,7 @@ def emit_loop(fused: LoopKernel, target: CpuTarget) -> ir.Routine:
             *context.ranges[last],
             lanes,
             partial(
-                _PrefetchingEmitter if fused.footprint() > _CACHED_BYTES else StripEmitter,
+                _PrefetchingEmitter if fused.working_set() > _CACHED_BYTES else StripEmitter,
                 context,
                 fused,
             ),

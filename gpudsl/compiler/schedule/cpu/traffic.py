@@ -17,7 +17,7 @@ _MEMORY = k.Read | k.Gather | k.Scatter
 
 def is_uncached(kernel: k.Kernel, processor: Processor) -> bool:
     """Whether the kernel touches too much data for the caches to hold."""
-    return kernel.footprint() >= processor.cache_bytes
+    return sum(kernel.working_sets().values()) >= processor.cache_bytes
 
 
 def crosses_rows(kernel: k.Kernel) -> bool:

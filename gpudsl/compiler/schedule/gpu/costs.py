@@ -30,6 +30,11 @@ _SECTOR, _PER_SECTOR = 32, 8  # Memory delivers one sector in about two cycles.
 _MEMORY_WAIT, _CACHE_WAIT, _BARRIER_WAIT = 400, 40, 60  # In cycles, which other waves can fill.
 
 
+def cache_share(threads: int) -> int:
+    """The bytes of the L1 cache that so many threads can count on."""
+    return _CACHE_BYTES * threads // RESIDENT
+
+
 class _Access(NamedTuple):
     """A load or store. `buffer` is None for a table. A reread follows an earlier loop's read."""
 
@@ -144,7 +149,7 @@ class CostModel:
         if is_common and not access.is_reread:
             return access.itemsize * math.prod(map(self.extent, moving)) <= _CACHE_BYTES
         per_task = math.prod(teams.blocks.get(axis, self.extent(axis)) for axis in moving)
-        return access.itemsize * per_task * RESIDENT <= _CACHE_BYTES * teams.size
+        return access.itemsize * per_task <= cache_share(teams.size)
 
     def _merges(self, teams: Teams) -> tuple[int, int]:
         """How many shuffles and exchanges through shared memory finish a team's reduction."""

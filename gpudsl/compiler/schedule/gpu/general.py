@@ -10,12 +10,14 @@ from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.fusion.nest import Loop, nest
+from gpudsl.compiler.fusion.rereads import reread_bytes
 from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.schedule.gpu.choice import choose_teams
 from gpudsl.compiler.schedule.gpu.combine import combine
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, BlockContext
+from gpudsl.compiler.schedule.gpu.costs import cache_share
 from gpudsl.compiler.schedule.gpu.teams import table_length
 from gpudsl.compiler.schedule.gpu.transposes import transposing_emitter
 from gpudsl.compiler.schedule.masking import Masking
@@ -24,8 +26,11 @@ from gpudsl.compiler.schedule.reduction import RUN, Reduction, needs_runs
 
 def emit_general(kernel: k.Kernel, target: CodegenTarget) -> ir.Routine:
     """The routine for `kernel`."""
-    emitter = transposing_emitter(kernel, target) or _Emitter(kernel, nest(kernel), target)
-    return emitter.finish("general")
+    if tiled := transposing_emitter(kernel, target):
+        return tiled.finish("general")
+    emitter = _Emitter(kernel, nest(kernel), target)
+    reread = reread_bytes(kernel, cache_share(emitter.teams.size))
+    return emitter.finish("general")._replace(reread_bytes=reread)
 
 
 class _Emitter(BlockContext):
