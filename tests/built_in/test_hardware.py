@@ -8,7 +8,14 @@ from gpudsl.runtime.registry import lookup
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import value
 from pytest_gpudsl import named, why_unavailable
-from tests.large_products import TILES, check_largest_tiles, check_library
+from tests.large_products import (
+    TENSOR_CORE_TILES,
+    TILES,
+    check_largest_tiles,
+    check_library,
+    check_quantised,
+    check_tensor_core_tile,
+)
 from tests.tools import require
 
 X = np.arange(48, dtype=np.float32).reshape(6, 8)
@@ -34,6 +41,25 @@ def test_the_largest_tiles(real, dtype, terms, tile):
     if real.driver(0).profile.matrix_unit is None and not tile.startswith("matmul"):
         tile = "matmul: tiles of 128 x 64"
     check_largest_tiles(real, dtype, terms, tile)
+
+
+@pytest.fixture
+def tensor_cores(real):
+    if real.driver(0).profile.matrix_unit != "mma":
+        pytest.skip("this GPU is older than sm_80")
+    return real
+
+
+@on_cuda
+@pytest.mark.parametrize("tile", TENSOR_CORE_TILES, ids=str)
+def test_each_tensor_core_tile_in_each_layout(tensor_cores, tile):
+    check_tensor_core_tile(tensor_cores, tile)
+
+
+@on_cuda
+@pytest.mark.parametrize(("rows", "dtype"), [(1, gd.float16), (100, gd.bfloat16)])
+def test_quantised_weights_are_unpacked_into_tiles(tensor_cores, rows, dtype):
+    check_quantised(tensor_cores, rows, dtype, outputs=(3203, 3208))
 
 
 @on_cuda

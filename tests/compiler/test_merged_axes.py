@@ -19,36 +19,10 @@ from gpudsl.testing.conformance.subject import Subject, value
 from tests.compiler.test_random_programs import fenced
 from tests.compiler.test_thresholds import ARCHITECTURES
 from tests.machines import VARIANTS
+from tests.quantised import PACKINGS, linear, linear_specs
 
 TARGETS = {"llvm": "llvm", **VARIANTS, "cuda-sim": "cuda-sim"}
-PACKINGS = ["int8", "interleaved", "halves", "words"]
 EVERYWHERE = pytest.mark.parametrize("on", TARGETS.values(), ids=TARGETS)
-
-
-def linear(packing, axis, x, q, scales, zeros):
-    """Each group lies along `axis` of `q`: -1 for (outputs, inputs), and -2 for the transpose."""
-    shape = list(q.shape)
-    shape[axis] = -1
-    if packing == "interleaved":
-        q = gd.stack([q & 15, q >> 4], axis).reshape(shape)
-    elif packing == "halves":
-        q = gd.concat([q & 15, q >> 4], axis)
-    elif packing == "words":
-        shifts = gd.arange(0, 32, 4, dtype=gd.int32).reshape(8, *[1] * (-1 - axis))
-        q = (gd.expand_dims(q, axis=axis) >> shifts & 15).reshape(shape)
-    w = (q.astype(gd.float32) - zeros) * scales
-    return x @ (w.reshape(w.shape[0], -1).T if axis == -1 else w.reshape(-1, w.shape[-1]))
-
-
-def linear_specs(packing, axis, rows, outputs, groups, group):
-    def grouped(length, dtype):
-        return gd.Spec(
-            (outputs, groups, length) if axis == -1 else (groups, length, outputs), dtype
-        )
-
-    dtype, packed = {"int8": (gd.int8, 1), "words": (gd.int32, 8)}.get(packing, (gd.uint8, 2))
-    x = gd.Spec((rows, groups * group), gd.float32)
-    return x, grouped(group // packed, dtype), grouped(1, gd.float16), grouped(1, gd.uint8)
 
 
 def whole(seed, shape, dtype, most=3):
