@@ -1,10 +1,10 @@
-"""The kernels that sorts are lowered to. Each works along the rows of a matrix."""
+"""Orders, and the kernels that a CPU's sorts are lowered to. Each works on a matrix's rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpudsl.base.dtypes import I64, U64, DType
+from gpudsl.base.dtypes import I64, DType
 from gpudsl.base.errors import require
 from gpudsl.compiler.lower.ops import CustomCall
 from gpudsl.graph.graph import TensorType
@@ -18,25 +18,6 @@ class Order(NamedTuple):
     dtype: DType
     descending: bool = False
     nan_first: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class MergeRuns(CustomCall):
-    """Merges neighbouring sorted runs of `width`, along each row of a matrix of uint64."""
-
-    rows: int
-    length: int
-    width: int
-
-    def result_type(self, operands: Sequence[TensorType]) -> TensorType:
-        require(list(operands) == [((self.rows, self.length), U64)], "its operand does not fit")
-        return operands[0]
-
-    def summary(self) -> str:
-        return f"[{self.rows}, {self.length}] merge runs of {self.width}"
-
-    def footprint(self) -> int:
-        return 2 * U64.itemsize * self.rows * self.length
 
 
 @dataclass(frozen=True, slots=True)

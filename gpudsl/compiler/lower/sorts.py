@@ -1,24 +1,25 @@
-"""Lowers sorts to merge sorts. On a CPU, one that is wanted only in part becomes a selection.
+"""Lowers sorts, and makes a selection of one that is wanted only in part. A CPU's are merge sorts.
 
-`Sort` gives positions, so it sorts words that hold a key above a position. That makes each word
+`Sort` gives positions, so a CPU sorts words that hold a key above a position. That makes each word
 unique, and the sort stable. A key too wide to share a word is sorted a digit at a time, from the
-lowest. Where no position is asked for, a CPU sorts the bare elements.
+lowest. Where no position is asked for, it sorts the bare elements. `gpu_sorts.py` has a GPU's.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
-from gpudsl.base.dtypes import F64, I64, U32, U64, accumulator, is_float
+from gpudsl.base.dtypes import F64, I64, U32, U64, UNSIGNED, accumulator, is_float
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.hardware import Limits
-from gpudsl.compiler.lower.sort_ops import SHORTEST_SELECTION, MergeRuns, Order, Select, SortPass
+from gpudsl.compiler.lower import gpu_sorts
+from gpudsl.compiler.lower.sort_ops import SHORTEST_SELECTION, Order, Select, SortPass
 from gpudsl.graph import node
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.node import Node, apply
-from gpudsl.graph.primitives import Call, Slice, Sort
+from gpudsl.graph.primitives import Call, Map, Reshape, Slice, Sort, Transpose
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 
 _PIECE_BYTES = 256 << 10  # Of the keys that a CPU thread sorts in its cache, with as much to spare.
@@ -31,7 +32,8 @@ _INSERTION_COST, _SHIFT_COST, _SORT_COST = 48, 1 / 6, 10
 
 
 def lower_sorting_calls(graph: Graph, limits: Limits) -> Graph:
-    """On a CPU, lowers calls of `sort`, and selects for `top_k` and for the start of a sort."""
+    """Lowers calls of `sort`, and selects for `top_k` and for the start of a sort."""
+    gpu = limits.gpu
 
     def sliced(rewriter: Rewriter, step: Step) -> Replacement:
         assert isinstance(step.op, Slice)
@@ -44,11 +46,21 @@ def lower_sorting_calls(graph: Graph, limits: Limits) -> Graph:
         assert isinstance(axis, int)
         first, stride = step.op.starts[axis], step.op.steps[axis]
         count = max(first, first + stride * (step.shape[axis] - 1)) + 1
-        if not _selects(count, shape[axis]):
+        x = operands[0]
+        order = Order(rewriter.steps[x].dtype, bool(attributes.get("descending")))
+        if gpu and gpu_sorts.selects(gpu, order.dtype, count, shape[axis]):
+            x, order = (x, order) if attributes else _as_ordered(rewriter, x)
+            wanted = gpu_sorts.VALUES if attributes else gpu_sorts.POSITIONS
+            select = partial(gpu_sorts.sort, gpu, order, wanted, count=count)
+            (start,) = rewriter.expand(partial(_along, axis, select), x)
+            if rewriter.steps[start].shape == step.shape and set(step.op.steps) == {1}:
+                return start
+        elif not gpu and _selects(count, shape[axis]):
+            values, positions = rewriter.expand(partial(_first, order, count, axis), x)
+            start = values if attributes else positions
+        else:
             return None
-        order = Order(rewriter.steps[operands[0]].dtype, bool(attributes.get("descending")))
-        values, positions = rewriter.expand(partial(_first, order, count, axis), *operands)
-        return rewriter.keep(step._replace(operands=(values if attributes else positions,)))
+        return rewriter.keep(step._replace(operands=(start,)))
 
     def called(rewriter: Rewriter, step: Step) -> Replacement:
         assert isinstance(step.op, Call)
@@ -59,14 +71,18 @@ def lower_sorting_calls(graph: Graph, limits: Limits) -> Graph:
         assert isinstance(axis, int)
         assert isinstance(count, int)
         if step.op.name == "sort" and x.nbytes:
-            sort = partial(_sort_in_cache, descending=bool(attributes["descending"]))
-            return rewriter.expand(lambda x: [_along(axis, sort, x)], *step.operands)[0]
-        if not (x.nbytes and count > 1 and _selects(count, x.shape[axis])):
+            order = Order(x.dtype, bool(attributes["descending"]))
+            sort = partial(_sorted, order, limits)
+            return rewriter.expand(partial(_along, axis, sort), *step.operands)[0]
+        if not (x.nbytes and count > 1 and (gpu or _selects(count, x.shape[axis]))):
             return None  # The decomposition finds the largest alone by `argmax`.
         order = Order(x.dtype, descending=True, nan_first=True)
+        if gpu:
+            select = partial(gpu_sorts.sort, gpu, order, gpu_sorts.BOTH, count=count)
+            return rewriter.expand(partial(_along, axis, select), *step.operands)
         return rewriter.expand(partial(_first, order, count, axis), *step.operands)
 
-    if not limits.long_tasks or Sort not in graph.op_types:
+    if Sort not in graph.op_types:
         return graph
     return rewrite(rewrite(graph, [Rule(Slice, sliced)]), [Rule(Call, called)])
 
@@ -74,19 +90,25 @@ def lower_sorting_calls(graph: Graph, limits: Limits) -> Graph:
 def lower_sorts(graph: Graph, limits: Limits) -> Graph:
     """`graph` with no `Sort`."""
 
-    def order_of(x: Node) -> list[Node]:
-        return [_along(len(x.shape) - 1, lambda rows: argsort(*_keys(rows), limits), x)]
-
     def lower(rewriter: Rewriter, step: Step) -> Replacement:
         if not step.nbytes:
             return rewriter.full(0, step.shape, I64)
-        return rewriter.expand(order_of, *step.operands)[0]
+        (x,), along = step.operands, partial(_along, len(step.shape) - 1)
+        if limits.gpu:
+            x, order = _as_ordered(rewriter, x)
+            sort = partial(gpu_sorts.sort, limits.gpu, order, gpu_sorts.POSITIONS)
+            return rewriter.expand(partial(along, sort), x)[0]
+        return rewriter.expand(partial(along, lambda rows: [argsort(*_keys(rows), limits)]), x)[0]
 
     return rewrite(graph, [Rule(Sort, lower)])
 
 
 def argsort(keys: Node, bits: int, limits: Limits) -> Node:
     """The positions that sort each row of a matrix of uint64, which use only their low `bits`."""
+    if limits.gpu:
+        dtype = next(x for x in UNSIGNED if bits <= 8 * x.itemsize)
+        keys, wanted = node.cast(keys, dtype), gpu_sorts.POSITIONS
+        return gpu_sorts.sort(limits.gpu, Order(dtype), wanted, keys, bits=bits)[0]
     length = keys.shape[1]
     low = (length - 1).bit_length()
     order = None
@@ -96,30 +118,38 @@ def argsort(keys: Node, bits: int, limits: Limits) -> Node:
         )
         words = apply("multiply", digits, 1 << low)
         words = apply("bitwise_or", words, node.cast(node.iota(length), U64))
-        if limits.long_tasks:
-            words = _sort_in_cache(node.cast(words, U32 if bits - shift + low <= 32 else U64))
-        else:
-            words = _merge_sort(words)
+        words = _sort_in_cache(node.cast(words, U32 if bits - shift + low <= 32 else U64))
         moves = node.cast(apply("bitwise_and", words, (1 << low) - 1), I64)
         order = node.gather_along(order, moves, 1) if order else moves
     assert order is not None
     return order
 
 
-def _along(axis: int, f: Callable[[Node], Node], x: Node) -> Node:
+def _as_ordered(rewriter: Rewriter, step_id: int) -> tuple[int, Order]:
+    """A step and an order that sort as `step_id` does ascending: `-x` becomes `x`, descending."""
+    op, operands, _, dtype = step = rewriter.steps[step_id]
+    if op == Map("negative" if is_float(dtype) else "bitwise_invert"):
+        return operands[0], Order(dtype, descending=True)
+    if isinstance(op, Reshape | Transpose):
+        source, order = _as_ordered(rewriter, operands[0])
+        if order.descending:
+            return rewriter.keep(step._replace(operands=(source,))), order
+    return step_id, Order(dtype)
+
+
+def _along(axis: int, f: Callable[[Node], Sequence[Node]], x: Node) -> list[Node]:
     """Applies a function of the rows of a matrix to `axis` of `x`."""
     axes = (*(k for k in range(len(x.shape)) if k != axis), axis)
     *others, length = (x := node.transpose(x, axes)).shape
-    result = f(node.reshape(x, (math.prod(others), length)))
-    result = node.reshape(result, (*others, result.shape[1]))
-    return node.transpose(result, tuple(map(axes.index, range(len(axes)))))
+    back = tuple(map(axes.index, range(len(axes))))
+    results = f(node.reshape(x, (math.prod(others), length)))
+    return [node.transpose(node.reshape(y, (*others, y.shape[1])), back) for y in results]
 
 
-def _merge_sort(words: Node) -> Node:
-    rows, length = words.shape
-    for level in range((length - 1).bit_length()):
-        words = Node(MergeRuns(rows, length, 1 << level), (words,), words.shape, U64)
-    return words
+def _sorted(order: Order, limits: Limits, x: Node) -> list[Node]:
+    if limits.gpu:
+        return gpu_sorts.sort(limits.gpu, order, gpu_sorts.VALUES, x)
+    return [_sort_in_cache(x, descending=order.descending)]
 
 
 def _sort_in_cache(x: Node, *, descending: bool = False) -> Node:
@@ -145,7 +175,7 @@ def _selects(count: int, length: int) -> bool:
 
 def _first(order: Order, count: int, axis: int, x: Node) -> list[Node]:
     """The first `count` elements along `axis` in a stable sort, and their positions."""
-    positions = _along(axis, partial(_select, order, count), x)
+    (positions,) = _along(axis, lambda rows: [_select(order, count, rows)], x)
     return [node.gather_along(x, positions, axis), positions]
 
 
