@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import namespaces, other_workloads
+from benchmarks import gpu_functions, namespaces, other_workloads
 from benchmarks import workloads as w
 
 COPY = "copy"
@@ -55,18 +55,8 @@ def _thinned(x: np.ndarray) -> np.ndarray:
     return x if x.size <= _CHECKED_ELEMENTS else x.flat[_positions(x.size, _CHECKED_ELEMENTS)]
 
 
-def copy(xp: Any, x: Any) -> Any:
-    """A copy that no compiler may leave out, since it changes -0."""
-    return x + 0.0
-
-
-def library_attention(xp: Any, q: Any, k: Any, v: Any) -> Any:
-    """The library's own function, where it has one."""
-    return xp.attention(q, k, v)
-
-
 def _sizer(scale: float) -> Callable[..., int]:
-    def sized(full: int, axes: int = 1) -> int:
+    def sized(full: int, axes: float = 1) -> int:
         """The length of one of `axes` axes that shrink together, as a multiple of 8."""
         return max(8, round(full * scale ** (1 / axes) / 8) * 8)
 
@@ -78,9 +68,11 @@ def _case(
     *shapes: tuple[int, ...],
     dtype: str = "float32",
     integers: dict[int, int] | None = None,
+    integer_dtype: str = "int32",
     **options: Any,
 ) -> Case:
-    return Case(w.Workload(f, list(shapes), dtype, integers or {}), **options)
+    workload = w.Workload(f, list(shapes), dtype, integers or {}, integer_dtype=integer_dtype)
+    return Case(workload, **options)
 
 
 def cases(scale: float = 1.0) -> dict[str, Case]:
@@ -93,7 +85,7 @@ def cases(scale: float = 1.0) -> dict[str, Case]:
     layers = (width, hidden), (hidden,), (hidden, width), (width,)
     norm = (rows, columns), (columns,), (columns,)
     return {
-        COPY: _case(copy, (half,), memory_bound=True, batched=1),
+        COPY: _case(gpu_functions.copy, (half,), memory_bound=True, batched=1),
         "running_sum": _case(w.running_sum, (half,), memory_bound=True),
         "multiply": _case(w.multiply, *[(sized(3 << 25),)] * 2, memory_bound=True, batched=2),
         "gelu": _case(w.gelu, (half,), memory_bound=True, batched=1),
@@ -114,8 +106,8 @@ def cases(scale: float = 1.0) -> dict[str, Case]:
 
 
 def all_cases(scale: float = 1.0) -> dict[str, Case]:
-    """`cases`, after small calls, sorts, gathers, scatters, convolutions and float16 attention."""
-    sized, usual, o = _sizer(scale), cases(scale), other_workloads
+    """`cases`, after small calls, many launches, sorts, indexing, and the layers of networks."""
+    sized, usual, o, g = _sizer(scale), cases(scale), other_workloads, gpu_functions
     keys, bins, words = sized(1 << 24), sized(1 << 16), sized(1 << 18)
     side, channels = sized(56, 5), sized(128, 5)
     images = (
@@ -123,17 +115,51 @@ def all_cases(scale: float = 1.0) -> dict[str, Case]:
         (channels, channels, 3, 3),
     )
     heads = [(sized(64, 3), sized(2048, 3), 64)] * 3
+    rows, long_rows = (sized(1 << 15, 2), sized(1 << 12, 2)), (sized(4096, 2), sized(1 << 15, 2))
+    cache, memory = (sized(32, 3), sized(4096, 3), 128), (sized(32, 3), sized(1 << 16, 1.5), 64)
+    square, cube = (sized(256, 2),) * 2, sized(8192, 3)
     return {
         COPY: usual[COPY],
         "small_multiply": _case(w.multiply, (1024,), (1024,)),
         "small_mlp": _case(w.mlp, (1, 64), (64, 128), (128,), (128, 64), (64,)),
         "small_round_trip": _case(w.multiply, (1024,), (1024,), round_trip=True),
+        "many_launches": _case(g.sinkhorn_unrolled, square),
+        "loop": _case(g.sinkhorn_loop, square),
+        "running_sum_rows": _case(g.running_sum_rows, rows, memory_bound=True, batched=1),
+        "top_k": _case(g.top_k, (max(2 * g.TOP, sized(1 << 17, 2)),)),
         "sort": _case(o.sort, (keys,)),
         "sort_rows": _case(o.sort, (sized(1 << 14, 2), sized(1024, 2)), batched=1),
         "segment_sum": _case(o.segment_sum, (bins,), (keys,), (keys,), integers={1: bins}),
         "histogram": _case(o.segment_sum, (256,), (keys,), (keys,), integers={1: 256}),
+        "histogram_integers": _case(g.bincount, (keys,), integers={0: g.BINS}),
+        "cache_update": _case(
+            g.cache_update,
+            cache,
+            cache[::2],
+            (),
+            dtype="float16",
+            integers={2: cache[1]},
+            batched=2,
+        ),
         "embedding_bag": _case(o.embedding_bag, (words, 128), (bins, 16), integers={1: words}),
         "convolution": _case(o.convolution, *images, batched=1),
         "convolution_float16": _case(o.convolution, *images, dtype="float16", batched=1),
-        "attention_float16": _case(library_attention, *heads, dtype="float16", batched=3),
+        "softmax_long": _case(g.library_softmax, long_rows, memory_bound=True, batched=1),
+        "attention_float16": _case(g.library_attention, *heads, dtype="float16", batched=3),
+        "attention_causal": _case(g.causal_attention, *heads, dtype="float16", batched=3),
+        "attention_one_query": _case(
+            g.library_attention,
+            *[(memory[0], 1, 64), memory, memory],
+            dtype="float16",
+            memory_bound=True,
+            batched=3,
+        ),
+        "matmul_quantised": _case(
+            g.quantised_matmul,
+            *[(cube // 2, cube), (cube, cube), (cube,)],
+            dtype="float16",
+            integers={1: g.LEVELS},
+            integer_dtype="int8",
+            batched=1,
+        ),
     } | usual

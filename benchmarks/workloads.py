@@ -88,7 +88,7 @@ class Workload(NamedTuple):
     """A function and its inputs.
 
     Attributes:
-        integers: Maps the position of each int32 input to the exclusive bound of its values.
+        integers: Maps the position of each integer input to the exclusive bound of its values.
         flops: Its multiplications and additions, if matrix products are most of its work.
     """
 
@@ -97,12 +97,13 @@ class Workload(NamedTuple):
     dtype: str = "float32"
     integers: Mapping[int, int] = {}
     flops: int = 0
+    integer_dtype: str = "int32"
 
     def inputs(self) -> list[np.ndarray]:
         """The same arrays in every process. Floats are standard normal."""
         random = np.random.default_rng(0)
         return [
-            random.integers(self.integers[index], size=shape, dtype=np.int32)
+            random.integers(self.integers[index], size=shape, dtype=self.integer_dtype)
             if index in self.integers
             else random.standard_normal(shape, np.float32).astype(self.dtype, copy=False)
             for index, shape in enumerate(self.shapes)

@@ -7,13 +7,14 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from benchmarks import namespaces
+from benchmarks import gpu_functions, namespaces
 from benchmarks.gpu_check import libraries, sanitizer, timing_table, timings
 from benchmarks.gpu_check.__main__ import parse
 from benchmarks.gpu_check.report import Report
@@ -72,6 +73,22 @@ def test_the_reference_is_the_sample_of_the_whole_result(name):
     whole = np.asarray(case.workload.function(namespaces.of_numpy(), *case.workload.inputs()))
     assert matches(case.sample(whole), case.reference())
     assert not matches(case.sample(np.asarray(whole * 1.01)), case.reference())
+
+
+@pytest.mark.sweep
+def test_jax_computes_each_workload_that_only_gpus_run():
+    names = [
+        name
+        for name, case in all_cases().items()
+        if case.workload.function.__module__ == gpu_functions.__name__
+    ]
+    with closing(Worker()) as worker:  # A peer's settings are those of its whole process.
+        for name in names:
+            case = all_cases(TINY)[name]
+            # On a CPU it has no attention in float16.
+            case = case._replace(workload=case.workload._replace(dtype="float32"))
+            loaded = worker.call(300, libraries.load, "jax.jit", "cuda-sim", True, case)
+            assert matches(loaded.sample, case.reference()), name
 
 
 def test_a_large_result_is_sampled_up_to_its_last_element(monkeypatch):
@@ -230,7 +247,7 @@ def test_the_stages_run_singly_on_the_simulator_and_add_to_one_report(interprete
         (["smoke"], without_pytest),
         (["conformance", "--tests", "3"], UNNEEDED),
         (["timings", "--only", timed, "--peers", "cupy", "jax.jit", "--cpu-peers"], UNNEEDED),
-        (["sanitizer", "--sanitizer", tool, "--only", "memcheck sort"], without_pytest),
+        (["sanitizer", "--sanitizer", tool, "--only", "memcheck sort$"], without_pytest),
     ]:
         done = gpu_check(tmp_path, *options, missing=missing)
         assert done.returncode == 0, done.stdout + done.stderr

@@ -10,7 +10,8 @@ import numpy as np
 
 from benchmarks import namespaces
 from benchmarks.gpu_check.workers import Skipped
-from benchmarks.gpu_workloads import Case, copy
+from benchmarks.gpu_functions import copy
+from benchmarks.gpu_workloads import Case
 
 OURS = "gpudsl"
 # The libraries share the card's memory, and none may compute float32 as TF32.

@@ -13,7 +13,8 @@ from benchmarks.gpu_check.stage import Stage
 from benchmarks.gpu_check.workers import Failed, Skipped
 
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
-# Between them they have vector accesses, shuffles, shared memory, tensor cores and indexing.
+# Between them they have vector accesses, shuffles, votes, atomics, shared memory, asynchronous
+# copies, tensor cores, indexing, updates in place and loops.
 SAMPLE = (
     "gelu",
     "total",
@@ -25,6 +26,19 @@ SAMPLE = (
     "matmul_float16",
     "convolution",
     "attention",
+    "running_sum_rows",
+    "sort_rows",
+    "top_k",
+    "histogram_integers",
+    "cache_update",
+    "softmax_long",
+    "blur",
+    "matmul_quantised",
+    "convolution_float16",
+    "attention_causal",
+    "attention_one_query",
+    "many_launches",
+    "loop",
 )
 _SCALE = 1e-4  # Instrumented kernels can be a hundred times slower.
 _MOST_JOBS = 8  # Each instance of the tool takes one of a small range of ports.
