@@ -1,6 +1,7 @@
 """Finds the vendors' compilers and the simulators', and asks their versions."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -20,7 +21,9 @@ import ctypes, sys
 if sys.argv[1]:
     path = sys.argv[1]
 else:
+    from cuda.bindings import nvrtc
     from cuda.pathfinder import load_nvidia_dynamic_lib
+    nvrtc.nvrtcVersion()  # Where CUDA 12 and 13 are both installed, the bindings choose.
     path = load_nvidia_dynamic_lib("nvrtc").abs_path
 major, minor = ctypes.c_int(), ctypes.c_int()
 ctypes.CDLL(path).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
@@ -91,10 +94,10 @@ def _nvrtc(library: str) -> Tool:
     try:
         output = output_of([sys.executable, "-c", _ASK_NVRTC, library], _SECONDS)
     except DeviceUnavailable as error:
-        remedy = "not found: `pip install cuda-bindings nvidia-cuda-nvrtc`"
+        remedy = "not found: install gpudsl with its cuda extra, or cuda12 for a driver before 580"
         return Tool("NVRTC", library or None, problem=error.message if library else remedy)
     version, path = output.splitlines()[-2:]
-    return Tool("NVRTC", path, version)
+    return Tool("NVRTC", os.path.normpath(path), version)
 
 
 def _nvcc(path: str | None) -> Tool:
