@@ -43,7 +43,7 @@ quick: .venv/dev/ready .venv/wheels/ready
 # With as many units as a small GPU, PoCL gets the same plans on any host, and tiles that it
 # compiles sooner.
 conformance: SAMPLE = --sample
-conformance matrix: .venv/dev/ready
+conformance matrix: .venv/dev/ready .venv/oldest-nvrtc/ready
 	POCL_MAX_PTHREAD_COUNT=16 $(PYTEST) -m sweep --ignore tests/large $(SAMPLE) $(OPTIONS)
 
 # `llvm`'s conformance on 64-bit Arm, under QEMU. It needs Debian.
@@ -103,6 +103,14 @@ clean:
 	rm -rf $(@D)
 	.venv/dev/bin/python -m pip download --quiet --constraint constraints.txt --no-deps \
 		--platform macosx_15_0_universal2 --only-binary=:all: --dest $(@D) pyobjc-framework-Metal
+	touch $@
+
+# The tests compile the benchmarks with it too. It has no wheel for macOS or Arm, where they skip.
+.venv/oldest-nvrtc/ready: .venv/dev/ready
+	rm -rf $(@D) && mkdir $(@D)
+	.venv/dev/bin/python -m pip install --quiet --constraint constraints.txt --no-deps \
+		--only-binary=:all: --target $(@D) \
+		'nvidia-cuda-nvrtc-cu12; sys_platform == "linux" and platform_machine == "x86_64"'
 	touch $@
 
 .venv/arm/ready: .ci/arm-python constraints.txt

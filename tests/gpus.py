@@ -3,7 +3,15 @@
 from dataclasses import replace
 
 import gpudsl as gd
+from gpudsl.interpreters import CUDA
 from tests.tools import require
+
+
+class WithoutBlas(CUDA):
+    """Plans for a named architecture as if cuBLAS were not installed."""
+
+    def profile(self, arch):
+        return replace(super().profile(arch), blas=False)
 
 
 def altered(interpreter, **changes):

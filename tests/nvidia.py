@@ -1,15 +1,30 @@
 """NVIDIA's own compiler and disassembler, which need no GPU."""
 
 import importlib
+import json
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
 
 from gpudsl.interpreters.cuda.nvrtc import compile_cubin
 from tests.tools import require
+
+_ROOT = Path(__file__).parents[1]
+_OLDEST = _ROOT / ".venv/oldest-nvrtc/nvidia/cuda_nvrtc/lib/libnvrtc.so.12"
+# A process has one NVRTC. The bindings take the one that is already loaded.
+_COMPILE_WITH = """
+import ctypes, json, sys
+ctypes.CDLL(sys.argv[1])
+from cuda.bindings import nvrtc
+from gpudsl.interpreters.cuda.nvrtc import compile_cubin
+options = {"debug": False, "extra": ["--ptxas-options=-v"]}
+logs = [compile_cubin(nvrtc, source, arch, **options)[1] for source, arch in json.load(sys.stdin)]
+print(json.dumps([nvrtc.nvrtcVersion()[1:], logs]))
+"""
 
 
 @cache
@@ -30,6 +45,19 @@ def nvrtc():
 def cubin(source, arch):
     """The machine code that a user would get, and the assembler's report on it."""
     return compile_cubin(nvrtc(), source, arch, debug=False, extra=["--ptxas-options=-v"])
+
+
+def oldest_reports(builds):
+    """The oldest supported NVRTC's version, and its report on each source and architecture."""
+    require(_OLDEST.exists(), "the oldest NVRTC is missing: make .venv/oldest-nvrtc/ready")
+    nvrtc()
+    command = [sys.executable, "-c", _COMPILE_WITH, _OLDEST]
+    done = subprocess.run(
+        command, input=json.dumps(builds), cwd=_ROOT, capture_output=True, text=True, timeout=550
+    )
+    assert done.returncode == 0, done.stderr
+    version, logs = json.loads(done.stdout)
+    return tuple(version), logs
 
 
 def spills(log):

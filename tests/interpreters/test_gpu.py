@@ -2,14 +2,12 @@
 
 import itertools
 import re
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 
 import gpudsl as gd
-from benchmarks.gpu_workloads import cases
 from gpudsl.compiler.schedule.gpu import context, library, matmul
 from gpudsl.interpreters import CUDA, Metal, OpenCL
 from gpudsl.interpreters.gpu import device
@@ -17,7 +15,7 @@ from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import value
 from gpudsl.testing.conformance.test_reductions import whole_numbers
 from tests import nvidia
-from tests.gpus import altered
+from tests.gpus import WithoutBlas, altered
 from tests.large_products import TILES, check_largest_tiles, check_library
 
 SIMULATORS = {"cuda-sim": partial(CUDA, simulate=True), "metal-sim": partial(Metal, simulate=True)}
@@ -196,22 +194,11 @@ def sm_90_kernels(f, shapes, dtype):
     """Those that are generated with cuBLAS and without it. There is at least one."""
     specs, sources = [gd.Spec(each, dtype) for each in shapes], set()
 
-    class WithoutBlas(CUDA):
-        def profile(self, arch):
-            return replace(super().profile(arch), blas=False)
-
     for target in (CUDA(), WithoutBlas()):
         plan = value(gd.explain(f, *specs, on=target, arch="sm_90"))
         sources |= {each.source for each in plan.kernels if each.emitter != "blas"}
     assert sources
     return sorted(sources)
-
-
-@pytest.mark.parametrize("name", cases())
-def test_the_benchmarks_kernels_spill_no_registers(name):
-    workload = cases()[name].workload
-    for source in sm_90_kernels(partial(workload.function, gd), workload.shapes, workload.dtype):
-        assert nvidia.spills(nvidia.cubin(source, "sm_90")[1]) == 0
 
 
 @pytest.mark.parametrize("dtype", [gd.float16, gd.bfloat16, gd.int32])
