@@ -20,6 +20,7 @@ from gpudsl.compiler.lower.cross_check import cross_check
 from gpudsl.compiler.lower.gathers import narrow_gathers
 from gpudsl.compiler.lower.hoisting import hoist_invariants, hoist_tables
 from gpudsl.compiler.lower.indexing import simplify_indexing
+from gpudsl.compiler.lower.long_rows import lower_long_rows
 from gpudsl.compiler.lower.masked_products import inline_masked_products, narrow_masked_products
 from gpudsl.compiler.lower.multiply_adds import contract_multiply_adds
 from gpudsl.compiler.lower.ops import CustomKernel
@@ -100,6 +101,7 @@ def lower(
     graph = simplify(graph)
     graph = hoist_merges(sink_reshapes(graph))
     graph = lower_programs(graph, prints=limits.prints)
+    graph = lower_long_rows(graph, limits.gpu) if limits.gpu else graph
     graph = lower_reductions(graph, limits, schedule.choose_chunk)
     graph = contract_multiply_adds(graph) if limits.fast_math else graph
     return multiply_by_reciprocals(graph), fault_sites

@@ -11,11 +11,12 @@ from gpudsl.graph.node import Line, Node, Placeholder, Source, leaf
 from gpudsl.graph.primitives import Constant, Input, Map, Parameter
 from gpudsl.graph.scalar_ops import CONSTANT_POWERS
 
-# Floats that spell an operation, such as a square or a reciprocal, and so are never lifted: the
-# compiler must see them. For a scalar operation, the number of the operand and its values.
+# Floats that spell an operation, such as a square, a reciprocal or a softmax's guarded shift, and
+# so are never lifted: the compiler must see them. For each, the operand's number and its values.
 _STRUCTURAL: dict[str, tuple[int, set[float]]] = {
     "pow": (1, set(CONSTANT_POWERS)),
     "divide": (0, {1}),
+    "where": (1, {0}),  # Only if the other choice is a difference.
 }
 
 
@@ -80,6 +81,8 @@ def _structural_constants(nodes: Sequence[Node]) -> set[Node]:
     found = set()
     for node in nodes:
         if type(node.op) is Map and node.op.name in _STRUCTURAL:
+            if node.op.name == "where" and node.operands[2].op != Map("subtract"):
+                continue
             number, values = _STRUCTURAL[node.op.name]
             operand = node.operands[number]
             if (

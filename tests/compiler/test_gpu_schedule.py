@@ -49,7 +49,7 @@ def test_a_long_map_moves_16_bytes_at_a_time(dtype, lanes, length):
 
 
 def test_rows_that_are_not_aligned_stay_coalesced():
-    assert "interleaved" in layouts(lambda x: x[:, 1:] - x[:, :-1], (4096, 4096))[0]
+    assert "interleaved" in layouts(lambda x: x[:, 1:] + 1, (4096, 4096))[0]
 
 
 def test_longer_rows_get_larger_teams():
@@ -108,8 +108,11 @@ def test_transposes_go_through_tiles():
 
 
 def test_a_row_too_long_for_shared_memory_is_computed_again_and_not_stored():
+    def weights(x):
+        return gd.exp(x) / gd.exp(x).sum(1, keepdims=True)
+
     for length, tables in [(2048, 1), (50_000, 0)]:
-        (kernel,) = plan_of(softmax, (4096, length)).kernels
+        (kernel,) = plan_of(weights, (4096, length)).kernels
         assert (kernel.loops.count("table("), kernel.loops.count("exp(")) == (tables, 2 - tables)
 
 

@@ -96,6 +96,20 @@ class BlockContext(EmitterContext):
             yield first, total
 
     @contextmanager
+    def block_each(self, count: int, per_block: int = 1) -> Iterator[tuple[Term, Term]]:
+        """Like `grid_stride_loop`, but with no loop if the device allows that many blocks.
+
+        Compilers hoist what a loop does not change, and in long code that takes many registers.
+        """
+        b, blocks = self.builder, ceil_div(count, per_block)
+        if blocks > self.target.spec.most_blocks:
+            with self.grid_stride_loop(count, per_block) as tasks:
+                yield tasks
+        else:
+            self._blocks = blocks
+            yield b.let("task", (), b.index, 1) * per_block, b.size("tasks", count)
+
+    @contextmanager
     def tile_loop(self, sizes: Mapping[int, int]) -> Iterator[dict[int, Term]]:
         """Loops over tiles with these `sizes`, and 1 on the grid's other axes. Gives the origin."""
         counts = {

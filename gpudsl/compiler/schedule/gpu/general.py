@@ -18,6 +18,8 @@ from gpudsl.compiler.schedule.gpu.choice import choose_teams
 from gpudsl.compiler.schedule.gpu.combine import combine
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, BlockContext
 from gpudsl.compiler.schedule.gpu.costs import cache_share
+from gpudsl.compiler.schedule.gpu.held_rows import holding_emitter
+from gpudsl.compiler.schedule.gpu.stencils import stencil_emitter
 from gpudsl.compiler.schedule.gpu.teams import table_length
 from gpudsl.compiler.schedule.gpu.transposes import transposing_emitter
 from gpudsl.compiler.schedule.masking import Masking
@@ -26,9 +28,11 @@ from gpudsl.compiler.schedule.reduction import RUN, Reduction, needs_runs
 
 def emit_general(kernel: k.Kernel, target: CodegenTarget) -> ir.Routine:
     """The routine for `kernel`."""
-    if tiled := transposing_emitter(kernel, target):
+    if tiled := transposing_emitter(kernel, target) or stencil_emitter(kernel, target):
         return tiled.finish("general")
-    emitter = _Emitter(kernel, nest(kernel), target)
+    if held := holding_emitter(kernel, root := nest(kernel), target):
+        return held.finish("general")
+    emitter = _Emitter(kernel, root, target)
     reread = reread_bytes(kernel, cache_share(emitter.teams.size))
     return emitter.finish("general")._replace(reread_bytes=reread)
 
