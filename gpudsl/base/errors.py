@@ -15,6 +15,8 @@ class GPUError(Exception):
     """
 
     _path: tuple[int, ...] = ()  # The step at fault: its id, then (body, id) for each nested level.
+    # Whether a vendor's compiler has rejected a kernel, and whether that has been reported before.
+    _is_rejection = _is_repeat = False
 
     def __init__(self, message: str = "", *, where: str | None = None) -> None:
         # gpudsl turns many exceptions into errors, but must never do so to a signal handler's.

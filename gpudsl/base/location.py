@@ -3,18 +3,18 @@
 import sys
 from collections.abc import Callable
 from functools import lru_cache
-from types import CodeType, FrameType, TracebackType
+from types import FrameType, TracebackType
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _CONFORMANCE = "gpudsl.testing.conformance."
-_boundaries: set[CodeType] = set()
+_boundaries: set[int] = set()  # Of code objects, whose own hash is slow.
 
 
 def boundary(function: F) -> F:
     """Stops `caller` at this function, which runs deferred work that was built elsewhere."""
-    _boundaries.add(function.__code__)
+    _boundaries.add(id(function.__code__))
     return function
 
 
@@ -42,8 +42,8 @@ def is_library(frame: FrameType) -> bool:
 def caller() -> str | None:
     """`file:line` of the innermost running frame that is the user's."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_library(frame):
-        frame = None if frame.f_code in _boundaries else frame.f_back
+    while frame is not None and is_library_module(frame.f_globals.get("__name__") or ""):
+        frame = None if id(frame.f_code) in _boundaries else frame.f_back
     return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 

@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 A = TypeVar("A")
 
@@ -37,14 +37,14 @@ def after_exit_handlers(action: Callable[[], object]) -> None:
     atexit.register(id, _OnRelease(action))
 
 
-def before_exit(action: Callable[[], A]) -> A:
+def before_exit(action: Callable[..., A], *args: Any) -> A:
     """Calls `action`. Exit waits a moment for it, and a daemon thread then goes no further."""
     call = object()
     try:
         _callers[call] = threading.get_ident()
         if _exiting:
             _park()
-        return action()
+        return action(*args)
     finally:
         _callers.pop(call, None)
         if _exiting:

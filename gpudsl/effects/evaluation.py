@@ -11,6 +11,7 @@ from gpudsl.base.errors import InvalidArgument
 from gpudsl.effects.program import GPU
 from gpudsl.graph import node
 from gpudsl.graph.freeze import freeze
+from gpudsl.graph.node import Source
 from gpudsl.runtime.connection import Connection, on_host
 from gpudsl.runtime.session import Session
 from gpudsl.tensor.tensor import AnyTensor, Tensor
@@ -26,7 +27,7 @@ def _run_lazy(
     if not lazy:
         return {}
     frozen = freeze([tensor._node for tensor in lazy], lift_floats=True)
-    results = session._run(lambda connection: method(connection, frozen))
+    results = session._run(method, frozen)
     return dict(zip(map(id, lazy), results, strict=True))
 
 
@@ -39,6 +40,8 @@ def _tensors_for(name: str, tree: Any) -> list[AnyTensor]:
 
 def force(session: Session, tree: Any) -> Any:
     """`tree` with its lazy tensors computed. Tensors that have a value stay where they are."""
+    if type(tree) is Tensor and isinstance(tree._node.op, Source):
+        return tree
     computed = _run_lazy(session, trees.leaves_in(tree, Tensor), Connection.compute)
     new: dict[int, AnyTensor] = {key: Tensor(leaf) for key, leaf in computed.items()}
     return trees.replace(tree, new) if new else tree
@@ -50,7 +53,7 @@ def make_resident(session: Session, tree: Any) -> Any:
     leaves = _run_lazy(session, tensors, Connection.compute)
     for tensor in tensors:
         if source := source_of(tensor):
-            adopted = session._run(lambda connection: connection.adopt(source))
+            adopted = session._run(Connection.adopt, source)
             leaves[id(tensor)] = node.leaf(adopted, tensor.dtype)
     new: dict[int, AnyTensor] = {key: Tensor(leaf) for key, leaf in leaves.items()}
     return trees.replace(tree, new) if new else tree

@@ -20,13 +20,14 @@ from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.observing import OBSERVERS
 from gpudsl.runtime.session import REDIRECT, Session, Target, session_for
 from gpudsl.tensor.tensor import Tensor
-from gpudsl.tracing.arguments import Arguments, Spec, source_of
+from gpudsl.tracing.arguments import Arguments, Spec
 from gpudsl.tracing.placeholders import ESCAPED
 from gpudsl.tracing.trace import TRACING, Trace, Traceable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MAX_FAST_PATHS = 64
+_read_snapshot = functools.partial(read_array, copy=True)
 
 
 class Jitted(Traceable[F]):
@@ -108,18 +109,20 @@ class Jitted(Traceable[F]):
         It runs on the target given to `jit`, or else wherever the program around it runs.
         """
         try:
-            arguments = self._arguments(args, kwargs, functools.partial(read_array, copy=True))
+            arguments = self._arguments(args, kwargs, _read_snapshot)
         except GPUError as error:
             return fail(error)
-        where = caller()
-
-        def launch(ready: Arguments) -> GPU[Any]:
-            traced = self._trace(ready)
-            run = Effect(lambda session: _launch(session, traced, ready, Connection.compute), where)
-            return run.map(lambda leaves: traced.result(list(map(Tensor, leaves))))
-
-        call = Effect(lambda session: _forced(session, arguments), where).flat_map(launch)
+        call = Effect(functools.partial(self._compute, arguments), caller())
         return call if self._on is None else call.on(self._on)
+
+    def _compute(self, arguments: Arguments, session: Session) -> Any:
+        arguments = _forced(session, arguments) if arguments.any_lazy else arguments
+        try:
+            traced = self._trace(arguments)
+        except GPUError as error:  # It keeps the line in the function that raised it.
+            raise error._detached() from None
+        leaves = _launch(session, traced, arguments, Connection.compute)
+        return traced.result(list(map(Tensor, leaves)))
 
 
 class _BoundMethod(NamedTuple):
@@ -143,8 +146,6 @@ class _BoundMethod(NamedTuple):
 
 
 def _forced(session: Session, arguments: Arguments) -> Arguments:
-    if not arguments.any_lazy:
-        return arguments
     return arguments.with_forced(force(session, arguments.values))
 
 
@@ -156,9 +157,8 @@ def _launch(
     if Spec in kinds:
         raise InvalidArgument("a Spec has no data to run on: it is for gd.explain")
     if Tensor in kinds:
-        values = [source_of(x) if isinstance(x, Tensor) else x for x in values]
-    bound = traced.bind(values)
-    return session._run(lambda connection: method(connection, bound))
+        values = [x._node.op if isinstance(x, Tensor) else x for x in values]
+    return session._run(method, traced.bind(values))
 
 
 @overload

@@ -4,11 +4,18 @@ At any moment the loop either has a program to start, or an outcome to hand to t
 An outcome is a value or an exception. A `GPUError` is a failure, which `recover` may take. Any
 other exception passes through cleanups and `@do` bodies, and is raised again by `run`. So is
 whatever a signal handler raises, even a `GPUError`.
+
+A GPU's bounds checks are deferred. The loop settles them wherever a handler or a cleanup could tell
+the difference: around a `recover`, within an `ensure`, in a `@do` body that has a `try`, before any
+other failure, and at the end.
 """
 
 from __future__ import annotations
 
+import dis
 from collections.abc import Callable, Generator
+from functools import lru_cache
+from types import CodeType, GeneratorType
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 from gpudsl.base import signals
@@ -19,6 +26,7 @@ from gpudsl.effects.evaluation import force
 from gpudsl.effects.interrupts import Interrupts
 from gpudsl.effects.program import GPU, not_a_program
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
+from gpudsl.runtime.deferred import DEFERRED, DeferredChecks
 from gpudsl.runtime.observing import OBSERVERS, effect_location
 from gpudsl.runtime.session import Session, Target, session_for
 
@@ -46,6 +54,13 @@ class _Resume(NamedTuple):
     where: str | None
 
 
+class _Abandoned(BaseException):
+    """Unwinds a `@do` body past its handlers, for a `failure` that came before their `try`."""
+
+    def __init__(self, failure: GPUError) -> None:
+        self.failure = failure
+
+
 class _AfterCleanup(NamedTuple):
     """The outcome of an `ensure` body, put aside while its cleanup runs."""
 
@@ -61,8 +76,29 @@ def run(program: GPU[A], on: Target | None = None) -> GPUResult[A]:
     """
     if not isinstance(program, GPU):
         return GPUFailed(not_a_program("what run was given", program)._detached(caller()))
+    if type(program.body if type(program) is p.On else program) is p.Effect and not OBSERVERS.get():
+        return _run_effect(program, on, caller())
     with Interrupts() as interrupts:
         return _Machine(p.On(program, on, caller()), interrupts).finish()
+
+
+@boundary
+def _run_effect(effect: Any, on: Target | None, where: str | None) -> GPUResult[Any]:
+    """A lone effect, perhaps with a target, has no cleanup that Ctrl-C must wait for."""
+    try:
+        session = session_for(on)
+        if type(effect) is p.On:
+            effect, target, where = effect.body, effect.target, effect.where
+            session = session if target is on else session_for(target)
+    except GPUError as error:
+        return GPUFailed(error._detached(where))
+    outer = DEFERRED.set(None)
+    try:
+        return GPUSuccess(force(session, effect.action(session)))
+    except (GPUError, MemoryError) as error:
+        return GPUFailed(as_failure(error, effect.where or where))
+    finally:
+        DEFERRED.reset(outer)
 
 
 def as_failure(error: GPUError | MemoryError, where: str | None) -> GPUError:
@@ -77,6 +113,27 @@ def _is_failure(error: BaseException | None) -> TypeGuard[GPUError]:
     return isinstance(error, GPUError) and error.__traceback__ is None
 
 
+def _ends_scope(frame: object) -> bool:
+    """Whether a frame treats a failure otherwise than by passing it on."""
+    if isinstance(frame, _Resume):
+        return _has_try(frame.body)
+    return isinstance(frame, p.Recover | p.Ensure | _AfterCleanup)
+
+
+def _has_try(body: Any) -> bool:
+    """Whether a generator, or one that it delegates to, has a `try` or a `with` anywhere."""
+    while body is not None:
+        if not isinstance(body, GeneratorType) or _handles_exceptions(body.gi_code):
+            return True
+        body = body.gi_yieldfrom
+    return False
+
+
+@lru_cache(maxsize=1024)
+def _handles_exceptions(code: CodeType) -> bool:
+    return any(x.opname == "PUSH_EXC_INFO" for x in dis.get_instructions(code))
+
+
 class _Machine:
     def __init__(self, program: GPU[Any], interrupts: Interrupts) -> None:
         self.interrupts = interrupts
@@ -89,16 +146,21 @@ class _Machine:
         self.where: str | None = None
         # The last result forced, until a callback sees it. Outer scopes need not walk it again.
         self.forced: Any = _NOTHING
+        self.checks = DeferredChecks()
 
     @boundary
     def finish(self) -> GPUResult[Any]:
-        while self.next is not None or self.stack:
+        while self.next is not None or self.stack or self.checks.pending:
             try:
                 while self.next is not None or self.stack:
                     if self.next is not None:
                         self.start()
                     else:
-                        self.deliver(self.stack.pop())
+                        self.deliver()
+                if self.checks.pending:
+                    self.settle()
+            except _Abandoned as abandoned:
+                self.next, self.value, self.error = None, None, abandoned.failure
             except BaseException as error:
                 self.interrupts.pending &= not isinstance(error, KeyboardInterrupt)
                 self.next, self.value, self.error = None, None, error
@@ -133,6 +195,8 @@ class _Machine:
                 if not isinstance(body, Generator):
                     raise InvalidArgument("a @do function must be a generator: use `yield from`")
                 self.stack.append(_Resume(body, where))
+            case p.Recover() if self.checks.pending and not self.settle():
+                pass
             case p.Recover() | p.Ensure():
                 self.stack += program, _Force(program.where)
                 self.next = program.body
@@ -160,13 +224,32 @@ class _Machine:
             return self.call(action, *args)
 
     def perform(self, where: str | None, action: Any, *args: Any) -> None:
+        self.checks.where = where or self.where
+        outer = DEFERRED.set(self.checks)
         try:
             self.value = self.effect(where, action, *args)
         except (GPUError, MemoryError) as error:
             self.value, self.error = None, as_failure(error, where or self.where)
+        finally:
+            DEFERRED.reset(outer)
 
-    def deliver(self, frame: Any) -> None:
-        error = self.error
+    def settle(self) -> bool:
+        """Reads the deferred checks. Unless all have passed, the first failure is the outcome."""
+        checks, self.checks, error = self.checks, DeferredChecks(), self.error
+        if error is not None and (
+            not isinstance(error, Exception) or signals.is_from_handler(error)
+        ):
+            return False  # An interruption waits for no device.
+        try:
+            self.call(checks.settle)
+        except GPUError as failure:
+            self.value, self.error = None, failure._relocated()
+        return self.error is None
+
+    def deliver(self) -> None:
+        if self.checks.pending and (self.error is not None or _ends_scope(self.stack[-1])):
+            self.settle()
+        frame, error = self.stack.pop(), self.error
         match frame:
             case p.Then(_, f, gives_program, where) if error is None:
                 self.where, self.forced = where or self.where, _NOTHING
@@ -209,7 +292,12 @@ class _Machine:
             self.value, self.error = stop.value, None
         else:
             self.stack.append(frame)
-            self.continue_with("a step of a @do function or a sequence", program)
+            self.value, self.error = None, None
+            if self.checks.pending and _has_try(frame.body) and not self.settle():
+                assert _is_failure(self.error)  # A generator that it calls has entered a `try`.
+                self.error = _Abandoned(self.error)
+            else:
+                self.continue_with("a step of a @do function or a sequence", program)
 
     def continue_with(self, what: str, program: object) -> None:
         if not isinstance(program, GPU):

@@ -60,6 +60,24 @@ class Source:
         self.dtype = dtype
 
 
+class Exportable(Source):
+    """Elements that another library can take through DLPack."""
+
+    __slots__ = ()
+
+    def dlpack_device(self) -> tuple[int, int]:
+        """DLPack's type and number of the device on which they are offered."""
+        raise NotImplementedError
+
+    def shared(self) -> Any | None:
+        """An object that exports their own memory, which is then never overwritten, or None."""
+        raise NotImplementedError
+
+    def to_host(self) -> Array:
+        """A copy."""
+        raise NotImplementedError
+
+
 class HostData(Source):
     """An array that nobody changes. A device copies it the first time it is needed there."""
 
@@ -150,6 +168,14 @@ def check_size(shape: Shape, dtype: DType) -> None:
 def leaf(source: Source, dtype: DType | None = None) -> Node:
     """The elements of `source`, seen as `dtype`."""
     return Node(source, (), source.shape, source.dtype if dtype is None else dtype)
+
+
+def result(source: Source, dtype: DType) -> Node:
+    """Like `leaf`, for the output of a graph. Its size has been checked, and no line built it."""
+    x = Node.__new__(Node)
+    x.op, x.operands, x.shape, x.dtype = source, (), source.shape, dtype
+    x.where, x.serial, x.depth = None, next_serial(), 1
+    return x
 
 
 def constant(value: np.generic | Array) -> Node:

@@ -9,8 +9,9 @@ from __future__ import annotations
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from traceback import walk_tb
 from typing import Any, NamedTuple, TypeVar
 
@@ -33,11 +34,13 @@ from gpudsl.base.idle_memory import with_room
 from gpudsl.base.shutdown import before_exit
 from gpudsl.graph import node
 from gpudsl.graph.freeze import Frozen
-from gpudsl.graph.graph import Aliases, Graph, Shape, Step
-from gpudsl.graph.node import HostData, Node, Placeholder, Source, line_at
+from gpudsl.graph.graph import Aliases, Graph, Shape
+from gpudsl.graph.node import Exportable, HostData, Node, Placeholder, Source, line_at
+from gpudsl.graph.primitives import Loop, Run
 from gpudsl.graph.slice_checks import reworded
 from gpudsl.passes.undo import LEAST_BYTES, InPlaceGraph
 from gpudsl.reports.plan import Plan
+from gpudsl.runtime.deferred import DEFERRED, DeferredChecks, Mark
 from gpudsl.runtime.in_place import Launcher, Split, UpdateCache
 from gpudsl.runtime.interpreter import (
     CONNECTIONS,
@@ -48,10 +51,11 @@ from gpudsl.runtime.interpreter import (
     Interpreter,
     PackedInput,
     Prepacking,
+    Queue,
 )
 from gpudsl.runtime.layouts import adapted
 from gpudsl.runtime.memory import Allocation, MemoryTracker
-from gpudsl.runtime.observing import report, wants_kernel_times
+from gpudsl.runtime.observing import OBSERVERS, Event, report, wants_kernel_times
 from gpudsl.runtime.prebuilt import BuiltGraph
 from gpudsl.runtime.prepacking import packed_inputs
 from gpudsl.runtime.versions import Backing, Held, Pins, Snapshot, Version
@@ -59,11 +63,14 @@ from gpudsl.tracing.placeholders import ESCAPED, escaped
 
 A = TypeVar("A")
 
+_BUFFER = attrgetter("buffer")
+
 
 def guarded(kind: type[GPUError], what: str, action: Callable[..., A], *args: Any) -> A:
     """Calls into an interpreter. Whatever goes wrong there becomes a `GPUError`."""
     try:
-        return before_exit(lambda: with_room(action, *args))
+        result: A = before_exit(with_room, action, *args)
+        return result
     except Exception as error:
         raise _typed(kind, what, error) from None
 
@@ -71,7 +78,7 @@ def guarded(kind: type[GPUError], what: str, action: Callable[..., A], *args: An
 def guarded_once(kind: type[GPUError], what: str, action: Callable[..., A], *args: Any) -> A:
     """Like `guarded`, for an action that must not be tried again, such as an overwrite."""
     try:
-        return before_exit(lambda: action(*args))
+        return before_exit(action, *args)
     except Exception as error:
         raise _typed(kind, what, error) from None
 
@@ -115,27 +122,58 @@ def _plan_of(work: Frozen, interpreter: Interpreter, arch: str | None) -> Plan:
     return plan._with_lines(work.graph, work.lines)
 
 
-class Resident(Source):
-    """Elements that live on a device. They keep its connection alive."""
+class Resident(Exportable):
+    """Elements that live on a device. They keep its connection alive.
 
-    __slots__ = ("home",)
+    They mean nothing unless the checks in `unchecked`, if there are any, turn out to have passed.
+    """
+
+    __slots__ = ("home", "unchecked")
 
     def __init__(self, shape: Shape, dtype: DType, home: Connection) -> None:
-        super().__init__(shape, dtype)
-        self.home = home
+        self.shape, self.dtype, self.home = shape, dtype, home
+        checks = DEFERRED.get()
+        self.unchecked: Mark | None = checks.mark() if checks and checks.pending else None
+
+    def settle(self) -> None:
+        """Waits for the checks that came before these elements, and raises if one has failed."""
+        if (mark := self.unchecked) is not None:
+            mark.checks.settle(mark.count)
+            self.unchecked = None
+
+    def dlpack_device(self) -> tuple[int, int]:
+        self.home.check_open()
+        return guarded(TransferFailed, "exporting", self.home._device._dlpack_device)
+
+    def shared(self) -> Any | None:
+        self.settle()
+        export = partial(guarded, TransferFailed, "exporting", self.home._device._export)
+        return self.home._export(self, lambda buffer: export(buffer, self.shape, self.dtype))
+
+    def to_host(self) -> Array:
+        return self.home.read(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles as host data, since a device cannot leave its process."""
         return HostData, (self.home.read(self),)
 
 
+class _Output(NamedTuple):
+    shape: Shape
+    dtype: DType
+    stored: DType
+    is_large: bool  # Enough to be updated in place.
+
+
 class _Compiled(NamedTuple):
     executable: Executable
-    stored: list[DType]  # For each output.
+    outputs: list[_Output]
     sizes: list[int]  # What each output allocates, and then the workspace.
     steps: int
     aliases: Aliases
     prepacking: Prepacking | None
+    queue: Queue | None
+    trusts_inputs: bool  # Whether garbage in its inputs could make it hang, or print.
 
 
 class Connection:
@@ -145,6 +183,7 @@ class Connection:
 
     def __init__(self, interpreter: Interpreter, device: int | None = None) -> None:
         self.name = name = interpreter.name
+        self._running = f"running on {name}"
         self._interpreter = weakref.ref(interpreter)
         ids = [info.id for info in devices_of(interpreter)]
         if device is not None and device not in ids:
@@ -157,6 +196,7 @@ class Connection:
         self._caching, self._adapt = interpreter.cache, interpreter._graph_adapter()
         self._views = interpreter._views_within_limit()
         self._compiled: Cache[_Compiled] = compiled_graphs(lambda compiled: compiled.steps)
+        self._rejected: Cache[tuple[int, GPUError]] = compiled_graphs(lambda known: known[0])
         with report("open", name):
             self._device = guarded(DeviceUnavailable, f"opening {name}", interpreter.open, chosen)
         self._open = [self._device]
@@ -211,6 +251,7 @@ class Connection:
 
     def read(self, source: Resident) -> Array:
         """A host copy of elements that are resident here."""
+        _settle_run()
         held, download = self._allocation(source), partial(self._receive, self._device.download)
         if isinstance(held, Version):
             return held.read(download, source.shape)
@@ -219,19 +260,22 @@ class Connection:
     def compute(self, work: Frozen) -> list[Node]:
         """Runs a graph and keeps its outputs here, as leaves. It makes updates in place."""
         split = self._split(work)
+        compiled, outputs = self._update(work, split) if split else self._launch(work, True)
         leaves = []
-        for step, stored, held in self._update(work, split) if split else self._launch(work):
-            kept = self._versioned(held, step.shape, stored) if type(held) is Allocation else held
-            leaves.append(node.leaf(self._resident(step.shape, stored, kept), step.dtype))
+        for (shape, dtype, stored, is_large), held in zip(compiled.outputs, outputs, strict=True):
+            kept = Version(Backing(held)) if is_large and type(held) is Allocation else held
+            leaves.append(node.result(self._resident(shape, stored, kept), dtype))
         return leaves
 
     def fetch(self, work: Frozen) -> list[Array]:
         """Runs a graph and hands its outputs to the host. An array may have any strides."""
         work, read = adapted(work, self._views)
         work = work._replace(inputs=read(work.inputs)) if read else work
+        compiled, outputs = self._launch(work, False)
+        _settle_run()
         return [
-            with_room(cast, self._receive(self._device.take, held, step.shape), step.dtype)
-            for step, _, held in self._launch(work)
+            with_room(cast, self._receive(self._device.take, held, shape), dtype)
+            for (shape, dtype, _, _), held in zip(compiled.outputs, outputs, strict=True)
         ]
 
     def direct_fetch(self, work: Frozen) -> Callable[[Sequence[Array], Sequence[Any]], Any] | None:
@@ -257,8 +301,7 @@ class Connection:
         return (lambda inputs, scalars: fetch(read(inputs), scalars)) if read else fetch
 
     def _resident(self, shape: Shape, dtype: DType, allocation: Held) -> Resident:
-        resident = Resident(shape, dtype, self)
-        self._hold(resident, allocation)
+        self._hold(resident := Resident(shape, dtype, self), allocation)
         if self.closed:  # Another thread closed it while the buffer was being made.
             self._allocations.clear()
             self.check_open()
@@ -297,10 +340,13 @@ class Connection:
         *,
         is_shared: bool = False,
     ) -> Held:
-        """A tensor that is large enough to be updated in place is kept as a `Version`."""
-        if self._updates is None or math.prod(shape) * dtype.itemsize < LEAST_BYTES:
+        if not self._is_large(shape, dtype):
             return allocation
         return Version(Backing(allocation, snapshot, is_shared=is_shared))
+
+    def _is_large(self, shape: Shape, dtype: DType) -> bool:
+        """Whether a tensor could be updated in place, and so is kept as a `Version`."""
+        return self._updates is not None and math.prod(shape) * dtype.itemsize >= LEAST_BYTES
 
     def _import(self, source: Source) -> Held:
         """A buffer for data from elsewhere: shared if this device can use it, or else copied."""
@@ -335,9 +381,13 @@ class Connection:
     def _allocation(self, source: Source) -> Held:
         """The buffer for `source` here. Elements from elsewhere are copied over once."""
         held = self._allocations.get(weakref.ref(source))
-        self.check_open()
+        if self.closed:
+            self.check_open()
         if isinstance(source, Resident):
-            source.home.check_open()
+            if source.home.closed:
+                source.home.check_open()
+            if source.unchecked is not None and source.unchecked.checks is not DEFERRED.get():
+                source.settle()
         if held is None:
             if isinstance(source, Resident):
                 source.home._borrowers.add(self)
@@ -360,48 +410,70 @@ class Connection:
         sizes.append(executable.workspace_bytes)
         # Under a limit, packed copies could take the room that a later call needs.
         prepacking = self._device._prepacking(executable) if self.memory.limit is None else None
-        return _Compiled(executable, stored, sizes, len(graph.steps), aliases, prepacking)
+        results = [
+            _Output(step.shape, step.dtype, dtype, self._is_large(step.shape, dtype))
+            for step, dtype in zip(outputs, stored, strict=True)
+        ]
+        queue, ops = self._device._queueing(executable), (x.op for _, x, _ in graph.nested())
+        trusts = any(isinstance(x, Run) or (isinstance(x, Loop) and x.trips is None) for x in ops)
+        steps = len(graph.steps)
+        return _Compiled(executable, results, sizes, steps, aliases, prepacking, queue, trusts)
+
+    def _compile_unless_rejected(self, graph: Graph) -> _Compiled:
+        """A vendor's compiler that has rejected a graph would take as long to do so again."""
+        if (known := self._rejected.find(graph)) is not None:
+            raise known[1]._detached()
+        try:
+            return self._compile(graph)
+        except GPUError as error:
+            if error._is_rejection and self._caching:
+                repeat = error._relocated()
+                repeat._is_repeat = True
+                self._rejected.put(graph, (len(graph.steps), repeat))
+            raise
 
     def _prepare(self, work: Frozen) -> _Compiled:
+        if not OBSERVERS.get() and (compiled := self._compiled.find(work.graph)):
+            return compiled
         with report("compile", self.name, work=work) as event, Blame(work):
             if event:
                 event.interpreter = self._interpreter()
             compiled = self._compiled.find(work.graph)
             is_known = compiled is not None
             if compiled is None:
-                compiled = self._compile(work.graph)
+                compiled = self._compile_unless_rejected(work.graph)
                 if self._caching:
                     self._compiled.put(work.graph, compiled)
             if event:
                 event.hit = is_known or compiled.executable.cached
         return compiled
 
-    def _launch(self, work: Frozen) -> Iterable[tuple[Step, DType, Allocation]]:
+    def _launch(self, work: Frozen, may_defer: bool) -> tuple[_Compiled, Sequence[Allocation]]:
         compiled, held = self._load(work)
-        if Version in map(type, held):
-            with Pins() as pins:
-                outputs = self._run(work, Launcher(self._run, pins).allocations(held), compiled)
-        else:
-            outputs = self._run(work, held, compiled)
-        graph = work.graph
-        return zip([graph.steps[k] for k in graph.outputs], compiled.stored, outputs, strict=True)
+        if Version not in map(type, held):
+            return compiled, self._run(work, held, compiled, may_defer=may_defer)
+        with Pins() as pins:
+            allocations = pins.in_place(held) or Launcher(self._run, pins).allocations(held)
+            return compiled, self._run(work, allocations, compiled, may_defer=may_defer)
 
-    def _update(self, work: Frozen, split: Split) -> Iterable[tuple[Step, DType, Held]]:
+    def _update(self, work: Frozen, split: Split) -> tuple[_Compiled, Sequence[Held]]:
+        """The run that saves the undo record is never deferred: a failed one may miss elements."""
         if isinstance(work.graph, BuiltGraph):
             self._prepare(work)  # That brings the device the bundle's code for updates too.
         compiled, held = self._load(split.overwriting(work))
-        aliases, overwrite = compiled.aliases, partial(self._run, compiled=compiled)
+        aliases, overwrite = compiled.aliases, partial(self._run, compiled=compiled, may_defer=True)
         with Pins() as pins:
-            outputs = Launcher(self._run, pins).update(work, held, split, aliases, overwrite)
-        graph = work.graph
-        return zip([graph.steps[k] for k in graph.outputs], compiled.stored, outputs, strict=True)
+            return compiled, Launcher(self._run, pins).update(work, held, split, aliases, overwrite)
 
     def _load(self, work: Frozen) -> tuple[_Compiled, list[Any]]:
         """The compiled graph, and what holds each of its inputs here."""
-        self.check_open()
+        if self.closed:
+            self.check_open()
         if Placeholder in map(type, work.scalars):
             raise InvalidArgument(ESCAPED)
         compiled = self._prepare(work)
+        if compiled.trusts_inputs:
+            _settle_run()
         held = [
             self._allocation(x) if isinstance(x, Source) else self._send(x) for x in work.inputs
         ]
@@ -426,26 +498,62 @@ class Connection:
         return self._updates.split(work.graph, own) if own else None
 
     def _run(
-        self, work: Frozen, held: Sequence[Allocation], compiled: _Compiled | None = None
+        self,
+        work: Frozen,
+        held: Sequence[Allocation],
+        compiled: _Compiled | None = None,
+        *,
+        may_defer: bool = False,
     ) -> list[Allocation]:
-        executable, _, sizes, _, aliases, _ = compiled or self._prepare(work)
-        with report("launch", self.name, sum(sizes), work) as event, Blame(work):
+        compiled = compiled or self._prepare(work)
+        if not OBSERVERS.get():
+            return self._execute(work, held, compiled, None, DEFERRED.get() if may_defer else None)
+        with report("launch", self.name, sum(compiled.sizes), work) as event:
+            return self._execute(work, held, compiled, event, None)
+
+    def _execute(
+        self,
+        work: Frozen,
+        held: Sequence[Allocation],
+        compiled: _Compiled,
+        event: Event | None,
+        deferred: DeferredChecks | None,
+    ) -> list[Allocation]:
+        executable, _, sizes, _, aliases, _, queue, _ = compiled
+        call, what, check = guarded_once if aliases else guarded, self._running, None
+        try:
             *outputs, _workspace = self.memory.reserve(sizes)
-            arguments = [allocation.buffer for allocation in held], work.scalars
-            call = guarded_once if aliases else guarded
-            what = f"running on {self.name}"
+            arguments = list(map(_BUFFER, held)), work.scalars
             if event and executable.timed and wants_kernel_times():
                 buffers, times = call(KernelFailed, what, executable.timed, *arguments)
                 event.kernels = tuple(times)
+            elif queue and deferred:
+                buffers, check = call(KernelFailed, what, queue, *arguments)
             else:
                 buffers = call(KernelFailed, what, executable.run, *arguments)
             if len(buffers) != len(outputs):
                 raise KernelFailed(f"{self.name} gave {len(buffers)} outputs for {len(outputs)}")
+        except GPUError:
+            with Blame(work):
+                raise
+        if check and deferred:
+            deferred.add(partial(_check, check, what, work._replace(inputs=[], scalars=[])))
         for allocation, buffer in zip(outputs, buffers, strict=True):
             allocation.buffer = buffer
         for number, output in aliases:
             outputs[output] = held[number]
         return outputs
+
+
+def _check(check: Callable[[], None], what: str, work: Frozen) -> None:
+    with Blame(work):
+        guarded(KernelFailed, what, check)
+
+
+def _settle_run() -> None:
+    """Waits for the checks that the current run has deferred, and raises if one has failed."""
+    if checks := DEFERRED.get():
+        checks.settle()
 
 
 class Blame:
@@ -475,6 +583,12 @@ def on_host(source: Source, *, copy: bool) -> Array:
     if isinstance(source, HostData):
         return with_room(source.array.copy) if copy else source.array
     raise escaped(source)
+
+
+def open_connection(interpreter: object) -> Connection | None:
+    """What `shared_connection` has already given for the default device, if it has."""
+    opened = getattr(interpreter, "__dict__", {}).get(CONNECTIONS)
+    return opened.get(None) if opened else None
 
 
 def shared_connection(

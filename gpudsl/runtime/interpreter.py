@@ -17,6 +17,7 @@ from gpudsl.graph.graph import Aliases, Graph, Shape
 from gpudsl.reports.plan import Plan
 from gpudsl.reports.profile import KernelTime
 from gpudsl.tensor.arguments import integer
+from gpudsl.tensor.dlpack import HOST
 
 # The attribute in which an interpreter keeps its connections that no session owns. Not pickled.
 CONNECTIONS = "_connections"
@@ -56,6 +57,7 @@ class DeviceInfo:
 
 Timed: TypeAlias = tuple[Sequence[Any], Sequence[KernelTime]]
 Queued: TypeAlias = tuple[list[Any], Callable[[], None] | None]
+Queue: TypeAlias = Callable[[Sequence[Any], Sequence[np.generic]], Queued]
 
 
 class PackedInput(NamedTuple):
@@ -88,8 +90,6 @@ class Executable(NamedTuple):
         dtypes: How each output is stored, if any is narrower than the graph says.
         timed: Like `run`, but gives the outputs and a `KernelTime` for each kernel.
         cached: Whether it was found in a cache of the interpreter's own.
-        queue: Like `run`, but does not wait for the device to check the indices. Beside the
-            outputs it gives None, or a function that waits and raises what `run` would have.
     """
 
     run: Callable[[Sequence[Any], Sequence[np.generic]], Sequence[Any]]
@@ -97,7 +97,6 @@ class Executable(NamedTuple):
     dtypes: Sequence[DType] | None = None
     timed: Callable[[Sequence[Any], Sequence[np.generic]], Timed] | None = None
     cached: bool = False
-    queue: Callable[[Sequence[Any], Sequence[np.generic]], Queued] | None = None
 
 
 class Device(ABC):
@@ -147,6 +146,21 @@ class Device(ABC):
         """The packing that `executable` need not repeat for a resident input."""
         return None
 
+    def _queueing(self, executable: Executable) -> Queue | None:
+        """Like its `run`, but with no wait for the device to check the indices.
+
+        Beside the outputs it gives None, or a function that waits and raises what `run` would have.
+        """
+        return None
+
+    def _dlpack_device(self) -> tuple[int, int]:
+        """The DLPack device of what `_export` gives."""
+        return HOST
+
+    def _export(self, buffer: Any, shape: Shape, dtype: DType) -> Any | None:
+        """The memory of `buffer` as a DLPack producer, which on the host is a NumPy array."""
+        return None
+
     def close(self) -> None:  # noqa: B027
         """Lets go of the device. Called once, after its buffers have been dropped."""
 
@@ -162,6 +176,13 @@ class HostDevice(Device):
 
     def take(self, buffer: Array) -> Array:
         return buffer
+
+    def _export(self, buffer: Any, shape: Shape, dtype: DType) -> Array | None:
+        if type(self).download is not HostDevice.download or not buffer.flags.c_contiguous:
+            return None
+        view: Array = buffer.reshape(shape).view()
+        view.flags.writeable = False
+        return view
 
 
 class Interpreter(ABC):

@@ -31,9 +31,10 @@ class MemoryTracker:
 
     def reserve(self, sizes: list[int]) -> list[Allocation]:
         """One allocation for each size, or `OutOfMemory` and none."""
-        allocations = [Allocation() for _ in sizes]
-        for k, size in enumerate(sizes):
-            self._sizes[weakref.ref(allocations[k], self._sizes.pop)] = size
+        allocations, known = [], self._sizes
+        for size in sizes:
+            allocations.append(Allocation())
+            known[weakref.ref(allocations[-1], known.pop)] = size
         if self.limit is not None and (live := self.live) > self.limit:
             allocations.clear()
             raise OutOfMemory(

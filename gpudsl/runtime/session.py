@@ -9,12 +9,12 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import cache
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from gpudsl.base.errors import DeviceUnavailable, InvalidArgument, Unsupported
-from gpudsl.runtime.connection import Connection, shared_connection
+from gpudsl.base.errors import DeviceUnavailable, GPUError, InvalidArgument, Unsupported
+from gpudsl.runtime import registry
+from gpudsl.runtime.connection import Connection, open_connection, shared_connection
 from gpudsl.runtime.interpreter import Interpreter
-from gpudsl.runtime.registry import lookup
 
 A = TypeVar("A")
 
@@ -75,6 +75,7 @@ class Session:
         self._device = device
         self._opened: dict[int, tuple[Interpreter, Connection] | None] = {}
         self._closed = False
+        self._preferred: Connection | None = None  # The first available, once that is known.
         redirect = REDIRECT.get()
         self._redirect = redirect and weakref.ref(redirect)
         if redirect and owner:
@@ -113,7 +114,7 @@ class Session:
             return self._opened[index]
         redirect, interpreter = REDIRECT.get(), None
         try:
-            interpreter = redirect.swap(choice) if redirect else lookup(choice)
+            interpreter = redirect.swap(choice) if redirect else registry.lookup(choice)
             if self._owner:
                 found = interpreter, Connection(interpreter, self._device)
             else:
@@ -150,23 +151,48 @@ class Session:
             yield from filter(None, [self._open(len(self._choices), "cpu")])
 
     def _first_connection(self) -> Connection:
-        return next(self._available())[1]
+        if self._preferred is None or self._closed or REDIRECT.get():
+            _, found = next(self._available())
+            if REDIRECT.get() or Session in map(type, self._choices):  # It may change.
+                return found
+            self._preferred = found
+        return self._preferred
 
-    def _run(self, action: Callable[[Connection], A]) -> A:
-        return self._with_fallback(lambda _, connection: action(connection))
+    def _run(self, action: Callable[..., A], *args: Any) -> A:
+        """Calls `action` with each connection in turn and `args`, until one does not refuse."""
+        try:
+            return action(self._first_connection(), *args)
+        except GPUError as error:
+            if not self._steps_down(error):
+                raise
+            refusal = error._relocated()
+        return self._with_fallback(lambda _, connection: action(connection, *args), refusal)
 
-    def _with_fallback(self, action: Callable[[Interpreter, Connection], A]) -> A:
-        """Calls `action` with each interpreter in turn, until one does not raise `Unsupported`."""
-        refusals: list[tuple[str, Unsupported]] = []
+    def _with_fallback(
+        self, action: Callable[[Interpreter, Connection], A], first: GPUError | None = None
+    ) -> A:
+        """Like `_run`, with the interpreters. The `first` one may have refused already."""
+        refusals: list[tuple[str, GPUError]] = []
         for interpreter, connection in self._available():
-            if refusals:
+            if first is not None and not refusals:
+                refusals.append((connection.name, first))
+                continue
+            if refusals and not refusals[-1][1]._is_repeat:
                 name, why = refusals[-1]
                 _log.warning("stepping down from %s to %s: %s", name, connection.name, why.message)
             try:
                 return action(interpreter, connection)
-            except Unsupported as error:
+            except GPUError as error:
+                if not self._steps_down(error):
+                    raise
                 refusals.append((connection.name, error._relocated()))
         raise refusals[0][1]._detached()
+
+    def _steps_down(self, error: GPUError) -> bool:
+        """Nobody should be stopped by the compiler of a back end that they did not choose."""
+        return isinstance(error, Unsupported) or (
+            error._is_rejection and self._choices in _DEFAULTS
+        )
 
 
 Choice: TypeAlias = str | Interpreter | Session
@@ -194,7 +220,7 @@ def _warn_once_if_slower(name: str, interpreter: Interpreter | None, reason: str
 
 def _choices(target: Target | None) -> tuple[tuple[Choice, ...], bool]:
     """The choices that `target` names, and whether it is exact, which allows no fallback."""
-    if isinstance(target, str | Interpreter | Session):
+    if target is not None and isinstance(target, str | Interpreter | Session):
         return (target,), True
     if target is not None and not (
         isinstance(target, list | tuple)
@@ -204,6 +230,8 @@ def _choices(target: Target | None) -> tuple[tuple[Choice, ...], bool]:
             f"{target!r} is not a target: give a name, an interpreter, a session or a list of them"
         )
     setting = os.environ.get(ENVIRONMENT_VARIABLE, "")
+    if target is None and not setting:
+        return DEFAULT_PREFERENCE, False
     names = tuple(filter(None, map(str.strip, setting.lower().split(","))))
     if names and names != ("auto",):
         return names, "," not in setting
@@ -214,8 +242,13 @@ def session_for(target: Target | None) -> Session:
     """The session in which to run on `target`, which has been checked to be available."""
     if not isinstance(target, Session):
         choices, exact = _choices(target)
-        target = Session(choices, exact=exact, owner=False)
-    target._first_connection()
+        target, first = Session(choices, exact=exact, owner=False), choices and choices[0]
+        if not REDIRECT.get():
+            target._preferred = open_connection(
+                registry._loaded.get(first) if type(first) is str else first
+            )
+    if target._preferred is None or target._closed or REDIRECT.get():
+        target._first_connection()
     return target
 
 

@@ -1,4 +1,4 @@
-"""Reads bfloat16 host arrays through DLPack, which NumPy refuses for want of that dtype."""
+"""DLPack: exports computed tensors, and moves bfloat16 host arrays, which NumPy refuses."""
 
 import ctypes
 from typing import Any
@@ -6,12 +6,19 @@ from typing import Any
 import numpy as np
 
 from gpudsl.base.casting import Array
-from gpudsl.base.dtypes import bf16
+from gpudsl.base.dtypes import U16, bf16
+from gpudsl.base.errors import InvalidArgument
+from gpudsl.graph.node import Exportable, Node
 
+HOST = 1, 0  # As a DLPack device.
 _UINT, _BFLOAT = 1, 4  # DLPack's type codes.
+_VERSIONED_HEADER_START = 32  # After the version, the manager, the deleter and the flags.
 
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
 )
 
 
@@ -37,14 +44,67 @@ class _Exported:
         return self._capsule
 
 
+def _header_of(capsule: object) -> _Header:
+    name = _name_of(capsule)
+    start = {b"dltensor": 0, b"dltensor_versioned": _VERSIONED_HEADER_START}[name]
+    return _Header.from_address(_pointer_in(capsule, name) + start)
+
+
 def bfloat16_view(data: Any) -> Array | None:
     """The elements of `data`, not copied, or None unless it exports bfloat16 on the host."""
     try:
         capsule = data.__dlpack__()
-        header = _Header.from_address(_pointer_in(capsule, b"dltensor"))
+        header = _header_of(capsule)
         if (header.code, header.bits) != (_BFLOAT, 16):
             return None
         header.code = _UINT  # Each export has a header of its own.
         return np.from_dlpack(_Exported(capsule)).view(bf16())
     except Exception:  # The caller has a better error, from its first attempt.
         return None
+
+
+def computed(x: Node) -> Exportable:
+    """The elements of a tensor that has been computed."""
+    if not isinstance(x.op, Exportable):
+        raise InvalidArgument(
+            "DLPack needs a tensor that is computed: write `x = yield from gd.compute(x)`, run "
+            "`f.program(...)` of a jit function, or get a NumPy array with gd.download"
+        )
+    return x.op
+
+
+def export(
+    x: Node,
+    stream: Any,
+    max_version: tuple[int, int] | None,
+    dl_device: tuple[int, int] | None,
+    copy: bool | None,
+) -> Any:
+    """The capsule for `Tensor.__dlpack__`. The errors are those that the protocol names."""
+    source = computed(x)
+    device = source.dlpack_device()
+    wanted = device if dl_device is None else tuple(map(int, dl_device))
+    if wanted not in (device, HOST):
+        raise BufferError(f"the tensor is on DLPack device {device}, and not on {wanted}")
+    if wanted != HOST:
+        if source.dtype != x.dtype:
+            raise BufferError(f"this {x.dtype} tensor is packed as {source.dtype}: compute x * 1")
+        shared: Any = source.shared()
+        return shared.__dlpack__(stream=stream, max_version=max_version, copy=copy)
+    if stream is not None:
+        raise ValueError(f"memory on the host is on no stream, so give None and not {stream!r}")
+    # Only DLPack 1 can say that memory is read-only.
+    can_share = device == HOST and source.dtype == x.dtype and tuple(max_version or ()) >= (1,)
+    array = source.shared() if can_share and not copy else None
+    if array is None:
+        if copy is not None and not copy:
+            raise BufferError(
+                "only a copy can be exported: the tensor is packed, or its device shares no memory "
+                "with the host, or the consumer lacks DLPack 1.0"
+            )
+        array = source.to_host().astype(x.dtype, copy=False)
+    if array.dtype.name != "bfloat16":
+        return array.__dlpack__(max_version=max_version)
+    capsule = array.view(U16).__dlpack__(max_version=max_version)
+    _header_of(capsule).code = _BFLOAT
+    return capsule

@@ -66,7 +66,7 @@ def is_array_like(data: object) -> bool:
 
 def cuda_device(data: Any) -> int | None:
     """The id of the CUDA device that holds `data`, or None for data that the host can read."""
-    if isinstance(data, np.ndarray):
+    if isinstance(data, np.ndarray | Tensor):
         return None
     try:
         kind, device = map(int, data.__dlpack_device__())

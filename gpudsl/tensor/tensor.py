@@ -14,6 +14,7 @@ import numpy as np
 
 from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.node import Node, reshape
+from gpudsl.tensor import dlpack
 from gpudsl.tensor.arguments import Axes, LazyDevice, ShapeLike, check_device, infer_shape
 from gpudsl.tensor.axes import matrix_transposed, permuted
 from gpudsl.tensor.refusals import DOWNLOAD, STATIC, needs_value, refused
@@ -82,6 +83,22 @@ class Tensor(Generic[D, *Dims]):
         if stream is not None:
             raise InvalidArgument(f"to_device: a lazy tensor is on no stream, not {stream!r}")
         return self
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """The device on which a computed tensor is offered: a CUDA device, or else the host."""
+        return dlpack.computed(self._node).dlpack_device()
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Exports a computed tensor, on `cuda`, `llvm` and `cpu` with no copy. Do not change it."""
+        return dlpack.export(self._node, stream, max_version, dl_device, copy)
 
     def __repr__(self) -> str:
         return f"Tensor({self.dtype}{list(self.shape)})"
@@ -157,7 +174,6 @@ class Tensor(Generic[D, *Dims]):
             "use gd's functions, such as `gd.take(table, i)` and `gd.stack([x, y])`, "
             "or return it from the jit function",
         )
-        __dlpack__ = __dlpack_device__ = needs_value("DLPack", DOWNLOAD)
         item = needs_value("x.item()", DOWNLOAD, "use the tensor itself, or return it")
         tolist = needs_value("x.tolist()", DOWNLOAD, "use the tensor itself, or return it")
         __setitem__ = refused("tensors are immutable: write `x = x.at[index].set(value)`")

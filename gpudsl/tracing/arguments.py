@@ -47,6 +47,8 @@ STATIC_TYPES: tuple[type, ...] = (
     *_NUMPY_FUNCTIONS,
 )
 
+_LEAF_TYPES = frozenset({Tensor, np.ndarray, float, int, bool, *np.sctypeDict.values()})
+
 # Converts array-like data. The runtime's readers also take arrays that are on a GPU.
 ArrayReader: TypeAlias = Callable[[object], Array | Source]
 
@@ -149,6 +151,8 @@ class Arguments(NamedTuple):
     @property
     def signature(self) -> Hashable:
         """Equal for calls that can share a trace. It keeps no function alive."""
+        if Static not in map(type, self.kinds):
+            return self.structure, *self.kinds
         return self.structure, *[x.checked_key() if type(x) is Static else x for x in self.kinds]
 
     @property
@@ -190,12 +194,15 @@ def flatten_arguments(
     args: tuple[Any, ...], kwargs: dict[str, Any], read: ArrayReader = read_host_array
 ) -> Arguments:
     """Classifies each leaf of a call as an array, a run-time scalar or a static value."""
-    values, structure = trees.flatten((args, kwargs), _is_leaf)
+    if kwargs or not _LEAF_TYPES.issuperset(map(type, args)):
+        values, structure = trees.flatten((args, kwargs), _is_leaf)
+    else:
+        values, structure = list(args), _flat_structure(len(args))
     kinds: list[Dynamic | Static] = []
     any_lazy = False
     for index, value in enumerate(values):
         if isinstance(value, Tensor):
-            any_lazy |= source_of(value) is None
+            any_lazy |= not isinstance(value._node.op, Source)
             kinds.append(_abstract(value))
         elif isinstance(value, Spec):
             kinds.append(Dynamic(value.shape, value.dtype, value.dtype))
@@ -219,7 +226,14 @@ def flatten_arguments(
 
 
 def _abstract(tensor: AnyTensor) -> Dynamic:
-    return Dynamic(tensor.shape, tensor.dtype, (source_of(tensor) or tensor).dtype)
+    x = tensor._node
+    return Dynamic(x.shape, x.dtype, x.op.dtype if isinstance(x.op, Source) else x.dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _flat_structure(count: int) -> trees.Structure:
+    """That of a call with this many leaves, all by position."""
+    return trees.flatten(((None,) * count, {}))[1]
 
 
 def _is_leaf(value: object) -> bool:

@@ -60,7 +60,7 @@ class Trace(NamedTuple):
         """The graph with the leaves of a call's arguments as its inputs."""
         graph, inputs, scalars, lines = self.frozen
         inputs = [values[x] if type(x) is int else x for x in inputs]
-        scalars = [values[x] if type(x) is int else x for x in scalars]
+        scalars = scalars and [values[x] if type(x) is int else x for x in scalars]
         return Frozen(graph, inputs, scalars, lines)
 
     def result(self, outputs: list[Any]) -> Any:
@@ -84,7 +84,9 @@ class Traceable(Wrapper, Generic[F]):
     def _arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], read: ArrayReader
     ) -> Arguments:
-        return flatten_arguments(*self._mark_static(args, kwargs), read)
+        if self._static:
+            args, kwargs = self._mark_static(args, kwargs)
+        return flatten_arguments(args, kwargs, read)
 
     def _trace(self, arguments: Arguments) -> Trace:
         if (found := self._traces.find(key := arguments.signature)) is not None:

@@ -127,7 +127,7 @@ def broken_parameters(old, new):
         if default and match[2:] != default:
             yield f"the default of {name} was {default[0]}"
     for name, kind, *default in unmatched:
-        if not default and not kind.startswith("VAR_"):
+        if not default and not kind.startswith("VAR_") and name != "self":  # Python passes that.
             yield f"the new parameter {name} has no default"
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from gpudsl.base.cache import Cache
 from gpudsl.base.casting import Array
 from gpudsl.base.disk_cache import Store
 from gpudsl.base.dtypes import F64, U8, DType
-from gpudsl.base.errors import KernelFailed, Unsupported
+from gpudsl.base.errors import KernelFailed, Other, Unsupported
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.compiler.plan.execution_plan import ExecutionPlan
 from gpudsl.graph.graph import Graph, Shape
@@ -20,8 +21,9 @@ from gpudsl.interpreters.gpu.executable import Buffer, GPUExecutable
 from gpudsl.interpreters.gpu.generator import GPUGenerator
 from gpudsl.interpreters.gpu.printer import translation_unit
 from gpudsl.passes.float64 import refuse_float64
-from gpudsl.runtime.interpreter import Device
+from gpudsl.runtime.interpreter import Device, Executable, Queue
 from gpudsl.runtime.prebuilt import BuiltGraph
+from gpudsl.tensor.dlpack import HOST
 
 
 class GPUDevice(CompilingDevice[DeviceSpec]):
@@ -53,6 +55,18 @@ class GPUDevice(CompilingDevice[DeviceSpec]):
     def share(self, other: Device, buffer: Any) -> Any | None:
         return buffer if isinstance(other, GPUDevice) and other._driver is self._driver else None
 
+    def _queueing(self, executable: Executable) -> Queue | None:
+        owner = getattr(executable.run, "__self__", None)  # A subclass may have wrapped it.
+        return owner.queue if isinstance(owner, GPUExecutable) else None
+
+    def _dlpack_device(self) -> tuple[int, int]:
+        empty = self._driver.export(None, (0,), U8)
+        kind, number = HOST if empty is None else empty.__dlpack_device__()
+        return int(kind), int(number)
+
+    def _export(self, buffer: Buffer, shape: Shape, dtype: DType) -> Any | None:
+        return self._driver.export(buffer.memory, shape, dtype)
+
     def link(
         self, graph: Graph, plan: ExecutionPlan, kernels: Cache[list[Any]], store: Store
     ) -> GPUExecutable:
@@ -62,12 +76,13 @@ class GPUDevice(CompilingDevice[DeviceSpec]):
         entries = {x.name: kernels.get((driver, x.name, debug), list) for x in plan.kernels}
         if missing := [kernel for kernel in plan.kernels if not entries[kernel.name]]:
             text, names = translation_unit(missing, self._dialect), [x.name for x in missing]
-            if store.capacity and (compiler := driver.compiler()):
-                entry = store.name(text, spec.arch, debug, compiler)
-                binary = store.get(entry, lambda: driver.binary(text, debug=debug))
-                built = driver.load(binary, names)
-            else:
-                built = driver.build(text, names, debug=debug)
+            with _compiling():
+                if store.capacity and (compiler := driver.compiler()):
+                    entry = store.name(text, spec.arch, debug, compiler)
+                    binary = store.get(entry, lambda: driver.binary(text, debug=debug))
+                    built = driver.load(binary, names)
+                else:
+                    built = driver.build(text, names, debug=debug)
             for name, function in zip(names, built, strict=True):
                 entries[name][:] = [function]
         functions = {name: function for name, (function,) in entries.items()}
@@ -82,9 +97,20 @@ class GPUDevice(CompilingDevice[DeviceSpec]):
             with contextlib.suppress(KernelFailed, Unsupported):  # The text may still compile.
                 loaded = driver.load(b"".join(built.binaries.values()), names)
         if names and not loaded:
-            loaded = driver.build("".join(built.sources.values()), names, debug=False)
+            with _compiling():
+                loaded = driver.build("".join(built.sources.values()), names, debug=False)
         functions = dict(zip(names, loaded, strict=True))
         return GPUExecutable(driver, graph, plan, functions, float64=planned.float64, debug=False)
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    """Marks a failure in its block as the vendor's rejection of the kernels."""
+    try:
+        yield
+    except (KernelFailed, Other) as error:
+        error._is_rejection = True
+        raise
 
 
 def _can_run(device: DeviceSpec, plan: ExecutionPlan, planned: DeviceSpec) -> bool:

@@ -90,7 +90,7 @@ class GPUExecutable:
         """What `Device.compile` gives."""
         dtypes = [output.dtype for output in self._outputs[: len(self._graph.outputs)]]
         scratch = self._plan.scratch_bytes
-        return Executable(self.run, scratch, dtypes, self._timed, cached, self.queue)
+        return Executable(self.run, scratch, dtypes, self._timed, cached)
 
     def _timed(self, inputs: Sequence[Buffer], scalars: Sequence[np.generic]) -> Timed:
         watch = Stopwatch(self._plan)
