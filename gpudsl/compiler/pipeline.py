@@ -87,7 +87,7 @@ def lower(
         graph = rewrite(graph, [Rule(Call, check_claimed)])
     if Call in graph.op_types and any(map(may_fail, (x.op for _, x, _ in graph.nested()))):
         graph = rewrite(graph, [Rule(Call, inline_fallible)])
-    graph = hoist_invariants(sink_conditions(simplify_indexing(prepare_bodies(graph))))
+    graph = hoist_invariants(sink_conditions(simplify_indexing(prepare_bodies(graph), limits)))
     graph = hoist_tables(narrow_gathers(graph))
     graph, fault_sites = with_fault(graph)
     graph = lower_sorting_calls(graph, limits)

@@ -18,6 +18,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence, Set
 
 from gpudsl.compiler.fusion.affine import Affine, path
+from gpudsl.compiler.fusion.block_scans import add_scan, can_scan
 from gpudsl.compiler.fusion.group import Element, FusionGroup
 from gpudsl.compiler.fusion.indices import BUFFER, ZERO, Index, axes_in, is_flat, may_overrun
 from gpudsl.compiler.fusion.launches import Fused, Slot
@@ -35,7 +36,8 @@ from gpudsl.compiler.lower.ops import (
     ScalarArgument,
     WindowedContraction,
 )
-from gpudsl.graph.graph import Graph, Operation
+from gpudsl.compiler.lower.scan_ops import BlockScan
+from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.primitives import (
     Assemble,
     Control,
@@ -216,7 +218,11 @@ class _Fuser(FusionState):
         return True
 
     def compute(self, group: FusionGroup, element: Element) -> None:
-        self.add_uses(group, *group.compute(element))
+        op = self.steps[element.step_id].op
+        if isinstance(op, BlockScan):
+            self.add_uses(group, *add_scan(group, element, op))
+        else:
+            self.add_uses(group, *group.compute(element))
 
     def can_inline(self, step_id: int, uses: Uses, waste: float, may_repeat: bool = False) -> bool:
         """Whether `inline` can do so. Unless it `may_repeat`, a reduction is computed just once."""
@@ -224,18 +230,22 @@ class _Fuser(FusionState):
         if isinstance(op, Reshape):
             return True
         every = [(group, index) for group, indices in uses.items() for index in indices]
+        if isinstance(op, BlockScan):
+            (group, index), *others = every
+            is_sole = not others and group.fits_budget(step_id, group.copies(index))
+            return is_sole and can_scan(group, op, shape, index)
         if not facts.reads_flat and any(is_flat(index, shape) for _, index in every):
             return False
         if not isinstance(op, Map | ProgramResult | Gather | DigitView | Reduction | Contraction):
             return True
         if not isinstance(op, Map) and self.is_speculative(step_id, uses):
             return False
-        if facts.work > _TABLE_COST and any(group.is_closed for group in uses):
+        if facts.work > _TABLE_COST and any(x.is_closed and not x.takes_costly for x in uses):
             return False
         for group, indices in uses.items():
             if not group.fits_budget(step_id, sum(map(group.copies, indices))):
                 return False
-        if not all(_admits(group, op, index) for group, index in every):
+        if not all(_admits(group, self.steps[step_id], index) for group, index in every):
             return False
         repeats = sum(group.evaluations(index) for group, index in every) / math.prod(shape)
         is_cheap = len(every) <= _MOST_USES and facts.work * (repeats - _ONCE) <= waste
@@ -280,6 +290,8 @@ class _Fuser(FusionState):
         op, _, shape, dtype = self.steps[step_id]
         (group, indices), *others = uses.items()
         if others or group.contractions or group.is_closed or not group.fits_budget(step_id, 1):
+            return False
+        if group.is_specialised or isinstance(op, BlockScan):
             return False
         if any(is_flat(index, shape) for index in indices) or self.is_speculative(step_id, uses):
             return False
@@ -350,14 +362,19 @@ class _Fuser(FusionState):
         if group is None or group.shape != shape or group.is_closed:
             return None
         fits = group.fits_budget(step_id, group.copies(group.index), len(slots) or 1)
-        return group if fits and _admits(group, op, group.index) else None
+        return group if fits and _admits(group, self.steps[step_id], group.index) else None
 
 
-def _admits(group: FusionGroup, op: Operation, index: Index) -> bool:
-    """Whether an element of `op` keeps a group in the form that a contraction's emitter needs.
+def _admits(group: FusionGroup, step: Step, index: Index) -> bool:
+    """Whether an element of `step` keeps a group in the form that a specialised emitter needs.
 
-    That form has no loop but the contraction's, and its rows and columns are the grid's last axes.
+    That form has no loop but a contraction's, whose rows and columns are the grid's last axes.
     """
+    op = step.op
+    if isinstance(op, BlockScan):
+        return can_scan(group, op, step.shape, index)
+    if group.is_specialised and isinstance(op, Reduction | Contraction | ProgramResult):
+        return isinstance(op, ProgramResult) and op.divergence.is_plain
     if isinstance(op, Reduction | Assemble) or (
         isinstance(op, ProgramResult) and not op.divergence.is_plain
     ):

@@ -38,6 +38,7 @@ from gpudsl.compiler.lower.ops import (
 )
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.primitives import Assemble, Gather, Iota, Map, Reshape, Scatter, View
+from gpudsl.passes.kernel_inlining import FlatProgram
 
 _GRID_COPIES, _COPIES = 16, 64  # The most that unrolling may multiply the grid's code, or any.
 _PROGRAM_COST_PER_OPERATION = 4
@@ -60,7 +61,9 @@ class Synthetic(NamedTuple):
     """
 
     step_id: int
-    role: Literal["table", "product", "iteration", "destination", "test", "choice", "digits"]
+    role: Literal[
+        "table", "product", "iteration", "destination", "test", "choice", "digits", "word"
+    ]
     key: Hashable = None  # Tells apart those of one step and role.
 
 
@@ -90,7 +93,9 @@ class FusionGroup:
         buffers: What is, or may yet be, read from a buffer.
         rematerialised: The steps that are computed again elsewhere, and must have the same bits.
         is_closed: Whether it takes on no other results, and only the cheapest producers.
+        takes_costly: Whether it takes any producer even so, since its points all run at once.
         is_piecewise: Whether it computes an assembly, and so may ask for elements out of range.
+        is_specialised: Whether it has a GPU's scan or atomics, and so must stay elementwise.
         serves: The materialised steps that it writes to.
         index: That of the element which each point of the grid writes.
     """
@@ -107,7 +112,7 @@ class FusionGroup:
         self.definitions: list[Definition] = []
         self.writes: list[tuple[Slot, Affine, Element]] = []
         self.rematerialised: set[int] = set()
-        self.is_closed = self.is_piecewise = False
+        self.is_closed = self.takes_costly = self.is_piecewise = self.is_specialised = False
         self.serves: set[int] = set()
 
         extents = [size for size in shape if size > 1]
@@ -138,6 +143,17 @@ class FusionGroup:
         self.axes[axis] = self.axes[axis]._replace(limit=limit)
         self.trips[axis] = length / ceil_div(length, extent)
         return Affine.weighted([(chunk, extent), (Affine.of(axis), 1)])
+
+    def is_elementwise(self) -> bool:
+        """Whether it has no loop within its grid, and no scalar program that loops."""
+        has_programs = any(isinstance(key, FlatProgram) for key in self.loops)
+        return len(self.axes) == len(self.grid) and not has_programs
+
+    def specialise(self, step_id: int) -> None:
+        """Builds the group around a step whose emitter takes only elementwise work with it."""
+        self.is_specialised = self.takes_costly = True
+        self.buffers.discard(step_id)
+        self.buffers.update(self._may_be_buffers(self.steps[step_id].operands))
 
     def scope(self, index: Index) -> int | None:
         """The outermost loop that binds all of `index`."""
@@ -221,10 +237,12 @@ class FusionGroup:
         op, (_, positions, updates), (*_, rows, width), _ = self.steps[step_id]
         assert isinstance(op, Scatter | PrivatisedScatter | UniqueScatter)
         chunk, iteration, column = self.index
-        row = self._serial_position(step_id, 0, self.steps[updates].shape[0])
+        row = self.serial_position(step_id, 0, self.steps[updates].shape[0])
         offset = Affine.weighted([(chunk, rows * width), (column, 1)])
         # A CPU has no vector scatter, so it gains nothing from the freedom to reorder.
         is_serial = self.limits.long_tasks or not isinstance(op, UniqueScatter)
+        if self.limits.gpu:
+            self.is_specialised, self.takes_costly = is_serial, True
         needs = [Element(positions, (row,)), Element(updates, (row, column))]
         update = k.Scatter(0, offset, width, rows, op.combine)
         return self._store_indirectly(
@@ -257,7 +275,7 @@ class FusionGroup:
         """Writes a `ChunkedScan` to `slot`, over a grid of (row, chunk, iteration)."""
         op, (x, starts), shape, _ = self.steps[step_id]
         assert isinstance(op, ChunkedScan)
-        (row, chunk, iteration), column = self.index, self._serial_position(step_id, 1, shape[1])
+        (row, chunk, iteration), column = self.index, self.serial_position(step_id, 1, shape[1])
         needs = [Element(x, (row, column)), Element(starts, (row, chunk))]
         result = self.write(slot, step_id, offset_of((row, column), shape))
         counter = Synthetic(step_id, "iteration")
@@ -266,7 +284,7 @@ class FusionGroup:
         self.buffers.update((x, starts))
         return needs
 
-    def _serial_position(self, step_id: int, dimension: int, length: int) -> Affine:
+    def serial_position(self, step_id: int, dimension: int, length: int) -> Affine:
         """`chunk * chunk_size + i`, where `chunk` is this grid dimension and `i` the next."""
         self.is_closed, self.loops[step_id] = True, ()  # So no contraction joins this group.
         (chunk, iteration), size = self.index[dimension:][:2], self.shape[dimension + 1]

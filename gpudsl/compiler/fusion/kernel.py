@@ -79,7 +79,7 @@ class Scatter:
     """Combines the second operand into the element that `Gather` would read given the first.
 
     Nothing happens if that is out of range. The third operand is the iteration: a `Position`
-    whose axis must run in order. A GPU is given only scatters that need no order. A second operand
+    whose axis must run in order, or on a GPU use atomics. A second operand
     of a wider dtype than the buffer's is combined in that dtype.
     """
 
@@ -98,6 +98,20 @@ class Scan:
     """
 
     monoid: Monoid
+
+
+@dataclass(frozen=True, slots=True)
+class BlockScan(Scan):
+    """A GPU's scan, along the axis of the second operand, which is a `Position`.
+
+    The first and the next few are the `inputs` of the lowered `BlockScan`. With `chunk`, the rest
+    are the words of a chunk's total, and for them the axis counts chunks. With `word` it is that
+    word of the whole axis's total.
+    """
+
+    inputs: int
+    chunk: int | None = None
+    word: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -270,6 +284,8 @@ class Kernel(NamedTuple):
                     names.append("gather")
                 case Scatter():
                     names.append(f"scatter {op.combine}")
+                case BlockScan(monoid, word=int()):
+                    names.append(f"{monoid} of each chunk")
                 case Scan(monoid):
                     names.append(f"running {monoid}")
                 case Fold(_, axes):

@@ -10,6 +10,7 @@ a kernel of its own, which `plan/ownership.py` drops if it only copies a buffer 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
+from gpudsl.compiler.fusion.block_scans import add_totals, totals_grid
 from gpudsl.compiler.fusion.group import Element, FusionGroup
 from gpudsl.compiler.fusion.indices import BUFFER, boxes_around, placed, through_slice
 from gpudsl.compiler.fusion.launches import Launch, Nested, Slot
@@ -25,10 +26,13 @@ from gpudsl.compiler.lower.ops import (
     SecondResult,
     Undefined,
 )
+from gpudsl.compiler.lower.scan_ops import ChunkTotals
 from gpudsl.graph.graph import Shape, Step
 from gpudsl.graph.primitives import Assemble, Constant, Control, Input, Loop, Slice
 
-MaterialisedOp: TypeAlias = Assemble | AnyScatter | ChunkedScan | CustomCall | SecondResult
+MaterialisedOp: TypeAlias = (
+    Assemble | AnyScatter | ChunkedScan | ChunkTotals | CustomCall | SecondResult
+)
 _MakeLaunch: TypeAlias = Callable[[dict[int, Slot]], Launch | Nested]
 
 
@@ -70,6 +74,9 @@ class Materialiser:
         elif isinstance(op, ChunkedScan):
             group = state.new_group((*self.steps[operands[1]].shape, op.chunk))
             state.add_uses(group, *group.scan(slot, step_id))
+        elif isinstance(op, ChunkTotals):
+            group = state.new_group(totals_grid(op, shape))
+            state.add_uses(group, *add_totals(group, slot, step_id, op))
         elif isinstance(op, Assemble):
             self._assemble(step_id, op, slot)
         else:

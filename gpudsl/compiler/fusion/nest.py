@@ -139,6 +139,10 @@ def format_value(value: k.Value) -> str:
         case k.Scatter(buffer, offset, stride, _, combine):
             position, update, _ = value.operands
             return f"{combine}(buffer{buffer}[{offset} + {stride}*v{position}], v{update})"
+        case k.BlockScan(monoid, word=word):
+            return (
+                f"running {monoid}({operands})" if word is None else f"{monoid}({operands}).{word}"
+            )
         case k.Scan(monoid):
             return f"running {monoid}(v{value.operands[0]}) from v{value.operands[1]}"
         case k.Run(flat):

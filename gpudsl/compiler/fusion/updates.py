@@ -23,6 +23,7 @@ from typing import NamedTuple
 from gpudsl.compiler.hardware import CACHE_LINE
 from gpudsl.compiler.lower.facts import behind_reshapes, is_update, squeezed
 from gpudsl.compiler.lower.ops import Contraction, DigitView, ProgramResult, Reduction
+from gpudsl.compiler.lower.scan_ops import BlockScan
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.primitives import (
     Assemble,
@@ -47,7 +48,9 @@ _LARGE_PART = 8
 _LEAST_SPARED_BYTES = 32 << 10
 _REDUCED = -1  # Among the buffers that a step is computed from, it stands for such a sum.
 
-_FUSES = Map | View | DigitView | Gather | Reduction | Contraction | ProgramResult | Assemble
+_FUSES = (
+    Map | View | DigitView | Gather | Reduction | Contraction | ProgramResult | Assemble | BlockScan
+)
 
 
 class Updates(NamedTuple):

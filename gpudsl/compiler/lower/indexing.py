@@ -4,6 +4,7 @@
     a scalar plus an affine vector        ->  a check of one element, even if it is clipped
     a scatter at distinct affine indices  ->  a `DynamicUpdate`
     a scatter at such indices, wrapped    ->  a `UniqueScatter`
+    a scatter at one position in each row ->  a `UniqueScatter`, on a GPU
     a gather at consecutive indices       ->  a gather of one sliding window
 
 The same index fails, with the same message.
@@ -14,6 +15,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from gpudsl.base.dtypes import I64
+from gpudsl.compiler.hardware import Limits
+from gpudsl.compiler.lower.distinct import Prover, are_distinct
 from gpudsl.compiler.lower.facts import behind_reshapes, squeezed
 from gpudsl.compiler.lower.intervals import Known, extend_known, known_inputs
 from gpudsl.compiler.lower.ops import DynamicUpdate, UniqueScatter
@@ -28,12 +31,12 @@ _INDEXING = CheckIndex, Gather, Scatter
 _FAR = 1 << 61  # Indices that span less than this cannot overflow from one that is in range.
 
 
-def simplify_indexing(graph: Graph) -> Graph:
+def simplify_indexing(graph: Graph, limits: Limits) -> Graph:
     """`graph` after the rules of this module."""
-    return graph if graph.op_types.isdisjoint(_INDEXING) else rewrite(graph, _rules({}))
+    return graph if graph.op_types.isdisjoint(_INDEXING) else rewrite(graph, _rules({}, limits))
 
 
-def _rules(inputs: Mapping[int, Known]) -> list[Rule]:
+def _rules(inputs: Mapping[int, Known], limits: Limits) -> list[Rule]:
     """The rules for one graph or body, given what is known of its inputs."""
     analysis: list[Known | None] = []
     distinct: set[int] = set()  # Positions of which no two are equal, though they may have wrapped.
@@ -48,7 +51,9 @@ def _rules(inputs: Mapping[int, Known]) -> list[Rule]:
         if all(body.op_types.isdisjoint(_INDEXING) for body in bodies):
             return rewriter.keep(step)
         inner = known_inputs(step, rewriter.steps, extend_known(analysis, rewriter.steps, inputs))
-        bodies = tuple(rewriter.body(number, _rules(inner)) for number in range(len(bodies)))
+        bodies = tuple(
+            rewriter.body(number, _rules(inner, limits)) for number in range(len(bodies))
+        )
         return rewriter.keep(step._replace(op=with_bodies(step.op, bodies)))
 
     def check_index(rewriter: Rewriter, step: Step) -> Replacement:
@@ -71,11 +76,14 @@ def _rules(inputs: Mapping[int, Known]) -> list[Rule]:
             (result,) = rewriter.expand(positions, indices)
         else:
             return None
-        if spacing and _wrap_apart(spacing, step.shape, check.length):
-            distinct.add(result)
-        if low < 0 and result != indices and not check.least <= low <= high < 0:
+        is_cut = limits.gpu and high >= check.length  # A GPU gains from knowing that too.
+        if is_cut and result == indices:  # Their other users must not count them as in range.
+            (result,) = rewriter.expand(lambda x: [apply("add", x, 0)], indices)
+        if (low < 0 or is_cut) and result != indices and not check.least <= low <= high < 0:
             wrapped_range = known(rewriter, result)._replace(low=0, high=check.length - 1)
             analysis[result] = wrapped_range
+        if spacing and _wrap_apart(spacing, step.shape, check.length):
+            distinct.add(result)
         return result
 
     def scatter(rewriter: Rewriter, step: Step) -> Replacement:
@@ -88,13 +96,16 @@ def _rules(inputs: Mapping[int, Known]) -> list[Rule]:
         shape, (low, high, strides) = rewriter.steps[positions].shape, known(rewriter, positions)
         if not squeezed(shape):  # One update is skipped as a whole if it is out of range.
             low, high = (low, high) if 0 <= low <= high < rows else (0, rows - 1)
-        if strides is None or low < 0 or high >= rows or not _are_distinct(strides, shape):
-            is_unique = positions in distinct
-            return (
-                rewriter.keep(step._replace(op=UniqueScatter(step.op.combine)))
-                if is_unique
-                else None
-            )
+        if strides is None or low < 0 or high >= rows or not are_distinct(strides, shape):
+            unique = step._replace(op=UniqueScatter(step.op.combine))
+            if positions in distinct:
+                return rewriter.keep(unique)
+            prover = Prover(rewriter, partial(known, rewriter), distinct)
+            found = prover.if_distinct(positions) if limits.gpu else None  # A CPU goes in order.
+            if found is None:
+                return None
+            operands = [x, rewriter.reshape(found, (math.prod(shape),)), updates]
+            return rewriter.keep(unique._replace(operands=tuple(operands)))
         spans = [stride * (size - 1) for stride, size in zip(strides, shape, strict=True)]
         least = low - sum(span for span in spans if span < 0)
         length = high - low - sum(map(abs, spans)) + 1
@@ -187,17 +198,7 @@ def _first_suspect(
     return [apply("where", is_outside, start, later)]
 
 
-def _are_distinct(strides: tuple[int, ...], shape: Shape) -> bool:
-    """Whether each stride passes over all that the smaller ones reach."""
-    reach = 0
-    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return False
-        reach += stride * (size - 1)
-    return True
-
-
 def _wrap_apart(strides: tuple[int, ...], shape: Shape, length: int) -> bool:
     """Whether affine indices are distinct, and stay so if `length` is added to some of them."""
     span = sum(abs(stride) * (size - 1) for stride, size in zip(strides, shape, strict=True))
-    return span < length and _are_distinct(strides, shape)
+    return span < length and are_distinct(strides, shape)

@@ -16,12 +16,13 @@ from functools import partial
 
 import numpy as np
 
-from gpudsl.base.dtypes import F32, I32, I64, U64, DType, is_float
-from gpudsl.compiler.hardware import Limits
+from gpudsl.base.dtypes import F32, I32, I64, DType, is_float
+from gpudsl.compiler.hardware import TINY, Limits
 from gpudsl.compiler.lower.facts import before_widening
+from gpudsl.compiler.lower.gpu_scatters import heads
 from gpudsl.compiler.lower.ops import ChunkedScan, Reduction
-from gpudsl.compiler.lower.scans import GROUP, identity
-from gpudsl.compiler.lower.sorts import argsort
+from gpudsl.compiler.lower.scans import GROUP, block_scan, identity
+from gpudsl.compiler.lower.segments import by_position
 from gpudsl.graph import node
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.node import Node, apply
@@ -110,10 +111,12 @@ def _chunks_along(axis: int, *totals: Node) -> list[Node]:
 
 
 def _scan(axis: int, limits: Limits, x: Node) -> list[Node]:
-    """A CPU thread scans a whole row, and keeps the exponent apart itself. Else it is a tree."""
+    """The emitters keep the exponent apart themselves. A CPU thread scans a whole row."""
+    if limits.gpu and x.shape[axis] > TINY:
+        return [block_scan("prod", axis, limits, x)]
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
     factors = node.reshape(x, (outer, length, inner))
-    if limits.long_tasks and length > GROUP:
+    if length > GROUP:
         rows = node.reshape(node.transpose(factors, (0, 2, 1)), (outer * inner, length))
         starts = node.broadcast(identity("prod", x.dtype), (outer * inner, 1))
         result = Node(ChunkedScan("prod", length), (rows, starts), rows.shape, x.dtype)
@@ -132,17 +135,16 @@ def _scatter(
     """
     (rows, width), (count,) = x.shape, positions.shape
     if not ascending:
-        inside = apply("minimum", node.cast(positions, U64), rows)  # Negative ones become `rows`.
-        order = argsort(node.reshape(inside, (1, count)), rows.bit_length(), limits)
-        order = node.reshape(order, (count,))
-        positions = node.cast(node.gather(inside, order, 0), I64)
-        updates = node.gather(updates, order, 0)
+        positions, updates = by_position(positions, updates, rows, limits)
+    old = node.cast(node.gather(stored, positions, 0), x.dtype)
+    if limits.gpu and count > TINY:
+        results = block_scan("prod", 0, limits, updates, heads(positions, width), old)
+        return [node.scatter("set", x, positions, results, ascending=True)]
 
     def within_segment(a: Values, b: Values) -> Values:
         joins, pairs = apply("equal", a[0], b[0]), zip(_multiply(a[1:], b[1:]), b[1:], strict=True)
         return b[0], *(apply("where", joins, *pair) for pair in pairs)
 
-    old = node.cast(node.gather(stored, positions, 0), x.dtype)
     old, new = (node.reshape(y, (1, count, width)) for y in (old, updates))
     keyed = node.reshape(positions, (1, count, 1)), *_frexp(new)
     totals = tree_reduction.scan(within_segment, keyed, GROUP)[1:]

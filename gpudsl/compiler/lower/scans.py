@@ -1,4 +1,4 @@
-"""Lowers `Scan`: to a tree of short scans, or on a CPU to reduce-then-scan over long chunks."""
+"""Lowers `Scan` to reduce-then-scan over long chunks, or else to a tree of short scans."""
 
 import math
 from functools import partial
@@ -6,8 +6,10 @@ from functools import partial
 import numpy as np
 
 from gpudsl.base.dtypes import U32, U64, DType, extremes, is_float
-from gpudsl.compiler.hardware import Limits
+from gpudsl.base.integers import ceil_div, next_power_of_two
+from gpudsl.compiler.hardware import TINY, Limits
 from gpudsl.compiler.lower.ops import ChunkedScan
+from gpudsl.compiler.lower.scan_ops import BlockScan, ChunkTotals
 from gpudsl.graph import node
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.node import Node, apply
@@ -17,6 +19,9 @@ from gpudsl.passes import tree_reduction
 
 GROUP = 8  # The fan-in of the tree.
 _MOST_CHUNKS = 256
+_BLOCK_COLUMNS = 32  # A GPU's block scans this many side by side, if the axis is not the last.
+_CHUNKS_PER_UNIT = 32  # Several times the blocks that are resident, to balance the load.
+_ELEMENTS_PER_TOTAL = 4  # A chunk is this much longer than the list of totals that it may read.
 
 
 def lower_scans(graph: Graph, limits: Limits) -> Graph:
@@ -49,7 +54,25 @@ def totals(monoid: Monoid, x: Node, axis: int) -> Node:
     return apply("where", apply("equal", others, 0), -0.0, total)
 
 
+def block_scan(monoid: Monoid, axis: int, limits: Limits, x: Node, *segments: Node) -> Node:
+    """A GPU's scan. Long rows that would leave half of its units idle are cut into chunks.
+
+    The axis must be longer than `TINY`, or fusion might unroll it.
+    """
+    length, columns = x.shape[axis], min(math.prod(x.shape[axis + 1 :]), _BLOCK_COLUMNS)
+    blocks = ceil_div(math.prod(x.shape), length * columns)
+    least = max(limits.serial_work // (4 * columns), math.isqrt(_ELEMENTS_PER_TOTAL * length))
+    chunk = next_power_of_two(max(least, length * blocks // (_CHUNKS_PER_UNIT * limits.rows)))
+    if 2 * blocks > limits.rows or length <= 4 * chunk:
+        return Node(BlockScan(monoid, axis), (x, *segments), x.shape, x.dtype)
+    op, operands = ChunkTotals(monoid, axis, chunk), (x, *segments)
+    partials = Node(op, operands, *op.result_type([(y.shape, y.dtype) for y in operands]))
+    return Node(BlockScan(monoid, axis, chunk), (*operands, partials), x.shape, x.dtype)
+
+
 def _scan(monoid: Monoid, axis: int, limits: Limits, x: Node) -> Node:
+    if limits.gpu and x.shape[axis] > TINY:
+        return block_scan(monoid, axis, limits, x)
     shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
     if limits.long_tasks and shape[1] > GROUP and shape[2] == 1:
         result = _reduce_then_scan(monoid, node.reshape(x, shape[:2]), limits)

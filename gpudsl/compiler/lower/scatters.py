@@ -1,24 +1,23 @@
-"""Lowers `Scatter` so that threads can share it, deterministically and with no atomics.
+"""Lowers `Scatter` so that threads can share it, deterministically.
 
-On a CPU each thread may get a private copy of the result. On a GPU the updates are sorted by
-position and combined by a segmented scan. Each row of the result then finds its own last update by
-binary search.
+On a CPU each thread may get a private copy of the result. `gpu_scatters.py` has a GPU's algorithms.
 
 A few updates of a large matrix are merged among themselves and then applied in place, so that no
 step passes over the whole matrix.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
-
-from gpudsl.base.dtypes import F32, F64, I64, U64
+from gpudsl.base.dtypes import BOOL, F32, F64, I64, U64
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.hardware import Limits
+from gpudsl.compiler.lower import gpu_scatters
 from gpudsl.compiler.lower.facts import before_widening, behind_reshapes
 from gpudsl.compiler.lower.ops import DynamicUpdate, PrivatisedScatter, Undefined, UniqueScatter
+from gpudsl.compiler.lower.scan_ops import BlockScan
 from gpudsl.compiler.lower.scans import GROUP, identity, totals
-from gpudsl.compiler.lower.sorts import argsort
+from gpudsl.compiler.lower.segments import by_position, is_boundary, is_sparse
 from gpudsl.graph import node
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.node import Node, apply
@@ -28,18 +27,20 @@ from gpudsl.passes.tree_reduction import Values, scan
 
 _MOST_COPIES = 16
 _UPDATES_PER_ROW = 8  # For each private copy, or it would cost more than it saves.
-_ROWS_PER_UPDATE = 4  # With fewer, a pass over the whole matrix costs no more than the updates.
 _SHORT_SCATTER = 64  # A float32 sum of no more terms than this is accurate enough when serial.
 
 
 def lower_scatters(graph: Graph, limits: Limits) -> Graph:
-    """`graph` with only such scatters as one thread does in order, or as need no order."""
+    """`graph` with only such scatters as one thread does in order, or as commute."""
 
     def lower(rewriter: Rewriter, step: Step) -> Replacement:
         assert isinstance(step.op, Scatter)
         if not (rewriter.steps[step.operands[1]].nbytes and step.nbytes):
             return step.operands[0]
-        return rewriter.expand(partial(_scatter, step.op, limits), *step.operands)[0]
+        if step.op.combine == "set" and (flags := _flags(rewriter.steps, step.operands[1])):
+            return rewriter.expand(gpu_scatters.compact, *step.operands, *flags)[0]
+        algorithm = gpu_scatters.scatter if limits.gpu else _scatter
+        return rewriter.expand(partial(algorithm, step.op, limits), *step.operands)[0]
 
     def keep_narrow(rewriter: Rewriter, step: Step) -> Replacement:
         """Turns `narrow(scatter(widen(x)))` into a scatter of wide updates into `x` itself."""
@@ -58,9 +59,9 @@ def lower_scatters(graph: Graph, limits: Limits) -> Graph:
         x, *rest = map(rewriter.replacement, (narrow, *operands[1:]))
         if not isinstance(op, Scatter):
             result = rewriter.add(op, [rewriter.reshape(x, shape), *rest], shape, step.dtype)
-        elif _is_sparse(shape[0], old[operands[1]].shape[0]):
-            sparse = partial(_sparse, op, limits)
-            (result,) = rewriter.expand(sparse, rewriter.reshape(x, shape), *rest)
+        elif limits.gpu or is_sparse(shape[0], old[operands[1]].shape[0]):
+            algorithm = partial(gpu_scatters.scatter if limits.gpu else _sparse, op, limits)
+            (result,) = rewriter.expand(algorithm, rewriter.reshape(x, shape), *rest)
         else:
             return None
         return rewriter.reshape(result, step.shape)
@@ -70,18 +71,25 @@ def lower_scatters(graph: Graph, limits: Limits) -> Graph:
     return rewrite(graph, [Rule(Scatter, lower), Rule(Map, keep_narrow)])
 
 
-def _is_sparse(rows: int, count: int) -> bool:
-    return count == 1 or count * _ROWS_PER_UPDATE <= rows
+def _flags(steps: Sequence[Step], positions: int) -> list[int]:
+    """The flags of which `positions` are the exclusive prefix sum on a GPU, or else nothing."""
+    if steps[positions].op != Map("subtract"):
+        return []
+    sums, flags = steps[positions].operands
+    op, operands, _, _ = steps[sums]
+    if not (
+        isinstance(op, BlockScan) and op.monoid == "sum" and steps[operands[0]] == steps[flags]
+    ):
+        return []
+    is_flags = steps[flags].op == Map("cast") and steps[steps[flags].operands[0]].dtype == BOOL
+    return [flags] if is_flags and len(operands) == 1 + bool(op.chunk) else []
 
 
 def _scatter(op: Scatter, limits: Limits, x: Node, positions: Node, updates: Node) -> list[Node]:
     (rows, _), (count,) = x.shape, positions.shape
-    if not limits.long_tasks:
-        algorithm = _sparse if _is_sparse(rows, count) else _by_sorting
-        return algorithm(op, limits, x, positions, updates)
     if x.dtype != F32 or op.combine != "sum" or count <= _SHORT_SCATTER:
         return _privatised(op, limits, x, positions, updates)
-    if _is_sparse(rows, count):
+    if is_sparse(rows, count):
         return _sparse(op, limits, x, positions, node.cast(updates, F64))
     (wide,) = _privatised(op, limits, node.cast(x, F64), positions, node.cast(updates, F64))
     return [node.cast(wide, F32)]
@@ -91,7 +99,7 @@ def _sparse(op: Scatter, limits: Limits, x: Node, positions: Node, updates: Node
     """Merges the updates of each row into its last one. The others get the position -1."""
     (rows, _), (count,) = x.shape, positions.shape
     if count > 1:
-        merge = _merged_by_table if limits.long_tasks and limits.row_tables else _merged_by_sorting
+        merge = _merged_by_table if limits.row_tables else _merged_by_sorting
         positions, updates, is_last = merge(op, limits, rows, positions, updates)
         positions = apply("where", is_last, positions, -1)
     return [Node(UniqueScatter(op.combine), (x, positions, updates), x.shape, x.dtype)]
@@ -115,11 +123,11 @@ def _merged_by_table(
 def _merged_by_sorting(
     op: Scatter, limits: Limits, rows: int, positions: Node, updates: Node
 ) -> tuple[Node, Node, Node]:
-    positions, updates = _sorted_and_scanned(op, limits, rows, positions, updates)
-    following = apply("add", node.iota(positions.shape[0]), 1)
-    differs = apply("not_equal", positions, node.gather(positions, following, 0))
-    is_end = apply("equal", following, positions.shape[0])
-    return positions, updates, apply("bitwise_or", differs, is_end)
+    if not op.ascending:
+        positions, updates = by_position(positions, updates, rows, limits)
+    if op.combine != "set":
+        updates = _segmented_scan(OPERATION_OF[op.combine], positions, updates)
+    return positions, updates, is_boundary(positions, 1)
 
 
 def _privatised(op: Scatter, limits: Limits, x: Node, positions: Node, updates: Node) -> list[Node]:
@@ -138,33 +146,6 @@ def _privatised(op: Scatter, limits: Limits, x: Node, positions: Node, updates: 
     ]
 
 
-def _sorted_and_scanned(
-    op: Scatter, limits: Limits, rows: int, positions: Node, updates: Node
-) -> tuple[Node, Node]:
-    """The positions in order, and each update combined with the earlier ones of its position."""
-    (count,) = positions.shape
-    if not op.ascending:
-        inside = apply("minimum", node.cast(positions, U64), rows)  # Negative ones become `rows`.
-        keys = node.reshape(inside, (1, count))
-        order = node.reshape(argsort(keys, rows.bit_length(), limits), (count,))
-        positions = node.cast(node.gather(inside, order, 0), positions.dtype)
-        updates = node.gather(updates, order, 0)
-    if op.combine != "set":
-        updates = _segmented_scan(OPERATION_OF[op.combine], positions, updates)
-    return positions, updates
-
-
-def _by_sorting(op: Scatter, limits: Limits, x: Node, positions: Node, updates: Node) -> list[Node]:
-    rows = x.shape[0]
-    positions, updates = _sorted_and_scanned(op, limits, rows, positions, updates)
-    last = _last_not_above(positions, node.iota(rows))
-    found = apply("equal", node.gather(positions, last, 0), node.iota(rows))
-    new = node.gather(updates, last, 0)
-    if op.combine != "set":
-        new = apply(OPERATION_OF[op.combine], x, new)
-    return [apply("where", node.reshape(found, (rows, 1)), new, x)]
-
-
 def _segmented_scan(name: str, positions: Node, updates: Node) -> Node:
     """Each update, combined with those before it that have its position."""
     count, width = updates.shape
@@ -174,13 +155,3 @@ def _segmented_scan(name: str, positions: Node, updates: Node) -> Node:
 
     pair = node.reshape(positions, (1, count, 1)), node.reshape(updates, (1, count, width))
     return node.reshape(scan(within_segment, pair, GROUP)[1], updates.shape)
-
-
-def _last_not_above(ascending: Node, wanted: Node) -> Node:
-    """A binary search. It gives 0 where all are above, and may pass the end where none is."""
-    found = node.constant(np.int64(0))
-    for bit in reversed(range((ascending.shape[0] - 1).bit_length())):
-        probe = apply("add", found, 1 << bit)
-        fits = apply("less_equal", node.gather(ascending, probe, 0), wanted)
-        found = apply("where", fits, probe, found)
-    return node.broadcast(found, wanted.shape)

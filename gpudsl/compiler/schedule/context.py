@@ -280,6 +280,15 @@ class EmitterContext(ABC):
         for value_id in backward_slice(self.kernel, roots):
             self.terms[value_id] = self.evaluate(value_id)
 
+    def complete(self, roots: Iterable[int]) -> None:
+        """Evaluates what `roots` need, but for the values that are in `terms` already."""
+        needed = set(roots)
+        for value_id in range(max(needed, default=-1), -1, -1):
+            if value_id in needed and value_id not in self.terms:
+                needed.update(self.kernel.values[value_id].operands)
+        for value_id in sorted(needed - self.terms.keys()):
+            self.terms[value_id] = self.evaluate(value_id)
+
     def accumulate(
         self, monoid: Monoid, state: monoids.State, value_id: int, position: Term
     ) -> monoids.State:
@@ -312,17 +321,22 @@ class EmitterContext(ABC):
         self.index[vector.axis], self.vector = first, vector
 
     def _update(self, value_id: int, op: k.Scatter, position: Term, value: Term) -> None:
-        b, dtype = self.builder, self.kernel.values[value_id].dtype
+        b = self.builder
+        with b.when(position.bitcast(U64) < b.size(("rows", value_id), op.length).convert(U64)):
+            self.combine_into(value_id, *self.indirect_access(value_id, op, position), value)
+
+    def combine_into(self, value_id: int, access: ir.Access, lanes: int, value: Term) -> None:
+        """Applies an update of the scatter `value_id` to the elements at `access`."""
+        b, (op, _, dtype) = self.builder, self.kernel.values[value_id]
+        assert isinstance(op, k.Scatter)
 
         def cast(x: Term, dtype: DType) -> Term:
             return x if x.dtype == dtype else self.arithmetic.apply("cast", [x], dtype)
 
-        with b.when(position.bitcast(U64) < b.size(("rows", value_id), op.length).convert(U64)):
-            access, lanes = self.indirect_access(value_id, op, position)
-            if op.combine != "set":
-                old = cast(b.load(access, dtype, lanes), value.dtype)
-                (value,) = monoids.merge(op.combine, (old,), (value,))
-            b.store(access, cast(value, dtype).splat(lanes))
+        if op.combine != "set":
+            old = cast(b.load(access, dtype, lanes), value.dtype)
+            (value,) = monoids.merge(op.combine, (old,), (value,))
+        b.store(access, cast(value, dtype).splat(lanes))
 
     def write(self, writes: Sequence[k.Write]) -> None:
         """Stores the kernel's results at the current point."""

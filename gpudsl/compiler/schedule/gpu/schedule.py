@@ -3,13 +3,16 @@
 from functools import partial
 from typing import TypeAlias
 
+from gpudsl.compiler.fusion.kernel import Kernel
 from gpudsl.compiler.fusion.loop_kernel import LoopKernel
 from gpudsl.compiler.hardware import CodegenTarget, Limits
 from gpudsl.compiler.loops.ir import Routine
-from gpudsl.compiler.schedule.gpu import attention, convolution, library, products, scans, sorts
+from gpudsl.compiler.schedule.gpu import attention, convolution, library, products, sorts
+from gpudsl.compiler.schedule.gpu.atomic_scatters import emit_atomic_scatter
 from gpudsl.compiler.schedule.gpu.combine import EXCHANGE_WORDS
 from gpudsl.compiler.schedule.gpu.general import emit_general
 from gpudsl.compiler.schedule.gpu.loop_kernels import emit_loop
+from gpudsl.compiler.schedule.gpu.scans import emit_scan
 from gpudsl.compiler.schedule.gpu.split_reductions import choose_chunk
 from gpudsl.compiler.schedule.interface import Schedule
 
@@ -20,7 +23,7 @@ _SERIAL_WORK = 1 << 15  # A block does this much in about the time that a launch
 _STORE_COST = 80  # GPUs do about ten operations for each byte that they can move.
 _LAUNCH_WORK = 1 << 22  # Some tens of milliseconds, far below any watchdog's limit.
 _UNROLLED_TERMS = 16  # What the outer loop does not change then stays in registers.
-_BY_PREFERENCE = attention, convolution, library, products, scans
+_BY_PREFERENCE = attention, convolution, library, products
 
 
 def gpu_schedule(target: CodegenTarget) -> Schedule[Scheduled]:
@@ -46,11 +49,16 @@ def gpu_schedule(target: CodegenTarget) -> Schedule[Scheduled]:
     return Schedule(
         limits,
         partial(choose_chunk, target=target),
-        partial(emit_general, target=target),
+        partial(_emit, target=target),
         {
             **sorts.emitters(target),
-            **scans.emitters(target),
             LoopKernel: partial(emit_loop, target=target),
         },
         tuple(x for module in _BY_PREFERENCE for x in module.specialists(target)),
     )
+
+
+def _emit(kernel: Kernel, target: CodegenTarget) -> Routine:
+    """The routine for any fused kernel, under any policy."""
+    found = emit_scan(kernel, target) or emit_atomic_scatter(kernel, target)
+    return found or emit_general(kernel, target)
