@@ -17,6 +17,7 @@ from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.lower.gpu_sort_ops import (
     LONGEST_RADIX_TILE,
     RADIX,
+    Partitions,
     RadixCount,
     RadixScan,
     RadixScatter,
@@ -52,13 +53,18 @@ def emit_scatter(op: RadixScatter, target: CodegenTarget) -> ir.Routine:
     return _Scatter(op, target).finish("radix")._replace(resident=_RESIDENT)
 
 
+def _reach(partitions: Partitions) -> int:
+    """A bound on the offsets in a matrix, and in its table of counts."""
+    rows, length, span = partitions
+    return rows * (length + 2 * RADIX) + span
+
+
 class _Partitioned(SortContext):
     """Each task is one partition: the elements of a `row` from `start` to `stop`."""
 
     def __init__(self, op: RadixCount | RadixScatter, target: CodegenTarget, tile: Tile) -> None:
-        rows, length, span = self.partitions = op.partitions
-        super().__init__(target, tile.threads, rows * (length + 2 * RADIX) + span)
-        b, self.tile = self.builder, tile
+        super().__init__(target, tile.threads, _reach(op.partitions))
+        b, self.partitions, self.tile = self.builder, op.partitions, tile
         self.keys = Keys(b, op.order)
         self.shift = b.size("shift", op.shift).convert(self.keys.dtype)
 
@@ -151,7 +157,9 @@ class _Count(_Partitioned):
 class _Scatter(_Partitioned):
     def __init__(self, op: RadixScatter, target: CodegenTarget) -> None:
         self.op, self.counter = op, op.partitions.counter
-        self.word = U64 if max(op.order.dtype.itemsize, self.counter.itemsize) > 4 else U32
+        # Wide offsets take as many registers as wide keys do, so they too get the shorter tile.
+        is_wide = op.order.dtype.itemsize > U32.itemsize or _reach(op.partitions) >= 1 << 31
+        self.word = U64 if is_wide else U32
         super().__init__(op, target, choose_tile(target, self.word))
         assert LONGEST_RADIX_TILE % self.tile.length == 0
         self.ranker = (VotingRanker if self.tile.votes else SortingRanker)(self, self.tile)
