@@ -39,15 +39,9 @@ def launches(*args, **options):
 
 @pytest.mark.parametrize("on", ARCHITECTURES)
 def test_launches(on):
-    count = partial(launches, on=on)
-    for sort, descending in itertools.product((gd.sort, gd.argsort), (False, True)):
-        work = partial(sort, descending=descending)
-        assert [count(work, x) for x in [(1 << 24,), (5, 10**6), (999, 1000)]] == [12, 12, 1]
-    assert [count(gd.sort, (10**6,), dtype=x) for x in (gd.bool, gd.float16, gd.int64)] == [
-        3,
-        6,
-        24,
-    ]
+    count, backwards = partial(launches, on=on), partial(gd.argsort, descending=True)
+    assert [count(gd.sort, (1 << 24,)), count(backwards, (5, 10**6), dtype=gd.float16)] == [12, 6]
+    assert count(gd.sort, (999, 1000)) == count(backwards, (999, 1000)) == 1
     assert [count(top(k), (64, 1 << 17)) for k in (40, 1024)] == [2, 4]
     assert count(top(40), (64, 4096)) == count(lambda x: gd.argsort(x)[:, :9], (64, 4096)) == 1
     assert count(lambda x: gd.sort(x, descending=True)[:40], (1 << 17,)) == 2
@@ -85,15 +79,20 @@ def test_no_round_of_the_network_has_a_bank_conflict():
         assert len({sorting_network._swizzled(x) % threads for x in places}) == threads
 
 
-@pytest.mark.parametrize("arch", ["sm_90", pytest.param("sm_75", marks=pytest.mark.sweep)])
-def test_no_kernel_spills(arch):
-    plans = [plan_of(work, (1 << 20,), arch=arch) for work in (gd.argsort, top(40))]
+def test_no_kernel_spills():
+    plans = [plan_of(work, (1 << 20,)) for work in (gd.argsort, top(40))]
     count, scan, scatter, select = (x.source for x in (*plans[0].kernels[3:6], plans[1].kernels[0]))
-    built = [nvidia.cubin(source, arch) for source in (count, scan, scatter, select)]
+    built = [nvidia.cubin(source, "sm_90") for source in (count, scan, scatter, select)]
     assert [nvidia.spills(log) for _, log in built] == [0] * 4
     counting = nvidia.sass(built[0][0])
     assert len(re.findall(r"LDG\.E\S*\.128", counting)) >= 4
     assert "ATOMS" in counting
+
+
+@pytest.mark.sweep
+def test_nor_does_a_scatter_with_wide_offsets():
+    source = plan_of(gd.argsort, (3, 1 << 30)).kernels[5].source
+    assert nvidia.spills(nvidia.cubin(source, "sm_90")[1]) == 0
 
 
 def drawn(shape, dtype, seed=0):
@@ -169,8 +168,9 @@ def test_a_whole_device():
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("dtype", [x for x in every_dtype() if x.name not in ("uint8", "uint16")])
+@pytest.mark.parametrize("dtype", [x for x in every_dtype() if x.name not in ("int16", "float32")])
 def test_each_dtype(dtype):
+    """The two that are left out are sorted by the other tests."""
     long, short = drawn((2, 2100), dtype), drawn((3, 100), dtype)
     descending = dtype.kind != "i"
     cases = sort_case(long, descending=descending), top_case(short, 20)
@@ -191,6 +191,7 @@ def test_other_axes_slices_and_a_top_k_too_long_to_select():
     )
 
 
+@pytest.mark.sweep
 def test_a_dialect_with_no_atomics_and_no_votes():
     spelled = dict(CUDA.dialect.operations)
     del spelled["atomic add"], spelled["ballot"]

@@ -76,8 +76,9 @@ SWEEPS = {  # A function, and the shapes of its arguments at each size.
 # Sweeps that stop early. A product is stored, for speed, if it is within 16 times its operands.
 LARGEST = {"best product, by depth": 4096, "product, by sides": 8**7}
 # On a GPU these gain a launch or a few with each doubling, and are slow to plan.
-LARGEST_ON_A_GPU = LARGEST | {"running sum": 512, "sort": 512, "scatter": 8}
-LARGEST_ON_A_GPU |= {"argsort of rows": 8, "top_k, by length": 8}
+LARGEST_ON_A_GPU = LARGEST | {"running sum": 512, "scatter": 8}
+# A row that outgrows shared memory goes from one launch to the twelve of a radix sort.
+LARGEST_ON_A_GPU |= {"sort": 4096, "argsort of rows": 4096}
 
 
 @cache
