@@ -135,10 +135,6 @@ def test_a_swizzled_matrix_has_no_bank_conflicts(width):
         assert len({2 * start // 16 % 8 for start in starts}) == 8
 
 
-def dense(x, w, b):
-    return gd.tanh((x - 1) @ w.T + b)
-
-
 SQUARE = 2048, 2048
 INT4 = partial(quantised, "interleaved", -1)
 # Each has its `cp.async`s in one K-tile, and the blocks for which a multiprocessor has registers.
@@ -146,7 +142,8 @@ COMPILED = {
     "plain": (gd.matmul, halves(SQUARE, SQUARE), 4, 2),
     "int4": (INT4, quantised_specs("interleaved", -1, 2048, 2048, 2048), 2, 2),
     "transposed": (lambda a, b: a.T @ b.T, halves(SQUARE, SQUARE, dtype=gd.bfloat16), 4, 2),
-    "fused": (dense, halves(SQUARE, SQUARE, (2048,)), 2, 2),
+    "prologue": (lambda x, w: (x - 1) @ w.T, halves(SQUARE, SQUARE), 2, 2),
+    "epilogue": (lambda x, w, r: gd.nn.gelu(x @ w) + r, halves(SQUARE, SQUARE, SQUARE), 4, 2),
     "long": (gd.matmul, halves((2048, 8192), (8192, 2048)), 4, 1),
     "unaligned": (gd.matmul, halves((2001, 2001), (2001, 2001)), 0, 1),
     "decode": (INT4, quantised_specs("interleaved", -1, 8, 4096, 4096), 2, 4),
@@ -173,8 +170,8 @@ def test_the_machine_code(name, arch):
     assert (step.count("LDSM"), step.count("HMMA")) == ((16, 16) if name == "decode" else (12, 32))
     assert step.count("LDGSTS") == copies
     assert ("wait_for_copies<0>" in source) == bool(copies)  # None may land in the next tile.
-    assert bool(re.search(r"STG\.E\.128", step)) == (name != "unaligned")
-    assert bool(re.search(r"STG\.E\.U16", step)) == (name == "unaligned")
+    stores = {"unaligned": "U16", "epilogue": "64"}.get(name, "128")
+    assert set(re.findall(r"STG\.E\.?(\w*)", step)) == {stores}
     # Nothing is loaded between the barrier and the last product, where its wait would show.
     assert not re.search(r"LDG\.|LDS\.", step[: step.rindex("HMMA")])
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.schedule.context import backward_slice
@@ -146,10 +147,12 @@ class KTileContext(BlockContext):
         fast, lanes, words = tile.slow_and_fast()[1], self.vector_lanes(tile), 0
         for value_id in self.loads(tile):
             op, _, dtype = self.kernel.values[value_id]
+            assert isinstance(op, k.Read | k.Gather)
             own = ceil_div(dtype.itemsize, 4)
-            if isinstance(op, k.DigitRead) or not strides(self.kernel, value_id, fast):
+            by_digits = isinstance(op, k.DigitRead) and not op.offset.stride(fast)
+            if by_digits or not strides(self.kernel, value_id, fast):
                 words += own  # A scale, or a few packed bytes.
-            elif isinstance(op, k.Read | k.Gather) and is_aligned(op.offset, fast, lanes):
+            elif self._is_whole(op.offset, fast, lanes):
                 words += ceil_div(lanes * dtype.itemsize, 4)
             else:
                 words += own * lanes
@@ -208,9 +211,13 @@ class KTileContext(BlockContext):
         fast, lanes = tile.slow_and_fast()[1], ACCESS_BYTES // dtype.itemsize
         if not isinstance(op, k.Read) or op.size is not None or self.vector_lanes(tile) != lanes:
             return False
-        extent, _, _, _, limit = self.kernel.axes[fast]
+        return self._is_whole(op.offset, fast, lanes)
+
+    def _is_whole(self, offset: Affine, axis: int, lanes: int) -> bool:
+        """Whether each vector along `axis` is aligned, and none is cut short."""
+        extent, _, _, _, limit = self.kernel.axes[axis]
         ends = [extent, limit.constant, *(n for _, n in limit.terms)] if limit else [extent]
-        return is_aligned(op.offset, fast, lanes) and not any(end % lanes for end in ends)
+        return is_aligned(offset, axis, lanes) and not any(end % lanes for end in ends)
 
     def copy(self, tile: KTile, first: Term, stop: Term) -> None:
         """Starts to copy this thread's part of a plain tile, with zeros out of bounds."""

@@ -11,6 +11,7 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.lower.facts import behind_views
+from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.gpu import fragments as mma
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES
 from gpudsl.compiler.schedule.gpu.k_tiles import KTile
@@ -130,8 +131,10 @@ _TILINGS = {
 }
 _TWO_STAGES = {shape: 2 * 2 * sum(shape) * x.depth for shape, x in _TILINGS.items()}  # In bytes.
 _MOST_STAGES = 4
-# Two blocks of 256 threads have 128 registers each. Fragments and addresses take the rest of them.
-_RESIDENT, _MOST_HELD = 2, 76
+_CHEAP_EPILOGUE = 16  # In additions: a bias, a residual and a ReLU, but no exponential.
+# Two blocks of 256 threads have 128 registers each. By ptxas's reports, at most this many can hold
+# sums and loads, and a costly epilogue takes a few of those. Fragments and addresses take the rest.
+_RESIDENT, _MOST_HELD, _EPILOGUE_HELD = 2, 76, 6
 
 
 class TensorCores(_WarpTiles):
@@ -162,6 +165,7 @@ class TensorCores(_WarpTiles):
         has_totals = self.kernel.axes[self.product.inner].extent > self.run
         sums = self.rows * self.columns // self.threads * (1 + has_totals)
         held = sums + sum(map(self.loaded_registers, staged))
+        held += _EPILOGUE_HELD * self.has_costly_epilogue()
         return super().finish(emitter)._replace(resident=_RESIDENT if held <= _MOST_HELD else 1)
 
     def choices(self) -> Sequence[tuple[int, int]]:
@@ -237,10 +241,16 @@ class TensorCores(_WarpTiles):
                 for operand, total in zip(rights, totals, strict=False):
                     total.set(mma.mma(pairs, operand, total.get()))
 
+    def has_costly_epilogue(self) -> bool:
+        """Whether the work on the sums needs many registers of its own."""
+        epilogue = backward_slice(self.kernel, [write.value for write in self.kernel.writes])
+        return sum(self.kernel.values[x].cost for x in epilogue) > _CHEAP_EPILOGUE
+
     def fragment_lanes(self) -> int:
-        """As many as make a 16-byte store, if a warp's part of the tile is wide enough."""
+        """As many as make a 16-byte store. With only four, a group still stores whole sectors."""
         widest = max(self.kernel.values[x.value].dtype.itemsize for x in self.kernel.writes)
-        return min(ACCESS_BYTES // widest, mma.CHUNK, 2 * len(self.origins()[1]))
+        most = 4 if self.has_costly_epilogue() else mma.CHUNK
+        return min(ACCESS_BYTES // widest, most, 2 * len(self.origins()[1]))
 
     def fragments(self, sums: list[Accumulator]) -> list[Fragment]:
         (rows, columns), together = self.origins(), self.fragment_lanes() // 2
