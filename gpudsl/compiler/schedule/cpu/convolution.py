@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from gpudsl.base.dtypes import I32, I64
 from gpudsl.base.integers import ceil_div
@@ -17,109 +16,65 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import TINY, Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
-from gpudsl.compiler.lower.ops import WindowedContraction
+from gpudsl.compiler.schedule.convolution import (
+    Geometry,
+    Windowed,
+    can_contract,
+    find_convolution,
+    geometry_of,
+    lower_convolution,
+)
 from gpudsl.compiler.schedule.cpu.context import CpuTarget
-from gpudsl.compiler.schedule.cpu.convolution_layout import Geometry, Sweep, choose_layout
+from gpudsl.compiler.schedule.cpu.convolution_layout import choose_layout, k_tile
 from gpudsl.compiler.schedule.cpu.depthwise import Depthwise, is_depthwise
 from gpudsl.compiler.schedule.cpu.tiles import K_TILE
 from gpudsl.compiler.schedule.cpu.windows import WindowContext
 from gpudsl.compiler.schedule.interface import Specialist
-from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, is_call
+from gpudsl.compiler.schedule.matmul import is_call
 from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.primitives import Call
-from gpudsl.graph.rewrite import Rewriter
 
 _CACHED_BYTES = 512 << 10  # Weights of no more bytes are not prefetched.
 
 
 def convolution_specialist(target: CpuTarget) -> Specialist[ir.Routine]:
     """It takes any convolution with more than a few positions, depthwise ones too."""
-    return Specialist(partial(_claims, target.processor), _lower, partial(_emit, target))
-
-
-def per_axis(steps: Sequence[Step], step: Step, *names: str) -> list[Sequence[int]]:
-    """The lengths of a call's input and of its window, and then the attributes `names`."""
-    assert isinstance(step.op, Call)
-    given: dict[str, Any] = dict(step.op.attributes)
-    return [*(steps[x].shape[3:] for x in step.operands), *(given[name] for name in names)]
-
-
-def _geometry(steps: Sequence[Step], step: Step) -> Geometry:
-    lengths, window, *options = per_axis(steps, step, "strides", "dilations", "before")
-    groups, outputs, channels, *_ = steps[step.operands[1]].shape
-    sweeps: list[Sweep] = []
-    for sweep in map(Sweep, lengths, step.shape[3:], window, *options):
-        if sweeps and sweep.is_pointwise and sweeps[-1].is_pointwise:
-            length = sweeps.pop().length * sweep.length
-            sweep = sweep._replace(length=length, results=length)
-        sweeps.append(sweep)
-    return Geometry(step.shape[0], groups, outputs, channels, tuple(sweeps))
+    return Specialist(partial(_claims, target.processor), lower_convolution, partial(_emit, target))
 
 
 def _claims(processor: Processor, graph: Graph, step: Step) -> bool:
     is_named = is_call(step, "convolution")
-    return is_named and fits(processor, graph, step, _geometry(graph.steps, step))
+    return is_named and fits(processor, graph, step, geometry_of(graph.steps, step))
 
 
 def fits(processor: Processor, graph: Graph, step: Step, geometry: Geometry) -> bool:
-    """Whether `Convolution` can emit a call, and it has more than a few positions."""
+    """Whether `Convolution` can emit a call."""
     return (
-        all(graph.steps[x].nbytes for x in step.operands)
-        and math.prod(step.shape[3:]) > TINY
-        and geometry.channels * geometry.taps <= LONGEST_PRODUCT
+        can_contract(graph, step, geometry)
         and step.dtype.itemsize >= 4
         and choose_layout(geometry, step.dtype.itemsize, processor) is not None
     )
 
 
-def _lower(rewriter: Rewriter, step: Step) -> int:
-    x, w = step.operands
-    return contract(rewriter, step, x, w, _geometry(rewriter.steps, step))
-
-
-def contract(rewriter: Rewriter, step: Step, x: int, w: int, geometry: Geometry) -> int:
-    """Replaces a call by a `WindowedContraction` of the images `x` and the filters `w`."""
-
-    def flattened(operand: int, leading: int) -> int:
-        shape = rewriter.steps[operand].shape
-        return rewriter.reshape(operand, (*shape[:leading], math.prod(shape[leading:])))
-
-    shape = (*step.shape[:3], math.prod(step.shape[3:]))
-    op = WindowedContraction("convolution", geometry=geometry, shape=shape)
-    operands = [flattened(w, 2), flattened(x, 3)]
-    return rewriter.reshape(rewriter.add(op, operands, shape, step.dtype), step.shape)
-
-
-def find_convolution(kernel: k.Kernel) -> tuple[int, Geometry] | None:
-    """The id of the convolution that a kernel is built around, and its geometry."""
-    for value_id, (op, _, _) in enumerate(kernel.values):
-        if isinstance(op, k.Fold) and isinstance(op.contraction, WindowedContraction):
-            assert isinstance(op.contraction.geometry, Geometry)
-            return value_id, op.contraction.geometry
-    return None
-
-
 def _emit(target: CpuTarget, kernel: k.Kernel) -> ir.Routine | None:
     found = find_convolution(kernel)
-    if found is None or found[1].transposed:
+    if found is None or found.geometry.transposed:
         return None
-    result, geometry = found
-    is_direct = is_depthwise(geometry, kernel.values[result].dtype.itemsize)
-    return (Depthwise if is_direct else Convolution)(kernel, target, result).finish("convolution")
+    is_direct = is_depthwise(found.geometry, kernel.values[found.result].dtype.itemsize)
+    return (Depthwise if is_direct else Convolution)(kernel, target, found).finish("convolution")
 
 
 class Convolution(WindowContext):
     """Scratch holds the packed input in `planes`, the terms' `offsets` there, and `sums`."""
 
-    def __init__(self, kernel: k.Kernel, target: CpuTarget, result: int) -> None:
-        super().__init__(kernel, target, result)
+    def __init__(self, kernel: k.Kernel, target: CpuTarget, found: Windowed) -> None:
+        super().__init__(kernel, target, found)
         geometry, dtype, b = self.geometry, self.dtype, self.builder
         layout = choose_layout(geometry, dtype.itemsize, target.processor)
         assert layout is not None
         self.layout = layout
         self.tile_rows, self.span = layout.rows, layout.vectors * self.width
 
-        depth, channels = geometry.k_tile()
+        depth, channels = k_tile(geometry)
         # A packed vector may pass the end. An odd length spreads planes over the cache's sets.
         plane = (ceil_div(layout.positions + layout.halo, self.width) + 1 | 1) * self.width
         channel = plane * math.prod(x.number for x in layout.planes)

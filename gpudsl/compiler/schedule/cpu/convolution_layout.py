@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.hardware import TINY, Processor
+from gpudsl.compiler.schedule.convolution import Geometry, Sweep
 from gpudsl.compiler.schedule.cpu.tiles import K_TILE, even_block
-from gpudsl.graph.subpixel import TransposedAxis
 
 _PLANES_BYTES, _SUMS_BYTES = 320 << 10, 256 << 10  # Together they stay in L2.
 _MOST_POSITIONS = 1536  # Of one task.
@@ -26,55 +26,6 @@ _COPY, _LINE, _TASK, _THREAD = 2.5, 8, 2000, 10_000
 _LATENCY = 5  # The fewest cycles for a step of the micro-kernel.
 _GROUP_TASKS = 8  # Many groups are cut into so many tasks for each thread.
 _IMBALANCE = 0.3  # The share of one task's time for which other threads are expected to wait.
-
-
-class Sweep(NamedTuple):
-    """An axis of a convolution. Tap `t` of result `y` reads `y*stride + t*dilation - before`."""
-
-    length: int
-    results: int
-    taps: int
-    stride: int
-    dilation: int
-    before: int
-
-    @property
-    def is_pointwise(self) -> bool:
-        """Whether each result reads just its own position."""
-        return (self.taps, self.stride, self.before, self.length) == (1, 1, 0, self.results)
-
-
-class Geometry(NamedTuple):
-    """The sizes of a convolution. `outputs` and `channels` are those of one group.
-
-    If it has `transposed` axes, each result of the sweeps stands for a whole stride of results.
-    """
-
-    batch: int
-    groups: int
-    outputs: int
-    channels: int
-    sweeps: tuple[Sweep, ...]
-    transposed: tuple[TransposedAxis, ...] = ()
-
-    @property
-    def taps(self) -> int:
-        """The most elements of a filter that one result takes."""
-        if self.transposed:
-            return math.prod(axis.taps(0) for axis in self.transposed)
-        return math.prod(sweep.taps for sweep in self.sweeps)
-
-    @property
-    def slots(self) -> int:
-        """The results at each position."""
-        return math.prod(axis.stride for axis in self.transposed)
-
-    def k_tile(self) -> tuple[int, int]:
-        """The terms in a K-tile, and the most channels that those are from."""
-        if self.taps > K_TILE:
-            return K_TILE, min(2, self.channels)
-        channels = ceil_div(self.channels, ceil_div(self.channels, K_TILE // self.taps))
-        return channels * self.taps, channels
 
 
 class Planes(NamedTuple):
@@ -105,6 +56,15 @@ class Layout(NamedTuple):
     groups: int
 
 
+def k_tile(geometry: Geometry) -> tuple[int, int]:
+    """The terms in a K-tile, and the most channels that those are from."""
+    channels, taps = geometry.channels, geometry.taps
+    if taps > K_TILE:
+        return K_TILE, min(2, channels)
+    each = ceil_div(channels, ceil_div(channels, K_TILE // taps))
+    return each * taps, each
+
+
 @lru_cache(maxsize=256)
 def choose_layout(geometry: Geometry, itemsize: int, processor: Processor) -> Layout | None:
     """The one with the least estimated time, or None if none fits. All give the same bits."""
@@ -132,7 +92,7 @@ def _layouts(
         halo += (sweep.taps - 1) * sweep.dilation // period * area
         unused, area = unused + (pitch - sweep.results) * area, area * pitch
     total, width = geometry.batch * area - unused, processor.vector_bytes // itemsize
-    copies = geometry.k_tile()[1] * math.prod(x.number for x in planes)
+    copies = k_tile(geometry)[1] * math.prod(x.number for x in planes)
     room = min(_MOST_POSITIONS, _PLANES_BYTES // (itemsize * copies) - halo - 3 * width)
     sums = processor.registers * 3 // 4
     tiles = [(sums // vectors, vectors) for vectors in ((2, 3, 4) if sums > 12 else (2, 3))]

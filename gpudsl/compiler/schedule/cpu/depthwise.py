@@ -9,8 +9,8 @@ from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
+from gpudsl.compiler.schedule.convolution import Geometry, Windowed
 from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget
-from gpudsl.compiler.schedule.cpu.convolution_layout import Geometry
 from gpudsl.compiler.schedule.cpu.tiles import K_TILE, even_block
 from gpudsl.compiler.schedule.cpu.windows import WindowContext
 
@@ -42,8 +42,8 @@ class Depthwise(WindowContext):
     filter's `taps`.
     """
 
-    def __init__(self, kernel: k.Kernel, target: CpuTarget, result: int) -> None:
-        super().__init__(kernel, target, result)
+    def __init__(self, kernel: k.Kernel, target: CpuTarget, found: Windowed) -> None:
+        super().__init__(kernel, target, found)
         b, geometry, threads = self.builder, self.geometry, self.processor.threads
         self.down, self.across = down, across = geometry.sweeps
         halo = (across.taps - 1) * across.dilation // across.stride

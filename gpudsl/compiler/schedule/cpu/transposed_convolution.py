@@ -14,22 +14,13 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import Processor
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
+from gpudsl.compiler.schedule.convolution import find_convolution, geometry_of, lower_convolution
 from gpudsl.compiler.schedule.cpu.context import CpuTarget
-from gpudsl.compiler.schedule.cpu.convolution import (
-    Convolution,
-    contract,
-    find_convolution,
-    fits,
-    per_axis,
-)
-from gpudsl.compiler.schedule.cpu.convolution_layout import Geometry, Sweep
+from gpudsl.compiler.schedule.cpu.convolution import Convolution, fits
 from gpudsl.compiler.schedule.cpu.tiles import K_TILE
 from gpudsl.compiler.schedule.interface import Specialist
 from gpudsl.compiler.schedule.matmul import is_call
-from gpudsl.graph import node
 from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.rewrite import Rewriter
-from gpudsl.graph.subpixel import TransposedAxis
 
 _MOST_SLOTS = 64  # The product of the strides. The sums of more would not fit in scratch.
 _LONGEST_SHUFFLED = 8  # A longer stride is interleaved an element at a time.
@@ -37,39 +28,22 @@ _LONGEST_SHUFFLED = 8  # A longer stride is interleaved an element at a time.
 
 def transposed_specialist(target: CpuTarget) -> Specialist[ir.Routine]:
     """It leaves a stride of 1, which needs no interleaving, to the ordinary convolution."""
-    return Specialist(partial(_claims, target.processor), _lower, partial(_emit, target))
-
-
-def _geometry(steps: Sequence[Step], step: Step) -> Geometry:
-    lengths, *options = per_axis(steps, step, "strides", "dilations", "cropped", "lengths")
-    groups, outputs, channels, *_ = steps[step.operands[1]].shape
-    axes, sweeps = tuple(map(TransposedAxis, *options)), []
-    for length, axis in zip(lengths, axes, strict=True):  # A window that holds every phase's taps.
-        first, last = axis.place(0)[0], axis.place(axis.size - 1)[0]
-        sweeps.append(Sweep(length, axis.strides, last - first + 1, 1, 1, last))
-    return Geometry(step.shape[0], groups, outputs, channels, tuple(sweeps), axes)
+    return Specialist(partial(_claims, target.processor), lower_convolution, partial(_emit, target))
 
 
 def _claims(processor: Processor, graph: Graph, step: Step) -> bool:
     if not is_call(step, "transposed_convolution"):
         return False
-    geometry = _geometry(graph.steps, step)
+    geometry = geometry_of(graph.steps, step)
     is_bounded = 1 < geometry.slots <= _MOST_SLOTS and geometry.taps <= K_TILE
     return is_bounded and fits(processor, graph, step, geometry)
 
 
-def _lower(rewriter: Rewriter, step: Step) -> int:
-    """The channels become the last axis of the filters, so that a tap's weights are adjacent."""
-    (x, w), rank = step.operands, len(step.shape)
-    (w,) = rewriter.expand(lambda w: [node.transpose(w, (0, 1, *range(3, rank), 2))], w)
-    return contract(rewriter, step, x, w, _geometry(rewriter.steps, step))
-
-
 def _emit(target: CpuTarget, kernel: k.Kernel) -> ir.Routine | None:
     found = find_convolution(kernel)
-    if found is None or not found[1].transposed:
+    if found is None or not found.geometry.transposed:
         return None
-    return _Transposed(kernel, target, found[0]).finish("convolution")
+    return _Transposed(kernel, target, found).finish("convolution")
 
 
 class _Transposed(Convolution):

@@ -5,34 +5,20 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import TINY
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
-from gpudsl.compiler.lower.ops import WindowedContraction
 from gpudsl.compiler.schedule.context import Vector, backward_slice
+from gpudsl.compiler.schedule.convolution import Windowed
 from gpudsl.compiler.schedule.cpu.context import CpuTarget
-from gpudsl.compiler.schedule.cpu.convolution_layout import Geometry
 from gpudsl.compiler.schedule.cpu.tiles import TileContext
-from gpudsl.compiler.schedule.matmul import NO_ROW
 
 
 class WindowContext(TileContext):
-    """The value `result` is a convolution of the values `input` and `weight`.
+    """Its attributes are those of a `Windowed`."""
 
-    The grid's axes are `image`, `group`, `row` (an output channel) and `column` (a flat position).
-    `weight` moves along the axis `inner`, and `input` along `channel` and the flat `source`.
-    """
-
-    def __init__(self, kernel: k.Kernel, target: CpuTarget, result: int) -> None:
-        fold, (product,), dtype = kernel.values[result]
-        assert isinstance(fold, k.Fold)
-        assert isinstance(fold.contraction, WindowedContraction)
-        assert isinstance(fold.contraction.geometry, Geometry)
-        super().__init__(kernel, target, dtype)
-        self.geometry, self.result = fold.contraction.geometry, result
-        self.weight, self.input = kernel.values[product].operands
-        self.inner, self.channel, self.source = fold.axes
-        axes = iter(kernel.grid)  # A length of 1 has none, and nothing reads the position there.
-        self.image, self.group, self.row, self.column = (
-            next(axes) if length > 1 else NO_ROW for length in fold.contraction.shape
-        )
+    def __init__(self, kernel: k.Kernel, target: CpuTarget, found: Windowed) -> None:
+        super().__init__(kernel, target, kernel.values[found.result].dtype)
+        self.geometry, self.result, self.weight, self.input = found[:4]
+        self.image, self.group, self.row, self.column = found[4:8]
+        self.inner, self.channel, self.source = found[8:]
 
     def within_line(self, start: Term, length: Term) -> tuple[Term, Term]:
         """The range of `x` for which `start + x * stride` lies in a line of that `length`."""
