@@ -179,7 +179,7 @@ class FusionGroup:
             return self.iterations(self.scope(index)) * self.copies(index)
         if around[0].chain == "consumer" and self.grid[-2] in axes:  # It serves all the columns.
             return math.prod(self.trips[axis] for axis in {*axes, *self.grid[:-1]})
-        return 2 * math.prod(self.trips[axis] for axis in axes)  # Packed once for each large block.
+        return around[0].repeats * math.prod(self.trips[axis] for axis in axes)
 
     def fits_budget(self, step_id: int, copies: int, writes: int = 0) -> bool:
         """Whether so many `copies` of a step fit, should its operands all become buffers.

@@ -130,6 +130,7 @@ class Contraction(LoweredOp):
         chain: For back-to-back fusion. A `consumer` computes each element of `left` just once,
             and one `producer` may run inside it to make them.
         has_rows: False if `left` is one row. The grid then has no axis for `i`.
+        repeats: How many times fusion reckons that it computes each element of an operand.
     """
 
     label: str = "sum"
@@ -138,6 +139,7 @@ class Contraction(LoweredOp):
     isolated: bool = False
     chain: Literal["producer", "consumer"] | None = None
     has_rows: bool = True
+    repeats: float = 2  # Once for each large block.
 
     def result_type(self, operands: Sequence[TensorType]) -> TensorType:
         ((*batch, rows, inner), dtype), (right, right_dtype) = operands
