@@ -1,4 +1,4 @@
-"""Makes contractions for specialists, and moves their epilogues to where they can fuse."""
+"""Makes contractions for specialists, and moves the work around them to where they can fuse."""
 
 import itertools
 import math
@@ -11,6 +11,8 @@ from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.primitives import Broadcast, Map, Reduce, Reshape
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 
+_DEEPEST_PROLOGUE = 16  # Fusion would store a longer chain of operations.
+
 
 def contract(rewriter: Rewriter, step: Step, op: Contraction) -> int:
     """Replaces a call on two matrices by `op`, and if that is split-K by the sum of its chunks."""
@@ -22,6 +24,27 @@ def contract(rewriter: Rewriter, step: Step, op: Contraction) -> int:
     return rewriter.reshape(
         rewriter.add(Reduce("sum", (0,)), [partials], (1, *shape), dtype), shape
     )
+
+
+def hoist_reshape(rewriter: Rewriter, position: int, shape: Shape, depth: int = 0) -> int:
+    """A step of the old graph in another shape, as `f(reshape(x))`, so that `f` can be a prologue.
+
+    Fusion cannot follow merged axes into a broadcast, such as a scale for each channel.
+    """
+    steps = rewriter.source.steps
+    op, operands, own_shape, dtype = steps[position]
+    is_private = rewriter.source.use_counts[position] == 1 and depth < _DEEPEST_PROLOGUE
+    if not (own_shape and is_private and isinstance(op, Map | Reshape)):
+        return rewriter.reshape(
+            _rebroadcast(rewriter, rewriter.replacement(position), shape), shape
+        )
+    if isinstance(op, Reshape):
+        return hoist_reshape(rewriter, operands[0], shape, depth + 1)
+    early = [
+        hoist_reshape(rewriter, x, shape, depth + 1) if steps[x].shape else rewriter.replacement(x)
+        for x in operands
+    ]
+    return rewriter.add(op, early, shape, dtype)
 
 
 def sink_reshapes(graph: Graph) -> Graph:

@@ -126,23 +126,18 @@ def flat_operands(rewriter: Rewriter, x: int, w: int, geometry: Geometry) -> lis
 
 
 def contract(
-    rewriter: Rewriter, step: Step, operands: Sequence[int], op: WindowedContraction
+    rewriter: Rewriter, step: Step, operands: Sequence[int], geometry: Geometry, **options: Any
 ) -> int:
-    """Replaces a call by `op`, given its `flat_operands`."""
-    return rewriter.reshape(rewriter.add(op, operands, op.shape, step.dtype), step.shape)
-
-
-def contraction_for(step: Step, geometry: Geometry) -> WindowedContraction:
-    """The lowered operation for a call."""
+    """Replaces a call by a `WindowedContraction` of its `flat_operands`, with these `options`."""
     shape = (*step.shape[:3], math.prod(step.shape[3:]))
-    return WindowedContraction("convolution", geometry=geometry, shape=shape)
+    op = WindowedContraction("convolution", geometry=geometry, shape=shape, **options)
+    return rewriter.reshape(rewriter.add(op, operands, shape, step.dtype), step.shape)
 
 
 def lower_convolution(rewriter: Rewriter, step: Step) -> int:
     """The rule for a claimed call."""
     (x, w), geometry = step.operands, geometry_of(rewriter.steps, step)
-    operands = flat_operands(rewriter, x, w, geometry)
-    return contract(rewriter, step, operands, contraction_for(step, geometry))
+    return contract(rewriter, step, flat_operands(rewriter, x, w, geometry), geometry)
 
 
 def find_convolution(kernel: k.Kernel) -> Windowed | None:

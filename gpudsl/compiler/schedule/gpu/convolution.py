@@ -1,10 +1,111 @@
-"""Convolution on a GPU."""
+"""Chooses among the GPU's kernels for convolutions. None of them stores windows or padding."""
 
-from gpudsl.compiler.hardware import CodegenTarget
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, partial
+
+from gpudsl.base.dtypes import is_half
+from gpudsl.compiler.fusion.kernel import Kernel
+from gpudsl.compiler.hardware import CodegenTarget, PastLimitError
 from gpudsl.compiler.loops.ir import Routine
+from gpudsl.compiler.lower.contractions import hoist_reshape
+from gpudsl.compiler.lower.facts import behind_views
+from gpudsl.compiler.schedule.convolution import (
+    Geometry,
+    can_contract,
+    contract,
+    find_convolution,
+    flat_operands,
+    geometry_of,
+)
+from gpudsl.compiler.schedule.gpu.direct_convolution import DirectConvolution
+from gpudsl.compiler.schedule.gpu.folded_batch import FoldedProduct, is_pointwise
+from gpudsl.compiler.schedule.gpu.implicit_gemm import ImplicitGemm, TransposedGemm
+from gpudsl.compiler.schedule.gpu.matmul import TiledProduct
+from gpudsl.compiler.schedule.gpu.matrix_units import SimdgroupMatrices, TensorCores, ThreadTiles
 from gpudsl.compiler.schedule.interface import Specialist
+from gpudsl.compiler.schedule.matmul import is_call
+from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.primitives import Map
+from gpudsl.graph.rewrite import Rewriter
+
+# With no more filters in a group, or fewer terms, most of the smallest tile would be padding.
+_MOST_DIRECT_FILTERS, _FEWEST_TILED_TERMS = 8, 16
+# A prologue runs for each window that an element is in. Fusion lets it repeat the work of a trip
+# through scratch, and a trip through a GPU's memory, which is the alternative, costs 5 times that.
+# Halves are cheaper to store, and are converted around each operation.
+_PROLOGUE_WEIGHT, _HALF_PROLOGUE_WEIGHT = 1 / 5, 1 / 2
 
 
 def specialists(target: CodegenTarget) -> list[Specialist[Routine]]:
-    """The specialists of a device."""
-    return []
+    """The specialist for `convolution` and `transposed_convolution`."""
+    unchecked = TensorCores.run if target.spec.matrix_unit == "mma" else 0
+    return [Specialist(_claims, _lower, partial(_emit, target=target), unchecked_terms=unchecked)]
+
+
+def _claims(graph: Graph, step: Step) -> bool:
+    is_named = is_call(step, "convolution") or is_call(step, "transposed_convolution")
+    return is_named and can_contract(graph, step, geometry_of(graph.steps, step))
+
+
+def _lower(rewriter: Rewriter, step: Step) -> int:
+    """Halves are widened last, so that an operand which must be rearranged is stored as halves."""
+    steps, (images, _) = rewriter.steps, rewriter.source.steps[rewriter.position].operands
+    geometry, shape = geometry_of(steps, step), rewriter.source.steps[images].shape
+    flat = hoist_reshape(rewriter, images, (*shape[:3], math.prod(shape[3:])))
+    x, w = (_unwidened(rewriter, operand) for operand in (flat, step.operands[1]))
+
+    def widened(operand: int) -> int:
+        if steps[operand].dtype == step.dtype:
+            return operand
+        return rewriter.add(Map("cast"), [operand], steps[operand].shape, step.dtype)
+
+    uses = geometry.taps * geometry.slots / math.prod(sweep.stride for sweep in geometry.sweeps)
+    weight = _HALF_PROLOGUE_WEIGHT if is_half(steps[x].dtype) else _PROLOGUE_WEIGHT
+    operands = list(map(widened, flat_operands(rewriter, x, w, geometry)))
+    return contract(rewriter, step, operands, geometry, repeats=max(2, uses * weight))
+
+
+def _unwidened(rewriter: Rewriter, position: int) -> int:
+    """For a view of a cast from halves, the same view of those halves. Else `position`."""
+    steps = rewriter.steps
+    cast = steps[source := behind_views(steps, position)]
+    if cast.op != Map("cast") or not is_half(steps[cast.operands[0]].dtype):
+        return position
+    views = []
+    while position != source:
+        views.append(steps[position])
+        (position,) = steps[position].operands
+    (position,) = cast.operands
+    for op, _, shape, _ in reversed(views):
+        position = rewriter.add(op, [position], shape, steps[position].dtype)
+    return position
+
+
+def _emit(kernel: Kernel, target: CodegenTarget) -> Routine | None:
+    found = find_convolution(kernel)
+    if found is None:
+        return None
+    mixin = FoldedProduct if is_pointwise(kernel, found) else ImplicitGemm
+    for unit in _units(found.geometry, target):
+        emitter = _mixed(TransposedGemm if found.geometry.transposed else mixin, unit)
+        with suppress(PastLimitError):  # The direct kernel needs no shared memory.
+            if routine := emitter.emit(kernel, target):
+                return routine
+    return DirectConvolution(kernel, target, found).finish("convolution")
+
+
+def _units(geometry: Geometry, target: CodegenTarget) -> Iterator[type[TiledProduct]]:
+    """The matrix units to try, best first."""
+    terms = geometry.channels * (1 if geometry.transposed else geometry.taps)
+    if geometry.outputs <= _MOST_DIRECT_FILTERS or terms < _FEWEST_TILED_TERMS:
+        return
+    if target.spec.matrix_unit:
+        yield TensorCores if target.spec.matrix_unit == "mma" else SimdgroupMatrices
+    yield ThreadTiles
+
+
+@cache
+def _mixed(mixin: type[FoldedProduct], unit: type[TiledProduct]) -> type[FoldedProduct]:
+    return type(mixin.__name__ + unit.__name__, (mixin, unit), {})
