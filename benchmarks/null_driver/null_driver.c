@@ -138,7 +138,8 @@ int cudaGetDevice(int* out) { return *out = current ? current - 1 : 0, NOTE("");
 int cudaSetDevice(int device) { return current = context_of(device), NOTE("%d", device); }
 int cudaGetDeviceProperties(struct cudaDeviceProp* out, int device) {
   *out = (struct cudaDeviceProp){.name = "null H100", .major = 9, .multiProcessorCount = 132,
-                                 .maxThreadsPerBlock = 1024, .maxGridSize = {0x7fffffff, 65535, 65535}};
+                                 .maxThreadsPerBlock = 1024, .maxThreadsPerMultiProcessor = 2048,
+                                 .maxGridSize = {0x7fffffff, 65535, 65535}};
   return NOTE("%d", device);
 }
 int cudaDeviceGetAttribute(int* out, int attribute, int device) {
@@ -158,6 +159,7 @@ int cudaPointerGetAttributes(struct cudaPointerAttributes* out, const void* addr
   return NOTE("");
 }
 int cudaStreamCreate(void* out) { return need_context(), new_handle(__func__, out); }
+int cudaStreamCreateWithFlags(void* out) { return need_context(), new_handle(__func__, out); }
 int cudaStreamIsCapturing(void* stream, int* out) { return *out = 0, NOTE(""); }
 int cudaEventCreateWithFlags(void* out) { return need_context(), new_handle(__func__, out); }
 int cudaEventRecord(void* event, word stream) { return need_context(), NOTE("%llu", stream); }

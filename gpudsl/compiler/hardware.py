@@ -106,6 +106,7 @@ class DeviceSpec:
         half_blas: Whether that library, if it has one, takes float16, and with `mma` bfloat16 too.
         registers: The 32-bit registers of a block of any size, or 0 if the device may refuse a
             large block that needs many.
+        resident_threads: The threads of a unit, if its driver reserves a stack for every one.
     """
 
     arch: str
@@ -124,6 +125,7 @@ class DeviceSpec:
     exact_division: bool = True
     half_blas: bool = False
     registers: int = 0
+    resident_threads: int = 0
 
 
 class CodegenTarget(NamedTuple):

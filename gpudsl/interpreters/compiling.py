@@ -64,6 +64,10 @@ class CodeGenerator(ABC, Generic[H]):
         """A translation unit that holds one kernel."""
         return kernel.text
 
+    def scratch_bytes(self, plan: ExecutionPlan) -> int:
+        """The memory that a run needs besides its inputs and outputs."""
+        return plan.scratch_bytes
+
     def cache_key(self) -> object:
         """Records of all that decides a plan, besides the graph and gpudsl's own source."""
         return self.backend, self.options
@@ -110,7 +114,7 @@ class CodeGenerator(ABC, Generic[H]):
             for x, within in zip(plan.launches, execution_plan.nesting(plan.order), strict=True)
         )
         boundary = boundary_bytes(self.legalise(without_stripped_names(graph)))
-        peak = boundary + plan.scratch_bytes
+        peak = boundary + self.scratch_bytes(plan)
         peak -= sum(graph.steps[graph.outputs[output]].nbytes for _, output in plan.aliases)
         return Plan(
             self.backend,

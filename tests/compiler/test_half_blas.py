@@ -58,10 +58,8 @@ def test_quantised_weights_are_left_to_the_fused_kernel():
 )
 def test_the_result_is_rounded_once(dtype, terms, calls, monkeypatch):
     monkeypatch.setattr(library, "_LEAST_WORK", 1)
-    made, multiply = [], blas.Blas.multiply
-    monkeypatch.setattr(
-        blas.Blas, "multiply", lambda s, x, *rest: made.append(x.gemm) or multiply(s, x, *rest)
-    )
+    made, pack = [], blas.Product.__init__
+    monkeypatch.setattr(blas.Product, "__init__", lambda *xs: made.append(xs[2]) or pack(*xs))
     a, b = (RNG.integers(0, 4, (n, terms)).astype(dtype) for n in (64, 72))
     exact, target = a.astype(np.float32) @ b.astype(np.float32).T, CUDA(simulate=True, cache=False)
     found = gd.jit(lambda a, b: a @ b.T, on=target)(a, b).unwrap()

@@ -1,7 +1,6 @@
 """The CUDA driver, on hand-written kernels, with faults injected through the stand-ins."""
 
 import ctypes
-import gc
 import itertools
 import os
 import pickle
@@ -18,33 +17,13 @@ import gpudsl as gd
 from gpudsl.compiler.schedule.gpu.library import Gemm, Matrices
 from gpudsl.interpreters import CUDA
 from gpudsl.interpreters.cuda import blas, libraries, stand_in, stand_in_blas
-from gpudsl.interpreters.cuda.driver import CUDADriver
 from gpudsl.interpreters.cuda.nvrtc import compile_cubin
-from gpudsl.interpreters.cuda.stand_in import CUDAError
-from gpudsl.interpreters.gpu.driver import Dispatch, LibraryCall, Span
+from gpudsl.interpreters.cuda.stand_in_api import CUDAError
+from gpudsl.interpreters.gpu.driver import LibraryCall, Span
 from gpudsl.interpreters.gpu.loading import Once, Owner
 from gpudsl.runtime.registry import lookup
 from tests import nvidia
-from tests.tools import require
-
-SOURCE = """
-typedef unsigned int u32; typedef float f32;
-struct add_arguments { u32 count; f32 amount; };
-extern "C" __global__ void __launch_bounds__(64) add(
-    const f32* __restrict__ b0, f32* __restrict__ b1, const add_arguments a) {
-  u32 i = blockIdx.x * 64 + threadIdx.x;
-  if (i < a.count) b1[i] = b0[i] * b0[i] + a.amount;
-}
-"""
-X = np.arange(64, dtype=np.float32)
-
-
-def fresh(arch="sm_90", **changes):
-    try:
-        found = stand_in.stand_ins(arch)
-    except gd.DeviceUnavailable as error:
-        require(False, error.message)
-    return CUDADriver(found._replace(**changes), 0)
+from tests.cuda_rig import SOURCE, X, add, fresh, get, put, raising, spy
 
 
 @pytest.fixture(scope="module")
@@ -57,32 +36,11 @@ def kernel(driver):
     return driver.build(SOURCE, ["add"], debug=False)[0]
 
 
-def put(driver, array):
-    return Span(driver.write(array.reshape(-1).view(np.uint8)), 0, array.nbytes)
-
-
-def get(driver, memory, dtype=np.float32):
-    into = np.empty(memory.size, np.uint8)
-    driver.read(memory, into)
-    return into.view(dtype)
-
-
-def add(kernel, source, target, count=64):
-    return Dispatch(kernel, 1, 64, [source, target], struct.pack("If", count, 1), "the adder")
-
-
 def run(driver, kernel, *, debug=False, **changes):
     middle, out = Span(driver.allocate(1024), 256, 256), Span(driver.allocate(256), 0, 256)
     first = add(kernel, put(driver, X), middle)._replace(**changes)
     driver.submit([first, add(kernel, middle, out)], debug=debug)
     return get(driver, out.memory)
-
-
-def raising(error):
-    def fail(*_, **__):
-        raise error
-
-    return fail
 
 
 def test_kernels_run_in_order_from_many_threads(driver, kernel):
@@ -92,69 +50,27 @@ def test_kernels_run_in_order_from_many_threads(driver, kernel):
 
 
 def test_only_debug_waits_before_a_read(driver, kernel, monkeypatch):
-    waits = []
-    monkeypatch.setattr(stand_in.Stream, "synchronize", lambda _: waits.append(1))
+    waits = spy(monkeypatch, driver, "cuStreamSynchronize")
     run(driver, kernel)
-    assert not waits
+    assert len(waits) == 1
     run(driver, kernel, debug=True)
-    assert len(waits) == 2
+    assert len(waits) == 1 + 3
 
 
-def test_uploads_wait_only_once_too_many_bytes_are_staged(monkeypatch):
-    driver, waits = fresh(), []
-    monkeypatch.setattr("gpudsl.interpreters.cuda.driver.MOST_BYTES", 2 * X.nbytes)
-    monkeypatch.setattr(stand_in.Stream, "synchronize", lambda _: waits.append(1))
-    for _ in range(9):
-        get(driver, put(driver, X).memory)
-    assert not waits
-    for _ in range(9):
-        put(driver, X)
-    assert len(waits) == 2
-
-
-class Busy(stand_in.Stream):
-    """A non-blocking stream, whose work is done only once something waits for it."""
-
-    def __init__(self):
-        self.work, self.waited_for = [], []
-
-    def record(self):
-        return self
-
-    def wait_event(self, event):
-        self.waited_for.append(event)
-
-
-@pytest.fixture
-def busy(driver, monkeypatch):
-    """The caller's current stream."""
-    null = driver._cupy.cuda.Stream.null
-    monkeypatch.setattr(null, "wait_event", lambda event: [work() for work in event.work])
-    yield Busy().use()
-    null.use()
-
-
-def test_every_call_has_the_device_and_the_stream_current(driver, kernel, busy, monkeypatch):
-    cuda, devices, seen = driver._cupy.cuda, [], []
-    monkeypatch.setattr(stand_in.Device, "__enter__", lambda self: devices.append(self.id))
-    monkeypatch.setattr(stand_in.Device, "__exit__", lambda *_: devices.pop() and None)
-
-    def watch(owner, name):
-        def watched(*args, **options):
-            seen.append([*devices, cuda.get_current_stream()])
-            return call(*args, **options)
-
-        call = getattr(owner, name)
-        monkeypatch.setattr(owner, name, watched)
-
-    watch(stand_in.Cupy, "empty")
-    watch(stand_in.RawKernel, "__call__")
-    watch(stand_in.DeviceArray, "get")
+@pytest.mark.parametrize("callers_context", [0, 99])
+def test_the_callers_context_and_stream_are_put_back(driver, kernel, monkeypatch, callers_context):
+    api, cupy, streams = driver._context.api, driver._context.cupy, []
+    monkeypatch.setattr(api._local, "context", callers_context, raising=False)
+    monkeypatch.setattr(cupy._local, "stream", callers := cupy.cuda.Stream(), raising=False)
+    alloc = driver._alloc
+    monkeypatch.setattr(
+        driver, "_alloc", lambda n: streams.append(cupy.cuda.get_current_stream()) or alloc(n)
+    )
     run(driver, kernel)
-    assert seen == [[0, cuda.Stream.null]] * 6
+    assert streams == [driver._context.cupy_stream] * 3  # The pool keeps blocks by stream.
     with pytest.raises(gd.KernelFailed):
         run(driver, kernel, blocks=0)
-    assert (devices, cuda.get_current_stream()) == ([], busy)
+    assert (api.cuCtxGetCurrent()[1], cupy.cuda.get_current_stream()) == (callers_context, callers)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +79,6 @@ def test_every_call_has_the_device_and_the_stream_current(driver, kernel, busy, 
         ({"threads": 128}, "128 threads"),
         ({"blocks": 0}, "0 blocks"),
         ({"blocks": 1 << 31}, "blocks"),
-        ({"constants": bytes(4088)}, "4104 bytes of arguments"),
         ({"blocks": 2, "constants": struct.pack("If", 65, 0)}, "bounds"),
     ],
 )
@@ -177,6 +92,8 @@ def test_what_the_assembler_would_refuse_is_refused(driver):
     hoard = SOURCE.replace("u32 i =", "__shared__ f32 s0[12289]; s0[0] = 0; u32 i =")
     with pytest.raises(gd.KernelFailed, match="49156 bytes of shared memory"):
         driver.build(hoard, ["add"], debug=False)
+    with pytest.raises(gd.KernelFailed, match="4104 bytes of arguments"):
+        driver.build(SOURCE.replace("f32 amount;", "f32 amount, more[1020];"), ["add"], debug=False)
     with pytest.raises(gd.KernelFailed, match="needs sm_80"):
         fresh("sm_75").build('asm("mma.sync.aligned");', [], debug=False)
     with pytest.raises(gd.KernelFailed, match=r"(?s)does not compile.*nonsense"):
@@ -186,32 +103,45 @@ def test_what_the_assembler_would_refuse_is_refused(driver):
 def test_device_memory_is_limited_and_comes_back(monkeypatch):
     monkeypatch.setattr(stand_in, "MEMORY_BYTES", 1000)
     driver = fresh()
-    view = driver.allocate(600)[256:]
-    gc.collect()
+    memory = driver.allocate(600)
     with pytest.raises(gd.OutOfMemory, match="600 in use"):
         driver.allocate(600)
-    del view
-    assert driver.allocate(600).size == 600
+    del memory
+    assert driver.allocate(600).mem.size == 600
 
 
 @pytest.mark.parametrize(
-    ("owner", "method", "error", "kind"),
+    ("failing", "error", "kind"),
     [
-        (stand_in.Cupy, "empty", MemoryError(), gd.OutOfMemory),
-        (stand_in.Cupy, "empty", CUDAError(2), gd.OutOfMemory),
-        (stand_in.Cupy, "empty", CUDAError(700), gd.KernelFailed),
-        (stand_in.Cupy, "empty", CUDAError(999), gd.Other),
-        (stand_in.Cupy, "array", CUDAError(1), gd.TransferFailed),
-        (stand_in.RawKernel, "__call__", CUDAError(701), gd.KernelFailed),
-        (stand_in.DeviceArray, "get", CUDAError(1), gd.TransferFailed),
-        (stand_in.DeviceArray, "get", CUDAError(716), gd.KernelFailed),
+        ("alloc", MemoryError(), gd.OutOfMemory),
+        ("alloc", CUDAError(2), gd.OutOfMemory),
+        ("alloc", CUDAError(700), gd.KernelFailed),
+        ("alloc", CUDAError(999), gd.Other),
+        ("cuCtxSetCurrent", 999, gd.Other),
+        ("cuMemcpyHtoDAsync", 1, gd.TransferFailed),
+        ("cuLaunchKernel", 701, gd.KernelFailed),
+        ("cuLaunchKernel", 2, gd.OutOfMemory),  # There is no room for its stack.
+        ("cuMemcpyDtoHAsync", 1, gd.TransferFailed),
+        ("cuStreamSynchronize", 716, gd.KernelFailed),
     ],
 )
-def test_errors_get_their_kinds(driver, kernel, monkeypatch, owner, method, error, kind):
-    monkeypatch.setattr(owner, method, raising(error))
+def test_errors_get_their_kinds(driver, kernel, monkeypatch, failing, error, kind):
+    if failing == "alloc":
+        monkeypatch.setattr(driver, "_alloc", raising(error))
+    else:
+        monkeypatch.setattr(driver._context.api, failing, lambda *_: (error,))
     with pytest.raises(kind) as caught:
         run(driver, kernel)
     assert kind is not gd.Other or caught.value.code == 999
+
+
+def test_a_device_that_is_busy_is_unavailable_but_can_be_planned_for(driver, monkeypatch):
+    monkeypatch.setattr(stand_in.Api, "cuDevicePrimaryCtxRetain", lambda *_: (46, None))
+    target = CUDA(simulate=True, arch="sm_121")
+    assert gd.explain(gd.exp, X, on=target).unwrap().kernels
+    error = gd.jit(gd.exp, on=target)(X).failure()
+    assert isinstance(error, gd.DeviceUnavailable)
+    assert "error 46" in error.message
 
 
 def laid_out(array, transposed):
@@ -270,76 +200,43 @@ def test_blas_has_its_own_math_mode_and_typed_errors(driver, monkeypatch):
     assert not fresh(cublas=None).profile.blas
 
 
-def foreign(array, device=(2, 0)):
-    return SimpleNamespace(__dlpack__=array.__dlpack__, __dlpack_device__=lambda: device)
-
-
-@pytest.mark.parametrize("device", [(2, 0), (13, 0)])
-@pytest.mark.parametrize("dtype", [np.bool_, np.float16, np.int64])
-def test_borrowing_copies_only_when_it_must(driver, dtype, device):
-    base = stand_in.simulator.allocate(48 * 8).view(dtype)[:48]
-    base[:] = np.arange(48) % 5
-    grid = base.reshape(6, 8)
-    for array, copy, shared in [
-        (grid, False, True),
-        (base[:1].reshape(()), False, True),
-        (grid, True, False),
-        (grid.T, False, False),
-        (base[1:], False, False),
-        (base[::-2], False, False),
-    ]:
-        memory, shape, found = driver.borrow(foreign(array, device), copy=copy)
-        assert (shape, found) == (array.shape, dtype)
-        assert (memory.data.ptr == array.ctypes.data) == shared
-        assert memory.data.ptr % 16 == 0
-        np.testing.assert_array_equal(get(driver, memory, dtype), array.ravel())
-    assert driver.borrow(foreign(grid[:0]), copy=True) == (None, (0, 8), dtype)
-
-
-@pytest.mark.parametrize("copy", [False, True])
-def test_an_array_is_not_read_before_the_current_stream_has_made_it(driver, busy, copy):
-    host = stand_in.simulator.allocate(X.nbytes).view(np.float32)
-    busy.work.append(lambda: np.copyto(host, X))
-    memory, _, _ = driver.borrow(foreign(host), copy=copy)
-    np.testing.assert_array_equal(get(driver, memory), X)
-
-
-def test_cupys_stream_waits_for_a_copy_and_for_others_the_host_does(driver, busy, monkeypatch):
-    null, waits = driver._cupy.cuda.Stream.null, []
-    monkeypatch.setattr(null, "synchronize", lambda: waits.append(1))
-    monkeypatch.setattr(null, "record", lambda: "the copy")
-    own = driver._cupy.array(X)
-    vars(own).update(vars(foreign(own._host)))
-    driver.borrow(own, copy=True)
-    assert (busy.waited_for, waits) == (["the copy"], [])
-    driver.borrow(foreign(X), copy=True)
-    assert (busy.waited_for, waits) == (["the copy"], [1])
-
-
 def test_a_system_with_no_fork_can_open_a_device(monkeypatch):
     monkeypatch.delattr(os, "register_at_fork")
     assert fresh().profile.blas
 
 
-def test_what_cannot_be_borrowed_says_why(driver):
-    needs_grad = foreign(X)
-    needs_grad.__dlpack__ = raising(BufferError("requires gradient, use tensor.detach()"))
-    for obj, message in [
-        (needs_grad, "detach"),
-        (foreign(X, (2, 1)), "on CUDA device 1"),
-        (X, "not in CUDA memory"),
-        (foreign(X.astype(np.complex64)), "complex"),
-        (object(), "__dlpack_device__"),
-    ]:
-        with pytest.raises(gd.InvalidArgument, match=message):
-            driver.borrow(obj, copy=False)
-
-
 def test_a_forked_child_is_told_to_spawn(monkeypatch):
     driver = fresh(owner=Owner("CUDA"))
     monkeypatch.setattr(os, "getpid", lambda: -1)
+    driver._context._reset_lock()  # As a fork does.
     with pytest.raises(gd.DeviceUnavailable, match="spawn"):
         driver.allocate(8)
+
+
+def machine(monkeypatch, *, driver, nvrtc=(13, 0), cupy=None):
+    """Gives `libraries.load` a driver and an NVRTC of these versions."""
+    library = SimpleNamespace(cuDriverGetVersion=lambda out: setattr(out.contents, "value", driver))
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: library)
+    compiler = SimpleNamespace(nvrtcVersion=lambda: (0, *nvrtc))
+    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", compiler)
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", SimpleNamespace())
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+
+
+@pytest.mark.parametrize(
+    ("driver", "nvrtc", "message"),
+    [
+        (11080, (13, 0), "CUDA 11.8, which is too old.*ubuntu-drivers install"),
+        (12040, (13, 5), "CUDA 12.4, and cannot be used with NVRTC 13.5.*the cuda12 extra"),
+        (12040, (12, 9), "needs the cuda12 extra, or `pip install cupy-cuda12x"),
+        (13000, (13, 5), "needs the cuda extra, or `pip install cupy-cuda13x"),
+        (14000, (13, 5), "needs the cuda extra"),
+    ],
+)
+def test_the_driver_decides_what_to_install(monkeypatch, driver, nvrtc, message):
+    machine(monkeypatch, driver=driver, nvrtc=nvrtc)
+    with pytest.raises(gd.DeviceUnavailable, match=message):
+        libraries.load()
 
 
 def test_each_missing_piece_names_its_remedy(kernel, monkeypatch):
@@ -347,22 +244,20 @@ def test_each_missing_piece_names_its_remedy(kernel, monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", raising(OSError()))
     with pytest.raises(gd.DeviceUnavailable, match="ubuntu-drivers install"):
         libraries.load()
-    monkeypatch.setattr(ctypes, "CDLL", lambda _: None)
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(gd.DeviceUnavailable, match="pip install cupy-cuda13x"):
-        libraries.load()
     with pytest.raises(gd.DeviceUnavailable, match=r"sm_90.*upgrade nvidia-cuda-nvrtc"):
         libraries.usable_devices(found._replace(nvrtc=stand_in.Nvrtc("sm_75")))
     monkeypatch.setattr(stand_in.Runtime, "getDeviceCount", raising(CUDAError(100)))
     with pytest.raises(gd.DeviceUnavailable, match="nvidia-smi"):
         libraries.usable_devices(found)
+    monkeypatch.setattr(stand_in.Runtime, "getDeviceCount", raising(CUDAError(35)))
+    monkeypatch.setattr(found.api, "cuDriverGetVersion", lambda: (0, 12020))
+    with pytest.raises(gd.DeviceUnavailable, match=r"12\.2.*this build of cupy.*cuda12"):
+        libraries.usable_devices(found)
 
 
 def test_a_missing_cublas_is_no_error(monkeypatch):
-    nvidia.nvrtc()
     cuda = type("Cuda", (), {"cublas": property(raising(ImportError("libcublas")))})()
-    monkeypatch.setattr(ctypes, "CDLL", lambda _: None)
-    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
+    machine(monkeypatch, driver=13000, cupy=SimpleNamespace(cuda=cuda))
     assert libraries.load().cublas is None
 
 

@@ -4,19 +4,19 @@ The driver runs on the stand-ins, so it can call nothing that they lack. What th
 here, and none of it needs a GPU.
 """
 
+import dataclasses
 import importlib
 import importlib.util
 import inspect
 import re
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import gpudsl as gd
-from gpudsl.interpreters.cuda import driver, libraries, nvrtc, stand_in
-from gpudsl.interpreters.gpu.driver import Dispatch, Span
+from gpudsl.interpreters.cuda import context, libraries, nvrtc, stand_in, stand_in_api
+from gpudsl.interpreters.cuda.profiles import PROFILES
 from tests import nvidia
 from tests.tools import require
 
@@ -29,7 +29,7 @@ def cupy():
 
 @pytest.fixture(scope="module")
 def fake():
-    return stand_in.Cupy("sm_90", stand_in.Nvrtc("sm_90"))
+    return stand_in.Cupy("sm_90", stand_in_api.Api(PROFILES["sm_90"], None, {}), {})
 
 
 def binary(pattern):
@@ -78,7 +78,8 @@ def test_a_drifting_stand_in_would_be_noticed(cupy):
 
 
 def test_every_member_of_the_stand_in_is_in_cupy(cupy, fake):
-    array = fake.empty(1, np.uint8)
+    memory = stand_in.MemoryPointer(stand_in.UnownedMemory(8, 0, None, 0), 0)
+    array = fake.ndarray((0,), np.uint8, memory)
     for imitation, real in [
         (fake, cupy),
         (fake.cuda.runtime, cupy.cuda.runtime),
@@ -86,20 +87,33 @@ def test_every_member_of_the_stand_in_is_in_cupy(cupy, fake):
         (array, cupy.ndarray),
         (array.data, cupy.cuda.MemoryPointer),
         (array.device, cupy.cuda.Device),
-        (stand_in.RawModule, cupy.RawModule),
         (stand_in.Stream, cupy.cuda.Stream),
     ]:
         for name in public(imitation):
             member = getattr(real, name)
             if inspect.isroutine(getattr(imitation, name)):
                 assert_accepts(signature(member), getattr(imitation, name))
-    checked = {"Device", "Stream", "cublas", "driver", "get_current_stream", "runtime"}
-    assert set(public(fake.cuda)) == checked
-    assert_accepts(signature(cupy.cuda.Device), fake.cuda.Device)
-    assert_accepts(signature(cupy.cuda.get_current_stream), fake.cuda.get_current_stream)
-    assert_accepts(signature(cupy.RawKernel.__call__), stand_in.RawKernel.__call__)
-    assert cupy.cuda.Stream.null.ptr == 0
-    assert {"__enter__", "__exit__"} <= set(dir(cupy.cuda.Device))
+    assert_accepts(signature(cupy.ndarray.__dlpack__), array.__dlpack__)
+    for name in set(public(fake.cuda)) - {"cublas", "driver", "runtime"}:
+        assert_accepts(signature(getattr(cupy.cuda, name)), getattr(fake.cuda, name))
+
+
+def test_every_member_of_the_driver_apis_stand_in_is_in_the_bindings():
+    nvidia.nvrtc()
+    real = importlib.import_module("cuda.bindings.driver")
+    for name in public(stand_in_api.Api):
+        ours, theirs = getattr(stand_in_api.Api, name), getattr(real, name)
+        if name.startswith("cu"):
+            assert list(inspect.signature(ours).parameters)[1:] == list(
+                signature(theirs).parameters
+            )
+        elif dataclasses.is_dataclass(ours):
+            assert all(hasattr(theirs, field.name) for field in dataclasses.fields(ours))
+        elif ours is not int:
+            constants = [each for each in dir(ours) if each.startswith("CU")]
+            assert constants
+            assert all(getattr(ours, each) == getattr(theirs, each) for each in constants)
+    assert int(real.CU_STREAM_LEGACY) == context._LEGACY_STREAM
 
 
 def test_device_properties_have_cupys_keys(cupy, fake):
@@ -134,47 +148,16 @@ def test_the_nvrtc_stand_in_has_the_real_signatures():
 def test_error_codes_mean_what_the_driver_takes_them_to(cupy):
     nvidia.nvrtc()
     codes = importlib.import_module("cuda.bindings.driver").CUresult
-    assert {codes(each).name.removeprefix("CUDA_ERROR_") for each in driver._KERNEL_FAULTS} == {
+    assert {codes(each).name.removeprefix("CUDA_ERROR_") for each in context.KERNEL_FAULTS} == {
         *("ILLEGAL_ADDRESS", "LAUNCH_TIMEOUT", "ASSERT", "HARDWARE_STACK_ERROR", "INVALID_PC"),
         *("ILLEGAL_INSTRUCTION", "MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "LAUNCH_FAILED"),
     }
-    assert codes(driver._NO_MEMORY).name == "CUDA_ERROR_OUT_OF_MEMORY"
+    assert codes(context.NO_MEMORY).name == "CUDA_ERROR_OUT_OF_MEMORY"
     error = cupy.cuda.runtime.CUDARuntimeError
-    assert "cudaErrorMemoryAllocation" in str(error(driver._NO_MEMORY))
+    assert "cudaErrorMemoryAllocation" in str(error(context.NO_MEMORY))
     assert "cudaErrorIllegalAddress" in str(error(700))
     assert error(700).status == 700
     assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)
-
-
-def unbacked(cupy, shape, dtype):
-    """A real cupy array at address 4096, whose elements are never touched."""
-    memory = cupy.cuda.UnownedMemory(4096, 1024, None, 0)
-    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
-
-
-def test_a_launch_gives_cupy_views_and_a_struct_by_value(cupy):
-    calls, memory, constants = [], unbacked(cupy, 1024, np.uint8), bytes(range(24))
-    spans = [Span(memory, 0, 1024), Span(memory, 256, 16)]
-    driver._launch(Dispatch(lambda *args: calls.append(args), 3, 64, spans, constants, ""))
-    ((grid, block, (*buffers, struct)),) = calls
-    assert (grid, block, [each.data.ptr for each in buffers]) == ((3,), (64,), [4096, 4352])
-    assert (struct.size, struct.tobytes()) == (1, constants)
-    assert cupy.cuda.function.CNumpyArray(struct).ptr == struct.ctypes.data
-
-
-@pytest.mark.parametrize("dtype", [np.bool_, ml_dtypes.bfloat16, np.float64])
-@pytest.mark.parametrize("shape", [(), (4, 6)])
-def test_borrowing_works_on_real_cupy_arrays(cupy, fake, monkeypatch, shape, dtype):
-    class Producer:
-        def __dlpack_device__(self):
-            return 2, 0
-
-    monkeypatch.setattr(fake, "from_dlpack", lambda _: unbacked(cupy, shape, dtype))
-    ours = driver.CUDADriver(libraries.Libraries(fake, None, None, None), 0)
-    memory, *found = ours.borrow(Producer(), copy=False)
-    assert found == [shape, dtype]
-    assert (memory.data.ptr, memory.dtype) == (4096, np.uint8)
-    assert memory.shape == (np.empty(shape, dtype).nbytes,)
 
 
 def test_cupys_own_error_for_no_device_is_caught(cupy, monkeypatch):
@@ -183,4 +166,4 @@ def test_cupys_own_error_for_no_device_is_caught(cupy, monkeypatch):
 
     monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", no_device)
     with pytest.raises(gd.DeviceUnavailable, match="cudaErrorNoDevice"):
-        libraries.usable_devices(libraries.Libraries(cupy, None, None, None))
+        libraries.usable_devices(libraries.Libraries(cupy, None, None, None, None))

@@ -78,6 +78,7 @@ def test_a_graph_is_one_build_and_one_submission_and_new_floats_need_no_build(gp
         real = getattr(driver, name)
         spy = partial(lambda name, real, *a, **k: calls.append(name) or real(*a, **k), name, real)
         monkeypatch.setattr(driver, name, spy)
+    monkeypatch.setattr(driver, "prepare", lambda *_: None)  # Or CUDA needs no `submit`.
 
     def program(rate):
         def work(x):

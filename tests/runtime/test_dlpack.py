@@ -29,7 +29,7 @@ class Foreign:
     def __dlpack_device__(self):
         return self.place
 
-    def __dlpack__(self, **options):
+    def __dlpack__(self, stream=None, **options):
         return self.data.__dlpack__(**options)
 
 

@@ -31,6 +31,7 @@ class KernelSource(NamedTuple):
         buffers: On a GPU, the index in `PlannedLaunch.arguments` of each buffer parameter.
         fields: On a GPU, that index and the size in bytes of each field of the constants struct.
         definitions: On a GPU, the text of the user's foreign functions that it calls.
+        private_bytes: On a GPU, the size of each thread's own arrays.
     """
 
     name: str
@@ -38,6 +39,7 @@ class KernelSource(NamedTuple):
     buffers: tuple[int, ...] = ()
     fields: tuple[tuple[int, int], ...] = ()
     definitions: tuple[str, ...] = ()
+    private_bytes: int = 0
 
 
 class PlannedLaunch(NamedTuple):

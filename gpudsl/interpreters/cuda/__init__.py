@@ -5,17 +5,18 @@ from typing import Any
 from gpudsl.base.errors import DeviceUnavailable
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.interpreters.cuda.dialect import DIALECT
+from gpudsl.interpreters.cuda.driver import CUDADriver
 from gpudsl.interpreters.cuda.libraries import Libraries, has_gpu, load, usable_devices
 from gpudsl.interpreters.cuda.profiles import PROFILES
 from gpudsl.interpreters.gpu.driver import Driver
 from gpudsl.interpreters.gpu.interpreter import named_profile
 from gpudsl.interpreters.gpu.loading import Once
 from gpudsl.interpreters.gpu.simulable import Simulable
-from gpudsl.runtime.interpreter import DeviceInfo
+from gpudsl.runtime.interpreter import Device, DeviceInfo
 
 
 class CUDA(Simulable):
-    """Runs graphs on an NVIDIA GPU, sm_75 or later: NVRTC compiles and cupy launches.
+    """Runs graphs on an NVIDIA GPU, sm_75 or later: NVRTC compiles, and cupy allocates.
 
     Its specialists are cuBLAS, the tensor cores and a tiled matmul. `debug` also compiles with line
     information. With `simulate` it is `cuda-sim`, by default as `sm_90`.
@@ -38,6 +39,11 @@ class CUDA(Simulable):
             raise DeviceUnavailable(f"{self.name} has no device {device!r}")
         return _driver(self.arch, device)
 
+    def open(self, device: int) -> Device:
+        opened = super().open(device)
+        _driver(self.arch, device).open()  # A device that is busy or full is unavailable.
+        return opened
+
     def profile(self, arch: str) -> DeviceSpec:
         return named_profile("cuda", PROFILES, arch)
 
@@ -57,7 +63,5 @@ def _runtime(simulated_arch: str | None) -> tuple[Libraries, dict[int, dict[str,
 
 
 @Once
-def _driver(simulated_arch: str | None, device: int) -> Driver:
-    from gpudsl.interpreters.cuda.driver import CUDADriver
-
+def _driver(simulated_arch: str | None, device: int) -> CUDADriver:
     return CUDADriver(_runtime(simulated_arch)[0], device)

@@ -5,6 +5,9 @@ from gpudsl.compiler.hardware import DeviceSpec
 OLDEST = 75  # CUDA 13 compiles for nothing earlier.
 FIRST_WITH_MMA = 80  # For the m16n8k16 shape, and for bfloat16.
 
+# The threads that a multiprocessor can hold, where that is not 1,536.
+_RESIDENT_THREADS = {"sm_75": 1024, "sm_80": 2048, "sm_90": 2048, "sm_100": 2048, "sm_103": 2048}
+
 # The multiprocessors of one well-known part of each generation.
 UNITS = {
     "sm_75": 40,  # T4
@@ -44,6 +47,7 @@ def profile_of(arch: str, units: int) -> DeviceSpec:
         blas=True,
         half_blas=True,
         registers=64 << 10,
+        resident_threads=_RESIDENT_THREADS.get(arch, 1536),
     )
 
 

@@ -1,141 +1,147 @@
 """Stand-ins for the calls that the driver makes on cupy and NVRTC, built on the simulator.
 
-They keep the names and signatures of the real ones. A launch runs at once and reports its own
-fault, as it does under CUDA_LAUNCH_BLOCKING=1, but a fault does not outlast its launch.
+They keep the names and signatures of the real ones. Device memory is the host's.
 """
 # ruff: noqa: N802, N803
 
+import ctypes
+import math
 import threading
 import weakref
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
 
 from gpudsl.base.casting import Array
+from gpudsl.base.dtypes import as_dtype
 from gpudsl.interpreters import simulator
 from gpudsl.interpreters.cuda.libraries import Libraries
 from gpudsl.interpreters.cuda.nvrtc import COMPILATION
 from gpudsl.interpreters.cuda.profiles import FIRST_WITH_MMA, PROFILES, capability
+from gpudsl.interpreters.cuda.stand_in_api import Api, CUDAError, Queue, Result, host_bytes
 from gpudsl.interpreters.cuda.stand_in_blas import Cublas
 
 MEMORY_BYTES = 8 << 30
 
-_INVALID_VALUE, _INVALID_IMAGE, _NOT_FOUND, _ILLEGAL_ADDRESS = 1, 200, 500, 700
+_CPU, _CUDA = 1, 2  # DLDeviceType
+_UINT, _BFLOAT = 1, 4  # DLDataTypeCode
+_HEADER_BYTES = 32  # Before the tensor in a `DLManagedTensorVersioned`.
 
 
-class CUDAError(RuntimeError):
-    """Both `CUDARuntimeError` and `CUDADriverError`."""
+class Stream(Queue):
+    """`cupy.cuda.Stream`."""
 
-    def __init__(self, status: int, text: str = "") -> None:
-        super().__init__(text or f"CUDA error {status}")
-        self.status = status
-
-
-class Device:
-    def __init__(self, device: int | None = None) -> None:
-        self.id = device
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *args: object) -> None:
-        pass
-
-
-_CURRENT = threading.local()
-
-
-class Stream:
-    """`cupy.cuda.Stream`. It is always idle, so its events are empty."""
+    def __init__(self, cupy: "Cupy", *, non_blocking: bool = False) -> None:
+        super().__init__()
+        self._cupy, self.ptr = cupy, cupy._api._register(self)
 
     def use(self) -> Self:
-        _CURRENT.stream = self
+        self._cupy._api._need_context()
+        self._cupy._local.stream = self
         return self
 
     def record(self) -> object:
-        return object()
+        return self._mark()
 
-    def wait_event(self, event: object) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
+    def wait_event(self, event: Any) -> None:
+        self._enqueue(event)
 
 
-_NULL = Stream()
+@dataclass
+class UnownedMemory:
+    """`cupy.cuda.UnownedMemory`, and any other memory too."""
+
+    ptr: int
+    size: int
+    owner: object
+    device_id: int
+
+
+class MemoryPointer:
+    """`cupy.cuda.MemoryPointer`."""
+
+    def __init__(self, mem: UnownedMemory, offset: int) -> None:
+        self.mem, self.ptr = mem, mem.ptr + offset
+
+
+def _memory_of(host: Array) -> MemoryPointer:
+    return MemoryPointer(UnownedMemory(host.ctypes.data, host.nbytes, host, 0), 0)
+
+
+class _DLTensor(ctypes.Structure):
+    """Its first fields."""
+
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+    )
+
+
+def _tensor_in(capsule: Any) -> _DLTensor:
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    name = name_of(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    if name.startswith(b"used"):
+        raise ValueError("a DLPack tensor cannot be consumed twice")
+    start = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+    return _DLTensor.from_address(start + (_HEADER_BYTES if name.endswith(b"versioned") else 0))
 
 
 class DeviceArray:
-    """`cupy.ndarray`, over host memory."""
+    """`cupy.ndarray`. Each `Cupy` has a subclass of its own."""
 
-    device = Device(0)
+    device = SimpleNamespace(id=0)
+    _cupy: "Cupy"
 
-    def __init__(self, host: Array, cupy: "Cupy") -> None:
-        self._host, self._cupy = host, cupy
-        self.shape, self.dtype = host.shape, host.dtype
-        self.size, self.flags = host.size, host.flags
+    def __init__(self, shape: tuple[int, ...], dtype: Any, memptr: MemoryPointer) -> None:
+        host = host_bytes(memptr.ptr, math.prod(shape) * np.dtype(dtype).itemsize, memptr)
+        self._wrap(host.view(dtype).reshape(shape))
 
-    @property
-    def data(self) -> Any:
-        return SimpleNamespace(ptr=self._host.ctypes.data)
-
-    def __getitem__(self, key: slice) -> "DeviceArray":
-        return DeviceArray(self._host[key], self._cupy)
+    def _wrap(self, host: Array) -> Self:
+        self._host, self.data = host, _memory_of(host)
+        self.shape, self.dtype, self.flags = host.shape, host.dtype, host.flags
+        self.size, self.nbytes = host.size, host.nbytes
+        return self
 
     def view(self, dtype: Any = None) -> "DeviceArray":
-        return DeviceArray(self._host.view(dtype), self._cupy)
-
-    def reshape(self, *shape: int) -> "DeviceArray":
-        return DeviceArray(self._host.reshape(*shape), self._cupy)
+        return object.__new__(type(self))._wrap(self._host.view(dtype))
 
     def copy(self) -> "DeviceArray":
-        return self._cupy.array(self._host)
+        made = type(self)(self.shape, self.dtype, self._cupy._alloc(self.nbytes))
+        self._cupy._current_stream()._enqueue(partial(np.copyto, made._host, self._host))
+        return made
 
-    def get(self, *, out: Array) -> Array:
-        np.copyto(out, self._host.reshape(out.shape), casting="no")
-        return out
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _CUDA, 0
 
-
-class RawKernel:
-    def __init__(self, kernel: simulator.Kernel, cupy: "Cupy") -> None:
-        self._kernel, self._limits = kernel, cupy._limits
-
-    def __call__(self, grid: tuple[int], block: tuple[int], args: tuple[Any, ...]) -> None:
-        (blocks,), (threads,), limits = grid, block, self._limits
-        arguments = [_argument(x) for x in args]
-        size = sum(len(x) if isinstance(x, bytes) else 8 for x in arguments)
-        for what, value, most in (
-            ("blocks", blocks, limits.most_blocks),
-            ("threads", threads, min(limits.most_threads, self._kernel.most_threads or threads)),
-            ("bytes of arguments", size, limits.argument_bytes),
-        ):
-            if not 1 <= value <= most:
-                raise CUDAError(_INVALID_VALUE, f"{value} {what}, where 1 to {most} are allowed")
-        try:
-            self._kernel.launch(blocks, threads, arguments)
-        except simulator.Fault as fault:
-            raise CUDAError(_ILLEGAL_ADDRESS, str(fault)) from None
-
-
-def _argument(value: object) -> Array | bytes:
-    if isinstance(value, DeviceArray):
-        return value._host
-    if isinstance(value, np.ndarray) and value.size == 1:
-        return value.tobytes()
-    raise TypeError(f"cupy cannot pass {value!r} to a kernel")
-
-
-class RawModule:
-    def __init__(self, program: simulator.Program, cupy: "Cupy") -> None:
-        self._program, self._cupy = program, cupy
-
-    def get_function(self, name: str) -> RawKernel:
-        if name not in self._program.kernels:
-            raise CUDAError(_NOT_FOUND, f"the module has no kernel named {name}")
-        return RawKernel(self._program.kernels[name], self._cupy)
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        host, current = self._host, self._cupy._current_stream()
+        if to_host := dl_device == (_CPU, 0) and copy is not False:
+            current._drain()
+            host = host.copy()
+        elif copy or dl_device not in (None, (_CUDA, 0)):
+            raise BufferError("cupy exports an array where it is, or copies it to the host")
+        elif stream not in (None, -1, 1, 2, current.ptr):
+            self._cupy._api._find(stream, Stream).wait_event(current.record())
+        is_bfloat = host.dtype.name == "bfloat16"  # NumPy cannot export it.
+        capsule = (host.view(np.uint16) if is_bfloat else host).__dlpack__(max_version=max_version)
+        tensor = _tensor_in(capsule)
+        tensor.device_type = _CPU if to_host else _CUDA
+        tensor.code = _BFLOAT if is_bfloat else tensor.code
+        return capsule
 
 
 class Runtime:
@@ -158,52 +164,63 @@ class Runtime:
             "integrated": 0,
             "multiProcessorCount": self._limits.units,
             "maxThreadsPerBlock": self._limits.most_threads,
+            "maxThreadsPerMultiProcessor": self._limits.resident_threads,
             "maxGridSize": (self._limits.most_blocks, 65535, 65535),
         }
 
 
 class Cupy:
-    """`cupy`, with one device."""
+    """`cupy`, with one device. `live` has the addresses of each allocation."""
 
-    ndarray = DeviceArray
-
-    def __init__(self, arch: str, nvrtc: "Nvrtc") -> None:
-        self._limits = PROFILES[arch]
-        self._nvrtc = nvrtc
-        self._live: dict[int, range] = {}  # The addresses of each allocation.
+    def __init__(self, arch: str, api: Api, live: dict[int, range]) -> None:
+        self._api, self._live, self._local = api, live, threading.local()
+        self._null = Stream(self)
+        self.ndarray: type[DeviceArray] = type("ndarray", (DeviceArray,), {"_cupy": self})
         self.cuda = SimpleNamespace(
-            Device=Device,
-            Stream=SimpleNamespace(null=_NULL),
-            get_current_stream=lambda: getattr(_CURRENT, "stream", _NULL),
+            MemoryPointer=MemoryPointer,
+            Stream=partial(Stream, self),
+            UnownedMemory=UnownedMemory,
+            alloc=self._alloc,
+            get_current_stream=self._current_stream,
             runtime=Runtime(arch),
             driver=SimpleNamespace(CUDADriverError=CUDAError),
-            cublas=Cublas(self._live),
+            cublas=Cublas(live),
         )
 
-    def empty(self, shape: int, dtype: Any) -> DeviceArray:
-        nbytes, used = shape * np.dtype(dtype).itemsize, sum(map(len, self._live.copy().values()))
-        if used + nbytes > MEMORY_BYTES:
-            raise MemoryError(f"the simulated device has {MEMORY_BYTES} bytes, and {used} in use")
-        return self._resident(simulator.allocate(nbytes).view(dtype))
+    def _current_stream(self, device_id: int = -1) -> Stream:
+        return getattr(self._local, "stream", self._null)
 
-    def array(self, obj: Array) -> DeviceArray:
-        host = self.empty(obj.size, obj.dtype)._host.reshape(obj.shape)
-        host[...] = obj
-        return DeviceArray(host, self)
+    def _alloc(self, size: int) -> MemoryPointer:
+        self._api._need_context()
+        if (used := sum(map(len, self._live.copy().values()))) + size > MEMORY_BYTES:
+            raise MemoryError(f"the simulated device has {MEMORY_BYTES} bytes, and {used} in use")
+        return _memory_of(self._resident(simulator.allocate(size)))
 
     def from_dlpack(self, array: Any) -> DeviceArray:
-        """Takes host memory that claims to be on the device. NumPy refuses real device memory."""
-        return self._resident(np.from_dlpack(array))
+        """Takes a capsule of host memory, or of its own. NumPy refuses real device memory."""
+        tensor = _tensor_in(array)
+        if any(tensor.data in addresses for addresses in self._live.copy().values()):
+            tensor.device_type = _CPU
+        if is_bfloat := tensor.code == _BFLOAT:
+            tensor.code = _UINT
+        host = self._resident(np.from_dlpack(_Producer(array)))
+        found = object.__new__(self.ndarray)._wrap(host)
+        return found.view(as_dtype("bfloat16")) if is_bfloat else found
 
-    def _resident(self, host: Array) -> DeviceArray:
+    def _resident(self, host: Array) -> Array:
         # Views keep the first array of a chain alive, and not the one that they were cut from.
         root = host.base if isinstance(host.base, np.ndarray) else host
         self._live[id(root)] = range(*np.lib.array_utils.byte_bounds(host))
         weakref.finalize(root, self._live.pop, id(root), None)
-        return DeviceArray(host, self)
+        return host
 
-    def RawModule(self, *, path: str) -> RawModule:
-        return RawModule(self._nvrtc._program(Path(path).read_bytes()), self)
+
+@dataclass
+class _Producer:
+    capsule: Any
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self.capsule
 
 
 @dataclass
@@ -222,7 +239,9 @@ class Nvrtc:
 
     def _program(self, cubin: bytes) -> simulator.Program:
         if cubin.startswith(b"\x7fELF"):
-            raise CUDAError(_INVALID_IMAGE, "the simulator cannot run machine code")
+            raise CUDAError(
+                Result.CUDA_ERROR_INVALID_IMAGE, "the simulator cannot run machine code"
+            )
         return self._programs.pop(cubin, None) or self._build(cubin.decode())
 
     def nvrtcVersion(self) -> tuple[int, int, int]:
@@ -257,6 +276,9 @@ class Nvrtc:
                     f"{kernel.name} uses {kernel.shared_bytes} bytes of shared memory,"
                     f" and the limit is {most}"
                 )
+            size = sum(8 if x is None else x for x in kernel.value_bytes)
+            if size > self._limits.argument_bytes:
+                raise simulator.BuildError(f"{kernel.name} takes {size} bytes of arguments")
         return program
 
     def nvrtcGetProgramLogSize(self, prog: _Unit) -> tuple[int, int]:
@@ -280,6 +302,7 @@ class Nvrtc:
 def stand_ins(arch: str) -> Libraries:
     """The libraries of a machine with one device of this architecture."""
     simulator.compiler()
-    nvrtc = Nvrtc(arch)
-    cupy = Cupy(arch, nvrtc)
-    return Libraries(cupy, nvrtc, cupy.cuda.cublas, None)
+    nvrtc, live = Nvrtc(arch), dict[int, range]()
+    api = Api(PROFILES[arch], nvrtc._program, live)
+    cupy = Cupy(arch, api, live)
+    return Libraries(cupy, api, nvrtc, cupy.cuda.cublas, None)

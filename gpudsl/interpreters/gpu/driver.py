@@ -1,8 +1,8 @@
 """The protocol of a GPU's driver: it allocates, copies, builds and launches, and plans nothing."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import DType
@@ -52,6 +52,36 @@ class LibraryCall(NamedTuple):
     result: Span
 
 
+class Region(NamedTuple):
+    """A `Span` that starts `start` bytes after one of the places that each run supplies."""
+
+    place: int
+    start: int
+    nbytes: int
+    written: bool
+
+
+class Field(NamedTuple):
+    """`size` bytes of a kernel's constants, which hold one of a run's numbers plus `addend`."""
+
+    offset: int
+    size: int
+    number: int
+    addend: int = 0
+
+
+class Template(NamedTuple):
+    """A command that lacks the buffers and scalars of a run."""
+
+    command: Dispatch | Gemm
+    regions: Sequence[Region]
+    fields: Sequence[Field] = ()
+
+
+# Submits commands, given the allocation of each place, its offset in that, and the numbers.
+Prepared: TypeAlias = Callable[[Sequence[Any], Sequence[int], Sequence[int]], None]
+
+
 class Driver(ABC):
     """One device, which all sessions and threads share for the life of the process.
 
@@ -68,6 +98,10 @@ class Driver(ABC):
     @abstractmethod
     def allocate(self, nbytes: int) -> Any:
         """Allocates memory. `nbytes` is above zero."""
+
+    def allocate_each(self, sizes: Sequence[int]) -> list[Any]:
+        """What `allocate` gives for each size."""
+        return list(map(self.allocate, sizes))
 
     @abstractmethod
     def write(self, data: Array) -> Any:
@@ -115,3 +149,10 @@ class Driver(ABC):
 
         With `debug` it waits for each in turn, so that a failure names the one at fault.
         """
+
+    def prepare(self, templates: Callable[[], Iterable[Template]], places: int) -> Prepared | None:
+        """A quicker way than `submit` to run these commands again and again, if there is one.
+
+        Each call of `templates` lists them. A run supplies this many `places`.
+        """
+        return None

@@ -1,22 +1,26 @@
-"""Packs a plan's launches as commands for a driver, and allocates the memory of each run."""
+"""Links a plan to a driver, so that a run has only to allocate its memory and submit batches."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpudsl.base.dtypes import I64, U8, DType
-from gpudsl.compiler.fusion.launches import Slot
 from gpudsl.compiler.loops import ir
+from gpudsl.compiler.lower.ops import Counter
 from gpudsl.compiler.plan.execution_plan import ExecutionPlan, KernelSource, PlannedLaunch
+from gpudsl.compiler.plan.memory import split, stack_bytes
 from gpudsl.compiler.plan.timing import Stopwatch
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
 from gpudsl.graph.graph import Graph
-from gpudsl.graph.primitives import Constant
-from gpudsl.interpreters.gpu.driver import Dispatch, Driver, Span
-from gpudsl.interpreters.gpu.run import Run, UnboundCommand
+from gpudsl.graph.primitives import Constant, Input
+from gpudsl.interpreters.gpu.batches import Batch, Batcher, deepest
+from gpudsl.interpreters.gpu.driver import Dispatch, Driver, Field, Prepared, Template
+from gpudsl.interpreters.gpu.places import Places
+from gpudsl.interpreters.gpu.run import Run
 from gpudsl.passes.bounds_checks import failure
 from gpudsl.passes.float64 import without_float64
 from gpudsl.runtime.interpreter import Executable, Queued, Timed
@@ -35,8 +39,15 @@ class Buffer(NamedTuple):
         return self.size * self.dtype.itemsize
 
 
-def _dispatch(launch: PlannedLaunch, source: KernelSource, function: Any) -> UnboundCommand:
-    constants, patches = bytearray(), []
+_new_buffer = partial(tuple.__new__, Buffer)  # Unlike `Buffer._make`, it runs no Python.
+_memory_of = itemgetter(0)
+
+
+def _dispatch(
+    launch: PlannedLaunch, source: KernelSource, function: Any, places: Places, counters: int
+) -> Template:
+    """A run's numbers are so many loop `counters`, and then its scalars."""
+    constants, fields = bytearray(), []
     for index, size in source.fields:
         match launch.arguments[index]:
             case ir.SizeArgument(value):
@@ -45,13 +56,14 @@ def _dispatch(launch: PlannedLaunch, source: KernelSource, function: Any) -> Unb
                 if isinstance(scalar := launch.scalars[number], Constant):
                     constants += scalar.bits.ljust(size, b"\0")
                 else:
-                    patches.append((len(constants), scalar))
+                    which = scalar.depth if isinstance(scalar, Counter) else counters + scalar.index
+                    fields.append(Field(len(constants), size, which))
                     constants += bytes(size)
     constants += bytes(-len(constants) % 8)
     slots = [launch.buffers[launch.arguments[k].number] for k in source.buffers]  # type: ignore[union-attr]
     label = f"{launch.emitter} kernel {launch.summary}"
     command = Dispatch(function, launch.tasks, launch.threads, (), bytes(constants), label)
-    return UnboundCommand(command, slots, patches)
+    return Template(command, [places.regions[slot] for slot in slots], fields)
 
 
 class GPUExecutable:
@@ -73,24 +85,41 @@ class GPUExecutable:
     ) -> None:
         self.steps, self.aliases = len(graph.steps), plan.aliases
         self._driver, self._debug = driver, debug
-        self._graph, self._plan = graph, plan.without_text()
-        self._scalars: Callable[[Sequence[np.generic]], Sequence[np.generic]] = list
+        self._plan, self._can_fail = plan.without_text(), len(plan.outputs) > len(graph.outputs)
+        self._narrowed: Callable[[Sequence[np.generic]], Sequence[np.generic]] | None = None
         if not float64:
-            self._scalars = without_float64(graph, driver.profile.arch).scalars
-        self._outputs = [Buffer(None, x, math.prod(shape)) for shape, x in plan.outputs]
-        self._launches, sources = [], {source.name: source for source in plan.kernels}
+            narrowed = without_float64(graph, driver.profile.arch)
+            graph, self._narrowed = narrowed.graph, narrowed.scalars
+        self._dtypes = [dtype for _, dtype in plan.outputs]
+        self._sizes = [math.prod(shape) for shape, _ in plan.outputs]
+        workspace = split(plan, driver.profile.alignment, driver.largest_allocation)
+        self._scratch_bytes = plan.scratch_bytes - plan.workspace.size
+        self._scratch_bytes += sum(x.size for x in workspace) + stack_bytes(plan, driver.profile)
+        self._places = places = Places(
+            plan,
+            workspace,
+            {step.op.index: step.nbytes for step in graph.steps if isinstance(step.op, Input)},
+            [math.prod(shape) * dtype.itemsize for shape, dtype in plan.outputs],
+        )
+        self._counters = [0] * (depth := deepest(plan.order))
+        templates, sources = [], {source.name: source for source in plan.kernels}
         for launch in plan.launches:
             if isinstance(kernel := launch.kernel, LibraryRoutine):
-                slots = [launch.buffers[x] for x in kernel.buffers]
-                self._launches.append(UnboundCommand(kernel, slots, []))
+                regions = [places.regions[launch.buffers[x]] for x in kernel.buffers]
+                templates.append([Template(gemm, regions) for gemm in kernel.calls])
             else:
-                self._launches.append(_dispatch(launch, sources[kernel], functions[kernel]))
+                function = functions[kernel]
+                templates.append([_dispatch(launch, sources[kernel], function, places, depth)])
+        self._steps = Batcher(driver, templates, places).steps(plan.order)
+        self._straight: Prepared | None = None  # Submits the whole plan.
+        match self._steps:
+            case [Batch(moves=moves, prepared=prepared)] if not (moves or debug):
+                self._straight = prepared
 
     def executable(self, *, cached: bool) -> Executable:
         """What `Device.compile` gives."""
-        dtypes = [output.dtype for output in self._outputs[: len(self._graph.outputs)]]
-        scratch = self._plan.scratch_bytes
-        return Executable(self.run, scratch, dtypes, self._timed, cached)
+        dtypes = self._dtypes[:-1] if self._can_fail else self._dtypes
+        return Executable(self.run, self._scratch_bytes, dtypes, self._timed, cached)
 
     def _timed(self, inputs: Sequence[Buffer], scalars: Sequence[np.generic]) -> Timed:
         watch = Stopwatch(self._plan)
@@ -115,34 +144,19 @@ class GPUExecutable:
         watch: Stopwatch | None = None,
     ) -> Queued:
         """Like `run`, but does not wait to learn whether an index was out of range."""
-        driver, (starts, sizes, total) = self._driver, self._plan.workspace
-        taken = {output: inputs[number] for number, output in self.aliases}
-        outputs = [
-            taken.get(k, x)
-            if k in taken or not x.size
-            else x._replace(memory=driver.allocate(x.nbytes))
-            for k, x in enumerate(self._outputs)
-        ]
-        workspace = driver.allocate(total) if total else None
-        spans = {
-            Slot("temporary", number): Span(driver.allocate(1), 0, 1, written=True)
-            if number in self._plan.flags  # The host reads only whole allocations.
-            else Span(workspace, start, sizes[number], written=True)
-            for number, start in starts.items()
-        }
-        spans |= {Slot("input", k): Span(x.memory, 0, x.nbytes) for k, x in enumerate(inputs)}
-        for k, x in enumerate(outputs):
-            spans[Slot("output", k)] = Span(x.memory, 0, x.nbytes, written=True)
-        spans |= {Slot("temporary", x): spans[Slot("input", k)] for x, k in self._plan.borrowed}
-        spans |= {Slot("temporary", x): spans[Slot("output", k)] for x, k in self._plan.returned}
-        for number in self._plan.spares:
-            memory = driver.allocate(sizes[number])
-            spans[Slot("temporary", number)] = Span(memory, 0, sizes[number], written=True)
-        bits = [scalar.tobytes() for scalar in self._scalars(scalars)]
-        Run(driver, self._launches, spans, bits, watch, debug=self._debug).execute(self._plan.order)
-        for number, k in self._plan.returned:
-            outputs[k] = outputs[k]._replace(memory=spans[Slot("temporary", number)].memory)
-        if len(outputs) > len(self._graph.outputs):
+        # Every call comes this way, so it maps built-in functions, which cost no Python frames.
+        places, driver = self._places, self._driver
+        sources = [None, *driver.allocate_each(places.sizes), *map(_memory_of, inputs)]
+        memories, numbers = list(map(sources.__getitem__, places.sources)), self._counters.copy()
+        for scalar in self._narrowed(scalars) if self._narrowed else scalars:
+            numbers.append(int.from_bytes(scalar.tobytes(), "little"))
+        if self._straight and not watch:
+            self._straight(memories, places.starts, numbers)
+        else:
+            Run(driver, places, memories, numbers, watch, self._debug).execute(self._steps)
+        ends = map(memories.__getitem__, places.outputs)
+        outputs = list(map(_new_buffer, zip(ends, self._dtypes, self._sizes, strict=True)))
+        if self._can_fail:
             return outputs[:-1], partial(self._check, outputs[-1])
         return outputs, None
 

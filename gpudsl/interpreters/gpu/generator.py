@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from gpudsl.compiler.hardware import CodegenTarget, DeviceSpec
 from gpudsl.compiler.loops import ir
-from gpudsl.compiler.plan.execution_plan import KernelSource
+from gpudsl.compiler.plan.execution_plan import ExecutionPlan, KernelSource
+from gpudsl.compiler.plan.memory import stack_bytes
 from gpudsl.compiler.schedule.gpu.schedule import Scheduled, gpu_schedule
 from gpudsl.compiler.schedule.interface import Schedule
 from gpudsl.graph.graph import Graph
@@ -35,7 +36,11 @@ class GPUGenerator(CodeGenerator[DeviceSpec]):
         return gpu_schedule(CodegenTarget(spec, threads, fast_math, debug, atomics, warp_votes))
 
     def print_kernel(self, routine: ir.Routine) -> KernelSource:
-        return print_routine(routine, self.dialect)
+        private_bytes = sum(dtype.itemsize * size for dtype, size in routine.private)
+        return print_routine(routine, self.dialect)._replace(private_bytes=private_bytes)
+
+    def scratch_bytes(self, plan: ExecutionPlan) -> int:
+        return plan.scratch_bytes + stack_bytes(plan, self.options.hardware)
 
     def legalise(self, graph: Graph) -> Graph:
         refuse_lacking(graph, self.backend, self.dialect.abilities, debug=self.options.debug)

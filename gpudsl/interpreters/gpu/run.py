@@ -1,114 +1,109 @@
-"""One run of a plan. The host runs the control flow, and batches the launches in between."""
+"""One run of a plan. The host runs the control flow, and submits the batches in between."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gpudsl.base.dtypes import U8
-from gpudsl.compiler.fusion.launches import Slot
-from gpudsl.compiler.lower.ops import Counter
-from gpudsl.compiler.plan.execution_plan import Choose, Order, Repeat, Swap
 from gpudsl.compiler.plan.timing import Stopwatch
-from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
-from gpudsl.graph.primitives import Parameter
-from gpudsl.interpreters.gpu.driver import Dispatch, Driver, LibraryCall, Span
-
-# A loop of known length waits for the device only after this many launches. That bounds the queue,
-# and the time until Ctrl-C or a failure stops it.
-_MOST_AHEAD = 1024
-
-
-class UnboundCommand(NamedTuple):
-    """A command that lacks the buffers and scalars of a run.
-
-    Each of `patches` is an offset in its constants, and the scalar that goes there.
-    """
-
-    command: Dispatch | LibraryRoutine
-    slots: list[Slot]
-    patches: list[tuple[int, Parameter | Counter]]
+from gpudsl.interpreters.gpu.batches import Batch, Loop, Steps
+from gpudsl.interpreters.gpu.driver import Dispatch, Driver, LibraryCall, Span, Template
+from gpudsl.interpreters.gpu.places import Places
 
 
 class Run:
-    """Binds and submits commands. `spans` has each slot's memory, and `bits` each scalar's."""
+    """Submits commands. It changes the `memories` of the places, and the loops' `numbers`.
+
+    With `debug` or a `watch` it waits for each launch.
+    """
 
     def __init__(
         self,
         driver: Driver,
-        launches: Sequence[UnboundCommand],
-        spans: dict[Slot, Span],
-        bits: Sequence[bytes],
+        places: Places,
+        memories: list[Any],
+        numbers: list[int],
         watch: Stopwatch | None,
-        *,
         debug: bool,
     ) -> None:
-        self._driver, self._launches, self._debug = driver, launches, debug
-        self._spans, self._bits, self._watch = spans, bits, watch
+        self._driver, self._watch, self._is_stepwise = driver, watch, debug or bool(watch)
+        self._memories, self._starts, self._numbers = memories, places.starts.copy(), numbers
+        self._unwritten = set(map(id, map(memories.__getitem__, places.borrowed)))
         self._commands: list[Dispatch | LibraryCall] = []
         self._launched = 0
-        self._passes: list[int] = []  # Those made so far by each loop around the current point.
 
-    def execute(self, order: Order) -> None:
+    def execute(self, steps: Steps) -> None:
         """Submits the whole plan."""
-        self._enqueue(order)
-        self._submit()
+        self._enqueue(steps)
+        if self._commands:
+            self._submit()
 
-    def _enqueue(self, order: Order) -> None:
-        for item in order:
-            match item:
-                case Repeat():
-                    self._repeat(item)
-                case Choose(flag, sides):
-                    self._enqueue(sides[0 if self._read_flag(flag) else 1])
-                case Swap(one, other):
-                    a, b = Slot("temporary", one), Slot("temporary", other)
-                    self._spans[a], self._spans[b] = self._spans[b], self._spans[a]
-                case number:
-                    self._bind(self._launches[number])
-                    if self._watch:
-                        with self._watch.timing(number):
-                            self._submit()
+    def _enqueue(self, steps: Steps) -> None:
+        memories, starts = self._memories, self._starts
+        for step in steps:
+            if isinstance(step, Batch):
+                if step.prepared and not self._is_stepwise:
+                    if self._commands:
+                        self._submit()
+                    step.prepared(memories, starts, self._numbers)
+                else:
+                    self._bind(step)
+                self._launched += step.length
+                if step.moves:
+                    moved = [(x, memories[y], starts[y]) for x, y in step.moves.items()]
+                    for place, memory, start in moved:
+                        memories[place], starts[place] = memory, start
+            elif isinstance(step, Loop):
+                self._repeat(step)
+            else:
+                self._enqueue(step.sides[0 if self._read_flag(step.flag) else 1])
 
-    def _repeat(self, loop: Repeat) -> None:
-        last_read = self._launched
-        self._passes.append(0)
-        while self._passes[-1] != loop.trips:
-            if loop.trips is None or self._launched - last_read >= (
-                1 if loop.is_slow else _MOST_AHEAD
-            ):
+    def _repeat(self, loop: Loop) -> None:
+        last_read, done = self._launched, 0
+        while done != loop.trips:
+            if self._launched - last_read >= loop.most_ahead:
                 last_read = self._launched
                 if not self._read_flag(loop.flag):
                     break
-            self._enqueue(loop.body)
-            self._enqueue(() if self._passes[-1] else loop.after_first)
-            self._passes[-1] += 1
-        self._passes.pop()
+            passes = loop.middle if done else loop.first
+            if loop.trips and done + passes.number > loop.trips:
+                passes = loop.last
+            self._numbers[loop.depth] = done
+            self._enqueue(passes.steps)
+            done += passes.number
+        self._numbers[loop.depth] = 0  # A loop within a batch counts from this.
 
-    def _bind(self, launch: UnboundCommand) -> None:
-        command, spans = launch.command, [self._spans[slot] for slot in launch.slots]
-        self._launched += 1
-        if isinstance(command, LibraryRoutine):
-            self._commands += [LibraryCall(gemm, *spans) for gemm in command.calls]
-            return
+    def _bind(self, batch: Batch) -> None:
+        for number, templates in batch.launches():
+            self._commands += map(self._command, templates)
+            if self._watch:
+                with self._watch.timing(number):
+                    self._submit()
+
+    def _command(self, template: Template) -> Dispatch | LibraryCall:
+        command, regions, fields = template
+        spans = []
+        for place, start, nbytes, written in regions:
+            memory = self._memories[place]
+            written = written and id(memory) not in self._unwritten
+            spans.append(Span(memory, self._starts[place] + start, nbytes, written))
+        if not isinstance(command, Dispatch):
+            return LibraryCall(command, *spans)
         constants = bytearray(command.constants)
-        for start, scalar in launch.patches:
-            if isinstance(scalar, Counter):
-                bits = self._passes[scalar.depth].to_bytes(8, "little")
-            else:
-                bits = self._bits[scalar.index]
-            constants[start : start + len(bits)] = bits
-        self._commands.append(command._replace(buffers=spans, constants=bytes(constants)))
+        for offset, size, number, addend in fields:
+            value = self._numbers[number] + addend
+            constants[offset : offset + size] = value.to_bytes(size, "little")
+        return command._replace(buffers=spans, constants=bytes(constants))
 
     def _submit(self) -> None:
         if self._commands:
-            self._driver.submit(self._commands, debug=self._debug or bool(self._watch))
+            self._driver.submit(self._commands, debug=self._is_stepwise)
             self._commands = []
 
-    def _read_flag(self, flag: Slot | None) -> bool:
+    def _read_flag(self, place: int | None) -> bool:
         """Waits for the device. With no flag it reads a byte that is true."""
         self._submit()
-        memory, start = self._spans[flag][:2] if flag else (self._driver.write(np.ones(1, U8)), 0)
-        assert start == 0
+        assert place is None or self._starts[place] == 0
+        memory = self._driver.write(np.ones(1, U8)) if place is None else self._memories[place]
         self._driver.read(memory, byte := np.empty(1, U8))
         return bool(byte[0])

@@ -40,6 +40,7 @@ class Kernel:
     Attributes:
         shared_bytes: The size of its shared arrays, with the padding that aligns them.
         most_threads: Its launch bound, if it declares one.
+        value_bytes: For each parameter, its size, or None if it is a pointer.
     """
 
     def __init__(self, built: _Built, interface: Interface) -> None:
@@ -54,6 +55,7 @@ class Kernel:
             (parameter, parameter.constant, next(table), self._label(f"argument {parameter.name}"))
             for parameter in parameters
         ]
+        self.value_bytes = [None if x.passed == "pointer" else n for x, _, n, _ in self._parameters]
         self.shared_bytes = 0
         self._shared: list[int] = []
         for array, size, element, alignment in zip(shared, table, table, table, strict=True):

@@ -113,3 +113,11 @@ double j0(double), j1(double), jn(int, double), y0(double), y1(double), yn(int, 
 int printf(const char*, ...), fflush(void*);
 }
 #define printf(...) (printf(__VA_ARGS__), fflush(0))
+
+// The handle of a graph's node is the address of its parameters, which are no kernel's memory.
+extern "C" inline __attribute__((noinline, no_sanitize("thread"))) int cudaGraphKernelNodeSetParam(
+    void* node, unsigned long long offset, const void* value, unsigned long long size) {
+  for (unsigned long long i = 0; i < size; i++)
+    ((volatile char*)node)[offset + i] = ((const char*)value)[i];
+  return 0;
+}
