@@ -1,8 +1,10 @@
 """The GPU interpreters, scheduling as they would for other devices."""
 
 from dataclasses import replace
+from functools import partial
 
 import gpudsl as gd
+from benchmarks import namespaces
 from gpudsl.interpreters import CUDA
 from tests.tools import require
 
@@ -26,3 +28,11 @@ def altered(interpreter, **changes):
     made = Altered.__new__(Altered)
     vars(made).update(interpreter.__getstate__())
     return made
+
+
+def planned_kernels(workload, target, arch):
+    """The launches of a benchmark's workload, with no data."""
+    function, shapes, dtype, integers, _, integer_dtype = workload
+    specs = [gd.Spec(x, integer_dtype if k in integers else dtype) for k, x in enumerate(shapes)]
+    f = partial(function, namespaces.of_gpudsl())
+    return gd.explain(f, *specs, on=target, arch=arch).unwrap().kernels

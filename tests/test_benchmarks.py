@@ -23,6 +23,7 @@ from benchmarks.gpu_check.workers import ROOT, Failed, Skipped, TimedOut, Worker
 from benchmarks.gpu_workloads import all_cases
 from benchmarks.harness import matches
 from benchmarks.workloads import WORKLOADS
+from tests.gpus import planned_kernels
 from tests.tools import script
 
 TINY = 1e-5
@@ -65,6 +66,17 @@ def gpu_check(folder, *options, missing=UNNEEDED):
 
 def test_every_workload_has_a_size_for_gpus():
     assert all_cases().keys() > {*WORKLOADS, *sanitizer.SAMPLE}
+
+
+@pytest.mark.sweep
+def test_the_sanitizers_small_workloads_reach_the_emitters_of_the_large_ones():
+    def emitters(name, scale):
+        return {
+            x.emitter for x in planned_kernels(all_cases(scale)[name].workload, "cuda", "sm_90")
+        }
+
+    for name in sanitizer.SAMPLE:
+        assert emitters(name, sanitizer.scale_of(name)) >= emitters(name, 1) - {"blas"}, name
 
 
 @pytest.mark.parametrize("name", all_cases())

@@ -41,6 +41,9 @@ SAMPLE = (
     "loop",
 )
 _SCALE = 1e-4  # Instrumented kernels can be a hundred times slower.
+# These need more data to get the algorithms that they have at full scale.
+_LARGER_SCALES = dict.fromkeys(["sort", "histogram_integers", "softmax_long", "blur"], 1e-3)
+_LARGER_SCALES |= dict.fromkeys(["segment_sum", "attention_one_query"], 1e-2)
 _MOST_JOBS = 8  # Each instance of the tool takes one of a small range of ports.
 _CLEAN = re.compile(r"(ERROR|RACECHECK) SUMMARY: 0 \w+.*")
 
@@ -50,6 +53,11 @@ def locate() -> str | None:
     homes = [os.environ.get("CUDA_PATH"), os.environ.get("CUDA_HOME"), "/usr/local/cuda"]
     folders = [*os.get_exec_path(), *(f"{home}/bin" for home in homes if home)]
     return shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
+
+
+def scale_of(name: str) -> float:
+    """The largest scale at which a workload runs under the tool."""
+    return _LARGER_SCALES.get(name, _SCALE)
 
 
 def instrumented(on: str, scale: float, name: str) -> None:
@@ -82,14 +90,14 @@ def check(program: str, tool: str, on: str, scale: float, name: str) -> str:
 
 
 def run(stage: Stage) -> None:
-    on, scale = stage.options.on, min(stage.options.scale, _SCALE)
+    on, scale = stage.options.on, stage.options.scale
     program = stage.options.sanitizer or (locate() if on == "cuda" else None)
     if program is None:
         why = "it is not installed" if on == "cuda" else f"it does not apply to {on}"
         stage.record("compute-sanitizer", SKIPPED, why)
         return
     rows = {
-        f"{tool} {name}": partial(check, program, tool, on, scale, name)
+        f"{tool} {name}": partial(check, program, tool, on, min(scale, scale_of(name)), name)
         for tool in TOOLS
         for name in SAMPLE
     }

@@ -3,18 +3,15 @@
 import re
 import tomllib
 from collections import defaultdict
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import pytest
 
-import gpudsl as gd
-from benchmarks import namespaces
 from benchmarks.gpu_workloads import all_cases
 from gpudsl.interpreters import CUDA
-from gpudsl.testing.conformance.subject import value
 from tests import nvidia
-from tests.gpus import WithoutBlas
+from tests.gpus import WithoutBlas, planned_kernels
 
 pytestmark = pytest.mark.sweep
 ROOT = Path(__file__).parents[2]
@@ -35,15 +32,10 @@ def kernels(arch):
     """
     users = defaultdict(list)
     for name, case in all_cases().items():
-        function, shapes, dtype, integers, _, integer_dtype = case.workload
-        if arch != "sm_90" and dtype != "float16":
+        if arch != "sm_90" and case.workload.dtype != "float16":
             continue
-        f = partial(function, namespaces.of_gpudsl())
-        specs = [
-            gd.Spec(x, integer_dtype if k in integers else dtype) for k, x in enumerate(shapes)
-        ]
         for target in (CUDA(), WithoutBlas()):
-            planned = value(gd.explain(f, *specs, on=target, arch=arch)).kernels
+            planned = planned_kernels(case.workload, target, arch)
             for kernel in (each for each in planned if each.emitter != "blas"):
                 users[kernel.source].append(f"{name} ({kernel.emitter})")
             if all(each.emitter != "blas" for each in planned):
