@@ -52,6 +52,25 @@ def test_moments_take_one_read_and_one_launch(f, shape):
     assert ["in registers" in layout for layout in layouts(plan_for_sm_90(f, shape))] == [True]
 
 
+def test_a_strided_row_is_held_too():
+    (kernel,) = plan_for_sm_90(lambda x: nn.softmax(x[:, ::2]), (4096, 32768)).kernels
+    assert kernel.nbytes == kernel.least_bytes
+
+
+def test_an_oversized_operand_is_still_not_stored():
+    def potentials(x, y):
+        return nn.logsumexp(-((x[:, None] - y) ** 2), axis=1)
+
+    for length in (65536, 65537):
+        assert plan_for_sm_90(potentials, (length,), (length,)).peak_bytes < 1000 * length
+
+
+@pytest.mark.sweep
+def test_a_block_of_1024_holds_a_row():
+    x = awkward_rows(32768)[[0, 6, 9]]
+    assert_as_on_the_oracle(lambda x: [nn.softmax(x)], "cuda-sim", x)
+
+
 def test_halves_that_round_each_term_are_summed_as_written():
     assert reads_of_the_row(textbook, (4096, 131072), gd.float16) == 3
 

@@ -173,3 +173,10 @@ def test_wide_indices_and_few_blocks(monkeypatch):
 @pytest.mark.sweep
 def test_on_opencl():
     assert_exact(one_unit(OpenCL), [(star, (14, 19)), (leapfrog, (11, 24))])
+
+
+def test_a_device_with_few_arguments_keeps_one_kernel():
+    for argument_bytes, layout in [(4096, "register"), (96, "teams")]:
+        target = one_unit(argument_bytes=argument_bytes)
+        plan = gd.explain(blur, gd.Spec((40, 40), gd.float32), on=target).unwrap()
+        assert [x.split()[0] for x in layouts(plan)] == [layout]

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from gpudsl.compiler.fusion.affine import Affine, Axis
 
-_MOST_ROWS = 64  # Strides with a longer common period are taken to share no element.
+# Past a common period of so many rows, or so many steps, lattices are taken to share no element.
+_MOST_ROWS, _MOST_STEPS = 64, 1000
 
 
 class Lattice(NamedTuple):
@@ -73,6 +74,10 @@ def _continues(spans: Sequence[tuple[int, int]], stride: int) -> bool:
 
 def count_union(lattices: Iterable[Lattice], start: int, stop: int) -> int:
     """How many elements of `range(start, stop)` are in any of the lattices."""
+    return _count(lattices, start, stop, itertools.count())
+
+
+def _count(lattices: Iterable[Lattice], start: int, stop: int, steps: Iterator[int]) -> int:
     ends = {x: x.end for x in lattices}
     present = [x for x, end in ends.items() if x.low < stop and start < end]
     if not present or start >= stop:
@@ -81,14 +86,14 @@ def count_union(lattices: Iterable[Lattice], start: int, stop: int) -> int:
         return stop - start
     if cuts := {n for x in present for n in (x.low, ends[x]) if start < n < stop}:
         segments = itertools.pairwise([start, *sorted(cuts), stop])
-        return sum(count_union(present, *segment) for segment in segments)
+        return sum(_count(present, *segment, steps) for segment in segments)
     period = math.lcm(*(x.period for x in present))
     repeats, rest = divmod(stop - start, period)
     if repeats > 1:
-        whole = count_union(present, start, start + period)
-        return repeats * whole + count_union(present, start, start + rest)
+        whole = _count(present, start, start + period, steps)
+        return repeats * whole + _count(present, start, start + rest, steps)
     widest = max(x.period for x in present)
-    if stop - start > _MOST_ROWS * widest:
-        return min(stop - start, sum(count_union([x], start, stop) for x in present))
+    if len(present) > 1 and (stop - start > _MOST_ROWS * widest or next(steps) > _MOST_STEPS):
+        return min(stop - start, sum(_count([x], start, stop, steps) for x in present))
     rows = (row for x in present for row in (x.rows(start, stop) if x.period == widest else [x]))
-    return count_union(rows, start, stop)
+    return _count(rows, start, stop, steps)

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import reduce
 
 from gpudsl.base.integers import ceil_div
@@ -11,7 +11,7 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.fusion.nest import Loop, nest
 from gpudsl.compiler.fusion.rereads import reread_bytes
-from gpudsl.compiler.hardware import CodegenTarget
+from gpudsl.compiler.hardware import CodegenTarget, PastLimitError
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.schedule.gpu.choice import choose_teams
@@ -27,9 +27,12 @@ from gpudsl.compiler.schedule.reduction import RUN, Reduction, needs_runs
 
 
 def emit_general(kernel: k.Kernel, target: CodegenTarget) -> ir.Routine:
-    """The routine for `kernel`."""
-    if tiled := transposing_emitter(kernel, target) or stencil_emitter(kernel, target):
+    """The routine for `kernel`: in tiles, or with a row in registers, if it has such a form."""
+    if tiled := transposing_emitter(kernel, target):
         return tiled.finish("general")
+    if tiled := stencil_emitter(kernel, target):
+        with suppress(PastLimitError):  # Tiles take more arguments than teams do.
+            return tiled.finish("general")
     if held := holding_emitter(kernel, root := nest(kernel), target):
         return held.finish("general")
     emitter = _Emitter(kernel, root, target)

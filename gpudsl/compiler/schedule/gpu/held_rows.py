@@ -19,7 +19,7 @@ from gpudsl.base.integers import ceil_div, next_power_of_two
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.fusion.nest import Loop
-from gpudsl.compiler.hardware import CodegenTarget
+from gpudsl.compiler.hardware import TINY, CodegenTarget
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.lower.long_rows import FEWEST_WORDS, HELD_WORDS, USUAL_WORDS, largest_block
@@ -136,16 +136,16 @@ def _live_words(kernel: k.Kernel, passes: dict[int, Loop], numbers: dict[int, in
 
 
 def _lanes(kernel: k.Kernel, passes: dict[int, Loop], threads: int) -> tuple[int, int] | None:
-    """A thread's lanes and their step, or None if the row is not contiguous in memory."""
-    accesses = [(w.offset, kernel.values[w.value].dtype) for w in kernel.writes]
-    accesses += ((op.offset, x) for op, _, x in kernel.values if isinstance(op, k.Read | k.Gather))
+    """A thread's lanes and their step, or None if no read runs along the row in memory."""
+    reads = [(op.offset, x) for op, _, x in kernel.values if isinstance(op, k.Read | k.Gather)]
+    if not any(0 < abs(offset.stride(axis)) <= TINY for offset, _ in reads for axis in passes):
+        return None
+    writes = ((write.offset, kernel.values[write.value].dtype) for write in kernel.writes)
     moving = [
         (offset, axis, dtype.itemsize)
-        for (offset, dtype), axis in itertools.product(accesses, passes)
+        for (offset, dtype), axis in itertools.product([*reads, *writes], passes)
         if offset.stride(axis)
     ]
-    if not moving or any(abs(offset.stride(axis)) != 1 for offset, axis, _ in moving):
-        return None
     lanes = min(_MOST_LANES, ACCESS_BYTES // max(itemsize for _, _, itemsize in moving))
     is_vector = all(is_aligned(offset, axis, lanes) for offset, axis, _ in moving)
     return lanes, 1 if is_vector else threads
