@@ -69,7 +69,7 @@ def random_case(seed):
     rng = random.Random(seed)
     is_transposed = rng.random() < 0.3
     rank = 2 if is_transposed else rng.choice([1, 2, 2, 3])
-    groups, batch = rng.choice([1, 1, 2]), rng.choice([1, 2, 3])
+    groups, batch = rng.choice([1, 1, 2]), rng.choice([1, 2, 5])
     channels, outputs = rng.choice([1, 3, 8, 16, 20]), rng.choice([1, 3, 7, 9, 16, 20])
     channels = min(channels, 4) if rank == 3 else channels
     window = [
@@ -81,7 +81,7 @@ def random_case(seed):
         "padding": [[rng.choice([0, 0, 1, 3]) for _ in range(2)] for _ in window],
         "groups": groups,
     }
-    lengths = [2 * n + rng.choice([[6, 90], [0, 6, 11], [0, 3]][rank - 1]) for n in window]
+    lengths = [2 * n + rng.choice([[0, 6, 90], [0, 6, 11], [0, 3]][rank - 1]) for n in window]
     convolve, filters = CONVOLVE[rank], (groups * outputs, channels, *window)
     if is_transposed:
         convolve, filters = nn.conv_transpose2d, (groups * channels, outputs, *window)
@@ -269,6 +269,37 @@ def test_small_images_share_tiles():
     )
     assert "128 x 128" in batched
     assert "128 x 128" not in alone
+
+
+@pytest.mark.parametrize("side", [1, 2])
+def test_the_smallest_images_are_tiled_too(side):
+    def f(x, w, bias):
+        return nn.relu(same(x, w, bias) + x)
+
+    shapes = (1024, 128, side, side), (128, 128, 3, 3), (128,)
+    assert [x.partition(",")[0] for x in layouts(f, *shapes, dtype=gd.float16)] == ["mma"]
+
+
+def test_long_sums_with_few_results_are_split_over_the_device():
+    shapes = (1, 512, 7, 7), (512, 512, 3, 3)
+    plan = plan_of(lambda x, w: nn.relu(same(x, w)), *shapes, dtype=gd.float16)
+    assert [x.emitter for x in plan.kernels] == ["convolution", "general"]
+    assert plan.kernels[0].summary.startswith("[8, 512, 49]")
+
+
+@pytest.mark.sweep
+def test_the_smallest_images_and_split_sums_agree(simulator):
+    split = partial(nn.conv_transpose2d, stride=(1, 2))
+    cases = [
+        case(partial(layer, same), (5, 4, 2, 2), (9, 4, 3, 3), (9,), dtype=gd.float16),
+        case(partial(layer, nn.conv2d), (7, 4, 2, 2), (9, 4, 2, 2), (9,), dtype=gd.float16),
+        case(nn.conv2d, (7, 16, 1, 1), (9, 16, 1, 1)),
+        case(partial(same, groups=2), (5, 4, 1, 2), (4, 2, 3, 3)),
+        case(nn.conv2d, (5, 2, 3, 3), (1, 2, 3, 3)),
+        case(partial(layer, same), (1, 232, 2, 3), (9, 232, 3, 3), (9,), dtype=gd.float16),
+        case(split, (2, 1024, 1, 2), (1024, 2, 2, 2)),
+    ]
+    assert len(assert_agree(simulator(), cases)) == len(cases)
 
 
 def test_a_new_shape_has_the_same_code():

@@ -37,7 +37,7 @@ from gpudsl.compiler.lower.ops import (
     WindowedContraction,
 )
 from gpudsl.compiler.lower.scan_ops import BlockScan
-from gpudsl.graph.graph import Graph, Shape, Step
+from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.primitives import (
     Assemble,
     Control,
@@ -90,10 +90,6 @@ class _Fuser(FusionState):
         self.programs: dict[Hashable, FusionGroup] = {}  # The group for all of a program's results.
         self.outputs: dict[int, list[Slot]] = defaultdict(list)
         self.choices: list[int] = []
-        self.convolutions: dict[Shape, int] = {}  # On a GPU, the first with each shape.
-        for step_id, (op, _, shape, _) in enumerate(self.steps):
-            if limits.gpu and isinstance(op, WindowedContraction):
-                self.convolutions.setdefault(shape, step_id)
         for step_id in range(len(self.steps)):
             self.choices.append(self.count_choices(step_id))
         for number, step_id in enumerate(updates.graph.outputs):
@@ -297,7 +293,7 @@ class _Fuser(FusionState):
             return False
         if group.is_specialised or isinstance(op, BlockScan):
             return False
-        if self.convolutions.get(group.shape, step_id) < step_id:
+        if self.limits.gpu and group.convolution is not None and group.convolution < step_id:
             return False  # A table would keep the group from becoming that convolution's epilogue.
         if any(is_flat(index, shape) for index in indices) or self.is_speculative(step_id, uses):
             return False

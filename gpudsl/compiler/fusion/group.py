@@ -96,6 +96,7 @@ class FusionGroup:
         takes_costly: Whether it takes any producer even so, since its points all run at once.
         is_piecewise: Whether it computes an assembly, and so may ask for elements out of range.
         is_specialised: Whether it has a GPU's scan or atomics, and so must stay elementwise.
+        convolution: The first step that is one of its shape. Such a grid is never unrolled.
         serves: The materialised steps that it writes to.
         index: That of the element which each point of the grid writes.
     """
@@ -117,7 +118,8 @@ class FusionGroup:
 
         extents = [size for size in shape if size > 1]
         looped = len(extents)
-        while looped > 1 and extents[looped - 1] <= TINY:
+        self.convolution = analysis.convolutions.get(tuple(extents))
+        while looped > 1 and extents[looped - 1] <= TINY and self.convolution is None:
             if math.prod(extents[looped - 1 :]) > _GRID_COPIES:
                 break
             looped -= 1

@@ -15,6 +15,7 @@ from gpudsl.compiler.lower.ops import (
     DigitView,
     ProgramResult,
     Reduction,
+    WindowedContraction,
 )
 from gpudsl.graph.graph import Graph, Path, Shape, Step
 from gpudsl.graph.primitives import (
@@ -73,6 +74,7 @@ class Analysis:
         facts: For each step.
         stored: The steps that must go to a buffer, whatever their cost.
         isolated: Those of them that a library writes, in a launch that does nothing else.
+        convolutions: The first `WindowedContraction` with each squeezed shape.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -80,8 +82,11 @@ class Analysis:
         self.facts = extend_facts([], graph.steps)
         self.stored: set[int] = set()
         self.isolated: set[int] = set()
-        for step_id, (op, _, _, _) in enumerate(graph.steps):
-            if isinstance(op, Contraction) and op.isolated:
+        self.convolutions: dict[Shape, int] = {}
+        for step_id, (op, _, shape, _) in enumerate(graph.steps):
+            if isinstance(op, WindowedContraction):
+                self.convolutions.setdefault(squeezed(shape), step_id)
+            elif isinstance(op, Contraction) and op.isolated:
                 self.stored.update(buffers := _buffers_around(graph, step_id, op))
                 self.isolated.add(buffers[-1])
             elif isinstance(op, ProgramResult) and op.together:

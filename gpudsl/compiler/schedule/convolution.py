@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.hardware import TINY
 from gpudsl.compiler.lower.ops import WindowedContraction
 from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, NO_ROW, is_call
 from gpudsl.graph import node
@@ -101,12 +100,9 @@ def geometry_of(steps: Sequence[Step], step: Step) -> Geometry:
 
 
 def can_contract(graph: Graph, step: Step, geometry: Geometry) -> bool:
-    """Whether a call has data, more than a few positions, and sums short enough to bound."""
-    return (
-        all(graph.steps[x].nbytes for x in step.operands)
-        and math.prod(step.shape[3:]) > TINY
-        and geometry.channels * geometry.taps <= LONGEST_PRODUCT
-    )
+    """Whether a call has data, and sums that are short enough to bound their error."""
+    has_data = all(graph.steps[x].nbytes for x in step.operands)
+    return has_data and geometry.channels * geometry.taps <= LONGEST_PRODUCT
 
 
 def flat_operands(rewriter: Rewriter, x: int, w: int, geometry: Geometry) -> list[int]:

@@ -47,9 +47,10 @@ def _claims(processor: Processor, graph: Graph, step: Step) -> bool:
 
 
 def fits(processor: Processor, graph: Graph, step: Step, geometry: Geometry) -> bool:
-    """Whether `Convolution` can emit a call."""
+    """Whether `Convolution` can emit a call, and it has more than a few positions."""
     return (
         can_contract(graph, step, geometry)
+        and math.prod(step.shape[3:]) > TINY
         and step.dtype.itemsize >= 4
         and choose_layout(geometry, step.dtype.itemsize, processor) is not None
     )

@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from gpudsl.base.dtypes import is_half
 from gpudsl.compiler.fusion.kernel import Kernel
-from gpudsl.compiler.hardware import CodegenTarget, PastLimitError
+from gpudsl.compiler.hardware import TINY, CodegenTarget, PastLimitError
 from gpudsl.compiler.loops.ir import Routine
 from gpudsl.compiler.lower.contractions import hoist_reshape
 from gpudsl.compiler.lower.facts import behind_views
@@ -24,10 +24,12 @@ from gpudsl.compiler.schedule.gpu.folded_batch import FoldedProduct, is_pointwis
 from gpudsl.compiler.schedule.gpu.implicit_gemm import ImplicitGemm, TransposedGemm
 from gpudsl.compiler.schedule.gpu.matmul import TiledProduct
 from gpudsl.compiler.schedule.gpu.matrix_units import SimdgroupMatrices, TensorCores, ThreadTiles
+from gpudsl.compiler.schedule.gpu.split_reductions import split_k
 from gpudsl.compiler.schedule.interface import Specialist
 from gpudsl.compiler.schedule.matmul import is_call
+from gpudsl.graph import node
 from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.primitives import Map
+from gpudsl.graph.primitives import Map, Reduce
 from gpudsl.graph.rewrite import Rewriter
 
 # With no more filters in a group, or fewer terms, most of the smallest tile would be padding.
@@ -41,30 +43,53 @@ _PROLOGUE_WEIGHT, _HALF_PROLOGUE_WEIGHT = 1 / 5, 1 / 2
 def specialists(target: CodegenTarget) -> list[Specialist[Routine]]:
     """The specialist for `convolution` and `transposed_convolution`."""
     unchecked = TensorCores.run if target.spec.matrix_unit == "mma" else 0
-    return [Specialist(_claims, _lower, partial(_emit, target=target), unchecked_terms=unchecked)]
+    claims, lower = partial(_claims, target=target), partial(_lower, target=target)
+    return [Specialist(claims, lower, partial(_emit, target=target), unchecked_terms=unchecked)]
 
 
-def _claims(graph: Graph, step: Step) -> bool:
-    is_named = is_call(step, "convolution") or is_call(step, "transposed_convolution")
-    return is_named and can_contract(graph, step, geometry_of(graph.steps, step))
+def _claims(graph: Graph, step: Step, target: CodegenTarget) -> bool:
+    """With only a few windows in all, a product of a matrix and vectors does better."""
+    if not (is_call(step, "convolution") or is_call(step, "transposed_convolution")):
+        return False
+    geometry = _split(step, geometry_of(graph.steps, step), target)
+    return step.shape[0] * math.prod(step.shape[3:]) > TINY and can_contract(graph, step, geometry)
 
 
-def _lower(rewriter: Rewriter, step: Step) -> int:
+def _split(step: Step, geometry: Geometry, target: CodegenTarget) -> Geometry:
+    """Split-K, for long sums with too few results to fill the device. Each chunk is a group."""
+    channels, terms = geometry.channels, geometry.channels * geometry.taps
+    if geometry.groups > 1 or not terms:
+        return geometry
+    most = min(terms // split_k(math.prod(step.shape), terms, target), channels)
+    chunks = next((n for n in range(most, 1, -1) if channels % n == 0), 1)
+    return geometry._replace(groups=chunks, channels=channels // chunks)
+
+
+def _lower(rewriter: Rewriter, step: Step, target: CodegenTarget) -> int:
     """Halves are widened last, so that an operand which must be rearranged is stored as halves."""
     steps, (images, _) = rewriter.steps, rewriter.source.steps[rewriter.position].operands
-    geometry, shape = geometry_of(steps, step), rewriter.source.steps[images].shape
-    flat = hoist_reshape(rewriter, images, (*shape[:3], math.prod(shape[3:])))
-    x, w = (_unwidened(rewriter, operand) for operand in (flat, step.operands[1]))
+    geometry = _split(step, geometry_of(steps, step), target)
+    batch, groups, outputs, channels, sweeps, _ = geometry
+    shape = batch, groups, channels, math.prod(sweep.length for sweep in sweeps)
+    x = _unwidened(rewriter, hoist_reshape(rewriter, images, shape))
+    w = _unwidened(rewriter, step.operands[1])
+    if is_split := groups > step.shape[1]:
+        window = steps[w].shape[3:]  # Flattening it after the transpose would store the filters.
+        each = (channels, *window) if geometry.transposed else (channels * math.prod(window),)
+        w = rewriter.reshape(w, (outputs, groups, *each))
+        (w,) = rewriter.expand(lambda w: [node.transpose(w, (1, 0, *range(2, len(w.shape))))], w)
 
     def widened(operand: int) -> int:
         if steps[operand].dtype == step.dtype:
             return operand
         return rewriter.add(Map("cast"), [operand], steps[operand].shape, step.dtype)
 
-    uses = geometry.taps * geometry.slots / math.prod(sweep.stride for sweep in geometry.sweeps)
+    uses = geometry.taps * geometry.slots / math.prod(sweep.stride for sweep in sweeps)
     weight = _HALF_PROLOGUE_WEIGHT if is_half(steps[x].dtype) else _PROLOGUE_WEIGHT
     operands = list(map(widened, flat_operands(rewriter, x, w, geometry)))
-    return contract(rewriter, step, operands, geometry, repeats=max(2, uses * weight))
+    each_group = step._replace(shape=(batch, groups, *step.shape[2:]))
+    sums = contract(rewriter, each_group, operands, geometry, repeats=max(2, uses * weight))
+    return rewriter.add(Reduce("sum", (1,)), [sums], step.shape, step.dtype) if is_split else sums
 
 
 def _unwidened(rewriter: Rewriter, position: int) -> int:

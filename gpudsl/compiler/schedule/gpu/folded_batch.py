@@ -19,9 +19,7 @@ from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.convolution import Windowed, find_convolution
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES
 from gpudsl.compiler.schedule.gpu.matmul import TiledProduct
-from gpudsl.compiler.schedule.gpu.windows import (
-    Windows,
-)
+from gpudsl.compiler.schedule.gpu.windows import Windows, with_axes
 from gpudsl.compiler.schedule.matmul import NO_ROW, Product
 
 _MOST_HELD = 32  # Registers of sums. With more, two blocks on a unit would have too few left.
@@ -34,6 +32,12 @@ class FoldedProduct(TiledProduct):
     def emit(cls, kernel: k.Kernel, target: CodegenTarget) -> ir.Routine | None:
         found, spec = find_convolution(kernel), target.spec
         assert found is not None
+        if found.column == NO_ROW:
+            kernel, (column,) = with_axes(kernel, 1)
+            kernel, found = (
+                kernel._replace(grid=(*kernel.grid, column)),
+                found._replace(column=column),
+            )
         plain = Product(
             found.result, found.weight, found.input, found.row, found.column, found.inner
         )
