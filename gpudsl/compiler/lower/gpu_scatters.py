@@ -47,7 +47,13 @@ def scatter(op: Scatter, limits: Limits, x: Node, positions: Node, updates: Node
         positions, updates = by_position(positions, updates, rows, limits)
     if combine != "set":
         updates = block_scan(combine, 0, limits, updates, heads(positions, width))
-    return [_stored(combine, x, apply("where", is_boundary(positions, 1), positions, -1), updates)]
+    return [store_last(combine, x, positions, updates)]
+
+
+def store_last(combine: Combine, x: Node, positions: Node, updates: Node) -> Node:
+    """`x` with only the last update of each of these sorted positions."""
+    kept = apply("where", is_boundary(positions, 1), node.cast(positions, I64), -1)
+    return _stored(combine, x, kept, updates)
 
 
 def compact(x: Node, positions: Node, updates: Node, flags: Node) -> list[Node]:

@@ -19,7 +19,7 @@ import numpy as np
 from gpudsl.base.dtypes import F32, I32, I64, DType, is_float
 from gpudsl.compiler.hardware import TINY, Limits
 from gpudsl.compiler.lower.facts import before_widening
-from gpudsl.compiler.lower.gpu_scatters import heads
+from gpudsl.compiler.lower.gpu_scatters import heads, store_last
 from gpudsl.compiler.lower.ops import ChunkedScan, Reduction
 from gpudsl.compiler.lower.scans import GROUP, block_scan, identity
 from gpudsl.compiler.lower.segments import by_position
@@ -136,10 +136,10 @@ def _scatter(
     (rows, width), (count,) = x.shape, positions.shape
     if not ascending:
         positions, updates = by_position(positions, updates, rows, limits)
-    old = node.cast(node.gather(stored, positions, 0), x.dtype)
+    old = node.cast(node.gather(stored, node.cast(positions, I64), 0), x.dtype)
     if limits.gpu and count > TINY:
         results = block_scan("prod", 0, limits, updates, heads(positions, width), old)
-        return [node.scatter("set", x, positions, results, ascending=True)]
+        return [store_last("set", x, positions, results)]
 
     def within_segment(a: Values, b: Values) -> Values:
         joins, pairs = apply("equal", a[0], b[0]), zip(_multiply(a[1:], b[1:]), b[1:], strict=True)
@@ -149,4 +149,4 @@ def _scatter(
     keyed = node.reshape(positions, (1, count, 1)), *_frexp(new)
     totals = tree_reduction.scan(within_segment, keyed, GROUP)[1:]
     results = node.reshape(_ldexp(*_multiply(_frexp(old), totals))[0], updates.shape)
-    return [node.scatter("set", x, positions, results, ascending=True)]
+    return [node.scatter("set", x, node.cast(positions, I64), results, ascending=True)]

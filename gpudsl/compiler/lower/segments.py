@@ -1,7 +1,9 @@
 """A scatter's updates as segments: sorted, so that those of one position are adjacent."""
 
-from gpudsl.base.dtypes import U64
+from gpudsl.base.dtypes import I64, U64, UNSIGNED
 from gpudsl.compiler.hardware import Limits
+from gpudsl.compiler.lower import gpu_sorts
+from gpudsl.compiler.lower.sort_ops import Order
 from gpudsl.compiler.lower.sorts import argsort
 from gpudsl.graph import node
 from gpudsl.graph.node import Node, apply
@@ -15,11 +17,20 @@ def is_sparse(rows: int, count: int) -> bool:
 
 
 def by_position(positions: Node, updates: Node, rows: int, limits: Limits) -> tuple[Node, Node]:
-    """Both in a stable order of the positions. Those that are out of range become `rows`."""
-    inside = apply("minimum", node.cast(positions, U64), rows)
-    order = argsort(node.reshape(inside, (1, *positions.shape)), rows.bit_length(), limits)
-    order = node.reshape(order, positions.shape)
-    return node.cast(node.gather(inside, order, 0), positions.dtype), node.gather(updates, order, 0)
+    """Both in a stable order of the positions. Those that are out of range become `rows`.
+
+    On a GPU the positions come in the narrowest type that holds them.
+    """
+    inside, bits = apply("minimum", node.cast(positions, U64), rows), rows.bit_length()
+    keys = node.reshape(inside, (1, *positions.shape))
+    if limits.gpu:  # Its sort gives the keys too, which saves gathering them.
+        dtype = next(x for x in UNSIGNED if bits <= 8 * x.itemsize)
+        keys = node.cast(keys, dtype)
+        results = gpu_sorts.sort(limits.gpu, Order(dtype), gpu_sorts.BOTH, keys, bits=bits)
+        keys, order = (node.reshape(x, positions.shape) for x in results)
+        return keys, node.gather(updates, order, 0)
+    order = node.reshape(argsort(keys, bits, limits), positions.shape)
+    return node.cast(node.gather(inside, order, 0), I64), node.gather(updates, order, 0)
 
 
 def is_boundary(positions: Node, direction: int) -> Node:

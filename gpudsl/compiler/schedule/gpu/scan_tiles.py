@@ -9,7 +9,7 @@ from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, is_aligned
 from gpudsl.compiler.schedule.gpu.costs import RESIDENT, WAVE
 
-_STATE_WORDS = 16  # A thread holds this many for a tile: four 16-byte loads are then in flight.
+_STATE_WORDS = 24  # The most that a thread holds of a tile: two to four 16-byte loads in flight.
 _MOST_ACCESSES = 8  # Of a thread, to one operand in one tile.
 _MOST_TILE_COST = 1600  # Each element that a thread holds is a copy of the code.
 _MOST_COLUMN_LANES = 4  # Each lane needs its own scan across the team.

@@ -62,8 +62,10 @@ class _Emitter(BlockContext):
         if tile.columns is not None:
             self.member, team = self.divmod(self.thread, per_block)
             self.first_bit = per_block.bit_length() - 1
-        else:
+        elif per_block > 1:
             team, self.member = self.divmod(self.thread, tile.team)
+        else:  # The compiler then sees that the loops' bounds are uniform.
+            team, self.member = self.thread.like(0), self.thread
         self.shares_barriers = 1 < tile.team < self.threads  # With teams that have other tasks.
         sizes = {self.axis: self.span, tile.columns: tile.lanes}
         self.counts = {x: ceil_div(kernel.axes[x].extent, sizes.get(x, 1)) for x in kernel.grid}
