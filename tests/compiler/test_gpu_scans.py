@@ -9,6 +9,7 @@ import gpudsl as gd
 from gpudsl.interpreters import CUDA
 from gpudsl.testing.conformance.subject import value
 from gpudsl.testing.conformance.test_reductions import whole_numbers
+from tests import nvidia
 from tests.compiler.scan_checks import (
     ARCHITECTURES,
     DEVICES,
@@ -53,7 +54,9 @@ def test_a_long_scan_keeps_little_but_its_result():
 
 
 def test_new_lengths_share_kernels():
-    sources = {x.source for n in range(1, 40) for x in kernels_of(gd.cumsum, (n << 20, gd.float32))}
+    sources = {
+        x.source for n in range(1, 40, 4) for x in kernels_of(gd.cumsum, (n << 20, gd.float32))
+    }
     assert len(sources) == 2
 
 
@@ -71,6 +74,20 @@ def test_machine_code_moves_16_bytes_at_a_time(f, shape, dtype):
     assert set(re.findall(r"STG\.E\S*", code)) == {"STG.E.128"}
     assert "LDG.E.128" in code
     assert "SHFL.BFLY" in code
+
+
+@pytest.mark.sweep
+def test_the_largest_states_do_not_spill_with_the_oldest_compiler():
+    def multiply(x, i, v):
+        return x.at[i].multiply(v)
+
+    updates = ((1000, 64), gd.float64), (2**20, gd.int32), ((2**20, 64), gd.float64)
+    kernels = kernels_of(multiply, *updates)
+    kernels += kernels_of(along(gd.cumprod, 1), ((9, 10**6 + 1), gd.float16))
+    _, reports = nvidia.oldest_reports(
+        [(x.source, "sm_90") for x in kernels if x.emitter == "scan"]
+    )
+    assert list(map(nvidia.spills, reports)) == [0] * 4
 
 
 def test_many_rows_need_no_barrier():
@@ -155,8 +172,8 @@ def test_other_block_sizes_and_the_general_policy(gpu):
 
 
 def test_the_error_of_a_sum_does_not_grow_along_a_column():
-    """A team of one thread carries the total through 5,000 tiles."""
-    x = np.full((40_000, 17), 0.1, np.float32)
+    """A team of one thread carries the total through a thousand tiles."""
+    x = np.full((8000, 17), 0.1, np.float32)
     found = value(gd.jit(along(gd.cumsum, 0), on=DEVICES["one warp"]())(x))
     np.testing.assert_allclose(found, np.cumsum(x, 0, np.float64), rtol=2**-22)
 

@@ -29,7 +29,7 @@ def by_position(positions: Node, updates: Node, rows: int, limits: Limits) -> tu
         results = gpu_sorts.sort(limits.gpu, Order(dtype), gpu_sorts.BOTH, keys, bits=bits)
         keys, order = (node.reshape(x, positions.shape) for x in results)
         return keys, node.gather(updates, order, 0)
-    order = node.reshape(argsort(keys, bits, limits), positions.shape)
+    order = node.reshape(argsort(keys, bits), positions.shape)
     return node.cast(node.gather(inside, order, 0), I64), node.gather(updates, order, 0)
 
 

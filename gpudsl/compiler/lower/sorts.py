@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from gpudsl.base.dtypes import F64, I64, U32, U64, UNSIGNED, accumulator, is_float
+from gpudsl.base.dtypes import F64, I64, U32, U64, accumulator, is_float
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.hardware import Limits
 from gpudsl.compiler.lower import gpu_sorts
@@ -98,17 +98,13 @@ def lower_sorts(graph: Graph, limits: Limits) -> Graph:
             x, order = _as_ordered(rewriter, x)
             sort = partial(gpu_sorts.sort, limits.gpu, order, gpu_sorts.POSITIONS)
             return rewriter.expand(partial(along, sort), x)[0]
-        return rewriter.expand(partial(along, lambda rows: [argsort(*_keys(rows), limits)]), x)[0]
+        return rewriter.expand(partial(along, lambda rows: [argsort(*_keys(rows))]), x)[0]
 
     return rewrite(graph, [Rule(Sort, lower)])
 
 
-def argsort(keys: Node, bits: int, limits: Limits) -> Node:
-    """The positions that sort each row of a matrix of uint64, which use only their low `bits`."""
-    if limits.gpu:
-        dtype = next(x for x in UNSIGNED if bits <= 8 * x.itemsize)
-        keys, wanted = node.cast(keys, dtype), gpu_sorts.POSITIONS
-        return gpu_sorts.sort(limits.gpu, Order(dtype), wanted, keys, bits=bits)[0]
+def argsort(keys: Node, bits: int) -> Node:
+    """On a CPU, the positions that sort each row of uint64, which use only their low `bits`."""
     length = keys.shape[1]
     low = (length - 1).bit_length()
     order = None

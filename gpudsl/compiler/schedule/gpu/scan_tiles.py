@@ -11,6 +11,7 @@ from gpudsl.compiler.schedule.gpu.costs import RESIDENT, WAVE
 
 _STATE_WORDS = 24  # The most that a thread holds of a tile: two to four 16-byte loads in flight.
 _MOST_ACCESSES = 8  # Of a thread, to one operand in one tile.
+_EXCHANGED_WORDS = 8  # The most that a thread scans across its team at once. Twice that spilled.
 _MOST_TILE_COST = 1600  # Each element that a thread holds is a copy of the code.
 _MOST_COLUMN_LANES = 4  # Each lane needs its own scan across the team.
 _RUNS_WITHOUT_SHUFFLES = 2  # Each run then has its own trips through shared memory.
@@ -52,23 +53,29 @@ class Tile(NamedTuple):
 def choose_tile(kernel: k.Kernel, axis: int, span: int, words: int, target: CodegenTarget) -> Tile:
     """For tasks of `span` positions of `axis`, at each of which the states have so many `words`."""
     cost = sum(value.cost for value in kernel.values)
-    held = 1 << max(1, min(_STATE_WORDS // words, _MOST_TILE_COST // cost)).bit_length() - 1
+    held = _power_of_two_in(min(_STATE_WORDS // words, _MOST_TILE_COST // cost))
+    exchanged = _power_of_two_in(_EXCHANGED_WORDS // words)
     points = math.prod(kernel.axes[x].extent for x in kernel.grid if x != axis)
     tasks, last = points * ceil_div(kernel.axes[axis].extent, span), kernel.grid[-1]
     enough, warp = target.spec.units * RESIDENT // 2, target.spec.warp  # Threads to fill a device.
     lanes = min(held, vector_lanes(kernel, last))
     if last != axis:
-        lanes = min(lanes, _MOST_COLUMN_LANES)
+        lanes = min(lanes, exchanged, _MOST_COLUMN_LANES)
         accesses = min(held // lanes, _MOST_ACCESSES)
         across = next_power_of_two(ceil_div(min(kernel.axes[last].extent, WAVE), lanes))
         wanted = min(ceil_div(enough * lanes, tasks), ceil_div(span, accesses))
         team = min(next_power_of_two(wanted), target.threads // across)
         return Tile(team, team, 1, accesses, lanes, last)
     vectors = next_power_of_two(ceil_div(span, lanes))
-    most_runs = _MOST_ACCESSES if warp > 1 else _RUNS_WITHOUT_SHUFFLES
+    most_runs = min(exchanged, _MOST_ACCESSES if warp > 1 else _RUNS_WITHOUT_SHUFFLES)
     runs = min(held // lanes, most_runs, ceil_div(vectors, WAVE))
     team = min(vectors // runs, WAVE if tasks * WAVE >= enough else target.threads)
     return Tile(team, min(team, warp) if warp > 1 else team, runs, 1, lanes)
+
+
+def _power_of_two_in(n: int) -> int:
+    """The greatest that is not above `n`, or 1."""
+    return 1 << max(n, 1).bit_length() - 1
 
 
 def vector_lanes(kernel: k.Kernel, axis: int) -> int:

@@ -26,6 +26,10 @@ from gpudsl.compiler.schedule.gpu.context import BlockContext
 from gpudsl.compiler.schedule.gpu.scan_states import Carry, States
 from gpudsl.compiler.schedule.gpu.scan_tiles import Tile, choose_tile
 
+# Where states have several parts, so few threads share a unit's registers. Left to itself, ptxas
+# spills a few of them to fit one more block.
+_RESIDENT_THREADS = 512
+
 # Unrolling leaves several scans side by side. Each is known by its operands.
 _Operands: TypeAlias = tuple[int, ...]
 # Gives the states of one scan's elements, in the access at a position of the scanned axis.
@@ -35,7 +39,12 @@ _Load: TypeAlias = Callable[[_Operands, Term], list[State]]
 def emit_scan(kernel: k.Kernel, target: CodegenTarget) -> ir.Routine | None:
     """The routine for `kernel`, or None if it has no scan."""
     scans = {n: op for n, (op, _, _) in enumerate(kernel.values) if isinstance(op, k.BlockScan)}
-    return _Emitter(kernel, scans, target).finish("scan") if scans else None
+    if not scans:
+        return None
+    emitter = _Emitter(kernel, scans, target)
+    is_simple = len(emitter.states.identity) == 1
+    resident = 0 if is_simple else ceil_div(_RESIDENT_THREADS, target.threads)
+    return emitter.finish("scan")._replace(resident=resident)
 
 
 class _Emitter(BlockContext):
