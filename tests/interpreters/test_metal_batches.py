@@ -124,3 +124,12 @@ def test_generated_loops_and_straight_plans_are_batched(driver, lengths, loop):
     found = gd.jit(shuffled, on=Metal(simulate=True))(order).unwrap()
     np.testing.assert_array_equal(found, python_loop(0, 45, lambda _, x: x[x % 64] + 64, order))
     assert max(lengths) == batches.MOST_DISPATCHES < sum(lengths)
+
+
+def test_reading_an_upload_waits_for_the_gpu_as_a_long_loop_needs(driver, kernel, deferred):
+    dispatches, (broken,) = chain(driver, kernel, 1)
+    driver.submit([dispatches[0]._replace(**OVERRUN)], debug=False)
+    np.testing.assert_array_equal(get(driver, driver.write(X.view(np.uint8))), X)
+    assert pending(deferred) == 0  # And the read does not take on a failure that is not its own.
+    with pytest.raises(gd.KernelFailed, match="bounds"):
+        get(driver, broken)

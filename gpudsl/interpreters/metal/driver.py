@@ -117,7 +117,12 @@ class MetalDriver(Locking, Driver):
 
     def read(self, memory: _Memory, into: Array) -> None:
         with self._calling():
-            self._finish(memory.writer or _HOST)
+            if memory.writer and memory.writer is not _HOST:
+                self._finish(memory.writer)
+            else:  # A loop of known length reads an upload to keep pace with the GPU.
+                with self._lock:
+                    newest = self._running[-1] if self._running else _HOST
+                self._wait_while(lambda: newest.commands is not None)
             into[:] = _mapped(memory, into.nbytes)
 
     def build(self, source: str, names: Sequence[str], *, debug: bool) -> list[_Pipeline]:
