@@ -7,11 +7,16 @@ from gpudsl.testing.conformance.subject import value
 from gpudsl.testing.conformance.test_attention import operands, plain
 
 
+def emitters(plan):
+    """Their names, without that of a matrix unit."""
+    return [each.emitter.split()[-1] for each in plan.kernels]
+
+
 def test_the_scores_are_not_stored(compiling):
     specs = [gd.Spec((4, 2000, 64), gd.float32)] * 3
     for f in (plain, gd.nn.attention, lambda *xs: gd.nn.attention(*xs, causal=True)):
         plan = value(gd.explain(f, *specs, on=compiling()))
-        assert [each.emitter for each in plan.kernels] == ["attention"]
+        assert emitters(plan) == ["attention"]
         assert plan.peak_bytes == 4 * 4 * 2000 * 64 * 4
 
 
@@ -21,8 +26,8 @@ def test_the_general_emitter_agrees(compiling):
     for policy in ("general", "cross_check"):
         on = compiling(policy=policy)
         np.testing.assert_allclose(value(gd.jit(plain, on=on)(*args)), expected, atol=1e-5)
-        emitters = {each.emitter for each in value(gd.explain(plain, *args, on=on)).kernels}
-        assert ("attention" in emitters) == (policy == "cross_check")
+        plan = value(gd.explain(plain, *args, on=on))
+        assert ("attention" in emitters(plan)) == (policy == "cross_check")
 
 
 def weights(x):
@@ -49,7 +54,7 @@ def test_each_spelling_of_softmax_is_found_and_nothing_else(compiling):
     args, every = operands((2,), 24, 24, 16, 12), SPELLINGS | NEAR_MISSES
     for name, normalise in every.items():
         plan = value(gd.explain(attention(normalise), *args, on=compiling()))
-        assert ([x.emitter for x in plan.kernels] == ["attention"]) == (name in SPELLINGS), name
+        assert (emitters(plan) == ["attention"]) == (name in SPELLINGS), name
     both = gd.jit(lambda *xs: [attention(f)(*xs) for f in every.values()])
     gd.testing.assert_agrees(both.program(*args), compiling())
 

@@ -240,7 +240,7 @@ def test_attention_as_a_call_of_its_own_is_claimed_only_where_it_fits(compiling,
     args = [random.standard_normal(shape, np.float32) for shape in ((32, keys), (keys, 8))]
     testing.assert_agrees(gd.jit(f).program(*args), compiling())
     emitters = {kernel.emitter for kernel in value(gd.explain(f, *args, on=compiling())).kernels}
-    assert ("attention" in emitters) == (keys > 3)
+    assert any(name.endswith("attention") for name in emitters) == (keys > 3)
 
 
 def test_trace_nan_follows_a_value_through_a_call():

@@ -13,6 +13,7 @@ Every user of a reduction sees the same bits. Only an oversized one is computed 
 copy takes its terms in order.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence, Set
@@ -57,6 +58,7 @@ _CACHED_BYTES = 1 << 20  # A value of no more bytes is cheap to store.
 _MOST_PIECES = 9  # Those of a matrix that is padded on all sides.
 _MOST_CHOICES = 2 * _TABLE_COST  # Among an assembly's parts, repeated for each of its elements.
 _PIECE_COST = 256  # A part that takes more additions for each element is not worth a border.
+_MOST_MASK_STEPS = 32  # That are searched for the positions behind a mask.
 _ONCE = 1.001  # Counts of evaluations are floats, since chunks have a mean length.
 
 
@@ -122,7 +124,7 @@ class _Fuser(FusionState):
             self.materialiser.materialise(step_id, op, slot)
         elif slots or need_buffer or step_id in self.analysis.stored:
             self.store(step_id, uses, slots)
-        elif self.facts[step_id].is_index and self.inline(step_id, uses, math.inf):
+        elif self.must_be_seen(step_id, uses) and self.inline(step_id, uses, math.inf):
             pass
         elif not (self.inline(step_id, uses, _TABLE_COST) or self.tabulate(step_id, uses)):
             # A contraction repeats its prologue more often than fusion reckons, so it gets no more.
@@ -134,6 +136,23 @@ class _Fuser(FusionState):
                 or self.rematerialise(step_id, uses, waste)
             ):
                 self.store(step_id, uses, slots)
+
+    def must_be_seen(self, step_id: int, uses: Uses) -> bool:
+        """Whether a step is a mask or an index that its users' emitters can skip work by.
+
+        A GPU's attention can do so with cheap work on positions, and on data such as lengths.
+        """
+        if self.facts[step_id].is_index:
+            return True
+        chains = [{op.chain for op in group.contractions.values()} for group in uses]
+        if not (self.limits.gpu and all("consumer" in x for x in chains)):
+            return False
+        pending = [step_id]
+        for source in itertools.islice(pending, _MOST_MASK_STEPS):
+            op, operands, _, _ = self.steps[source]
+            if isinstance(op, Map | View) and self.facts[source].work <= _TABLE_COST:
+                pending += operands
+        return any(isinstance(self.steps[source].op, Iota) for source in pending)
 
     def has_pieces(self, step_id: int) -> bool:
         """Whether a step is an assembly that can be read piecewise."""

@@ -446,7 +446,8 @@ class FusionGroup:
         scope, copies = self.scope(element.index), self.copies(element.index)
         level = self.analysis.facts[element.step_id].level
         is_nested = scope is not None and scope not in self.grid
-        short = self.limits.unrolled_terms if is_nested else TINY
+        is_tiled = isinstance(self.steps[element.step_id].op, Contraction)
+        short = self.limits.unrolled_terms if is_nested and not is_tiled else TINY
         extents, unrolled = [chunk, *lengths[1:]] if chunk else lengths, list[bool]()
         for extent in extents:
             is_limited = bool(chunk) and not unrolled

@@ -35,6 +35,17 @@ def exp(x: Term, low: Term | None = None, halvings: int = 0) -> Term:
     return result
 
 
+def scaled_exp(x: Term) -> Term:
+    """`e ** x` times a fixed power of two that keeps it normal, for `x <= 0`. It is cheaper."""
+    form, (ln2_high, ln2_low) = floats.float_format(x), floats.split_for_exponent(LN2, x)
+    offset = form.bias + form.mantissa + 1
+    x = floats.at_least(x, -offset * _OVER_LN2)  # There the exponent's bits are 0.
+    n, biased = floats.nearest_multiple(x, LN2, offset)
+    r = n.mad(-ln2_low, n.mad(-ln2_high, x))
+    power = (biased << form.mantissa).bitcast(x.dtype)
+    return horner(r, [1.0, 1.0, *_EXP_TAIL.coefficients(x)]) * power
+
+
 def _expm1(x: Term, halvings: int = 0) -> Term:
     """`(e ** x - 1) / 2 ** halvings`, where `2 ** (n - halvings)` is a normal number."""
     form, (ln2_high, ln2_low) = floats.float_format(x), floats.split_for_exponent(LN2, x)

@@ -71,6 +71,12 @@ class Attention(NamedTuple):
         return mean if self.guarded else ((top == math.inf) | (total == 0.0)).select(math.nan, mean)
 
 
+def attending(step: Step) -> Contraction:
+    """The operation that a call of `attention` is lowered to."""
+    assert isinstance(step.op, Call)
+    return Contraction(_LABEL, step.op.attributes, chain="consumer", has_rows=step.shape[-2] > 1)
+
+
 def attention_specialists(
     heads: Heads, emit: Callable[[k.Kernel], R | None]
 ) -> list[Specialist[R]]:
@@ -81,11 +87,12 @@ def attention_specialists(
         return is_attention and heads.fit(step, graph.steps[step.operands[0]].shape[-1])
 
     def lower(rewriter: Rewriter, step: Step) -> int:
-        assert isinstance(step.op, Call)
-        return contract(rewriter, step, Contraction(_LABEL, step.op.attributes, chain="consumer"))
+        return contract(rewriter, step, attending(step))
+
+    def lower_scores(rewriter: Rewriter, step: Step) -> int:
+        return contract(rewriter, step, Contraction(chain="producer", has_rows=step.shape[-2] > 1))
 
     # Scores that get a kernel of their own are left to the matmul specialists.
-    lower_scores = partial(contract, op=Contraction(chain="producer"))
     return [
         Specialist(claims, lower, emit, partial(recognise_attention, heads), factors=(1,)),
         Specialist(lambda _, step: is_call(step, SCORES), lower_scores, lambda kernel: None),
@@ -104,15 +111,22 @@ def key_runs(keys: int) -> list[int]:
     return lengths
 
 
-def merge_runs(a: tuple[Term, Term], b: tuple[Term, Term]) -> tuple[Term, Term, Term, Term]:
+def normaliser(total: Term) -> Term:
+    """The reciprocal of a total weight, which is 0 or at least 1. It is finite for 0."""
+    return total.like(1.0) / at_least(total, 0.5)
+
+
+def merge_runs(
+    a: tuple[Term, Term], b: tuple[Term, Term], *, normaliser: Callable[[Term], Term] = normaliser
+) -> tuple[Term, Term, Term, Term]:
     """From the maximum and total weight of two runs: those of both, and each run's share."""
     top = running_max(a[0], b[0])
     first, second = (total * softmax_weight(maximum, top) for maximum, total in (a, b))
-    scale = first.like(1.0) / at_least(first + second, 0.5)  # The total is 0, or at least 1.
+    scale = normaliser(first + second)
     return top, first + second, first * scale, second * scale
 
 
-def softmax_weight(score: Term, top: Term) -> Term:
+def softmax_weight(score: Term, top: Term, exp: Callable[[Term], Term] = exp) -> Term:
     """`exp(score - top)` for the running maximum `top`, where `inf - inf` counts as 0."""
     return exp((score == top).select(0.0, score - top))
 

@@ -30,6 +30,17 @@ def assert_as_the_oracle(call, f, *args, scale=1.0):
         np.testing.assert_allclose(got, exact, rtol=tolerance, atol=tolerance * scale)
 
 
+def assert_rounded_once(call, f, *args):
+    """Within float32's noise of the float64 result, and then one rounding to the result's dtype."""
+    wide = [x.astype(np.float64) if x.dtype.kind not in "bi" else x for x in args]
+    expected = value(gd.jit(f, on="cpu")(*wide))
+    for number, (got, exact) in enumerate(zip(call(f, *args), expected, strict=True)):
+        assert got.dtype == args[0].dtype
+        noise = 16 * np.finfo(np.float32).eps
+        rtol = noise + float(gd.finfo(got.dtype).eps) / 2
+        np.testing.assert_allclose(got.astype(float), exact, rtol, noise, err_msg=f"{number}")
+
+
 SIZES = [
     ((), 8, 5, 5, 5),
     ((), 33, 97, 17, 7),
@@ -96,3 +107,63 @@ def test_values_near_the_largest_float_do_not_overflow(call):
     q, k, v = operands((), 16, 500, 8, 8)
     huge = np.full_like(v, 3e38) * np.sign(v[0])
     assert_as_the_oracle(call, lambda *xs: [plain(*xs)], q * 0, k, huge)
+
+
+def of_halves(q, k, v, bias):
+    return [
+        gd.nn.attention(q[:, :64, :64], k[:, :128, :64], v[:, :128, :32]),
+        gd.nn.attention(q[..., :80], k[..., :80], v, causal=True),
+        gd.nn.attention(q[..., 1:18], k[..., :17], -v[..., :7], bias, scale=0.3),
+    ]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_halves_are_rounded_only_at_the_end(call, dtype):
+    q, k, v = operands((1,), 70, 137, 128, 96, getattr(gd, dtype))
+    assert_rounded_once(call, of_halves, q, k, v, operands((), 70, 1, 137, 1, q.dtype)[0])
+
+
+def whole_and_one_by_one(q, k, v, bias):
+    return gd.nn.attention(q, k, v, bias), gd.nn.attention(q[:, None], k[None], v, bias[:, None])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_infinities_and_nan_among_halves(call, dtype):
+    q, k, v = operands((), 20, 130, 16, 16, getattr(gd, dtype))
+    bias = np.zeros((20, 130), q.dtype)
+    bias[0], bias[1, :100], bias[2, [5, 129]], bias[3, 70] = -np.inf, -np.inf, np.inf, np.nan
+    bias[4, 9] = -60  # Its weight is far below the least float16, and still not 0.
+    v[9, 0], v[129, 1], v[70, 2], v[[3, 99], 3] = np.inf, -np.inf, np.nan, (np.inf, -np.inf)
+    v[:, 4] = gd.finfo(q.dtype).max
+    assert_rounded_once(call, whole_and_one_by_one, q, k, v, bias)
+
+
+def masked_by_position(q, k, v, lengths):
+    i, j = gd.arange(q.shape[-2])[:, None], gd.arange(k.shape[-2])
+    return [
+        gd.nn.attention(q, k, v, causal=True),
+        gd.nn.attention(q, k, v, ((abs(i + 150 - j) < 9) | (j < 2)) & (j < lengths[:, None, None])),
+        softmax(gd.where(j < lengths[:, None, None], q[:, :2] @ k.mT, -np.inf)) @ v,
+    ]
+
+
+def test_a_value_that_is_not_finite_shows_through_a_mask_and_a_key_does_not(call):
+    q, k, v = operands((4,), 20, 400, 8, 8)
+    k[:, 350], v[1, 399, 2], v[2, 70, 5] = np.nan, np.inf, np.nan
+    assert_as_the_oracle(call, masked_by_position, q, k, v, np.array([300, 161, 5, 0]))
+
+
+def decoding(q, k, v, bias):
+    return [
+        gd.nn.attention(q[0, :1], k[0], v[0]),
+        gd.nn.attention(q[:, :, None], k[:, None], v[:, None]),
+        softmax(q[:, :1] @ k.mT * 0.125 + bias[:2, None]) @ v,
+        gd.nn.attention(q, k, v, bias),
+    ]
+
+
+def test_a_few_queries_against_many_keys(call):
+    q, k, v = operands((2,), 3, 700, 40, 33)
+    bias = np.zeros((3, 700), np.float32)
+    bias[0, [3, 650]], bias[1, :500], bias[2] = np.inf, -np.inf, -np.inf
+    assert_as_the_oracle(call, decoding, q, k, v, bias)

@@ -19,12 +19,12 @@ from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
-from gpudsl.compiler.loops.floats import at_least
 from gpudsl.compiler.schedule.attention import (
     RUN,
     Attention,
     key_runs,
     merge_runs,
+    normaliser,
     running_max,
     softmax_weight,
 )
@@ -242,7 +242,7 @@ class _Attention(TileContext):
         total = earlier + added.get()
         self.put(self.maxima, panel, maximum)
         self.put(self.totals, panel, total)
-        scale = total.like(1.0) / at_least(total, 0.5)  # The total is 0, or at least 1.
+        scale = normaliser(total)
         with b.loop(0, count * lanes, lanes) as offset:
             self.put(self.scores, offset, self.get(self.scores, offset) * scale)
         return earlier * scale
