@@ -47,6 +47,12 @@ def test_a_histogram_is_one_atomic_kernel(bins, is_privatised, on):
         assert ("in shared memory" in atomic.source) == is_privatised
 
 
+def test_updates_are_counted_in_64_bits_though_no_buffer_is_large():
+    kernels = kernels_of(lambda x, i: x.at[i].add(1), ((9, 1024), gd.int32), (MANY, gd.int32))
+    (atomic,) = (x for x in kernels if x.emitter == "atomic")
+    assert "u64 r0 = threadIdx.x" in atomic.source
+
+
 def test_counts_of_64_bits_take_native_shared_atomics():
     _, kernel = kernels_of(histogram(256), (MANY, gd.uint8))
     code = machine_code(kernel)
@@ -122,6 +128,11 @@ def test_values_by_atomics():
     others = {
         "one term": (lambda x, i: x.at[i].add(-3), *case("add", 40, 3000, gd.int64, 3)[1:3]),
         "one position": (lambda x, i: x.at[gd.full(9000, 1) * i].add(2), np.arange(5), np.int64(3)),
+        "many in a loop": (
+            lambda x, i: gd.fori_loop(0, 3, lambda t, x: x.at[i % 5].add(t), x),
+            *case("add", 5, 300, gd.int64)[1:3],
+        ),
+        "of its own elements": (lambda x: (y := x * x).at[y].add(y), np.arange(200) % 9),
         "in a loop": (
             lambda x, i: gd.fori_loop(0, 3, lambda t, x: x.at[i].add(t), x),
             *case("add", 5, 12, gd.int64)[1:3],

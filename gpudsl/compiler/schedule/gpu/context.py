@@ -40,6 +40,7 @@ def _index_dtype(kernel: k.Kernel) -> DType:
     reach += [op.length for op, _, _ in kernel.values if isinstance(op, k.Within)]
     reach += [-offset.bounds(kernel.axes)[0] for offset in offsets]
     reach += [op.size or 0 for op, _, _ in kernel.values if isinstance(op, k.Read)]
+    reach += [math.prod(kernel.axes[x].extent for x in kernel.grid) - 1]  # A scatter may repeat.
     programs = (op for op, _, _ in kernel.values if isinstance(op, k.Run))
     reach += [math.prod(filter(None, shape)) for op in programs for _, shape in op.tables]
     return U32 if max(reach, default=0) < 2**31 else U64
