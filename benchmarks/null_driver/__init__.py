@@ -1,8 +1,8 @@
 """A CUDA driver that does nothing, under which the real cupy and cuda-bindings run with no GPU.
 
-`build` compiles it as libcuda.so.1. cupy links CUDA's runtime statically, and that will not start
-on a driver other than NVIDIA's, so `install` also makes each function of the runtime jump to the
-library. Both need Linux, and only a process that is made for the purpose should call `install`.
+`build` compiles it as libcuda.so.1, and again as libcublas. cupy links CUDA's runtime statically,
+and that needs private functions of NVIDIA's driver, so `install` makes each function of the runtime
+jump to the library. Both need Linux. Only a process that is made for it should call `install`.
 """
 
 import ctypes
@@ -38,11 +38,14 @@ def _find(package: str, pattern: str) -> Path:
     raise FileNotFoundError(f"{package} has no {pattern}: pip install '.[nvrtc]'")
 
 
+def _symbols(path: Path) -> str:
+    return subprocess.run(["nm", path], capture_output=True, text=True, check=True).stdout
+
+
 def _cupys_runtime() -> tuple[Path, dict[str, int]]:
     """cupy's extension module that holds CUDA's runtime, and the offset of each function in it."""
     path = _find("cupy_backends", "cuda/api/runtime.*.so")
-    listing = subprocess.run(["nm", path], capture_output=True, text=True, check=True).stdout
-    found = re.findall(r"^(\w+) [tT] (cuda[A-Z]\w*|PyInit_runtime)$", listing, re.MULTILINE)
+    found = re.findall(r"^(\w+) [tT] (cuda[A-Z]\w*|PyInit_runtime)$", _symbols(path), re.MULTILINE)
     return path, {name: int(offset, 16) for offset, name in found}
 
 
@@ -52,19 +55,28 @@ def build(folder: Path) -> Path:
         raise OSError(f"the null driver needs Linux on one of {list(_JUMPS)}")
     header, source = _find("nvidia", "*/include/cuda.h"), Path(__file__).with_name("null_driver.c")
     names = {*re.findall(r"CUDAAPI (cu\w+?)(?:_v\d)?\(", header.read_text()), *_cupys_runtime()[1]}
+    blas = re.findall(
+        r"U (cublas\w+)@+(\S+)", _symbols(_find("cupy_backends", "cuda/libs/cublas.*.so"))
+    )
+    names |= {name for name, _ in blas}
     stubs = [f'__attribute__((weak)) int {x}() {{ return note(__func__, ""); }}' for x in names]
     (folder / "stubs.c").write_text("\n".join(["int note(const char*, const char*, ...);", *stubs]))
     (folder / "crt").mkdir()  # The runtime's wheel lacks this header, which its own ones include.
     (folder / "crt/host_defines.h").write_text(_HOST_DEFINES)
-    command = [os.environ.get("CC", "cc"), "-shared", "-fPIC", "-w", "-I.", f"-I{header.parent}"]
-    command += [f"-Wl,-soname,{_LIBRARY}", "-o", _LIBRARY, str(source), "stubs.c", "-ldl"]
-    subprocess.run(command, cwd=folder, check=True)
+    command = [os.environ.get("CC", "cc"), "-fPIC", "-w", "-I.", f"-I{header.parent}"]
+    subprocess.run([*command, "-c", str(source), "stubs.c"], cwd=folder, check=True)
+    for name in (_LIBRARY, blas[0][1], blas[0][1].replace("cublas", "cublasLt")):
+        options = [] if name == _LIBRARY else ["-Wl,--default-symver"]
+        linking = [f"-Wl,-soname,{name}", *options, "-o", name, "null_driver.o", "stubs.o", "-ldl"]
+        subprocess.run([*command, "-shared", *linking], cwd=folder, check=True)
     return folder / _LIBRARY
 
 
 def install(path: Path | str) -> None:
     """Makes the library at `path` this process's CUDA. Call it before cupy is imported."""
     library, libc = ctypes.CDLL(str(path)), ctypes.CDLL(None, use_errno=True)
+    for blas in Path(path).parent.glob("libcublas*.so.*"):
+        ctypes.CDLL(str(blas))
     module, offsets = _cupys_runtime()
 
     def address(function: object) -> int:

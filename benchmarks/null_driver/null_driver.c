@@ -1,4 +1,4 @@
-// CUDA's driver and runtime for a machine with two H100s that do nothing.
+// CUDA's driver, runtime and BLAS for a machine with two H100s that do nothing.
 //
 // Only the calls that must answer are here. Each other one is a generated stub that succeeds.
 // Device memory is mere addresses, and reads as zeros. With NULL_DRIVER_LOG set, each call is a
@@ -158,9 +158,13 @@ int cudaPointerGetAttributes(struct cudaPointerAttributes* out, const void* addr
   *out = (struct cudaPointerAttributes){.type = cudaMemoryTypeDevice};
   return NOTE("");
 }
-int cudaStreamCreate(void* out) { return need_context(), new_handle(__func__, out); }
-int cudaStreamCreateWithFlags(void* out) { return need_context(), new_handle(__func__, out); }
+int cudaStreamCreateWithPriority(word* out, unsigned flags) {
+  need_context();
+  return NOTE("%llu %u", *out = __sync_add_and_fetch(&next_handle, 1), flags);
+}
 int cudaStreamIsCapturing(void* stream, int* out) { return *out = 0, NOTE(""); }
 int cudaEventCreateWithFlags(void* out) { return need_context(), new_handle(__func__, out); }
 int cudaEventRecord(void* event, word stream) { return need_context(), NOTE("%llu", stream); }
 int cudaStreamWaitEvent(word stream) { return need_context(), NOTE("%llu", stream); }
+
+int cublasSetStream_v2(void* handle, word stream) { return NOTE("%llu", stream); }
