@@ -80,4 +80,4 @@ def hold(monkeypatch, driver):
 
 def alive(driver, kind):
     """How many of a kind of object the stand-in has, such as "Module" or "Instance"."""
-    return sum(type(x).__name__ == f"_{kind}" for x in driver._context.api._handles.values())
+    return sum(type(x).__name__ == kind for x in driver._context.api._handles.values())

@@ -18,7 +18,7 @@ from gpudsl.compiler.schedule.gpu.library import Gemm, Matrices
 from gpudsl.interpreters import CUDA
 from gpudsl.interpreters.cuda import blas, libraries, stand_in, stand_in_blas
 from gpudsl.interpreters.cuda.nvrtc import compile_cubin
-from gpudsl.interpreters.cuda.stand_in_api import CUDAError
+from gpudsl.interpreters.cuda.stand_in_objects import CUDAError
 from gpudsl.interpreters.gpu.driver import LibraryCall, Span
 from gpudsl.interpreters.gpu.loading import Once, Owner
 from gpudsl.runtime.registry import lookup

@@ -20,6 +20,7 @@ from tests.tools import require
 
 pytestmark = pytest.mark.sweep
 
+ROOT = Path(__file__).parents[2]
 PRELUDE = """
 import os, sys
 import numpy as np
@@ -50,7 +51,7 @@ def logged(library, scenario, **environment):
     inherited = {key: text for key, text in os.environ.items() if key != "GPUDSL_BACKEND"}
     done = subprocess.run(
         [sys.executable, "-c", script, library],
-        cwd=Path(__file__).parents[2],
+        cwd=ROOT,
         env=inherited | environment,
         capture_output=True,
         text=True,
@@ -85,7 +86,7 @@ def on_the_second_device(phase):
             y = y @ x + rate
         return y
 
-    def program():
+    def program(f):
         x = yield from gd.upload(np.ones((64, 64), np.float32))
         yield from gd.upload(np.ones(40 << 20, np.uint8))
         for name, rate in (("first", 1.0), ("second", 2.0), ("warm", 3.0)):
@@ -99,14 +100,13 @@ def on_the_second_device(phase):
         phase("read")
         yield from gd.download(y)
 
-    f, target = gd.jit(chain), CUDA()
+    target = CUDA()
     gd.explain(chain, gd.Spec((64, 64), gd.float32), 1.0, on=target).unwrap()
     session = gd.run(gd.open_session(target, 1)).unwrap()
-    gd.run(gd.do(program)(), session).unwrap()
+    gd.run(gd.do(program)(gd.jit(chain)), session).unwrap()
     phase("dropped")
     gd.run(gd.close_session(session)).unwrap()
     GPUDevice.caches.clear()
-    del f
     gc.collect()
     driver = target.driver(1)
     driver.read(driver.allocate(1), np.empty(1, np.uint8))
@@ -206,3 +206,13 @@ def test_a_driver_that_is_older_than_nvrtc_gets_a_warning_with_the_cure(library)
     )
     assert "passes over this machine's GPU" in warning
     assert "cuda12 extra" in warning
+
+
+def test_the_benchmark_prints_each_cost_and_its_ratio(library):
+    command = [sys.executable, "-m", "benchmarks.host_cost", "--seconds=0", f"--driver={library}"]
+    environment = os.environ | {"CUPY_CACHE_DIR": str(library.parent)}
+    printed = subprocess.check_output(command, cwd=ROOT, env=environment, text=True, timeout=300)
+    heading, *rows = (line.split()[-3:] for line in printed.splitlines())
+    assert (heading, len(rows)) == (["gpudsl", "cupy", "ratio"], 3)
+    ours, theirs, ratio = map(float, rows[0])
+    assert ratio == pytest.approx(ours / theirs, rel=0.02)

@@ -70,7 +70,7 @@ def agrees(f, target, x, rates=(1.0, 2.0, 3.0)):
 def warm_costs(driver, monkeypatch, f, x):
     """The Python calls outside the stand-ins, and the calls of the driver, in a warm `queue`."""
     device = over(driver).open(0)
-    queue = device.compile(trace(f, (x, 1.0), read_array)[0].frozen.graph).queue
+    queue = device._queueing(device.compile(trace(f, (x, 1.0), read_array)[0].frozen.graph))
     inputs = [device.upload(x) for _ in range(3)]
     kept = [queue([inputs[k]], [np.float32(k)]) for k in (0, 1)]  # The next has other addresses.
     own, outside = [], []

@@ -8,7 +8,7 @@ from operator import add
 from typing import TypeAlias
 
 from gpudsl.base.casting import Array
-from gpudsl.base.errors import KernelFailed, Other
+from gpudsl.base.errors import KernelFailed, Other, OutOfMemory
 from gpudsl.compiler.plan.memory import FREE_STACK_BYTES
 from gpudsl.compiler.schedule.gpu.library import Gemm
 from gpudsl.interpreters.cuda import graphs
@@ -66,12 +66,13 @@ class Replayer:
             return step
         try:
             if self._helpers is None:
+                self._helpers = []  # A driver that refuses is not asked again.
                 self._helpers = self._load_helpers()
             if not self._helpers:
                 return step
             self.context.collect()
             return graphs.Graph(self.context, step, self._helpers, self._upload)
-        except MemoryError:
+        except (MemoryError, OutOfMemory):
             return step
         except CallError as error:
             if error.status in KERNEL_FAULTS:

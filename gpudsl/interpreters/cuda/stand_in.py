@@ -21,8 +21,9 @@ from gpudsl.interpreters import simulator
 from gpudsl.interpreters.cuda.libraries import Libraries
 from gpudsl.interpreters.cuda.nvrtc import COMPILATION
 from gpudsl.interpreters.cuda.profiles import FIRST_WITH_MMA, PROFILES, capability
-from gpudsl.interpreters.cuda.stand_in_api import Api, CUDAError, Queue, Result, host_bytes
+from gpudsl.interpreters.cuda.stand_in_api import Api
 from gpudsl.interpreters.cuda.stand_in_blas import Cublas
+from gpudsl.interpreters.cuda.stand_in_objects import CUDAError, Queue, Result, host_bytes
 
 MEMORY_BYTES = 8 << 30
 

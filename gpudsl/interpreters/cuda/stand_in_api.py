@@ -3,16 +3,13 @@
 It keeps the names, the signatures and the refusals of the real one. Work runs at once and reports
 its own fault, as it does under CUDA_LAUNCH_BLOCKING=1, but a fault does not outlast its launch.
 """
-# ruff: noqa: N802, N803, N815
+# ruff: noqa: N802, N803
 
 import ctypes
 import itertools
 import re
 import threading
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from enum import IntEnum
 from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -23,128 +20,26 @@ from gpudsl.base.casting import Array
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.compiler.plan.memory import FREE_STACK_BYTES
 from gpudsl.interpreters import simulator
+from gpudsl.interpreters.cuda.stand_in_objects import (
+    AttributeValue,
+    CUDAError,
+    Event,
+    Function,
+    Graph,
+    Instance,
+    KernelNodeParams,
+    Launch,
+    Module,
+    Queue,
+    Result,
+    host_bytes,
+)
 
 T = TypeVar("T")
 
 VERSION = 13000
 _CONTEXT, _LEGACY_STREAM = 7, 1
 _PRIVATE_ARRAY = re.compile(r"^ *[a-z]+(\d+) p\d+\[(\d+)\];", re.MULTILINE)
-
-
-class Result(IntEnum):
-    """`CUresult`."""
-
-    CUDA_SUCCESS = 0
-    CUDA_ERROR_INVALID_VALUE = 1
-    CUDA_ERROR_INVALID_DEVICE = 101
-    CUDA_ERROR_INVALID_IMAGE = 200
-    CUDA_ERROR_INVALID_CONTEXT = 201
-    CUDA_ERROR_INVALID_HANDLE = 400
-    CUDA_ERROR_NOT_FOUND = 500
-    CUDA_ERROR_ILLEGAL_ADDRESS = 700
-    CUDA_ERROR_NOT_SUPPORTED = 801
-
-
-class CUDAError(RuntimeError):
-    """Both of cupy's `CUDARuntimeError` and `CUDADriverError`."""
-
-    def __init__(self, status: int, text: str = "") -> None:
-        super().__init__(text or f"CUDA error {status}")
-        self.status = status
-
-
-def host_bytes(address: int, size: int, owner: object = None) -> Array:
-    """The memory at `address`, which keeps `owner` alive."""
-    interface = {"data": (address or 1, False), "shape": (size,), "typestr": "|u1", "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
-
-
-class Queue:
-    """A stream's work. While it is `_held`, work runs only once something waits for it."""
-
-    def __init__(self) -> None:
-        self._held, self._pending = False, deque[Callable[[], object]]()
-
-    def _enqueue(self, work: Callable[[], object]) -> None:
-        if self._held:
-            self._pending.append(work)
-        else:
-            work()
-
-    def _mark(self) -> Callable[[], None]:
-        """An event: a function that waits for the work now queued."""
-        reached: list[bool] = []
-        self._enqueue(partial(reached.append, True))
-        return partial(self._drain, reached)
-
-    def _drain(self, until: list[bool] | None = None) -> None:
-        while self._pending and not until:
-            self._pending.popleft()()
-
-
-@dataclass
-class _Module:
-    program: simulator.Program
-    source: str
-    functions: list[int] = field(default_factory=list)
-
-
-@dataclass
-class _Function:
-    kernel: simulator.Kernel
-    stack_bytes: int
-
-
-@dataclass
-class _Launch:
-    """`parameters` is laid out as on the device. `sizes` has those of its buffers."""
-
-    function: int
-    blocks: int
-    threads: int
-    parameters: Array
-    sizes: list[int]
-    is_updatable: bool = False
-
-
-@dataclass
-class _Graph:
-    nodes: list[int] = field(default_factory=list)
-    is_instantiated: bool = False
-
-
-@dataclass
-class _Instance:
-    launches: list[_Launch]
-    is_uploaded: bool = False
-
-
-@dataclass
-class _Event:
-    wait: Callable[[], None] = lambda: None
-
-
-@dataclass(slots=True)
-class KernelNodeParams:
-    """`CUDA_KERNEL_NODE_PARAMS`."""
-
-    func: int = 0
-    gridDimX: int = 0
-    gridDimY: int = 0
-    gridDimZ: int = 0
-    blockDimX: int = 0
-    blockDimY: int = 0
-    blockDimZ: int = 0
-    kernelParams: int = 0
-
-
-@dataclass(slots=True)
-class AttributeValue:
-    """`CUkernelNodeAttrValue`."""
-
-    deviceUpdatableKernelNode: Any = field(
-        default_factory=lambda: SimpleNamespace(deviceUpdatable=0, devNode=0)
-    )
 
 
 def _call(*, gives: bool = False, in_context: bool = True) -> Callable[[Any], Any]:
@@ -198,7 +93,7 @@ class Api:
 
     def _find(self, handle: Any, kind: type[T]) -> T:
         if not isinstance(thing := self._handles.get(handle), kind):
-            text = f"{handle} is not a live {kind.__name__.strip('_').lower()}"
+            text = f"{handle} is not a live {kind.__name__.lower()}"
             raise CUDAError(Result.CUDA_ERROR_INVALID_HANDLE, text)
         return thing
 
@@ -254,15 +149,15 @@ class Api:
 
     @_call(gives=True)
     def cuEventCreate(self, Flags: int) -> int:
-        return self._register(_Event())
+        return self._register(Event())
 
     @_call()
     def cuEventRecord(self, hEvent: int, hStream: int) -> None:
-        self._find(hEvent, _Event).wait = self._find(hStream, Queue)._mark()
+        self._find(hEvent, Event).wait = self._find(hStream, Queue)._mark()
 
     @_call()
     def cuEventSynchronize(self, hEvent: int) -> None:
-        self._find(hEvent, _Event).wait()
+        self._find(hEvent, Event).wait()
 
     @_call(gives=True)
     def cuMemHostAlloc(self, bytesize: int, Flags: int) -> int:
@@ -283,30 +178,30 @@ class Api:
 
     @_call(gives=True)
     def cuModuleLoadData(self, image: bytes) -> int:
-        return self._register(_Module(self._build(image), image.decode()))
+        return self._register(Module(self._build(image), image.decode()))
 
     @_call()
     def cuModuleUnload(self, hmod: int) -> None:
-        for handle in [*self._find(hmod, _Module).functions, hmod]:
+        for handle in [*self._find(hmod, Module).functions, hmod]:
             del self._handles[handle]
 
     @_call(gives=True)
     def cuModuleGetFunction(self, hmod: int, name: bytes) -> int:
-        module, key = self._find(hmod, _Module), name.decode()
+        module, key = self._find(hmod, Module), name.decode()
         kernels = module.program.kernels
         _require(key in kernels, f"no kernel is named {key}", Result.CUDA_ERROR_NOT_FOUND)
         text = module.source.partition(f" {key}(")[2].partition("__global__")[0]
         stack_bytes = sum(int(bits) // 8 * int(size) for bits, size in _PRIVATE_ARRAY.findall(text))
-        module.functions.append(handle := self._register(_Function(kernels[key], stack_bytes)))
+        module.functions.append(handle := self._register(Function(kernels[key], stack_bytes)))
         return handle
 
     @_call(gives=True)
     def cuFuncGetAttribute(self, attrib: int, hfunc: int) -> int:
-        return self._find(hfunc, _Function).stack_bytes
+        return self._find(hfunc, Function).stack_bytes
 
-    def _captured(self, function: int, grid: tuple[int, ...], kernelParams: int) -> _Launch:
+    def _captured(self, function: int, grid: tuple[int, ...], kernelParams: int) -> Launch:
         """A launch that is within the limits, with a copy of its parameters."""
-        kernel, limits = self._find(function, _Function).kernel, self._limits
+        kernel, limits = self._find(function, Function).kernel, self._limits
         blocks, threads = grid[::3]
         _require(grid[1:3] == grid[4:] == (1, 1), "the simulator's grids have one dimension")
         for what, value, most in (
@@ -318,10 +213,10 @@ class Api:
         *pointers, bounds = (ctypes.c_size_t * (len(lengths) + 1)).from_address(kernelParams)
         parameters = bytearray().join(map(ctypes.string_at, pointers, lengths))
         sizes = list((ctypes.c_size_t * kernel.value_bytes.count(None)).from_address(bounds))
-        return _Launch(function, blocks, threads, np.frombuffer(parameters, np.uint8), sizes)
+        return Launch(function, blocks, threads, np.frombuffer(parameters, np.uint8), sizes)
 
-    def _run(self, launch: _Launch) -> None:
-        function, fault = self._find(launch.function, _Function), Result.CUDA_ERROR_ILLEGAL_ADDRESS
+    def _run(self, launch: Launch) -> None:
+        function, fault = self._find(launch.function, Function), Result.CUDA_ERROR_ILLEGAL_ADDRESS
         self._stack_bytes = max(self._stack_bytes, function.stack_bytes)
         start, sizes, arguments = 0, iter(launch.sizes), list[Array | bytes]()
         for size in function.kernel.value_bytes:
@@ -347,18 +242,18 @@ class Api:
 
     @_call(gives=True)
     def cuGraphCreate(self, flags: int) -> int:
-        return self._register(_Graph())
+        return self._register(Graph())
 
     @_call()
     def cuGraphDestroy(self, hGraph: int) -> None:
-        for handle in [*self._find(hGraph, _Graph).nodes, hGraph]:
+        for handle in [*self._find(hGraph, Graph).nodes, hGraph]:
             del self._handles[handle]
 
     @_call(gives=True)
     def cuGraphAddKernelNode(
         self, hGraph: int, dependencies: list[int], numDependencies: int, nodeParams: Any
     ) -> int:
-        graph, x = self._find(hGraph, _Graph), nodeParams
+        graph, x = self._find(hGraph, Graph), nodeParams
         is_chain = dependencies[:numDependencies] == graph.nodes[-1:]
         _require(is_chain, "a node that does not follow the last one would race with it")
         grid = x.gridDimX, x.gridDimY, x.gridDimZ, x.blockDimX, x.blockDimY, x.blockDimZ
@@ -368,11 +263,11 @@ class Api:
     @_call()
     def cuGraphKernelNodeSetAttribute(self, hNode: int, attr: int, value: AttributeValue) -> None:
         _require(value.deviceUpdatableKernelNode.deviceUpdatable == 1, "a node cannot opt out")
-        self._find(hNode, _Launch).is_updatable = True
+        self._find(hNode, Launch).is_updatable = True
 
     @_call(gives=True)
     def cuGraphKernelNodeGetAttribute(self, hNode: int, attr: int) -> AttributeValue:
-        launch, value = self._find(hNode, _Launch), AttributeValue()
+        launch, value = self._find(hNode, Launch), AttributeValue()
         if launch.is_updatable:
             value.deviceUpdatableKernelNode.deviceUpdatable = 1
             value.deviceUpdatableKernelNode.devNode = launch.parameters.ctypes.data
@@ -380,23 +275,23 @@ class Api:
 
     @_call(gives=True)
     def cuGraphInstantiate(self, hGraph: int, flags: int) -> int:
-        graph = self._find(hGraph, _Graph)
+        graph = self._find(hGraph, Graph)
         _require(not graph.is_instantiated, "an updatable graph is instantiated only once")
         graph.is_instantiated = True
-        return self._register(_Instance([self._find(node, _Launch) for node in graph.nodes]))
+        return self._register(Instance([self._find(node, Launch) for node in graph.nodes]))
 
     @_call()
     def cuGraphUpload(self, hGraphExec: int, hStream: int) -> None:
-        self._find(hGraphExec, _Instance).is_uploaded = True
+        self._find(hGraphExec, Instance).is_uploaded = True
 
     @_call()
     def cuGraphLaunch(self, hGraphExec: int, hStream: int) -> None:
-        instance = self._find(hGraphExec, _Instance)
+        instance = self._find(hGraphExec, Instance)
         _require(instance.is_uploaded, "a graph that updates its nodes must first be uploaded")
         for launch in instance.launches:
             self._find(hStream, Queue)._enqueue(partial(self._run, launch))
 
     @_call()
     def cuGraphExecDestroy(self, hGraphExec: int) -> None:
-        self._find(hGraphExec, _Instance)
+        self._find(hGraphExec, Instance)
         del self._handles[hGraphExec]

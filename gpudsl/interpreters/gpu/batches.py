@@ -135,7 +135,7 @@ def _commands(launches: Callable[[], Iterator[Launch]]) -> Iterator[Template]:
 
 
 def _length(order: Order) -> int | None:
-    """The launches that `order` makes, or None if the host must wait among them."""
+    """The launches of `order`, a pass counting for at least one. None if the host must wait."""
     total = 0
     for item in order:
         if isinstance(item, Choose):
@@ -145,7 +145,7 @@ def _length(order: Order) -> int | None:
                 return None
             if (item.trips - 1) * max(1, length) >= (1 if item.is_slow else _MOST_AHEAD):
                 return None
-            total += item.trips * length
+            total += item.trips * max(1, length)
         total += isinstance(item, int)
     return total
 
