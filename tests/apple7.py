@@ -17,10 +17,11 @@ from pathlib import Path
 import numpy as np
 
 import gpudsl as gd
-from benchmarks.workloads import WORKLOADS
+from benchmarks.gpu_workloads import all_cases
 from gpudsl.testing.conformance import elementwise_rules
 from gpudsl.testing.conformance.definitions import DTYPES
 from tests.fuzz.programs import Features, Program
+from tests.gpus import traceable
 
 # The driver's options before macOS 15, and from it on.
 LANGUAGES = [
@@ -38,8 +39,12 @@ def _elementwise(x):
 
 def programs(random_programs):
     """The name of each program, its function and its arguments."""
-    for name, (function, shapes, *_) in WORKLOADS.items():
-        yield name, partial(function, gd), [gd.Spec(shape, gd.float32) for shape in shapes]
+    for name, case in all_cases().items():
+        is_wide = case.workload.dtype == "float64"
+        yield (
+            name,
+            *traceable(case.workload._replace(dtype="float32") if is_wide else case.workload),
+        )
     for dtype in (each for each in DTYPES if each is not gd.float64):
         name = np.dtype(dtype).name
         yield f"elementwise_{name}", _elementwise, [gd.Spec((4099,), dtype)]

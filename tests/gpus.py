@@ -30,9 +30,14 @@ def altered(interpreter, **changes):
     return made
 
 
-def planned_kernels(workload, target, arch):
-    """The launches of a benchmark's workload, with no data."""
+def traceable(workload):
+    """A benchmark's workload as a function of tensors, and the specs of its arguments."""
     function, shapes, dtype, integers, _, integer_dtype = workload
     specs = [gd.Spec(x, integer_dtype if k in integers else dtype) for k, x in enumerate(shapes)]
-    f = partial(function, namespaces.of_gpudsl())
-    return gd.explain(f, *specs, on=target, arch=arch).unwrap().kernels
+    return partial(function, namespaces.of_gpudsl()), specs
+
+
+def planned_kernels(workload, target, arch):
+    """The launches of a benchmark's workload."""
+    function, specs = traceable(workload)
+    return gd.explain(function, *specs, on=target, arch=arch).unwrap().kernels

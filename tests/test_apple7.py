@@ -34,7 +34,8 @@ def run(paths, tmp_path, monkeypatch):
 
 def test_the_text_has_the_paths_that_only_apple_gpus_take(paths):
     texts = [each.read_text() for each in paths]
-    for word in ("simdgroup_multiply_accumulate", "simd_shuffle", "threadgroup_barrier"):
+    words = "simdgroup_multiply_accumulate", "simd_shuffle", "simd_ballot", "threadgroup_barrier"
+    for word in (*words, "simdgroup_barrier", "atomic_fetch_add_explicit", "popcount"):
         assert any(word in each for each in texts), word
     check_metal(texts)
 
