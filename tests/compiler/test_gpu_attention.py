@@ -225,7 +225,7 @@ def test_the_heaviest_kernels_spill_no_registers():
 
     cases = [
         (biased, [*specs((32,), 2001, 2001, 128, BFLOAT), gd.Spec((2001, 2001), BFLOAT)]),
-        (causal, specs((32,), 2001, 70_001, 128, HALF)),
+        (causal, specs((32,), 2001, 70_001, 128, BFLOAT)),
         (causal, specs((32,), 4, 8001, 128, HALF)),
     ]
     sources = [kernels(*case)[0].source for case in cases]
