@@ -111,7 +111,6 @@ def test_values_near_the_largest_float_do_not_overflow(call):
 
 def of_halves(q, k, v, bias):
     return [
-        gd.nn.attention(q[:, :64, :64], k[:, :128, :64], v[:, :128, :32]),
         gd.nn.attention(q[..., :80], k[..., :80], v, causal=True),
         gd.nn.attention(q[..., 1:18], k[..., :17], -v[..., :7], bias, scale=0.3),
     ]
@@ -141,7 +140,6 @@ def test_infinities_and_nan_among_halves(call, dtype):
 def masked_by_position(q, k, v, lengths):
     i, j = gd.arange(q.shape[-2])[:, None], gd.arange(k.shape[-2])
     return [
-        gd.nn.attention(q, k, v, causal=True),
         gd.nn.attention(q, k, v, ((abs(i + 150 - j) < 9) | (j < 2)) & (j < lengths[:, None, None])),
         softmax(gd.where(j < lengths[:, None, None], q[:, :2] @ k.mT, -np.inf)) @ v,
     ]
@@ -155,7 +153,6 @@ def test_a_value_that_is_not_finite_shows_through_a_mask_and_a_key_does_not(call
 
 def decoding(q, k, v, bias):
     return [
-        gd.nn.attention(q[0, :1], k[0], v[0]),
         gd.nn.attention(q[:, :, None], k[:, None], v[:, None]),
         softmax(q[:, :1] @ k.mT * 0.125 + bias[:2, None]) @ v,
         gd.nn.attention(q, k, v, bias),

@@ -82,24 +82,28 @@ def half_behind(kernel: k.Kernel, value_id: int) -> int | None:
 
 
 class OnlineSoftmax(KTileContext):
-    """Subclasses divide a tile's work among the threads. They set the attributes below.
+    """Subclasses divide a tile's work among the threads. They set the sizes below.
 
     Attributes:
         sizes: A tile's length along the queries, the keys and the columns, and maybe the depth.
         height: How many queries a thread has.
         vectors: How many vectors of columns it has for each, and their lanes.
+        resident: How many blocks a unit should have registers for.
+        runs: The lengths of the nested runs of keys. Each keeps another set of means.
     """
 
     name: ClassVar[str]
     sizes: dict[int, int]
     height: int
     vectors: tuple[int, int]
+    resident = 1
 
     def __init__(
         self, kernel: k.Kernel, target: CodegenTarget, attn: Attention, threads: int
     ) -> None:
         super().__init__(kernel, target, threads)
         self.attn, self.dtype = attn, kernel.values[attn.result].dtype
+        self.runs = key_runs(kernel.axes[attn.key].extent)
         self._skips: Callable[[Term], Term] | None = None
 
     @classmethod
@@ -136,9 +140,10 @@ class OnlineSoftmax(KTileContext):
             self.origin[attn.row] = last - self.origin[attn.row]
             self._skips = self._find_skips()
             self.load_queries()
-            runs = key_runs(self.kernel.axes[attn.key].extent)
-            self.finish_rows(self._attend(self.builder.literal(0), self.extent(attn.key), runs))
-        return self.finish(self.name)._replace(resident=1)  # Registers before occupancy.
+            self.finish_rows(
+                self._attend(self.builder.literal(0), self.extent(attn.key), self.runs)
+            )
+        return self.finish(self.name)._replace(resident=self.resident)
 
     @contextmanager
     def grid_stride_loop(self, count: int, per_block: int = 1) -> Iterator[tuple[Term, Term]]:

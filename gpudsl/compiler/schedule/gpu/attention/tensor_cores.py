@@ -12,7 +12,7 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
-from gpudsl.compiler.schedule.attention import Attention, key_runs
+from gpudsl.compiler.schedule.attention import Attention
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.gpu import fragments
 from gpudsl.compiler.schedule.gpu.attention.lowering import is_narrowed
@@ -82,8 +82,7 @@ class TensorCores(WarpTiles):
         sources = (kernel.values[x].op for x in backward_slice(kernel, [attn.score, *self.factors]))
         loads = any(isinstance(x, k.Read | k.Gather) and x.offset.stride(attn.key) for x in sources)
         # Such loads take registers, and so does the second set of means of nested runs.
-        self.has_runs = bool(key_runs(kernel.axes[attn.key].extent))
-        most = (16 if self.has_runs else 32) if loads else 64
+        most = (16 if self.runs else 32) if loads else 64
         self.sizes[attn.key] = min(most, 32 if self.heads > self._NARROW else 64)
         halves = [half_behind(kernel, attn.value), *(half for half, _ in operands)]
         self.values, *self.operands = (half for half in halves if half is not None)
@@ -189,7 +188,7 @@ class TensorCores(WarpTiles):
                     yield row, vector, pair
 
         width = self.sizes[self.attn.column]
-        step = STEP if self.has_runs else self._COLUMNS
+        step = STEP if self.runs else self._COLUMNS
         for first in range(0, width, step):
             # Always true. But the assembler would start all the columns at once, and then spill.
             with self.builder.when(self.extent(self.attn.column) > first):

@@ -32,6 +32,7 @@ class ThreadTiles(OnlineSoftmax):
         self.width = self.height * (1 if kernel.axes[attn.column].extent <= self.side else 2)
         self.sizes = {attn.row: self.side, attn.key: self.side, attn.column: SIDE * self.width}
         self.vectors = 1, self.width
+        self.resident = 1 if self.runs or self.dtype.itemsize > 4 else 2
         down, self.member = self.divmod(self.thread, SIDE)
         self.row = down * self.height
 
