@@ -175,9 +175,8 @@ class OnlineSoftmax(KTileContext):
             if self.is_ragged(own):
                 stop = self.extent(own)
                 self.index[own] = position.apply("min", (stop - 1) & -count)
-                is_whole = count == 1 or not (
-                    self.kernel.axes[own].limit or self.kernel.axes[own].extent % count
-                )
+                extent, _, _, _, limit = self.kernel.axes[own]
+                is_whole = count == 1 or not (limit or extent % count)
                 each = position if is_whole else position + b.ramp(count, b.index)
                 tests += [each < stop] if own != self.attn.row else []
         with self.vectorised(axis, self.index[axis], self.extent(axis), lanes):

@@ -79,14 +79,21 @@ class TensorCores(WarpTiles):
         self.vectors = self.sizes[attn.column] // fragments.COLUMNS, 2
         operands = self._operands(kernel, attn)
         self.factors = [factor for _, factors in operands for factor in factors]
-        sources = (kernel.values[x].op for x in backward_slice(kernel, [attn.score, *self.factors]))
-        loads = any(isinstance(x, k.Read | k.Gather) and x.offset.stride(attn.key) for x in sources)
-        # Such loads take registers, and so does the second set of means of nested runs.
-        most = (16 if self.runs else 32) if loads else 64
-        self.sizes[attn.key] = min(most, 32 if self.heads > self._NARROW else 64)
         halves = [half_behind(kernel, attn.value), *(half for half, _ in operands)]
         self.values, *self.operands = (half for half in halves if half is not None)
         self.lift = self._FLOAT16_LIFT if kernel.values[self.values].dtype == F16 else 1.0
+        self.sizes[attn.key] = self.choose_keys()
+
+    def choose_keys(self) -> int:
+        """The most keys for a tile that ptxas compiles without spills."""
+        values, roots = self.kernel.values, [self.attn.score, *self.factors]
+        ops = (values[source].op for source in backward_slice(self.kernel, roots))
+        reads = (op for op in ops if isinstance(op, k.Read | k.Gather))
+        loads = any(op.offset.stride(self.attn.key) for op in reads)
+        is_wide, has_three_parts = self.heads > self._NARROW, values[self.values].dtype != F16
+        if self.runs and (loads or (is_wide and has_three_parts)):
+            return 16
+        return 32 if loads or is_wide else 64
 
     def tile(self, value_id: int, axes: tuple[int, int]) -> SwizzledTile:
         """The tile for a value, laid out as its source is. The last of `axes` is contracted."""
