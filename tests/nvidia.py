@@ -2,11 +2,13 @@
 
 import importlib
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
 from functools import cache
 from pathlib import Path
 
@@ -16,11 +18,13 @@ from tests.tools import require
 _ROOT = Path(__file__).parents[1]
 _OLDEST = _ROOT / ".venv/oldest-nvrtc/nvidia/cuda_nvrtc/lib/libnvrtc.so.12"
 # A process has one NVRTC. The bindings take the one that is already loaded.
-_COMPILE_WITH = """
+_LOAD = """
 import ctypes, json, sys
 ctypes.CDLL(sys.argv[1])
 from cuda.bindings import nvrtc
 from gpudsl.interpreters.cuda.nvrtc import compile_cubin
+"""
+_REPORT = """
 options = {"debug": False, "extra": ["--ptxas-options=-v"]}
 logs = [compile_cubin(nvrtc, source, arch, **options)[1] for source, arch in json.load(sys.stdin)]
 print(json.dumps([nvrtc.nvrtcVersion()[1:], logs]))
@@ -47,16 +51,20 @@ def cubin(source, arch):
     return compile_cubin(nvrtc(), source, arch, debug=False, extra=["--ptxas-options=-v"])
 
 
-def oldest_reports(builds):
-    """The oldest supported NVRTC's version, and its report on each source and architecture."""
+def with_oldest(script, given="", **environment):
+    """What a script prints in a process whose `nvrtc` is the oldest that is supported."""
     require(_OLDEST.exists(), "the oldest NVRTC is missing: make .venv/oldest-nvrtc/ready")
     nvrtc()
-    command = [sys.executable, "-c", _COMPILE_WITH, _OLDEST]
-    done = subprocess.run(
-        command, input=json.dumps(builds), cwd=_ROOT, capture_output=True, text=True, timeout=550
-    )
+    command = [sys.executable, "-c", _LOAD + textwrap.dedent(script), _OLDEST]
+    options = {"cwd": _ROOT, "env": os.environ | environment, "timeout": 550}
+    done = subprocess.run(command, input=given, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
-    version, logs = json.loads(done.stdout)
+    return done.stdout
+
+
+def oldest_reports(builds):
+    """The oldest supported NVRTC's version, and its report on each source and architecture."""
+    version, logs = json.loads(with_oldest(_REPORT, json.dumps(builds)))
     return tuple(version), logs
 
 

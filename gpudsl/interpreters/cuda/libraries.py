@@ -132,7 +132,8 @@ def usable_devices(libraries: Libraries) -> dict[int, dict[str, Any]]:
         raise DeviceUnavailable(
             f"cuda can compile for {', '.join(known)}, and the devices here are"
             f" {[arch_of(device) for device in found]}: for a newer one,"
-            " `pip install --upgrade nvidia-cuda-nvrtc`; for an older one, use opencl"
+            " `pip install --upgrade nvidia-cuda-nvrtc`, or `nvidia-cuda-nvrtc-cu12` with the"
+            " cuda12 extra; for an older one, use opencl"
         )
     return usable
 

@@ -3,7 +3,10 @@
 cupy can compile too, but it appends `-ftz=true` to the caller's options, which flushes subnormals.
 """
 
-from collections.abc import Sequence
+import ctypes
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from gpudsl.base.errors import KernelFailed, Other, OutOfMemory
@@ -29,7 +32,8 @@ def compile_cubin(
         options.append("--generate-line-info")
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], []))
     try:
-        result = nvrtc.nvrtcCompileProgram(program, len(options), [*map(str.encode, options)])
+        with _keeping_locale():
+            result = nvrtc.nvrtcCompileProgram(program, len(options), [*map(str.encode, options)])
         raw = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
         log = raw.rstrip(b"\0").decode(errors="replace")
         if result[0] == COMPILATION:
@@ -38,6 +42,21 @@ def compile_cubin(
         return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+@contextmanager
+def _keeping_locale() -> Iterator[None]:
+    """NVRTC 12.0 to 12.4 leave the thread in the C locale, where `open` reads only ASCII."""
+    if sys.platform != "linux":
+        yield
+        return
+    use_locale = ctypes.CDLL(None).uselocale
+    use_locale.argtypes, use_locale.restype = [ctypes.c_void_p], ctypes.c_void_p
+    before = use_locale(None)
+    try:
+        yield
+    finally:
+        use_locale(before)
 
 
 def _fetch(program: Any, measure: Any, fill: Any) -> bytes:
