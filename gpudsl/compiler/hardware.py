@@ -24,7 +24,6 @@ class Limits:
         store_cost: Storing a value and loading it back, in additions.
         unrolled_terms: A reduction this short, inside another, is fully unrolled.
         long_tasks: Whether a thread can afford a long serial loop, as on a CPU.
-            Otherwise scans are trees, sorts merge two runs at a time, and scatters are sorted.
         row_tables: Whether a sparse scatter may allocate a word for each row, to save a sort.
         launch_work: The most additions that a thread may do in one launch of a loop, on a device
             where a running kernel cannot be cancelled.

@@ -216,9 +216,11 @@ class Connection:
             guarded(Other, f"closing {self.name}", self._open.pop().close)
 
     def __del__(self) -> None:
-        if not self.closed:
-            with contextlib.suppress(Exception):
+        try:
+            if not self.closed:
                 self.close()
+        except Exception:  # At exit, even `contextlib` may be gone.
+            pass
 
     def check_open(self) -> None:
         """Refuses use after `close`."""

@@ -13,9 +13,9 @@ from gpudsl.base.dtypes import F32, U64, every_dtype, is_float
 from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.lower import gpu_sorts, sorts
+from gpudsl.compiler.lower.sort_ops import Order
 from gpudsl.compiler.schedule.gpu import sorting_network
 from gpudsl.compiler.schedule.gpu import sorts as schedule
-from gpudsl.compiler.schedule.gpu.schedule import gpu_schedule
 from gpudsl.graph.freeze import define
 from gpudsl.graph.node import Placeholder
 from gpudsl.interpreters import CUDA
@@ -49,8 +49,8 @@ def test_launches(on):
 
 @pytest.mark.parametrize(("bits", "passes"), [(0, 1), (8, 1), (9, 2), (17, 3), (33, 5)])
 def test_keys_with_few_bits_take_few_passes(bits, passes):
-    limits = gpu_schedule(H100).limits
-    graph = define(lambda x: [sorts.argsort(x, bits, limits)], Placeholder((1, 10**6), U64))
+    sort = partial(gpu_sorts.sort, H100, Order(U64), gpu_sorts.POSITIONS, bits=bits)
+    graph = define(sort, Placeholder((1, 10**6), U64))
     assert sum(isinstance(x.op, gpu_sorts.RadixScatter) for x in graph.steps) == passes
 
 

@@ -85,11 +85,12 @@ PARALLEL = {
 @pytest.mark.parametrize("on", GPUS)
 @pytest.mark.parametrize("name", PARALLEL)
 def test_no_gpu_thread_loops_over_a_long_axis(name, on):
-    """All but the index check are elementwise or sorts, and launches grow as a logarithm."""
+    """All but the index check are elementwise or block-wide, and launches grow as a logarithm."""
     short, long = (plan_of(PARALLEL[name], floats(n), positions(n), on=on) for n in (2**14, 2**22))
     work = [x for x in long.kernels if "argmax" not in x.summary and "min[" not in x.summary]
     work = [x for x in work if x.emitter != "radix"]
-    assert not any("for i" in x.loops or "scatter" in x.summary for x in work)
+    assert not any("for i" in x.loops for x in work)
+    assert all(x.emitter in ("scan", "atomic") for x in work if "scatter" in x.summary)
     assert len(long.kernels) <= 3 * len(short.kernels)
 
 

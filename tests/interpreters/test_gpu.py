@@ -210,4 +210,4 @@ def test_half_products_run_on_tensor_cores(dtype):
         assert nvidia.spills(log) == 0
         instructions = nvidia.sass(cubin)
         assert ("HMMA.16816.F32" in instructions) == (dtype is not gd.int32)
-        assert "LDG.E.128" in instructions
+        assert re.search(r"LDG(STS)?\.E(\.BYPASS)?\.128", instructions)

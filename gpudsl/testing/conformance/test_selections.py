@@ -82,7 +82,9 @@ def test_inputs_are_computed_once_and_only_the_count_is_read(select, monkeypatch
     graphs, shapes = [], []
     launch, receive = Connection._launch, Connection._receive
     monkeypatch.setattr(
-        Connection, "_launch", lambda self, work: graphs.append(work.graph) or launch(self, work)
+        Connection,
+        "_launch",
+        lambda self, *args: graphs.append(args[0].graph) or launch(self, *args),
     )
     monkeypatch.setattr(
         Connection, "_receive", lambda self, *args: shapes.append(args[-1]) or receive(self, *args)
