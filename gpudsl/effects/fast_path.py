@@ -1,6 +1,7 @@
-"""`jit`'s fast path, for a repeated call whose arguments are all NumPy arrays and floats.
+"""`jit`'s fast paths, for repeated calls.
 
-It skips flattening, the session and memory accounting, and calls the executable directly.
+With NumPy arrays and floats, a call skips flattening, the session and memory accounting, and calls
+the executable directly. With resident tensors and scalars, a program skips flattening and binding.
 """
 
 import os
@@ -9,14 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpudsl.base.dtypes import as_dtype
+from gpudsl.base.dtypes import NUMPY_DTYPES, as_dtype
 from gpudsl.graph.node import HostData
-from gpudsl.runtime.connection import Connection
+from gpudsl.runtime.connection import Connection, Resident
 from gpudsl.runtime.session import ENVIRONMENT_VARIABLE
+from gpudsl.tensor.tensor import Tensor
 from gpudsl.tracing.guards import Guard
 from gpudsl.tracing.trace import Trace
 
 _ROW_MAJOR_AND_ALIGNED = 0x101  # In NumPy's flags.
+_SCALARS = {float, *(x.type for x in NUMPY_DTYPES)}
 
 
 def fast_path_key(args: tuple[Any, ...], *, is_exact: bool) -> Hashable | None:
@@ -63,3 +66,30 @@ class FastPath(NamedTuple):
         if scalars:
             scalars = [np.float64(args[x]) if type(x) is int else x for x in scalars]
         return result(fetch([args[x] if type(x) is int else x for x in inputs], scalars))
+
+
+def resident_key(args: tuple[Any, ...]) -> Hashable | None:
+    """The signature of resident tensors and scalars, or None if any argument is something else."""
+    key: list[Any] = []
+    for x in args:
+        kind = type(x)
+        if kind is Tensor and type(source := x._node.op) is Resident:
+            key += source.shape, source.dtype, x._node.dtype
+        elif kind in _SCALARS:
+            key.append(kind)
+        else:
+            return None
+    return tuple(key)
+
+
+def resident_call(traced: Trace, args: tuple[Any, ...], connection: Connection) -> Any | None:
+    """The outputs of a call that has a `resident_key`, or None if it needs the general path."""
+    graph, inputs, scalars, lines = traced.frozen
+    sources = [args[x]._node.op if type(x) is int else x for x in inputs]
+    if scalars:
+        scalars = [_scalar(args[x]) if type(x) is int else x for x in scalars]
+    return connection.compute_warm(graph, sources, scalars, lines)
+
+
+def _scalar(x: Any) -> Any:
+    return np.float64(x) if type(x) is float else x

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.base.location import caller
 from gpudsl.effects.evaluation import force
-from gpudsl.effects.fast_path import FastPath, fast_path_key
-from gpudsl.effects.program import GPU, Effect, fail, snapshot
+from gpudsl.effects.fast_path import FastPath, fast_path_key, resident_call, resident_key
+from gpudsl.effects.program import GPU, Effect, On, fail, snapshot
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.runloop import as_failure
 from gpudsl.runtime.borrowing import read_array, read_in_place
@@ -27,7 +27,7 @@ from gpudsl.tracing.trace import TRACING, Trace, Traceable
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MAX_FAST_PATHS = 64
-_read_snapshot = functools.partial(read_array, copy=True)
+_snapshot = functools.partial(read_array, copy=True)
 
 
 class Jitted(Traceable[F]):
@@ -44,6 +44,7 @@ class Jitted(Traceable[F]):
         super().__init__(f, static)
         self._on = snapshot(on)
         self._fast_paths: dict[Hashable, FastPath] = {}
+        self._resident_traces: dict[Hashable, Trace] = {}
         self._is_exact = isinstance(on, str | Interpreter)
 
     def __reduce__(self) -> Any:
@@ -101,6 +102,7 @@ class Jitted(Traceable[F]):
     def clear_cache(self) -> None:
         """Drops every trace, so that the next call sees arrays and attributes that have changed."""
         self._traces.clear()
+        self._resident_traces.clear()
         self._fast_paths.clear()
 
     def program(self, *args: Any, **kwargs: Any) -> GPU[Any]:
@@ -108,20 +110,36 @@ class Jitted(Traceable[F]):
 
         It runs on the target given to `jit`, or else wherever the program around it runs.
         """
-        try:
-            arguments = self._arguments(args, kwargs, _read_snapshot)
-        except GPUError as error:
-            return fail(error)
-        call = Effect(functools.partial(self._compute, arguments), caller())
-        return call if self._on is None else call.on(self._on)
+        if not (kwargs or self._static) and (key := resident_key(args)):
+            action = functools.partial(self._compute_resident, key, args)
+        else:
+            try:
+                action = functools.partial(self._compute, self._arguments(args, kwargs, _snapshot))
+            except GPUError as error:
+                return fail(error)
+        call = Effect(action, caller())
+        return call if self._on is None else On(call, self._on, call.where)
 
-    def _compute(self, arguments: Arguments, session: Session) -> Any:
+    def _compute_resident(self, key: Hashable, args: tuple[Any, ...], session: Session) -> Any:
+        traced, connection = self._resident_traces.get(key), session._preferred
+        if traced and connection and not (session._closed or OBSERVERS.get() or REDIRECT.get()):
+            if not traced.guard.holds():
+                self._resident_traces.clear()
+            elif (leaves := resident_call(traced, args, connection)) is not None:
+                return traced.result(list(map(Tensor, leaves)))
+        return self._compute(self._arguments(args, {}, _snapshot), session, key)
+
+    def _compute(self, arguments: Arguments, session: Session, key: Hashable = None) -> Any:
         arguments = _forced(session, arguments) if arguments.any_lazy else arguments
         try:
             traced = self._trace(arguments)
         except GPUError as error:  # It keeps the line in the function that raised it.
             raise error._detached() from None
         leaves = _launch(session, traced, arguments, Connection.compute)
+        if key:
+            if len(self._resident_traces) >= _MAX_FAST_PATHS:
+                self._resident_traces.clear()
+            self._resident_traces[key] = traced
         return traced.result(list(map(Tensor, leaves)))
 
 

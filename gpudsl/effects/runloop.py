@@ -77,28 +77,29 @@ def run(program: GPU[A], on: Target | None = None) -> GPUResult[A]:
     if not isinstance(program, GPU):
         return GPUFailed(not_a_program("what run was given", program)._detached(caller()))
     if type(program.body if type(program) is p.On else program) is p.Effect and not OBSERVERS.get():
-        return _run_effect(program, on, caller())
+        return _run_effect(program, on)
     with Interrupts() as interrupts:
         return _Machine(p.On(program, on, caller()), interrupts).finish()
 
 
-@boundary
-def _run_effect(effect: Any, on: Target | None, where: str | None) -> GPUResult[Any]:
+def _run_effect(effect: Any, on: Target | None) -> GPUResult[Any]:
     """A lone effect, perhaps with a target, has no cleanup that Ctrl-C must wait for."""
+    where = None
     try:
         session = session_for(on)
         if type(effect) is p.On:
             effect, target, where = effect.body, effect.target, effect.where
             session = session if target is on else session_for(target)
     except GPUError as error:
-        return GPUFailed(error._detached(where))
-    outer = DEFERRED.set(None)
+        return GPUFailed(error._detached(where or caller()))
+    outer = DEFERRED.get() and DEFERRED.set(None)
     try:
         return GPUSuccess(force(session, effect.action(session)))
     except (GPUError, MemoryError) as error:
-        return GPUFailed(as_failure(error, effect.where or where))
+        return GPUFailed(as_failure(error, effect.where or where or caller()))
     finally:
-        DEFERRED.reset(outer)
+        if outer:
+            DEFERRED.reset(outer)
 
 
 def as_failure(error: GPUError | MemoryError, where: str | None) -> GPUError:

@@ -29,13 +29,14 @@ from gpudsl.base.errors import (
     Other,
     OutOfMemory,
     TransferFailed,
+    Unsupported,
 )
 from gpudsl.base.idle_memory import with_room
 from gpudsl.base.shutdown import before_exit
 from gpudsl.graph import node
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Aliases, Graph, Shape
-from gpudsl.graph.node import Exportable, HostData, Node, Placeholder, Source, line_at
+from gpudsl.graph.node import Exportable, HostData, Line, Node, Placeholder, Source, line_at
 from gpudsl.graph.primitives import Loop, Run
 from gpudsl.graph.slice_checks import reworded
 from gpudsl.passes.undo import LEAST_BYTES, InPlaceGraph
@@ -174,6 +175,7 @@ class _Compiled(NamedTuple):
     prepacking: Prepacking | None
     queue: Queue | None
     trusts_inputs: bool  # Whether garbage in its inputs could make it hang, or print.
+    is_plain: bool  # Whether our compiler made it, and it neither updates a tensor nor packs one.
 
 
 class Connection:
@@ -269,6 +271,56 @@ class Connection:
             leaves.append(node.result(self._resident(shape, stored, kept), dtype))
         return leaves
 
+    def compute_warm(
+        self, graph: Graph, sources: list[Any], scalars: list[Any], lines: list[Line]
+    ) -> list[Node] | None:
+        """A faster `compute`, or None unless `graph` is compiled and its inputs are here already.
+
+        It does what `_load`, `_execute` and `compute` do in that case, with few Python calls.
+        """
+        compiled = self._compiled.find(graph)
+        if compiled is None or not compiled.is_plain:
+            return None
+        executable, results, sizes, _, _, _, queue, trusts_inputs, _ = compiled
+        deferred, pins, buffers, check = DEFERRED.get(), None, [], None
+        try:
+            for source in sources:
+                held = self._allocations.get(weakref.ref(source))
+                mark = source.unchecked if type(source) is Resident else None
+                if held is None or (mark and mark.checks is not deferred):
+                    return None
+                if isinstance(held, Version):
+                    backing, _, path = (pins := pins or Pins()).add(held)
+                    if path:
+                        return None
+                    held = backing.allocation
+                buffers.append(held.buffer)
+            if trusts_inputs:
+                _settle_run()
+            *outputs, _workspace = self.memory.reserve(sizes)
+            if queue and deferred:
+                buffers, check = before_exit(queue, buffers, scalars)
+            else:
+                buffers = list(before_exit(executable.run, buffers, scalars))
+        except Exception as error:
+            failure = _typed(KernelFailed, self._running, error)
+            if isinstance(failure, OutOfMemory | Unsupported):  # `compute` may yet find a way.
+                return None
+            with Blame(Frozen(graph, [], [], lines)):
+                raise failure from None
+        finally:
+            pins = None
+        if check and deferred:
+            deferred.add(partial(_check, check, self._running, Frozen(graph, [], [], lines)))
+        leaves = []
+        for (shape, dtype, stored, is_large), output, buffer in zip(
+            results, outputs, buffers, strict=True
+        ):
+            output.buffer = buffer
+            kept = Version(Backing(output)) if is_large else output
+            leaves.append(node.result(self._resident(shape, stored, kept), dtype))
+        return leaves
+
     def fetch(self, work: Frozen) -> list[Array]:
         """Runs a graph and hands its outputs to the host. An array may have any strides."""
         work, read = adapted(work, self._views)
@@ -303,14 +355,12 @@ class Connection:
         return (lambda inputs, scalars: fetch(read(inputs), scalars)) if read else fetch
 
     def _resident(self, shape: Shape, dtype: DType, allocation: Held) -> Resident:
-        self._hold(resident := Resident(shape, dtype, self), allocation)
+        resident = Resident(shape, dtype, self)
+        self._allocations[weakref.ref(resident, self._allocations.pop)] = allocation
         if self.closed:  # Another thread closed it while the buffer was being made.
             self._allocations.clear()
             self.check_open()
         return resident
-
-    def _hold(self, source: Source, allocation: Held) -> None:
-        self._allocations[weakref.ref(source, self._allocations.pop)] = allocation
 
     def _send(self, array: Array) -> Allocation:
         self.check_open()
@@ -393,7 +443,8 @@ class Connection:
         if held is None:
             if isinstance(source, Resident):
                 source.home._borrowers.add(self)
-            self._hold(source, held := self._import(source))
+            held = self._import(source)
+            self._allocations[weakref.ref(source, self._allocations.pop)] = held
         return held
 
     def _compile(self, graph: Graph) -> _Compiled:
@@ -418,8 +469,9 @@ class Connection:
         ]
         queue, ops = self._device._queueing(executable), (x.op for _, x, _ in graph.nested())
         trusts = any(isinstance(x, Run) or (isinstance(x, Loop) and x.trips is None) for x in ops)
-        steps = len(graph.steps)
-        return _Compiled(executable, results, sizes, steps, aliases, prepacking, queue, trusts)
+        is_plain = bool(self._updates and not (prepacking or self._updates.updates(graph)))
+        rest = aliases, prepacking, queue, trusts, is_plain
+        return _Compiled(executable, results, sizes, len(graph.steps), *rest)
 
     def _compile_unless_rejected(self, graph: Graph) -> _Compiled:
         """A vendor's compiler that has rejected a graph would take as long to do so again."""
@@ -455,7 +507,7 @@ class Connection:
         if Version not in map(type, held):
             return compiled, self._run(work, held, compiled, may_defer=may_defer)
         with Pins() as pins:
-            allocations = pins.in_place(held) or Launcher(self._run, pins).allocations(held)
+            allocations = Launcher(self._run, pins).allocations(held)
             return compiled, self._run(work, allocations, compiled, may_defer=may_defer)
 
     def _update(self, work: Frozen, split: Split) -> tuple[_Compiled, Sequence[Held]]:
@@ -521,7 +573,7 @@ class Connection:
         event: Event | None,
         deferred: DeferredChecks | None,
     ) -> list[Allocation]:
-        executable, _, sizes, _, aliases, _, queue, _ = compiled
+        executable, _, sizes, _, aliases, _, queue, _, _ = compiled
         call, what, check = guarded_once if aliases else guarded, self._running, None
         try:
             *outputs, _workspace = self.memory.reserve(sizes)

@@ -220,21 +220,6 @@ class Pins:
             content._pins.add(weakref.ref(pin, content._pins.discard))
         return Pinned(content, version, path[::-1])
 
-    def in_place(self, held: Sequence[Held]) -> list[Allocation] | None:
-        """Pins the buffer of each, unless one is an old version, which must be restored first."""
-        pin, allocations = _Pin(), []
-        with _lock:
-            for x in held:
-                if not isinstance(x, Version):
-                    allocations.append(x)
-                elif isinstance(backing := x.content, Backing):
-                    backing._pins.add(weakref.ref(pin, backing._pins.discard))
-                    allocations.append(backing.allocation)
-                else:
-                    return None
-        self._held.append(pin)
-        return allocations
-
     def adopt(self, allocation: Allocation) -> Backing:
         """A pinned backing for a new buffer."""
         return self.add(Version(Backing(allocation))).backing

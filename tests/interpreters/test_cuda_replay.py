@@ -159,10 +159,11 @@ def test_a_long_loop_replays_one_graph_and_can_be_interrupted(driver, monkeypatc
 
     with monkeypatch.context() as patch:
         patch.setattr(driver._context.api, "cuGraphLaunch", interrupted)
+        patch.setattr(driver._context.api._local, "context", 99)
         with pytest.raises(KeyboardInterrupt):
             f(ROW, 1.0)
+        assert driver._context.api.cuCtxGetCurrent()[1] == 99
     assert calls.count("cuGraphInstantiate") == 1
-    assert driver._context.api.cuCtxGetCurrent()[1] == 0
     agrees(loop(12), over(driver), ROW)
 
 

@@ -35,3 +35,32 @@ def test_a_warm_call_makes_at_most_80(target, size, monkeypatch):
     assert gd.run(add.program(x).flat_map(gd.download), on).unwrap().sum() == 2 * size
     calls = calls_in(lambda: gd.run(add.program(x), on))
     assert 10 < len(calls) <= 80, calls
+
+
+SCALE = 2.0
+
+
+@pytest.mark.parametrize("on", ["llvm", "cuda-sim"])
+@pytest.mark.parametrize("size", [8, 1 << 16])
+def test_a_warm_call_means_what_a_first_one_does(on, size, monkeypatch):
+    session = gd.run(gd.open_session(on)).unwrap()
+    f = gd.jit(lambda x, i, a: x * SCALE + x[i] * a)
+    store = gd.jit(lambda x: x.at[0].set(5))
+    old = gd.run(gd.upload(np.ones(size, np.float32)), session).unwrap()
+
+    def first_of(*args):
+        return gd.run(f.program(*args), session).map(lambda x: gd.run(gd.download(x)).unwrap()[0])
+
+    assert [first_of(old, np.int32(0), a).unwrap() for a in (1.0, 3.0)] == [3, 5]
+    new = gd.run(store.program(old), session).unwrap()
+    assert [first_of(x, np.int32(0), 1.0).unwrap() for x in (new, old, new)] == [15, 3, 15]
+    error = first_of(old, np.int32(size), 1.0).failure()
+    assert (type(error), error.where.rpartition(":")[0]) == (gd.InvalidArgument, __file__)
+    monkeypatch.setitem(globals(), "SCALE", 4.0)
+    assert first_of(old, np.int32(0), 1.0).unwrap() == 5
+    del new
+    live = session.live_bytes
+    kept = gd.run(f.program(old, np.int32(0), 1.0), session)
+    assert session.live_bytes == live + 4 * size
+    gd.run(gd.close_session(session))
+    assert "closed" in gd.run(f.program(kept.unwrap(), np.int32(0), 1.0), on).failure().message

@@ -54,6 +54,7 @@ class Context(Locking):
         self.errors = (CallError, cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError)
         self._failures: tuple[type[Exception], ...] = MemoryError, *self.errors, *self._blas_errors
         self._handle: Any = None
+        self._address = 0  # Of the context.
         self.stream: Any = None
         self.cupy_stream: Any = None
         self.lent: set[weakref.ref[Any]] = set()
@@ -74,14 +75,16 @@ class Context(Locking):
     def call(self, kind: type[GPUError], what: str, action: Callable[..., A], *args: Any) -> A:
         """Calls `action` with the context and the stream current, and types its errors.
 
-        The caller's are put back. That includes having none, which `cudaSetDevice` cannot restore.
+        The caller's are put back. That includes having none, which `cudaSetDevice` cannot restore,
+        except on device 0: to CUDA's runtime, no context means that device anyway.
         """
         if not self._is_ready:
             self.open()
         api = self.api
         previous = api.cuCtxGetCurrent()[1]
+        is_current = int(previous) == self._address
         try:
-            if status := api.cuCtxSetCurrent(self._handle)[0]:
+            if not is_current and (status := api.cuCtxSetCurrent(self._handle)[0]):
                 raise CallError(api, status)
             callers_stream = self._current_stream(self.device)
             try:  # The end of a `with` would not bring back a stream chosen by `use`.
@@ -92,7 +95,8 @@ class Context(Locking):
         except self._failures as error:
             raise self._typed(kind, what, error) from None
         finally:
-            api.cuCtxSetCurrent(previous)
+            if not is_current and (self.device or int(previous)):
+                api.cuCtxSetCurrent(previous)
 
     def alone(self, kind: type[GPUError], what: str, action: Callable[..., A], *args: Any) -> A:
         """Like `call`, while no other thread is in this method."""
@@ -116,7 +120,7 @@ class Context(Locking):
         self.check(api.cuInit(0))
         device = self.check(api.cuDeviceGet(self.device))
         self._handle = self.check(api.cuDevicePrimaryCtxRetain(device))
-        previous = self.check(api.cuCtxGetCurrent())
+        self._address, previous = int(self._handle), self.check(api.cuCtxGetCurrent())
         try:
             self.check(api.cuCtxSetCurrent(self._handle))
             self.cupy_stream = self.cupy.cuda.Stream(non_blocking=False)

@@ -128,12 +128,12 @@ def test_ten_thousand_sessions_leak_nothing(interpreter):
     after(6000)  # Tracing makes a round several times slower.
     tracemalloc.start()
     try:
-        # A table from before tracing counts in full once it is rebuilt, even at the same size.
-        settled, end = after(2000), after(2000)
+        *earlier, end = [after(1000) for _ in range(4)]
     finally:
         tracemalloc.stop()
     _, objects_more, files_more = end - before
-    assert end[0] - settled[0] < 2000  # Less than a byte for each round.
+    # A table from before tracing counts in full whenever it is first rebuilt, even at one size.
+    assert np.median(np.diff([x[0] for x in (*earlier, end)])) < 1000  # A byte for each round.
     assert objects_more < 100
     assert files_more == 0
 
