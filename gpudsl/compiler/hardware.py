@@ -134,6 +134,7 @@ class CodegenTarget(NamedTuple):
         threads: The block size of general kernels.
         atomics: Whether kernels may use `Atomic` and `popcount`.
         warp_votes: Whether they may use `ballot`, `shuffle from` and `WarpBarrier`, in warps of 32.
+        exact_threads: Whether the user chose `threads`, so that no general kernel may differ.
     """
 
     spec: DeviceSpec
@@ -142,6 +143,7 @@ class CodegenTarget(NamedTuple):
     debug: bool = False
     atomics: bool = False
     warp_votes: bool = False
+    exact_threads: bool = False
 
 
 Profile = DeviceSpec  # The name that third parties' GPU interpreters may import.

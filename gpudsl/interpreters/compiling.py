@@ -33,13 +33,19 @@ _MOST_KERNELS = 2048  # In memory. One takes a few pages.
 
 
 class Options(NamedTuple, Generic[H]):
-    """The settings that decide a plan. `threads` is a CPU's thread count, or a GPU's block size."""
+    """The settings that decide a plan.
+
+    Attributes:
+        threads: A CPU's thread count, or a GPU's block size.
+        exact_threads: Whether the user chose that block size.
+    """
 
     hardware: H
     threads: int
     fast_math: bool = False
     debug: bool = False
     policy: pipeline.Policy = "prefer_specialist"
+    exact_threads: bool = False
 
 
 class CodeGenerator(ABC, Generic[H]):
@@ -219,7 +225,8 @@ class CompilingDevice(Device, Generic[H]):
         target = self._generator.backend.removesuffix("-sim")
         if (built.target, built.plan_version) != (target, execution_plan.VERSION):
             return None
-        if options != Options(options.hardware, options.threads):  # `build` uses the defaults.
+        defaults = Options(options.hardware, options.threads, exact_threads=options.exact_threads)
+        if options != defaults:  # `build` uses them.
             return None
         plan = records.typed(ExecutionPlan, records.parsed(built.plan))
         for digest, companion in plan.companions:

@@ -21,7 +21,7 @@ SOFTMAXES = {
     "log_softmax": nn.log_softmax,
     "logsumexp": partial(nn.logsumexp, axis=-1),
 }
-# With blocks of 32, a row is held from 128 elements, and up to 4,096 on CUDA and 1,024 elsewhere.
+# With blocks of 32, a row is held from 128 elements up to 1,024.
 SMALL_BLOCKS = {
     "cuda-sim": CUDA(simulate=True, block_size=32),
     "metal-sim": Metal(simulate=True, block_size=32),
@@ -50,6 +50,14 @@ def test_a_row_is_read_once_if_it_fits_and_else_twice(name, rows):
 def test_moments_take_one_read_and_one_launch(f, shape):
     assert reads_of_the_row(f, shape) == 1
     assert ["in registers" in layout for layout in layouts(plan_for_sm_90(f, shape))] == [True]
+
+
+@pytest.mark.parametrize(("given", "blocks"), [(None, [64, 256, 1024]), (256, [256] * 3)])
+def test_only_the_default_block_is_sized_to_its_row(given, blocks):
+    for length, threads in zip((1024, 8192, 32768), blocks, strict=True):
+        rows, on = gd.Spec((4096, length), gd.float32), CUDA(block_size=given)
+        for kernel in gd.explain(nn.softmax, rows, on=on, arch="sm_90").unwrap().kernels:
+            assert f"__launch_bounds__({threads}" in kernel.source
 
 
 def test_a_strided_row_is_held_too():
@@ -123,8 +131,8 @@ def all_softmaxes(x, y, z, w):
 @pytest.mark.parametrize(
     ("on", "length"),
     [
-        ("cuda-sim", 1100),  # Held by a larger block, of which some threads run out.
-        ("cuda-sim", 4099),  # A prime, so that the last chunk is apart.
+        ("cuda-sim", 270),  # Held by a block of which some threads run out.
+        ("cuda-sim", 2579),  # A prime, so that the last chunk is apart.
         pytest.param("cuda-sim", 5120, marks=pytest.mark.sweep),
         pytest.param("metal-sim", 301, marks=pytest.mark.sweep),
         pytest.param("metal-sim", 1280, marks=pytest.mark.sweep),

@@ -29,18 +29,14 @@ from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 HELD_WORDS = 32  # Of a row, in each thread: half of the registers that a full block leaves it.
 USUAL_WORDS = 16  # As many as keep a unit fully occupied.
 FEWEST_WORDS = 4  # With fewer for each thread of a block, smaller teams do better.
-_MOST_GROWTH = 4  # Of a block beyond the size that the user chose, to hold a row.
 _FEWEST_CHUNKS = 5  # Fewer would be unrolled, and held all at once.
 _ALIGNED_ELEMENTS = 8  # A chunk of a multiple of this many starts on 16 bytes, even for halves.
 
 
 def largest_block(target: CodegenTarget) -> int:
     """The most threads that may hold one row."""
-    spec = target.spec
-    grown = min(
-        _MOST_GROWTH * target.threads, spec.most_threads, spec.registers // (2 * HELD_WORDS)
-    )
-    return max(target.threads, grown)
+    grown = min(target.spec.most_threads, target.spec.registers // (2 * HELD_WORDS))
+    return target.threads if target.exact_threads else max(target.threads, grown)
 
 
 def lower_long_rows(graph: Graph, target: CodegenTarget) -> Graph:

@@ -71,7 +71,7 @@ class GPUDevice(CompilingDevice[DeviceSpec]):
         self, graph: Graph, plan: ExecutionPlan, kernels: Cache[list[Any]], store: Store
     ) -> GPUExecutable:
         """The kernels that are not in memory share one build."""
-        driver, (spec, _, _, debug, _) = self._driver, self._options
+        driver, (spec, _, _, debug, *_) = self._driver, self._options
         # An entry is empty until the build that it is part of has finished.
         entries = {x.name: kernels.get((driver, x.name, debug), list) for x in plan.kernels}
         if missing := [kernel for kernel in plan.kernels if not entries[kernel.name]]:

@@ -27,13 +27,14 @@ class GPUGenerator(CodeGenerator[DeviceSpec]):
         self.dialect = dialect
 
     def schedule(self) -> Schedule[Scheduled]:
-        spec, threads, fast_math, debug, _ = self.options
+        spec, threads, fast_math, debug, _, exact_threads = self.options
         # A third party's dialect may not spell all that its device has.
         spelled = self.dialect.operations
         if spec.matrix_unit == "mma" and "ldmatrix" not in spelled:
             spec = replace(spec, matrix_unit=None)
         atomics, warp_votes = "atomic add" in spelled, spec.warp == 32 and "ballot" in spelled
-        return gpu_schedule(CodegenTarget(spec, threads, fast_math, debug, atomics, warp_votes))
+        target = CodegenTarget(spec, threads, fast_math, debug, atomics, warp_votes, exact_threads)
+        return gpu_schedule(target)
 
     def print_kernel(self, routine: ir.Routine) -> KernelSource:
         private_bytes = sum(dtype.itemsize * size for dtype, size in routine.private)

@@ -34,7 +34,8 @@ class GPUInterpreter(Interpreter):
 
     Args:
         block_size: Threads in a block, for all kernels but the tiled products: a power of two from
-            32 to 1024. By default 256, or the device's limit if that is lower.
+            32 to 1024. By default 256, or the device's limit if that is lower; a block that holds
+            a row in its registers is then sized to the row.
         fast_math: Lets a product and the sum that takes it be rounded once.
         debug: Waits for each kernel in turn, so that a failure names the one at fault.
         cache: False compiles afresh for every run.
@@ -108,5 +109,6 @@ class GPUInterpreter(Interpreter):
                 f"block_size is {self.block_size}, but {profile.arch} allows {profile.most_threads}"
             )
         threads = self.block_size or min(DEFAULT_BLOCK_SIZE, allowed[-1])
-        options = Options(profile, threads, self.fast_math, self.debug, self.policy)
+        is_exact = self.block_size is not None
+        options = Options(profile, threads, self.fast_math, self.debug, self.policy, is_exact)
         return GPUGenerator(self.name, options, self.dialect)

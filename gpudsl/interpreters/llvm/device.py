@@ -24,7 +24,7 @@ class LLVMDevice(CompilingDevice[Machine], HostDevice):
     def link(
         self, graph: Graph, plan: ExecutionPlan, kernels: Cache[Code], store: Store
     ) -> NativeExecutable:
-        machine, threads, fast_math, _, _ = self._options
+        machine, threads, fast_math, *_ = self._options
         work = count_flops(graph, by_cost=True) + boundary_bytes(graph) // 4
         tier0 = work <= _MOST_TIER0_WORK and machine.has_tier0 and not fast_math
         loaded = {}

@@ -21,7 +21,7 @@ class LLVMGenerator(CodeGenerator[machine.Machine]):
     """The CPU schedule and the LLVM printer."""
 
     def schedule(self) -> Schedule[ir.Routine]:
-        target, threads, fast_math, debug, _ = self.options
+        target, threads, fast_math, debug, *_ = self.options
         return cpu_schedule(target.processor(threads), fast_math=fast_math, debug=debug)
 
     def print_kernel(self, routine: ir.Routine) -> KernelSource:

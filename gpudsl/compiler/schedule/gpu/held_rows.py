@@ -63,7 +63,8 @@ def holding_emitter(kernel: k.Kernel, root: Loop, target: CodegenTarget) -> Bloc
     if (numbers := _number_values(kernel, passes)) is None:
         return None
     words = length * _live_words(kernel, passes, numbers)
-    threads = min(max(WAVE, next_power_of_two(ceil_div(words, USUAL_WORDS))), target.threads)
+    fewest = target.threads if target.exact_threads else WAVE
+    threads = min(max(fewest, next_power_of_two(ceil_div(words, USUAL_WORDS))), target.threads)
     threads = max(threads, next_power_of_two(ceil_div(words, HELD_WORDS)))
     cost = sum(kernel.values[value_id].cost for value_id in {*numbers.values()})
     if (
