@@ -55,7 +55,7 @@ def caller(on):
         ("opencl", ((64,), 999, 999, 64, HALF), ["attention"]),
         *((on, ((), 1, 10**5, 128, HALF), ["decode attention", "general"]) for on in ARCHITECTURES),
         ("cuda", ((64, 32), 1, 4096, 128, HALF), ["decode attention"]),
-        ("cuda", ((8,), 12, 10**5, 128, HALF), ["mma attention", "general"]),
+        *(("cuda", ((8,), n, 10**6, 128, HALF), ["mma attention", "general"]) for n in (12, 64)),
     ],
 )
 def test_the_kernel_suits_the_shape(on, shape, emitters):

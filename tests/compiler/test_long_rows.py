@@ -65,12 +65,19 @@ def test_a_strided_row_is_held_too():
     assert kernel.nbytes == kernel.least_bytes
 
 
-def test_an_oversized_operand_is_still_not_stored():
+@pytest.mark.parametrize("shape", [(65536, 1), (10**6, 3), (100_003, 16)])
+def test_an_oversized_operand_takes_no_workspace(shape):
     def potentials(x, y):
-        return nn.logsumexp(-((x[:, None] - y) ** 2), axis=1)
+        return nn.logsumexp(-((x[:, None] - y) ** 2).sum(-1), axis=1)
 
-    for length in (65536, 65537):
-        assert plan_for_sm_90(potentials, (length,), (length,)).peak_bytes < 1000 * length
+    plan = plan_for_sm_90(potentials, shape, shape)
+    assert (len(plan.kernels), plan.peak_bytes) == (1, plan.least_bytes)
+
+
+@pytest.mark.parametrize("shape", [(32768, 64), (100_000, 4096)])
+def test_rows_that_lie_across_memory_are_reduced_by_columns(shape):
+    for f in (lambda x: nn.softmax(x.T), lambda x: nn.softmax(x, axis=0)):
+        assert "column" in layouts(plan_for_sm_90(f, shape))[0]
 
 
 @pytest.mark.sweep

@@ -17,8 +17,8 @@ from functools import cache, partial, reduce
 from typing import NamedTuple
 
 from gpudsl.base.dtypes import F32, F64
-from gpudsl.compiler.hardware import LARGE_BYTES, CodegenTarget
-from gpudsl.compiler.lower.facts import behind_reshapes
+from gpudsl.compiler.hardware import LARGE_BYTES, TINY, CodegenTarget
+from gpudsl.compiler.lower.facts import Facts, behind_reshapes, extend_facts
 from gpudsl.compiler.lower.ops import Reduction
 from gpudsl.graph import node
 from gpudsl.graph.graph import Graph, Shape, Step
@@ -43,6 +43,7 @@ def lower_long_rows(graph: Graph, target: CodegenTarget) -> Graph:
     """`graph` with those reductions lowered or rewritten. Its equal steps must have been merged."""
     held_bytes = 4 * HELD_WORDS * largest_block(target)
     sums_of, spread, revisiting = cache(_shifted_sums), cache(_spread), cache(_revisiting)
+    facts_of = cache(_unsplit_facts)
 
     def lower(rewriter: Rewriter, step: Step) -> Replacement:
         assert isinstance(step.op, Reduce)
@@ -51,6 +52,9 @@ def lower_long_rows(graph: Graph, target: CodegenTarget) -> Graph:
         if dtype not in (F32, F64) or len(shape) - 1 not in axes:
             return None
         if shape[-1] < FEWEST_WORDS * target.threads:
+            return None
+        (original,) = rewriter.source.steps[rewriter.position].operands
+        if not _streams(facts_of(rewriter.source)[original], shape):
             return None
         if math.prod(shape[axis] for axis in axes) * dtype.itemsize <= held_bytes:
             is_held = len(axes) == 1 and rewriter.position in revisiting(rewriter.source)
@@ -67,6 +71,25 @@ def lower_long_rows(graph: Graph, target: CodegenTarget) -> Graph:
         return reduce(lambda a, b: rewriter.add(merge, [a, b], *step.type), results)
 
     return rewrite(graph, [Rule(Reduce, lower)], cse=True)
+
+
+def _unsplit_facts(graph: Graph) -> list[Facts]:
+    """Those of each step, were every reduction to run in one stage."""
+    steps = [
+        x._replace(op=Reduction(x.op.monoid, x.op.axes)) if isinstance(x.op, Reduce) else x
+        for x in graph.steps
+    ]
+    return extend_facts([], steps)
+
+
+def _streams(facts: Facts, shape: Shape) -> bool:
+    """Whether a pass over a row reads memory along it. Only then does a block gain by holding it.
+
+    An oversized value is computed from data in cache, and a result for each chunk would dwarf that.
+    """
+    axis = facts.contiguous_axis
+    is_across = axis is not None and axis < len(shape) - 1 and shape[axis] > TINY
+    return not (facts.is_oversized or is_across)
 
 
 def _spread(graph: Graph) -> set[int]:

@@ -11,6 +11,7 @@ from gpudsl.compiler.schedule.attention import Attention, attention_specialists
 from gpudsl.compiler.schedule.attention_pattern import Heads
 from gpudsl.compiler.schedule.gpu.attention.decoding import Decoding
 from gpudsl.compiler.schedule.gpu.attention.lowering import (
+    MOST_SPLIT_ROWS,
     SHORTEST_CHUNK,
     lower_attention,
     normalised,
@@ -20,13 +21,14 @@ from gpudsl.compiler.schedule.gpu.attention.tensor_cores import TensorCores
 from gpudsl.compiler.schedule.gpu.attention.thread_tiles import SHARED_BYTES, SIDE, ThreadTiles
 from gpudsl.compiler.schedule.gpu.general import emit_general
 from gpudsl.compiler.schedule.interface import Specialist
+from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT
 from gpudsl.graph.graph import Step
 
 _FEWEST_KEYS = 64  # For few queries. With fewer, most of a block would be idle.
 
 
 class _Heads(Heads):
-    """Also takes under `fewest_rows` queries, with usual heads and any large number of keys."""
+    """Also takes under `fewest_rows` queries, and any number of keys that will be split."""
 
     def fit(self, result: Step, keys: int) -> bool:
         if result.shape[-2] >= self.fewest_rows:
@@ -38,7 +40,9 @@ class _Heads(Heads):
 
     def admit(self, result: Step, keys: int, depth: int) -> bool:
         if result.shape[-2] >= self.fewest_rows:
-            return super().admit(result, keys, depth)
+            is_split = result.shape[-2] <= MOST_SPLIT_ROWS and keys > LONGEST_PRODUCT
+            in_chunks = is_split and super().admit(result, LONGEST_PRODUCT, depth)
+            return in_chunks or super().admit(result, keys, depth)
         sizes, widest = (result.shape[-1], depth), self.widest_bytes // result.dtype.itemsize
         return self.fit(result, keys) and all(TINY < size <= widest for size in sizes)
 

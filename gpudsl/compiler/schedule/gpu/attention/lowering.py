@@ -32,7 +32,7 @@ from gpudsl.graph.rewrite import Rewriter
 SHORTEST_CHUNK = 128  # Every chunk is a multiple of this, and so of every kernel's tile of keys.
 _MOST_CHUNKS = 256  # One block merges that many quickly, and they fill any device's memory pipes.
 _BLOCKS_PER_UNIT = 4  # Enough loads in flight to hide the latency of memory.
-_MOST_SPLIT_ROWS = 64  # One tile of queries.
+MOST_SPLIT_ROWS = 64  # One tile of queries.
 _KEYS_PER_QUERY = 16  # At least, in a chunk. Its result is then small beside what it reads.
 _TAIL = 4  # Columns for the largest score and the total weight, padded to keep rows aligned.
 _NARROWED = "narrowed", True
@@ -73,7 +73,7 @@ def _choose_chunk(spec: DeviceSpec, result: Step, keys: int, values: Step) -> in
     chunk = min(ceil_div(least, SHORTEST_CHUNK) * SHORTEST_CHUNK, LONGEST_PRODUCT)
     # Two chunks are not worth a launch, but a lone query's kernel needs their axis.
     most_unsplit = chunk if queries == 1 else min(2 * chunk, LONGEST_PRODUCT)
-    return chunk if rows <= _MOST_SPLIT_ROWS and keys > most_unsplit else None
+    return chunk if rows <= MOST_SPLIT_ROWS and keys > most_unsplit else None
 
 
 def _is_only_narrowed(graph: Graph, position: int) -> bool:
