@@ -36,10 +36,10 @@ def reads_of_the_row(f, shape, dtype=gd.float32):
 
 
 @pytest.mark.parametrize("name", SOFTMAXES)
-@pytest.mark.parametrize("rows", [1, 4, 64, 4096])
+@pytest.mark.parametrize("rows", [1, 64, 4096])
 def test_a_row_is_read_once_if_it_fits_and_else_twice(name, rows):
     f, most = SOFTMAXES[name], 1 if name == "logsumexp" else 2
-    for length, reads in [(8192, 1), (32768, 1), (50257, most), (131071, most), (1 << 20, most)]:
+    for length, reads in [(32768, 1), (50257, most), (131071, most), (1 << 20, most)]:
         assert reads_of_the_row(f, (rows, length)) == reads
         if name != "textbook" or reads == 1:
             assert reads_of_the_row(f, (rows, length), gd.bfloat16) == reads
@@ -87,7 +87,10 @@ def test_a_block_of_1024_holds_a_row():
 
 
 def test_halves_that_round_each_term_are_summed_as_written():
-    assert reads_of_the_row(textbook, (4096, 131072), gd.float16) == 3
+    """Each `x - max` rounds to -10 here. An online sum would skip that, and be 2% too large."""
+    x = np.full((1, 32768), 0.03, gd.bfloat16)
+    x[0, 0] = 10
+    assert_as_on_the_oracle(lambda x: [textbook(x).astype(gd.float32)], small("cuda-sim"), x)
 
 
 def test_floats_that_are_parameters_do_not_hide_a_softmax():

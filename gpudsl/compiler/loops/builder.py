@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import itertools
 import struct
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
@@ -159,6 +159,14 @@ class _Block(NamedTuple):
     statements: list[ir.Statement]
     expressions: dict[Hashable, Term]  # For common subexpression elimination.
     assigns: dict[ir.Register, None]
+
+
+def stack(terms: Sequence[Term]) -> Term:
+    """Concatenates terms of one length. Their number is a power of two."""
+    if len(terms) == 1:
+        return terms[0]
+    low, high = stack(terms[: len(terms) // 2]), stack(terms[len(terms) // 2 :])
+    return low.permute(high, range(2 * low.lanes))
 
 
 class Accumulator:

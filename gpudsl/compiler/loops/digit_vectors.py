@@ -12,7 +12,7 @@ from gpudsl.base.integers import next_power_of_two
 from gpudsl.compiler.digits import Digit, Progression, combined_pattern, dense_run
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.alignment import alignment
-from gpudsl.compiler.loops.builder import Builder, Term
+from gpudsl.compiler.loops.builder import Builder, Term, stack
 
 _MOST_RUNS = 8  # A vector that would need more computes the digits of each lane.
 
@@ -62,7 +62,7 @@ def sum_in_lanes(b: Builder, numerals: Sequence[Numeral], lanes: int) -> Term:
         sums = (x.at(x.first.convert(U32) + ramp * x.step) for x in moving)
         return sum(sums, sum_in_lane(b, [x for x in numerals if not x.step], 0))
     starts = [sum_in_lane(b, numerals, lane) for lane in range(0, lanes, run)]
-    total = starts[0] if run == lanes else _joined([x.splat(run) for x in starts])
+    total = starts[0] if run == lanes else stack([x.splat(run) for x in starts])
     if any(combined_pattern(progressions, run)):
         within = b.ramp(lanes, U32) & run - 1
         total += sum((x.at(within * x.step) for x in moving), b.literal(0, U32))
@@ -99,16 +99,8 @@ def load_in_runs(
         loaded = b.load(access, dtype, width)
         is_in_order = span == 1 or pattern == list(range(run))
         runs.append(loaded if is_in_order else loaded.permute(loaded, pattern))
-    return runs[0] if run == lanes else _joined([x.splat(run) for x in runs])
+    return runs[0] if run == lanes else stack([x.splat(run) for x in runs])
 
 
 def _is_fragmented(lanes: int, run: int) -> bool:
     return lanes > run * _MOST_RUNS or lanes > run == 1
-
-
-def _joined(vectors: list[Term]) -> Term:
-    """Concatenates vectors of one length. Their number is a power of two."""
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [low.permute(high, range(2 * low.lanes)) for low, high in pairs]
-    return vectors[0]

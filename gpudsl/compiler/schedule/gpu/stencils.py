@@ -16,7 +16,7 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.loops import ir
-from gpudsl.compiler.loops.builder import Accumulator, Term
+from gpudsl.compiler.loops.builder import Accumulator, Term, stack
 from gpudsl.compiler.schedule.gpu.context import BlockContext
 from gpudsl.compiler.schedule.gpu.stencil_plans import Stencil, Window, offset_of, plan_stencil
 
@@ -160,12 +160,4 @@ class _Tiles(BlockContext):
     def store_row(self, number: int, row: int, results: list[Term]) -> None:
         buffer, offset, _ = self.kernel.writes[number]
         for access, lanes in self.pieces(("write", number), buffer, offset, row):
-            self.builder.store(access, _joined(results[lanes.start : lanes.stop]))
-
-
-def _joined(lanes: list[Term]) -> Term:
-    """A vector of these scalars, whose number is a power of two."""
-    if len(lanes) == 1:
-        return lanes[0]
-    half = len(lanes) // 2
-    return _joined(lanes[:half]).permute(_joined(lanes[half:]), range(len(lanes)))
+            self.builder.store(access, stack(results[lanes.start : lanes.stop]))

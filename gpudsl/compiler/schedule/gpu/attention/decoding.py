@@ -8,7 +8,7 @@ keys. The teams are merged in order at the end.
 from gpudsl.base.integers import ceil_div, next_power_of_two
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import CodegenTarget
-from gpudsl.compiler.loops.builder import Term
+from gpudsl.compiler.loops.builder import Term, stack
 from gpudsl.compiler.schedule.attention import Attention, softmax_weight
 from gpudsl.compiler.schedule.gpu.attention.lowering import SHORTEST_CHUNK
 from gpudsl.compiler.schedule.gpu.attention.online_softmax import (
@@ -16,7 +16,6 @@ from gpudsl.compiler.schedule.gpu.attention.online_softmax import (
     OnlineSoftmax,
     Softmax,
     reciprocal,
-    stack,
 )
 from gpudsl.compiler.schedule.gpu.attention.thread_tiles import SIDE
 from gpudsl.compiler.schedule.gpu.combine import combine

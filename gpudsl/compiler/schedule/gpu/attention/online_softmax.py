@@ -55,14 +55,6 @@ class Softmax(NamedTuple):
     means: list[list[Accumulator]]
 
 
-def stack(terms: Sequence[Term]) -> Term:
-    """The lanes of all the terms, of which there are a power of two. It costs no instruction."""
-    if len(terms) == 1:
-        return terms[0]
-    low, high = stack(terms[: len(terms) // 2]), stack(terms[len(terms) // 2 :])
-    return low.permute(high, range(2 * low.lanes))
-
-
 def reciprocal(total: Term) -> Term:
     """`normaliser`, by Newton's method in float32. A division is a call, which takes registers."""
     if total.dtype != F32:
@@ -147,13 +139,12 @@ class OnlineSoftmax(KTileContext):
 
     @contextmanager
     def grid_stride_loop(self, count: int, per_block: int = 1) -> Iterator[tuple[Term, Term]]:
-        """A block for each task, if it can be. What is hoisted from a loop takes up registers."""
-        if count > self.target.spec.most_blocks:
-            with super().grid_stride_loop(count, per_block) as tasks:
-                yield tasks
-        else:
-            self._blocks, b = count, self.builder
-            yield b.let("task", (), b.index, 1), b.literal(count)
+        """Makes `tile_loop` give each task a block of its own, if the device allows that many."""
+        is_looped = count > self.target.spec.most_blocks
+        with (super().grid_stride_loop if is_looped else self.block_each)(
+            count, per_block
+        ) as tasks:
+            yield tasks
 
     def filled(self, value: float, lanes: int) -> Accumulator:
         """An accumulator of the result's dtype."""

@@ -16,9 +16,7 @@ from gpudsl.compiler.schedule.attention import Attention
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.gpu import fragments
 from gpudsl.compiler.schedule.gpu.attention.lowering import is_narrowed
-from gpudsl.compiler.schedule.gpu.attention.online_softmax import (
-    half_behind,
-)
+from gpudsl.compiler.schedule.gpu.attention.online_softmax import half_behind
 from gpudsl.compiler.schedule.gpu.attention.warp_tiles import STEP, WarpTiles
 from gpudsl.compiler.schedule.gpu.fragments import CHUNK, SwizzledTile
 from gpudsl.compiler.schedule.matmul import strides

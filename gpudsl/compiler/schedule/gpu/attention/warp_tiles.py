@@ -15,11 +15,7 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.schedule.attention import Attention
-from gpudsl.compiler.schedule.gpu.attention.online_softmax import (
-    Merge,
-    OnlineSoftmax,
-    Softmax,
-)
+from gpudsl.compiler.schedule.gpu.attention.online_softmax import Merge, OnlineSoftmax, Softmax
 from gpudsl.compiler.schedule.gpu.fragments import WARP
 
 WARPS = 4
