@@ -36,6 +36,7 @@ class Loaded(Jitted[Callable[..., Any]]):
         super().__init__(inline, on, ())
         self._function, self._built, graph = function, built, function.graph
         self._leaves = list(functions.leaves(function.arguments))
+        self._has_fast_paths = functions.Fixed not in map(type, self._leaves)
         frozen = Frozen(
             graph if built is None else BuiltGraph(graph.steps, graph.outputs, built),
             [x if isinstance(x, int) else _data(x) for x in function.inputs],

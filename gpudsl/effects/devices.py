@@ -10,6 +10,7 @@ from gpudsl.base.location import caller
 from gpudsl.base.trees import leaves_in
 from gpudsl.effects.program import GPU, Effect, fail, not_a_function, pure, snapshot
 from gpudsl.runtime.connection import Resident, devices_of
+from gpudsl.runtime.deferred import settle_run
 from gpudsl.runtime.interpreter import DeviceInfo
 from gpudsl.runtime.session import Session, Target, new_session
 from gpudsl.tensor.tensor import Tensor
@@ -43,7 +44,12 @@ def close_session(session: Session) -> GPU[None]:
     """Closes `session` and frees its tensors. Closing it again does nothing."""
     if not isinstance(session, Session):
         return fail(InvalidArgument(f"close_session takes a session, not {session!r}"))
-    return Effect(lambda _: session._close(), caller())
+
+    def close(_: Session) -> None:
+        settle_run()  # A run that has failed already would not have come this far.
+        session._close()
+
+    return Effect(close, caller())
 
 
 def with_session(target: Target | None, use: Callable[[Session], GPU[A]]) -> GPU[A]:

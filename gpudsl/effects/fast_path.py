@@ -1,7 +1,7 @@
 """`jit`'s fast paths, for repeated calls.
 
 With NumPy arrays and floats, a call skips flattening, the session and memory accounting, and calls
-the executable directly. With resident tensors and scalars, a program skips flattening and binding.
+the executable directly. With resident tensors and scalars, a program skips flattening.
 """
 
 import os
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpudsl.base.dtypes import NUMPY_DTYPES, as_dtype
+from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.node import HostData
 from gpudsl.runtime.connection import Connection, Resident
 from gpudsl.runtime.session import ENVIRONMENT_VARIABLE
@@ -82,13 +83,13 @@ def resident_key(args: tuple[Any, ...]) -> Hashable | None:
     return tuple(key)
 
 
-def resident_call(traced: Trace, args: tuple[Any, ...], connection: Connection) -> Any | None:
-    """The outputs of a call that has a `resident_key`, or None if it needs the general path."""
+def resident_work(traced: Trace, args: tuple[Any, ...]) -> Frozen:
+    """Like `traced.bind`, for the arguments of a call that has a `resident_key`."""
     graph, inputs, scalars, lines = traced.frozen
     sources = [args[x]._node.op if type(x) is int else x for x in inputs]
     if scalars:
         scalars = [_scalar(args[x]) if type(x) is int else x for x in scalars]
-    return connection.compute_warm(graph, sources, scalars, lines)
+    return Frozen(graph, sources, scalars, lines)
 
 
 def _scalar(x: Any) -> Any:

@@ -7,15 +7,18 @@ import sys
 from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
+import numpy as np
+
 from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.base.location import caller
 from gpudsl.effects.evaluation import force
-from gpudsl.effects.fast_path import FastPath, fast_path_key, resident_call, resident_key
+from gpudsl.effects.fast_path import FastPath, fast_path_key, resident_key, resident_work
 from gpudsl.effects.program import GPU, Effect, On, fail, snapshot
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.effects.runloop import as_failure
 from gpudsl.runtime.borrowing import read_array, read_in_place
 from gpudsl.runtime.connection import Connection
+from gpudsl.runtime.deferred import DEFERRED, outside_run
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.observing import OBSERVERS
 from gpudsl.runtime.session import REDIRECT, Session, Target, session_for
@@ -45,6 +48,8 @@ class Jitted(Traceable[F]):
         self._on = snapshot(on)
         self._fast_paths: dict[Hashable, FastPath] = {}
         self._resident_traces: dict[Hashable, Trace] = {}
+        # The keys of the fast paths have the types of arguments, and not their values.
+        self._has_fast_paths = not self._static
         self._is_exact = isinstance(on, str | Interpreter)
 
     def __reduce__(self) -> Any:
@@ -68,6 +73,8 @@ class Jitted(Traceable[F]):
                 except GPUError as error:
                     return GPUFailed(as_failure(error, caller()))
             self._fast_paths.clear()
+        if DEFERRED.get():
+            return outside_run(Jitted.__call__, self, *args, **kwargs)
         try:
             arguments = self._arguments(args, kwargs, read_in_place)
             traced = None if arguments.any_lazy else self._trace(arguments)
@@ -86,7 +93,7 @@ class Jitted(Traceable[F]):
             if TRACING.get() and error == InvalidArgument(ESCAPED):
                 raise  # The fault is that of the enclosing traced function.
             return GPUFailed(as_failure(error, caller()))
-        if key is not None and not (self._static or REDIRECT.get()):
+        if key is not None and self._has_fast_paths and not REDIRECT.get():
             self._add_fast_path(key, session, traced, args)
         return GPUSuccess(traced.result(outputs))
 
@@ -110,7 +117,7 @@ class Jitted(Traceable[F]):
 
         It runs on the target given to `jit`, or else wherever the program around it runs.
         """
-        if not (kwargs or self._static) and (key := resident_key(args)):
+        if self._has_fast_paths and not kwargs and (key := resident_key(args)):
             action = functools.partial(self._compute_resident, key, args)
         else:
             try:
@@ -121,12 +128,11 @@ class Jitted(Traceable[F]):
         return call if self._on is None else On(call, self._on, call.where)
 
     def _compute_resident(self, key: Hashable, args: tuple[Any, ...], session: Session) -> Any:
-        traced, connection = self._resident_traces.get(key), session._preferred
-        if traced and connection and not (session._closed or OBSERVERS.get() or REDIRECT.get()):
-            if not traced.guard.holds():
-                self._resident_traces.clear()
-            elif (leaves := resident_call(traced, args, connection)) is not None:
+        if traced := self._resident_traces.get(key):
+            if traced.guard.holds():
+                leaves = session._run(Connection.compute_warm, resident_work(traced, args))
                 return traced.result(list(map(Tensor, leaves)))
+            self._resident_traces.clear()
         return self._compute(self._arguments(args, {}, _snapshot), session, key)
 
     def _compute(self, arguments: Arguments, session: Session, key: Hashable = None) -> Any:
@@ -136,7 +142,7 @@ class Jitted(Traceable[F]):
         except GPUError as error:  # It keeps the line in the function that raised it.
             raise error._detached() from None
         leaves = _launch(session, traced, arguments, Connection.compute)
-        if key:
+        if key and np.ndarray not in map(type, arguments.values):  # No scalar stood for an array.
             if len(self._resident_traces) >= _MAX_FAST_PATHS:
                 self._resident_traces.clear()
             self._resident_traces[key] = traced

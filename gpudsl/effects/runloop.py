@@ -26,7 +26,7 @@ from gpudsl.effects.evaluation import force
 from gpudsl.effects.interrupts import Interrupts
 from gpudsl.effects.program import GPU, not_a_program
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
-from gpudsl.runtime.deferred import DEFERRED, DeferredChecks
+from gpudsl.runtime.deferred import DEFERRED, DeferredChecks, outside_run
 from gpudsl.runtime.observing import OBSERVERS, effect_location
 from gpudsl.runtime.session import Session, Target, session_for
 
@@ -77,7 +77,7 @@ def run(program: GPU[A], on: Target | None = None) -> GPUResult[A]:
     if not isinstance(program, GPU):
         return GPUFailed(not_a_program("what run was given", program)._detached(caller()))
     if type(program.body if type(program) is p.On else program) is p.Effect and not OBSERVERS.get():
-        return _run_effect(program, on)
+        return outside_run(_run_effect, program, on) if DEFERRED.get() else _run_effect(program, on)
     with Interrupts() as interrupts:
         return _Machine(p.On(program, on, caller()), interrupts).finish()
 
@@ -92,14 +92,15 @@ def _run_effect(effect: Any, on: Target | None) -> GPUResult[Any]:
             session = session if target is on else session_for(target)
     except GPUError as error:
         return GPUFailed(error._detached(where or caller()))
-    outer = DEFERRED.get() and DEFERRED.set(None)
     try:
-        return GPUSuccess(force(session, effect.action(session)))
+        return GPUSuccess(_result_of(effect, session))
     except (GPUError, MemoryError) as error:
         return GPUFailed(as_failure(error, effect.where or where or caller()))
-    finally:
-        if outer:
-            DEFERRED.reset(outer)
+
+
+@boundary
+def _result_of(effect: p.Effect, session: Session) -> Any:
+    return force(session, effect.action(session))
 
 
 def as_failure(error: GPUError | MemoryError, where: str | None) -> GPUError:
@@ -237,8 +238,8 @@ class _Machine:
     def settle(self) -> bool:
         """Reads the deferred checks. Unless all have passed, the first failure is the outcome."""
         checks, self.checks, error = self.checks, DeferredChecks(), self.error
-        if error is not None and (
-            not isinstance(error, Exception) or signals.is_from_handler(error)
+        if isinstance(error, KeyboardInterrupt) or (
+            error is not None and signals.is_from_handler(error)
         ):
             return False  # An interruption waits for no device.
         try:
@@ -295,10 +296,19 @@ class _Machine:
             self.stack.append(frame)
             self.value, self.error = None, None
             if self.checks.pending and _has_try(frame.body) and not self.settle():
-                assert _is_failure(self.error)  # A generator that it calls has entered a `try`.
-                self.error = _Abandoned(self.error)
+                self.abandon()
             else:
                 self.continue_with("a step of a @do function or a sequence", program)
+
+    def abandon(self) -> None:
+        """Unwinds the body on top of the stack, which entered a `try` after the run had failed.
+
+        What is left of it counts as a cleanup, so not even a bare `except` can lose the failure.
+        """
+        assert _is_failure(self.error)
+        self.stack.insert(-1, _AfterCleanup(None, self.error))
+        self.cleanups += 1
+        self.error = _Abandoned(self.error)
 
     def continue_with(self, what: str, program: object) -> None:
         if not isinstance(program, GPU):

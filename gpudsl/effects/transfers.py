@@ -17,7 +17,7 @@ from gpudsl.effects.program import GPU, Effect, errors_as_failures
 from gpudsl.graph import node
 from gpudsl.graph.freeze import freeze
 from gpudsl.runtime.borrowing import borrow, reachable
-from gpudsl.runtime.connection import Resident
+from gpudsl.runtime.connection import Connection, Resident
 from gpudsl.runtime.session import Session
 from gpudsl.runtime.versions import Snapshot
 from gpudsl.tensor import signatures as like
@@ -144,6 +144,7 @@ def _from_cuda(
         x = node.reshape(x, infer_shape("upload", shape, x.shape))
     stored = node.cast(x, _storage_for(x.dtype, pack))
     if stored.op is not source:  # Converts on the device that holds it.
+        assert isinstance(source.home, Connection)
         (stored,) = source.home.compute(freeze([stored], lift_floats=False))
     assert isinstance(stored.op, Resident)
     return stored.op, x.dtype

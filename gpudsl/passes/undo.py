@@ -20,12 +20,13 @@ from gpudsl.base.dtypes import I64, DType, is_float
 from gpudsl.graph import node
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.freeze import define
-from gpudsl.graph.graph import Aliases, Graph, Shape, Step, TensorType
+from gpudsl.graph.graph import Aliases, Graph, Shape, Step, TensorType, may_fail
 from gpudsl.graph.node import Node, Placeholder
 from gpudsl.graph.primitives import (
     Assemble,
     Branch,
     Call,
+    CheckIndex,
     Control,
     Gather,
     Input,
@@ -129,10 +130,15 @@ class Update(NamedTuple):
 
 
 class Save(NamedTuple):
-    """A graph with the inputs of another, and for each of its steps, the step there to blame."""
+    """A graph with the inputs of another, and for each of its steps, the step there to blame.
+
+    If it can fail only by a check of a scalar, `scalar_checks` has each such scalar's number and
+    its check.
+    """
 
     graph: Graph
     origins: list[int]
+    scalar_checks: list[tuple[int, CheckIndex]] | None
 
 
 class _Chain(NamedTuple):
@@ -345,7 +351,22 @@ def saving(graph: Graph, updates: Sequence[Update], taken: Collection[int]) -> S
             steps.append(Step(place or Gather(0), (len(steps) - 1, *at), shape, dtype))
             outputs += [*at, len(steps) - 1]
             origins += [graph.outputs[output]] * 2
-    return Save(Graph(tuple(steps), tuple(outputs)), origins)
+    return Save(Graph(tuple(steps), tuple(outputs)), origins, _scalar_checks(steps))
+
+
+def _scalar_checks(steps: Sequence[Step]) -> list[tuple[int, CheckIndex]] | None:
+    found = []
+    for op, operands, _, _ in steps:
+        if isinstance(op, CheckIndex):
+            source = steps[operands[0]]
+            while isinstance(source.op, View):
+                source = steps[source.operands[0]]
+            if not isinstance(source.op, Parameter):
+                return None
+            found.append((source.op.index, op))
+        elif may_fail(op):
+            return None
+    return found
 
 
 @lru_cache(256)

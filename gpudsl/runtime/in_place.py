@@ -40,9 +40,16 @@ class Split:
 
     def saving(self, work: Frozen, aliases: Aliases) -> Frozen:
         """The first run of a call, if the plan of the second has these `aliases`."""
-        graph, origins = self._save(aliases)
+        graph, origins, _ = self._save(aliases)
         lines = [work.lines[k] if k < len(work.lines) else None for k in origins]
         return work._replace(graph=graph, lines=lines)
+
+    def is_in_range(self, work: Frozen, aliases: Aliases) -> bool:
+        """Whether the host can tell, from the scalars of `work`, that `saving` will not fail."""
+        checks = self._save(aliases).scalar_checks
+        return checks is not None and all(
+            check.least <= int(work.scalars[number]) < check.length for number, check in checks
+        )
 
     def _save(self, aliases: Aliases) -> Save:
         if aliases not in self._saves:
@@ -52,7 +59,7 @@ class Split:
     def explain(self, work: Frozen, plan_of: Callable[[Frozen], Plan]) -> Plan:
         """Both runs as one plan."""
         second = plan_of(self.overwriting(work))
-        graph, origins = self._save(second._aliases)
+        graph, origins, _ = self._save(second._aliases)
         if not graph.outputs:
             return second
         first = plan_of(self.saving(work, second._aliases))
@@ -153,16 +160,17 @@ class Launcher:
         held: Sequence[Held],
         split: Split,
         aliases: Aliases,
+        save: Run,
         overwrite: Run,
     ) -> list[Held]:
-        """The outputs of `work`. `overwrite` runs the plan for `split`, which has `aliases`."""
+        """The outputs of `work`. `save` and `overwrite` run the plans for `split` and `aliases`."""
         backings = {k: self.current(x) for k, x in enumerate(held) if isinstance(x, Version)}
         inputs = [
             backings[k].allocation if isinstance(x, Version) else x for k, x in enumerate(held)
         ]
         saving = split.saving(work, aliases)
         try:
-            saved = self._run(saving, inputs) if saving.graph.outputs else []
+            saved = save(saving, inputs) if saving.graph.outputs else []
         except GPUError as error:
             if not error._path:
                 raise

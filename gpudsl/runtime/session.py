@@ -197,6 +197,7 @@ class Session:
 
 Choice: TypeAlias = str | Interpreter | Session
 Target: TypeAlias = Choice | Sequence[Choice]
+_CHOICE_TYPES = str, Session, Interpreter  # The last is abstract, and so the slowest to test.
 
 
 def _name(choice: Choice) -> str:
@@ -220,11 +221,11 @@ def _warn_once_if_slower(name: str, interpreter: Interpreter | None, reason: str
 
 def _choices(target: Target | None) -> tuple[tuple[Choice, ...], bool]:
     """The choices that `target` names, and whether it is exact, which allows no fallback."""
-    if target is not None and isinstance(target, str | Interpreter | Session):
+    if target is not None and isinstance(target, _CHOICE_TYPES):
         return (target,), True
     if target is not None and not (
         isinstance(target, list | tuple)
-        and all(isinstance(choice, str | Interpreter | Session) for choice in target)
+        and all(isinstance(choice, _CHOICE_TYPES) for choice in target)
     ):
         raise InvalidArgument(
             f"{target!r} is not a target: give a name, an interpreter, a session or a list of them"

@@ -12,7 +12,9 @@ from gpudsl.graph.node import Exportable, Node
 
 HOST = 1, 0  # As a DLPack device.
 _UINT, _BFLOAT = 1, 4  # DLPack's type codes.
-_VERSIONED_HEADER_START = 32  # After the version, the manager, the deleter and the flags.
+_FLAGS_START = 24  # In a versioned tensor, after the version, the manager and the deleter.
+_VERSIONED_HEADER_START = _FLAGS_START + 8
+_IS_COPIED = 2  # Among the flags.
 
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -91,11 +93,12 @@ def export(
             raise BufferError(f"this {x.dtype} tensor is packed as {source.dtype}: compute x * 1")
         shared: Any = source.shared()
         return shared.__dlpack__(stream=stream, max_version=max_version, copy=copy)
-    if stream is not None:
+    if stream is not None and device == HOST:
         raise ValueError(f"memory on the host is on no stream, so give None and not {stream!r}")
     # Only DLPack 1 can say that memory is read-only.
     can_share = device == HOST and source.dtype == x.dtype and tuple(max_version or ()) >= (1,)
     array = source.shared() if can_share and not copy else None
+    is_copied = array is None
     if array is None:
         if copy is not None and not copy:
             raise BufferError(
@@ -103,8 +106,10 @@ def export(
                 "with the host, or the consumer lacks DLPack 1.0"
             )
         array = source.to_host().astype(x.dtype, copy=False)
-    if array.dtype.name != "bfloat16":
-        return array.__dlpack__(max_version=max_version)
-    capsule = array.view(U16).__dlpack__(max_version=max_version)
-    _header_of(capsule).code = _BFLOAT
+    is_bfloat = array.dtype.name == "bfloat16"
+    capsule = (array.view(U16) if is_bfloat else array).__dlpack__(max_version=max_version)
+    if is_bfloat:
+        _header_of(capsule).code = _BFLOAT
+    if is_copied and (name := _name_of(capsule)) == b"dltensor_versioned":
+        ctypes.c_uint64.from_address(_pointer_in(capsule, name) + _FLAGS_START).value |= _IS_COPIED
     return capsule

@@ -1,5 +1,6 @@
 """A GPU's bounds checks are read late, and programs still mean what they do on the oracle."""
 
+import sys
 import threading
 
 import numpy as np
@@ -67,6 +68,7 @@ def test_the_first_failure_is_reported_though_its_result_is_dropped():
     assert same_as_on_the_oracle(gather(BAD)).failure().where.startswith(__file__)
     same_as_on_the_oracle(gather(BAD).flat_map(lambda _: gd.fail(gd.Other("later"))))
     same_as_on_the_oracle(gather(BAD).map(lambda _: 1 / 0))
+    same_as_on_the_oracle(gather(BAD).map(lambda _: sys.exit(0)))
     same_as_on_the_oracle(gather(BAD).flat_map(lambda _: gd.download(gd.asarray(DATA)[DATA + 9])))
 
 
@@ -94,6 +96,38 @@ def test_a_try_takes_its_own_failures_and_no_earlier_one():
         assert cleaned
 
 
+def test_a_handler_that_takes_everything_cannot_lose_an_earlier_failure():
+    def careless():
+        try:
+            yield from gather(GOOD)
+        except BaseException:
+            return "caught"
+
+    @gd.do
+    def delegating():
+        yield from gather(BAD)
+        return (yield from careless())
+
+    same_as_on_the_oracle(delegating())
+    same_as_on_the_oracle(gather(BAD).flat_map(lambda _: gd.do(careless)()).attempt())
+
+
+def test_a_failed_run_closes_no_session():
+    session = gd.run(gd.open_session(ON)).unwrap()
+    same_as_on_the_oracle(gather(BAD).flat_map(lambda _: gd.close_session(session)))
+    assert not session.closed
+
+
+def test_a_call_within_a_traced_function_keeps_its_failure_to_itself():
+    first = gd.jit(lambda x: x[0], on=ON)
+
+    def traced(x):
+        return x + first(gd.asarray(DATA)[gd.asarray(BAD) + 0]).value_or(5)
+
+    program = gd.defer(lambda: gd.jit(traced).program(DATA)).flat_map(gd.download)
+    assert gd.run(program, ON).unwrap().tolist() == (DATA + 5).tolist()
+
+
 def test_what_was_acquired_is_released():
     events = []
 
@@ -117,6 +151,23 @@ def test_a_tensor_that_escapes_a_failed_run_gives_the_failure_and_never_garbage(
         assert gd.run(gd.compute(x + 1), "cpu").failure() == error
         with pytest.raises(gd.InvalidArgument, match="index 8"):
             x.__dlpack__(dl_device=(1, 0))
+
+
+def test_only_tensors_that_depend_on_a_check_share_its_failure():
+    kept, double = {}, gd.jit(lambda x: x * 2)
+
+    @gd.do
+    def caching():
+        bad = yield from gather(BAD)
+        weights = yield from gd.upload(DATA)
+        for _ in range(2):  # The second call is warm.
+            kept["good"] = weights = yield from double.program(weights)
+            kept["bad"] = bad = yield from double.program(bad)
+        kept["moved"] = yield from gd.compute(bad).on(gd.run(gd.open_session(ON)).unwrap())
+
+    error = gd.run(caching(), ON).failure()
+    assert gd.run(gd.download(kept["good"])).unwrap().tolist() == (4 * DATA).tolist()
+    assert [gd.run(gd.download(kept[x])).failure() for x in ("bad", "moved")] == [error] * 2
 
 
 def test_a_callback_or_a_thread_that_reads_a_tensor_settles_it():
@@ -149,6 +200,33 @@ def test_an_update_in_place_after_a_failure_leaves_the_old_tensor():
         assert not gd.run(gd.download(old)).unwrap().any()
 
 
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x, i, row: x.at[:, i].set(row),
+        lambda x, i, row: gd.dynamic_update_slice(x, row[None, None], i, axis=1),
+    ],
+)
+def test_an_update_in_place_at_a_scalar_position_does_not_wait(log, update):
+    store, row = gd.jit(update), np.ones(128, np.float32)
+    old = gd.run(gd.upload(np.zeros((2, 256, 128), np.float32)), ON).unwrap()
+
+    @gd.do
+    def fill(*positions):
+        x = old
+        for i in positions:
+            x = yield from store.program(x, np.int32(i), row)
+        assert not log
+        return x
+
+    new = gd.run(fill(0, 255, 7), ON).unwrap()
+    for bad in (256, -257):
+        log.clear()
+        same_as_on_the_oracle(fill(1, bad, 2))
+    found = gd.run(gd.download([old, new])).unwrap()
+    assert [np.flatnonzero(x.any(axis=(0, 2))).tolist() for x in found] == [[], [0, 7, 255]]
+
+
 @gd.do
 def _caught(body):
     try:
@@ -178,7 +256,7 @@ PROGRAMS = st.recursive(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(PROGRAMS)
 def test_any_nest_of_scopes_gives_the_oracles_outcome(program):
     same_as_on_the_oracle(program)

@@ -1,5 +1,6 @@
 """Computed tensors go to other libraries through DLPack."""
 
+import ctypes
 import gc
 
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from gpudsl.tensor.dlpack import bfloat16_view
+from gpudsl.tensor.dlpack import _Exported, _pointer_in, bfloat16_view
 
 LARGE = (1 << 10, 1 << 7)
 
@@ -66,6 +67,18 @@ def test_bfloat16_and_a_consumer_of_the_first_protocol():
     np.testing.assert_array_equal(np.asarray(jnp.from_dlpack(x)), array, strict=True)
     with pytest.raises(BufferError, match=r"DLPack 1\.0"):
         x.__dlpack__(copy=False)
+
+
+@pytest.mark.parametrize("copy", [None, True])
+def test_the_flags_say_whether_it_is_read_only_or_a_copy(copy):
+    capsule = computed(np.ones(3)).__dlpack__(max_version=(1, 0), copy=copy)
+    flags = ctypes.c_uint64.from_address(_pointer_in(capsule, b"dltensor_versioned") + 24)
+    assert flags.value == (2 if copy else 1)
+
+
+def test_a_consumer_may_name_its_stream_when_it_asks_for_a_copy_on_the_host():
+    capsule = computed(np.arange(3.0), "cuda-sim").__dlpack__(stream=1, dl_device=(1, 0))
+    assert np.from_dlpack(_Exported(capsule)).tolist() == [0, 1, 2]
 
 
 def test_a_packed_tensor_has_its_own_dtype():

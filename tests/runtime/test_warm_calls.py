@@ -1,4 +1,4 @@
-"""The Python calls that gpudsl makes for a repeated call on resident tensors."""
+"""A repeated call on resident tensors makes few Python calls, and means what a first one does."""
 
 import sys
 from pathlib import Path
@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
+from gpudsl import aot
+from gpudsl.testing import Faulty
 
 PACKAGE = str(Path(gd.__file__).parent)
 SIMULATED = ("simulator", "stand_in")  # These stand for the vendor's libraries.
@@ -64,3 +66,40 @@ def test_a_warm_call_means_what_a_first_one_does(on, size, monkeypatch):
     assert session.live_bytes == live + 4 * size
     gd.run(gd.close_session(session))
     assert "closed" in gd.run(f.program(kept.unwrap(), np.int32(0), 1.0), on).failure().message
+
+
+@pytest.mark.parametrize("error", [gd.OutOfMemory, gd.Unsupported, gd.KernelFailed])
+def test_a_warm_call_that_fails_is_not_tried_again(error):
+    faulty, double = Faulty("llvm", "launch", nth=3, error=error), gd.jit(lambda x: x * 2)
+    x = gd.run(gd.upload(np.ones(8)), faulty).unwrap()
+    outcomes = [gd.run(double.program(x), faulty) for _ in range(4)]
+    assert [type(x) for x in outcomes] == [gd.GPUSuccess] * 2 + [gd.GPUFailed, gd.GPUSuccess]
+    assert type(outcomes[2].failure()) is error
+
+
+def test_a_warm_call_steps_down():
+    faulty, double = Faulty("llvm", "launch", 2, gd.Unsupported), gd.jit(lambda x: x * 2)
+    x = gd.run(gd.upload(np.ones(8)), faulty).unwrap()
+    for _ in range(2):
+        assert gd.run(double.program(x).flat_map(gd.download), [faulty, "cpu"]).unwrap().sum() == 16
+    assert faulty.fired == 1
+
+
+def test_a_loaded_function_takes_a_scalar_for_an_array_every_time():
+    text = aot.serialize(lambda x, a: x * a, np.ones(8), np.ones(())).unwrap()
+    f, x = aot.deserialize(text, "llvm").unwrap(), gd.run(gd.upload(np.ones(8)), "llvm").unwrap()
+    for a in map(np.float64, (2, 3)):
+        assert gd.run(f.program(x, a).flat_map(gd.download)).unwrap().sum() == 8 * a
+
+
+def test_a_loaded_function_checks_a_static_float_every_time():
+    scaled = gd.jit(lambda x, a: x * a, static="a")
+    f = aot.deserialize(aot.serialize(scaled, np.ones(8), 2.0).unwrap(), "llvm").unwrap()
+    x = gd.run(gd.upload(np.ones(8)), "llvm").unwrap()
+    for call in (lambda a: gd.run(f.program(x, a)), lambda a: f(np.ones(8), a)):
+        assert [type(call(a)) for a in (2.0, 2.0, 3.0)] == [gd.GPUSuccess] * 2 + [gd.GPUFailed]
+
+
+def test_a_lone_effect_is_blamed_on_its_own_line():
+    program, line = gd.compress(np.ones(4, bool), np.ones((2, 2)), 0), sys._getframe().f_lineno
+    assert gd.run(program, "cpu").failure().where == f"{__file__}:{line}"
