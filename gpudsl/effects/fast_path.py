@@ -89,7 +89,7 @@ def resident_work(traced: Trace, args: tuple[Any, ...]) -> Frozen:
     sources = [args[x]._node.op if type(x) is int else x for x in inputs]
     if scalars:
         scalars = [_scalar(args[x]) if type(x) is int else x for x in scalars]
-    return Frozen(graph, sources, scalars, lines)
+    return tuple.__new__(Frozen, (graph, sources, scalars, lines))  # It runs no Python.
 
 
 def _scalar(x: Any) -> Any:

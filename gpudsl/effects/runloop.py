@@ -77,30 +77,32 @@ def run(program: GPU[A], on: Target | None = None) -> GPUResult[A]:
     if not isinstance(program, GPU):
         return GPUFailed(not_a_program("what run was given", program)._detached(caller()))
     if type(program.body if type(program) is p.On else program) is p.Effect and not OBSERVERS.get():
-        return outside_run(_run_effect, program, on) if DEFERRED.get() else _run_effect(program, on)
+        try:
+            if DEFERRED.get():
+                return GPUSuccess(outside_run(_run_effect, program, on))
+            return GPUSuccess(_run_effect(program, on))
+        except GPUError as error:
+            return GPUFailed(error._relocated(caller()))
     with Interrupts() as interrupts:
         return _Machine(p.On(program, on, caller()), interrupts).finish()
 
 
-def _run_effect(effect: Any, on: Target | None) -> GPUResult[Any]:
-    """A lone effect, perhaps with a target, has no cleanup that Ctrl-C must wait for."""
+@boundary
+def _run_effect(effect: Any, on: Target | None) -> Any:
+    """A lone effect, perhaps with a target, has no cleanup that Ctrl-C must wait for.
+
+    No effect gives a lazy tensor, so there is nothing to compute afterwards.
+    """
     where = None
     try:
         session = session_for(on)
         if type(effect) is p.On:
             effect, target, where = effect.body, effect.target, effect.where
             session = session if target is on else session_for(target)
-    except GPUError as error:
-        return GPUFailed(error._detached(where or caller()))
-    try:
-        return GPUSuccess(_result_of(effect, session))
+        where = effect.where or where
+        return effect.action(session)
     except (GPUError, MemoryError) as error:
-        return GPUFailed(as_failure(error, effect.where or where or caller()))
-
-
-@boundary
-def _result_of(effect: p.Effect, session: Session) -> Any:
-    return force(session, effect.action(session))
+        raise as_failure(error, where) from None
 
 
 def as_failure(error: GPUError | MemoryError, where: str | None) -> GPUError:

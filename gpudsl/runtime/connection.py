@@ -139,7 +139,8 @@ class Connection(Store):
         if deferred and deferred.pending:
             marks = [x.unchecked for x in work.inputs if isinstance(x, Resident)]
             unchecked = deferred.mark(earlier, marks)
-        for (shape, dtype, stored, nbytes), held in zip(compiled.outputs, outputs, strict=True):
+        for number, (shape, dtype, stored, nbytes) in enumerate(compiled.outputs):
+            held = outputs[number]
             if nbytes >= self._least_versioned and type(held) is Allocation:
                 held = Version(Backing(held))
             leaves.append(node.result(self._resident(shape, stored, held, unchecked), dtype))

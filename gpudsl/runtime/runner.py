@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpudsl.base.cache import Cache, compiled_graphs
 from gpudsl.base.dtypes import DType
@@ -15,12 +15,14 @@ from gpudsl.base.errors import (
     GPUError,
     KernelFailed,
 )
+from gpudsl.base.idle_memory import with_room
+from gpudsl.base.shutdown import before_exit
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Aliases, Graph, Shape
 from gpudsl.graph.primitives import Loop, Run
 from gpudsl.passes.undo import InPlaceGraph
 from gpudsl.runtime.deferred import DeferredChecks
-from gpudsl.runtime.failures import Blame, guarded, guarded_once
+from gpudsl.runtime.failures import Blame, guarded, typed
 from gpudsl.runtime.in_place import UpdateCache
 from gpudsl.runtime.interpreter import (
     Device,
@@ -116,26 +118,33 @@ class Runner:
     ) -> list[Allocation]:
         """Like `run`, but it tells no observer."""
         executable, _, sizes, _, aliases, _, queue, _, _ = compiled
-        call, what, check = guarded_once if aliases else guarded, self._running, None
+        timed = executable.timed if event and wants_kernel_times() else None
+        action, check = timed or queue or executable.run, None
+        # Every call comes this way, so it does the work of `guarded` itself.
         try:
-            *outputs, _workspace = self._memory.reserve(sizes)
-            arguments = list(map(_BUFFER, held)), work.scalars
-            if event and executable.timed and wants_kernel_times():
-                buffers, times = call(KernelFailed, what, executable.timed, *arguments)
-                event.kernels = tuple(times)
-            elif queue and deferred:
-                buffers, check = call(KernelFailed, what, queue, *arguments)
+            outputs = self._memory.reserve(sizes)
+            _workspace, inputs = outputs.pop(), list(map(_BUFFER, held))
+            if aliases:  # An overwrite must not be tried again.
+                buffers: Any = before_exit(action, inputs, work.scalars)
             else:
-                buffers = call(KernelFailed, what, executable.run, *arguments)
+                buffers = before_exit(with_room, action, inputs, work.scalars)
+            if event and timed:
+                buffers, event.kernels = buffers[0], tuple(buffers[1])
+            elif queue:
+                buffers, check = buffers
             if len(buffers) != len(outputs):
                 raise KernelFailed(f"{self._name} gave {len(buffers)} outputs for {len(outputs)}")
-        except GPUError:
+        except Exception as error:
             with Blame(work):
-                raise
-        if check and deferred:
-            deferred.add(partial(_check, check, what, work._replace(inputs=[], scalars=[])))
-        for allocation, buffer in zip(outputs, buffers, strict=True):
-            allocation.buffer = buffer
+                raise typed(KernelFailed, self._running, error) from None
+        if check:
+            read = partial(_check, check, self._running, Frozen(work.graph, [], [], work.lines))
+            if deferred:
+                deferred.add(read)
+            else:
+                read()
+        for number, buffer in enumerate(buffers):
+            outputs[number].buffer = buffer
         for number, output in aliases:
             outputs[output] = held[number]
         return outputs

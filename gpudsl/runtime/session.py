@@ -160,8 +160,11 @@ class Session:
 
     def _run(self, action: Callable[..., A], *args: Any) -> A:
         """Calls `action` with each connection in turn and `args`, until one does not refuse."""
+        first = self._preferred
         try:
-            return action(self._first_connection(), *args)
+            if first is None or self._closed or REDIRECT.get():
+                first = self._first_connection()
+            return action(first, *args)
         except GPUError as error:
             if not self._steps_down(error):
                 raise
