@@ -199,6 +199,17 @@ def test_gpus_come_first_and_a_broken_platform_hides_nothing(module, monkeypatch
         module.usable_devices()
 
 
+def test_no_kernel_may_fill_the_local_memory_of_an_nvidia_gpu(driver, module):
+    class Device(SimpleNamespace):
+        local_mem_size = 48 << 10
+
+        def __getattr__(self, name):
+            return getattr(driver._device, name)
+
+    nvidia, amd = (module.profile_of(Device(vendor_id=x)).shared_bytes for x in (0x10DE, 0x1002))
+    assert 47 << 10 < nvidia < amd == 48 << 10
+
+
 def test_deviations_are_what_the_device_reports(driver, module):
     config = module.cl.device_fp_config
     for bits, expected in [

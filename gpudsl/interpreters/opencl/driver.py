@@ -30,7 +30,9 @@ T = TypeVar("T")
 
 _NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
-_INTEL = 0x8086
+_INTEL, _NVIDIA = 0x8086, 0x10DE
+# NVIDIA's compiler takes a few bytes of local memory itself, so a kernel cannot declare all of it.
+_RESERVED_LOCAL_BYTES = {_NVIDIA: 64}
 # Each queued launch takes some of the runtime's own memory, however small its buffers are.
 _MOST_QUEUED = 256
 
@@ -74,7 +76,7 @@ def profile_of(device: cl.Device) -> DeviceSpec:
         most_threads=min(
             device.max_work_group_size, device.max_work_item_sizes[0], GENERIC.most_threads
         ),
-        shared_bytes=device.local_mem_size,
+        shared_bytes=device.local_mem_size - _RESERVED_LOCAL_BYTES.get(device.vendor_id, 0),
         argument_bytes=device.max_parameter_size,
         alignment=device.mem_base_addr_align // 8,
         float64="cl_khr_fp64" in device.extensions.split(),
