@@ -20,6 +20,7 @@ from tests.compiler.scan_checks import (
     machine_code,
     signs,
 )
+from tests.gpus import altered
 
 LONG = 33_003  # A few chunks, and no multiple of a vector.
 
@@ -93,6 +94,12 @@ def test_the_largest_states_do_not_spill_with_the_oldest_compiler():
 def test_many_rows_need_no_barrier():
     (kernel,) = kernels_of(along(gd.cumsum, 1), ((10**5, 1000), gd.float32))
     assert "__syncthreads" not in kernel.source
+
+
+def test_large_blocks_scan_columns_in_little_shared_memory():
+    target = altered(CUDA(simulate=True, block_size=1024), shared_bytes=12 << 10)
+    plan = value(gd.explain(along(gd.cumsum, 0), gd.Spec((2000, 32), gd.float32), on=target))
+    assert "2 adjacent lanes" in plan.kernels[-1].source
 
 
 def special_values():

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from gpudsl.base.dtypes import U32
 from gpudsl.base.integers import ceil_div, next_power_of_two
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import CodegenTarget
@@ -60,7 +61,8 @@ def choose_tile(kernel: k.Kernel, axis: int, span: int, words: int, target: Code
     enough, warp = target.spec.units * RESIDENT // 2, target.spec.warp  # Threads to fill a device.
     lanes = min(held, vector_lanes(kernel, last))
     if last != axis:
-        lanes = min(lanes, exchanged, _MOST_COLUMN_LANES)
+        room = _power_of_two_in(target.spec.shared_bytes // (U32.itemsize * target.threads))
+        lanes = min(lanes, exchanged, room, _MOST_COLUMN_LANES)
         accesses = min(held // lanes, _MOST_ACCESSES)
         across = next_power_of_two(ceil_div(min(kernel.axes[last].extent, WAVE), lanes))
         wanted = min(ceil_div(enough * lanes, tasks), ceil_div(span, accesses))
