@@ -18,7 +18,7 @@ from gpudsl.base.location import caller
 from gpudsl.effects.evaluation import force, to_host
 from gpudsl.effects.program import GPU, Effect, errors_as_failures, traverse
 from gpudsl.effects.transfers import compute
-from gpudsl.graph import node
+from gpudsl.graph import composites, node
 from gpudsl.graph.node import Node
 from gpudsl.kernels.combinators import filter_mask
 from gpudsl.kernels.values import leaves, with_leaves
@@ -169,7 +169,10 @@ def _unique(x: object, pick: Callable[[UniqueAllResult], A], *, with_order: bool
     vector = flat(source)
     (size,) = vector.shape
     order = node.argsort(vector, 0)
-    ordered = node.gather(vector, order, 0)
+    if with_order:
+        ordered = node.gather(vector, order, 0)
+    else:  # A sort that carries no positions moves less.
+        (ordered,) = composites.call("sort", vector, axis=0, descending=False)
     later, earlier = (node.take_ranges(ordered, [range(size)[k]]) for k in np.s_[1:, :-1])
     leading = node.broadcast(converted(True, BOOL), (min(size, 1),))
     is_new = node.concatenate([leading, node.apply("not_equal", later, earlier)], 0)
