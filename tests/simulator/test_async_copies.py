@@ -26,6 +26,7 @@ CASES = {
         "data race",
         X[:16].repeat(4),
     ),
+    "exit_in_flight": (f"y[t] = x[t]; {COPY} <<|{WAIT}>>", IN_FLIGHT, X[:64]),
     "newest_group": (
         f"{COPY} <<|commit_copies();>> wait_for_copies<1>(); y[t] = s[4 * t];",
         IN_FLIGHT,
@@ -37,7 +38,7 @@ CASES = {
         X[::4] * (np.arange(64) % 2),
     ),
     "refill_while_read": (
-        f"{COPY} {WAIT} BARRIER; y[t] = s[255 - t]; <<|BARRIER;>> {COPY}",
+        f"{COPY} {WAIT} BARRIER; y[t] = s[255 - t]; <<|BARRIER;>> {COPY} {WAIT}",
         "data race.*read",
         X[::-1][:64],
     ),

@@ -63,6 +63,9 @@ static void run_threads() {
     step(0);
     now.launch->entry(memory.addresses);
     Thread* thread = scheduler.threads + now.thread;
+    if (thread->copies) {  // Nothing promises that they land before another block has that memory.
+      fault(nullptr, 0, "data race", "exits before the asynchronous copy has been waited for");
+    }
     if (now.thread + 1 == now.launch->threads || thread[1].progress != kFresh) break;
     thread->progress = kExited, thread->site = nullptr;
   }
