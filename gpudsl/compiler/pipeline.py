@@ -15,7 +15,7 @@ from gpudsl.compiler.hardware import PastLimitError
 from gpudsl.compiler.loops.ir import Routine
 from gpudsl.compiler.lower.bodies import prepare_bodies
 from gpudsl.compiler.lower.conditional_updates import sink_conditions
-from gpudsl.compiler.lower.contractions import sink_reshapes
+from gpudsl.compiler.lower.contractions import sink_reshapes, widen_last
 from gpudsl.compiler.lower.cross_check import cross_check
 from gpudsl.compiler.lower.gathers import narrow_gathers
 from gpudsl.compiler.lower.hoisting import hoist_invariants, hoist_tables
@@ -72,7 +72,10 @@ def lower(
 
     def check_claimed(rewriter: Rewriter, step: Step) -> Replacement:
         found = claimant(rewriter)
-        return found and cross_check(rewriter, step, found.factors, found.unchecked_terms)
+        if found is None:
+            return None
+        unchecked = found.unchecked_terms(rewriter.steps, step)
+        return cross_check(rewriter, step, found.factors, unchecked)
 
     def lower_claimed(rewriter: Rewriter, step: Step) -> Replacement:
         found = claimant(rewriter)
@@ -103,6 +106,7 @@ def lower(
     graph = lower_programs(graph, prints=limits.prints)
     graph = lower_long_rows(graph, limits.gpu) if limits.gpu else graph
     graph = lower_reductions(graph, limits, schedule.choose_chunk)
+    graph = widen_last(graph) if limits.gpu else graph
     graph = contract_multiply_adds(graph) if limits.fast_math else graph
     return multiply_by_reciprocals(graph), fault_sites
 

@@ -10,6 +10,7 @@ import pytest
 
 import gpudsl as gd
 from gpudsl import nn
+from gpudsl.compiler import pipeline
 from gpudsl.compiler.schedule.gpu import context, windows
 from gpudsl.interpreters import CUDA, Metal, OpenCL
 from gpudsl.testing.conformance.subject import value
@@ -159,6 +160,15 @@ def test_cross_check_catches_a_wrong_window(monkeypatch):
     assert "the specialist for convolution" in error.message
 
 
+@pytest.mark.parametrize(("dtype", "terms"), [(gd.float16, 64 * 9), (gd.float32, 0)])
+def test_cross_check_allows_for_each_term_that_tensor_cores_add(dtype, terms, monkeypatch):
+    allowed, right = [], pipeline.cross_check
+    monkeypatch.setattr(pipeline, "cross_check", lambda *xs: allowed.append(xs[-1]) or right(*xs))
+    specs = gd.Spec((1, 64, 5, 5), dtype), gd.Spec((9, 64, 3, 3), dtype)
+    value(gd.explain(same, *specs, on=CUDA(policy="cross_check"), arch="sm_90"))
+    assert allowed == [terms]
+
+
 def test_a_missing_barrier_is_caught(simulator, monkeypatch):
     monkeypatch.setattr(context.BlockContext, "barrier", lambda _: None)
     f, xs = case(same, (1, 4, 5, 5), (9, 4, 3, 3), dtype=gd.float16)
@@ -287,6 +297,20 @@ def test_long_sums_with_few_results_are_split_over_the_device():
     assert plan.kernels[0].summary.startswith("[8, 512, 49]")
 
 
+@pytest.mark.parametrize(
+    ("f", "shapes"),
+    [
+        (nn.conv1d, [(1, 1, 60010), (1, 1, 60000)]),
+        (nn.conv2d, [(1, 3, 136, 136), (1, 3, 128, 128)]),
+        (partial(nn.conv2d, groups=2), [(1, 4096, 5, 5), (8, 2048, 3, 3)]),
+        (nn.conv2d, [(1, 2003, 5, 5), (16, 2003, 3, 3)]),
+    ],
+    ids=["one channel", "large window", "groups", "prime channels"],
+)
+def test_few_long_sums_that_chunks_of_channels_cannot_share_out_are_declined(f, shapes):
+    assert "convolution" not in [x.emitter for x in plan_of(f, *shapes).kernels]
+
+
 @pytest.mark.sweep
 def test_the_smallest_images_and_split_sums_agree(simulator):
     split = partial(nn.conv_transpose2d, stride=(1, 2))
@@ -297,9 +321,9 @@ def test_the_smallest_images_and_split_sums_agree(simulator):
         case(partial(same, groups=2), (5, 4, 1, 2), (4, 2, 3, 3)),
         case(nn.conv2d, (5, 2, 3, 3), (1, 2, 3, 3)),
         case(partial(layer, same), (1, 232, 2, 3), (9, 232, 3, 3), (9,), dtype=gd.float16),
-        case(split, (2, 1024, 1, 2), (1024, 2, 2, 2)),
+        case(split, (2, 1024, 4, 4), (1024, 2, 2, 2)),
     ]
-    assert len(assert_agree(simulator(), cases)) == len(cases)
+    assert len(assert_agree(altered(simulator(), units=4), cases)) == len(cases)
 
 
 def test_a_new_shape_has_the_same_code():

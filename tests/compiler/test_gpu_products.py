@@ -106,6 +106,7 @@ RACES = {
     "between tiles": (CUDA, gd.float16, 0, nth(BARRIER, 0, "")),
     "after the copies": (CUDA, gd.float16, 0, nth(BARRIER, 1, "")),
     "one copy too few": (CUDA, gd.float16, 0, nth(WAIT, 0, "wait_for_copies<3>();")),
+    "copies past the end": (CUDA, gd.float16, 0, nth(WAIT, -1, "")),
     "after the stores": (CUDA, gd.float16, 1, nth(BARRIER, 1, "")),
     "thread tiles": (CUDA, gd.float32, 0, nth(BARRIER, 0, "")),
     "simdgroup tiles": (Metal, gd.float32, 0, nth(BARRIER, 0, "")),
@@ -169,7 +170,6 @@ def test_the_machine_code(name, arch):
     step = sass[sass.rindex("BAR.SYNC") :]
     assert (step.count("LDSM"), step.count("HMMA")) == ((16, 16) if name == "decode" else (12, 32))
     assert step.count("LDGSTS") == copies
-    assert ("wait_for_copies<0>" in source) == bool(copies)  # None may land in the next tile.
     stores = {"unaligned": "U16", "epilogue": "64"}.get(name, "128")
     assert set(re.findall(r"STG\.E\.?(\w*)", step)) == {stores}
     # Nothing is loaded between the barrier and the last product, where its wait would show.
@@ -185,6 +185,19 @@ def test_half_weights_are_never_stored_unpacked_and_fill_the_device(packing, axi
         data = sum(np.prod(x.shape) * np.dtype(x.dtype).itemsize for x in specs)
         assert plan.peak_bytes - data - 2 * rows * 4096 <= 2 << 20
         assert blocks(plan.kernels[0]) >= 2 * 132
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_one_row_by_long_packed_rows_needs_no_split(packing):
+    specs = quantised_specs(packing, -1, 1, 4096, 4096, gd.float32)
+    assert len(plan_of(partial(quantised, packing, -1), specs).kernels) == 1
+
+
+def test_tensor_cores_read_halves_whose_cast_is_stored_too():
+    def f(x, w):
+        return x @ w, x.astype(gd.float32), w.astype(gd.float32).T
+
+    assert "mma" in [x.emitter for x in plan_of(f, halves((96, 96), (96, 96))).kernels]
 
 
 @pytest.mark.parametrize("rows", [2, 7, 16])

@@ -32,12 +32,49 @@ def emitters(f, *specs, arch="sm_90"):
         (gd.matmul, (4, 256, 1024), ["blas"]),
         (widened, (1024, 1024), ["blas"]),
         (lambda a, b: gd.tanh(a @ b) @ b, (1024, 1024), ["blas", "general", "blas"]),
+        (lambda a, b: (a @ b, b @ a, a.T @ a), (1024, 1024), ["blas"] * 3),
+        (lambda a, b: (a @ b, a.astype(gd.float32)), (1024, 1024), ["general", "blas"]),
         (gd.matmul, (32, 1024), None),
     ],
 )
 def test_no_operand_is_widened_in_memory(dtype, f, left, expected):
     found = emitters(f, gd.Spec(left, dtype), gd.Spec((1024, 1024), dtype))
     assert found == expected if expected else "blas" not in found
+
+
+def test_an_operand_that_must_be_rearranged_is_stored_once_as_halves():
+    def f(x, v, w):
+        return [x.transpose((1, 0, 2)) @ y for y in (v, w)]
+
+    specs = [gd.Spec(x, gd.float16) for x in [(4, 256, 1024), (1024, 1024), (1024, 1024)]]
+    plan = gd.explain(f, *specs, on="cuda", arch="sm_90").unwrap()
+    assert [x.emitter for x in plan.kernels] == ["general", "blas", "blas"]
+    assert plan.peak_bytes == 6 * (2 << 20)
+
+
+def heads(x):
+    return x.reshape(2, 512, 2, 512).transpose((0, 2, 1, 3))
+
+
+UNADDRESSABLE = {
+    "strided": lambda a, b: a[:, ::2] @ b[::2],
+    "reversed": lambda a, b: a[::-1] @ b,
+    "constant": lambda a, b: a @ gd.ones(b.shape, b.dtype),
+    "two batch strides": lambda a, b: heads(a) @ heads(b).mT,
+    "partly shared": lambda a, b: a.reshape(2, 2, 256, 1024) @ b.reshape(2, 1024, 512),
+}
+
+
+@pytest.mark.parametrize(("dtype", "emitter"), [(gd.float16, "mma"), (gd.float32, "matmul")])
+@pytest.mark.parametrize("name", UNADDRESSABLE)
+def test_what_the_library_cannot_address_keeps_its_epilogue(name, dtype, emitter):
+    specs = [gd.Spec((1024, 1024), dtype)] * 2
+    assert emitters(lambda a, b: gd.tanh(UNADDRESSABLE[name](a, b)), *specs) == [emitter]
+
+
+def test_a_product_of_few_terms_keeps_its_epilogue():
+    specs = [gd.Spec((4096, 128), gd.float16)] * 2
+    assert emitters(lambda a, b: gd.tanh(a @ b.T), *specs) == ["mma"]
 
 
 def test_turing_has_float16_alone():
@@ -54,7 +91,7 @@ def test_quantised_weights_are_left_to_the_fused_kernel():
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
-    ("terms", "calls"), [(96, [96]), (8200, [8200]), (16400, [4096] * 4 + [16])]
+    ("terms", "calls"), [(264, [264]), (8200, [8200]), (16400, [4096] * 4 + [16])]
 )
 def test_the_result_is_rounded_once(dtype, terms, calls, monkeypatch):
     monkeypatch.setattr(library, "_LEAST_WORK", 1)

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 
 from gpudsl.base.integers import ceil_div
-from gpudsl.compiler.lower.facts import squeezed
+from gpudsl.compiler.lower.facts import WIDENS, behind_views, squeezed, widened_halves
 from gpudsl.compiler.lower.ops import Contraction, WindowedContraction
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.primitives import Broadcast, Map, Reduce, Reshape
@@ -91,6 +91,43 @@ def sink_reshapes(graph: Graph) -> Graph:
 
     rules = [Rule(Contraction, note_contraction), Rule(Map | Reshape, sink)]
     return rewrite(graph, rules, cse=True)
+
+
+def widen_last(graph: Graph) -> Graph:
+    """Turns a product's `view(cast(halves))` into `cast(view(halves))`, with a cast of its own.
+
+    A view that must be stored is then stored as halves. And a matrix unit or a library finds the
+    halves even if another user has their cast stored. No later pass may merge equal steps.
+    """
+    narrow_views: dict[tuple[Rewriter, int], int] = {}
+
+    def narrow(rewriter: Rewriter, position: int) -> int:
+        steps, chain = rewriter.steps, []
+        cast = behind_views(steps, position)
+        while position != cast:
+            chain.append(position)
+            (position,) = steps[position].operands
+        (halves,) = steps[cast].operands
+        for view in reversed(chain):
+            if (rewriter, view) not in narrow_views:
+                step = steps[view]._replace(operands=(halves,), dtype=steps[halves].dtype)
+                narrow_views[rewriter, view] = rewriter.keep(step)
+            halves = narrow_views[rewriter, view]
+        return halves
+
+    def widen(rewriter: Rewriter, step: Step) -> Replacement:
+        assert isinstance(step.op, Contraction)
+        if step.op.isolated and WIDENS not in step.op.attributes:
+            return None  # It reads the casts from buffers, which others may share.
+        operands = (
+            x
+            if widened_halves(rewriter.steps, x) is None
+            else rewriter.add(Map("cast"), [narrow(rewriter, x)], *rewriter.steps[x].type)
+            for x in step.operands
+        )
+        return rewriter.keep(step._replace(operands=tuple(operands)))
+
+    return rewrite(graph, [Rule(Contraction, widen)])
 
 
 def _rebroadcast(rewriter: Rewriter, position: int, target: Shape) -> int:

@@ -28,12 +28,11 @@ def cross_check(
         rewriter: Of the pass.
         step: The call, whose result is a sum of products.
         factors: The numbers of the operands whose elements are signed factors of those products.
-        unchecked_terms: How many terms hardware or a library may add in any way.
+        unchecked_terms: How many terms of each sum hardware or a library may add in any way.
     """
     op = step.op
     assert isinstance(op, Call)
-    terms = max(max(rewriter.steps[operand].shape) for operand in step.operands)
-    roundings = _ROUNDINGS + 2 * min(terms, unchecked_terms)  # Truncating counts as two.
+    roundings = _ROUNDINGS + 2 * unchecked_terms  # Truncating counts as two.
     plain = Call(f"plain {op.name}", op.body)  # No specialist claims that name.
     result = rewriter.keep(step)
     differs = rewriter.expand(partial(_differs, plain, factors, roundings), result, *step.operands)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpudsl.base.dtypes import BOOL, I64, is_float
+from gpudsl.base.dtypes import BOOL, F32, I64, is_float, is_half
 from gpudsl.compiler.hardware import LARGE_BYTES
 from gpudsl.compiler.lower.ops import (
     AnyScatter,
@@ -50,7 +50,7 @@ class Facts(NamedTuple):
         level: The most reductions on a path from the inputs. Equal levels are independent.
         reads_flat: Whether an element can be found from its row-major position alone.
         contiguous_axis: The axis along which the memory behind it is contiguous. None if it is
-            broadcast or oversized, and so comes from data that stays in cache.
+            broadcast, or oversized by more than packing explains: its data then stays in cache.
         footprint: The elements of the largest stored value that it is computed from.
         is_oversized: Whether it is large, and far larger than its footprint, as the distances
             between all pairs of points are. Such a value is better recomputed than stored.
@@ -102,10 +102,10 @@ class Analysis:
 def _buffers_around(graph: Graph, step_id: int, op: Contraction) -> list[int]:
     """The operands and the result of an isolated product, past the casts that it does itself."""
     steps = graph.steps
-    operands = [behind_views(steps, x) for x in steps[step_id].operands]
-    if WIDENS not in op.attributes or any(steps[x].op != Map("cast") for x in operands):
-        return [*operands, step_id]
-    halves, result = [behind_views(steps, steps[x].operands[0]) for x in operands], step_id
+    sources = half_operands(steps, steps[step_id]) if WIDENS in op.attributes else []
+    if not sources:
+        return [*(behind_views(steps, x) for x in steps[step_id].operands), step_id]
+    halves, result = [behind_views(steps, x) for x in sources], step_id
     for later in range(step_id + 1, len(steps)) if ROUNDS in op.attributes else ():
         if result in steps[later].operands and graph.use_counts[result] == 1:
             if steps[later].op == Map("cast") and steps[later].dtype == steps[halves[0]].dtype:
@@ -121,6 +121,21 @@ def behind_views(steps: Sequence[Step], step_id: int) -> int:
     while isinstance(steps[step_id].op, Reshape | Broadcast | Transpose | Slice):
         (step_id,) = steps[step_id].operands
     return step_id
+
+
+def widened_halves(steps: Sequence[Step], step_id: int) -> int | None:
+    """If a step is a cast of halves to float32, or a view of one, the step that has those."""
+    op, operands, _, dtype = steps[behind_views(steps, step_id)]
+    is_widened = op == Map("cast") and dtype == F32 and is_half(steps[operands[0]].dtype)
+    return operands[0] if is_widened else None
+
+
+def half_operands(steps: Sequence[Step], step: Step) -> list[int]:
+    """The `widened_halves` of both operands of a product, if they have one type. Else none."""
+    left, right = (widened_halves(steps, operand) for operand in step.operands)
+    if left is None or right is None or steps[left].dtype != steps[right].dtype:
+        return []
+    return [left, right]
 
 
 def behind_reshapes(steps: Sequence[Step], step_id: int) -> int:
@@ -165,8 +180,9 @@ def extend_facts(facts: list[Facts], steps: Sequence[Step]) -> list[Facts]:
     """Appends to `facts`, which are those of the first of `steps`, those of the rest."""
     for step in steps[len(facts) :]:
         known, footprint = _facts_of(step, steps, facts), _footprint(step, steps, facts)
-        is_oversized = step.nbytes > LARGE_BYTES and math.prod(step.shape) > _EXPANSION * footprint
-        axis = None if is_oversized else known.contiguous_axis
+        size = math.prod(step.shape)
+        is_oversized = step.nbytes > LARGE_BYTES and size > _EXPANSION * footprint
+        axis = None if is_oversized and size > _MOST_PACKED * footprint else known.contiguous_axis
         is_index = known.work <= _MOST_INDEX_WORK and _is_index(step, steps, facts)
         facts.append(Facts(*known[:3], axis, footprint, is_oversized, is_index))
     return facts

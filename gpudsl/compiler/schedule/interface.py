@@ -1,6 +1,6 @@
 """What the compiler's pipeline asks of a kind of device: limits, choices and emitters."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from gpudsl.compiler.fusion.kernel import Kernel
@@ -22,7 +22,8 @@ class Specialist(NamedTuple, Generic[R]):
         emit: The routine for a fused kernel, or None to decline it.
         recognise: A pass that finds the composite where a user has spelled it out.
         factors: For `cross_check`: the operands that are signed factors in its sum of products.
-        unchecked_terms: For `cross_check`: how many terms hardware or a library adds in any way.
+        unchecked_terms: For `cross_check`: how many terms of each sum of a call hardware or a
+            library adds in any way.
     """
 
     claims: Callable[[Graph, Step], bool]
@@ -30,7 +31,7 @@ class Specialist(NamedTuple, Generic[R]):
     emit: Callable[[Kernel], R | None]
     recognise: Callable[[Graph], Graph] | None = None
     factors: tuple[int, ...] = (0, 1)
-    unchecked_terms: int = 0
+    unchecked_terms: Callable[[Sequence[Step], Step], int] = lambda _steps, _call: 0
 
 
 class Schedule(NamedTuple, Generic[R]):

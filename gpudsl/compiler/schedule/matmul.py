@@ -52,6 +52,11 @@ def claims_matmul(graph: Graph, step: Step) -> bool:
     return step.shape[-2] > 1 and min(step.shape[-1], inner) > TINY
 
 
+def terms_up_to(most: int, steps: Sequence[Step], step: Step) -> int:
+    """The number of terms in each sum of a call of `matmul`, or `most` if that is fewer."""
+    return min(steps[step.operands[0]].shape[-1], most)
+
+
 def is_expanded(steps: Sequence[Step], step_id: int) -> bool:
     """Whether a value is elementwise work on much less data, as a dequantised matrix is."""
     step_id = behind_views(steps, step_id)

@@ -1,16 +1,15 @@
 """Chooses among the GPU's kernels for convolutions. None of them stores windows or padding."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
 
-from gpudsl.base.dtypes import is_half
 from gpudsl.compiler.fusion.kernel import Kernel
 from gpudsl.compiler.hardware import TINY, CodegenTarget, PastLimitError
 from gpudsl.compiler.loops.ir import Routine
 from gpudsl.compiler.lower.contractions import hoist_reshape
-from gpudsl.compiler.lower.facts import behind_views
+from gpudsl.compiler.lower.facts import half_operands, widened_halves
 from gpudsl.compiler.schedule.convolution import (
     Geometry,
     can_contract,
@@ -29,7 +28,7 @@ from gpudsl.compiler.schedule.interface import Specialist
 from gpudsl.compiler.schedule.matmul import is_call
 from gpudsl.graph import node
 from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.primitives import Map, Reduce
+from gpudsl.graph.primitives import Reduce
 from gpudsl.graph.rewrite import Rewriter
 
 # With no more filters in a group, or fewer terms, most of the smallest tile would be padding.
@@ -38,13 +37,23 @@ _MOST_DIRECT_FILTERS, _FEWEST_TILED_TERMS = 8, 16
 # through scratch, and a trip through a GPU's memory, which is the alternative, costs 5 times that.
 # Halves are cheaper to store, and are converted around each operation.
 _PROLOGUE_WEIGHT, _HALF_PROLOGUE_WEIGHT = 1 / 5, 1 / 2
+# With fewer sums for each multiprocessor, most of the device is idle. One thread, or one tile, then
+# takes no more terms than this, since a general reduction or a split product would share them out.
+_FEWEST_SUMS, _MOST_IDLE_DIRECT_TERMS, _MOST_IDLE_TILED_TERMS = 128, 256, 4096
 
 
 def specialists(target: CodegenTarget) -> list[Specialist[Routine]]:
     """The specialist for `convolution` and `transposed_convolution`."""
-    unchecked = TensorCores.run if target.spec.matrix_unit == "mma" else 0
     claims, lower = partial(_claims, target=target), partial(_lower, target=target)
-    return [Specialist(claims, lower, partial(_emit, target=target), unchecked_terms=unchecked)]
+    emit, unchecked = partial(_emit, target=target), partial(_terms_on_tensor_cores, target=target)
+    return [Specialist(claims, lower, emit, unchecked_terms=unchecked)]
+
+
+def _terms_on_tensor_cores(steps: Sequence[Step], step: Step, target: CodegenTarget) -> int:
+    if target.spec.matrix_unit != "mma" or not half_operands(steps, step):
+        return 0
+    geometry = geometry_of(steps, step)
+    return min(geometry.channels * geometry.taps, TensorCores.run)
 
 
 def _claims(graph: Graph, step: Step, target: CodegenTarget) -> bool:
@@ -52,7 +61,17 @@ def _claims(graph: Graph, step: Step, target: CodegenTarget) -> bool:
     if not (is_call(step, "convolution") or is_call(step, "transposed_convolution")):
         return False
     geometry = _split(step, geometry_of(graph.steps, step), target)
-    return step.shape[0] * math.prod(step.shape[3:]) > TINY and can_contract(graph, step, geometry)
+    windows = geometry.batch * math.prod(step.shape[3:])
+    if windows * geometry.groups * geometry.outputs < _FEWEST_SUMS * target.spec.units:
+        most = _MOST_IDLE_TILED_TERMS if _is_tiled(geometry) else _MOST_IDLE_DIRECT_TERMS
+        if geometry.channels * geometry.taps > most:
+            return False
+    return windows > TINY and can_contract(graph, step, geometry)
+
+
+def _is_tiled(geometry: Geometry) -> bool:
+    terms = geometry.channels * (1 if geometry.transposed else geometry.taps)
+    return geometry.outputs > _MOST_DIRECT_FILTERS and terms >= _FEWEST_TILED_TERMS
 
 
 def _split(step: Step, geometry: Geometry, target: CodegenTarget) -> Geometry:
@@ -66,46 +85,22 @@ def _split(step: Step, geometry: Geometry, target: CodegenTarget) -> Geometry:
 
 
 def _lower(rewriter: Rewriter, step: Step, target: CodegenTarget) -> int:
-    """Halves are widened last, so that an operand which must be rearranged is stored as halves."""
     steps, (images, _) = rewriter.steps, rewriter.source.steps[rewriter.position].operands
     geometry = _split(step, geometry_of(steps, step), target)
     batch, groups, outputs, channels, sweeps, _ = geometry
     shape = batch, groups, channels, math.prod(sweep.length for sweep in sweeps)
-    x = _unwidened(rewriter, hoist_reshape(rewriter, images, shape))
-    w = _unwidened(rewriter, step.operands[1])
+    x, w = hoist_reshape(rewriter, images, shape), step.operands[1]
     if is_split := groups > step.shape[1]:
         window = steps[w].shape[3:]  # Flattening it after the transpose would store the filters.
         each = (channels, *window) if geometry.transposed else (channels * math.prod(window),)
         w = rewriter.reshape(w, (outputs, groups, *each))
         (w,) = rewriter.expand(lambda w: [node.transpose(w, (1, 0, *range(2, len(w.shape))))], w)
-
-    def widened(operand: int) -> int:
-        if steps[operand].dtype == step.dtype:
-            return operand
-        return rewriter.add(Map("cast"), [operand], steps[operand].shape, step.dtype)
-
     uses = geometry.taps * geometry.slots / math.prod(sweep.stride for sweep in sweeps)
-    weight = _HALF_PROLOGUE_WEIGHT if is_half(steps[x].dtype) else _PROLOGUE_WEIGHT
-    operands = list(map(widened, flat_operands(rewriter, x, w, geometry)))
+    weight = _PROLOGUE_WEIGHT if widened_halves(steps, x) is None else _HALF_PROLOGUE_WEIGHT
+    operands = flat_operands(rewriter, x, w, geometry)
     each_group = step._replace(shape=(batch, groups, *step.shape[2:]))
     sums = contract(rewriter, each_group, operands, geometry, repeats=max(2, uses * weight))
     return rewriter.add(Reduce("sum", (1,)), [sums], step.shape, step.dtype) if is_split else sums
-
-
-def _unwidened(rewriter: Rewriter, position: int) -> int:
-    """For a view of a cast from halves, the same view of those halves. Else `position`."""
-    steps = rewriter.steps
-    cast = steps[source := behind_views(steps, position)]
-    if cast.op != Map("cast") or not is_half(steps[cast.operands[0]].dtype):
-        return position
-    views = []
-    while position != source:
-        views.append(steps[position])
-        (position,) = steps[position].operands
-    (position,) = cast.operands
-    for op, _, shape, _ in reversed(views):
-        position = rewriter.add(op, [position], shape, steps[position].dtype)
-    return position
 
 
 def _emit(kernel: Kernel, target: CodegenTarget) -> Routine | None:
@@ -123,8 +118,7 @@ def _emit(kernel: Kernel, target: CodegenTarget) -> Routine | None:
 
 def _units(geometry: Geometry, target: CodegenTarget) -> Iterator[type[TiledProduct]]:
     """The matrix units to try, best first."""
-    terms = geometry.channels * (1 if geometry.transposed else geometry.taps)
-    if geometry.outputs <= _MOST_DIRECT_FILTERS or terms < _FEWEST_TILED_TERMS:
+    if not _is_tiled(geometry):
         return
     if target.spec.matrix_unit:
         yield TensorCores if target.spec.matrix_unit == "mma" else SimdgroupMatrices

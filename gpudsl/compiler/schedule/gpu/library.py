@@ -1,5 +1,6 @@
 """The `blas` specialist: turns a large matmul into GEMM calls for the vendor's library."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -7,10 +8,11 @@ from typing import NamedTuple
 
 from gpudsl.base.dtypes import F16, F32, F64, DType, is_half
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.fusion.affine import Affine
+from gpudsl.compiler.fusion.affine import Affine, Axis
+from gpudsl.compiler.fusion.indices import ZERO, is_flat, offset_of, through_view
 from gpudsl.compiler.hardware import CodegenTarget, DeviceSpec
 from gpudsl.compiler.lower.contractions import contract
-from gpudsl.compiler.lower.facts import ROUNDS, WIDENS, behind_views
+from gpudsl.compiler.lower.facts import ROUNDS, WIDENS, half_operands
 from gpudsl.compiler.lower.ops import Contraction
 from gpudsl.compiler.schedule.interface import Specialist
 from gpudsl.compiler.schedule.matmul import (
@@ -18,9 +20,10 @@ from gpudsl.compiler.schedule.matmul import (
     claims_matmul,
     find_product,
     is_expanded,
+    terms_up_to,
 )
 from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.primitives import Attributes, Map
+from gpudsl.graph.primitives import Attributes, Broadcast, Reshape, Slice, Transpose
 from gpudsl.graph.rewrite import Rewriter
 
 # The library may add a call's terms serially, so a longer inner axis is split to bound the error.
@@ -31,6 +34,9 @@ _TERMS_IN_A_ROUNDED_CALL = 16384
 
 # Below these, the launches and memory traffic of the unfused work around it outweigh its speed.
 _SHORTEST_SIDE, _LEAST_WORK = 64, 512**3
+# With fewer terms, tensor cores finish a product in less time than it takes to store its result.
+# So the `mma` kernel is as fast, and saves the epilogue's trip through memory.
+_FEWEST_HALF_TERMS = 256
 
 
 class Matrices(NamedTuple):
@@ -80,41 +86,60 @@ def specialists(target: CodegenTarget) -> list[Specialist[LibraryRoutine]]:
     if not target.spec.blas:
         return []
     claims, lower = partial(_claims, target.spec), partial(_lower, target.spec)
-    emit = partial(_emit, target.spec)
-    return [Specialist(claims, lower, emit, unchecked_terms=TERMS_IN_A_CALL)]
+    emit, run = partial(_emit, target.spec), partial(terms_up_to, TERMS_IN_A_CALL)
+    return [Specialist(claims, lower, emit, unchecked_terms=run)]
 
 
 def _takes_half(spec: DeviceSpec, dtype: DType) -> bool:
     return spec.half_blas and is_half(dtype) and (dtype == F16 or spec.matrix_unit == "mma")
 
 
-def _halves(steps: Sequence[Step], step: Step) -> list[int]:
-    """The steps that a product's operands were widened from, if they have one half type."""
-    casts = [steps[behind_views(steps, operand)] for operand in step.operands]
-    if step.dtype != F32 or any(cast.op != Map("cast") for cast in casts):
-        return []
-    left, right = (cast.operands[0] for cast in casts)
-    return [left, right] if steps[left].dtype == steps[right].dtype else []
+def _reads_halves(spec: DeviceSpec, steps: Sequence[Step], step: Step) -> bool:
+    """Whether the library would itself widen the operands of a product."""
+    halves = half_operands(steps, step)
+    return bool(halves) and _takes_half(spec, steps[halves[0]].dtype)
 
 
 def _claims(spec: DeviceSpec, graph: Graph, step: Step) -> bool:
-    """Whether this is a product that the library would do faster than a fused kernel."""
+    """Whether this is a product that the library can do, and faster than a fused kernel."""
     steps = graph.steps
     if not claims_matmul(graph, step):
         return False
-    halves = [x for x in _halves(steps, step) if is_half(steps[x].dtype)]
-    if halves and spec.matrix_unit == "mma":
-        is_taken = _takes_half(spec, steps[halves[0]].dtype)
-        if not is_taken or any(is_expanded(steps, x) for x in halves):
+    terms, widens = steps[step.operands[0]].shape[-1], _reads_halves(spec, steps, step)
+    if spec.matrix_unit == "mma" and (halves := half_operands(steps, step)):
+        is_packed = any(is_expanded(steps, x) for x in halves)
+        if is_packed or not widens or terms < _FEWEST_HALF_TERMS:
             return False
-    return _is_large(step.dtype, step.shape, steps[step.operands[0]].shape[-1])
+    return _is_large(step.dtype, step.shape, terms) and all(
+        _is_addressable(steps, x, widens) for x in step.operands
+    )
+
+
+def _is_addressable(steps: Sequence[Step], operand: int, widens: bool) -> bool:
+    """Whether an operand's views leave it one evenly spaced batch of matrices in its buffer."""
+    step = steps[operand]
+    axes = [Axis(size, None) for size in step.shape]
+    *batch, down, across = range(len(axes))
+    index = tuple(Affine.of(n) if size > 1 else ZERO for n, size in enumerate(step.shape))
+    while step.operands:
+        source = steps[step.operands[0]]
+        is_view = isinstance(step.op, Broadcast | Transpose | Slice)
+        if isinstance(step.op, Reshape) or (is_view and not is_flat(index, step.shape)):
+            index = through_view(step, source.shape, index, axes)
+        elif is_view or not (widens and step.dtype == F32):
+            break
+        step = source
+    offset, batch = offset_of(index, step.shape), [x for x in batch if axes[x].extent > 1]
+    for outer, inner in itertools.pairwise(batch):
+        if offset.stride(outer) != offset.stride(inner) * axes[inner].extent:
+            return False
+    return _matrices(axes, offset, batch[-1:], down, across) is not None
 
 
 def _lower(spec: DeviceSpec, rewriter: Rewriter, step: Step) -> int:
-    steps, halves = rewriter.steps, _halves(rewriter.steps, step)
     attributes: Attributes = ()
-    if halves and _takes_half(spec, steps[halves[0]].dtype):
-        may_round = steps[step.operands[0]].shape[-1] <= _TERMS_IN_A_ROUNDED_CALL
+    if _reads_halves(spec, rewriter.steps, step):
+        may_round = rewriter.steps[step.operands[0]].shape[-1] <= _TERMS_IN_A_ROUNDED_CALL
         attributes = (WIDENS, ROUNDS) if may_round else (WIDENS,)
     return contract(rewriter, step, Contraction(attributes=attributes, isolated=True))
 
@@ -150,9 +175,10 @@ def _emit(spec: DeviceSpec, kernel: k.Kernel) -> LibraryRoutine | None:
     terms, _, _, _, limit = kernel.axes[inner]
     if written != sums and terms > _TERMS_IN_A_ROUNDED_CALL:
         return None
-    left = _matrices(kernel, a.offset, row, inner)
-    right = _matrices(kernel, b.offset, inner, column)
-    result = _matrices(kernel, write.offset, row, column)
+    batch = kernel.grid[:-2]
+    left = _matrices(kernel.axes, a.offset, batch, row, inner)
+    right = _matrices(kernel.axes, b.offset, batch, inner, column)
+    result = _matrices(kernel.axes, write.offset, batch, row, column)
     if limit or not (left and right and result and _is_large(sums, shape, terms)):
         return None
     if max(*shape, left.pitch, right.pitch) >= 2**31:  # The library's integers have 32 bits.
@@ -176,12 +202,14 @@ def _emit(spec: DeviceSpec, kernel: k.Kernel) -> LibraryRoutine | None:
     return LibraryRoutine(calls, (a.buffer, b.buffer, write.buffer))
 
 
-def _matrices(kernel: k.Kernel, offset: Affine, down: int, across: int) -> Matrices | None:
+def _matrices(
+    axes: Sequence[Axis], offset: Affine, batch: Sequence[int], down: int, across: int
+) -> Matrices | None:
     """How BLAS can address the matrices at `offset`, or None if it cannot."""
-    batch_stride = sum(map(offset.stride, kernel.grid[:-2]))
+    batch_stride = sum(map(offset.stride, batch))
     for transposed, (line, adjacent) in [(False, (down, across)), (True, (across, down))]:
         pitch = offset.stride(line)
-        if offset.stride(adjacent) == 1 and pitch >= kernel.axes[adjacent].extent:
+        if offset.stride(adjacent) == 1 and pitch >= axes[adjacent].extent:
             matrices = Matrices(offset.constant, batch_stride, pitch, transposed)
             return matrices if batch_stride >= 0 else None
     return None

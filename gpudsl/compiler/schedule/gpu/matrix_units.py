@@ -10,7 +10,7 @@ from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
-from gpudsl.compiler.lower.facts import behind_views
+from gpudsl.compiler.lower.facts import half_operands
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.gpu import fragments as mma
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES
@@ -18,7 +18,6 @@ from gpudsl.compiler.schedule.gpu.k_tiles import KTile
 from gpudsl.compiler.schedule.gpu.matmul import Fragment, TiledProduct
 from gpudsl.compiler.schedule.matmul import Product, claims_matmul, is_call, is_expanded
 from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.primitives import Map
 
 _FEWEST_SUMS = 128  # In each result matrix. Below that, most of the smallest tile is padding.
 # Even one row gains from a tile's wide loads of a packed matrix, if that is worth a second launch.
@@ -31,28 +30,16 @@ def claims_tiled(graph: Graph, step: Step) -> bool:
     return claims_matmul(graph, step) and step.shape[-2] * step.shape[-1] >= _FEWEST_SUMS
 
 
-def _is_row_by_packed_matrix(graph: Graph, step: Step) -> bool:
-    """Whether `step` multiplies one row by a large half matrix that is unpacked as it is read."""
-    if not is_call(step, "matmul") or step.shape[-2] != 1:
-        return False
-    cast = graph.steps[behind_views(graph.steps, step.operands[1])]
-    sides = graph.steps[step.operands[1]].shape[-2:]
-    if min(sides) < _SHORTEST_PACKED_SIDE or math.prod(sides) < _FEWEST_PACKED:
-        return False
-    return cast.op == Map("cast") and is_expanded(graph.steps, cast.operands[0])
-
-
 def claims_halves(graph: Graph, step: Step) -> bool:
     """Whether `step` is a product to tile, of operands that were both cast from one half type."""
-    if step.dtype != F32 or not (
-        claims_tiled(graph, step) or _is_row_by_packed_matrix(graph, step)
-    ):
+    steps = graph.steps
+    if not (is_call(step, "matmul") and (halves := half_operands(steps, step))):
         return False
-    sources = [graph.steps[behind_views(graph.steps, operand)] for operand in step.operands]
-    if any(source.op != Map("cast") for source in sources):
-        return False
-    left, right = (graph.steps[source.operands[0]].dtype for source in sources)
-    return left == right and is_half(left)
+    if step.shape[-2] > 1:
+        return claims_tiled(graph, step)
+    sides = steps[step.operands[1]].shape[-2:]
+    is_large = min(sides) >= _SHORTEST_PACKED_SIDE and math.prod(sides) >= _FEWEST_PACKED
+    return is_large and is_expanded(steps, halves[1])
 
 
 class ThreadTiles(TiledProduct):

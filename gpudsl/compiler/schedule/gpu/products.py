@@ -7,7 +7,7 @@ from gpudsl.compiler.loops.ir import Routine
 from gpudsl.compiler.schedule.gpu import matrix_units
 from gpudsl.compiler.schedule.gpu.split_reductions import split_k
 from gpudsl.compiler.schedule.interface import Specialist
-from gpudsl.compiler.schedule.matmul import lower_matmul
+from gpudsl.compiler.schedule.matmul import lower_matmul, terms_up_to
 
 
 def specialists(target: CodegenTarget) -> list[Specialist[Routine]]:
@@ -16,8 +16,8 @@ def specialists(target: CodegenTarget) -> list[Specialist[Routine]]:
     fused = partial(lower_matmul, partial(split_k, target=target))
     if target.spec.matrix_unit == "mma":
         unit = matrix_units.TensorCores
-        emit = partial(unit.emit, target=target)
-        found.append(Specialist(matrix_units.claims_halves, fused, emit, unchecked_terms=unit.run))
+        emit, run = partial(unit.emit, target=target), partial(terms_up_to, unit.run)
+        found.append(Specialist(matrix_units.claims_halves, fused, emit, unchecked_terms=run))
     if target.spec.matrix_unit == "simdgroup":
         emit = partial(matrix_units.SimdgroupMatrices.emit, target=target)
         found.append(Specialist(matrix_units.claims_tiled, fused, emit))
