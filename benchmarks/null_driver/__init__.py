@@ -15,6 +15,8 @@ import struct
 import subprocess
 from pathlib import Path
 
+from gpudsl.interpreters.cuda import graphs
+
 _LIBRARY = "libcuda.so.1"
 _HOST_DEFINES = """
 #define __device_builtin__
@@ -92,3 +94,5 @@ def install(path: Path | str) -> None:
             jump = _JUMPS[platform.machine()] + struct.pack("<Q", address(library[name]))
             ctypes.memmove(base + offset, jump, len(jump))
     libc.mprotect(*pages, mmap.PROT_READ | mmap.PROT_EXEC)
+    trial = graphs.updates_work  # No kernel runs, so its calls are made and its verdict is ignored.
+    graphs.updates_work = lambda *arguments: trial(*arguments) or True  # type: ignore[assignment]

@@ -3,6 +3,8 @@
 import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,7 +19,7 @@ from gpudsl.runtime.borrowing import read_array
 from gpudsl.testing.conformance.subject import value
 from gpudsl.tracing.trace import trace
 from tests import nvidia
-from tests.cuda_rig import SOURCE, X, add, alive, fresh, over, put, raising, spy
+from tests.cuda_rig import SOURCE, X, add, alive, fresh, hold, over, put, raising, spy
 
 A = np.random.default_rng(0).integers(0, 5, (20, 20)).astype(np.float32)
 ROW = np.arange(260, dtype=np.float32)
@@ -206,48 +208,97 @@ def test_graphs_hold_no_buffers_and_are_bounded(driver, monkeypatch):
     for f in functions:
         assert all(value(f(A, 1.0)).shape == A.shape for _ in range(2))
     assert alive(driver, "Instance") == 2
-    assert len(driver._context.cupy._live) == 2 * 3  # Their tables.
+    assert len(driver._context.cupy._live) == 2 * 2  # Their tables.
     made = spy(monkeypatch, driver, "cuGraphInstantiate")
     for f in functions * 4:  # More than fits, in turn.
         value(f(A, 1.0))
     assert not made
 
 
-def test_a_call_with_the_last_ones_arguments_stores_nothing(driver, monkeypatch):
+ELSEWHERE = np.empty(1024, np.uint64)
+
+
+def misdirect(monkeypatch, api, trouble):
+    """Gives nodes a handle by which updates are lost, or else fail."""
+    answer = api.CUkernelNodeAttrValue()
+    answer.deviceUpdatableKernelNode.devNode = ELSEWHERE.ctypes.data + (trouble == "failing")
+    monkeypatch.setattr(api, "cuGraphKernelNodeGetAttribute", lambda *_: (0, answer))
+
+
+def ping_pong(driver):
+    """A function that runs a batch of six launches."""
     (kernel,) = driver.build(SOURCE, ["add"], debug=False)
-    spans = [put(driver, X * 0) for _ in range(2)]
+    memories = [put(driver, X * 0).memory for _ in range(2)]
     regions = [Region(place, 0, X.nbytes, True) for place in (0, 1)]
     templates = [Template(add(kernel, None, None), regions[::way]) for way in (1, -1) * 3]
-    prepared, memories = driver.prepare(lambda: templates, 2), [x.memory for x in spans]
-    for _ in range(2):
-        prepared(memories, [0, 0], [])
+    return partial(driver.prepare(lambda: templates, 2), memories, [0, 0], [])
+
+
+def test_a_call_with_the_last_ones_arguments_stores_nothing(driver, monkeypatch):
+    run = ping_pong(driver)
+    run(), run()
     calls = spy(monkeypatch, driver, "cuGraphLaunch", "cuLaunchKernel")
-    prepared(memories, [0, 0], [])
+    run()
     assert calls == ["cuGraphLaunch"]
 
 
-@pytest.mark.parametrize("trouble", ["old driver", "old NVRTC", "refused", "updates are lost"])
+@pytest.mark.parametrize("trouble", ["old driver", "old NVRTC", "refused", "lost", "failing"])
 def test_where_graphs_cannot_be_updated_kernels_are_launched(driver, monkeypatch, trouble):
-    api = driver._context.api
-    monkeypatch.setattr(driver._replayer, "_helpers", None)
+    api, replayer = driver._context.api, driver._replayer
+    monkeypatch.setattr(replayer, "_build", lambda *_, built=replayer._helpers: built)
+    monkeypatch.setattr(replayer, "_helpers", None)
     if trouble == "old driver":
         monkeypatch.setattr(api, "cuDriverGetVersion", lambda: (0, 12030))
     elif trouble == "old NVRTC":
-        monkeypatch.setattr(driver._replayer, "_build", raising(gd.KernelFailed("unresolved")))
+        monkeypatch.setattr(replayer, "_build", raising(gd.KernelFailed("unresolved")))
     elif trouble == "refused":
         monkeypatch.setattr(api, "cuGraphKernelNodeSetAttribute", lambda *_: (801,))
     else:
-        elsewhere, answer = np.empty(1024, np.uint8), api.CUkernelNodeAttrValue()
-        answer.deviceUpdatableKernelNode.devNode = elsewhere.ctypes.data
-        monkeypatch.setattr(api, "cuGraphKernelNodeGetAttribute", lambda *_: (0, answer))
+        misdirect(monkeypatch, api, trouble)
     assert warm_costs(driver, monkeypatch, chain(7), A)[1] == ["cuLaunchKernel"] * 7
+    assert replayer._helpers == []  # The driver is not asked again.
     agrees(chain(7), over(driver), A)
+
+
+@pytest.mark.parametrize(("trouble", "kernel"), [("lost", "bounds"), ("failing", "patch")])
+def test_an_update_that_goes_wrong_after_the_trial_is_a_fault(driver, monkeypatch, trouble, kernel):
+    (run := ping_pong(driver))()
+    misdirect(monkeypatch, driver._context.api, trouble)
+    with pytest.raises(gd.KernelFailed, match=kernel):
+        run()
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_graphs_are_tried_again_after_an_interrupt_or_a_lack_of_memory(driver, monkeypatch, error):
+    replayer, helpers = driver._replayer, driver._replayer._helpers
+    monkeypatch.setattr(replayer, "_helpers", None)
+    monkeypatch.setattr(replayer, "_build", raising(error()))
+    (run := ping_pong(driver))()
+    with suppress(KeyboardInterrupt):
+        run()
+    monkeypatch.setattr(replayer, "_build", lambda *_: helpers)
+    run, calls = ping_pong(driver), spy(monkeypatch, driver, "cuGraphLaunch")
+    run(), run()
+    assert len(calls) == 2 + 1  # The trial, and the batch.
+
+
+def test_an_interrupted_download_waits_for_its_copy(driver, monkeypatch):
+    api, memory, into = driver._context.api, put(driver, X).memory, np.zeros_like(X)
+    hold(monkeypatch, driver)
+
+    def interrupted(*args, copy=api.cuMemcpyDtoHAsync):
+        copy(*args)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(api, "cuMemcpyDtoHAsync", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        driver.read(memory, into.view(np.uint8))
+    np.testing.assert_array_equal(into, X)
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
 def test_the_real_assembler_knows_the_call_that_updates_a_node(arch):
     _, log = nvidia.cubin(graphs.SOURCE, arch)
     assert nvidia.spills(log) == 0
-    assert log.count(" 0 bytes stack frame") == len(graphs.NAMES)
     with pytest.raises(gd.KernelFailed, match="Unresolved"):
         nvidia.cubin(graphs.SOURCE.replace("SetParam", "SetOther"), arch)

@@ -82,7 +82,7 @@ class Context(Locking):
             self.open()
         api = self.api
         previous = api.cuCtxGetCurrent()[1]
-        is_current = int(previous) == self._address
+        is_current = (address := int(previous)) == self._address
         try:
             if not is_current and (status := api.cuCtxSetCurrent(self._handle)[0]):
                 raise CallError(api, status)
@@ -95,7 +95,7 @@ class Context(Locking):
         except self._failures as error:
             raise self._typed(kind, what, error) from None
         finally:
-            if not is_current and (self.device or int(previous)):
+            if not is_current and (self.device or address):
                 api.cuCtxSetCurrent(previous)
 
     def alone(self, kind: type[GPUError], what: str, action: Callable[..., A], *args: Any) -> A:
@@ -146,8 +146,13 @@ class Context(Locking):
 
     def download(self, address: int, into: Array) -> None:
         """Copies from a device address to a contiguous array, after all earlier work."""
-        self.check(self.api.cuMemcpyDtoHAsync(into.ctypes.data, address, into.nbytes, self.stream))
-        self.wait()
+        api, stream = self.api, self.stream
+        try:
+            copied = api.cuMemcpyDtoHAsync(into.ctypes.data, address, into.nbytes, stream)
+        finally:  # The copy may be under way, and an interrupt would free the array beneath it.
+            waited = api.cuStreamSynchronize(stream)
+        self.check(copied)
+        self.check(waited)
 
     def callers_stream(self) -> Any:
         """The stream that cupy has current on this device."""

@@ -5,11 +5,17 @@
 A graph fixes its kernels' parameters, and for the host to change them takes a call for each node.
 So the nodes are device-updatable, as CUDA 12.4 allows, and the graph's first node rewrites the
 parameters of all the others from a table of the run's words. A graph therefore holds no buffer.
+
+CUDA lets a graph update its own nodes if it is instantiated once and uploaded before its launch.
+A dependent node sees the update, with no fence unless it is launched programmatically. Launches of
+one graph never overlap. See CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE in cuda.h, and
+cudaGraphKernelNodeSetParam in cuda_device_runtime_api.h.
 """
 
 import struct
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -35,15 +41,21 @@ struct store_arguments {{ u64 count; u64 words[{_WORDS}]; }};
 extern "C" __global__ void store(u64* table, const store_arguments a) {{
   if (threadIdx.x < a.count) table[threadIdx.x] = a.words[threadIdx.x];
 }}
-struct patch_arguments {{ u64 count; }};
-// A patch is a node, an offset in its parameters, a size, an index in the table, and an addend.
-extern "C" __global__ void patch(
-    const u64* patches, const u64* table, u64* values, const patch_arguments a) {{
+struct patch_arguments {{ u64 count; u64 is_trial; }};
+// Node i has the patches from starts[i] to starts[i + 1], and one thread, since CUDA does not say
+// that several may update it at once. A patch is a node, an offset in its parameters, a size, an
+// index in the table, and an addend.
+extern "C" __global__ void patch(const u64* starts, const u64* table, const patch_arguments a) {{
   u64 i = blockIdx.x * {_THREADS}ull + threadIdx.x;
   if (i >= a.count) return;
-  const u64* p = patches + 5 * i;
-  values[i] = table[p[3]] + p[4];
-  cudaGraphKernelNodeSetParam((void*)p[0], p[1], values + i, p[2]);
+  for (u64 k = starts[i], end = starts[i + 1]; k < end; k++) {{
+    const u64* p = starts + a.count + 1 + 5 * k;
+    u64 value = table[p[3]] + p[4];
+    if (cudaGraphKernelNodeSetParam((void*)p[0], p[1], &value, p[2])) {{
+      if (!a.is_trial) __trap();  // The node would write to the memory of an earlier run.
+      return;
+    }}
+  }}
 }}
 """
 
@@ -54,6 +66,8 @@ class Graph:
     Args:
         helpers: The kernels of `SOURCE`.
         upload: Queues a copy of some bytes to a device address.
+        is_trial: A node that is not updated runs with the parameters that `kernels` has now.
+            Otherwise it faults, which leaves CUDA unusable.
     """
 
     def __init__(
@@ -62,17 +76,22 @@ class Graph:
         kernels: Kernels,
         helpers: Sequence[Function],
         upload: Callable[[Array, int], None],
+        *,
+        is_trial: bool = False,
     ) -> None:
         self._context, (store, patch), api = context, helpers, context.api
-        patches = [x for kernel in kernels.packed for x in kernel.patches]
-        self._used = sorted({x.word for x in patches})
+        starts = [0, *accumulate(len(kernel.patches) for kernel in kernels.packed)]
+        self._used = sorted({x.word for kernel in kernels.packed for x in kernel.patches})
+        self._length = length = len(kernels.packed)
         self._stored: list[int] | None = None
-        sizes = [40 * len(patches), 8 * len(self._used), 8 * len(patches)]
+        if not is_trial:
+            kernels.write([0] * (self._used[-1] + 1))
+        sizes = [8 * (len(starts) + 5 * starts[-1]), 8 * len(self._used)]
         memories = [context.cupy.cuda.alloc(size) for size in sizes]
         self._table = memories[1].ptr
         self._stores = Kernels(context, _stores(store, len(self._used)), 1)
-        count = struct.pack("<Q", len(patches))
-        command = Dispatch(patch, ceil_div(len(patches), _THREADS), _THREADS, (), count, "")
+        constants = struct.pack("<QQ", length, is_trial)
+        command = Dispatch(patch, ceil_div(length, _THREADS), _THREADS, (), constants, "")
         regions = [Region(k, 0, size, True) for k, size in enumerate(sizes)]
         patcher = Kernels(context, [Template(command, regions)], len(regions))
         patcher.write([x.ptr for x in memories])
@@ -80,15 +99,16 @@ class Graph:
         graph, instances = context.check(api.cuGraphCreate(0)), list[Any]()
         functions = [kernel.command.function for kernel in kernels.packed]
         context.release_after(self, partial(_destroy, api, graph, instances, memories, functions))
-        node, rows = self._add(graph, [], patcher.packed[0]), []
+        node, patches = self._add(graph, [], patcher.packed[0]), list[int]()
         index = {word: k for k, word in enumerate(self._used)}
         for kernel in kernels.packed:
             handle = self._made_updatable(node := self._add(graph, [node], kernel))
-            rows += [(handle, x.offset, x.size, index[x.word], x.addend) for x in kernel.patches]
-        upload(np.array(rows, np.uint64).reshape(-1).view(U8), memories[0].ptr)
+            for offset, size, word, addend in kernel.patches:
+                patches += handle, offset, size, index[word], addend
+        upload(np.array(starts + patches, np.uint64).view(U8), memories[0].ptr)
         instances.append(context.check(api.cuGraphInstantiate(graph, 0)))
-        self._instance, self._length = instances[0], len(kernels.packed)
-        context.check(api.cuGraphUpload(self._instance, context.stream))  # Updates need this.
+        self._instance = instances[0]
+        context.check(api.cuGraphUpload(self._instance, context.stream))
 
     def _add(self, graph: Any, after: list[Any], kernel: PackedKernel) -> Any:
         api = self._context.api
@@ -142,17 +162,28 @@ def _destroy(api: Any, graph: Any, instances: Sequence[Any], *_needed_until_now:
 def updates_work(
     context: Context, helpers: Sequence[Function], upload: Callable[[Array, int], None]
 ) -> bool:
-    """Tries a graph whose one kernel stores a zero only if its buffer and its scalar are updated.
+    """Tries a graph with two kernels, each of which stores its scalars in a row of its buffer.
 
-    Where updates were lost, graphs would give wrong results with no error.
+    It has both sizes of field, and a constant beside one. Two launches are queued at once, so that
+    an update that comes a launch too early or too late shows.
     """
-    found = np.ones(2, np.uint64)
+    row = np.dtype([("wide", "<u8"), ("constant", "<u4"), ("narrow", "<u4")])
+    found, constant, numbers = np.zeros(4, row), 7, (0x11111111, 0x22222222)
     memory = context.cupy.cuda.alloc(found.nbytes)
     upload(found.view(U8), memory.ptr)
-    kernels = Kernels(context, _stores(helpers[0], 1), 1)
-    kernels.write([memory.ptr, 1])
-    graph = Graph(context, kernels, helpers, upload)
-    for offset in (0, 8):
-        graph.launch([memory.ptr + offset, 0])
+    constants = struct.pack("<QQI", 2, 0, constant).ljust(8 * (1 + _WORDS), b"\0")
+    command = Dispatch(helpers[0], 1, _THREADS, (), constants, "")
+    templates = []
+    for k in range(2):
+        fields = [Field(8, 8, 0, (1 << 40) + k), Field(20, 4, 0, k)]
+        templates.append(
+            Template(command, [Region(0, k * row.itemsize, row.itemsize, True)], fields)
+        )
+    kernels = Kernels(context, templates, 1)
+    kernels.write([memory.ptr, 0])
+    graph = Graph(context, kernels, helpers, upload, is_trial=True)
+    for launch, number in enumerate(numbers):
+        graph.launch([memory.ptr + launch * 2 * row.itemsize, number])
     context.download(memory.ptr, found)
-    return not found.any()
+    expected = [(x + (1 << 40) + k, constant, x + k) for x in numbers for k in range(2)]
+    return bool(found.tolist() == expected)

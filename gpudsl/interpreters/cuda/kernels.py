@@ -9,7 +9,7 @@ import numpy as np
 from gpudsl.interpreters.cuda.context import CallError, Context
 from gpudsl.interpreters.gpu.driver import Dispatch, Template
 
-_WRITERS = {struct.calcsize(code): struct.Struct(f"<{code}").pack_into for code in "BHIQ"}
+_WRITERS = {4: struct.Struct("<I").pack_into, 8: struct.Struct("<Q").pack_into}  # By size.
 
 
 class Patch(NamedTuple):

@@ -13,7 +13,7 @@ from gpudsl.compiler.plan.memory import FREE_STACK_BYTES
 from gpudsl.compiler.schedule.gpu.library import Gemm
 from gpudsl.interpreters.cuda import graphs
 from gpudsl.interpreters.cuda.blas import Blas, Product
-from gpudsl.interpreters.cuda.context import KERNEL_FAULTS, CallError, Context
+from gpudsl.interpreters.cuda.context import KERNEL_FAULTS, NO_MEMORY, CallError, Context
 from gpudsl.interpreters.cuda.kernels import Kernels
 from gpudsl.interpreters.cuda.modules import Function
 from gpudsl.interpreters.gpu.driver import Template
@@ -66,7 +66,6 @@ class Replayer:
             return step
         try:
             if self._helpers is None:
-                self._helpers = []  # A driver that refuses is not asked again.
                 self._helpers = self._load_helpers()
             if not self._helpers:
                 return step
@@ -80,14 +79,19 @@ class Replayer:
             return step
 
     def _load_helpers(self) -> list[Function]:
+        """Nothing if the driver refuses. It raises what may pass, such as a lack of memory."""
         context = self.context
         if context.check(context.api.cuDriverGetVersion()) < graphs.FIRST_VERSION:
             return []
         try:
             helpers = self._build(graphs.SOURCE, graphs.NAMES)
+            return helpers if graphs.updates_work(context, helpers, self._upload) else []
         except (KernelFailed, Other):  # An NVRTC that is older than the driver.
             return []
-        return helpers if graphs.updates_work(context, helpers, self._upload) else []
+        except CallError as error:
+            if error.status == NO_MEMORY or error.status in KERNEL_FAULTS:
+                raise
+            return []
 
     def keep(self, replay: "Replay", launches: int) -> weakref.ref["Replay"]:
         """Counts a batch, and gives its key in `kept`. The oldest ones make room for it."""

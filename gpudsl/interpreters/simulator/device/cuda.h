@@ -34,6 +34,7 @@ constexpr int warpSize = 32;
   sim_shuffle_from(SIM_SITE("__shfl_down_sync"), mask, value, sim_lane_above(delta))
 #define __syncwarp() sim_warp_barrier(SIM_SITE("__syncwarp"), 3)
 #define __ballot_sync(mask, value) sim_ballot(SIM_SITE("__ballot_sync"), mask, value)
+#define __trap() (*(char* volatile*)0 = 0)
 #define __popc(x) int(sim_popcount(x))
 
 #define SIM_ATOMIC(name, operation, T) \
@@ -117,6 +118,7 @@ int printf(const char*, ...), fflush(void*);
 // The handle of a graph's node is the address of its parameters, which are no kernel's memory.
 extern "C" inline __attribute__((noinline, no_sanitize("thread"))) int cudaGraphKernelNodeSetParam(
     void* node, unsigned long long offset, const void* value, unsigned long long size) {
+  if ((unsigned long long)node % 8) return 1;  // It is no handle.
   for (unsigned long long i = 0; i < size; i++)
     ((volatile char*)node)[offset + i] = ((const char*)value)[i];
   return 0;
