@@ -18,6 +18,7 @@ from gpudsl.compiler.lower.conditional_updates import sink_conditions
 from gpudsl.compiler.lower.contractions import sink_reshapes, widen_last
 from gpudsl.compiler.lower.cross_check import cross_check
 from gpudsl.compiler.lower.gathers import narrow_gathers
+from gpudsl.compiler.lower.gpu_sorts import lower_sorted_rows
 from gpudsl.compiler.lower.hoisting import hoist_invariants, hoist_tables
 from gpudsl.compiler.lower.indexing import simplify_indexing
 from gpudsl.compiler.lower.long_rows import lower_long_rows
@@ -102,6 +103,7 @@ def lower(
     graph = lower_scans(graph, limits)
     graph = lower_scatters(graph, limits)
     graph = simplify(graph)
+    graph = lower_sorted_rows(graph, limits.gpu) if limits.gpu else graph
     graph = hoist_merges(sink_reshapes(graph))
     graph = lower_programs(graph, prints=limits.prints)
     graph = lower_long_rows(graph, limits.gpu) if limits.gpu else graph

@@ -47,6 +47,27 @@ def test_launches(on):
     assert count(lambda x: gd.sort(x, descending=True)[:40], (1 << 17,)) == 2
 
 
+SHARING = {
+    "both": lambda x: [gd.sort(x), gd.argsort(x)],
+    "descending": lambda x: [f(x, descending=True) for f in (gd.argsort, gd.sort)],
+    "negated": lambda x: [gd.sort(-x), gd.argsort(-x)],
+    "starts": lambda x: [gd.sort(x)[:, :9], gd.argsort(x)[:, :9]],
+    "two lengths": lambda x: [*gd.top_k(x, 9), gd.top_k(x, 5).indices],
+}
+
+
+@pytest.mark.parametrize("name", SHARING)
+def test_one_sort_gives_all_that_is_wanted_of_it(name):
+    kernels = plan_of(SHARING[name], (9, 1000)).kernels
+    assert sum(x.emitter in ("sort", "select") for x in kernels) == 1
+
+
+def test_a_radix_sort_is_shared_too_and_no_unused_result_is_written():
+    assert launches(SHARING["both"], (1 << 24,)) == 12
+    (kernel,) = plan_of(lambda x: gd.top_k(x, 500).values, (9, 1000)).kernels
+    assert kernel.nbytes == 4 * 9 * 1500
+
+
 @pytest.mark.parametrize(("bits", "passes"), [(0, 1), (8, 1), (9, 2), (17, 3), (33, 5)])
 def test_keys_with_few_bits_take_few_passes(bits, passes):
     sort = partial(gpu_sorts.sort, H100, Order(U64), gpu_sorts.POSITIONS, bits=bits)
@@ -63,6 +84,12 @@ def test_footprints():
     assert moved(gd.argsort, (n,))[2::3] == [k * n + offsets for k in (12, 16, 16, 16)]
     assert moved(gd.argsort, (9, 1000)) == [12 * 9000]
     assert moved(top(40), (1 << 17,)) == [(4 << 17) + 12 * 1280, 4 * 1280 + (8 + 12) * 40]
+
+
+def test_unique_values_are_sorted_without_their_positions():
+    x = np.random.default_rng(0).integers(0, 9, 100, np.int32)
+    spans = gd.profile(gd.unique_values(x), "cuda-sim").spans
+    assert next(span.nbytes for span in spans if span.kind == "kernel") == 2 * x.nbytes
 
 
 def test_short_rows_share_a_block():
@@ -161,9 +188,9 @@ def test_a_whole_device():
     check(
         CUDA(simulate=True),
         *(argsort_case(drawn((n,), f)) for n in (4096, 4097, 9 * 4096 + 1)),
-        *(sort_case(drawn((5, n), f)) for n in (9, 16, 17, 1000, 1025)),
+        *(sort_case(drawn((3, n), f)) for n in (9, 16, 17, 1000, 1025)),
         *(sort_case(drawn((300, n), f)) for n in (1, 2, 8)),
-        *(top_case(drawn((3, 4100), f), k) for k in (2, 40, 1024)),
+        *(top_case(drawn((2, 4100), f), k) for k in (2, 40, 1024)),
     )
 
 
@@ -204,14 +231,15 @@ def test_a_dialect_with_no_atomics_and_no_votes():
     check(interpreter, sort_case(drawn((2, 4500), np.int16)))
 
 
-def test_either_result_of_top_k_can_be_used_alone_and_in_a_loop():
+def test_results_can_be_used_alone_together_and_in_a_loop():
     def work(x):
         def step(_, carry):
             values, positions = gd.top_k(carry[0] * 3 % 17, 30)
             return values + gd.arange(30, dtype=gd.int32), positions + carry[1][::-1]
 
         looped = gd.fori_loop(0, 3, step, (x, gd.zeros(30, gd.int64)))
-        return gd.top_k(x, 29).values, gd.top_k(x + 1, 28).indices, *looped
+        shared = (y for g in SHARING.values() for y in g(x.reshape(2, 15)))
+        return gd.top_k(x, 29).values, gd.top_k(x + 1, 28).indices, *looped, *shared
 
     x = np.random.default_rng(0).integers(0, 99, 30, np.int32)
     check("cuda-sim", (work, x, gd.jit(work, on="cpu")(x).unwrap()))

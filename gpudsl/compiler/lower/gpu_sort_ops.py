@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpudsl.base.dtypes import U32, U64, DType
+from gpudsl.base.dtypes import I64, U32, U64, DType
 from gpudsl.base.errors import require
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.lower.ops import CustomCall
 from gpudsl.compiler.lower.sort_ops import Order
 from gpudsl.graph.graph import TensorType
+from gpudsl.graph.primitives import LoweredOp
 
 DIGIT_BITS = 8
 RADIX = 1 << DIGIT_BITS
@@ -34,6 +35,23 @@ class Results(NamedTuple):
 
     values: bool
     positions: DType | None
+
+
+@dataclass(frozen=True, slots=True)
+class SortedRows(LoweredOp):
+    """The first `count` elements in a stable sort of each row, or else their `positions`.
+
+    It stands for the kernels below, until it is known what else is wanted of the same sort.
+    """
+
+    order: Order
+    count: int
+    positions: bool
+
+    def result_type(self, operands: Sequence[TensorType]) -> TensorType:
+        (((rows, length), dtype),) = operands
+        require(dtype == self.order.dtype and self.count <= length, "its operand does not fit")
+        return (rows, self.count), I64 if self.positions else dtype
 
 
 class _Pass(CustomCall):

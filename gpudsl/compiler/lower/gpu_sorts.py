@@ -4,10 +4,14 @@ a row that fits shared memory  ->  one sort of tiles
 the start of a longer row      ->  rounds in which each tile keeps only its own start
 any other row                  ->  an LSD radix sort: count, scan and scatter for each digit
 
-Elements keep their bits throughout. Each kernel makes the keys anew.
+Elements keep their bits throughout. Each kernel makes the keys anew. One sort gives all that a
+graph wants of the same rows in the same order.
 """
 
-from gpudsl.base.dtypes import I64, DType
+from collections import Counter
+from dataclasses import replace
+
+from gpudsl.base.dtypes import I64, DType, is_float
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.lower.gpu_sort_ops import (
@@ -18,13 +22,17 @@ from gpudsl.compiler.lower.gpu_sort_ops import (
     RadixScan,
     RadixScatter,
     Results,
+    SortedRows,
     TileSort,
     longest_tile,
 )
 from gpudsl.compiler.lower.ops import CustomCall, SecondResult
 from gpudsl.compiler.lower.sort_ops import Order
 from gpudsl.graph import node
+from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.node import Node
+from gpudsl.graph.primitives import Map, Reshape, Transpose
+from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 
 VALUES, POSITIONS, BOTH = Results(True, None), Results(False, I64), Results(True, I64)
 
@@ -36,6 +44,68 @@ def selects(target: CodegenTarget, dtype: DType, count: int, length: int) -> boo
     """Whether the first `count` of a row's sort cost less than all of it."""
     tile = longest_tile(dtype, target.spec.shared_bytes)
     return count < length and (length <= tile or count * _LEAST_REDUCTION <= tile)
+
+
+def request(order: Order, wanted: Results, x: Node, *, count: int | None = None) -> list[Node]:
+    """The results of `sort`, as steps that `lower_sorted_rows` can make share their kernels."""
+    kinds = [False] * wanted.values + [True] * (wanted.positions is not None)
+    ops = (SortedRows(order, count or x.shape[1], positions) for positions in kinds)
+    return [Node(op, (x,), *op.result_type([(x.shape, x.dtype)])) for op in ops]
+
+
+def lower_sorted_rows(graph: Graph, target: CodegenTarget) -> Graph:
+    """`graph` with no `SortedRows`. Its equal steps must have been merged."""
+
+    def fold_negation(rewriter: Rewriter, step: Step) -> Replacement:
+        """The positions of `-x` are those of `x` in the opposite order."""
+        assert isinstance(step.op, SortedRows)
+        order, is_alone = step.op.order, not _longest_wanted(rewriter)[False]
+        if order.descending or not is_alone:
+            return None
+        x = _negated(rewriter, *step.operands)
+        op = replace(step.op, order=order._replace(descending=True))
+        return None if x is None else rewriter.keep(step._replace(op=op, operands=(x,)))
+
+    def lower(rewriter: Rewriter, step: Step) -> Replacement:
+        op, longest = step.op, _longest_wanted(rewriter)
+        assert isinstance(op, SortedRows)
+        wanted = BOTH if longest[False] == longest[True] else POSITIONS if op.positions else VALUES
+
+        def start(x: Node) -> list[Node]:
+            results = sort(target, op.order, wanted, x, count=longest[op.positions])
+            result = results[-1] if op.positions else results[0]
+            return [node.take_ranges(result, list(map(range, step.shape)))]
+
+        return rewriter.expand(start, *step.operands)[0]
+
+    for rule in fold_negation, lower:
+        graph = rewrite(graph, [Rule(SortedRows, rule)], cse=True)
+    return graph
+
+
+def _longest_wanted(rewriter: Rewriter) -> Counter[bool]:
+    """The most positions (True) and elements (False) that are used of the current step's sort."""
+    graph, longest = rewriter.source, Counter[bool]()
+    own = graph.steps[rewriter.position]
+    assert isinstance(own.op, SortedRows)
+    for (op, operands, _, _), uses in zip(graph.steps, graph.use_counts, strict=True):
+        if (
+            isinstance(op, SortedRows)
+            and uses
+            and (op.order, operands) == (own.op.order, own.operands)
+        ):
+            longest[op.positions] = max(longest[op.positions], op.count)
+    return longest
+
+
+def _negated(rewriter: Rewriter, step_id: int) -> int | None:
+    """If a step is a view of `-x`, or of `~x` for integers, the same view of `x`."""
+    op, operands, _, dtype = step = rewriter.steps[step_id]
+    if op == Map("negative" if is_float(dtype) else "bitwise_invert"):
+        return operands[0]
+    if isinstance(op, Reshape | Transpose) and (x := _negated(rewriter, *operands)) is not None:
+        return rewriter.keep(step._replace(operands=(x,)))
+    return None
 
 
 def sort(

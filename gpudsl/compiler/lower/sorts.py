@@ -19,7 +19,7 @@ from gpudsl.compiler.lower.sort_ops import SHORTEST_SELECTION, Order, Select, So
 from gpudsl.graph import node
 from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.node import Node, apply
-from gpudsl.graph.primitives import Call, Map, Reshape, Slice, Sort, Transpose
+from gpudsl.graph.primitives import Call, Slice, Sort
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 
 _PIECE_BYTES = 256 << 10  # Of the keys that a CPU thread sorts in its cache, with as much to spare.
@@ -49,9 +49,8 @@ def lower_sorting_calls(graph: Graph, limits: Limits) -> Graph:
         x = operands[0]
         order = Order(rewriter.steps[x].dtype, bool(attributes.get("descending")))
         if gpu and gpu_sorts.selects(gpu, order.dtype, count, shape[axis]):
-            x, order = (x, order) if attributes else _as_ordered(rewriter, x)
             wanted = gpu_sorts.VALUES if attributes else gpu_sorts.POSITIONS
-            select = partial(gpu_sorts.sort, gpu, order, wanted, count=count)
+            select = partial(gpu_sorts.request, order, wanted, count=count)
             (start,) = rewriter.expand(partial(_along, axis, select), x)
             if rewriter.steps[start].shape == step.shape and set(step.op.steps) == {1}:
                 return start
@@ -78,7 +77,7 @@ def lower_sorting_calls(graph: Graph, limits: Limits) -> Graph:
             return None  # The decomposition finds the largest alone by `argmax`.
         order = Order(x.dtype, descending=True, nan_first=True)
         if gpu:
-            select = partial(gpu_sorts.sort, gpu, order, gpu_sorts.BOTH, count=count)
+            select = partial(gpu_sorts.request, order, gpu_sorts.BOTH, count=count)
             return rewriter.expand(partial(_along, axis, select), *step.operands)
         return rewriter.expand(partial(_first, order, count, axis), *step.operands)
 
@@ -95,8 +94,7 @@ def lower_sorts(graph: Graph, limits: Limits) -> Graph:
             return rewriter.full(0, step.shape, I64)
         (x,), along = step.operands, partial(_along, len(step.shape) - 1)
         if limits.gpu:
-            x, order = _as_ordered(rewriter, x)
-            sort = partial(gpu_sorts.sort, limits.gpu, order, gpu_sorts.POSITIONS)
+            sort = partial(gpu_sorts.request, Order(rewriter.steps[x].dtype), gpu_sorts.POSITIONS)
             return rewriter.expand(partial(along, sort), x)[0]
         return rewriter.expand(partial(along, lambda rows: [argsort(*_keys(rows))]), x)[0]
 
@@ -121,18 +119,6 @@ def argsort(keys: Node, bits: int) -> Node:
     return order
 
 
-def _as_ordered(rewriter: Rewriter, step_id: int) -> tuple[int, Order]:
-    """A step and an order that sort as `step_id` does ascending: `-x` becomes `x`, descending."""
-    op, operands, _, dtype = step = rewriter.steps[step_id]
-    if op == Map("negative" if is_float(dtype) else "bitwise_invert"):
-        return operands[0], Order(dtype, descending=True)
-    if isinstance(op, Reshape | Transpose):
-        source, order = _as_ordered(rewriter, operands[0])
-        if order.descending:
-            return rewriter.keep(step._replace(operands=(source,))), order
-    return step_id, Order(dtype)
-
-
 def _along(axis: int, f: Callable[[Node], Sequence[Node]], x: Node) -> list[Node]:
     """Applies a function of the rows of a matrix to `axis` of `x`."""
     axes = (*(k for k in range(len(x.shape)) if k != axis), axis)
@@ -144,7 +130,7 @@ def _along(axis: int, f: Callable[[Node], Sequence[Node]], x: Node) -> list[Node
 
 def _sorted(order: Order, limits: Limits, x: Node) -> list[Node]:
     if limits.gpu:
-        return gpu_sorts.sort(limits.gpu, order, gpu_sorts.VALUES, x)
+        return gpu_sorts.request(order, gpu_sorts.VALUES, x)
     return [_sort_in_cache(x, descending=order.descending)]
 
 
