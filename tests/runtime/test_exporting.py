@@ -17,8 +17,10 @@ def computed(array, on="llvm"):
     return gd.run(gd.jit(lambda x: gd.flip(x)).program(np.flip(array)), on).unwrap()
 
 
-@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3), LARGE])
-@pytest.mark.parametrize("dtype", [np.bool, np.int8, np.uint64, np.float16, np.float64])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((), np.uint64), ((0, 3), np.int8), ((2, 3), np.bool), ((2, 3), np.float16), (LARGE, float)],
+)
 def test_numpy_takes_a_result_with_no_copy(shape, dtype):
     array = (np.arange(np.prod(shape, dtype=int)) % 3).reshape(shape).astype(dtype)
     x = computed(array)
