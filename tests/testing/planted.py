@@ -152,8 +152,8 @@ BUGS = {
     ),
     "scatter overwrites": method(
         context.EmitterContext,
-        "scatter",
-        lambda f, x, at, op: f(x, at, k.Scatter(op.buffer, op.offset, op.stride, op.length, "set")),
+        "combine_into",
+        lambda _, x, at, access, lanes, value: x.builder.store(access, value.splat(lanes)),
     ),
     "wrong in a loop": rule("atan", lambda right, x: right(x) + 0.01),
     "dropped NaN": rule("maximum", lambda _, a, b: (a > b).select(a, b)),
