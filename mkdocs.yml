@@ -45,6 +45,7 @@ nav:
       - comparison.md
       - verification.md
       - architecture.md
+      - gpu-kernels.md
   - reference.md
 
 markdown_extensions:

@@ -115,3 +115,17 @@ def test_it_is_read_between_the_work_before_and_after_it_on_its_stream(real, pro
             if copy:
                 array += 1
             assert_same(value(gd.run(program, real)), np.full(8, PASSES, np.float32))
+
+
+@on_cuda
+@pytest.mark.parametrize("name", ["cupy", "torch"])
+def test_a_result_goes_back_with_no_copy(real, name):
+    library = pytest.importorskip(name)
+    if name == "torch" and not library.cuda.is_available():
+        pytest.skip("this torch has no CUDA")
+    result = value(gd.run(gd.compute(gd.asarray(X) + 1), real))
+    first, second = library.from_dlpack(result), library.from_dlpack(result)
+    back = gd.from_dlpack(first, copy=False)
+    assert_same(value(gd.run(gd.download(back), real)), X + 1)
+    addresses = {x.data_ptr() if name == "torch" else x.data.ptr for x in (first, second)}
+    assert len(addresses) == 1
