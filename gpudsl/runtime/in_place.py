@@ -75,6 +75,7 @@ class Split:
             second,
             kernels=(*saves, *second.kernels),
             peak_bytes=max(first.peak_bytes, second.peak_bytes + records),
+            nbytes=second.nbytes and second.nbytes + (first.nbytes or 0),
             _graph=self.graph,
         )
 
