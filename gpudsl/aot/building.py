@@ -8,7 +8,7 @@ from gpudsl.aot import bundles, functions, toolchains
 from gpudsl.base.errors import InvalidArgument, KernelFailed
 from gpudsl.effects.results import GPUResult, attempted
 from gpudsl.graph.graph import Graph
-from gpudsl.runtime.connection import Blame, guarded
+from gpudsl.runtime.failures import Blame, guarded
 from gpudsl.runtime.prebuilt import Built
 
 SECONDS = 600.0

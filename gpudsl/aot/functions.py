@@ -22,7 +22,7 @@ from gpudsl.graph.node import MAX_RANK, Line, Site, check_size, line_at
 from gpudsl.graph.primitives import Input, Parameter, Run
 from gpudsl.graph.validation import validate
 from gpudsl.runtime.borrowing import read_array
-from gpudsl.runtime.connection import on_host
+from gpudsl.runtime.residents import on_host
 from gpudsl.tracing.arguments import Static
 from gpudsl.tracing.placeholders import ESCAPED
 from gpudsl.tracing.trace import OUTPUT, trace, traceable

@@ -16,7 +16,7 @@ from rich.text import Text
 import gpudsl as gd
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.cli.toolchains import Tool, building_tools, cuda_tools, metal_tools, simulator_tools
-from gpudsl.runtime.connection import devices_of
+from gpudsl.runtime.failures import devices_of
 from gpudsl.runtime.registry import interpreter_names, lookup
 
 _COLOURS = {"ok": "green", "unavailable": "yellow", "failed": "red"}

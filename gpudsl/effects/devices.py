@@ -9,9 +9,10 @@ from gpudsl.base.errors import InvalidArgument
 from gpudsl.base.location import caller
 from gpudsl.base.trees import leaves_in
 from gpudsl.effects.program import GPU, Effect, fail, not_a_function, pure, snapshot
-from gpudsl.runtime.connection import Resident, devices_of
 from gpudsl.runtime.deferred import settle_run
+from gpudsl.runtime.failures import devices_of
 from gpudsl.runtime.interpreter import DeviceInfo
+from gpudsl.runtime.residents import Resident
 from gpudsl.runtime.session import Session, Target, new_session
 from gpudsl.tensor.tensor import Tensor
 from gpudsl.tracing.arguments import source_of

@@ -12,7 +12,8 @@ from gpudsl.effects.program import GPU
 from gpudsl.graph import node
 from gpudsl.graph.freeze import freeze
 from gpudsl.graph.node import Source
-from gpudsl.runtime.connection import Connection, on_host
+from gpudsl.runtime.connection import Connection
+from gpudsl.runtime.residents import on_host
 from gpudsl.runtime.session import Session
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 from gpudsl.tracing.arguments import source_of

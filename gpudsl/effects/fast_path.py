@@ -13,7 +13,8 @@ import numpy as np
 from gpudsl.base.dtypes import NUMPY_DTYPES, as_dtype
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.node import HostData
-from gpudsl.runtime.connection import Connection, Resident
+from gpudsl.runtime.connection import Connection
+from gpudsl.runtime.residents import Resident
 from gpudsl.runtime.session import ENVIRONMENT_VARIABLE
 from gpudsl.tensor.tensor import Tensor
 from gpudsl.tracing.guards import Guard

@@ -17,7 +17,8 @@ from gpudsl.effects.program import GPU, Effect, errors_as_failures
 from gpudsl.graph import node
 from gpudsl.graph.freeze import freeze
 from gpudsl.runtime.borrowing import borrow, reachable
-from gpudsl.runtime.connection import Connection, Resident
+from gpudsl.runtime.connection import Connection
+from gpudsl.runtime.residents import Resident
 from gpudsl.runtime.session import Session
 from gpudsl.runtime.versions import Snapshot
 from gpudsl.tensor import signatures as like

@@ -6,8 +6,9 @@ import numpy as np
 
 from gpudsl.base.casting import Array
 from gpudsl.base.errors import DeviceUnavailable
-from gpudsl.runtime.connection import Resident, shared_connection
+from gpudsl.runtime.connection import shared_connection
 from gpudsl.runtime.registry import lookup
+from gpudsl.runtime.residents import Resident
 from gpudsl.tensor.host import cuda_device, host_array
 
 

@@ -8,46 +8,25 @@ from functools import partial
 from typing import Any
 
 from gpudsl.base.casting import Array, cast
-from gpudsl.base.errors import (
-    DeviceUnavailable,
-    InvalidArgument,
-    KernelFailed,
-)
+from gpudsl.base.errors import DeviceUnavailable, InvalidArgument, KernelFailed
 from gpudsl.base.idle_memory import with_room
 from gpudsl.graph import node
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.node import Node, Placeholder, Source
 from gpudsl.reports.plan import Plan
 from gpudsl.runtime.deferred import DEFERRED, DeferredChecks, settle_run
-from gpudsl.runtime.failures import Blame, devices_of, guarded, guarded_once, typed
+from gpudsl.runtime.failures import Blame, guarded, guarded_once, typed
 from gpudsl.runtime.in_place import Launcher, Split
-from gpudsl.runtime.interpreter import (
-    CONNECTIONS,
-    HostDevice,
-    Interpreter,
-    PackedInput,
-)
+from gpudsl.runtime.interpreter import CONNECTIONS, HostDevice, Interpreter, PackedInput
 from gpudsl.runtime.layouts import adapted
 from gpudsl.runtime.memory import Allocation
 from gpudsl.runtime.observing import OBSERVERS
 from gpudsl.runtime.prebuilt import BuiltGraph
 from gpudsl.runtime.prepacking import packed_inputs
-from gpudsl.runtime.residents import Resident, Store, on_host
+from gpudsl.runtime.residents import Resident, Store
 from gpudsl.runtime.runner import Compiled
 from gpudsl.runtime.versions import Backing, Held, Pins, Version
 from gpudsl.tracing.placeholders import ESCAPED
-
-__all__ = [
-    "Blame",
-    "Connection",
-    "Resident",
-    "devices_of",
-    "guarded",
-    "on_host",
-    "open_connection",
-    "plan_of",
-    "shared_connection",
-]
 
 
 class Connection(Store):

@@ -10,20 +10,13 @@ from traceback import walk_tb
 from typing import Any, TypeVar
 
 from gpudsl.base import signals
-from gpudsl.base.errors import (
-    DeviceUnavailable,
-    GPUError,
-    OutOfMemory,
-)
+from gpudsl.base.errors import DeviceUnavailable, GPUError, OutOfMemory
 from gpudsl.base.idle_memory import with_room
 from gpudsl.base.shutdown import before_exit
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.node import line_at
 from gpudsl.graph.slice_checks import reworded
-from gpudsl.runtime.interpreter import (
-    DeviceInfo,
-    Interpreter,
-)
+from gpudsl.runtime.interpreter import DeviceInfo, Interpreter
 
 A = TypeVar("A")
 

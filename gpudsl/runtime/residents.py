@@ -13,12 +13,7 @@ import numpy as np
 
 from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import DType, as_dtype
-from gpudsl.base.errors import (
-    DeviceUnavailable,
-    InvalidArgument,
-    Other,
-    TransferFailed,
-)
+from gpudsl.base.errors import DeviceUnavailable, InvalidArgument, Other, TransferFailed
 from gpudsl.base.idle_memory import with_room
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Exportable, HostData, Source
@@ -26,10 +21,7 @@ from gpudsl.passes.undo import LEAST_BYTES
 from gpudsl.runtime.deferred import DEFERRED, Mark, settle_run
 from gpudsl.runtime.failures import devices_of, guarded
 from gpudsl.runtime.in_place import Launcher
-from gpudsl.runtime.interpreter import (
-    Device,
-    Interpreter,
-)
+from gpudsl.runtime.interpreter import Device, Interpreter
 from gpudsl.runtime.memory import Allocation, MemoryTracker
 from gpudsl.runtime.observing import report
 from gpudsl.runtime.runner import Runner

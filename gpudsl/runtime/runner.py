@@ -11,10 +11,7 @@ from typing import Any, NamedTuple
 
 from gpudsl.base.cache import Cache, compiled_graphs
 from gpudsl.base.dtypes import DType
-from gpudsl.base.errors import (
-    GPUError,
-    KernelFailed,
-)
+from gpudsl.base.errors import GPUError, KernelFailed
 from gpudsl.base.idle_memory import with_room
 from gpudsl.base.shutdown import before_exit
 from gpudsl.graph.freeze import Frozen
@@ -24,13 +21,7 @@ from gpudsl.passes.undo import InPlaceGraph
 from gpudsl.runtime.deferred import DeferredChecks
 from gpudsl.runtime.failures import Blame, guarded, typed
 from gpudsl.runtime.in_place import UpdateCache
-from gpudsl.runtime.interpreter import (
-    Device,
-    Executable,
-    Interpreter,
-    Prepacking,
-    Queue,
-)
+from gpudsl.runtime.interpreter import Device, Executable, Interpreter, Prepacking, Queue
 from gpudsl.runtime.memory import Allocation, MemoryTracker
 from gpudsl.runtime.observing import OBSERVERS, Event, report, wants_kernel_times
 

@@ -22,9 +22,10 @@ from gpudsl.graph.graph import Graph, Path, Step, bodies_of
 from gpudsl.graph.node import Source
 from gpudsl.interpreters.cpu import CPU, oracle
 from gpudsl.interpreters.cpu.scalars import Settings
-from gpudsl.runtime.connection import on_host, shared_connection
+from gpudsl.runtime.connection import shared_connection
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.observing import Event, observing
+from gpudsl.runtime.residents import on_host
 from gpudsl.runtime.session import redirected
 from gpudsl.tensor.tensor import Tensor
 

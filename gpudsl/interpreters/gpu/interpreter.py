@@ -15,7 +15,7 @@ from gpudsl.interpreters.gpu.dialect import Dialect
 from gpudsl.interpreters.gpu.driver import Driver
 from gpudsl.interpreters.gpu.generator import DEFAULT_BLOCK_SIZE, GPUGenerator
 from gpudsl.reports.plan import Plan
-from gpudsl.runtime.connection import devices_of
+from gpudsl.runtime.failures import devices_of
 from gpudsl.runtime.interpreter import Device, Interpreter
 from gpudsl.tensor.arguments import integer
 

@@ -17,7 +17,8 @@ from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, is_multi_result
 from gpudsl.interpreters.jax.lowering import Check, Fault, Lowering, failure, tracing_settings
 from gpudsl.passes.capabilities import refuse_lacking
-from gpudsl.runtime.connection import Blame, on_host
+from gpudsl.runtime.failures import Blame
+from gpudsl.runtime.residents import on_host
 from gpudsl.tensor.tensor import Tensor
 from gpudsl.tracing.arguments import Spec, Static, flatten_arguments
 from gpudsl.tracing.guards import Guard, GuardedCache

@@ -17,7 +17,7 @@ from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.loops import ir
-from gpudsl.compiler.loops.builder import Term
+from gpudsl.compiler.loops.builder import Term, stack
 from gpudsl.compiler.loops.monoids import State
 from gpudsl.compiler.lower.scan_ops import state_words
 from gpudsl.compiler.schedule.gpu.block_scan import choose, team_scan
@@ -206,7 +206,7 @@ class _Emitter(BlockContext):
                 self.terms, self.results = self.loaded[position.operand]
                 for value_id in self.scans:
                     own = results[self.kernel.values[value_id].operands]
-                    self.terms[value_id] = _vector(own[number * tile.step :][: tile.step])
+                    self.terms[value_id] = stack(own[number * tile.step :][: tile.step])
                 with self.builder.when(self.has_task & (position < self.stop)), self.at(position):
                     self.store()
 
@@ -226,11 +226,3 @@ class _Emitter(BlockContext):
                 self.complete(operands)
                 self.scatter(value_id, op)
         self.write(self.kernel.writes)
-
-
-def _vector(lanes: list[Term]) -> Term:
-    """Terms side by side. There are a power of two of them."""
-    while len(lanes) > 1:
-        pairs = zip(lanes[::2], lanes[1::2], strict=True)
-        lanes = [low.permute(high, range(2 * low.lanes)) for low, high in pairs]
-    return lanes[0]

@@ -50,10 +50,7 @@ def gpu_schedule(target: CodegenTarget) -> Schedule[Scheduled]:
         limits,
         partial(choose_chunk, target=target),
         partial(_emit, target=target),
-        {
-            **sorts.emitters(target),
-            LoopKernel: partial(emit_loop, target=target),
-        },
+        {**sorts.emitters(target), LoopKernel: partial(emit_loop, target=target)},
         tuple(x for module in _BY_PREFERENCE for x in module.specialists(target)),
     )
 
