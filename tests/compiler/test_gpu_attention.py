@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
+from gpudsl import testing
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.schedule import attention as shared
 from gpudsl.compiler.schedule.gpu import attention
@@ -232,3 +233,16 @@ def test_the_heaviest_kernels_spill_no_registers():
     _, logs = nvidia.oldest_reports([(source, "sm_80") for source in sources])
     logs += [nvidia.cubin(source, "sm_90")[1] for source in sources]
     assert list(map(nvidia.spills, logs)) == [0] * 6
+
+
+@pytest.mark.parametrize("dtype", [HALF, BFLOAT])
+def test_queries_that_a_layer_computes_reach_the_tensor_cores(dtype):
+    def block(x, w):
+        heads = gd.split(gd.tanh(x @ w), 3, axis=-1)
+        return causal(*(each.reshape(len(x), -1, 2, 32).transpose(0, 2, 1, 3) for each in heads))
+
+    for length in (80, 1 << 14):
+        planned = kernels(block, [gd.Spec(shape, dtype) for shape in [(4, length, 64), (64, 192)]])
+        assert planned[-1].emitter == "mma attention"
+    x, w = (np.random.default_rng(0).normal(size=n).astype(dtype) for n in [(1, 80, 64), (64, 192)])
+    assert testing.check(gd.jit(block).program(x, w / dtype(8)), on="cuda-sim").ok

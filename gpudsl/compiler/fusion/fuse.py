@@ -28,7 +28,14 @@ from gpudsl.compiler.fusion.outline import outline
 from gpudsl.compiler.fusion.state import FusionState, Uses
 from gpudsl.compiler.fusion.updates import Updates, order_updates
 from gpudsl.compiler.hardware import SHORTEST_TILED_SIDE, TINY, Limits
-from gpudsl.compiler.lower.facts import behind_reshapes, is_update, last_long_axis, squeezed
+from gpudsl.compiler.lower.facts import (
+    behind_reshapes,
+    behind_views,
+    is_update,
+    last_long_axis,
+    squeezed,
+    widened_halves,
+)
 from gpudsl.compiler.lower.ops import (
     Contraction,
     DigitView,
@@ -131,11 +138,26 @@ class _Fuser(FusionState):
             waste = 0 if any(group.contractions for group in uses) else self.limits.store_cost
             # If anything is stored of a widening cast, its operand takes less room.
             widens = op == Map("cast") and self.steps[step.operands[0]].nbytes < step.nbytes
+            widens = widens or (self.feeds_gpu_attention(uses) and self.scales_halves(step_id))
             if not (
                 self.inline(step_id, uses, math.inf if widens else waste)
                 or self.rematerialise(step_id, uses, waste)
             ):
                 self.store(step_id, uses, slots)
+
+    def feeds_gpu_attention(self, uses: Uses) -> bool:
+        """Whether every use is in an attention kernel of a GPU."""
+        chains = [{op.chain for op in group.contractions.values()} for group in uses]
+        return self.limits.gpu is not None and all("consumer" in x for x in chains)
+
+    def scales_halves(self, step_id: int) -> bool:
+        """Whether a step is widened halves times one number. Tensor cores need the halves."""
+        op, operands, _, _ = self.steps[step_id]
+        return op == Map("multiply") and any(
+            widened_halves(self.steps, x) is not None
+            and math.prod(self.steps[behind_views(self.steps, scale)].shape) == 1
+            for x, scale in itertools.permutations(operands)
+        )
 
     def must_be_seen(self, step_id: int, uses: Uses) -> bool:
         """Whether a step is a mask or an index that its users' emitters can skip work by.
@@ -144,8 +166,7 @@ class _Fuser(FusionState):
         """
         if self.facts[step_id].is_index:
             return True
-        chains = [{op.chain for op in group.contractions.values()} for group in uses]
-        if not (self.limits.gpu and all("consumer" in x for x in chains)):
+        if not self.feeds_gpu_attention(uses):
             return False
         pending = [step_id]
         for source in itertools.islice(pending, _MOST_MASK_STEPS):
