@@ -11,9 +11,9 @@ from gpudsl.interpreters import CUDA, Metal, OpenCL
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import value
 from tests import nvidia
+from tests.compiler.test_gpu_schedule import ARCHITECTURES
 from tests.gpus import altered
 
-ARCHITECTURES = {"cuda": "sm_90", "metal": "apple9", "opencl": "generic"}
 DEVICES = {
     "cuda-sim": lambda: altered(CUDA(simulate=True)),
     "metal-sim": lambda: altered(Metal(simulate=True)),

@@ -15,11 +15,11 @@ from gpudsl.interpreters.gpu import device
 from gpudsl.testing.conformance.subject import value
 from gpudsl.testing.conformance.test_attention import assert_rounded_once, operands
 from tests import nvidia
+from tests.compiler.test_gpu_schedule import ARCHITECTURES
 from tests.gpus import altered
 
 attend = gd.nn.attention
 HALF, BFLOAT, FLOAT = gd.float16, gd.bfloat16, gd.float32
-ARCHITECTURES = {"cuda": "sm_90", "metal": "apple9", "opencl": "generic"}
 
 
 @pytest.fixture(params=["cuda-sim", "metal-sim"])

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,7 +14,7 @@ from gpudsl.interpreters.gpu import device
 from gpudsl.testing.conformance.subject import value
 from gpudsl.testing.conformance.test_reductions import whole_numbers
 from tests import nvidia
-from tests.gpus import altered
+from tests.gpus import WithoutBlas, altered
 from tests.large_products import (
     TENSOR_CORE_TILES,
     check_products,
@@ -25,16 +24,11 @@ from tests.large_products import (
 from tests.quantised import PACKINGS, quantised, quantised_specs
 
 
-class WithoutLibrary(CUDA):
-    def _generator(self, profile):
-        return super()._generator(replace(profile, blas=False))
-
-
 def halves(*shapes, dtype=gd.float16):
     return [gd.Spec(shape, dtype) for shape in shapes]
 
 
-def plan_of(f, specs, on=WithoutLibrary):
+def plan_of(f, specs, on=WithoutBlas):
     return value(gd.explain(f, *specs, on=on(), arch="sm_90"))
 
 

@@ -23,6 +23,12 @@ class Axis(NamedTuple):
     level: int = 0
     limit: Affine | None = None
 
+    def is_multiple_of(self, count: int) -> bool:
+        """Whether it always takes a multiple of `count` values, wherever its limit falls."""
+        limit = self.limit or Affine()
+        ends = self.extent, limit.constant, *(stride for _, stride in limit.terms)
+        return not any(end % count for end in ends)
+
 
 class Affine(NamedTuple):
     """`constant + sum(stride * axis)`. Terms are in axis order, and no stride is 0."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpudsl.base.dtypes import I64, U32, U64, DType
 from gpudsl.base.errors import require
-from gpudsl.base.integers import ceil_div
+from gpudsl.base.integers import ceil_div, previous_power_of_two
 from gpudsl.compiler.lower.ops import CustomCall
 from gpudsl.compiler.lower.sort_ops import Order
 from gpudsl.graph.graph import TensorType
@@ -27,7 +27,7 @@ def word_dtypes(dtype: DType) -> tuple[DType, ...]:
 def longest_tile(dtype: DType, shared_bytes: int) -> int:
     """The most elements that a `TileSort` can take at once: a power of two, of at most 16 bits."""
     words = shared_bytes // sum(part.itemsize for part in word_dtypes(dtype))
-    return 1 << min(words.bit_length() - 1, 16)
+    return min(previous_power_of_two(words), 1 << 16)
 
 
 class Results(NamedTuple):

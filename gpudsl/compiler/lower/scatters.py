@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from gpudsl.base.dtypes import BOOL, F32, F64, I64, U64
-from gpudsl.base.integers import ceil_div
+from gpudsl.base.integers import ceil_div, previous_power_of_two
 from gpudsl.compiler.hardware import Limits
 from gpudsl.compiler.lower import gpu_scatters
 from gpudsl.compiler.lower.facts import before_widening, behind_reshapes
@@ -137,7 +137,7 @@ def _privatised(op: Scatter, limits: Limits, x: Node, positions: Node, updates: 
     )
     if op.combine == "set" or most < 2:
         return [Node(op, (x, positions, updates), x.shape, x.dtype)]
-    chunk = ceil_div(count, 1 << most.bit_length() - 1)
+    chunk = ceil_div(count, previous_power_of_two(most))
     blank = node.broadcast(identity(op.combine, x.dtype), (ceil_div(count, chunk), *x.shape))
     operands = blank, positions, updates
     copies = Node(PrivatisedScatter(op.combine, chunk), operands, blank.shape, x.dtype)

@@ -5,14 +5,14 @@ matrices as cuBLAS does, and checks leading dimensions and bounds.
 """
 # ruff: noqa: N802, N803
 
-import ctypes
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from gpudsl.base.casting import Array
-from gpudsl.base.dtypes import F16, F32, F64, U8, DType, as_dtype
+from gpudsl.base.dtypes import F16, F32, F64, DType, as_dtype
+from gpudsl.interpreters.cuda.stand_in_objects import host_bytes
 
 _INVALID_VALUE, _NOT_SUPPORTED = 7, 15
 _INT_LIMIT = 1 << 31
@@ -90,7 +90,7 @@ class Cublas:
         a, b, c = map(self._matrices, "ABC", operands, shapes, (*operations, self.CUBLAS_OP_N))
         if batch > 1 and not operands[2].stride:
             raise CUBLASError(_INVALID_VALUE, "the matrices of C overlap")
-        scale, keep = (_view(address, 1, sums)[0] for address in scalars)
+        scale, keep = (host_bytes(address, sums.itemsize).view(sums)[0] for address in scalars)
         with np.errstate(all="ignore"):
             product = scale * (a.astype(sums) @ b.astype(sums))
             c[...] = product + keep * c if keep else product  # C is not read when beta is 0.
@@ -112,9 +112,4 @@ class Cublas:
         if not inside or stride < 0 or address % size:
             raise CUBLASError(_INVALID_VALUE, f"{name} is out of bounds or not aligned")
         strides = [step * size for step in steps]
-        return np.ndarray(shape, dtype, _view(address, count * size, U8), strides=strides)
-
-
-def _view(address: int, count: int, dtype: DType) -> Array:
-    raw = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
-    return np.frombuffer(memoryview(raw), dtype)
+        return np.ndarray(shape, dtype, host_bytes(address, count * size), strides=strides)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import pyopencl as cl
 
+from gpudsl.base.integers import ceil_div
 from gpudsl.interpreters.gpu.backlog import Held
 
 # The most that can be idle. Many small buffers cost a runtime more than their bytes.
@@ -69,7 +70,7 @@ class Pool:
     def allocate(self, nbytes: int) -> Memory:
         """Memory in an idle block of about that size, or else in a new one."""
         step = 1 << max(8, nbytes.bit_length() - 4)  # Sizes within an eighth share blocks.
-        size = -(-nbytes // step) * step
+        size = ceil_div(nbytes, step) * step
         if size > self._capacity:
             return Memory(Block(self._new_buffer(nbytes)), nbytes)
         with self._lock:

@@ -17,6 +17,7 @@ from gpudsl.compiler.loops.scalars import Arithmetic
 from gpudsl.compiler.schedule.context import EmitterContext, Vector
 
 ACCESS_BYTES = 16  # The most that one instruction loads or stores for a thread.
+WARP = 32  # The threads that a vote or a matrix instruction spans.
 _BLOCKS_PER_UNIT = 64  # Several times what can be resident, to balance the load.
 
 
@@ -151,12 +152,10 @@ class BlockContext(EmitterContext):
         self, axis: int, first: Term, stop: Term, lanes: int, step: int = 1
     ) -> Iterator[None]:
         """Sets `axis` to `lanes` positions, `step` apart, from `first`, which is below `stop`."""
-        extent, _, _, _, limit = self.kernel.axes[axis]
         self.index[axis], outer = first, self.vector
         if lanes > 1:
-            ends = [extent, limit.constant, *(n for _, n in limit.terms)] if limit else [extent]
             count = None
-            if step > 1 or any(end % lanes for end in ends):
+            if step > 1 or not self.kernel.axes[axis].is_multiple_of(lanes):
                 count = self.divmod(stop - first + (step - 1), step)[0].apply("min", lanes)
             self.vector = Vector(axis, lanes, count, step)
         yield

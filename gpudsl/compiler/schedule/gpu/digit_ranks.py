@@ -14,10 +14,10 @@ from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.lower.gpu_sort_ops import DIGIT_BITS, LONGEST_RADIX_TILE, RADIX
 from gpudsl.compiler.schedule.gpu.block_scan import exclusive_sum
+from gpudsl.compiler.schedule.gpu.context import WARP
 from gpudsl.compiler.schedule.gpu.sort_context import SortContext, each_lane
 from gpudsl.compiler.schedule.gpu.sorting_network import GROUP, Network
 
-WARP = 32
 _BYTES_PER_THREAD = 64  # Of keys. With their ranks and positions, more would crowd the registers.
 _FIXED_BYTES = 16 * RADIX  # For an offset of each digit, and for the exchanges of a prefix sum.
 _PLACE_BITS = 16

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpudsl.base.integers import ceil_div, next_power_of_two
+from gpudsl.base.integers import ceil_div, next_power_of_two, previous_power_of_two
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import TINY, CodegenTarget
 from gpudsl.compiler.loops.builder import Accumulator, Term
@@ -69,7 +69,7 @@ def _choose_strips(geometry: Geometry, target: CodegenTarget) -> _Strips:
         unrolled[axis] = down if down <= _LONGEST_UNROLLED else 1
         if across <= _LONGEST_UNROLLED and filters * across * unrolled[axis] <= _MOST_WEIGHTS:
             unrolled[-1] = across
-    return _Strips(filters, axis, 1 << max(most, 1).bit_length() - 1, is_adjacent, tuple(unrolled))
+    return _Strips(filters, axis, previous_power_of_two(most), is_adjacent, tuple(unrolled))
 
 
 class DirectConvolution(BlockContext):

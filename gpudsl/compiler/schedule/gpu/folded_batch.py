@@ -30,7 +30,7 @@ class FoldedProduct(TiledProduct):
 
     @classmethod
     def emit(cls, kernel: k.Kernel, target: CodegenTarget) -> ir.Routine | None:
-        found, spec = find_convolution(kernel), target.spec
+        found = find_convolution(kernel)
         assert found is not None
         if found.column == NO_ROW:
             kernel, (column,) = with_axes(kernel, 1)
@@ -42,7 +42,7 @@ class FoldedProduct(TiledProduct):
             found.result, found.weight, found.input, found.row, found.column, found.inner
         )
         product = cls.accept(kernel, plain)
-        if product is None or cls.block > spec.most_threads or cls.least_shared > spec.shared_bytes:
+        if product is None or not cls.fits(target):
             return None
         return cls(kernel, target, product, found).finish("convolution")
 

@@ -16,12 +16,13 @@ from typing import NamedTuple
 
 from gpudsl.base.dtypes import F32, U32, DType
 from gpudsl.compiler.loops import ir
-from gpudsl.compiler.loops.builder import Term
+from gpudsl.compiler.loops.builder import Term, stack
 
-WARP = 32
 ROWS, COLUMNS, TERMS = 16, 8, 16  # Of one instruction.
 CHUNK = 8  # The halves in 16 bytes: what `cp.async` moves, and a row of an `ldmatrix` matrix.
 _CHUNKS_ACROSS_BANKS = 8
+# After so many lines, or columns, a swizzle repeats.
+SWIZZLED_LINES, SWIZZLED_COLUMNS = _CHUNKS_ACROSS_BANKS, _CHUNKS_ACROSS_BANKS * CHUNK
 
 
 class SwizzledTile(NamedTuple):
@@ -102,6 +103,6 @@ def gather_columns(thread: Term, pairs: Sequence[Term]) -> tuple[Term, Term]:
             sent = is_upper.select(first, second).bitcast(U32)
             received = sent.apply("shuffle", bit).bitcast(F32)
             low, high = is_upper.select(received, first), is_upper.select(second, received)
-            merged.append(low.permute(high, range(2 * low.lanes)))
+            merged.append(stack([low, high]))
         runs, column = merged, column + (thread & bit) * (COLUMNS - 2)
     return column, runs[0]

@@ -16,6 +16,7 @@ from gpudsl.compiler.fusion.affine import Affine
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.gpu.folded_batch import FoldedProduct, substituted, with_extent
+from gpudsl.compiler.schedule.gpu.fragments import SWIZZLED_COLUMNS, SWIZZLED_LINES
 from gpudsl.compiler.schedule.gpu.k_tiles import Fetched, KTile, Pending
 from gpudsl.compiler.schedule.gpu.windows import (
     Divisor,
@@ -27,7 +28,6 @@ from gpudsl.compiler.schedule.gpu.windows import (
 
 _ACROSS = 32  # Threads that gather adjacent columns, so that a warp's loads coalesce.
 _SHORTEST_SIDE = 32  # Of a tile. A thinner one is deep, and would gather more than registers hold.
-_SWIZZLED_LINES, _SWIZZLED_COLUMNS = 8, 64  # After so many, a tile's swizzle repeats.
 _MOST_DECODED = 2  # Terms of a K-tile that a thread works out alone. Shuffles cost less than more.
 _MASK_BITS = 31  # For taps. The last bit of a mask is always set, and stands for a missing term.
 
@@ -162,7 +162,7 @@ class ImplicitGemm(FoldedProduct):
                 ]
                 place = image, term.channel, windows.flat_source(origin) + term.offset
                 # Whole periods of the swizzle stay outside it, and so become immediate offsets.
-                right, down = number * _ACROSS % _SWIZZLED_COLUMNS, below % _SWIZZLED_LINES
+                right, down = number * _ACROSS % SWIZZLED_COLUMNS, below % SWIZZLED_LINES
                 offset = tile.offset(lane + right, line + down)
                 offset += number * _ACROSS - right + (below - down) * tile.term_pitch
                 access = self.shared_access(tile.memory, offset)

@@ -15,10 +15,9 @@ from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, BlockContext, is_aligned
-from gpudsl.compiler.schedule.gpu.fragments import swizzle
+from gpudsl.compiler.schedule.gpu.fragments import SWIZZLED_LINES, swizzle
 from gpudsl.compiler.schedule.matmul import strides
 
-_SWIZZLE_PERIOD = 8  # In lines.
 _MOST_LOADED = 40  # Registers for a tile's loads. With more, the arithmetic is done at once.
 
 
@@ -172,7 +171,7 @@ class KTileContext(BlockContext):
         across = starts[fast] + column * lanes
         position = across.apply("min", (stops[fast] - 1) & -lanes)
         for below in range(0, sizes[slow], self.threads * lanes // sizes[fast]):
-            down, near = starts[slow] + (line + below), below % _SWIZZLE_PERIOD
+            down, near = starts[slow] + (line + below), below % SWIZZLED_LINES
             local = {slow: line + near, fast: column * lanes}
             offset = tile.offset(local[tile.axis], local[inner]) + (below - near) * pitches[slow]
             self.index[slow] = down.apply("min", stops[slow] - 1)
@@ -215,9 +214,7 @@ class KTileContext(BlockContext):
 
     def _is_whole(self, offset: Affine, axis: int, lanes: int) -> bool:
         """Whether each vector along `axis` is aligned, and none is cut short."""
-        extent, _, _, _, limit = self.kernel.axes[axis]
-        ends = [extent, limit.constant, *(n for _, n in limit.terms)] if limit else [extent]
-        return is_aligned(offset, axis, lanes) and not any(end % lanes for end in ends)
+        return is_aligned(offset, axis, lanes) and self.kernel.axes[axis].is_multiple_of(lanes)
 
     def copy(self, tile: KTile, first: Term, stop: Term) -> None:
         """Starts to copy this thread's part of a plain tile, with zeros out of bounds."""

@@ -53,14 +53,20 @@ class TiledProduct(KTileContext):
     def emit(cls, kernel: k.Kernel, target: CodegenTarget) -> ir.Routine | None:
         """The routine for a kernel built around one claimed product, or None to decline it."""
         found = find_product(kernel)
-        product, spec = found and cls.accept(kernel, found), target.spec
-        if product is None or cls.block > spec.most_threads or cls.least_shared > spec.shared_bytes:
+        product = found and cls.accept(kernel, found)
+        if product is None or not cls.fits(target):
             return None
         if product.row == NO_ROW:
             (*batch, column), row = kernel.grid, len(kernel.axes)
             kernel = kernel._replace(axes=(*kernel.axes, Axis(1, None)), grid=(*batch, row, column))
             product = product._replace(row=row)
         return cls(kernel, target, product).finish(cls.name)
+
+    @classmethod
+    def fits(cls, target: CodegenTarget) -> bool:
+        """Whether the device has the threads and the shared memory for one block."""
+        spec = target.spec
+        return cls.block <= spec.most_threads and cls.least_shared <= spec.shared_bytes
 
     @classmethod
     def accept(cls, kernel: k.Kernel, product: Product) -> Product | None:

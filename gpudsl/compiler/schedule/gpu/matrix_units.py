@@ -13,7 +13,7 @@ from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.lower.facts import half_operands
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.gpu import fragments as mma
-from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES
+from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, WARP
 from gpudsl.compiler.schedule.gpu.k_tiles import KTile
 from gpudsl.compiler.schedule.gpu.matmul import Fragment, TiledProduct
 from gpudsl.compiler.schedule.matmul import Product, claims_matmul, is_call, is_expanded
@@ -22,7 +22,6 @@ from gpudsl.graph.graph import Graph, Step
 _FEWEST_SUMS = 128  # In each result matrix. Below that, most of the smallest tile is padding.
 # Even one row gains from a tile's wide loads of a packed matrix, if that is worth a second launch.
 _SHORTEST_PACKED_SIDE, _FEWEST_PACKED = 128, 1 << 20
-_WARP = mma.WARP
 
 
 def claims_tiled(graph: Graph, step: Step) -> bool:
@@ -90,7 +89,7 @@ class _WarpTiles(TiledProduct):
     def origins(self) -> tuple[list[Term], list[Term]]:
         """The rows and the columns at which this warp's matrix instructions start."""
         down, across = self.warps
-        warp = self.divmod(self.divmod(self.thread, _WARP)[0], across)
+        warp = self.divmod(self.divmod(self.thread, WARP)[0], across)
         sizes = self.rows // down, self.columns // across
         rows, columns = (
             [coordinate * size + offset for offset in range(0, size, step)]
@@ -165,7 +164,7 @@ class TensorCores(_WarpTiles):
     def choose_tile(self) -> None:
         super().choose_tile()
         self.depth, self.warps = _TILINGS[self.rows, self.columns]
-        self.threads = self.warps[0] * self.warps[1] * _WARP
+        self.threads = self.warps[0] * self.warps[1] * WARP
 
     def operand(self, value_id: int, axis: int, size: int, *, is_left: bool) -> KTile:
         return self.swizzled_tile(axis, value_id, (axis, self.product.inner), size)

@@ -22,9 +22,8 @@ from gpudsl.compiler.lower.gpu_sort_ops import (
     RadixScan,
     RadixScatter,
 )
-from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES
+from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, WARP
 from gpudsl.compiler.schedule.gpu.digit_ranks import (
-    WARP,
     Ranker,
     SortingRanker,
     Tile,

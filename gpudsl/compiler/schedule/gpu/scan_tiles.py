@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from gpudsl.base.dtypes import U32
-from gpudsl.base.integers import ceil_div, next_power_of_two
+from gpudsl.base.integers import ceil_div, next_power_of_two, previous_power_of_two
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, is_aligned
@@ -54,14 +54,14 @@ class Tile(NamedTuple):
 def choose_tile(kernel: k.Kernel, axis: int, span: int, words: int, target: CodegenTarget) -> Tile:
     """For tasks of `span` positions of `axis`, at each of which the states have so many `words`."""
     cost = sum(value.cost for value in kernel.values)
-    held = _power_of_two_in(min(_STATE_WORDS // words, _MOST_TILE_COST // cost))
-    exchanged = _power_of_two_in(_EXCHANGED_WORDS // words)
+    held = previous_power_of_two(min(_STATE_WORDS // words, _MOST_TILE_COST // cost))
+    exchanged = previous_power_of_two(_EXCHANGED_WORDS // words)
     points = math.prod(kernel.axes[x].extent for x in kernel.grid if x != axis)
     tasks, last = points * ceil_div(kernel.axes[axis].extent, span), kernel.grid[-1]
     enough, warp = target.spec.units * RESIDENT // 2, target.spec.warp  # Threads to fill a device.
     lanes = min(held, vector_lanes(kernel, last))
     if last != axis:
-        room = _power_of_two_in(target.spec.shared_bytes // (U32.itemsize * target.threads))
+        room = previous_power_of_two(target.spec.shared_bytes // (U32.itemsize * target.threads))
         lanes = min(lanes, exchanged, room, _MOST_COLUMN_LANES)
         accesses = min(held // lanes, _MOST_ACCESSES)
         across = next_power_of_two(ceil_div(min(kernel.axes[last].extent, WAVE), lanes))
@@ -73,11 +73,6 @@ def choose_tile(kernel: k.Kernel, axis: int, span: int, words: int, target: Code
     runs = min(held // lanes, most_runs, ceil_div(vectors, WAVE))
     team = min(vectors // runs, WAVE if tasks * WAVE >= enough else target.threads)
     return Tile(team, min(team, warp) if warp > 1 else team, runs, 1, lanes)
-
-
-def _power_of_two_in(n: int) -> int:
-    """The greatest that is not above `n`, or 1."""
-    return 1 << max(n, 1).bit_length() - 1
 
 
 def vector_lanes(kernel: k.Kernel, axis: int) -> int:

@@ -5,7 +5,7 @@ and uses them for all the block's queries. Each team has a softmax of its own, o
 keys. The teams are merged in order at the end.
 """
 
-from gpudsl.base.integers import ceil_div, next_power_of_two
+from gpudsl.base.integers import ceil_div, next_power_of_two, previous_power_of_two
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.loops.builder import Term, stack
@@ -53,8 +53,8 @@ class Decoding(OnlineSoftmax):
 
         words = sum(self.sizes.values()) // self.team_size * self.dtype.itemsize // 4
         rows = min(next_power_of_two(kernel.axes[attn.row].extent), _MOST_ROWS)
-        self.height = min(rows, _power_of_two_within(_MOST_WORDS // words))
-        turns = _power_of_two_within(_LOADS // sum(counts.values()))
+        self.height = min(rows, previous_power_of_two(_MOST_WORDS // words))
+        turns = previous_power_of_two(_LOADS // sum(counts.values()))
         keys = min(turns * self.teams, SHORTEST_CHUNK)
         self.sizes |= {attn.row: self.height, attn.key: keys}
         self.vectors = counts[attn.column], self.lanes[attn.column]
@@ -133,8 +133,3 @@ class Decoding(OnlineSoftmax):
                     merged.set(merged.get() + part)
                 statistics = top.extract(row, 1), total.extract(row, 1)
                 self.write_means(b.literal(row), [(column, merged.get())], *statistics)
-
-
-def _power_of_two_within(most: int) -> int:
-    """The largest power of two up to `most`, and at least 1."""
-    return 1 << max(0, most.bit_length() - 1)

@@ -152,8 +152,7 @@ class OnlineSoftmax(KTileContext):
 
     def is_ragged(self, axis: int) -> bool:
         """Whether a tile may reach past the end of an axis."""
-        extent, _, _, _, limit = self.kernel.axes[axis]
-        return bool(extent % self.sizes[axis] or (limit and limit.constant % self.sizes[axis]))
+        return not self.kernel.axes[axis].is_multiple_of(self.sizes[axis])
 
     def bounded(self, value_id: int, at: Point, axis: int, lanes: int, fill: float = 0.0) -> Term:
         """A value for `lanes` positions along `axis`, with `fill` past the ends. It has no branch.

@@ -16,7 +16,7 @@ from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.schedule.attention import Attention
 from gpudsl.compiler.schedule.gpu.attention.online_softmax import Merge, OnlineSoftmax, Softmax
-from gpudsl.compiler.schedule.gpu.fragments import WARP
+from gpudsl.compiler.schedule.gpu.context import WARP
 
 WARPS = 4
 _WIDEST = 128  # Wider heads leave too few registers.
