@@ -20,7 +20,7 @@ from gpudsl.base.location import is_own_module
 
 A = TypeVar("A")
 
-_POLL_SECONDS = 0.1  # A signal that reaches another thread does not wake the main one.
+POLL_SECONDS = 0.1  # A signal that reaches another thread does not wake the main one.
 
 
 def is_from_handler(error: BaseException) -> bool:
@@ -72,7 +72,7 @@ def off_main_thread(action: Callable[[], A], cancel: Callable[[], None] = lambda
         except RuntimeError as error:  # Python is ending, or has no more threads.
             reraise(error)
             work()
-        while not finished.acquire(timeout=_POLL_SECONDS):
+        while not finished.acquire(timeout=POLL_SECONDS):
             pass
     except BaseException:
         cancel()
