@@ -1,16 +1,21 @@
 """A CUDA driver with a simulated device of its own, and a hand-written kernel for it."""
 
 import struct
+from concurrent.futures import Future
+from contextlib import contextmanager
+from queue import SimpleQueue
 
 import numpy as np
 
 import gpudsl as gd
+from gpudsl.base.threads import Worker
 from gpudsl.interpreters import CUDA
 from gpudsl.interpreters.cuda import stand_in
 from gpudsl.interpreters.cuda.driver import CUDADriver
 from gpudsl.interpreters.gpu.driver import Dispatch, Span
 from tests.tools import require
 
+PATIENCE = 120  # Seconds, for what takes none.
 SOURCE = """
 typedef unsigned int u32; typedef float f32;
 struct add_arguments { u32 count; f32 amount; };
@@ -48,7 +53,7 @@ def put(driver, array):
 
 
 def get(driver, memory, dtype=np.float32):
-    into = np.empty(memory.mem.size, np.uint8)
+    into = np.empty(memory.pointer.mem.size, np.uint8)
     driver.read(memory, into)
     return into.view(dtype)
 
@@ -74,10 +79,60 @@ def spy(monkeypatch, driver, *names):
 
 
 def hold(monkeypatch, driver):
-    """Has the driver's stream put off all work until something waits for it."""
-    monkeypatch.setattr(driver._context.cupy_stream, "_held", True)
+    """Has the driver's default stream put off all work until something waits for it."""
+    monkeypatch.setattr(driver._context.streams.default.cupy_stream, "_held", True)
 
 
 def alive(driver, kind):
     """How many of a kind of object the stand-in has, such as "Module" or "Instance"."""
     return sum(type(x).__name__ == kind for x in driver._context.api._handles.values())
+
+
+@contextmanager
+def worker():
+    """A function that has one `Worker` call another, and gives the result, or else a future."""
+    requests = SimpleQueue()
+
+    def perform(future, action, *args):
+        try:
+            future.set_result(action(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    def serve():
+        while request := requests.get():
+            perform(*request)
+            request.clear()  # The caller alone keeps what it passed.
+            idle.put(None)
+
+    def call(action, *args, wait=True):
+        requests.put([future := Future(), action, *args])
+        if not wait:
+            return future
+        idle.get(timeout=PATIENCE)
+        return future.result()
+
+    idle = SimpleQueue()
+    (thread := Worker("test", serve)).start()
+    try:
+        yield call
+    finally:
+        requests.put(None)
+        thread.finish()
+
+
+def operations(monkeypatch, driver):
+    """A list that gets each operation of the simulated streams, with its vector clock."""
+    order, found = driver._context.api._device.order, []
+    begin = order.begin
+    monkeypatch.setattr(order, "begin", lambda *xs: found.append(x := begin(*xs)) or x)
+    return found
+
+
+def named(found, kind):
+    """The operations that are an "upload", a "kernel" or the like."""
+    return [operation for operation in found if kind in operation.what]
+
+
+def unordered(first, second):
+    return not (first.precedes(second.clock) or second.precedes(first.clock))

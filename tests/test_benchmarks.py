@@ -254,7 +254,7 @@ def test_the_conformance_stage_has_every_test_and_fixture_without_llvmlite(inter
 def test_the_stages_run_singly_on_the_simulator_and_add_to_one_report(interpreter, tmp_path):
     script(tool := tmp_path / "tool", 'shift 6; "$@" && echo "=== ERROR SUMMARY: 0 errors"')
     without_pytest = (*UNNEEDED, "pytest", "ml_dtypes", "scipy", "mpmath")
-    timed = "copy|small_round_trip|^sort$|segment_sum|convolution$"
+    timed = "copy|small_round_trip|^sort$|segment_sum|convolution$|overlap"
     for options, missing in [
         (["smoke"], without_pytest),
         (["conformance", "--tests", "3"], UNNEEDED),
@@ -267,7 +267,7 @@ def test_the_stages_run_singly_on_the_simulator_and_add_to_one_report(interprete
     assert {stage: report.tally(stage) for stage in report.stages} == {
         "smoke": f"{1 + len(all_cases())} passed",
         "conformance": "4 passed",
-        "timings": "1 skipped, 6 passed",
+        "timings": "1 skipped, 7 passed",
         "sanitizer": "1 passed",
     }
     assert report.stages["timings"]["sort"]["seconds"].keys() == {"gpudsl", "jax.jit"}

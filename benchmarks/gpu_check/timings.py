@@ -4,9 +4,10 @@ import statistics
 import time
 from collections import Counter
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any
 
-from benchmarks.gpu_check import libraries
+from benchmarks.gpu_check import libraries, overlap
 from benchmarks.gpu_check.libraries import OURS
 from benchmarks.gpu_check.report import PASSED, SKIPPED, headline
 from benchmarks.gpu_check.stage import Stage
@@ -97,7 +98,10 @@ class Comparison:
 
 
 def run(stage: Stage) -> None:
-    cases, comparison = all_cases(stage.options.scale), Comparison(stage)
+    options = stage.options
+    row = partial(overlap.measure, options.on, options.scale, options.rounds)
+    stage.run_rows({"overlap": row}, 1)
+    cases, comparison = all_cases(options.scale), Comparison(stage)
     if not (names := stage.choose(cases)):
         return
     with stage.threads([*comparison.workers.values(), comparison.reference_worker]) as pool:

@@ -38,9 +38,11 @@ __attribute__((visibility("hidden"))) int note(const char* name, const char* for
   if (!log_file) return 0;
   va_list rest;
   va_start(rest, format);
+  flockfile(log_file);
   fprintf(log_file, "%s ", name);
   vfprintf(log_file, format, rest);
   fputc('\n', log_file);
+  funlockfile(log_file);
   va_end(rest);
   return 0;
 }
@@ -87,7 +89,16 @@ CUresult cuModuleGetFunction(CUfunction* out, CUmodule module, const char* name)
   return new_handle(__func__, out);
 }
 CUresult cuEventCreate(CUevent* out, unsigned flags) { return new_handle(__func__, out); }
-CUresult cuEventRecord(CUevent event, CUstream stream) { return NOTE("%llu", (word)stream); }
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  return NOTE("%llu %llu", (word)stream, (word)event);
+}
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+  return NOTE("%llu %llu", (word)stream, (word)event);
+}
+// With NULL_DRIVER_SLOW set, work is unfinished whenever the host asks.
+CUresult cuEventQuery(CUevent event) {
+  return NOTE(""), getenv("NULL_DRIVER_SLOW") ? CUDA_ERROR_NOT_READY : 0;
+}
 CUresult cuMemHostAlloc(void** out, size_t size, unsigned flags) {
   return *out = malloc(size), NOTE("%zu", size);
 }
@@ -167,4 +178,5 @@ int cudaEventCreateWithFlags(void* out) { return need_context(), new_handle(__fu
 int cudaEventRecord(void* event, word stream) { return need_context(), NOTE("%llu", stream); }
 int cudaStreamWaitEvent(word stream) { return need_context(), NOTE("%llu", stream); }
 
-int cublasSetStream_v2(void* handle, word stream) { return NOTE("%llu", stream); }
+int cublasCreate_v2(void* out) { return new_handle(__func__, out); }
+int cublasSetStream_v2(word handle, word stream) { return NOTE("%llu %llu", stream, handle); }

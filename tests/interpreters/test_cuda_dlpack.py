@@ -46,7 +46,7 @@ def aligned(array):
 @pytest.mark.parametrize("dtype", [np.bool_, np.float16, np.int64])
 def test_borrowing_copies_only_when_it_must(driver, dtype, device):
     base = aligned((np.arange(48) % 5).astype(dtype))
-    grid = base.reshape(6, 8)
+    grid, ours = base.reshape(6, 8), driver._context.streams.default.handle
     for array, copy, shared in [
         (grid, False, True),
         (base[:1].reshape(()), False, True),
@@ -56,7 +56,7 @@ def test_borrowing_copies_only_when_it_must(driver, dtype, device):
         (base[::-2], False, False),
     ]:
         memory, shape, found = driver.borrow(given := foreign(array, device), copy=copy)
-        assert (shape, found, given.streams) == (array.shape, dtype, [driver._context.stream])
+        assert (shape, found, given.streams) == (array.shape, dtype, [ours])
         assert (memory.ptr == array.ctypes.data) == shared
         assert memory.ptr % 16 == 0
         np.testing.assert_array_equal(get(driver, memory, dtype), array.ravel())
@@ -72,7 +72,7 @@ def test_an_array_is_not_read_before_the_current_stream_has_made_it(driver, busy
 
 
 def test_cupys_stream_waits_for_a_copy_and_for_others_the_host_does(driver, busy, monkeypatch):
-    own = driver._context.cupy.ndarray(X.shape, X.dtype, put(driver, X).memory)
+    own = driver._context.cupy.ndarray(X.shape, X.dtype, put(driver, X).memory.pointer)
     hold(monkeypatch, driver)
     waits = spy(monkeypatch, driver, "cuStreamSynchronize")
     first, _, _ = driver.borrow(own, copy=True)

@@ -18,7 +18,7 @@ from gpudsl.compiler.schedule.gpu.library import Gemm, Matrices
 from gpudsl.interpreters import CUDA
 from gpudsl.interpreters.cuda import blas, libraries, stand_in, stand_in_blas
 from gpudsl.interpreters.cuda.nvrtc import compile_cubin
-from gpudsl.interpreters.cuda.stand_in_objects import CUDAError
+from gpudsl.interpreters.cuda.stand_in_errors import CUDAError
 from gpudsl.interpreters.gpu.driver import LibraryCall, Span
 from gpudsl.interpreters.gpu.loading import Once, Owner
 from gpudsl.runtime.registry import lookup
@@ -67,7 +67,7 @@ def test_the_callers_context_and_stream_are_put_back(driver, kernel, monkeypatch
         driver, "_alloc", lambda n: streams.append(cupy.cuda.get_current_stream()) or alloc(n)
     )
     run(driver, kernel)
-    assert streams == [driver._context.cupy_stream] * 3  # The pool keeps blocks by stream.
+    assert streams == [driver._context.streams.default.cupy_stream] * 3  # Each has its own arena.
     with pytest.raises(gd.KernelFailed):
         run(driver, kernel, blocks=0)
     assert cupy.cuda.get_current_stream() == callers
@@ -109,7 +109,7 @@ def test_device_memory_is_limited_and_comes_back(monkeypatch):
     with pytest.raises(gd.OutOfMemory, match="600 in use"):
         driver.allocate(600)
     del memory
-    assert driver.allocate(600).mem.size == 600
+    assert driver.allocate(600).pointer.mem.size == 600
 
 
 @pytest.mark.parametrize(

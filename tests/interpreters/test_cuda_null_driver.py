@@ -14,7 +14,7 @@ import pytest
 
 import gpudsl as gd
 from benchmarks import null_driver
-from gpudsl.interpreters.cuda import staging
+from gpudsl.interpreters.cuda import blocks, staging
 from tests import nvidia
 from tests.tools import require
 
@@ -134,10 +134,10 @@ def test_a_session_keeps_to_its_device_and_stream_and_replays_a_graph(library):
     pinned = named(calls, "cuMemHostAlloc", "cudaHostAlloc")
     assert pinned == [("cuMemHostAlloc", staging.CHUNKS * staging.CHUNK_BYTES)]
 
-    blocks = [range(start, start + size) for _, start, size in named(calls, "cudaMalloc")]
+    allocated = [range(start, start + size) for _, start, size in named(calls, "cudaMalloc")]
     launches = named(phases["first"], "cuLaunchKernel")
     assert len(launches) == 9
-    assert all(any(x in block for block in blocks) for call in launches for x in call[4:])
+    assert all(any(x in block for block in allocated) for call in launches for x in call[4:])
     nodes = named(phases["second"], "cuGraphAddKernelNode")[-10:]
     assert [node[2] for node in nodes] == [0, *(node[1] for node in nodes[:-1])]
     assert [node[3:5] for node in nodes[1:]] == [call[2:4] for call in launches]
@@ -193,6 +193,50 @@ def test_cupy_and_gpudsl_take_each_others_arrays_in_stream_order(library):
         found = named(phases[name], "cudaEventRecord", "cudaStreamWaitEvent")
         assert found == [("cudaEventRecord", first), ("cudaStreamWaitEvent", then)]
         assert not named(phases[name], "cuStreamSynchronize", "cudaStreamSynchronize")
+
+
+def in_a_pipeline(phase):
+    import cupy
+
+    from gpudsl.interpreters import CUDA
+
+    target, chunk = CUDA(), np.ones(1 << 16, np.float32)
+    start = gd.run(gd.upload(chunk), target).unwrap()
+    phase("stream")
+    items = gd.Stream.of([chunk] * 100).through(gd.upload).prefetch(2)
+    gd.run(items.fold(gd.add, start), target).unwrap()
+    phase("products")
+    large = gd.run(gd.upload(np.ones((1024, 4096), np.float32)), target).unwrap()
+    square = gd.jit(lambda x: x @ x.T).program(large)
+    gd.run(square, target).unwrap()
+    (result,) = gd.run(
+        gd.Stream.of([square]).through(lambda x: x).prefetch(1).collect(), target
+    ).unwrap()
+    phase("export")
+    assert cupy.from_dlpack(result).shape == (1024, 1024)
+
+
+def test_a_pipeline_orders_two_streams_by_events_in_a_pool_that_stays_small(library):
+    phases, _ = logged(library, in_a_pipeline, NULL_DRIVER_SLOW="1")
+    calls, items = [call for each in phases.values() for call in each], phases["stream"]
+    (_, default, _), (_, leased, flags), *_ = named(calls, "cudaStreamCreateWithPriority")
+    assert flags == 1  # It is non-blocking.
+    assert [call[1] for call in named(items, "cuLaunchKernel")] == [default] * 100
+    assert {call[1] for call in named(items, "cuMemcpyHtoDAsync")} == {leased}
+    assert not named(items, "cuStreamSynchronize")
+    uploaded, covers, waited = 0, {}, []
+    for name, *words in items:
+        if name == "cuMemcpyHtoDAsync":
+            uploaded += 1
+        elif name == "cuEventRecord" and words[0] == leased:
+            covers[words[1]] = uploaded
+        elif name == "cuStreamWaitEvent" and words[0] == default:
+            waited.append(covers[words[1]])
+    assert waited == list(range(1, 101))
+    assert len(named(items, "cudaMalloc")) <= blocks.MOST_HELD + 8
+    streams, handles = zip(*(x[1:] for x in named(calls, "cublasSetStream_v2")), strict=True)
+    assert len(set(streams)) == len(set(handles)) == len(streams) == 2
+    assert [call[1] for call in named(phases["export"], "cuStreamWaitEvent")] == [default]
 
 
 def under_the_default_target(phase):

@@ -36,9 +36,8 @@ def driver(shared_driver):
     context, replayer = shared_driver._context, shared_driver._replayer
     GPUDevice.caches.plans.clear()
     replayer._helpers = replayer._helpers or context.alone(gd.Other, "", replayer._load_helpers)
-    replayer.evict(0)
     gc.collect()
-    context.alone(gd.Other, "", context.collect)
+    shared_driver._free_idle()
     return shared_driver
 
 

@@ -21,7 +21,7 @@ def test_uploads_share_a_ring_and_wait_only_to_reuse_it(monkeypatch):
     pinned = spy(monkeypatch, driver, "cuMemHostAlloc")
     arrays = [draw(0, 256, size, np.uint8) for size in (1, 700, 1024, 300, 10_000, 5, 4096)]
     spans = [put(driver, x) for x in arrays[:4]]
-    assert len(driver._context.cupy_stream._pending) >= 4
+    assert len(driver._context.streams.default.cupy_stream._pending) >= 4
     spans += [put(driver, x) for x in arrays[4:]]
     for span, array in zip(spans, arrays, strict=True):
         np.testing.assert_array_equal(get(driver, span.memory, np.uint8), array)
@@ -42,8 +42,9 @@ def test_a_module_unloads_once_it_is_dropped_and_its_work_is_done(monkeypatch, r
     assert alive(driver, "Module") == 1 + as_graph
     del prepared
     kept = driver.build(SOURCE, ["add"], debug=False)
-    assert (alive(driver, "Module"), alive(driver, "Instance")) == (len(kept) + as_graph, 0)
+    assert alive(driver, "Module") == len(kept) + 1 + as_graph
     np.testing.assert_array_equal(get(driver, spans[1].memory), X * X + 1)
+    assert (alive(driver, "Module"), alive(driver, "Instance")) == (len(kept) + as_graph, 0)
 
 
 def test_code_that_is_not_cached_does_not_pile_up():
@@ -87,7 +88,7 @@ def test_the_limit_counts_the_stack_and_idle_memory_includes_it(monkeypatch):
     assert value(f(N)).tolist() == [0, 1, 1, 2, 3, 5, 8, 13]
 
     def shrink():
-        return driver._context.alone(gd.Other, "", driver._modules.shrink_stack)
+        return driver._context.alone(gd.Other, "", lambda _: driver._modules.shrink_stack())
 
     assert api._stack_bytes > 2048
     assert [shrink(), shrink(), api._stack_bytes] == [True, False, 1024]

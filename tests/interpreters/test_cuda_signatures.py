@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from gpudsl.interpreters.cuda import context, libraries, nvrtc, stand_in, stand_in_api
+from gpudsl.interpreters.cuda import hazards, libraries, nvrtc, stand_in, stand_in_api, status
 from gpudsl.interpreters.cuda.profiles import PROFILES
 from tests import nvidia
 from tests.tools import require
@@ -88,6 +88,7 @@ def test_every_member_of_the_stand_in_is_in_cupy(cupy, fake):
         (array.data, cupy.cuda.MemoryPointer),
         (array.device, cupy.cuda.Device),
         (stand_in.Stream, cupy.cuda.Stream),
+        (fake.get_default_memory_pool(), cupy.cuda.MemoryPool),
     ]:
         for name in public(imitation):
             member = getattr(real, name)
@@ -113,7 +114,7 @@ def test_every_member_of_the_driver_apis_stand_in_is_in_the_bindings():
             constants = [each for each in dir(ours) if each.startswith("CU")]
             assert constants
             assert all(getattr(ours, each) == getattr(theirs, each) for each in constants)
-    assert int(real.CU_STREAM_LEGACY) == context._LEGACY_STREAM
+    assert int(real.CU_STREAM_LEGACY) == hazards.LEGACY_STREAM
 
 
 def test_device_properties_have_cupys_keys(cupy, fake):
@@ -148,13 +149,14 @@ def test_the_nvrtc_stand_in_has_the_real_signatures():
 def test_error_codes_mean_what_the_driver_takes_them_to(cupy):
     nvidia.nvrtc()
     codes = importlib.import_module("cuda.bindings.driver").CUresult
-    assert {codes(each).name.removeprefix("CUDA_ERROR_") for each in context.KERNEL_FAULTS} == {
+    assert {codes(each).name.removeprefix("CUDA_ERROR_") for each in status.KERNEL_FAULTS} == {
         *("ILLEGAL_ADDRESS", "LAUNCH_TIMEOUT", "ASSERT", "HARDWARE_STACK_ERROR", "INVALID_PC"),
         *("ILLEGAL_INSTRUCTION", "MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "LAUNCH_FAILED"),
     }
-    assert codes(context.NO_MEMORY).name == "CUDA_ERROR_OUT_OF_MEMORY"
+    assert codes(status.NO_MEMORY).name == "CUDA_ERROR_OUT_OF_MEMORY"
+    assert codes(status.NOT_READY).name == "CUDA_ERROR_NOT_READY"
     error = cupy.cuda.runtime.CUDARuntimeError
-    assert "cudaErrorMemoryAllocation" in str(error(context.NO_MEMORY))
+    assert "cudaErrorMemoryAllocation" in str(error(status.NO_MEMORY))
     assert "cudaErrorIllegalAddress" in str(error(700))
     assert error(700).status == 700
     assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)

@@ -20,7 +20,8 @@ DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}  # cudaDataType_t
 class Blas:
     """cuBLAS with a private handle, so that `CUPY_TF32` or other code cannot set its math mode.
 
-    With one stream, and atomics off as they are by default, cuBLAS repeats its results exactly.
+    It serves one stream. With a handle, and so a workspace, for each stream, and with atomics off
+    as they are by default, cuBLAS repeats its results exactly.
     """
 
     def __init__(self, cublas: Any) -> None:

@@ -1,53 +1,47 @@
-"""A CUDA device's primary context and gpudsl's stream in it, under which every call is made."""
+"""A CUDA device's primary context, under which every call is made on the thread's own stream."""
 
 import weakref
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from gpudsl.base.casting import Array
 from gpudsl.base.errors import DeviceUnavailable, GPUError, KernelFailed, Other, OutOfMemory
+from gpudsl.base.threads import CURRENT
 from gpudsl.interpreters.cuda.libraries import Libraries
+from gpudsl.interpreters.cuda.status import KERNEL_FAULTS, NO_MEMORY, CallError, check
+from gpudsl.interpreters.cuda.streams import Stream, Streams
 from gpudsl.interpreters.gpu.loading import Locking
 
 A = TypeVar("A")
 
-# The runtime and the driver number their errors alike. These mean that a kernel went wrong
-# (a bad address or instruction, a timeout, a trap), whichever later call reports them.
-KERNEL_FAULTS = frozenset({700, 702, 710, 714, 715, 716, 717, 718, 719})
-NO_MEMORY, _BLAS_NO_MEMORY = 2, 3
-_LEGACY_STREAM = 1
+_BLAS_NO_MEMORY = 3
 _AFTER_A_FAULT = (  # On a real device.
     ". CUDA is unusable until the process ends. The fault may be in an earlier kernel:"
     " CUDA(debug=True) waits for each"
 )
 
 
-class CallError(Exception):
-    """A call of the driver API has returned `status`. `what` says more exactly what was tried."""
-
-    def __init__(self, api: Any, status: Any, what: str = "") -> None:
-        text = api.cuGetErrorString(status)[1] or b"unknown error"
-        super().__init__(f"{text.decode(errors='replace')} (CUDA error {int(status)})")
-        self.status, self.what = int(status), what
-
-
 class Context(Locking):
     """It is made on first use, since a context takes hundreds of megabytes of its device.
 
-    The stream is a blocking one, so it is ordered with the legacy default stream, on which cupy and
-    torch work unless they are told otherwise.
+    Its lock is held to queue launches, and never to copy or to wait for a stream.
 
     Attributes:
         api: `cuda.bindings.driver`.
-        stream: Its handle for the stream.
-        cupy_stream: cupy's.
-        lent: The other libraries' arrays that are being used in place.
+        check: Gives the value in what a call of `api` has returned, or raises `CallError`.
+        streams: It exists once `is_open`.
+        downloads: The stream and the block of each download in progress, by a lock that it holds.
     """
 
+    streams: Streams
+
     def __init__(self, libraries: Libraries, device: int) -> None:
+        self.is_open = False
         super().__init__()
         self.cupy, self.api, _, cublas, self._owner = libraries
-        self.device = device
+        self.device, self.check = device, partial(check, self.api)
         cuda = self.cupy.cuda
         self._current_stream = cuda.get_current_stream
         self._blas_errors = (cublas.CUBLASError,) if cublas else ()
@@ -55,28 +49,24 @@ class Context(Locking):
         self._failures: tuple[type[Exception], ...] = MemoryError, *self.errors, *self._blas_errors
         self._handle: Any = None
         self._address = 0  # Of the context.
-        self.stream: Any = None
-        self.cupy_stream: Any = None
-        self.lent: set[weakref.ref[Any]] = set()
-        self._fence: Any = None
         self._releases: dict[weakref.ref[Any], Callable[[], None]] = {}
         self._dropped: list[weakref.ref[Any]] = []
+        # Each release that is due once every stream has run up to some tick.
+        self.retiring: deque[tuple[list[tuple[Stream, int]], Callable[[], None]]] = deque()
 
     def _reset_lock(self) -> None:
         super()._reset_lock()
         self._is_ready = False  # So a forked child comes to `open`, which checks the process.
-
-    def check(self, result: tuple[Any, ...]) -> Any:
-        """The value, if any, that follows the status in what a call of `api` has returned."""
-        if result[0]:
-            raise CallError(self.api, result[0])
-        return result[-1]
+        self.downloads: dict[Any, tuple[Stream, object]] = {}
+        if self.is_open:
+            self.streams.forget_threads()
 
     def call(self, kind: type[GPUError], what: str, action: Callable[..., A], *args: Any) -> A:
-        """Calls `action` with the context and the stream current, and types its errors.
+        """Calls `action` with this thread's stream and then `args`, and types its errors.
 
-        The caller's are put back. That includes having none, which `cudaSetDevice` cannot restore,
-        except on device 0: to CUDA's runtime, no context means that device anyway.
+        The context and the stream are current meanwhile, and then the caller's are put back. That
+        includes having none, which `cudaSetDevice` cannot restore, except on device 0: to CUDA's
+        runtime, no context means that device anyway.
         """
         if not self._is_ready:
             self.open()
@@ -86,10 +76,17 @@ class Context(Locking):
         try:
             if not is_current and (status := api.cuCtxSetCurrent(self._handle)[0]):
                 raise CallError(api, status)
+            if (worker := CURRENT.worker) is None:
+                stream = self.streams.default
+            elif (leased := self.streams.leases.get(worker)) is not None:
+                stream = leased
+            else:
+                with self._lock:
+                    stream = self.streams.lease(worker)
             callers_stream = self._current_stream(self.device)
             try:  # The end of a `with` would not bring back a stream chosen by `use`.
-                self.cupy_stream.use()
-                return action(*args)
+                stream.cupy_stream.use()
+                return action(stream, *args)
             finally:
                 callers_stream.use()
         except self._failures as error:
@@ -99,17 +96,17 @@ class Context(Locking):
                 api.cuCtxSetCurrent(previous)
 
     def alone(self, kind: type[GPUError], what: str, action: Callable[..., A], *args: Any) -> A:
-        """Like `call`, while no other thread is in this method."""
+        """Like `call`, with the context locked."""
         with self._lock:
             return self.call(kind, what, action, *args)
 
     def open(self) -> None:
-        """Makes the context and the stream, unless they exist."""
+        """Makes the context and the default stream, unless they exist."""
         if self._owner:
             self._owner.check()
         with self._lock:
             try:
-                if self.stream is None:
+                if not self.is_open:
                     self._start()
             except self.errors as error:
                 raise DeviceUnavailable(f"opening CUDA device {self.device}: {error}") from None
@@ -123,10 +120,10 @@ class Context(Locking):
         self._address, previous = int(self._handle), self.check(api.cuCtxGetCurrent())
         try:
             self.check(api.cuCtxSetCurrent(self._handle))
-            self.cupy_stream = self.cupy.cuda.Stream(non_blocking=False)
+            self.streams = Streams(api, self.cupy)
         finally:
             api.cuCtxSetCurrent(previous)
-        self.stream = api.CUstream(self.cupy_stream.ptr)
+        self.is_open = True
 
     def _typed(self, kind: type[GPUError], what: str, error: Any) -> GPUError:
         message = f"{getattr(error, 'what', '') or what}: {error}"
@@ -140,17 +137,25 @@ class Context(Locking):
             return OutOfMemory(message)
         return Other(message, error.status) if kind is Other else kind(message)
 
-    def wait(self) -> None:
-        """Waits for the stream."""
-        self.check(self.api.cuStreamSynchronize(self.stream))
+    def wait(self, stream: Stream) -> None:
+        """Waits for what has been queued on `stream`."""
+        with self._lock:
+            tick = stream.ticks
+        self.check(self.api.cuStreamSynchronize(stream.handle))
+        stream.done = max(stream.done, tick)
 
-    def download(self, address: int, into: Array) -> None:
-        """Copies from a device address to a contiguous array, after all earlier work."""
-        api, stream = self.api, self.stream
+    def wait_for_all(self) -> None:
+        """Waits for what has been queued on every stream."""
+        for stream in self.streams.all():
+            self.wait(stream)
+
+    def download(self, stream: Stream, address: int, into: Array) -> None:
+        """Copies from a device address to a contiguous array, after the work on `stream`."""
+        api = self.api
         try:
-            copied = api.cuMemcpyDtoHAsync(into.ctypes.data, address, into.nbytes, stream)
+            copied = api.cuMemcpyDtoHAsync(into.ctypes.data, address, into.nbytes, stream.handle)
         finally:  # The copy may be under way, and an interrupt would free the array beneath it.
-            waited = api.cuStreamSynchronize(stream)
+            waited = api.cuStreamSynchronize(stream.handle)
         self.check(copied)
         self.check(waited)
 
@@ -158,22 +163,6 @@ class Context(Locking):
         """The stream that cupy has current on this device."""
         self.open()
         return self._current_stream(self.device)
-
-    def note_lent(self, array: object) -> None:
-        """Puts `array` in `lent` for as long as it lives."""
-        self._fence = self._fence or self.new_event()
-        self.lent.add(weakref.ref(array, self.lent.discard))
-
-    def fence(self) -> None:
-        """Makes later work on every blocking stream wait for ours, as a lender's must.
-
-        Anything on the legacy default stream does that.
-        """
-        self.check(self.api.cuEventRecord(self._fence, self.api.CUstream(_LEGACY_STREAM)))
-
-    def new_event(self) -> Any:
-        """An event that records no time."""
-        return self.check(self.api.cuEventCreate(self.api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
 
     def release_after(self, owner: object, release: Callable[[], None]) -> None:
         """Has `collect` call `release`, once `owner` has been dropped.
@@ -183,11 +172,22 @@ class Context(Locking):
         self._releases[weakref.ref(owner, self._dropped.append)] = release
 
     def collect(self) -> bool:
-        """Releases what has been dropped, if anything has. It first waits for work that uses it."""
-        if not self._dropped:
+        """Releases what has been dropped, and says whether it released anything. It does not wait.
+
+        Queued work may still use such a thing, so it stays until all that was queued has run.
+        """
+        if not (self._dropped or self.retiring):
             return False
-        with self._lock:  # Nothing is launched meanwhile.
-            self.wait()
-            while self._dropped:
-                self._releases.pop(self._dropped.pop())()
-        return True
+        is_any = False
+        with self._lock:
+            while self._release_next():  # A graph that is released may drop its modules.
+                is_any = True
+        return is_any
+
+    def _release_next(self) -> bool:
+        while self._dropped:
+            release = self._releases.pop(self._dropped.pop())
+            self.retiring.append(([(x, x.ticks) for x in self.streams.all()], release))
+        if is_due := self.retiring and all(x.has_run(tick) for x, tick in self.retiring[0][0]):
+            self.retiring.popleft()[1]()
+        return bool(is_due)

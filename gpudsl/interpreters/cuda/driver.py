@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from gpudsl.base import idle_memory, signals
@@ -11,79 +10,85 @@ from gpudsl.base.dtypes import DType
 from gpudsl.base.errors import KernelFailed, Other, TransferFailed
 from gpudsl.graph.graph import Shape
 from gpudsl.interpreters.cuda import dlpack
-from gpudsl.interpreters.cuda.blas import Blas
+from gpudsl.interpreters.cuda.blocks import Block, Blocks
 from gpudsl.interpreters.cuda.context import Context
+from gpudsl.interpreters.cuda.hazards import Hazards
 from gpudsl.interpreters.cuda.libraries import Libraries, arch_of
 from gpudsl.interpreters.cuda.modules import Modules
 from gpudsl.interpreters.cuda.nvrtc import compile_cubin
 from gpudsl.interpreters.cuda.profiles import profile_of
-from gpudsl.interpreters.cuda.replay import Replay, Replayer
-from gpudsl.interpreters.cuda.staging import Staging
+from gpudsl.interpreters.cuda.replay import Replayer
+from gpudsl.interpreters.cuda.streams import Stream
 from gpudsl.interpreters.gpu.driver import Dispatch, Driver, LibraryCall, Prepared, Region, Template
 from gpudsl.runtime.prebuilt import Built
 
+# Modules and graphs that have been dropped, but that a busy stream keeps from being released.
+MOST_RETIRING = 64
+
 
 class CUDADriver(Driver):
-    """Memory is a `cupy.cuda.MemoryPointer`, from cupy's allocator.
+    """Memory is a `Block`, from cupy's allocator.
 
-    All threads' work goes on one stream, for which cupy's pool keeps blocks apart. So a block that
-    is dropped can be used again with no wait.
+    Each `Worker` thread queues its work on a stream that it leases, and all other threads on the
+    default one. Work is in order within a stream, and between streams wherever it shares a block.
     """
 
     def __init__(self, libraries: Libraries, device: int) -> None:
         cupy, _, self._nvrtc, cublas, owner = libraries
         self._context = context = Context(libraries, device)
         self._alloc, self._modules = cupy.cuda.alloc, Modules(context)
-        blas = Blas(cublas) if cublas else None
-        self._replayer = Replayer(context, blas, self._build_helpers, self._upload)
+        self._blocks = Blocks(context)
+        self._hazards = Hazards(context, self._blocks)
+        self._exchange = dlpack.Exchange(context, self._blocks, self._hazards)
+        self._replayer = Replayer(context, self._hazards, cublas, self._build_helpers)
         properties = cupy.cuda.runtime.getDeviceProperties(device)
         self.profile = replace(
             profile_of(arch_of(properties), properties["multiProcessorCount"]),
             resident_threads=properties["maxThreadsPerMultiProcessor"],
             most_threads=properties["maxThreadsPerBlock"],
             most_blocks=properties["maxGridSize"][0],
-            blas=blas is not None,
+            blas=cublas is not None,
         )
-        if owner:  # The simulator has no pool.
+        if owner:  # The simulator's pool keeps no memory.
             idle_memory.POOLS[f"cuda:{device}"] = self._free_idle
 
     def open(self) -> None:
         """Makes the context, which planning does not need."""
         self._context.open()
 
-    def allocate(self, nbytes: int) -> Any:
-        return self._context.call(Other, f"allocating {nbytes} bytes", self._alloc, nbytes)
+    def allocate(self, nbytes: int) -> Block:
+        what, pointers = f"allocating {nbytes} bytes", map(self._alloc, [nbytes])
+        return self._context.call(Other, what, self._blocks.adopt, pointers)[0]
 
-    def allocate_each(self, sizes: Sequence[int]) -> list[Any]:
-        return self._context.call(Other, "allocating", list, map(self._alloc, sizes))
+    def allocate_each(self, sizes: Sequence[int]) -> list[Block]:
+        return self._context.call(Other, "allocating", self._blocks.adopt, map(self._alloc, sizes))
 
-    def write(self, data: Array) -> Any:
-        def write() -> Any:
-            memory = self._alloc(data.nbytes)
-            self._upload(data, memory.ptr)
-            return memory
+    def write(self, data: Array) -> Block:
+        def write(stream: Stream) -> Block:
+            (block,) = self._blocks.adopt(stream, map(self._alloc, [data.nbytes]))
+            stream.staging.upload(data, block.ptr)
+            self._hazards.note(stream, block, is_write=True)
+            return block
 
-        return self._context.alone(TransferFailed, f"uploading {data.nbytes} bytes", write)
+        return self._context.call(TransferFailed, f"uploading {data.nbytes} bytes", write)
 
-    @cached_property
-    def _staging(self) -> Staging:
-        return Staging(self._context)
+    def read(self, memory: Block, into: Array) -> None:
+        context = self._context
 
-    def _upload(self, data: Array, address: int) -> None:
-        self._staging.upload(data, address)
+        def read(stream: Stream) -> None:
+            self._hazards.download(stream, memory, into)
+            if len(context.retiring) > MOST_RETIRING:
+                context.wait_for_all()
+            context.collect()
+            self._blocks.release()
 
-    def read(self, memory: Any, into: Array) -> None:
-        def read() -> None:
-            self._context.download(memory.ptr, into)
-            self._context.collect()
+        context.call(TransferFailed, f"downloading {into.nbytes} bytes", read)
 
-        self._context.call(TransferFailed, f"downloading {into.nbytes} bytes", read)
+    def borrow(self, obj: Any, *, copy: bool) -> tuple[Block | None, Shape, DType]:
+        return self._exchange.borrow(obj, copy=copy)
 
-    def borrow(self, obj: Any, *, copy: bool) -> tuple[Any, Shape, DType]:
-        return dlpack.borrow(self._context, obj, copy=copy)
-
-    def export(self, memory: Any, shape: Shape, dtype: DType) -> dlpack.Exported:
-        return dlpack.Exported(self._context, memory, shape, dtype)
+    def export(self, memory: Block | None, shape: Shape, dtype: DType) -> dlpack.Exported:
+        return dlpack.Exported(self._exchange, memory, shape, dtype)
 
     def build(self, source: str, names: Sequence[str], *, debug: bool) -> list[Any]:
         return self.load(self.binary(source, debug=debug), names)
@@ -102,18 +107,18 @@ class CUDADriver(Driver):
         return built.arch == self.profile.arch
 
     def load(self, binary: bytes, names: Sequence[str]) -> list[Any]:
-        load = self._modules.load
-        return self._context.alone(KernelFailed, "loading CUDA kernels", load, binary, names)
+        what, load = "loading CUDA kernels", self._modules.load
+        return self._context.alone(KernelFailed, what, lambda _: load(binary, names))
 
     def prepare(self, templates: Callable[[], Iterable[Template]], places: int) -> Prepared:
-        return Replay(self._replayer, templates, places)
+        return self._replayer.prepare(templates, places)
 
     def submit(self, commands: Sequence[Dispatch | LibraryCall], *, debug: bool) -> None:
         for command in commands:
             spans = command.buffers if isinstance(command, Dispatch) else command[1:]
             regions = [Region(place, *span[1:]) for place, span in enumerate(spans)]
             template = Template(command if isinstance(command, Dispatch) else command.gemm, regions)
-            replay = Replay(self._replayer, [template].copy, len(spans))
+            replay = self.prepare([template].copy, len(spans))
             replay([span.memory for span in spans], [0] * len(spans), [])
             if debug:
                 label = command.label if isinstance(command, Dispatch) else "cuBLAS"
@@ -121,15 +126,20 @@ class CUDADriver(Driver):
 
     def _free_idle(self) -> bool:
         """Frees graphs, unused modules, a stack that kernels have grown, and the pool's blocks."""
+        context = self._context
 
-        def free() -> bool:
-            self._replayer.evict(0)
-            freed = [self._context.collect(), self._modules.shrink_stack()]
-            pool = self._context.cupy.get_default_memory_pool()
+        def free(_: Stream) -> bool:
+            with context._lock:
+                self._replayer.evict(0)
+                freed = [context.collect(), self._blocks.release()]
+            context.wait_for_all()
+            with context._lock:
+                freed += [context.collect(), self._blocks.release(), self._modules.shrink_stack()]
+            pool = context.cupy.get_default_memory_pool()
             freed.append(bool(pool.free_bytes()))
             pool.free_all_blocks()  # cupy does this only when it runs out itself.
             return any(freed)
 
         with signals.suppress(Exception):  # After a fork or a fault, the device can free nothing.
-            return self._context.stream is not None and self._context.alone(Other, "freeing", free)
+            return context.is_open and context.call(Other, "freeing", free)
         return False

@@ -10,22 +10,24 @@ CUDA lets a graph update its own nodes if it is instantiated once and uploaded b
 A dependent node sees the update, with no fence unless it is launched programmatically. Launches of
 one graph never overlap. See CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE in cuda.h, and
 cudaGraphKernelNodeSetParam in cuda_device_runtime_api.h.
+
+A graph belongs to one stream. On a second, `store` would overwrite the table under the first's run.
 """
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from gpudsl.base.casting import Array
-from gpudsl.base.dtypes import U8
 from gpudsl.base.integers import ceil_div
-from gpudsl.interpreters.cuda.context import CallError, Context
+from gpudsl.interpreters.cuda.context import Context
 from gpudsl.interpreters.cuda.kernels import Kernels, PackedKernel
 from gpudsl.interpreters.cuda.modules import Function
+from gpudsl.interpreters.cuda.status import CallError
+from gpudsl.interpreters.cuda.streams import Stream
 from gpudsl.interpreters.gpu.driver import Dispatch, Field, Region, Template
 
 FIRST_VERSION = 12040  # Of the driver.
@@ -65,7 +67,6 @@ class Graph:
 
     Args:
         helpers: The kernels of `SOURCE`.
-        upload: Queues a copy of some bytes to a device address.
         is_trial: A node that is not updated runs with the parameters that `kernels` has now.
             Otherwise it faults, which leaves CUDA unusable.
     """
@@ -73,13 +74,14 @@ class Graph:
     def __init__(
         self,
         context: Context,
+        stream: Stream,
         kernels: Kernels,
         helpers: Sequence[Function],
-        upload: Callable[[Array, int], None],
         *,
         is_trial: bool = False,
     ) -> None:
         self._context, (store, patch), api = context, helpers, context.api
+        self._stream = stream
         starts = [0, *accumulate(len(kernel.patches) for kernel in kernels.packed)]
         self._used = sorted({x.word for kernel in kernels.packed for x in kernel.patches})
         self._length = length = len(kernels.packed)
@@ -89,11 +91,11 @@ class Graph:
         sizes = [8 * (len(starts) + 5 * starts[-1]), 8 * len(self._used)]
         memories = [context.cupy.cuda.alloc(size) for size in sizes]
         self._table = memories[1].ptr
-        self._stores = Kernels(context, _stores(store, len(self._used)), 1)
+        self._stores = Kernels(context, stream, _stores(store, len(self._used)), 1)
         constants = struct.pack("<QQ", length, is_trial)
         command = Dispatch(patch, ceil_div(length, _THREADS), _THREADS, (), constants, "")
         regions = [Region(k, 0, size, True) for k, size in enumerate(sizes)]
-        patcher = Kernels(context, [Template(command, regions)], len(regions))
+        patcher = Kernels(context, stream, [Template(command, regions)], len(regions))
         patcher.write([x.ptr for x in memories])
 
         graph, instances = context.check(api.cuGraphCreate(0)), list[Any]()
@@ -105,10 +107,10 @@ class Graph:
             handle = self._made_updatable(node := self._add(graph, [node], kernel))
             for offset, size, word, addend in kernel.patches:
                 patches += handle, offset, size, index[word], addend
-        upload(np.array(starts + patches, np.uint64).view(U8), memories[0].ptr)
+        _fill(context, stream, store, memories[0].ptr, starts + patches)
         instances.append(context.check(api.cuGraphInstantiate(graph, 0)))
         self._instance = instances[0]
-        context.check(api.cuGraphUpload(self._instance, context.stream))
+        context.check(api.cuGraphUpload(self._instance, stream.handle))
 
     def _add(self, graph: Any, after: list[Any], kernel: PackedKernel) -> Any:
         api = self._context.api
@@ -137,7 +139,7 @@ class Graph:
             self._stored = None
             self._stores.launch([self._table, *used])
             self._stored = used
-        if status := api.cuGraphLaunch(self._instance, self._context.stream)[0]:
+        if status := api.cuGraphLaunch(self._instance, self._stream.handle)[0]:
             raise CallError(api, status, f"a CUDA graph of {self._length} kernels")
 
 
@@ -153,15 +155,20 @@ def _stores(store: Function, count: int) -> list[Template]:
     return templates
 
 
+def _fill(
+    context: Context, stream: Stream, store: Function, address: int, words: Sequence[int]
+) -> None:
+    """Queues stores of `words`. An upload could wait for pinned memory, with the context locked."""
+    Kernels(context, stream, _stores(store, len(words)), 1).launch([address, *words])
+
+
 def _destroy(api: Any, graph: Any, instances: Sequence[Any], *_needed_until_now: object) -> None:
     for instance in instances:
         api.cuGraphExecDestroy(instance)
     api.cuGraphDestroy(graph)
 
 
-def updates_work(
-    context: Context, helpers: Sequence[Function], upload: Callable[[Array, int], None]
-) -> bool:
+def updates_work(context: Context, stream: Stream, helpers: Sequence[Function]) -> bool:
     """Tries a graph with two kernels, each of which stores its scalars in a row of its buffer.
 
     It has both sizes of field, and a constant beside one. Two launches are queued at once, so that
@@ -170,7 +177,7 @@ def updates_work(
     row = np.dtype([("wide", "<u8"), ("constant", "<u4"), ("narrow", "<u4")])
     found, constant, numbers = np.zeros(4, row), 7, (0x11111111, 0x22222222)
     memory = context.cupy.cuda.alloc(found.nbytes)
-    upload(found.view(U8), memory.ptr)
+    _fill(context, stream, helpers[0], memory.ptr, [0] * (found.nbytes // 8))
     constants = struct.pack("<QQI", 2, 0, constant).ljust(8 * (1 + _WORDS), b"\0")
     command = Dispatch(helpers[0], 1, _THREADS, (), constants, "")
     templates = []
@@ -179,11 +186,11 @@ def updates_work(
         templates.append(
             Template(command, [Region(0, k * row.itemsize, row.itemsize, True)], fields)
         )
-    kernels = Kernels(context, templates, 1)
+    kernels = Kernels(context, stream, templates, 1)
     kernels.write([memory.ptr, 0])
-    graph = Graph(context, kernels, helpers, upload, is_trial=True)
+    graph = Graph(context, stream, kernels, helpers, is_trial=True)
     for launch, number in enumerate(numbers):
         graph.launch([memory.ptr + launch * 2 * row.itemsize, number])
-    context.download(memory.ptr, found)
+    context.download(stream, memory.ptr, found)
     expected = [(x + (1 << 40) + k, constant, x + k) for x in numbers for k in range(2)]
     return bool(found.tolist() == expected)

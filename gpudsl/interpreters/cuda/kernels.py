@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpudsl.interpreters.cuda.context import CallError, Context
+from gpudsl.interpreters.cuda.context import Context
+from gpudsl.interpreters.cuda.status import CallError
+from gpudsl.interpreters.cuda.streams import Stream
 from gpudsl.interpreters.gpu.driver import Dispatch, Template
 
 _WRITERS = {4: struct.Struct("<I").pack_into, 8: struct.Struct("<Q").pack_into}  # By size.
@@ -33,13 +35,15 @@ class PackedKernel(NamedTuple):
 
 
 class Kernels:
-    """Consecutive launches, for runs with so many `places`. One thread at a time may use it.
+    """Launches on `stream`, for runs with so many `places`. One thread at a time may use it.
 
     After each `kernelParams` comes a pointer to the sizes of its buffers. CUDA does not read that
     far, and the simulator checks bounds by it.
     """
 
-    def __init__(self, context: Context, templates: Sequence[Template], places: int) -> None:
+    def __init__(
+        self, context: Context, stream: Stream, templates: Sequence[Template], places: int
+    ) -> None:
         self._context, self.packed = context, list[PackedKernel]()
         commands = [x.command for x in templates if isinstance(x.command, Dispatch)]
         words = sum(3 * len(x.regions) + 2 for x in templates)
@@ -62,7 +66,7 @@ class Kernels:
             parameters, start = base + sizes + struct_at, sizes + 8 * len(tail)
             self.packed.append(PackedKernel(command, parameters, patches))
             grid = command.blocks, 1, 1, command.threads, 1, 1
-            call = command.function.handle, *grid, 0, context.stream, parameters, 0
+            call = command.function.handle, *grid, 0, stream.handle, parameters, 0
             self._calls.append((call, command.label))
 
     def write(self, words: Sequence[int]) -> None:
@@ -73,8 +77,9 @@ class Kernels:
 
     def launch(self, words: Sequence[int]) -> None:
         """Queues the launches. CUDA copies their parameters at once."""
-        self.write(words)
-        api = self._context.api
+        api, block = self._context.api, self._block
+        for write, offset, word, addend in self._writes:  # As `write` does, with one call fewer.
+            write(block, offset, words[word] + addend)
         for call, label in self._calls:
             if status := api.cuLaunchKernel(*call)[0]:
                 raise CallError(api, status, label)

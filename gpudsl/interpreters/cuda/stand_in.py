@@ -23,7 +23,11 @@ from gpudsl.interpreters.cuda.nvrtc import COMPILATION
 from gpudsl.interpreters.cuda.profiles import FIRST_WITH_MMA, PROFILES, capability
 from gpudsl.interpreters.cuda.stand_in_api import Api
 from gpudsl.interpreters.cuda.stand_in_blas import Cublas
-from gpudsl.interpreters.cuda.stand_in_objects import CUDAError, Queue, Result, host_bytes
+from gpudsl.interpreters.cuda.stand_in_errors import CUDAError, Result
+from gpudsl.interpreters.cuda.stand_in_objects import host_bytes
+from gpudsl.interpreters.cuda.stand_in_pool import MemoryPool
+from gpudsl.interpreters.cuda.stand_in_races import History, Timeline
+from gpudsl.interpreters.cuda.stand_in_streams import Event, Queue
 
 MEMORY_BYTES = 8 << 30
 
@@ -35,8 +39,8 @@ _HEADER_BYTES = 32  # Before the tensor in a `DLManagedTensorVersioned`.
 class Stream(Queue):
     """`cupy.cuda.Stream`."""
 
-    def __init__(self, cupy: "Cupy", *, non_blocking: bool = False) -> None:
-        super().__init__()
+    def __init__(self, cupy: "Cupy", timeline: Timeline) -> None:
+        super().__init__(cupy._api._device, timeline)
         self._cupy, self.ptr = cupy, cupy._api._register(self)
 
     def use(self) -> Self:
@@ -44,11 +48,13 @@ class Stream(Queue):
         self._cupy._local.stream = self
         return self
 
-    def record(self) -> object:
-        return self._mark()
+    def record(self) -> Event:
+        with self._device._lock:
+            return self._mark()
 
     def wait_event(self, event: Any) -> None:
-        self._enqueue(event)
+        with self._device._lock:
+            self._follow(event)
 
 
 @dataclass
@@ -115,7 +121,9 @@ class DeviceArray:
 
     def copy(self) -> "DeviceArray":
         made = type(self)(self.shape, self.dtype, self._cupy._alloc(self.nbytes))
-        self._cupy._current_stream()._enqueue(partial(np.copyto, made._host, self._host))
+        stream, work = self._cupy._current_stream(), partial(np.copyto, made._host, self._host)
+        with stream._device._lock:
+            stream._submit("a copy by cupy", work, reads=[self.data.ptr], writes=[made.data.ptr])
         return made
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -131,11 +139,15 @@ class DeviceArray:
     ) -> Any:
         host, current = self._host, self._cupy._current_stream()
         if to_host := dl_device == (_CPU, 0) and copy is not False:
-            current._drain()
+            with current._device._lock:
+                current._submit("a download by cupy", lambda: None, reads=[self.data.ptr])
+                current._device.wait(current._mark())
             host = host.copy()
         elif copy or dl_device not in (None, (_CUDA, 0)):
             raise BufferError("cupy exports an array where it is, or copies it to the host")
-        elif stream not in (None, -1, 1, 2, current.ptr):
+        elif stream in (None, 1, 2):
+            self._cupy._null.wait_event(current.record())
+        elif stream not in (-1, current.ptr):
             self._cupy._api._find(stream, Stream).wait_event(current.record())
         is_bfloat = host.dtype.name == "bfloat16"  # NumPy cannot export it.
         capsule = (host.view(np.uint16) if is_bfloat else host).__dlpack__(max_version=max_version)
@@ -175,18 +187,25 @@ class Cupy:
 
     def __init__(self, arch: str, api: Api, live: dict[int, range]) -> None:
         self._api, self._live, self._local = api, live, threading.local()
-        self._null = Stream(self)
+        self._null = Stream(self, api._device.order.legacy)
+        self._pool = MemoryPool()
         self.ndarray: type[DeviceArray] = type("ndarray", (DeviceArray,), {"_cupy": self})
         self.cuda = SimpleNamespace(
             MemoryPointer=MemoryPointer,
-            Stream=partial(Stream, self),
+            Stream=self._new_stream,
             UnownedMemory=UnownedMemory,
             alloc=self._alloc,
             get_current_stream=self._current_stream,
             runtime=Runtime(arch),
             driver=SimpleNamespace(CUDADriverError=CUDAError),
-            cublas=Cublas(live),
+            cublas=Cublas(live, self._current_stream),
         )
+
+    def _new_stream(self, *, non_blocking: bool = False) -> Stream:
+        return Stream(self, self._api._device.order.new_timeline(is_blocking=not non_blocking))
+
+    def get_default_memory_pool(self) -> MemoryPool:
+        return self._pool
 
     def _current_stream(self, device_id: int = -1) -> Stream:
         return getattr(self._local, "stream", self._null)
@@ -195,7 +214,9 @@ class Cupy:
         self._api._need_context()
         if (used := sum(map(len, self._live.copy().values()))) + size > MEMORY_BYTES:
             raise MemoryError(f"the simulated device has {MEMORY_BYTES} bytes, and {used} in use")
-        return _memory_of(self._resident(simulator.allocate(size)))
+        with self._api._device._lock:
+            history = self._pool._allocate(self._current_stream()._timeline, size)
+            return _memory_of(self._resident(simulator.allocate(size), history))
 
     def from_dlpack(self, array: Any) -> DeviceArray:
         """Takes a capsule of host memory, or of its own. NumPy refuses real device memory."""
@@ -204,16 +225,21 @@ class Cupy:
             tensor.device_type = _CPU
         if is_bfloat := tensor.code == _BFLOAT:
             tensor.code = _UINT
-        host = self._resident(np.from_dlpack(_Producer(array)))
+        host = self._resident(np.from_dlpack(_Producer(array)), History("another library's array"))
         found = object.__new__(self.ndarray)._wrap(host)
         return found.view(as_dtype("bfloat16")) if is_bfloat else found
 
-    def _resident(self, host: Array) -> Array:
+    def _resident(self, host: Array, history: History) -> Array:
         # Views keep the first array of a chain alive, and not the one that they were cut from.
         root = host.base if isinstance(host.base, np.ndarray) else host
+        self._api._device.histories[id(root)] = history
         self._live[id(root)] = range(*np.lib.array_utils.byte_bounds(host))
-        weakref.finalize(root, self._live.pop, id(root), None)
+        weakref.finalize(root, self._free, id(root))
         return host
+
+    def _free(self, key: int) -> None:
+        self._live.pop(key, None)
+        self._pool._dropped.append(self._api._device.histories.pop(key))
 
 
 @dataclass

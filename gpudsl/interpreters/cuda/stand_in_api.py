@@ -2,6 +2,7 @@
 
 It keeps the names, the signatures and the refusals of the real one. Work runs at once and reports
 its own fault, as it does under CUDA_LAUNCH_BLOCKING=1, but a fault does not outlast its launch.
+For the order of streams, though, no work has run until the host has waited for it.
 """
 # ruff: noqa: N802, N803
 
@@ -20,20 +21,19 @@ from gpudsl.base.casting import Array
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.compiler.plan.memory import FREE_STACK_BYTES
 from gpudsl.interpreters import simulator
+from gpudsl.interpreters.cuda.stand_in_errors import CUDAError, Result
 from gpudsl.interpreters.cuda.stand_in_objects import (
     AttributeValue,
-    CUDAError,
-    Event,
     Function,
     Graph,
     Instance,
     KernelNodeParams,
     Launch,
     Module,
-    Queue,
-    Result,
     host_bytes,
 )
+from gpudsl.interpreters.cuda.stand_in_races import Operation
+from gpudsl.interpreters.cuda.stand_in_streams import Device, Event, Queue
 
 T = TypeVar("T")
 
@@ -51,7 +51,8 @@ def _call(*, gives: bool = False, in_context: bool = True) -> Callable[[Any], An
             try:
                 if in_context:
                     api._need_context()
-                result = Result.CUDA_SUCCESS, method(api, *args)
+                with api._device._lock:
+                    result = Result.CUDA_SUCCESS, method(api, *args)
             except CUDAError as error:
                 api._local.failure, result = str(error), (error.status, None)  # type: ignore[assignment]
             return result[: 1 + gives]
@@ -84,7 +85,8 @@ class Api:
     ) -> None:
         self._limits, self._build, self._live = limits, build, live
         self._local, self._stack_bytes = threading.local(), FREE_STACK_BYTES
-        self._handles: dict[int, object] = {_LEGACY_STREAM: Queue()}
+        self._device = device = Device(live)
+        self._handles: dict[int, object] = {_LEGACY_STREAM: Queue(device, device.order.legacy)}
         self._numbers = itertools.count(0x100)
 
     def _register(self, thing: object) -> int:
@@ -145,36 +147,49 @@ class Api:
 
     @_call()
     def cuStreamSynchronize(self, hStream: int) -> None:
-        self._find(hStream, Queue)._drain()
+        self._device.wait(self._find(hStream, Queue)._mark())
+
+    @_call()
+    def cuStreamWaitEvent(self, hStream: int, hEvent: int, Flags: int) -> None:
+        self._find(hStream, Queue)._follow(self._find(hEvent, Event))
 
     @_call(gives=True)
     def cuEventCreate(self, Flags: int) -> int:
-        return self._register(Event())
+        return self._register(Event({}, lambda: None))
 
     @_call()
     def cuEventRecord(self, hEvent: int, hStream: int) -> None:
-        self._find(hEvent, Event).wait = self._find(hStream, Queue)._mark()
+        self._find(hEvent, Event)
+        self._handles[hEvent] = self._find(hStream, Queue)._mark()
+
+    @_call()
+    def cuEventQuery(self, hEvent: int) -> None:
+        is_known = self._device.order.is_known(self._find(hEvent, Event).clock)
+        _require(is_known, "the host has not waited for it", Result.CUDA_ERROR_NOT_READY)
 
     @_call()
     def cuEventSynchronize(self, hEvent: int) -> None:
-        self._find(hEvent, Event).wait()
+        self._device.wait(self._find(hEvent, Event))
 
     @_call(gives=True)
     def cuMemHostAlloc(self, bytesize: int, Flags: int) -> int:
         self._register(memory := np.empty(bytesize, np.uint8))
+        self._device.pinned.append(range(memory.ctypes.data, memory.ctypes.data + bytesize))
         return memory.ctypes.data
 
     @_call()
     def cuMemcpyHtoDAsync(self, dstDevice: int, srcHost: int, ByteCount: int, hStream: int) -> None:
         target = self._device_bytes(dstDevice, ByteCount, Result.CUDA_ERROR_INVALID_VALUE)
-        source = host_bytes(srcHost, ByteCount)
-        self._find(hStream, Queue)._enqueue(partial(np.copyto, target, source))
+        source, queue = host_bytes(srcHost, ByteCount), self._find(hStream, Queue)
+        work, what = partial(np.copyto, target, source), f"an upload of {ByteCount} bytes"
+        self._device.watch(queue._submit(what, work, writes=[dstDevice]), source)
 
     @_call()
     def cuMemcpyDtoHAsync(self, dstHost: int, srcDevice: int, ByteCount: int, hStream: int) -> None:
         source = self._device_bytes(srcDevice, ByteCount, Result.CUDA_ERROR_INVALID_VALUE)
-        target = host_bytes(dstHost, ByteCount)
-        self._find(hStream, Queue)._enqueue(partial(np.copyto, target, source))
+        work = partial(np.copyto, host_bytes(dstHost, ByteCount), source)
+        what = f"a download of {ByteCount} bytes"
+        self._find(hStream, Queue)._submit(what, work, reads=[srcDevice])
 
     @_call(gives=True)
     def cuModuleLoadData(self, image: bytes) -> int:
@@ -182,7 +197,9 @@ class Api:
 
     @_call()
     def cuModuleUnload(self, hmod: int) -> None:
-        for handle in [*self._find(hmod, Module).functions, hmod]:
+        module = self._find(hmod, Module)
+        module.history.access(self._device.order.on_host("cuModuleUnload"), is_write=True)
+        for handle in [*module.functions, hmod]:
             del self._handles[handle]
 
     @_call(gives=True)
@@ -192,7 +209,8 @@ class Api:
         _require(key in kernels, f"no kernel is named {key}", Result.CUDA_ERROR_NOT_FOUND)
         text = module.source.partition(f" {key}(")[2].partition("__global__")[0]
         stack_bytes = sum(int(bits) // 8 * int(size) for bits, size in _PRIVATE_ARRAY.findall(text))
-        module.functions.append(handle := self._register(Function(kernels[key], stack_bytes)))
+        handle = self._register(Function(kernels[key], stack_bytes, module))
+        module.functions.append(handle)
         return handle
 
     @_call(gives=True)
@@ -215,14 +233,23 @@ class Api:
         sizes = list((ctypes.c_size_t * kernel.value_bytes.count(None)).from_address(bounds))
         return Launch(function, blocks, threads, np.frombuffer(parameters, np.uint8), sizes)
 
-    def _run(self, launch: Launch) -> None:
+    def _queue(self, queue: Queue, launch: Launch) -> None:
+        name = self._find(launch.function, Function).kernel.name
+        queue._enqueue(partial(self._run, launch, queue._begin(f"kernel {name}")))
+
+    def _run(self, launch: Launch, operation: Operation) -> None:
         function, fault = self._find(launch.function, Function), Result.CUDA_ERROR_ILLEGAL_ADDRESS
         self._stack_bytes = max(self._stack_bytes, function.stack_bytes)
         start, sizes, arguments = 0, iter(launch.sizes), list[Array | bytes]()
-        for size in function.kernel.value_bytes:
+        reads, writes = list[int](), list[int]()
+        for size, is_const in zip(function.kernel.value_bytes, function.kernel.const, strict=True):
             value = launch.parameters[start : (start := start + (size or 8))].tobytes()
             address = int.from_bytes(value, "little")
             arguments.append(value if size else self._device_bytes(address, next(sizes), fault))
+            if not size and len(arguments[-1]):
+                (reads if is_const else writes).append(address)
+        function.module.history.access(operation, is_write=False)
+        self._device.access(operation, reads, writes)
         try:
             function.kernel.launch(launch.blocks, launch.threads, arguments)
         except simulator.Fault as error:
@@ -236,8 +263,7 @@ class Api:
         sharedMemBytes: int, hStream: int, kernelParams: int, extra: int,
     ) -> None:
         grid = gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ
-        launch = self._captured(f, grid, kernelParams)
-        self._find(hStream, Queue)._enqueue(partial(self._run, launch))
+        self._queue(self._find(hStream, Queue), self._captured(f, grid, kernelParams))
     # fmt: on
 
     @_call(gives=True)
@@ -288,8 +314,10 @@ class Api:
     def cuGraphLaunch(self, hGraphExec: int, hStream: int) -> None:
         instance = self._find(hGraphExec, Instance)
         _require(instance.is_uploaded, "a graph that updates its nodes must first be uploaded")
+        (queue := self._find(hStream, Queue))._follow(Event(instance.clock, lambda: None))
         for launch in instance.launches:
-            self._find(hStream, Queue)._enqueue(partial(self._run, launch))
+            self._queue(queue, launch)
+        instance.clock = queue._mark().clock
 
     @_call()
     def cuGraphExecDestroy(self, hGraphExec: int) -> None:

@@ -1,10 +1,12 @@
 """A stand-in for cuBLAS, which is closed and so has no kernel text to simulate.
 
 It multiplies with NumPy. What it tests is the call: it takes raw addresses and column-major
-matrices as cuBLAS does, and checks leading dimensions and bounds.
+matrices as cuBLAS does, and checks leading dimensions and bounds. Each product may write its
+handle's workspace, so two streams that share a handle race.
 """
 # ruff: noqa: N802, N803
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +15,8 @@ import numpy as np
 from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import F16, F32, F64, DType, as_dtype
 from gpudsl.interpreters.cuda.stand_in_objects import host_bytes
+from gpudsl.interpreters.cuda.stand_in_races import History
+from gpudsl.interpreters.cuda.stand_in_streams import Queue
 
 _INVALID_VALUE, _NOT_SUPPORTED = 7, 15
 _INT_LIMIT = 1 << 31
@@ -32,19 +36,21 @@ class _Operand(NamedTuple):
 
 
 class Cublas:
-    """`cupy.cuda.cublas`, over the allocations whose addresses are in `live`."""
+    """`cupy.cuda.cublas`, over the allocations in `live`. cupy calls it on the current stream."""
 
     CUBLASError = CUBLASError
     CUBLAS_OP_N, CUBLAS_OP_T, CUBLAS_DEFAULT_MATH = 0, 1, 0
     CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT = 68, -1
 
-    def __init__(self, live: dict[int, range]) -> None:
-        self._live = live
+    def __init__(self, live: dict[int, range], current_stream: Callable[[], Queue]) -> None:
+        self._live, self._current_stream = live, current_stream
+        self._workspaces: list[History] = []  # By handle.
         self.sgemmStridedBatched = partial(self._of_one_type, F32)
         self.dgemmStridedBatched = partial(self._of_one_type, F64)
 
     def create(self) -> int:
-        return 1
+        self._workspaces.append(workspace := History("the workspace of a cuBLAS handle"))
+        return self._workspaces.index(workspace)
 
     def setMathMode(self, handle: int, mode: int) -> None:
         pass
@@ -57,7 +63,8 @@ class Cublas:
     ) -> None:
         a, b = _Operand(A, dtype, lda, strideA), _Operand(B, dtype, ldb, strideB)
         c = _Operand(C, dtype, ldc, strideC)
-        self._multiply(dtype, (transa, transb), (batchCount, m, n, k), (alpha, beta), (a, b, c))
+        sizes = batchCount, m, n, k
+        self._multiply(handle, dtype, (transa, transb), sizes, (alpha, beta), (a, b, c))
 
     def gemmStridedBatchedEx(
         self, handle: int, transa: int, transb: int, m: int, n: int, k: int,
@@ -72,11 +79,13 @@ class Cublas:
             raise CUBLASError(_NOT_SUPPORTED)
         a, b = _Operand(A, types[Atype], lda, strideA), _Operand(B, types[Btype], ldb, strideB)
         c = _Operand(C, types[Ctype], ldc, strideC)
-        self._multiply(F32, (transa, transb), (batchCount, m, n, k), (alpha, beta), (a, b, c))
+        sizes = batchCount, m, n, k
+        self._multiply(handle, F32, (transa, transb), sizes, (alpha, beta), (a, b, c))
     # fmt: on
 
     def _multiply(
         self,
+        handle: int,
         sums: DType,
         operations: tuple[int, int],
         sizes: tuple[int, int, int, int],
@@ -91,9 +100,17 @@ class Cublas:
         if batch > 1 and not operands[2].stride:
             raise CUBLASError(_INVALID_VALUE, "the matrices of C overlap")
         scale, keep = (host_bytes(address, sums.itemsize).view(sums)[0] for address in scalars)
-        with np.errstate(all="ignore"):
-            product = scale * (a.astype(sums) @ b.astype(sums))
-            c[...] = product + keep * c if keep else product  # C is not read when beta is 0.
+
+        def multiply() -> None:
+            with np.errstate(all="ignore"):
+                product = scale * (a.astype(sums) @ b.astype(sums))
+                c[...] = product + keep * c if keep else product  # C is not read when beta is 0.
+
+        *factors, result = (x.address for x in operands)
+        queue, what = self._current_stream(), f"a cuBLAS product of {m} by {n} by {k}"
+        with queue._device._lock:
+            operation = queue._submit(what, multiply, reads=factors, writes=[result])
+            self._workspaces[handle].access(operation, is_write=True)
 
     def _matrices(self, name: str, operand: _Operand, shape: tuple[int, ...], op: int) -> Array:
         """`op(X)`, of this shape, for the column-major `X`."""

@@ -1,11 +1,7 @@
-"""The simulated CUDA driver's statuses and structs, and the objects behind its handles."""
+"""The simulated CUDA driver's structs, and the objects behind its handles."""
 # ruff: noqa: N815
 
-from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import IntEnum
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,57 +9,13 @@ import numpy as np
 
 from gpudsl.base.casting import Array
 from gpudsl.interpreters import simulator
-
-
-class Result(IntEnum):
-    """`CUresult`."""
-
-    CUDA_SUCCESS = 0
-    CUDA_ERROR_INVALID_VALUE = 1
-    CUDA_ERROR_INVALID_DEVICE = 101
-    CUDA_ERROR_INVALID_IMAGE = 200
-    CUDA_ERROR_INVALID_CONTEXT = 201
-    CUDA_ERROR_INVALID_HANDLE = 400
-    CUDA_ERROR_NOT_FOUND = 500
-    CUDA_ERROR_ILLEGAL_ADDRESS = 700
-    CUDA_ERROR_NOT_SUPPORTED = 801
-
-
-class CUDAError(RuntimeError):
-    """Both of cupy's `CUDARuntimeError` and `CUDADriverError`."""
-
-    def __init__(self, status: int, text: str = "") -> None:
-        super().__init__(text or f"CUDA error {status}")
-        self.status = status
+from gpudsl.interpreters.cuda.stand_in_races import Clock, History
 
 
 def host_bytes(address: int, size: int, owner: object = None) -> Array:
     """The memory at `address`, which keeps `owner` alive."""
     interface = {"data": (address or 1, False), "shape": (size,), "typestr": "|u1", "version": 3}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
-
-
-class Queue:
-    """A stream's work. While it is `_held`, work runs only once something waits for it."""
-
-    def __init__(self) -> None:
-        self._held, self._pending = False, deque[Callable[[], object]]()
-
-    def _enqueue(self, work: Callable[[], object]) -> None:
-        if self._held:
-            self._pending.append(work)
-        else:
-            work()
-
-    def _mark(self) -> Callable[[], None]:
-        """An event: a function that waits for the work now queued."""
-        reached: list[bool] = []
-        self._enqueue(partial(reached.append, True))
-        return partial(self._drain, reached)
-
-    def _drain(self, until: list[bool] | None = None) -> None:
-        while self._pending and not until:
-            self._pending.popleft()()
 
 
 @dataclass
@@ -73,6 +25,7 @@ class Module:
     program: simulator.Program
     source: str
     functions: list[int] = field(default_factory=list)
+    history: History = field(default_factory=lambda: History("a module"))
 
 
 @dataclass
@@ -81,6 +34,7 @@ class Function:
 
     kernel: simulator.Kernel
     stack_bytes: int
+    module: Module
 
 
 @dataclass
@@ -105,17 +59,11 @@ class Graph:
 
 @dataclass
 class Instance:
-    """An executable graph."""
+    """An executable graph. `clock` is that of its last launch, which CUDA makes the next follow."""
 
     launches: list[Launch]
     is_uploaded: bool = False
-
-
-@dataclass
-class Event:
-    """`wait` returns once the work before its last record has run."""
-
-    wait: Callable[[], None] = lambda: None
+    clock: Clock = field(default_factory=dict)
 
 
 @dataclass(slots=True)

@@ -41,6 +41,7 @@ class Kernel:
         shared_bytes: The size of its shared arrays, with the padding that aligns them.
         most_threads: Its launch bound, if it declares one.
         value_bytes: For each parameter, its size, or None if it is a pointer.
+        const: For each parameter, whether the kernel cannot write through it.
     """
 
     def __init__(self, built: _Built, interface: Interface) -> None:
@@ -56,6 +57,7 @@ class Kernel:
             for parameter in parameters
         ]
         self.value_bytes = [None if x.passed == "pointer" else n for x, _, n, _ in self._parameters]
+        self.const = [parameter.constant for parameter in parameters]
         self.shared_bytes = 0
         self._shared: list[int] = []
         for array, size, element, alignment in zip(shared, table, table, table, strict=True):
