@@ -25,6 +25,7 @@ from numpy import uint64 as uint64
 
 from gpudsl import nn as nn
 from gpudsl import random as random
+from gpudsl import tree as tree
 from gpudsl.base import dtypes as _dtypes
 from gpudsl.base.errors import DeviceUnavailable as DeviceUnavailable
 from gpudsl.base.errors import GPUError as GPUError
@@ -33,22 +34,28 @@ from gpudsl.base.errors import InvalidShape as InvalidShape
 from gpudsl.base.errors import KernelFailed as KernelFailed
 from gpudsl.base.errors import Other as Other
 from gpudsl.base.errors import OutOfMemory as OutOfMemory
+from gpudsl.base.errors import TimedOut as TimedOut
 from gpudsl.base.errors import TransferFailed as TransferFailed
 from gpudsl.base.errors import Unsupported as Unsupported
+from gpudsl.effects.asynchronous import run_async as run_async
 from gpudsl.effects.devices import active_backend as active_backend
 from gpudsl.effects.devices import close_session as close_session
 from gpudsl.effects.devices import list_devices as list_devices
 from gpudsl.effects.devices import open_session as open_session
 from gpudsl.effects.devices import with_session as with_session
 from gpudsl.effects.explain import explain as explain
+from gpudsl.effects.iteration import StreamIterator as StreamIterator
+from gpudsl.effects.iteration import iterate as iterate
 from gpudsl.effects.jit import Jitted as Jitted
 from gpudsl.effects.jit import jit as jit
 from gpudsl.effects.profile import profile as profile
 from gpudsl.effects.program import GPU as GPU
 from gpudsl.effects.program import Do as Do
+from gpudsl.effects.program import bracket as bracket
 from gpudsl.effects.program import defer as defer
 from gpudsl.effects.program import do as do
 from gpudsl.effects.program import fail as fail
+from gpudsl.effects.program import parallel as parallel
 from gpudsl.effects.program import pure as pure
 from gpudsl.effects.program import sequence as sequence
 from gpudsl.effects.program import traverse as traverse
@@ -63,6 +70,7 @@ from gpudsl.effects.selections import unique_all as unique_all
 from gpudsl.effects.selections import unique_counts as unique_counts
 from gpudsl.effects.selections import unique_inverse as unique_inverse
 from gpudsl.effects.selections import unique_values as unique_values
+from gpudsl.effects.stream import Stream as Stream
 from gpudsl.effects.to_jax import to_jax as to_jax
 from gpudsl.effects.transfers import PackMode as PackMode
 from gpudsl.effects.transfers import asarray as asarray
@@ -290,7 +298,7 @@ else:
         for name, value in globals().copy().items()
         if not (name.startswith("_") or name == "TYPE_CHECKING" or isinstance(value, _ModuleType))
     ]
-    __all__ += ["__array_api_version__", "__array_namespace_info__", "nn", "random"]
+    __all__ += ["__array_api_version__", "__array_namespace_info__", "nn", "random", "tree"]
     __all__ += ["bfloat16", *_FROM_AOT]
 
     def __getattr__(name):

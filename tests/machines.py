@@ -4,7 +4,6 @@ import threading
 from dataclasses import replace
 
 from gpudsl.interpreters import LLVM
-from gpudsl.interpreters.llvm.code import THREAD_NAME
 from gpudsl.interpreters.llvm.machine import Machine, host
 
 
@@ -45,5 +44,5 @@ VARIANTS = {
 def finish_compiling():
     """Waits until no kernel is tiering up."""
     for thread in threading.enumerate():
-        if thread.name == THREAD_NAME:
+        if thread.name == "gpudsl compiler":
             thread.join()

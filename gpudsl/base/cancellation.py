@@ -7,13 +7,13 @@ waits stop, while a user's callback, and any run that the callback starts, never
 from __future__ import annotations
 
 import math
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from queue import Empty, SimpleQueue
 
-from gpudsl.base.signals import POLL_SECONDS
+from gpudsl.base import signals
 
 
 class Cancelled(BaseException):
@@ -77,26 +77,34 @@ def checkpoint() -> None:
         raise Cancelled
 
 
-def wait_until(condition: threading.Condition, holds: Callable[[], object]) -> None:
-    """Waits for `holds`, whose changes `condition` announces, unless the scope is cancelled."""
-    scope = SCOPE.get() or CancelScope()
+class Bell:
+    """Wakes a thread that waits for some state to change.
 
-    def wake() -> None:
-        with condition:
-            condition.notify_all()
+    Unlike a `threading.Condition`, it holds no lock that Ctrl-C could leave in the wrong state.
+    """
 
-    if not holds():
-        with scope.calling(wake), condition:
-            while not holds():
-                if scope.is_cancelled:
-                    raise Cancelled
-                condition.wait(POLL_SECONDS)
+    def __init__(self) -> None:
+        self._rings: SimpleQueue[None] = SimpleQueue()
+
+    def ring(self) -> None:
+        """Call it after changing the state."""
+        if self._rings.empty():
+            self._rings.put(None)
+
+    def wait(self, holds: Callable[[], object], end: float = math.inf) -> None:
+        """Waits for `holds()`, but not past the time `end`. It takes no notice of cancellation."""
+        while not holds() and (left := end - time.monotonic()) > 0:
+            with signals.suppress(Empty):
+                self._rings.get(timeout=min(left, signals.POLL_SECONDS))
+
+    def wait_in_scope(self, holds: Callable[[], object], end: float = math.inf) -> None:
+        """Like `wait`, but raises `Cancelled` if the current scope is."""
+        if not holds():
+            with (scope := SCOPE.get() or CancelScope()).calling(self.ring):
+                self.wait(lambda: holds() or scope.is_cancelled, end)
+            checkpoint()
 
 
 def sleep(seconds: float) -> None:
-    """Like `time.sleep`, unless the scope is cancelled."""
-    end, cancelled = time.monotonic() + seconds, threading.Event()
-    with (SCOPE.get() or CancelScope()).calling(cancelled.set):
-        while (left := end - time.monotonic()) > 0:
-            if cancelled.wait(min(left, POLL_SECONDS)):
-                raise Cancelled
+    """Like `time.sleep`, but raises `Cancelled` if the current scope is."""
+    Bell().wait_in_scope(lambda: False, time.monotonic() + seconds)

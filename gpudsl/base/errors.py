@@ -104,6 +104,10 @@ class KernelFailed(GPUError):
     """A kernel failed to compile or to run."""
 
 
+class TimedOut(GPUError):
+    """A program did not end within the time that `timeout` gave it."""
+
+
 class Other(GPUError):
     """Any other failure.
 

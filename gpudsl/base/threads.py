@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable
-from contextvars import copy_context
+from collections.abc import Callable, Iterable
+from contextvars import Context, ContextVar, copy_context
 
+from gpudsl.base import signals
+from gpudsl.base.cancellation import Bell
 from gpudsl.base.errors import OutOfMemory
-from gpudsl.base.signals import POLL_SECONDS
 
 
 class Worker(threading.Thread):
     """Calls `action` in a copy of its creator's context. Whoever starts one waits for it.
 
-    It is a daemon, so that a second Ctrl-C can end a process whose callback hangs.
+    By default it is a daemon, so that a second Ctrl-C can end a process whose callback hangs.
 
     Attributes:
         on_exit: Closed on this thread once `action` has ended. A driver that has leased the thread
             a queue of its own takes it back here. Nothing in it may raise.
     """
 
-    def __init__(self, name: str, action: Callable[[], object]) -> None:
-        super().__init__(name=f"gpudsl {name}", daemon=True)
+    def __init__(self, name: str, action: Callable[[], object], *, daemon: bool = True) -> None:
+        super().__init__(name=f"gpudsl {name}", daemon=daemon)
+        self._has_ended, self._ended = False, Bell()
         self.on_exit = contextlib.ExitStack()
         self._work = [(copy_context(), action)]
 
@@ -35,14 +37,21 @@ class Worker(threading.Thread):
 
     def run(self) -> None:
         CURRENT.worker = self
-        context, action = self._work.pop()
-        with self.on_exit:
-            context.run(action)
+        try:
+            with self.on_exit:
+                Context.run(*self._work.pop())
+        finally:
+            self._has_ended = True
+            self._ended.ring()
 
     def finish(self) -> None:
-        """Waits for the thread to end, if it has started. Signal handlers still run meanwhile."""
-        while self.is_alive():
-            self.join(POLL_SECONDS)
+        """Waits for the thread to end, if it has started.
+
+        `join` comes last, since one that Ctrl-C interrupts may mark a live thread as ended.
+        """
+        if self.is_alive():
+            self._ended.wait(lambda: self._has_ended)
+            self.join()
 
 
 class _Current(threading.local):
@@ -50,3 +59,20 @@ class _Current(threading.local):
 
 
 CURRENT = _Current()  # `CURRENT.worker` is None on any other thread.
+
+# The threads that the current run has started for chores, and waits for before it returns.
+CHORES: ContextVar[list[Worker] | None] = ContextVar("chores", default=None)
+
+
+def start_chore(name: str, action: Callable[[], object]) -> None:
+    """Starts optional work, such as optimising a kernel, beside the caller."""
+    with signals.suppress(OutOfMemory):
+        (worker := Worker(name, action, daemon=False)).start()
+        if (chores := CHORES.get()) is not None:
+            chores.append(worker)
+
+
+def finish(workers: Iterable[Worker]) -> None:
+    """Waits for each to end."""
+    for worker in workers:
+        worker.finish()

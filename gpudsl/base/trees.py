@@ -20,7 +20,7 @@ _BASES = (OrderedDict, dict, list, BaseException, object)
 
 
 class Effectful:
-    """The base of `GPU`, by which the pure layers know a program. It is always a leaf."""
+    """The base of `GPU` and `Stream`, by which the pure layers know them. It is always a leaf."""
 
     __slots__ = ()
 
@@ -68,6 +68,38 @@ def split(value: Any) -> tuple[Hashable, Sequence[Any]] | None:
         children += value.values()
         return (tuple(names), tuple(value), tuple(map(_key_type, value))), children
     return (tuple(names), (), ()), [*children, *value] if isinstance(value, list) else children
+
+
+class Key(NamedTuple):
+    """How a container refers to a child: by an attribute's name, or by an index or a dict's key."""
+
+    label: Hashable
+    is_attribute: bool
+
+    def __str__(self) -> str:
+        return f".{self.label}" if self.is_attribute else f"[{self.label!r}]"
+
+
+def children(value: Any) -> dict[Key, Any] | None:
+    """A container's children, in the order of `flatten`. None for a leaf."""
+    if (parts := split(value)) is None:
+        return None
+    labels: Any = parts[0] or (getattr(value, "_fields", ()), ())
+    names, values = labels[0], parts[1]
+    items = labels[1] or range(len(values) - len(names))
+    keys = [*(Key(name, True) for name in names), *(Key(item, False) for item in items)]
+    return dict(zip(keys, values, strict=True))
+
+
+def size(tree: object) -> int:
+    """How many children its distinct containers have in all."""
+    total, seen, stack = 0, set(), [tree]
+    while stack:
+        if id(value := stack.pop()) not in seen and (parts := split(value)):
+            seen.add(id(value))
+            total += len(parts[1])
+            stack += parts[1]
+    return total
 
 
 def exact_key(value: Any, other: Callable[[Any], Hashable] = lambda x: x) -> Hashable:
@@ -193,22 +225,18 @@ def flatten(
     return leaves, tuple(structure)
 
 
-def by_path(tree: object) -> dict[str, Any]:
+def by_path(tree: object, is_leaf: Callable[[Any], bool] = lambda _: False) -> dict[str, Any]:
     """Each leaf, and the `Outline` of each container, by a path such as `['w'][0]`, in preorder."""
     flatten(tree)  # Refuses a cycle.
     found: dict[str, Any] = {}
     stack = [("", tree)]
     while stack:
         path, value = stack.pop()
-        if (parts := split(value)) is None:
+        if (inner := children(value)) is None or is_leaf(value):
             found[path] = value
             continue
-        labels: Any = parts[0] or (getattr(value, "_fields", ()), ())
-        names, children = labels[0], parts[1]
-        keys = labels[1] or range(len(children) - len(names))
-        paths = [*(f"{path}.{name}" for name in names), *(f"{path}[{key!r}]" for key in keys)]
-        found[path] = Outline(type(value), len(children))
-        stack += zip(reversed(paths), reversed(children), strict=True)
+        found[path] = Outline(type(value), len(inner))
+        stack += ((f"{path}{key}", child) for key, child in reversed(inner.items()))
     return found
 
 

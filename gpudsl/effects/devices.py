@@ -8,7 +8,7 @@ from typing import TypeVar
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.base.location import caller
 from gpudsl.base.trees import leaves_in
-from gpudsl.effects.program import GPU, Effect, fail, not_a_function, pure, snapshot
+from gpudsl.effects.program import GPU, Effect, bracket, fail, not_a_function, pure, snapshot
 from gpudsl.runtime.deferred import settle_run
 from gpudsl.runtime.failures import devices_of
 from gpudsl.runtime.interpreter import DeviceInfo
@@ -71,7 +71,6 @@ def with_session(target: Target | None, use: Callable[[Session], GPU[A]]) -> GPU
                     return fail(InvalidArgument(message, where=where))
             return pure(result)
 
-        body = pure(session).flat_map(use).on(session)
-        return body.flat_map(check).ensure(close_session(session))
+        return pure(session).flat_map(use).on(session).flat_map(check)
 
-    return open_session(target).flat_map(inside)
+    return bracket(open_session(target), inside, close_session)

@@ -6,8 +6,8 @@ from typing import Any
 from gpudsl.base.errors import GPUError
 from gpudsl.base.location import caller
 from gpudsl.effects.jit import Jitted
+from gpudsl.effects.outcomes import as_failure
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
-from gpudsl.effects.runloop import as_failure
 from gpudsl.reports.plan import Plan
 from gpudsl.runtime.borrowing import read_in_place
 from gpudsl.runtime.connection import plan_of

@@ -13,9 +13,9 @@ from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.base.location import caller
 from gpudsl.effects.evaluation import force
 from gpudsl.effects.fast_path import FastPath, fast_path_key, resident_key, resident_work
+from gpudsl.effects.outcomes import as_failure
 from gpudsl.effects.program import GPU, Effect, On, fail, snapshot
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
-from gpudsl.effects.runloop import as_failure
 from gpudsl.runtime.borrowing import read_array, read_in_place
 from gpudsl.runtime.connection import Connection
 from gpudsl.runtime.deferred import DEFERRED, outside_run
@@ -24,7 +24,7 @@ from gpudsl.runtime.observing import OBSERVERS
 from gpudsl.runtime.session import REDIRECT, Session, Target, session_for
 from gpudsl.tensor.tensor import Tensor
 from gpudsl.tracing.arguments import Arguments, Spec
-from gpudsl.tracing.placeholders import ESCAPED
+from gpudsl.tracing.placeholders import has_placeholder
 from gpudsl.tracing.trace import TRACING, Trace, Traceable
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,6 +35,9 @@ _snapshot = functools.partial(read_array, copy=True)
 
 class Jitted(Traceable[F]):
     """What `jit` gives. Calling it runs the function and returns a `GPUResult` of host arrays.
+
+    A call that depends on the arguments of another function that is being traced is inlined, and
+    gives `GPUSuccess` of tensors. Its errors and its target are then those of the outer function.
 
     Attributes:
         fn: The function itself, for use on tensors.
@@ -73,6 +76,8 @@ class Jitted(Traceable[F]):
                 except GPUError as error:
                     return GPUFailed(as_failure(error, caller()))
             self._fast_paths.clear()
+        if TRACING.get() and has_placeholder((args, kwargs)):
+            return GPUSuccess(self._inline(args, kwargs))
         if DEFERRED.get():
             return outside_run(Jitted.__call__, self, *args, **kwargs)
         try:
@@ -88,11 +93,12 @@ class Jitted(Traceable[F]):
                     traced = self._trace(arguments)
                 except GPUError as error:
                     return GPUFailed(error._detached(caller()))
-            outputs = _launch(session, traced, arguments, Connection.fetch)
+            is_inlined = TRACING.get() and traced.captures_placeholder()
+            outputs = [] if is_inlined else _launch(session, traced, arguments, Connection.fetch)
         except (GPUError, MemoryError) as error:
-            if TRACING.get() and error == InvalidArgument(ESCAPED):
-                raise  # The fault is that of the enclosing traced function.
             return GPUFailed(as_failure(error, caller()))
+        if is_inlined:
+            return GPUSuccess(self._inline(args, kwargs))
         if key is not None and self._has_fast_paths and not REDIRECT.get():
             self._add_fast_path(key, session, traced, args)
         return GPUSuccess(traced.result(outputs))

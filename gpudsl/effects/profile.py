@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TypeVar
 
 from gpudsl.effects.program import GPU
@@ -9,6 +10,7 @@ from gpudsl.effects.runloop import run
 from gpudsl.reports.plan import lines_of
 from gpudsl.reports.profile import Profile, Span, TimedGraph
 from gpudsl.runtime.observing import Event, observing
+from gpudsl.runtime.regions import REGION, tracked
 from gpudsl.runtime.session import Target
 
 __all__ = ["Profile", "Span", "profile"]
@@ -21,23 +23,30 @@ def profile(program: GPU[A], on: Target | None = None) -> Profile[A]:
 
     The host waits for every kernel, so a loop of short ones takes longer than it does under `run`.
     """
-    began, spans = time.perf_counter(), list[Span]()
-    launches: list[tuple[float, TimedGraph]] = []
+    events: list[tuple[Event, str]] = []
 
     def record(event: Event) -> None:
-        nonlocal began
-        recording_began = time.perf_counter()
-        spans.extend(x._replace(start=x.start - began) for x in _spans(event))
-        if event.work and event.kernels:
-            titles = [(f"{x.emitter}: {1e3 * x.seconds:.3f} ms", x.steps) for x in event.kernels]
-            launches.append((event.seconds, (event.work._replace(inputs=[]), titles)))
-            launches[:] = [max(launches, key=lambda launch: launch[0])]
-        began += time.perf_counter() - recording_began  # Recording is not the program's time.
+        work, region = event.work and event.work._replace(inputs=[]), REGION.get()
+        events.append((replace(event, work=work), " / ".join(region.lane if region else ())))
 
-    with observing(record, kernel_times=True):
+    began = time.perf_counter()
+    with observing(record, kernel_times=True), tracked():
         result = run(program, on)
     seconds = time.perf_counter() - began
-    return Profile(result, seconds, tuple(spans), launches[0][1] if launches else None)
+    spans = [
+        span._replace(start=span.start - began, lane=lane)
+        for event, lane in sorted(events, key=lambda pair: pair[0].start)
+        for span in _spans(event)
+    ]
+    timed = (event for event, _ in events if event.kernels)
+    slowest = max(timed, key=lambda event: event.seconds, default=None)
+    return Profile(result, seconds, tuple(spans), _timed_graph(slowest) if slowest else None)
+
+
+def _timed_graph(event: Event) -> TimedGraph:
+    assert event.work
+    kernels = event.kernels or ()
+    return event.work, [(f"{x.emitter}: {1e3 * x.seconds:.3f} ms", x.steps) for x in kernels]
 
 
 def _spans(event: Event) -> Iterator[Span]:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import typing
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from types import UnionType
 from typing import TYPE_CHECKING, Any, Generic, Never, ParamSpec, TypeAlias, TypeVar, overload
 
+from returns.result import Result
+
+from gpudsl.base import cancellation
 from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.base.location import caller
 from gpudsl.base.trees import Effectful
+from gpudsl.effects.options import count, duration, error_kinds
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.runtime.session import Session, Target
 
@@ -21,6 +24,19 @@ A = TypeVar("A")
 B = TypeVar("B")
 E = TypeVar("E", bound=GPUError)
 P = ParamSpec("P")
+
+
+def errors_as_failures(f: Callable[P, GPU[A]]) -> Callable[P, GPU[A]]:
+    """Makes a function that builds a program give one that fails, where it would raise."""
+
+    @functools.wraps(f)
+    def build(*args: P.args, **kwargs: P.kwargs) -> GPU[A]:
+        try:
+            return f(*args, **kwargs)
+        except GPUError as error:
+            return fail(error)
+
+    return build
 
 
 class GPU(Effectful, Generic[A_co]):
@@ -37,7 +53,7 @@ class GPU(Effectful, Generic[A_co]):
         program: Any = self
         while True:
             values = [getattr(program, field.name) for field in dataclasses.fields(program)]
-            if not isinstance(program, Then | Recover | Ensure | On):
+            if not isinstance(program, Then | Recover | Ensure | On | Timeout | Forced):
                 return _rebuild_chain, ([*layers, (type(program), values)],)
             layers.append((type(program), values[1:]))
             program = values[0]
@@ -58,6 +74,7 @@ class GPU(Effectful, Generic[A_co]):
     def recover(
         self, handler: Callable[[E], GPU[B]], only: type[E] | Sequence[type[E]] | UnionType
     ) -> GPU[A_co | B]: ...
+    @errors_as_failures
     def recover(self, handler: Callable[[Any], GPU[Any]], only: Any = GPUError) -> GPU[Any]:
         """On a failure of a kind in `only`, goes on with the program that `handler` makes.
 
@@ -65,10 +82,7 @@ class GPU(Effectful, Generic[A_co]):
         """
         if not callable(handler):
             return not_a_function("recover", handler)
-        kinds = tuple(only) if isinstance(only, tuple | list) else typing.get_args(only) or (only,)
-        if not all(isinstance(kind, type) and issubclass(kind, GPUError) for kind in kinds):
-            return fail(InvalidArgument(f"recover: only={only!r} is not a kind of GPUError"))
-        return Recover(self, handler, kinds, caller())
+        return Recover(self, handler, error_kinds("recover", only), caller())
 
     def attempt(self) -> GPU[GPUResult[A_co]]:
         """Never fails: gives the outcome as a value, with its tensors computed."""
@@ -83,6 +97,71 @@ class GPU(Effectful, Generic[A_co]):
     def on(self, target: Target) -> GPU[A_co]:
         """Runs this part on `target`, where the tensors in its result are computed."""
         return On(self, snapshot(target), caller())
+
+    @errors_as_failures
+    def timeout(self, seconds: float) -> GPU[A_co]:
+        """Fails with `TimedOut` unless this program ends in time, with its tensors computed.
+
+        At the deadline the program is cancelled and its cleanups run. A kernel on `llvm` stops in
+        mid-run, a GPU is given no more work, and a callback of yours is left to return.
+        """
+        return Timeout(self, duration("timeout: seconds", seconds), caller())
+
+    @errors_as_failures
+    def retry(
+        self,
+        times: int,
+        *,
+        only: type[GPUError] | Sequence[type[GPUError]] | UnionType = GPUError,
+        delay: float = 0.0,
+    ) -> GPU[A_co]:
+        """Runs this program again after a failure of a kind in `only`, at most `times` more times.
+
+        It first waits `delay` seconds, and twice as long before each further run.
+        """
+        times, delay = count("retry: times", times, 0), duration("retry: delay", delay)
+        return _retried(self, times, error_kinds("retry", only), delay, caller())
+
+    def lash(self, f: Callable[[GPUError], GPU[B]]) -> GPU[A_co | B]:
+        """The `returns` library's name for `recover`."""
+        return self.recover(f)
+
+    def alt(self, f: Callable[[GPUError], GPUError]) -> GPU[A_co]:
+        """Replaces a failure with the one that `f` makes of it."""
+        if not callable(f):
+            return not_a_function("alt", f)
+        return self.recover(functools.partial(_replaced_failure, f))
+
+    def apply(self, container: GPU[Callable[[A_co], B]]) -> GPU[B]:
+        """Runs this program and then `container`, whose function it applies to the result."""
+        if not isinstance(container, GPU):
+            return fail(not_a_program("what apply was given", container))
+        return self.flat_map(functools.partial(_applied, container))
+
+    def bind_result(self, f: Callable[[A_co], Result[B, GPUError]]) -> GPU[B]:
+        """Like `flat_map`, for a function that gives a `GPUResult`, as a `jit` function does."""
+        if not callable(f):
+            return not_a_function("bind_result", f)
+        return self.map(f).flat_map(GPU.from_result)
+
+    @staticmethod
+    def from_value(value: A) -> GPU[A]:
+        """The `returns` library's name for `pure`."""
+        return pure(value)
+
+    @staticmethod
+    def from_failure(error: GPUError) -> GPU[Never]:
+        """The `returns` library's name for `fail`."""
+        return fail(error)
+
+    @staticmethod
+    def from_result(result: Result[A, GPUError]) -> GPU[A]:
+        """The program that has this outcome."""
+        if isinstance(result, GPUSuccess):
+            return pure(result.unwrap())
+        if isinstance(result, GPUFailed):
+            return fail(result.failure())
+        return fail(InvalidArgument(f"expected a GPUResult, not {type(result).__name__}"))
 
     def __iter__(self) -> Generator[GPU[Any], Any, A_co]:
         """Makes `x = yield from program` work, and be typed, in a `@do` function."""
@@ -115,6 +194,14 @@ class Pure(GPU[Any]):
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Fail(GPU[Never]):
     error: GPUError
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Resolved(GPU[Any]):
+    """An outcome that has been reached already, perhaps on another thread."""
+
+    value: Any
+    error: BaseException | None
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -159,6 +246,48 @@ class Steps(GPU[Any]):
     where: str | None
 
 
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Forced(GPU[Any]):
+    """Computes the tensors in the result of `body`."""
+
+    body: GPU[Any]
+    where: str | None
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Shielded(GPU[Any]):
+    """Runs `body` to its end, as a cleanup is: cancellation and a first Ctrl-C wait for it."""
+
+    body: GPU[Any]
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Timeout(GPU[Any]):
+    body: GPU[Any]
+    seconds: float
+    where: str | None
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Bracket(GPU[Any]):
+    acquire: GPU[Any]
+    use: Callable[[Any], GPU[Any]]
+    release: Callable[[Any], GPU[Any]]
+    where: str | None
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Parallel(GPU[Any]):
+    branches: tuple[GPU[Any], ...]
+    limit: int | None
+    where: str | None
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Here(GPU[Any]):
+    """Gives the current session and cancel scope, which another thread needs to go on from here."""
+
+
 def _rebuild_chain(layers: list[tuple[Any, list[Any]]]) -> Any:
     program: list[Any] = []
     for kind, values in reversed(layers):
@@ -173,7 +302,19 @@ def snapshot(target: Any) -> Any:
 
 def not_a_program(what: str, value: object) -> InvalidArgument:
     """The error for a value given where a program is needed."""
-    return InvalidArgument(f"{what} must be a GPU program, not {type(value).__name__}: see gd.pure")
+    advice = "see gd.pure"
+    if isinstance(value, Effectful):
+        advice = "a stream becomes one with .collect(), .fold() or .drain()"
+    elif isinstance(value, Result):
+        advice = "see GPU.from_result, and a jit function's .program"
+    return InvalidArgument(f"{what} must be a GPU program, not {type(value).__name__}: {advice}")
+
+
+def program_from(what: str, f: Callable[..., object], *args: object) -> GPU[Any]:
+    """Calls the user's function `f`, which must give a program. `what` names it in the error."""
+    if not isinstance(program := f(*args), GPU):
+        raise not_a_program(f"the result of {what}", program)
+    return program
 
 
 def not_a_function(name: str, value: object) -> GPU[Never]:
@@ -183,6 +324,39 @@ def not_a_function(name: str, value: object) -> GPU[Never]:
 
 def _as_result(error: GPUError) -> GPU[GPUResult[Any]]:
     return pure(GPUFailed(error))
+
+
+def _replaced_failure(f: Callable[[GPUError], GPUError], error: GPUError) -> GPU[Never]:
+    if not isinstance(new := f(error), GPUError):
+        raise InvalidArgument(f"the function given to alt must give a GPUError, not {new!r}")
+    return Fail(new._detached(error.where))
+
+
+def _applied(container: GPU[Callable[[A], B]], value: A) -> GPU[B]:
+    return container.flat_map(
+        lambda f: pure(f(value)) if callable(f) else not_a_function("apply", f)
+    )
+
+
+def _retried(
+    body: GPU[A], times: int, kinds: tuple[type[GPUError], ...], delay: float, where: str | None
+) -> GPU[A]:
+    if not times:
+        return Forced(body, where)
+    again = functools.partial(_after_delay, body, times, kinds, delay, where)
+    return Recover(body, again, kinds, where)
+
+
+def _after_delay(
+    body: GPU[A],
+    times: int,
+    kinds: tuple[type[GPUError], ...],
+    delay: float,
+    where: str | None,
+    _error: GPUError,
+) -> GPU[A]:
+    pause = Effect(lambda _: cancellation.sleep(delay), where)
+    return Then(pause, lambda _: _retried(body, times - 1, kinds, 2 * delay, where), True, where)
 
 
 def pure(value: A) -> GPU[A]:
@@ -195,19 +369,6 @@ def fail(error: GPUError) -> GPU[Never]:
     if not isinstance(error, GPUError):
         error = InvalidArgument(f"fail takes a GPUError, not {error!r}")
     return Fail(error._detached(caller()))
-
-
-def errors_as_failures(f: Callable[P, GPU[A]]) -> Callable[P, GPU[A]]:
-    """Makes a function that builds a program give one that fails, where it would raise."""
-
-    @functools.wraps(f)
-    def build(*args: P.args, **kwargs: P.kwargs) -> GPU[A]:
-        try:
-            return f(*args, **kwargs)
-        except GPUError as error:
-            return fail(error)
-
-    return build
 
 
 @overload
@@ -228,8 +389,9 @@ def do(f: Callable[P, Do[A]]) -> Callable[P, GPU[A]]:
     """Turns a generator function into a function that returns a program.
 
     In the body, `x = yield from program` gives a result or raises a copy of the failure, so
-    `try` and `finally` work. The body starts afresh on each run, with the very objects that were
-    passed: an `upload` in it reads its array then, and an iterator is used up by the first run.
+    `try` and `finally` work. `yield from` takes a `GPUResult` too. The body starts afresh on each
+    run, with the very objects that were passed: an `upload` in it reads its array then, and an
+    iterator is used up by the first run.
     """
 
     @functools.wraps(f)
@@ -239,14 +401,18 @@ def do(f: Callable[P, Do[A]]) -> Callable[P, GPU[A]]:
     return build
 
 
+def _copied(items: Iterable[A]) -> tuple[A, ...]:
+    if isinstance(items, GPU) or not isinstance(items, Iterable):
+        raise InvalidArgument(f"expected an iterable, not a {type(items).__name__}")
+    return tuple(items)
+
+
 @errors_as_failures
 def traverse(f: Callable[[A], GPU[B]], items: Iterable[A]) -> GPU[list[B]]:
     """Runs `f(item)` for each item in order, up to the first failure, and lists the results."""
     if not callable(f):
         return not_a_function("traverse", f)
-    if isinstance(items, GPU) or not isinstance(items, Iterable):
-        raise InvalidArgument(f"expected an iterable, not a {type(items).__name__}")
-    copied = tuple(items)
+    copied = _copied(items)
 
     def steps() -> Do[list[B]]:
         results = []
@@ -260,3 +426,34 @@ def traverse(f: Callable[[A], GPU[B]], items: Iterable[A]) -> GPU[list[B]]:
 def sequence(programs: Iterable[GPU[A]]) -> GPU[list[A]]:
     """Runs the programs in order, up to the first failure, and lists the results."""
     return traverse(lambda program: program, programs)
+
+
+@errors_as_failures
+def parallel(programs: Iterable[GPU[A]], *, limit: int | None = None) -> GPU[list[A]]:
+    """Like `sequence`, but the programs run at once, on threads, and at most `limit` at a time.
+
+    Each computes the tensors in its result. A failure cancels the programs after it and waits for
+    those before it, so the one reported is the earliest in order, whatever the timing.
+    """
+    limit = None if limit is None else count("parallel: limit", limit, 1)
+    branches = (
+        x if isinstance(x, GPU) else fail(not_a_program(f"parallel: item {index}", x))
+        for index, x in enumerate(_copied(programs))
+    )
+    return Parallel(tuple(branches), limit, caller())
+
+
+def bracket(
+    acquire: GPU[A], use: Callable[[A], GPU[B]], release: Callable[[A], GPU[object]]
+) -> GPU[B]:
+    """Runs `use(resource)`, and then `release(resource)` once, whatever happens.
+
+    Neither `acquire` nor `release` is cancelled. If both `use` and `release` fail, the error of
+    `use` wins. The tensors in the result are computed before the release.
+    """
+    if not isinstance(acquire, GPU):
+        return fail(not_a_program("bracket: acquire", acquire))
+    for f in (use, release):
+        if not callable(f):
+            return not_a_function("bracket", f)
+    return Bracket(acquire, use, release, caller())

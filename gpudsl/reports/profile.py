@@ -55,6 +55,7 @@ class Span(NamedTuple):
         start: Seconds from the start of the run.
         seconds: For a kernel in a loop, that of all its `count` launches.
         nbytes: What a transfer moved, or about what a kernel moved through the device's memory.
+        lane: The branch of a `parallel` or the `prefetch` that it ran in. Empty for the run itself.
     """
 
     kind: Literal["open", "upload", "compile", "kernel", "download"]
@@ -65,6 +66,7 @@ class Span(NamedTuple):
     seconds: float
     nbytes: int = 0
     count: int = 1  # type: ignore[assignment]
+    lane: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -93,9 +95,12 @@ class Profile(Generic[A]):
     def chrome_trace(self, path: str | os.PathLike[str] | None = None) -> str:
         """JSON for Perfetto or `chrome://tracing`, which is also written to `path` if given.
 
-        The launches of a kernel in a loop are one bar, so each such kernel has a row of its own.
+        Each lane is a row. The launches of a kernel in a loop are one bar, so each such kernel has
+        a row of its own.
         """
-        events = [
+        lanes = sorted({"", *(span.lane for span in self.spans)}, key=lambda x: (len(x), x))
+        rows = {lane: row for row, lane in enumerate(lanes)}
+        events: list[dict[str, object]] = [
             {
                 "name": f"{span.kind} {span.name}".strip(),
                 "cat": span.kind,
@@ -103,7 +108,7 @@ class Profile(Generic[A]):
                 "ts": span.start * 1e6,
                 "dur": span.seconds * 1e6,
                 "pid": 1,
-                "tid": 1 + index if span.count > 1 else 0,
+                "tid": len(rows) + index if span.count > 1 else rows[span.lane],
                 "args": {
                     "on": span.backend,
                     "where": span.where,
@@ -113,6 +118,9 @@ class Profile(Generic[A]):
             }
             for index, span in enumerate(self.spans)
         ]
+        if len(rows) > 1:
+            label = {"name": "thread_name", "ph": "M", "pid": 1}
+            events += ({**label, "tid": k, "args": {"name": x or "run"}} for x, k in rows.items())
         text = json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
         if path is not None:
             write_atomically(path, text.encode())
@@ -123,6 +131,18 @@ class Profile(Generic[A]):
         if self._slowest is None:
             return '<svg xmlns="http://www.w3.org/2000/svg" width="1" height="1"/>\n'
         return draw(self._slowest[0].graph, self._slowest[0].lines, self._slowest[1])
+
+    def _busy_seconds(self) -> float:
+        """The time in which some lane is in a span. Within a lane, spans count end to end."""
+        ends, intervals = dict[str, float](), []
+        for span in self.spans:
+            start = max(span.start, ends.get(span.lane, 0))
+            ends[span.lane] = start + span.seconds
+            intervals.append((start, start + span.seconds))
+        total = reached = 0.0
+        for start, end in sorted(intervals):
+            total, reached = total + max(end - max(start, reached), 0), max(reached, end)
+        return total
 
     def _repr_html_(self) -> str:
         return f"<pre>{escape(repr(self))}</pre>{self.svg()}"
@@ -148,7 +168,7 @@ class Profile(Generic[A]):
             ]
             for x in merged.values()
         ]
-        python = self.seconds - sum(span.seconds for span in self.spans)
+        python = self.seconds - self._busy_seconds()
         head = f"{1e3 * self.seconds:.3f} ms, of which {1e3 * python:.3f} in Python"
         head += f"; it failed: {self.result.failure()}" if isinstance(self.result, Failure) else ""
         headings = ["ms", "share", "count", "bytes", "on", "lines", "what"]

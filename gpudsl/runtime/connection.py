@@ -10,6 +10,7 @@ from typing import Any
 from gpudsl.base.casting import Array, cast
 from gpudsl.base.errors import DeviceUnavailable, InvalidArgument, KernelFailed
 from gpudsl.base.idle_memory import with_room
+from gpudsl.base.single_flight import single_flight
 from gpudsl.graph import node
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.node import Node, Placeholder, Source
@@ -223,7 +224,9 @@ def shared_connection(
         if not retry and (device, "unavailable") in opened:
             raise DeviceUnavailable(opened[device, "unavailable"])
         try:
-            found = opened.setdefault(device, Connection(interpreter, device))
+            with single_flight((id(interpreter), device)):
+                found = opened.get(device) or Connection(interpreter, device)
+                found = opened.setdefault(device, found)
         except DeviceUnavailable as error:
             opened[device, "unavailable"] = error.message
             raise

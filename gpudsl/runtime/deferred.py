@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
+from gpudsl.base.cancellation import SCOPE
 from gpudsl.base.errors import GPUError
 
 A = TypeVar("A")
@@ -85,12 +86,13 @@ def settle_run() -> None:
 
 
 def outside_run(action: Callable[..., A], /, *args: Any, **kwargs: Any) -> A:
-    """Calls `action` apart from the current run, so that neither gets the other's failures.
+    """Calls `action` apart from the current run, whose failures and cancellation it does not share.
 
     A traced function or a signal handler may start a run of its own within an effect of another.
     """
-    outer = DEFERRED.set(None)
+    outer, scope = DEFERRED.set(None), SCOPE.set(None)
     try:
         return action(*args, **kwargs)
     finally:
         DEFERRED.reset(outer)
+        SCOPE.reset(scope)

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import TypeAlias
 
 from gpudsl.base.cache import Cache, compiled_graphs
+from gpudsl.base.cancellation import Cancelled
 from gpudsl.base.errors import GPUError, OutOfMemory
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Aliases, Graph, Path
@@ -138,7 +139,7 @@ class Launcher:
             return None
         try:
             allocation = self._apply(backing.allocation, patch)
-        except GPUError:
+        except (GPUError, Cancelled):
             backing.is_written = False
             raise
         restored = backing if allocation is backing.allocation else self._pins.adopt(allocation)
@@ -193,7 +194,7 @@ class Launcher:
                 claimed.append(backing)
                 inputs[number] = backing.allocation
             outputs = overwrite(split.overwriting(work), inputs)
-        except GPUError:
+        except (GPUError, Cancelled):
             _release(claimed)
             raise
         _release(claimed)

@@ -1,6 +1,7 @@
 """Reports each open, transfer, compile and launch to observers. With none it costs nothing.
 
-Observers belong to a context, so they see the work of their own thread or task and no other.
+Observers belong to a context, so they see the work of their own thread or task, and of the branches
+that it starts. Those call them from other threads.
 """
 
 import contextlib
@@ -98,7 +99,7 @@ class _TimedEvent:
         event.seconds = time.perf_counter() - event.start
         if isinstance(error, GPUError):
             event.error = error._detached(event.where)
-        elif error is not None:  # Ctrl-C
+        elif error is not None:  # Ctrl-C or cancellation.
             return
         for observer in OBSERVERS.get():
             observer.notify(event)

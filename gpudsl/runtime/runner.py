@@ -14,6 +14,7 @@ from gpudsl.base.dtypes import DType
 from gpudsl.base.errors import GPUError, KernelFailed
 from gpudsl.base.idle_memory import with_room
 from gpudsl.base.shutdown import before_exit
+from gpudsl.base.single_flight import single_flight
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Aliases, Graph, Shape
 from gpudsl.graph.primitives import Loop, Run
@@ -75,12 +76,13 @@ class Runner:
         with report("compile", self._name, work=work) as event, Blame(work):
             if event:
                 event.interpreter = self._interpreter()
-            compiled = self.compiled.find(work.graph)
-            is_known = compiled is not None
-            if compiled is None:
-                compiled = self._compile_unless_rejected(work.graph)
-                if self._caching:
-                    self.compiled.put(work.graph, compiled)
+            with single_flight((self, work.graph)):
+                compiled = self.compiled.find(work.graph)
+                is_known = compiled is not None
+                if compiled is None:
+                    compiled = self._compile_unless_rejected(work.graph)
+                    if self._caching:
+                        self.compiled.put(work.graph, compiled)
             if event:
                 event.hit = is_known or compiled.executable.cached
         return compiled

@@ -16,6 +16,7 @@ from gpudsl.tensor.dlpack import bfloat16_view
 from gpudsl.tensor.tensor import Tensor
 
 _SCALARS = (int, float, complex, np.generic, str, bytes, NoneType)
+ARRAY_PROTOCOLS = "__array__", "__array_interface__", "__dlpack__"
 
 # DLPack's device types: the CPU and memory pinned by CUDA or ROCm; CUDA, plain and managed.
 _ON_HOST, _ON_CUDA = (1, 3, 11), (2, 13)
@@ -57,10 +58,9 @@ def lent_array(data: object) -> Array:
 
 def is_array_like(data: object) -> bool:
     """Whether `data` offers its elements through one of the array protocols."""
-    protocols = ("__array__", "__array_interface__", "__dlpack__")
     return not isinstance(data, type) and (
         isinstance(data, memoryview | python_array | range)
-        or any(hasattr(data, name) for name in protocols)
+        or any(hasattr(data, name) for name in ARRAY_PROTOCOLS)
     )
 
 

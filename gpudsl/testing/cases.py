@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from gpudsl.base import trees
 from gpudsl.base.casting import Array
 from gpudsl.base.errors import GPUError
 from gpudsl.effects.evaluation import stored_arrays
+from gpudsl.effects.outcomes import as_failure
 from gpudsl.effects.program import GPU
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
-from gpudsl.effects.runloop import as_failure, run
+from gpudsl.effects.runloop import run
 from gpudsl.graph import primitives as p
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Path, Step, bodies_of
@@ -25,6 +26,7 @@ from gpudsl.interpreters.cpu.scalars import Settings
 from gpudsl.runtime.connection import shared_connection
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.observing import Event, observing
+from gpudsl.runtime.regions import RegionPath, current_path, tracked
 from gpudsl.runtime.residents import on_host
 from gpudsl.runtime.session import redirected
 from gpudsl.tensor.tensor import Tensor
@@ -133,14 +135,29 @@ def downloaded(result: GPUResult[Any]) -> GPUResult[Any]:
     return GPUSuccess(trees.replace(result.unwrap(), arrays, np.copy)) if arrays else result
 
 
-def run_all_on(oracle: Interpreter, program: GPU[Any]) -> GPUResult[Any]:
-    """Runs all of `program` on `oracle`, whatever targets it names."""
-    with redirected(lambda _: oracle):
+class Launch(NamedTuple):
+    """A graph that the oracle ran, with its lines in `work`, and the region that it ran in."""
+
+    case: Case
+    work: Frozen
+    region: RegionPath
+
+
+def run_all_on(
+    oracle: Interpreter, program: GPU[Any], expired: Set[RegionPath] | None = None
+) -> GPUResult[Any]:
+    """Runs all of `program` on `oracle`, whatever targets it names.
+
+    Given the timeouts that have `expired` in another run, those alone expire, and at once.
+    """
+    with redirected(lambda _: oracle), tracked(expired):
         return downloaded(run(program, oracle))
 
 
-def launches_of(program: GPU[Any]) -> tuple[GPUResult[Any], list[tuple[Case, Frozen]]]:
-    """Runs `program` on the oracle. Gives the outcome, and each graph launched with its lines."""
+def launches_of(
+    program: GPU[Any], expired: Set[RegionPath] | None = None
+) -> tuple[GPUResult[Any], list[Launch]]:
+    """Runs `program` on the oracle. Gives the outcome, and each graph launched, as it ended."""
     launches = []
 
     def record(event: Event) -> None:
@@ -148,7 +165,7 @@ def launches_of(program: GPU[Any]) -> tuple[GPUResult[Any], list[tuple[Case, Fro
             inputs = [on_host(x, copy=False) if isinstance(x, Source) else x for x in work.inputs]
             lines = [line or event.where for line in work.lines]
             case = Case(work.graph, inputs, work.scalars)
-            launches.append((case, work._replace(inputs=[], lines=lines)))
+            launches.append(Launch(case, work._replace(inputs=[], lines=lines), current_path()))
 
     with observing(record):
-        return run_all_on(CPU(), program), launches
+        return run_all_on(CPU(), program, expired), launches

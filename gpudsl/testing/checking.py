@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,9 +22,10 @@ from gpudsl.interpreters.cpu.perturbed import Perturbed
 from gpudsl.runtime.connection import plan_of
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.observing import Event, observing
+from gpudsl.runtime.regions import RegionPath, current_path, tracked
 from gpudsl.runtime.session import Target, session_for
 from gpudsl.testing.associativity import counterexamples
-from gpudsl.testing.cases import Case, downloaded, launches_of, run_all_on
+from gpudsl.testing.cases import Case, Launch, downloaded, launches_of, run_all_on
 from gpudsl.testing.judging import Difference, Judgement, Tolerance, judge
 from gpudsl.testing.reports import Report
 from gpudsl.testing.reproducers import reproducer
@@ -46,7 +48,8 @@ def check(
     passes if the program's own rounding explains it, or if you give a tolerance, by that. Where
     that allows an error as large as the values, the report is `inconclusive`. The program is run
     several times, so its callbacks must be pure. A `reduce` or a `scan` whose function is not
-    associative has no one meaning, and is reported as diverged.
+    associative has no one meaning, and is reported as diverged. On the oracle, a `timeout` expires
+    if and only if it did on the target.
 
     Raises:
         InvalidArgument: If `program` is not one, or a tolerance is not a number from 0 up.
@@ -59,17 +62,17 @@ def check(
     is_given = rtol is not None or atol is not None
     tolerance = Tolerance(float(rtol or 0), float(atol or 0)) if is_given else None
     report, judgement, used, launches = _compare(program, on, tolerance)
-    for case, work in launches if report.ok else ():
+    for case, work, _ in launches if report.ok else ():
         if found := next(counterexamples(case, tolerance), None):
             return report._not_associative(found, line_at(work.lines, found.path))
     if report.ok and not judgement.is_far:
         return report
     if report.ok:
-        is_long = sum(len(case.operations()) for case, _ in launches) >= _LONG_CHAIN
-        if not (is_long or any(_is_iterative(case) for case, _ in launches)):
+        is_long = sum(len(case.operations()) for case, _, _ in launches) >= _LONG_CHAIN
+        if not (is_long or any(_is_iterative(case) for case, _, _ in launches)):
             return report
         report = replace(report, verdict="chaotic")
-    for (case, work), target in zip(launches, used, strict=False):
+    for (case, work, _), target in zip(launches, used, strict=True):
         # Chaos hides a fault, unless each launch and iteration starts from the oracle's values.
         # An only launch has just been judged so.
         whole = [] if report.ok and len(launches) == 1 else [case]
@@ -107,29 +110,32 @@ def assert_agrees(
 
 def _compare(
     program: GPU[Any], on: Target | None, tolerance: Tolerance | None
-) -> tuple[Report, Judgement, Sequence[Interpreter | None], list[tuple[Case, Frozen]]]:
-    used: list[Interpreter | None] = []  # The interpreter that ran each graph.
-    was_refused = False
+) -> tuple[Report, Judgement, Sequence[Interpreter | None], list[Launch]]:
+    # In each region, the interpreter that ran each graph, and whether the last has refused.
+    ran_on = defaultdict[RegionPath, list[Interpreter | None]](list)
+    refused: dict[RegionPath, bool] = {}
 
     def record(event: Event) -> None:
-        nonlocal was_refused
         if event.kind == "compile":
-            if was_refused:  # A preference list has fallen back to its next entry.
-                used.pop()
-            used.append(event.interpreter)
-            was_refused = isinstance(event.error, Unsupported)
+            if refused.get(region := current_path()):  # A preference list has fallen back.
+                ran_on[region].pop()
+            ran_on[region].append(event.interpreter)
+            refused[region] = isinstance(event.error, Unsupported)
 
-    with observing(record):
+    with observing(record), tracked() as root:
         actual = downloaded(run(program, on))
-    targets = [target for target in dict.fromkeys(used) if target]
+    in_order = (target for region in sorted(ran_on) for target in ran_on[region])
+    targets = [target for target in dict.fromkeys(in_order) if target]
     names = [target.name for target in targets]
     with contextlib.suppress(GPUError):
         names = names or [session_for(on)._first_connection().name]
-    expected, launches = launches_of(program)
+    expected, launches = launches_of(program, root.expired)
+    remaining = defaultdict(lambda: iter([]), {region: iter(x) for region, x in ran_on.items()})
+    used = [next(remaining[launch.region], None) for launch in launches]
     judgement = judge(
         actual,
         expected,
-        lambda seed, gain: run_all_on(Perturbed(seed, gain, targets), program),
+        lambda seed, gain: run_all_on(Perturbed(seed, gain, targets), program, root.expired),
         tolerance,
     )
     name = " and ".join(dict.fromkeys(names)) or str(on)

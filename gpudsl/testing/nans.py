@@ -103,7 +103,7 @@ def trace_nan(program: GPU[Any]) -> NanReport:
     leaves = {k: np.asarray(x) for k, x in leaves_of(outcome).items() if is_numeric(x)}
     for test, (place, x) in itertools.product((np.isnan, np.isinf), leaves.items()):
         if is_float(x.dtype) and (found := np.flatnonzero(test(cast(x, F64)))).size:
-            backtracker = _Backtracker(launches)
+            backtracker = _Backtracker([(x.case, x.work) for x in launches])
             with np.errstate(all="ignore"):
                 backtracker.follow(x, int(found[0]))
             return NanReport(f"{place} at {list(_index(x, found[0]))}", tuple(backtracker.sources))

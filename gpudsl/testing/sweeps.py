@@ -1,18 +1,22 @@
 """`fault_sweep`: runs a program once for each of its effects, with that one failing."""
 
 import gc
+import itertools
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpudsl.base import trees
+from gpudsl.base.errors import GPUError
 from gpudsl.base.text import printable, table
 from gpudsl.effects.program import GPU, not_a_program
 from gpudsl.effects.results import GPUFailed, GPUResult
 from gpudsl.effects.runloop import run
 from gpudsl.runtime.interpreter import Interpreter
 from gpudsl.runtime.observing import Kind
+from gpudsl.runtime.regions import RegionPath, current_path, tracked
 from gpudsl.runtime.session import Session, Target, redirected
 from gpudsl.testing.cases import downloaded
 from gpudsl.testing.doubles import Effect, ErrorSpec, Proxy, WrappedBuffer, checked_error, error_for
@@ -75,13 +79,21 @@ class Sweep:
         return table(["fault", "outcome", "leak"], rows, ())
 
 
+class _Site(NamedTuple):
+    """An effect, named in a way that does not depend on the timing of concurrent regions."""
+
+    region: RegionPath
+    kind: Kind
+    nth: int
+
+
 class _Injection:
     """The fault to inject in one run, and the effects and buffers that its interpreters see."""
 
-    def __init__(self, fault: tuple[Kind, int] | None, error: ErrorSpec) -> None:
-        self.fault, self.error = fault, error
-        self.counts = Counter[Kind]()
-        self.seen: list[tuple[Kind, int]] = []
+    def __init__(self, fault: tuple[_Site, GPUError] | None) -> None:
+        self.fault = fault
+        self.counts = defaultdict[tuple[RegionPath, Kind], Iterator[int]](itertools.count)
+        self.seen: list[_Site] = []
         self.buffers = weakref.WeakSet[WrappedBuffer]()
 
 
@@ -91,11 +103,12 @@ class _Injecting(Proxy):
         self._injection = injection
 
     def _before(self, effect: Effect) -> None:
-        injection = self._injection
-        injection.counts[effect.kind] += 1
-        injection.seen.append(current := (effect.kind, injection.counts[effect.kind]))
-        if current == injection.fault:
-            raise error_for(injection.error, *current)
+        injection, kind = self._injection, effect.kind
+        # Whichever region comes first opens or compiles for all.
+        region = () if kind in ("open", "compile") else current_path()
+        injection.seen.append(site := _Site(region, kind, next(injection.counts[region, kind])))
+        if injection.fault and site == injection.fault[0]:
+            raise injection.fault[1]._detached()
 
     def _wrap(self, buffer: Any, nbytes: int) -> WrappedBuffer:
         self._injection.buffers.add(wrapped := WrappedBuffer(buffer, nbytes))
@@ -115,27 +128,32 @@ def fault_sweep(program: GPU[Any], on: Target | None = None, *, error: ErrorSpec
     """
     if not isinstance(program, GPU):
         raise not_a_program("what fault_sweep was given", program)
-    clean, _, _, seen = _attempt(program, on, _Injection(None, checked_error(error)))
+    checked_error(error)
+    clean, _, _, seen = _attempt(program, on, _Injection(None))
     if isinstance(clean, Exception):
         raise clean
     if isinstance(clean, GPUFailed):
         return Sweep(clean, ())
-    faults = []
-    for kind, nth in seen:
-        outcome, leaked, open_sessions, _ = _attempt(program, on, _Injection((kind, nth), error))
-        faults.append(Fault(kind, nth, outcome, leaked, open_sessions))
+    faults, counts = [], Counter[Kind]()
+    for site in seen:
+        counts[kind := site.kind] += 1
+        injection = _Injection((site, error_for(error, kind, counts[kind])))
+        outcome, leaked, open_sessions, reached = _attempt(program, on, injection)
+        if site in reached:  # Work that was ahead of its time may be cancelled before it.
+            faults.append(Fault(kind, counts[kind], outcome, leaked, open_sessions))
     return Sweep(clean, tuple(faults))
 
 
 def _attempt(
     program: GPU[Any], on: Target | None, injection: _Injection
-) -> tuple[GPUResult[Any] | Exception, int, int, list[tuple[Kind, int]]]:
+) -> tuple[GPUResult[Any] | Exception, int, int, list[_Site]]:
     """Runs `program` once, and gives its outcome, leaked bytes, open sessions and effects."""
     proxies: dict[str | Interpreter, _Injecting] = {}
     outcome: GPUResult[Any] | Exception
     with redirected(lambda x: proxies.setdefault(x, _Injecting(x, injection))) as redirect:
         try:
-            outcome = run(program, on)
+            with tracked():
+                outcome = run(program, on)
         except Exception as raised:
             outcome = raised.with_traceback(None)
             outcome.__context__ = None

@@ -1,13 +1,15 @@
 """The placeholders of a loop's body, and the errors for a placeholder that escapes its trace."""
 
+from gpudsl.base import trees
 from gpudsl.base.dtypes import DType
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Placeholder, Source
+from gpudsl.tensor.tensor import Tensor
 
 ESCAPED = (
     "a tensor made from the arguments of a jit function or of a loop's body is used outside its "
-    "trace; to call a jit function from one of those, use its .fn"
+    "trace: a value leaves one only in what it returns"
 )
 
 
@@ -26,6 +28,17 @@ class LoopArgument(Placeholder):
         super().__init__(shape, dtype)
         self.description: str | None = None
         self.may_narrow, self.has_narrowed = may_narrow, False
+
+
+def has_placeholder(tree: object) -> bool:
+    """Whether any tensor in `tree` is computed from the argument of a trace."""
+    seen = set(stack := [x._node for x in trees.leaves_in(tree, Tensor)])
+    while stack:
+        if isinstance((x := stack.pop()).op, Placeholder):
+            return True
+        stack += (new := [operand for operand in x.operands if operand not in seen])
+        seen.update(new)
+    return False
 
 
 def escaped(source: Source) -> InvalidArgument:

@@ -20,12 +20,13 @@ from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import node
 from gpudsl.graph.freeze import Frozen, freeze
 from gpudsl.graph.node import Placeholder
-from gpudsl.tensor.operands import node_of
-from gpudsl.tensor.tensor import Tensor
+from gpudsl.tensor.operands import node_of, tensor_of
+from gpudsl.tensor.tensor import AnyTensor, Tensor
 from gpudsl.tracing import nests
 from gpudsl.tracing.arguments import (
     Arguments,
     ArrayReader,
+    Dynamic,
     Static,
     flatten_arguments,
     read_host_array,
@@ -63,6 +64,10 @@ class Trace(NamedTuple):
         scalars = scalars and [values[x] if type(x) is int else x for x in scalars]
         return Frozen(graph, inputs, scalars, lines)
 
+    def captures_placeholder(self) -> bool:
+        """Whether the function read a tensor that belongs to another trace."""
+        return any(isinstance(x, Placeholder) for x in (*self.frozen.inputs, *self.frozen.scalars))
+
     def result(self, outputs: list[Any]) -> Any:
         """What the function returned, with `outputs` in place of its tensors."""
         if self.structure == (None,) and outputs:
@@ -94,6 +99,20 @@ class Traceable(Wrapper, Generic[F]):
         guard = Guard(self.fn, arguments.statics, arguments.structure)
         traced = _new_trace(self.fn, arguments)._replace(guard=guard)
         return self._traces.put(key, traced, guard, arguments.mortal)
+
+    def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Calls the function within another's trace, on what a trace of its own would be given."""
+        arguments = self._arguments(args, kwargs, read_host_array)
+
+        def tensor(index: int, kind: Dynamic) -> AnyTensor:
+            if isinstance(value := arguments.values[index], Tensor):
+                return value
+            return Tensor(node_of(value), weak=kind.is_weak)
+
+        args, kwargs = _call_arguments(self.fn, arguments, tensor)
+        results, structure = _results(call_traced(self.fn, *args, **kwargs))
+        tensors = (tensor_of(x) if isinstance(x, np.ndarray) else x for x in results)
+        return trees.unflatten(structure, tensors)
 
     def _mark_static(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -165,8 +184,10 @@ def _inlined(x: Any) -> Any:
     return _Inlined(x.fn) if isinstance(x, Traceable) else x
 
 
-def _new_trace(f: Callable[..., Any], arguments: Arguments) -> Trace:
-    index_of: dict[Any, int] = {}
+def _call_arguments(
+    f: Callable[..., Any], arguments: Arguments, tensor: Callable[[int, Dynamic], AnyTensor]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """What to call `f` with. `tensor` gives the one for a leaf that is not static."""
     leaves = []
     for index, kind in enumerate(arguments.kinds):
         if isinstance(kind, Static):
@@ -174,15 +195,30 @@ def _new_trace(f: Callable[..., Any], arguments: Arguments) -> Trace:
             is_named = arguments.values[index] is kind
             leaves.append(kind.value if is_named else _inlined(kind.value))
         else:
-            source = Placeholder(kind.shape, kind.storage, is_scalar=kind.is_scalar)
-            index_of[source] = index
-            leaves.append(Tensor(node.leaf(source, kind.dtype), weak=kind.is_weak))
+            leaves.append(tensor(index, kind))
     args, kwargs = trees.unflatten(arguments.structure, leaves)
     check_call(f, args, kwargs)
-    with nests.entered(None):
-        results, structure = trees.flatten(call_traced(f, *args, **kwargs))
+    return args, kwargs
+
+
+def _results(returned: object) -> tuple[list[Any], trees.Structure]:
+    results, structure = trees.flatten(returned)
     if any(isinstance(x, trees.Effectful) for x in results):
         raise InvalidArgument("a traced function must return tensors: use gd.run for a program")
+    return results, structure
+
+
+def _new_trace(f: Callable[..., Any], arguments: Arguments) -> Trace:
+    index_of: dict[Any, int] = {}
+
+    def placeholder(index: int, kind: Dynamic) -> AnyTensor:
+        source = Placeholder(kind.shape, kind.storage, is_scalar=kind.is_scalar)
+        index_of[source] = index
+        return Tensor(node.leaf(source, kind.dtype), weak=kind.is_weak)
+
+    args, kwargs = _call_arguments(f, arguments, placeholder)
+    with nests.entered(None):
+        results, structure = _results(call_traced(f, *args, **kwargs))
     # An array in the result becomes a constant output, so that each call gets a copy of its own.
     is_output = [isinstance(x, Tensor | np.ndarray) for x in results]
     graph, inputs, scalars, lines = freeze(

@@ -139,7 +139,6 @@ def test_bad_calls_are_failures():
         "Spec": f(gd.Spec((3,), gd.float32)),
         "outside its trace": gd.run(gd.download(leaked[0] + 1)),
         "outside its": gd.run(gd.download(leaked[1] + 1)),
-        ".fn": gd.jit(lambda x: f(x).unwrap())(X),
         "static=": gd.jit(gd.reshape)(X, [2, 2]),
         "names from": gd.jit(gd.exp, static=0)(X),
         "NoneType": f([1.0, None]),
@@ -202,3 +201,39 @@ def test_a_function_that_fails_on_a_lazy_argument_is_blamed_on_its_own_line():
     lazy = gd.asarray(X) + 1
     for outcome in (gd.jit(f, on="cpu")(lazy), gd.run(gd.jit(f).program(lazy), "cpu")):
         assert outcome.failure().where == f"{__file__}:{f.__code__.co_firstlineno + 1}"
+
+
+def test_a_jit_function_called_by_another_is_inlined():
+    @gd.jit(on="nowhere", static="axis")
+    def inner(x, table, scale, axis):
+        return {"y": (x * scale.astype(x.dtype) + table[x.argmax()]).sum(axis), "table": np.ones(2)}
+
+    def outer(x):
+        found = inner(x, [1.0, 2.0, 3.0], 0.5, axis=0)
+        assert isinstance(found, gd.GPUSuccess)
+        assert {type(each) for each in found.unwrap().values()} == {gd.Tensor}
+        step = gd.jit(lambda y: y + x[1])  # Only its closure is traced.
+        y = gd.fori_loop(0, 2, lambda _, y: step(y).unwrap(), found.unwrap()["y"])
+        return y + step(np.float64(10)).unwrap()
+
+    on = gd.testing.Recording("cpu")
+    assert gd.jit(outer, on)(np.arange(3.0)).unwrap() == 1.5 + 9 + 2 + 11
+    assert on.count("launch") == 1
+
+
+def test_an_inlined_call_fails_the_outer_one_at_its_own_line():
+    inner = gd.jit(lambda x: x @ x[:2])
+    error = gd.jit(lambda x: inner(x).unwrap(), "cpu")(np.ones(3)).failure()
+    assert (error, error.where) == (alone := inner(np.ones(3)).failure(), alone.where)
+
+
+def test_a_call_that_needs_nothing_traced_still_gives_arrays():
+    total = gd.jit(gd.sum, "cpu")
+    outer = gd.jit(lambda x: x[: total(np.int32([1, 1])).unwrap().item()], "cpu")
+    assert outer(np.arange(5)).unwrap().tolist() == [0, 1]
+
+
+def test_a_loaded_function_is_inlined_too():
+    loaded = gd.aot.deserialize(gd.aot.serialize(lambda x, s: x * s, np.ones(2), 1.0).unwrap())
+    outer = gd.jit(lambda x: loaded.unwrap()(x + 1, 3.0).unwrap(), "cpu")
+    assert outer(np.ones(2)).unwrap().tolist() == [6, 6]

@@ -59,7 +59,7 @@ def a_thousandth_more(x):
 def test_the_pipeline_is_long_and_agrees():
     report = testing.assert_agrees(planted.program(), "llvm")
     assert (report.verdict, report.where, report.reproducer) == ("rounding", None, None)
-    ((case, _),) = testing.cases.launches_of(planted.program())[1]
+    ((case, _, _),) = testing.cases.launches_of(planted.program())[1]
     assert len(case.operations()) >= 50
 
 

@@ -134,8 +134,10 @@ NOT_OPERATIONS = ("gpudsl.tensor.inspection", "gpudsl.kernels.decorators", "gpud
 PROGRAM_BUILDERS = tuple(
     f"gpudsl.effects.{name}"
     for name in [
+        "asynchronous",
         "devices",
         "explain",
+        "iteration",
         "jit",
         "profile",
         "program",

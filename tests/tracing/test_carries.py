@@ -212,7 +212,7 @@ REFUSED = [
     (lambda: thrice(x, keep), InvalidArgument, "takes functions"),
     (lambda: thrice(lambda i, s: s if i else -s, x), InvalidArgument, "`if`"),
     (lambda: thrice(lambda i, s: s[i : i + 1], x), InvalidArgument, "gd.dynamic_slice"),
-    (lambda: thrice(lambda i, s: gd.jit(abs, "cpu")(s), x), InvalidArgument, "use its .fn"),
+    (lambda: thrice(lambda i, s: gd.jit(abs, "cpu")(s), x), InvalidArgument, "Success"),
     (
         lambda: gd.fori_loop(0, octets, keep, x),
         InvalidShape,

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpudsl.base.cancellation import checkpoint
 from gpudsl.base.casting import Array, cast
 from gpudsl.base.dtypes import BOOL, F32, I64, U8, is_bfloat16
 from gpudsl.base.errors import GPUError, OutOfMemory, out_of_range
@@ -20,6 +21,7 @@ def evaluate(
     """A new array for each output of `graph`."""
     values: dict[int, Any] = {}
     for step_id, step, dead in graph.walk():
+        checkpoint()
         xs = [values[x] for x in step.operands]
         values[step_id] = value_of(step_id, step, xs, inputs, scalars, settings)
         for dead_id in dead:

@@ -17,6 +17,7 @@ from gpudsl.graph.graph import Operation
 from gpudsl.interpreters.cpu import CPU, reductions
 from gpudsl.interpreters.cpu.scalars import IN_FLOAT64, Settings, apply, wide
 from gpudsl.runtime.interpreter import Deviation, Interpreter
+from gpudsl.runtime.regions import RegionPath, current_path
 
 _ARITHMETIC = {"add", "subtract", "multiply", "divide", "sqrt"}
 # In epsilons, relative to a function's value and to the sum of the magnitudes of a sum's terms.
@@ -39,12 +40,21 @@ class Perturbed(CPU):
     ) -> None:
         super().__init__()
         self._regrouped = regrouped
-        self._random, self._seed, self._gain = np.random.default_rng(seed), seed, gain
+        self._seed, self._gain = seed, gain
+        self._generators: dict[RegionPath, np.random.Generator] = {}
         deviations = {x for target in targets for x in target.deviations()}
         self._flushed = {size for x, size in _FLUSHING.items() if x in deviations and seed % 2}
         self._rounds_division = Deviation.ROUNDS_DIVISION in deviations
         self._fast_math = any(getattr(target, "fast_math", False) for target in targets)
         self._lacks_float64 = any(F64 not in target.dtypes() for target in targets)
+
+    @property
+    def _random(self) -> np.random.Generator:
+        """Each region has its own, so that the timing of concurrent ones changes nothing."""
+        if (region := current_path()) not in self._generators:
+            seed = np.random.SeedSequence(self._seed, spawn_key=region)
+            self._generators[region] = np.random.default_rng(seed)
+        return self._generators[region]
 
     def _settings(self) -> Settings:
         return Settings(False, self._adjust)

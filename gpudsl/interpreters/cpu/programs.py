@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from gpudsl.base.cancellation import checkpoint
 from gpudsl.base.casting import Array, cast
 from gpudsl.base.dtypes import F64, I64, is_float
 from gpudsl.base.errors import GPUError, KernelFailed
@@ -112,6 +113,7 @@ class _Frame:
 
     def body(self, body: s.Body, active: Array) -> _Work:
         """Runs `body`, and gives the lanes that reach its end."""
+        checkpoint()
         for statement in body:
             if not len(active):
                 break

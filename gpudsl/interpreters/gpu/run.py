@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from gpudsl.base.cancellation import checkpoint
 from gpudsl.base.dtypes import U8
 from gpudsl.compiler.plan.timing import Stopwatch
 from gpudsl.interpreters.gpu.batches import Batch, Loop, Steps
@@ -41,6 +42,7 @@ class Run:
     def _enqueue(self, steps: Steps) -> None:
         memories, starts = self._memories, self._starts
         for step in steps:
+            checkpoint()
             if isinstance(step, Batch):
                 if step.prepared and not self._is_stepwise:
                     if self._commands:

@@ -1,6 +1,7 @@
 """The processor as a device: loads a plan's kernels into this process, and links them."""
 
 from gpudsl.base.cache import Cache
+from gpudsl.base.cancellation import checkpoint
 from gpudsl.base.disk_cache import Store
 from gpudsl.compiler.plan.execution_plan import ExecutionPlan
 from gpudsl.graph.graph import Graph
@@ -29,6 +30,7 @@ class LLVMDevice(CompilingDevice[Machine], HostDevice):
         tier0 = work <= _MOST_TIER0_WORK and machine.has_tier0 and not fast_math
         loaded = {}
         for kernel in plan.kernels:
+            checkpoint()
             key = machine, kernel.name
             code = kernels.find(key) or load_kernel(kernel, machine, store, tier0=tier0)
             if not tier0:

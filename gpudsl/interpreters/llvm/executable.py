@@ -8,6 +8,7 @@ from itertools import chain
 
 import numpy as np
 
+from gpudsl.base.cancellation import SCOPE
 from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import U8
 from gpudsl.compiler.fusion.launches import Slot
@@ -90,6 +91,7 @@ class NativeExecutable:
     def _link(self) -> None:
         tier0 = [code for code in self._kernels.values() if code.is_tier0]
         self._bytecode = self._terminate(self._encode(self._plan.order, self._encode_launches()))
+        self._launch = partial(runtime.run_plan, self._bytecode, self._threads, self._is_long)
         self._tier0 = tier0
 
     def _count_run(self) -> None:
@@ -261,10 +263,10 @@ class NativeExecutable:
         frame += [x.address if x else 0 for x in packed] if packed else self._none_packed
         frame += map(address_of, inputs)
         words, held = array("Q", frame), (self, inputs, outputs, workspace, separate, packed)
-        if runner:
-            runner(words, held)
+        if scope := SCOPE.get():
+            runtime.run_in_scope(scope, runner or self._launch, words, held)
         else:
-            runtime.run_plan(self._bytecode, self._threads, self._is_long, words, held)
+            (runner or self._launch)(words, held)
         if separate:
             arrays = {address_of(x): x for x in separate.values()}
             for number, k in self._plan.returned:

@@ -16,6 +16,9 @@ declare ptr @memcpy(ptr, ptr, i64)
 
 define void @run_plan(ptr %pool, ptr %plan, ptr %frame, ptr %scratch) nounwind {
 entry:
+  %caller = alloca %caller
+  %arrival = insertvalue %caller zeroinitializer, ptr %pool, 0
+  store %caller %arrival, ptr %caller
   %most = load i64, ptr %plan
   %room = add i64 %most, 1
   %before = alloca i64, i64 %room
@@ -83,7 +86,7 @@ flush:
   %blocks = load i64, ptr %arguments
   %parts.at = getelementptr i64, ptr %arguments, i64 1
   %parts = load i64, ptr %parts.at
-  call void @run_wavefront(ptr %pool, ptr %queue, i64 %most, i64 %queued, i64 %blocks, i64 %parts, ptr %cancel, ptr %scratch)
+  call void @run_wavefront(ptr %caller, ptr %queue, i64 %most, i64 %queued, i64 %blocks, i64 %parts, ptr %cancel, ptr %scratch)
   br label %next
 set:
   %place = load i64, ptr %arguments
@@ -116,8 +119,9 @@ swap:
   store i64 %one.value, ptr %other.at
   br label %next
 go:
-  call void @launch(ptr %pool, ptr %kernel, ptr %arguments, i64 %tasks, ptr %cancel, ptr %scratch)
+  call void @launch(ptr %caller, ptr %kernel, ptr %arguments, i64 %tasks, ptr %cancel, ptr %scratch)
   br label %next
 done:
+  call void @leave(ptr %caller)
   ret void
 }

@@ -7,9 +7,11 @@ from array import array
 from collections.abc import Callable
 from functools import cache, partial
 from importlib.resources import files
+from string import Template
 from typing import Any, NamedTuple
 
 from gpudsl.base import signals
+from gpudsl.base.cancellation import Cancelled, CancelScope
 from gpudsl.base.disk_cache import Store
 from gpudsl.compiler.schedule.cpu.lanes import SCRATCH_BYTES
 from gpudsl.interpreters.llvm import native
@@ -21,18 +23,19 @@ ZERO_SLOT, CANCEL_SLOT, FIRST_FREE_SLOT = 0, 1, 8
 # The opcodes. Any other is a kernel's address.
 END, JUMP, JUMP_UNLESS, SWAP, SET, JUMP_IF_ZERO, ENQUEUE, FLUSH = range(8)
 
-_SOURCES = "runtime.ll", "pool.ll", "wavefront.ll"
+_SOURCES = "pool.ll", "runtime.ll", "sharing.ll", "wavefront.ll"
 _SPINS = 4000  # About 0.1 ms: longer than Python takes between two calls in a loop.
 # Spins before a thread steals. With a quarter of them, cores that share no cache passed the same
 # blocks back and forth, and some loops took twice as long.
 _PATIENCE = 1000
-_POOL_BYTES, _THREAD_BYTES = 768, 256  # The sizes of %pool and %thread.
+_SLOTS = 32  # Callers that have help at once. With more than that, few cores are left to give.
+_POOL_BYTES, _SLOT_BYTES, _THREAD_BYTES = 640, 384, 256  # Of %pool before its slots, and so on.
 
 
 def runtime_text(machine: Machine) -> str:
     """The runtime's LLVM IR for `machine`."""
     text = "\n".join(files(__package__).joinpath(name).read_text() for name in _SOURCES)
-    text = text.replace("$spins", str(_SPINS)).replace("$patience", str(_PATIENCE))
+    text = Template(text).substitute(spins=_SPINS, patience=_PATIENCE, slots=_SLOTS)
     # Tells the core that this is a busy wait.
     if machine.is_arm:
         hint, parameter, argument = "llvm.aarch64.isb", "i32", "i32 15"
@@ -96,7 +99,8 @@ class _Pools:
         return self._addresses[threads]
 
     def _start(self, threads: int) -> int:
-        pool = native.immortal(Block(size := _POOL_BYTES + threads * _THREAD_BYTES))
+        size = _POOL_BYTES + _SLOTS * (_SLOT_BYTES + threads * _THREAD_BYTES)
+        pool = native.immortal(Block(size))
         ctypes.memset(pool.address, 0, size)
         _entries().init_pool(pool.address, threads)
         for home in range(1, threads):
@@ -126,6 +130,19 @@ def run_plan(
         run_interruptibly(partial(_run_on_this_thread, bytecode, threads, frame, memory), frame)
     else:
         _run_on_this_thread(bytecode, threads, frame, memory)
+
+
+def run_in_scope(
+    scope: CancelScope,
+    runner: Callable[["array[int]", object], None],
+    frame: "array[int]",
+    memory: object,
+) -> None:
+    """Calls `runner`, which runs plans on `frame`, and stops them if `scope` is cancelled."""
+    with scope.calling(partial(frame.__setitem__, CANCEL_SLOT, 1)):
+        runner(frame, memory)
+    if frame[CANCEL_SLOT]:
+        raise Cancelled
 
 
 def _run_on_this_thread(

@@ -101,7 +101,7 @@ define internal void @triangle(ptr %sweep, i64 %part, ptr %scratch) nounwind {
   ret void
 }
 
-define internal void @run_wavefront(ptr %pool, ptr %queue, i64 %words, i64 %stages, i64 %blocks, i64 %parts, ptr %cancel, ptr %scratch) nounwind {
+define internal void @run_wavefront(ptr %caller, ptr %queue, i64 %words, i64 %stages, i64 %blocks, i64 %parts, ptr %cancel, ptr %scratch) nounwind {
   %sweep = alloca %sweep
   %1 = insertvalue %sweep poison, ptr %queue, 0
   %2 = insertvalue %sweep %1, i64 %words, 1
@@ -109,8 +109,8 @@ define internal void @run_wavefront(ptr %pool, ptr %queue, i64 %words, i64 %stag
   %4 = insertvalue %sweep %3, i64 %blocks, 3
   %5 = insertvalue %sweep %4, i64 %parts, 4
   store %sweep %5, ptr %sweep
-  call void @launch(ptr %pool, ptr @trapezoid, ptr %sweep, i64 %parts, ptr %cancel, ptr %scratch)
+  call void @launch(ptr %caller, ptr @trapezoid, ptr %sweep, i64 %parts, ptr %cancel, ptr %scratch)
   %gaps = sub i64 %parts, 1
-  call void @launch(ptr %pool, ptr @triangle, ptr %sweep, i64 %gaps, ptr %cancel, ptr %scratch)
+  call void @launch(ptr %caller, ptr @triangle, ptr %sweep, i64 %gaps, ptr %cancel, ptr %scratch)
   ret void
 }

@@ -1,0 +1,61 @@
+"""`run_async`: runs a program on a thread of its own, for asyncio."""
+
+import contextlib
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from gpudsl.base.cancellation import CancelScope
+from gpudsl.base.errors import GPUError
+from gpudsl.base.location import caller
+from gpudsl.base.threads import Worker
+from gpudsl.effects.outcomes import Outcome, as_result
+from gpudsl.effects.program import GPU, On, fail, not_a_program, snapshot
+from gpudsl.effects.results import GPUFailed, GPUResult
+from gpudsl.effects.runloop import run_whole
+from gpudsl.runtime.session import Target
+
+A = TypeVar("A")
+
+
+def run_async(program: GPU[A], on: Target | None = None) -> Coroutine[Any, Any, GPUResult[A]]:
+    """`await run_async(program)` is `run(program)`, with the event loop left free.
+
+    Cancelling the task cancels the program, and `CancelledError` is raised once its cleanups have
+    run. Callbacks run on another thread, with a copy of the task's context variables.
+    """
+    if not isinstance(program, GPU):
+        program = fail(not_a_program("what run_async was given", program))
+    return _run(On(program, snapshot(on), caller()))  # A task has no frame of its creator.
+
+
+async def _run(program: On) -> GPUResult[Any]:
+    import asyncio  # It is slow to import, and whoever awaits this has done so.
+
+    loop, scope, ended = asyncio.get_running_loop(), CancelScope(), asyncio.Event()
+    outcomes: list[Outcome] = []
+
+    def work() -> None:
+        outcomes.append(run_whole(program, scope))
+
+    def announce() -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(ended.set)
+
+    worker = Worker("task", work)
+    worker.on_exit.callback(announce)
+    try:
+        worker.start()
+    except GPUError as error:
+        return GPUFailed(error._relocated(program.where))
+    try:
+        await ended.wait()
+    except asyncio.CancelledError:
+        scope.cancel()
+        while not ended.is_set():
+            with contextlib.suppress(asyncio.CancelledError):
+                await ended.wait()
+        raise
+    finally:
+        scope.cancel()  # If the coroutine is closed, it can wait only by blocking.
+        worker.finish()
+    return as_result(*outcomes.pop())

@@ -1,0 +1,183 @@
+"""One run of a stream: a chain of cursors, each of which pulls items from the one before it.
+
+A cursor is two programs, which are run again and again and share some mutable state. Making one
+does nothing else, so it needs closing only for the sake of its `ensure` stages and what it has
+pulled. Every step goes through the run loop, so no chain is too long.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpudsl.base.errors import InvalidArgument
+from gpudsl.effects.program import GPU, Ensure, Forced, Pure, Then, program_from
+from gpudsl.effects.transfers import download
+from gpudsl.tensor.tensor import Tensor
+
+END: Any = object()  # What a pull gives after the last item. There is then no further pull.
+ENDED, DONE = Pure(END), Pure(None)
+
+_ONE_SHOT = (
+    "is an iterator that an earlier run has used: give Stream.of a sequence, or a function that "
+    "makes a new iterable each time"
+)
+
+
+class Cursor(NamedTuple):
+    """`pull` gives the next item or `END`. `close` is run once, shielded, whatever has happened."""
+
+    pull: GPU[Any]
+    close: GPU[Any]
+
+
+def deferred(thunk: Callable[[], GPU[Any]], where: str | None) -> GPU[Any]:
+    """The program that `thunk` gives on each run."""
+    return Then(DONE, lambda _: thunk(), True, where)
+
+
+def on_item(pull: GPU[Any], f: Callable[[Any], GPU[Any]], where: str | None) -> GPU[Any]:
+    """Goes on with `f(item)`, unless the stream has ended."""
+    return Then(pull, lambda item: ENDED if item is END else f(item), True, where)
+
+
+class Items:
+    """The source of `Stream.of`. It refuses to read an iterator for a second run."""
+
+    def __init__(self, items: Any) -> None:
+        self._items: Any = tuple(items) if type(items) is list else items
+        self._runs = itertools.count()
+        self._previous: object = None  # The iterator that a function last gave.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self._items, Iterator):
+            raise TypeError("a stream of an iterator cannot be pickled: give Stream.of a function")
+        return Items, (self._items,)
+
+    def __call__(self, where: str | None) -> Cursor:
+        iterator: Iterator[Any] | None = None
+
+        def pull(_: None) -> Any:
+            nonlocal iterator
+            if iterator is None:
+                iterator = self._iterator()
+            return next(iterator, END)
+
+        def close(_: None) -> None:
+            if isinstance(iterator, Generator) and iterator is not self._items:
+                iterator.close()
+
+        return Cursor(Then(DONE, pull, False, where), Then(DONE, close, False, where))
+
+    def _iterator(self) -> Iterator[Any]:
+        items = self._items
+        if is_iterable(items):
+            if isinstance(items, Iterator) and next(self._runs):
+                raise InvalidArgument(f"this stream's {type(items).__name__} {_ONE_SHOT}")
+            found: Iterator[Any] = iter(items)
+            return found
+        made: Iterable[Any] = items()
+        if not is_iterable(made):
+            raise InvalidArgument(
+                f"the function given to Stream.of must give an iterable, not {type(made).__name__}"
+            )
+        if isinstance(made, Iterator) and not hasattr(made, "seek"):  # A file may be rewound.
+            if made is self._previous:
+                raise InvalidArgument(f"what this stream's function gives {_ONE_SHOT}")
+            self._previous = made
+        return iter(made)
+
+
+def is_iterable(value: object) -> bool:
+    """Whether `value` has items to stream. A program's `__iter__` is only for `yield from`."""
+    if isinstance(value, np.ndarray | Tensor):
+        return value.ndim > 0
+    kind = type(value)
+    is_sequence = hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
+    return not isinstance(value, GPU) and (is_sequence or isinstance(value, Iterable))
+
+
+def single(program: GPU[Any], where: str | None) -> Cursor:
+    """The source whose one item is the result of `program`."""
+    return taking(1, Cursor(program, DONE), where)
+
+
+def unfolding(state: Any, step: Callable[[Any], object], where: str | None) -> Cursor:
+    """The source of `Stream.unfold`. It computes each state, or the graph would grow for ever."""
+
+    def keep(pair: Any) -> Any:
+        nonlocal state
+        if pair is None:
+            return END
+        if not (isinstance(pair, tuple) and len(pair) == 2):
+            found = f"a tuple of {len(pair)}" if isinstance(pair, tuple) else type(pair).__name__
+            raise InvalidArgument(
+                f"the program of unfold's step must give (item, state) or None, not {found}"
+            )
+        item, state = pair
+        return item
+
+    stepping = deferred(lambda: program_from("the step given to unfold", step, state), where)
+    return Cursor(Then(Forced(stepping, where), keep, False, where), DONE)
+
+
+def mapping(f: Callable[[Any], Any], upstream: Cursor, where: str | None) -> Cursor:
+    """The stage of `Stream.map`."""
+    pull = Then(upstream.pull, lambda item: END if item is END else f(item), False, where)
+    return Cursor(pull, upstream.close)
+
+
+def running(f: Callable[[Any], object], upstream: Cursor, where: str | None) -> Cursor:
+    """The stage of `Stream.through`."""
+    what = "the function given to through"
+    pull = on_item(upstream.pull, lambda item: program_from(what, f, item), where)
+    return Cursor(pull, upstream.close)
+
+
+def filtering(f: Callable[[Any], object], upstream: Cursor, where: str | None) -> Cursor:
+    """The stage of `Stream.filter`."""
+
+    def decide(item: Any, verdict: object) -> GPU[Any]:
+        if isinstance(verdict, GPU | Tensor):
+            asking = verdict if isinstance(verdict, GPU) else download(verdict)
+            return Then(asking, lambda answer: decide(item, answer), True, where)
+        if isinstance(verdict, np.ndarray) and verdict.size != 1:
+            raise InvalidArgument(
+                f"the function given to filter must give one truth value, not {verdict.shape}"
+            )
+        return Pure(item) if verdict else pull
+
+    pull = on_item(upstream.pull, lambda item: decide(item, f(item)), where)
+    return Cursor(pull, upstream.close)
+
+
+def taking(count: int, upstream: Cursor, where: str | None) -> Cursor:
+    """The stage of `Stream.take`."""
+    pulls = itertools.count()
+    pull = deferred(lambda: upstream.pull if next(pulls) < count else ENDED, where)
+    return Cursor(pull, upstream.close)
+
+
+def batching(size: int, upstream: Cursor, where: str | None) -> Cursor:
+    """The stage of `Stream.batch`."""
+    has_ended = False
+
+    def add(batch: list[Any], item: Any) -> GPU[Any]:
+        nonlocal has_ended
+        if has_ended := item is END:
+            return Pure(batch) if batch else ENDED
+        batch.append(item)
+        return Pure(batch) if len(batch) == size else fill(batch)
+
+    def fill(batch: list[Any]) -> GPU[Any]:
+        return Then(upstream.pull, lambda item: add(batch, item), True, where)
+
+    return Cursor(deferred(lambda: ENDED if has_ended else fill([]), where), upstream.close)
+
+
+def ensuring(cleanup: GPU[object], upstream: Cursor, where: str | None) -> Cursor:
+    """The stage of `Stream.ensure`. Items are computed while the cleanup has yet to run."""
+    return Cursor(Forced(upstream.pull, where), Ensure(upstream.close, cleanup, where))

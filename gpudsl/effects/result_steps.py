@@ -1,0 +1,44 @@
+"""Makes `x = yield from result` work in a `@do` body.
+
+`GPUResult` is the `returns` library's own final class. Its iterator yields the value but returns
+nothing, and for a failure raises `UnwrapFailedError`, which no `except GPUError` would take. Python
+has no other hook for `yield from`, so `install` replaces that iterator with one that differs in two
+ways alone: it returns the value too, and directly within a `@do` body it raises the failure itself.
+"""
+
+import inspect
+import sys
+from collections.abc import Generator
+from types import CodeType, FrameType, GeneratorType
+from typing import Any
+
+from returns.result import Failure, Result
+
+from gpudsl.base.errors import GPUError
+
+_resumers: list[CodeType] = []
+
+
+def install(resumer: CodeType) -> None:
+    """`resumer` is the code that calls `send` and `throw` on `@do` bodies."""
+    _resumers.append(resumer)
+    Result.__iter__ = _iterate  # type: ignore[method-assign]
+
+
+def is_result_iterator(iterator: object) -> bool:
+    """Whether what `iterator` yields is a result's value, and so no program."""
+    return type(iterator) is GeneratorType and iterator.gi_code is _iterate.__code__
+
+
+def _iterate(result: Result[Any, Any]) -> Generator[Any, Any, Any]:
+    error = result.failure() if isinstance(result, Failure) else None
+    if isinstance(error, GPUError) and _is_do_body(sys._getframe().f_back):
+        raise error._detached()
+    yield (value := result.unwrap())
+    return value
+
+
+def _is_do_body(frame: FrameType | None) -> bool:
+    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
+        frame = frame.f_back
+    return frame is not None and frame.f_code in _resumers
