@@ -9,7 +9,6 @@ ever more memory. So past a bound, the home stream waits for the oldest uses on 
 from __future__ import annotations
 
 import weakref
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -67,7 +66,7 @@ class Blocks:
         self._context = context
         self._shared: dict[weakref.ref[Block], tuple[Any, Sharing]] = {}
         # Dropping runs no Python, which could take no lock and would lose a signal's exception.
-        self._dropped: deque[weakref.ref[Block]] = deque()
+        self._dropped: dict[weakref.ref[Block], None] = {}  # An ordered set.
         self._held: dict[Stream, dict[_Uses, list[Any]]] = {}  # By their home, oldest first.
 
     def adopt(self, stream: Stream, pointers: Iterable[Any]) -> list[Block]:
@@ -88,7 +87,7 @@ class Blocks:
             used = block.used or home.advance()
             block.sharing = Sharing(home, home, block.written or used, {home: used}, is_lent)
             if not is_lent:
-                key = weakref.ref(block, self._dropped.append)
+                key = weakref.ref(block, self._dropped.setdefault)
                 self._shared[key] = block.pointer, block.sharing
             block.stream = None
         assert block.sharing
@@ -100,17 +99,18 @@ class Blocks:
             return False
         with self._context._lock:
             is_any = False
-            while self._dropped:
-                if found := self._shared.get(self._dropped[0]):
+            for key in self._dropped.copy():  # An interrupt or a signal handler may come anywhere.
+                if found := self._shared.get(key):
                     self._hold(*found)
-                self._shared.pop(self._dropped.popleft(), None)
+                self._shared.pop(key, None)
+                self._dropped.pop(key, None)
             for home, held in list(self._held.items()):
                 for uses in list(held):
                     if not all(stream.has_run(tick) for stream, tick in uses):
                         break
-                    is_any = bool(held.pop(uses))
+                    is_any |= bool(held.pop(uses, None))
                 if not held:
-                    del self._held[home]
+                    self._held.pop(home, None)
         return is_any
 
     def _hold(self, pointer: Any, sharing: Sharing) -> None:
@@ -128,4 +128,4 @@ class Blocks:
         ):
             for stream, tick in (oldest := next(iter(held))):
                 home.follow(stream, tick)
-            del held[oldest]
+            held.pop(oldest, None)

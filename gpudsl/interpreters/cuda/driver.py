@@ -118,7 +118,7 @@ class CUDADriver(Driver):
             spans = command.buffers if isinstance(command, Dispatch) else command[1:]
             regions = [Region(place, *span[1:]) for place, span in enumerate(spans)]
             template = Template(command if isinstance(command, Dispatch) else command.gemm, regions)
-            replay = self.prepare([template].copy, len(spans))
+            replay = self._replayer.prepare([template].copy, len(spans))
             replay([span.memory for span in spans], [0] * len(spans), [])
             if debug:
                 label = command.label if isinstance(command, Dispatch) else "cuBLAS"

@@ -182,7 +182,8 @@ class Api:
         target = self._device_bytes(dstDevice, ByteCount, Result.CUDA_ERROR_INVALID_VALUE)
         source, queue = host_bytes(srcHost, ByteCount), self._find(hStream, Queue)
         work, what = partial(np.copyto, target, source), f"an upload of {ByteCount} bytes"
-        self._device.watch(queue._submit(what, work, writes=[dstDevice]), source)
+        upload = queue._submit(what, work, writes=[dstDevice])
+        self._device.watch(upload, range(srcHost, srcHost + ByteCount))
 
     @_call()
     def cuMemcpyDtoHAsync(self, dstHost: int, srcDevice: int, ByteCount: int, hStream: int) -> None:

@@ -1,16 +1,17 @@
 """The simulated device's streams and events, which report what they access to the race detector."""
 
+import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
-from gpudsl.base.casting import Array
 from gpudsl.interpreters.cuda.stand_in_errors import Race
+from gpudsl.interpreters.cuda.stand_in_objects import host_bytes
 from gpudsl.interpreters.cuda.stand_in_races import Clock, History, Operation, Order, Timeline
 from gpudsl.interpreters.gpu.loading import Locking
+
+_MOST_PADDING = 256  # Between uploads that count as adjacent.
 
 
 class Event(NamedTuple):
@@ -20,12 +21,26 @@ class Event(NamedTuple):
     drain: Callable[[], None]
 
 
+class _Source(NamedTuple):
+    """Pinned memory that uploads may yet read, the last of them, and its checksum at the time."""
+
+    addresses: range
+    upload: Operation
+    checksum: int
+    events: int  # How many had been recorded.
+
+
+def _checksum(start: int, stop: int, before: int = 0) -> int:
+    return zlib.crc32(host_bytes(start, stop - start).data, before)
+
+
 class Device(Locking):
     """What the streams of one device share, under its lock. `live` has each allocation's addresses.
 
     Attributes:
         histories: Those of the allocations, under the same keys.
         pinned: The addresses of each allocation of pinned host memory.
+        events: How many have been recorded.
     """
 
     def __init__(self, live: dict[int, range]) -> None:
@@ -33,8 +48,8 @@ class Device(Locking):
         self._live, self.order = live, Order()
         self.histories: dict[int, History] = {}
         self.pinned: list[range] = []
-        # For each stream, the uploads that may yet read pinned memory, and what that held.
-        self._uploads = defaultdict[Timeline, deque[tuple[Operation, Array, Array]]](deque)
+        self.events = 0
+        self._sources = defaultdict[Timeline, deque[_Source]](deque)
 
     def access(self, operation: Operation, reads: Sequence[int], writes: Sequence[int]) -> None:
         """Notes that `operation` uses the whole allocations in which these addresses lie."""
@@ -45,20 +60,31 @@ class Device(Locking):
                 if history := self.histories.get(key):
                     history.access(operation, is_write=is_write)
 
-    def watch(self, upload: Operation, source: Array) -> None:
-        """If `source` is pinned, the host may not change it until it has waited for `upload`."""
-        if any(source.ctypes.data in addresses for addresses in self.pinned):
-            self._uploads[upload.timeline].append((upload, source, source.copy()))
+    def watch(self, upload: Operation, source: range) -> None:
+        """If `source` is pinned, the host may not change it until it has waited for `upload`.
+
+        Adjacent uploads with no event between them count as one, as no wait can tell them apart.
+        """
+        if not any(source.start in addresses for addresses in self.pinned):
+            return
+        sources, start = self._sources[upload.timeline], source.start
+        summed, checksum = start, 0
+        is_open = sources and sources[-1].events == self.events
+        if is_open and 0 <= start - sources[-1].addresses.stop < _MOST_PADDING:
+            last = sources.pop()
+            start, summed, checksum = last.addresses.start, last.addresses.stop, last.checksum
+        checksum = _checksum(summed, source.stop, checksum)
+        sources.append(_Source(range(start, source.stop), upload, checksum, self.events))
 
     def wait(self, event: Event) -> None:
         """Makes the host wait. That is when a write to pinned memory under an upload is found."""
         event.drain()
         self.order.host.join(event.clock)
         overwritten = []
-        for uploads in self._uploads.values():
-            while uploads and uploads[0][0].precedes(event.clock):
-                upload, source, before = uploads.popleft()
-                if not np.array_equal(source, before):
+        for sources in self._sources.values():
+            while sources and sources[0].upload.precedes(event.clock):
+                addresses, upload, checksum, _ = sources.popleft()
+                if _checksum(addresses.start, addresses.stop) != checksum:
                     overwritten.append(upload)
         if overwritten:
             raise Race("pinned memory", overwritten[0].describe("read"), "the write by the host")
@@ -96,6 +122,7 @@ class Queue:
     def _mark(self) -> Event:
         """The point after the work now queued."""
         reached: list[bool] = []
+        self._device.events += 1
         self._enqueue(partial(reached.append, True))
         return Event(self._device.order.now(self._timeline), partial(self._drain, reached))
 

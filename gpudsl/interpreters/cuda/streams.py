@@ -6,7 +6,7 @@ device's work. To wait for a point is to wait for the first event recorded at or
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from operator import itemgetter
 from typing import Any
 
@@ -19,6 +19,8 @@ from gpudsl.interpreters.cuda.status import NOT_READY, check, new_event
 MOST_LEASED = 7
 # Of one stream. Past this, a wait for an old submission also waits for a few later ones.
 MOST_EVENTS = 1024
+
+_tick_of = itemgetter(0)
 
 
 class Stream:
@@ -45,20 +47,20 @@ class Stream:
 
     def record(self) -> None:
         """Records an event after the last submission, unless there is one."""
-        api, events = self._api, self._events
-        if events and events[-1][0] == self.ticks:
+        api, events, tick = self._api, self._events, self.ticks
+        if events and events[-1][0] == tick:
             return
         # Recording an event again does not affect the waits for it that are already queued.
         is_spare = len(events) >= MOST_EVENTS or (events and self.has_run(events[0][0]))
         event = events.pop(0)[1] if is_spare else new_event(api)
         check(api, api.cuEventRecord(event, self.handle))
-        events.append((self.ticks, event))
+        insort(events, (tick, event), key=_tick_of)  # A signal handler may have added a later one.
 
     def event_after(self, tick: int) -> tuple[int, Any]:
         """The first event that follows submission `tick`, with the last tick that it follows."""
         if not self._events or self._events[-1][0] < tick:
             self.record()
-        return self._events[bisect_left(self._events, tick, key=itemgetter(0))]
+        return self._events[bisect_left(self._events, tick, key=_tick_of)]
 
     def has_run(self, tick: int) -> bool:
         """Whether the device has finished submission `tick`. It does not wait."""
