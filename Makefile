@@ -76,6 +76,7 @@ bench: .venv/bench/ready
 	.venv/bench/bin/python -m benchmarks.chart build/ratios.json build/performance.svg
 	.venv/bench/bin/python -m benchmarks.latency
 	echo && .venv/bench/bin/python -m benchmarks.scaling
+	echo && .venv/bench/bin/python -m benchmarks.pipelines
 
 # make bench-gpu OPTIONS='timings --scale 0.1 --only softmax'
 bench-gpu: .venv/bench-gpu/ready

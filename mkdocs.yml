@@ -16,12 +16,15 @@ nav:
       - tutorials/heat.md
       - tutorials/seismic.md
       - tutorials/embeddings.md
+      - tutorials/neighbours.md
+      - tutorials/server.md
       - tutorials/digits.md
       - tutorials/oracle.md
       - tutorials/recovery.md
       - tutorials/interpreter.md
   - The language:
       - programs.md
+      - pipelines.md
       - tensors.md
       - indexing.md
       - control-flow.md

@@ -136,3 +136,21 @@ def test_killing_a_worker_loses_no_result(client, tmp_path):
     assert [each.unwrap() for each in run_all(programs, client, "llvm")] == list(range(34, 54))
     assert (tmp_path / "died").exists()
     client.wait_for_workers(2, timeout=120)  # Another test may have the cluster next.
+
+
+@pytest.mark.sweep
+def test_pipelines_travel(client):
+    def total(rows):
+        stream = gd.Stream.of(lambda: iter(rows)).through(gd.upload).prefetch(2).batch(2)
+        return stream.fold(lambda sum, pair: sum + gd.stack(pair).sum(), 0.0).retry(1).timeout(600)
+
+    def forever():
+        return gd.defer(forever)
+
+    totals = gd.parallel([total(X), total(-X)]).flat_map(gd.download)
+    held = gd.bracket(gd.open_session("llvm"), totals.on, gd.close_session)
+    programs = [held, forever().timeout(0.01), gd.Stream.of(iter(X)).drain()]
+    both, late, once = run_all(programs, client)
+    assert both.unwrap() == [X.sum(), -X.sum()]
+    assert isinstance(late.failure(), gd.TimedOut)
+    assert "give Stream.of a function" in once.failure().message

@@ -1,18 +1,29 @@
 """Each tutorial's script runs, and gives what its page says."""
 
+import contextlib
+import http.client
 import json
+import math
+import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from urllib.parse import urlencode
 
 import numpy as np
 import pytest
+import uvicorn
 from PIL import Image
+from safetensors.numpy import load_file
 
 import gpudsl as gd
-from gpudsl.testing import Recording
+from gpudsl.base import cancellation
+from gpudsl.testing import Faulty, Recording
+from gpudsl.testing.conformance.concurrency import PATIENCE_SECONDS, until
+from gpudsl.testing.doubles import Proxy
 from tests.tools import require
-from tutorials import embeddings, heat, seismic
+from tutorials import embeddings, heat, neighbours, seismic, server
 
 ROOT = Path(__file__).parents[1]
 
@@ -134,3 +145,95 @@ def test_the_search(model, tmp_path):
     best = [line.split(maxsplit=1)[1] for line in lines[1::3]]
     assert best == [embeddings.DOCUMENTS[at] for at in (0, 2, 5, 7)]
     assert run("embeddings", "--model", tmp_path).stderr.startswith("cannot start")
+
+
+@pytest.mark.sweep
+def test_the_neighbours_of_a_word_within_a_tenth_of_the_table(model, tmp_path):
+    table = load_file(Path(model[0], "model.safetensors"))[neighbours.TABLE]
+    tokenizer = embeddings.Tokenizer.from_file(str(Path(model[0], "tokenizer.json")))
+    cosines = table @ table[tokenizer.token_to_id("violin")] / np.linalg.norm(table, axis=1)
+    expected = " ".join(map(tokenizer.id_to_token, np.argsort(-cosines)[1:6]))
+    done = run("neighbours", "Violin")
+    assert done.stdout == f"46,881,792 bytes searched within 4,500,000\nViolin: {expected}\n"
+    assert "100%" in done.stderr
+    for arguments, words in [
+        (["xyzzy"], "not in the model's vocabulary"),
+        (["--limit=100"], "memory_limit is 100"),
+        (["--model", tmp_path], "cannot start"),
+    ]:
+        done = run("neighbours", *arguments)
+        assert (done.returncode, words in done.stderr) == (1, True), done.stderr
+
+
+def test_the_search_of_a_stream_survives_a_failed_upload_and_leaks_after_no_fault():
+    table = np.random.default_rng(0).standard_normal((50, 8), np.float32)
+    table[7] = 0
+    program = neighbours.search(neighbours.chunks(table.__getitem__, 50, 20), table[[3, 45]], 2)
+    _, rows = gd.run(program, Faulty("llvm", "upload")).unwrap()
+    assert rows[:, 0].tolist() == [3, 45]
+    assert 7 not in rows
+    assert gd.testing.fault_sweep(program, "llvm")
+
+
+class Gated(Proxy):
+    """While it is shut, a launch that has a deadline waits, as a kernel that is too slow would."""
+
+    is_shut = False
+
+    def _before(self, effect):
+        scope = cancellation.SCOPE.get()
+        while effect.kind == "launch" and self.is_shut and scope.deadline < math.inf:
+            cancellation.sleep(0.01)
+
+
+@contextlib.contextmanager
+def serving(app):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        running = uvicorn.Server(uvicorn.Config(app, log_level="error", ws="none"))
+        (thread := threading.Thread(target=running.run, args=([listener],))).start()
+        try:
+            until(lambda: running.started)
+            yield listener.getsockname()
+        finally:
+            running.should_exit = True
+            thread.join()
+
+
+def ask(address, path, **parameters):
+    connection = http.client.HTTPConnection(*address, timeout=PATIENCE_SECONDS)
+    connection.request("GET", f"{path}?{urlencode(parameters)}")
+    return connection
+
+
+def reply(connection):
+    with contextlib.closing(connection):
+        return json.load(connection.getresponse())
+
+
+@pytest.mark.sweep
+def test_the_server_with_fifty_clients_of_which_some_hang_up(model):
+    on, best = Gated("llvm"), [embeddings.DOCUMENTS[at] for at in (0, 2, 5, 7)]
+    indexes = server.indexes(model[0], embeddings.DOCUMENTS, on)
+    on.is_shut = True
+    with serving(server.application(*indexes, 600, on)) as address:
+        try:
+            clients = [ask(address, "/search", query=embeddings.QUERIES[k % 4]) for k in range(50)]
+            until(lambda: reply(ask(address, "/running")) == 50)
+            for client in clients[32:]:
+                client.close()
+            until(lambda: reply(ask(address, "/running")) == 32)
+        finally:
+            on.is_shut = False
+        found = [(x["document"], x["layers"]) for x in map(reply, clients[:32])]
+        assert found == [(document, 6) for document in best] * 8
+        assert reply(ask(address, "/running")) == 0
+        assert reply(ask(address, "/search", query="long " * 999))["layers"] == 6
+    on.is_shut = True
+    with serving(server.application(*indexes, 0.05, on)) as address:
+        clients = [ask(address, "/search", query="a train to Vienna") for _ in range(50)]
+        assert {(x["document"], x["layers"]) for x in map(reply, clients)} == {(best[1], 0)}
+    with serving(
+        server.application(*indexes, 600, Faulty("llvm", "upload", times=None))
+    ) as address:
+        assert "failed on cue" in reply(ask(address, "/search", query=""))["detail"]
+    assert not [x for x in threading.enumerate() if x.name.startswith("gpudsl")]

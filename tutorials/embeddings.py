@@ -60,9 +60,7 @@ class Embedder:
         self.tokenizer = Tokenizer.from_file(file("tokenizer.json"))
         self.tokenizer.enable_truncation(MOST_TOKENS)
         self.tokenizer.enable_padding()
-        arrays = load_file(file("model.safetensors"))
-        uploads = gd.traverse(gd.upload, arrays.values())
-        self.weights = dict(zip(arrays, gd.run(uploads, on).unwrap(), strict=True))
+        self.weights = gd.run(gd.upload(load_file(file("model.safetensors"))), on).unwrap()
         self.encode = gd.jit(encode, on=on)
 
     def tokens(self, sentences: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:

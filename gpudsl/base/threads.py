@@ -18,8 +18,8 @@ class Worker(threading.Thread):
     By default it is a daemon, so that a second Ctrl-C can end a process whose callback hangs.
 
     Attributes:
-        on_exit: Closed on this thread once `action` has ended. A driver that has leased the thread
-            a queue of its own takes it back here. Nothing in it may raise.
+        on_exit: Closed on this thread after each branch, and once `action` has ended. A driver that
+            has leased the thread a queue of its own takes it back here. Nothing in it may raise.
     """
 
     def __init__(self, name: str, action: Callable[[], object], *, daemon: bool = True) -> None:

@@ -68,6 +68,8 @@ class Branches:
                 self._finish(index, None, Cancelled())
             else:
                 self._finish(index, *context.run(self._execute, self._programs[index], scope))
+            if worker := threads.CURRENT.worker:  # The next branch gets a device queue of its own.
+                worker.on_exit.close()
 
     def _finish(self, index: int, value: Any, error: BaseException | None) -> None:
         with self._lock:

@@ -2,13 +2,15 @@
 
 A cursor is two programs, which are run again and again and share some mutable state. Making one
 does nothing else, so it needs closing only for the sake of its `ensure` stages and what it has
-pulled. Every step goes through the run loop, so no chain is too long.
+pulled. Every step goes through the run loop, so no chain is too long. No closure here may refer to
+itself, or the tensors that it holds would wait for the cycle collector.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,21 +139,27 @@ def running(f: Callable[[Any], object], upstream: Cursor, where: str | None) -> 
     return Cursor(pull, upstream.close)
 
 
-def filtering(f: Callable[[Any], object], upstream: Cursor, where: str | None) -> Cursor:
-    """The stage of `Stream.filter`."""
+class _Filter:
+    def __init__(self, f: Callable[[Any], object], upstream: Cursor, where: str | None) -> None:
+        self._f, self._upstream, self._where = f, upstream, where
 
-    def decide(item: Any, verdict: object) -> GPU[Any]:
+    def pull(self) -> GPU[Any]:
+        return on_item(self._upstream.pull, lambda x: self._decide(x, self._f(x)), self._where)
+
+    def _decide(self, item: Any, verdict: object) -> GPU[Any]:
         if isinstance(verdict, GPU | Tensor):
             asking = verdict if isinstance(verdict, GPU) else download(verdict)
-            return Then(asking, lambda answer: decide(item, answer), True, where)
+            return Then(asking, partial(self._decide, item), True, self._where)
         if isinstance(verdict, np.ndarray) and verdict.size != 1:
             raise InvalidArgument(
                 f"the function given to filter must give one truth value, not {verdict.shape}"
             )
-        return Pure(item) if verdict else pull
+        return Pure(item) if verdict else self.pull()
 
-    pull = on_item(upstream.pull, lambda item: decide(item, f(item)), where)
-    return Cursor(pull, upstream.close)
+
+def filtering(f: Callable[[Any], object], upstream: Cursor, where: str | None) -> Cursor:
+    """The stage of `Stream.filter`."""
+    return Cursor(_Filter(f, upstream, where).pull(), upstream.close)
 
 
 def taking(count: int, upstream: Cursor, where: str | None) -> Cursor:
@@ -161,21 +169,27 @@ def taking(count: int, upstream: Cursor, where: str | None) -> Cursor:
     return Cursor(pull, upstream.close)
 
 
+class _Batcher:
+    def __init__(self, size: int, upstream: Cursor, where: str | None) -> None:
+        self._size, self._upstream, self._where = size, upstream, where
+        self._has_ended = False
+
+    def fill(self, batch: list[Any]) -> GPU[Any]:
+        if self._has_ended or len(batch) == self._size:
+            return Pure(batch) if batch else ENDED
+        return Then(self._upstream.pull, partial(self._add, batch), True, self._where)
+
+    def _add(self, batch: list[Any], item: Any) -> GPU[Any]:
+        self._has_ended = item is END
+        if not self._has_ended:
+            batch.append(item)
+        return self.fill(batch)
+
+
 def batching(size: int, upstream: Cursor, where: str | None) -> Cursor:
     """The stage of `Stream.batch`."""
-    has_ended = False
-
-    def add(batch: list[Any], item: Any) -> GPU[Any]:
-        nonlocal has_ended
-        if has_ended := item is END:
-            return Pure(batch) if batch else ENDED
-        batch.append(item)
-        return Pure(batch) if len(batch) == size else fill(batch)
-
-    def fill(batch: list[Any]) -> GPU[Any]:
-        return Then(upstream.pull, lambda item: add(batch, item), True, where)
-
-    return Cursor(deferred(lambda: ENDED if has_ended else fill([]), where), upstream.close)
+    batcher = _Batcher(size, upstream, where)
+    return Cursor(deferred(lambda: batcher.fill([]), where), upstream.close)
 
 
 def ensuring(cleanup: GPU[object], upstream: Cursor, where: str | None) -> Cursor:

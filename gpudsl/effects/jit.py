@@ -15,7 +15,7 @@ from gpudsl.effects.evaluation import force
 from gpudsl.effects.fast_path import FastPath, fast_path_key, resident_key, resident_work
 from gpudsl.effects.outcomes import as_failure
 from gpudsl.effects.program import GPU, Effect, On, fail, snapshot
-from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
+from gpudsl.effects.results import CallFailed, CallResult, CallSuccess
 from gpudsl.runtime.borrowing import read_array, read_in_place
 from gpudsl.runtime.connection import Connection
 from gpudsl.runtime.deferred import DEFERRED, outside_run
@@ -67,24 +67,24 @@ class Jitted(Traceable[F]):
         def __get__(self, instance, owner=None):
             return self if instance is None else _BoundMethod(self, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> GPUResult[Any]:
+    def __call__(self, *args: Any, **kwargs: Any) -> CallResult:
         key = None if kwargs else fast_path_key(args, is_exact=self._is_exact)
         if (fast_path := self._fast_paths.get(key)) and not (OBSERVERS.get() or REDIRECT.get()):
             if fast_path.guard.holds():
                 try:
-                    return GPUSuccess(fast_path(args))
+                    return CallSuccess(fast_path(args))
                 except GPUError as error:
-                    return GPUFailed(as_failure(error, caller()))
+                    return CallFailed(as_failure(error, caller()))
             self._fast_paths.clear()
         if TRACING.get() and has_placeholder((args, kwargs)):
-            return GPUSuccess(self._inline(args, kwargs))
+            return CallSuccess(self._inline(args, kwargs))
         if DEFERRED.get():
             return outside_run(Jitted.__call__, self, *args, **kwargs)
         try:
             arguments = self._arguments(args, kwargs, read_in_place)
             traced = None if arguments.any_lazy else self._trace(arguments)
         except GPUError as error:
-            return GPUFailed(error._detached(caller()))
+            return CallFailed(error._detached(caller()))
         try:
             session = session_for(self._on)
             if traced is None:
@@ -92,16 +92,16 @@ class Jitted(Traceable[F]):
                 try:
                     traced = self._trace(arguments)
                 except GPUError as error:
-                    return GPUFailed(error._detached(caller()))
+                    return CallFailed(error._detached(caller()))
             is_inlined = TRACING.get() and traced.captures_placeholder()
             outputs = [] if is_inlined else _launch(session, traced, arguments, Connection.fetch)
         except (GPUError, MemoryError) as error:
-            return GPUFailed(as_failure(error, caller()))
+            return CallFailed(as_failure(error, caller()))
         if is_inlined:
-            return GPUSuccess(self._inline(args, kwargs))
+            return CallSuccess(self._inline(args, kwargs))
         if key is not None and self._has_fast_paths and not REDIRECT.get():
             self._add_fast_path(key, session, traced, args)
-        return GPUSuccess(traced.result(outputs))
+        return CallSuccess(traced.result(outputs))
 
     def _add_fast_path(self, key: Hashable, session: Session, traced: Trace, args: Any) -> None:
         """Adds a fast path, but not for a user's session, which counts memory and may be closed."""
@@ -171,7 +171,7 @@ class _BoundMethod(NamedTuple):
     def program(self, *args: Any, **kwargs: Any) -> GPU[Any]:
         return self.jitted.program(self.instance, *args, **kwargs)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> GPUResult[Any]:
+    def __call__(self, *args: Any, **kwargs: Any) -> CallResult:
         return self.jitted(self.instance, *args, **kwargs)
 
 

@@ -20,9 +20,6 @@ class Prefetcher:
 
     It closes upstream too, since a generator may hold what belongs to a thread. But it does that
     only when the consumer closes, because the items in the buffer may need what a cleanup frees.
-
-    Attributes:
-        caught_up: For the producer: waits until the consumer has finished with every item so far.
     """
 
     def __init__(self, size: int, where: str | None) -> None:
@@ -33,7 +30,10 @@ class Prefetcher:
         self._for_producer, self._for_consumer = Bell(), Bell()
         self._producer: tuple[Worker, CancelScope] | None = None
         self._closed = Outcome()
-        self.caught_up: GPU[None] = Effect(self._wait_for_consumer, where)
+
+    def caught_up(self) -> GPU[None]:
+        """For the producer: waits until the consumer has finished with every item so far."""
+        return Effect(self._wait_for_consumer, self._where)
 
     def attach(self, upstream: Cursor) -> Cursor:
         """The consumer's side. The producer starts at the first pull."""

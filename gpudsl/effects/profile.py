@@ -33,14 +33,14 @@ def profile(program: GPU[A], on: Target | None = None) -> Profile[A]:
     with observing(record, kernel_times=True), tracked():
         result = run(program, on)
     seconds = time.perf_counter() - began
-    spans = [
-        span._replace(start=span.start - began, lane=lane)
-        for event, lane in sorted(events, key=lambda pair: pair[0].start)
-        for span in _spans(event)
-    ]
+    spans, lanes = list[Span](), list[str]()
+    for event, lane in sorted(events, key=lambda pair: pair[0].start):
+        spans += (span._replace(start=span.start - began) for span in _spans(event))
+        lanes += [lane] * (len(spans) - len(lanes))
     timed = (event for event, _ in events if event.kernels)
     slowest = max(timed, key=lambda event: event.seconds, default=None)
-    return Profile(result, seconds, tuple(spans), _timed_graph(slowest) if slowest else None)
+    graph = _timed_graph(slowest) if slowest else None
+    return Profile(result, seconds, tuple(spans), graph, tuple(lanes))
 
 
 def _timed_graph(event: Event) -> TimedGraph:

@@ -138,7 +138,7 @@ class GPU(Effectful, Generic[A_co]):
             return fail(not_a_program("what apply was given", container))
         return self.flat_map(functools.partial(_applied, container))
 
-    def bind_result(self, f: Callable[[A_co], Result[B, GPUError]]) -> GPU[B]:
+    def bind_result(self, f: Callable[[A_co], GPUResult[B] | Result[B, GPUError]]) -> GPU[B]:
         """Like `flat_map`, for a function that gives a `GPUResult`, as a `jit` function does."""
         if not callable(f):
             return not_a_function("bind_result", f)
@@ -155,7 +155,7 @@ class GPU(Effectful, Generic[A_co]):
         return fail(error)
 
     @staticmethod
-    def from_result(result: Result[A, GPUError]) -> GPU[A]:
+    def from_result(result: GPUResult[A] | Result[A, GPUError]) -> GPU[A]:
         """The program that has this outcome."""
         if isinstance(result, GPUSuccess):
             return pure(result.unwrap())

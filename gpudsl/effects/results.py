@@ -1,7 +1,7 @@
 """`GPUResult`: the value or the typed failure that running a program gives."""
 
-from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from returns.result import Failure, Success
 
@@ -13,6 +13,18 @@ A = TypeVar("A")
 GPUSuccess = Success
 GPUFailed = Failure
 GPUResult: TypeAlias = Success[A] | Failure[GPUError]
+
+if TYPE_CHECKING:  # A `jit` call gives these, so that `x = yield from f(...)` has a type.
+
+    class CallSuccess(Success[Any]):  # type: ignore[misc]
+        def __iter__(self) -> Generator[Any, Any, Any]: ...
+
+    class CallFailed(Failure[GPUError]):  # type: ignore[misc]
+        def __iter__(self) -> Generator[Any, Any, Any]: ...
+
+else:
+    CallSuccess, CallFailed = Success, Failure
+CallResult: TypeAlias = CallSuccess | CallFailed
 
 
 def attempted(action: Callable[[], A]) -> GPUResult[A]:

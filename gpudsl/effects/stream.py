@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar, 
 from gpudsl.base import trees
 from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.base.location import caller
-from gpudsl.effects import cursors
-from gpudsl.effects.cursors import DONE, END, Cursor
+from gpudsl.effects import cursors, sinks
+from gpudsl.effects.cursors import Cursor
 from gpudsl.effects.options import count, error_kinds
 from gpudsl.effects.prefetching import Prefetcher
 from gpudsl.effects.program import (
     GPU,
     Bracket,
-    Forced,
     Pure,
     Then,
     errors_as_failures,
@@ -32,9 +31,6 @@ B = TypeVar("B")
 E = TypeVar("E", bound=GPUError)
 S = TypeVar("S")
 P = ParamSpec("P")
-
-# A fold searches an accumulator with no lazy tensor again after an item for each so many leaves.
-_LEAVES_PER_ITEM = 64
 
 
 class _Prefetch(NamedTuple):
@@ -162,15 +158,15 @@ class Stream(trees.Effectful, Generic[A_co]):
 
         The accumulator's tensors are computed at each item. `f` may also give a program.
         """
-        return _consumed(self, partial(_fold, _function("fold", f), init))
+        return _consumed(self, partial(sinks.fold, _function("fold", f), init))
 
     def collect(self) -> GPU[list[A_co]]:
         """The program that lists the items, with the tensors of each computed as it comes."""
-        return _consumed(self, partial(_collect, True))
+        return _consumed(self, sinks.collect)
 
     def drain(self) -> GPU[None]:
         """Like `collect`, but it keeps nothing."""
-        return _consumed(self, partial(_collect, False))
+        return _consumed(self, sinks.drain)
 
     def _stages(self) -> list[tuple[Any, str | None]]:
         """From the last to the source."""
@@ -223,7 +219,7 @@ def open_cursor(stream: Stream[Any], caught_up: tuple[GPU[None], ...] = ()) -> C
     for stage, where in stages:
         if isinstance(stage, _Prefetch):
             prefetcher = Prefetcher(stage.size, where)
-            caught_up = prefetcher.caught_up, *caught_up
+            caught_up = prefetcher.caught_up(), *caught_up
             attachments.append(prefetcher.attach)
         elif isinstance(stage, _Recovery):
             replace = partial(_replacement, stage.handler, caught_up, where)
@@ -261,38 +257,3 @@ def _consumed(stream: Stream[Any], consume: Callable[[str | None, Cursor], GPU[A
 
 def _close(cursor: Cursor) -> GPU[Any]:
     return cursor.close
-
-
-def _collect(keeps: bool, where: str | None, cursor: Cursor) -> GPU[Any]:
-    pull = Forced(cursor.pull, where)
-
-    def step(items: list[Any], item: Any) -> GPU[Any]:
-        if item is END:
-            return Pure(items) if keeps else DONE
-        if keeps:
-            items.append(item)
-        return Then(pull, partial(step, items), True, where)
-
-    return Then(pull, partial(step, []), True, where)
-
-
-def _fold(f: Callable[[Any, Any], Any], init: Any, where: str | None, cursor: Cursor) -> GPU[Any]:
-    """An accumulator that is a large table of plain values is not searched for every item."""
-
-    def loop(skips: int, accumulator: Any) -> GPU[Any]:
-        return Then(cursor.pull, partial(step, skips, accumulator), True, where)
-
-    def step(skips: int, accumulator: Any, item: Any) -> GPU[Any]:
-        if item is END:
-            return Pure(accumulator)
-        new = f(accumulator, item)
-        if isinstance(new, GPU):
-            return Then(Forced(new, where), partial(loop, 0), True, where)
-        if skips:
-            return loop(skips - 1, new)
-        return Then(Forced(Pure(new), where), partial(after_search, new), True, where)
-
-    def after_search(before: Any, after: Any) -> GPU[Any]:
-        return loop(trees.size(after) // _LEAVES_PER_ITEM if after is before else 0, after)
-
-    return loop(0, init)

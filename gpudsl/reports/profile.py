@@ -2,8 +2,10 @@
 
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape
+from itertools import repeat
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from returns.result import Failure, Success
@@ -55,7 +57,6 @@ class Span(NamedTuple):
         start: Seconds from the start of the run.
         seconds: For a kernel in a loop, that of all its `count` launches.
         nbytes: What a transfer moved, or about what a kernel moved through the device's memory.
-        lane: The branch of a `parallel` or the `prefetch` that it ran in. Empty for the run itself.
     """
 
     kind: Literal["open", "upload", "compile", "kernel", "download"]
@@ -66,7 +67,6 @@ class Span(NamedTuple):
     seconds: float
     nbytes: int = 0
     count: int = 1  # type: ignore[assignment]
-    lane: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,12 +77,14 @@ class Profile(Generic[A]):
         result: What `run` would have given.
         seconds: The whole run, with the time spent in Python.
         spans: In order.
+        lanes: For each span, the branch or the `prefetch` that it ran in. Empty for the run itself.
     """
 
     result: Success[A] | Failure[GPUError]
     seconds: float
     spans: tuple[Span, ...]
     _slowest: TimedGraph | None = None
+    lanes: tuple[str, ...] = ()
 
     def by_line(self) -> dict[str, float]:
         """Seconds for each `file:line`, most first. A kernel's lines share its time evenly."""
@@ -98,7 +100,7 @@ class Profile(Generic[A]):
         Each lane is a row. The launches of a kernel in a loop are one bar, so each such kernel has
         a row of its own.
         """
-        lanes = sorted({"", *(span.lane for span in self.spans)}, key=lambda x: (len(x), x))
+        lanes = sorted({"", *self.lanes}, key=lambda x: (len(x), x))
         rows = {lane: row for row, lane in enumerate(lanes)}
         events: list[dict[str, object]] = [
             {
@@ -108,7 +110,7 @@ class Profile(Generic[A]):
                 "ts": span.start * 1e6,
                 "dur": span.seconds * 1e6,
                 "pid": 1,
-                "tid": len(rows) + index if span.count > 1 else rows[span.lane],
+                "tid": len(rows) + index if span.count > 1 else rows[lane],
                 "args": {
                     "on": span.backend,
                     "where": span.where,
@@ -116,7 +118,7 @@ class Profile(Generic[A]):
                     "count": span.count,
                 },
             }
-            for index, span in enumerate(self.spans)
+            for index, (span, lane) in enumerate(self._with_lanes())
         ]
         if len(rows) > 1:
             label = {"name": "thread_name", "ph": "M", "pid": 1}
@@ -132,12 +134,15 @@ class Profile(Generic[A]):
             return '<svg xmlns="http://www.w3.org/2000/svg" width="1" height="1"/>\n'
         return draw(self._slowest[0].graph, self._slowest[0].lines, self._slowest[1])
 
+    def _with_lanes(self) -> Iterator[tuple[Span, str]]:
+        return zip(self.spans, self.lanes or repeat(""), strict=False)
+
     def _busy_seconds(self) -> float:
         """The time in which some lane is in a span. Within a lane, spans count end to end."""
         ends, intervals = dict[str, float](), []
-        for span in self.spans:
-            start = max(span.start, ends.get(span.lane, 0))
-            ends[span.lane] = start + span.seconds
+        for span, lane in self._with_lanes():
+            start = max(span.start, ends.get(lane, 0))
+            ends[lane] = start + span.seconds
             intervals.append((start, start + span.seconds))
         total = reached = 0.0
         for start, end in sorted(intervals):

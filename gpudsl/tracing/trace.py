@@ -16,6 +16,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from gpudsl.base import trees
+from gpudsl.base.cancellation import SCOPE
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import node
 from gpudsl.graph.freeze import Frozen, freeze
@@ -151,11 +152,12 @@ def trace(
 
 def call_traced(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls `f` on tensors that may be placeholders. A `jit` function is inlined."""
-    token = TRACING.set(True)
+    token, scope = TRACING.set(True), SCOPE.set(None)  # The user's code is never cancelled.
     try:
         return (f.fn if isinstance(f, Traceable) else f)(*args, **kwargs)
     finally:
         TRACING.reset(token)
+        SCOPE.reset(scope)
 
 
 def check_call(f: Callable[..., Any], args: Any, kwargs: Any) -> None:

@@ -67,6 +67,12 @@ def forever():
     return gd.defer(lambda: time.sleep(0.0002)).flat_map(lambda _: forever())
 
 
+def count_down(state):
+    """The state has a tensor, so that a stream which is kept too long shows in `live_bytes`."""
+    n, ballast = state
+    return gd.pure((n, (n - 1, ballast + 1)) if n else None)
+
+
 class World:
     """Builds gpudsl values, and records what they acquire and release.
 
@@ -157,7 +163,7 @@ class World:
         if kind == "of":
             stream = gd.Stream.of(partial(self._generate, source))
         else:
-            stream = gd.Stream.unfold(source, lambda n: gd.pure((n, n - 1) if n else None))
+            stream = gd.Stream.unfold((source, gd.zeros(3)), count_down)
         for stage in stages:
             stream = self._stage(stream, stage)
         return stream

@@ -60,19 +60,18 @@ def test_prefetch_changes_no_item_and_no_failure(tree):
     for world in (World(), World(concurrent=False)):
         stream = world.stream(tree)
         assert list(gd.iterate(stream, "cpu")) == expected
-        assert gd.run(stream.collect(), "cpu") == end.map(lambda _: items)
-        world.assert_clean()
+        assert as_result(*run_in_session(world, stream.collect())) == end.map(lambda _: items)
 
 
 @law
 @given(streams, st.integers(0, 3))
 def test_closing_an_iterator_anywhere_releases_everything(tree, pulls):
-    world = World()
-    iterator = gd.iterate(world.stream(tree), "cpu")
+    world, session = World(), gd.run(gd.open_session("cpu")).unwrap()
+    iterator = gd.iterate(world.stream(tree), session)
     list(itertools.islice(iterator, pulls))
     iterator.close()
     world.assert_clean()
-    assert list(iterator) == []
+    assert (list(iterator), session.live_bytes) == ([], 0)
 
 
 def assert_cancelled_or_unchanged(outcome, tree):

@@ -272,3 +272,54 @@ def loops_and_slices(x: Tensor[f32, Time, In], u: Tensor[f32, In], d: Tensor2[f6
     gd.scan_loop(keep, u, x)  # rejected
     gd.fori_loop(0, 9, keep, u, step=u.argmax())  # rejected
     gd.dynamic_slice(x, 0.5, 2)  # rejected
+
+
+@gd.jit
+def doubled(x: Any) -> Any:
+    return 2 * x
+
+
+@gd.do
+def result_steps(data: NDArray[f32]) -> gd.Do[Any]:
+    return (yield from doubled(data))
+
+
+@gd.do
+def result_steps_assigned(data: NDArray[f32]) -> gd.Do[int]:
+    y = yield from doubled(data)
+    return len(y)
+
+
+async def pipelines(number: gd.GPU[int], text: gd.GPU[str], data: NDArray[f32]) -> None:
+    def step(n: int) -> gd.GPU[tuple[str, int] | None]:
+        return gd.pure((str(n), n + 1) if n < 3 else None)
+
+    def add(total: int, word: str) -> int:
+        return total + len(word)
+
+    assert_type(gd.parallel([number, number], limit=2), gd.GPU[list[int]])
+    assert_type(number.timeout(1).retry(2, only=gd.TimedOut, delay=0.1), gd.GPU[int])
+    assert_type(gd.bracket(number, lambda _: text, gd.pure), gd.GPU[str])
+    assert_type(await gd.run_async(text), gd.GPUResult[str])
+    assert_type(number.lash(lambda _: text), gd.GPU[int | str])
+    assert_type(number.apply(gd.pure(hex)), gd.GPU[str])
+    assert_type(gd.GPU.from_result(gd.run(text)), gd.GPU[str])
+    words = gd.Stream.unfold(0, step)
+    assert_type(words, gd.Stream[str])
+    assert_type(gd.Stream.of(lambda: range(3)).through(lambda _: text), gd.Stream[str])
+    assert_type(words.map(len).batch(2).prefetch(1).collect(), gd.GPU[list[list[int]]])
+    assert_type(words.recover(lambda _: gd.Stream.of([1])), gd.Stream[str | int])
+    assert_type(words.fold(add, 0), gd.GPU[int])
+    assert_type(words.fold(lambda total, _: number, 0), gd.GPU[int])
+    assert_type(next(gd.iterate(words.take(1))), gd.GPUResult[str])
+    assert_type(gd.upload({"w": data}), gd.GPU[dict[str, Tensor[f32, *tuple[Any, ...]]]])
+    gd.upload([{"w": data}]).map(lambda tree: tree[0]["w"])
+    gd.run(words)  # rejected
+    gd.iterate(text)  # rejected
+    words.through(len)  # rejected
+    words.map(hex)  # rejected
+    words.map(len).fold(add, 0)  # rejected
+    gd.parallel([1])  # rejected
+    gd.bracket(text, step, gd.pure)  # rejected
+    number.retry(1, only=ValueError)  # rejected
+    number.timeout("1")  # rejected
