@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, Literal, TypeAlias, get_args
 
+from gpudsl.base.cancellation import checkpoint
 from gpudsl.base.errors import InvalidArgument, Unsupported
 from gpudsl.compiler.fusion.fuse import fuse
 from gpudsl.compiler.fusion.kernel import Kernel
@@ -156,6 +157,7 @@ def _compile(
     def emit(
         fused: Kernel | CustomKernel,
     ) -> tuple[Kernel | CustomKernel, Routine | LibraryRoutine]:
+        checkpoint()
         if isinstance(fused, CustomKernel):
             return fused, schedule.custom[type(fused)](fused)
         kernel = simplify_loops(fused)
@@ -165,6 +167,7 @@ def _compile(
     def fuse_to_fit(body: Graph, owned: Set[int]) -> Fused:
         limits = schedule.limits
         while True:
+            checkpoint()
             fused = fuse(body, limits, owned)
             try:
                 for launch in fused.launches:

@@ -1,7 +1,6 @@
 """What the run loop must know of a suspended `@do` body: its handlers, read from its bytecode."""
 
 import dis
-from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, GeneratorType
 from typing import Any, NamedTuple
@@ -19,29 +18,23 @@ class _Handlers(NamedTuple):
     finally_yields: frozenset[int]  # The offsets at which it may be suspended in a `finally`.
 
 
-def delegates(body: Any) -> Iterator[Any]:
-    """A generator, and then each iterator that the one before is in a `yield from` of."""
-    while body is not None:
-        is_generator = type(body) is GeneratorType
-        if is_generator and body.gi_code is _PROGRAM_ITERATOR:
-            return
-        yield body
-        body = body.gi_yieldfrom if is_generator else None
-
-
 def has_try(body: Any) -> bool:
     """Whether a generator, or one that it delegates to, has a `try` or a `with` anywhere."""
-    return any(
-        type(x) is not GeneratorType or _handlers(x.gi_code).has_any for x in delegates(body)
-    )
+    while body is not None:
+        if type(body) is not GeneratorType or _handlers(body.gi_code).has_any:
+            return True
+        body = body.gi_yieldfrom
+    return False
 
 
-def is_in_finally(generator: Any) -> bool:
-    """Whether a generator is suspended in a `finally` block."""
-    if type(generator) is not GeneratorType:
-        return False
-    offsets = _handlers(generator.gi_code).finally_yields
-    return bool(offsets and (frame := generator.gi_frame) and frame.f_lasti in offsets)
+def suspension(body: Any) -> tuple[CodeType | None, bool]:
+    """The code that has just yielded for `body`, and whether that is within a `finally` block."""
+    code, is_in_finally = None, False
+    while type(body) is GeneratorType and (code := body.gi_code) is not _PROGRAM_ITERATOR:
+        if (offsets := _handlers(code).finally_yields) and (frame := body.gi_frame):
+            is_in_finally |= frame.f_lasti in offsets
+        body = body.gi_yieldfrom
+    return code, is_in_finally
 
 
 @lru_cache(maxsize=1024)

@@ -28,7 +28,7 @@ from gpudsl.effects import program as p
 from gpudsl.effects import result_steps
 from gpudsl.effects.branches import Branches
 from gpudsl.effects.deadlines import Deadline
-from gpudsl.effects.do_bodies import delegates, has_try, is_in_finally
+from gpudsl.effects.do_bodies import has_try, suspension
 from gpudsl.effects.evaluation import force
 from gpudsl.effects.interrupts import Interrupts
 from gpudsl.effects.outcomes import Outcome, as_failure, is_failure
@@ -357,12 +357,12 @@ class _Machine:
             return
         self.stack.append(frame)
         self.value, self.error = None, None
-        chain = list(delegates(frame.body))
+        yielder, is_in_finally = suspension(frame.body)
         if self.checks.pending and has_try(frame.body) and not self.settle():
             self.abandon()
-        elif not result_steps.is_result_iterator(chain[-1]):
+        elif yielder is not result_steps.ITERATOR_CODE:
             self.continue_with("a step of a @do function or a sequence", step)
-            if any(map(is_in_finally, chain)):
+            if is_in_finally:
                 self.stack.append(self.shield())
 
     def abandon(self) -> None:

@@ -9,7 +9,7 @@ ways alone: it returns the value too, and directly within a `@do` body it raises
 import inspect
 import sys
 from collections.abc import Generator
-from types import CodeType, FrameType, GeneratorType
+from types import CodeType, FrameType
 from typing import Any
 
 from returns.result import Failure, Result
@@ -25,17 +25,15 @@ def install(resumer: CodeType) -> None:
     Result.__iter__ = _iterate  # type: ignore[method-assign]
 
 
-def is_result_iterator(iterator: object) -> bool:
-    """Whether what `iterator` yields is a result's value, and so no program."""
-    return type(iterator) is GeneratorType and iterator.gi_code is _iterate.__code__
-
-
 def _iterate(result: Result[Any, Any]) -> Generator[Any, Any, Any]:
     error = result.failure() if isinstance(result, Failure) else None
     if isinstance(error, GPUError) and _is_do_body(sys._getframe().f_back):
         raise error._detached()
     yield (value := result.unwrap())
     return value
+
+
+ITERATOR_CODE = _iterate.__code__  # What it yields is a result's value, and so no program.
 
 
 def _is_do_body(frame: FrameType | None) -> bool:

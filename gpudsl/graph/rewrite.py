@@ -24,6 +24,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from gpudsl.base.cancellation import checkpoint
 from gpudsl.base.dtypes import DType
 from gpudsl.base.errors import InvalidArgument, KernelFailed
 from gpudsl.graph.freeze import define
@@ -61,6 +62,7 @@ def rewrite(
     """
     if epilogue is None and not _applies(rules, graph):
         return graph
+    checkpoint()
     result = Rewriter(rules, cse).run(graph, _own_origins(graph, ()), epilogue)
     if os.environ.get("GPUDSL_VALIDATE") == "1":
         try:

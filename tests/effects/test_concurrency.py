@@ -12,6 +12,7 @@ import pytest
 
 import gpudsl as gd
 from gpudsl.base import cancellation
+from gpudsl.compiler import pipeline
 from gpudsl.testing import Faulty, Recording
 from gpudsl.testing.conformance.concurrency import PATIENCE_SECONDS, stopped_by_ctrl_c, until
 from tests.effects.pipelines import forever
@@ -373,3 +374,21 @@ def test_cancelling_a_task_again_and_again_stops_the_kernel_and_waits_for_the_cl
             await asyncio.wait_for(gd.run_async(work, "llvm"), 0.05)
 
     asyncio.run(main())
+
+
+def test_a_cancelled_compile_stops_and_is_not_remembered():
+    def layers(x):
+        for width in range(2, 30):
+            x = gd.tanh(x @ gd.ones((len(x), width)) / 40)
+        return x
+
+    def cancelling(*_):
+        emitted.append(cancellation.SCOPE.get().cancel())
+
+    emitted, work = [], gd.jit(layers).program(X).flat_map(gd.download).timeout(3600)
+    with pytest.MonkeyPatch.context() as patch:
+        simplify = pipeline.simplify_loops
+        patch.setattr(pipeline, "simplify_loops", lambda x: cancelling() or simplify(x))
+        assert isinstance(gd.run(work, "llvm").failure(), gd.TimedOut)
+    assert len(emitted) == 1
+    np.testing.assert_allclose(gd.run(work, "llvm").unwrap(), gd.run(work, "cpu").unwrap())

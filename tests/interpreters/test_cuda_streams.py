@@ -228,6 +228,17 @@ def test_branches_have_their_own_streams_and_graphs(driver, target, monkeypatch)
         np.testing.assert_array_equal(value(gd.run(gd.download(result))), value(oracle(data, rate)))
 
 
+def test_branches_that_one_thread_takes_in_turn_still_get_streams_of_their_own(
+    driver, target, monkeypatch
+):
+    negate = gd.jit(gd.negative)
+    x = value(gd.run(gd.upload(X), target))
+    value(gd.run(negate.program(x).flat_map(gd.download), target))
+    found = operations(monkeypatch, driver)
+    value(gd.run(gd.parallel([negate.program(x)] * 4, limit=1), target))
+    assert len({kernel.timeline for kernel in named(found, "kernel")}) == 4
+
+
 def test_an_update_in_place_waits_for_other_streams_readers(driver, target, monkeypatch):
     def run(program):
         return value(gd.run(program, target))
