@@ -4,6 +4,7 @@ import threading
 from dataclasses import replace
 
 from gpudsl.interpreters import LLVM
+from gpudsl.interpreters.llvm.code import THREAD_NAME
 from gpudsl.interpreters.llvm.machine import Machine, host
 
 
@@ -44,5 +45,5 @@ VARIANTS = {
 def finish_compiling():
     """Waits until no kernel is tiering up."""
     for thread in threading.enumerate():
-        if thread.name == "gpudsl compiler":
+        if thread.name == THREAD_NAME:
             thread.join()

@@ -22,6 +22,7 @@ from gpudsl.base import cancellation
 from gpudsl.testing import Faulty, Recording
 from gpudsl.testing.conformance.concurrency import PATIENCE_SECONDS, until
 from gpudsl.testing.doubles import Proxy
+from tests.effects.pipelines import workers
 from tests.tools import require
 from tutorials import embeddings, heat, neighbours, seismic, server
 
@@ -236,4 +237,4 @@ def test_the_server_with_fifty_clients_of_which_some_hang_up(model):
         server.application(*indexes, 600, Faulty("llvm", "upload", times=None))
     ) as address:
         assert "failed on cue" in reply(ask(address, "/search", query=""))["detail"]
-    assert not [x for x in threading.enumerate() if x.name.startswith("gpudsl")]
+    assert not workers()

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable
-from contextvars import Context, ContextVar, copy_context
+from collections.abc import Callable
+from contextvars import Context, copy_context
 
-from gpudsl.base import signals
 from gpudsl.base.cancellation import Bell
 from gpudsl.base.errors import OutOfMemory
 
@@ -15,15 +14,15 @@ from gpudsl.base.errors import OutOfMemory
 class Worker(threading.Thread):
     """Calls `action` in a copy of its creator's context. Whoever starts one waits for it.
 
-    By default it is a daemon, so that a second Ctrl-C can end a process whose callback hangs.
+    It is a daemon, so that a second Ctrl-C can end a process whose callback hangs.
 
     Attributes:
         on_exit: Closed on this thread after each branch, and once `action` has ended. A driver that
             has leased the thread a queue of its own takes it back here. Nothing in it may raise.
     """
 
-    def __init__(self, name: str, action: Callable[[], object], *, daemon: bool = True) -> None:
-        super().__init__(name=f"gpudsl {name}", daemon=daemon)
+    def __init__(self, name: str, action: Callable[[], object]) -> None:
+        super().__init__(name=f"gpudsl {name}", daemon=True)
         self._has_ended, self._ended = False, Bell()
         self.on_exit = contextlib.ExitStack()
         self._work = [(copy_context(), action)]
@@ -49,7 +48,7 @@ class Worker(threading.Thread):
 
         `join` comes last, since one that Ctrl-C interrupts may mark a live thread as ended.
         """
-        if self.is_alive():
+        if self.is_alive() and self is not CURRENT.worker:
             self._ended.wait(lambda: self._has_ended)
             self.join()
 
@@ -59,20 +58,3 @@ class _Current(threading.local):
 
 
 CURRENT = _Current()  # `CURRENT.worker` is None on any other thread.
-
-# The threads that the current run has started for chores, and waits for before it returns.
-CHORES: ContextVar[list[Worker] | None] = ContextVar("chores", default=None)
-
-
-def start_chore(name: str, action: Callable[[], object]) -> None:
-    """Starts optional work, such as optimising a kernel, beside the caller."""
-    with signals.suppress(OutOfMemory):
-        (worker := Worker(name, action, daemon=False)).start()
-        if (chores := CHORES.get()) is not None:
-            chores.append(worker)
-
-
-def finish(workers: Iterable[Worker]) -> None:
-    """Waits for each to end."""
-    for worker in workers:
-        worker.finish()

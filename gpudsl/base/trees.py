@@ -91,17 +91,6 @@ def children(value: Any) -> dict[Key, Any] | None:
     return dict(zip(keys, values, strict=True))
 
 
-def size(tree: object) -> int:
-    """How many children its distinct containers have in all."""
-    total, seen, stack = 0, set(), [tree]
-    while stack:
-        if id(value := stack.pop()) not in seen and (parts := split(value)):
-            seen.add(id(value))
-            total += len(parts[1])
-            stack += parts[1]
-    return total
-
-
 def exact_key(value: Any, other: Callable[[Any], Hashable] = lambda x: x) -> Hashable:
     """A key that tells 1 from 1.0 and True, and 0.0 from -0.0, however deep they are in `value`.
 

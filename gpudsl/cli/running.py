@@ -39,8 +39,12 @@ Svg = Annotated[Path | None, typer.Option(help="A picture of the kernels to writ
 
 
 def _gives_program(f: Callable[..., Any]) -> bool:
-    says_so = "GPU" in str(getattr(f, "__annotations__", {}).get("return"))
+    says_so = bool(re.search("GPU|Stream", str(getattr(f, "__annotations__", {}).get("return"))))
     return says_so or inspect.isgeneratorfunction(inspect.unwrap(f))
+
+
+def _collected(result: Any) -> Any:
+    return result.collect() if isinstance(result, gd.Stream) else result
 
 
 def _program(function: str, inputs: list[str] | None) -> gd.GPU[Any]:
@@ -52,7 +56,9 @@ def _program(function: str, inputs: list[str] | None) -> gd.GPU[Any]:
     if trees.leaves_in((args, kwargs), gd.Spec):
         raise gd.InvalidArgument("a spec has no data to run on: it is for explain and build")
     if _gives_program(f):
-        return gd.pure(None).flat_map(lambda _: f(*args, **kwargs)).flat_map(gd.download)
+        return (
+            gd.pure(None).flat_map(lambda _: _collected(f(*args, **kwargs))).flat_map(gd.download)
+        )
     leaves, structure = trees.flatten((args, kwargs))
     given = [x for x in leaves if isinstance(x, np.ndarray)]
 
@@ -60,7 +66,7 @@ def _program(function: str, inputs: list[str] | None) -> gd.GPU[Any]:
         rest = iter(tensors)
         uploaded = [next(rest) if isinstance(x, np.ndarray) else x for x in leaves]
         xs, named = trees.unflatten(structure, uploaded)
-        result = f(*xs, **named)
+        result = _collected(f(*xs, **named))
         return (result if isinstance(result, gd.GPU) else gd.pure(result)).flat_map(gd.download)
 
     return gd.traverse(partial(gd.upload, copy=False), given).flat_map(applied)

@@ -1,6 +1,7 @@
 """`run_async`: runs a program on a thread of its own, for asyncio."""
 
 import contextlib
+import weakref
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
@@ -8,10 +9,10 @@ from gpudsl.base.cancellation import CancelScope
 from gpudsl.base.errors import GPUError
 from gpudsl.base.location import caller
 from gpudsl.base.threads import Worker
+from gpudsl.effects.machine import execute
 from gpudsl.effects.outcomes import Outcome, as_result
 from gpudsl.effects.program import GPU, On, fail, not_a_program, snapshot
 from gpudsl.effects.results import GPUFailed, GPUResult
-from gpudsl.effects.runloop import run_whole
 from gpudsl.runtime.session import Target
 
 A = TypeVar("A")
@@ -35,7 +36,7 @@ async def _run(program: On) -> GPUResult[Any]:
     outcomes: list[Outcome] = []
 
     def work() -> None:
-        outcomes.append(run_whole(program, scope))
+        outcomes.append(execute(program, scope=scope))
 
     def announce() -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
@@ -47,6 +48,8 @@ async def _run(program: On) -> GPUResult[Any]:
         worker.start()
     except GPUError as error:
         return GPUFailed(error._relocated(program.where))
+    # It also runs if the coroutine is closed, or is still waiting when Python exits.
+    stop = weakref.finalize(worker, _stop, weakref.ref(worker), scope)
     try:
         await ended.wait()
     except asyncio.CancelledError:
@@ -56,6 +59,11 @@ async def _run(program: On) -> GPUResult[Any]:
                 await ended.wait()
         raise
     finally:
-        scope.cancel()  # If the coroutine is closed, it can wait only by blocking.
-        worker.finish()
+        stop()
     return as_result(*outcomes.pop())
+
+
+def _stop(reference: weakref.ref[Worker], scope: CancelScope) -> None:
+    scope.cancel()
+    if worker := reference():
+        worker.finish()

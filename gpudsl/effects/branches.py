@@ -44,7 +44,8 @@ class Branches:
 
     def wait(self) -> None:
         """Waits for every branch that has started to end, with its cleanups."""
-        threads.finish(self._workers)
+        for worker in self._workers:
+            worker.finish()
 
     def stop(self) -> Outcome:
         """Cancels whatever is still running, waits for it, and gives the outcome."""

@@ -9,11 +9,13 @@ itself, or the tensors that it holds would wait for the cycle collector.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from returns.result import Result
 
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.effects.program import GPU, Ensure, Forced, Pure, Then, program_from
@@ -30,10 +32,14 @@ _ONE_SHOT = (
 
 
 class Cursor(NamedTuple):
-    """`pull` gives the next item or `END`. `close` is run once, shielded, whatever has happened."""
+    """`pull` gives the next item or `END`. `close` is run once, shielded, whatever has happened.
+
+    `successor` comes to hold a cursor if that can take this one's place altogether.
+    """
 
     pull: GPU[Any]
     close: GPU[Any]
+    successor: Sequence[Cursor] = ()
 
 
 def deferred(thunk: Callable[[], GPU[Any]], where: str | None) -> GPU[Any]:
@@ -44,6 +50,14 @@ def deferred(thunk: Callable[[], GPU[Any]], where: str | None) -> GPU[Any]:
 def on_item(pull: GPU[Any], f: Callable[[Any], GPU[Any]], where: str | None) -> GPU[Any]:
     """Goes on with `f(item)`, unless the stream has ended."""
     return Then(pull, lambda item: ENDED if item is END else f(item), True, where)
+
+
+def unexpected_result(name: str) -> InvalidArgument:
+    """The error for a stage whose function gives a `GPUResult`, as a `jit` function does."""
+    return InvalidArgument(
+        f"the function given to {name} gave a GPUResult: use a jit function's .program or .fn, "
+        "or GPU.from_result"
+    )
 
 
 class Items:
@@ -89,7 +103,9 @@ class Items:
         if isinstance(made, Iterator) and not hasattr(made, "seek"):  # A file may be rewound.
             if made is self._previous:
                 raise InvalidArgument(f"what this stream's function gives {_ONE_SHOT}")
-            self._previous = made
+            # One that nobody else holds cannot come again, and keeping it would keep its items.
+            fresh = object()
+            self._previous = made if sys.getrefcount(made) > sys.getrefcount(fresh) else None
         return iter(made)
 
 
@@ -150,6 +166,8 @@ class _Filter:
         if isinstance(verdict, GPU | Tensor):
             asking = verdict if isinstance(verdict, GPU) else download(verdict)
             return Then(asking, partial(self._decide, item), True, self._where)
+        if isinstance(verdict, Result):
+            raise unexpected_result("filter")
         if isinstance(verdict, np.ndarray) and verdict.size != 1:
             raise InvalidArgument(
                 f"the function given to filter must give one truth value, not {verdict.shape}"

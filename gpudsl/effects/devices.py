@@ -8,7 +8,8 @@ from typing import TypeVar
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.base.location import caller
 from gpudsl.base.trees import leaves_in
-from gpudsl.effects.program import GPU, Effect, bracket, fail, not_a_function, pure, snapshot
+from gpudsl.effects.combinators import bracket
+from gpudsl.effects.program import GPU, Effect, fail, not_a_function, pure, snapshot
 from gpudsl.runtime.deferred import settle_run
 from gpudsl.runtime.failures import devices_of
 from gpudsl.runtime.interpreter import DeviceInfo

@@ -33,9 +33,13 @@ def _run_lazy(
 
 
 def _tensors_for(name: str, tree: Any) -> list[AnyTensor]:
-    found = trees.leaves_in(tree, Tensor, GPU)
-    if any(isinstance(leaf, GPU) for leaf in found):
-        raise InvalidArgument(f"{name} takes tensors, not a program: use flat_map or `yield from`")
+    found = trees.leaves_in(tree, Tensor, trees.Effectful)
+    for leaf in found:
+        if isinstance(leaf, GPU):
+            advice = "use flat_map or `yield from`"
+            raise InvalidArgument(f"{name} takes tensors, not a program: {advice}")
+        if not isinstance(leaf, Tensor):
+            raise InvalidArgument(f"{name} takes tensors, not a stream: use .through(gd.{name})")
     return found
 
 

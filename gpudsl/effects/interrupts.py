@@ -18,6 +18,7 @@ class Interrupts:
     def __init__(self) -> None:
         self.allowed = False
         self.pending = False
+        self.is_unwinding = False  # Whether the cleanups that are running are those of a Ctrl-C.
         self._previous: Any = None
 
     def __enter__(self) -> Self:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, Generic, Self, TypeVar
 
-from gpudsl.base import threads
 from gpudsl.base.cancellation import Cancelled, CancelScope
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.base.location import caller
@@ -24,6 +25,10 @@ from gpudsl.runtime.session import Session, Target
 A = TypeVar("A")
 A_co = TypeVar("A_co", covariant=True)
 
+_FORKED = "this iterator belongs to the process that forked this one: call gd.iterate again"
+# The runs whose work this thread is doing. A producer's thread inherits it.
+_WITHIN: ContextVar[tuple[_Run, ...]] = ContextVar("iterators", default=())
+
 
 class _Run:
     """One run of a stream, which goes on only while a pull or the close is under way."""
@@ -32,17 +37,23 @@ class _Run:
         self._cursor: Cursor | None = cursor
         self._on, self._where = on, where
         self._session: Session | None = None
-        self._scope, self._chores = CancelScope(), list[threads.Worker]()
+        self._is_disowned = False
+        self._scope, self._process = CancelScope(), os.getpid()
         self._lock, self._is_busy = threading.RLock(), False
 
     def advance(self, *, closes: bool) -> Outcome:
         """The next item, or else `END` or an error, by which time the cleanups have run."""
+        if os.getpid() != self._process:  # Its threads and its resources are the parent's.
+            was_told, self._is_disowned = self._is_disowned, True
+            if closes or was_told:
+                return Outcome(END)
+            return Outcome(None, InvalidArgument(_FORKED, where=self._where))
         with self._lock, Interrupts() as interrupts:
             if self._is_busy:
                 raise InvalidArgument("a stream's own callback cannot use its iterator")
             if (cursor := self._cursor) is None:
                 return Outcome(END)
-            token = threads.CHORES.set(self._chores)
+            token = _WITHIN.set((*_WITHIN.get(), self))
             try:
                 self._is_busy = True
                 if self._session is None and (error := self._open(interrupts)) is not None:
@@ -55,7 +66,7 @@ class _Run:
                 return outcome
             finally:
                 self._is_busy = False
-                threads.CHORES.reset(token)
+                _WITHIN.reset(token)
 
     def close(self) -> Outcome:
         """Also ends a pull that another thread is in."""
@@ -64,8 +75,8 @@ class _Run:
 
     def abandon(self) -> None:
         """Closes for an iterator that has been dropped, which a producer's thread may discover."""
-        if self._cursor is not None and threads.CURRENT.worker:
-            threading.Thread(target=self.abandon, name="gpudsl closer", daemon=False).start()
+        if self._cursor is not None and self in _WITHIN.get():
+            threading.Thread(target=self.close, name="gpudsl closer", daemon=False).start()
         elif isinstance(closed := as_result(*self.close()), GPUFailed):
             raise closed.failure()  # Python reports it as unraisable.
 
@@ -78,10 +89,7 @@ class _Run:
         self._cursor = None
         last = Outcome(END) if isinstance(last.error, Cancelled) else last
         closing: GPU[Any] = Ensure(Resolved(*last), cursor.close, self._where)
-        try:
-            return execute(closing, self._session, None, interrupts)
-        finally:
-            threads.finish(self._chores)
+        return execute(closing, self._session, None, interrupts)
 
 
 class StreamIterator(Iterator[GPUResult[A_co]], Generic[A_co]):

@@ -39,6 +39,7 @@ from gpudsl.runtime.session import Session, session_for
 from gpudsl.tracing.trace import TRACING
 
 _NOTHING: Any = object()
+_NO_STEP = p.Pure(None)  # A checkpoint, for a `yield from` that needs no other work.
 
 
 class _Force(NamedTuple):
@@ -152,7 +153,8 @@ class _Machine:
                 cancelled.__traceback__ = None  # Its frames hold buffers, and it.
                 self.next, self.value, self.error = None, None, Cancelled()
             except BaseException as error:
-                self.interrupts.pending &= not isinstance(error, KeyboardInterrupt)
+                if isinstance(error, KeyboardInterrupt):
+                    self.interrupts.pending, self.interrupts.is_unwinding = False, True
                 self.next, self.value, self.error = None, None, error
                 if isinstance(error, GPUError) and not signals.is_from_handler(error):
                     self.error = error._detached(self.where)
@@ -162,8 +164,10 @@ class _Machine:
             self.value = self.error = self.forced = None
 
     def checkpoint(self) -> None:
-        if self.interrupts.pending and not self.shields:
-            self.interrupts.raise_pending()
+        if not self.shields:
+            self.interrupts.is_unwinding = False  # If there was a Ctrl-C, a body has handled it.
+            if self.interrupts.pending:
+                self.interrupts.raise_pending()
         if self.scope and self.scope.is_cancelled:
             raise Cancelled
 
@@ -240,7 +244,7 @@ class _Machine:
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Runs a callback or an effect. Only here is Ctrl-C raised without delay."""
         try:
-            self.interrupts.allowed = not self.shields
+            self.interrupts.allowed = not self.shields or self.interrupts.is_unwinding
             return function(*args)
         finally:
             self.interrupts.allowed = False
@@ -326,10 +330,15 @@ class _Machine:
             case _Timed():
                 self.end_timeout(frame)
             case Branches():
-                outcome = frame.stop()
-                if error is None or (isinstance(error, Cancelled) and outcome.error is not None):
-                    self.value, self.error = outcome
-                    self.forced = self.value
+                self.end_parallel(frame)
+
+    def end_parallel(self, branches: Branches) -> None:
+        """The wait for cancelled branches is a cleanup. A bug in one of theirs beats a cancel."""
+        self.stack.append(self.shield())
+        outcome, error = self.call(branches.stop), self.error
+        if error is None or (isinstance(error, Cancelled) and outcome.error is not None):
+            self.value, self.error = outcome
+            self.forced = self.value
 
     def end_timeout(self, frame: _Timed) -> None:
         """A late value is dropped. The program's own failure stands, as does an outer cancel."""
@@ -360,7 +369,8 @@ class _Machine:
         yielder, is_in_finally = suspension(frame.body)
         if self.checks.pending and has_try(frame.body) and not self.settle():
             self.abandon()
-        elif yielder is not result_steps.ITERATOR_CODE:
+        else:
+            step = _NO_STEP if yielder is result_steps.ITERATOR_CODE else step
             self.continue_with("a step of a @do function or a sequence", step)
             if is_in_finally:
                 self.stack.append(self.shield())

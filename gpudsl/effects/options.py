@@ -22,7 +22,7 @@ def duration(what: str, value: Any) -> float:
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if not (is_number and value >= 0):
         raise InvalidArgument(f"{what} must be a number from 0 up, not {value!r}")
-    return math.inf if sys.float_info.max < value else float(value)
+    return math.inf if isinstance(value, int) and value > sys.maxsize else float(value)
 
 
 def error_kinds(name: str, only: Any) -> tuple[type[GPUError], ...]:

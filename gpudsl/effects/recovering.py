@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpudsl.base.errors import GPUError
+from gpudsl.effects.combinators import sequence
 from gpudsl.effects.cursors import DONE, END, ENDED, Cursor, deferred
-from gpudsl.effects.program import GPU, Ensure, Fail, Pure, Recover, Then, sequence
+from gpudsl.effects.program import GPU, Ensure, Fail, Pure, Recover, Then
 
 
 def recovering(
@@ -38,4 +39,12 @@ def recovering(
 
     item = Then(upstream.pull, lambda x: closed(ENDED) if x is END else Pure(x), True, where)
     guarded = Recover(item, on_failure, kinds, where)
-    return Cursor(deferred(lambda: replacement[0].pull if replacement else guarded, where), close)
+
+    def pull() -> GPU[Any]:
+        if not replacement:
+            return guarded
+        while replacement[0].successor:  # So a stream that restarts itself stays shallow.
+            unclosed[0] = replacement[0] = replacement[0].successor[0]
+        return replacement[0].pull
+
+    return Cursor(deferred(pull, where), close, replacement)

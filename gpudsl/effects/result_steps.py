@@ -3,9 +3,10 @@
 `GPUResult` is the `returns` library's own final class. Its iterator yields the value but returns
 nothing, and for a failure raises `UnwrapFailedError`, which no `except GPUError` would take. Python
 has no other hook for `yield from`, so `install` replaces that iterator with one that differs in two
-ways alone: it returns the value too, and directly within a `@do` body it raises the failure itself.
+ways alone: it returns the value too, and to a `yield from` in a `@do` body it raises the failure.
 """
 
+import dis
 import inspect
 import sys
 from collections.abc import Generator
@@ -37,6 +38,12 @@ ITERATOR_CODE = _iterate.__code__  # What it yields is a result's value, and so 
 
 
 def _is_do_body(frame: FrameType | None) -> bool:
+    """Whether `frame` is at a `yield from` in a `@do` body, or in a generator that one runs."""
+    if frame is None:
+        return False
+    reached = [x for x in dis.get_instructions(frame.f_code) if x.offset <= frame.f_lasti]
+    if reached[-1].opname not in ("SEND", "YIELD_VALUE"):  # A loop, or an unpacking.
+        return False
     while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
         frame = frame.f_back
     return frame is not None and frame.f_code in _resumers

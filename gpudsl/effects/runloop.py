@@ -1,17 +1,15 @@
-"""`run`: interprets a program on the calling thread, and waits for all that it has started."""
+"""`run`: interprets a program on the calling thread."""
 
 from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from gpudsl.base import threads
-from gpudsl.base.cancellation import CancelScope
 from gpudsl.base.errors import GPUError
 from gpudsl.base.location import boundary, caller
 from gpudsl.effects import program as p
 from gpudsl.effects.interrupts import Interrupts
 from gpudsl.effects.machine import execute
-from gpudsl.effects.outcomes import Outcome, as_failure, as_result
+from gpudsl.effects.outcomes import as_failure, as_result
 from gpudsl.effects.program import GPU, not_a_program
 from gpudsl.effects.results import GPUFailed, GPUResult, GPUSuccess
 from gpudsl.runtime.deferred import DEFERRED, outside_run
@@ -37,20 +35,7 @@ def run(program: GPU[A], on: Target | None = None) -> GPUResult[A]:
         except GPUError as error:
             return GPUFailed(error._relocated(caller()))
     with Interrupts() as interrupts:
-        return as_result(*run_whole(p.On(program, on, caller()), None, interrupts))
-
-
-def run_whole(
-    program: p.On, scope: CancelScope | None, interrupts: Interrupts | None = None
-) -> Outcome:
-    """The outcome of a run, once every thread that it has started has ended."""
-    chores: list[threads.Worker] = []
-    token = threads.CHORES.set(chores)
-    try:
-        return execute(program, None, scope, interrupts)
-    finally:
-        threads.CHORES.reset(token)
-        threads.finish(chores)
+        return as_result(*execute(p.On(program, on, caller()), interrupts=interrupts))
 
 
 @boundary

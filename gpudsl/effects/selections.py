@@ -15,8 +15,9 @@ import numpy as np
 from gpudsl.base.dtypes import BOOL, I64
 from gpudsl.base.errors import InvalidShape
 from gpudsl.base.location import caller
+from gpudsl.effects.combinators import traverse
 from gpudsl.effects.evaluation import force, to_host
-from gpudsl.effects.program import GPU, Effect, errors_as_failures, traverse
+from gpudsl.effects.program import GPU, Effect, errors_as_failures
 from gpudsl.effects.transfers import compute
 from gpudsl.graph import composites, node
 from gpudsl.graph.node import Node

@@ -1,16 +1,15 @@
 """The programs that pull a cursor to its end: those of `collect`, `drain` and `fold`."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from gpudsl.base import trees
-from gpudsl.effects.cursors import END, Cursor
-from gpudsl.effects.program import GPU, Forced, Pure, Then
+from returns.result import Result
 
-# An accumulator that had no lazy tensor is searched again after one item for so many of its parts.
-# Or a fold into a growing table of plain values would take quadratic time.
-_PARTS_PER_ITEM = 64
+from gpudsl.effects.cursors import END, Cursor, unexpected_result
+from gpudsl.effects.program import GPU, Forced, Pure, Then
+from gpudsl.graph.node import next_serial
 
 
 def collect(where: str | None, cursor: Cursor) -> GPU[Any]:
@@ -36,7 +35,7 @@ def _listing(pull: GPU[Any], items: list[Any] | None, where: str | None) -> GPU[
 
 def fold(f: Callable[[Any, Any], Any], init: Any, where: str | None, cursor: Cursor) -> GPU[Any]:
     """Accumulates the items, and computes the accumulator's tensors as it goes."""
-    return _Fold(f, cursor.pull, where).loop(0, init)
+    return _Fold(f, cursor.pull, where).loop(-math.inf, init)
 
 
 class _Fold(NamedTuple):
@@ -44,17 +43,20 @@ class _Fold(NamedTuple):
     pull: GPU[Any]
     where: str | None
 
-    def loop(self, skips: int, accumulator: Any) -> GPU[Any]:
-        return Then(self.pull, partial(self.step, skips, accumulator), True, self.where)
+    def loop(self, serial: float, accumulator: Any) -> GPU[Any]:
+        return Then(self.pull, partial(self.step, serial, accumulator), True, self.where)
 
-    def step(self, skips: int, accumulator: Any, item: Any) -> GPU[Any]:
+    def step(self, serial: float, accumulator: Any, item: Any) -> GPU[Any]:
+        """If no tensor has been built since `serial`, the accumulator is not searched for one.
+
+        Or a fold into a growing table of plain values would take quadratic time.
+        """
         if item is END:
             return Pure(accumulator)
-        if isinstance(new := self.f(accumulator, item), GPU):
-            return Then(Forced(new, self.where), partial(self.loop, 0), True, self.where)
-        if skips:
-            return self.loop(skips - 1, new)
-        return Then(Forced(Pure(new), self.where), partial(self.searched, new), True, self.where)
-
-    def searched(self, before: Any, after: Any) -> GPU[Any]:
-        return self.loop(trees.size(after) // _PARTS_PER_ITEM if after is before else 0, after)
+        new = self.f(accumulator, item)
+        if isinstance(new, Result) and not isinstance(accumulator, Result):
+            raise unexpected_result("fold")
+        if not isinstance(new, GPU) and (now := next_serial()) == serial + 1:
+            return self.loop(now, new)
+        computing = Forced(new if isinstance(new, GPU) else Pure(new), self.where)
+        return Then(computing, lambda new: self.loop(next_serial(), new), True, self.where)

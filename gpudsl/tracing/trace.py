@@ -14,10 +14,11 @@ from itertools import compress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+from returns.primitives.exceptions import UnwrapFailedError
 
 from gpudsl.base import trees
 from gpudsl.base.cancellation import SCOPE
-from gpudsl.base.errors import InvalidArgument
+from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.graph import node
 from gpudsl.graph.freeze import Frozen, freeze
 from gpudsl.graph.node import Placeholder
@@ -155,6 +156,10 @@ def call_traced(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     token, scope = TRACING.set(True), SCOPE.set(None)  # The user's code is never cancelled.
     try:
         return (f.fn if isinstance(f, Traceable) else f)(*args, **kwargs)
+    except UnwrapFailedError as error:  # A `jit` call within it has run, and failed.
+        if isinstance(failure := error.__cause__, GPUError):
+            raise failure._detached() from None
+        raise
     finally:
         TRACING.reset(token)
         SCOPE.reset(scope)

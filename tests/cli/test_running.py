@@ -33,6 +33,9 @@ def halved(x):
 @gd.do
 def positive(data):
     return (yield from gd.filter(lambda v: v > 0, (yield from gd.upload(data))))
+
+def row_sums(data) -> gd.Stream:
+    return gd.Stream.of(data).through(gd.upload).map(gd.sum)
 """
 X, W = np.float32([[1, -2, 3]]), np.ones((3, 2), np.float32)
 
@@ -62,6 +65,9 @@ def test_run_reads_and_writes_each_format(command):
     assert command("run my_model:halved w.npz:w -o out.npy").exit_code == 0
     assert np.load("out.npy").tolist() == (W / 2).tolist()
     assert command("run my_model:positive x.npy").output == "result: float32[2]\n[1. 3.]\n"
+    assert command("run my_model:row_sums w.npz:w -o sums.npz").exit_code == 0
+    with np.load("sums.npz") as saved:
+        assert dict(saved) == {"0": 2, "1": 2, "2": 2}
 
 
 def test_every_dtype_survives_safetensors(tmp_path):

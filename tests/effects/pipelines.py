@@ -11,6 +11,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import gpudsl as gd
+from gpudsl.base.threads import Worker
 
 KINDS = [gd.Other, gd.OutOfMemory, gd.TimedOut]
 numbers = st.integers(0, 5)
@@ -63,6 +64,10 @@ programs = st.recursive(leaves, _composite, max_leaves=10)
 streams = streams_of(st.recursive(leaves, _composite, max_leaves=3))
 
 
+def workers():
+    return [x for x in threading.enumerate() if isinstance(x, Worker)]
+
+
 def forever():
     return gd.defer(lambda: time.sleep(0.0002)).flat_map(lambda _: forever())
 
@@ -87,7 +92,7 @@ class World:
     def assert_clean(self):
         assert Counter(self.released) == dict.fromkeys(self.acquired, 1)
         assert all(x.closed and x.live_bytes == 0 for x in self.sessions)
-        assert not [x for x in threading.enumerate() if x.name.startswith("gpudsl")]
+        assert not workers()
 
     def tick(self, value):
         self.on_tick()

@@ -3,6 +3,9 @@
 import asyncio
 import contextvars
 import pickle
+import signal
+import subprocess
+import sys
 import threading
 import time
 from functools import partial
@@ -15,16 +18,15 @@ from gpudsl.base import cancellation
 from gpudsl.compiler import pipeline
 from gpudsl.testing import Faulty, Recording
 from gpudsl.testing.conformance.concurrency import PATIENCE_SECONDS, stopped_by_ctrl_c, until
-from tests.effects.pipelines import forever
+from tests.effects.pipelines import forever, workers
 
 X = np.arange(4, dtype=np.float32)
 
 
 @pytest.fixture(autouse=True)
 def _no_thread_is_left():
-    before = set(threading.enumerate())
     yield
-    assert set(threading.enumerate()) <= before
+    assert not workers()
 
 
 def tell(log, entry):
@@ -140,7 +142,10 @@ def test_an_outer_deadline_is_not_recovered_inside_and_a_cleanup_may_have_its_ow
     error = gd.run(inner.ensure(cleanup).timeout(0.01), "cpu").failure()
     assert "0.01 s" in error.message
     assert log == ["the program did not end within 0.02 s"]
-    assert gd.run(gd.pure(1).timeout(float("inf")).timeout(10**400)).unwrap() == 1
+    assert (
+        gd.run(gd.pure(1).timeout(float("inf")).timeout(10**400).timeout(np.float32(99))).unwrap()
+        == 1
+    )
     assert isinstance(gd.run(tell(log, "never").timeout(0)).failure(), gd.TimedOut)
     assert "never" not in log
 
@@ -392,3 +397,47 @@ def test_a_cancelled_compile_stops_and_is_not_remembered():
         assert isinstance(gd.run(work, "llvm").failure(), gd.TimedOut)
     assert len(emitted) == 1
     np.testing.assert_allclose(gd.run(work, "llvm").unwrap(), gd.run(work, "cpu").unwrap())
+
+
+def test_a_body_that_yields_only_results_is_cancelled_between_them():
+    @gd.do
+    def steps():
+        while True:
+            yield from gd.GPUSuccess(1)
+
+    assert isinstance(gd.run(steps().timeout(0.01), "cpu").failure(), gd.TimedOut)
+
+
+@pytest.mark.parametrize("is_handled", [False, True])
+def test_a_second_ctrl_c_leaves_a_cleanup_unless_the_first_was_handled(is_handled, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, handler))
+    log, press = [], gd.defer(lambda: signal.raise_signal(signal.SIGINT))
+
+    @gd.do
+    def handling():
+        try:
+            yield from press
+        except KeyboardInterrupt:
+            yield from gd.pure(None)
+
+    cleanup = gd.sequence([press, tell(log, "cleanup")])
+    with pytest.raises(KeyboardInterrupt):
+        gd.run((handling() if is_handled else press).ensure(cleanup), "cpu")
+    assert log == ["cleanup"] * is_handled
+
+
+def test_a_task_that_is_pending_at_exit_runs_its_cleanups():
+    script = """if True:
+        import asyncio, threading, gpudsl as gd
+        begun = threading.Event()
+        def forever():
+            return gd.defer(lambda: begun.set() or forever())
+        program = forever().ensure(gd.defer(lambda: print("cleanup")))
+        loop = asyncio.new_event_loop()
+        task = loop.create_task(gd.run_async(program, "cpu"))
+        loop.run_until_complete(asyncio.sleep(0))
+        begun.wait()
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "cleanup\n")

@@ -231,6 +231,9 @@ def test_a_call_that_needs_nothing_traced_still_gives_arrays():
     total = gd.jit(gd.sum, "cpu")
     outer = gd.jit(lambda x: x[: total(np.int32([1, 1])).unwrap().item()], "cpu")
     assert outer(np.arange(5)).unwrap().tolist() == [0, 1]
+    square = gd.jit(lambda x: x @ x, "cpu")
+    failing = gd.jit(lambda x: x + square(gd.ones((2, 3))).unwrap(), "cpu")
+    assert isinstance(failing(1.0).failure(), gd.InvalidShape)
 
 
 def test_a_loaded_function_is_inlined_too():

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import gpudsl as gd
 from gpudsl.base.cancellation import Cancelled, CancelScope
+from gpudsl.effects.machine import execute
 from gpudsl.effects.outcomes import as_result
 from gpudsl.effects.program import On
-from gpudsl.effects.runloop import run_whole
 from tests.effects.pipelines import World, model, model_stream, outcome_of, programs, streams
 
 law = settings(max_examples=150, suppress_health_check=[HealthCheck.too_slow])
@@ -28,7 +28,7 @@ def _no_collector():
 
 def run_in_session(world, program, scope=None):
     session = gd.run(gd.open_session("cpu")).unwrap()
-    outcome = run_whole(On(program, session, None), scope)
+    outcome = execute(On(program, session, None), scope=scope)
     assert session.live_bytes == 0
     world.assert_clean()
     return outcome
@@ -111,7 +111,7 @@ def test_cancelling_between_any_two_calls_releases_everything():
 
         sys.setprofile(hook)
         try:
-            outcome = run_whole(On(program, "cpu", None), scope)
+            outcome = execute(On(program, "cpu", None), scope=scope)
         finally:
             sys.setprofile(None)
         world.assert_clean()

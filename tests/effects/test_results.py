@@ -86,6 +86,8 @@ def test_results_iterate_as_returns_has_them_do_anywhere_else():
     @gd.do
     def inside():
         assert Result.do(a for a in failed) == failed
+        with pytest.raises(UnwrapFailedError):
+            (value,) = failed
         (value,) = Success(1)
         return (yield from gd.pure(value and as_usual()))
 

@@ -20,7 +20,8 @@ from gpudsl.interpreters import LLVM
 from gpudsl.testing import Recording
 from gpudsl.testing.conformance.concurrency import PATIENCE_SECONDS, until
 from gpudsl.testing.doubles import Proxy
-from tests.effects.pipelines import forever
+from tests.effects.pipelines import forever, workers
+from tests.scaling import calls_made
 
 X = np.arange(4, dtype=np.float32)
 
@@ -128,7 +129,11 @@ def test_depth_is_no_limit_and_a_stream_pickles():
         failing = Stream.of([gd.pure(n), gd.fail(gd.Other())]).through(lambda step: step)
         return failing.recover(lambda _: restarting(n + 1))
 
-    assert items(restarting(0).take(400)) == list(range(400))
+    def cost(count):
+        return calls_made(lambda: items(restarting(0).take(count)), "call")
+
+    assert items(restarting(0).take(2000)) == list(range(2000))
+    assert cost(200) < 2.1 * cost(100)
 
 
 def test_unfold_and_fold_compute_their_states_so_each_graph_is_compiled_once():
@@ -150,7 +155,7 @@ def test_a_fold_does_not_search_a_large_table_at_every_item(monkeypatch):
     monkeypatch.setattr(trees, "leaves_in", lambda *x: searched.append(1) or leaves_in(*x))
     counts = Stream.of(range(20_000)).fold(lambda table, n: table.update({n: n}) or table, {})
     assert len(gd.run(counts, "cpu").unwrap()) == 20_000
-    assert len(searched) < 1000
+    assert len(searched) < 10
 
 
 @pytest.mark.parametrize("length", [6000, pytest.param(100_000, marks=pytest.mark.sweep)])
@@ -219,7 +224,7 @@ def test_an_iterator_is_lazy_and_ends_after_a_failure():
 
 
 def test_closing_leaving_or_dropping_an_iterator_runs_the_cleanups_once():
-    log, before = [], set(threading.enumerate())
+    log = []
     stream = Stream.of(itertools.count).ensure(tell(log, "cleanup")).prefetch(2)
     gd.iterate(stream).close()
     with gd.iterate(stream) as iterator:
@@ -228,8 +233,9 @@ def test_closing_leaving_or_dropping_an_iterator_runs_the_cleanups_once():
         break
     with pytest.raises(ZeroDivisionError):
         list(gd.iterate(stream.map(lambda n: 1 / n)))
-    assert log == ["cleanup"] * 4
-    assert set(threading.enumerate()) <= before
+    in_branch = gd.defer(lambda: next(gd.iterate(stream)) and len(log))
+    assert gd.run(gd.parallel([in_branch])).unwrap() == [5]
+    assert not workers()
     failing = stream.ensure(gd.fail(gd.Other("cleanup")))
     assert gd.iterate(failing).close() == gd.GPUFailed(gd.Other("cleanup"))
     with pytest.raises(gd.Other), gd.iterate(failing):
@@ -255,18 +261,20 @@ def test_an_iterator_that_its_own_producer_drops_is_closed():
     holder.append(gd.iterate(source.ensure(tell(log, "cleanup")).prefetch(1), "cpu"))
     next(holder[0])
     may_drop.set()
-    until(lambda: log and not any(x.name.startswith("gpudsl") for x in threading.enumerate()))
+    until(lambda: log and not workers())
     assert log == ["cleanup"]
 
 
-def test_an_iterator_that_is_open_at_exit_is_closed():
+def test_an_iterator_that_is_open_at_exit_is_closed_but_not_by_a_forked_child():
     script = (
-        "import itertools, gpudsl as gd\n"
+        "import itertools, os, gpudsl as gd\n"
         "stream = gd.Stream.of(itertools.count).ensure(gd.defer(lambda: print('cleanup')))\n"
-        "next(kept := gd.iterate(stream.prefetch(2), 'cpu'))"
+        "next(kept := gd.iterate(stream.prefetch(2), 'cpu'))\n"
+        "os.wait() if os.fork() else print(*(type(x.failure()).__name__ for x in kept))"
     )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "cleanup\n", "")
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "InvalidArgument\ncleanup\n", "")
 
 
 def test_an_iterator_serves_one_run(tmp_path):
@@ -299,6 +307,7 @@ ONE = Stream.of([1])
         (ONE.through(gd.jit(abs, "cpu")), ".program"),
         *((f(ONE, 1), "takes a function") for f in (Stream.map, Stream.through, Stream.filter)),
         (ONE.filter(lambda _: X > 0), "one truth value, not (4,)"),
+        (ONE.filter(gd.jit(abs, "cpu")), "gave a GPUResult"),
         (ONE.take(-1), "take: n must be 0 or more"),
         (ONE.take(1.0), "must be an integer"),
         (ONE.batch(0), "batch: n must be 1 or more"),
@@ -319,6 +328,30 @@ def test_bad_input_is_a_failure_that_names_the_cause_and_the_line(stream, words)
 
 def test_a_stream_is_neither_a_program_nor_an_iterable():
     assert ".collect()" in gd.run(ONE).failure().message
+    assert ".through(gd.download)" in gd.run(gd.download([ONE])).failure().message
     assert "takes a function" in gd.run(ONE.fold(0, abs)).failure().message
+    assert ".program" in gd.run(ONE.fold(gd.jit(operator.add, "cpu"), 0.0)).failure().message
     with pytest.raises(gd.InvalidArgument, match=r"gd\.iterate"):
         list(ONE)
+
+
+def test_a_stream_keeps_nothing_of_the_iterator_that_its_function_made():
+    log = []
+
+    def generate():
+        try:
+            yield from (1, 2)
+        finally:
+            log.append("closed")
+
+    stream = Stream.of(lambda: enumerate(generate())).take(1)
+    assert (items(stream), items(stream), log) == ([(0, 1)], [(0, 1)], ["closed"] * 2)
+
+
+def test_a_fold_computes_a_tensor_that_appears_late_beside_a_large_table():
+    def step(state, x):
+        return state if x is None else (state[0], state[1] + x.sum())
+
+    rows = Stream.of(range(30)).through(lambda n: gd.upload(np.ones(1000)) if n else gd.pure(None))
+    program = rows.fold(step, (list(range(5000)), 0.0)).flat_map(gd.download)
+    assert gd.run(program, LLVM(memory_limit=20_000)).unwrap()[1] == 29_000

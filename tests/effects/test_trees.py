@@ -38,7 +38,8 @@ def test_a_tree_uploads_as_the_same_tree_and_a_shared_array_once():
         "kept": ("name", 0.5, ["a", "b"]),
     }
     found = uploaded(data, on := Recording("cpu"))
-    assert found["layers"][1] == Layer(found["layers"][0].w)
+    first, second = found["layers"]
+    assert (second.w is first.w, second.b, second.heads) == (True, None, 2)
     assert [x.shape for x in (*found["same shapes"], found["numbers"], found["scalar"])] == [
         (3,),
         (3,),

@@ -135,6 +135,7 @@ PROGRAM_BUILDERS = tuple(
     f"gpudsl.effects.{name}"
     for name in [
         "asynchronous",
+        "combinators",
         "devices",
         "explain",
         "iteration",
@@ -144,6 +145,7 @@ PROGRAM_BUILDERS = tuple(
         "runloop",
         "to_jax",
         "transfers",
+        "uploads",
     ]
 )
 

@@ -4,16 +4,18 @@ Tier 0 is LLVM's quickest code generator. It takes a third of the time, for code
 times slower. Both tiers compile the same text, with strict arithmetic, so they give the same bits.
 """
 
+import threading
 from collections.abc import Callable
 from functools import partial
 
+from gpudsl.base import signals
 from gpudsl.base.disk_cache import Store
-from gpudsl.base.threads import start_chore
 from gpudsl.compiler.plan.execution_plan import KernelSource
 from gpudsl.interpreters.llvm import native
 from gpudsl.interpreters.llvm.machine import Machine
 from gpudsl.interpreters.llvm.printer import ENTRY
 
+THREAD_NAME = "gpudsl compiler"
 TIER0_RUNS = 8
 
 
@@ -45,7 +47,8 @@ class Code:
         """Tiers up after `TIER0_RUNS` runs, on another thread so that no call waits."""
         self._runs += 1
         if self._runs == TIER0_RUNS:
-            start_chore("compiler", self.tier_up)
+            with signals.suppress(RuntimeError):  # Python is ending, or has no more threads.
+                threading.Thread(target=self.tier_up, name=THREAD_NAME).start()
 
 
 def load_kernel(kernel: KernelSource, machine: Machine, store: Store, *, tier0: bool) -> Code:
