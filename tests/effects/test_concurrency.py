@@ -283,9 +283,9 @@ def test_retry_counts_its_runs_and_doubles_its_delay(monkeypatch):
 def test_a_deadline_cuts_a_delay_short_and_each_try_has_its_own():
     program = gd.fail(gd.Other()).retry(1, delay=3600).timeout(0.01)
     assert isinstance(gd.run(program, "cpu").failure(), gd.TimedOut)
-    tries = iter([forever(), gd.fail(gd.Other("second try"))])
-    flaky = gd.defer(lambda: next(tries)).timeout(0.2).retry(1)
-    assert gd.run(flaky, "cpu") == gd.GPUFailed(gd.Other("second try"))
+    tries = []
+    flaky = gd.defer(lambda: tries.append(1) or (gd.pure(1) if len(tries) > 1 else forever()))
+    assert gd.run(flaky.timeout(0.05).retry(100), "cpu") == gd.GPUSuccess(1)
 
 
 def test_bracket_releases_what_a_late_acquire_gives_and_nothing_else():

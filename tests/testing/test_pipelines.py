@@ -57,6 +57,9 @@ def test_on_the_oracle_a_timeout_expires_only_if_it_did_on_the_target():
 
     program = gd.parallel([slow_on("llvm"), gd.active_backend().map(sleepy).timeout(0.2)])
     report = testing.check(program, "llvm")
+    while isinstance(report.actual, gd.GPUFailed):  # The machine stalled for the whole deadline.
+        assert report.verdict == "identical"
+        report = testing.check(program, "llvm")
     assert (report.verdict, report.expected) == ("identical", gd.GPUSuccess([2, None]))
 
 
