@@ -3,7 +3,6 @@
 As in JAX, `None` is an empty subtree and not a leaf. Dicts keep their own order.
 """
 
-import builtins
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +15,7 @@ __all__ = ["leaves", "map"]
 
 def leaves(tree: object) -> list[Any]:
     """The leaves of `tree`, from left to right."""
+    _trees.flatten(tree)  # Refuses a cycle.
     return [x for (x,), is_leaf in _zipped([tree]) if is_leaf]
 
 
@@ -29,14 +29,13 @@ def map(f: Callable[..., Any], *trees: Any) -> Any:
     """
     if not (callable(f) and trees):
         raise InvalidArgument("tree.map takes a function, and then one tree or more")
-    rows = list(_zipped(list(trees)))
     _, structure = _trees.flatten(trees[0])
+    rows = list(_zipped(list(trees)))
     return _trees.unflatten(structure, [f(*row) if is_leaf else row[0] for row, is_leaf in rows])
 
 
 def _zipped(roots: list[Any]) -> Iterator[tuple[list[Any], bool]]:
     """For each place that `flatten` gives of the first tree: what each has, and if it is a leaf."""
-    _trees.flatten(roots[0])  # Refuses a cycle.
     stack: list[tuple[Any, list[Any], bool]] = [(None, roots, True)]
     while stack:
         path, row, may_be_leaf = stack.pop()
@@ -72,8 +71,8 @@ def _mismatch(path: Any, one: object, other: object) -> InvalidArgument:
     keys = []
     while path:
         path, key = path
-        keys.append(key)
-    place = "".join(builtins.map(str, reversed(keys))) or "the root"
+        keys.append(str(key))
+    place = "".join(reversed(keys)) or "the root"
     return InvalidArgument(
         f"tree.map: at {place}, one tree has {describe(one)} and another {describe(other)}"
     )

@@ -38,7 +38,7 @@ def defer(thunk: Callable[[], Any]) -> GPU[Any]:
         result = thunk()
         return result if isinstance(result, GPU) else pure(result)
 
-    return pure(None).flat_map(force) if callable(thunk) else not_a_function("defer", thunk)
+    return pure(None).flat_map(force) if callable(thunk) else fail(not_a_function("defer", thunk))
 
 
 def do(f: Callable[P, Do[A]]) -> Callable[P, GPU[A]]:
@@ -67,7 +67,7 @@ def _copied(items: Iterable[A]) -> tuple[A, ...]:
 def traverse(f: Callable[[A], GPU[B]], items: Iterable[A]) -> GPU[list[B]]:
     """Runs `f(item)` for each item in order, up to the first failure, and lists the results."""
     if not callable(f):
-        return not_a_function("traverse", f)
+        return fail(not_a_function("traverse", f))
     copied = _copied(items)
 
     def steps() -> Do[list[B]]:
@@ -111,5 +111,5 @@ def bracket(
         return fail(not_a_program("bracket: acquire", acquire))
     for f in (use, release):
         if not callable(f):
-            return not_a_function("bracket", f)
+            return fail(not_a_function("bracket", f))
     return Bracket(acquire, use, release, caller())

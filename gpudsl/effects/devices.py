@@ -60,7 +60,7 @@ def with_session(target: Target | None, use: Callable[[Session], GPU[A]]) -> GPU
     The result may hold downloaded arrays, but none of the session's tensors.
     """
     if not callable(use):
-        return not_a_function("with_session", use)
+        return fail(not_a_function("with_session", use))
     where = caller()
 
     def inside(session: Session) -> GPU[A]:

@@ -60,11 +60,11 @@ class GPU(Effectful, Generic[A_co]):
 
     def map(self, f: Callable[[A_co], B]) -> GPU[B]:
         """Applies `f` to the result."""
-        return Then(self, f, False, caller()) if callable(f) else not_a_function("map", f)
+        return Then(self, f, False, caller()) if callable(f) else fail(not_a_function("map", f))
 
     def flat_map(self, f: Callable[[A_co], GPU[B]]) -> GPU[B]:
         """Goes on with the program that `f` makes from the result."""
-        return Then(self, f, True, caller()) if callable(f) else not_a_function("flat_map", f)
+        return Then(self, f, True, caller()) if callable(f) else fail(not_a_function("flat_map", f))
 
     bind = flat_map
 
@@ -81,7 +81,7 @@ class GPU(Effectful, Generic[A_co]):
         Tensors in the result are computed first, so that their failures are seen too.
         """
         if not callable(handler):
-            return not_a_function("recover", handler)
+            return fail(not_a_function("recover", handler))
         return Recover(self, handler, error_kinds("recover", only), caller())
 
     def attempt(self) -> GPU[GPUResult[A_co]]:
@@ -129,7 +129,7 @@ class GPU(Effectful, Generic[A_co]):
     def alt(self, f: Callable[[GPUError], GPUError]) -> GPU[A_co]:
         """Replaces a failure with the one that `f` makes of it."""
         if not callable(f):
-            return not_a_function("alt", f)
+            return fail(not_a_function("alt", f))
         return self.recover(functools.partial(_replaced_failure, f))
 
     def apply(self, container: GPU[Callable[[A_co], B]]) -> GPU[B]:
@@ -141,7 +141,7 @@ class GPU(Effectful, Generic[A_co]):
     def bind_result(self, f: Callable[[A_co], GPUResult[B] | Result[B, GPUError]]) -> GPU[B]:
         """Like `flat_map`, for a function that gives a `GPUResult`, as a `jit` function does."""
         if not callable(f):
-            return not_a_function("bind_result", f)
+            return fail(not_a_function("bind_result", f))
         return self.map(f).flat_map(GPU.from_result)
 
     @staticmethod
@@ -317,9 +317,9 @@ def program_from(what: str, f: Callable[..., object], *args: object) -> GPU[Any]
     return program
 
 
-def not_a_function(name: str, value: object) -> GPU[Never]:
-    """The program that fails because `name` was given `value` in place of a function."""
-    return fail(InvalidArgument(f"{name} takes a function, not {value!r}"))
+def not_a_function(name: str, value: object) -> InvalidArgument:
+    """The error for a value that `name` was given in place of a function."""
+    return InvalidArgument(f"{name} takes a function, not {value!r}")
 
 
 def _as_result(error: GPUError) -> GPU[GPUResult[Any]]:
@@ -334,7 +334,7 @@ def _replaced_failure(f: Callable[[GPUError], GPUError], error: GPUError) -> GPU
 
 def _applied(container: GPU[Callable[[A], B]], value: A) -> GPU[B]:
     return container.flat_map(
-        lambda f: pure(f(value)) if callable(f) else not_a_function("apply", f)
+        lambda f: pure(f(value)) if callable(f) else fail(not_a_function("apply", f))
     )
 
 

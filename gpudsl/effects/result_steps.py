@@ -39,11 +39,10 @@ ITERATOR_CODE = _iterate.__code__  # What it yields is a result's value, and so 
 
 def _is_do_body(frame: FrameType | None) -> bool:
     """Whether `frame` is at a `yield from` in a `@do` body, or in a generator that one runs."""
-    if frame is None:
+    resumer = frame
+    while resumer and resumer.f_code.co_flags & inspect.CO_GENERATOR:
+        resumer = resumer.f_back
+    if not (frame and resumer and resumer.f_code in _resumers):
         return False
     reached = [x for x in dis.get_instructions(frame.f_code) if x.offset <= frame.f_lasti]
-    if reached[-1].opname not in ("SEND", "YIELD_VALUE"):  # A loop, or an unpacking.
-        return False
-    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
-        frame = frame.f_back
-    return frame is not None and frame.f_code in _resumers
+    return reached[-1].opname in ("SEND", "YIELD_VALUE")  # And not a loop, or an unpacking.

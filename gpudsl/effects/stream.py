@@ -21,6 +21,7 @@ from gpudsl.effects.program import (
     Then,
     errors_as_failures,
     fail,
+    not_a_function,
     not_a_program,
 )
 from gpudsl.effects.recovering import recovering
@@ -208,7 +209,7 @@ def _rebuild(stages: list[tuple[Any, str | None]]) -> Stream[Any] | None:
 
 def _function(name: str, f: A) -> A:
     if not callable(f):
-        raise InvalidArgument(f"{name} takes a function, not {f!r}")
+        raise not_a_function(name, f)
     return f
 
 

@@ -149,12 +149,14 @@ def upload(
         raise InvalidArgument("upload takes host data: use gd.compute for a tensor")
     if not isinstance(pack, PackMode):
         raise InvalidArgument(f"pack must be a PackMode, not {pack!r}")
-    kinds = element_types(array) if isinstance(array, list | tuple) else {type(array)}
-    if not any(map(_is_container_type, kinds)):
+    if not _is_container_type(type(array)):
         try:
             return _upload_array(array, dtype, shape, lambda _: pack, copy)
-        except InvalidShape:  # Ragged numbers are a mistake, but ragged arrays are a tree.
-            if shape is not None or type(array) in kinds or not any(map(_is_array_type, kinds)):
+        except (InvalidArgument, InvalidShape) as error:
+            kinds = element_types(array) if isinstance(array, list | tuple) else set()
+            # Ragged numbers are a mistake, but ragged arrays are a tree.
+            is_ragged = isinstance(error, InvalidShape) and shape is None
+            if not any(_is_container_type(x) or (is_ragged and _is_array_type(x)) for x in kinds):
                 raise
     if shape is not None:
         raise InvalidArgument("upload: shape= is for one array, and this is a tree")
