@@ -18,13 +18,14 @@ from gpudsl.graph.scalar_ops import signature
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import Axes, axes_or_all, flag
 from gpudsl.tensor.convolution import avg_pool2d, conv1d, conv2d, conv3d, max_pool2d
-from gpudsl.tensor.elementwise import exp, log, maximum, sqrt, where
-from gpudsl.tensor.operands import broadcast_node, converted, node_as, node_of, tensor_of
+from gpudsl.tensor.elementwise import maximum, where
+from gpudsl.tensor.operands import broadcast_node, node_as, node_of, tensor_of
 from gpudsl.tensor.resizing import resize
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 from gpudsl.tensor.transcendental import erfc
 from gpudsl.tensor.transposed_convolution import conv_transpose2d
+from gpudsl.transforms import layers
 
 __all__ = [
     "attention",
@@ -48,7 +49,6 @@ F = TypeVar("F", bound=np.floating[Any])
 Dims = TypeVarTuple("Dims")
 
 _GELU_VANISHES = -64.0  # Below this it is -0 in every dtype.
-_SAFE_TO_SQUARE = 2.0**30  # Even float32 can add up 2**63 squares of differences of such numbers.
 
 
 def _floats(*xs: object) -> tuple[list[Any], DType]:
@@ -60,21 +60,15 @@ def _floats(*xs: object) -> tuple[list[Any], DType]:
 
 @typed(like.unary)
 def relu(x: Any, /) -> AnyTensor:
-    """`maximum(x, 0)`, in the dtype of `x`."""
-    x = tensor_of(x)
-    return maximum(x, x.dtype.type(0))
-
-
-def _logistic(x: AnyTensor) -> AnyTensor:
-    small = exp(-abs(x))
-    return where(x < 0, small, 1) / (1 + small)
+    """`maximum(x, 0)`, in the dtype of `x`. Its slope at 0 is 0."""
+    return layers.relu(tensor_of(x))
 
 
 @typed(like.floating)
 def sigmoid(x: Any, /) -> AnyTensor:
     """`1 / (1 + exp(-x))`, with no overflow, and accurate where it is near 0."""
     (x,), dtype = _floats(x)
-    return _logistic(x).astype(dtype)
+    return layers.logistic(x).astype(dtype)
 
 
 @overload
@@ -89,30 +83,17 @@ def gelu(x: Any, /, *, approximate: bool = False) -> AnyTensor:
     (x,), dtype = _floats(x)
     x = maximum(x, _GELU_VANISHES)  # Or minus infinity would be multiplied by zero.
     if flag("gelu: approximate", approximate):
-        cdf = _logistic(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
+        cdf = layers.logistic(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
     else:
         cdf = 0.5 * erfc(x * -math.sqrt(0.5))
     result: AnyTensor = (x * cdf).astype(dtype)
     return result
 
 
-def _shifted(x: AnyTensor, axes: tuple[int, ...]) -> tuple[AnyTensor, AnyTensor]:
-    """`x - max(x)` over `axes`, and that maximum, which is at least the lowest finite float."""
-    lowest = float(np.finfo(x.dtype).min)
-    if any(x.shape[axis] == 0 for axis in axes):
-        return x, Tensor(converted(lowest, x.dtype))
-    top = maximum(x.max(axes, keepdims=True), lowest)
-    # `inf - inf` counts as 0 here. A finite tie keeps its difference, and so its gradient.
-    return where((x == top) & (top == math.inf), 0, x - top), top
-
-
 def _softmax(x: AnyTensor, axes: tuple[int, ...]) -> AnyTensor:
     if axes == (x.ndim - 1,):
         return Tensor(*composites.call("softmax", node_of(x)))
-    weights = exp(_shifted(x, axes)[0])
-    # The largest weight is 1, unless all are 0.
-    result: AnyTensor = weights / maximum(weights.sum(axes, keepdims=True), 0.5)
-    return result
+    return layers.softmax(x, axes)
 
 
 @overload
@@ -136,16 +117,14 @@ def log_softmax(x: Any, /, axis: Axes | None = -1) -> AnyTensor:
     """`log(softmax(x, axis))`, and finite even where `softmax` underflows."""
     (x,), dtype = _floats(x)
     axes = axes_or_all("log_softmax", axis, x.ndim)
-    shifted, _ = _shifted(x, axes)
-    return (shifted - log(maximum(exp(shifted).sum(axes, keepdims=True), 0.5))).astype(dtype)
+    return layers.log_softmax(x, axes).astype(dtype)
 
 
 def logsumexp(x: Any, /, axis: Axes | None = None, *, keepdims: bool = False) -> AnyTensor:
     """`log(sum(exp(x)))` over `axis`, or over everything, with no overflow. If empty, -inf."""
     (x,), dtype = _floats(x)
     axes = axes_or_all("logsumexp", axis, x.ndim)
-    shifted, top = _shifted(x, axes)
-    result = (top + log(exp(shifted).sum(axes, keepdims=True))).astype(dtype)
+    result = layers.logsumexp(x, axes).astype(dtype)
     return result if keepdims else result.squeeze(axes)
 
 
@@ -176,15 +155,7 @@ def layer_norm(
     if isinstance(eps, int | float) and not eps >= 0:
         raise InvalidArgument(f"layer_norm: eps must be 0 or more, not {eps}")
     epsilon = _parameter("layer_norm: eps", eps, x)
-    if x.size:
-        # Neither the sum nor the squares may overflow, so each is taken of scaled values.
-        down = 2.0 ** -math.prod(x.shape[k] for k in axes).bit_length()
-        scale = _SAFE_TO_SQUARE / maximum(abs(x).max(axes, keepdims=True), _SAFE_TO_SQUARE)
-        centred = x * scale - (x * down).mean(axes, keepdims=True) * scale / down
-        error = centred.mean(axes, keepdims=True)  # The rounding error of the mean.
-        variance = maximum((centred * centred).mean(axes, keepdims=True) - error * error, 0)
-        tiny = float(np.finfo(x.dtype).tiny)
-        x = (centred - error) * (1 / sqrt(maximum(variance + epsilon * scale * scale, tiny)))
+    x = layers.standardised(x, epsilon, axes) if x.size else x
     x = x if weight is None else x * _parameter("layer_norm: weight", weight, x)
     x = x if bias is None else x + _parameter("layer_norm: bias", bias, x)
     result: AnyTensor = x.astype(dtype)

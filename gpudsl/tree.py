@@ -59,20 +59,12 @@ def _zipped(roots: list[Any]) -> Iterator[tuple[list[Any], bool]]:
 
 
 def _mismatch(path: Any, one: object, other: object) -> InvalidArgument:
-    def describe(x: object) -> str:
-        if (children := _trees.children(x)) is None:
-            return "None" if x is None else f"a leaf of type {type(x).__name__}"
-        if isinstance(x, list | tuple):
-            return f"a {type(x).__name__} of {len(x)}"
-        return (
-            f"a {type(x).__name__} with {', '.join(repr(key) for key, _ in children) or 'nothing'}"
-        )
-
     keys = []
     while path:
         path, key = path
         keys.append(str(key))
     place = "".join(reversed(keys)) or "the root"
     return InvalidArgument(
-        f"tree.map: at {place}, one tree has {describe(one)} and another {describe(other)}"
+        f"tree.map: at {place}, one tree has {_trees.describe(one)} "
+        f"and another {_trees.describe(other)}"
     )

@@ -12,7 +12,10 @@ class GPUError(Exception):
 
     Attributes:
         message: What was wrong, with the values.
+        lane: Under `vmap`, the lowest position on the mapped axis that failed, if lanes may differ.
     """
+
+    lane: int | None = None
 
     _path: tuple[int, ...] = ()  # The step at fault: its id, then (body, id) for each nested level.
     # Whether a vendor's compiler has rejected a kernel, and whether that has been reported before.
@@ -49,7 +52,9 @@ class GPUError(Exception):
         return hash((type(self), self.message))
 
     def __str__(self) -> str:
-        return f"{self.message} (at {self._where})" if self._where else str(self.message)
+        places = [f"in lane {self.lane}"] * (self.lane is not None)
+        places += [f"at {self._where}"] * bool(self._where)
+        return f"{self.message} ({', '.join(places)})" if places else str(self.message)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (type(self), self.args), {**vars(self), "_where": self.where}
@@ -126,13 +131,36 @@ def require(holds: bool, problem: str) -> None:
         raise InvalidArgument(problem)
 
 
-def out_of_range(index: int, axis: int, length: int) -> InvalidArgument:
+def out_of_range(index: int | str, axis: int, length: int) -> InvalidArgument:
     """The error for an index that is out of range."""
     return InvalidArgument(f"index {index} is out of range for axis {axis} of length {length}")
 
 
-def slice_out_of_range(start: int, size: int, axis: int, length: int) -> InvalidArgument:
+def slice_out_of_range(start: int | str, size: int, axis: int, length: int) -> InvalidArgument:
     """The error for a slice of `size` elements from `start` that does not lie within its axis."""
     return InvalidArgument(
         f"a slice of {size} from {start} is out of range for axis {axis} of length {length}"
     )
+
+
+# In place of an axis in the `bounds` of a device's fault: one of `vmap`'s lanes has failed.
+BAD_INDEX_IN_LANE, FAILED_IN_LANE = -1, -2
+
+
+def device_fault(message: str, bounds: tuple[int, int] | None, index: int) -> GPUError:
+    """The error for a fault that device code has recorded, with one integer, `index`.
+
+    Without `bounds` it is a `KernelFailed`. They are otherwise the axis and the length for a bad
+    index, or else a kind of failure in a lane and the number of lanes. `index` is then
+    `value * lanes + lane`, and the message of a bad index has `{}` for that value.
+    """
+    if bounds is None:
+        return KernelFailed(message)
+    if bounds[0] >= 0:
+        return out_of_range(index, *bounds)
+    value, lane = divmod(index, max(bounds[1], 1))
+    error: GPUError = KernelFailed(message)
+    if bounds[0] == BAD_INDEX_IN_LANE:
+        error = InvalidArgument(message.replace("{}", str(value)))
+    error.lane = lane
+    return error

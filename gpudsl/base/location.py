@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import lru_cache
 from types import FrameType, TracebackType
 from typing import Any, TypeVar
@@ -10,6 +11,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _CONFORMANCE = "gpudsl.testing.conformance."
 _boundaries: set[int] = set()  # Of code objects, whose own hash is slow.
+
+
+# While work is derived from a step that exists, as a gradient is: the line of that step.
+BLAMED: ContextVar[str | None] = ContextVar("blamed", default=None)
 
 
 def boundary(function: F) -> F:
@@ -40,7 +45,9 @@ def is_library(frame: FrameType) -> bool:
 
 
 def caller() -> str | None:
-    """`file:line` of the innermost running frame that is the user's."""
+    """`file:line` of the innermost running frame that is the user's, unless a line is `BLAMED`."""
+    if (blamed := BLAMED.get()) is not None:
+        return blamed
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and is_library_module(frame.f_globals.get("__name__") or ""):
         frame = None if id(frame.f_code) in _boundaries else frame.f_back

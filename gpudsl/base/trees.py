@@ -91,6 +91,22 @@ def children(value: Any) -> dict[Key, Any] | None:
     return dict(zip(keys, values, strict=True))
 
 
+def with_children(value: Any, new: list[Any]) -> Any:
+    """A container like `value`, with other children."""
+    parts = split(value)
+    assert parts is not None
+    return _join(type(value), parts[0], new)
+
+
+def describe(value: object) -> str:
+    """The top of a tree in a few words, for an error."""
+    if (inner := children(value)) is None:
+        return "None" if value is None else f"a leaf of type {type(value).__name__}"
+    if isinstance(value, list | tuple):
+        return f"a {type(value).__name__} of {len(value)}"
+    return f"a {type(value).__name__} with {', '.join(repr(key) for key, _ in inner) or 'nothing'}"
+
+
 def exact_key(value: Any, other: Callable[[Any], Hashable] = lambda x: x) -> Hashable:
     """A key that tells 1 from 1.0 and True, and 0.0 from -0.0, however deep they are in `value`.
 

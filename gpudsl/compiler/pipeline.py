@@ -14,6 +14,7 @@ from gpudsl.compiler.fusion.merged_axes import hoist_merges
 from gpudsl.compiler.fusion.simplify import simplify_loops
 from gpudsl.compiler.hardware import PastLimitError
 from gpudsl.compiler.loops.ir import Routine
+from gpudsl.compiler.lower.barriers import lower_barriers, remove_barriers
 from gpudsl.compiler.lower.bodies import prepare_bodies
 from gpudsl.compiler.lower.conditional_updates import sink_conditions
 from gpudsl.compiler.lower.contractions import sink_reshapes, widen_last
@@ -86,6 +87,7 @@ def lower(
     def inline_fallible(rewriter: Rewriter, step: Step) -> Replacement:
         return inline_call(rewriter, step) if may_fail(step.op) else rewriter.keep(step)
 
+    graph = lower_barriers(graph)
     for specialist in specialists:
         graph = specialist.recognise(graph) if specialist.recognise else graph
     if policy == "cross_check":
@@ -108,7 +110,7 @@ def lower(
     graph = hoist_merges(sink_reshapes(graph))
     graph = lower_programs(graph, prints=limits.prints)
     graph = lower_long_rows(graph, limits.gpu) if limits.gpu else graph
-    graph = lower_reductions(graph, limits, schedule.choose_chunk)
+    graph = remove_barriers(lower_reductions(graph, limits, schedule.choose_chunk))
     graph = widen_last(graph) if limits.gpu else graph
     graph = contract_multiply_adds(graph) if limits.fast_math else graph
     return multiply_by_reciprocals(graph), fault_sites

@@ -1,4 +1,4 @@
-"""Decides whether the strided slices of an `Assemble` cover its result."""
+"""Decides whether strided slices overlap, and whether those of an `Assemble` cover its result."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from gpudsl.graph.graph import Shape
 from gpudsl.graph.primitives import Slice
 
 _MOST_PAIRS = 1 << 20  # Of slices that must be compared.
+_MOST_GROUPS = 64  # That a slice tries to join, so that the work stays linear.
 
 
 def covers(shape: Shape, places: Sequence[Slice], part_shapes: Sequence[Shape]) -> bool:
@@ -31,6 +32,25 @@ def covers(shape: Shape, places: Sequence[Slice], part_shapes: Sequence[Shape]) 
             return False
         active.append(box)
     return sum(sizes) == total
+
+
+def disjoint_groups(slices: Sequence[Sequence[range]]) -> list[list[int]]:
+    """The numbers of slices, of which none is empty, in few groups that each have no overlap."""
+    boxes = [[_progression(x.start, x.step, len(x)) for x in ranges] for ranges in slices]
+    if not (boxes and boxes[0]):
+        return [[number] for number in range(len(boxes))]
+    axis = max(range(len(boxes[0])), key=lambda k: len({box[k].start for box in boxes}))
+    groups: list[tuple[list[int], list[list[range]]]] = []  # With the boxes that a sweep is in.
+    for number, box in sorted(enumerate(boxes), key=lambda pair: pair[1][axis].start):
+        for numbers, active in groups[-_MOST_GROUPS:]:
+            active[:] = [x for x in active if x[axis].stop >= box[axis].start]
+            if not any(all(map(_intersect, box, other)) for other in active):
+                numbers.append(number)
+                active.append(box)
+                break
+        else:
+            groups.append(([number], [box]))
+    return [numbers for numbers, _ in groups]
 
 
 def _progression(start: int, step: int, count: int) -> range:

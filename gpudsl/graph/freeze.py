@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpudsl.base.dtypes import is_float
+from gpudsl.graph.decomposing import decomposed
 from gpudsl.graph.graph import Graph, Operation, Step, may_fail
 from gpudsl.graph.node import Line, Node, Placeholder, Source, leaf
-from gpudsl.graph.primitives import Constant, Input, Map, Parameter
+from gpudsl.graph.primitives import Constant, Input, Map, Parameter, TraceOp
 from gpudsl.graph.scalar_ops import CONSTANT_POWERS
 
 # Floats that spell an operation, such as a square, a reciprocal or a softmax's guarded shift, and
@@ -35,11 +36,18 @@ class Frozen(NamedTuple):
     lines: list[Line]
 
 
-def freeze(roots: Sequence[Node], *, lift_floats: bool, first: Sequence[Source] = ()) -> Frozen:
+def freeze(
+    roots: Sequence[Node],
+    *,
+    lift_floats: bool,
+    first: Sequence[Source] = (),
+    decompose: bool = True,
+) -> Frozen:
     """The graph that computes `roots`.
 
     With `lift_floats`, float constants become parameters, so that work which differs only in
-    them has one graph. The sources in `first` become the first inputs, in that order.
+    them has one graph. The sources in `first` become the first inputs, in that order. Only
+    without `decompose` may the graph have a `TraceOp`.
     """
     steps: list[Step] = []
     inputs: dict[Source, int] = {source: index for index, source in enumerate(first)}
@@ -74,6 +82,8 @@ def freeze(roots: Sequence[Node], *, lift_floats: bool, first: Sequence[Source] 
         lines += [node.where] * (len(steps) - len(lines))
         position[node] = len(steps) - 1
     graph = Graph(tuple(steps), tuple(position[root] for root in roots))
+    if decompose:
+        graph, lines = decomposed(graph, lines)
     return Frozen(graph, list(inputs), scalars, lines)
 
 
@@ -110,14 +120,14 @@ class Enclosed(NamedTuple):
 def enclose(results: Sequence[Sequence[Node]], arguments: Sequence[Node], since: int) -> Enclosed:
     """A body for each list of `results`, from the nodes built after the serial number `since`.
 
-    `arguments` are leaves made for the purpose. Any other leaf or older node is captured. So what
+    The bodies stop at the nodes in `arguments`. Any other leaf or older node is captured. So what
     was written inside a body stays there, and cannot fail unless that body runs.
     """
     inputs = {node: index for index, node in enumerate(arguments)}
 
     def is_input(node: Node) -> bool:
         is_older = node.serial < since and not isinstance(node.op, Constant)
-        return is_older or isinstance(node.op, Source)
+        return is_older or isinstance(node.op, Source) or node in inputs
 
     bodies, lines = [], []
     for roots in results:
@@ -138,8 +148,13 @@ def enclose(results: Sequence[Sequence[Node]], arguments: Sequence[Node], since:
 
 
 def _order(roots: Sequence[Node], is_input: Callable[[Node], bool]) -> list[Node]:
-    """A topological order, in which nodes that may fail keep the order they were written in."""
+    """A topological order, in which nodes that may fail keep the order they were written in.
+
+    In a derivative all nodes do. Depth first, it would keep every layer's cotangent until the end.
+    """
     order = list(_dependency_order(roots, is_input, {}))
+    if any(issubclass(kind, TraceOp) and kind.keeps_order for kind in {type(x.op) for x in order}):
+        return sorted(order, key=lambda node: node.serial)
     fallible = [node for node in order if may_fail(node.op) and not is_input(node)]
     if len(fallible) < 2:
         return order

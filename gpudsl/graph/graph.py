@@ -23,8 +23,10 @@ from gpudsl.graph.primitives import (
     Map,
     Primitive,
     Reduce,
+    Region,
     Run,
     Scan,
+    TraceOp,
 )
 
 Shape: TypeAlias = tuple[int, ...]
@@ -32,7 +34,7 @@ TensorType: TypeAlias = tuple[Shape, DType]
 # Addresses a step: its position or, in a body, (the owner's position, the body's number, ...).
 Path: TypeAlias = tuple[int, ...]
 Aliases: TypeAlias = tuple[tuple[int, int], ...]  # Pairs of an input's number and an output's.
-Operation: TypeAlias = Primitive | LoweredOp
+Operation: TypeAlias = Primitive | LoweredOp | TraceOp
 
 
 class Step(NamedTuple):
@@ -114,7 +116,7 @@ class Graph:
     def op_types(self) -> frozenset[type]:
         """The classes of its operations, those in the bodies of its steps included."""
         own = frozenset([type(step.op) for step in self.steps])
-        if own.isdisjoint((Loop, Branch, Call)):
+        if not any(issubclass(kind, Call | Control | Region) for kind in own):
             return own
         return own.union(*(body.op_types for step in self.steps for body in bodies_of(step.op)))
 
@@ -194,8 +196,8 @@ def _unpickled(steps: tuple[Step, ...], outputs: tuple[int, ...]) -> Graph:
 
 
 def bodies_of(op: Operation) -> tuple[Graph, ...]:
-    """The graphs inside a loop, a branch or a call. Their inputs are its operands."""
-    if isinstance(op, Call):
+    """The graphs inside a loop, a branch, a call or a region. Their inputs are its operands."""
+    if isinstance(op, Call | Region):
         return (op.body,)
     return op.bodies if isinstance(op, Control) else ()
 
@@ -207,9 +209,11 @@ def with_bodies(op: Operation, bodies: Sequence[Graph]) -> Operation:
     return Branch(tuple(bodies)) if isinstance(op, Branch) else op
 
 
-def is_multi_result(op: Operation) -> bool:
+def is_multi_result(op: object) -> bool:
     """Whether a step has no value of its own, and only `Result` steps may use it."""
-    return len(op.body.outputs) != 1 if isinstance(op, Call) else isinstance(op, Control | Run)
+    if isinstance(op, Call):
+        return len(op.body.outputs) != 1
+    return isinstance(op, Control | Run | Region)
 
 
 _MAY_FAIL = frozenset({CheckIndex, Loop, Branch, Run})
@@ -217,6 +221,6 @@ _MAY_FAIL = frozenset({CheckIndex, Loop, Branch, Run})
 
 def may_fail(op: object) -> bool:
     """Whether an operation may fail or never end, so that its order among others matters."""
-    if isinstance(op, Call):
+    if isinstance(op, Call | Region):
         return not _MAY_FAIL.isdisjoint(op.body.op_types)
     return type(op) in _MAY_FAIL

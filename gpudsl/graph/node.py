@@ -16,7 +16,7 @@ from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import BOOL, I64, DType, as_dtype
 from gpudsl.base.errors import InvalidShape
 from gpudsl.base.location import caller
-from gpudsl.graph.graph import Operation, Shape, TensorType
+from gpudsl.graph.graph import Operation, Shape, TensorType, bodies_of
 from gpudsl.graph.primitives import (
     Assemble,
     Broadcast,
@@ -30,6 +30,7 @@ from gpudsl.graph.primitives import (
     Map,
     Monoid,
     Reduce,
+    Region,
     Reshape,
     Result,
     Run,
@@ -181,6 +182,11 @@ def result(source: Source, dtype: DType) -> Node:
 def constant(value: np.generic | Array) -> Node:
     """A scalar."""
     return Node(Constant(value.tobytes()), (), (), value.dtype)
+
+
+def full(value: float, shape: Shape, dtype: DType) -> Node:
+    """A tensor whose elements are all `value`."""
+    return broadcast(constant(np.array(value, dtype)), shape)
 
 
 def cast(x: Node, dtype: DType) -> Node:
@@ -344,14 +350,16 @@ def run(
     """The results of `program` for each element of `shape`, which its `arguments` broadcast to."""
     broadcasts = [broadcast(x, shape) if x.shape else x for x in arguments]
     owner = Node(Run(program), (*broadcasts, *tables), shape, BOOL)
-    return _results(owner, [(shape, dtype) for dtype in program.functions[0].results])
+    return results_of(owner, [(shape, dtype) for dtype in program.functions[0].results])
 
 
-def control(op: Control, operands: Sequence[Node], lines: Sequence[Sequence[Line]]) -> list[Node]:
-    """The values of a loop or a branch. `lines` has those of the steps in each of its bodies."""
+def control(
+    op: Control | Region, operands: Sequence[Node], lines: Sequence[Sequence[Line]]
+) -> list[Node]:
+    """The values of a loop, a branch or a region. `lines` has those of each body's steps."""
     owner = Node(op, tuple(operands), (), BOOL)
     owner.where = Site(caller(), lines)
-    return _results(owner, op.bodies[0].output_types)
+    return results_of(owner, bodies_of(op)[0].output_types)
 
 
 def call(op: Call, operands: Sequence[Node]) -> list[Node]:
@@ -359,10 +367,11 @@ def call(op: Call, operands: Sequence[Node]) -> list[Node]:
     types = op.body.output_types
     if len(types) == 1:
         return [Node(op, tuple(operands), *types[0])]
-    return _results(Node(op, tuple(operands), (), BOOL), types)
+    return results_of(Node(op, tuple(operands), (), BOOL), types)
 
 
-def _results(owner: Node, types: Sequence[TensorType]) -> list[Node]:
+def results_of(owner: Node, types: Sequence[TensorType]) -> list[Node]:
+    """The values of an operation that has several."""
     return [Node(Result(index), (owner,), *found) for index, found in enumerate(types)]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
@@ -232,6 +232,32 @@ class LoweredOp(ABC):
     @abstractmethod
     def result_type(self, operands: Sequence[TensorType]) -> TensorType:
         """For the validator. Raises `InvalidArgument` if the operands do not fit."""
+
+
+class TraceOp(ABC):
+    """The base of the operations that exist only until `freeze`, which puts a body in their place.
+
+    They tell `grad` and `vmap` what a decomposition would hide. No pass or interpreter sees one.
+    """
+
+    __slots__ = ()
+
+    # Whether a graph that has one keeps all of its steps in the order in which they were built.
+    keeps_order: ClassVar[bool] = False
+
+    @abstractmethod
+    def decomposition(self, operands: tuple[TensorType, ...]) -> Graph:
+        """What it means for operands of these types."""
+
+
+@dataclass(frozen=True)
+class Region(TraceOp):
+    """A user's function, whose `body` has source lines of its own. `Result` takes its values."""
+
+    body: Graph
+
+    def decomposition(self, operands: tuple[TensorType, ...]) -> Graph:
+        return self.body
 
 
 View: TypeAlias = Reshape | Broadcast | Transpose | Slice | Window

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from gpudsl.base.dtypes import DType
-from gpudsl.base.errors import GPUError, KernelFailed, out_of_range
+from gpudsl.base.errors import GPUError, device_fault
 
 # The deepest recursion. Tail calls do not count.
 MAX_DEPTH = 256
@@ -221,6 +221,7 @@ class Reason(NamedTuple):
     Attributes:
         message: Of a `KernelFailed`.
         bounds: If given, it is a bad index instead: an axis, and its length or the table with it.
+            A negative axis marks a failure under `vmap`, which `error` knows how to word.
     """
 
     where: str
@@ -229,9 +230,7 @@ class Reason(NamedTuple):
 
     def error(self, index: int, tables: Sequence[tuple[int, ...]]) -> GPUError:
         """The failure, given the shape of each table."""
-        bounds = self.bounds_among(tables)
-        error = KernelFailed(self.message) if bounds is None else out_of_range(index, *bounds)
-        return error._detached(self.where)
+        return device_fault(self.message, self.bounds_among(tables), index)._detached(self.where)
 
     def bounds_among(self, tables: Sequence[tuple[int, ...]]) -> tuple[int, int] | None:
         """For a bad index, its axis and the length of that axis, given the shape of each table."""

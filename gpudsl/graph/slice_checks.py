@@ -27,10 +27,8 @@ def reworded(error: GPUError, graph: Graph) -> GPUError:
     index = re.match(r"index (-?[0-9]+) is out of range", str(error.message))
     path = error._path
     while index and path and path[0] in range(len(graph.steps)):
-        op, _, shape, _ = graph.steps[path[0]]
-        if isinstance(op, CheckIndex) and not (op.wraps or shape):
-            if (size := _added_range(graph, path[0])) is None:
-                break
+        op = graph.steps[path[0]].op
+        if isinstance(op, CheckIndex) and (size := slice_size(graph, path[0])) is not None:
             found = slice_out_of_range(int(index[1]), size, op.axis, op.length + size - 1)
             return found.at_step(*error._path)
         if not (path[1:] and path[1] in range(len(bodies := bodies_of(op)))):
@@ -39,7 +37,10 @@ def reworded(error: GPUError, graph: Graph) -> GPUError:
     return error
 
 
-def _added_range(graph: Graph, position: int) -> int | None:
-    """The length of the `Iota` that is added to the step at `position`, if one is."""
+def slice_size(graph: Graph, position: int) -> int | None:
+    """The length of the slice whose start is checked by the step at `position`, if there is one."""
+    op, _, shape, _ = graph.steps[position]
+    if not isinstance(op, CheckIndex) or op.wraps or shape:
+        return None
     sums = (x for x in graph.steps if x.op == Map("add") and x.operands[0] == position)
     return next((x.shape[0] for x in sums if graph.steps[x.operands[1]].op == Iota()), None)

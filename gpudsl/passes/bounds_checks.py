@@ -18,7 +18,7 @@ from functools import partial
 from typing import NamedTuple
 
 from gpudsl.base.dtypes import BOOL, I32, I64, U64
-from gpudsl.base.errors import GPUError, KernelFailed, out_of_range, require
+from gpudsl.base.errors import GPUError, device_fault, require
 from gpudsl.graph import node
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.graph import Graph, Path, Step, TensorType, bodies_of, may_fail, with_bodies
@@ -61,8 +61,7 @@ def failure(sites: Sequence[FaultSite], number: int, index: int) -> GPUError:
     """The error for a fault that is not 0."""
     path, where, message, bounds, is_unsigned = sites[number - 1]
     index = index % 2**64 if is_unsigned else index
-    error = KernelFailed(message) if bounds is None else out_of_range(index, *bounds)
-    return error._detached(where).at_step(*path)
+    return device_fault(message, bounds, index)._detached(where).at_step(*path)
 
 
 def with_fault(graph: Graph) -> tuple[Graph, tuple[FaultSite, ...]]:
@@ -91,7 +90,8 @@ def _has_checks(graph: Graph) -> bool:
     return Run in graph.op_types and any(isinstance(op, Run) and op.program.reasons for op in ops)
 
 
-def _is_out_of_range(indices: Node, check: CheckIndex) -> Node:
+def is_out_of_range(indices: Node, check: CheckIndex) -> Node:
+    """Whether each index fails `check`."""
     if indices.dtype == U64:
         return apply("less_equal", check.length, indices)
     wide = node.cast(indices, I64)
@@ -108,11 +108,11 @@ def wrapped(indices: Node, check: CheckIndex) -> Node:
     return apply("where", apply("less", wide, 0), apply("add", wide, check.length), wide)
 
 
-def _first_suspect(indices: Node, check: CheckIndex) -> Node:
+def first_suspect(indices: Node, check: CheckIndex) -> Node:
     """The first index that is out of range, or else the first of all."""
     flat = node.reshape(indices, (math.prod(indices.shape),))
     if flat.shape != (1,):
-        flat = node.gather(flat, node.reduce("argmax", _is_out_of_range(flat, check), (0,)), 0)
+        flat = node.gather(flat, node.reduce("argmax", is_out_of_range(flat, check), (0,)), 0)
     return node.reshape(flat, ())
 
 
@@ -181,8 +181,8 @@ class _Scope:
         def checked(indices: Node, *fault: Node) -> list[Node]:
             if 0 in indices.shape:
                 return [wrapped(indices, check), *fault]
-            suspect = _first_suspect(indices, check)
-            failed, index = _is_out_of_range(suspect, check), node.cast(suspect, I64)
+            suspect = first_suspect(indices, check)
+            failed, index = is_out_of_range(suspect, check), node.cast(suspect, I64)
             return [wrapped(indices, check), *_recorded(fault, failed, len(self.sites), index)]
 
         positions, *self.latest = rewriter.expand(checked, operand, *self.fault(rewriter))

@@ -17,7 +17,7 @@ from gpudsl.base.accumulators import GROWING
 from gpudsl.base.dtypes import BOOL, F64, I64, DType, Promotable, is_float, is_integer, promote
 from gpudsl.base.errors import GPUError, InvalidArgument, InvalidShape
 from gpudsl.graph.node import Node, Placeholder
-from gpudsl.graph.primitives import Constant, Control, Map
+from gpudsl.graph.primitives import Constant, Control, Map, TraceOp
 from gpudsl.tensor.operands import converted, fits, is_weak, operand, promotable
 from gpudsl.tensor.tensor import Tensor
 from gpudsl.tracing.arguments import STATIC_TYPES
@@ -40,7 +40,7 @@ class Tree:
         for path, leaf in self._leaves.items():
             if not isinstance(leaf, STATIC_TYPES):
                 self._layout[path] = _DATA
-                self.data[path] = _as_data(leaf, what, path)
+                self.data[path] = as_data(leaf, what, path)
 
     def with_data(self, data: dict[str, Any]) -> Any:
         """A tree of this structure, with other data."""
@@ -75,12 +75,13 @@ class _Mark(Enum):
 _DATA, _ABSENT = _Mark
 
 
-def _as_data(leaf: object, what: str, path: str) -> Any:
+def as_data(leaf: object, what: str, path: str) -> Any:
+    """A leaf of the tree `what` as a tensor or a Python number. An error says where it is."""
     place = f"{what}, at {path}," if path else what
     if isinstance(leaf, trees.Effectful):
         raise InvalidArgument(
-            f"{place} is a program: loops and branches work on tensors, so leave uploads and "
-            "downloads outside, or write a Python loop in a @do function"
+            f"{place} is a program: loops, branches and transformations work on tensors, so leave "
+            "uploads and downloads outside, or write a Python loop in a @do function"
         )
     try:
         return operand(np.bool_(leaf) if isinstance(leaf, bool) else leaf)
@@ -171,7 +172,7 @@ def source_types(result: Any, weak: Collection[Node]) -> Iterable[Type]:
         x = stack.pop()
         is_wide = x.dtype in (I64, F64)
         truncates = x.dtype == I64 and any(is_float(used.dtype) for used in x.operands)
-        if is_wide and isinstance(x.op, Map) and not truncates:
+        if is_wide and isinstance(x.op, Map | TraceOp) and not truncates:
             stack += [used for used in x.operands if used not in seen]
             seen.update(x.operands)
         else:

@@ -1,0 +1,1 @@
+"""`grad`, `vmap` and their kin: functions from graphs to graphs, applied while tracing."""

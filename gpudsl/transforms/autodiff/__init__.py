@@ -1,0 +1,4 @@
+"""Automatic differentiation. Reverse mode is forward mode, and then a transpose.
+
+Tangents and cotangents of half floats are kept in float32.
+"""

@@ -1,0 +1,1 @@
+"""The operations that only tracing knows: those that derivatives are made of, and their markers."""
