@@ -196,30 +196,6 @@ def _transposed_convolution(
     return [transposed_convolution(x, w, axes, correlate)]
 
 
-def _filter_gradient(
-    x: Node,
-    g: Node,
-    *,
-    strides: tuple[int, ...],
-    dilations: tuple[int, ...],
-    before: tuple[int, ...],
-    window: tuple[int, ...],
-) -> list[Node]:
-    """The cotangent `(G, O, C, *window)` of a convolution's filters, from its images and from the
-    cotangent `(N, G, O, *out)` of its result.
-    """
-    rank = len(window)
-    swap = (2, 1, 0, *range(3, 3 + rank))
-    axes = [WindowAxis(*s, 0) for s in zip(g.shape[3:], dilations, strides, before, strict=True)]
-    axes = [
-        a._replace(after=max((n - 1) * a.stride + a.extent - a.before - length, 0))
-        for a, n, length in zip(axes, window, x.shape[3:], strict=True)
-    ]
-    r = correlate(node.transpose(x, swap), node.transpose(g, (1, 2, 0, *range(3, 3 + rank))), axes)
-    r = node.take_ranges(r, list(map(range, (*r.shape[:3], *window))))
-    return [node.transpose(r, (1, 2, 0, *range(3, 3 + rank)))]
-
-
 def _barrier(x: Node, after: Node) -> list[Node]:
     """`x`. Work on the result is not merged with equal work on `x`, nor done before `after`."""
     return [x]
@@ -233,6 +209,5 @@ COMPOSITES: dict[str, Callable[..., Sequence[Node]]] = {
     "top_k": _top_k,
     "convolution": _convolution,
     "transposed_convolution": _transposed_convolution,
-    "filter_gradient": _filter_gradient,
     "barrier": _barrier,
 }

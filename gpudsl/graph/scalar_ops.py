@@ -86,7 +86,9 @@ SCALAR_OPS: dict[str, ScalarOp] = {
 # The exponents that need no general `pow` when they are constants, and the operation for each.
 CONSTANT_POWERS = {n / 2: f"x^{n / 2:g}" for n in range(-32, 33)}
 # The operations that only the compiler's lowering makes, with their costs.
-LOWERED_OPS = {"multiply_add": 1, "mantissa": 6, "exponent": 6, "ldexp": 18} | {
+LOWERED_OPS = {"multiply_add": 1, "mantissa": 6, "exponent": 6, "ldexp": 18}
+LOWERED_OPS |= {"multiply_or_zero": 4, "divide_or_zero": 8}
+LOWERED_OPS |= {
     name: 1 + int(abs(y)) + 10 * (y % 1 != 0) + 8 * (y < 0) + 10 * (abs(y) > 4)
     for y, name in CONSTANT_POWERS.items()
 }

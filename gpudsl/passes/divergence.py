@@ -35,6 +35,25 @@ def cost_of(body: s.Body, trips: int = _TRIPS) -> int:
     return total
 
 
+def _without_nan_paths(body: s.Body) -> s.Body:
+    """`body` without each `if x != x:` that lies in no loop."""
+    result: list[s.Statement] = []
+    for statement in body:
+        match result[-1:], statement:
+            case [s.Let(is_nan, "not_equal", (a, b))], s.If(flag, _, ()) if (a, flag) == (
+                b,
+                is_nan,
+            ):
+                pass
+            case _, s.If(flag, then, otherwise):
+                result.append(s.If(flag, _without_nan_paths(then), _without_nan_paths(otherwise)))
+            case _, s.Block(label, inner):
+                result.append(s.Block(label, _without_nan_paths(inner)))
+            case _:
+                result.append(statement)
+    return tuple(result)
+
+
 class Divergence:
     """The divergence analysis of a flat program, with its costs.
 
@@ -45,6 +64,8 @@ class Divergence:
         itemsize: The width, 4 or 8, of most of its arithmetic.
         local_bytes: The size of one lane's local arrays.
         is_plain: Whether it has no loop, local array or side effect, and so is cheap to repeat.
+        usually_loops: Whether it has a loop outside the arms that only a NaN takes. Those arms
+            count for nothing in `cost`, `itemsize` and `is_usually_plain` either.
     """
 
     def __init__(self, flat: FlatProgram) -> None:
@@ -55,13 +76,16 @@ class Divergence:
         self._statements = statements = list(s.walk(flat.body))
         arrays = {x.array for x in statements if isinstance(x, s.Store | s.Load)}
         self.local_bytes = sum(x.size * x.dtype.itemsize for x in arrays if isinstance(x, s.Local))
-        self.has_loop = any(isinstance(x, s.Loop) for x in statements)
+        has_loop = any(isinstance(x, s.Loop) for x in statements)
         self.prints = any(isinstance(x, s.Print) for x in statements)
         has_effects = any(isinstance(x, s.Store | s.Extern | s.Print) for x in statements)
-        self.is_plain = not (self.has_loop or has_effects)
-        self.cost, self.size = cost_of(flat.body), cost_of(flat.body, 1)
+        self.is_plain = not (has_loop or has_effects)
+        usual = _without_nan_paths(flat.body)
+        self.usually_loops = any(isinstance(x, s.Loop) for x in s.walk(usual))
+        self.is_usually_plain = not (self.usually_loops or has_effects)
+        self.cost, self.size = cost_of(usual), cost_of(flat.body, 1)
         varying = self.varying(frozenset(flat.parameters))
-        lets = (x for x in statements if isinstance(x, s.Let) and x.name != "cast")
+        lets = (x for x in s.walk(usual) if isinstance(x, s.Let) and x.name != "cast")
         widths = Counter(max(4, x.operands[-1].dtype.itemsize) for x in lets if x.target in varying)
         self.itemsize = 8 if widths[8] > widths[4] else 4
 

@@ -61,6 +61,9 @@ from gpudsl.graph.primitives import (
 _TABLE_COST = 16  # A trip through scratch, in additions. Less work than this is simply repeated.
 _MOST_USES = 32  # Repeated stencils multiply the uses of a value; past this it is stored.
 _BYTES_PER_STORE_COST = 1 << 20  # Each that recomputing saves is worth one more `store_cost`.
+# An oversized value with so many times the elements of its data may be computed twice more at any
+# cost, as the forces between all pairs of points are: for the rows, the columns and the total.
+_VAST_EXPANSION, _VAST_REPEATS = 256, 2
 _CACHED_BYTES = 1 << 20  # A value of no more bytes is cheap to store.
 _MOST_PIECES = 9  # Those of a matrix that is padded on all sides.
 _MOST_CHOICES = 2 * _TABLE_COST  # Among an assembly's parts, repeated for each of its elements.
@@ -249,6 +252,8 @@ class _Fuser(FusionState):
         if not (facts.is_oversized or is_tiny):
             return False
         waste = min(store_cost * step.nbytes / _BYTES_PER_STORE_COST, _MOST_USES * facts.work)
+        if math.prod(step.shape) > _VAST_EXPANSION * facts.footprint:
+            waste = max(waste, _VAST_REPEATS * facts.work)
         if not self.can_inline(step_id, uses, waste, may_repeat=True):
             return False
         for group, indices in uses.items():

@@ -352,7 +352,8 @@ class FusionGroup:
         operands, count = self.steps[element.step_id].operands, len(op.flat.parameters)
         needs = self._elementwise(operands[:count], element.index)
         needs += [Element(x, BUFFER) for x in operands[count:] if self.steps[x].nbytes]
-        if not op.divergence.is_plain:
+        # A GPU's epilogue is unrolled for a whole tile, so there even a rare loop is too much code.
+        if not (op.divergence.is_plain if self.limits.gpu else op.divergence.is_usually_plain):
             self.loops[op.flat] = ()  # So no contraction joins this group.
         # What prints must run for each element, even if their arguments are the same.
         position = offset_of(element.index, op.shape) if op.divergence.prints else None

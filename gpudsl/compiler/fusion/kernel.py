@@ -341,7 +341,7 @@ class Kernel(NamedTuple):
                 if isinstance(load.array, scalar_ir.Table):
                     buffer, shape = op.tables[load.array.number]
                     within = lattice_of(Affine(), (), (1, size := math.prod(shape)))
-                    most = size if divergence_of(op.flat).has_loop else points
+                    most = size if divergence_of(op.flat).usually_loops else points
                     if buffer is not None:
                         yield Touch(buffer, False, load.target.dtype.itemsize, within, most)
 

@@ -1,5 +1,6 @@
 """Lowers each scalar operation to loop IR, with the meaning that docs/semantics.md gives it."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -99,6 +100,8 @@ RULES: dict[str, Callable[..., Term]] = {
     "multiply": operator.mul,
     "multiply_add": Term.mad,
     "divide": operator.truediv,
+    "multiply_or_zero": lambda a, b: ((a == 0.0) | (b == 0.0)).select(0.0, a * b),
+    "divide_or_zero": lambda a, b: ((a == 0.0) | (abs(b) == math.inf)).select(0.0, a / b),
     "pow": _power,
     **{name: partial(powers.constant_power, exponent=y) for y, name in CONSTANT_POWERS.items()},
     "negative": operator.neg,

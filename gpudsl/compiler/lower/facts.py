@@ -181,7 +181,9 @@ def extend_facts(facts: list[Facts], steps: Sequence[Step]) -> list[Facts]:
     for step in steps[len(facts) :]:
         known, footprint = _facts_of(step, steps, facts), _footprint(step, steps, facts)
         size = math.prod(step.shape)
-        is_oversized = step.nbytes > LARGE_BYTES and size > _EXPANSION * footprint
+        # A mask counts as the floats that it is for, or it would be stored in their place.
+        is_large = size * (4 if step.dtype == BOOL else step.dtype.itemsize) > LARGE_BYTES
+        is_oversized = is_large and size > _EXPANSION * footprint
         axis = None if is_oversized and size > _MOST_PACKED * footprint else known.contiguous_axis
         is_index = known.work <= _MOST_INDEX_WORK and _is_index(step, steps, facts)
         facts.append(Facts(*known[:3], axis, footprint, is_oversized, is_index))

@@ -4,11 +4,16 @@ an empty tensor        ->  a broadcast constant
 sum or prod of none    ->  0 or 1
 x ** 2                 ->  x * x
 x ** -1.5              ->  an operation of its own, as for each of `CONSTANT_POWERS`
+a * b, 0 if either is  ->  an operation of its own, as for the like quotient
 assemble of assembles  ->  one assemble
 equal steps            ->  one step
 """
 
+import math
+from collections.abc import Sequence
 from functools import partial
+
+import numpy as np
 
 from gpudsl.base.dtypes import is_float
 from gpudsl.graph.graph import Graph, Shape, Step
@@ -25,6 +30,7 @@ def simplify(graph: Graph) -> Graph:
         Rule(object, _empty_tensor),
         Rule(Reduce, _empty_reduction),
         Rule(Map, _constant_power),
+        Rule(Map, _guarded_product),
         Rule(Assemble, _merge_assemblies),
     ]
     return rewrite(graph, rules, cse=True)
@@ -54,6 +60,42 @@ def _constant_power(rewriter: Rewriter, step: Step) -> Replacement:
     if is_float(dtype) and y in CONSTANT_POWERS:
         return rewriter.add(Map(CONSTANT_POWERS[y]), [base], step.shape, step.dtype)
     return None
+
+
+def _guarded_product(rewriter: Rewriter, step: Step) -> Replacement:
+    """`where((a == 0) | (b == 0), 0, a * b)`, of which derivatives are made, as one operation.
+
+    In parts, fusion would count the work behind `a` and `b` twice, and might store the tests.
+    """
+    steps = rewriter.steps
+    if step.op != Map("where") or not is_float(step.dtype):
+        return None
+    (either, tests, _, _), zero, (op, factors, shape, _) = (steps[x] for x in step.operands)
+    is_shaped = either == Map("bitwise_or") and shape == step.shape and _is_constant(zero, 0.0)
+    if not (is_shaped and isinstance(op, Map) and op.name in ("multiply", "divide")):
+        return None
+    a, b = (_compared(steps, test, 0.0) for test in tests)
+    if op.name == "divide" and (magnitude := _compared(steps, tests[1], math.inf)) is not None:
+        b = steps[magnitude].operands[0] if steps[magnitude].op == Map("abs") else None
+    elif op.name == "divide":
+        return None
+    if (a, b) != factors:
+        return None
+    return rewriter.add(Map(f"{op.name}_or_zero"), factors, step.shape, step.dtype)
+
+
+def _compared(steps: Sequence[Step], position: int, value: float) -> int | None:
+    """The `x` for which a step is `x == value`, if there is one."""
+    op, operands, _, _ = steps[position]
+    return operands[0] if op == Map("equal") and _is_constant(steps[operands[1]], value) else None
+
+
+def _is_constant(step: Step, value: float) -> bool:
+    return (
+        step.op == Constant(np.array(value, step.dtype).tobytes())
+        if is_float(step.dtype)
+        else False
+    )
 
 
 def _merge_assemblies(rewriter: Rewriter, step: Step) -> Replacement:

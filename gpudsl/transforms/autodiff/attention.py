@@ -77,7 +77,8 @@ class _Blocks(NamedTuple):
 def attention_tangent(step: Active, result: Node) -> Node | None:
     """In reverse mode, the tangent of a `matmul` that ends a large attention. Otherwise None."""
     visit, scores = step.visit, step.primals[0].shape
-    if not step.mode.is_reverse or math.prod(scores) <= _SMALL or 0 in result.shape:
+    is_large = math.prod(scores) > _SMALL and 0 not in result.shape
+    if not (is_large and step.mode.is_reverse) or step.mode.stores_scores:
         return None
     graph = visit.body.graph
     inside = _row_wise_steps(graph, visit.position)
@@ -124,7 +125,8 @@ def attention_tangent(step: Active, result: Node) -> Node | None:
                     (blocks.size, *(1,) * (len(scores) - blocks.axis - 1)),
                 )
                 cotangent = apply("where", is_new, cotangent, 0)
-            tape = step.mode.record(body, [number, *primals], mask_of(tangents) << 1, 1)
+            mode = step.mode._replace(stores_scores=True)
+            tape = mode.record(body, [number, *primals], mask_of(tangents) << 1, 1)
             return list(
                 tape.pull_back([cotangent], dict(zip(tape.seeds, totals, strict=True))).values()
             )

@@ -50,10 +50,16 @@ Rule: TypeAlias = Callable[[Active], Sequence[Dual]]
 
 
 class Mode(NamedTuple):
-    """The rules, by the type of an operation or the name of a composite, and the direction."""
+    """How to differentiate.
+
+    Attributes:
+        rules: By the type of an operation, or the name of a composite.
+        stores_scores: Whether attention is differentiated step by step, however large it is.
+    """
 
     rules: Mapping[object, Rule]
     is_reverse: bool
+    stores_scores: bool = False
 
     def linearise(self, body: Body, inputs: Sequence[Dual], wanted: int) -> list[Dual]:
         """The outputs of `body`. Only those in the set `wanted` are sure to have their tangents."""

@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from gpudsl.graph import node
 from gpudsl.graph.node import Node, apply
+from gpudsl.tensor.axes import slice_axis
 from gpudsl.transforms.autodiff.checkpointing import PLACES, reverse_from_checkpoints
 from gpudsl.transforms.autodiff.cotangents import Sum
+from gpudsl.transforms.autodiff.deferring import Deferred, without_products
 from gpudsl.transforms.autodiff.invariants import split_invariants
 from gpudsl.transforms.autodiff.linearising import Active, Dual, Mode, or_zeros, tangent_placeholder
 from gpudsl.transforms.autodiff.regions import with_pullback
@@ -151,8 +153,16 @@ def _from_stacks(loop: _Loop, traced: _TracedPass) -> tuple[list[Node], _Backwar
     if (trips := loop.trips) is None:
         return None
     since, number, state, following, carry, pulled = traced
-    saved = choose_residuals(pulled, carry, number, dict(zip(state, following, strict=True)), since)
-    if trips * nbytes(saved) > max(_MOST_STACKED_BYTES, PLACES * nbytes(state)):
+    pulled, deferred = list(pulled), dict[int, list[Deferred]]()
+    for n in range(len(loop.varied), len(carry)):
+        pulled[n], deferred[n] = without_products(pulled[n], carry[n])
+    factors = list(
+        dict.fromkeys(x for terms in deferred.values() for term in terms for x, _ in term.factors)
+    )
+    saved = choose_residuals(
+        [*pulled, *factors], carry, number, dict(zip(state, following, strict=True)), since
+    )
+    if trips * nbytes({*saved, *factors}) > max(_MOST_STACKED_BYTES, PLACES * nbytes(state)):
         return None
     # A saved value of the state has a stack that is one longer, and starts with the initial value.
     # Place `i + 1` of it then has what pass `i` gives. Any other value of pass `i` is in place `i`.
@@ -174,16 +184,32 @@ def _from_stacks(loop: _Loop, traced: _TracedPass) -> tuple[list[Node], _Backwar
         return [*results[: len(state)], *(written(stack, *entry) for stack, entry in stacks)]
 
     stacks = [stack_from(loop.state[k], trips + 1) for k in kept]
-    stacks += [node.full(0, (trips, *x.shape), x.dtype) for x in others]
+    stacks += _empty_stacks(others, trips)
     results = repeat(trips, step, [*loop.state, *stacks])
-    reverse, stacks = traced.closure(pulled, *carry, *saved), results[len(state) :]
+    stacks, emitted = results[len(state) :], [x for x in factors if x not in saved]
+    reverse = traced.closure([*pulled, *emitted], *carry, *saved)
 
-    def back(turn: Node, carry: list[Node]) -> list[Node]:
+    def back(turn: Node, values: list[Node]) -> list[Node]:
         numbers = [apply("subtract", trips - 1 + shift, turn) for shift in range(2)]
         residuals = (read(stacks[n], numbers[shift]) for n, shift in map(places.__getitem__, saved))
-        return reverse(numbers[0], *carry, *residuals)
+        new = reverse(numbers[0], *values[: len(carry)], *residuals)
+        pairs = zip(values[len(carry) :], new[len(carry) :], strict=True)
+        return [*new[: len(carry)], *(written(stack, numbers[0], x) for stack, x in pairs)]
 
-    return results[: len(state)], lambda first: repeat(trips, back, first)
+    def backward(first: list[Node]) -> list[Node]:
+        last = repeat(trips, back, [*first, *_empty_stacks(emitted, trips)])
+        stacked = {x: slice_axis(stacks[n], 0, slice(k, k + trips)) for x, (n, k) in places.items()}
+        stacked |= zip(emitted, last[len(carry) :], strict=True)
+        for n, terms in deferred.items():
+            for term in terms:
+                last[n] = term.added_to(last[n], [stacked[x] for x, _ in term.factors])
+        return last[: len(carry)]
+
+    return results[: len(state)], backward
+
+
+def _empty_stacks(values: Sequence[Node], length: int) -> list[Node]:
+    return [node.full(0, (length, *x.shape), x.dtype) for x in values]
 
 
 def _from_checkpoints(loop: _Loop, traced: _TracedPass) -> tuple[list[Node], _Backward]:

@@ -130,9 +130,7 @@ RULES: dict[object, Rule] = {
     "attention": _through_body,
     "sort": _through_body,
     "top_k": _top_k,
-    **dict.fromkeys(
-        ("convolution", "transposed_convolution", "filter_gradient"), _from(_convolution)
-    ),
+    **dict.fromkeys(("convolution", "transposed_convolution"), _from(_convolution)),
     "barrier": _from(_first),
     Product: _from(_scalar),
     Contraction: _from(

@@ -210,9 +210,7 @@ RULES: dict[object, Rule] = {
     p.Run: kernel_rule,
     "matmul": _matmul,
     **dict.fromkeys(("softmax", "attention", "sort", "top_k"), _composite),
-    **dict.fromkeys(
-        ("convolution", "transposed_convolution", "filter_gradient"), _one(_convolution)
-    ),
+    **dict.fromkeys(("convolution", "transposed_convolution"), _one(_convolution)),
     "barrier": _barrier,
     Product: _one(_elementwise),
     Contraction: _one(_contraction),

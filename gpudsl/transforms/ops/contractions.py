@@ -72,8 +72,8 @@ def contract(a: Labelled, b: Labelled, labels: Labels, shape: Shape) -> Node:
     """`a * b`, summed over the labels that are not in `labels`, and broadcast to `shape`."""
     if 0 in (*a.x.shape, *b.x.shape, *shape):
         return node.full(0, shape, a.x.dtype)
-    a = _without_views(a, [*labels, *_without_views(b, b.labels).labels])
-    b = _without_views(b, [*labels, *a.labels])
+    a = without_views(a, [*labels, *without_views(b, b.labels).labels])
+    b = without_views(b, [*labels, *a.labels])
     a, b = a.summed([*labels, *b.labels]), b.summed([*labels, *a.labels])
     sizes, shared = a.sizes | b.sizes, [label for label in a.labels if label in b.labels]
     kept = [label for label in labels if label in sizes]
@@ -106,7 +106,7 @@ def _squeezed(x: Node, labels: Labels) -> Labelled:
     )
 
 
-def _without_views(term: Labelled, elsewhere: Sequence[int]) -> Labelled:
+def without_views(term: Labelled, elsewhere: Sequence[int]) -> Labelled:
     """The tensor behind any transposes, and behind broadcasts along labels that are `elsewhere`."""
     x, labels = term
     spare = -1  # Labels the axes of length 1.

@@ -19,6 +19,7 @@ from gpudsl.graph.node import Node, Placeholder
 from gpudsl.graph.primitives import Call, TraceOp
 from gpudsl.graph.windows import WindowAxis
 from gpudsl.tensor.axes import move_axis
+from gpudsl.transforms.ops.filter_gradients import filter_gradient
 from gpudsl.transforms.ops.rescue import Factor, Subscript, rescued
 
 
@@ -48,6 +49,17 @@ class Geometry(NamedTuple):
     dilations: tuple[int, ...]
     before: tuple[int, ...]
 
+    def axes(self, images: Shape, filters: Shape, results: Shape) -> list[WindowAxis]:
+        """The windows for tensors of these shapes, padded to give at least that many results."""
+        found = []
+        for length, size, count, *steps in zip(
+            images[3:], filters[3:], results[3:], *self, strict=True
+        ):
+            axis = WindowAxis._make((size, *steps, 0))
+            needed = (count - 1) * axis.stride + axis.extent - axis.before
+            found.append(axis._replace(after=max(needed - length, 0)))
+        return found
+
 
 @dataclass(frozen=True)
 class Convolution(TraceOp):
@@ -69,48 +81,34 @@ class Convolution(TraceOp):
         return Node(self, (a, b), self.shape, a.dtype)
 
     def plainly(self, a: Node, b: Node) -> Node:
-        """The same with ordinary multiplication, as a call of a composite."""
-        strides, dilations, before = self.geometry
+        """The same with ordinary multiplication."""
         if 0 in (*a.shape, *b.shape, *self.shape):
             return node.full(0, self.shape, a.dtype)
+        if self.role == Role.FILTERS:
+            return filter_gradient(a, b, self.geometry.axes(a.shape, self.shape, b.shape))
         if self.role == Role.RESULTS:
-            return _correlated(a, b, self.geometry, self.shape[3:])
-        if self.role == Role.IMAGES:
-            options: Any = {"strides": strides, "dilations": dilations, "cropped": before}
-            operands = b, swap_channels(a)
-            lengths = self.shape[3:]
-            return composites.call("transposed_convolution", *operands, **options, lengths=lengths)[
-                0
-            ]
-        options = self.geometry._asdict() | {"window": self.shape[3:]}
-        return composites.call("filter_gradient", a, b, **options)[0]
+            results = composites.correlate(a, b, self.geometry.axes(a.shape, b.shape, self.shape))
+            return node.take_ranges(results, list(map(range, self.shape)))
+        strides, dilations, before = self.geometry
+        options = {"strides": strides, "dilations": dilations, "cropped": before}
+        options["lengths"] = self.shape[3:]
+        return composites.call("transposed_convolution", b, swap_channels(a), **options)[0]
 
 
 def as_convolution(op: Call, shape: Shape) -> Convolution:
-    """The product that a call of one of the three composites is.
+    """The product that a call of `convolution` or of `transposed_convolution` is.
 
-    For `transposed_convolution` its operands are the call's filters after `swap_channels`, and
-    then its images.
+    For the second, its operands are the call's filters after `swap_channels`, and then its images.
     """
     given: dict[str, Any] = dict(op.attributes)
     before = given["cropped" if "cropped" in given else "before"]
-    role = {"convolution": Role.RESULTS, "filter_gradient": Role.FILTERS}.get(op.name, Role.IMAGES)
+    role = Role.RESULTS if op.name == "convolution" else Role.IMAGES
     return Convolution(role, Geometry(given["strides"], given["dilations"], before), shape)
 
 
 def swap_channels(filters: Node, *, is_batched: bool = False) -> Node:
     """`(G, O, C, *window)` as `(G, C, O, *window)`."""
     return move_axis(filters, 2 + is_batched, 1 + is_batched)
-
-
-def _correlated(images: Node, filters: Node, geometry: Geometry, counts: Shape) -> Node:
-    axes = [WindowAxis(*x, 0) for x in zip(filters.shape[3:], *geometry, strict=True)]
-    axes = [
-        axis._replace(after=max((count - 1) * axis.stride + axis.extent - axis.before - length, 0))
-        for axis, count, length in zip(axes, counts, images.shape[3:], strict=True)
-    ]
-    results = composites.correlate(images, filters, axes)
-    return node.take_ranges(results, list(map(range, (*results.shape[:3], *counts))))
 
 
 @lru_cache(maxsize=512)

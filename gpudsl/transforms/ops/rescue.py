@@ -47,7 +47,6 @@ def rescued(
     inner = [label for label in sizes if label not in labels]
     zero, done = s.Literal.of(0, plain.dtype), s.Exit(0)
 
-    code.statements.append(s.If(code.let("equal", BOOL, given, given), (s.Return((given,)),)))
     code.split(position, labels)
     for target, value in ((total, zero), (error, zero), (term, _ZERO)):
         code.assign(target, value)
@@ -62,7 +61,9 @@ def rescued(
     code.assign(error, new_error)
     code.assign(term, code.let("add", I64, term, _ONE))
 
-    body = (*before, s.Block(done.label, (s.Loop(code.take()),)), s.Return((total,)))
+    again = (*before, s.Block(done.label, (s.Loop(code.take()),)), s.Return((total,)))
+    is_nan = code.let("not_equal", BOOL, given, given)
+    body = (*code.take(), s.If(is_nan, again), s.Return((given,)))
     entry = s.Function("zero_wins", (given, position, *code.arguments), (plain.dtype,), body)
     positions = node.reshape(node.iota(math.prod(plain.shape)), plain.shape)
     arguments = [plain, positions, *map(integer, code.arguments.values())]

@@ -97,7 +97,9 @@ class _CostModel:
             return None  # The lanes would disagree on a trip count.
         hot = max(loop.walk(), key=lambda x: self.iterations(x) * self.own_cost(x, None, 1, {}))
         programs = self.kernel.programs(v for nested in loop.walk() for v in nested.values())
-        looping = [program for program in self.kernel.programs(hot.values()) if program.has_loop]
+        looping = [
+            program for program in self.kernel.programs(hot.values()) if program.usually_loops
+        ]
         itemsize = max((program.itemsize for program in looping), default=0) or self.itemsize(hot)
         width = self.processor.vector_bytes // itemsize
         packed = dict(list(self.packable(loop, axis, 4 * width))[:_MOST_PACKED])

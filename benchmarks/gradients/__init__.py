@@ -1,0 +1,1 @@
+"""Gradients of whole models, beside `jax.jit` and torch."""
