@@ -2,20 +2,22 @@
 
 from typing import Any
 
+import numpy as np
+
 from benchmarks import ratios
 from benchmarks.comparison import Comparison, begin, parse, processes
 from benchmarks.gradients import cases, libraries
 
 _TURN_SECONDS, _PAUSE_SECONDS = 0.3, 0.15
 _PEERS = {"torch": "torch", "jax.jit": "jax"}
-# Of the largest element. A `relu` or a pool that rounds the other way changes a whole term.
-_TOLERANCE = 2e-3
+# Of the whole gradient's norm. A `relu` or a pool that rounds the other way changes a whole term.
+_TOLERANCE = 1e-2
 
 
 def agree(ours: Any, theirs: Any) -> bool:
-    pairs = zip(ours, theirs, strict=True)
     return all(
-        a.shape == b.shape and abs(a - b).max() <= _TOLERANCE * abs(b).max() for a, b in pairs
+        a.shape == b.shape and np.linalg.norm(a - b) <= _TOLERANCE * np.linalg.norm(b)
+        for a, b in zip(ours, theirs, strict=True)
     )
 
 

@@ -27,7 +27,7 @@ class Deferred(NamedTuple):
 
     def added_to(self, total: Node, stacks: Sequence[Node]) -> Node:
         """`total` plus the terms of all passes, given a stack of each factor."""
-        passes = 1 + max(label for x in (*self.factors, self) for label in x.labels)
+        passes = 1 + max(0, *self.labels, *self.factors[0].labels, *self.factors[1].labels)
         a, b = (
             Labelled(x, (passes, *factor.labels))
             for x, factor in zip(stacks, self.factors, strict=True)
@@ -37,7 +37,7 @@ class Deferred(NamedTuple):
 
 def without_products(total: Node, start: Node) -> tuple[Node, list[Deferred]]:
     """Splits `total`, which is `start` plus the terms of a pass, into the deferred and the rest."""
-    terms = []
+    terms: list[Node] = []
     rest = total
     while rest.op == Map("add"):
         rest, term = rest.operands

@@ -3,7 +3,7 @@
 In reverse mode, a branch and a checkpoint both keep only their operands, and run again.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from gpudsl.base.dtypes import accumulator, is_float
@@ -48,6 +48,19 @@ def with_pullback(
     return _duals(results, varied, Opaque(transposed).of(list(active.values()), types))
 
 
+def accumulating(
+    pull_back: Callable[[Tangents, list[Node]], Sequence[Node]],
+) -> Callable[[Tangents, dict[int, Sum]], None]:
+    """For `with_pullback`, from a function that adds to the operands' totals so far."""
+
+    def add_to(cotangents: Tangents, sums: dict[int, Sum]) -> None:
+        totals = pull_back(cotangents, [or_zeros(each.pop(), each) for each in sums.values()])
+        for each, cotangent in zip(sums.values(), totals, strict=True):
+            each.add(cotangent)
+
+    return add_to
+
+
 def _duals(results: Sequence[Node], varied: Sequence[int], tangents: Sequence[Node]) -> list[Dual]:
     found = dict(zip(varied, tangents, strict=True))
     return [Dual(x, found.get(k)) for k, x in enumerate(results)]
@@ -68,15 +81,11 @@ def _split(values: Sequence[Node], varied: Sequence[int]) -> list[Dual]:
 
 
 def _pulled_back(
-    step: Active,
-    body: Body,
-    inputs: Sequence[Node],
-    cotangents: Tangents,
-    totals: Mapping[int, Node | None],
+    step: Active, body: Body, inputs: Sequence[Node], cotangents: Tangents, totals: Sequence[Node]
 ) -> list[Node]:
-    """Runs a body again, and gives the cotangents of the inputs in `totals`, added to those."""
-    tape = step.mode.record(body, inputs, sum(1 << k for k in totals), mask_of(cotangents))
-    return list(tape.pull_back(cotangents, totals).values())
+    """Runs a body again, and gives the cotangents of its active inputs, added to `totals`."""
+    tape = step.mode.record(body, inputs, mask_of(step.tangents), mask_of(cotangents))
+    return list(tape.pull_back(cotangents, dict(zip(tape.seeds, totals, strict=True))).values())
 
 
 def branch_rule(step: Active) -> list[Dual]:
@@ -87,11 +96,10 @@ def branch_rule(step: Active) -> list[Dual]:
             branch(flag, *(partial(_pushed_forward, step, x, varied) for x in bodies)), varied
         )
 
-    def pull_back(cotangents: Tangents, sums: dict[int, Sum]) -> None:
-        totals = {k: x.pop() for k, x in sums.items()}
+    @accumulating
+    def pull_back(cotangents: Tangents, totals: list[Node]) -> list[Node]:
         sides = (partial(_pulled_back, step, x, step.primals, cotangents, totals) for x in bodies)
-        for each, cotangent in zip(sums.values(), branch(flag, *sides), strict=True):
-            each.add(cotangent)
+        return branch(flag, *sides)
 
     return with_pullback(step.results(), varied, step.tangents, pull_back)
 
@@ -104,16 +112,14 @@ def checkpoint_rule(step: Active) -> list[Dual]:
             closure(lambda: _pushed_forward(step, body, varied), ()).as_region(Checkpoint), varied
         )
 
-    def pull_back(cotangents: Tangents, sums: dict[int, Sum]) -> None:
+    @accumulating
+    def pull_back(cotangents: Tangents, totals: list[Node]) -> list[Node]:
         after = next(filter(None, cotangents))
         inputs = [
             composites.call("barrier", x, after)[0] if x.shape and uniform(x) is None else x
             for x in step.primals
         ]
-        totals = {k: x.pop() for k, x in sums.items()}
-        found = _pulled_back(step, body, inputs, cotangents, totals)
-        for each, cotangent in zip(sums.values(), found, strict=True):
-            each.add(cotangent)
+        return _pulled_back(step, body, inputs, cotangents, totals)
 
     return with_pullback(step.results(), varied, step.tangents, pull_back)
 
