@@ -19,6 +19,7 @@ nav:
       - tutorials/neighbours.md
       - tutorials/server.md
       - tutorials/digits.md
+      - tutorials/fitting.md
       - tutorials/oracle.md
       - tutorials/recovery.md
       - tutorials/interpreter.md
@@ -29,6 +30,7 @@ nav:
       - indexing.md
       - control-flow.md
       - kernels.md
+      - transformations.md
       - nn-random.md
       - semantics.md
   - Running:

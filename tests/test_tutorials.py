@@ -73,7 +73,7 @@ def test_mandelbrot(tmp_path):
     [
         ("photograph", "equalised  is within"),
         ("heat", "0.2127"),
-        pytest.param("digits", "288 of", marks=pytest.mark.sweep),
+        pytest.param("fitting", "6: diffusivity 0.169", marks=pytest.mark.sweep),
         ("seismic", "1978 m/s and 592 m"),
     ],
 )
@@ -81,6 +81,19 @@ def test_a_script_gives_its_result_and_its_picture(name, said, tmp_path):
     done = run(name, folder=tmp_path)
     assert (done.returncode, said in done.stdout) == (0, True), done.stdout + done.stderr
     assert (tmp_path / f"{name}.png").exists()
+
+
+@pytest.mark.sweep
+def test_the_digits_are_learnt_without_jax(tmp_path):
+    (tmp_path / "jax.py").write_text("raise ImportError('hidden')")
+    path = str(ROOT / "tutorials/digits.py")
+    script = f"import runpy; runpy.run_path({path!r}, run_name='__main__')"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout.splitlines()[-1].split()[0]) >= 290
+    assert (tmp_path / "digits.png").exists()
 
 
 def test_heat_is_what_numpy_gives():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar, overload
 
 from gpudsl.base.dtypes import accumulator, is_float
 from gpudsl.base.errors import InvalidArgument, InvalidShape
@@ -23,6 +23,10 @@ from gpudsl.transforms.functions import Tensors, call, tensors_only, wrapping
 from gpudsl.transforms.mapping import apply_in_lanes
 from gpudsl.transforms.ops.markers import CustomVJP, anchored
 from gpudsl.transforms.replay import Closure, closure, enclosed, placeholder
+
+A = TypeVar("A")
+R = TypeVar("R")
+P = ParamSpec("P")
 
 ArgNums: TypeAlias = int | Sequence[int]
 
@@ -54,10 +58,15 @@ class _Traced(NamedTuple):
         rest = iter(values)
         return tuple(x.of([next(rest) for _ in x.nodes]) for x in self.arguments)
 
-    def push_forward(self, tangents: Sequence[Node | None]) -> list[Dual]:
-        """Forward mode."""
+    def push_forward(self, tangents: Sequence[Node | None]) -> tuple[list[Node], list[Node]]:
+        """Forward mode: the outputs, and their tangents."""
         duals = [*map(Dual, self.inputs, tangents), *map(Dual, self.function.captured)]
-        return FORWARD.linearise(self.function.body, duals, self.wanted)
+        since, outputs = (
+            node.next_serial(),
+            FORWARD.linearise(self.function.body, duals, self.wanted),
+        )
+        values = [x.primal for x in outputs]
+        return values, _failing_too([or_zeros(t, x) for x, t in outputs], values, since)
 
     def record(self) -> Tape:
         """The first half of reverse mode."""
@@ -170,6 +179,14 @@ def _value_and_grad(name: str, f: Any, argnums: ArgNums, has_aux: bool) -> Calla
     return both
 
 
+@overload
+def value_and_grad(
+    f: Callable[Concatenate[A, P], R], argnums: Literal[0] = 0, *, has_aux: Literal[False] = False
+) -> Callable[Concatenate[A, P], tuple[R, A]]: ...
+@overload
+def value_and_grad(
+    f: Callable[P, Any], argnums: ArgNums = 0, *, has_aux: bool = False
+) -> Callable[P, tuple[Any, Any]]: ...
 def value_and_grad(
     f: Callable[..., Any], argnums: ArgNums = 0, *, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
@@ -177,6 +194,14 @@ def value_and_grad(
     return _value_and_grad("value_and_grad", f, argnums, has_aux)
 
 
+@overload
+def grad(
+    f: Callable[Concatenate[A, P], R], argnums: Literal[0] = 0, *, has_aux: Literal[False] = False
+) -> Callable[Concatenate[A, P], A]: ...
+@overload
+def grad(
+    f: Callable[P, Any], argnums: ArgNums = 0, *, has_aux: bool = False
+) -> Callable[P, Any]: ...
 def grad(
     f: Callable[..., Any], argnums: ArgNums = 0, *, has_aux: bool = False
 ) -> Callable[..., Any]:
@@ -198,7 +223,7 @@ def grad(
     return gradient
 
 
-def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+def vjp(f: Callable[..., R], *primals: Any) -> tuple[R, Callable[[Any], tuple[Any, ...]]]:
     """`f(*primals)`, and the function that pulls a cotangent of that result back.
 
     That function takes a tree like the result, in which None is zero, and gives a tuple with a
@@ -218,7 +243,7 @@ def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tupl
     return traced.result.of(tape.outputs), pull_back
 
 
-def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+def jvp(f: Callable[..., R], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[R, R]:
     """`f(*primals)`, and its derivative in the direction `tangents`, by forward mode.
 
     Both are tuples with a tree for each argument. Any integer or bool in the result has None as
@@ -239,15 +264,15 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
         for argument, tree in pairs
         for x in argument.matching("jvp", tree, "its tangent")
     ]
-    since, outputs = node.next_serial(), traced.push_forward(given)
-    values = [x.primal for x in outputs]
-    found = _failing_too([node.cast(or_zeros(t, x), x.dtype) for x, t in outputs], values, since)
-    return traced.result.of(values), traced.result.of(
-        [x if is_float(x.dtype) else None for x in found]
+    values, found = traced.push_forward(given)
+    rounded = (
+        node.cast(t, y.dtype) if is_float(y.dtype) else None
+        for y, t in zip(values, found, strict=True)
     )
+    return traced.result.of(values), traced.result.of(list(rounded))
 
 
-def jacobian(f: Callable[..., Any], argnums: ArgNums = 0) -> Callable[..., Any]:
+def jacobian(f: Callable[P, Any], argnums: ArgNums = 0) -> Callable[P, Any]:
     """The function that gives every first derivative of `f`.
 
     Its result is a tree like that of `f`. In place of each tensor `y` it has what `grad` would,
@@ -257,7 +282,7 @@ def jacobian(f: Callable[..., Any], argnums: ArgNums = 0) -> Callable[..., Any]:
     return _jacobian("jacobian", f, argnums)
 
 
-def hessian(f: Callable[..., Any], argnums: ArgNums = 0) -> Callable[..., Any]:
+def hessian(f: Callable[P, Any], argnums: ArgNums = 0) -> Callable[P, Any]:
     """The function that gives every second derivative of `f`: the `jacobian` of its `jacobian`."""
     return _jacobian("hessian", _jacobian("hessian", f, argnums), argnums)
 
@@ -275,44 +300,33 @@ def _jacobian(name: str, f: Any, argnums: ArgNums) -> Callable[..., Any]:
             sum(math.prod(x.shape) for x in xs) for xs in (traced.inputs, traced.result.nodes)
         )
         is_reverse = outputs < inputs or CustomVJP in traced.function.body.graph.op_types
-        since, (values, rows) = (
-            node.next_serial(),
-            (_by_rows if is_reverse else _by_columns)(traced),
-        )
-        blocks = iter(_failing_too([x for row in rows for x in row], values, since))
-        tensors: list[list[AnyTensor]] = [[Tensor(next(blocks)) for _ in row] for row in rows]
+        rows = (_by_rows if is_reverse else _by_columns)(traced)
+        tensors: list[list[AnyTensor]] = [list(map(Tensor, row)) for row in rows]
         return traced.result.of([_as_asked(argnums, traced.per_argument(row)) for row in tensors])
 
     return derivatives
 
 
-def _by_rows(traced: _Traced) -> tuple[list[Node], list[list[Node]]]:
-    """The outputs, and for each the derivatives by each input, in reverse mode."""
-    tape = traced.record()
-    return tape.outputs, _on_bases(
-        lambda cotangents: traced.pull_back(tape, cotangents), tape.outputs
-    )
+def _by_rows(traced: _Traced) -> list[list[Node]]:
+    """For each output, its derivatives by each input, in reverse mode."""
+    since, tape = node.next_serial(), traced.record()
+    rows = _on_bases(lambda cotangents: traced.pull_back(tape, cotangents), tape.outputs)
+    return [_failing_too(row, tape.outputs, since) for row in rows]
 
 
-def _by_columns(traced: _Traced) -> tuple[list[Node], list[list[Node]]]:
+def _by_columns(traced: _Traced) -> list[list[Node]]:
     """The same in forward mode."""
     inputs = traced.inputs
-    columns = _on_bases(
-        lambda tangents: [or_zeros(t, y) for y, t in traced.push_forward(tangents)], inputs
-    )
+    columns = _on_bases(lambda tangents: traced.push_forward(tangents)[1], inputs)
 
     def block(column: Node, x: Node) -> Node:
-        axes = range(len(column.shape))
-        return node.cast(
-            node.transpose(column, (*axes[len(x.shape) :], *axes[: len(x.shape)])), x.dtype
-        )
+        axes, rank = range(len(column.shape)), len(x.shape)
+        return node.cast(node.transpose(column, (*axes[rank:], *axes[:rank])), x.dtype)
 
-    rows = (
-        [list(map(block, row, inputs)) for row in zip(*columns, strict=True)]
-        if inputs
-        else [[] for _ in traced.result.nodes]
-    )
-    return traced.function(*inputs), rows
+    outputs = range(len(traced.result.nodes))
+    return [
+        [block(column[k], x) for column, x in zip(columns, inputs, strict=True)] for k in outputs
+    ]
 
 
 def _on_bases(

@@ -323,3 +323,18 @@ async def pipelines(number: gd.GPU[int], text: gd.GPU[str], data: NDArray[f32]) 
     gd.bracket(text, step, gd.pure)  # rejected
     number.retry(1, only=ValueError)  # rejected
     number.timeout("1")  # rejected
+
+
+def derivatives(w: Tensor2[f32], v: Tensor1[f32]) -> None:
+    def loss(w: Tensor2[f32], v: Tensor1[f32]) -> Tensor0[f32]:
+        return (w @ v).sum()
+
+    assert_type(gd.grad(loss)(w, v), Tensor2[f32])
+    assert_type(gd.value_and_grad(loss)(w, v), tuple[Tensor0[f32], Tensor2[f32]])
+    assert_type(gd.jvp(softmax, (w,), (w,))[1], Tensor2[f32])
+    assert_type(gd.checkpoint(softmax)(gd.stop_gradient(w)), Tensor2[f32])
+    softmax(gd.vmap(gd.grad(loss, 1), (None, 0))(w, w))
+    softmax(gd.hessian(loss, 1)(w, v))
+    gd.grad(loss)(v, v)  # rejected
+    gd.grad(loss, 1)(w)  # rejected
+    gd.grad(loss, "w")  # rejected

@@ -1,0 +1,51 @@
+"""Each table of rules is complete."""
+
+import typing
+
+import gpudsl  # noqa: F401  It defines every `TraceOp`.
+from gpudsl.base.dtypes import F32, is_float
+from gpudsl.base.errors import InvalidArgument
+from gpudsl.graph import primitives as p
+from gpudsl.graph.composites import COMPOSITES
+from gpudsl.graph.scalar_ops import SCALAR_OPS, signature
+from gpudsl.transforms.autodiff import rules as derivatives
+from gpudsl.transforms.autodiff.slopes import SLOPES
+from gpudsl.transforms.autodiff.transposing import Opaque
+from gpudsl.transforms.batching import rules as batching
+
+# These have no operand, or the engine takes them itself. A call goes by its name.
+UNRULED = {p.Input, p.Parameter, p.Constant, p.Iota, p.Result, p.Call}
+INTEGER_VALUED = {p.CheckIndex, p.Sort}
+
+
+def concrete(base):
+    return [y for x in base.__subclasses__() for y in concrete(x) or [x]]
+
+
+def operations():
+    kinds = {*typing.get_args(p.Primitive), *concrete(p.TraceOp)} - UNRULED - {Opaque}
+    return kinds | set(COMPOSITES)
+
+
+def names(operations):
+    return sorted(getattr(x, "__name__", x) for x in operations)
+
+
+def test_every_operation_has_a_derivative():
+    assert names(operations() - INTEGER_VALUED ^ set(derivatives.RULES)) == []
+
+
+def test_every_operation_has_a_batching_rule():
+    assert names(operations() ^ set(batching.RULES)) == []
+
+
+def test_every_scalar_operation_on_floats_has_a_slope_for_each_operand():
+    arities = {"where": 3}
+    for name, (ufunc, _) in SCALAR_OPS.items():
+        try:
+            if ufunc and is_float(signature(name, (F32,) * ufunc.nin)[-1]):
+                arities[name] = ufunc.nin
+        except InvalidArgument:
+            pass
+    assert names(arities.keys() ^ SLOPES.keys()) == []
+    assert [name for name, row in SLOPES.items() if len(row) not in (0, arities[name])] == []
