@@ -143,11 +143,21 @@ def traceable(f: Callable[..., Any]) -> Traceable[Any]:
 
 
 def trace(
-    f: Callable[..., Any], args: tuple[Any, ...], read: ArrayReader = read_host_array
+    f: Callable[..., Any],
+    args: tuple[Any, ...],
+    read: ArrayReader = read_host_array,
+    *,
+    decompose: bool = True,
 ) -> tuple[Trace, Arguments]:
-    """The trace of `f(*args)`, and the flattened arguments. A `Spec` can stand for any array."""
+    """The trace of `f(*args)`, and the flattened arguments. A `Spec` can stand for any array.
+
+    Without `decompose`, the graph keeps each `TraceOp`. No interpreter could run that, so it stays
+    out of the function's cache.
+    """
     function = traceable(f)
     arguments = function._arguments(args, {}, read)
+    if not decompose:
+        return _new_trace(function.fn, arguments, decompose=False), arguments
     return function._trace(arguments), arguments
 
 
@@ -215,7 +225,7 @@ def _results(returned: object) -> tuple[list[Any], trees.Structure]:
     return results, structure
 
 
-def _new_trace(f: Callable[..., Any], arguments: Arguments) -> Trace:
+def _new_trace(f: Callable[..., Any], arguments: Arguments, *, decompose: bool = True) -> Trace:
     index_of: dict[Any, int] = {}
 
     def placeholder(index: int, kind: Dynamic) -> AnyTensor:
@@ -229,7 +239,7 @@ def _new_trace(f: Callable[..., Any], arguments: Arguments) -> Trace:
     # An array in the result becomes a constant output, so that each call gets a copy of its own.
     is_output = [isinstance(x, Tensor | np.ndarray) for x in results]
     graph, inputs, scalars, lines = freeze(
-        list(map(node_of, compress(results, is_output))), lift_floats=False
+        list(map(node_of, compress(results, is_output))), lift_floats=False, decompose=decompose
     )
     inputs, scalars = ([index_of.get(x, x) for x in sources] for sources in (inputs, scalars))
     leaves = [OUTPUT if output else x for x, output in zip(results, is_output, strict=True)]

@@ -133,7 +133,7 @@ def test_guards_put_no_nan_in_a_gradient():
         return gd.stack([*flat, *far, gd.hypot(x, 0.0), gd.logaddexp(x, x), gd.maximum(x, -inf)])
 
     slopes = jax.jit(jax.jacrev(gd.to_jax(edges)))(f(0))
-    close(slopes, f([0, 0, 1, 1, 1, 1, 1, 0, 0, 0, 1, jax.grad(jnp.hypot)(0.0, 0.0), 1, 1]))
+    close(slopes, f([0, 0, 1, 1, 1, 1, 1, 0, 0, 0, 1, 0, 1, 1]))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from jax import numpy as jnp
 
 from gpudsl.base.dtypes import F64, I64, U64
 from gpudsl.interpreters.jax.bits import magnitude
-from gpudsl.interpreters.jax.derivatives import Rule, differentiated_as
+from gpudsl.interpreters.jax.derivatives import Rule
 from gpudsl.interpreters.jax.reductions import take
 
 _CLOSE = 2.0**-30  # Below this, a distance is its own sine.
@@ -54,7 +54,6 @@ def _distance(x: Array) -> Array:
 
 
 def _corrected(plain: Rule) -> Rule:
-    @differentiated_as(plain)
     def rule(x: Array) -> Array:
         if x.dtype != F64:
             return plain(x)

@@ -12,8 +12,8 @@ from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import BOOL, U8
 from gpudsl.base.errors import OutOfMemory
 from gpudsl.graph.graph import Graph
-from gpudsl.interpreters.jax.lowering import tracing_settings
 from gpudsl.interpreters.jax.partitions import PartitionedGraph, compiler
+from gpudsl.interpreters.jax.settings import tracing_settings
 from gpudsl.passes.capabilities import refuse_lacking
 from gpudsl.reports.cost import boundary_bytes, count_flops
 from gpudsl.reports.plan import Plan, PlannedKernel

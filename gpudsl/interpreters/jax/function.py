@@ -10,15 +10,19 @@ from jax import Array, lax
 from jax import numpy as jnp
 
 from gpudsl.base import trees
-from gpudsl.base.dtypes import BOOL, F32, F64, U8, is_float, is_integer
+from gpudsl.base.dtypes import BOOL, F32, F64, is_float, is_integer
 from gpudsl.base.errors import InvalidArgument, Unsupported
 from gpudsl.graph import primitives as p
+from gpudsl.graph.decomposing import decomposed
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, is_multi_result
-from gpudsl.interpreters.jax.lowering import Check, Fault, Lowering, failure, tracing_settings
+from gpudsl.interpreters.jax.differentiable import DifferentiableLowering
+from gpudsl.interpreters.jax.faults import Check, Fault, halved, report
+from gpudsl.interpreters.jax.host import captured, host_copy
+from gpudsl.interpreters.jax.lowering import Lowering
+from gpudsl.interpreters.jax.settings import tracing_settings
 from gpudsl.passes.capabilities import refuse_lacking
 from gpudsl.runtime.failures import Blame
-from gpudsl.runtime.residents import on_host
 from gpudsl.tensor.tensor import Tensor
 from gpudsl.tracing.arguments import Spec, Static, flatten_arguments
 from gpudsl.tracing.guards import Guard, GuardedCache
@@ -79,28 +83,28 @@ class _Specialised:
             results, self._structure = jax.tree.flatten(f(*leaves))
             return results
 
-        self._trace, arguments = trace(flattened, specs)
+        self._trace, arguments = trace(flattened, specs, decompose=False)
+        graph, inputs, scalars, lines = self._trace.frozen
+        graph, lines = decomposed(graph, lines)
+        self._decomposed = Frozen(graph, inputs, scalars, lines)
         self._dtypes: list[Any] = [
             None if isinstance(x, Static) else x.dtype for x in arguments.kinds
         ]
         self._check, self._x64 = check, x64
         self._checks: list[Check] = []
         if not x64:
-            _refuse_float64(self._trace.frozen)
+            _refuse_float64(self._decomposed)
         self._jitted = jax.jit(self._evaluate)
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
         given = [
-            None if dtype is None else leaf if isinstance(leaf, Array) else _host_copy(leaf)
+            None if dtype is None else leaf if isinstance(leaf, Array) else host_copy(leaf)
             for leaf, dtype in zip(leaves, self._dtypes, strict=True)
         ]
         with tracing_settings():
             outputs, fault = self._run_on_mesh(given)
-        if fault is not None and isinstance(fault.check, jax.core.Tracer):
-            fault = _first_in_batch(fault)
-            lax.cond(fault.check < 0, lambda _: None, self._raise_later, fault)
-        elif fault is not None:
-            self._raise(fault)
+        if fault is not None:
+            report(self._checks, self._trace.frozen, fault)
         return jax.tree.unflatten(self._structure, self._trace.result(outputs))
 
     def _run_on_mesh(self, given: list[Any]) -> Any:
@@ -121,55 +125,22 @@ class _Specialised:
 
         def value(source: Any) -> Array:
             if type(source) is not int:
-                return jnp.asarray(_host_copy(on_host(source, copy=False)))
+                return captured(source)
             return lax.convert_element_type(given[source], self._dtypes[source])
 
-        with Blame(self._trace.frozen):
-            refuse_lacking(graph, "jax", (), debug=False)
-        lowering = Lowering(None, list(map(value, scalars)), checked=self._check, x64=self._x64)
+        plain = self._decomposed.graph
+        with Blame(self._decomposed):
+            refuse_lacking(plain, "jax", (), debug=False)
+        parameters = list(map(value, scalars))
+        lowering = DifferentiableLowering(None, parameters, checked=self._check, x64=self._x64)
         outputs = lowering.evaluate(graph, list(map(value, inputs)))
         if not self._x64:
-            pairs = zip(outputs, graph.outputs, strict=True)
-            outputs = [_to_32_bits(x, graph, step_id, lowering) for x, step_id in pairs]
+            outputs = [
+                _to_32_bits(x, step_id, _fits_int32(plain, plain_id), lowering)
+                for x, step_id, plain_id in zip(outputs, graph.outputs, plain.outputs, strict=True)
+            ]
         self._checks = lowering.checks
-        if not self._checks:
-            return outputs, None
-        check, bad = lowering.fault  # Two halves, since the caller may have no 64-bit types.
-        return outputs, Fault(check, lax.bitcast_convert_type(bad, np.int32))
-
-    def _raise_later(self, fault: Fault) -> None:
-        jax.debug.callback(self._raise, fault)
-
-    def _raise(self, fault: Fault) -> None:
-        whole = np.array(fault.value).view(np.int64)[0]
-        if error := failure(self._checks, Fault(fault.check, whole)):
-            with Blame(self._trace.frozen):
-                raise error
-
-
-def _host_copy(data: Any) -> Any:
-    """A copy, since JAX reads it later."""
-    array = np.array(data)
-    return array.view(U8) != 0 if array.dtype == BOOL else array
-
-
-@jax.custom_batching.custom_vmap
-def _first_in_batch(fault: Fault) -> Fault:
-    """Without this, `vmap` would call back once for each row, whether it failed or not."""
-    return fault
-
-
-@_first_in_batch.def_vmap
-def _(size: int, is_batched: list[Fault], fault: Fault) -> tuple[Fault, Fault]:
-    check, value = (
-        x if batched else jnp.broadcast_to(x, (size, *x.shape))
-        for x, batched in zip(fault, is_batched[0], strict=True)
-    )
-    failed = check >= 0
-    is_first = failed & (jnp.cumsum(failed, dtype=np.int32) == 1)
-    found = (check + 1) * is_first, value * is_first[:, None]
-    first = Fault(found[0].sum(dtype=np.int32) - 1, found[1].sum(0, np.int32))
-    return _first_in_batch(first), Fault(False, False)
+        return outputs, halved(lowering.fault) if self._checks else None
 
 
 def _refuse_float64(work: Frozen) -> None:
@@ -207,12 +178,12 @@ def _needs_x64(what: str) -> Unsupported:
     return Unsupported(f"{what} needs {_X64}. Or else convert to float32")
 
 
-def _to_32_bits(x: Array, graph: Graph, step_id: int, lowering: Lowering) -> Array:
+def _to_32_bits(x: Array, step_id: int, is_small: bool, lowering: Lowering) -> Array:
     """`x`, the value of an output step, in 32 bits for a caller without x64."""
     if x.dtype.itemsize < 8:
         return x
     short = x.astype(np.dtype(f"{x.dtype.kind}4") if is_integer(x.dtype) else F32)
-    if is_integer(x.dtype) and x.size and not _fits_int32(graph, step_id):
+    if is_integer(x.dtype) and x.size and not is_small:
 
         def too_large(value: int) -> Unsupported:
             return Unsupported(f"the result {value} does not fit {short.dtype}, so needs {_X64}")

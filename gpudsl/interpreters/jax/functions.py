@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax import numpy as jnp
 
 from gpudsl.interpreters.jax.bits import barrier, flushed, signed_bits
-from gpudsl.interpreters.jax.derivatives import Rule, differentiated_as
+from gpudsl.interpreters.jax.derivatives import Rule
 
 _LN2 = Decimal(2).ln()
 
@@ -119,29 +119,26 @@ def _erfc(x: Array) -> Array:
     return jnp.where(x < 0.5, 1 - lax.erf(x), _scaled(total + total * p, n) + pole)
 
 
-_FORMULAS: dict[str, tuple[Rule, Rule]] = {
-    "exp": (lax.exp, lambda x: _exp(x)),
-    "expm1": (lax.expm1, _expm1),
-    "log1p": (lax.log1p, _log1p),
-    "log2": (jnp.log2, _logarithm(2)),
-    "log10": (jnp.log10, _logarithm(10)),
-    "logaddexp": (jnp.logaddexp, _logaddexp),
-    "asin": (lax.asin, lambda x: lax.atan2(x, lax.sqrt((1 - x) * (1 + x)))),
-    # XLA has a rougher `atan2` for when it sees a constant 1.
-    "atan": (lax.atan, lambda x: lax.atan2(x, jnp.where(x == x, 1, x))),
-    "atan2": (lax.atan2, lambda y, x: lax.atan2(flushed(y), flushed(x))),
-    "sinh": (lax.sinh, _sinh),
-    "cosh": (lax.cosh, _cosh),
-    "tanh": (lax.tanh, _tanh),
-    "atanh": (lax.atanh, _atanh),
-    "erfc": (lax.erfc, _erfc),
-}
 FUNCTIONS: dict[str, Rule] = {
+    "exp": _exp,
+    "expm1": _expm1,
     "log": lax.log,
+    "log1p": _log1p,
+    "log2": _logarithm(2),
+    "log10": _logarithm(10),
+    "logaddexp": _logaddexp,
+    "asin": lambda x: lax.atan2(x, lax.sqrt((1 - x) * (1 + x))),
     "acos": lax.acos,
+    # XLA has a rougher `atan2` for when it sees a constant 1.
+    "atan": lambda x: lax.atan2(x, jnp.where(x == x, 1, x)),
+    "atan2": lambda y, x: lax.atan2(flushed(y), flushed(x)),
+    "sinh": _sinh,
+    "cosh": _cosh,
+    "tanh": _tanh,
     "asinh": lax.asinh,
     "acosh": lax.acosh,
+    "atanh": _atanh,
     "hypot": jnp.hypot,
     "erf": lax.erf,
-    **{name: differentiated_as(plain)(exact) for name, (plain, exact) in _FORMULAS.items()},
+    "erfc": _erfc,
 }

@@ -1,59 +1,31 @@
 """Lowers each primitive to JAX. It must be traced under `tracing_settings`."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import numpy as np
 from jax import Array, lax
 from jax import numpy as jnp
 
 from gpudsl.base.dtypes import I32, I64, U64, DType, is_float
-from gpudsl.base.errors import GPUError, out_of_range
+from gpudsl.base.errors import out_of_range
 from gpudsl.graph import primitives as p
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.scalar_ir import Program
 from gpudsl.interpreters.jax import reductions, scalars
+from gpudsl.interpreters.jax.faults import Check, Fault
+from gpudsl.interpreters.jax.meshes import varying_as
 from gpudsl.interpreters.jax.programs import MaskedRun
+from gpudsl.interpreters.jax.scans import as_scan
+from gpudsl.interpreters.jax.windows import (
+    StridedWindows,
+    take_range,
+    windows,
+    with_strided_windows,
+)
 from gpudsl.passes.kernel_inlining import flatten
-
-
-@contextmanager
-def tracing_settings() -> Iterator[None]:
-    """Sets the JAX configuration that graphs are traced under, for this thread and this block."""
-    with (
-        jax.enable_x64(True),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-    ):
-        yield
-
-
-class Fault(NamedTuple):
-    """The first check that failed, or -1, and the value that failed it."""
-
-    check: Any
-    value: Any
-
-
-class Check(NamedTuple):
-    """A step that can fail. `path` leads to it through the bodies of loops, branches and calls."""
-
-    path: tuple[int, ...]
-    dtype: DType
-    error: Callable[[int], GPUError]
-    reason: int = 0  # Tells apart the checks of one step.
-
-
-def failure(checks: Sequence[Check], fault: Fault) -> GPUError | None:
-    """The error that a concrete `fault` stands for, if any."""
-    if (found := int(fault.check)) < 0:
-        return None
-    path, dtype, describe, _ = checks[found]
-    return describe(int(np.asarray(fault.value).astype(dtype))).at_step(*path)
 
 
 class Lowering:
@@ -86,12 +58,15 @@ class Lowering:
     ) -> list[Array]:
         """The outputs of `graph`."""
         values: list[Any] = []
+        graph = with_strided_windows(graph)
         for step_id, step in enumerate(graph.steps):
             xs = [values[operand] for operand in step.operands]
-            if 0 in step.shape:
+            if not graph.use_counts[step_id]:
+                values.append(None)
+            elif 0 in step.shape:
                 values.append(jnp.zeros(step.shape, step.dtype))
             else:
-                values.append(self._step(step, xs, inputs, (*path, step_id)))
+                values.append(self._step(graph, step, xs, inputs, (*path, step_id)))
         return [values[step_id] for step_id in graph.outputs]
 
     def require(self, holds: Array, values: Array, check: Check) -> None:
@@ -117,23 +92,57 @@ class Lowering:
         def trip(state: Any) -> Any:
             carried, fault, done = state
             results, fault = self._body(loop.body, (*path, 0), fault, *carried, *xs[count:])
-            return _varying_as(xs, (results, fault, done + 1))
+            return varying_as(xs, (results, fault, done + 1))
 
         def condition(state: Any) -> Any:
             carried, fault, done = state
             return carried[0].reshape(()) & (fault.check < 0) & (most is None or done < most)
 
-        state = _varying_as(xs, (list(xs[:count]), self.fault, jnp.asarray(0, I32)))
-        if loop.trips is None or most is not None:
-            state = lax.while_loop(condition, trip, state)
-        else:  # Only a scan can be differentiated in reverse.
-            state, _ = lax.scan(lambda state, _: (trip(state), None), state, length=loop.trips)
-        results, self.fault, _ = state
+        state = varying_as(xs, (list(xs[:count]), self.fault, jnp.asarray(0, I32)))
+        results, self.fault, _ = lax.while_loop(condition, trip, state)
         return list(results)
 
+    def _scan(
+        self, graph: Graph, step: Step, loop: p.Loop, xs: Sequence[Array], path: tuple[int, ...]
+    ) -> list[Array]:
+        """A loop with a known number of trips, which JAX can differentiate in reverse."""
+        assert loop.trips is not None
+        constants = (constant_at(graph, operand) for operand in step.operands)
+        initial = [
+            int(constant.value(I64).item()) if constant and x.dtype == I64 else None
+            for constant, x in zip(constants, xs, strict=True)
+        ]
+        body, reads, writes = as_scan(loop.body, loop.trips, initial, self._is_transformable)
+        count, orders = len(body.outputs), [*writes.values(), *(rows for _, rows in reads)]
+        direction = -1 if orders and orders[0].step < 0 else 1
+        kept = [k for k in range(count) if k not in writes]
+
+        def trip(state: Any, rows: list[Array]) -> Any:
+            carried, fault = state
+            inputs = [*(carried.get(k, x) for k, x in enumerate(xs)), *rows]
+            results, fault = self._body(body, (*path, 0), fault, *inputs)
+            state = {k: results[k] for k in kept}, fault
+            return varying_as(xs, state), {k: results[k] for k in writes}
+
+        (results, self.fault), stacks = lax.scan(
+            trip,
+            varying_as(xs, ({k: xs[k] for k in kept}, self.fault)),
+            [take_range(xs[k], rows[::direction], 0) for k, rows in reads],
+            length=loop.trips,
+            reverse=direction < 0,
+        )
+        for k, rows in writes.items():
+            results[k] = take_range(stacks[k], rows[::direction], 0).reshape(xs[k].shape)
+        return [results[k] for k in range(count)]
+
     def _branch(self, branch: p.Branch, xs: Sequence[Array], path: tuple[int, ...]) -> list[Array]:
-        def side(body: int, *given: Any) -> Any:
-            return _varying_as(xs, self._body(branch.bodies[body], (*path, body), *given))
+        def side(body: int, fault: Fault, *given: Array) -> Any:
+            if _may_go_on(branch.bodies[body]):
+                # `jax.vmap` runs both sides. A lane that takes the other one counts as failed in
+                # this one, so that it makes no trips.
+                is_taken = given[0].reshape(()) == (body == 0)
+                fault = fault._replace(check=jnp.where(is_taken, fault.check, 0))
+            return varying_as(xs, self._body(branch.bodies[body], (*path, body), fault, *given))
 
         sides = partial(side, 0), partial(side, 1)
         results, self.fault = lax.cond(xs[0].reshape(()), *sides, self.fault, *xs)
@@ -151,7 +160,7 @@ class Lowering:
     ) -> list[Array]:
         flat = flatten(program, prints=False)
         arguments, tables = xs[: len(flat.parameters)], xs[len(flat.parameters) :]
-        masked = MaskedRun(flat, math.prod(shape), tables, self.one, partial(_varying_as, xs))
+        masked = MaskedRun(flat, math.prod(shape), tables, self._masked, partial(varying_as, xs))
         results = masked.run(arguments, self.fault.check < 0)
         shapes = [table.shape for table in tables]
         if program.reasons:
@@ -162,7 +171,13 @@ class Lowering:
                 self.require(reasons[first] != number, indices[first], check)
         return [result.reshape(shape) for result in results]
 
-    def _step(self, step: Step, xs: Any, inputs: Sequence[Array], path: tuple[int, ...]) -> Any:
+    def _masked(self, name: str, xs: Sequence[Array], dtype: DType, active: Array) -> Array:
+        """A scalar operation of a kernel. Only the `active` elements of its result are used."""
+        return scalars.apply(name, xs, dtype, self.one)
+
+    def _step(
+        self, graph: Graph, step: Step, xs: Any, inputs: Sequence[Array], path: tuple[int, ...]
+    ) -> Any:
         match step.op:
             case p.Input(index):
                 return inputs[index]
@@ -184,9 +199,9 @@ class Lowering:
                 lows, highs, strides, backwards = _extent(place, step.shape)
                 return lax.rev(lax.slice(xs[0], lows, highs, strides), backwards)
             case p.Window(axis):
-                starts, offsets = (lax.iota(I64, step.shape[k]) for k in (axis, -1))
-                runs = reductions.take(xs[0], starts[:, None] + offsets[None], axis)
-                return jnp.moveaxis(runs, axis + 1, -1)
+                return windows(xs[0], axis, range(step.shape[axis]), range(step.shape[-1]))
+            case StridedWindows() as strided:
+                return strided.of(xs[0])
             case p.Assemble(places):
                 return _assemble(step.shape, places, xs)
             case p.CheckIndex(axis, length) as op:
@@ -205,14 +220,17 @@ class Lowering:
             case p.Reduce(monoid, axes):
                 result = reductions.reduce(monoid, xs[0], axes).reshape(step.shape)
                 return self._from_zero(result) if monoid == "sum" else result
-            # Outside its x64 mode, JAX narrows a product that it transforms.
-            case p.Call("matmul") if self._x64 or step.dtype.itemsize < 8:
+            case p.Call("matmul") if self._is_transformable(step.dtype):
                 return self._from_zero(reductions.matmul(*xs))
+            case p.Call("barrier"):
+                return lax.optimization_barrier((xs[0], lax.stop_gradient(xs[1])))[0]  # type: ignore[no-untyped-call]
             case p.Call(_, body):
                 results = self.evaluate(body, xs, (*path, 0))
                 return results[0] if len(results) == 1 else results
-            case p.Loop() as loop:
+            case p.Loop(_, None) as loop:
                 return self.repeat(loop, xs, path)
+            case p.Loop() as loop:
+                return self._scan(graph, step, loop, xs, path)
             case p.Branch() as branch:
                 return self._branch(branch, xs, path)
             case p.Run(program):
@@ -220,11 +238,32 @@ class Lowering:
             case p.Result(index):
                 return xs[0][index]
 
+    def _is_transformable(self, dtype: DType) -> bool:
+        """Outside its x64 mode, JAX narrows a 64-bit product or stack that it transforms."""
+        return self._x64 or dtype.itemsize < 8
+
     def _from_zero(self, total: Array) -> Array:
         """A sum starts from +0, which XLA leaves out when there is one term."""
         if self.one is None or not is_float(total.dtype):
             return total
         return scalars.apply("add", [total, jnp.zeros((), total.dtype)], total.dtype, self.one)
+
+
+def constant_at(graph: Graph, position: int) -> p.Constant | None:
+    """The constant that every element of a step is, if there is one."""
+    while isinstance((step := graph.steps[position]).op, p.View):
+        (position,) = step.operands
+    return step.op if isinstance(step.op, p.Constant) else None
+
+
+def _may_go_on(graph: Graph) -> bool:
+    """Whether it has a loop that might never end."""
+    return any(
+        op.trips is None
+        if isinstance(op, p.Loop)
+        else isinstance(op, p.Run) and op.program.may_go_on
+        for op in (step.op for _, step, _ in graph.nested(calls=True))
+    )
 
 
 def _extent(place: p.Slice, shape: Shape) -> tuple[list[int], ...]:
@@ -256,15 +295,3 @@ def _assemble(shape: Shape, places: Sequence[p.Slice], parts: Sequence[Array]) -
             covered = lax.pad(jnp.ones(part.shape, bool), False, gaps)
             result = jnp.where(covered, lax.pad(part, np.zeros((), part.dtype), gaps), result)
     return result
-
-
-def _varying_as(xs: Sequence[Array], tree: Any) -> Any:
-    """Under `shard_map`, the results of a loop or a branch must vary over the same mesh axes."""
-
-    def axes(x: Array) -> frozenset[Any]:
-        return frozenset(jax.typeof(x).manual_axis_type.varying)
-
-    wanted = frozenset().union(*map(axes, [*xs, *jax.tree.leaves(tree)]))
-    if not wanted:
-        return tree
-    return jax.tree.map(lambda x: lax.pcast(x, tuple(wanted - axes(x)), to="varying"), tree)

@@ -17,7 +17,8 @@ from gpudsl.base.dtypes import F32, I32
 from gpudsl.base.errors import GPUError
 from gpudsl.graph.graph import Graph, Step, TensorType, is_multi_result
 from gpudsl.graph.primitives import Branch, Control, Input, Loop, Parameter, Result
-from gpudsl.interpreters.jax.lowering import Check, Lowering, failure
+from gpudsl.interpreters.jax.faults import Check, failure
+from gpudsl.interpreters.jax.lowering import Lowering
 from gpudsl.reports.cost import count_flops
 
 # In one partition. On AVX-512, XLA took 3 s to compile a chain with 500 operands, and over 20 GB

@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array, lax
 from jax import numpy as jnp
 
-from gpudsl.base.dtypes import BOOL, I64
+from gpudsl.base.dtypes import BOOL, I64, DType
 from gpudsl.graph import scalar_ir as s
-from gpudsl.interpreters.jax import reductions, scalars
+from gpudsl.interpreters.jax import reductions
 from gpudsl.passes.divergence import divergence_of
 from gpudsl.passes.kernel_inlining import FlatProgram
 from gpudsl.passes.liveness import exit_labels
@@ -18,7 +18,8 @@ from gpudsl.passes.liveness import exit_labels
 class MaskedRun:
     """One run of `flat` for `size` elements. Each variable is a vector.
 
-    `one` is as for `scalars.apply`, and `carry` is applied to the state of each loop.
+    `apply(name, operands, dtype, active)` computes a scalar operation, and `carry` is applied to
+    the state of each loop.
     """
 
     def __init__(
@@ -26,11 +27,11 @@ class MaskedRun:
         flat: FlatProgram,
         size: int,
         tables: Sequence[Array],
-        one: Array | None,
+        apply: Callable[[str, Sequence[Array], DType, Array], Array],
         carry: Callable[[Any], Any],
     ) -> None:
         self._flat, self._size, self._tables = flat, size, tables
-        self._one, self._carry, self._divergence = one, carry, divergence_of(flat)
+        self._apply, self._carry, self._divergence = apply, carry, divergence_of(flat)
         self._values: dict[s.Variable | s.Local, Array] = {}
         self._none_active = jnp.zeros(size, BOOL)
         self._active = ~self._none_active
@@ -110,10 +111,7 @@ class MaskedRun:
         dtype = statement.target.dtype
         match statement:
             case s.Let(_, name, operands):
-                xs = list(map(self._get, operands))
-                if self._one is None:  # No gradient may come from an inactive element.
-                    xs = [jnp.where(self._active, x, lax.stop_gradient(x)) for x in xs]
-                return scalars.apply(name, xs, dtype, self._one)
+                return self._apply(name, list(map(self._get, operands)), dtype, self._active)
             case s.Length(_, table, axis):
                 return jnp.full(self._size, self._tables[table.number].shape[axis], I64)
         array, position = statement.array, self._get(statement.position)

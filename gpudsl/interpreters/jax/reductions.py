@@ -31,8 +31,7 @@ def take(x: Array, positions: Array, axis: int) -> Array:
 def reduce(monoid: str, x: Array, axes: tuple[int, ...]) -> Array:
     """`x` reduced over `axes`, which are dropped. XLA adds long axes up as a tree."""
     if monoid == "prod" and is_float(x.dtype) and x.size:
-        product = differentiated_as(partial(lax.reduce_prod, axes=axes))
-        return product(partial(products.reduce, axes=axes))(x)
+        return products.reduce(x, axes)
     if monoid in ("sum", "prod"):
         return (lax.reduce_sum if monoid == "sum" else lax.reduce_prod)(x, axes)
     if monoid in ("argmin", "argmax"):
@@ -42,8 +41,7 @@ def reduce(monoid: str, x: Array, axes: tuple[int, ...]) -> Array:
         indices = lax.broadcasted_iota(index_type(length), x.shape, axes[0])
         return jnp.where(is_best, indices, length).min(axes).astype(I64)
     plain = partial(lax.reduce_min if monoid == "min" else lax.reduce_max, axes=axes)
-    exact = differentiated_as(plain)(lambda x: from_ordered(plain(to_ordered(x, monoid)), x.dtype))
-    return exact(x)
+    return from_ordered(plain(to_ordered(x, monoid)), x.dtype)
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -69,12 +67,13 @@ def scan(monoid: str, x: Array, axis: int) -> Array:
     if monoid in ("sum", "prod") and not is_float(x.dtype):
         return plain(x)  # type: ignore[no-any-return]
 
+    if monoid == "prod":
+        return products.scan(x, axis)
+    if monoid != "sum":
+        return from_ordered(plain(to_ordered(x, monoid)), x.dtype)
+
     @differentiated_as(plain)
     def exact(x: Array) -> Array:
-        if monoid == "prod":
-            return products.scan(x, axis)
-        if monoid != "sum":
-            return from_ordered(plain(to_ordered(x, monoid)), x.dtype)
         bits = signed_bits(x)  # XLA starts from +0, which a run of -0 would not survive.
         return jnp.where(lax.cummax(bits, axis) == np.iinfo(bits.dtype).min, x, plain(x))
 
@@ -96,19 +95,14 @@ def scatter(combine: str, x: Array, positions: Array, updates: Array) -> Array:
     if combine == "set":
         return _by_row("set", x, _last_only(rows, len(x)), updates, unique=True)
     plain = partial(_by_row, combine)
-
-    def on_ordered(x: Array, rows: Array, updates: Array) -> Array:
+    if combine in ("min", "max"):
         ordered = plain(to_ordered(x, combine), rows, to_ordered(updates, combine))
         return from_ordered(ordered, x.dtype)
-
-    if combine in ("min", "max"):
-        return differentiated_as(plain)(on_ordered)(x, rows, updates)
     if not is_float(x.dtype) or len(rows) == 1:
         return plain(x, rows, updates, unique=len(rows) == 1)
     if combine == "sum":
-        return differentiated_as(plain)(partial(_tree_scatter, combine))(x, rows, updates)
-    # JAX cannot differentiate its own scatter of products where rows repeat.
-    return differentiated_as(partial(_tree_scatter, combine))(_scaled_scatter)(x, rows, updates)
+        return differentiated_as(plain)(_tree_scatter)(x, rows, updates)
+    return _scaled_scatter(x, rows, updates)
 
 
 def _by_row(combine: str, x: Array, rows: Array, updates: Array, unique: bool = False) -> Array:
@@ -127,10 +121,10 @@ def _last_only(rows: Array, length: int) -> Array:
     return jnp.where((take(last, rows, 0) == indices)[:, 0], rows, length)
 
 
-def _tree_scatter(combine: str, x: Array, rows: Array, updates: Array) -> Array:
-    """XLA would combine a row's updates serially, or in any order. This uses a segmented scan."""
-    rows, totals = _segment_totals(lax.add if combine == "sum" else lax.mul, rows, updates, len(x))
-    return _by_row(combine, x, rows, totals, unique=True)
+def _tree_scatter(x: Array, rows: Array, updates: Array) -> Array:
+    """XLA would add a row's updates serially, or in any order. This uses a segmented scan."""
+    rows, totals = _segment_totals(lax.add, rows, updates, len(x))
+    return _by_row("sum", x, rows, totals, unique=True)
 
 
 def _scaled_scatter(x: Array, rows: Array, updates: Array) -> Array:

@@ -49,7 +49,6 @@ def _crosses_zero(rest: Array, b: Array) -> Array:
     return (rest != 0) & ((rest < 0) != (b < 0))
 
 
-@differentiated_as(lambda a, b: lax.floor(a / b))
 def _floor_divide(a: Array, b: Array) -> Array:
     """For floats it is Python's rule: the quotient is recovered from the exact remainder."""
     if not is_float(a.dtype):
@@ -62,7 +61,6 @@ def _floor_divide(a: Array, b: Array) -> Array:
     return jnp.where(b == 0, a / b, whole)
 
 
-@differentiated_as(lambda a, b: a - b * lax.stop_gradient(_floor_divide(a, b)))
 def _remainder(a: Array, b: Array) -> Array:
     if not is_float(a.dtype):
         return _integer_divmod(a, b)[1]
@@ -71,12 +69,6 @@ def _remainder(a: Array, b: Array) -> Array:
     return jnp.where(rest == 0, _copysign(jnp.zeros_like(a), b), moved)
 
 
-def _plain_power(base: Array, exponent: Array) -> Array:
-    """JAX makes the slope of `x ** 0` NaN at 0."""
-    return lax.pow(jnp.where((exponent == 0) & (base == 0), 1, base), exponent)
-
-
-@differentiated_as(_plain_power)
 def _power(base: Array, exponent: Array) -> Array:
     if is_float(base.dtype):
         base, exponent = bits.flushed(base), bits.flushed(exponent)
@@ -97,7 +89,6 @@ def _power(base: Array, exponent: Array) -> Array:
 
 
 def _extreme(monoid: str, plain: Rule) -> Rule:
-    @differentiated_as(plain)
     def rule(a: Array, b: Array) -> Array:
         ordered = plain(bits.to_ordered(a, monoid), bits.to_ordered(b, monoid))
         return bits.from_ordered(ordered, a.dtype)
@@ -105,13 +96,11 @@ def _extreme(monoid: str, plain: Rule) -> Rule:
     return rule
 
 
-@differentiated_as(lambda x, sign: jnp.where(jnp.signbit(x) == jnp.signbit(sign), x, -x))
 def _copysign(x: Array, sign: Array) -> Array:
     top = bits.signed_bits(sign) ^ bits.magnitude(sign)
     return lax.bitcast_convert_type(bits.magnitude(x) | top, x.dtype)
 
 
-@differentiated_as(lambda x, towards: jnp.broadcast_arrays(x, towards)[0])
 def _nextafter(x: Array, towards: Array) -> Array:
     here, there = bits.to_ordered(x, "max"), bits.to_ordered(towards, "max")
     is_zero, rises = bits.magnitude(x) == 0, here < there
