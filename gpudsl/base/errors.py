@@ -143,8 +143,8 @@ def slice_out_of_range(start: int | str, size: int, axis: int, length: int) -> I
     )
 
 
-# In place of an axis in the `bounds` of a device's fault: one of `vmap`'s lanes has failed.
-BAD_INDEX_IN_LANE, FAILED_IN_LANE = -1, -2
+# In place of an axis in the `bounds` of a device's fault: how one of `vmap`'s lanes has failed.
+LANE_INDEX, LANE_UNSIGNED_INDEX, LANE_FAILURE = -1, -2, -3
 
 
 def device_fault(message: str, bounds: tuple[int, int] | None, index: int) -> GPUError:
@@ -152,15 +152,15 @@ def device_fault(message: str, bounds: tuple[int, int] | None, index: int) -> GP
 
     Without `bounds` it is a `KernelFailed`. They are otherwise the axis and the length for a bad
     index, or else a kind of failure in a lane and the number of lanes. `index` is then
-    `value * lanes + lane`, and the message of a bad index has `{}` for that value.
+    `value * lanes + lane`, or with 0 lanes the value alone, which goes in the `{}` of a bad index.
     """
     if bounds is None:
         return KernelFailed(message)
-    if bounds[0] >= 0:
+    kind, lanes = bounds
+    if kind >= 0:
         return out_of_range(index, *bounds)
-    value, lane = divmod(index, max(bounds[1], 1))
-    error: GPUError = KernelFailed(message)
-    if bounds[0] == BAD_INDEX_IN_LANE:
-        error = InvalidArgument(message.replace("{}", str(value)))
+    value, lane = divmod(index, lanes) if lanes else (index, None)
+    text = message.replace("{}", str(value % 2**64 if kind == LANE_UNSIGNED_INDEX else value))
+    error = KernelFailed(message) if kind == LANE_FAILURE else InvalidArgument(text)
     error.lane = lane
     return error

@@ -148,3 +148,18 @@ def test_a_branch_that_no_lane_takes_neither_fails_nor_loops(on):
     for x, n, expected in ([-1, -2], -1, [7, 7]), ([-1, 2], 6, [7, 3]):
         program = mapped.program(np.array(x), np.int64(n)).flat_map(gd.download)
         assert list(gd.run(program.timeout(20), on).unwrap()) == expected
+
+
+@pytest.mark.parametrize(("index", "lane"), [(5, 1), (2**63, None), (2**64 - 1, 1)])
+def test_an_unsigned_index_is_named_as_it_is(index, lane):
+    error = gd.jit(gd.vmap(picks, (None, 0)), on="llvm")(TABLE, np.uint64([0, index])).failure()
+    assert (error, error.lane) == (gd.jit(picks)(TABLE, np.uint64(index)).failure(), lane)
+
+
+def test_a_check_in_a_custom_rule_stays_in_the_backward_loop():
+    def f(x, i):
+        doubled = gd.custom_vjp(lambda y: 2 * y, lambda p, _, g: (g * p[0][i],))
+        return gd.value_and_grad(lambda x: gd.fori_loop(0, 2, lambda _, y: doubled(y), x).sum())(x)
+
+    assert gd.jit(lambda x, i: f(x, i)[0], on="cpu")(TABLE, np.int64(7)).unwrap() == 40
+    assert "index 7" in gd.jit(f, on="cpu")(TABLE, np.int64(7)).failure().message

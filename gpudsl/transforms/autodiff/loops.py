@@ -121,6 +121,8 @@ _Backward = Callable[[list[Node]], list[Node]]  # From the backward loop's first
 
 
 def _reverse(mode: Mode, loop: _Loop) -> list[Dual]:
+    if not loop.varied:
+        return list(map(Dual, repeat(loop.trips, loop.advance, loop.state)))
     traced, order = _traced_pass(mode, loop), [*loop.varied, *loop.constants]
     results, backward = _from_stacks(loop, traced) or _from_checkpoints(loop, traced)
     tangents = [x.tangent if k in order else None for k, x in enumerate(loop.operands)]
@@ -159,9 +161,8 @@ def _from_stacks(loop: _Loop, traced: _TracedPass) -> tuple[list[Node], _Backwar
     factors = list(
         dict.fromkeys(x for terms in deferred.values() for term in terms for x, _ in term.factors)
     )
-    saved = choose_residuals(
-        [*pulled, *factors], carry, number, dict(zip(state, following, strict=True)), since
-    )
+    successors = dict(zip(state, following, strict=True))
+    saved = choose_residuals([*pulled, *factors], carry, number, successors, since, carry[0].serial)
     if trips * nbytes({*saved, *factors}) > max(_MOST_STACKED_BYTES, PLACES * nbytes(state)):
         return None
     # A saved value of the state has a stack that is one longer, and starts with the initial value.

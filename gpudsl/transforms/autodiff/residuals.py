@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable, Sequence
 from gpudsl.graph.graph import is_multi_result
 from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import Call, Reduce, Result, Scan, Sort
+from gpudsl.transforms.dependence import can_fail
 from gpudsl.transforms.ops.contractions import Contraction
 from gpudsl.transforms.ops.convolutions import Convolution
 from gpudsl.transforms.ops.recurrences import Recurrence
@@ -31,11 +32,13 @@ def choose_residuals(
     number: Node,
     carry: dict[Node, Node],
     since: int,
+    turned: int,
 ) -> list[Node]:
     """The nodes from which, with the pass's `number` and `cotangents`, `results` can be computed.
 
     `carry` has the next value for each input of the pass. That is the input of the following
-    pass, so if the input is saved it is free. Nodes from before `since` are invariant.
+    pass, so if the input is saved it is free. Nodes from before `since` are invariant. Checks
+    from after `turned` belong to the backward pass, and stay there.
     """
     order = _ancestors(results, since, ())
     captured = (y for x in order for y in x.operands if y.serial < since)
@@ -43,7 +46,7 @@ def choose_residuals(
     backward, cuts = set(cotangents), {x: frozenset([x]) for x in carry}
     cuts[number] = frozenset()
     for x in order:
-        if not backward.isdisjoint(x.operands):
+        if not backward.isdisjoint(x.operands) or (x.serial > turned and can_fail(x)):
             backward.add(x)
         elif varying := [cuts[y] for y in x.operands if y in cuts]:
             cut, size = frozenset[Node]().union(*varying), nbytes([x])

@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from gpudsl.base.dtypes import BOOL, I64
-from gpudsl.base.errors import BAD_INDEX_IN_LANE, FAILED_IN_LANE, out_of_range
+from gpudsl.base.errors import LANE_FAILURE, LANE_INDEX, out_of_range
 from gpudsl.graph import node
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.node import Node, apply
@@ -19,11 +19,11 @@ from gpudsl.transforms.scalar_code import Writer
 
 
 class Site(NamedTuple):
-    """One way to fail. For a bad index it has `bounds`, and `{}` for that index in its message."""
+    """One way to fail. `message` and `kind` are as `errors.device_fault` takes them."""
 
     where: str
     message: str
-    bounds: tuple[int, int] | None = None
+    kind: int
 
 
 class Fault(NamedTuple):
@@ -59,11 +59,11 @@ class Fault(NamedTuple):
 
 def site_of(reason: s.Reason, bounds: tuple[int, int] | None) -> tuple[Site, int]:
     """The site for a scalar program's failure, and the number of lanes of any inner `vmap`."""
-    if bounds is None or bounds[0] == FAILED_IN_LANE:
-        return Site(reason.where, reason.message), 1
-    if bounds[0] == BAD_INDEX_IN_LANE:
-        return Site(reason.where, reason.message, reason.bounds_among(())), bounds[1]
-    return Site(reason.where, out_of_range("{}", *bounds).message, bounds), 1
+    if bounds is None:
+        return Site(reason.where, reason.message, LANE_FAILURE), 1
+    if bounds[0] < 0:
+        return Site(reason.where, reason.message, bounds[0]), bounds[1]
+    return Site(reason.where, out_of_range("{}", *bounds).message, LANE_INDEX), 1
 
 
 def raising(fault: Fault, sites: list[Site], lanes: int) -> Node:
@@ -71,11 +71,10 @@ def raising(fault: Fault, sites: list[Site], lanes: int) -> Node:
     writer = Writer()
     site, lane, index = parameters = tuple(writer.fresh(I64) for _ in fault)
     (packed, fits), cases = writer.compute(_packed, lane, index, count := writer.fresh(I64)), []
-    for number, (where, message, bounds) in enumerate(sites):
-        kind = FAILED_IN_LANE if bounds is None else BAD_INDEX_IN_LANE
-        arm: s.Body = (s.Fail(s.Reason(where, message, (kind, lanes)), packed),)
-        if bounds is not None and bounds[0] >= 0:  # A huge index leaves no room for the lane.
-            arm = (s.If(fits, arm), s.Fail(s.Reason(where, "", bounds), index))
+    for number, (where, message, kind) in enumerate(sites):
+        in_lane = s.Fail(s.Reason(where, message, (kind, lanes)), packed)
+        too_large = s.Fail(s.Reason(where, message, (kind, 0)), index)
+        arm: s.Body = (in_lane,) if kind == LANE_FAILURE else (s.If(fits, (in_lane,)), too_large)
         cases.append(s.If(writer.let("equal", BOOL, site, s.Literal.of(number, I64)), arm))
     body = (*writer.take(), *cases, s.Return((site,)))
     program = s.Program((s.Function("vmap", (*parameters, count), (I64,), body),))

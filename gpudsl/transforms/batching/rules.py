@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from gpudsl.base.dtypes import I64
-from gpudsl.base.errors import out_of_range, slice_out_of_range
+from gpudsl.base.dtypes import I64, U64
+from gpudsl.base.errors import LANE_INDEX, LANE_UNSIGNED_INDEX, out_of_range, slice_out_of_range
 from gpudsl.base.location import caller
 from gpudsl.graph import composites, node
 from gpudsl.graph import primitives as p
@@ -66,7 +66,8 @@ def _check_index(lanes: Lanes, visit: Visit, operands: list[Value]) -> list[Valu
     error = out_of_range("{}", *bounds)
     if size is not None:
         error = slice_out_of_range("{}", size, check.axis, check.length + size - 1)
-    lanes.sites.append(Site(caller() or "", error.message, bounds))
+    kind = LANE_UNSIGNED_INDEX if indices.dtype == U64 else LANE_INDEX
+    lanes.sites.append(Site(caller() or "", error.message, kind))
     suspects = indices if is_batched else lanes.spread(Value(first_suspect(indices, check)))
     failed = both(lanes.live(), is_out_of_range(suspects, check))
     lanes.fault = lanes.fault.recording(
