@@ -6,6 +6,8 @@ for an interpreter. Those two need the `testing` extra.
 
 from gpudsl.testing.checking import assert_agrees, check
 from gpudsl.testing.doubles import Effect, Faulty, Recording
+from gpudsl.testing.gradient_reports import GradReport
+from gpudsl.testing.gradients import check_grads
 from gpudsl.testing.nans import NanReport, NanSource, trace_nan
 from gpudsl.testing.reports import Report
 from gpudsl.testing.reproducers import replay
@@ -15,6 +17,7 @@ __all__ = [
     "Effect",
     "Fault",
     "Faulty",
+    "GradReport",
     "NanReport",
     "NanSource",
     "Recording",
@@ -22,6 +25,7 @@ __all__ = [
     "Sweep",
     "assert_agrees",
     "check",
+    "check_grads",
     "fault_sweep",
     "replay",
     "trace_nan",

@@ -37,6 +37,10 @@ def images(x):
     return x[:12, :36].reshape(2, 3, 8, 9)
 
 
+def loss(x, y):
+    return gd.sin(x * y).sum()
+
+
 # Each takes two matrices of standard normal numbers.
 OPERATIONS = {
     **each(
@@ -108,6 +112,16 @@ OPERATIONS = {
     gd.dynamic_slice: lambda x, y: gd.dynamic_slice(x, (y[0, 0] > 0).astype(gd.int32), 2),
     gd.dynamic_update_slice: lambda x, y: gd.dynamic_update_slice(x, y[:2] / 3, gd.asarray(1)),
     gd.while_loop: lambda x, _: gd.while_loop(lambda a: a.max() > 1, lambda a: a * 0.7, x),
+    gd.grad: lambda x, y: gd.grad(loss, (0, 1))(x, y),
+    gd.value_and_grad: lambda x, y: gd.value_and_grad(loss)(x, y),
+    gd.vjp: lambda x, y: gd.vjp(nn.softmax, x)[1](y),
+    gd.jvp: lambda x, y: gd.jvp(nn.softmax, (x,), (y,)),
+    gd.jacobian: lambda x, y: gd.jacobian(lambda row: gd.sin(y @ row))(x[0]),
+    gd.hessian: lambda x, y: gd.hessian(lambda row: gd.sin(y @ row).sum())(x[0]),
+    gd.vmap: lambda x, y: gd.vmap(lambda row: y @ row)(x),
+    gd.stop_gradient: lambda x, _: gd.grad(lambda a: loss(a, gd.stop_gradient(a)))(x),
+    gd.checkpoint: lambda x, y: gd.grad(gd.checkpoint(loss))(x, y),
+    gd.custom_vjp: lambda x, y: gd.vjp(gd.custom_vjp(gd.exp, lambda _, e, g: (e * g,)), x)[1](y),
     **each("set add min max", updated, Update),
     Update.multiply: lambda x, y: updated(Update.multiply, x, 1 + y / 32),
     Update.get: lambda x, _: x.at[ROW_NUMBERS].get(),
