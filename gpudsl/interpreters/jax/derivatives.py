@@ -1,39 +1,40 @@
-"""Custom JVPs, so that JAX differentiates what an operation means and not its bit tricks."""
+"""Custom JVPs, so that JAX differentiates what an operation means and not its bit tricks.
+
+JAX drops the rule of a `jax.custom_jvp` when it linearises a `lax.scan` around it, and a second
+derivative then goes through the function's body. So a rule is attached by a primitive instead: one
+that gives its first operands as they are, and whose JVP is the rule.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from gpudsl.base.dtypes import is_float
+from gpudsl.interpreters.jax.meshes import sharded_as, varying_as
 from gpudsl.interpreters.jax.settings import tracing_settings
 
 Rule: TypeAlias = Callable[..., Array]
-Tangents: TypeAlias = Sequence[Array | None]  # None is known to be zero.
+Tangents: TypeAlias = list[Array | None]  # None is known to be zero.
+# From the results, the operands and their tangents, to the tangents of the results.
+TangentRule: TypeAlias = Callable[[list[Array], list[Array], Tangents], Tangents]
 
 
-def with_tangent(
-    value: Callable[..., Any], tangent: Callable[[Any, Sequence[Array], Tangents], Any]
-) -> Callable[..., Any]:
-    """`value`, whose JVP is `tangent(result, operands, their tangents)`.
+def attach(rule: TangentRule, results: Sequence[Array], xs: Sequence[Array]) -> list[Array]:
+    """Float `results`, made from `stopped(xs)`, with `rule` as their derivative by `xs`.
 
-    JAX may call `tangent` after the trace has ended, so it must not hold on to a tracer.
+    JAX may call `rule` after the trace has ended, so it must not hold on to a tracer.
     """
-    function: Any = jax.custom_jvp(lambda *xs: value(*xs))
+    return list(_ATTACH.bind(*varying_as(xs, results), *xs, rule=rule, count=len(results)))
 
-    def jvp(xs: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-        given = [
-            t if is_float(x.dtype) and type(t) is not SymbolicZero else None
-            for x, t in zip(xs, tangents, strict=True)
-        ]
-        with tracing_settings():
-            result = function(*xs)
-            return result, tangent(result, xs, given)
 
-    function.defjvp(jvp, symbolic_zeros=True)
-    return function  # type: ignore[no-any-return]
+def stopped(xs: Sequence[Array]) -> list[Array]:
+    """`xs`, with no derivative passing through them."""
+    return list(map(lax.stop_gradient, xs))
 
 
 def pushed_forward(f: Callable[..., Any], xs: Sequence[Array], tangents: Tangents) -> Any:
@@ -50,8 +51,85 @@ def pushed_forward(f: Callable[..., Any], xs: Sequence[Array], tangents: Tangent
 def differentiated_as(plain: Rule) -> Callable[[Rule], Rule]:
     """Gives a function of arrays the derivatives of `plain`, which it equals but for rounding."""
 
+    def tangent(_: list[Array], xs: list[Array], tangents: Tangents) -> Tangents:
+        return [pushed_forward(plain, xs, tangents)]
+
     def decorate(exact: Rule) -> Rule:
-        guarded = with_tangent(exact, lambda _, xs, tangents: pushed_forward(plain, xs, tangents))
-        return lambda *xs: guarded(*xs) if is_float(xs[0].dtype) else exact(*xs)
+        def rule(*xs: Array) -> Array:
+            result = exact(*stopped(xs))
+            return attach(tangent, [result], xs)[0] if is_float(xs[0].dtype) else result
+
+        return rule
 
     return decorate
+
+
+def faster_to_differentiate_as(plain: Rule) -> Callable[[Rule], Rule]:
+    """Like `differentiated_as`, for a linear function of floats whose own derivative is right.
+
+    JAX can still transpose the function itself.
+    """
+
+    def decorate(exact: Rule) -> Rule:
+        function: Any = jax.custom_jvp(exact)
+
+        def jvp(xs: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+            given = [None if type(t) is SymbolicZero else t for t in tangents]
+            with tracing_settings():
+                return function(*xs), pushed_forward(plain, xs, given)
+
+        function.defjvp(jvp, symbolic_zeros=True)
+        return function  # type: ignore[no-any-return]
+
+    return decorate
+
+
+def _jvp(
+    operands: Sequence[Array], tangents: Sequence[Any], *, rule: TangentRule, count: int
+) -> Any:
+    results, xs = _ATTACH.bind(*operands, rule=rule, count=count), list(operands[count:])
+    given = [
+        t if is_float(x.dtype) and type(t) is not ad.Zero else None
+        for x, t in zip(xs, tangents[count:], strict=True)
+    ]
+
+    def typed_as(y: Array, t: Array | None) -> Any:
+        kind = jax.typeof(y)
+        return (
+            ad.Zero(kind.to_tangent_aval()) if t is None else sharded_as(varying_as([y], t), kind)
+        )
+
+    with tracing_settings():
+        varies = any(t is not None for t in given)
+        found = rule(list(results), xs, given) if varies else [None] * count
+        return results, list(map(typed_as, results, found))
+
+
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, rule: TangentRule, count: int
+) -> Any:
+    size = next(x.shape[k] for x, k in zip(operands, axes, strict=True) if k is not None)
+    results = [
+        batching.broadcast(y, size, 0, None) if k is None else y  # type: ignore[no-untyped-call]
+        for y, k in zip(operands[:count], axes, strict=False)
+    ]
+    out_axes, in_axes = [k or 0 for k in axes[:count]], list(axes[count:])
+    mapped = jax.vmap(rule, (out_axes, in_axes, in_axes), out_axes)
+    return _ATTACH.bind(*results, *operands[count:], rule=mapped, count=count), out_axes
+
+
+def _primitive() -> Any:
+    def results(*operands: Any, rule: TangentRule, count: int) -> list[Any]:
+        return list(operands[:count])
+
+    primitive: Any = Primitive("with_tangent")
+    primitive.multiple_results = True
+    primitive.def_impl(results)
+    primitive.def_abstract_eval(results)
+    mlir.register_lowering(primitive, lambda _, *operands, **options: results(*operands, **options))
+    ad.primitive_jvps[primitive] = _jvp
+    batching.primitive_batchers[primitive] = _batch
+    return primitive
+
+
+_ATTACH = _primitive()

@@ -5,12 +5,13 @@ graph is lowered in the same way, so the conventions hold to any order.
 """
 
 import copy
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+import math
+import operator
+from collections.abc import Sequence
+from functools import cache, partial, reduce
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array, lax
 from jax import numpy as jnp
 
@@ -18,24 +19,23 @@ from gpudsl.base.dtypes import DType, accumulator, is_float
 from gpudsl.graph import primitives as p
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Operation, Step, TensorType
-from gpudsl.interpreters.jax import scalars
+from gpudsl.interpreters.jax import reductions, scalars
 from gpudsl.interpreters.jax.convolutions import convolve
 from gpudsl.interpreters.jax.derivatives import (
     Tangents,
+    attach,
     differentiated_as,
     pushed_forward,
-    with_tangent,
+    stopped,
 )
 from gpudsl.interpreters.jax.faults import Fault, halved, report
 from gpudsl.interpreters.jax.host import captured
 from gpudsl.interpreters.jax.lowering import Lowering, constant_at
-from gpudsl.interpreters.jax.meshes import sharded_as, varying_as
 from gpudsl.interpreters.jax.pullbacks import transpose_of
 from gpudsl.interpreters.jax.tangents import Operand, backward_graph, tangent_graph
-from gpudsl.interpreters.jax.zero_wins import PRODUCTS, times
+from gpudsl.interpreters.jax.zero_wins import ORDINARY, ZERO_WINS, times
 from gpudsl.passes.capabilities import refuse_lacking
 from gpudsl.runtime.failures import Blame
-from gpudsl.transforms.dependence import PIECEWISE_CONSTANT
 from gpudsl.transforms.ops.contractions import Contraction
 from gpudsl.transforms.ops.convolutions import Convolution, as_convolution
 from gpudsl.transforms.ops.markers import Anchor, Checkpoint, CustomVJP, Layer
@@ -44,6 +44,8 @@ from gpudsl.transforms.ops.recurrences import Recurrence
 
 # The scalar operations for which JAX's own derivative is ours.
 _LINEAR = frozenset({"add", "subtract", "negative", "where", "cast", "bitcast"})
+# On a CPU, XLA's own sum over a last axis of 3 took six times as long as two additions.
+_MOST_UNROLLED_TERMS = 4
 
 
 class DifferentiableLowering(Lowering):
@@ -60,19 +62,17 @@ class DifferentiableLowering(Lowering):
             case p.Map(name):
                 return _scalar(name, xs, step.dtype, constants, x64)
             case Product(name):
-                return PRODUCTS[name](*xs)
+                return ZERO_WINS[name](*xs)
             case Anchor():
                 return xs[0]
             case Layer(tangent=None):
-                return lax.stop_gradient(value(*xs))
+                return value(*stopped(xs))
             case Checkpoint(body):
                 run = partial(self._detached()._body, body, (*path, 0))
-                results, self.fault = jax.checkpoint(run)(self.fault, *xs)  # type: ignore[attr-defined]
+                results, self.fault = jax.checkpoint(run)(self.fault, *xs)
                 return results
             case CustomVJP():
-                *results, check, bad = self._detached()._custom(op, types, path)(*self.fault, *xs)
-                self.fault = Fault(check, bad)
-                return results
+                return self._custom(op, types, xs, path)
             case Contraction() if self._is_transformable(step.dtype):
                 return differentiated_as(partial(_einsum, op))(value)(*xs)
             case Convolution() if self._is_transformable(step.dtype):
@@ -81,8 +81,10 @@ class DifferentiableLowering(Lowering):
                 step.dtype
             ):
                 return convolve(as_convolution(op, step.shape), *xs)
+            case p.Reduce("sum", axes) if _is_short_sum(axes, xs[0]):
+                return reductions.short_sum(xs[0])
             case _ if _has_rule(op) and is_float(step.dtype):
-                return _with_rule(op, value, constants, x64)(*xs)
+                return _with_rule(op, value(*stopped(xs)), xs, constants, x64)
             case Recurrence(axis):
                 return lax.associative_scan(_compose, tuple(xs), axis=axis)[1]
             case p.TraceOp():
@@ -100,31 +102,38 @@ class DifferentiableLowering(Lowering):
         return other
 
     def _custom(
-        self, op: CustomVJP, types: Sequence[TensorType], path: tuple[int, ...]
-    ) -> Callable[..., Any]:
-        """The function from a fault's two parts and the operands, to the results and a fault's."""
-        backward = cache(partial(backward_graph, op, types))
+        self, op: CustomVJP, types: Sequence[TensorType], xs: list[Array], path: tuple[int, ...]
+    ) -> list[Array]:
+        """The results of a `custom_vjp`. What its function captured goes through the body."""
+        detached, backward = self._detached(), cache(partial(backward_graph, op, types))
+        floats = [k for k, (_, dtype) in enumerate(op.body.output_types) if is_float(dtype)]
+        others = [k for k in range(len(op.body.outputs)) if k not in floats]
+        count, end = len(xs), len(xs) + len(others)
 
-        def value(check: Array, bad: Array, *xs: Array) -> list[Array]:
-            results, fault = self._body(op.body, (*path, 0), Fault(check, bad), *xs)
-            return varying_as(xs, [*results, *fault])  # type: ignore[no-any-return]
+        def body(fault: Fault, *xs: Array) -> list[Array]:
+            results, _ = detached._body(op.body, (*path, 0), fault, *xs)
+            return [results[k] for k in floats]
 
-        def tangent(results: list[Array], operands: Sequence[Array], given: Tangents) -> list[Any]:
-            end, xs, ys = 2 + op.arguments, operands[2:], results[:-2]
-            ruled = {k: t for k, t in enumerate(given[2:end]) if t is not None}
-            floats = [k for k, y in enumerate(ys) if is_float(y.dtype)]
-            found: dict[int, Array] = {}
-            if ruled and floats:
-                pull_back = partial(self._pull_back, backward(), len(xs), floats, list(ruled))
-                places = [len(xs) + k for k in floats]
-                terms = transpose_of(pull_back, [*xs, *ys], list(ruled.values()), places)
-                found = dict(zip(floats, terms, strict=True))
-            if any(t is not None for t in given[end:]):  # What is captured goes through the body.
-                terms = pushed_forward(value, operands, [*[None] * end, *given[end:]])
-                found = {k: found[k] + terms[k] if found else terms[k] for k in floats}
-            return [found[k] if k in found else _zero_tangent(y) for k, y in enumerate(results)]
+        def tangent(ys: list[Array], operands: list[Array], given: Tangents) -> Tangents:
+            xs, fault, terms = operands[:count], Fault(*operands[end:]), []
+            if ruled := {k: t for k, t in enumerate(given[: op.arguments]) if t is not None}:
+                found = dict(zip(floats + others, ys + operands[count:end], strict=True))
+                residuals = xs + [found[k] for k in sorted(found)]
+                pull_back = partial(detached._pull_back, backward(), count, floats, list(ruled))
+                places = [count + k for k in floats]
+                terms.append(transpose_of(pull_back, residuals, list(ruled.values()), places))
+            through_body = [None] * op.arguments + given[op.arguments : count]
+            if any(t is not None for t in through_body):
+                terms.append(pushed_forward(partial(body, fault), xs, through_body))
+            return [reduce(operator.add, each) for each in zip(*terms, strict=True)]
 
-        return with_tangent(value, tangent)
+        before, results = self.fault, self.evaluate(op.body, stopped(xs), (*path, 0))
+        if floats:
+            operands = [*xs, *(results[k] for k in others), *before]
+            ys = attach(tangent, [results[k] for k in floats], operands)
+            for k, y in zip(floats, ys, strict=True):
+                results[k] = y
+        return results
 
     def _pull_back(
         self,
@@ -154,6 +163,10 @@ class DifferentiableLowering(Lowering):
         return [found[k] for k in wanted]
 
 
+def _is_short_sum(axes: tuple[int, ...], x: Array) -> bool:
+    return axes == (x.ndim - 1,) and is_float(x.dtype) and 1 < x.shape[-1] <= _MOST_UNROLLED_TERMS
+
+
 def _has_rule(op: Operation) -> bool:
     """Whether JAX's own derivative of a step on whole tensors would break a convention."""
     match op:
@@ -177,34 +190,39 @@ def _value(step: Step, types: tuple[TensorType, ...], x64: bool, *xs: Array) -> 
 def _scalar(
     name: str, xs: Sequence[Array], dtype: DType, constants: Sequence[p.Constant | None], x64: bool
 ) -> Array:
-    def value(*xs: Array) -> Array:
+    if name in _LINEAR or not is_float(dtype) or _is_scaling(name, constants, dtype):
         return scalars.apply(name, xs, dtype, None)
+    if name in ORDINARY:
+        widened = (scalars.cast(x, accumulator(dtype)) for x in xs)
+        return scalars.cast(ORDINARY[name](*widened), dtype)
+    y = scalars.apply(name, stopped(xs), dtype, None)
+    return _with_rule(p.Map(name), y, xs, constants, x64)
 
-    if name in _LINEAR or not is_float(dtype):
-        return value(*xs)
-    if name in PIECEWISE_CONSTANT:
-        return value(*map(lax.stop_gradient, xs))
-    return _with_rule(p.Map(name), value, constants, x64)(*xs)
+
+def _is_scaling(name: str, constants: Sequence[p.Constant | None], dtype: DType) -> bool:
+    """Whether it multiplies or divides by a constant that is finite and not 0."""
+    factors = {"multiply": constants, "divide": constants[1:]}.get(name, ())
+    return any(0 < abs(x.value(dtype).item()) < math.inf for x in factors if x)
 
 
 def _with_rule(
-    op: Operation, value: Callable[..., Array], constants: Sequence[p.Constant | None], x64: bool
-) -> Callable[..., Array]:
-    """`value`, with the derivative that `gpudsl.grad` has for `op`."""
+    op: Operation, y: Array, xs: Sequence[Array], constants: Sequence[p.Constant | None], x64: bool
+) -> Array:
+    """`y`, the result of `op`, with the derivative by `xs` that `gpudsl.grad` has for it."""
 
-    def tangent(y: Array, xs: Sequence[Array], given: Tangents) -> Array:
+    def tangent(results: list[Array], xs: list[Array], given: Tangents) -> Tangents:
+        (y,) = results
         operands = tuple(
             Operand(x.shape, x.dtype, constant, t is not None)
             for x, constant, t in zip(xs, constants, given, strict=True)
         )
         if (graph := tangent_graph(op, (y.shape, y.dtype), operands)) is None:
-            return jnp.zeros_like(y)
+            return [None]
         widened = [t.astype(accumulator(t.dtype)) for t in given if t is not None]
         lowering = DifferentiableLowering(None, checked=False, x64=x64)
-        (found,) = lowering.evaluate(graph, [y, *xs, *widened])
-        return sharded_as(varying_as([y], found.astype(y.dtype)), jax.typeof(y))
+        return [lowering.evaluate(graph, [y, *xs, *widened])[0].astype(y.dtype)]
 
-    return with_tangent(value, tangent)
+    return attach(tangent, [y], xs)[0]
 
 
 def _compose(first: Sequence[Array], then: Sequence[Array]) -> tuple[Array, Array]:
@@ -214,7 +232,3 @@ def _compose(first: Sequence[Array], then: Sequence[Array]) -> tuple[Array, Arra
 
 def _einsum(op: Contraction, a: Array, b: Array) -> Array:
     return jnp.einsum(a, op.left, b, op.right, op.result, precision=lax.Precision.HIGHEST)
-
-
-def _zero_tangent(x: Array) -> Any:
-    return jnp.zeros_like(x) if is_float(x.dtype) else np.zeros(x.shape, jax.dtypes.float0)

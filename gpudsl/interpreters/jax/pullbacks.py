@@ -68,11 +68,14 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, linear: _Map) ->
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Map) -> list[Array | None]:
     residuals, tangents = operands[: linear.residuals], operands[linear.residuals :]
-    kinds = [t.aval if ad.is_undefined_primal(t) else jax.typeof(t) for t in tangents]
+    kinds = [t.aval if type(t) is ad.UndefinedPrimal else jax.typeof(t) for t in tangents]
     with tracing_settings():
         found = _pulled_back(linear, residuals, kinds, list(map(ad.instantiate_zeros, cotangents)))
     pairs = zip(tangents, found, strict=True)
-    return [*[None] * len(residuals), *(x if ad.is_undefined_primal(t) else None for t, x in pairs)]
+    return [
+        *[None] * len(residuals),
+        *(x if type(t) is ad.UndefinedPrimal else None for t, x in pairs),
+    ]
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, linear: _Map) -> Any:

@@ -1,5 +1,8 @@
 """Reductions, matrix products, scans, sorts and scatters, in JAX."""
 
+import functools
+import operator
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -9,10 +12,12 @@ from jax import numpy as jnp
 
 from gpudsl.base.dtypes import I32, I64, DType, is_float
 from gpudsl.interpreters.jax import products
-from gpudsl.interpreters.jax.bits import from_ordered, signed_bits, sort_key, to_ordered
-from gpudsl.interpreters.jax.derivatives import differentiated_as
+from gpudsl.interpreters.jax.bits import barrier, from_ordered, signed_bits, sort_key, to_ordered
+from gpudsl.interpreters.jax.derivatives import differentiated_as, faster_to_differentiate_as
 
 _SERIAL_TERMS = 256  # The most products that XLA is trusted to add up one after another.
+# Up to this many blocks are separate products. On a CPU, one batched product took twice as long.
+_MOST_UNROLLED_BLOCKS = 16
 _SCATTERS: dict[str, Any] = {"set": lax.scatter, "sum": lax.scatter_add, "prod": lax.scatter_mul}
 _SCATTERS |= {"min": lax.scatter_min, "max": lax.scatter_max}
 
@@ -53,12 +58,33 @@ def matmul(a: Array, b: Array) -> Array:
     (*batch, rows, inner), columns = a.shape, b.shape[-1]
     size = max(_SERIAL_TERMS, min(rows, columns))
     count = inner // size
-    if count < 2 or not is_float(a.dtype):
-        return product(a, b)
-    end = count * size
-    left = jnp.swapaxes(a[..., :end].reshape(*batch, rows, count, size), -2, -3)
-    total = product(left, b[..., :end, :].reshape(*batch, count, size, columns)).sum(-3)
-    return total if end == inner else total + product(a[..., end:], b[..., end:, :])
+
+    @faster_to_differentiate_as(product)
+    def in_blocks(a: Array, b: Array) -> Array:
+        if count <= _MOST_UNROLLED_BLOCKS:
+            blocks = (slice(start, start + size) for start in range(0, inner, size))
+            return _total(product(a[..., block], b[..., block, :]) for block in blocks)
+        end = count * size
+        left = jnp.swapaxes(a[..., :end].reshape(*batch, rows, count, size), -2, -3)
+        total = product(left, b[..., :end, :].reshape(*batch, count, size, columns)).sum(-3)
+        return total if end == inner else total + product(a[..., end:], b[..., end:, :])
+
+    return in_blocks(a, b) if count > 1 and is_float(a.dtype) else product(a, b)
+
+
+def short_sum(x: Array) -> Array:
+    """The sum over the last axis, which is kept, as additions that XLA can fuse with others."""
+
+    @faster_to_differentiate_as(partial(jnp.sum, axis=-1, keepdims=True))
+    def unrolled(x: Array) -> Array:
+        start = barrier(jnp.zeros((), x.dtype))  # A sum starts from +0, which XLA would drop.
+        return _total([start, *(x[..., k : k + 1] for k in range(x.shape[-1]))])
+
+    return unrolled(x)
+
+
+def _total(terms: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, terms)
 
 
 def scan(monoid: str, x: Array, axis: int) -> Array:
@@ -101,7 +127,7 @@ def scatter(combine: str, x: Array, positions: Array, updates: Array) -> Array:
     if not is_float(x.dtype) or len(rows) == 1:
         return plain(x, rows, updates, unique=len(rows) == 1)
     if combine == "sum":
-        return differentiated_as(plain)(_tree_scatter)(x, rows, updates)
+        return faster_to_differentiate_as(plain)(_tree_scatter)(x, rows, updates)
     return _scaled_scatter(x, rows, updates)
 
 

@@ -61,8 +61,8 @@ def as_scan(
         update = _sole_source(body, output)
         if update and isinstance(update.op, p.Scatter) and update.op.combine == "set":
             matrix, positions, row = update.operands
-            source, written = _sole_source(body, matrix), rows(positions, update)
-            is_stack = source and source.op == p.Input(number)
+            stack, written = _sole_source(body, matrix), rows(positions, update)
+            is_stack = stack and stack.op == p.Input(number)
             if is_stack and written and len(written) == update.shape[0]:
                 outputs[number], scan.writes[number] = row, written
     return scan._replace(body=Graph(tuple(steps), tuple(outputs)))

@@ -68,6 +68,8 @@ def _fused(graph: Graph, step: Step) -> Step:
 
 def take_range(x: Array, positions: range, axis: int) -> Array:
     """`x` at some positions of `axis`, which are in bounds and not empty."""
+    if positions == range(x.shape[axis]):
+        return x
     low, high = sorted((positions[0], positions[-1]))
     part = lax.slice_in_dim(x, low, high + 1, abs(positions.step), axis)
     return lax.rev(part, [axis]) if positions.step < 0 else part

@@ -1,11 +1,12 @@
 """The chain rule's products as JAX primitives, in which an exact zero wins over infinity and NaN.
 
 The test for zero is not linear, so JAX could not transpose it if it were spelled out. The product
-as a whole is linear in each factor, and its transpose is the same product.
+as a whole is linear in each factor, and its transpose is the same product. The ordinary products
+are primitives here too, whose derivatives are those others.
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -28,7 +29,7 @@ def over(a: Array, b: Array) -> Array:
     return _bind(_DIVIDE, a, b)
 
 
-def _bind(primitive: Primitive, a: Array, b: Array) -> Array:
+def _bind(primitive: Any, a: Array, b: Array) -> Array:
     """Gives both operands the type of the result, so that a transpose need not change a type."""
     with tracing_settings():
         pair = varying_as((), jnp.broadcast_arrays(a, b))
@@ -37,11 +38,17 @@ def _bind(primitive: Primitive, a: Array, b: Array) -> Array:
 
 
 def _result_type(a: Any, b: Any) -> Any:
-    return lax.div_p.abstract_eval(a, b)[0]  # type: ignore[no-untyped-call]
+    return lax.div_p.abstract_eval(a, b)[0]
 
 
-def _primitive(name: str, value: Callable[[Array, Array], Array], by_second: Any) -> Primitive:
-    """A product that is linear in its first operand. `by_second` is its other JVP term."""
+def _primitive(
+    name: str, value: Callable[[Array, Array], Array], terms: Sequence[Any]
+) -> Primitive:
+    """A product that is linear in its first operand.
+
+    `terms` has a function for each operand, from its tangent, the result and the operands, to its
+    term in the tangent of the result.
+    """
     primitive: Any = Primitive(name)
 
     def evaluate(a: Array, b: Array) -> Array:
@@ -49,15 +56,13 @@ def _primitive(name: str, value: Callable[[Array, Array], Array], by_second: Any
             return value(a, b)
 
     def jvp(xs: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
-        (a, b), (da, db), y = xs, tangents, primitive.bind(*xs)
-        terms = [] if type(da) is ad.Zero else [_bind(primitive, da, b)]
-        terms += [] if type(db) is ad.Zero else [by_second(db, y, a, b)]
-        return y, reduce(lax.add, terms)
+        y, pairs = primitive.bind(*xs), zip(terms, tangents, strict=True)
+        return y, reduce(lax.add, [term(t, y, *xs) for term, t in pairs if type(t) is not ad.Zero])
 
     def transpose(cotangent: Any, a: Any, b: Any) -> list[Array | None]:
         if type(cotangent) is ad.Zero:
             return [None, None]
-        if ad.is_undefined_primal(a):
+        if type(a) is ad.UndefinedPrimal:
             return [_bind(primitive, cotangent, b), None]
         return [None, _bind(primitive, a, cotangent)]
 
@@ -78,14 +83,23 @@ def _primitive(name: str, value: Callable[[Array, Array], Array], by_second: Any
     return primitive  # type: ignore[no-any-return]
 
 
-_MULTIPLY = _primitive(
-    "multiply_or_zero",
-    lambda a, b: jnp.where((a == 0) | (b == 0), 0, a * b),
-    lambda t, y, a, b: times(a, t),
-)
-_DIVIDE = _primitive(
-    "divide_or_zero",
-    lambda a, b: jnp.where((a == 0) | jnp.isinf(b), 0, a / b),
-    lambda t, y, a, b: over(times(-t, y), b),
-)
-PRODUCTS = {"multiply": times, "divide": over}
+def _multiply(a: Array, b: Array) -> Array:
+    return jnp.where((a == 0) | (b == 0), 0, a * b)
+
+
+def _divide(a: Array, b: Array) -> Array:
+    """The division comes last. XLA would store a quotient that fed a `where` with two users."""
+    vanishes = (a == 0) | jnp.isinf(b)
+    return jnp.where(vanishes, 0, a) / jnp.where(vanishes, 1, b)
+
+
+_OF_PRODUCT = lambda t, y, a, b: times(t, b), lambda t, y, a, b: times(t, a)
+_OF_QUOTIENT = lambda t, y, a, b: over(t, b), lambda t, y, a, b: over(times(-t, y), b)
+_MULTIPLY = _primitive("multiply_or_zero", _multiply, _OF_PRODUCT)
+_DIVIDE = _primitive("divide_or_zero", _divide, _OF_QUOTIENT)
+
+ZERO_WINS = {"multiply": times, "divide": over}
+ORDINARY = {
+    "multiply": partial(_bind, _primitive("multiply", lax.mul, _OF_PRODUCT)),
+    "divide": partial(_bind, _primitive("divide", lax.div, _OF_QUOTIENT)),
+}
