@@ -244,7 +244,8 @@ class Prober:
 
 def _differs(actual: Any, expected: Any, allowed: Any, is_rough: Any) -> Array:
     """Where the function is rough, its derivative may rightly be infinite or NaN."""
-    return np.where(np.isfinite(actual), abs(actual - expected) > allowed, ~is_rough)
+    is_far = abs(actual - expected) > allowed
+    return np.asarray(np.where(np.isfinite(actual), is_far, ~is_rough))
 
 
 def _largest(moves: Sequence[Array]) -> Array:
