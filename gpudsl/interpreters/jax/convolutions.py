@@ -6,12 +6,19 @@ import jax
 from jax import Array, lax
 
 from gpudsl.graph.graph import Shape
-from gpudsl.interpreters.jax.meshes import varying_as
+from gpudsl.interpreters.jax.meshes import left_to_xla, varying_as
 from gpudsl.transforms.ops.convolutions import Convolution, Geometry, Role
 
 
 def convolve(op: Convolution, a: Array, b: Array) -> Array:
     """The product `op` with ordinary multiplication, which JAX can differentiate."""
+    # JAX cannot work out the sharding of a convolution's transpose. Images keep their batch's.
+    sharding = jax.typeof(b if op.role == Role.IMAGES else a).sharding
+    batch = sharding.spec[:1] if op.role != Role.FILTERS else ()
+    return left_to_xla(partial(_product, op), sharding.update(spec=jax.P(*batch)), a, b)
+
+
+def _product(op: Convolution, a: Array, b: Array) -> Array:
     if op.role == Role.RESULTS:
         return _correlate(op.geometry, op.shape, a, b)
     a, b = varying_as((), (a, b))

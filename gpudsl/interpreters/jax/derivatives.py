@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gpudsl.base.dtypes import is_float
-from gpudsl.interpreters.jax.meshes import sharded_as, varying_as
+from gpudsl.interpreters.jax.meshes import sharded_as, varying_as, with_fallback
 from gpudsl.interpreters.jax.settings import tracing_settings
 
 Rule: TypeAlias = Callable[..., Array]
@@ -100,8 +100,10 @@ def _jvp(
         )
 
     with tracing_settings():
-        varies = any(t is not None for t in given)
-        found = rule(list(results), xs, given) if varies else [None] * count
+        found: Tangents = [None] * count
+        if any(t is not None for t in given):
+            shardings = [jax.typeof(y).sharding for y in results]
+            found = with_fallback(rule, shardings, list(results), xs, given)
         return results, list(map(typed_as, results, found))
 
 

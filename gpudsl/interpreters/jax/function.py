@@ -20,6 +20,7 @@ from gpudsl.interpreters.jax.differentiable import DifferentiableLowering
 from gpudsl.interpreters.jax.faults import Check, Fault, halved, report
 from gpudsl.interpreters.jax.host import captured, host_copy
 from gpudsl.interpreters.jax.lowering import Lowering
+from gpudsl.interpreters.jax.meshes import explicit_mesh
 from gpudsl.interpreters.jax.settings import tracing_settings
 from gpudsl.passes.capabilities import refuse_lacking
 from gpudsl.runtime.failures import Blame
@@ -112,12 +113,11 @@ class _Specialised:
         try:
             return self._jitted(given)
         except Exception as error:
-            shardings = (jax.typeof(x).sharding for x in given if isinstance(x, Array))
-            meshes = [sharding.mesh for sharding in shardings if sharding.mesh.explicit_axes]
-            if not meshes or isinstance(error, jax.errors.JaxRuntimeError):
+            mesh = explicit_mesh(given)
+            if mesh is None or isinstance(error, jax.errors.JaxRuntimeError):
                 raise
-        whole = jax.NamedSharding(meshes[0], jax.P())  # type: ignore[no-untyped-call]
-        with jax.sharding.use_abstract_mesh(meshes[0]):
+        whole = jax.NamedSharding(mesh, jax.P())  # type: ignore[no-untyped-call]
+        with jax.sharding.use_abstract_mesh(mesh):
             return jax.jit(jax.sharding.auto_axes(self._evaluate, out_sharding=whole))(given)
 
     def _evaluate(self, given: list[Any]) -> tuple[list[Array], Fault | None]:

@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gpudsl.interpreters.jax.derivatives import pushed_forward
-from gpudsl.interpreters.jax.meshes import sharded_as, varying_as
+from gpudsl.interpreters.jax.meshes import sharded_as, varying_as, with_fallback
 from gpudsl.interpreters.jax.settings import tracing_settings
 
 # From the residuals and the cotangents of the results, to a cotangent for each tangent.
@@ -48,8 +48,9 @@ def transpose_of(
 def _pulled_back(
     linear: _Map, residuals: Sequence[Array], kinds: Sequence[Any], cotangents: Sequence[Array]
 ) -> list[Array]:
-    found = varying_as(residuals, linear.pull_back(list(residuals), list(cotangents)))
-    return list(map(sharded_as, found, kinds))
+    shardings = [kind.sharding for kind in kinds]
+    found = with_fallback(linear.pull_back, shardings, list(residuals), list(cotangents))
+    return list(map(sharded_as, varying_as(residuals, found), kinds))
 
 
 def _evaluate(*operands: Array, linear: _Map) -> list[Array]:
