@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpudsl.base import trees
 from gpudsl.base.casting import Array, cast
-from gpudsl.base.dtypes import F32, F64, is_float
+from gpudsl.base.dtypes import DType, is_float
 from gpudsl.effects.program import GPU
 from gpudsl.effects.results import GPUFailed
 from gpudsl.effects.transfers import download
@@ -55,15 +56,9 @@ class Flat(NamedTuple):
     def reverse(self, cotangent: Array) -> Flat:
         """The gradient of the sum of all outputs, with a weight for each from `cotangent`."""
         weights = _tensors(split(cotangent, list(self.outputs.values())))
-        # A Python float is a float64, which must not make a device without that type refuse.
-        is_narrow = all(x.dtype != F64 for x in self.outputs.values())
 
         def gradients(*nodes: Node) -> list[Node]:
-            found = vjp(self._on_tensors, *_tensors(nodes))[1](weights)
-            return [
-                node.cast(y._node, F32) if is_narrow and x.dtype == F64 and not x.shape else y._node
-                for x, y in zip(nodes, found, strict=True)
-            ]
+            return [x._node for x in vjp(self._on_tensors, *_tensors(nodes))[1](weights)]
 
         names = [f"the gradient by {name}" for name in self.inputs]
         return self._derived("reverse", gradients, self.inputs, names)
@@ -110,18 +105,20 @@ class Flat(NamedTuple):
         return Flat(function, inputs, outputs, (mode, *self.modes))
 
 
-def floats_in(args: tuple[Any, ...]) -> dict[str, Node]:
+def floats_in(args: tuple[Any, ...], python_float: DType) -> dict[str, Node]:
     """The float leaves of `args`, by the words that refer to them."""
-    return dict(_floats_only(args).places())
+    given, leaves = _floats_only(args), trees.by_path(args)
+    return {
+        name: node.full(leaves[path], (), python_float) if type(leaves.get(path)) is float else x
+        for path, (name, x) in zip(given.paths, given.places(), strict=True)
+    }
 
 
 def _floats_only(args: tuple[Any, ...]) -> Tensors:
-    data = data_in(args, "args")
-    are_floats = {
-        id(data._leaves[path]): is_float(x.dtype)
-        for path, x in zip(data.paths, data.nodes, strict=True)
-    }
-    return Tensors(args, "args", lambda x: are_floats.get(id(x), False))
+    def is_floats(x: Any) -> bool:
+        return any(is_float(y.dtype) for y in data_in(x).nodes)
+
+    return Tensors(args, "args", is_floats)
 
 
 def _tensors(nodes: Sequence[Node]) -> list[Any]:

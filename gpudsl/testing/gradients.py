@@ -6,6 +6,7 @@ it must give on the target what it does on the oracle, as `check` judges. And wh
 must be near what float64 does.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -14,12 +15,13 @@ from typing import Any
 import numpy as np
 
 from gpudsl.base.casting import Array
+from gpudsl.base.dtypes import F32, F64, DType
 from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.effects.outcomes import as_failure
 from gpudsl.effects.program import GPU
 from gpudsl.effects.results import GPUFailed
 from gpudsl.graph.node import Node
-from gpudsl.runtime.session import Target
+from gpudsl.runtime.session import Target, session_for
 from gpudsl.tensor.arguments import integer
 from gpudsl.tensor.inspection import finfo
 from gpudsl.testing.checking import check
@@ -42,6 +44,9 @@ _DOUBTS: dict[Doubt, str] = {
     "isolated": "the derivative jumps, and so a convention decides it. Check at another point",
 }
 _FAR = 0.1  # An error of this share of a tensor's largest element leaves no digit of it.
+_CANCELLED = (
+    1e-12  # A tensor that is this share of the largest is taken to be zero but for rounding.
+)
 # The weight of a lone output. It is not 1, so that a rule which ignores its cotangent is caught.
 _LONE_WEIGHT = -0.5
 _EDGE_RUNS, _EDGE_GAIN = 8, 4  # The perturbed runs that may show that rounding caused an infinity.
@@ -65,7 +70,7 @@ def check_grads(
         raise InvalidArgument(f"check_grads takes a function of tensors, not a {type(f).__name__}")
     if (order := integer("check_grads: order", order)) < 1:
         raise InvalidArgument(f"check_grads: order counts from 1, and is {order}")
-    if not (inputs := floats_in(args)):
+    if not (inputs := floats_in(args, _widest_float(on))):
         raise InvalidArgument("check_grads: no argument has a float to differentiate by")
     try:
         flat = Flat.of(f, args, inputs)
@@ -98,6 +103,14 @@ def _failed(error: GPUError, on: Target | None, mode: str | None) -> GradReport:
         _headline=_FAILS,
         _note=f"{type(error).__name__}: {failure.failure()}",
     )
+
+
+def _widest_float(on: Target | None) -> DType:
+    """The type for Python floats, which must not make a device with no float64 refuse."""
+    with contextlib.suppress(GPUError):
+        if F64 not in next(session_for(on)._available())[0].dtypes():
+            return F32
+    return F64
 
 
 def _name_of(on: Target | None) -> str:
@@ -208,26 +221,18 @@ class _Derivative:
         arrays = list(self.report.actual.unwrap().values())
         actual, exact = joined(arrays), self.wide.value
         is_reverse = self.flat.modes[0] == "reverse"
-        most = joined([np.full(x.size, finfo(x.dtype).max) for x in arrays])
-        least = joined([np.full(x.size, finfo(x.dtype).smallest_normal) for x in arrays])
-        with np.errstate(all="ignore"):
-            counts = (abs(exact) < most / 2) & (True if is_reverse else cotangent != 0)
-            error = np.where(
-                counts, np.nan_to_num(abs(actual - exact), nan=np.inf, posinf=np.inf), 0
-            )
-            is_far = error > np.maximum(_FAR * abs(exact).max(where=counts, initial=0), least)
-        if not is_far.any():
+        errors = _large_errors(arrays, exact if is_reverse else np.where(cotangent, exact, np.nan))
+        if not errors.any():
             return self.report
-        at = int(error.argmax())
+        at = int(errors.argmax())
         name, index = _element_at(self.flat.outputs, at)
         dtype = self.flat.outputs[name].dtype
         unit = _LONE_WEIGHT if is_reverse and len(cotangent) == 1 else 1
         values = float(actual[at] / unit + 0.0), float(exact[at] / unit + 0.0)
+        names = dict(zip(self.flat.outputs, self.flat.inputs, strict=False))
         report = replace(
             self.in_doubt(f"it is right in float64, but rounding in {dtype} leaves no digit of it"),
-            argument=list(self.flat.inputs)[list(self.flat.outputs).index(name)]
-            if is_reverse
-            else None,
+            argument=names[name] if is_reverse else None,
             output=None if is_reverse else placed(name, index),
             _result=Difference(name, *values, index),
         )
@@ -243,6 +248,23 @@ class _Derivative:
             return any(np.isfinite(run[at]) for run in runs)
         except GPUError:
             return True
+
+
+def _large_errors(arrays: list[Array], exact: Array) -> Array:
+    """The errors that leave no digit of their arrays, in a vector like `exact`. Others are 0."""
+    errors, parts = [], np.split(exact, np.cumsum([x.size for x in arrays])[:-1])
+    overall = abs(exact).max(where=np.isfinite(exact), initial=0)
+    for x, part in zip(arrays, parts, strict=True):
+        limits = finfo(x.dtype)
+        fits = abs(part) < limits.max / 2
+        largest = abs(part).max(where=fits, initial=0)
+        scale = largest if largest > _CANCELLED * overall else overall
+        with np.errstate(all="ignore"):
+            error = np.nan_to_num(abs(joined([x]) - part), nan=np.inf, posinf=np.inf)
+        errors.append(
+            np.where(fits & (error > max(_FAR * scale, limits.smallest_normal)), error, 0)
+        )
+    return joined(errors)
 
 
 def _with_mode(report: Report, mode: str) -> GradReport:

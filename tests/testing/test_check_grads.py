@@ -227,8 +227,11 @@ def test_what_is_not_a_float_is_passed_as_it_is():
 
 
 def test_a_python_float_stays_weak():
-    report = assert_right(lambda x, a: x * a, normal(3), 0.1)
-    assert {x.dtype for x in report.actual.unwrap().values()} == {np.dtype("float32")}
+    def f(x, a):
+        assert (x * a).dtype == gd.float16
+        return x * a
+
+    assert_right(f, normal(3, dtype="float16"), 0.1)
 
 
 UNRELIABLE = {
@@ -278,9 +281,9 @@ def test_a_derivative_that_overflows_in_its_own_type_is_wrong():
 
 def test_a_derivative_that_rounding_ruins_is_inconclusive():
     f = gd.custom_vjp(lambda x: x * x, lambda xs, _, g: (g * 2 * ((xs[0] + 2**30) - 2**30),))
-    report = check_grads(f, np.float32([1.5]), on="cpu")
+    report = check_grads(lambda x, y: f(x) + 1e3 * y, np.float32([1.5]), normal(1), on="cpu")
     assert (report.ok, report.inconclusive) == (True, True)
-    assert report.values == (0, 3)
+    assert (report.argument, report.values) == ("args[0]", (0, 3))
 
 
 def test_a_stopped_value_is_held_constant():
