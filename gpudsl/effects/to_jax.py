@@ -12,7 +12,8 @@ def to_jax(f: Callable[..., Any], *, check: bool = True) -> Callable[..., Any]:
     """A JAX function over pytrees, fit for `jax.jit`, `jax.grad`, `jax.vmap` and sharding.
 
     `f` is a pure function of tensors, and is traced once for each signature, as by `jit`. The
-    result returns JAX arrays and raises its errors, as any JAX function does.
+    result returns JAX arrays and raises its errors, as any JAX function does. JAX differentiates it
+    by the rules of `grad`, and obeys `stop_gradient`, `checkpoint` and `custom_vjp` within it.
 
     Args:
         f: The function, or what `jit` made of it.

@@ -377,6 +377,18 @@ for f in (rows, plain):
         )
         close(jax.jit(local)(spread, w), want)
 
+def layers(x, w):
+    y = gd.nn.conv1d(x[:, None], w[:, None], padding=2).sum(axis=1) / w[0]
+    return gd.custom_vjp(lambda y, w: gd.sin(y @ w), lambda xs, _, g: (g, xs[0].T @ g))(y / 9, w)
+
+function, mesh = gd.to_jax(layers), jax.make_mesh((4,), ("rows",), (AxisType.Explicit,))
+local = jax.shard_map(function, in_specs=(jax.P("rows"), jax.P()), out_specs=jax.P("rows"))
+slopes = gd.jit(gd.grad(lambda w, x: layers(x, w).sum()), on="cpu")(w, x).unwrap()
+with jax.set_mesh(mesh):
+    spread = jax.device_put(x, jax.P("rows"))
+    for each in (function, local):
+        close(jax.jit(jax.grad(lambda w, x: each(x, w).sum()))(w, spread), slopes)
+
 devices = gd.run(gd.list_devices(), "jax").unwrap()
 session = gd.run(gd.open_session("jax", devices[-1].id)).unwrap()
 close(gd.jit(plain, on=session)(x, w).unwrap(), want)

@@ -101,6 +101,11 @@ def test_jax_can_transpose_a_linear_function():
     close(got(f([1, 2])), want(f([1, 2])))
 
 
+def test_arithmetic_on_a_python_float_has_derivatives_without_the_x64_mode():
+    function = gd.to_jax(lambda s, x: x * (s * s / (s + 1) + s**3))
+    close((jax.grad(function)(1.0, f(2)), jax.hessian(function)(1.0, f(2))), (7.5, 12.5))
+
+
 def test_derivatives_need_no_jit():
     slope = jax.grad(gd.to_jax(norm))
     close(slope(f([0, 0])), f([0, 0]))
@@ -239,13 +244,23 @@ def test_jax_differentiates_what_grad_and_vmap_give(name):
     close(jax.jit(jax.value_and_grad(gd.to_jax(penalty)))(xs), want)
 
 
-def test_a_zero_wins_in_the_matrix_products_of_an_inner_grad():
-    def loss(w, x):
-        return gd.where(x[:, :1] == x[:, :1], x @ w, 0.0).sum()
+@pytest.mark.parametrize(
+    ("product", "shapes"),
+    [
+        (gd.matmul, [(6, 7), (7, 8)]),
+        (partial(gd.nn.conv2d, padding=1, stride=2), [(2, 2, 4, 4), (2, 2, 2, 2)]),
+    ],
+)
+def test_a_zero_wins_in_the_sums_of_products_of_an_inner_grad(product, shapes):
+    def pulled_back(a, b, cotangent):
+        return gd.vjp(product, a, b)[1](cotangent)
 
-    x = np.ones((8, 2), f)
-    x[0] = nan
-    close(gd.to_jax(gd.grad(loss))(np.ones((2, 2), f), x), np.full((2, 2), 7, f))
+    shapes = [*shapes, product(*map(gd.zeros, shapes)).shape]
+    elements, random = f([0] * 9 + [1, -2, 3] * 3 + [inf, -inf, nan]), np.random.default_rng(0)
+    ours, oracle = gd.to_jax(pulled_back), gd.jit(pulled_back, on="cpu")
+    for _ in range(5):
+        xs = [random.choice(elements, shape) for shape in shapes]
+        jax.tree.map(np.testing.assert_array_equal, ours(*xs), value(oracle(*xs)))
 
 
 def test_under_vmap_the_side_not_taken_makes_no_trips():

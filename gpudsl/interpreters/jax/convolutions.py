@@ -15,7 +15,9 @@ def convolve(op: Convolution, a: Array, b: Array) -> Array:
     # JAX cannot work out the sharding of a convolution's transpose. Images keep their batch's.
     sharding = jax.typeof(b if op.role == Role.IMAGES else a).sharding
     batch = sharding.spec[:1] if op.role != Role.FILTERS else ()
-    return left_to_xla(partial(_product, op), sharding.update(spec=jax.P(*batch)), a, b)
+    sharding = sharding.update(spec=jax.P(*batch))  # type: ignore[no-untyped-call]
+    result: Array = left_to_xla(partial(_product, op), sharding, a, b)
+    return result
 
 
 def _product(op: Convolution, a: Array, b: Array) -> Array:

@@ -20,11 +20,11 @@ from gpudsl.graph import primitives as p
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Operation, Step, TensorType
 from gpudsl.interpreters.jax import reductions, scalars
+from gpudsl.interpreters.jax.contractions import contract, with_zeros_winning
 from gpudsl.interpreters.jax.convolutions import convolve
 from gpudsl.interpreters.jax.derivatives import (
     Tangents,
     attach,
-    differentiated_as,
     pushed_forward,
     stopped,
 )
@@ -58,6 +58,7 @@ class DifferentiableLowering(Lowering):
         types = tuple(graph.steps[operand].type for operand in step.operands)
         constants = [constant_at(graph, operand) for operand in step.operands]
         value = partial(_value, step, types, x64)
+        is_native = is_float(step.dtype) and self._is_transformable(step.dtype)
         match op:
             case p.Map(name):
                 return _scalar(name, xs, step.dtype, constants, x64)
@@ -73,13 +74,11 @@ class DifferentiableLowering(Lowering):
                 return results
             case CustomVJP():
                 return self._custom(op, types, xs, path)
-            case Contraction() if self._is_transformable(step.dtype):
-                return differentiated_as(partial(_einsum, op))(value)(*xs)
-            case Convolution() if self._is_transformable(step.dtype):
-                return differentiated_as(partial(convolve, op))(value)(*xs)
-            case p.Call("convolution") if is_float(step.dtype) and self._is_transformable(
-                step.dtype
-            ):
+            case Contraction() if is_native:
+                return with_zeros_winning(partial(contract, op), *xs)
+            case Convolution() if is_native:
+                return with_zeros_winning(partial(convolve, op), *xs)
+            case p.Call("convolution") if is_native:
                 return convolve(as_convolution(op, step.shape), *xs)
             case p.Reduce("sum", axes) if _is_short_sum(axes, xs[0]):
                 return reductions.short_sum(xs[0])
@@ -228,7 +227,3 @@ def _with_rule(
 def _compose(first: Sequence[Array], then: Sequence[Array]) -> tuple[Array, Array]:
     """Two steps of a `Recurrence` as one. Each is a factor and a term."""
     return times(first[0], then[0]), times(first[1], then[0]) + then[1]
-
-
-def _einsum(op: Contraction, a: Array, b: Array) -> Array:
-    return jnp.einsum(a, op.left, b, op.right, op.result, precision=lax.Precision.HIGHEST)

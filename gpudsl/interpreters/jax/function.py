@@ -99,7 +99,7 @@ class _Specialised:
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
         given = [
-            None if dtype is None else leaf if isinstance(leaf, Array) else host_copy(leaf)
+            None if dtype is None else _as_array(leaf)
             for leaf, dtype in zip(leaves, self._dtypes, strict=True)
         ]
         with tracing_settings():
@@ -141,6 +141,13 @@ class _Specialised:
             ]
         self._checks = lowering.checks
         return outputs, halved(lowering.fault) if self._checks else None
+
+
+def _as_array(leaf: Any) -> Any:
+    """A tracer may hold a Python number, whose dtype would change with the x64 mode."""
+    if not isinstance(leaf, Array):
+        return host_copy(leaf)
+    return lax.convert_element_type(leaf, leaf.dtype) if jax.typeof(leaf).weak_type else leaf
 
 
 def _refuse_float64(work: Frozen) -> None:
