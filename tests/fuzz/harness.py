@@ -108,7 +108,7 @@ def fuzz(
 
     def report(trial):
         if problem := alone(trial):
-            rerun = _command(request, trial.program.seed, 1)
+            rerun = command_for(request, trial.program.seed, 1)
             part = _smallest(trial, alone) if len(seeds) == 1 else ""
             reports.append(f"seed {trial.program.seed}: {problem}\n{rerun}{part}")
             print(reports[-1], flush=True)
@@ -122,7 +122,7 @@ def fuzz(
             first, last = (waiting[k].program.seed for k in (0, -1))
             problem, rerun = (
                 max(filter(None, found.values())),
-                _command(request, first, last - first + 1),
+                command_for(request, first, last - first + 1),
             )
             reports.append(f"seeds {first} to {last}, only in one graph: {problem}\n{rerun}")
         waiting.clear()
@@ -142,7 +142,7 @@ def fuzz(
         pytest.fail("\n".join([head, *reports]), pytrace=False)
 
 
-def _command(request, first, count):
+def command_for(request, first, count):
     options = {name: request.config.getoption(name) for name in ("--gpudsl", "--moves")}
     options |= {"--first-seed": first, "--programs": count}
     given = " ".join(f"{name} {value}" for name, value in options.items() if value is not None)

@@ -15,7 +15,7 @@ TABLE = 5
 _INTS = "abcd"
 
 
-class _Source(random.Random):
+class Source(random.Random):
     def __new__(cls, *_):
         return super().__new__(cls)
 
@@ -140,14 +140,18 @@ class _Source(random.Random):
 @cache
 def source_of(seed, risk=0.0):
     """`risk` is the chance that an index can be out of range, or that there is an `assert`."""
-    writer = _Source(seed, risk)
+    writer = Source(seed, risk)
     helpers = [writer.function(f"helper{k}", 1) for k in range(writer.choice([0, 0, 1, 2]))]
     return "\n".join(line for each in [*helpers, writer.function("main", 2)] for line in each)
 
 
 @cache
 def kernel_of(seed, risk=0.0):
-    text, name = source_of(seed, risk), f"<kernel {seed} {risk}>"
+    return main_of(source_of(seed, risk), f"<kernel {seed} {risk}>")
+
+
+def main_of(text, name):
+    """The function `main` of a module that has this text, and this `name` for its file."""
     linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
     names = {"gd": gd, "math": math, "__name__": "fuzzed"}
     exec(compile(text, name, "exec"), names)

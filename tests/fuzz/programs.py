@@ -42,7 +42,7 @@ class Scope(random.Random):
 
     def inside(self, seed, arguments):
         """The scope of a body, which may capture any tensor of this one."""
-        inner = Scope(seed, self.features, self.lengths, self.risk)
+        inner = type(self)(seed, self.features, self.lengths, self.risk)
         inner.pool, inner.depth, inner.scalar = (
             [*self.pool, *arguments],
             self.depth + 1,
@@ -147,6 +147,9 @@ class Scope(random.Random):
 
         return tuple(entry(n) if self.chance(0.6) else slice(None) for n in x.shape)
 
+    def whole(self, x):
+        return x.astype(gd.int32)
+
     def positions(self, length, shape):
         """Indices of any integer dtype for an axis, from the host or from another tensor."""
         self.require(length)
@@ -156,7 +159,7 @@ class Scope(random.Random):
         mixed = self.numbers(0, 2 * length, shape)
         if self.chance(0.3):
             return (mixed % (length - low) + low).astype(dtype)
-        found = fitted(self.pick(), shape).astype(gd.int32)
+        found = self.whole(fitted(self.pick(), shape))
         found = (found + mixed.astype(np.int32) if self.chance(0.6) else found) % (length - low)
         if self.chance(self.risk):
             found = found * self.choice([1, 2]) + self.choice([1, -1])
