@@ -59,7 +59,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         outputs = _parts("out_axes", out_axes, result, "the result", "result")
         body = enclosed([x for _, part in outputs for x in part.nodes], arguments, since)
 
-        found = iter(apply_in_lanes(body, values, size))
+        found = iter(apply_in_lanes(body, values, size, is_users=True))
         return _rebuilt(
             out_axes,
             result,
@@ -72,11 +72,13 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     return mapped
 
 
-def apply_in_lanes(f: Closure, arguments: Sequence[Value], size: int) -> list[Value]:
-    """The results of `f` for `size` lanes."""
+def apply_in_lanes(
+    f: Closure, arguments: Sequence[Value], size: int, *, is_users: bool = False
+) -> list[Value]:
+    """The results of `f` for `size` lanes. `is_users` is as for `Lanes.call`."""
     inputs = [*arguments, *map(Value, f.captured)]
     if size:
-        return Lanes(RULES, size).call(f.body, inputs)
+        return Lanes(RULES, size).call(f.body, inputs, is_users=is_users)
     # With no lane nothing runs, and so nothing may fail. One is traced for what all would share.
     zeros = [
         Value(node.full(0, (1, *x.shape), x.dtype), True) if x.is_batched else x for x in inputs

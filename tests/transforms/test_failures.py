@@ -163,3 +163,10 @@ def test_a_check_in_a_custom_rule_stays_in_the_backward_loop():
 
     assert gd.jit(lambda x, i: f(x, i)[0], on="cpu")(TABLE, np.int64(7)).unwrap() == 40
     assert "index 7" in gd.jit(f, on="cpu")(TABLE, np.int64(7)).failure().message
+
+
+def test_the_lane_is_that_of_the_outermost_vmap():
+    inner, indices = gd.vmap(picks, (None, 0)), np.array([0, 0, 0, 7])
+    outer = gd.jit(gd.vmap(inner, (0, None)), on="cpu")
+    assert outer(np.stack([TABLE] * 2), indices).failure().lane == 0
+    assert gd.jit(gd.hessian(inner), on="cpu")(TABLE, indices).failure().lane == 3

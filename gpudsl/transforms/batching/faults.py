@@ -12,7 +12,9 @@ from gpudsl.base.dtypes import BOOL, I64
 from gpudsl.base.errors import LANE_FAILURE, LANE_INDEX, out_of_range
 from gpudsl.graph import node
 from gpudsl.graph import scalar_ir as s
+from gpudsl.graph.graph import Graph
 from gpudsl.graph.node import Node, apply
+from gpudsl.graph.primitives import Run
 from gpudsl.tensor.axes import flat
 from gpudsl.transforms.control import integer
 from gpudsl.transforms.scalar_code import Writer
@@ -64,6 +66,12 @@ def site_of(reason: s.Reason, bounds: tuple[int, int] | None) -> tuple[Site, int
     if bounds[0] < 0:
         return Site(reason.where, reason.message, bounds[0]), bounds[1]
     return Site(reason.where, out_of_range("{}", *bounds).message, LANE_INDEX), 1
+
+
+def names_lanes(graph: Graph) -> bool:
+    """Whether a graph has the step that ends a `vmap` whose lanes may fail."""
+    programs = (x.op.program for _, x, _ in graph.nested(calls=True) if isinstance(x.op, Run))
+    return any(x.bounds and x.bounds[0] < 0 for program in programs for x in program.reasons)
 
 
 def raising(fault: Fault, sites: list[Site], lanes: int) -> Node:

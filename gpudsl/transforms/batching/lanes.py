@@ -11,7 +11,7 @@ from gpudsl.graph import node
 from gpudsl.graph.graph import Shape, may_fail
 from gpudsl.graph.node import Node, apply
 from gpudsl.graph.primitives import Call
-from gpudsl.transforms.batching.faults import Fault, Site, raising
+from gpudsl.transforms.batching.faults import Fault, Site, names_lanes, raising
 from gpudsl.transforms.dependence import dependence, mask_of
 from gpudsl.transforms.ops.markers import anchored
 from gpudsl.transforms.replay import Body, Visit, replay
@@ -55,17 +55,20 @@ class Lanes:
     sites: list[Site] = field(default_factory=list)
     scatters: set[Node] = field(default_factory=set)
 
-    def call(self, body: Body, inputs: Sequence[Value]) -> list[Value]:
-        """The outputs of a whole function, which fail if a lane does."""
+    def call(self, body: Body, inputs: Sequence[Value], *, is_users: bool = False) -> list[Value]:
+        """The outputs of a whole function, which fail if a lane does.
+
+        If the lanes are the user's, they take the place of an inner `vmap`'s in an error.
+        """
         failure = dependence(body.graph, differential=False).failure
-        differs = failure is not None and (
-            self.mask or failure & mask_of(x.is_batched for x in inputs)
+        batched = mask_of(x.is_batched for x in inputs)
+        differs = failure is not None and bool(
+            self.mask or failure & batched or (is_users and names_lanes(body.graph))
         )
         inner = replace(self, fault=Fault.none(self.size) if differs else None, sites=[])
-        outputs = inner.replay(body, inputs)
-        checks = (
-            [raising(inner.fault, inner.sites, self.size)] if inner.fault and inner.sites else []
-        )
+        outputs, checks = inner.replay(body, inputs), []
+        if inner.fault and inner.sites:
+            checks.append(raising(inner.fault, inner.sites, self.size))
         return [x._replace(node=anchored(x.node, checks)) for x in outputs]
 
     def replay(self, body: Body, inputs: Sequence[Value]) -> list[Value]:
