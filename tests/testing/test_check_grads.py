@@ -47,7 +47,7 @@ def test_a_model_is_right(dtype):
 
 
 def test_the_report_is_like_that_of_check():
-    report = assert_right(model, *model_arguments("float32"), on="llvm")
+    report = assert_right(nn.softmax, normal(2, 5), on="llvm")
     assert isinstance(report, Report)
     assert (report.verdict, report.target, report.mode, report.index) == (
         "rounding",

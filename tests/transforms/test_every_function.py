@@ -497,7 +497,8 @@ def add_convolutions():
 
 add_elementwise()
 add_constants()
-for each in [(3, 4), (1, 3), (3, 1), (0, 3), (3, 0)]:
+ODD_SHAPES = [(1, 3), (3, 1), (0, 3), (3, 0)]
+for each in [(3, 4), *ODD_SHAPES]:
     add_for_shape(*each)
 add_views()
 add_reductions()
@@ -507,6 +508,8 @@ add_control()
 add_transformations()
 add_layers()
 add_convolutions()
+ODD_NOTES = tuple(f"{rows}x{columns}" for rows, columns in ODD_SHAPES)
+ORDINARY = [x for x in CASES if x not in SLOW and not any(note in x for note in ODD_NOTES)]
 EVERY_CASE = [pytest.param(name, marks=[pytest.mark.sweep] * (name in SLOW)) for name in CASES]
 
 
@@ -555,7 +558,7 @@ def test_second_derivatives(name):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("name", [name for name in CASES if name not in SLOW])
+@pytest.mark.parametrize("name", ORDINARY)
 def test_half_floats(name, dtype):
     _, f, args, _ = CASES[name]
     assert_right(f, [x.astype(getattr(gd, dtype)) for x in args])

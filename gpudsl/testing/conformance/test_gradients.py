@@ -13,6 +13,7 @@ from gpudsl.testing.conformance.subject import value
 from gpudsl.testing.conformance.test_control import line
 
 INF, NAN = math.inf, math.nan
+SLOW_TO_COMPILE = ("convolutional", "checkpointed")
 TWICE = np.array([0, 0])
 
 
@@ -158,6 +159,7 @@ def exact_gradient(f, args):
     return value(gd.jit(gradient(f, args), on="cpu")(*(x.astype(float) for x in args)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", MODELS)
 def test_the_oracle_agrees_with_finite_differences(name):
     f, args = MODELS[name]
@@ -166,7 +168,9 @@ def test_the_oracle_agrees_with_finite_differences(name):
     assert not report.inconclusive, report
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.sweep] * (x in SLOW_TO_COMPILE)) for x in MODELS]
+)
 def test_the_gradient_of_a_model(subject, name):
     f, args = MODELS[name]
     assert_near(subject(gradient(f, args), *args), exact_gradient(f, args), name)
