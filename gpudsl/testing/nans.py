@@ -19,6 +19,7 @@ from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.node import line_at
 from gpudsl.testing.cases import Case, launches_of
 from gpudsl.testing.judging import is_numeric, leaves_of
+from gpudsl.transforms.ops import rescue
 
 _CHECKPOINT = 64  # A loop's carry is kept once in so many iterations, and the rest recomputed.
 
@@ -130,6 +131,7 @@ class _Backtracker:
 
     def __init__(self, launches: list[tuple[Case, Frozen]]) -> None:
         self.launches, self.sources, self.iterations = launches, list[NanSource](), list[int]()
+        self.zero_wins = False  # Whether the next product is one of the chain rule's.
 
     def follow(self, x: Array, position: int) -> None:
         """Follows an element of the result `x` back through each launch that led to it."""
@@ -168,6 +170,11 @@ class _Backtracker:
         step, value = case.graph.steps[step_id], _element(case.values[step_id], position)
         if isinstance(step.op, p.Result):
             (parent,) = step.operands
+            owner = case.graph.steps[parent]
+            is_rescue = owner.name == f"kernel {rescue.NAME}"
+            if is_rescue and str(_element(case.values[owner.operands[0]], position)) == str(value):
+                self.zero_wins = True
+                return owner.operands[0], position
             if isinstance(case.graph.steps[parent].op, p.Run):
                 return self.through_kernel(case, step_id, position)
             return self.through_bodies(case, parent, step.op.index, position)
@@ -201,6 +208,7 @@ class _Backtracker:
         full = slice(None)
         match op:
             case p.Map(name):
+                self.zero_wins = False
                 chosen = (
                     [1 if _element(xs[0], position) else 2] if name == "where" else range(len(xs))
                 )
@@ -210,7 +218,10 @@ class _Backtracker:
             case p.Scan(_, axis):
                 return [region(0, *(slice(n + 1) if k == axis else n for k, n in enumerate(index)))]
             case p.Call("matmul"):
-                return [region(0, *index[:-1], full), region(1, *index[:-2], full, index[-1])]
+                factors = [region(0, *index[:-1], full), region(1, *index[:-2], full, index[-1])]
+                left, right = (case.values[x].flat[places] != 0 for x, places in factors)
+                counts, self.zero_wins = (left & right) | (not self.zero_wins), False
+                return [(x, places[counts]) for x, places in factors]
             case p.Call("softmax"):
                 return [region(0, *index[:-1], full)]
             case p.Scatter(combine) if combine != "set":

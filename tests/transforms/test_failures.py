@@ -170,3 +170,13 @@ def test_the_lane_is_that_of_the_outermost_vmap():
     outer = gd.jit(gd.vmap(inner, (0, None)), on="cpu")
     assert outer(np.stack([TABLE] * 2), indices).failure().lane == 0
     assert gd.jit(gd.hessian(inner), on="cpu")(TABLE, indices).failure().lane == 3
+
+
+def test_trace_nan_passes_over_a_nan_that_a_zero_has_beaten():
+    def f(w, x):
+        masked = gd.log(x[:1])
+        counted = gd.sqrt(x[1:])
+        return gd.where(gd.arange(8)[:, None] > 0, gd.concat([masked, counted]) @ w, 0).sum()
+
+    program = gd.jit(gd.grad(f)).program(np.ones((6, 6)), -np.ones((8, 6)))
+    assert trace_nan(program.flat_map(gd.download)).where == line(f, 2)

@@ -16,6 +16,7 @@ from gpudsl.transforms.control import integer
 from gpudsl.transforms.ops.products import times
 from gpudsl.transforms.scalar_code import Writer
 
+NAME = "zero_wins"  # Of the program. Its first argument is the plain result.
 _ZERO, _ONE = s.Literal.of(0, I64), s.Literal.of(1, I64)
 
 
@@ -64,7 +65,7 @@ def rescued(
     again = (*before, s.Block(done.label, (s.Loop(code.take()),)), s.Return((total,)))
     is_nan = code.let("not_equal", BOOL, given, given)
     body = (*code.take(), s.If(is_nan, again), s.Return((given,)))
-    entry = s.Function("zero_wins", (given, position, *code.arguments), (plain.dtype,), body)
+    entry = s.Function(NAME, (given, position, *code.arguments), (plain.dtype,), body)
     positions = node.reshape(node.iota(math.prod(plain.shape)), plain.shape)
     arguments = [plain, positions, *map(integer, code.arguments.values())]
     return node.run(s.Program((entry,)), plain.shape, arguments, [x for x, _ in factors])[0]
