@@ -181,6 +181,15 @@ def normalised(s, x):
 
 
 @move(2)
+def ranked(s, x):
+    s.require(x.size)
+    axis = s.axis(x)
+    if s.chance(0.5):
+        return gd.top_k(x, s.randint(1, x.shape[axis]), axis=axis)[0]
+    return gd.sort(x, axis=axis, descending=s.chance(0.3))
+
+
+@move(2)
 def scattered(s, x):
     """Positions repeat."""
     s.require(x.ndim and x.size)

@@ -152,15 +152,18 @@ def test_the_programs_reach_every_move_and_every_rule(monkeypatch):
     for name, table in tables.items():
         for key, rule in table.items():
             monkeypatch.setitem(table, key, noting((name, key), rule))
-    for seed in range(2000):
+    for seed in range(1000):
         program = SmoothProgram(seed, Features(moves=FEW_MOVES), gd.float64, 0.2)
         problem = laws.Problem(lambda *xs, f=program: f(*xs), program.draw, 0)
-        xs = program.draw(rng := np.random.default_rng(seed))
-        first = laws.reverse(problem, xs, laws.result_types(problem, xs))
-        if len(program.moves) <= 2:  # Longer ones are slow to transform three times.
-            second = laws.reverse(first, first.draw(rng), xs)
-            mapped = laws.Batch.choose(rng, second.draw(rng)).of(second)
+        rng = np.random.default_rng(seed)
+        for _ in range(3):  # The program, its gradient, and the gradient of that.
+            xs = problem.draw(rng)
+            results = laws.result_types(problem, xs)
+            if len(program.moves) > 3:  # It would be slow, and add nothing.
+                break
+            mapped = laws.Batch.choose(rng, xs).of(problem)
             laws.result_types(mapped, mapped.draw(rng))
+            problem = laws.reverse(problem, xs, results)
         unused -= set(program.moves)
         if not unused:
             break
