@@ -101,11 +101,13 @@ def test_jax_can_transpose_a_linear_function():
     close(got(f([1, 2])), want(f([1, 2])))
 
 
+@pytest.mark.sweep
 def test_arithmetic_on_a_python_float_has_derivatives_without_the_x64_mode():
     function = gd.to_jax(lambda s, x: x * (s * s / (s + 1) + s**3))
     close((jax.grad(function)(1.0, f(2)), jax.hessian(function)(1.0, f(2))), (7.5, 12.5))
 
 
+@pytest.mark.sweep
 def test_derivatives_need_no_jit():
     slope = jax.grad(gd.to_jax(norm))
     close(slope(f([0, 0])), f([0, 0]))
@@ -232,9 +234,8 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [x if x == "dense" else pytest.param(x, marks=pytest.mark.sweep) for x in MODELS]
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", MODELS)
 def test_jax_differentiates_what_grad_and_vmap_give(name):
     def penalty(xs):
         return (gd.vmap(gd.grad(lambda x: weighed(gd.sin(MODELS[name](x)))))(xs) ** 2).mean()

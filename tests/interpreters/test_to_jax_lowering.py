@@ -114,7 +114,7 @@ def test_rows_that_are_no_stack_stay_in_the_carry(trips, body):
     checked_gradient(lambda xs: gd.fori_loop(0, trips, body, xs), normal(5, 3))
 
 
-@pytest.mark.parametrize("inner", [600, 5000])
+@pytest.mark.parametrize("inner", [1100, 9000])
 def test_a_product_in_blocks_has_plain_products_as_its_gradients(inner):
     counts = checked_gradient(gd.matmul, normal(2, inner) / 8, normal(inner, 3) / 8)
     assert not counts["pad"]

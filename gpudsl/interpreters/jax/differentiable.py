@@ -46,6 +46,9 @@ from gpudsl.transforms.ops.recurrences import Recurrence
 _LINEAR = frozenset({"add", "subtract", "negative", "where", "cast", "bitcast"})
 # On a CPU, XLA's own sum over a last axis of 3 took six times as long as two additions.
 _MOST_UNROLLED_TERMS = 4
+# XLA's own matrix product adds runs of 1,024 terms on a CPU. Cutting one of 784 terms into blocks
+# made it 1.4 times as slow.
+_BLOCK_TERMS = 512
 
 
 class DifferentiableLowering(Lowering):
@@ -80,6 +83,8 @@ class DifferentiableLowering(Lowering):
                 return with_zeros_winning(partial(convolve, op), *xs)
             case p.Call("convolution") if is_native:
                 return convolve(as_convolution(op, step.shape), *xs)
+            case p.Call("matmul") if is_native:
+                return reductions.matmul(xs[0], xs[1], _BLOCK_TERMS)
             case p.Reduce("sum", axes) if _is_short_sum(axes, xs[0]):
                 return reductions.short_sum(xs[0])
             case _ if _has_rule(op) and is_float(step.dtype):

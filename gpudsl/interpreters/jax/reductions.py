@@ -49,14 +49,15 @@ def reduce(monoid: str, x: Array, axes: tuple[int, ...]) -> Array:
     return from_ordered(plain(to_ordered(x, monoid)), x.dtype)
 
 
-def matmul(a: Array, b: Array) -> Array:
+def matmul(a: Array, b: Array, block: int = _SERIAL_TERMS) -> Array:
     """`a @ b` in full precision.
 
-    A long sum is cut into blocks, of a size at which their results are no larger than an operand.
+    A long sum is cut into blocks of at least `block` terms, and of a size at which their results
+    are no larger than an operand.
     """
     product = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
     (*batch, rows, inner), columns = a.shape, b.shape[-1]
-    size = max(_SERIAL_TERMS, min(rows, columns))
+    size = max(block, min(rows, columns))
     count = inner // size
 
     @faster_to_differentiate_as(product)
