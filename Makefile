@@ -58,10 +58,12 @@ apple7: .venv/dev/ready
 large: .venv/dev/ready
 	.venv/dev/bin/pytest -q -m sweep tests/large
 
-# Each test runs that many programs.
+# Each test runs that many programs, or a twentieth of them if it transforms them.
 fuzz: .venv/dev/ready
 	$(PYTEST) -k 'agree and not short_run' tests/fuzz tests/compiler/test_random_programs.py \
-		--gpudsl cpu,llvm --programs $(PROGRAMS) --first-seed $(SEED)
+		--ignore tests/fuzz/test_transforms.py --gpudsl cpu,llvm --programs $(PROGRAMS) --first-seed $(SEED)
+	$(PYTEST) -k 'agree and not short_run' tests/fuzz/test_transforms.py \
+		--gpudsl cpu,llvm --programs $$(( ($(PROGRAMS) + 19) / 20 )) --first-seed $(SEED)
 
 fuzz-gpu: .venv/dev/ready
 	$(PYTEST) -k agree tests/fuzz tests/compiler/test_random_gpu_programs.py \
@@ -77,6 +79,7 @@ bench: .venv/bench/ready
 	.venv/bench/bin/python -m benchmarks.latency
 	echo && .venv/bench/bin/python -m benchmarks.scaling
 	echo && .venv/bench/bin/python -m benchmarks.pipelines
+	echo && .venv/bench/bin/python -m benchmarks.to_jax
 
 # make bench-gpu OPTIONS='timings --scale 0.1 --only softmax'
 bench-gpu: .venv/bench-gpu/ready

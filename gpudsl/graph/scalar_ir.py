@@ -7,7 +7,7 @@ and is set before it is read. Equal programs compute the same, so a program is a
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -279,6 +279,26 @@ class Program:
         """This program, named as the function of a `reduce` or a `scan`: `add` is `scan(add)`."""
         entry, *others = self.functions
         return Program((entry._replace(name=f"{name}({entry.name})"), *others))
+
+    def retyped(self, dtype: Callable[[DType], DType], value: Callable[[Any], Any]) -> Program:
+        """This program with `dtype(old)` for each type, and `value(array)` for each literal."""
+
+        def convert(x: Operand | Local) -> Operand | Local:
+            if isinstance(x, Literal):
+                return Literal(value(np.asarray(x.value)).tobytes(), dtype(x.dtype))
+            return replace(x, dtype=dtype(x.dtype))
+
+        return Program(
+            tuple(
+                Function(
+                    name,
+                    substituted(parameters, convert),
+                    tuple(map(dtype, results)),
+                    substituted(body, convert),
+                )
+                for name, parameters, results, body in self.functions
+            )
+        )
 
     @property
     def combinator(self) -> str | None:

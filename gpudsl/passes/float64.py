@@ -18,7 +18,6 @@ A composite is demoted or refused as a whole. Any other call with float64 in it 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -28,7 +27,6 @@ from gpudsl.base.casting import Array, cast
 from gpudsl.base.dtypes import BOOL, F32, F64, I32, U8, DType, is_float
 from gpudsl.base.errors import Unsupported
 from gpudsl.graph import node
-from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.composites import COMPOSITES, instantiate
 from gpudsl.graph.graph import Graph, Step, with_bodies
 from gpudsl.graph.node import Node, apply
@@ -136,29 +134,10 @@ def _demote(rewriter: Rewriter, step: Step) -> int:
     if op == _CAST and rewriter.steps[operands[0]].dtype == dtype:
         return operands[0]
     if isinstance(op, Run) and F64 in op.program.dtypes:
-        op = Run(_program_in_float32(op.program))
+        op = Run(op.program.retyped(stored, lambda x: cast(x, stored(x.dtype))))
     elif isinstance(op, Call) and has_float64(step):  # Its constants may depend on the dtype.
         op = instantiate(op.name, tuple(rewriter.steps[x].type for x in operands), op.attributes)
     return rewriter.add(op, operands, shape, dtype)
-
-
-def _program_in_float32(program: s.Program) -> s.Program:
-    def demote(x: s.Operand | s.Local) -> s.Operand | s.Local:
-        if isinstance(x, s.Literal) and x.dtype == F64:
-            return s.Literal(cast(np.asarray(x.value), F32).tobytes(), F32)
-        return replace(x, dtype=stored(x.dtype))
-
-    return s.Program(
-        tuple(
-            s.Function(
-                name,
-                s.substituted(parameters, demote),
-                tuple(map(stored, results)),
-                s.substituted(body, demote),
-            )
-            for name, parameters, results, body in program.functions
-        )
-    )
 
 
 def _is_between(x: Node, low: Node, high: Node) -> list[Node]:

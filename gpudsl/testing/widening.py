@@ -12,7 +12,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -20,7 +20,6 @@ from gpudsl.base.casting import Array, cast
 from gpudsl.base.dtypes import F64, DType, is_float
 from gpudsl.base.errors import KernelFailed
 from gpudsl.graph import primitives as p
-from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.decomposing import decomposed
 from gpudsl.graph.graph import Graph, Operation, Step, bodies_of, with_bodies
 from gpudsl.interpreters.cpu.oracle import evaluate
@@ -145,28 +144,9 @@ def _widened(graph: Graph, constant: Widen) -> Graph:
         if isinstance(op, p.Constant):
             op = p.Constant(constant(np.asarray(op.value(step.dtype))).tobytes())
         elif isinstance(op, p.Run):
-            op = replace(op, program=_widened_program(op.program, constant))
+            op = replace(op, program=op.program.retyped(_wide_dtype, constant))
         else:
             op = with_bodies(op, [_widened(body, constant) for body in bodies_of(op)])
         return step._replace(op=op, dtype=_wide_dtype(step.dtype))
 
     return Graph(tuple(map(widened, graph.steps)), graph.outputs)
-
-
-def _widened_program(program: s.Program, constant: Widen) -> s.Program:
-    def widened(x: Any) -> Any:
-        if isinstance(x, s.Literal):
-            return s.Literal(constant(np.asarray(x.value)).tobytes(), _wide_dtype(x.dtype))
-        return replace(x, dtype=_wide_dtype(x.dtype))
-
-    return s.Program(
-        tuple(
-            s.Function(
-                name,
-                s.substituted(parameters, widened),
-                tuple(map(_wide_dtype, results)),
-                s.substituted(body, widened),
-            )
-            for name, parameters, results, body in program.functions
-        )
-    )

@@ -2,11 +2,13 @@
 
 import typing
 
-import gpudsl  # noqa: F401  It defines every `TraceOp`.
+import numpy as np
+
+import gpudsl as gd
 from gpudsl.base.dtypes import F32, is_float
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import primitives as p
-from gpudsl.graph.composites import COMPOSITES
+from gpudsl.graph.composites import COMPOSITES, call
 from gpudsl.graph.scalar_ops import SCALAR_OPS, signature
 from gpudsl.transforms.autodiff import rules as derivatives
 from gpudsl.transforms.autodiff.slopes import SLOPES
@@ -49,3 +51,15 @@ def test_every_scalar_operation_on_floats_has_a_slope_for_each_operand():
             pass
     assert names(arities.keys() ^ SLOPES.keys()) == []
     assert [name for name, row in SLOPES.items() if len(row) not in (0, arities[name])] == []
+
+
+def test_the_attention_composite_has_the_derivatives_of_its_decomposition():
+    def called(scores, values):
+        return gd.Tensor(*call("attention", scores._node, values._node, guarded=True))
+
+    def slopes(f):
+        return gd.jit(gd.grad(lambda *xs: gd.sin(gd.vmap(f)(*xs)).sum(), (0, 1)), on="cpu")
+
+    xs = np.random.default_rng(0).standard_normal((2, 3, 6, 6))
+    expected = slopes(lambda scores, values: gd.nn.softmax(scores) @ values)(*xs).unwrap()
+    np.testing.assert_allclose(slopes(called)(*xs).unwrap(), expected)
