@@ -14,6 +14,8 @@ from gpudsl.base.location import caller
 from gpudsl.base.trees import describe
 from gpudsl.graph import node
 from gpudsl.graph.node import Node
+from gpudsl.tensor.host import is_array_like
+from gpudsl.tensor.tensor import Tensor
 from gpudsl.transforms.functions import Tensors, call, data_in, tensors_only, wrapping
 from gpudsl.transforms.ops.markers import STOP_GRADIENT, Checkpoint, CustomVJP, zeros_like
 from gpudsl.transforms.replay import Closure, blaming, closure, enclosed, placeholder
@@ -57,18 +59,25 @@ def custom_vjp(f: F, backward: Callable[[tuple[Any, ...], Any, Any], Sequence[An
 
     @wrapping("custom_vjp", f)
     def customised(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _by_position(f, args, kwargs)
-        given, since = [data_in(x, f"argument {k}") for k, x in enumerate(args)], node.next_serial()
+        required, (args, kwargs) = len(args), _by_position(f, args, kwargs)
+        given = [Tensors(x, f"argument {k}", _is_tensor_or_array) for k, x in enumerate(args)]
+        since = node.next_serial()
         leaves = [list(map(placeholder, x.nodes)) for x in given]
         returned = call(f, list(map(Tensors.of, given, leaves)), kwargs)
         result = data_in(returned, "the result", is_argument=False)
         body, captured = enclosed(result.nodes, [x for nodes in leaves for x in nodes], since)
         inputs = [x for tree in given for x in tree.nodes]
-        rule = _Rule(backward, given, result, caller(), len(inputs) + len(captured)).probed()
+        rule = _Rule(backward, given, required, result, caller(), len(inputs) + len(captured))
+        rule = rule.probed()
         op = partial(CustomVJP, backward=rule, arguments=len(inputs))
         return result.of(Closure(body, [*captured, *rule.captured]).as_region(op, *inputs))
 
     return customised  # type: ignore[return-value]
+
+
+def _is_tensor_or_array(x: object) -> bool:
+    """Python numbers and lists are constants, which the function may branch on."""
+    return isinstance(x, Tensor) or (type(x) is not list and is_array_like(x))
 
 
 def _by_position(f: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -91,6 +100,7 @@ class _Rule:
 
     backward: Callable[..., Any]
     arguments: list[Tensors]
+    required: int  # Those after so many were not given by position, and need no cotangent.
     result: Tensors
     where: str | None
     first_captured: int
@@ -98,7 +108,7 @@ class _Rule:
 
     def probed(self) -> "_Rule":
         """With `captured` found, by a trace. If that fails, so will the trace that is used."""
-        key, outer = getattr(self.backward, "__code__", self.backward), _PROBING.get(())
+        key, outer = getattr(self.backward, "__code__", type(self.backward)), _PROBING.get(())
         if key in outer:
             return self
         token = _PROBING.set((*outer, key))
@@ -133,6 +143,9 @@ class _Rule:
         return closure(on_nodes, [x for tree in trees for x in tree.nodes])
 
     def checked(self, found: Any) -> list[Node]:
+        if isinstance(found, tuple | list) and len(found) >= self.required:
+            needs = [k for k, x in enumerate(self.arguments) if k >= len(found) and x.nodes]
+            found = found if needs else [*found, *[None] * (len(self.arguments) - len(found))]
         if not (isinstance(found, tuple | list) and len(found) == len(self.arguments)):
             raise InvalidArgument(
                 f"custom_vjp: backward must give a tuple of {len(self.arguments)}, with a "

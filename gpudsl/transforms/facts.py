@@ -1,4 +1,4 @@
-"""What is known of a node's elements while tracing: one value, a range, or that all differ."""
+"""What is known of a node's elements while tracing, and the work on positions that it saves."""
 
 import math
 from functools import cache
@@ -134,3 +134,15 @@ def _digits(x: Node, depth: int) -> list[tuple[int, int]] | None:
         return left + right
     factor = uniform(b)
     return None if factor is None or right else [(abs(int(factor)) * s, n) for s, n in left]
+
+
+def last_equal(positions: Node, rows: int) -> Node:
+    """For each of a vector of `positions` among so many `rows`, the last place with its value."""
+    (count,) = positions.shape
+    turns = node.iota(count)
+    if count * count <= rows:
+        same = apply("equal", node.reshape(positions, (count, 1)), positions)
+        return node.reshape(node.reduce("max", apply("where", same, turns, 0), (1,)), (count,))
+    column = node.reshape(turns, (count, 1))
+    latest = node.scatter("max", node.full(0, (rows, 1), I64), positions, column)
+    return node.reshape(node.gather(latest, positions, 0), (count,))

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 from gpudsl.base import trees
 from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.node import Node
+from gpudsl.kernels import combinators
+from gpudsl.kernels.decorators import is_kernel
 from gpudsl.tensor.host import is_array_like, is_scalar_list
 from gpudsl.tensor.operands import is_weak, node_as, node_of
 from gpudsl.tensor.tensor import Tensor
@@ -127,7 +129,12 @@ def subtrees(
 
 
 def call(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Calls a user's function on tensors that may be placeholders. Its own lines get the blame."""
+    """Calls a user's function on tensors that may be placeholders. Its own lines get the blame.
+
+    A `@kernel` function is mapped over its arguments.
+    """
+    if is_kernel(f) and not kwargs:
+        f, args = combinators.map, (f, *args)
     check_call(f.fn if isinstance(f, Wrapper) else f, args, kwargs)
     with blaming(None):
         return call_traced(f, *args, **kwargs)

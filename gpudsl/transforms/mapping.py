@@ -13,7 +13,7 @@ from gpudsl.tensor.tensor import Tensor
 from gpudsl.transforms.batching.lanes import Lanes, Value
 from gpudsl.transforms.batching.rules import RULES
 from gpudsl.transforms.functions import Tensors, call, subtrees, wrapping
-from gpudsl.transforms.replay import Closure, enclosed, placeholder
+from gpudsl.transforms.replay import LANES, Closure, enclosed, placeholder
 
 
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -55,7 +55,11 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             part if axis is None else part.of([next(lanes) for _ in part.nodes])
             for axis, part in parts
         ]
-        result = call(f, _rebuilt(in_axes, args, given[:-1]), given[-1])
+        token = LANES.set(LANES.get() * max(size, 1))
+        try:
+            result = call(f, _rebuilt(in_axes, args, given[:-1]), given[-1])
+        finally:
+            LANES.reset(token)
         outputs = _parts("out_axes", out_axes, result, "the result", "result")
         body = enclosed([x for _, part in outputs for x in part.nodes], arguments, since)
 
@@ -121,7 +125,8 @@ def _rebuilt(axes: Any, tree: Any, parts: Sequence[Any]) -> Any:
 
 def _lanes_first(x: Node, place: str, axis: Any) -> Node:
     if not x.shape:
-        raise InvalidShape(f"vmap: {place} has no axis to map over: give it None in in_axes")
+        advice = "give it None in in_axes, for which it must be passed by position"
+        raise InvalidShape(f"vmap: {place} has no axis to map over: {advice}")
     return move_axis(x, axis_of(f"vmap: {place}", axis, len(x.shape)), 0)
 
 

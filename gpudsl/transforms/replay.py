@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 from gpudsl.base.dtypes import DType
@@ -20,6 +21,9 @@ from gpudsl.graph.node import Line, Node, Placeholder, Site
 from gpudsl.graph.primitives import Call, Control, Input, Region, Result, Run
 
 V = TypeVar("V")
+
+# How many lanes the `vmap`s around the current trace will run it for. It scales limits on memory.
+LANES = ContextVar("lanes", default=1)
 
 
 class Body(NamedTuple):

@@ -55,7 +55,7 @@ def test_a_custom_rule_replaces_the_derivative():
 
 def test_a_rule_takes_trees_defaults_and_integers():
     def backward(primals, output, g):
-        p, indices, n = primals
+        _, indices, n = primals
         assert (n, output.keys()) == (2, {"y", "top"})
         return {"b": None, "a": 7 * g["y"][indices]}, None, None
 
@@ -140,3 +140,12 @@ def test_a_c_function_has_no_derivative_unless_it_is_given_one():
     assert_allclose(
         slope(gd.custom_vjp(root, lambda p, y, g: (g / (3 * y * y),)), x), [1 / 3, 1 / 12]
     )
+
+
+def test_a_rule_may_leave_out_defaults_and_python_values_stay_as_they_are():
+    assert_array_equal(slope(gd.custom_vjp(gd.round, lambda p, y, g: (g,))), [1, 1, 1])
+    f = gd.custom_vjp(
+        lambda x, by, shape: (x * by if by else x).reshape(shape),
+        lambda p, y, g: (g.ravel() * 4 * p[1], None, None),
+    )
+    assert_array_equal(slope(lambda x: f(x, 0.5, [3, 1])), [2, 2, 2])

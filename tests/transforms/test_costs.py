@@ -7,6 +7,7 @@ import pytest
 
 import gpudsl as gd
 from gpudsl.interpreters.cpu import oracle
+from gpudsl.testing import check_grads
 from gpudsl.transforms.autodiff.checkpointing import PLACES
 
 TARGETS = pytest.mark.parametrize(("on", "arch"), [("llvm", "x86-64-v3"), ("cuda", "sm_90")])
@@ -26,15 +27,34 @@ def spelled(q, k, v):
     return weights / weights.sum(-1, keepdims=True) @ v
 
 
+def by_einsum(q, k, v):
+    weights = gd.nn.softmax(gd.einsum("bhqd,bhkd->bhqk", q[None], k[None]))
+    return gd.einsum("bhqk,bhkd->bhqd", weights, v[None])
+
+
 def causal(q, k, v):
     return gd.nn.attention(q, k, v, causal=True)
 
 
 @TARGETS
-@pytest.mark.parametrize("f", [causal, spelled, gd.vmap(gd.nn.attention)])
+@pytest.mark.parametrize("f", [causal, spelled, by_einsum, gd.vmap(gd.nn.attention)])
 def test_attention_stores_no_scores(f, on, arch):
     scores = 2 * 4096 * 4096 * 4
     assert plan(gradient(f, 3), *[(2, 4096, 32)] * 3, on=on, arch=arch).peak_bytes < scores / 8
+
+
+@pytest.mark.parametrize("f", [causal, spelled, by_einsum])
+def test_attention_in_blocks_has_the_slopes_of_finite_differences(f):
+    xs = np.random.default_rng(0).standard_normal((3, 2, 263, 6))
+    report = check_grads(lambda *xs: gd.sin(f(*xs)).sum(), *xs, on="llvm")
+    assert (report.ok, bool(report.inconclusive)) == (True, False), report
+
+
+def test_limits_count_all_the_lanes_of_a_vmap():
+    long = gradient(lambda x: gd.fori_loop(0, 1000, lambda _, u: gd.sin(u), x), 1)
+    assert plan(gd.vmap(long), (64, 10**5)).peak_bytes < 2 << 30
+    scores = 512 * 256 * 256 * 4
+    assert plan(gd.vmap(gradient(causal, 3)), *[(512, 256, 8)] * 3).peak_bytes < scores / 2
 
 
 @TARGETS
@@ -118,7 +138,28 @@ def recurrent(x):
     return gd.scan_loop(lambda h, row: (gd.tanh(h @ x[:16] + row), h), x[0], x)[1]
 
 
-@pytest.mark.parametrize("f", [unrolled_reads, updates_in_place, reads_in_a_branch, recurrent])
+def sweep(body):
+    return lambda x: gd.fori_loop(1, len(x), body, x)
+
+
+SWEEPS = [
+    sweep(lambda i, u: u.at[i].set(gd.cond(u[i, 0] > 0, lambda: gd.sin(u[i - 1]), lambda: u[i]))),
+    sweep(lambda i, u: gd.cond(u[i, 0] > 0, lambda: u.at[i].set(gd.sin(u[i - 1])), lambda: u)),
+    sweep(lambda i, u: u.at[i].set(gd.fori_loop(0, 2, lambda _, a: gd.sin(a) * u[i - 1], u[i]))),
+    sweep(lambda i, u: u.at[i].max(gd.sin(u[i - 1]))),
+    sweep(lambda i, u: u.at[i].multiply(gd.sin(u[i - 1]))),
+]
+
+
+@pytest.mark.parametrize("f", SWEEPS)
+def test_sweeps_have_the_slopes_of_finite_differences(f):
+    report = check_grads(f, np.random.default_rng(0).standard_normal((12, 2)), on="llvm")
+    assert (report.ok, bool(report.inconclusive)) == (True, False), report
+
+
+@pytest.mark.parametrize(
+    "f", [unrolled_reads, updates_in_place, reads_in_a_branch, recurrent, *SWEEPS]
+)
 def test_memory_and_traffic_grow_in_line_with_the_passes(f):
     sizes = (16, 64) if f is unrolled_reads else (1000, 4000)
     short, long = (plan(gradient(f, 1), (n, 16)) for n in sizes)

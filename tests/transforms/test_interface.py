@@ -212,3 +212,20 @@ def test_a_transformed_function_is_stored_and_pickled(tmp_path):
         assert (error.message, error.lane) == ("index 7 is out of range for axis 0 of length 6", 2)
     lazy = pickle.loads(pickle.dumps(gradient(w, rows, good)))
     assert_allclose(gd.run(gd.download(lazy), "cpu").unwrap(), call(gradient, w, rows, good), 1e-5)
+
+
+@gd.kernel
+def huber(x):
+    if abs(x) < 2:
+        return x * x / 2
+    return 2 * abs(x) - 2
+
+
+def test_a_kernel_is_transformed_as_it_is():
+    assert_array_equal(call(gd.vmap(gd.grad(huber)), X), np.float32([1, 2, 2]), strict=True)
+
+
+@pytest.mark.parametrize("f", [gd.maximum, gd.minimum])
+def test_a_nan_is_the_extreme(f):
+    slopes = call(gd.vmap(gd.grad(f, (0, 1))), [np.nan, 1, np.nan, 1], [1, np.nan, np.nan, 1])
+    assert_array_equal(slopes, [[1, 0, 0.5, 0.5], [0, 1, 0.5, 0.5]])

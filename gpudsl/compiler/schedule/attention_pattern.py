@@ -16,6 +16,7 @@ import numpy as np
 
 from gpudsl.base.dtypes import F32, F64
 from gpudsl.compiler.hardware import LARGE_BYTES, TINY
+from gpudsl.compiler.lower.facts import squeezed
 from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, is_call
 from gpudsl.graph import node
 from gpudsl.graph.composites import call, instantiate
@@ -112,6 +113,11 @@ def _padded(x: Node, axis: int) -> Node:
     return node.concatenate([x, zeros], axis % len(shape))
 
 
+def _matrices(step: Step) -> tuple[object, ...]:
+    """The type of a batch of matrices, but for any batch axes of length 1."""
+    return squeezed(step.shape[:-2]), step.shape[-2:], step.dtype
+
+
 class _Matcher:
     def __init__(self, graph: Graph, heads: Heads) -> None:
         self.steps, self.use_counts, self.heads = graph.steps, graph.use_counts, heads
@@ -183,7 +189,7 @@ class _Matcher:
         pending, seen = [scores], {scores}
         for position in pending:
             step = self.steps[position]
-            if is_call(step, "matmul") and step.type == self.steps[scores].type:
+            if is_call(step, "matmul") and _matrices(step) == _matrices(self.steps[scores]):
                 return position
             if isinstance(step.op, Map | Reshape):
                 pending += [operand for operand in step.operands if operand not in seen]

@@ -4,7 +4,7 @@
 
 Each row of the result needs only one row of the scores. So the backward pass is a loop over blocks
 of rows, which computes the scores of one block again and pulls the cotangent back through them. It
-is found in the graph, however the softmax is spelled: `f` is any elementwise work.
+is found in the graph: the softmax may be spelled out, and `f` is any elementwise work.
 """
 
 import math
@@ -17,12 +17,12 @@ from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import Broadcast, Call, Map, Reduce, Reshape
 from gpudsl.transforms.autodiff.linearising import Active, or_zeros
 from gpudsl.transforms.autodiff.regions import accumulating, with_pullback
-from gpudsl.transforms.autodiff.row_blocks import RowBlocks
+from gpudsl.transforms.autodiff.row_blocks import RowBlocks, trimmed
 from gpudsl.transforms.autodiff.transposing import Tangents
 from gpudsl.transforms.control import integer, repeat
 from gpudsl.transforms.dependence import mask_of
 from gpudsl.transforms.ops.markers import Layer
-from gpudsl.transforms.replay import blaming, closure, line_of
+from gpudsl.transforms.replay import LANES, blaming, closure, line_of
 
 # In elements: the most scores that are stored; a block worth a launch; one that a CPU caches.
 _MOST_STORED, _SMALLEST_BLOCK, _CACHED_BLOCK = 1 << 17, 1 << 15, 1 << 18
@@ -38,8 +38,8 @@ class _Use(NamedTuple):
 
 def attention_tangent(step: Active, result: Node) -> Node | None:
     """In reverse mode, the tangent of a `matmul` that ends a large attention. Otherwise None."""
-    visit, scores = step.visit, step.primals[0].shape
-    is_large = math.prod(scores) > _MOST_STORED and 0 not in result.shape
+    visit, scores, lanes = step.visit, step.primals[0].shape, LANES.get()
+    is_large = lanes * math.prod(scores) > _MOST_STORED and 0 not in result.shape
     if not (is_large and step.mode.is_reverse) or step.mode.stores_scores:
         return None
     steps, inside = visit.body.graph.steps, _row_wise_steps(visit.body.graph, visit.position)
@@ -47,9 +47,9 @@ def attention_tangent(step: Active, result: Node) -> Node | None:
         return None
     # A block is no larger than the result, so memory is linear in the length. It grows with the
     # result, to keep a GPU busy.
-    results = math.prod(result.shape)
+    results = lanes * math.prod(result.shape)
     most = max(_SMALLEST_BLOCK, min(results, _CACHED_BLOCK), results // 2)
-    blocks = RowBlocks.of(scores, min(most, math.prod(scores) // _FEWEST_BLOCKS))
+    blocks = RowBlocks.of(scores, min(most // lanes, math.prod(scores) // _FEWEST_BLOCKS))
     own = {_Use(k, True) for k in inside}
     uses = list(dict.fromkeys(x for k in inside for x in _uses(steps[k]) if x not in own))
     primals, tangents = zip(*(visit.values[x.position][0] for x in uses), strict=True)
@@ -102,7 +102,7 @@ def _row_wise_steps(graph: Graph, last: int) -> list[int]:
             inside.update([position] if shape[-1] == scores[-1] else ())
         elif (
             isinstance(op, Map | Broadcast)
-            or (isinstance(op, Reshape) and shape == (1,) * (len(shape) - len(source)) + source)
+            or (isinstance(op, Reshape) and trimmed(shape) == trimmed(source))
             or (isinstance(op, Reduce) and op.axes == (len(shape) - 1,))
             or (isinstance(op, Layer) and op.axes in (None, (-1,)))
             or _is_call(step, "softmax")

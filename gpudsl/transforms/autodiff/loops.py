@@ -22,7 +22,7 @@ from gpudsl.transforms.autodiff.residuals import choose_residuals, nbytes
 from gpudsl.transforms.autodiff.transposing import Tangents
 from gpudsl.transforms.control import Counter, integer, passes_of, repeat, repeat_while
 from gpudsl.transforms.dependence import carried, dependence, mask_of, members, through
-from gpudsl.transforms.replay import Body, Closure, enclosed, placeholder, used_inputs
+from gpudsl.transforms.replay import LANES, Body, Closure, enclosed, placeholder, used_inputs
 from gpudsl.transforms.stacks import read, stack_from, written
 
 _MOST_STACKED_BYTES = 2 << 30
@@ -102,10 +102,11 @@ class _TracedPass(NamedTuple):
     """One pass and its transpose, as nodes after the serial number `since`.
 
     From the `number` of the pass and its `state` comes the `following` state. From those and the
-    backward loop's `carry` comes its next carry, `pulled`.
+    backward loop's `carry` comes its next carry, `pulled`, whose own nodes follow `turned`.
     """
 
     since: int
+    turned: int
     number: Node
     state: list[Node]
     following: list[Node]
@@ -144,17 +145,20 @@ def _traced_pass(mode: Mode, loop: _Loop) -> _TracedPass:
     state = list(map(placeholder, loop.state))
     active, wanted = sum(2 << k for k in order), sum(1 << k for k in loop.varied)
     tape = mode.record(loop.body, [number, *state, *loop.captured], active, wanted)
+    turned = node.next_serial()
     carry = {k: tangent_placeholder(loop.operands[k].primal) for k in order}
     totals = {k + 1: carry[k] for k in loop.constants}
     pulled = tape.pull_back(list(map(carry.get, range(len(state)))), totals)
-    return _TracedPass(since, number, state, tape.outputs, [*carry.values()], [*pulled.values()])
+    return _TracedPass(
+        since, turned, number, state, tape.outputs, [*carry.values()], [*pulled.values()]
+    )
 
 
 def _from_stacks(loop: _Loop, traced: _TracedPass) -> tuple[list[Node], _Backward] | None:
     """The loop's results and its transpose, if its residuals can be stacked."""
     if (trips := loop.trips) is None:
         return None
-    since, number, state, following, carry, pulled = traced
+    since, turned, number, state, following, carry, pulled = traced
     pulled, deferred = list(pulled), dict[int, list[Deferred]]()
     for n in range(len(loop.varied), len(carry)):
         pulled[n], deferred[n] = without_products(pulled[n], carry[n])
@@ -162,8 +166,10 @@ def _from_stacks(loop: _Loop, traced: _TracedPass) -> tuple[list[Node], _Backwar
         dict.fromkeys(x for terms in deferred.values() for term in terms for x, _ in term.factors)
     )
     successors = dict(zip(state, following, strict=True))
-    saved = choose_residuals([*pulled, *factors], carry, number, successors, since, carry[0].serial)
-    if trips * nbytes({*saved, *factors}) > max(_MOST_STACKED_BYTES, PLACES * nbytes(state)):
+    saved = choose_residuals([*pulled, *factors], successors, since, turned, number)
+    if trips * nbytes({*saved, *factors}) > max(
+        _MOST_STACKED_BYTES // LANES.get(), PLACES * nbytes(state)
+    ):
         return None
     # A saved value of the state has a stack that is one longer, and starts with the initial value.
     # Place `i + 1` of it then has what pass `i` gives. Any other value of pass `i` is in place `i`.

@@ -12,6 +12,7 @@ from gpudsl.graph.node import Node, apply
 from gpudsl.graph.primitives import Combine, Monoid
 from gpudsl.tensor.axes import flip_axis
 from gpudsl.transforms.autodiff.slopes import total
+from gpudsl.transforms.facts import last_equal
 from gpudsl.transforms.ops.markers import zeros_like
 from gpudsl.transforms.ops.products import times
 from gpudsl.transforms.ops.recurrences import recurrence, shifted
@@ -45,6 +46,15 @@ def scatter_tangent(
     """The tangent of `x` with `updates` multiplied into it, or their minimum or maximum taken."""
     if 0 in (*x.shape, *updates.shape):
         return dx
+    (count,) = positions.shape
+    if count * count <= x.shape[0] > count:  # A few updates cost only their own rows.
+        places, rows = last_equal(positions, x.shape[0]), node.gather(x, positions, 0)
+        own = scatter_tangent(
+            combine, rows, places, updates, dx and node.gather(dx, positions, 0), du
+        )
+        return own and node.scatter(
+            "set", dx or zeros_like(x), positions, node.gather(own, places, 0)
+        )
     if combine == "prod":
         factors = node.scatter("prod", node.full(1, x.shape, x.dtype), positions, updates)
         terms = du and times(du, _other_updates(positions, updates))

@@ -1,10 +1,6 @@
-"""The derivatives of branches, of `checkpoint` and of `custom_vjp`.
-
-In reverse mode, a branch and a checkpoint both keep only their operands, and run again.
-"""
+"""The derivatives of `checkpoint` and `custom_vjp`, and what all rules for bodies share."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from gpudsl.base.dtypes import accumulator, is_float
 from gpudsl.graph import composites, node
@@ -13,7 +9,6 @@ from gpudsl.transforms.autodiff.cotangents import Sum
 from gpudsl.transforms.autodiff.linearising import Active, Dual, or_zeros
 from gpudsl.transforms.autodiff.slopes import total, widened
 from gpudsl.transforms.autodiff.transposing import Opaque, Tangents
-from gpudsl.transforms.control import branch
 from gpudsl.transforms.dependence import mask_of, members, of_step
 from gpudsl.transforms.facts import uniform
 from gpudsl.transforms.ops.markers import Checkpoint, zeros_like
@@ -66,7 +61,7 @@ def _duals(results: Sequence[Node], varied: Sequence[int], tangents: Sequence[No
     return [Dual(x, found.get(k)) for k, x in enumerate(results)]
 
 
-def _pushed_forward(step: Active, body: Body, varied: Sequence[int]) -> list[Node]:
+def pushed_forward(step: Active, body: Body, varied: Sequence[int]) -> list[Node]:
     """The outputs of a body, and then the tangents of those in `varied`."""
     outputs = step.mode.linearise(body, list(map(Dual, step.primals, step.tangents)), step.useful)
     return [
@@ -75,41 +70,18 @@ def _pushed_forward(step: Active, body: Body, varied: Sequence[int]) -> list[Nod
     ]
 
 
-def _split(values: Sequence[Node], varied: Sequence[int]) -> list[Dual]:
+def as_duals(values: Sequence[Node], varied: Sequence[int]) -> list[Dual]:
+    """Pairs the results of `pushed_forward` again."""
     count = len(values) - len(varied)
     return _duals(values[:count], varied, values[count:])
 
 
-def _pulled_back(
-    step: Active, body: Body, inputs: Sequence[Node], cotangents: Tangents, totals: Sequence[Node]
-) -> list[Node]:
-    """Runs a body again, and gives the cotangents of its active inputs, added to `totals`."""
-    tape = step.mode.record(body, inputs, mask_of(step.tangents), mask_of(cotangents))
-    return list(tape.pull_back(cotangents, dict(zip(tape.seeds, totals, strict=True))).values())
-
-
-def branch_rule(step: Active) -> list[Dual]:
-    """A branch with the same flag, between the derivatives of the two bodies."""
-    flag, bodies, varied = step.primals[0], step.visit.bodies, varied_results(step)
-    if not step.mode.is_reverse:
-        return _split(
-            branch(flag, *(partial(_pushed_forward, step, x, varied) for x in bodies)), varied
-        )
-
-    @accumulating
-    def pull_back(cotangents: Tangents, totals: list[Node]) -> list[Node]:
-        sides = (partial(_pulled_back, step, x, step.primals, cotangents, totals) for x in bodies)
-        return branch(flag, *sides)
-
-    return with_pullback(step.results(), varied, step.tangents, pull_back)
-
-
 def checkpoint_rule(step: Active) -> list[Dual]:
-    """Barriers keep the compiler from sharing the second run's work with the first."""
+    """Reverse mode runs it again, behind barriers, so the compiler shares none of that work."""
     (body,), varied = step.visit.bodies, varied_results(step)
     if not step.mode.is_reverse:
-        return _split(
-            closure(lambda: _pushed_forward(step, body, varied), ()).as_region(Checkpoint), varied
+        return as_duals(
+            closure(lambda: pushed_forward(step, body, varied), ()).as_region(Checkpoint), varied
         )
 
     @accumulating
@@ -119,7 +91,8 @@ def checkpoint_rule(step: Active) -> list[Dual]:
             composites.call("barrier", x, after)[0] if x.shape and uniform(x) is None else x
             for x in step.primals
         ]
-        return _pulled_back(step, body, inputs, cotangents, totals)
+        tape = step.mode.record(body, inputs, mask_of(step.tangents), mask_of(cotangents))
+        return [*tape.pull_back(cotangents, dict(zip(tape.seeds, totals, strict=True))).values()]
 
     return with_pullback(step.results(), varied, step.tangents, pull_back)
 

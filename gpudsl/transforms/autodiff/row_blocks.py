@@ -1,5 +1,6 @@
 """Cuts a batch of matrices into blocks of whole rows, which a loop then takes in turn."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -8,6 +9,11 @@ from gpudsl.graph import node
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node, apply
 from gpudsl.transforms.control import integer
+
+
+def trimmed(shape: Shape) -> Shape:
+    """`shape` without its leading axes of length 1, which broadcasting would put back."""
+    return tuple(itertools.dropwhile(lambda length: length == 1, shape))
 
 
 class RowBlocks(NamedTuple):
@@ -63,7 +69,7 @@ class RowBlocks(NamedTuple):
         return apply("where", is_new, block, 0)
 
     def _aligned(self, shape: Shape) -> Shape:
-        return (1,) * (len(self.shape) + 1 - len(shape)) + shape
+        return (1,) * (len(self.shape) + 1 - len(trimmed(shape))) + trimmed(shape)
 
     def _digits(self, number: Node) -> list[Node]:
         """The place of a block among the `counts`."""

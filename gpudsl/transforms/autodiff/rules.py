@@ -8,10 +8,11 @@ from gpudsl.graph import primitives as p
 from gpudsl.graph.node import Node
 from gpudsl.transforms.autodiff import monoids
 from gpudsl.transforms.autodiff.attention import attention_tangent
+from gpudsl.transforms.autodiff.branches import branch_rule
 from gpudsl.transforms.autodiff.kernels import kernel_rule
 from gpudsl.transforms.autodiff.linearising import Active, Dual, Mode, Rule, or_zeros
 from gpudsl.transforms.autodiff.loops import loop_rule
-from gpudsl.transforms.autodiff.regions import branch_rule, checkpoint_rule, custom_rule
+from gpudsl.transforms.autodiff.regions import checkpoint_rule, custom_rule
 from gpudsl.transforms.autodiff.slopes import scalar_tangent, total
 from gpudsl.transforms.ops.contractions import Contraction, Labelled, Labels, contract
 from gpudsl.transforms.ops.convolutions import Convolution, Role, as_convolution, swap_channels

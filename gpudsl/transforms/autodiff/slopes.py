@@ -47,9 +47,16 @@ def _magnitude(t: AnyTensor, x: AnyTensor) -> AnyTensor:
     return where(x == 0, 0, t * _unit(x))
 
 
-def _larger(t: AnyTensor, own: AnyTensor, other: AnyTensor) -> AnyTensor:
-    """The tangent of whichever is larger. A tie gets half."""
-    return where(own < other, 0, where(own == other, t * 0.5, t))
+def _extreme(
+    t: AnyTensor, own: AnyTensor, other: AnyTensor, beats: Callable[..., Any]
+) -> AnyTensor:
+    """The tangent of whichever operand `beats` the other, as a NaN does. A tie gets half."""
+    wins, loses = beats(own, other) | (own != own), beats(other, own) | (other != other)
+    return where(wins, where(loses, t * 0.5, t), 0)
+
+
+def _extremes(beats: Callable[..., Any]) -> Sequence[Slope]:
+    return lambda t, y, a, b: _extreme(t, a, b, beats), lambda t, y, a, b: _extreme(t, b, a, beats)
 
 
 def _base(t: AnyTensor, _: AnyTensor, x: AnyTensor, p: AnyTensor) -> AnyTensor:
@@ -88,8 +95,8 @@ SLOPES: dict[str, Sequence[Slope]] = {
     "pow": (_base, _exponent),
     "negative": (_negated,),
     "abs": (lambda t, y, x: _magnitude(t, x),),
-    "minimum": (lambda t, y, a, b: _larger(t, b, a), lambda t, y, a, b: _larger(t, a, b)),
-    "maximum": (lambda t, y, a, b: _larger(t, a, b), lambda t, y, a, b: _larger(t, b, a)),
+    "minimum": _extremes(e.less_equal),
+    "maximum": _extremes(e.greater_equal),
     "sqrt": (lambda t, y, x: over(t, y + y),),
     "copysign": (lambda t, y, a, b: _magnitude(t, a) * _unit(b), None),
     "nextafter": (_same, None),

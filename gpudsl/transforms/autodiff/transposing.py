@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
-from gpudsl.base.dtypes import BOOL, I64
+from gpudsl.base.dtypes import BOOL
 from gpudsl.base.location import BLAMED
 from gpudsl.graph import node
 from gpudsl.graph import primitives as p
@@ -21,7 +21,7 @@ from gpudsl.graph.graph import Graph, Shape, TensorType
 from gpudsl.graph.node import Node, apply
 from gpudsl.tensor.axes import flip_axis, move_axis, replace_axis
 from gpudsl.transforms.autodiff.cotangents import Part, Sum
-from gpudsl.transforms.facts import are_distinct, clipped, in_range, uniform
+from gpudsl.transforms.facts import are_distinct, clipped, in_range, last_equal, uniform
 from gpudsl.transforms.ops.contractions import Contraction, Labelled, contract
 from gpudsl.transforms.ops.convolutions import Convolution
 from gpudsl.transforms.ops.markers import zeros_like
@@ -272,16 +272,7 @@ def _are_last(positions: Node, rows: int) -> Node | None:
     """Whether no later position equals each, or None if that is sure."""
     if are_distinct(positions):
         return None
-    (count,) = positions.shape
-    turns = node.iota(count)
-    column = node.reshape(turns, (count, 1))
-    if count * count <= rows:
-        same = apply("equal", node.reshape(positions, (count, 1)), positions)
-        last = node.reduce("max", apply("where", same, turns, 0), (1,))
-    else:
-        latest = node.scatter("max", node.full(0, (rows, 1), I64), positions, column)
-        last = node.gather(latest, positions, 0)
-    return node.reshape(apply("equal", last, column), (count,))
+    return apply("equal", last_equal(positions, rows), node.iota(positions.shape[0]))
 
 
 def _cumulative_sum(x: Node, g: Node, _: int) -> Node:
