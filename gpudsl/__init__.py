@@ -255,11 +255,11 @@ from gpudsl.transforms.controls import checkpoint as checkpoint
 from gpudsl.transforms.controls import custom_vjp as custom_vjp
 from gpudsl.transforms.controls import stop_gradient as stop_gradient
 from gpudsl.transforms.gradients import grad as grad
-from gpudsl.transforms.gradients import hessian as hessian
-from gpudsl.transforms.gradients import jacobian as jacobian
 from gpudsl.transforms.gradients import jvp as jvp
 from gpudsl.transforms.gradients import value_and_grad as value_and_grad
 from gpudsl.transforms.gradients import vjp as vjp
+from gpudsl.transforms.jacobians import hessian as hessian
+from gpudsl.transforms.jacobians import jacobian as jacobian
 from gpudsl.transforms.mapping import vmap as vmap
 
 __array_api_version__ = _inspection.API_VERSIONS[-1]

@@ -37,7 +37,7 @@ class Tensors:
         is_argument: bool = True,
     ) -> None:
         def is_leaf(x: object) -> bool:
-            return is_argument and bool(x) and is_scalar_list(x) if type(x) is list else False
+            return is_argument and is_scalar_list(x) and bool(x)
 
         self.tree, self.what, self._structure = tree, what, trees.flatten(tree, is_leaf)[1]
         parts = trees.by_path(tree, is_leaf).items()
@@ -112,12 +112,12 @@ def subtrees(
             found[path] = one, other
             continue
         theirs = trees.children(other)
-        if theirs is not None and isinstance(one, list | tuple) and len(ours) == len(theirs):
-            theirs = (
-                dict(zip(ours, theirs.values(), strict=True))
-                if isinstance(other, list | tuple)
-                else theirs
-            )
+        if (
+            isinstance(one, list | tuple)
+            and isinstance(other, list | tuple)
+            and len(one) == len(other)
+        ):
+            theirs = dict(zip(ours, other, strict=False))
         if theirs is None or ours.keys() != theirs.keys():
             place = f"at {path}, " if path else ""
             raise InvalidArgument(

@@ -32,22 +32,18 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     """
     for what, axes in (("in_axes", in_axes), ("out_axes", out_axes)):
         for axis in trees.flatten(axes)[0]:
-            _ = axis is None or integer(f"vmap: each of {what}", axis)
+            if axis is not None:
+                integer(f"vmap: each of {what}", axis)
 
     @wrapping("vmap", f)
-    def mapped(*args: Any, **kwargs: Any) -> Any:
+    def batched(*args: Any, **kwargs: Any) -> Any:
         parts = _parts("in_axes", in_axes, args, "the tuple of arguments", "args")
         parts += _parts("in_axes", 0, kwargs, "", "kwargs")
-        inputs = [
-            _lanes_first(x, place, axis)
-            for axis, part in parts
-            if axis is not None
-            for place, x in part.places()
+        mapped = [
+            (*pair, axis) for axis, part in parts if axis is not None for pair in part.places()
         ]
-        size = _common_size(
-            [place for axis, part in parts if axis is not None for place, _ in part.places()],
-            inputs,
-        )
+        inputs = [_lanes_first(x, place, axis) for place, x, axis in mapped]
+        size = _common_size([place for place, _, _ in mapped], inputs)
 
         since, values = node.next_serial(), [Value(x, True) for x in inputs]
         lanes = iter(arguments := list(map(placeholder, values)))
@@ -64,16 +60,10 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         body = enclosed([x for _, part in outputs for x in part.nodes], arguments, since)
 
         found = iter(apply_in_lanes(body, values, size, is_users=True))
-        return _rebuilt(
-            out_axes,
-            result,
-            [
-                _stacked(part, axis, [next(found) for _ in part.nodes], size)
-                for axis, part in outputs
-            ],
-        )
+        stacks = [_stacked(x, axis, [next(found) for _ in x.nodes], size) for axis, x in outputs]
+        return _rebuilt(out_axes, result, stacks)
 
-    return mapped
+    return batched
 
 
 def apply_in_lanes(
@@ -155,10 +145,6 @@ def _stacked(part: Tensors, axis: Any, values: Sequence[Value], size: int) -> An
         if axis is None:
             results.append(x.node)
             continue
-        stack = Lanes(RULES, size).spread(x)
-        results.append(
-            Tensor(
-                move_axis(stack, 0, axis_of(f"vmap: out_axes of {place}", axis, len(stack.shape)))
-            )
-        )
+        position = axis_of(f"vmap: out_axes of {place}", axis, len(x.shape) + 1)
+        results.append(Tensor(move_axis(x.in_lanes(size), 0, position)))
     return part.of(results)

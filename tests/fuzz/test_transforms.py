@@ -8,7 +8,7 @@ import pytest
 
 import gpudsl as gd
 from gpudsl.tensor.axes import flip_axis
-from gpudsl.transforms.autodiff import attention, loops, slopes, transposing
+from gpudsl.transforms.autodiff import attention, loops, slopes, transposes
 from gpudsl.transforms.autodiff import rules as derivatives
 from gpudsl.transforms.batching import control
 from gpudsl.transforms.batching import rules as batching
@@ -26,7 +26,7 @@ TIGHT_LIMITS = [
     (attention, "_MOST_STORED", 0),
     (attention, "_FEWEST_BLOCKS", 3),
     (loops, "_MOST_STACKED_BYTES", 0),
-    (transposing, "_LONGEST_UNROLLED_WINDOW", 1),
+    (transposes, "_LONGEST_UNROLLED_WINDOW", 1),
     (control, "_MOST_UNCHECKED_TRIPS", 2),
 ]
 
@@ -141,7 +141,7 @@ def test_transformed_programs_agree_with_the_oracle(interpreter, request):
 
 @pytest.mark.sweep
 def test_the_programs_reach_every_move_and_every_rule(monkeypatch):
-    tables = {"jvp": derivatives.RULES, "vjp": transposing.TRANSPOSES, "vmap": batching.RULES}
+    tables = {"jvp": derivatives.RULES, "vjp": transposes.TRANSPOSES, "vmap": batching.RULES}
     unused = {(name, key) for name, table in tables.items() for key in table}
     unused -= {("jvp", "attention"), ("vmap", "attention")}  # Only the compiler makes that call.
     unused |= {each.__name__ for each in (*MOVES, *CONTROL)}
@@ -185,7 +185,7 @@ def constant_slope(t, y, x):
 BUGS = {
     "a set keeps the cotangent of each duplicate": (
         Plan(laws.modes_agree, stateful, 200),
-        lambda patch: patch.setattr(transposing, "_are_last", lambda *_: None),
+        lambda patch: patch.setattr(transposes, "_are_last", lambda *_: None),
     ),
     "a loop is reversed from its first state": (
         Plan(laws.modes_agree, smooth, 100),

@@ -33,6 +33,10 @@ class Value(NamedTuple):
         """That of its elements."""
         return self.node.dtype
 
+    def in_lanes(self, size: int) -> Node:
+        """Its node, with an axis for so many lanes."""
+        return self.node if self.is_batched else node.broadcast(self.node, (size, *self.shape))
+
 
 Rule: TypeAlias = Callable[["Lanes", Visit, list[Value]], Sequence[Value]]
 
@@ -89,7 +93,7 @@ class Lanes:
 
     def spread(self, x: Value) -> Node:
         """`x` with an axis for the lanes."""
-        return x.node if x.is_batched else node.broadcast(x.node, (self.size, *x.shape))
+        return x.in_lanes(self.size)
 
     def aligned(self, x: Value, shape: Shape) -> Node:
         """An operand of an elementwise step of this `shape`, for that step in all lanes."""
