@@ -39,8 +39,7 @@ from gpudsl.compiler.plan.execution_plan import ExecutionPlan, KernelSource
 from gpudsl.compiler.plan.linker import link
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
 from gpudsl.compiler.schedule.interface import R, Schedule, Specialist
-from gpudsl.compiler.schedule.matmul import is_call
-from gpudsl.graph.graph import Aliases, Graph, Step, may_fail
+from gpudsl.graph.graph import Aliases, Graph, Step, is_call, may_fail
 from gpudsl.graph.primitives import Call, Input
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.passes.bounds_checks import FaultSite, with_fault

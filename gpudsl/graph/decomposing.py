@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpudsl.graph.graph import Graph, Step, is_multi_result, with_bodies
-from gpudsl.graph.node import Line, Site
+from gpudsl.graph.node import Line, Site, line_of
 from gpudsl.graph.primitives import Control, Input, Result, TraceOp
 
 
@@ -40,7 +40,7 @@ def decomposed(graph: Graph, lines: list[Line]) -> tuple[Graph, list[Line]]:
                         decomposed(x, _lines_within(line, k, x)) for k, x in enumerate(op.bodies)
                     ]
                     op = with_bodies(op, [x for x, _ in bodies])
-                    line = Site(_where(line), [x for _, x in bodies])
+                    line = Site(line_of(line), [x for _, x in bodies])
                 values.append(len(steps))
                 steps.append(Step(op, operands, shape, dtype))
                 new_lines.append(line)
@@ -48,10 +48,6 @@ def decomposed(graph: Graph, lines: list[Line]) -> tuple[Graph, list[Line]]:
 
     outputs = splice(graph, lines, None)
     return Graph(tuple(steps), tuple(outputs)), new_lines
-
-
-def _where(line: Line) -> str | None:
-    return line.where if isinstance(line, Site) else line
 
 
 def _lines_within(line: Line, number: int, body: Graph) -> list[Line]:

@@ -209,6 +209,11 @@ def with_bodies(op: Operation, bodies: Sequence[Graph]) -> Operation:
     return Branch(tuple(bodies)) if isinstance(op, Branch) else op
 
 
+def is_call(step: Step, name: str) -> bool:
+    """Whether `step` calls the composite `name`."""
+    return isinstance(step.op, Call) and step.op.name == name
+
+
 def is_multi_result(op: object) -> bool:
     """Whether a step has no value of its own, and only `Result` steps may use it."""
     if isinstance(op, Call):

@@ -109,6 +109,11 @@ class Site(NamedTuple):
 Line: TypeAlias = Site | str | None
 
 
+def line_of(line: Line) -> str | None:
+    """The user's line for a step, without those of its bodies."""
+    return line.where if isinstance(line, Site) else line
+
+
 def line_at(lines: Sequence[Line], path: Sequence[int]) -> str | None:
     """The user's line for the step at `path`, given those of a graph's steps."""
     line = lines[path[0]] if path and path[0] in range(len(lines)) else None

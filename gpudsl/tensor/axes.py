@@ -1,6 +1,7 @@
 """Views of graph nodes that rearrange or slice axes, shared by the array functions."""
 
 import math
+from collections.abc import Sequence
 from typing import SupportsIndex
 
 from gpudsl.base.errors import InvalidShape
@@ -63,3 +64,11 @@ def diagonal(x: Node, axis: int, later: int) -> Node:
     length, rest = x.shape[axis], replace_axis(x.shape, later)
     merged = node.reshape(move_axis(x, later, axis + 1), replace_axis(rest, axis, length * length))
     return slice_axis(merged, axis, slice(None, None, length + 1))
+
+
+def group_axes(x: Node, labels: Sequence[object], groups: Sequence[Sequence[object]]) -> Node:
+    """`x`, whose axes have `labels`, with one axis for each group. Absent labels have length 1."""
+    sizes = dict(zip(labels, x.shape, strict=True))
+    order = tuple(labels.index(label) for group in groups for label in group if label in sizes)
+    shape = tuple(math.prod(sizes.get(label, 1) for label in group) for group in groups)
+    return node.reshape(node.transpose(x, order), shape)

@@ -16,7 +16,7 @@ from gpudsl.graph.node import Node
 from gpudsl.tensor import reductions
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import axes_of, axis_of, integer
-from gpudsl.tensor.axes import diagonal, flat
+from gpudsl.tensor.axes import diagonal, flat, group_axes
 from gpudsl.tensor.operands import cast_to_common, node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
@@ -80,10 +80,7 @@ class _Term(NamedTuple):
 
     def grouped(self, *groups: Sequence[Label]) -> Node:
         """`x` with each group of labels merged into one axis. Absent labels have length 1."""
-        lengths = dict(zip(self.labels, self.x.shape, strict=True))
-        order = [self.labels.index(label) for label in itertools.chain(*groups) if label in lengths]
-        shape = tuple(math.prod(lengths.get(label, 1) for label in group) for group in groups)
-        return node.reshape(node.transpose(self.x, tuple(order)), shape)
+        return group_axes(self.x, self.labels, groups)
 
     def arranged(self, labels: Sequence[Label]) -> Node:
         """`x` transposed to `labels`. Absent labels become axes of length 1."""

@@ -72,11 +72,6 @@ class Passes(NamedTuple):
     body: Body
     skipped: list[Node]
 
-    @property
-    def carried(self) -> int:
-        """The number of values in the state."""
-        return len(self.body.graph.outputs)
-
 
 def passes_of(visit: Visit, operands: Sequence[Node]) -> Passes:
     """The loop that is being visited. Of `operands` it needs the types, and the counter's start."""

@@ -116,12 +116,12 @@ def _has_derivative(step: Step) -> bool:
     return is_float(step.dtype) and not is_flat and not (isinstance(op, Layer) and not op.tangent)
 
 
-def carried(outputs: Sequence[int], inputs: int, first: int = 0) -> list[int]:
-    """What each input of a loop's body depends on in any pass. Output 0 becomes input `first`."""
+def carried(outputs: Sequence[int], inputs: int) -> list[int]:
+    """What each input of a loop's body depends on in any pass. Output k becomes input k."""
     reach = [1 << k for k in range(inputs)]
     while True:
         before = list(reach)
-        for k, mask in enumerate(outputs, first):
+        for k, mask in enumerate(outputs):
             reach[k] |= through(mask, reach)
         if reach == before:
             return reach

@@ -17,7 +17,7 @@ from gpudsl.base.location import BLAMED
 from gpudsl.graph import node
 from gpudsl.graph.freeze import enclose
 from gpudsl.graph.graph import Graph, Operation, Shape, bodies_of
-from gpudsl.graph.node import Line, Node, Placeholder, Site
+from gpudsl.graph.node import Line, Node, Placeholder, Site, line_of
 from gpudsl.graph.primitives import Call, Control, Input, Region, Result, Run
 
 V = TypeVar("V")
@@ -84,11 +84,6 @@ def replay(
                 visit = Visit(op, shape, dtype, body, position, values)
                 values.append(rule(visit, [values[x][0] for x in operands]))
     return [values[output][0] for output in body.graph.outputs]
-
-
-def line_of(line: Line) -> str | None:
-    """The user's line for a step, without those of its bodies."""
-    return line.where if isinstance(line, Site) else line
 
 
 @contextmanager

@@ -10,7 +10,7 @@ That is how `checkpoint` computes a value again, in place of keeping the first o
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpudsl.graph.graph import Graph, Step, TensorType
+from gpudsl.graph.graph import Graph, Step, TensorType, is_call
 from gpudsl.graph.primitives import Call, LoweredOp
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 
@@ -26,13 +26,12 @@ class Barrier(LoweredOp):
 def lower_barriers(graph: Graph) -> Graph:
     """`graph` with a `Barrier`, which no pass inlines, for each call of `barrier`."""
 
-    def is_barrier(step: Step) -> bool:
-        return isinstance(step.op, Call) and step.op.name == "barrier"
-
     def lower(rewriter: Rewriter, step: Step) -> Replacement:
-        return rewriter.keep(step._replace(op=Barrier())) if is_barrier(step) else None
+        return rewriter.keep(step._replace(op=Barrier())) if is_call(step, "barrier") else None
 
-    has_any = Call in graph.op_types and any(is_barrier(step) for _, step, _ in graph.nested())
+    has_any = Call in graph.op_types and any(
+        is_call(step, "barrier") for _, step, _ in graph.nested()
+    )
     return rewrite(graph, [Rule(Call, lower)]) if has_any else graph
 
 

@@ -15,8 +15,8 @@ from gpudsl.compiler.lower.ops import Contraction
 from gpudsl.compiler.schedule.attention_pattern import SCORES, Heads, recognise_attention
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.interface import Specialist
-from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, is_call
-from gpudsl.graph.graph import Graph, Step
+from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT
+from gpudsl.graph.graph import Graph, Step, is_call
 from gpudsl.graph.primitives import Call
 from gpudsl.graph.rewrite import Rewriter
 

@@ -17,10 +17,10 @@ import numpy as np
 from gpudsl.base.dtypes import F32, F64
 from gpudsl.compiler.hardware import LARGE_BYTES, TINY
 from gpudsl.compiler.lower.facts import squeezed
-from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, is_call
+from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT
 from gpudsl.graph import node
 from gpudsl.graph.composites import call, instantiate
-from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.graph import Graph, Step, is_call
 from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import Broadcast, Call, Constant, Map, Monoid, Reduce, Reshape
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.lower.ops import WindowedContraction
-from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, NO_ROW, is_call
+from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, NO_ROW
 from gpudsl.graph import node
-from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.graph import Graph, Step, is_call
 from gpudsl.graph.primitives import Call
 from gpudsl.graph.rewrite import Rewriter
 from gpudsl.graph.subpixel import TransposedAxis

@@ -10,8 +10,8 @@ from gpudsl.compiler.lower.contractions import contract
 from gpudsl.compiler.lower.facts import behind_views
 from gpudsl.compiler.lower.ops import Contraction
 from gpudsl.compiler.schedule.context import backward_slice
-from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.primitives import Assemble, Broadcast, Call, Map, Reshape, Slice, Transpose
+from gpudsl.graph.graph import Graph, Step, is_call
+from gpudsl.graph.primitives import Assemble, Broadcast, Map, Reshape, Slice, Transpose
 from gpudsl.graph.rewrite import Rewriter
 
 # A specialist adds its K-tiles one after another, so its error would grow past this many terms.
@@ -37,11 +37,6 @@ class Product(NamedTuple):
     row: int
     column: int
     inner: int
-
-
-def is_call(step: Step, name: str) -> bool:
-    """Whether `step` calls the composite `name`."""
-    return isinstance(step.op, Call) and step.op.name == name
 
 
 def claims_matmul(graph: Graph, step: Step) -> bool:

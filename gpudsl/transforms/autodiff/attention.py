@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpudsl.graph import composites, node
-from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.node import Node
+from gpudsl.graph.graph import Graph, Step, is_call
+from gpudsl.graph.node import Node, line_of
 from gpudsl.graph.primitives import Broadcast, Call, Map, Reduce, Reshape
 from gpudsl.transforms.autodiff.linearising import Active, or_zeros
 from gpudsl.transforms.autodiff.regions import accumulating, with_pullback
@@ -22,7 +22,7 @@ from gpudsl.transforms.autodiff.transposing import Tangents
 from gpudsl.transforms.control import integer, repeat
 from gpudsl.transforms.dependence import mask_of
 from gpudsl.transforms.ops.markers import Layer
-from gpudsl.transforms.replay import LANES, blaming, closure, line_of
+from gpudsl.transforms.replay import LANES, blaming, closure
 
 # In elements: the most scores that are stored; a block worth a launch; one that a CPU caches.
 _MOST_STORED, _SMALLEST_BLOCK, _CACHED_BLOCK = 1 << 17, 1 << 15, 1 << 18
@@ -81,11 +81,7 @@ def attention_tangent(step: Active, result: Node) -> Node | None:
 
 
 def _uses(step: Step) -> list[_Use]:
-    return [_Use(x, not (k and _is_call(step, "matmul"))) for k, x in enumerate(step.operands)]
-
-
-def _is_call(step: Step, name: str) -> bool:
-    return isinstance(step.op, Call) and step.op.name == name
+    return [_Use(x, not (k and is_call(step, "matmul"))) for k, x in enumerate(step.operands)]
 
 
 def _row_wise_steps(graph: Graph, last: int) -> list[int]:
@@ -98,14 +94,14 @@ def _row_wise_steps(graph: Graph, last: int) -> list[int]:
         if position in inside or shape[-2:] not in (scores[-2:], (scores[-2], 1)):
             continue
         source = steps[operands[0]].shape if operands else ()
-        if _is_call(step, "matmul"):
+        if is_call(step, "matmul"):
             inside.update([position] if shape[-1] == scores[-1] else ())
         elif (
             isinstance(op, Map | Broadcast)
             or (isinstance(op, Reshape) and trimmed(shape) == trimmed(source))
             or (isinstance(op, Reduce) and op.axes == (len(shape) - 1,))
             or (isinstance(op, Layer) and op.axes in (None, (-1,)))
-            or _is_call(step, "softmax")
+            or is_call(step, "softmax")
         ):
             inside.add(position)
             stack += operands
@@ -115,8 +111,8 @@ def _row_wise_steps(graph: Graph, last: int) -> list[int]:
 def _is_attention(steps: Sequence[Step]) -> bool:
     ops = [step.op for step in steps]
     is_spelled = Map("exp") in ops and any(isinstance(op, Reduce | Layer) for op in ops)
-    has_softmax = is_spelled or any(_is_call(step, "softmax") for step in steps)
-    return has_softmax and any(_is_call(step, "matmul") for step in steps)
+    has_softmax = is_spelled or any(is_call(step, "softmax") for step in steps)
+    return has_softmax and any(is_call(step, "matmul") for step in steps)
 
 
 def _on_block(step: Step, xs: list[Node], blocks: RowBlocks) -> Node:

@@ -32,12 +32,11 @@ class DualProgram(NamedTuple):
     results: list[tuple[int, int]]
 
 
-def no_derivative(function: s.Foreign, where: str | None = None) -> InvalidArgument:
+def no_derivative(function: s.Foreign) -> InvalidArgument:
     """The error for a derivative through a C function."""
     return InvalidArgument(
         f"the C function {function.symbol} has no derivative: give the function that calls it one "
-        "with gd.custom_vjp, or pass its argument through gd.stop_gradient",
-        where=where,
+        "with gd.custom_vjp, or pass its argument through gd.stop_gradient"
     )
 
 

@@ -12,7 +12,6 @@ from gpudsl.transforms.autodiff.duals import with_tangents
 from gpudsl.transforms.autodiff.linearising import Active, Dual, or_zeros
 from gpudsl.transforms.autodiff.predication import as_tensor_operations
 from gpudsl.transforms.autodiff.slopes import total
-from gpudsl.transforms.dependence import members
 from gpudsl.transforms.ops.products import times
 from gpudsl.transforms.replay import closure
 
@@ -58,7 +57,7 @@ def _with_scalar_tangents(step: Active, count: int) -> list[Dual]:
     results = every[: len(every) - len(dual.results)]
     terms: list[list[Node]] = [[] for _ in results]
     for (k, direction), slope in zip(dual.results, every[len(results) :], strict=True):
-        if k in members(step.useful) and is_reverse:
+        if step.useful >> k & 1 and is_reverse:
             t = or_zeros(given[direction], arguments[direction])
             terms[k].append(times(node.cast(node.broadcast(t, shape), slope.dtype), slope))
         elif not is_reverse:

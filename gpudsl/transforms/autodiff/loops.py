@@ -224,7 +224,8 @@ def _from_checkpoints(loop: _Loop, traced: _TracedPass) -> tuple[list[Node], _Ba
     reverse = traced.closure(traced.pulled, *traced.state, *traced.carry)
     outputs, count = dependence(loop.body.graph, differential=False).outputs, len(loop.state)
     reach = carried([mask >> 1 for mask in outputs], len(loop.operands))
-    read_back = mask_of(k + 1 in used_inputs(reverse.body) for k in range(count))
+    used = used_inputs(reverse.body)
+    read_back = mask_of(k + 1 in used for k in range(count))
     needed = [k for k in members(through(read_back, reach)) if k < count]
 
     def whole(part: Sequence[Node]) -> list[Node]:

@@ -19,7 +19,8 @@ def varied_results(step: Active) -> list[int]:
     """The results of a step that are both useful, and depend on an operand with a tangent."""
     visit = step.visit
     found = of_step(visit.body.graph.steps[visit.position], differential=True).outputs
-    return [k for k in members(step.useful) if found[k] & mask_of(step.tangents)]
+    active = mask_of(step.tangents)
+    return [k for k in members(step.useful) if found[k] & active]
 
 
 def with_pullback(

@@ -13,7 +13,7 @@ from gpudsl.graph import node
 from gpudsl.graph import primitives as p
 from gpudsl.graph.coverage import disjoint_groups
 from gpudsl.graph.graph import Shape
-from gpudsl.graph.node import Node, apply
+from gpudsl.graph.node import Node, apply, line_of
 from gpudsl.tensor.axes import flip_axis, move_axis, replace_axis
 from gpudsl.transforms.autodiff.cotangents import Part, Sum
 from gpudsl.transforms.facts import are_distinct, clipped, in_range, last_equal, uniform
@@ -22,7 +22,7 @@ from gpudsl.transforms.ops.convolutions import Convolution
 from gpudsl.transforms.ops.markers import zeros_like
 from gpudsl.transforms.ops.products import Product, plain_product, product
 from gpudsl.transforms.ops.recurrences import Recurrence, recurrence, shifted
-from gpudsl.transforms.replay import blaming, line_of
+from gpudsl.transforms.replay import blaming
 
 _Sums: TypeAlias = Sequence[Any]  # For each operand a `Sum`, or None for a constant.
 

@@ -13,11 +13,11 @@ from gpudsl.base.location import BLAMED
 from gpudsl.graph import node
 from gpudsl.graph import primitives as p
 from gpudsl.graph.graph import Graph, TensorType
-from gpudsl.graph.node import Node
+from gpudsl.graph.node import Node, line_of
 from gpudsl.transforms.autodiff.cotangents import Sum
 from gpudsl.transforms.autodiff.transposes import TRANSPOSES
 from gpudsl.transforms.ops.markers import zeros_like
-from gpudsl.transforms.replay import blaming, line_of
+from gpudsl.transforms.replay import blaming
 
 Tangents: TypeAlias = Sequence[Node | None]
 

@@ -26,7 +26,8 @@ _MOST_UNCHECKED_TRIPS = 1 << 20
 
 def _batched_results(visit: Visit, operands: Sequence[Value]) -> list[bool]:
     results = of_step(visit.body.graph.steps[visit.position], differential=False).outputs
-    return [bool(mask & mask_of(x.is_batched for x in operands)) for mask in results]
+    batched = mask_of(x.is_batched for x in operands)
+    return [bool(mask & batched) for mask in results]
 
 
 def _nodes(lanes: Lanes, values: Sequence[Value], batched: Sequence[bool]) -> list[Node]:

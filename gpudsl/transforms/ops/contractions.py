@@ -15,6 +15,7 @@ from gpudsl.graph.freeze import define
 from gpudsl.graph.graph import Graph, Shape, TensorType
 from gpudsl.graph.node import Node, Placeholder
 from gpudsl.graph.primitives import Broadcast, Reshape, TraceOp, Transpose
+from gpudsl.tensor.axes import group_axes
 from gpudsl.transforms.ops.products import times
 from gpudsl.transforms.ops.rescue import Factor, rescued
 
@@ -53,10 +54,7 @@ class Labelled(NamedTuple):
 
     def grouped(self, *groups: Sequence[int]) -> Node:
         """`x` with an axis for each group of labels. One that it lacks has length 1."""
-        sizes = self.sizes
-        order = (self.labels.index(label) for group in groups for label in group if label in sizes)
-        shape = tuple(math.prod(sizes.get(label, 1) for label in group) for group in groups)
-        return node.reshape(node.transpose(self.x, tuple(order)), shape)
+        return group_axes(self.x, self.labels, groups)
 
     def arranged(self, labels: Sequence[int]) -> Node:
         """`x` with its axes in the order of `labels`."""

@@ -30,8 +30,7 @@ from gpudsl.compiler.schedule.cpu.depthwise import Depthwise, is_depthwise
 from gpudsl.compiler.schedule.cpu.tiles import K_TILE
 from gpudsl.compiler.schedule.cpu.windows import WindowContext
 from gpudsl.compiler.schedule.interface import Specialist
-from gpudsl.compiler.schedule.matmul import is_call
-from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.graph import Graph, Step, is_call
 
 _CACHED_BYTES = 512 << 10  # Weights of no more bytes are not prefetched.
 

@@ -36,12 +36,11 @@ from gpudsl.compiler.schedule.matmul import (
     Product,
     claims_matmul,
     find_product,
-    is_call,
     lower_matmul,
     strides,
 )
 from gpudsl.graph import node
-from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.graph import Graph, Step, is_call
 from gpudsl.graph.node import Node
 from gpudsl.graph.rewrite import Rewriter
 

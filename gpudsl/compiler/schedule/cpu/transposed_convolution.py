@@ -19,8 +19,7 @@ from gpudsl.compiler.schedule.cpu.context import CpuTarget
 from gpudsl.compiler.schedule.cpu.convolution import Convolution, fits
 from gpudsl.compiler.schedule.cpu.tiles import K_TILE
 from gpudsl.compiler.schedule.interface import Specialist
-from gpudsl.compiler.schedule.matmul import is_call
-from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.graph import Graph, Step, is_call
 
 _MOST_SLOTS = 64  # The product of the strides. The sums of more would not fit in scratch.
 _LONGEST_SHUFFLED = 8  # A longer stride is interleaved an element at a time.

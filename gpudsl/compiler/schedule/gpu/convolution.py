@@ -25,9 +25,8 @@ from gpudsl.compiler.schedule.gpu.matmul import TiledProduct
 from gpudsl.compiler.schedule.gpu.matrix_units import SimdgroupMatrices, TensorCores, ThreadTiles
 from gpudsl.compiler.schedule.gpu.split_reductions import split_k
 from gpudsl.compiler.schedule.interface import Specialist
-from gpudsl.compiler.schedule.matmul import is_call
 from gpudsl.graph import node
-from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.graph import Graph, Step, is_call
 from gpudsl.graph.primitives import Reduce
 from gpudsl.graph.rewrite import Rewriter
 

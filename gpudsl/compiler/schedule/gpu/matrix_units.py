@@ -16,8 +16,8 @@ from gpudsl.compiler.schedule.gpu import fragments as mma
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, WARP
 from gpudsl.compiler.schedule.gpu.k_tiles import KTile
 from gpudsl.compiler.schedule.gpu.matmul import Fragment, TiledProduct
-from gpudsl.compiler.schedule.matmul import Product, claims_matmul, is_call, is_expanded
-from gpudsl.graph.graph import Graph, Step
+from gpudsl.compiler.schedule.matmul import Product, claims_matmul, is_expanded
+from gpudsl.graph.graph import Graph, Step, is_call
 
 _FEWEST_SUMS = 128  # In each result matrix. Below that, most of the smallest tile is padding.
 # Even one row gains from a tile's wide loads of a packed matrix, if that is worth a second launch.
