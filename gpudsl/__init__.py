@@ -37,6 +37,7 @@ from gpudsl.base.errors import OutOfMemory as OutOfMemory
 from gpudsl.base.errors import TimedOut as TimedOut
 from gpudsl.base.errors import TransferFailed as TransferFailed
 from gpudsl.base.errors import Unsupported as Unsupported
+from gpudsl.base.scopes import scope as scope
 from gpudsl.effects.asynchronous import run_async as run_async
 from gpudsl.effects.combinators import bracket as bracket
 from gpudsl.effects.combinators import defer as defer
@@ -251,6 +252,7 @@ from gpudsl.tracing.control import cond as cond
 from gpudsl.tracing.control import fori_loop as fori_loop
 from gpudsl.tracing.control import scan_loop as scan_loop
 from gpudsl.tracing.control import while_loop as while_loop
+from gpudsl.tracing.dims import Dim as Dim
 from gpudsl.transforms.controls import checkpoint as checkpoint
 from gpudsl.transforms.controls import custom_vjp as custom_vjp
 from gpudsl.transforms.controls import stop_gradient as stop_gradient
@@ -297,12 +299,13 @@ _OMITTED = {
 
 if TYPE_CHECKING:  # With no `__getattr__` in sight, type checkers reject unknown names.
     from gpudsl.aot import Bundle as Bundle
+    from gpudsl.aot import Entry as Entry
     from gpudsl.aot import Loaded as Loaded
     from gpudsl.aot import build as build
     from gpudsl.aot import load as load
     from gpudsl.base.dtypes import bfloat16 as bfloat16
 else:
-    _FROM_AOT = ("Bundle", "Loaded", "build", "load")
+    _FROM_AOT = ("Bundle", "Entry", "Loaded", "build", "load")
     __all__ = [
         name
         for name, value in globals().copy().items()

@@ -1,0 +1,5 @@
+"""The functions of a bundle."""
+
+
+class Entry:
+    """A function and its specs."""

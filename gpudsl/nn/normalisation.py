@@ -1,0 +1,45 @@
+"""Layers that rescale each row by its own statistics."""
+
+from __future__ import annotations
+
+from typing import Any, overload
+
+from gpudsl.base.errors import InvalidArgument
+from gpudsl.nn.operands import Dims, F, floats, parameter_of
+from gpudsl.tensor.arguments import Axes, axes_or_all
+from gpudsl.tensor.tensor import AnyTensor, Tensor
+from gpudsl.transforms import layers
+
+
+@overload
+def layer_norm(
+    x: Tensor[F, *Dims],
+    /,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    axis: Axes | None = -1,
+    eps: Any = 1e-5,
+) -> Tensor[F, *Dims]: ...
+@overload
+def layer_norm(
+    x: object, /, weight: Any = None, bias: Any = None, *, axis: Axes | None = -1, eps: Any = 1e-5
+) -> AnyTensor: ...
+def layer_norm(
+    x: Any, /, weight: Any = None, bias: Any = None, *, axis: Axes | None = -1, eps: Any = 1e-5
+) -> AnyTensor:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, with the moments taken over `axis`.
+
+    `weight` and `bias` broadcast to `x`, and the result has the dtype of `x`. It stays accurate
+    for a row whose mean dwarfs its spread, and for values up to the largest float.
+    """
+    (x,), dtype = floats(x)
+    axes = axes_or_all("layer_norm", axis, x.ndim)
+    if isinstance(eps, int | float) and not eps >= 0:
+        raise InvalidArgument(f"layer_norm: eps must be 0 or more, not {eps}")
+    epsilon = parameter_of("layer_norm: eps", eps, x)
+    x = layers.standardised(x, epsilon, axes) if x.size else x
+    x = x if weight is None else x * parameter_of("layer_norm: weight", weight, x)
+    x = x if bias is None else x + parameter_of("layer_norm: bias", bias, x)
+    result: AnyTensor = x.astype(dtype)
+    return result

@@ -1,0 +1,5 @@
+"""Named lengths."""
+
+
+class Dim:
+    """A length in a `Spec` that is any of a list."""
