@@ -4,10 +4,12 @@ Half floats are computed in float32, and rounded once. Integers become the float
 gives them, except in `relu`, the convolutions, `max_pool2d` and the nearest `resize`.
 """
 
-from gpudsl.nn.activations import gelu, relu, sigmoid
-from gpudsl.nn.normalisation import layer_norm
+from gpudsl.nn.activations import gelu, relu, sigmoid, silu, softplus
+from gpudsl.nn.labels import cross_entropy, one_hot
+from gpudsl.nn.normalisation import layer_norm, rms_norm
 from gpudsl.nn.probabilities import log_softmax, logsumexp, softmax
 from gpudsl.nn.quantisation import Quantized, quantize
+from gpudsl.nn.rotary import rope
 from gpudsl.nn.scaled_dot_product import attention
 from gpudsl.tensor.convolution import avg_pool2d, conv1d, conv2d, conv3d, max_pool2d
 from gpudsl.tensor.resizing import resize
@@ -21,14 +23,20 @@ __all__ = [
     "conv2d",
     "conv3d",
     "conv_transpose2d",
+    "cross_entropy",
     "gelu",
     "layer_norm",
     "log_softmax",
     "logsumexp",
     "max_pool2d",
+    "one_hot",
     "quantize",
     "relu",
     "resize",
+    "rms_norm",
+    "rope",
     "sigmoid",
+    "silu",
     "softmax",
+    "softplus",
 ]

@@ -15,7 +15,7 @@ from gpudsl.tensor.tensor import AnyTensor, Tensor
 from gpudsl.tensor.transcendental import erfc
 from gpudsl.transforms import layers
 
-_GELU_VANISHES = -64.0  # Below this it is -0 in every dtype.
+_GELU_VANISHES, _SILU_VANISHES = -64.0, -1024.0  # Below these, each is -0 in every dtype.
 
 
 @typed(like.unary)
@@ -29,6 +29,22 @@ def sigmoid(x: Any, /) -> AnyTensor:
     """`1 / (1 + exp(-x))`, with no overflow, and accurate where it is near 0."""
     (x,), dtype = floats(x)
     return layers.logistic(x).astype(dtype)
+
+
+@typed(like.floating)
+def silu(x: Any, /) -> AnyTensor:
+    """`x * sigmoid(x)`, which is also called swish."""
+    (x,), dtype = floats(x)
+    x = maximum(x, _SILU_VANISHES)  # Or minus infinity would be multiplied by zero.
+    result: AnyTensor = (x * layers.logistic(x)).astype(dtype)
+    return result
+
+
+@typed(like.floating)
+def softplus(x: Any, /) -> AnyTensor:
+    """`log(1 + exp(x))`, with no overflow, and accurate where it is near 0."""
+    (x,), dtype = floats(x)
+    return layers.softplus(x).astype(dtype)
 
 
 @overload

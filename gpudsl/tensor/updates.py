@@ -7,14 +7,15 @@ from typing import Any, Generic, SupportsIndex, TypeVar, TypeVarTuple
 
 import numpy as np
 
-from gpudsl.base.dtypes import BOOL, I64, U8, accumulator, is_float, is_integer, promote
-from gpudsl.base.errors import InvalidArgument, InvalidShape, out_of_range
+from gpudsl.base.dtypes import BOOL, I64, accumulator, is_float, is_integer, promote
+from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import OPERATION_OF, Combine
 from gpudsl.tensor import indexing
 from gpudsl.tensor.arguments import integer, shape_of
+from gpudsl.tensor.checks import checked_classes
 from gpudsl.tensor.indexing import Selection
 from gpudsl.tensor.operands import converted, node_as, node_of, operand, promotable
 from gpudsl.tensor.reductions import total_dtype
@@ -172,14 +173,9 @@ def bincount(x: Any, /, weights: Any = None, *, length: SupportsIndex) -> Tensor
     terms = node.constant(np.int64(1)) if weights is None else node_of(weights)
     if weights is not None and terms.shape != bins.shape:
         raise InvalidShape(f"bincount: x has shape {bins.shape}, and weights {terms.shape}")
-    if isinstance(bins.op, node.HostData):
-        known = bins.op.array if bins.dtype != BOOL else bins.op.array.astype(I64)
-        if (bad := (known < 0) | (known >= size)).any():
-            raise out_of_range(int(known[bad][0]), 0, size)
     dtype = total_dtype(terms.dtype, None)
     wide = accumulator(dtype)
-    indices = node.cast(bins, U8) if bins.dtype == BOOL else bins
-    positions = node.check_index(indices, 0, size, wraps=False)
+    positions = checked_classes(bins, 0, size)
     column = node.reshape(node.broadcast(node.cast(terms, wide), bins.shape), (*bins.shape, 1))
     sums = node.scatter("sum", node.broadcast(converted(0, wide), (size, 1)), positions, column)
     return Tensor(node.reshape(node.cast(sums, dtype), (size,)))

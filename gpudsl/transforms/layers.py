@@ -13,8 +13,9 @@ import numpy as np
 from gpudsl.tensor.elementwise import exp, log, maximum, sqrt, where
 from gpudsl.tensor.operands import converted
 from gpudsl.tensor.tensor import AnyTensor, Tensor
+from gpudsl.tensor.transcendental import log1p
 from gpudsl.transforms.autodiff.slopes import times
-from gpudsl.transforms.ops.markers import Layer
+from gpudsl.transforms.ops.markers import STOP_GRADIENT, Layer
 
 _Axes: TypeAlias = tuple[int, ...]
 
@@ -56,6 +57,19 @@ def _logistic(x: AnyTensor) -> AnyTensor:
 
 def _logistic_tangent(y: AnyTensor, x: AnyTensor, t: AnyTensor) -> AnyTensor:
     return times(t, y * logistic(-x))  # `1 - y` would cancel.
+
+
+def softplus(x: AnyTensor) -> AnyTensor:
+    """`log(1 + exp(x))`."""
+    return _apply(_softplus, _softplus_tangent, x)
+
+
+def _softplus(x: AnyTensor) -> AnyTensor:
+    return maximum(x, 0) + log1p(exp(-abs(x)))
+
+
+def _softplus_tangent(_: AnyTensor, x: AnyTensor, t: AnyTensor) -> AnyTensor:
+    return times(t, logistic(x))
 
 
 def _shifted(x: AnyTensor, axes: _Axes) -> tuple[AnyTensor, AnyTensor]:
@@ -116,9 +130,18 @@ def _logsumexp_tangent(_: AnyTensor, x: AnyTensor, t: AnyTensor, axes: _Axes) ->
     return _weighted(t, softmax(x, axes), axes)
 
 
+def _aligned(eps: AnyTensor, x: AnyTensor) -> AnyTensor:
+    return eps.reshape((1,) * (x.ndim - eps.ndim) + eps.shape) if eps.ndim else eps
+
+
+def _scale_to_square(x: AnyTensor, axes: _Axes) -> AnyTensor:
+    """For each row, a factor after which its squares can be summed. It is 1 unless `x` is huge."""
+    return _SAFE_TO_SQUARE / maximum(abs(x).max(axes, keepdims=True), _SAFE_TO_SQUARE)
+
+
 def standardised(x: AnyTensor, eps: AnyTensor, axes: _Axes) -> AnyTensor:
     """`(x - mean) / sqrt(variance + eps)`, where `eps` broadcasts to `x`, which is not empty."""
-    eps = eps.reshape((1,) * (x.ndim - eps.ndim) + eps.shape) if eps.ndim else eps
+    eps = _aligned(eps, x)
     if eps.ndim and any(eps.shape[axis] > 1 for axis in axes):
         return _standardised(x, eps, axes)
     return _apply(_standardised, _standardised_tangent, x, eps, axes=axes)
@@ -128,7 +151,7 @@ def _moments(x: AnyTensor, eps: AnyTensor, axes: _Axes) -> tuple[AnyTensor, AnyT
     """For `x` times a scale: its deviations, the reciprocal of their size, and that scale."""
     # Neither the sum nor the squares may overflow, so each is taken of scaled values.
     down = 2.0 ** -math.prod(x.shape[k] for k in axes).bit_length()
-    scale = _SAFE_TO_SQUARE / maximum(abs(x).max(axes, keepdims=True), _SAFE_TO_SQUARE)
+    scale = _scale_to_square(x, axes)
     centred = x * scale - (x * down).mean(axes, keepdims=True) * scale / down
     error = centred.mean(axes, keepdims=True)  # The rounding error of the mean.
     variance = maximum((centred * centred).mean(axes, keepdims=True) - error * error, 0)
@@ -164,3 +187,33 @@ def _precision_tangent(
 ) -> AnyTensor:
     y = _apply(_standardised, _standardised_tangent, x, eps, axes=axes)
     return times(times(t, y).mean(axes, keepdims=True) + times(dt, 0.5 * r), -(r * r))
+
+
+def unit_rms(x: AnyTensor, eps: AnyTensor, axes: _Axes) -> AnyTensor:
+    """`x / sqrt(mean(x * x) + eps)`, where `eps` broadcasts to `x`, which is not empty."""
+    return _apply(_unit_rms, _unit_rms_tangent, x, _aligned(eps, x), axes=axes)
+
+
+def _scaled_rms(
+    x: AnyTensor, eps: AnyTensor, scale: AnyTensor, axes: _Axes
+) -> tuple[AnyTensor, AnyTensor]:
+    """`x * scale`, and the reciprocal of its root mean square, with `eps` scaled to match."""
+    scaled = x * scale
+    square = (scaled * scaled).mean(axes, keepdims=True) + eps * scale * scale
+    return scaled, 1 / sqrt(maximum(square, float(np.finfo(x.dtype).tiny)))
+
+
+def _unit_rms(x: AnyTensor, eps: AnyTensor, axes: _Axes) -> AnyTensor:
+    scaled, reciprocal = _scaled_rms(x, eps, _scale_to_square(x, axes), axes)
+    return scaled * reciprocal
+
+
+def _unit_rms_tangent(
+    y: AnyTensor, x: AnyTensor, eps: AnyTensor, t: AnyTensor, dt: AnyTensor, axes: _Axes
+) -> AnyTensor:
+    # The scale cancels, so a higher derivative may take it as a constant.
+    scale: AnyTensor = Tensor(STOP_GRADIENT.of(_scale_to_square(x, axes)._node))
+    scaled, reciprocal = _scaled_rms(x, eps, scale, axes)
+    spread = times(_weighted(t, scaled, axes), 1 / math.prod(x.shape[k] for k in axes))
+    spread = times(spread + times(dt, 0.5 * scale), reciprocal)
+    return times(t - times(spread, y), reciprocal * scale)

@@ -125,10 +125,15 @@ OPERATIONS = {
     **each("set add min max", updated, Update),
     Update.multiply: lambda x, y: updated(Update.multiply, x, 1 + y / 32),
     Update.get: lambda x, _: x.at[ROW_NUMBERS].get(),
-    **each("relu sigmoid", lambda f, x, _: f(x), nn),
-    **each("softmax log_softmax logsumexp layer_norm", lambda f, x, _: along_each(f, x), nn),
+    **each("relu sigmoid silu softplus", lambda f, x, _: f(x), nn),
+    **each(
+        "softmax log_softmax logsumexp layer_norm rms_norm", lambda f, x, _: along_each(f, x), nn
+    ),
     **each("max_pool2d avg_pool2d", lambda f, x, _: f(images(x), 3), nn),
     nn.gelu: lambda x, _: (nn.gelu(x), nn.gelu(x, approximate=True)),
+    nn.rope: lambda x, _: (nn.rope(images(x).mT), nn.rope(x[:, 1:], ROW_NUMBERS * 999)),
+    nn.one_hot: lambda x, _: nn.one_hot(ROW_NUMBERS, 4, dtype=x.dtype),
+    nn.cross_entropy: lambda x, y: (nn.cross_entropy(x, ROW_NUMBERS), nn.cross_entropy(x, abs(y))),
     nn.conv1d: lambda x, y: nn.conv1d(x, y[:, None, :5], stride=2, groups=ROWS),
     nn.conv3d: lambda x, y: nn.conv3d(images(x), y[:5, :16].reshape(5, 2, 2, 2, 2), padding=1),
     nn.conv2d: lambda x, y: nn.conv2d(images(x), images(y)[..., :3, :3], y[0, :2], padding=1),
@@ -140,6 +145,10 @@ OPERATIONS = {
     **each("key", lambda f, x, _: f(integers(x)), random),
     **each("split fold_in bits", lambda f, *_: f(KEY, 5), random),
     random.integers: lambda *_: random.integers(KEY, 99, -3, 1000),
+    random.bernoulli: lambda x, _: random.bernoulli(KEY, abs(x) / 8),
+    random.categorical: lambda x, _: random.categorical(KEY, x),
+    random.choice: lambda x, _: random.choice(KEY, COLUMNS, 99, p=abs(x[0])),
+    random.permutation: lambda x, _: random.permutation(KEY, x),
     random.normal: lambda x, _: random.normal(KEY, 999, x.dtype),
     random.uniform: lambda x, _: random.uniform(KEY, 999, x.dtype, -0.3, 1.7),
 }

@@ -128,6 +128,9 @@ JAX = SimpleNamespace(
             x, -np.inf, lax.max, window, stride, padding
         ),
         "reduce": lambda f, init, x, axis: functools.reduce(f, jnp.unstack(x, axis=axis), init),
+        "rms_norm": lambda x, weight=1, axis=-1, eps=1e-5: (
+            x * lax.rsqrt((x * x).mean(axis, keepdims=True) + eps) * weight
+        ),
         "scan": lambda f, x, axis=0: lax.associative_scan(f, x, axis=axis),
         "scan_loop": lax.scan,
     }
@@ -175,7 +178,7 @@ def calls(names, *args, note="", jax=True, **options):
 def add_elementwise():
     x, signs = normal(2, 3), np.array([1, -1, 1])
     calls("abs negative positive square exp expm1 sin cos atan sinh cosh tanh asinh", x)
-    calls("erf erfc conj real imag asarray relu sigmoid", x)
+    calls("erf erfc conj real imag asarray relu sigmoid silu softplus", x)
     calls("ceil floor trunc rint round sign", 2 + unit(2, 3) / 2)
     calls("reciprocal tan asin acos atanh", unit(2, 3) * signs)
     calls("sqrt log log2 log10 log1p", unit(2, 3))
@@ -246,6 +249,7 @@ def add_for_shape(rows, columns):
     if columns:
         calls("max min mean var logsumexp softmax log_softmax", x, axis=1, **shape)
         calls("layer_norm", x, y, y, **shape)
+        calls("rms_norm", x, y, **shape)
     if rows and columns:
         cases("top_k", lambda f, x: f(x, 1)[0], x, **shape)
         calls("attention", x, y, y, **shape)
@@ -459,6 +463,35 @@ def add_layers():
     calls("conv2d", normal(0, 3, 4, 4), normal(6, 3, 2, 2), note="of no images")
 
 
+def add_decoder_layers():
+    x, labels = normal(2, 3, 4), np.array([[0, 3, 1], [2, 2, 0]])
+    cases("rms_norm", lambda f, x, w, e: f(x, w, axis=(0, 2), eps=e), x, normal(4), unit())
+    cases("rms_norm", lambda f, x, e: f(x, eps=e), x, unit(4), note="with eps along the axis")
+    calls("rope", x, jax=False)
+    cases("rope", lambda f, x: f(x, x.argmax(-1), interleaved=True), x, note="at", jax=False)
+    cases("one_hot", lambda f, x: x * f(x.argmax(-1), 4, dtype=x.dtype), distinct(3, 4))
+    cases(
+        "cross_entropy",
+        lambda f, x: f(x, labels, ignore_index=2),
+        x,
+        jax=lambda x: -(jax.nn.log_softmax(x) * np.diag([1, 1, 0, 1])[labels]).sum(-1),
+    )
+    calls(
+        "cross_entropy",
+        x,
+        unit(2, 3, 4),
+        axis=1,
+        jax=lambda x, y: -(jax.nn.log_softmax(x, 1) * y).sum(1),
+    )
+    for name, f in {
+        "permutation": lambda _, x: random.permutation(KEY, x, 1),
+        "categorical": lambda _, x: x[0, random.categorical(KEY, x)],
+        "choice": lambda _, x: x[0, random.choice(KEY, 4, 5, p=abs(x[1]))],
+        "bernoulli": lambda _, x: x * random.bernoulli(KEY, abs(x)),
+    }.items():
+        case(f"random.{name}", f, distinct(3, 4), jax=False)
+
+
 # Pairs of input and output channels in a group: with one of either, and around the limit up to
 # which the filters' gradient is a plain sum.
 CHANNELS = [(1, 3), (_MOST_DIRECT_PAIRS + 1, 1), (2, _MOST_DIRECT_PAIRS // 2)]
@@ -508,6 +541,7 @@ add_control()
 add_transformations()
 add_layers()
 add_convolutions()
+add_decoder_layers()
 ODD_NOTES = tuple(f"{rows}x{columns}" for rows, columns in ODD_SHAPES)
 ORDINARY = [x for x in CASES if x not in SLOW and not any(note in x for note in ODD_NOTES)]
 EVERY_CASE = [pytest.param(name, marks=[pytest.mark.sweep] * (name in SLOW)) for name in CASES]

@@ -33,6 +33,11 @@ def layer_norm(x, axis=-1, eps=1e-5):
     return (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + eps)
 
 
+def rms_norm(x, axis=-1, eps=1e-5):
+    x = x.astype(float)
+    return x / np.sqrt((x * x).mean(axis, keepdims=True) + eps)
+
+
 def attention(q, k, v, added=0, scale=None):
     scores = q.astype(float) @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale) + added
     with np.errstate(invalid="ignore"):
@@ -65,6 +70,8 @@ def pooled(fold, x, window, stride, padding, fill):
 DEFINITIONS = {
     "relu": (nn.relu, lambda x: np.maximum(x, 0)),
     "sigmoid": (nn.sigmoid, special.expit),
+    "silu": (nn.silu, lambda x: x * special.expit(x)),
+    "softplus": (nn.softplus, lambda x: np.logaddexp(x, 0)),
     "gelu": (nn.gelu, lambda x: x * special.ndtr(x)),
     "approximate gelu": (
         lambda x: nn.gelu(x, approximate=True),
@@ -74,6 +81,7 @@ DEFINITIONS = {
     "log_softmax": (nn.log_softmax, lambda x: special.log_softmax(x, -1)),
     "logsumexp": (lambda x: nn.logsumexp(x, -1), lambda x: special.logsumexp(x, -1)),
     "layer_norm": (nn.layer_norm, layer_norm),
+    "rms_norm": (nn.rms_norm, rms_norm),
 }
 
 
@@ -124,6 +132,34 @@ def test_extremes(subject):
     assert_close(logsumexp, [-INF, 5 + np.log(2), HUGE, INF, NAN, -HUGE])
 
 
+def test_silu_softplus_and_their_slopes_at_extremes(subject):
+    line = np.float32([-INF, -HUGE, -80, -20, 0, 20, 89, HUGE, INF, NAN])
+
+    def f(x):
+        return [(g(x), gd.grad(lambda x, g=g: g(x).sum())(x)) for g in (nn.silu, nn.softplus)]
+
+    (silu, silu_slope), (softplus, softplus_slope) = subject(f, line)
+    x = line.astype(float)
+    finite, share = np.clip(x, -HUGE, HUGE), special.expit(x)
+    np.testing.assert_allclose(silu, np.maximum(x, -HUGE) * share, rtol=1e-6)
+    np.testing.assert_allclose(silu_slope, share * (1 + finite * special.expit(-x)), rtol=1e-6)
+    np.testing.assert_allclose(softplus, np.maximum(x, 0) + np.log1p(np.exp(-abs(x))), rtol=1e-6)
+    np.testing.assert_allclose(softplus_slope, share, rtol=1e-6)
+
+
+def test_rms_norm_and_its_slope_for_huge_tiny_and_zero_rows(subject):
+    sizes = np.float32([1, 1e25, HUGE / 8, 0, 1e-20, 1, 1])[:, None]
+    x, weight, t = normal(7, 333) * sizes, normal(333), normal(7, 333, seed=1)
+    x[5, 3], x[6, 4] = INF, NAN
+    got, slope = subject(lambda x, t: gd.jvp(lambda x: nn.rms_norm(x, weight), (x,), (t,)), x, t)
+    assert np.isnan(got[5:]).all()
+    assert_close(got[:5], rms_norm(x[:5]) * weight)
+    y, size = rms_norm(x[:5]), np.sqrt((x[:5].astype(float) ** 2).mean(1, keepdims=True) + 1e-5)
+    expected = (t[:5] - y * (t[:5] * y).mean(1, keepdims=True)) * weight
+    rows = [0, 1, 3, 4]  # The other's slopes are subnormal.
+    assert_close((slope[:5] * size).astype(np.float32)[rows], expected[rows])
+
+
 def test_layer_norm_of_huge_shifted_and_constant_rows(subject):
     x = normal(7, 333)
     x *= np.float32([1, 1e25, HUGE / 8, 1, 0, 0, 1e-20])[:, None]
@@ -141,6 +177,7 @@ def test_other_axes():
                 nn.log_softmax(x, axis=axis),
                 nn.logsumexp(x, axis, keepdims=True),
                 nn.layer_norm(x, axis=axis, eps=0.5),
+                nn.rms_norm(x, axis=axis, eps=abs(x[0])),
             ],
             x,
             axis,
@@ -149,6 +186,85 @@ def test_other_axes():
         assert_close(got[1], special.log_softmax(x.astype(float), axis))
         assert_close(got[2], special.logsumexp(x.astype(float), axis, keepdims=True))
         assert_close(got[3], layer_norm(x, axis, 0.5))
+        assert_close(got[4], rms_norm(x, axis, abs(x[0])))
+
+
+def rope(x, positions, base=1e4, interleaved=False):
+    """Each pair as a complex number, which is multiplied by one of magnitude 1."""
+    pairs, result = x.shape[-1] // 2, np.empty(x.shape)
+    real, imag = (np.s_[::2], np.s_[1::2]) if interleaved else (np.s_[:pairs], np.s_[pairs:])
+    angles = np.multiply.outer(positions, base ** (-np.arange(pairs) / pairs))
+    rotated = (x[..., real].astype(float) + 1j * x[..., imag].astype(float)) * np.exp(1j * angles)
+    result[..., real], result[..., imag] = rotated.real, rotated.imag
+    return result
+
+
+def test_rope_is_accurate_at_any_position(subject):
+    x = normal(2, 3, 5, 12)
+    far = np.int32([[[0, 1, -7, 131_071, 9_999_999]], [[4, 3, 2, 1, 2**24 + 1]]])
+
+    def f(x, far):
+        halves = nn.rope(x.astype(gd.float16), far[1, 0].astype(gd.uint64))
+        return nn.rope(x), nn.rope(x, far, base=5e5), nn.rope(x, far, interleaved=True), halves
+
+    got = subject(f, x, far)
+    assert_close(got[0], rope(x, np.arange(5)))
+    assert_same(got[0][:, :, 0], x[:, :, 0])
+    assert_close(got[1], rope(x, far, 5e5))
+    assert_close(got[2], rope(x, far, interleaved=True))
+    assert_close(got[3], rope(x.astype(np.float16), far[1, 0]), np.float16)
+
+
+def test_the_forms_of_rope():
+    x = normal(4, 6).astype(float)
+    assert_close(cpu(nn.rope, x, 3), rope(x, 3), np.float64)
+    for shape in (0, 4), (3, 0):
+        assert cpu(nn.rope, normal(*shape)).shape == shape
+
+
+def test_calls_of_rope_share_their_sines():
+    def layers(x, weight, positions):
+        for _ in range(4):
+            x = nn.rope(x, positions) @ weight
+        return x
+
+    specs = gd.Spec((9, 32, 64), gd.float32), gd.Spec((64, 64), gd.float32), gd.Spec(32, gd.int32)
+    assert str(value(gd.explain(layers, *specs, on="llvm"))).count(" sin") == 1
+
+
+def test_labels(subject):
+    logits, labels = normal(6, 50) * 3, np.int32([0, 49, 7, 7, 3, 1])
+    logits[2, 8:], logits[3, 7], logits[4, :4] = -INF, -INF, [HUGE, 0, 0, HUGE]
+
+    def f(logits, labels):
+        hot = nn.one_hot(labels, 50)
+        ignoring = nn.cross_entropy(logits, gd.where(labels == 7, -100, labels), ignore_index=-100)
+        slope = gd.grad(lambda x: nn.cross_entropy(x, labels).sum())(logits)
+        return hot, nn.cross_entropy(logits, labels), nn.cross_entropy(logits, hot), ignoring, slope
+
+    hot, hard, soft, ignoring, slope = subject(f, logits, labels)
+    expected = -special.log_softmax(logits.astype(float), 1)[range(6), labels]
+    assert_same(hot, np.eye(50, dtype=np.float32)[labels])
+    assert_close(hard, expected)
+    assert_close(soft, expected)
+    assert_close(ignoring, np.where(labels == 7, 0, expected))
+    assert_close(slope, special.softmax(logits.astype(float), 1) - hot)
+    for bad in (50, -1):
+        with pytest.raises(InvalidArgument, match=f"index {bad} is out of range .* length 50"):
+            subject(f, logits, np.int32([0, 1, bad, 3, 4, 5]))
+
+
+def test_the_forms_of_labels():
+    logits, labels = normal(2, 3, 4), np.uint8([[0, 1, 2, 1], [2, 2, 0, 1]])
+    hot = np.eye(3, dtype=bool)[labels].swapaxes(1, 2)
+    assert_same(cpu(lambda y: nn.one_hot(y, 3, dtype=bool, axis=1), labels), hot)
+    assert_same(cpu(lambda: nn.one_hot(True, 2, dtype=gd.int8)), np.int8([0, 1]))
+    assert cpu(lambda y: nn.one_hot(y, 3), labels[:0]).shape == (0, 4, 3)
+    halves = logits.astype(np.float16)
+    losses = -special.log_softmax(halves.astype(float), 1)
+    for given, weights in (labels, hot), (abs(logits), abs(logits)):
+        got = cpu(lambda x, y: nn.cross_entropy(x, y, axis=1), halves, given)
+        assert_close(got, (losses * weights).sum(1), np.float16)
 
 
 def test_masked_causal_attention(subject):
@@ -238,6 +354,24 @@ REFUSED = [
     (lambda: nn.layer_norm(m, m.T), InvalidShape, "weight"),
     (lambda: nn.layer_norm(m[0], bias=m), InvalidShape, "(3, 4) does not broadcast to (4,)"),
     (lambda: nn.layer_norm(m, eps=-1), InvalidArgument, "-1"),
+    (lambda: nn.rms_norm(m, m.T), InvalidShape, "rms_norm: weight"),
+    (lambda: nn.rms_norm(m, eps=NAN), InvalidArgument, "rms_norm: eps"),
+    (lambda: nn.rms_norm(m[0, 0]), InvalidShape, "rank 0"),
+    (lambda: nn.rope(m.T), InvalidShape, "E even, not (4, 3)"),
+    (lambda: nn.rope(m[0]), InvalidShape, "not (4,)"),
+    (lambda: nn.rope(m, [0, 1]), InvalidShape, "positions"),
+    (lambda: nn.rope(m, m[:, 0]), InvalidArgument, "integers, not float32"),
+    (lambda: nn.rope(m, base=0), InvalidArgument, "from 1 up, not 0"),
+    (lambda: nn.rope(m, base=gd.asarray(1e4)), InvalidArgument, "static="),
+    (lambda: nn.rope(m, interleaved=1), InvalidArgument, "True or False"),
+    (lambda: nn.one_hot(m, 3), InvalidArgument, "not float32"),
+    (lambda: nn.one_hot([0, 3], 3), InvalidArgument, "index 3 is out of range"),
+    (lambda: nn.one_hot([0], -1), InvalidShape, "negative"),
+    (lambda: nn.one_hot([0], 2, axis=2), InvalidShape, "axis 2"),
+    (lambda: nn.cross_entropy(m, [0, 1]), InvalidShape, "integer labels of shape (3,)"),
+    (lambda: nn.cross_entropy(m, m[:, 0]), InvalidShape, "not float32 of shape (3,)"),
+    (lambda: nn.cross_entropy(m, [0, 1, -1]), InvalidArgument, "index -1 is out of range"),
+    (lambda: nn.cross_entropy(m, m, ignore_index=0), InvalidArgument, "ignore_index"),
     (lambda: nn.attention(m, m.T, m.T), InvalidShape, "query (3, 4), key (4, 3)"),
     (lambda: nn.attention(m, m, m.T), InvalidShape, "value (4, 3)"),
     (lambda: nn.attention(m[0], m, m), InvalidShape, "query (4,)"),
