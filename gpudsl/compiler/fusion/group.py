@@ -179,7 +179,8 @@ class FusionGroup:
         around = [op for axis, op in self.contractions.items() if axis in axes]
         if not around:
             return self.iterations(self.scope(index)) * self.copies(index)
-        if around[0].chain == "consumer" and self.grid[-2] in axes:  # It serves all the columns.
+        if around[0].chain == "consumer" and not axes.isdisjoint(self.grid[-2:-1]):
+            # It serves all the columns.
             return math.prod(self.trips[axis] for axis in {*axes, *self.grid[:-1]})
         return around[0].repeats * math.prod(self.trips[axis] for axis in axes)
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple, Self, TypeVar
 
 from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.fusion.affine import Axis
 from gpudsl.compiler.hardware import TINY
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.loops.exponentials import exp
@@ -15,7 +16,7 @@ from gpudsl.compiler.lower.ops import Contraction
 from gpudsl.compiler.schedule.attention_pattern import SCORES, Heads, recognise_attention
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.interface import Specialist
-from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT
+from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, NO_ROW, strides
 from gpudsl.graph.graph import Graph, Step, is_call
 from gpudsl.graph.primitives import Call
 from gpudsl.graph.rewrite import Rewriter
@@ -54,7 +55,7 @@ class Attention(NamedTuple):
         for value_id, (op, operands, _) in enumerate(values):
             if isinstance(op, k.Fold) and op.contraction and op.label == _LABEL:
                 score, value = values[operands[0]].operands
-                row, column = kernel.grid[-2:]
+                row, column = (NO_ROW, *kernel.grid)[-2:]
                 guarded = bool(dict(op.contraction.attributes)["guarded"])
                 fields = value_id, score, value, row, column, op.axes[0], guarded
                 sources = (x for y in backward_slice(kernel, [score]) for x in values[y].operands)
@@ -65,6 +66,27 @@ class Attention(NamedTuple):
                         return cls(*fields, product, left, right, inner.axes[0])
                 return cls(*fields)
         return None
+
+    def contraction(self, kernel: k.Kernel) -> Contraction:
+        """The operation that the kernel's `result` comes from."""
+        fold = kernel.values[self.result].op
+        assert isinstance(fold, k.Fold)
+        assert fold.contraction is not None
+        return fold.contraction
+
+    def with_rows(self, kernel: k.Kernel) -> tuple[k.Kernel, Self]:
+        """The kernel with an axis for its queries, and its attention.
+
+        With one query for each head, heads that share their keys and values count as the queries.
+        """
+        limit, shared = kernel.axes[self.key].limit, (self.right, self.value)
+        differ = any(strides(kernel, x, self.row) for x in shared if x is not None)
+        differ = differ or self.row == NO_ROW or bool(limit and limit.stride(self.row))
+        if not differ or self.contraction(kernel).has_rows:
+            return kernel, self
+        row, axes = len(kernel.axes), (*kernel.axes, Axis(1, None))
+        grid = (*kernel.grid[:-1], row, self.column)
+        return kernel._replace(axes=axes, grid=grid), self._replace(row=row)
 
     def final_result(self, mean: Term, top: Term, total: Term) -> Term:
         """A query's result, from its weighted mean, its largest score and its total weight."""

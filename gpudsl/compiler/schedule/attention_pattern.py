@@ -50,6 +50,8 @@ class Heads(NamedTuple):
         """
         *batch, rows, width = result.shape
         (least, most), itemsize = sorted((width, depth)), result.dtype.itemsize
+        if rows < self.fewest_rows:
+            return self.fit(result, keys) and least > TINY and most * itemsize <= self.widest_bytes
         if not (self.fit(result, keys) and least and most > TINY and depth <= LONGEST_PRODUCT):
             return False
         if least > TINY and most * itemsize <= self.widest_bytes and keys <= LONGEST_PRODUCT:

@@ -1,5 +1,7 @@
 """`softmax(scores) @ values`, which a specialist may compute without storing the scores."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -164,3 +166,78 @@ def test_a_few_queries_against_many_keys(call):
     bias = np.zeros((3, 700), np.float32)
     bias[0, [3, 650]], bias[1, :500], bias[2] = np.inf, -np.inf, -np.inf
     assert_as_the_oracle(call, decoding, q, k, v, bias)
+
+
+def by_definition(q, k, v, offsets, mask=True):
+    """Each query alone, over a slice of its own head's keys, in float64."""
+    result = np.zeros((*q.shape[:-1], v.shape[-1]))
+    mask = np.broadcast_to(mask, (*q.shape[:-1], k.shape[-2]))
+    for b, head, i in np.ndindex(q.shape[:-1]):
+        offset = int(np.broadcast_to(offsets, q.shape[:2])[b, head])
+        (seen,) = np.nonzero(mask[b, head, i, : max(offset + i + 1, 0)])
+        keys, values = (x[b, head * k.shape[1] // q.shape[1], seen].astype(float) for x in (k, v))
+        scores = keys @ q[b, head, i].astype(float) / np.sqrt(q.shape[-1])
+        weights = np.exp(scores - scores.max(initial=-np.inf))
+        result[b, head, i] = weights @ values / max(weights.sum(), 1)
+    return result
+
+
+def cache(rows, filled, dtype=np.float32, slots=300):
+    """Six heads of queries, and two of keys and values that hold garbage in their empty slots."""
+    q = operands((2, 6), rows, 1, 24, 1, dtype)[0]
+    _, k, v = operands((2, 2), 1, slots, 24, 20, dtype)
+    for b, count in enumerate(np.broadcast_to(filled, 2)):
+        k[b, :, count:], v[b, :, count::2], v[b, :, count + 1 :: 2] = np.nan, np.inf, np.nan
+    return q, k, v
+
+
+@pytest.mark.parametrize("rows", [1, 3, 20])
+def test_an_offset_ends_the_keys_of_a_cache_for_grouped_heads(call, rows):
+    def f(q, k, v, offsets):
+        return gd.nn.attention(q, k, v, causal=True, offset=offsets)
+
+    huge = np.iinfo(np.int64)
+    for pair in ([0, 64], [63, 300 - rows], [-rows, -1], [huge.max, huge.min], [299, 128 - rows]):
+        offsets = np.array(pair)[:, None]
+        args = cache(rows, [min(max(x + rows, 0), 300) for x in pair])
+        expected = by_definition(*args, offsets)
+        np.testing.assert_allclose(call(f, *args, offsets), expected, atol=3e-6, err_msg=f"{pair}")
+
+
+def test_offsets_of_each_kind_with_masks_and_halves(call):
+    def f(q, k, v, halves, mask, small, unsigned):
+        attend = partial(gd.nn.attention, causal=True)
+        return [
+            attend(q, k, v, offset=70),
+            attend(q, k, v, offset=small),
+            attend(q, k[:, :, :72], v[:, :, :72], offset=unsigned),
+            attend(q, k, v, mask, offset=70),
+            attend(q, k, v, gd.where(mask[:, :1], 0, -np.inf).astype(q.dtype), offset=small),
+            attend(q, k, v, offset=-2),
+            attend(q[0, 0, :1], k[0, 0], v[0, 0], offset=small)[None, None],
+            attend(*halves, offset=small),
+        ]
+
+    args, halves = cache(2, 72), cache(2, 72, np.float16)
+    mask = np.random.default_rng(0).random((2, 6, 1, 300)) < 0.7
+    *got, of_halves = call(f, *args, halves, mask, np.int8(70), np.array(2**64 - 1, np.uint64))
+    expected = [
+        *[by_definition(*args, 70)] * 2,
+        by_definition(args[0], *(x[:, :, :72] for x in args[1:]), 999),
+        by_definition(*args, 70, mask),
+        by_definition(*args, 70, mask[:, :1]),
+        np.zeros((2, 6, 2, 20)),
+        by_definition(*args, 70)[:1, :1, :1],
+    ]
+    for number, pair in enumerate(zip(got, expected, strict=True)):
+        np.testing.assert_allclose(*pair, atol=3e-6, err_msg=f"{number}")
+    assert of_halves.dtype == np.float16
+    np.testing.assert_allclose(of_halves, by_definition(*halves, 70), 2**-11, 3e-6)
+
+
+def test_a_few_queries_with_keys_and_values_that_are_stored_transposed(call):
+    def f(q, k, v):
+        return [gd.nn.attention(q, k.mT, v.mT), gd.nn.attention(q[:, :1], k.mT, v.mT) + 1]
+
+    q, k, v = operands((2,), 5, 203, 37, 41)
+    assert_as_the_oracle(call, f, q, k.mT.copy(), v.mT.copy())

@@ -4,17 +4,21 @@ A task owns a block of queries, and visits the keys a tile at a time. Each vecto
 so its running maximum and total weight need no work across lanes. The running result is always
 normalised: it is a weighted mean of values, which cannot overflow.
 
+A tile that a mask hides is skipped, unless a value in it is not finite: 0 times that is NaN.
+
 A head too wide for scratch is taken in parts: values by separate tasks, which each compute the
 scores, and queries and keys a K-tile at a time, packed again for each tile of scores.
 """
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from gpudsl.base.dtypes import F32, F64
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.loops import ir
@@ -22,27 +26,57 @@ from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.schedule.attention import (
     RUN,
     Attention,
+    attention_specialists,
     key_runs,
     merge_runs,
     normaliser,
     running_max,
     softmax_weight,
 )
+from gpudsl.compiler.schedule.attention_masks import TileMask
 from gpudsl.compiler.schedule.attention_pattern import Heads
 from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget
+from gpudsl.compiler.schedule.cpu.decoding import Decoding
 from gpudsl.compiler.schedule.cpu.tiles import TileContext, even_block
+from gpudsl.compiler.schedule.interface import Specialist
+from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT
+from gpudsl.graph.graph import Step
 
-HEADS = Heads(widest_bytes=2 << 10, fewest_rows=8)
-
+_WIDEST_BYTES = 2 << 10
+_FEWEST_ROWS = 8  # Fewer queries would leave most lanes idle, so they have a kernel of their own.
+_FEWEST_KEYS = 32  # For few queries. With fewer, general fusion does as well in less code.
+_MOST_UNSHARED_KEYS = 1 << 14  # With more, and fewer queries than threads, products share them out.
 _KEY_TILE = 96  # Keys packed at a time: a whole number of register tiles on every processor.
 _BLOCK_BYTES = 128 << 10  # Of a task's queries and results, so that they stay in L2.
 _TASKS_PER_THREAD = 4
 
 
-def emit_attention(kernel: k.Kernel, target: CpuTarget) -> ir.Routine | None:
+def specialists(target: CpuTarget) -> list[Specialist[ir.Routine]]:
+    """The attention specialists of a processor."""
+
+    class CpuHeads(Heads):
+        """Also takes under `fewest_rows` queries, if their heads are narrow."""
+
+        def fit(self, result: Step, keys: int) -> bool:
+            if result.shape[-2] >= self.fewest_rows:
+                return super().fit(result, keys)
+            is_narrow = result.shape[-1] * result.dtype.itemsize <= self.widest_bytes
+            is_shared = math.prod(result.shape[:-1]) >= target.processor.threads
+            most = LONGEST_PRODUCT if is_shared else _MOST_UNSHARED_KEYS
+            return result.dtype in (F32, F64) and is_narrow and _FEWEST_KEYS <= keys <= most
+
+    heads = CpuHeads(_WIDEST_BYTES, _FEWEST_ROWS)
+    return attention_specialists(heads, partial(_emit_attention, target=target))
+
+
+def _emit_attention(kernel: k.Kernel, target: CpuTarget) -> ir.Routine | None:
     """The routine for a kernel built around an attention, or None for any other."""
-    attn = Attention.find(kernel)
-    return attn and _Attention(kernel, target, attn).finish("attention")
+    if (found := Attention.find(kernel)) is None:
+        return None
+    kernel, attn = found.with_rows(kernel)
+    if attn.contraction(kernel).has_rows and kernel.axes[attn.row].extent >= _FEWEST_ROWS:
+        return _Attention(kernel, target, attn).finish("attention")
+    return Decoding(kernel, target, attn).finish("decode attention")
 
 
 class _Softmax(NamedTuple):
@@ -61,7 +95,7 @@ class _Attention(TileContext):
         self.attn, b = attn, self.builder
         *batch, rows, columns = (kernel.axes[axis].extent for axis in kernel.grid)
         depth = 0 if attn.depth is None else kernel.axes[attn.depth].extent
-        widest = HEADS.widest_bytes // self.dtype.itemsize
+        widest = _WIDEST_BYTES // self.dtype.itemsize
         self.is_deep = depth > widest
         depth = RUN if self.is_deep else even_block(depth, 1, self.width)
         width = even_block(columns, ceil_div(columns, widest), self.tile_rows)
@@ -94,6 +128,8 @@ class _Attention(TileContext):
         with self.loops_over(kernel.grid[:-2]):
             if attn.depth is not None and not self.is_deep:
                 self.pack_queries(*self.ranges[attn.row], b.literal(0), self.extent(attn.depth))
+            top, bottom = self.ranges[attn.row]
+            self.tile_mask = TileMask(self, attn, top, bottom - 1)
             self.finish_rows(self.attend(b.literal(0), self.extent(attn.key), runs))
 
     def filled(self, value: float) -> Term:
@@ -101,21 +137,47 @@ class _Attention(TileContext):
 
     def attend(self, begin: Term, end: Term, runs: list[int]) -> _Softmax:
         """The softmax over a range of keys, which is cut into nested `runs`."""
-        b, (top, bottom) = self.builder, self.ranges[self.attn.row]
+        b = self.builder
         self.clear(state := self.states[len(runs)])
         step = runs[0] if runs else _KEY_TILE
         with b.loop(begin, end, step) as start:
             stop = (start + step).apply("min", end)
             if runs:
                 self.merge(state, self.attend(start, stop, runs[1:]))
+            elif not self.tile_mask.may_hide:
+                self.add_tile(start, stop)
             else:
-                self.pack_tile(start, stop)
-                with b.loop(0, bottom - top, self.tile_lanes) as panel:
-                    self.multiply_keys(panel, start, stop)
-                    maximum, count = self.score(panel, start, stop), stop - start
-                    self.add_values(panel, count, self.normalise(panel, count, maximum))
-                b.emit(ir.Poll())
+                mask, ends = self.tile_mask, (start, stop - 1)
+                with b.when((mask.hides(*ends) & mask.has_zero_values(*ends)) ^ 1):
+                    self.add_tile(start, stop)
         return state
+
+    def add_tile(self, start: Term, stop: Term) -> None:
+        """Takes in a tile of keys. A panel skips it if it is hidden, and its values are finite."""
+        b, attn, (top, bottom) = self.builder, self.attn, self.ranges[self.attn.row]
+        self.pack_tile(start, stop)
+        are_finite = self.tile_mask.may_hide and self.are_finite(stop - start)
+        with b.loop(0, bottom - top, self.tile_lanes) as panel, ExitStack() as unless_hidden:
+            if isinstance(are_finite, Term):
+                last = (top + panel + self.tile_lanes).apply("min", bottom) - 1
+                is_hidden = TileMask(self, attn, top + panel, last).hides(start, stop - 1)
+                unless_hidden.enter_context(b.when((is_hidden & are_finite) ^ 1))
+            self.multiply_keys(panel, start, stop)
+            maximum, count = self.score(panel, start, stop), stop - start
+            self.add_values(panel, count, self.normalise(panel, count, maximum))
+        b.emit(ir.Poll())
+
+    def are_finite(self, count: Term) -> Term:
+        """Whether the packed values of so many keys all are."""
+        b, (left, right) = self.builder, self.ranges[self.attn.column]
+        found = Accumulator(b.literal(0, self.dtype, self.width))
+        with b.loop(0, count) as key:
+            zeros = Accumulator(b.literal(0, self.dtype, self.width))
+            with b.loop(0, right - left, self.width) as column:
+                values = self.get(self.values, key * self.pitch + column, self.width)
+                zeros.set(values.mad(0.0, zeros.get()))
+            found.set(found.get() + zeros.get())
+        return (found.get() != 0.0).any() ^ 1
 
     def clear(self, state: _Softmax) -> None:
         b, lanes, (top, bottom) = self.builder, self.tile_lanes, self.ranges[self.attn.row]

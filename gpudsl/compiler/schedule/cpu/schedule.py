@@ -7,8 +7,7 @@ from gpudsl.compiler.fusion.loop_kernel import LoopKernel
 from gpudsl.compiler.hardware import Limits, Processor
 from gpudsl.compiler.loops.ir import Routine
 from gpudsl.compiler.lower.sort_ops import Select, SortPass
-from gpudsl.compiler.schedule.attention import attention_specialists
-from gpudsl.compiler.schedule.cpu.attention import HEADS, emit_attention
+from gpudsl.compiler.schedule.cpu import attention
 from gpudsl.compiler.schedule.cpu.context import CpuTarget
 from gpudsl.compiler.schedule.cpu.convolution import convolution_specialist
 from gpudsl.compiler.schedule.cpu.general import emit_blocked, emit_general
@@ -25,7 +24,6 @@ def cpu_schedule(processor: Processor, *, fast_math: bool, debug: bool) -> Sched
     """The schedule for `processor`."""
     target = CpuTarget(processor, fast_math)
     limits = Limits(tile_bytes=processor.tile_bytes, prints=debug, fast_math=fast_math)
-    attention = attention_specialists(HEADS, partial(emit_attention, target=target))
     convolutions = transposed_specialist(target), convolution_specialist(target)
     return Schedule(
         limits,
@@ -37,5 +35,5 @@ def cpu_schedule(processor: Processor, *, fast_math: bool, debug: bool) -> Sched
             Select: partial(emit_select, target=target),
             SortPass: partial(emit_sort, target=target),
         },
-        (*attention, *convolutions, matmul_specialist(target)),
+        (*attention.specialists(target), *convolutions, matmul_specialist(target)),
     )

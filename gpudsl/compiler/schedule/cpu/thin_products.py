@@ -15,7 +15,7 @@ from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget
-from gpudsl.compiler.schedule.cpu.tiles import K_TILE, TileContext, even_block
+from gpudsl.compiler.schedule.cpu.tiles import K_TILE, TileContext, even_block, lane_sums
 from gpudsl.compiler.schedule.cpu.triangles import needed_columns, triangle_mask
 from gpudsl.compiler.schedule.matmul import NO_ROW, Product, strides
 
@@ -203,27 +203,5 @@ class _Dots(_Thin):
             self.vector_loop(self.inner, start, stop, self.tile_lanes, step)
             for row, totals in enumerate(tile):
                 offset = (top + row) * self.pitch + (first - self.ranges[self.column][0])
-                found = _lane_sums([total.get() for total in totals], self.width)
+                found = lane_sums([total.get() for total in totals], self.width)
                 self.put(self.sums, offset, found + self.get(self.sums, offset, _DOT_COLUMNS))
-
-
-def _lane_sums(vectors: list[Term], width: int) -> Term:
-    """A vector with the sum of the lanes of each of `vectors`, whose number is a power of two."""
-    count = len(vectors)
-    while vectors[0].lanes > width:
-        vectors = [low + high for low, high in (vector.halves() for vector in vectors)]
-    while len(vectors) > 1 or vectors[0].lanes > count:
-        size, total = vectors[0].lanes, len(vectors) * vectors[0].lanes
-        if len(vectors) == 1:
-            (vector,), evens = vectors, range(0, size, 2)
-            vectors = [
-                vector.permute(vector, evens) + vector.permute(vector, [n + 1 for n in evens])
-            ]
-            continue
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        if total == count:  # They only have to be joined.
-            vectors = [a.permute(b, range(2 * size)) for a, b in pairs]
-        else:
-            evens, odds = range(0, 2 * size, 2), range(1, 2 * size, 2)
-            vectors = [a.permute(b, evens) + a.permute(b, odds) for a, b in pairs]
-    return vectors[0]

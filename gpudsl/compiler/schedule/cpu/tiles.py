@@ -116,3 +116,25 @@ class TileContext(TaskContext):
             if isinstance(op, Read) and op.offset.stride(terms[0]) == 1:
                 access, _ = self.buffer_access(op.buffer, op.offset, dtype)
                 self.builder.emit(ir.Prefetch(access, dtype))
+
+
+def lane_sums(vectors: list[Term], width: int) -> Term:
+    """A vector with the sum of the lanes of each of `vectors`, whose number is a power of two."""
+    count = len(vectors)
+    while vectors[0].lanes > width:
+        vectors = [low + high for low, high in (vector.halves() for vector in vectors)]
+    while len(vectors) > 1 or vectors[0].lanes > count:
+        size, total = vectors[0].lanes, len(vectors) * vectors[0].lanes
+        if len(vectors) == 1:
+            (vector,), evens = vectors, range(0, size, 2)
+            vectors = [
+                vector.permute(vector, evens) + vector.permute(vector, [n + 1 for n in evens])
+            ]
+            continue
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        if total == count:  # They only have to be joined.
+            vectors = [a.permute(b, range(2 * size)) for a, b in pairs]
+        else:
+            evens, odds = range(0, 2 * size, 2), range(1, 2 * size, 2)
+            vectors = [a.permute(b, evens) + a.permute(b, odds) for a, b in pairs]
+    return vectors[0]

@@ -5,7 +5,7 @@ from functools import partial
 
 from gpudsl.base.dtypes import F32, F64
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.hardware import TINY, CodegenTarget
+from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.schedule.attention import Attention, attention_specialists
 from gpudsl.compiler.schedule.attention_pattern import Heads
@@ -14,7 +14,7 @@ from gpudsl.compiler.schedule.gpu.attention.lowering import (
     MOST_SPLIT_ROWS,
     SHORTEST_CHUNK,
     lower_attention,
-    normalised,
+    without_tail,
 )
 from gpudsl.compiler.schedule.gpu.attention.simdgroups import SimdgroupMatrices
 from gpudsl.compiler.schedule.gpu.attention.tensor_cores import TensorCores
@@ -39,19 +39,18 @@ class _Heads(Heads):
         return result.dtype in (F32, F64) and is_narrow and keys >= fewest
 
     def admit(self, result: Step, keys: int, depth: int) -> bool:
-        if result.shape[-2] >= self.fewest_rows:
-            is_split = result.shape[-2] <= MOST_SPLIT_ROWS and keys > LONGEST_PRODUCT
-            in_chunks = is_split and super().admit(result, LONGEST_PRODUCT, depth)
-            return in_chunks or super().admit(result, keys, depth)
-        sizes, widest = (result.shape[-1], depth), self.widest_bytes // result.dtype.itemsize
-        return self.fit(result, keys) and all(TINY < size <= widest for size in sizes)
+        is_split = (
+            self.fewest_rows <= result.shape[-2] <= MOST_SPLIT_ROWS and keys > LONGEST_PRODUCT
+        )
+        in_chunks = is_split and super().admit(result, LONGEST_PRODUCT, depth)
+        return in_chunks or super().admit(result, keys, depth)
 
 
 def emit_attention(kernel: k.Kernel, target: CodegenTarget) -> ir.Routine | None:
     """The routine for a kernel built around an attention, or None for any other."""
     if (found := Attention.find(kernel)) is None:
         return None
-    kernel, attn = normalised(kernel, found)
+    kernel, attn = found.with_rows(without_tail(kernel, found))
     emitters = TensorCores, SimdgroupMatrices, Decoding, ThreadTiles
     emitter = next(x for x in emitters if x.accepts(kernel, target, attn))
     return emitter(kernel, target, attn).routine()

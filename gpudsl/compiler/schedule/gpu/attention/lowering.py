@@ -16,13 +16,12 @@ import numpy as np
 from gpudsl.base.dtypes import is_half
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
-from gpudsl.compiler.fusion.affine import Axis
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.compiler.lower.contractions import contract
 from gpudsl.compiler.lower.facts import behind_views
 from gpudsl.compiler.lower.ops import Contraction
 from gpudsl.compiler.schedule.attention import Attention, attending
-from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT, strides
+from gpudsl.compiler.schedule.matmul import LONGEST_PRODUCT
 from gpudsl.graph import node
 from gpudsl.graph.graph import Graph, Step, TensorType
 from gpudsl.graph.node import Node, apply
@@ -107,34 +106,19 @@ def _merge(parts: Node, *, guarded: bool) -> list[Node]:
     return [node.reshape(merged, merged.shape[1:])]
 
 
-def _contraction(kernel: k.Kernel, attn: Attention) -> Contraction:
-    fold = kernel.values[attn.result].op
-    assert isinstance(fold, k.Fold)
-    assert fold.contraction is not None
-    return fold.contraction
-
-
 def is_partial(kernel: k.Kernel, attn: Attention) -> bool:
     """Whether each row of the result is followed by its largest score and its total weight."""
-    return isinstance(_contraction(kernel, attn), PartialAttention)
+    return isinstance(attn.contraction(kernel), PartialAttention)
 
 
 def is_narrowed(kernel: k.Kernel, attn: Attention) -> bool:
     """Whether the result is only ever used after rounding to a half type."""
-    return _NARROWED in _contraction(kernel, attn).attributes
+    return _NARROWED in attn.contraction(kernel).attributes
 
 
-def normalised(kernel: k.Kernel, attn: Attention) -> tuple[k.Kernel, Attention]:
-    """The kernel with an axis for its queries, and with only the columns that the values have.
-
-    With one query for each head, heads that share their keys and values count as the queries.
-    """
-    axes, grid = list(kernel.axes), kernel.grid
+def without_tail(kernel: k.Kernel, attn: Attention) -> k.Kernel:
+    """The kernel with only the columns that the values have."""
+    axes = list(kernel.axes)
     if is_partial(kernel, attn):
         axes[attn.column] = axes[attn.column]._replace(extent=axes[attn.column].extent - _TAIL)
-    limit, shared = axes[attn.key].limit, (x for x in (attn.right, attn.value) if x is not None)
-    differ = any(strides(kernel, x, attn.row) for x in shared) or (limit and limit.stride(attn.row))
-    if differ and not _contraction(kernel, attn).has_rows:
-        attn = attn._replace(row=len(axes))
-        axes, grid = [*axes, Axis(1, None)], (*grid[:-1], attn.row, attn.column)
-    return kernel._replace(axes=tuple(axes), grid=grid), attn
+    return kernel._replace(axes=tuple(axes))

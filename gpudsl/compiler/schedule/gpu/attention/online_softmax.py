@@ -5,6 +5,7 @@ normalised: it is a weighted mean of values, which cannot overflow.
 
 Tiles that a mask hides are skipped. Their weights are 0, but 0 times an infinite or NaN value is
 NaN. So a block first looks through the values of those tiles, and skips only if all are finite.
+It need not look where the values are masked to 0 as well, as the empty slots of a cache are.
 """
 
 import operator
@@ -31,8 +32,8 @@ from gpudsl.compiler.schedule.attention import (
     running_max,
     softmax_weight,
 )
+from gpudsl.compiler.schedule.attention_masks import TileMask
 from gpudsl.compiler.schedule.gpu.attention.lowering import is_partial
-from gpudsl.compiler.schedule.gpu.attention.masks import TileMask
 from gpudsl.compiler.schedule.gpu.combine import combine
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES
 from gpudsl.compiler.schedule.gpu.k_tiles import KTileContext
@@ -266,23 +267,25 @@ class OnlineSoftmax(KTileContext):
         first_row, keys = self.origin[attn.row], self.extent(attn.key)
         last_row = (first_row + self.sizes[attn.row]).apply("min", self.extent(attn.row)) - 1
         mask = TileMask(self, attn, first_row, last_row)
-        if not mask.may_hide():
+        if not mask.may_hide:
             return None
 
-        def hides(first: Term) -> Term:
-            return mask.hides(first, (first + size).apply("min", keys) - 1)
+        def ends(first: Term) -> tuple[Term, Term]:
+            return first, (first + size).apply("min", keys) - 1
 
         axes = self.by_contiguity(attn.value, (attn.key, attn.column))
         lanes = min(self.lanes_for(attn.value), self.sizes[axes[1]])
         zeros = self.filled(0.0, lanes)
-        with b.loop(0, keys, size) as first, b.when(hides(first)):
-            for local, lines in self.share_of(axes, lanes):
-                at = self.shifted(local, {**self.origin, attn.key: first})
-                at[axes[0]] += lines
-                zeros.set(self.widened(attn.value, at, axes[1], lanes).mad(0.0, zeros.get()))
+        with b.loop(0, keys, size) as first:
+            is_unknown = mask.has_zero_values(*ends(first)) ^ 1
+            with b.when(mask.hides(*ends(first)) & is_unknown):
+                for local, lines in self.share_of(axes, lanes):
+                    at = self.shifted(local, {**self.origin, attn.key: first})
+                    at[axes[0]] += lines
+                    zeros.set(self.widened(attn.value, at, axes[1], lanes).mad(0.0, zeros.get()))
         is_finite = ~(zeros.get() != 0.0).any()
         ((are_finite,),) = combine(self, [("min", (is_finite,))], 0, self.threads.bit_length() - 1)
-        return lambda first: are_finite & hides(first)
+        return lambda first: are_finite & mask.hides(*ends(first))
 
     def _next_tile(self, first: Term, stop: Term) -> Term:
         """The first tile from `first` on that is not skipped, or else a key from `stop` on."""

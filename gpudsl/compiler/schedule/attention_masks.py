@@ -41,56 +41,84 @@ def _widened(dtype: DType) -> DType:
 
 
 class TileMask:
-    """The mask of the queries from `first_row` to `last_row`, both included."""
+    """What is certain of a tile of keys, for the queries from `first_row` to `last_row`, included.
+
+    Make it before the loop over the keys. A tile is given by its first and its last key.
+
+    Attributes:
+        may_hide: Whether there is any mask that it can follow.
+    """
 
     def __init__(
         self, context: EmitterContext, attn: Attention, first_row: Term, last_row: Term
     ) -> None:
-        self._context, self._attn, self._rows = context, attn, (first_row, last_row)
+        self._never = context.builder.literal(0, BOOL)
+        self._scores = _Intervals(context, attn, attn.score, (first_row, last_row))
+        self.may_hide = self._scores.is_bounded
+        self._values = self.may_hide and _Intervals(
+            context, attn, attn.value, (first_row, last_row)
+        )
+
+    def hides(self, first_key: Term, last_key: Term) -> Term:
+        """Whether all of the tile's scores are -inf."""
+        if not self.may_hide:
+            return self._never
+        return self._scores.over(first_key, last_key).high == -math.inf
+
+    def has_zero_values(self, first_key: Term, last_key: Term) -> Term:
+        """Whether all of its values are 0, so that none can make NaN of a weight of 0."""
+        if not (self._values and self._values.is_bounded):
+            return self._never
+        low, high = self._values.over(first_key, last_key)
+        return (low == 0.0) & (high == 0.0)
+
+
+class _Intervals:
+    """The bounds of the kernel's value `root`, over a range of rows, any keys and all columns."""
+
+    def __init__(
+        self, context: EmitterContext, attn: Attention, root: int, rows: tuple[Term, Term]
+    ) -> None:
+        self._context, self._attn, self._root, self._rows = context, attn, root, rows
         self._values = context.kernel.values
-        self._slice = backward_slice(context.kernel, [attn.score])
+        sources, tiled = backward_slice(context.kernel, [root]), {attn.row, attn.key, attn.column}
         self._axes: dict[int | None, set[int]] = {attn.product: {attn.row, attn.key}}
-        for value_id in self._slice:
+        for value_id in sources:
             op, operands, _ = self._values[value_id]
             own = dict(op.offset.terms) if isinstance(op, k.ADDRESSED) else {}
-            moves = set(own).union(*(self._axes[x] for x in operands))
-            self._axes[value_id] = moves & {attn.row, attn.key}
-        self._fixed: dict[int, Bounds] = {}  # Of the values that are the same for all keys.
-
-    def may_hide(self) -> bool:
-        """Whether there is any such mask. Call it once, before the loop over the keys."""
-        followed = {self._attn.score} if self._is_bounded(self._attn.score, {}) else set()
+            self._axes[value_id] = set(own).union(*(self._axes[x] for x in operands)) & tiled
+        self._fixed: dict[int, Bounds] = {}  # Of the values that are the same for a whole row.
         known: dict[int, bool] = {}
-        for value_id in reversed(self._slice):
-            if value_id not in followed:
-                continue
-            if self._attn.key in self._axes[value_id]:
+        followed = {root} if self._is_bounded(root, known) and self._moves(root) else set()
+        for value_id in (x for x in reversed(sources) if x in followed):
+            if self._moves(value_id):
                 operands = self._values[value_id].operands
                 followed.update(x for x in operands if self._is_bounded(x, known))
             else:
                 self._fixed[value_id] = self._over_rows(value_id)
-        self._slice = sorted(followed)
-        return bool(followed)
+        self._followed, self.is_bounded = sorted(followed), bool(followed)
 
-    def hides(self, first_key: Term, last_key: Term) -> Term:
-        """Whether all scores of these keys are certain to be -inf."""
+    def over(self, first_key: Term, last_key: Term) -> Bounds:
         found = dict(self._fixed)
-        for value_id in (x for x in self._slice if x not in self._fixed):
+        for value_id in (x for x in self._followed if x not in self._fixed):
             op, operands, dtype = self._values[value_id]
             if isinstance(op, k.Apply):
                 xs = [found.get(x) or self._unknown(self._values[x].dtype) for x in operands]
                 found[value_id] = self._apply(op.name, xs, dtype)
             else:
                 found[value_id] = self._position(value_id, (first_key, last_key))
-        return found[self._attn.score].high == -math.inf
+        return found[self._root]
+
+    def _moves(self, value_id: int) -> bool:
+        return not self._axes[value_id] <= {self._attn.row}
 
     def _is_bounded(self, value_id: int, known: dict[int, bool]) -> bool:
         """Whether anything can be learnt of a value. `known` keeps the answers so far."""
         op, operands, dtype = self._values[value_id]
         if dtype == U64 or isinstance(op, k.Fold | k.Run):
             return False
-        if self._attn.key not in self._axes[value_id] or isinstance(op, k.Position):
-            return True
+        if isinstance(op, k.Position) or not self._moves(value_id):
+            return self._attn.column not in self._axes[value_id]
         if not isinstance(op, k.Apply):
             return False
         if value_id not in known:
