@@ -31,7 +31,7 @@ class GPUError(Exception):
     @property
     def where(self) -> str | None:
         """The user's `file:line` that built the failing operation."""
-        return self._where or raiser(self.__traceback__)
+        return str(self._where) if self._where else raiser(self.__traceback__)
 
     def at_step(self, position: int, *within: int) -> Self:
         """For interpreters: blames a step of the graph, whose line then becomes `where`."""

@@ -1,11 +1,18 @@
-"""Source locations: finds the user's `file:line` in the call stack or in a traceback."""
+"""Source locations: finds the user's `file:line` in the call stack or in a traceback.
+
+A line that is found within a `scope` is a `ScopedLine`. That is still the string `file:line`, so
+only the reports need to know of scopes.
+"""
+
+from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import lru_cache
 from types import FrameType, TracebackType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -15,6 +22,48 @@ _boundaries: set[int] = set()  # Of code objects, whose own hash is slow.
 
 # While work is derived from a step that exists, as a gradient is: the line of that step.
 BLAMED: ContextVar[str | None] = ContextVar("blamed", default=None)
+
+
+class OpenScope(NamedTuple):
+    """The innermost scope that is open: its path, what opened it, and the scope around it."""
+
+    path: str
+    owner: AbstractContextManager[None]
+    outer: OpenScope | None
+
+
+OPEN_SCOPE: ContextVar[OpenScope | None] = ContextVar("open scope", default=None)
+
+
+class ScopedLine(str):
+    """A `file:line`, with the path of the scope that was open there. Equality ignores the scope."""
+
+    scope: str
+
+
+@lru_cache(maxsize=1 << 14)  # So the nodes of one line share one.
+def in_scope(where: str, path: str) -> str:
+    """The line `where`, in the scope `path`, or in none if that is empty."""
+    if not path:
+        return str(where)
+    line = ScopedLine(where)
+    line.scope = path
+    return line
+
+
+def scope_of(where: str | None) -> str:
+    """The path of a line's scope. It is empty if the line has none."""
+    return where.scope if type(where) is ScopedLine else ""
+
+
+def open_path() -> str:
+    """The path of the scopes that are open. It is empty if none is."""
+    return found.path if (found := OPEN_SCOPE.get()) else ""
+
+
+def joined(outer: str, inner: str) -> str:
+    """The path of the scope `inner` within `outer`. Either may be empty."""
+    return f"{outer}/{inner}" if outer and inner else outer or inner
 
 
 def boundary(function: F) -> F:
@@ -51,7 +100,10 @@ def caller() -> str | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and is_library_module(frame.f_globals.get("__name__") or ""):
         frame = None if id(frame.f_code) in _boundaries else frame.f_back
-    return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    if frame is None:
+        return None
+    where, scope = f"{frame.f_code.co_filename}:{frame.f_lineno}", OPEN_SCOPE.get()
+    return where if scope is None else in_scope(where, scope.path)
 
 
 def raiser(traceback: TracebackType | None) -> str | None:

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpudsl.base.errors import InvalidArgument
+from gpudsl.base.location import OPEN_SCOPE
 from gpudsl.base.nesting import MAX_NESTING, SHALLOW, deepen_stack
 
 
@@ -70,8 +71,11 @@ def current() -> Level:
 
 @contextmanager
 def entered(level: Level | None) -> Iterator[None]:
-    """Makes `level` the current one. None leaves the nest, for a function traced by itself."""
-    token = _LEVEL.set(level)
+    """Makes `level` the current one. None leaves the nest, for a function traced by itself.
+
+    That leaves the open scopes too, since its trace is cached and then serves calls in any scope.
+    """
+    token, scopes = _LEVEL.set(level), OPEN_SCOPE.set(level and OPEN_SCOPE.get())
     try:
         yield
     except RecursionError:
@@ -83,3 +87,4 @@ def entered(level: Level | None) -> Iterator[None]:
         ) from None
     finally:
         _LEVEL.reset(token)
+        OPEN_SCOPE.reset(scopes)
