@@ -18,6 +18,8 @@ import numpy as np
 from returns.result import Result
 
 from gpudsl.base.errors import InvalidArgument
+from gpudsl.base.location import scope_of
+from gpudsl.base.scopes import SavedScopes
 from gpudsl.effects.program import GPU, Ensure, Forced, Pure, Then, program_from
 from gpudsl.effects.transfers import download
 from gpudsl.tensor.tensor import Tensor
@@ -75,12 +77,14 @@ class Items:
 
     def __call__(self, where: str | None) -> Cursor:
         iterator: Iterator[Any] | None = None
+        scopes = SavedScopes(scope_of(where))  # A generator may yield within a `scope`.
 
         def pull(_: None) -> Any:
             nonlocal iterator
-            if iterator is None:
-                iterator = self._iterator()
-            return next(iterator, END)
+            with scopes:
+                if iterator is None:
+                    iterator = self._iterator()
+                return next(iterator, END)
 
         def close(_: None) -> None:
             if isinstance(iterator, Generator) and iterator is not self._items:

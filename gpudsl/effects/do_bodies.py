@@ -5,6 +5,7 @@ from functools import lru_cache
 from types import CodeType, GeneratorType
 from typing import Any, NamedTuple
 
+from gpudsl.base.scopes import delegate_of
 from gpudsl.effects.program import GPU
 
 _PROGRAM_ITERATOR = GPU.__iter__.__code__
@@ -23,7 +24,7 @@ def has_try(body: Any) -> bool:
     while body is not None:
         if type(body) is not GeneratorType or _handlers(body.gi_code).has_any:
             return True
-        body = body.gi_yieldfrom
+        body = delegate_of(body)
     return False
 
 
@@ -33,7 +34,7 @@ def suspension(body: Any) -> tuple[CodeType | None, bool]:
     while type(body) is GeneratorType and (code := body.gi_code) is not _PROGRAM_ITERATOR:
         if (offsets := _handlers(code).finally_yields) and (frame := body.gi_frame):
             is_in_finally |= frame.f_lasti in offsets
-        body = body.gi_yieldfrom
+        body = delegate_of(body)
     return code, is_in_finally
 
 

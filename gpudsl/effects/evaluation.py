@@ -13,6 +13,7 @@ from gpudsl.graph import node
 from gpudsl.graph.freeze import freeze
 from gpudsl.graph.node import Source
 from gpudsl.runtime.connection import Connection
+from gpudsl.runtime.observing import IS_LAZY
 from gpudsl.runtime.residents import on_host
 from gpudsl.runtime.session import Session
 from gpudsl.tensor.tensor import AnyTensor, Tensor
@@ -28,7 +29,11 @@ def _run_lazy(
     if not lazy:
         return {}
     frozen = freeze([tensor._node for tensor in lazy], lift_floats=True)
-    results = session._run(method, frozen)
+    token = IS_LAZY.set(True)
+    try:
+        results = session._run(method, frozen)
+    finally:
+        IS_LAZY.reset(token)
     return dict(zip(map(id, lazy), results, strict=True))
 
 

@@ -23,7 +23,8 @@ from typing import Any, NamedTuple
 from gpudsl.base import signals
 from gpudsl.base.cancellation import SCOPE, Cancelled, CancelScope
 from gpudsl.base.errors import GPUError, InvalidArgument, TimedOut
-from gpudsl.base.location import boundary
+from gpudsl.base.location import ScopedLine, boundary
+from gpudsl.base.scopes import SavedScopes
 from gpudsl.effects import program as p
 from gpudsl.effects import result_steps
 from gpudsl.effects.branches import Branches
@@ -52,6 +53,12 @@ class _RestoreSession(NamedTuple):
     """The end of an `on`, where the outer session is restored."""
 
     outer: Session | None
+
+
+class _RestoreScopes(NamedTuple):
+    """The end of a `@do` body that was built in a `scope`, and so has run in that one."""
+
+    scopes: SavedScopes
 
 
 class _Resume(NamedTuple):
@@ -201,6 +208,9 @@ class _Machine:
                 body = self.call(start)
                 if not isinstance(body, Generator):
                     raise InvalidArgument("a @do function must be a generator: use `yield from`")
+                if type(where) is ScopedLine:
+                    self.stack.append(_RestoreScopes(scopes := SavedScopes(where.scope)))
+                    scopes.swap()
                 self.stack.append(_Resume(body, where))
             case p.Recover() | p.Bracket() | p.Timeout() | p.Parallel() if (
                 self.checks.pending and not self.settle()
@@ -250,6 +260,13 @@ class _Machine:
             self.interrupts.allowed = False
             del args  # An error thrown into a generator holds this frame, through its traceback.
 
+    def call_back(self, where: str | None, function: Callable[..., Any], argument: Any) -> Any:
+        """Runs a callback that was given at `where`, in the `scope` that was open there."""
+        if type(where) is not ScopedLine:
+            return self.call(function, argument)
+        with SavedScopes(where.scope):
+            return self.call(function, argument)
+
     def effect(self, where: str | None, action: Callable[..., Any], *args: Any) -> Any:
         if not OBSERVERS.get():
             return self.call(action, *args)
@@ -292,7 +309,7 @@ class _Machine:
                     self.where, self.forced = where or self.where, _NOTHING
                     if not gives_program:
                         self.checkpoint()
-                    self.value = self.call(f, self.value)
+                    self.value = self.call_back(where, f, self.value)
                     if gives_program:
                         what = "the result of the function given to flat_map"
                         self.continue_with(what, self.value)
@@ -302,13 +319,15 @@ class _Machine:
                     self.forced = self.value
             case _Resume():
                 self.resume(frame)
+            case _RestoreScopes(scopes):
+                scopes.swap()
             case _RestoreSession(outer):
                 self.session = outer
             case p.Recover(_, handler, kinds, where) if is_failure(error) and isinstance(
                 error, kinds
             ):
                 self.where, self.forced = where or self.where, _NOTHING
-                recovery = self.call(handler, error)
+                recovery = self.call_back(where, handler, error)
                 self.continue_with("the result of the handler given to recover", recovery)
             case p.Ensure(_, cleanup):
                 self.stack += _AfterCleanup(self.value, error), self.shield()

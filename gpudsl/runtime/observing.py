@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 from gpudsl.base.errors import GPUError
-from gpudsl.base.location import caller
+from gpudsl.base.location import caller, open_path, scope_of
 from gpudsl.graph.freeze import Frozen
 from gpudsl.reports.profile import KernelTime
 from gpudsl.runtime.interpreter import Interpreter
@@ -35,6 +35,9 @@ class Event:
         kernels: For a launch, if an observer has asked and the interpreter can time them.
         error: How it failed.
         interpreter: For a compile: the one that did it.
+        scope: The path of the `scope` that asked for it.
+        is_traced: Whether `work` is a function's trace, whose own scopes are then within `scope`.
+            Those of lazy tensors are whole paths already.
     """
 
     kind: Kind
@@ -48,6 +51,8 @@ class Event:
     kernels: tuple[KernelTime, ...] | None = None
     error: GPUError | None = None
     interpreter: Interpreter | None = field(default=None, repr=False)
+    scope: str = ""
+    is_traced: bool = True
 
 
 class Observer(NamedTuple):
@@ -60,6 +65,8 @@ class Observer(NamedTuple):
 OBSERVERS: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
 # The user's line that built the running effect. It is no longer on the stack when that runs.
 _EFFECT_LOCATION: ContextVar[str | None] = ContextVar("effect location", default=None)
+# Whether the graph at hand is that of lazy tensors, and not the trace of a function.
+IS_LAZY = ContextVar("is lazy", default=False)
 
 
 @contextlib.contextmanager
@@ -115,4 +122,7 @@ def report(
     if not OBSERVERS.get():
         return _UNOBSERVED
     where = caller() or _EFFECT_LOCATION.get()
-    return _TimedEvent(Event(kind, backend, where, time.perf_counter(), nbytes=nbytes, work=work))
+    event = Event(kind, backend, where and str(where), 0.0, nbytes=nbytes, work=work)
+    event.scope, event.is_traced = scope_of(where) or open_path(), not IS_LAZY.get()
+    event.start = time.perf_counter()
+    return _TimedEvent(event)
