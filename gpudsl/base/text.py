@@ -2,7 +2,7 @@
 
 import linecache
 import os
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 
 def printable(text: str) -> str:
@@ -22,12 +22,13 @@ def format_lines(places: Sequence[str]) -> str:
     for path, _, number in (place.rpartition(":") for place in places):
         line = int(number) if number.isdecimal() else 0
         files.setdefault(os.path.basename(path), set()).add(line)
-    spans = []
-    for name, lines in files.items():
-        firsts, lasts = (sorted(n for n in lines if n + by not in lines) for by in (-1, 1))
-        runs = (str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
-        spans.append(f"{name}:{','.join(runs)}")
-    return " ".join(spans)
+    return " ".join(f"{name}:{format_ranges(lines)}" for name, lines in files.items())
+
+
+def format_ranges(numbers: Set[int]) -> str:
+    """Whole numbers in short, as in `3-5,9`."""
+    firsts, lasts = (sorted(n for n in numbers if n + by not in numbers) for by in (-1, 1))
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
 
 
 def format_bytes(nbytes: float) -> str:

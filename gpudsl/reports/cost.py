@@ -5,7 +5,7 @@ from functools import cache
 
 from gpudsl.graph import primitives as p
 from gpudsl.graph import scalar_ir as s
-from gpudsl.graph.graph import Graph
+from gpudsl.graph.graph import Graph, Step
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 
 # In scalar operations, for `by_cost`: the overhead of an iteration, and an unknown trip count.
@@ -19,35 +19,39 @@ def count_flops(graph: Graph, *, by_cost: bool = False) -> int:
 
     `by_cost` weights each operation by its cost, and takes a loop of unknown length as very long.
     """
-    total = 0
-    for op, operands, shape, _ in graph.steps:
-        match op:
-            case p.Map(name) if name != "cast":
-                total += math.prod(shape) * (SCALAR_OPS[name].cost if by_cost else 1)
-            case p.Scatter():
-                updates = math.prod(graph.steps[operands[2]].shape)
-                total += updates * _RANDOM_ACCESS_COST + math.prod(shape) if by_cost else updates
-            case p.Gather() if by_cost:
-                total += math.prod(shape) * _RANDOM_ACCESS_COST
-            case p.Map() | p.Assemble() | p.CheckIndex() if by_cost:
-                total += math.prod(shape)
-            case p.Sort():
-                total += math.prod(shape) * (shape[-1] - 1).bit_length() * (16 if by_cost else 1)
-            case p.Loop(body, trips):
-                flops = count_flops(body, by_cost=by_cost) + (_TRIP_COST if by_cost else 0)
-                if by_cost:  # The carry may be copied.
-                    flops += sum(body.steps[x].nbytes for x in body.outputs) // _BYTES_PER_OPERATION
-                total += flops * (trips if trips is not None else _UNKNOWN_TRIPS if by_cost else 1)
-            case p.Branch(bodies):
-                total += max(count_flops(body, by_cost=by_cost) for body in bodies)
-            case p.Run(program):
-                flops = sum(isinstance(x, s.Let) and x.name != "cast" for x in program.statements())
-                total += math.prod(shape) * (_program_cost(program) if by_cost else flops)
-            case p.Reduce() | p.Scan():
-                total += math.prod(graph.steps[operands[0]].shape)
-            case p.Call(_, body):
-                total += count_flops(body, by_cost=by_cost)
-    return total
+    return sum(step_flops(graph, step, by_cost=by_cost) for step in graph.steps)
+
+
+def step_flops(graph: Graph, step: Step, *, by_cost: bool = False) -> int:
+    """What one step of `graph` adds to `count_flops`."""
+    op, operands, shape, _ = step
+    match op:
+        case p.Map(name) if name != "cast":
+            return math.prod(shape) * (SCALAR_OPS[name].cost if by_cost else 1)
+        case p.Scatter():
+            updates = math.prod(graph.steps[operands[2]].shape)
+            return updates * _RANDOM_ACCESS_COST + math.prod(shape) if by_cost else updates
+        case p.Gather() if by_cost:
+            return math.prod(shape) * _RANDOM_ACCESS_COST
+        case p.Map() | p.Assemble() | p.CheckIndex() if by_cost:
+            return math.prod(shape)
+        case p.Sort():
+            return math.prod(shape) * (shape[-1] - 1).bit_length() * (16 if by_cost else 1)
+        case p.Loop(body, trips):
+            flops = count_flops(body, by_cost=by_cost) + (_TRIP_COST if by_cost else 0)
+            if by_cost:  # The carry may be copied.
+                flops += sum(body.steps[x].nbytes for x in body.outputs) // _BYTES_PER_OPERATION
+            return flops * (trips if trips is not None else _UNKNOWN_TRIPS if by_cost else 1)
+        case p.Branch(bodies):
+            return max(count_flops(body, by_cost=by_cost) for body in bodies)
+        case p.Run(program):
+            flops = sum(isinstance(x, s.Let) and x.name != "cast" for x in program.statements())
+            return math.prod(shape) * (_program_cost(program) if by_cost else flops)
+        case p.Reduce() | p.Scan():
+            return math.prod(graph.steps[operands[0]].shape)
+        case p.Call(_, body):
+            return count_flops(body, by_cost=by_cost)
+    return 0
 
 
 def _program_cost(program: s.Program) -> int:

@@ -83,6 +83,11 @@ def _boxes(
     return boxes
 
 
+def titled(title: str, scope: str) -> str:
+    """The title of a kernel's box, with its scope if it has one."""
+    return f"{title}, in {scope}" if scope else title
+
+
 def draw(graph: Graph, lines: Sequence[Line], kernels: Sequence[tuple[str, Sequence[Path]]]) -> str:
     """The SVG, with data flowing downwards. Each kernel is a title and the steps it computes."""
     boxes = [

@@ -1,14 +1,15 @@
 """How an interpreter would run a graph: what `explain` gives."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 from gpudsl.base.text import format_bytes, format_lines, printable, table
 from gpudsl.graph.graph import Aliases, Graph, Path
-from gpudsl.graph.node import Line, line_at
-from gpudsl.graph.primitives import Constant, Input, View
-from gpudsl.reports.drawing import draw
+from gpudsl.graph.node import Line
+from gpudsl.reports.attribution import lines_of, main_scope
+from gpudsl.reports.drawing import draw, titled
+from gpudsl.reports.folding import folded_scopes, likeness
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class PlannedKernel:
             that is read three times and cannot stay on chip counts three times. None if the
             interpreter does not say.
         least_bytes: What it would move if it read and wrote each distinct element once.
+        scope: The path of the `scope` in which most of its work was built. Empty for none.
     """
 
     summary: str
@@ -64,14 +66,12 @@ class PlannedKernel:
     copy: PlannedCopy | None = None
     nbytes: int | None = field(default=None, kw_only=True)
     least_bytes: int | None = field(default=None, kw_only=True)
-
-
-Located = TypeVar("Located", PlannedKernel, PlannedCopy)
+    scope: str = field(default="", kw_only=True)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The launches that compute a graph.
+    """The launches that compute a graph. It prints as a table, with one row for equal kernels.
 
     Attributes:
         backend: The interpreter's name.
@@ -98,40 +98,82 @@ class Plan:
     def __str__(self) -> str:
         count = f"{len(self.kernels)} kernel{'' if len(self.kernels) == 1 else 's'}"
         head = f"{self.backend}: {count}, {self.peak_bytes:,} bytes at peak, {self.flops:,} flops"
-        rows, headed = [], set[tuple[int, str]]()
-        for k, x in enumerate(self.kernels):
+        return f"{printable(head)}\n{self._table()}"
+
+    def _table(self) -> str:
+        rows: list[dict[str, str]] = []
+        headed = set[tuple[int, str]]()
+        for scope, numbers in _repeats(self.kernels):
+            x = self.kernels[numbers[0]]
             new = [(depth, block) for depth, block in enumerate(x.within) if block not in headed]
-            rows += [[*[""] * 5, f"{'  ' * depth}{heading}:"] for depth, (_, heading) in new]
+            rows += [{"work": f"{'  ' * depth}{heading}:"} for depth, (_, heading) in new]
             headed.update(x.within)
+            row = {"#": str(numbers[0]), "count": f"{len(numbers):,}", "emitter": x.emitter}
+            row |= {"scope": scope, "lines": format_lines(x.where), **_traffic(x)}
             work = "  " * len(x.within) + x.summary + (f" {x.copy}" if x.copy else "")
-            rows.append([str(k), x.emitter, *_traffic(x), format_lines(x.where), work])
-        headings = ["#", "emitter", "bytes", "least", "lines", "work"]
-        if self.nbytes is None:
-            headings, *rows = ([*row[:2], *row[4:]] for row in (headings, *rows))
-            return printable(head) + "\n" + table(headings, rows, [0])
-        rows.append(["", "total", *_traffic(self), "", ""])
-        return printable(head) + "\n" + table(headings, rows, [0, 2, 3])
+            rows.append(row | {"work": work})
+        has_traffic = self.nbytes is not None
+        rows += [{"emitter": "total", **_traffic(self)}] * has_traffic
+        columns = {
+            "#": True,
+            "count": any(row.get("count", "1") != "1" for row in rows),
+            "emitter": True,
+            "bytes": has_traffic,
+            "least": has_traffic,
+            "scope": any(x.scope for x in self.kernels),
+            "lines": True,
+            "work": True,
+        }
+        shown = [name for name, is_shown in columns.items() if is_shown]
+        numeric = [k for k, name in enumerate(shown) if name in ("#", "count", "bytes", "least")]
+        return table(shown, [[row.get(name, "") for name in shown] for row in rows], numeric)
 
     def svg(self) -> str:
         """The graph with its fused kernels, as a picture. A notebook shows it by itself."""
-        kernels = [(f"kernel {k}: {x.emitter}", x.steps) for k, x in enumerate(self.kernels)]
+        kernels = [
+            (titled(f"kernel {k}: {x.emitter}", x.scope), x.steps)
+            for k, x in enumerate(self.kernels)
+        ]
         return draw(self._graph or Graph((), ()), self._lines, kernels if self._graph else [])
 
     _repr_svg_ = svg
 
     def _with_lines(self, graph: Graph, lines: Sequence[Line]) -> "Plan":
-        def located(x: Located) -> Located:
-            return replace(x, where=lines_of(x.steps, graph, lines))
+        def located(x: PlannedKernel) -> PlannedKernel:
+            copy = x.copy and replace(x.copy, where=lines_of(x.copy.steps, graph, lines))
+            where, scope = lines_of(x.steps, graph, lines), main_scope(x.steps, graph, lines)
+            return replace(x, where=where, scope=scope, copy=copy)
 
-        kernels = tuple(replace(located(x), copy=x.copy and located(x.copy)) for x in self.kernels)
-        return replace(self, kernels=kernels, _graph=graph, _lines=lines)
-
-
-def _traffic(x: Plan | PlannedKernel) -> list[str]:
-    return ["" if size is None else format_bytes(size) for size in (x.nbytes, x.least_bytes)]
+        return replace(self, kernels=tuple(map(located, self.kernels)), _graph=graph, _lines=lines)
 
 
-def lines_of(steps: Sequence[Path], graph: Graph, lines: Sequence[Line]) -> tuple[str, ...]:
-    """The user's lines that built `steps`. Views and leaves count only if there is nothing else."""
-    work = [x for x in steps if not isinstance(graph.step_at(x).op, View | Input | Constant)]
-    return tuple(filter(None, dict.fromkeys(line_at(lines, path) for path in work or steps)))
+def _traffic(x: Plan | PlannedKernel) -> dict[str, str]:
+    sizes = {"bytes": x.nbytes, "least": x.least_bytes}
+    return {name: format_bytes(size) for name, size in sizes.items() if size is not None}
+
+
+def _repeats(kernels: Sequence[PlannedKernel]) -> list[tuple[str, list[int]]]:
+    """The numbers of each set of kernels that share a row, after the name of their scopes.
+
+    Kernels in different loops or branches share one only if those repeat as a whole.
+    """
+    likenesses = [
+        (
+            (likeness(x.summary, x.where), x.emitter, x.nbytes, x.least_bytes),
+            x.copy and (x.copy.nbytes, x.copy.reason),
+            tuple(heading for _, heading in x.within),
+        )
+        for x in kernels
+    ]
+    scopes = folded_scopes(zip((x.scope for x in kernels), likenesses, strict=True))
+    keys = [(scopes[x.scope], each) for x, each in zip(kernels, likenesses, strict=True)]
+    contents = defaultdict[int, list[Hashable]](list)
+    for x, key in zip(kernels, keys, strict=True):
+        for block, _ in x.within:
+            contents[block].append(key)
+    firsts: dict[Hashable, int] = {}
+    first_like = {block: firsts.setdefault(tuple(x), block) for block, x in contents.items()}
+    rows = defaultdict[Hashable, list[int]](list)
+    for number, (x, key) in enumerate(zip(kernels, keys, strict=True)):
+        rows[key, *(first_like[block] for block, _ in x.within)].append(number)
+    return [(scopes[kernels[numbers[0]].scope], numbers) for numbers in rows.values()]

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 from itertools import repeat
@@ -10,14 +10,18 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from returns.result import Failure, Success
 
-from gpudsl.base.errors import GPUError
+from gpudsl.base.errors import GPUError, require
 from gpudsl.base.files import write_atomically
 from gpudsl.base.text import format_bytes, format_lines, printable, table
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Path
 from gpudsl.reports.drawing import draw
+from gpudsl.reports.folding import folded_scopes, likeness
+from gpudsl.tensor.arguments import integer
 
 A = TypeVar("A")
+
+_MOST_ROWS = 40  # That are printed for single spans: about a screen. The quickest others share one.
 
 
 # A graph, with a title and the steps of each of its kernels.
@@ -71,13 +75,15 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Profile(Generic[A]):
-    """What `profile` gives. It prints as a table, in which repeats of one span share a row.
+    """What `profile` gives. It prints as a table by scope, in which repeats of a span share a row.
 
     Attributes:
         result: What `run` would have given.
         seconds: The whole run, with the time spent in Python.
         spans: In order.
         lanes: For each span, the branch or the `prefetch` that it ran in. Empty for the run itself.
+        scopes: For each span, the path of its `scope`. Empty for none. That of a kernel is the one
+            in which most of its work was built.
     """
 
     result: Success[A] | Failure[GPUError]
@@ -85,6 +91,7 @@ class Profile(Generic[A]):
     spans: tuple[Span, ...]
     _slowest: TimedGraph | None = None
     lanes: tuple[str, ...] = ()
+    scopes: tuple[str, ...] = ()
 
     def by_line(self) -> dict[str, float]:
         """Seconds for each `file:line`, most first. A kernel's lines share its time evenly."""
@@ -94,17 +101,34 @@ class Profile(Generic[A]):
                 totals[line] = totals.get(line, 0) + span.seconds / len(span.where)
         return dict(sorted(totals.items(), key=lambda pair: -pair[1]))
 
+    def by_scope(self, depth: int | None = None) -> dict[str, float]:
+        """Seconds for the path of each scope, most first. What is in no scope is under `""`.
+
+        Each span counts once, in its innermost scope. With a `depth`, paths are cut to so many
+        names, so that `layer` takes in `layer/attention`.
+
+        Raises:
+            InvalidArgument: Unless `depth` is None, or an integer from 1 up.
+        """
+        if depth is not None:
+            require(integer("depth", depth) >= 1, f"depth must be 1 or more, not {depth}")
+        totals: dict[str, float] = {}
+        for span, scope in self._with(self.scopes):
+            path = "/".join(scope.split("/")[:depth])
+            totals[path] = totals.get(path, 0) + span.seconds
+        return dict(sorted(totals.items(), key=lambda pair: -pair[1]))
+
     def chrome_trace(self, path: str | os.PathLike[str] | None = None) -> str:
         """JSON for Perfetto or `chrome://tracing`, which is also written to `path` if given.
 
         Each lane is a row. The launches of a kernel in a loop are one bar, so each such kernel has
-        a row of its own.
+        a row of its own. A bar's name starts with its scope.
         """
         lanes = sorted({"", *self.lanes}, key=lambda x: (len(x), x))
         rows = {lane: row for row, lane in enumerate(lanes)}
         events: list[dict[str, object]] = [
             {
-                "name": f"{span.kind} {span.name}".strip(),
+                "name": f"{scope}{': ' * bool(scope)}{span.kind} {span.name}".rstrip(),
                 "cat": span.kind,
                 "ph": "X",
                 "ts": span.start * 1e6,
@@ -114,11 +138,14 @@ class Profile(Generic[A]):
                 "args": {
                     "on": span.backend,
                     "where": span.where,
+                    "scope": scope,
                     "bytes": span.nbytes,
                     "count": span.count,
                 },
             }
-            for index, (span, lane) in enumerate(self._with_lanes())
+            for index, ((span, lane), scope) in enumerate(
+                zip(self._with(self.lanes), self.scopes or repeat(""), strict=False)
+            )
         ]
         if len(rows) > 1:
             label = {"name": "thread_name", "ph": "M", "pid": 1}
@@ -134,13 +161,13 @@ class Profile(Generic[A]):
             return '<svg xmlns="http://www.w3.org/2000/svg" width="1" height="1"/>\n'
         return draw(self._slowest[0].graph, self._slowest[0].lines, self._slowest[1])
 
-    def _with_lanes(self) -> Iterator[tuple[Span, str]]:
-        return zip(self.spans, self.lanes or repeat(""), strict=False)
+    def _with(self, names: Sequence[str]) -> Iterator[tuple[Span, str]]:
+        return zip(self.spans, names or repeat(""), strict=False)
 
     def _busy_seconds(self) -> float:
         """The time in which some lane is in a span. Within a lane, spans count end to end."""
         ends, intervals = dict[str, float](), []
-        for span, lane in self._with_lanes():
+        for span, lane in self._with(self.lanes):
             start = max(span.start, ends.get(lane, 0))
             ends[lane] = start + span.seconds
             intervals.append((start, start + span.seconds))
@@ -153,28 +180,53 @@ class Profile(Generic[A]):
         return f"<pre>{escape(repr(self))}</pre>{self.svg()}"
 
     def __repr__(self) -> str:
-        merged: dict[tuple[object, ...], Span] = {}
-        for span in self.spans:
-            old = merged.get(span[:4], span._replace(seconds=0.0, nbytes=0, count=0))
-            merged[span[:4]] = old._replace(
-                seconds=old.seconds + span.seconds,
-                nbytes=old.nbytes + span.nbytes,
-                count=old.count + span.count,
-            )
-        rows = [
-            [
-                f"{1e3 * x.seconds:.3f}",
-                f"{x.seconds / self.seconds:.0%}",
-                f"{x.count:,}",
-                format_bytes(x.nbytes) if x.nbytes else "",
-                x.backend,
-                format_lines(x.where),
-                f"{x.kind} {x.name}",
-            ]
-            for x in merged.values()
-        ]
         python = self.seconds - self._busy_seconds()
         head = f"{1e3 * self.seconds:.3f} ms, of which {1e3 * python:.3f} in Python"
         head += f"; it failed: {self.result.failure()}" if isinstance(self.result, Failure) else ""
         headings = ["ms", "share", "count", "bytes", "on", "lines", "what"]
-        return f"{printable(head)}\n{table(headings, rows, range(4))}"
+        return f"{printable(head)}\n{table(headings, list(self._rows()), range(4))}"
+
+    def _rows(self) -> Iterator[list[str]]:
+        """Each scope, most costly first, and under it its distinct spans in order."""
+        groups = self._groups()
+        every = [x for spans in groups.values() for x in spans]
+        slowest = set(map(id, sorted(every, key=lambda x: -x.seconds)[:_MOST_ROWS]))
+        indent, others = "  " * any(groups), []
+        for scope, spans in sorted(groups.items(), key=lambda x: -_total(x[1]).seconds):
+            shown, rest = ([x for x in spans if (id(x) in slowest) == y] for y in (True, False))
+            if not shown:
+                others += rest
+                continue
+            if indent:
+                yield [*self._numbers(_total(spans))[:2], *[""] * 4, f"{scope or '(no scope)'}:"]
+            for x in shown:
+                what = f"{indent}{x.kind} {x.name}"
+                yield [*self._numbers(x), x.backend, format_lines(x.where), what]
+            if rest:
+                yield [*self._numbers(_total(rest)), "", "", f"{indent}and {len(rest):,} more"]
+        if others:
+            what = f"and {len(others):,} more, in other scopes"
+            yield [*self._numbers(_total(others)), "", "", what]
+
+    def _groups(self) -> dict[str, list[Span]]:
+        """For each name of repeated scopes, the total of each set of equal spans."""
+        likenesses = [(x.kind, x.backend, likeness(x.name, x.where)) for x in self.spans]
+        pairs = list(zip(self._with(self.scopes), likenesses, strict=True))
+        names = folded_scopes((scope, key) for (_, scope), key in pairs)
+        groups: dict[str, dict[Hashable, list[Span]]] = {}
+        for (span, scope), key in pairs:
+            groups.setdefault(names[scope], {}).setdefault(key, []).append(span)
+        return {name: list(map(_total, rows.values())) for name, rows in groups.items()}
+
+    def _numbers(self, x: Span) -> list[str]:
+        size = format_bytes(x.nbytes) if x.nbytes else ""
+        return [f"{1e3 * x.seconds:.3f}", f"{x.seconds / self.seconds:.0%}", f"{x.count:,}", size]
+
+
+def _total(spans: Sequence[Span]) -> Span:
+    """The first of `spans`, with the time, bytes and count of them all."""
+    return spans[0]._replace(
+        seconds=sum(x.seconds for x in spans),
+        nbytes=sum(x.nbytes for x in spans),
+        count=sum(x.count for x in spans),
+    )
