@@ -60,13 +60,19 @@ def _handlers(code: CodeType) -> _Handlers:
 
     # All of a handler's code is within the one that restores the exception state after it.
     blocks = {
-        target
+        instructions[k].offset: target
         for k in starts
         if _is_finally(instructions[k + 1 :])
         for target in enclosing(instructions[k].offset)[:1]
     }
+
+    def is_in_finally(offset: int) -> bool:
+        """An exception in the `try` itself reaches that block too, but by way of the handler."""
+        passed = enclosing(offset)
+        return any(block in passed and handler not in passed for handler, block in blocks.items())
+
     yields = [x for x in instructions if x.opname == "YIELD_VALUE"]
-    places = {x.positions for x in yields if not blocks.isdisjoint(enclosing(x.offset))}
+    places = {x.positions for x in yields if is_in_finally(x.offset)}
     offsets = (x.offset for x in yields if x.positions in places)
     # From Python 3.13 a suspended frame is at the instruction after its yield.
     return _Handlers(bool(starts), frozenset(x + step for x in offsets for step in (0, 2)))

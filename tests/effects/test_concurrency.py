@@ -268,6 +268,24 @@ def test_a_finally_block_is_a_cleanup_and_an_except_block_is_not():
     assert kind(in_except()) is gd.TimedOut
 
 
+def test_the_try_block_before_a_finally_can_be_cancelled():
+    log = []
+
+    @gd.do
+    def body():
+        try:
+            yield from tell(log, "began")
+            yield from forever()
+        finally:
+            yield from tell(log, "cleaned")
+
+    def outcome():
+        log.clear()
+        return type(gd.run(body().timeout(0.02), "cpu").failure()), log
+
+    until(lambda: outcome() == (gd.TimedOut, ["began", "cleaned"]))
+
+
 def test_retry_counts_its_runs_and_doubles_its_delay(monkeypatch):
     monkeypatch.setattr(cancellation, "sleep", (delays := []).append)
     work = gd.defer(lambda: gd.asarray(X) + 1)  # Lazy, so `retry` must compute it.
