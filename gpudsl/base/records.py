@@ -57,8 +57,6 @@ def plain(value: Any) -> Any:
         return value.hex()
     if kind is dict:
         return [[plain(key), plain(item)] for key, item in value.items()]
-    if isinstance(value, str):  # A line, without its scope.
-        return str(value)
     if isinstance(value, np.integer | np.bool_):
         return value.item()
     if callable(value):

@@ -67,7 +67,7 @@ def _check_index(lanes: Lanes, visit: Visit, operands: list[Value]) -> list[Valu
     if size is not None:
         error = slice_out_of_range("{}", size, check.axis, check.length + size - 1)
     kind = LANE_UNSIGNED_INDEX if indices.dtype == U64 else LANE_INDEX
-    lanes.sites.append(Site(caller() or "", error.message, kind))
+    lanes.sites.append(Site(str(caller() or ""), error.message, kind))
     suspects = indices if is_batched else lanes.spread(Value(first_suspect(indices, check)))
     failed = both(lanes.live(), is_out_of_range(suspects, check))
     lanes.fault = lanes.fault.recording(
