@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal, TypeAlias, get_args
 
+from gpudsl.base.cache import Cache
 from gpudsl.base.cancellation import checkpoint
+from gpudsl.base.collector import collection_paused
 from gpudsl.base.errors import InvalidArgument, Unsupported
 from gpudsl.compiler.fusion.fuse import fuse
 from gpudsl.compiler.fusion.kernel import Kernel
@@ -31,12 +33,13 @@ from gpudsl.compiler.lower.products import lower_products
 from gpudsl.compiler.lower.programs import lower_programs
 from gpudsl.compiler.lower.reciprocals import multiply_by_reciprocals
 from gpudsl.compiler.lower.reductions import lower_reductions
+from gpudsl.compiler.lower.repeated_blocks import outline_repeated_blocks
 from gpudsl.compiler.lower.scans import lower_scans
 from gpudsl.compiler.lower.scatters import lower_scatters
 from gpudsl.compiler.lower.simplify import simplify
 from gpudsl.compiler.lower.sorts import lower_sorting_calls, lower_sorts
 from gpudsl.compiler.plan.execution_plan import ExecutionPlan, KernelSource
-from gpudsl.compiler.plan.linker import link
+from gpudsl.compiler.plan.linker import Emit, Scheduled, link
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
 from gpudsl.compiler.schedule.interface import R, Schedule, Specialist
 from gpudsl.graph.graph import Aliases, Graph, Step, is_call, may_fail
@@ -115,6 +118,7 @@ def lower(
     return multiply_by_reciprocals(graph), fault_sites
 
 
+@collection_paused()
 def compile_graph(
     graph: Graph,
     schedule: Schedule[Routine | LibraryRoutine],
@@ -122,19 +126,45 @@ def compile_graph(
     print_kernel: Callable[[Routine], KernelSource],
     with_loops: bool = False,
     aliases: Aliases = (),
+    memo: Cache[Any] | None = None,
 ) -> ExecutionPlan:
-    """Lowers, fuses, schedules, prints and links. The same arguments always give the same plan."""
+    """Lowers, fuses, schedules, prints and links. The same arguments always give the same plan.
+
+    A `memo` keeps routines and their text for later graphs with the same schedule and policy.
+    """
+    kept: Cache[Any] = Cache(0) if memo is None else memo
+
+    @cache
+    def emit(fused: Kernel | CustomKernel) -> Scheduled:
+        checkpoint()
+        scheduled: Scheduled = kept.get(fused, partial(_emit, fused, schedule, policy))
+        return scheduled
+
+    def printed(routine: Routine) -> KernelSource:
+        source: KernelSource = kept.get(routine.without_sizes(), partial(print_kernel, routine))
+        return source
+
     if aliases:  # An update in place must allocate nothing in proportion to its tensor.
         schedule = schedule._replace(limits=replace(schedule.limits, row_tables=False))
-    plan = _compile(graph, schedule, policy, print_kernel, with_loops, aliases)
+    plan = _compile(graph, schedule, policy, emit, printed, with_loops, aliases)
     inputs = (step for step in graph.steps if isinstance(step.op, Input))
     data = sum(step.nbytes for step in (*inputs, *(graph.steps[x] for x in graph.outputs)))
     if plan.scratch_bytes <= max(_HUGE_BYTES, _DISPROPORTION * data):
         return plan
     specialists = tuple(map(_without_huge_products, schedule.specialists))
     frugal = schedule._replace(specialists=specialists)
-    other = _compile(graph, frugal, policy, print_kernel, with_loops, aliases)
+    other = _compile(graph, frugal, policy, emit, printed, with_loops, aliases)
     return other if other.scratch_bytes * _LEAST_SAVING <= plan.scratch_bytes else plan
+
+
+def _emit(
+    fused: Kernel | CustomKernel, schedule: Schedule[Routine | LibraryRoutine], policy: Policy
+) -> Scheduled:
+    if isinstance(fused, CustomKernel):
+        return fused, schedule.custom[type(fused)](fused)
+    kernel = simplify_loops(fused)
+    offers = (specialist.emit(kernel) for specialist in _specialists(schedule, policy))
+    return kernel, next(filter(None, offers), None) or schedule.general(kernel)
 
 
 def _without_huge_products(specialist: Specialist[R]) -> Specialist[R]:
@@ -150,21 +180,11 @@ def _compile(
     graph: Graph,
     schedule: Schedule[Routine | LibraryRoutine],
     policy: Policy,
+    emit: Emit,
     print_kernel: Callable[[Routine], KernelSource],
     with_loops: bool,
     aliases: Aliases,
 ) -> ExecutionPlan:
-    @cache
-    def emit(
-        fused: Kernel | CustomKernel,
-    ) -> tuple[Kernel | CustomKernel, Routine | LibraryRoutine]:
-        checkpoint()
-        if isinstance(fused, CustomKernel):
-            return fused, schedule.custom[type(fused)](fused)
-        kernel = simplify_loops(fused)
-        offers = (specialist.emit(kernel) for specialist in _specialists(schedule, policy))
-        return kernel, next(filter(None, offers), None) or schedule.general(kernel)
-
     def fuse_to_fit(body: Graph, owned: Set[int]) -> Fused:
         limits = schedule.limits
         while True:
@@ -183,6 +203,14 @@ def _compile(
             else:
                 return fused
 
+    def lower_block(body: Graph) -> Graph:
+        lowered, _ = lower(
+            body, schedule, policy
+        )  # Its checks are made outside, so no fault is kept.
+        return replace(lowered, outputs=lowered.outputs[: len(body.outputs)])
+
+    if policy != "cross_check":  # That makes every block able to fail.
+        graph = outline_repeated_blocks(graph, lower_block)
     lowered, fault_sites = lower(graph, schedule, policy)
     plan = link(
         lowered,

@@ -4,6 +4,7 @@ No step changes its position, so source lines and the paths of errors still fit 
 """
 
 from collections.abc import Callable
+from functools import cache, partial
 
 from gpudsl.base.dtypes import BOOL
 from gpudsl.graph.composites import COMPOSITES, has_attributes, instantiate
@@ -75,9 +76,9 @@ def with_single_result_calls(graph: Graph) -> Graph:
 
 def map_steps(graph: Graph, f: Callable[[Graph, Step], Step]) -> Graph:
     """`graph` with `f(owner, step)` for each step, bodies first. `owner` is the old graph."""
-    steps = []
+    steps, mapped = [], cache(partial(map_steps, f=f))
     for step in graph.steps:
-        if bodies := bodies_of(step.op):
-            step = step._replace(op=with_bodies(step.op, [map_steps(body, f) for body in bodies]))
+        if (bodies := bodies_of(step.op)) and (new := tuple(map(mapped, bodies))) != bodies:
+            step = step._replace(op=with_bodies(step.op, new))
         steps.append(f(graph, step))
     return graph if tuple(steps) == graph.steps else Graph(tuple(steps), graph.outputs)

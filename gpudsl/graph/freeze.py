@@ -1,6 +1,8 @@
 """Flattens a DAG of nodes into a `Graph`, separating its structure from data and source lines."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +21,7 @@ _STRUCTURAL: dict[str, tuple[int, set[float]]] = {
     "divide": (0, {1}),
     "where": (1, {0}),  # Only if the other choice is a difference.
 }
+_DEPTH = attrgetter("depth")
 
 
 class Frozen(NamedTuple):
@@ -178,5 +181,5 @@ def _dependency_order(
             if node in earlier:
                 stack.append((earlier[node], False))
             if node.operands and not is_input(node):
-                deepest_first = sorted(node.operands, key=lambda x: -x.depth)
-                stack.extend([(operand, False) for operand in reversed(deepest_first)])
+                deepest_first = sorted(node.operands, key=_DEPTH, reverse=True)
+                stack += zip(reversed(deepest_first), repeat(False))

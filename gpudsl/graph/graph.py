@@ -36,6 +36,8 @@ Path: TypeAlias = tuple[int, ...]
 Aliases: TypeAlias = tuple[tuple[int, int], ...]  # Pairs of an input's number and an output's.
 Operation: TypeAlias = Primitive | LoweredOp | TraceOp
 
+_NESTING = Call, Loop, Branch, Region  # The operations that have bodies.
+
 
 class Step(NamedTuple):
     """One operation. `operands` are the positions of earlier steps.
@@ -116,9 +118,10 @@ class Graph:
     def op_types(self) -> frozenset[type]:
         """The classes of its operations, those in the bodies of its steps included."""
         own = frozenset([type(step.op) for step in self.steps])
-        if not any(issubclass(kind, Call | Control | Region) for kind in own):
+        if not (nesting := {kind for kind in own if issubclass(kind, _NESTING)}):
             return own
-        return own.union(*(body.op_types for step in self.steps for body in bodies_of(step.op)))
+        owners = [step.op for step in self.steps if type(step.op) in nesting]
+        return own.union(*{body.op_types for op in owners for body in bodies_of(op)})
 
     @cached_property
     def use_counts(self) -> Sequence[int]:
@@ -197,9 +200,9 @@ def _unpickled(steps: tuple[Step, ...], outputs: tuple[int, ...]) -> Graph:
 
 def bodies_of(op: Operation) -> tuple[Graph, ...]:
     """The graphs inside a loop, a branch, a call or a region. Their inputs are its operands."""
-    if isinstance(op, Call | Region):
-        return (op.body,)
-    return op.bodies if isinstance(op, Control) else ()
+    if not isinstance(op, _NESTING):
+        return ()
+    return op.bodies if isinstance(op, Branch) else (op.body,)
 
 
 def with_bodies(op: Operation, bodies: Sequence[Graph]) -> Operation:
@@ -226,6 +229,6 @@ _MAY_FAIL = frozenset({CheckIndex, Loop, Branch, Run})
 
 def may_fail(op: object) -> bool:
     """Whether an operation may fail or never end, so that its order among others matters."""
-    if isinstance(op, Call | Region):
+    if isinstance(op, (Call, Region)):  # A tuple is made faster than a union is.
         return not _MAY_FAIL.isdisjoint(op.body.op_types)
     return type(op) in _MAY_FAIL

@@ -134,14 +134,20 @@ class Node:
     def __init__(
         self, op: Operation | Source, operands: tuple[Node, ...], shape: Shape, dtype: DType
     ) -> None:
-        check_size(shape, dtype)
+        # An operand with that very shape and dtype has been checked.
+        if not (operands and operands[-1].shape is shape and operands[-1].dtype is dtype):
+            check_size(shape, dtype)
         self.op = op
         self.operands = operands
         self.shape = shape
         self.dtype = dtype
         self.where: Line = caller()
         self.serial = next_serial()
-        self.depth: int = max([x.depth for x in operands], default=0) + 1
+        depth = 0
+        for operand in operands:
+            if operand.depth > depth:
+                depth = operand.depth
+        self.depth: int = depth + 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As a flat list, since pickle would recurse once for each step of a chain."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias
@@ -224,7 +224,8 @@ class Result:
     index: int
 
 
-class LoweredOp(ABC):
+# These two have no `ABCMeta`, whose `isinstance` would take a twentieth of the time to plan.
+class LoweredOp:
     """The base of the operations that exist only between passes. No interpreter is given one."""
 
     __slots__ = ()
@@ -234,7 +235,7 @@ class LoweredOp(ABC):
         """For the validator. Raises `InvalidArgument` if the operands do not fit."""
 
 
-class TraceOp(ABC):
+class TraceOp:
     """The base of the operations that exist only until `freeze`, which puts a body in their place.
 
     They tell `grad` and `vmap` what a decomposition would hide. No pass or interpreter sees one.

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from gpudsl.base import records
 from gpudsl.base.cache import Cache, compiled_graphs
+from gpudsl.base.collector import collection_paused
 from gpudsl.base.disk_cache import NOWHERE, Store
 from gpudsl.compiler import pipeline
 from gpudsl.compiler.loops import ir
@@ -20,6 +21,7 @@ from gpudsl.compiler.plan import execution_plan
 from gpudsl.compiler.plan.execution_plan import ExecutionPlan, KernelSource
 from gpudsl.compiler.schedule.interface import Schedule
 from gpudsl.graph.compatibility import without_stripped_names
+from gpudsl.graph.digest import digest
 from gpudsl.graph.graph import Aliases, Graph
 from gpudsl.passes import undo
 from gpudsl.reports.cost import boundary_bytes, count_flops
@@ -30,6 +32,7 @@ from gpudsl.runtime.prebuilt import Built, BuiltGraph
 H = TypeVar("H", covariant=True)  # A description of hardware.
 
 _MOST_KERNELS = 2048  # In memory. One takes a few pages.
+_MOST_ROUTINES = 128  # Enough for two shapes of a model. One takes about 100 KB.
 
 
 class Options(NamedTuple, Generic[H]):
@@ -49,10 +52,15 @@ class Options(NamedTuple, Generic[H]):
 
 
 class CodeGenerator(ABC, Generic[H]):
-    """Turns graphs into execution plans, for one back end and one set of options."""
+    """Turns graphs into execution plans, for one back end and one set of options.
+
+    Attributes:
+        routines: The latest routines and their text, most of which a new shape needs again.
+    """
 
     def __init__(self, backend: str, options: Options[H]) -> None:
         self.backend, self.options = backend, options
+        self.routines: Cache[Any] = Cache(_MOST_ROUTINES)
 
     @abstractmethod
     def schedule(self) -> Schedule[Any]:
@@ -82,7 +90,13 @@ class CodeGenerator(ABC, Generic[H]):
         """Compiles `graph` as far as kernel text."""
         legal, policy = self.legalise(without_stripped_names(graph)), self.options.policy
         return pipeline.compile_graph(
-            legal, self.schedule(), policy, self.print_kernel, with_loops, undo.aliases_of(graph)
+            legal,
+            self.schedule(),
+            policy,
+            self.print_kernel,
+            with_loops,
+            undo.aliases_of(graph),
+            self.routines,
         )
 
     def plan_bundle(self, graph: Graph) -> ExecutionPlan:
@@ -184,6 +198,8 @@ class CompilingDevice(Device, Generic[H]):
     def __init__(self, generator: CodeGenerator[H], identity: Hashable, *, cache: bool) -> None:
         self._generator, self._options, self._cache = generator, generator.options, cache
         self._identity = identity
+        if not cache:
+            generator.routines = Cache(0)
         self._companions: Cache[tuple[Built, ExecutionPlan]] = Cache(_MOST_KERNELS)
         self._has_companions = False
 
@@ -198,6 +214,7 @@ class CompilingDevice(Device, Generic[H]):
     def compile(self, graph: Graph) -> Executable:
         return self._compile_in_place(graph)[0]
 
+    @collection_paused()
     def _compile_in_place(self, graph: Graph) -> tuple[Executable, Aliases]:
         linked, cached = self._linked(graph)
         return linked.executable(cached=cached), linked.aliases
@@ -213,7 +230,7 @@ class CompilingDevice(Device, Generic[H]):
         if linked := caches.plans.find(key := (graph, self._identity)):
             return linked, True
         store = Store.of_user() if self._cache else NOWHERE
-        entry = store.name(graph, self._generator.cache_key())
+        entry = store.name(store.capacity and digest(graph), self._generator.cache_key())
         plan = stored = store.record(entry, ExecutionPlan)
         if plan is None:
             store.keep(entry, plan := self._generator.plan(graph))
@@ -229,8 +246,8 @@ class CompilingDevice(Device, Generic[H]):
         if options != defaults:  # `build` uses them.
             return None
         plan = records.typed(ExecutionPlan, records.parsed(built.plan))
-        for digest, companion in plan.companions:
-            self._companions.put(digest, (built, companion))
+        for key, companion in plan.companions:
+            self._companions.put(key, (built, companion))
             self._has_companions = True
         return self.link_bundle(graph, plan)
 

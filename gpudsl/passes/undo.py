@@ -133,11 +133,13 @@ class Save(NamedTuple):
     """A graph with the inputs of another, and for each of its steps, the step there to blame.
 
     If it can fail only by a check of a scalar, `scalar_checks` has each such scalar's number and
-    its check.
+    its check. `arrays` has the number of the output for each array that is saved, since updates
+    at the same positions share those.
     """
 
     graph: Graph
     origins: list[int]
+    arrays: list[int]
     scalar_checks: list[tuple[int, CheckIndex]] | None
 
 
@@ -335,23 +337,30 @@ def saving(graph: Graph, updates: Sequence[Update], taken: Collection[int]) -> S
     leaves = [k for k, step in enumerate(graph.steps) if isinstance(step.op, Input | Parameter)]
     every = _extended(graph, updates)
     kept = exported.cone(every, [*leaves, *(x for update in updates for x in update.positions)])
-    cone, new = (
-        _subgraph(every, kept, _handed_over(graph, updates)),
-        {x: k for k, x in enumerate(kept)},
-    )
     blamed = [*range(len(graph.steps)), *(owner for _, owner in _added(updates))]
-    origins = [blamed[x] for x in kept]
-    steps, outputs = list(cone.steps), list(cone.outputs)
-    inputs = {step.op: position for position, step in enumerate(steps)}
+    places: dict[Step, int] = {}  # Equal steps are merged, since each layer of a model has its own.
+    origins: list[int] = []
+
+    def add(step: Step, origin: int) -> int:
+        if (place := places.setdefault(step, len(origins))) == len(origins):
+            origins.append(origin)
+        return place
+
+    new: dict[int, int] = {}
+    for old in kept:
+        op, operands, shape, dtype = every[old]
+        new[old] = add(Step(op, tuple([new[x] for x in operands]), shape, dtype), blamed[old])
+    saved = [new[x] for x in _handed_over(graph, updates)]
+    inputs = {every[old].op: new[old] for old in leaves}
     for number, output, (_, dtype, regions), positions, _ in updates:
-        rest = (new[x] for x in positions)
+        rest, origin = (new[x] for x in positions), graph.outputs[output]
         for view, shape, place in regions if number in taken else ():
             at = [] if place else [next(rest)]
-            steps.append(Step(Reshape(), (inputs[Input(number)],), view, dtype))
-            steps.append(Step(place or Gather(0), (len(steps) - 1, *at), shape, dtype))
-            outputs += [*at, len(steps) - 1]
-            origins += [graph.outputs[output]] * 2
-    return Save(Graph(tuple(steps), tuple(outputs)), origins, _scalar_checks(steps))
+            whole = add(Step(Reshape(), (inputs[Input(number)],), view, dtype), origin)
+            saved += [*at, add(Step(place or Gather(0), (whole, *at), shape, dtype), origin)]
+    steps, outputs = tuple(places), {x: k for k, x in enumerate(dict.fromkeys(saved))}
+    arrays = [outputs[x] for x in saved]
+    return Save(Graph(steps, tuple(outputs)), origins, arrays, _scalar_checks(steps))
 
 
 def _scalar_checks(steps: Sequence[Step]) -> list[tuple[int, CheckIndex]] | None:

@@ -2,6 +2,8 @@
 
 import math
 from functools import cache
+from typing import get_args
+from weakref import WeakKeyDictionary
 
 from gpudsl.graph import primitives as p
 from gpudsl.graph import scalar_ir as s
@@ -12,6 +14,10 @@ from gpudsl.graph.scalar_ops import SCALAR_OPS
 _TRIP_COST, _UNKNOWN_TRIPS = 1000, 1 << 40
 _RANDOM_ACCESS_COST, _EXTERN_COST = 16, 1000  # An access may miss the caches.
 _BYTES_PER_OPERATION = 4
+_FREE = frozenset({p.Input, p.Constant, p.Parameter, p.Iota, *get_args(p.View)})
+
+# Without and with `by_cost`. A model has many calls of each body.
+_counts = WeakKeyDictionary[Graph, int](), WeakKeyDictionary[Graph, int]()
 
 
 def count_flops(graph: Graph, *, by_cost: bool = False) -> int:
@@ -19,7 +25,11 @@ def count_flops(graph: Graph, *, by_cost: bool = False) -> int:
 
     `by_cost` weights each operation by its cost, and takes a loop of unknown length as very long.
     """
-    return sum(step_flops(graph, step, by_cost=by_cost) for step in graph.steps)
+    known = _counts[by_cost]
+    if (count := known.get(graph)) is None:
+        steps = (step for step in graph.steps if type(step.op) not in _FREE)
+        count = known[graph] = sum(step_flops(graph, step, by_cost=by_cost) for step in steps)
+    return count
 
 
 def step_flops(graph: Graph, step: Step, *, by_cost: bool = False) -> int:

@@ -41,9 +41,13 @@ class Split:
 
     def saving(self, work: Frozen, aliases: Aliases) -> Frozen:
         """The first run of a call, if the plan of the second has these `aliases`."""
-        graph, origins, _ = self._save(aliases)
+        graph, origins, *_ = self._save(aliases)
         lines = [work.lines[k] if k < len(work.lines) else None for k in origins]
         return work._replace(graph=graph, lines=lines)
+
+    def arrays(self, saved: Sequence[Allocation], aliases: Aliases) -> list[Allocation]:
+        """From the outputs of `saving`: the extra inputs of `overwriting`, and then the records."""
+        return [saved[number] for number in self._save(aliases).arrays]
 
     def is_in_range(self, work: Frozen, aliases: Aliases) -> bool:
         """Whether the host can tell, from the scalars of `work`, that `saving` will not fail."""
@@ -60,7 +64,7 @@ class Split:
     def explain(self, work: Frozen, plan_of: Callable[[Frozen], Plan]) -> Plan:
         """Both runs as one plan."""
         second = plan_of(self.overwriting(work))
-        graph, origins, _ = self._save(second._aliases)
+        graph, origins, *_ = self._save(second._aliases)
         if not graph.outputs:
             return second
         first = plan_of(self.saving(work, second._aliases))
@@ -180,7 +184,8 @@ class Launcher:
                 return [*self._run(work, inputs)]
             except OutOfMemory:
                 raise error from None
-        updates = [update for update in split.updates if update[:2] in aliases]
+        saved, taken = split.arrays(saved, aliases), set(aliases)
+        updates = [update for update in split.updates if update[:2] in taken]
         counts = [len(update.layout.types) for update in updates]
         arrays = iter(saved)
         inputs += islice(arrays, len(saved) - sum(counts))

@@ -181,6 +181,8 @@ class Runner:
 
 
 def _trusts_inputs(graph: Graph) -> bool:
+    if graph.op_types.isdisjoint((Run, Loop)):
+        return False
     ops = (step.op for _, step, _ in graph.nested(calls=True))
     return any(isinstance(x, Run) or (isinstance(x, Loop) and x.trips is None) for x in ops)
 

@@ -18,6 +18,7 @@ from returns.primitives.exceptions import UnwrapFailedError
 
 from gpudsl.base import trees
 from gpudsl.base.cancellation import SCOPE
+from gpudsl.base.collector import collection_paused
 from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.graph import node
 from gpudsl.graph.freeze import Frozen, freeze
@@ -225,6 +226,7 @@ def _results(returned: object) -> tuple[list[Any], trees.Structure]:
     return results, structure
 
 
+@collection_paused()
 def _new_trace(f: Callable[..., Any], arguments: Arguments, *, decompose: bool = True) -> Trace:
     index_of: dict[Any, int] = {}
 

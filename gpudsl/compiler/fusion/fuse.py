@@ -37,6 +37,8 @@ from gpudsl.compiler.lower.facts import (
     widened_halves,
 )
 from gpudsl.compiler.lower.ops import (
+    BlockCall,
+    BlockResult,
     Contraction,
     DigitView,
     ProgramResult,
@@ -122,9 +124,9 @@ class _Fuser(FusionState):
                 uses[group].remove(BUFFER)
                 group.read(Element(step_id, BUFFER), slots[0])
             self.load(step_id, uses, None, slots)
-        elif isinstance(op, Result):
+        elif isinstance(op, Result | BlockResult):
             self.load(step_id, uses, self.materialiser.result(step.operands[0], op.index), slots)
-        elif isinstance(op, Control):
+        elif isinstance(op, Control | BlockCall):
             self.materialiser.control(step_id, op)
         elif isinstance(op, Assemble) and self.place_piecewise(step_id, uses, slots):
             pass

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from gpudsl.base.dtypes import DType
 from gpudsl.compiler.fusion.kernel import Kernel
 from gpudsl.compiler.fusion.nest import render
-from gpudsl.compiler.lower.ops import CustomKernel, ScalarArgument
+from gpudsl.compiler.lower.ops import BlockCall, CustomKernel, ScalarArgument
 from gpudsl.graph.graph import Path
 from gpudsl.graph.primitives import Control
 
@@ -67,7 +67,7 @@ class Launch(NamedTuple):
 
 
 class Nested(NamedTuple):
-    """A loop or a branch, whose bodies have yet to be fused.
+    """A loop, a branch or a call of a repeated block, whose bodies have yet to be fused.
 
     Attributes:
         inputs: By operand number, the condition and each buffer that the bodies read.
@@ -76,7 +76,7 @@ class Nested(NamedTuple):
         steps: Those of the user's graph that it stands for.
     """
 
-    op: Control
+    op: Control | BlockCall
     inputs: dict[int, Slot]
     results: list[Slot]
     has_flag: bool

@@ -19,6 +19,7 @@ from gpudsl.compiler.fusion.updates import SMALL_BYTES
 from gpudsl.compiler.lower.facts import behind_reshapes, is_update
 from gpudsl.compiler.lower.ops import (
     AnyScatter,
+    BlockCall,
     ChunkedScan,
     CustomCall,
     DynamicUpdate,
@@ -157,16 +158,16 @@ class Materialiser:
         self.state.groups[-1].is_closed |= owner in self.state.in_place
 
     def result(self, step_id: int, index: int) -> Slot:
-        """Where a loop or a branch leaves its `index`th result."""
+        """Where a loop, a branch or a block leaves its `index`th result."""
         if step_id not in self.results:
             op = self.steps[step_id].op
-            assert isinstance(op, Control)
+            assert isinstance(op, Control | BlockCall)
             steps, outputs = op.bodies[0].steps, op.bodies[0].outputs
             self.results[step_id] = [self.state.temporary(steps[x]) for x in outputs]
         return self.results[step_id][index]
 
-    def control(self, step_id: int, op: Control) -> None:
-        """Adds a loop or a branch, and before a loop the groups that write its initial carry."""
+    def control(self, step_id: int, op: Control | BlockCall) -> None:
+        """Adds a loop, a branch or a block, and the groups that write a loop's initial carry."""
         operands = [behind_reshapes(self.steps, x) for x in self.steps[step_id].operands]
         results = self.results.pop(step_id)
         carry = results if isinstance(op, Loop) else []

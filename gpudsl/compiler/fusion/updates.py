@@ -5,9 +5,9 @@
     %3 = %1 + %2              %3 = %1 + %2
 
 A *consumer* is a step that could take over the memory of an operand, its *base*: an update, a loop
-for each carry, or a branch. Fusion would compute a read of the base inside its user, perhaps after
-the base has been overwritten. So the values that cross the consumer are stored before it, where
-that is cheaper than a copy of the base.
+for each carry, a branch or a repeated block. Fusion would compute a read of the base inside its
+user, perhaps after the base has been overwritten. So the values that cross the consumer are stored
+before it, where that is cheaper than a copy of the base.
 
 Elementwise work on a whole carry, as in `m - outer(m[:, k], m[k])`, can be in place too. The few
 elements that it reads from elsewhere in the carry are stored first.
@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from gpudsl.compiler.hardware import CACHE_LINE
 from gpudsl.compiler.lower.facts import behind_reshapes, is_update, squeezed
-from gpudsl.compiler.lower.ops import Contraction, DigitView, ProgramResult, Reduction
+from gpudsl.compiler.lower.ops import BlockCall, Contraction, DigitView, ProgramResult, Reduction
 from gpudsl.compiler.lower.scan_ops import BlockScan
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.primitives import (
@@ -149,15 +149,15 @@ def _bases(steps: Sequence[Step], step: Step, owned: Set[int]) -> list[int]:
     op, operands = step.op, step.operands
     if isinstance(op, Loop):
         operands = operands[: len(op.body.outputs)]
-    elif isinstance(op, Branch):
+    elif isinstance(op, Branch | BlockCall):
         sizes = {
             (op.bodies[0].steps[x].nbytes, op.bodies[0].steps[x].dtype)
-            for x in op.bodies[0].outputs
+            for x in op.bodies[0].outputs[isinstance(op, BlockCall) :]  # A block's first is new.
         }
         operands = tuple(x for x in operands if (steps[x].nbytes, steps[x].dtype) in sizes)
     else:
         operands = operands[:1] if is_update(steps, step) else ()
-    least = SMALL_BYTES if isinstance(op, Loop | Branch) else 0
+    least = SMALL_BYTES if isinstance(op, Loop | Branch | BlockCall) else 0
     found = []
     for base in dict.fromkeys(behind_reshapes(steps, x) for x in operands):
         source = steps[base].op

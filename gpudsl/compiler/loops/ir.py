@@ -11,7 +11,7 @@ or a matrix operation.
 from __future__ import annotations
 
 import typing
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -424,6 +424,14 @@ class Routine(NamedTuple):
 
     def __str__(self) -> str:
         return "\n".join(_lines(self.body))
+
+    def without_sizes(self) -> Hashable:
+        """All that its text may depend on."""
+        kinds = [
+            (type(x), getattr(x, "number", None), getattr(x, "symbol", None))
+            for x in self.arguments
+        ]
+        return self._replace(arguments=(), tasks=0, reread_bytes=0), *kinds
 
 
 def c_bytes(text: str) -> bytes:

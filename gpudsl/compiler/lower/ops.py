@@ -1,20 +1,21 @@
 """The lowered operations: those that the compiler's passes make for fusion."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from abc import abstractmethod
+from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from gpudsl.base.dtypes import I32, I64
+from gpudsl.base.dtypes import BOOL, I32, I64
 from gpudsl.base.errors import require
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.digits import Digit, stride_of
-from gpudsl.graph.graph import Shape, TensorType
+from gpudsl.graph.graph import Graph, Path, Shape, TensorType
 from gpudsl.graph.primitives import (
     Attributes,
     Combine,
     Constant,
+    Input,
     LoweredOp,
     Monoid,
     Parameter,
@@ -257,7 +258,7 @@ class DynamicUpdate(LoweredOp):
 AnyScatter: TypeAlias = Scatter | PrivatisedScatter | UniqueScatter | DynamicUpdate
 
 
-class CustomKernel(ABC):
+class CustomKernel:
     """A kernel for which the schedule has an emitter of its own."""
 
     __slots__ = ()
@@ -306,3 +307,40 @@ class SecondResult(LoweredOp):
         require(len(operands) == 1 and second is not None, "its operand has no second result")
         assert second is not None
         return second
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class BlockCall(LoweredOp):
+    """One use of a `body` that is lowered already, and that cannot fail. No pass enters it.
+
+    The origins of its steps are places in `sources`, which has the user's steps for this call.
+    """
+
+    body: Graph = field(repr=False)
+    sources: Sequence[Set[Path]] = field(repr=False)
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        """As for a loop or a branch."""
+        return (self.body,)
+
+    def user_steps(self, steps: Sequence[Path]) -> tuple[Path, ...]:
+        """What these origins of the body stand for in this call."""
+        return tuple(sorted({path for step in steps for path in self.sources[step[0]]}))
+
+    def result_type(self, operands: Sequence[TensorType]) -> TensorType:
+        inputs = {x.op.index: x.type for x in self.body.steps if isinstance(x.op, Input)}
+        require(inputs.items() <= set(enumerate(operands)), "its operands do not fit its body")
+        return (), BOOL
+
+
+@dataclass(frozen=True, slots=True)
+class BlockResult(LoweredOp):
+    """The `index`th output of its operand, a `BlockCall`."""
+
+    index: int
+    type: TensorType
+
+    def result_type(self, operands: Sequence[TensorType]) -> TensorType:
+        require(len(operands) == 1, "it has one operand")
+        return self.type

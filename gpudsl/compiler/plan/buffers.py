@@ -2,34 +2,53 @@
 
 Each body is fused alone, and numbers its own inputs, outputs and temporaries. Here those names are
 bound to the temporaries of the whole plan. A graph *owns* its own temporaries, a loop's body owns
-the carry, and a branch owns the operands that are dead after it. Whatever is owned can be taken
-over at its last use, by an update or by a nested loop, and so on inwards.
+the carry, and a branch or a repeated block owns the operands that are dead after it. Whatever is
+owned can be taken over at its last use, by an update or by a nested loop, and so on inwards.
 
 A body leaves each result in some temporary. Where that is not the one that the loop or the branch
 wants, the two are swapped: they exchange addresses, and no data moves.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from typing import TypeAlias
 
 from gpudsl.compiler.fusion.kernel import Kernel
 from gpudsl.compiler.fusion.launches import Copy, Fused, Launch, Nested, Slot, Storage
-from gpudsl.compiler.plan.execution_plan import Choose, Item, Order, Repeat, Swap, flag_of, walk
+from gpudsl.compiler.lower.ops import BlockCall
+from gpudsl.compiler.plan.execution_plan import (
+    Choose,
+    Item,
+    Order,
+    Repeat,
+    Swap,
+    flag_of,
+    walk,
+    with_launches,
+)
 from gpudsl.compiler.plan.ownership import Liveness, copied, embedded
 from gpudsl.graph.graph import Graph
 from gpudsl.graph.primitives import Loop
 
 Fuse: TypeAlias = Callable[[Graph, Set[int]], Fused]
+# Merges some launches of an order, given how often the whole plan uses each buffer.
+Merge: TypeAlias = Callable[[Order, "Buffers", Counter[Slot]], Sequence[Item]]
 
 
 class Buffers:
-    """The launches and the temporaries of a whole plan."""
+    """The launches and the temporaries of a whole plan.
 
-    def __init__(self, fuse: Fuse, inputs: Mapping[int, Storage]) -> None:
-        self.fuse, self._inputs = fuse, inputs
+    Attributes:
+        expanded: The launches that are copies of a block's, on which `merge` has done its work.
+    """
+
+    def __init__(self, fuse: Fuse, merge: Merge, inputs: Mapping[int, Storage]) -> None:
+        self.fuse, self._merge, self._inputs = fuse, merge, inputs
+        self.expanded: set[int] = set()
         self.launches: list[Launch] = []
         self.temporaries: list[Storage] = []
         self.resident: set[Slot] = set()  # The caller's memory, which only an update may write.
+        self._blocks: dict[Hashable, tuple[list[Slot], Order, list[Slot]]] = {}
 
     def storage(self, slot: Slot) -> Storage:
         """The size and the dtype of an input or a temporary."""
@@ -44,6 +63,33 @@ class Buffers:
         """The number of a new launch."""
         self.launches.append(launch)
         return len(self.launches) - 1
+
+    def expand(
+        self, call: BlockCall, inputs: Mapping[int, Slot], owned: Set[int]
+    ) -> tuple[Order, list[Slot]]:
+        """The launches of one call of a block, and where they leave its outputs.
+
+        The body is bound once for all the calls whose buffers are alike, and then copied.
+        """
+        memories = list(inputs.values())
+        key = id(call.body), frozenset(owned), *[(memories.index(x), x.kind) for x in memories]
+        if key not in self._blocks:
+            body = Binder(self, call.body, inputs, owned, in_loop=False)
+            uses = Counter([*self.used_by(body.order), *memories, *body.outputs])
+            self._blocks[key] = memories, tuple(self._merge(body.order, self, uses)), body.outputs
+        bound, order, outputs = self._blocks[key]
+        names = dict(zip(bound, memories, strict=True))
+        for slot in (*self.used_by(order), *outputs):
+            if slot not in names:
+                names[slot] = self.allocate(self.storage(slot))
+
+        def copied_launch(number: int) -> int:
+            kernel, buffers, scalars, steps, copy = self.launches[number]
+            copy = copy and copy._replace(readers=call.user_steps(copy.readers))
+            self.expanded.add(len(self.launches))
+            return self.add(Launch(kernel, buffers, scalars, call.user_steps(steps), copy))
+
+        return self.rename(with_launches(order, copied_launch), names), [names[x] for x in outputs]
 
     def used_by(self, order: Order) -> Iterator[Slot]:
         """The buffer of each use in `order`."""
@@ -196,6 +242,11 @@ class Binder:
             if memory in self._names and memories.count(memory) == 1
             if all(self._liveness.last_read(x) <= self._position for x in self._names[memory])
         }
+        if isinstance(op, BlockCall):
+            order, outputs = self._buffers.expand(op, inputs, owned)
+            for name, memory in zip(results, outputs, strict=True):
+                self._bind(name, memory)
+            return list(order)
         sides = [Binder(self._buffers, x, inputs, owned, in_loop=self._in_loop) for x in op.bodies]
         targets: list[Slot] = []
         for name, *found in zip(results, *(side.outputs for side in sides), strict=True):

@@ -7,7 +7,7 @@ launches, and the layout of the temporaries. The disk cache and bundles store it
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from gpudsl.compiler.fusion.launches import Copy, Slot
@@ -125,6 +125,21 @@ def walk(order: Order) -> Iterator[Item]:
         yield (item := pending.pop())
         for body in reversed(bodies_of(item)):
             pending += reversed(body)
+
+
+def with_launches(order: Order, replacement: Callable[[int], int]) -> Order:
+    """`order` with another number for each of its launches, at any depth."""
+    items: list[Item] = []
+    for item in order:
+        match item:
+            case Repeat():
+                items.append(item._replace(body=with_launches(item.body, replacement)))
+            case Choose():
+                sides = tuple([with_launches(x, replacement) for x in item.sides])
+                items.append(item._replace(sides=sides))
+            case _:
+                items.append(item if isinstance(item, Swap) else replacement(item))
+    return tuple(items)
 
 
 def nesting(order: Order) -> Iterator[tuple[tuple[int, str], ...]]:

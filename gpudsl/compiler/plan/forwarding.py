@@ -35,7 +35,7 @@ def forward_stores(
     uses: Counter[Slot],
     fits: Callable[[Launch], bool],
     *,
-    in_loop: bool,
+    in_loop: bool = False,
 ) -> list[Item]:
     """`order` with updates merged into their producers. It does not enter loops and branches.
 
@@ -45,7 +45,9 @@ def forward_stores(
     items: list[Item] = []
     for item in order:
         items.append(item)
-        if not isinstance(item, int) or not _is_store(store := buffers.launches[item], in_loop):
+        if not isinstance(item, int) or item in buffers.expanded:
+            continue
+        if not _is_store(store := buffers.launches[item], in_loop):
             continue
         for position, is_early in _partners(items, buffers):
             number = items[position]

@@ -21,7 +21,7 @@ from gpudsl.compiler.plan import execution_plan as plan
 from gpudsl.compiler.plan.buffers import Binder, Buffers, Fuse
 from gpudsl.compiler.plan.dead_stores import trim_fills
 from gpudsl.compiler.plan.double_buffers import borrow_arguments, with_outputs
-from gpudsl.compiler.plan.execution_plan import Choose, Item, Order, Repeat, Swap, flag_of, walk
+from gpudsl.compiler.plan.execution_plan import Choose, Item, Order, Repeat, flag_of, walk
 from gpudsl.compiler.plan.forwarding import forward_stores
 from gpudsl.compiler.plan.loop_fusion import Surroundings, fuse_loop
 from gpudsl.compiler.plan.memory import allocate, swap_classes
@@ -30,9 +30,8 @@ from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
 from gpudsl.graph.graph import Aliases, Graph
 from gpudsl.graph.primitives import Input
 
-Emit: TypeAlias = Callable[
-    [k.Kernel | CustomKernel], tuple[k.Kernel | CustomKernel, ir.Routine | LibraryRoutine]
-]
+Scheduled: TypeAlias = tuple[k.Kernel | CustomKernel, ir.Routine | LibraryRoutine]
+Emit: TypeAlias = Callable[[k.Kernel | CustomKernel], Scheduled]
 
 
 def link(
@@ -60,7 +59,7 @@ def link(
     inputs = {
         x.op.index: Storage(x.nbytes, x.dtype) for x in graph.steps if isinstance(x.op, Input)
     }
-    buffers = Buffers(fuse, inputs)
+    buffers = Buffers(fuse, partial(forward_stores, fits=partial(_fits, emit, limits)), inputs)
     owned = {n: buffers.allocate(inputs[n]) for n, _ in aliases}
     buffers.resident.update(owned.values())
     bound = {n: Slot("input", n) for n in inputs} | owned
@@ -79,23 +78,33 @@ def link(
     order, returned = with_outputs(order, top.outputs, buffers, graph)
     numbers = [item for item in walk(order) if isinstance(item, int)]
     used = [buffers.launches[number] for number in numbers]
-    order = _renumbered(order, {old: new for new, old in enumerate(numbers)})
+    order = plan.with_launches(order, {old: new for new, old in enumerate(numbers)}.__getitem__)
 
-    scheduled = [emit(launch.kernel) for launch in used]
-    routines = {id(x): x for _, x in scheduled if isinstance(x, ir.Routine)}
+    kernels = {id(launch.kernel): launch.kernel for launch in used}
+    scheduled = {key: emit(kernel) for key, kernel in kernels.items()}
+    routines = {id(x): x for _, x in scheduled.values() if isinstance(x, ir.Routine)}
     sources = {key: print_kernel(routine) for key, routine in routines.items()}
-    launches = []
-    for (_, slots, scalars, steps, copy), (kernel, routine) in zip(used, scheduled, strict=True):
-        loops = render(kernel) if with_loops else ""
-        least = kernel.footprint()
+
+    def unbound(
+        kernel: k.Kernel | CustomKernel, routine: ir.Routine | LibraryRoutine
+    ) -> plan.PlannedLaunch:
+        """What all the launches of a kernel have in common."""
+        loops, least = render(kernel) if with_loops else "", kernel.footprint()
         moved = least + _reread_bytes(kernel, routine, limits)
-        rest = slots, scalars, kernel.summary(), routine.emitter, steps, moved, loops, copy
+        rest = (), (), kernel.summary(), routine.emitter, (), moved, loops, None
         if isinstance(routine, LibraryRoutine):
-            launch = plan.PlannedLaunch(routine, *rest)
-        else:
-            name, grid = sources[id(routine)].name, (routine.tasks, routine.threads)
-            launch = plan.PlannedLaunch(name, *rest, routine.arguments, *grid)
-        launches.append(launch._replace(least_bytes=least))
+            return plan.PlannedLaunch(routine, *rest, least_bytes=least)
+        name, grid = sources[id(routine)].name, (routine.tasks, routine.threads)
+        return plan.PlannedLaunch(name, *rest, routine.arguments, *grid, least)
+
+    distinct = {id(routine): (kernel, routine) for kernel, routine in scheduled.values()}
+    common = {key: unbound(*pair) for key, pair in distinct.items()}
+    launches = [
+        common[id(scheduled[id(kernel)][1])]._replace(
+            buffers=slots, scalars=scalars, steps=steps, copy=copy
+        )
+        for kernel, slots, scalars, steps, copy in used
+    ]
     classes, sizes = swap_classes(order), [storage.nbytes for storage in buffers.temporaries]
     tested = (flag for item in walk(order) for flag in flag_of(item))
     flags = {x for kind, n in tested if kind == "temporary" for x in classes.get(n, [n])}
@@ -181,18 +190,3 @@ def _as_kernel(
     return (
         Repeat(loop.flag, loop.trips and ceil_div(loop.trips, fused.chunk), once, is_slow=True),
     )
-
-
-def _renumbered(order: Order, numbers: dict[int, int]) -> Order:
-    items: list[Item] = []
-    for item in order:
-        match item:
-            case Repeat():
-                items.append(item._replace(body=_renumbered(item.body, numbers)))
-            case Choose():
-                items.append(
-                    item._replace(sides=tuple([_renumbered(x, numbers) for x in item.sides]))
-                )
-            case _:
-                items.append(item if isinstance(item, Swap) else numbers[item])
-    return tuple(items)
