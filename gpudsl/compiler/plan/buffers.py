@@ -243,7 +243,10 @@ class Binder:
             if all(self._liveness.last_read(x) <= self._position for x in self._names[memory])
         }
         if isinstance(op, BlockCall):
-            order, outputs = self._buffers.expand(op, inputs, owned)
+            # Only a later result can be an update. To own no more keeps the calls alike.
+            updated = set(map(self._storage, results[1:]))
+            bases = {number for number in owned if self._storage(names[number]) in updated}
+            order, outputs = self._buffers.expand(op, inputs, bases)
             for name, memory in zip(results, outputs, strict=True):
                 self._bind(name, memory)
             return list(order)
