@@ -6,7 +6,8 @@ is a tensor that stands for one, such as a float argument of a `jit` function.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,9 @@ from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import HostData, Node
 from gpudsl.tensor.host import element_types, host_array
 from gpudsl.tensor.tensor import AnyTensor, Tensor
+
+# If set, it makes the constant for an array of any strides. `build` shares snapshots through it.
+SNAPSHOT: ContextVar[Callable[[Array], Node] | None] = ContextVar("snapshot", default=None)
 
 
 def is_python_number(x: object) -> bool:
@@ -44,6 +48,8 @@ def node_of(x: object, dtype: object = None) -> Node:
             raise InvalidShape(f"the list is ragged: its rows have shapes {list(shapes)}")
         layers = [node.reshape(row, (1, *row.shape)) for row in cast_to_common(rows)]
         return node.concatenate(layers, 0)
+    if snapshot := SNAPSHOT.get():
+        return snapshot(host_array(x, dtype, copy=False, strided=True))
     return constant_node(host_array(x, dtype, copy=True))
 
 
