@@ -1,83 +1,84 @@
-"""`build`: compiles a function for a target, with no need for its device."""
+"""`build`: traces functions at each of their lengths, and compiles them into one bundle."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gpudsl.aot import bundles, functions, toolchains
-from gpudsl.base.errors import InvalidArgument, KernelFailed
+from gpudsl.aot import backends, bundles, entries, functions, signatures
+from gpudsl.aot.entries import Entry
+from gpudsl.aot.weights import Weights
+from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.effects.results import GPUResult, attempted
-from gpudsl.graph.graph import Graph
-from gpudsl.runtime.failures import Blame, guarded
-from gpudsl.runtime.prebuilt import Built
+from gpudsl.graph.freeze import Frozen
+from gpudsl.runtime.failures import Blame
+from gpudsl.tracing.dims import format_choice
+from gpudsl.tracing.trace import Traceable, traceable
 
 SECONDS = 600.0
-TARGETS = ("llvm", "cuda", "metal", "opencl", "hip")
-_DEFAULT_ARCH = {"metal": "apple7", "opencl": "generic"}
 
 
-class _Backend(NamedTuple):
-    """`build(graph, arch)` gives the plan and the sources. Only llvm's gives binaries too."""
+class _Traced(NamedTuple):
+    """An entry at one combination of lengths, which `label` names unless it is the only one."""
 
-    architectures: Collection[str]
-    build: Callable[[Graph, Any], Built]
-
-
-def _backend(target: str) -> _Backend:
-    """Imports a back end on first use: `load` and the CLI's start-up need none of them."""
-    if not isinstance(target, str) or target not in TARGETS:
-        raise InvalidArgument(f"target must be one of {', '.join(TARGETS)}, not {target!r}")
-    if target == "llvm":
-        from gpudsl.interpreters.llvm import generator, machine
-
-        return _Backend(machine.ARCHITECTURES, generator.build)
-    from gpudsl.interpreters import cuda, hip, metal, opencl
-    from gpudsl.interpreters.gpu.generator import build as generate
-
-    profiles, dialect = {
-        "cuda": (cuda.profiles.PROFILES, cuda.dialect.DIALECT),
-        "metal": (metal.profiles.PROFILES, metal.dialect.DIALECT),
-        "opencl": (opencl.profiles.PROFILES, opencl.dialect.DIALECT),
-        "hip": (hip.PROFILES, hip.DIALECT),
-    }[target]
-    return _Backend(profiles, lambda graph, arch: generate(target, dialect, graph, profiles[arch]))
+    variant: bundles.Variant
+    frozen: Frozen
+    label: str
 
 
-def architectures(target: str) -> list[str]:
-    """The architectures that `target` can be built for."""
-    return list(_backend(target).architectures)
+def _labelled(error: GPUError, label: str) -> GPUError:
+    if label:
+        error.message = f"{label}: {error.message}"
+        error.args = (error.message, *error.args[1:])
+    return error
 
 
-def resolve_arch(target: str, arch: str | None) -> str | None:
-    """Checks `arch`, or gives the target's default. For `llvm`, None is the host's processor."""
-    known = architectures(target)
-    if arch is None and target == "llvm":
-        return None
-    arch = _DEFAULT_ARCH.get(target) if arch is None else arch
-    if not isinstance(arch, str) or arch not in known:
-        raise InvalidArgument(f"arch for {target} must be one of {', '.join(known)}, not {arch!r}")
-    return arch
+def _trace(entry: Entry, lengths: dict[str, int], weights: Weights, label: str) -> _Traced:
+    given = traceable(entry.f)
+    fresh = Traceable(given.fn, given._static)  # A cached trace has copies of the arrays.
+    try:
+        with weights.capturing():
+            function, frozen = functions.traced(fresh, entries.specs_at(entry, lengths))
+        arrays = tuple(weights.add(x) for x in frozen.inputs if not isinstance(x, int))
+    except GPUError as error:
+        raise _labelled(error, label) from None
+    except Exception as error:
+        if label:
+            error.add_note(f"while tracing {label}")
+        raise
+    variant = bundles.Variant(function._replace(name=entry.name), arrays)
+    return _Traced(variant, frozen._replace(inputs=[]), label)
 
 
-def compile_locally(
-    graph: Graph, target: str, arch: str | None, toolchain: str | None, seconds: float
-) -> Built:
-    """Plans and compiles `graph` on this machine. It runs none of it."""
-    arch = resolve_arch(target, arch)
-    if target == "llvm" and toolchain is not None:
-        raise InvalidArgument("llvm has its own compiler, and takes no toolchain")
-    built = guarded(KernelFailed, f"building for {target}", _backend(target).build, graph, arch)
-    if built.binaries or not built.sources:
-        return built
-    if (tool := toolchains.choose(target, built.arch, toolchain)) is None:
-        return built
-    ((name, text),) = built.sources.items()
-    binaries = {f"kernels.{tool.kind.suffix}": tool.compile(name, text, built.arch, seconds)}
-    return built._replace(binaries=binaries, toolchains={tool.kind.name: tool.version})
+def _trace_all(
+    given: Sequence[Entry], weights: Weights
+) -> tuple[list[signatures.Signature], list[_Traced]]:
+    """The signature of each entry, and the traces of each in turn."""
+    found, traces = [], list[_Traced]()
+    for entry in given:
+        dims, first = entries.dims_in(entry), len(traces)
+        for lengths in entries.combinations(dims):
+            label = entry.name if len(given) > 1 else ""
+            label = f"{entry.name} with {format_choice(lengths)}" if lengths else label
+            traces.append(_trace(entry, lengths, weights, label))
+        signature = signatures.of(traces[first].variant.function)
+        found.append(signatures.with_dims(signature, entries.leaves_of(entry), dims))
+    return found, traces
+
+
+def _blamed(error: GPUError, traces: Sequence[_Traced]) -> GPUError:
+    """An error whose path starts with the number of a trace, at the user's line in that trace."""
+    if not error._path or error._path[0] not in range(len(traces)):
+        return error._relocated()
+    (_, frozen, label), error._path = traces[error._path[0]], error._path[1:]
+    try:
+        with Blame(frozen, or_output=False):
+            raise error
+    except GPUError as located:
+        return _labelled(located, label)
 
 
 def build(
-    f: Callable[..., Any],
+    f: Callable[..., Any] | Entry,
     *specs: Any,
     target: str,
     arch: str | None = None,
@@ -85,11 +86,15 @@ def build(
     toolchain: str | os.PathLike[str] | None = None,
     timeout: float = SECONDS,
 ) -> GPUResult[bundles.Bundle]:
-    """Compiles `f` ahead of time. The same arguments and toolchain give the same bytes.
+    """Compiles `f`, or several entries, ahead of time. Equal arguments give equal bytes.
+
+    Each function is compiled for every combination of the lengths of its `Dim`s, up to 1,024 in
+    all. They share their arrays and their machine code.
 
     Args:
-        f: A function of tensors. The arrays that it holds go into the bundle.
-        specs: Its arguments, as for `explain`. A float stands for any float.
+        f: A function of tensors, or an `Entry`. The arrays that it holds go into the bundle.
+        specs: The function's arguments, as for `explain`, or else the other entries. A float
+            stands for any float.
         target: `llvm`, `cuda`, `metal`, `opencl` or `hip`.
         arch: `cuda` and `hip` need one. `llvm` builds for this processor by default.
         service: The URL of a `gpudsl serve` to compile on. `GPUDSL_SERVICE_TOKEN` has its token.
@@ -98,20 +103,24 @@ def build(
     """
 
     def trace_and_compile() -> bundles.Bundle:
-        name = resolve_arch(target, arch)
+        name = backends.resolve_arch(target, arch)
         if not (isinstance(timeout, int | float) and 0 < timeout < 1e7):
             raise InvalidArgument(f"timeout must be some seconds, not {timeout!r}")
         if service is not None and toolchain is not None:
             raise InvalidArgument("a service chooses its own toolchain")
         tool = None if toolchain is None else str(toolchain)
-        function, frozen = functions.traced(f, specs)
-        with Blame(frozen, or_output=False):
+        found, traces = _trace_all(entries.entries_of(f, specs), weights := Weights())
+        saved = [each.variant.function for each in traces]
+        try:
             if service is None:
-                built = compile_locally(function.graph, target, name, tool, timeout)
+                graphs = [function.graph for function in saved]
+                compiled = backends.compile_locally(graphs, target, name, tool, timeout)
             else:
                 from gpudsl.aot import client  # It needs httpx, which is optional.
 
-                built = client.compile_remotely(service, function, target, name, timeout)
-        return bundles.pack(function, built)
+                compiled = client.compile_remotely(service, saved, target, name, timeout)
+        except GPUError as error:
+            raise _blamed(error, traces) from None
+        return bundles.pack(found, [each.variant for each in traces], weights, compiled)
 
     return attempted(trace_and_compile)

@@ -1,13 +1,16 @@
 """The compile service's client. It retries while the service is down or busy."""
 
 import contextlib
+import json
 import os
 import time
+from collections.abc import Sequence
 from typing import Any
 
-from gpudsl.aot import bundles, functions, wire
+from gpudsl.aot import bundles, wire
+from gpudsl.aot.backends import Compiled
+from gpudsl.aot.functions import Function, without_data
 from gpudsl.base.errors import DeviceUnavailable, InvalidArgument, Other
-from gpudsl.runtime.prebuilt import Built
 
 try:
     import httpx
@@ -28,20 +31,20 @@ class _RetryError(Exception):
 
 
 def compile_remotely(
-    url: str, function: functions.Function, target: str, arch: str | None, seconds: float
-) -> Built:
-    """Has the service at `url` compile `function`. Captured arrays and lines are not sent."""
+    url: str, given: Sequence[Function], target: str, arch: str | None, seconds: float
+) -> Compiled:
+    """`compile_locally`, on the service at `url`. Captured arrays, names and lines are not sent."""
     if arch is None:
         raise InvalidArgument("a service needs an arch: its own processor may not be yours")
-    stripped = functions.without_data(function)._replace(lines=(), name="", parameters=())
-    text = functions.written(stripped)
-    body = b'{"target":"%s","arch":"%s","function":%s}' % (target.encode(), arch.encode(), text)
+    stripped = (without_data(x)._replace(lines=(), name="", parameters=()) for x in given)
+    order = {"target": target, "arch": arch, "functions": wire.encode_functions(stripped)}
+    body = json.dumps(order).encode()
     deadline, pauses = time.monotonic() + seconds, iter(_BACKOFF)
     with _client(url) as client:
         shown = client.base_url.copy_with(userinfo=b"")
         while True:
             try:
-                compiled, built = bundles.unpack(bundles.parse(_attempt(client, body, deadline)))
+                bundle = bundles.parse(_attempt(client, body, deadline))
             except _RetryError as again:
                 pause = _BUSY_PAUSE if again.is_busy else next(pauses, seconds)
                 if time.monotonic() + pause >= deadline:
@@ -50,9 +53,12 @@ def compile_remotely(
                     ) from None
                 time.sleep(pause)
                 continue
-            if (compiled.graph, built.target, built.arch) != (stripped.graph, target, arch):
+            built, numbers = bundles.built_in(bundle), range(len(bundles.signatures_in(bundle)))
+            graphs = [bundles.variant_in(bundle, number).function.graph for number in numbers]
+            wanted = [function.graph for function in given], target, arch
+            if built is None or (graphs, built.target, built.arch) != wanted:
                 raise Other(f"the service at {shown} built something else")
-            return built
+            return Compiled([bundles.plan_in(bundle, number) for number in numbers], built)
 
 
 def _client(url: str) -> httpx.Client:

@@ -17,7 +17,7 @@ from gpudsl.base.location import caller
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.compatibility import with_trusted_names
 from gpudsl.graph.freeze import Frozen
-from gpudsl.graph.graph import Graph, Shape
+from gpudsl.graph.graph import Graph, Shape, Step, bodies_of
 from gpudsl.graph.node import MAX_RANK, Line, Site, check_size, line_at
 from gpudsl.graph.primitives import Input, Parameter, Run
 from gpudsl.graph.validation import validate
@@ -39,6 +39,13 @@ class Array(NamedTuple):
     """An array argument."""
 
     shape: Shape
+    dtype: DType
+
+
+class Varying(NamedTuple):
+    """An array argument with the names of `Dim`s among its lengths. Only a signature has one."""
+
+    shape: tuple[int | str, ...]
     dtype: DType
 
 
@@ -74,11 +81,11 @@ class Items(NamedTuple):
     items: tuple[Tree, ...]
 
 
-Tree: TypeAlias = Array | Number | Fixed | Output | Items
+Tree: TypeAlias = Array | Varying | Number | Fixed | Output | Items
 
 
 class Captured(NamedTuple):
-    """An array that the function holds. In a bundle its `data` is a file of its own."""
+    """An array that the function holds. In a bundle its `data` is a member of its own."""
 
     shape: Shape
     dtype: DType
@@ -116,7 +123,10 @@ def leaves(tree: Tree) -> Iterator[Tree]:
 
 
 def traced(f: Callable[..., Any], specs: tuple[Any, ...]) -> tuple[Function, Frozen]:
-    """`f` traced for `specs`: its serialisable form, whose lines have no folders, and its trace."""
+    """`f` traced for `specs`: its serialisable form, and its trace.
+
+    That has no folders in its lines, and no data in its arrays.
+    """
     (frozen, structure, results, _), arguments = trace(f, specs, read_array)
     fn = traceable(f).fn
     graph, inputs, scalars, lines = frozen
@@ -132,6 +142,8 @@ def traced(f: Callable[..., Any], specs: tuple[Any, ...]) -> tuple[Function, Fro
     except ValueError:  # A built-in that does not declare its parameters.
         parameters = []
     names = [x.name for x in parameters if x.kind == x.POSITIONAL_OR_KEYWORD]
+    if Run in graph.op_types:  # A kernel's statements have lines of their own.
+        graph = records.typed(Graph, _without_folders(records.plain(graph)))
     # The line that asked for the trace is no part of the function.
     sources = {Input: inputs, Parameter: scalars}
     asked = {caller()} | {
@@ -145,17 +157,22 @@ def traced(f: Callable[..., Any], specs: tuple[Any, ...]) -> tuple[Function, Fro
         tuple(names) if len(names) >= len(specs) else (),
         both.items[0],  # type: ignore[arg-type]
         _tree(structure, (Output() if x is OUTPUT else _fixed(x) for x in results)),
-        records.typed(Graph, _without_folders(records.plain(graph))),
-        tuple(x if isinstance(x, int) else _captured(x) for x in inputs),
+        Graph(graph.steps, graph.outputs),
+        tuple(x if isinstance(x, int) else Captured(x.shape, x.dtype, None) for x in inputs),
         tuple(scalars),
         tuple(_line(item, asked) for item in lines),
     )
-    read(written(without_data(function)))  # So nothing is saved that would not open.
+    check(function)
     return function, frozen
 
 
-def _captured(source: Any) -> Captured:
-    return Captured(source.shape, source.dtype, on_host(source, copy=False).tobytes())
+def with_data(function: Function, frozen: Frozen) -> Function:
+    """`function` with the bytes of the arrays that its trace has captured."""
+    inputs = (
+        x._replace(data=on_host(source, copy=False).tobytes()) if isinstance(x, Captured) else x
+        for x, source in zip(function.inputs, frozen.inputs, strict=True)
+    )
+    return function._replace(inputs=tuple(inputs))
 
 
 def argument(kind: Any) -> Tree:
@@ -245,7 +262,7 @@ def checked(data: Any) -> Function:
         )
     try:
         function = records.typed(Function, data)
-        _check(function)
+        check(function)
         return function._replace(version=VERSION, graph=with_trusted_names(function.graph))
     except RecursionError:
         raise InvalidArgument("this serialised function is nested too deep") from None
@@ -253,12 +270,24 @@ def checked(data: Any) -> Function:
         raise InvalidArgument(f"this is not a valid serialised function: {error.message}") from None
 
 
-def _check(function: Function) -> None:
+def with_trusted_calls(function: Function) -> Function:
+    """`with_trusted_names` of its graph. That is quick if equal operations are one object."""
+    graph = function.graph
+    for step in {id(x.op): x for x in graph.steps if bodies_of(x.op)}.values():
+        steps = [Step(Input(k), (), *graph.steps[x].type) for k, x in enumerate(step.operands)]
+        alone = Graph((*steps, step._replace(operands=tuple(range(len(steps))))), ())
+        if with_trusted_names(alone) is not alone:
+            return function._replace(graph=with_trusted_names(graph))
+    return function
+
+
+def check(function: Function) -> None:
+    """Raises `InvalidArgument` unless a function, whose fields have their types, is valid."""
     require(1 <= function.version <= VERSION, f"there is no format {function.version}")
     count = sum(1 for _ in function.graph.nested())
     require(count <= MOST_STEPS, f"a graph has at most {MOST_STEPS:,} steps")
-    _check_tree(function.arguments, (Array, Number, Fixed))
-    _check_tree(function.result, (Output, Fixed))
+    check_tree(function.arguments, (Array, Number, Fixed))
+    check_tree(function.result, (Output, Fixed))
     require(function.arguments.kind == "tuple", "its arguments are not a tuple")
     outputs = sum(isinstance(item, Output) for item in leaves(function.result))
     require(outputs == len(function.graph.outputs), "its result and its outputs differ in number")
@@ -288,7 +317,8 @@ def _check_shape(shape: Shape, dtype: DType) -> None:
         raise InvalidArgument(error.message) from None
 
 
-def _check_tree(tree: Tree, allowed: tuple[type, ...], depth: int = 0) -> None:
+def check_tree(tree: Tree, allowed: tuple[type, ...], depth: int = 0) -> None:
+    """Raises `InvalidArgument` unless `tree` is valid, and has only `allowed` kinds of leaf."""
     require(depth <= MOST_TREE_DEPTH, f"a tree is nested more than {MOST_TREE_DEPTH} deep")
     require(isinstance(tree, (Items, *allowed)), f"a {type(tree).__name__} is out of place")
     match tree:
@@ -305,4 +335,4 @@ def _check_tree(tree: Tree, allowed: tuple[type, ...], depth: int = 0) -> None:
                 is_name = isinstance(word, str) and word.isidentifier()
                 require(is_name and not keyword.iskeyword(str(word)), "a record has a bad name")
             for item in items:
-                _check_tree(item, allowed, depth + 1)
+                check_tree(item, allowed, depth + 1)

@@ -1,4 +1,4 @@
-"""The compile service's routes. It takes a function and a target, and never runs what it builds."""
+"""The compile service's routes. It takes functions and a target, and never runs what it builds."""
 
 import asyncio
 import contextlib
@@ -16,19 +16,30 @@ from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel
 
-from gpudsl.aot import building, functions, toolchains, wire
+from gpudsl.aot import backends, functions, toolchains, wire
 from gpudsl.aot.jobs import Bounds, BusyError, Job, Jobs
 from gpudsl.base import records
 from gpudsl.base.disk_cache import Store, fingerprint
 from gpudsl.base.errors import DeviceUnavailable, GPUError, InvalidArgument, require
 from gpudsl.base.version import VERSION
+from gpudsl.tracing.dims import MOST_VARIANTS
 
 _FIELDS = {
     "function": {"type": "object", "description": "What `gpudsl.aot.serialize` gives."},
-    "target": {"enum": list(building.TARGETS)},
+    "functions": {
+        "type": "array",
+        "items": {"type": "string", "contentEncoding": "base64"},
+        "description": "In place of `function`: the table of each, to share one bundle's kernels.",
+    },
+    "target": {"enum": list(backends.TARGETS)},
     "arch": {"type": ["string", "null"]},
 }
-_SCHEMA = {"type": "object", "properties": _FIELDS, "required": ["function", "target"]}
+_SCHEMA = {
+    "type": "object",
+    "properties": _FIELDS,
+    "required": ["target"],
+    "oneOf": [{"required": ["function"]}, {"required": ["functions"]}],
+}
 _REQUEST = {"requestBody": {"required": True, "content": {"application/json": {"schema": _SCHEMA}}}}
 _BUNDLE: dict[int | str, Any] = {200: {"content": {"application/zip": {}}}}
 _Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
@@ -68,7 +79,7 @@ def is_loopback(host: str) -> bool:
 
 
 def _capabilities() -> dict[str, Any]:
-    found: dict[str, list[toolchains.Toolchain]] = {target: [] for target in building.TARGETS}
+    found: dict[str, list[toolchains.Toolchain]] = {target: [] for target in backends.TARGETS}
     for kind in toolchains.KINDS:
         with contextlib.suppress(DeviceUnavailable):
             found[kind.target].append(toolchains.find(kind))
@@ -76,7 +87,7 @@ def _capabilities() -> dict[str, Any]:
         target: {
             "architectures": [
                 arch
-                for arch in building.architectures(target)
+                for arch in backends.architectures(target)
                 if target not in ("cuda", "hip") or any(tool.supports(arch) for tool in tools)
             ],
             "toolchains": {tool.kind.name: tool.version for tool in tools},
@@ -87,10 +98,16 @@ def _capabilities() -> dict[str, Any]:
 
 def _parse_request(body: bytes) -> tuple[bytes, str, str | None]:
     data = records.parsed(body)
-    is_request = isinstance(data, dict) and {"function", "target"} <= data.keys() <= _FIELDS.keys()
-    require(is_request, "a request has a function, a target, perhaps an arch, and nothing else")
-    arch = building.resolve_arch(data["target"], data.get("arch"))
+    names = data.keys() - {"arch"} if isinstance(data, dict) else None
+    require(
+        names in ({"function", "target"}, {"functions", "target"}),
+        "a request has a function or functions, a target, perhaps an arch, and nothing else",
+    )
+    arch = backends.resolve_arch(data["target"], data.get("arch"))
     require(arch is not None, "name an arch: this service's own processor may not be yours")
+    if "functions" in data:  # Reading them may take long, so the worker does, within its time.
+        wire.tables_in(data["functions"])
+        return records.dumped(data["functions"]), data["target"], arch
     return functions.written(functions.checked(data["function"])), data["target"], arch
 
 
@@ -182,7 +199,7 @@ def application(store: Store, bounds: Bounds, token: str | None) -> FastAPI:
     @routes.get("/capabilities")
     async def capabilities() -> dict[str, Any]:
         """The targets, their architectures and toolchains, and the service's bounds."""
-        formats = {"gpudsl": VERSION, "format": functions.VERSION}
+        formats = {"gpudsl": VERSION, "format": functions.VERSION, "functions": MOST_VARIANTS}
         return formats | {"targets": targets, "bounds": asdict(bounds)}
 
     @routes.get("/status")

@@ -1,21 +1,101 @@
 """Matches a call's arguments to a saved function's signature, and rebuilds its result's tree."""
 
 from collections import namedtuple
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpudsl.aot import functions as saved
 from gpudsl.base import trees
-from gpudsl.base.errors import InvalidArgument, Unsupported
+from gpudsl.base.errors import InvalidArgument, InvalidShape, Unsupported, require
+from gpudsl.graph.graph import Shape
+from gpudsl.tracing.arguments import Spec
+from gpudsl.tracing.dims import Dim, format_lengths
 from gpudsl.tracing.trace import OUTPUT
+
+
+class Signature(NamedTuple):
+    """What an entry takes. `dims` has the lengths of each name in the shapes of `arguments`."""
+
+    name: str
+    parameters: tuple[str, ...]
+    arguments: saved.Items
+    dims: dict[str, tuple[int, ...]]
+
+
+def of(function: saved.Function) -> Signature:
+    """That of a function at one shape."""
+    return Signature(function.name, function.parameters, function.arguments, {})
+
+
+def with_dims(
+    signature: Signature, leaves: Sequence[Any], dims: dict[str, tuple[int, ...]]
+) -> Signature:
+    """`signature` with names where the `leaves` of the specs that it was traced for have `Dim`s."""
+    rest = iter(leaves)
+
+    def named(tree: Any) -> Any:
+        if isinstance(tree, saved.Items):
+            return tree._replace(items=tuple(map(named, tree.items)))
+        if isinstance(spec := next(rest), Spec) and Dim in map(type, spec.shape):
+            shape = (x.name if isinstance(x, Dim) else x for x in spec.shape)
+            return saved.Varying(tuple(shape), spec.dtype)
+        return tree
+
+    return (
+        signature._replace(arguments=named(signature.arguments), dims=dims) if dims else signature
+    )
+
+
+def check(signature: Signature) -> None:
+    """Raises `InvalidArgument` unless a signature, whose fields have their types, is valid."""
+    saved.check_tree(signature.arguments, (saved.Array, saved.Varying, saved.Number, saved.Fixed))
+    arrays = (x for x in saved.leaves(signature.arguments) if isinstance(x, saved.Varying))
+    names = {x for array in arrays for x in array.shape if isinstance(x, str)}
+    listed = {name for name, lengths in signature.dims.items() if lengths}
+    require(names == listed == set(signature.dims), "an entry's shapes and its lengths differ")
+
+
+def fits(leaf: saved.Tree, found: saved.Tree) -> bool:
+    """Whether the argument `found` is what `leaf` stands for, at any length of its `Dim`s."""
+    if not (isinstance(leaf, saved.Varying) and isinstance(found, saved.Array)):
+        return type(found) is type(leaf) and found == leaf
+    if (len(leaf.shape), leaf.dtype) != (len(found.shape), found.dtype):
+        return False
+    return all(isinstance(x, str) or x == y for x, y in zip(leaf.shape, found.shape, strict=True))
+
+
+def combination(signature: Signature, arrays: Iterable[tuple[saved.Tree, Shape, str]]) -> int:
+    """The number, among an entry's combinations of lengths, of the one that a call has.
+
+    Each of `arrays` is a leaf, the shape of an argument that `fits` it, and that argument's path.
+    """
+    found: dict[str, tuple[int, str]] = {}
+    for leaf, shape, path in arrays:
+        if not isinstance(leaf, saved.Varying):
+            continue
+        for name, length in zip(leaf.shape, shape, strict=True):
+            if not isinstance(name, str):
+                continue
+            if name not in found and length not in signature.dims[name]:
+                raise InvalidShape(
+                    f"{path} must be {describe(leaf)} with {name} in "
+                    f"{format_lengths(signature.dims[name])}, not {leaf.dtype}{list(shape)}"
+                )
+            first, first_path = found.setdefault(name, (length, path))
+            if length != first:
+                raise InvalidShape(f"{name} is {first} in {first_path}, but {length} in {path}")
+    number = 0
+    for name, lengths in signature.dims.items():
+        number = number * len(lengths) + lengths.index(found[name][0])
+    return number
 
 
 def describe(tree: saved.Tree, outputs: Iterator[str] | None = None) -> str:
     """`tree` as text, with a dtype and a shape for each array. `outputs` has those of a result."""
     match tree:
-        case saved.Array(shape, dtype):
-            return f"{dtype}{list(shape)}"
+        case saved.Array() | saved.Varying():
+            return f"{tree.dtype}[{', '.join(map(str, tree.shape))}]"
         case saved.Number(dtype, weak):
             return "float" if weak else f"np.{dtype}"
         case saved.Fixed():

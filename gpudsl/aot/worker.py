@@ -1,6 +1,7 @@
 """One compile for the service, in a process that may crash or be killed.
 
-`python -m gpudsl.aot.worker TARGET ARCH SECONDS` reads a function, and writes a bundle or an error.
+`python -m gpudsl.aot.worker TARGET ARCH SECONDS` reads a request's function or its list of
+functions, and writes a bundle or an error.
 """
 
 import json
@@ -8,10 +9,36 @@ import math
 import signal
 import sys
 
-from gpudsl.aot import building, bundles, functions, wire
+import numpy as np
+
+from gpudsl.aot import backends, bundles, functions, signatures, wire
+from gpudsl.aot.weights import Weights
+from gpudsl.base import records
+from gpudsl.base.dtypes import U8
 from gpudsl.base.errors import GPUError
 
 FAILED = 3
+
+
+def _variant(function: functions.Function, weights: Weights) -> bundles.Variant:
+    held = (x.data for x in function.inputs if isinstance(x, functions.Captured))
+    arrays = (x if x is None else weights.intern(np.frombuffer(x, U8), owned=True) for x in held)
+    return bundles.Variant(functions.without_data(function), tuple(arrays))
+
+
+def _compile(text: bytes, target: str, arch: str | None, seconds: float) -> bundles.Bundle:
+    """A bundle with an entry for each function. Those of a list are named `f0`, `f1` and so on."""
+    is_list = isinstance(data := records.parsed(text), list)
+    given = wire.decode_functions(data) if is_list else [functions.checked(data)]
+    given = [x._replace(name=f"f{k}") if is_list else x for k, x in enumerate(given)]
+    try:
+        compiled = backends.compile_locally([x.graph for x in given], target, arch, None, seconds)
+    except GPUError as error:
+        error._path = error._path if is_list else error._path[1:]
+        raise
+    weights = Weights()
+    variants = [_variant(function, weights) for function in given]
+    return bundles.pack(list(map(signatures.of, given)), variants, weights, compiled)
 
 
 def main() -> None:
@@ -20,9 +47,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     signal.alarm(2 * math.ceil(float(seconds)) + 10)  # In case the service is gone.
     try:
-        function = functions.read(sys.stdin.buffer.read())
-        built = building.compile_locally(function.graph, target, arch or None, None, float(seconds))
-        sys.stdout.buffer.write(bytes(bundles.pack(function, built)))
+        bundle = _compile(sys.stdin.buffer.read(), target, arch or None, float(seconds))
+        sys.stdout.buffer.write(bytes(bundle))
     except GPUError as error:
         sys.stdout.write(json.dumps(wire.encode(error)))
         sys.exit(FAILED)

@@ -24,6 +24,7 @@ A = TypeVar("A")
 
 _DEPTH_PER_BODY = 5  # A graph, its steps, a step, its operation and that one's bodies.
 MOST_DEPTH = _DEPTH_PER_BODY * MAX_NESTING + 200  # Of objects and arrays within each other.
+SHALLOW_DEPTH = _DEPTH_PER_BODY * SHALLOW  # Deeper data needs `deepen_stack`.
 _PLAIN = (int, str, bool, type(None))
 _DTYPES = {item.name: item for item in NUMPY_DTYPES}
 _NAMES = {item: item.name for item in NUMPY_DTYPES}
@@ -34,6 +35,25 @@ def recursive(kind: type[A]) -> type[A]:
     """Marks a record that the records within it name by a forward reference."""
     _FORWARD[kind.__name__] = kind
     return kind
+
+
+def is_record(kind: object) -> bool:
+    """Whether `kind` is the class of a named tuple or a dataclass."""
+    return dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")
+
+
+@cache
+def records_in(root: type) -> tuple[type, ...]:
+    """The record `root`, and every record that the declared types of its fields lead to."""
+    found: dict[type, None] = {}
+    hints: list[Any] = [root]
+    for hint in hints:
+        if not is_record(hint):
+            hints += typing.get_args(hint)
+        elif hint not in found:
+            found[hint] = None
+            hints += (_hints(hint)[name] for name in fields_of(hint))
+    return tuple(found)
 
 
 @cache
@@ -90,7 +110,7 @@ def _read(hint: Any, data: Any, depth: int) -> Any:
         raise InvalidArgument("a number does not fit 64 bits")
     if hint is int and type(data) is int:
         return data
-    if depth == _DEPTH_PER_BODY * SHALLOW:
+    if depth == SHALLOW_DEPTH:
         deepen_stack()
     if depth > MOST_DEPTH:
         raise InvalidArgument(f"the data is nested more than {MOST_DEPTH} deep")
@@ -129,7 +149,7 @@ def _readers(hint: Any) -> dict[Any, Callable[[Any, int], Any]]:
         return {list: lambda data, depth: origin([_read(arguments[0], x, depth) for x in data])}
     if origin is tuple:
         return {list: lambda data, depth: _items(arguments, data, depth)}
-    if dataclasses.is_dataclass(hint) or hasattr(hint, "_fields"):
+    if is_record(hint):
         return {hint.__name__: lambda data, depth: _record(hint, data, depth)}
     return {}
 

@@ -6,26 +6,53 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from gpudsl.aot import load
-from gpudsl.base.errors import GPUError, InvalidArgument
+from gpudsl.aot import Loaded, load
+from gpudsl.base.errors import GPUError, InvalidArgument, require
 from gpudsl.cli import arrays
 from gpudsl.cli.failures import unwrapped
 from gpudsl.tracing.arguments import Spec
+from gpudsl.tracing.dims import Dim
 from gpudsl.tracing.trace import check_call
 
-_SPEC = re.compile(r"\s*(\w+)\s*\[\s*((?:\d+\s*,\s*)*\d*)\s*\]\s*")
+_SPEC = re.compile(r"\s*(\w+)\s*\[\s*((?:\w+\s*,\s*)*\w*)\s*\]\s*")
+_ENTRY = re.compile(r"(.*\.gpudsl)(?::([^:/]+))?", re.DOTALL)
+_LENGTHS = re.compile(r"\s*([0-9]{1,20})\s*(?:\.\.\s*([0-9]{1,20})\s*)?")
 _MEMBER = re.compile(r"(.*?\.(?:npz|safetensors)):(.+)", re.IGNORECASE | re.DOTALL)
 _CONSTANTS = {"true": True, "false": False, "none": None}
 
 
 def function_at(name: str) -> Callable[..., Any]:
-    """`module:function`, from here or from the path, `file.py:function`, or a bundle."""
-    if name.endswith(".gpudsl"):
-        return unwrapped(load(name))
+    """`module:function`, from here or from the path, `file.py:function`, or a bundle's entry."""
+    return as_function(object_at(name), name)
+
+
+def as_function(found: object, name: str) -> Callable[..., Any]:
+    """What `object_at(name)` has `found`, if that is a function."""
+    if not callable(found):
+        module, _, attributes = name.rpartition(":")
+        raise InvalidArgument(f"{module} has no function {attributes}")
+    return found
+
+
+def _entry_at(path: str, name: str | None) -> Loaded:
+    loaded = unwrapped(load(path))
+    if name is None and len(names := list(loaded)) > 1:
+        raise InvalidArgument(
+            f"{path} has the entries {', '.join(names)}: choose one, as in {path}:{names[0]}"
+        )
+    return loaded if name is None else loaded[name]
+
+
+def object_at(name: str) -> Any:
+    """Like `function_at`, for an attribute of any type. None if the module has no such thing."""
+    # `package.gpudsl:f` is a module's function, unless there is such a file.
+    if (entry := _ENTRY.fullmatch(name)) and not (entry[2] and _is_module(entry[1])):
+        return _entry_at(entry[1], entry[2])
     module, _, attributes = name.rpartition(":")
     if not module or not attributes:
         raise InvalidArgument(
@@ -45,9 +72,11 @@ def function_at(name: str) -> Callable[..., Any]:
         ) from None
     for attribute in attributes.split("."):
         found = getattr(found, attribute, None)
-    if not callable(found):
-        raise InvalidArgument(f"{module} has no function {attributes}")
-    return found  # type: ignore[no-any-return]
+    return found
+
+
+def _is_module(name: str) -> bool:
+    return not os.path.exists(name) and all(map(str.isidentifier, name.split(".")))
 
 
 def _from_file(path: str) -> Any:
@@ -60,14 +89,41 @@ def _from_file(path: str) -> Any:
     return module
 
 
-def value_of(word: str) -> Any:
-    """Parses one argument: a file's arrays, `file:member`, a number, a bool, None or a `Spec`."""
+def dims_of(words: Iterable[str]) -> dict[str, Dim]:
+    """Parses words such as `tokens=1..8,16`, in which a range includes both of its ends."""
+    found: dict[str, Dim] = {}
+    for word in words:
+        name, _, rest = word.partition("=")
+        parts = list(map(_LENGTHS.fullmatch, rest.split(",")))
+        ranges = [range(int(x[1]), int(x[2] or x[1]) + 1) for x in parts if x]
+        if len(ranges) != len(parts) or not all(ranges):
+            raise InvalidArgument(f"--dim takes a name and lengths, as in n=1..8,16, not {word!r}")
+        dim = Dim(name.strip(), chain.from_iterable(ranges))
+        require(dim.name not in found, f"--dim {dim.name} is given twice")
+        found[dim.name] = dim
+    return found
+
+
+def _length(word: str, dims: Mapping[str, Dim] | None) -> int | Dim:
+    if word.isdecimal():
+        return int(word)
+    if dims is None:
+        raise InvalidArgument(f"only build takes a named length: give a number in place of {word}")
+    require(word in dims, f"a spec has the length {word}: list it, as in --dim {word}=1..8")
+    return dims[word]
+
+
+def value_of(word: str, dims: Mapping[str, Dim] | None = None) -> Any:
+    """Parses one argument: a file's arrays, `file:member`, a number, a bool, None or a `Spec`.
+
+    The lengths of a spec may be the names of `dims`.
+    """
     if Path(word).suffix.lower() in arrays.SUFFIXES:
         return arrays.read(Path(word))
     if member := _MEMBER.fullmatch(word):
         return arrays.read(Path(member[1]), member[2])
     if spec := _SPEC.fullmatch(word):
-        return Spec(tuple(map(int, re.findall(r"\d+", spec[2]))), spec[1])
+        return Spec([_length(x, dims) for x in re.findall(r"\w+", spec[2])], spec[1])
     for kind in (int, float, lambda text: _CONSTANTS[text.lower()]):
         try:
             return kind(word)

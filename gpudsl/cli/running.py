@@ -23,7 +23,9 @@ from gpudsl.testing.judging import is_numeric, leaves_of
 
 Function = Annotated[
     str,
-    typer.Argument(metavar="MODULE:FUNCTION", help="Of tensors, or giving a program; or a bundle."),
+    typer.Argument(
+        metavar="MODULE:FUNCTION", help="Of tensors, or giving a program; or BUNDLE:ENTRY."
+    ),
 ]
 Inputs = Annotated[
     list[str] | None,

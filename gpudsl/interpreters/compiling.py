@@ -6,12 +6,11 @@ A back end supplies a `CodeGenerator`, which needs no device and so also serves 
 `build`, and a `CompilingDevice`, which loads and links.
 """
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
-from gpudsl.base import records
+from gpudsl.base import record_tables
 from gpudsl.base.cache import Cache, compiled_graphs
 from gpudsl.base.collector import collection_paused
 from gpudsl.base.disk_cache import NOWHERE, Store
@@ -27,7 +26,7 @@ from gpudsl.passes import undo
 from gpudsl.reports.cost import boundary_bytes, count_flops
 from gpudsl.reports.plan import Plan, PlannedCopy, PlannedKernel
 from gpudsl.runtime.interpreter import Device, Executable
-from gpudsl.runtime.prebuilt import Built, BuiltGraph
+from gpudsl.runtime.prebuilt import Built, BuiltGraph, digest_of
 
 H = TypeVar("H", covariant=True)  # A description of hardware.
 
@@ -112,7 +111,7 @@ class CodeGenerator(ABC, Generic[H]):
             others += [*undo.restoring(layout), undo.copying(layout)]
         plans |= {other: self.plan(other) for other in dict.fromkeys(others)}
         kernels = {x.name: x for each in (plan, *plans.values()) for x in each.kernels}
-        companions = tuple((_digest(key), each.without_text()) for key, each in plans.items())
+        companions = tuple((digest_of(key), each.without_text()) for key, each in plans.items())
         return plan._replace(kernels=tuple(kernels.values()), companions=companions)
 
     def explain(self, graph: Graph) -> Plan:
@@ -145,25 +144,6 @@ class CodeGenerator(ABC, Generic[H]):
             nbytes=plan.nbytes,
             least_bytes=min(boundary, plan.nbytes),
         )
-
-    def bundled(self, plan: ExecutionPlan, arch: str, sources: dict[str, str]) -> Built:
-        """What a bundle holds of `plan`, but for the binaries. `sources` is by file name."""
-        kind: type = type(hardware := self.options.hardware)
-        return Built(
-            self.backend,
-            arch,
-            {name: getattr(hardware, name) for name in records.fields_of(kind)},
-            records.dumped(plan.without_text()),
-            execution_plan.VERSION,
-            [launch.emitter for launch in plan.launches],
-            sources,
-            binaries={},
-            toolchains={},
-        )
-
-
-def _digest(graph: Graph) -> str:
-    return hashlib.sha256(records.dumped(graph)).hexdigest()
 
 
 class Linked(Protocol):
@@ -202,6 +182,7 @@ class CompilingDevice(Device, Generic[H]):
             generator.routines = Cache(0)
         self._companions: Cache[tuple[Built, ExecutionPlan]] = Cache(_MOST_KERNELS)
         self._has_companions = False
+        self._bundled: Cache[Any] = Cache(_MOST_KERNELS)  # Code that plans of a bundle share.
 
     @abstractmethod
     def link(self, graph: Graph, plan: ExecutionPlan, kernels: Cache[Any], store: Store) -> Linked:
@@ -245,7 +226,7 @@ class CompilingDevice(Device, Generic[H]):
         defaults = Options(options.hardware, options.threads, exact_threads=options.exact_threads)
         if options != defaults:  # `build` uses them.
             return None
-        plan = records.typed(ExecutionPlan, records.parsed(built.plan))
+        plan = record_tables.read(ExecutionPlan, graph.plan)
         for key, companion in plan.companions:
             self._companions.put(key, (built, companion))
             self._has_companions = True
@@ -253,6 +234,7 @@ class CompilingDevice(Device, Generic[H]):
 
     def _companion(self, graph: Graph) -> Linked | None:
         """The code for `graph`, if it came with a bundle that this device has loaded."""
-        if not (self._has_companions and (found := self._companions.find(_digest(graph)))):
+        if not (self._has_companions and (found := self._companions.find(key := digest_of(graph)))):
             return None
-        return self.link_bundle(BuiltGraph(graph.steps, graph.outputs, found[0]), found[1])
+        built, plan = found
+        return self.link_bundle(BuiltGraph(graph.steps, graph.outputs, built, b"", key), plan)

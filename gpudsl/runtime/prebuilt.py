@@ -1,47 +1,67 @@
 """Code that was compiled ahead of time, and the graph that carries it to an interpreter."""
 
+import hashlib
+import json
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
+from gpudsl.base import record_tables
 from gpudsl.graph.graph import Graph
+from gpudsl.passes.undo import aliases_of
 
 
-class Built(NamedTuple):
-    """A graph, compiled for one architecture.
+@dataclass(frozen=True, eq=False)
+class Built:
+    """The kernels of some graphs, compiled for one architecture. It is compared by identity.
 
     Attributes:
-        profile: What the plan takes the hardware to be, as JSON's values.
-        plan: In the target's own records, at `plan_version`.
+        profile: What the plans take the hardware to be, as JSON's values.
+        kernels: The name of each.
         toolchains: The version of each tool that made `binaries`, by its name.
     """
 
     target: str
     arch: str
     profile: dict[str, Any]
-    plan: bytes
     plan_version: int
-    emitters: list[str]
-    sources: dict[str, str]
+    kernels: list[str]
+    sources: dict[str, bytes]
     binaries: dict[str, bytes]
     toolchains: dict[str, str]
 
 
 @dataclass(frozen=True, eq=False)
 class BuiltGraph(Graph):
-    """A graph with compiled code. An interpreter that cannot use `built` compiles it as usual."""
+    """A graph with compiled code. An interpreter that cannot use `built` compiles it as usual.
+
+    Attributes:
+        plan: A table of the target's own records, at `built.plan_version`.
+        digest: A hash of the graph, the plan and the code. It stands for them in a comparison, so
+            a bundle that is loaded again finds its code in a session's cache at no cost.
+    """
 
     built: Built
+    plan: bytes
+    digest: str
 
     def __eq__(self, other: object) -> bool:
-        """By value, so that loading a bundle again finds its code in a session's cache."""
-        if not isinstance(other, BuiltGraph):
-            return False
-        return (self.built, self.steps, self.outputs) == (other.built, other.steps, other.outputs)
+        return isinstance(other, BuiltGraph) and self.digest == other.digest
 
     def __hash__(self) -> int:
-        return super().__hash__()
+        return hash(self.digest)
 
     @property
     def plain(self) -> Graph:
         """The graph without its compiled code."""
         return Graph(self.steps, self.outputs)
+
+
+def digest_of(graph: Graph) -> str:
+    """A hash of `graph` that is the same in every process.
+
+    A first call waits for it, so only the few distinct operations and types are written as records.
+    """
+    kinds: dict[object, int] = {}
+    steps = [(kinds.setdefault((op, *rest), len(kinds)), at) for op, at, *rest in graph.steps]
+    wiring = json.dumps([steps, graph.outputs, aliases_of(graph)]).encode()
+    return hashlib.sha256(wiring + record_tables.text_of(tuple(kinds))).hexdigest()

@@ -25,6 +25,7 @@ from gpudsl.graph.node import Source, check_size
 from gpudsl.tensor.arguments import shape_of
 from gpudsl.tensor.host import cuda_device, host_array, is_array_like, is_scalar_list
 from gpudsl.tensor.tensor import AnyTensor, Tensor
+from gpudsl.tracing.dims import Dim
 from gpudsl.tracing.guards import Wrapper
 
 _FUNCTIONS: tuple[type, ...] = (
@@ -55,15 +56,23 @@ ArrayReader: TypeAlias = Callable[[object], Array | Source]
 
 @dataclass(frozen=True, init=False)
 class Spec:
-    """Stands for an array of this shape and dtype, where no data is needed."""
+    """Stands for an array of this shape and dtype, where no data is needed.
 
-    shape: Shape
+    For `build`, a length may be a `Dim`.
+    """
+
+    shape: tuple[int | Any, ...]  # `Any` is a `Dim`. Code that uses none need not narrow the type.
     dtype: DType
 
     def __init__(self, shape: Any, dtype: Any) -> None:
-        object.__setattr__(self, "shape", shape_of("Spec", shape))
+        lengths = (shape,) if isinstance(shape, Dim) else shape
+        given = enumerate(lengths if isinstance(lengths, tuple | list) else ())
+        if dims := {axis: x for axis, x in given if isinstance(x, Dim)}:
+            lengths = tuple(x.lengths[-1] if isinstance(x, Dim) else x for x in lengths)
+        largest = shape_of("Spec", lengths)
+        object.__setattr__(self, "shape", tuple(dims.get(*pair) for pair in enumerate(largest)))
         object.__setattr__(self, "dtype", as_dtype(dtype))
-        check_size(self.shape, self.dtype)
+        check_size(largest, self.dtype)
 
 
 class Dynamic(NamedTuple):
@@ -195,7 +204,7 @@ def flatten_arguments(
 ) -> Arguments:
     """Classifies each leaf of a call as an array, a run-time scalar or a static value."""
     if kwargs or not _LEAF_TYPES.issuperset(map(type, args)):
-        values, structure = trees.flatten((args, kwargs), _is_leaf)
+        values, structure = trees.flatten((args, kwargs), is_leaf)
     else:
         values, structure = list(args), _flat_structure(len(args))
     kinds: list[Dynamic | Static] = []
@@ -205,7 +214,13 @@ def flatten_arguments(
             any_lazy |= not isinstance(value._node.op, Source)
             kinds.append(_abstract(value))
         elif isinstance(value, Spec):
+            if dim := next((x for x in value.shape if isinstance(x, Dim)), None):
+                raise InvalidArgument(
+                    f"only gd.build takes a Spec with a Dim: give one length in place of {dim!r}"
+                )
             kinds.append(Dynamic(value.shape, value.dtype, value.dtype))
+        elif isinstance(value, Dim):
+            raise InvalidArgument(f"{value!r} is not an argument: it is a length in a Spec's shape")
         elif isinstance(value, np.generic) and not isinstance(value, str):
             dtype = as_dtype(value.dtype)
             kinds.append(Dynamic((), dtype, dtype, is_scalar=True))
@@ -236,5 +251,6 @@ def _flat_structure(count: int) -> trees.Structure:
     return trees.flatten(((None,) * count, {}))[1]
 
 
-def _is_leaf(value: object) -> bool:
+def is_leaf(value: object) -> bool:
+    """Whether a container among the arguments of a call is one argument, and not a tree."""
     return is_scalar_list(value) if type(value) is list else type(value) is Spec

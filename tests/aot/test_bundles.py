@@ -180,7 +180,7 @@ def test_damage_and_a_later_version_are_typed(path, tmp_path):
     cases += [
         rewritten(data, x, f)
         for x in ("manifest", "arrays", "binaries", "plan")
-        for f in (lambda _: None, lambda x: b"x" + x[1:])
+        for f in (lambda _: None, lambda x: bytes([x[0] ^ 1]) + x[1:])
     ]
     for each in cases:
         file.write_bytes(each)
@@ -190,7 +190,7 @@ def test_damage_and_a_later_version_are_typed(path, tmp_path):
         file.write_bytes(data[:at] + bytes([data[at] ^ 0x21]) + data[at + 1 :])
         assert isinstance(gd.load(file), gd.GPUFailed) or bundles.read(file).files == original
     file.write_bytes(
-        rewritten(data, "manifest", lambda x: x.replace(b'"version": 1', b'"version": 2'))
+        rewritten(data, "manifest", lambda x: x.replace(b'"version": 2', b'"version": 3'))
     )
     assert isinstance(gd.load(file).failure(), gd.Unsupported)
     for bad in (tmp_path / "absent", tmp_path, None):

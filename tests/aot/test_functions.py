@@ -113,7 +113,7 @@ def test_a_changed_text_is_refused_or_means_the_same_on_both_interpreters(reques
         if not outcomes[-1]:
             assert isinstance(opened.failure(), gd.InvalidArgument | gd.Unsupported), seed
             continue
-        graph = opened.unwrap()._function.graph
+        graph = opened.unwrap()._library.source.graph
         loops = [
             [x.op for x in g.steps if type(x.op).__name__ in ("Loop", "Run")] for g in (graph, was)
         ]

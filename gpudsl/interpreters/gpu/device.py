@@ -22,7 +22,7 @@ from gpudsl.interpreters.gpu.generator import GPUGenerator
 from gpudsl.interpreters.gpu.printer import translation_unit
 from gpudsl.passes.float64 import refuse_float64
 from gpudsl.runtime.interpreter import Device, Executable, Queue
-from gpudsl.runtime.prebuilt import BuiltGraph
+from gpudsl.runtime.prebuilt import Built, BuiltGraph
 from gpudsl.tensor.dlpack import HOST
 
 
@@ -92,15 +92,18 @@ class GPUDevice(CompilingDevice[DeviceSpec]):
         driver, built, planned = self._driver, graph.built, DeviceSpec(**graph.built.profile)
         if not _can_run(driver.profile, plan, planned):
             return None
-        names, loaded = [kernel.name for kernel in plan.kernels], []
+        functions = self._bundled.get(built, lambda: self._load_bundled(built))
+        return GPUExecutable(driver, graph, plan, functions, float64=planned.float64, debug=False)
+
+    def _load_bundled(self, built: Built) -> dict[str, Any]:
+        driver, names, loaded = self._driver, built.kernels, []
         if built.binaries and driver.takes(built):
             with contextlib.suppress(KernelFailed, Unsupported):  # The text may still compile.
                 loaded = driver.load(b"".join(built.binaries.values()), names)
         if names and not loaded:
             with _compiling():
-                loaded = driver.build("".join(built.sources.values()), names, debug=False)
-        functions = dict(zip(names, loaded, strict=True))
-        return GPUExecutable(driver, graph, plan, functions, float64=planned.float64, debug=False)
+                loaded = driver.build(b"".join(built.sources.values()).decode(), names, debug=False)
+        return dict(zip(names, loaded, strict=True))
 
 
 @contextlib.contextmanager

@@ -14,7 +14,6 @@ from gpudsl.interpreters.gpu.dialect import Dialect
 from gpudsl.interpreters.gpu.printer import print_routine, translation_unit
 from gpudsl.passes.capabilities import refuse_lacking
 from gpudsl.passes.float64 import without_float64
-from gpudsl.runtime.prebuilt import Built
 
 DEFAULT_BLOCK_SIZE = 256
 
@@ -57,12 +56,3 @@ class GPUGenerator(CodeGenerator[DeviceSpec]):
         *spellings, operations, helpers, abilities, barrier = self.dialect
         tables = dict(operations), dict(helpers), sorted(abilities)
         return super().cache_key(), spellings, barrier, *tables
-
-
-def build(backend: str, dialect: Dialect, graph: Graph, profile: DeviceSpec) -> Built:
-    """Compiles `graph` for a bundle, as far as one source file. A toolchain takes it on."""
-    generator = GPUGenerator(backend, Options(profile, DEFAULT_BLOCK_SIZE), dialect)
-    plan, sources = generator.plan_bundle(graph), {}
-    if plan.kernels:
-        sources[f"kernels.{dialect.suffix}"] = translation_unit(plan.kernels, dialect)
-    return generator.bundled(plan, profile.arch, sources)

@@ -1,5 +1,7 @@
 """The processor as a device: loads a plan's kernels into this process, and links them."""
 
+from functools import partial
+
 from gpudsl.base.cache import Cache
 from gpudsl.base.cancellation import checkpoint
 from gpudsl.base.disk_cache import Store
@@ -47,5 +49,6 @@ class LLVMDevice(CompilingDevice[Machine], HostDevice):
         if not self._options.hardware.can_run(Machine(**graph.built.profile)):
             return None
         runtime.offer(binaries["runtime.o"])
-        loaded = {kernel.name: Code(binaries[f"{kernel.name}.o"]) for kernel in plan.kernels}
+        objects = {kernel.name: binaries[f"{kernel.name}.o"] for kernel in plan.kernels}
+        loaded = {name: self._bundled.get(x, partial(Code, x)) for name, x in objects.items()}
         return NativeExecutable(graph, plan, loaded, self._options.threads)

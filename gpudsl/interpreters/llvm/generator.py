@@ -6,15 +6,9 @@ from gpudsl.compiler.loops import ir
 from gpudsl.compiler.plan.execution_plan import KernelSource
 from gpudsl.compiler.schedule.cpu.schedule import cpu_schedule
 from gpudsl.compiler.schedule.interface import Schedule
-from gpudsl.graph.graph import Graph
-from gpudsl.interpreters.compiling import CodeGenerator, Options
-from gpudsl.interpreters.llvm import machine, native, runtime
+from gpudsl.interpreters.compiling import CodeGenerator
+from gpudsl.interpreters.llvm import machine
 from gpudsl.interpreters.llvm.printer import print_routine
-from gpudsl.runtime.prebuilt import Built
-
-# The thread count that a bundle's work is partitioned for. It suits more and fewer, and a fixed
-# one makes the bundle the same on any machine.
-_BUNDLE_THREADS = 8
 
 
 class LLVMGenerator(CodeGenerator[machine.Machine]):
@@ -27,14 +21,3 @@ class LLVMGenerator(CodeGenerator[machine.Machine]):
     def print_kernel(self, routine: ir.Routine) -> KernelSource:
         text = print_routine(routine, self.options.hardware)
         return KernelSource(f"k_{hashlib.sha256(text.encode()).hexdigest()[:32]}", text)
-
-
-def build(graph: Graph, arch: str | None) -> Built:
-    """Compiles `graph` and the runtime for a bundle. With no `arch`, it is for this processor."""
-    target = machine.named(arch)
-    generator = LLVMGenerator("llvm", Options(target, _BUNDLE_THREADS))
-    plan = generator.plan_bundle(graph)
-    texts = {x.name: x.text for x in plan.kernels} | {"runtime": runtime.runtime_text(target)}
-    built = generator.bundled(plan, arch or target.cpu, {f"{k}.ll": x for k, x in texts.items()})
-    binaries = {f"{name}.o": native.object_code(text, target) for name, text in texts.items()}
-    return built._replace(binaries=binaries, toolchains={"LLVM": native.version()})
