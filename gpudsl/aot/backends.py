@@ -124,7 +124,8 @@ def compile_locally(
 
     arch, what = resolve_arch(target, arch), f"building for {target}"
     backend = _llvm(arch, toolchain) if target == "llvm" else _gpu(target, arch, toolchain)
-    plans, kernels = [], {}
+    plans = []
+    kernels: dict[str, KernelSource] = {}
     for number, graph in enumerate(graphs):
         try:
             plan = guarded(KernelFailed, what, backend.generator.plan_bundle, graph)

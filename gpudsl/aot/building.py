@@ -34,7 +34,7 @@ def _labelled(error: GPUError, label: str) -> GPUError:
 
 def _trace(entry: Entry, lengths: dict[str, int], weights: Weights, label: str) -> _Traced:
     given = traceable(entry.f)
-    fresh = Traceable(given.fn, given._static)  # A cached trace has copies of the arrays.
+    fresh: Any = Traceable(given.fn, given._static)  # A cached trace has its own snapshots.
     try:
         with weights.capturing():
             function, frozen = functions.traced(fresh, entries.specs_at(entry, lengths))

@@ -14,7 +14,8 @@ from gpudsl.graph.node import HostData, Node, Source
 from gpudsl.runtime.residents import on_host
 from gpudsl.tensor.operands import SNAPSHOT, constant_node
 
-_SAMPLES = 509  # Bytes of an array in its key. A prime, so that they are not all in one column.
+_BITS = {1: "u1", 2: "u2", 4: "u4", 8: "u8"}  # Compared as these, -0.0 is not 0.0, and NaN is NaN.
+_SAMPLES = 256  # About so many elements of an array are in its key.
 _CHUNK_BYTES = 1 << 20  # Comparing so many at a time stays in the cache, and may stop early.
 
 
@@ -41,15 +42,14 @@ class Weights:
         return self._by_source[source]
 
     def intern(self, array: Array, *, owned: bool) -> int:
-        """The number of the array with these bytes. A new one is copied, unless it is `owned`."""
-        owned |= not array.flags.c_contiguous
-        data = np.ascontiguousarray(array).reshape(-1).view(U8)
-        sample = data[:: len(data) // _SAMPLES | 1].tobytes()
-        similar = self._by_sample.setdefault((len(data), sample), [])
+        """The number of the array with these bits. A new one is copied, unless it is `owned`."""
+        bits = np.atleast_1d(array).view(_BITS.get(array.itemsize, f"V{array.itemsize}"))
+        sample = bits.flat[:: bits.size // _SAMPLES | 1].tobytes()
+        similar = self._by_sample.setdefault((bits.dtype, bits.size, sample), [])
         for number in similar:
-            if _are_equal(data, self._arrays[number]):
+            if _are_equal(bits, self._arrays[number].view(bits.dtype).reshape(bits.shape)):
                 return number
-        self._arrays.append(data if owned else data.copy())
+        self._arrays.append((bits if owned else bits.copy("C")).reshape(-1).view(U8))
         self._arrays[-1].flags.writeable = False
         similar.append(len(self._arrays) - 1)
         return similar[-1]
@@ -79,5 +79,6 @@ class Weights:
 
 
 def _are_equal(a: Array, b: Array) -> bool:
-    chunks = (slice(start, start + _CHUNK_BYTES) for start in range(0, len(a), _CHUNK_BYTES))
+    rows = max(1, len(a) * _CHUNK_BYTES // max(a.nbytes, 1))
+    chunks = (slice(start, start + rows) for start in range(0, len(a), rows))
     return all(np.array_equal(a[chunk], b[chunk]) for chunk in chunks)

@@ -14,15 +14,17 @@ import numpy as np
 from gpudsl.aot import backends, bundles, functions, signatures, wire
 from gpudsl.aot.weights import Weights
 from gpudsl.base import records
-from gpudsl.base.dtypes import U8
 from gpudsl.base.errors import GPUError
 
 FAILED = 3
 
 
 def _variant(function: functions.Function, weights: Weights) -> bundles.Variant:
-    held = (x.data for x in function.inputs if isinstance(x, functions.Captured))
-    arrays = (x if x is None else weights.intern(np.frombuffer(x, U8), owned=True) for x in held)
+    held = (x for x in function.inputs if isinstance(x, functions.Captured))
+    arrays = (
+        None if data is None else weights.intern(np.frombuffer(data, dtype), owned=True)
+        for _, dtype, data in held
+    )
     return bundles.Variant(functions.without_data(function), tuple(arrays))
 
 

@@ -10,7 +10,6 @@ one layer of a model to the next, and a reader makes a whole group with no Pytho
     levels: [[["Map", ["name"], 2, [0, 1]]], [["tuple", 3, 1, [2, 1, -1]]]]
 """
 
-import dataclasses
 import json
 import operator
 import zlib
@@ -63,7 +62,7 @@ class _Writer:
             children = value
         elif kind is dict:
             children = chain.from_iterable(value.items())
-        elif dataclasses.is_dataclass(kind):
+        elif records.is_record(kind):
             children = [getattr(value, name) for name in records.fields_of(kind)]
         elif isinstance(value, np.dtype | bytes):
             kind, children = bytes if kind is bytes else np.dtype, [records.plain(value)]
@@ -148,7 +147,7 @@ def _root(table: Any, atom: Callable[[Any], Any], make: _Maker) -> Any:
         for kind, fields, count, differences in chain.from_iterable(table["levels"]):
             names = None if type(fields) is int else tuple(fields)
             length = fields if names is None else len(names)
-            fits = count > 0 and len(differences) == length * count and (length or count == 1)
+            fits = count > 0 and len(differences) == length * count and (length > 0 or count == 1)
             require(fits, "a group of a table has the wrong size")
             parts = list(map(values.__getitem__, accumulate(differences)))
             columns = [parts[start : start + count] for start in range(0, len(parts), count)]

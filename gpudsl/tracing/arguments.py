@@ -65,7 +65,7 @@ class Spec:
     dtype: DType
 
     def __init__(self, shape: Any, dtype: Any) -> None:
-        lengths = (shape,) if isinstance(shape, Dim) else shape
+        lengths: Any = (shape,) if isinstance(shape, Dim) else shape
         given = enumerate(lengths if isinstance(lengths, tuple | list) else ())
         if dims := {axis: x for axis, x in given if isinstance(x, Dim)}:
             lengths = tuple(x.lengths[-1] if isinstance(x, Dim) else x for x in lengths)
