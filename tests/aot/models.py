@@ -51,3 +51,37 @@ def layers(x, w):
 
 
 LAYERS = gd.Spec((40, 24), gd.float32), gd.Spec((24, 32), gd.float32)
+
+
+WIDTH, SLOTS = 64, 1024  # So that the table is mapped, and a cache is updated in place.
+TABLE = np.random.default_rng(0).standard_normal((512, WIDTH), np.float32) / 8
+MIXER = (np.arange(WIDTH * WIDTH).reshape(WIDTH, WIDTH) % 7 - 3).astype(np.int8)
+BATCH, TOKENS = gd.Dim("batch", [1, 2]), gd.Dim("tokens", [1, 2, 3, 6])
+CACHE = {"keys": gd.Spec((BATCH, SLOTS, WIDTH), gd.float32)}
+
+
+def decode(ids, cache, at):
+    """A language model in small. It uses its table both gathered and transposed."""
+    x = gd.asarray(TABLE)[ids] @ gd.asarray(MIXER).astype(gd.float32)
+    keys = gd.dynamic_update_slice(cache["keys"], x, at, axis=1)
+    return keys[:, :8].sum(axis=1) @ TABLE.T, {"keys": keys}
+
+
+def prefill(ids, cache):
+    return decode(ids, cache, 0)
+
+
+ENTRIES = (
+    gd.Entry(prefill, gd.Spec((BATCH, TOKENS), gd.int32), CACHE),
+    gd.Entry(decode, gd.Spec((BATCH, 1), gd.int32), CACHE, np.int32(0)),
+)
+
+
+def prompt(batch, tokens):
+    """Arguments for `prefill`."""
+    ids = np.arange(batch * tokens, dtype=np.int32).reshape(batch, tokens) * 5 + 1
+    return ids, {"keys": np.zeros((batch, SLOTS, WIDTH), np.float32)}
+
+
+def weighted(x, scale):
+    return (x @ WEIGHTS * scale).sum(axis=0)

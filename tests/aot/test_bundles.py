@@ -15,6 +15,7 @@ from gpudsl.aot import bundles
 from gpudsl.cli import app
 from gpudsl.compiler import pipeline
 from gpudsl.compiler.plan import execution_plan
+from gpudsl.graph import compatibility
 from gpudsl.interpreters import CUDA, LLVM, Metal, OpenCL
 from gpudsl.interpreters.llvm import machine
 from gpudsl.interpreters.llvm.device import LLVMDevice
@@ -211,6 +212,13 @@ def test_damage_and_a_later_version_are_typed(path, tmp_path):
 )
 def test_what_cannot_be_built(options, why):
     assert why in gd.build(gd.exp, np.ones(3), **options).failure().message
+
+
+def test_a_stored_call_keeps_its_name_only_with_todays_body(monkeypatch):
+    bundle = value(gd.build(gd.nn.softmax, gd.Spec(3, gd.float32), target="llvm"))
+    assert bundles.variant_in(bundle, 0).function.graph.steps[-1].name == "softmax"
+    monkeypatch.setattr(compatibility, "instantiate", lambda *_: None)
+    assert bundles.variant_in(bundle, 0).function.graph.steps[-1].name == "stored softmax"
 
 
 def test_the_commands(tmp_path, monkeypatch):

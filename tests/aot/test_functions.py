@@ -35,8 +35,12 @@ def assert_as_traced(got):
 def test_what_each_version_wrote_opens(on):
     texts = [(FIXTURES / f"everything-{version}.json").read_bytes() for version in (1, 2)]
     opened = [aot.deserialize(text, on) for text in texts]
-    for f in (*opened, gd.load(FIXTURES / "everything-1.gpudsl", on)):
+    old, new = (gd.load(FIXTURES / f"everything-{version}.gpudsl", on) for version in (1, 2))
+    for f in (*opened, old, new.map(lambda loaded: loaded["everything"])):
         assert_as_traced(value(value(f)(*models.arguments())))
+    for rows in value(new)["weighted"].dims["rows"]:
+        got = value(value(new)["weighted"](np.ones((rows, 3), np.float32), 2.0))
+        assert got.tolist() == (2 * rows * models.WEIGHTS.sum(axis=0)).tolist()
 
 
 def test_version_1_migrates_to_what_version_2_writes():

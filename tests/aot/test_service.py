@@ -14,7 +14,7 @@ import pytest
 
 import gpudsl as gd
 from gpudsl import aot
-from gpudsl.aot import bundles, client
+from gpudsl.aot import bundles, client, functions, wire
 from gpudsl.testing.conformance.concurrency import PATIENCE_SECONDS, until
 from gpudsl.testing.conformance.subject import value
 from tests.aot import models
@@ -135,6 +135,32 @@ def test_every_endpoint(serve):
     assert (type(error), __file__ in error.where) == (gd.Unsupported, True)
 
 
+def test_entries_and_lengths_are_one_job_and_their_arrays_stay_at_home(serve):
+    server = serve(f"--max-request-bytes={models.TABLE.nbytes // 4}")
+    bundle = value(gd.build(*models.ENTRIES, **PLAIN, service=server.url))
+    assert bytes(bundle) == bytes(value(gd.build(*models.ENTRIES, **PLAIN)))
+    assert server.http.get("/status").json()["miss"] == 1
+
+    def widens(x):
+        return x.astype(gd.float64) if len(x) == 3 else x
+
+    spec = gd.Spec(gd.Dim("n", range(1, 5)), gd.float32)
+    there, here = (gd.build(widens, spec, target="metal", service=x) for x in (server.url, None))
+    assert (there, there.failure().where) == (here, here.failure().where)
+    assert there.failure().message.startswith("widens with n=3: ")
+
+    function = functions.read(value(aot.serialize(gd.exp, X)))
+    (good,) = wire.encode_functions([function])
+    (wrong,) = wire.encode_functions([function._replace(inputs=(7,))])
+    for listed, status in [([], 400), (["?"], 400), ([1], 400), (["AAAA"], 422), ([wrong], 422)]:
+        answer = server.http.post("/compile", json={"functions": listed, **PLAIN})
+        assert (answer.status_code, answer.json()["kind"]) == (status, "InvalidArgument")
+    assert server.http.post("/compile", json={"functions": [""] * 1025, **PLAIN}).status_code == 400
+    assert server.post("/compile", functions=[good]).status_code == 400
+    answer = server.http.post("/compile", json={"functions": [good, good], **PLAIN})
+    assert list(value(gd.load(bundles.parse(answer.content)))) == ["f0", "f1"]
+
+
 def test_tokens_and_bad_requests(serve, monkeypatch, tmp_path):
     server = serve("--token=secret", "--max-request-bytes=9000")
     for token in ("", "wrong"):
@@ -161,10 +187,7 @@ def test_tokens_and_bad_requests(serve, monkeypatch, tmp_path):
     )
     monkeypatch.setenv("GPUDSL_SERVICE_TOKEN", "secret")
     assert (
-        "at most 9,000"
-        in gd.build(models.everything, *models.arguments(), **PLAIN, service=server.url)
-        .failure()
-        .message
+        "at most 9,000" in gd.build(*models.ENTRIES, **PLAIN, service=server.url).failure().message
     )
     line = (
         f"-m gpudsl build gpudsl:exp --spec float32[3] --target metal --service {server.url} -o m"
