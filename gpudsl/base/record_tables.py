@@ -21,6 +21,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from gpudsl.base import records
+from gpudsl.base.collector import collection_paused
 from gpudsl.base.dtypes import DType
 from gpudsl.base.errors import InvalidArgument, require
 from gpudsl.base.nesting import deepen_stack
@@ -90,17 +91,14 @@ class _Writer:
         return {"atoms": list(self._atoms.values()), "levels": levels}
 
 
-def text_of(value: Any) -> bytes:
-    """The table of a record or a tuple, as JSON. Equal values give equal bytes."""
-    (writer := _Writer()).add(value)
-    return json.dumps(writer.table(), separators=(",", ":")).encode()
-
-
+@collection_paused()
 def written(value: Any) -> bytes:
-    """The table of a record, compressed."""
-    return zlib.compress(text_of(value))
+    """The table of a record. Equal values give equal bytes."""
+    (writer := _Writer()).add(value)
+    return zlib.compress(json.dumps(writer.table(), separators=(",", ":")).encode())
 
 
+@collection_paused()
 def read(kind: type[A], data: bytes) -> A:
     """What `written` made `data` from. It is for trusted data, since it checks no field's type.
 

@@ -26,7 +26,7 @@ from gpudsl.passes import undo
 from gpudsl.reports.cost import boundary_bytes, count_flops
 from gpudsl.reports.plan import Plan, PlannedCopy, PlannedKernel
 from gpudsl.runtime.interpreter import Device, Executable
-from gpudsl.runtime.prebuilt import Built, BuiltGraph, digest_of
+from gpudsl.runtime.prebuilt import Built, BuiltGraph
 
 H = TypeVar("H", covariant=True)  # A description of hardware.
 
@@ -111,7 +111,7 @@ class CodeGenerator(ABC, Generic[H]):
             others += [*undo.restoring(layout), undo.copying(layout)]
         plans |= {other: self.plan(other) for other in dict.fromkeys(others)}
         kernels = {x.name: x for each in (plan, *plans.values()) for x in each.kernels}
-        companions = tuple((digest_of(key), each.without_text()) for key, each in plans.items())
+        companions = tuple((digest(key), each.without_text()) for key, each in plans.items())
         return plan._replace(kernels=tuple(kernels.values()), companions=companions)
 
     def explain(self, graph: Graph) -> Plan:
@@ -234,7 +234,7 @@ class CompilingDevice(Device, Generic[H]):
 
     def _companion(self, graph: Graph) -> Linked | None:
         """The code for `graph`, if it came with a bundle that this device has loaded."""
-        if not (self._has_companions and (found := self._companions.find(key := digest_of(graph)))):
+        if not (self._has_companions and (found := self._companions.find(key := digest(graph)))):
             return None
         built, plan = found
         return self.link_bundle(BuiltGraph(graph.steps, graph.outputs, built, b"", key), plan)

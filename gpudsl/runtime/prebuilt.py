@@ -1,13 +1,9 @@
 """Code that was compiled ahead of time, and the graph that carries it to an interpreter."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 from typing import Any
 
-from gpudsl.base import record_tables
 from gpudsl.graph.graph import Graph
-from gpudsl.passes.undo import aliases_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,14 +50,3 @@ class BuiltGraph(Graph):
     def plain(self) -> Graph:
         """The graph without its compiled code."""
         return Graph(self.steps, self.outputs)
-
-
-def digest_of(graph: Graph) -> str:
-    """A hash of `graph` that is the same in every process.
-
-    A first call waits for it, so only the few distinct operations and types are written as records.
-    """
-    kinds: dict[object, int] = {}
-    steps = [(kinds.setdefault((op, *rest), len(kinds)), at) for op, at, *rest in graph.steps]
-    wiring = json.dumps([steps, graph.outputs, aliases_of(graph)]).encode()
-    return hashlib.sha256(wiring + record_tables.text_of(tuple(kinds))).hexdigest()

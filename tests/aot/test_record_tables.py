@@ -53,7 +53,7 @@ def test_a_small_table_of_a_huge_value_is_refused():
 
 
 def test_a_changed_table_is_read_or_refused():
-    data, refused = json.loads(record_tables.text_of(FUNCTION)), 0
+    data, refused = json.loads(zlib.decompress(record_tables.written(FUNCTION))), 0
     every = list(places(data))
     for seed in range(100):
         changed = zlib.compress(json.dumps(mutated(data, every, random.Random(seed))).encode())
