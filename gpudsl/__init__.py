@@ -94,12 +94,14 @@ from gpudsl.runtime.session import Session as Session
 from gpudsl.runtime.session import Target as Target
 from gpudsl.tensor import inspection as _inspection
 from gpudsl.tensor import methods as _methods
+from gpudsl.tensor.bitcasting import bitcast as bitcast
 from gpudsl.tensor.contractions import dot as dot
 from gpudsl.tensor.contractions import einsum as einsum
 from gpudsl.tensor.contractions import matmul as matmul
 from gpudsl.tensor.contractions import outer as outer
 from gpudsl.tensor.contractions import tensordot as tensordot
 from gpudsl.tensor.contractions import vecdot as vecdot
+from gpudsl.tensor.covariance import cov as cov
 from gpudsl.tensor.creation import empty as empty
 from gpudsl.tensor.creation import empty_like as empty_like
 from gpudsl.tensor.creation import eye as eye
@@ -112,6 +114,9 @@ from gpudsl.tensor.creation import tril as tril
 from gpudsl.tensor.creation import triu as triu
 from gpudsl.tensor.creation import zeros as zeros
 from gpudsl.tensor.creation import zeros_like as zeros_like
+from gpudsl.tensor.diagonals import diag as diag
+from gpudsl.tensor.diagonals import diagonal as diagonal
+from gpudsl.tensor.diagonals import trace as trace
 from gpudsl.tensor.dynamic_slices import dynamic_slice as dynamic_slice
 from gpudsl.tensor.dynamic_slices import dynamic_update_slice as dynamic_update_slice
 from gpudsl.tensor.elementwise import abs as abs
@@ -150,6 +155,8 @@ from gpudsl.tensor.elementwise import square as square
 from gpudsl.tensor.elementwise import subtract as subtract
 from gpudsl.tensor.elementwise import tanh as tanh
 from gpudsl.tensor.elementwise import where as where
+from gpudsl.tensor.finite_differences import gradient as gradient
+from gpudsl.tensor.histograms import histogram as histogram
 from gpudsl.tensor.indexing import take as take
 from gpudsl.tensor.indexing import take_along_axis as take_along_axis
 from gpudsl.tensor.inspection import __array_namespace_info__ as __array_namespace_info__
@@ -158,14 +165,17 @@ from gpudsl.tensor.inspection import finfo as finfo
 from gpudsl.tensor.inspection import iinfo as iinfo
 from gpudsl.tensor.inspection import isdtype as isdtype
 from gpudsl.tensor.inspection import result_type as result_type
+from gpudsl.tensor.interpolation import interp as interp
 from gpudsl.tensor.joining import concat as concat
 from gpudsl.tensor.joining import concatenate as concatenate
+from gpudsl.tensor.joining import hstack as hstack
 from gpudsl.tensor.joining import repeat as repeat
 from gpudsl.tensor.joining import roll as roll
 from gpudsl.tensor.joining import split as split
 from gpudsl.tensor.joining import stack as stack
 from gpudsl.tensor.joining import tile as tile
 from gpudsl.tensor.joining import unstack as unstack
+from gpudsl.tensor.joining import vstack as vstack
 from gpudsl.tensor.manipulation import astype as astype
 from gpudsl.tensor.manipulation import broadcast_arrays as broadcast_arrays
 from gpudsl.tensor.manipulation import broadcast_to as broadcast_to
@@ -196,6 +206,8 @@ from gpudsl.tensor.number_parts import signbit as signbit
 from gpudsl.tensor.number_parts import trunc as trunc
 from gpudsl.tensor.padding import pad as pad
 from gpudsl.tensor.padding import sliding_window_view as sliding_window_view
+from gpudsl.tensor.quantiles import median as median
+from gpudsl.tensor.quantiles import quantile as quantile
 from gpudsl.tensor.ranges import arange as arange
 from gpudsl.tensor.ranges import linspace as linspace
 from gpudsl.tensor.reductions import all as all
@@ -226,6 +238,8 @@ from gpudsl.tensor.tensor import Tensor1 as Tensor1
 from gpudsl.tensor.tensor import Tensor2 as Tensor2
 from gpudsl.tensor.tensor import Tensor3 as Tensor3
 from gpudsl.tensor.tensor import Tensor4 as Tensor4
+from gpudsl.tensor.tolerances import isclose as isclose
+from gpudsl.tensor.tolerances import nan_to_num as nan_to_num
 from gpudsl.tensor.transcendental import acos as acos
 from gpudsl.tensor.transcendental import acosh as acosh
 from gpudsl.tensor.transcendental import asin as asin
@@ -243,6 +257,7 @@ from gpudsl.tensor.transcendental import log1p as log1p
 from gpudsl.tensor.transcendental import log2 as log2
 from gpudsl.tensor.transcendental import log10 as log10
 from gpudsl.tensor.transcendental import logaddexp as logaddexp
+from gpudsl.tensor.transcendental import rsqrt as rsqrt
 from gpudsl.tensor.transcendental import sin as sin
 from gpudsl.tensor.transcendental import sinh as sinh
 from gpudsl.tensor.transcendental import tan as tan

@@ -26,7 +26,7 @@ class ScalarOp(NamedTuple):
 
 SCALAR_OPS: dict[str, ScalarOp] = {
     "cast": ScalarOp(None),
-    "bitcast": ScalarOp(None),  # Between types of 4 bytes, or of 8. Only passes make it.
+    "bitcast": ScalarOp(None),  # Between a float and an integer of its width.
     "where": ScalarOp(None),
     "add": ScalarOp(np.add),
     "subtract": ScalarOp(np.subtract),

@@ -14,9 +14,12 @@ _MOST_FUNCTIONS, _MOST_INLINED, _MOST_LOCAL_ELEMENTS = 256, 200_000, 1 << 20
 
 def check_operation(name: str, operands: Sequence[DType], result: DType) -> None:
     """Checks that the scalar operation `name` exists, and has exactly this signature."""
-    require(name in SCALAR_OPS and name != "bitcast", f"there is no operation {name[:40]!r}")
+    require(name in SCALAR_OPS, f"there is no operation {name[:40]!r}")
     if name == "cast":
         is_valid = len(operands) == 1
+    elif name == "bitcast":
+        kinds = {(is_float(x), x.itemsize) for x in (*operands, result) if x != BOOL}
+        is_valid = len(operands) == 1 and kinds == {(k, result.itemsize) for k in (False, True)}
     elif (ufunc := SCALAR_OPS[name].ufunc) is None:
         is_valid = list(operands) == [BOOL, result, result]
     else:
@@ -95,6 +98,7 @@ class _Checker:
 
         match statement:
             case s.Let(target, name, operands):
+                require(name != "bitcast", "only a tensor has a bitcast")
                 check_operation(name, read(operands), target.dtype)
                 return write([target], [target.dtype])
             case s.Length(target, table, axis):

@@ -21,6 +21,7 @@ def _pow(x: Array, y: Array) -> Any:
 
 _RULES: dict[str, Callable[..., Any]] = {
     "cast": lambda x: x,
+    "bitcast": lambda x: x.view(np.uint64 if x.dtype == np.float64 else np.float64),
     "where": np.where,
     "pow": _pow,
     "minimum": lambda x, y: (x if np.signbit(x) else y) if x == y else np.minimum(x, y),

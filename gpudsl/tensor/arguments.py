@@ -11,6 +11,7 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
+from gpudsl.base.dtypes import DType, as_dtype, is_float
 from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import MAX_BYTES
@@ -85,6 +86,19 @@ def one_of(what: str, value: object, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InvalidArgument(f"{what} must be one of {list(choices)}, not {value!r}")
     return value
+
+
+def float_dtype(name: str, dtype: object) -> DType:
+    """`dtype`, which must be a float type."""
+    if not is_float(resolved := as_dtype(dtype)):
+        raise InvalidArgument(f"{name}: dtype must be a float type, not {resolved}")
+    return resolved
+
+
+def check_no_out(name: str, out: object) -> None:
+    """Refuses NumPy's `out=`."""
+    if out is not None:
+        raise InvalidArgument(f"{name}: tensors are immutable, so use the result in place of out=")
 
 
 def shape_of(name: str, shape: ShapeLike) -> Shape:

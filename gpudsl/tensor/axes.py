@@ -59,11 +59,13 @@ def matrix_transposed(x: Node) -> Node:
     return move_axis(x, rank - 1, rank - 2)
 
 
-def diagonal(x: Node, axis: int, later: int) -> Node:
-    """The diagonal of two axes of equal length. It replaces `axis`, and `later` is dropped."""
-    length, rest = x.shape[axis], replace_axis(x.shape, later)
-    merged = node.reshape(move_axis(x, later, axis + 1), replace_axis(rest, axis, length * length))
-    return slice_axis(merged, axis, slice(None, None, length + 1))
+def diagonal(x: Node, axis: int, later: int, offset: int = 0) -> Node:
+    """The elements at `i` on `axis` and `i + offset` on `later`, which is dropped."""
+    rows, columns, rest = x.shape[axis], x.shape[later], replace_axis(x.shape, later)
+    merged = node.reshape(move_axis(x, later, axis + 1), replace_axis(rest, axis, rows * columns))
+    row, column = max(-offset, 0), max(offset, 0)
+    start, count = row * columns + column, max(min(rows - row, columns - column), 0)
+    return slice_axis(merged, axis, slice(start, start + count * (columns + 1), columns + 1))
 
 
 def group_axes(x: Node, labels: Sequence[object], groups: Sequence[Sequence[object]]) -> Node:

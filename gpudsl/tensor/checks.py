@@ -26,6 +26,11 @@ def is_host_data(*values: object) -> bool:
     return not any(issubclass(kind, Tensor) for kind in element_types(values))
 
 
+def array_or_tensor(value: object) -> Any:
+    """Host data as a NumPy array, which must not be changed or kept, or else a tensor."""
+    return host_array(value, copy=False) if is_host_data(value) else tensor_of(value)
+
+
 def checked(
     result: AnyTensor, argument: object, is_valid: Callable[[Any], Any], message: str
 ) -> AnyTensor:
@@ -33,16 +38,17 @@ def checked(
 
     `is_valid` is given a NumPy array or a tensor, so it uses only what both have.
     """
-    if is_host_data(argument):
-        with np.errstate(all="ignore"):
-            if not np.all(is_valid(host_array(argument, copy=False))):
-                raise InvalidArgument(message)
+    with np.errstate(all="ignore"):
+        verdict = is_valid(array_or_tensor(argument)).all()
+    if not isinstance(verdict, Tensor):
+        if not verdict:
+            raise InvalidArgument(message)
         return result
     holds = s.Variable(0, BOOL)
     failure = s.Fail(s.Reason(caller() or "", message, _AS_INVALID_ARGUMENT))
     body = s.If(holds, (), (failure,)), s.Return((holds,))
     program = s.Program((s.Function("check", (holds,), (BOOL,), body),))
-    (passed,) = node.run(program, (), [node_of(is_valid(tensor_of(argument)).all())])
+    (passed,) = node.run(program, (), [node_of(verdict)])
     return Tensor(node.apply("where", passed, node_of(result), 0))
 
 

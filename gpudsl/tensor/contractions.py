@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
-from gpudsl.base.dtypes import BOOL, I64, accumulator, promote
+from gpudsl.base.dtypes import BOOL, I64, accumulator, as_dtype, promote
 from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import composites, node
 from gpudsl.graph.node import Node
@@ -17,7 +17,7 @@ from gpudsl.tensor import reductions
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import axes_of, axis_of, integer
 from gpudsl.tensor.axes import diagonal, flat, group_axes
-from gpudsl.tensor.operands import cast_to_common, node_of
+from gpudsl.tensor.operands import cast_by_rule, cast_to_common, node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
@@ -28,7 +28,7 @@ _DOTS = "..."
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
 
-def _matmul(name: str, a: Node, b: Node) -> Node:
+def _matmul(name: str, a: Node, b: Node, dtype: Any = None) -> Node:
     given = f"{a.shape} @ {b.shape}"
     if not a.shape or not b.shape:
         raise InvalidShape(f"{name}: an operand has no axes, {given}: use * for scalars")
@@ -39,9 +39,9 @@ def _matmul(name: str, a: Node, b: Node) -> Node:
     rows, columns = a.shape[-2:-1], b.shape[-1:] if len(b.shape) > 1 else ()
     shape = (*batch, *rows, *columns)
 
-    dtype = promote(a.dtype, b.dtype)
+    dtype = promote(a.dtype, b.dtype) if dtype is None else as_dtype(dtype)
     wide = I64 if dtype == BOOL else accumulator(dtype)
-    a, b = (node.cast(node.cast(x, dtype), wide) for x in (a, b))
+    a, b = (node.cast(cast_by_rule(name, x, dtype), wide) for x in (a, b))
     if len(b.shape) <= 2:  # With one right operand for all of them, the batch is just more rows.
         a = node.reshape(a, (math.prod(a.shape[:-1]), inner))
         b = node.reshape(b, (inner, math.prod(columns)))
@@ -53,9 +53,13 @@ def _matmul(name: str, a: Node, b: Node) -> Node:
 
 
 @typed(like.matmul)
-def matmul(x1: Any, x2: Any, /) -> AnyTensor:
-    """`x1 @ x2`. Leading axes broadcast, and a vector counts as a row or a column."""
-    return Tensor(_matmul("matmul", node_of(x1), node_of(x2)))
+def matmul(x1: Any, x2: Any, /, *, dtype: Any = None) -> AnyTensor:
+    """`x1 @ x2`. Leading axes broadcast, and a vector counts as a row or a column.
+
+    `dtype` is that of the products, their sum and the result, as in int8 by int8 to int32. Half
+    floats are still summed in float32.
+    """
+    return Tensor(_matmul("matmul", node_of(x1), node_of(x2), dtype))
 
 
 @typed(like.dot)

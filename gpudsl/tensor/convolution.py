@@ -13,7 +13,7 @@ from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node
 from gpudsl.graph.scalar_ops import signature
 from gpudsl.graph.windows import WindowAxis, windows
-from gpudsl.tensor.arguments import integer, one_of, per_axis
+from gpudsl.tensor.arguments import flag, integer, one_of, per_axis
 from gpudsl.tensor.operands import converted, node_of
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
@@ -46,14 +46,17 @@ def _window_axes(
         ]
         padding = [(total // 2, total - total // 2) for total in totals]
     widths = padding_widths(name, padding, rank)
-    axes = [axis._replace(before=a, after=b) for axis, (a, b) in zip(axes, widths, strict=True)]
+    return [axis._replace(before=a, after=b) for axis, (a, b) in zip(axes, widths, strict=True)]
+
+
+def _check_fit(name: str, shape: Shape, axes: Sequence[WindowAxis]) -> None:
+    lengths = shape[-len(axes) :]
     if min(map(WindowAxis.count_in, axes, lengths)) < 1:
-        padded = tuple(length + sum(pair) for length, pair in zip(lengths, widths, strict=True))
+        padded = tuple(x.before + n + x.after for n, x in zip(lengths, axes, strict=True))
         raise InvalidShape(
             f"{name}: a window that spans {tuple(axis.extent for axis in axes)} does not fit "
             f"{shape}, whose last axes are {padded} with padding"
         )
-    return axes
 
 
 class Layer(NamedTuple):
@@ -126,6 +129,7 @@ def _convolve(rank: int, x: Any, weight: Any, bias: Any, groups: Any, *steps: An
     _, count, channels, *spatial = layer.images.shape
     shape = (*layer.batch, count * channels, *spatial)
     geometry = _window_axes(name, shape, rank, layer.filters.shape[3:], *steps)
+    _check_fit(name, shape, geometry)
     result = layer.finished(composites.correlate(layer.images, layer.filters, geometry))
     return layer.unmerged(result, *result.shape[3:])
 
@@ -189,19 +193,31 @@ def conv3d(
     return _convolve(3, x, weight, bias, groups, stride, padding, dilation)
 
 
+def _rounded_up(axis: WindowAxis, length: int) -> WindowAxis:
+    """`axis` padded for a last, partial window, unless that would start after the data."""
+    start = axis.count_in(length) * axis.stride
+    overhang = start + axis.extent - (axis.before + length + axis.after)
+    is_wanted = overhang < axis.stride and 0 <= start < axis.before + length
+    return axis._replace(after=axis.after + overhang) if is_wanted else axis
+
+
 def _pooling_axes(
-    name: str, x: Node, window: PerAxis, stride: PerAxis | None, padding: Any
-) -> list[WindowAxis]:
+    name: str, x: Node, window: PerAxis, stride: PerAxis | None, padding: Any, ceil_mode: bool
+) -> tuple[list[WindowAxis], list[WindowAxis]]:
+    """The geometry with the user's padding, and with what `ceil_mode` adds to that."""
     if len(x.shape) < 2:
         raise InvalidShape(f"{name}: x must end in a height and a width, and has shape {x.shape}")
     stride = window if stride is None else stride
-    geometry = _window_axes(name, x.shape, 2, window, stride, padding, 1)
+    given = geometry = _window_axes(name, x.shape, 2, window, stride, padding, 1)
+    if flag(f"{name}: ceil_mode", ceil_mode):
+        geometry = list(map(_rounded_up, given, x.shape[-2:]))
+    _check_fit(name, x.shape, geometry)
     if 0 in x.shape[-2:] or any(max(axis.before, axis.after) >= axis.extent for axis in geometry):
         raise InvalidArgument(
             f"{name}: with padding {padding!r} around {x.shape}, "
             f"a window of {window!r} would hold nothing but padding"
         )
-    return geometry
+    return given, geometry
 
 
 def _windows(x: Node, geometry: Sequence[WindowAxis], fill: float) -> AnyTensor:
@@ -209,15 +225,22 @@ def _windows(x: Node, geometry: Sequence[WindowAxis], fill: float) -> AnyTensor:
 
 
 def max_pool2d(
-    x: Any, /, window: PerAxis, stride: PerAxis | None = None, padding: Padding = 0
+    x: Any,
+    /,
+    window: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    *,
+    ceil_mode: bool = False,
 ) -> AnyTensor:
     """The largest element in each window of the last two axes. Padding never wins.
 
-    `stride` is `window` by default, and `padding` is as in `conv2d`.
+    `stride` is `window` by default, and `padding` is as in `conv2d`. With `ceil_mode`, as in
+    torch, a last window may overhang the padding, unless it would start after the data.
     """
     source = node_of(x)
     lowest, _ = extremes(source.dtype)
-    geometry = _pooling_axes("max_pool2d", source, window, stride, padding)
+    _, geometry = _pooling_axes("max_pool2d", source, window, stride, padding, ceil_mode)
     return _windows(source, geometry, lowest).max((-2, -1))
 
 
@@ -229,18 +252,23 @@ def avg_pool2d(
     padding: Padding = 0,
     *,
     count_include_pad: bool = True,
+    ceil_mode: bool = False,
 ) -> AnyTensor:
     """The mean of each window of the last two axes. Padding counts as zeros, or else not at all.
 
-    `stride` is `window` by default, and `padding` is as in `conv2d`.
+    The other arguments are as in `max_pool2d`. What overhangs the padding never counts.
     """
     source = node_of(x)
     dtype = signature("exp", (source.dtype,))[-1]
     source = node.cast(source, accumulator(dtype))
-    geometry = _pooling_axes("avg_pool2d", source, window, stride, padding)
-    windows = _windows(source, geometry, 0)
+    given, geometry = _pooling_axes("avg_pool2d", source, window, stride, padding, ceil_mode)
+    windows, counted = _windows(source, geometry, 0), source.shape[-2:]
     if count_include_pad:
-        return windows.mean((-2, -1)).astype(dtype)
-    ones = node.broadcast(converted(1, source.dtype), source.shape[-2:])
+        if geometry == given:
+            return windows.mean((-2, -1)).astype(dtype)
+        counted = tuple(a.before + n + a.after for n, a in zip(counted, given, strict=True))
+        pairs = zip(geometry, given, strict=True)
+        geometry = [a._replace(before=0, after=a.after - b.after) for a, b in pairs]
+    ones = node.broadcast(converted(1, source.dtype), counted)
     result: AnyTensor = windows.sum((-2, -1)) / _windows(ones, geometry, 0).sum((-2, -1))
     return result.astype(dtype)

@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from gpudsl.base.dtypes import I64, is_float, is_integer
+from gpudsl.base.dtypes import I64, as_dtype, is_float, is_integer, promote
 from gpudsl.base.errors import InvalidArgument, InvalidShape, OutOfMemory
 from gpudsl.graph import node
 from gpudsl.graph.node import Node
@@ -17,17 +17,18 @@ from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import Axes, ShapeLike, axis_of, integer, integers, shape_of
 from gpudsl.tensor.axes import flat, replace_axis, resolve_axis, slice_axis
 from gpudsl.tensor.host import host_array
-from gpudsl.tensor.operands import cast_to_common, constant_node, node_of
+from gpudsl.tensor.operands import cast_by_rule, constant_node, node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 
-def _parts(name: str, arrays: Any) -> list[Node]:
+def _parts(name: str, arrays: Any, dtype: Any = None, casting: str = "same_kind") -> list[Node]:
     if not isinstance(arrays, Iterable) or getattr(arrays, "shape", None) == ():
         raise InvalidArgument(f"{name}: takes a list or tuple of tensors, not {arrays!r}")
     if not (parts := [node_of(x) for x in arrays]):
         raise InvalidArgument(f"{name}: needs at least one tensor")
-    return cast_to_common(parts)
+    common = promote(*{x.dtype for x in parts}) if dtype is None else as_dtype(dtype)
+    return [cast_by_rule(name, x, common, casting) for x in parts]
 
 
 def concat_nodes(name: str, parts: Sequence[Node], axis: SupportsIndex) -> Node:
@@ -62,6 +63,23 @@ def stack(arrays: Any, /, axis: SupportsIndex = 0) -> AnyTensor:
     axis = axis_of("stack", axis, len(shape) + 1)
     layers = [node.reshape(x, (*shape[:axis], 1, *shape[axis:])) for x in parts]
     return Tensor(node.concatenate(layers, axis))
+
+
+def _at_least(rank: int, parts: Sequence[Node]) -> list[Node]:
+    return [node.reshape(x, (1,) * (rank - len(x.shape)) + x.shape) for x in parts]
+
+
+@typed(like.hstack)
+def hstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> AnyTensor:
+    """Tensors joined along their second axis, or scalars and vectors end to end."""
+    parts = _at_least(1, _parts("hstack", tup, dtype, casting))
+    return Tensor(concat_nodes("hstack", parts, int(len(parts[0].shape) > 1)))
+
+
+@typed(like.hstack)
+def vstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> AnyTensor:
+    """Tensors joined along their first axis. A scalar or a vector counts as one row."""
+    return Tensor(concat_nodes("vstack", _at_least(2, _parts("vstack", tup, dtype, casting)), 0))
 
 
 @typed(like.unstack)

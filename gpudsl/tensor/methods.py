@@ -10,7 +10,9 @@ from typing import Any, TypeAlias
 
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.tensor import (
+    bitcasting,
     contractions,
+    diagonals,
     elementwise,
     indexing,
     joining,
@@ -80,6 +82,7 @@ _NAMED_METHODS: dict[str, _Function] = {
     "conj": number_parts.conj,
     "cumprod": statistics.cumprod,
     "cumsum": statistics.cumsum,
+    "diagonal": diagonals.diagonal,
     "dot": contractions.dot,
     "flatten": manipulation.ravel,
     "max": reductions.max,
@@ -95,7 +98,9 @@ _NAMED_METHODS: dict[str, _Function] = {
     "sum": reductions.sum,
     "swapaxes": manipulation.swapaxes,
     "take": indexing.take,
+    "trace": diagonals.trace,
     "var": statistics.var,
+    "view": bitcasting.bitcast,
 }
 
 METHODS: dict[str, object] = {

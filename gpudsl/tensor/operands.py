@@ -18,6 +18,7 @@ from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import HostData, Node
+from gpudsl.tensor.arguments import one_of
 from gpudsl.tensor.host import element_types, host_array
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
@@ -58,6 +59,11 @@ def tensor_of(x: object) -> AnyTensor:
     return Tensor(node_of(x))
 
 
+def tensor_as(x: object, dtype: object) -> AnyTensor:
+    """`node_as(x, dtype)` as a tensor, which is never weak."""
+    return Tensor(node_as(x, dtype))
+
+
 def constant_node(array: Array) -> Node:
     """The constant node for `array`, which is not copied and must never be mutated."""
     return node.leaf(HostData(array)) if array.ndim else node.constant(array)
@@ -66,6 +72,24 @@ def constant_node(array: Array) -> Node:
 def node_as(x: object, dtype: object) -> Node:
     """`node_of(x)` in `dtype`, unless that is None."""
     return node_of(x) if dtype is None else node.cast(node_of(x, dtype), as_dtype(dtype))
+
+
+def cast_by_rule(name: str, x: Node, dtype: DType, casting: str = "same_kind") -> Node:
+    """`x` cast to `dtype`, if NumPy's rule `casting` allows that."""
+    source, target = (
+        "buif".index("f" if is_float(each) else each.kind) for each in (x.dtype, dtype)
+    )
+    allows = dict.fromkeys(("no", "equiv"), x.dtype == dtype)
+    allows |= {
+        "safe": promote(x.dtype, dtype) == dtype,
+        "same_kind": source <= target,
+        "unsafe": True,
+    }
+    if not allows[one_of(f"{name}: casting", casting, list(allows))]:
+        raise InvalidArgument(
+            f"{name}: {x.dtype} to {dtype} is no {casting!r} cast: convert it first with astype"
+        )
+    return node.cast(x, dtype)
 
 
 def cast_to_common(xs: Sequence[Node]) -> list[Node]:

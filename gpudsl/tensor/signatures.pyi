@@ -17,6 +17,7 @@ from gpudsl.tensor.arguments import Axes
 from gpudsl.tensor.signatures_of_analysis import *  # noqa: F403
 from gpudsl.tensor.signatures_of_creation import *  # noqa: F403
 from gpudsl.tensor.signatures_of_manipulation import *  # noqa: F403
+from gpudsl.tensor.signatures_of_numerics import *  # noqa: F403
 from gpudsl.tensor.tensor import Tensor as T  # noqa: N817
 from gpudsl.tensor.updates import Indexer
 
@@ -338,6 +339,12 @@ def matmul(x1: T[D, *S, K], x2: T[E, *tuple[Any, ...], K, N], /) -> _Of[Any]: ..
 def matmul(x1: _Of[Any] | _Host, x2: _Host, /) -> _Of[Any]: ...
 @overload
 def matmul(x1: _Host, x2: _Of[Any], /) -> _Of[Any]: ...
+@overload
+def matmul(x1: T[D, *S, K], x2: T[E, K, N], /, *, dtype: type[Num]) -> T[Num, *S, N]: ...
+@overload
+def matmul(x1: object, x2: object, /, *, dtype: type[Num]) -> _Of[Num]: ...
+@overload
+def matmul(x1: object, x2: object, /, *, dtype: DTypeLike | None) -> _Of[Any]: ...
 @overload
 def dot(x1: _Of[D], x2: _Of[D], /) -> _Of[D]: ...
 @overload

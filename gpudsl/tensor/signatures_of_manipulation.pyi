@@ -3,9 +3,9 @@
 # mypy: disable-error-code="overload-overlap, overload-cannot-match"
 
 from collections.abc import Iterable, Sequence
-from typing import Any, SupportsIndex, TypeAlias, overload
+from typing import Any, Literal, SupportsIndex, TypeAlias, overload
 
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from gpudsl.tensor.arguments import Axes, ShapeLike
 from gpudsl.tensor.padding import PadMode
@@ -13,6 +13,7 @@ from gpudsl.tensor.signatures import D, S, _Host, _Of
 from gpudsl.tensor.tensor import Tensor as T  # noqa: N817
 
 _Index: TypeAlias = SupportsIndex
+_Casting: TypeAlias = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
 
 @overload
 def reshape(x: _Of[D], /, shape: ShapeLike, *, copy: bool | None = None) -> _Of[D]: ...
@@ -106,3 +107,21 @@ def concat(arrays: Iterable[object], /, axis: _Index | None = 0) -> _Of[Any]: ..
 def stack(arrays: Sequence[_Of[D]], /, axis: _Index = 0) -> _Of[D]: ...
 @overload
 def stack(arrays: Iterable[object], /, axis: _Index = 0) -> _Of[Any]: ...
+@overload
+def hstack(tup: Sequence[_Of[D]], *, dtype: None = None, casting: _Casting = ...) -> _Of[D]: ...
+@overload
+def hstack(
+    tup: Iterable[object], *, dtype: DTypeLike | None = None, casting: _Casting = ...
+) -> _Of[Any]: ...
+@overload
+def diag(v: _Of[D], k: _Index = 0) -> _Of[D]: ...
+@overload
+def diag(v: _Host, k: _Index = 0) -> _Of[Any]: ...
+@overload
+def diagonal(a: _Of[D], offset: _Index = 0, axis1: _Index = 0, axis2: _Index = 1) -> _Of[D]: ...
+@overload
+def diagonal(a: _Host, offset: _Index = 0, axis1: _Index = 0, axis2: _Index = 1) -> _Of[Any]: ...
+@overload
+def bitcast(x: object, /, dtype: type[D]) -> _Of[D]: ...
+@overload
+def bitcast(x: object, /, dtype: DTypeLike) -> _Of[Any]: ...

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any, Literal, SupportsIndex
 
-from gpudsl.base.dtypes import BOOL, F64, accumulator, as_dtype, is_float
+from gpudsl.base.dtypes import BOOL, F64, accumulator, is_float
 from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
 from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import Monoid
 from gpudsl.tensor import elementwise, reductions
 from gpudsl.tensor import signatures as like
-from gpudsl.tensor.arguments import Axes, axes_or_all, axis_of, integer, python_scalar
+from gpudsl.tensor.arguments import Axes, axes_or_all, axis_of, float_dtype, integer, python_scalar
 from gpudsl.tensor.axes import replace_axis, resolve_axis, slice_axis
 from gpudsl.tensor.joining import concat_nodes
 from gpudsl.tensor.operands import cast_to_common, converted, node_of
@@ -114,9 +114,7 @@ def _var_or_std(
     name: str, x: Node, axis: Axes | None, dtype: Any, correction: Any, ddof: Any, keepdims: bool
 ) -> AnyTensor:
     axes = axes_or_all(name, axis, len(x.shape))
-    dtype = as_dtype(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else F64
-    if not is_float(dtype):
-        raise InvalidArgument(f"{name}: dtype must be a float type, not {dtype}")
+    dtype = float_dtype(name, dtype) if dtype is not None else x.dtype if is_float(x.dtype) else F64
     if ddof is not None and not (isinstance(correction, int | float) and correction == 0):
         raise InvalidArgument(f"{name}: correction and ddof are one thing, so give only one")
     offset, count = correction if ddof is None else ddof, math.prod(x.shape[k] for k in axes)

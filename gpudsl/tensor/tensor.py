@@ -223,6 +223,7 @@ class Tensor(Generic[D, *Dims]):
         conj = like.unary
         cumprod = like.cumsum
         cumsum = like.cumsum
+        diagonal = like.diagonal
         dot = like.dot
         flatten = like.ravel
         max = like.extreme
@@ -238,7 +239,9 @@ class Tensor(Generic[D, *Dims]):
         sum = like.total
         swapaxes = like.swapaxes
         take = like.take
+        trace = like.trace
         var = like.var
+        view = like.bitcast
 
 
 AnyTensor: TypeAlias = Tensor[Any, *tuple[Any, ...]]

@@ -8,8 +8,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from gpudsl.base.dtypes import accumulator
+from gpudsl.graph.scalar_ops import signature
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.elementwise import apply
+from gpudsl.tensor.operands import tensor_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor
 
@@ -52,6 +55,14 @@ def logaddexp(x1: Any, x2: Any, /) -> AnyTensor:
 def hypot(x1: Any, x2: Any, /) -> AnyTensor:
     """`sqrt(x1 ** 2 + x2 ** 2)`, without overflow or underflow on the way."""
     return apply("hypot", x1, x2)
+
+
+@typed(like.floating)
+def rsqrt(x: Any, /) -> AnyTensor:
+    """`1 / sqrt(x)`. It is never the device's estimate, and a half float is rounded once."""
+    source = tensor_of(x)
+    dtype = signature("sqrt", (source.dtype,))[-1]
+    return apply("divide", 1, apply("sqrt", source.astype(accumulator(dtype)))).astype(dtype)
 
 
 @typed(like.floating)

@@ -338,3 +338,30 @@ def derivatives(w: Tensor2[f32], v: Tensor1[f32]) -> None:
     gd.grad(loss)(v, v)  # rejected
     gd.grad(loss, 1)(w)  # rejected
     gd.grad(loss, "w")  # rejected
+
+
+def decoder_layers(x: Tensor[f32, Time, In], key: gd.random.Key, ids: Tensor1[i32]) -> None:
+    assert_type(gd.nn.rope(gd.nn.rms_norm(x, x[0]), ids, base=1e5), Tensor[f32, Time, In])
+    assert_type(gd.nn.silu(gd.nn.softplus(gd.rsqrt(x))), Tensor[f32, Time, In])
+    assert_type(gd.nn.cross_entropy(x, ids), Tensor[f32, *tuple[Any, ...]])
+    assert_type(gd.random.categorical(key, x), Tensor[np.int64, *tuple[Any, ...]])
+    assert_type(gd.random.permutation(key, x), Tensor[f32, *tuple[Any, ...]])
+    gd.nn.rope(x, base=x)  # rejected
+    gd.nn.one_hot(ids, 2.5)  # rejected
+    gd.random.choice(key, [1, 2])  # rejected
+
+
+def numerics(x: Tensor[f32, Time, In], w: Tensor[np.int8, In, Out]) -> None:
+    assert_type(gd.matmul(x.astype(np.int8), w, dtype=i32), Tensor[i32, Time, Out])
+    assert_type(x.view(i32), Tensor[i32, *tuple[Any, ...]])
+    assert_type(gd.nan_to_num(gd.gradient(x, 0.5, axis=0)), Tensor[f32, Time, In])
+    assert_type(gd.isclose(x, 1.0), Tensor[np.bool_, Time, In])
+    assert_type(gd.median(x), Tensor0[f32])
+    assert_type(gd.interp(x, [0, 1], [2, 3]), Tensor[f64, Time, In])
+    assert_type(gd.histogram(x)[0], Tensor1[np.int64])
+    softmax(gd.vstack([x.diagonal(), gd.quantile(x, 0.5, 0)]))
+    softmax(gd.cov(x, dtype=f32))
+    softmax(gd.cov(x))  # rejected
+    gd.quantile(x, 0.5, method="cubic")  # rejected
+    gd.histogram(x, "auto")  # rejected
+    gd.trace(x, out=x)  # rejected

@@ -63,8 +63,8 @@ def test_every_scalar_operation_has_a_case():
     for dtype in DTYPES:
         x = gd.asarray(np.ones(2, dtype))
         reached |= {apply(name, x, x)._node.op for name in with_a_case(dtype)}
-    # Casts have tests of their own, and only the compiler makes a bitcast.
-    assert {name for name in SCALAR_OPS if Map(name) not in reached} == {"cast", "bitcast"}
+    # A bit cast has tests of its own.
+    assert {name for name in SCALAR_OPS if Map(name) not in reached} == {"bitcast"}
 
 
 def test_every_elementwise_function_of_the_standard_is_here():

@@ -492,6 +492,35 @@ def add_decoder_layers():
         case(f"random.{name}", f, distinct(3, 4), jax=False)
 
 
+def add_numerics():
+    x, y, knots = distinct(3, 4), normal(3, 4), np.array([-0.3, -0.125, 0.06, 0.25])
+    calls("rsqrt", unit(2, 3), jax=lax.rsqrt)
+    cases("diag", lambda f, x: (f(x, 1), f(x[0], -1)), x)
+    calls("diagonal trace", normal(2, 3, 4), offset=-1, axis1=2, axis2=0)
+    cases("hstack vstack", lambda f, x, y: (f([x, y]), f([x[0], y[0]])), x, y)
+    case("nan_to_num", lambda m, x, y: m.nan_to_num(m.where(x > 0, x, np.nan), nan=y), x, y)
+    cases("median", lambda f, x: (f(x), f(x, axis=0), f(x, axis=1, keepdims=True)), x)
+    calls("quantile", x, np.array([0.125, 0.75]), axis=1)
+    calls("quantile", x, q=0.4, method="higher")
+    cases("cov", lambda f, x, y, w: (f(x, y), f(x, aweights=w, ddof=2)), x, y, unit(4))
+    cases("gradient", lambda f, x, h: list(f(x, h)), x, unit())
+    calls("gradient", y, knots, axis=1, edge_order=2, jax=False)
+    calls("gradient", y, np.arange(4.0), axis=1, note="of even coordinates", jax=False)
+    calls("interp", x, knots, normal(4), normal(), normal())
+    calls("interp", x, knots, normal(4), period=0.4375)
+    cases("histogram", lambda f, x, w: f(x, 2, weights=w, density=True), x, unit(3, 4))
+    cases("matmul", lambda f, x, y: f(x, y.T, dtype=np.float64), x, y, note="wider", jax=False)
+    calls(
+        "max_pool2d avg_pool2d",
+        distinct(2, 5, 6),
+        window=3,
+        stride=2,
+        padding=(0, 1),
+        ceil_mode=True,
+        jax=False,
+    )
+
+
 # Pairs of input and output channels in a group: with one of either, and around the limit up to
 # which the filters' gradient is a plain sum.
 CHANNELS = [(1, 3), (_MOST_DIRECT_PAIRS + 1, 1), (2, _MOST_DIRECT_PAIRS // 2)]
@@ -542,6 +571,7 @@ add_transformations()
 add_layers()
 add_convolutions()
 add_decoder_layers()
+add_numerics()
 ODD_NOTES = tuple(f"{rows}x{columns}" for rows, columns in ODD_SHAPES)
 ORDINARY = [x for x in CASES if x not in SLOW and not any(note in x for note in ODD_NOTES)]
 EVERY_CASE = [pytest.param(name, marks=[pytest.mark.sweep] * (name in SLOW)) for name in CASES]

@@ -141,7 +141,9 @@ def numpys_dtype(name, dtype):
     """The dtype of NumPy's result for operands of `dtype`, or None if it refuses them."""
     x = np.empty(0, np.float16 if dtype is gd.bfloat16 else dtype)
     try:
-        found = getattr(np, "exp" if name.startswith("erf") else name)(*[x] * arity(name)).dtype
+        found = getattr(np, "exp" if name in ("erf", "erfc", "rsqrt") else name)(
+            *[x] * arity(name)
+        ).dtype
     except TypeError:
         return None
     return dtype if found == x.dtype else found.type

@@ -96,7 +96,11 @@ def test_fast_math_leaves_the_functions_alone():
 def test_the_oracle_rounds_once(dtype):
     for name, (xs, exact) in cases(dtype).items():
         got = value(gd.jit(getattr(gd, name), on="cpu")(*xs))
-        assert not misses(0.501, exact.errors(got), name, got, xs)
+        if (name, dtype) == ("rsqrt", gd.float32):  # It is defined as these two operations.
+            with np.errstate(all="ignore"):
+                assert_same(got, 1 / np.sqrt(*xs))
+        else:
+            assert not misses(0.501, exact.errors(got), name, got, xs)
 
 
 @pytest.mark.parametrize("dtype", [each for each in DTYPES if each not in FLOATS])

@@ -347,6 +347,36 @@ def test_the_forms_of_pooling():
         assert len(plan.kernels) == 1
 
 
+def test_ceil_mode(subject):
+    x = np.float32([np.arange(1, 7)] * 5)
+    # The fourth row of windows would start in the padding, so there are three.
+    options = {"window": (2, 3), "stride": 2, "padding": 1, "ceil_mode": True}
+    largest, with_zeros, without = subject(
+        lambda x: [
+            nn.max_pool2d(-x, **options),
+            nn.avg_pool2d(x, **options),
+            nn.avg_pool2d(x, **options, count_include_pad=False),
+        ],
+        x,
+    )
+    assert_same(largest, np.float32([[-1, -2, -4, -6]] * 3))
+    assert_close(with_zeros, np.outer([0.5, 1, 1], [1, 3, 5, 3]))
+    assert_close(without, [[1.5, 3, 5, 6]] * 3)
+
+
+def test_ceil_mode_for_every_small_geometry():
+    for length, size, stride, pad in itertools.product(range(1, 6), *[range(1, 5)] * 2, range(2)):
+        count = -((size - length - 2 * pad) // stride) + 1
+        count -= (count - 1) * stride >= length + pad
+        if pad < size and count > 0:
+            x, arguments = normal(1, length), ((1, size), (1, stride), (0, pad))
+            got = [pool(x, *arguments, ceil_mode=True) for pool in (nn.max_pool2d, nn.avg_pool2d)]
+            largest, mean = cpu(lambda x: x, gd.concat(got))
+            for found, fold, fill in (largest, np.max, -INF), (mean, np.mean, 0):
+                line = np.pad(x[0].astype(float), pad, constant_values=fill)
+                assert_close(found, [fold(line[k * stride :][:size]) for k in range(count)])
+
+
 m, images, filters = normal(3, 4), normal(1, 4, 5, 5), normal(6, 4, 3, 3)
 REFUSED = [
     (lambda: nn.softmax(m, 2), InvalidShape, "softmax: axis 2"),
@@ -391,6 +421,8 @@ REFUSED = [
     (lambda: nn.conv2d(images, filters, padding="full"), InvalidArgument, "'full'"),
     (lambda: nn.max_pool2d(m[0], 2), InvalidShape, "(4,)"),
     (lambda: nn.max_pool2d(m, 2, padding=2), InvalidArgument, "nothing but padding"),
+    (lambda: nn.max_pool2d(m, 2, ceil_mode=1), InvalidArgument, "True or False"),
+    (lambda: nn.avg_pool2d(m, 5, 2, ceil_mode=True), InvalidShape, "does not fit"),
     (lambda: nn.avg_pool2d(m, 1.5), InvalidArgument, "1.5"),
 ]
 

@@ -37,12 +37,14 @@ TRUE: dict[str, Callable[..., Any]] = {
     "logaddexp": _logaddexp,
     "pow": _pow,
     "hypot": mpmath.hypot,
+    "rsqrt": lambda x: 1 / mpmath.sqrt(x),
     **{name: getattr(mpmath, name) for name in ("sin", "cos", "tan")},
     **{name: getattr(mpmath, name) for name in ("asin", "acos", "atan", "atan2")},
     **{name: _saturating(getattr(mpmath, name)) for name in ("sinh", "cosh", "tanh")},
     **{name: getattr(mpmath, name) for name in ("asinh", "acosh", "atanh")},
     **{name: _saturating(getattr(mpmath, name), 30) for name in ("erf", "erfc")},
 }
+_NOT_IN_NUMPY = {"erf": math.erf, "erfc": math.erfc, "rsqrt": lambda x: 1 / np.sqrt(x)}
 
 
 def _true(name: str, xs: Sequence[float]) -> Any:
@@ -52,7 +54,7 @@ def _true(name: str, xs: Sequence[float]) -> Any:
         if isinstance(found, mpmath.mpc):
             return math.nan
     else:  # mpmath has no -0. NumPy's functions follow C99 here.
-        exact = float((getattr(np, name, None) or getattr(math, name))(*xs))
+        exact = float((_NOT_IN_NUMPY.get(name) or getattr(np, name))(*xs))
         if name == "pow" and xs[1] == 0.5 and not math.isnan(xs[0]):  # NumPy takes it for sqrt.
             exact = abs(xs[0])
         if exact == 0 or not math.isfinite(exact):
