@@ -195,6 +195,11 @@ class CompilingDevice(Device, Generic[H]):
     def compile(self, graph: Graph) -> Executable:
         return self._compile_in_place(graph)[0]
 
+    def _is_prebuilt(self, graph: Graph) -> bool:
+        if isinstance(graph, BuiltGraph):
+            return True
+        return self._has_companions and self._companions.find(digest(graph)) is not None
+
     @collection_paused()
     def _compile_in_place(self, graph: Graph) -> tuple[Executable, Aliases]:
         linked, cached = self._linked(graph)

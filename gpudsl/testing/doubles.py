@@ -62,6 +62,7 @@ class Proxy(Interpreter):
 
     memory_limit = _forwarded("memory_limit")
     cache = _forwarded("cache")
+    float64 = _forwarded("float64")
     multi_result_calls = _forwarded("multi_result_calls")
 
     def __init__(self, target: Target | None) -> None:
