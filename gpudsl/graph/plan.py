@@ -2,5 +2,6 @@
 
 from gpudsl.reports.plan import Plan, PlannedCopy, PlannedKernel
 from gpudsl.reports.profile import KernelTime
+from gpudsl.reports.widening import Widening
 
-__all__ = ["KernelTime", "Plan", "PlannedCopy", "PlannedKernel"]
+__all__ = ["KernelTime", "Plan", "PlannedCopy", "PlannedKernel", "Widening"]

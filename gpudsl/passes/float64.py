@@ -17,7 +17,7 @@ all of its float64 operands and results, and the host's scalars reach its bodies
 A composite is demoted or refused as a whole. Any other call with float64 in it is inlined first.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 from typing import NamedTuple
 
@@ -26,18 +26,19 @@ import numpy as np
 from gpudsl.base.casting import Array, cast
 from gpudsl.base.dtypes import BOOL, F32, F64, I32, U8, DType, is_float
 from gpudsl.base.errors import Unsupported
+from gpudsl.base.float64_causes import CAUSES
 from gpudsl.graph import node
 from gpudsl.graph.composites import COMPOSITES, instantiate
-from gpudsl.graph.graph import Graph, Step, with_bodies
+from gpudsl.graph.graph import Graph, Path, Step, with_bodies
 from gpudsl.graph.node import Node, apply
 from gpudsl.graph.primitives import Call, Constant, Control, Input, Map, Parameter, Run
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.passes import host_scalars
 from gpudsl.passes.calls import inline_call
 from gpudsl.passes.float64_analysis import Float64Analysis, has_float64, stored
+from gpudsl.passes.float64_sources import Float64Sources, Source
 
 _CAST = Map("cast")
-_ELSEWHERE = "or name an interpreter with float64 after it, as in on=[{backend!r}, 'llvm']"
 
 
 class Legalised(NamedTuple):
@@ -64,16 +65,27 @@ class Legalised(NamedTuple):
         return [convert(values[number]).flat[0] for number, convert in self.parameters]
 
 
-def refuse_float64(backend: str) -> Unsupported:
-    """The failure for float64 data that was not packed."""
-    return Unsupported(
-        f"{backend} has no float64, and this data is float64: convert it to float32, "
-        f"upload it with pack=PackMode.PREFER_F32, {_ELSEWHERE.format(backend=backend)}"
-    )
+def refuse_float64(backend: str, *, is_option: bool = False) -> Unsupported:
+    """The failure for float64 data that was not packed. `is_option` if `float64=False` is why."""
+    advice = "convert it to float32, upload it with pack=PackMode.PREFER_F32"
+    return _unsupported(backend, is_option, f"this data is float64: {advice}")
 
 
-def without_float64(graph: Graph, backend: str) -> Legalised:
-    """The user's `graph` for a device with no float64.
+def origins_at(graph: Graph, path: Path) -> Set[Path]:
+    """The user's steps that the one at `path` of a rewritten graph stands for, if there is one."""
+    found: Set[Path] = set()
+    prefix: Path = ()
+    while path and path[0] in range(len(graph.steps)):
+        found = graph.origins[path[0]] if graph.origins else {(*prefix, path[0])}
+        op = graph.steps[path[0]].op
+        if not (isinstance(op, Control) and path[1:] and path[1] in range(len(op.bodies))):
+            break
+        graph, prefix, path = op.bodies[path[1]], (*min(found), path[1]), path[2:]
+    return found
+
+
+def without_float64(graph: Graph, backend: str, *, is_option: bool = False) -> Legalised:
+    """The user's `graph` for a device with no float64, or if `is_option`, with `float64=False`.
 
     Raises:
         Unsupported: Blaming the step that brought float64 in.
@@ -81,7 +93,8 @@ def without_float64(graph: Graph, backend: str) -> Legalised:
     if not any(map(has_float64, graph.steps)):
         return Legalised(graph, {}, None)
     graph, host = rewrite(graph, [Rule(Call, _inline_unless_composite)]), _Host([], {}, [])
-    legal = rewrite(graph, _Scope(graph, backend, host, None).rules())
+    refuse = partial(_refusal, graph, backend=backend, is_option=is_option)
+    legal = rewrite(graph, _Scope(graph, (), refuse, host, None).rules())
     needed = {number for number, _ in host.parameters}
     for number in reversed(range(len(host.steps))):
         needed.update(host.steps[number].operands if number in needed else ())
@@ -103,18 +116,38 @@ def _inline_unless_composite(rewriter: Rewriter, step: Step) -> Replacement:
     return inline_call(rewriter, step)
 
 
-def _refusal(graph: Graph, step: Step, backend: str) -> Unsupported:
+def _refusal(graph: Graph, path: Path, backend: str, is_option: bool) -> Unsupported:
+    """The failure for the float64 work that starts at `path`, which blames what brought that in."""
+    found = Float64Sources(graph)
+    promotion = found.promotions.get(path)
+    own = found.sources.get(path, Source("carry", path))  # A loop has none of its own.
+    cause, origin = promotion.source if promotion else own
+    if cause == "carry" and origin != path:
+        cause = found.sources[origin].cause
+    if cause in ("scalar", "earlier"):  # These are harmless, until something is made of them.
+        origin = path
+    step, (what, advice) = graph.step_at(origin), CAUSES[cause]
     if isinstance(step.op, Input):
-        return refuse_float64(backend)
-    cause = "making a tensor of Python floats"
-    if step.op == _CAST:
-        cause = f"casting or promoting {graph.steps[step.operands[0]].dtype}"
-    elif isinstance(step.op, Run):
-        cause = f"running the kernel {step.op.program.functions[0].name} in float64"
-    return Unsupported(
-        f"{backend} has no float64, and this line brings it in by {cause}: "
-        f"make the operands float32 first, as with astype, {_ELSEWHERE.format(backend=backend)}"
-    )
+        error = refuse_float64(backend, is_option=is_option)
+    else:
+        if isinstance(step.op, Run):
+            what = f"running the kernel {step.op.program.functions[0].name} in float64"
+        elif step.op == _CAST and cause != "default":
+            narrow = graph.step_at((*origin[:-1], step.operands[0])).dtype
+            met, what = what, f"casting or promoting {narrow}"
+            if cause == "scalar":  # `x.astype(float64) * 2` has the graph of `x * np.float64(2)`.
+                what, advice = f"{what} to meet {met}", f"{advice}, and drop any cast to float64"
+        problem = f"this line brings it in by {what}: {advice}"
+        error = _unsupported(backend, is_option, problem)
+    return error.at_step(*min(origins_at(graph, origin)))
+
+
+def _unsupported(backend: str, is_option: bool, problem: str) -> Unsupported:
+    if is_option:
+        elsewhere = "or use an interpreter that allows float64"
+        return Unsupported(f"{backend} has no float64 (float64=False), and {problem}, {elsewhere}")
+    elsewhere = f"or name an interpreter with float64 after it, as in on=[{backend!r}, 'llvm']"
+    return Unsupported(f"{backend} has no float64, and {problem}, {elsewhere}")
 
 
 def _evaluate(step: Step, values: dict[int, Array], given: Sequence[np.generic]) -> Array:
@@ -151,12 +184,21 @@ def _is_between(x: Node, low: Node, high: Node) -> list[Node]:
 
 
 class _Scope:
-    """Legalises the graph, or a body whose inputs in `given` are those steps of the host."""
+    """Legalises the graph, or the body at `prefix` whose inputs in `given` are steps of the host.
+
+    `refuse` gives the failure for the path of a step that cannot be legalised.
+    """
 
     def __init__(
-        self, graph: Graph, backend: str, host: _Host, given: Mapping[int, int] | None
+        self,
+        graph: Graph,
+        prefix: Path,
+        refuse: Callable[[Path], Unsupported],
+        host: _Host,
+        given: Mapping[int, int] | None,
     ) -> None:
-        self.analysis, self.backend, self.host = Float64Analysis(graph, given), backend, host
+        self.analysis, self.host = Float64Analysis(graph, given), host
+        self.prefix, self.refuse = prefix, refuse
         self.illegal = self.analysis.first_illegal()
         self.on_host: dict[int, int] = {}  # For each step that the host takes, its number there.
         self.versions: dict[tuple[int, DType], int] = {}  # Of each old step, in each dtype.
@@ -168,8 +210,7 @@ class _Scope:
         """Makes a step in each dtype that its users need."""
         analysis, position = self.analysis, rewriter.position
         if position == self.illegal:
-            error = _refusal(analysis.graph, analysis.graph.steps[position], self.backend)
-            raise error.at_step(*min(rewriter.origins))
+            raise self.refuse((*self.prefix, position))
         if position in analysis.host:
             self.on_host[position] = self.give_to_host(analysis.graph.steps[position])
         for dtype in analysis.needed[position]:
@@ -209,7 +250,10 @@ class _Scope:
         if not isinstance(op, Control):
             return _demote(rewriter, step)
         given = {k: self.on_host[x] for k, x in self.analysis.passed_by_host(position).items()}
-        scopes = [_Scope(body, self.backend, self.host, given) for body in op.bodies]
+        scopes = [
+            _Scope(body, (*self.prefix, position, number), self.refuse, self.host, given)
+            for number, body in enumerate(op.bodies)
+        ]
         bodies = [rewriter.body(number, scope.rules()) for number, scope in enumerate(scopes)]
         return rewriter.keep(step._replace(op=with_bodies(op, bodies)))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from html import escape
+from textwrap import wrap
 from typing import NamedTuple
 
 from gpudsl.base.text import format_lines, printable
@@ -11,8 +12,9 @@ from gpudsl.graph.node import Line, line_at
 
 _CHAR_WIDTH, _LINE_HEIGHT, _PAD, _GAP = 7.3, 16, 8, 36  # In pixels.
 _MAX_KERNELS, _MAX_LINES, _MAX_COLUMNS, _BOXES_PER_ROW = 150, 12, 64, 6
+_TEXT_COLUMNS = 100  # Of a warning.
 _HIDDEN = p.View | p.Constant | p.Parameter | p.Input | p.Result
-_COLOURS = {"data": "#eceff1", "kernel": "#e3e7fb"}
+_COLOURS = {"data": "#eceff1", "kernel": "#e3e7fb", "warning": "#fff3cd"}
 
 
 class _Box(NamedTuple):
@@ -88,8 +90,16 @@ def titled(title: str, scope: str) -> str:
     return f"{title}, in {scope}" if scope else title
 
 
-def draw(graph: Graph, lines: Sequence[Line], kernels: Sequence[tuple[str, Sequence[Path]]]) -> str:
-    """The SVG, with data flowing downwards. Each kernel is a title and the steps it computes."""
+def draw(
+    graph: Graph,
+    lines: Sequence[Line],
+    kernels: Sequence[tuple[str, Sequence[Path]]],
+    warning: Sequence[str] = (),
+) -> str:
+    """The SVG, with data flowing downwards. Each kernel is a title and the steps it computes.
+
+    The lines of a `warning` go in a box above all the others.
+    """
     boxes = [
         box._replace(lines=[printable(x)[:_MAX_COLUMNS] for x in box.lines])
         for box in _boxes(graph, lines, kernels)
@@ -100,6 +110,12 @@ def draw(graph: Graph, lines: Sequence[Line], kernels: Sequence[tuple[str, Seque
     for i in reversed(range(len(boxes))):  # An input goes just above its first user.
         users = [depths[k] for k, box in enumerate(boxes) if i in box.sources]
         depths[i] = min(users) - 1 if users else depths[i]
+    if warning:
+        wrapped = (
+            x for line in warning for x in wrap(line, _TEXT_COLUMNS, subsequent_indent="    ")
+        )
+        boxes.append(_Box(list(wrapped), "warning", set()))
+        depths.append(min(depths, default=0) - 1)
     rows: list[list[int]] = []
     for depth in sorted(set(depths)):
         level = [i for i, found in enumerate(depths) if found == depth]

@@ -14,7 +14,7 @@ _STEP = re.compile(r"%[0-9]+")
 _MOST_RANGES = 4  # In a name. With more, it gives only the first and the last numbers.
 
 
-def likeness(summary: str, where: Iterable[str]) -> Hashable:
+def likeness(summary: str, where: Iterable[str]) -> tuple[str, frozenset[str]]:
     """What the repeats of a kernel have in common, from its summary and its lines.
 
     That leaves out the numbers of steps, and the order of fused operations: work that all layers
@@ -22,7 +22,7 @@ def likeness(summary: str, where: Iterable[str]) -> Hashable:
     """
     extents, _, operations = _STEP.sub("%", summary).partition("] ")
     words = sorted(operations.split()) if extents.startswith("[") else [operations]
-    return extents, *words, frozenset(where)
+    return " ".join([extents, *words]), frozenset(where)
 
 
 def folded_scopes(kernels: Iterable[tuple[str, Hashable]]) -> dict[str, str]:

@@ -10,6 +10,7 @@ from gpudsl.graph.node import Line
 from gpudsl.reports.attribution import lines_of, main_scope
 from gpudsl.reports.drawing import draw, titled
 from gpudsl.reports.folding import folded_scopes, likeness
+from gpudsl.reports.widening import Widening, notes
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Plan:
             counted as for `flops`. None if the interpreter does not say.
         least_bytes: The inputs and the outputs, once each; or `nbytes` if that is less, as it is
             when only part of an input is read.
+        widenings: Each line at which float32 or half work becomes float64.
     """
 
     backend: str
@@ -94,11 +96,12 @@ class Plan:
     _aliases: Aliases = field(default=(), repr=False, compare=False)
     nbytes: int | None = field(default=None, kw_only=True)
     least_bytes: int | None = field(default=None, kw_only=True)
+    widenings: tuple[Widening, ...] = field(default=(), kw_only=True)
 
     def __str__(self) -> str:
         count = f"{len(self.kernels)} kernel{'' if len(self.kernels) == 1 else 's'}"
         head = f"{self.backend}: {count}, {self.peak_bytes:,} bytes at peak, {self.flops:,} flops"
-        return f"{printable(head)}\n{self._table()}"
+        return "\n".join([printable(head), self._table(), *notes(self.widenings)])
 
     def _table(self) -> str:
         rows: list[dict[str, str]] = []
@@ -134,7 +137,8 @@ class Plan:
             (titled(f"kernel {k}: {x.emitter}", x.scope), x.steps)
             for k, x in enumerate(self.kernels)
         ]
-        return draw(self._graph or Graph((), ()), self._lines, kernels if self._graph else [])
+        graph, warning = self._graph or Graph((), ()), list(notes(self.widenings))
+        return draw(graph, self._lines, kernels if self._graph else [], warning)
 
     _repr_svg_ = svg
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,13 @@ from gpudsl.base.idle_memory import with_room
 from gpudsl.base.single_flight import single_flight
 from gpudsl.graph import node
 from gpudsl.graph.freeze import Frozen
+from gpudsl.graph.graph import Graph
 from gpudsl.graph.node import Node, Placeholder, Source
 from gpudsl.reports.plan import Plan
+from gpudsl.reports.widening_search import widenings_in
 from gpudsl.runtime.deferred import DEFERRED, DeferredChecks, settle_run
 from gpudsl.runtime.failures import Blame, guarded, guarded_once, typed
+from gpudsl.runtime.float64 import legal_graph
 from gpudsl.runtime.in_place import Launcher, Split
 from gpudsl.runtime.interpreter import CONNECTIONS, HostDevice, Interpreter, PackedInput
 from gpudsl.runtime.layouts import adapted
@@ -193,14 +197,20 @@ def plan_of(work: Frozen, interpreter: Interpreter, arch: str | None) -> Plan:
     homes = (x.home for x in work.inputs if isinstance(x, Resident))
     home = next((x for x in homes if x.name == interpreter.name), None)
     if isinstance(home, Connection) and (split := home._split(work)):
-        return split.explain(work, lambda part: _plan_of(part, interpreter, arch))
-    return _plan_of(work, interpreter, arch)
+        plan = split.explain(work, lambda part: _plan_of(part, interpreter, arch))
+    else:
+        plan = _plan_of(work, interpreter, arch)
+    return replace(plan, widenings=widenings_in(work.graph, work.lines))
 
 
 def _plan_of(work: Frozen, interpreter: Interpreter, arch: str | None) -> Plan:
-    graph, what = interpreter._graph_adapter()(work.graph), f"planning for {interpreter.name}"
+    def explain(graph: Graph) -> Plan:
+        graph, what = interpreter._graph_adapter()(graph), f"planning for {interpreter.name}"
+        return guarded(KernelFailed, what, interpreter.explain, graph, arch)
+
     with Blame(work, or_output=False):
-        plan = guarded(KernelFailed, what, interpreter.explain, graph, arch)
+        legal = None if interpreter.float64 else legal_graph(work.graph, interpreter.name)
+        plan = legal.plan(legal.blaming(explain, legal.graph)) if legal else explain(work.graph)
     return plan._with_lines(work.graph, work.lines)
 
 

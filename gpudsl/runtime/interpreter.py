@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from gpudsl.base.casting import Array
-from gpudsl.base.dtypes import DType, every_dtype
+from gpudsl.base.dtypes import F64, DType, every_dtype
 from gpudsl.base.errors import InvalidArgument, Unsupported
 from gpudsl.graph.compatibility import with_single_result_calls
 from gpudsl.graph.graph import Aliases, Graph, Shape
@@ -142,6 +142,10 @@ class Device(ABC):
         """Like `compile`, with each input that a run overwrites and the output that it becomes."""
         return self.compile(graph), ()
 
+    def _is_prebuilt(self, graph: Graph) -> bool:
+        """Whether a bundle has brought code for `graph`."""
+        return False
+
     def _prepacking(self, executable: Executable) -> Prepacking | None:
         """The packing that `executable` need not repeat for a resident input."""
         return None
@@ -192,6 +196,8 @@ class Interpreter(ABC):
         name: What `active_backend` gives.
         memory_limit: The most bytes that one session may have live, or None.
         cache: Whether a session keeps what it has compiled.
+        float64: False has the runtime take float64 out of each graph, or else refuse it, by the
+            rules for a device that lacks the type.
         multi_result_calls: Whether it runs a `Call` that has several results. If not, it is given
             a call for each result instead.
     """
@@ -199,14 +205,21 @@ class Interpreter(ABC):
     name: str
     memory_limit: int | None = None
     cache: bool = True
+    float64: bool = True
     multi_result_calls: bool = False
     _views: Views = "none"
 
-    def __init__(self, *, cache: bool = True, memory_limit: int | None = None) -> None:
+    def __init__(
+        self, *, cache: bool = True, memory_limit: int | None = None, float64: bool = True
+    ) -> None:
         if memory_limit is not None and integer("memory_limit", memory_limit) < 0:
             raise InvalidArgument(f"memory_limit must not be negative, as {memory_limit} is")
         self.cache = bool(cache)
         self.memory_limit = memory_limit
+        if not isinstance(float64, bool | np.bool_):
+            raise InvalidArgument(f"float64 must be True or False, not {float64!r}")
+        if not float64:  # Else a subclass without this option would show it in its `repr`.
+            self.float64 = False
 
     @abstractmethod
     def devices(self) -> list[DeviceInfo]:
@@ -218,7 +231,7 @@ class Interpreter(ABC):
 
     def dtypes(self) -> frozenset[DType]:
         """The types that the default device has. Only float64 may be missing."""
-        return frozenset(every_dtype())
+        return frozenset(every_dtype()) - (set() if self.float64 else {F64})
 
     def deviations(self) -> frozenset[Deviation]:
         """The ways in which the default device may depart from the semantics."""

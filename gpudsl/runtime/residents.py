@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gpudsl.base.casting import Array
-from gpudsl.base.dtypes import DType, as_dtype
+from gpudsl.base.dtypes import F64, DType, as_dtype
 from gpudsl.base.errors import DeviceUnavailable, InvalidArgument, Other, TransferFailed
 from gpudsl.base.idle_memory import with_room
 from gpudsl.graph.graph import Shape
@@ -20,6 +20,7 @@ from gpudsl.graph.node import Exportable, HostData, Source
 from gpudsl.passes.undo import LEAST_BYTES
 from gpudsl.runtime.deferred import DEFERRED, Mark, settle_run
 from gpudsl.runtime.failures import devices_of, guarded
+from gpudsl.runtime.float64 import refuse_data
 from gpudsl.runtime.in_place import Launcher
 from gpudsl.runtime.interpreter import Device, Interpreter
 from gpudsl.runtime.memory import Allocation, MemoryTracker
@@ -76,6 +77,7 @@ class Store:
             raise DeviceUnavailable(f"{name} has no device {device!r}; its devices are {ids}")
         chosen = ids[0] if device is None else device
         self.memory = MemoryTracker(interpreter.memory_limit)
+        self._float64 = interpreter.float64
         # A `WeakKeyDictionary` runs Python as a finaliser, which drops a signal handler's error.
         self._allocations: dict[weakref.ref[Source], Held] = {}
         self._borrowers: weakref.WeakSet[Store] = weakref.WeakSet()
@@ -158,6 +160,8 @@ class Store:
     def _send(self, array: Array) -> Allocation:
         self.check_open()
         with report("upload", self.name, array.nbytes):
+            if not self._float64 and array.dtype == F64:
+                raise refuse_data(self.name)
             (allocation,) = self.memory.reserve([array.nbytes])
             what = f"upload to {self.name}"
             allocation.buffer = guarded(TransferFailed, what, self._device.upload, array)
@@ -192,6 +196,8 @@ class Store:
     def _import(self, source: Source) -> Held:
         """A buffer for data from elsewhere: shared if this device can use it, or else copied."""
         self.check_open()
+        if not self._float64 and source.dtype == F64:
+            raise refuse_data(self.name)
         if isinstance(source, Resident) and type(self._device).share is not Device.share:
             home, what = source.home, f"sharing a buffer with {self.name}"
             share = partial(guarded, TransferFailed, what, self._device.share, home._device)

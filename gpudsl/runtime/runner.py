@@ -21,6 +21,7 @@ from gpudsl.graph.primitives import Loop, Run
 from gpudsl.passes.undo import InPlaceGraph
 from gpudsl.runtime.deferred import DeferredChecks
 from gpudsl.runtime.failures import Blame, guarded, typed
+from gpudsl.runtime.float64 import legal_graph
 from gpudsl.runtime.in_place import UpdateCache
 from gpudsl.runtime.interpreter import Device, Executable, Interpreter, Prepacking, Queue
 from gpudsl.runtime.memory import Allocation, MemoryTracker
@@ -65,6 +66,7 @@ class Runner:
         self._running = f"running on {self._name}"
         self._interpreter = weakref.ref(interpreter)
         self._caching, self._adapt = interpreter.cache, interpreter._graph_adapter()
+        self._float64 = interpreter.float64
         self.compiled: Cache[Compiled] = compiled_graphs(lambda compiled: compiled.steps)
         self.updates = UpdateCache() if device._updates_in_place else None
         self._rejected: Cache[tuple[int, GPUError]] = compiled_graphs(lambda known: known[0])
@@ -156,6 +158,20 @@ class Runner:
             raise
 
     def _compile(self, graph: Graph) -> Compiled:
+        legal = None if self._float64 else legal_graph(graph, self._name)
+        if legal is None or (legal.is_exact and self._device._is_prebuilt(graph)):
+            return self._compile_as_given(graph)
+        compiled = legal.blaming(self._compile_as_given, legal.graph)
+        pairs = zip(compiled.outputs, (graph.steps[k] for k in graph.outputs), strict=True)
+        return compiled._replace(
+            executable=legal.executable(compiled.executable),
+            outputs=[x._replace(dtype=step.dtype, nbytes=step.nbytes) for x, step in pairs],
+            prepacking=compiled.prepacking and legal.prepacking(compiled.prepacking),
+            queue=compiled.queue and legal.queue(compiled.queue),
+            is_plain=compiled.is_plain and not (self.updates and self.updates.updates(graph)),
+        )
+
+    def _compile_as_given(self, graph: Graph) -> Compiled:
         graph, what = self._adapt(graph), f"compiling for {self._name}"
         if isinstance(graph, InPlaceGraph):
             executable, aliases = guarded(KernelFailed, what, self._device._compile_in_place, graph)

@@ -75,7 +75,7 @@ def entered(level: Level | None) -> Iterator[None]:
 
     That leaves the open scopes too, since its trace is cached and then serves calls in any scope.
     """
-    token, scopes = _LEVEL.set(level), OPEN_SCOPE.set(level and OPEN_SCOPE.get())
+    token, scopes = _LEVEL.set(level), OPEN_SCOPE.set(OPEN_SCOPE.get() if level else None)
     try:
         yield
     except RecursionError:

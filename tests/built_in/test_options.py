@@ -73,7 +73,7 @@ def test_peak_bytes_is_the_memory_limit_that_a_call_needs(compiling):
 
 
 @pytest.mark.parametrize(
-    "options", [{"memory_limit": -1}, {"memory_limit": "1G"}, {"policy": "fast"}]
+    "options", [{"memory_limit": -1}, {"memory_limit": "1G"}, {"policy": "fast"}, {"float64": "no"}]
 )
 def test_bad_options(compiling, options):
     with pytest.raises(gd.InvalidArgument, match=next(iter(options))):

@@ -23,15 +23,21 @@ class CPU(Interpreter):
         debug: Lets `gd.debug_print` print.
         cache: Has no effect, since nothing is compiled.
         memory_limit: The most bytes that one session may have live.
+        float64: False refuses float64 as Metal does, naming the line that brought it in.
     """
 
     name = "cpu"
     multi_result_calls = True
 
     def __init__(
-        self, *, debug: bool = False, cache: bool = True, memory_limit: int | None = None
+        self,
+        *,
+        debug: bool = False,
+        cache: bool = True,
+        memory_limit: int | None = None,
+        float64: bool = True,
     ) -> None:
-        super().__init__(cache=cache, memory_limit=memory_limit)
+        super().__init__(cache=cache, memory_limit=memory_limit, float64=float64)
         self.debug = bool(debug)
 
     def devices(self) -> list[DeviceInfo]:

@@ -42,6 +42,7 @@ class GPUInterpreter(Interpreter):
         memory_limit: The most bytes that one session may have live.
         policy: `prefer_specialist` uses the matmul and attention specialists, `general` never
             does, and `cross_check` runs both and fails with `KernelFailed` if they disagree.
+        float64: False refuses float64 as Metal does, naming the line that brought it in.
 
     Raises:
         InvalidArgument: For an option that is out of range.
@@ -60,8 +61,9 @@ class GPUInterpreter(Interpreter):
         cache: bool = True,
         memory_limit: int | None = None,
         policy: Policy = "prefer_specialist",
+        float64: bool = True,
     ) -> None:
-        super().__init__(cache=cache, memory_limit=memory_limit)
+        super().__init__(cache=cache, memory_limit=memory_limit, float64=float64)
         if block_size is not None:
             block_size = integer("block_size", block_size)
             if block_size not in _BLOCK_SIZES:

@@ -32,6 +32,7 @@ class Simulable(GPUInterpreter):
         cache: bool = True,
         memory_limit: int | None = None,
         policy: Policy = "prefer_specialist",
+        float64: bool = True,
     ) -> None:
         if arch is not None and not simulate:
             raise InvalidArgument(f"arch={arch!r} needs simulate=True: a real GPU has its own")
@@ -45,6 +46,7 @@ class Simulable(GPUInterpreter):
             cache=cache,
             memory_limit=memory_limit,
             policy=policy,
+            float64=float64,
         )
 
     @property

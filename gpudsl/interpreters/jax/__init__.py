@@ -21,6 +21,7 @@ class JAX(Interpreter):
     Args:
         cache: False compiles afresh for every run.
         memory_limit: The most bytes that one session may have live.
+        float64: False refuses float64 as Metal does, naming the line that brought it in.
     """
 
     name = "jax"

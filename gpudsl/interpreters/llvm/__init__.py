@@ -26,6 +26,7 @@ class LLVM(Interpreter):
         memory_limit: The most bytes that one session may have live.
         policy: `prefer_specialist` uses the tiled matmul and attention, `general` never does,
             and `cross_check` runs both and fails with `KernelFailed` if they disagree.
+        float64: False refuses float64 as Metal does, naming the line that brought it in.
 
     Raises:
         InvalidArgument: For an option that is out of range.
@@ -44,8 +45,9 @@ class LLVM(Interpreter):
         cache: bool = True,
         memory_limit: int | None = None,
         policy: Policy = "prefer_specialist",
+        float64: bool = True,
     ) -> None:
-        super().__init__(cache=cache, memory_limit=memory_limit)
+        super().__init__(cache=cache, memory_limit=memory_limit, float64=float64)
         if threads is not None:
             threads = integer("threads", threads)
             if not 1 <= threads <= _MOST_THREADS:
