@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 from itertools import repeat
+from numbers import Integral
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from returns.result import Failure, Success
@@ -17,7 +18,6 @@ from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Path
 from gpudsl.reports.drawing import draw
 from gpudsl.reports.folding import folded_scopes, likeness
-from gpudsl.tensor.arguments import integer
 
 A = TypeVar("A")
 
@@ -110,8 +110,8 @@ class Profile(Generic[A]):
         Raises:
             InvalidArgument: Unless `depth` is None, or an integer from 1 up.
         """
-        if depth is not None:
-            require(integer("depth", depth) >= 1, f"depth must be 1 or more, not {depth}")
+        is_valid = depth is None or (isinstance(depth, Integral) and depth >= 1)
+        require(is_valid, f"depth must be an integer from 1 up, not {depth!r}")
         totals: dict[str, float] = {}
         for span, scope in self._with(self.scopes):
             path = "/".join(scope.split("/")[:depth])
