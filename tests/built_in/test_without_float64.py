@@ -8,13 +8,14 @@ import pytest
 import gpudsl as gd
 from gpudsl import testing
 from gpudsl.base.text import source_at
-from gpudsl.interpreters import CPU, LLVM
+from gpudsl.graph.primitives import Parameter
+from gpudsl.interpreters import CPU, LLVM, Interpreter
 from gpudsl.runtime.registry import lookup
 from gpudsl.testing.conformance import test_float64 as conformance
 from gpudsl.testing.conformance.definitions import assert_same
 from gpudsl.testing.conformance.subject import Subject, value
 from gpudsl.testing.conformance.test_float64 import BRING_IT_IN, N, X
-from tests.fakes import Single
+from tests.fakes import Fake, Single
 from tests.reports.test_widening import IDIOMS
 
 f32 = np.float32
@@ -89,6 +90,18 @@ def test_the_option_shares_no_cache_entry_and_a_list_steps_down():
         assert_same(wide, f32(DATA).astype(float) / 3)
         assert_same(narrow, (f32(DATA) / 3).astype(float))
     assert_same(value(gd.jit(f, on=[LLVM(float64=False), "cpu"])(DATA)), DATA / 3)
+
+
+def test_a_third_partys_interpreter_has_the_option_if_it_passes_it_on():
+    graphs = []
+    Interpreter.__init__(target := Fake(compile=graphs.append), float64=False)
+    f = gd.jit(looping, on=target)
+    assert_same(value(f(X, N[2], 0.1)), value(gd.jit(looping, on="cpu")(X, N[2], 0.1)))
+    (graph,) = graphs
+    assert not any(step.dtype == np.float64 for _, step, _ in graph.nested())
+    assert not any(path[1:] and type(x.op) is Parameter for path, x, _ in graph.nested())
+    Interpreter.__init__(plain := Fake())
+    assert "float64" not in repr(plain)
 
 
 def test_graphs_that_become_equal_keep_their_own_lines():
