@@ -47,7 +47,7 @@ class Variant(NamedTuple):
     arrays: tuple[int | None, ...]
 
 
-class _Index(NamedTuple):
+class Index(NamedTuple):
     """The root of `index.json`."""
 
     entries: tuple[Signature, ...]
@@ -141,7 +141,7 @@ def pack(
 ) -> Bundle:
     """The bundle of some entries. Its arrays are those of `weights`, and not copies."""
     plans, built = compiled
-    index = records.dumped(_Index(tuple(entries), tuple(built.kernels)))
+    index = records.dumped(Index(tuple(entries), tuple(built.kernels)))
     files: dict[str, Buffer] = {"index.json": index}
     stored: dict[int, int] = {}  # Numbered by first use, whatever else the pool has.
     for number, ((function, used), plan) in enumerate(zip(variants, plans, strict=True)):
@@ -169,10 +169,10 @@ def _member(bundle: Bundle, name: str) -> bytes:
     return bundle.files[name]
 
 
-def _index(bundle: Bundle) -> _Index:
+def _index(bundle: Bundle) -> Index:
     if bundle.manifest["version"] == 1:
-        return _Index((signatures.of(variant_in(bundle, 0).function),), ())
-    index = records.typed(_Index, records.parsed(_member(bundle, "index.json")))
+        return Index((signatures.of(variant_in(bundle, 0).function),), ())
+    index = records.typed(Index, records.parsed(_member(bundle, "index.json")))
     require(bool(index.entries), "this bundle is damaged: it has no entry")
     for signature in index.entries:
         signatures.check(signature)

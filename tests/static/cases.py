@@ -365,3 +365,16 @@ def numerics(x: Tensor[f32, Time, In], w: Tensor[np.int8, In, Out]) -> None:
     gd.quantile(x, 0.5, method="cubic")  # rejected
     gd.histogram(x, "auto")  # rejected
     gd.trace(x, out=x)  # rejected
+
+
+def serving(path: str) -> None:
+    rows = gd.Spec((gd.Dim("rows", range(1, 9)), 4), f32)
+    entries = gd.Entry(softmax, rows), gd.Entry(softmax, rows, name="again")
+    assert_type(gd.build(*entries, target="llvm").unwrap(), gd.Bundle)
+    model = gd.load(path).unwrap()
+    assert_type(model["softmax"], gd.Loaded)
+    assert_type(model["softmax"].dims["rows"], tuple[int, ...])
+    assert_type(list(model), list[str])
+    gd.Dim("rows", 8)  # rejected
+    gd.Entry(rows)  # rejected
+    model[0]  # rejected
