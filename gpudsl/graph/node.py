@@ -206,7 +206,7 @@ def cast(x: Node, dtype: DType) -> Node:
 
 
 def bitcast(x: Node, dtype: DType) -> Node:
-    """The bits of `x` as another type of the same width, 4 or 8 bytes. It is for passes alone."""
+    """The bits of `x` as another type of the same width."""
     return Node(Map("bitcast"), (x,), x.shape, dtype)
 
 

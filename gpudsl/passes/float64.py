@@ -132,6 +132,8 @@ def _refusal(graph: Graph, path: Path, backend: str, is_option: bool) -> Unsuppo
     else:
         if isinstance(step.op, Run):
             what = f"running the kernel {step.op.program.functions[0].name} in float64"
+        elif step.op == Map("bitcast"):
+            what, advice = "a bit cast", "take the bits of a float32"
         elif step.op == _CAST and cause != "default":
             narrow = graph.step_at((*origin[:-1], step.operands[0])).dtype
             met, what = what, f"casting or promoting {narrow}"

@@ -140,6 +140,8 @@ class Float64Analysis:
                 continue
             wide = self.wide_operands(position)
             is_wide = wide or (not isinstance(step.op, Control) and has_float64(step))
+            if is_wide and step.op == Map("bitcast"):  # A float32 has other bits.
+                return position
             if is_wide and not (position in self.selections or self.is_exact_cast(position)):
                 rounded.add(position)
             if isinstance(step.op, Result) and step.dtype == F64:

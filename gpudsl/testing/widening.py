@@ -19,9 +19,12 @@ import numpy as np
 from gpudsl.base.casting import Array, cast
 from gpudsl.base.dtypes import F64, DType, is_float
 from gpudsl.base.errors import KernelFailed
+from gpudsl.graph import node
 from gpudsl.graph import primitives as p
 from gpudsl.graph.decomposing import decomposed
+from gpudsl.graph.freeze import define
 from gpudsl.graph.graph import Graph, Operation, Step, bodies_of, with_bodies
+from gpudsl.graph.node import Node
 from gpudsl.interpreters.cpu.oracle import evaluate
 from gpudsl.interpreters.cpu.perturbed import Perturbed
 from gpudsl.interpreters.cpu.scalars import Settings, wide
@@ -30,7 +33,7 @@ from gpudsl.transforms.ops.markers import STOP_GRADIENT, CustomVJP
 
 Widen: TypeAlias = Callable[[Array], Array]
 
-_STOPPED = "stop_gradient"
+_STOPPED, _BITCAST = "stop_gradient", p.Map("bitcast")
 # A loop may never end at a point near the given one. It gets so many times the steps, and so many.
 _STEPS_FACTOR, _SPARE_STEPS = 16, 10_000
 
@@ -118,11 +121,15 @@ def _marked(graph: Graph) -> Graph:
     """`graph` with a call for each `stop_gradient`, which decomposition would otherwise erase.
 
     One within a `custom_vjp` is left out, since the rule there stands for the whole function.
+    A bit cast counts as one.
     """
 
     def marked(step: Step) -> Operation:
         if step.op == STOP_GRADIENT:
             return p.Call(_STOPPED, STOP_GRADIENT.decomposition((step.type,)))
+        if step.op == _BITCAST:
+            operand = graph.steps[step.operands[0]]
+            return p.Call(_STOPPED, define(lambda x: [node.bitcast(x, step.dtype)], operand))
         if isinstance(step.op, p.Control):
             return with_bodies(step.op, list(map(_marked, step.op.bodies)))
         if isinstance(step.op, p.Region) and not isinstance(step.op, CustomVJP):
@@ -136,6 +143,15 @@ def _wide_dtype(dtype: DType) -> DType:
     return F64 if is_float(dtype) else dtype
 
 
+def _wide_bitcast(operand: Step, dtype: DType) -> p.Call:
+    """The bit cast of `operand` to `dtype`, with the float on either side of it as float64."""
+
+    def body(x: Node) -> list[Node]:
+        return [node.cast(node.bitcast(node.cast(x, operand.dtype), dtype), _wide_dtype(dtype))]
+
+    return p.Call("bitcast", define(body, operand._replace(dtype=_wide_dtype(operand.dtype))))
+
+
 def _widened(graph: Graph, constant: Widen) -> Graph:
     """A graph of primitives with float64 for each float. `constant` converts its constants."""
 
@@ -143,6 +159,8 @@ def _widened(graph: Graph, constant: Widen) -> Graph:
         op = step.op
         if isinstance(op, p.Constant):
             op = p.Constant(constant(np.asarray(op.value(step.dtype))).tobytes())
+        elif op == _BITCAST:
+            op = _wide_bitcast(graph.steps[step.operands[0]], step.dtype)
         elif isinstance(op, p.Run):
             op = replace(op, program=op.program.retyped(_wide_dtype, constant))
         else:

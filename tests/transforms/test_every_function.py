@@ -509,6 +509,7 @@ def add_numerics():
     calls("interp", x, knots, normal(4), normal(), normal())
     calls("interp", x, knots, normal(4), period=0.4375)
     cases("histogram", lambda f, x, w: f(x, 2, weights=w, density=True), x, unit(3, 4))
+    cases("bitcast", lambda f, x: x * f(f(x, np.int8), x.dtype), x, jax=False)
     cases("matmul", lambda f, x, y: f(x, y.T, dtype=np.float64), x, y, note="wider", jax=False)
     calls(
         "max_pool2d avg_pool2d",

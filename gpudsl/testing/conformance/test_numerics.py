@@ -7,7 +7,7 @@ import pytest
 
 import gpudsl as gd
 from gpudsl.testing.conformance.definitions import DTYPES, FLOATS, assert_same
-from gpudsl.testing.conformance.subject import Subject
+from gpudsl.testing.conformance.subject import Subject, refused, value
 
 INF, NAN = np.inf, np.nan
 RANDOM = np.random.default_rng(0)
@@ -97,3 +97,15 @@ def test_a_bit_cast_between_any_two_dtypes():
         x = (data[0] if source is gd.bool else data).view(source)
         got = Subject("cpu")(gd.bitcast, x, np.dtype(target).name)
         assert (got.dtype, got.shape, got.tobytes()) == (target, x.view(target).shape, x.tobytes())
+
+
+def test_a_bit_cast_of_packed_float64_needs_that_type(subject):
+    x = np.float64([1.5, 2, 3])
+    packed = gd.upload(x, pack=gd.PackMode.PREFER_F32)
+    for f in (lambda y: y.view(gd.uint64), lambda y: y + gd.bitcast(x.view(gd.int64), gd.float64)):
+        result = gd.run(packed.map(f).flat_map(gd.download), subject.target)
+        if subject.has_float64:
+            assert_same(value(result), Subject("cpu")(f, x))
+        else:
+            with refused():
+                value(result)
