@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from gpudsl.base import records, trees
 from gpudsl.base.dtypes import F64, DType
 from gpudsl.base.errors import InvalidArgument, InvalidShape, Unsupported, require
-from gpudsl.base.location import caller
+from gpudsl.base.location import caller, saved_line
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.compatibility import with_trusted_names
 from gpudsl.graph.freeze import Frozen
@@ -221,8 +221,8 @@ def container(kind: type, labels: Any) -> tuple[Any, tuple[Any, ...]]:
 def _line(line: Line, asked: set[Line]) -> Nested | str | None:
     if isinstance(line, Site):
         bodies = tuple(tuple(_line(item, asked) for item in body) for body in line.bodies)
-        return Nested(line.where and os.path.basename(line.where), bodies)
-    return os.path.basename(line) if line and line not in asked else None
+        return Nested(line.where and saved_line(line.where), bodies)
+    return saved_line(line) if line and line not in asked else None
 
 
 def _without_folders(data: Any) -> Any:

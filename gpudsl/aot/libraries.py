@@ -12,6 +12,7 @@ from gpudsl.aot.bundles import Bundle
 from gpudsl.aot.functions import Captured, Function
 from gpudsl.base import trees
 from gpudsl.base.errors import require
+from gpudsl.base.location import loaded_line
 from gpudsl.graph import node
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph
@@ -107,5 +108,6 @@ def _host_data(captured: Captured, data: Buffer | None) -> node.HostData:
 
 def _line(line: functions.Nested | str | None) -> node.Line:
     if isinstance(line, functions.Nested):
-        return node.Site(line.where, [list(map(_line, body)) for body in line.bodies])
-    return line
+        bodies = [list(map(_line, body)) for body in line.bodies]
+        return node.Site(line.where and loaded_line(line.where), bodies)
+    return line and loaded_line(line)

@@ -10,6 +10,7 @@ from gpudsl.aot import bundles, functions, signatures
 from gpudsl.aot.entries import Entry
 from gpudsl.aot.libraries import Library
 from gpudsl.base.errors import InvalidArgument, InvalidShape, require
+from gpudsl.base.location import in_scope, joined, open_path, scope_of
 from gpudsl.effects.jit import Jitted
 from gpudsl.effects.results import GPUResult, attempted
 from gpudsl.graph import node
@@ -138,7 +139,7 @@ class Loaded(Jitted[Callable[..., Any]]):
         for step_id, (op, operands, shape, dtype) in enumerate(graph.steps):
             if not isinstance(op, Input | Parameter):
                 nodes.append(node.Node(op, tuple(nodes[x] for x in operands), shape, dtype))
-                nodes[-1].where = lines[step_id] if step_id < len(lines) else None
+                nodes[-1].where = _inlined(lines[step_id]) if step_id < len(lines) else None
                 continue
             source = (inputs if isinstance(op, Input) else scalars)[op.index]
             if isinstance(source, int):
@@ -149,6 +150,15 @@ class Loaded(Jitted[Callable[..., Any]]):
             else:
                 nodes.append(node.leaf(source))
         return saved.result([Tensor(nodes[step_id]) for step_id in graph.outputs])
+
+
+def _inlined(line: node.Line) -> node.Line:
+    """A saved line, with its scope within those that are open."""
+    where = node.line_of(line)
+    where = where and in_scope(where, joined(open_path(), scope_of(where)))
+    if isinstance(line, node.Site):
+        return node.Site(where, [list(map(_inlined, body)) for body in line.bodies])
+    return where
 
 
 def load(

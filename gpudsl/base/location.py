@@ -6,6 +6,8 @@ only the reports need to know of scopes.
 
 from __future__ import annotations
 
+import os
+import re
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -17,6 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 F = TypeVar("F", bound=Callable[..., Any])
 
 _CONFORMANCE = "gpudsl.testing.conformance."
+_SAVED = re.compile(r"(.*?:[0-9]+) in (.+)", re.DOTALL)
 _boundaries: set[int] = set()  # Of code objects, whose own hash is slow.
 
 
@@ -64,6 +67,17 @@ def open_path() -> str:
 def joined(outer: str, inner: str) -> str:
     """The path of the scope `inner` within `outer`. Either may be empty."""
     return f"{outer}/{inner}" if outer and inner else outer or inner
+
+
+def saved_line(where: str) -> str:
+    """A line as a file holds it: with its scope and no folder, as in `model.py:3 in layer/mlp`."""
+    name, scope = os.path.basename(str(where)), scope_of(where)
+    return f"{name} in {scope}" if scope else name
+
+
+def loaded_line(text: str) -> str:
+    """The line that `saved_line` gave `text` for."""
+    return in_scope(*found.groups()) if (found := _SAVED.fullmatch(text)) else text
 
 
 def boundary(function: F) -> F:

@@ -71,6 +71,8 @@ def plain(value: Any) -> Any:
         return value
     if kind is tuple or kind is list:
         return [item if type(item) is int else plain(item) for item in value]
+    if isinstance(value, str):  # Such as a source line that has a scope.
+        return str(value)
     if isinstance(value, np.dtype):
         return "bfloat16" if is_bfloat16(value) else _NAMES[value]
     if kind is bytes:

@@ -325,3 +325,19 @@ def test_the_trace_and_the_pictures_show_scopes_as_text():
     event = json.loads(found.chrome_trace())["traceEvents"][-1]
     assert event["name"].startswith(event["args"]["scope"] + ": kernel")
     assert event["args"]["scope"] == "<b>\x1b/inner"
+
+
+def test_saved_functions_keep_their_scopes_and_plain_lines():
+    @gd.scope("a:1 in b")
+    def f(x, at):
+        return gd.fori_loop(0, 2, lambda _, y: inner(y), x)[at]
+
+    at = np.int32([0])
+    for saved in (
+        gd.aot.deserialize(gd.aot.serialize(f, X, at).unwrap(), "llvm").unwrap(),
+        gd.load(gd.build(f, X, at, target="llvm").unwrap()).unwrap(),
+    ):
+        assert "a:1 in b/inner" in kernel_scopes(saved.program(X, at))
+        assert scopes_of("sin", gd.scope("c")(saved.fn), X, at) == {"c/a:1 in b/inner"}
+        line = f.__wrapped__.__code__.co_firstlineno + 2
+        assert saved(X, at + 99).failure().where == f"test_scopes.py:{line}"
