@@ -60,3 +60,10 @@ def measure_roofline() -> Roofline:
     return Roofline(
         2 * source.nbytes / copying, 2 * lanes * _CHAINS * _ITERATIONS * threads / spinning
     )
+
+
+def measure_reading() -> float:
+    """The bytes per second that every core reads, as NumPy takes the maximum of 512 MiB."""
+    threads = machine.usable_cores()
+    source = np.ones((threads, 2 * _COPIED_BYTES // threads // 4), np.int32)
+    return source.nbytes / _best_seconds(lambda thread: source[thread].max(), threads)

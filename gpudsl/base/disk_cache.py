@@ -5,18 +5,24 @@ and then the contents. It is written atomically, by a rename. Any failure is a c
 """
 
 import hashlib
+import io
 import logging
 import os
+import pickle
 import re
 import threading
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
 
 from gpudsl.base import records, signals
+from gpudsl.base.dtypes import DType
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.base.integers import ceil_div
+from gpudsl.base.location import ScopedLine
 from gpudsl.base.version import VERSION
 
 A = TypeVar("A")
@@ -111,12 +117,13 @@ class Store(NamedTuple):
     def record(self, name: str, kind: type[A]) -> A | None:
         """The record that `keep` wrote under `name`, if it is there."""
         data = self.read(name)
-        return None if data is None else records.typed(kind, records.parsed(data))
+        return None if data is None else cast(A, _Unpickler(data, kind).load())
 
     def keep(self, name: str, record: object) -> None:
-        """Writes a record as a JSON entry."""
+        """Writes a record as an entry. Each new shape waits for this, so it uses pickle."""
         if self.capacity:
-            self.write(name, records.dumped(record))
+            _Pickler(file := io.BytesIO()).dump(record)
+            self.write(name, file.getvalue())
 
     def entries(self) -> Iterator[Entry]:
         """The cache's own files, and no others that the folder may hold."""
@@ -142,6 +149,29 @@ class Store(NamedTuple):
 
 
 NOWHERE = Store(Path(), 0)
+
+
+class _Pickler(pickle.Pickler):
+    """Writes a dtype by its name, since NumPy's own pickle gives back a copy of it."""
+
+    def reducer_override(self, value: Any) -> Any:
+        return (_dtype, (records.plain(value),)) if isinstance(value, np.dtype) else NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    """Makes only dtypes, and the records that `kind` may hold."""
+
+    def __init__(self, data: bytes, kind: type) -> None:
+        super().__init__(io.BytesIO(data))
+        allowed = (*records.records_in(kind), _dtype, ScopedLine)
+        self._allowed = {(x.__module__, x.__qualname__): x for x in allowed}
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self._allowed[module, name]
+
+
+def _dtype(name: str) -> DType:
+    return records.typed(DType, name)
 
 
 def _checksum(name: str, data: bytes) -> bytes:

@@ -134,14 +134,20 @@ def compile_graph(
     """
     kept: Cache[Any] = Cache(0) if memo is None else memo
 
+    def emit_anew(fused: Kernel | CustomKernel) -> Scheduled:
+        kernel, routine = _emit(fused, schedule, policy)
+        if isinstance(routine, Routine):  # Other sizes mostly give the same body. One copy is kept.
+            routine = routine._replace(body=kept.get(code := routine.code(), lambda: code).body)
+        return kernel, routine
+
     @cache
     def emit(fused: Kernel | CustomKernel) -> Scheduled:
         checkpoint()
-        scheduled: Scheduled = kept.get(fused, partial(_emit, fused, schedule, policy))
+        scheduled: Scheduled = kept.get(fused, partial(emit_anew, fused))
         return scheduled
 
     def printed(routine: Routine) -> KernelSource:
-        source: KernelSource = kept.get(routine.without_sizes(), partial(print_kernel, routine))
+        source: KernelSource = kept.get(("text", routine.code()), partial(print_kernel, routine))
         return source
 
     if aliases:  # An update in place must allocate nothing in proportion to its tensor.

@@ -14,7 +14,8 @@ def digest(graph: Graph) -> str:
         (kinds.setdefault((op, shape, dtype), len(kinds)), operands)
         for op, operands, shape, dtype in graph.steps
     ]
-    rest = [getattr(graph, name) for name in records.fields_of(type(graph)) if name != "steps"]
+    kind: type = type(graph)
+    rest = [getattr(graph, name) for name in records.fields_of(kind) if name != "steps"]
     return hashlib.sha256(
         records.dumped((list(kinds), rest)) + json.dumps(rows).encode()
     ).hexdigest()

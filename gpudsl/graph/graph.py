@@ -129,7 +129,9 @@ class Graph:
 
         A step with a count of 0 is dead. One that may fail counts that as a use.
         """
-        counts = [int(may_fail(step.op)) for step in self.steps]
+        counts = [0] * len(self.steps)
+        if not _MAY_FAIL.isdisjoint(self.op_types):
+            counts = [int(isinstance(op, _FALLIBLE) and may_fail(op)) for op, _, _, _ in self.steps]
         for output in self.outputs:
             counts[output] += 1
         for position in reversed(range(len(counts))):
@@ -225,6 +227,7 @@ def is_multi_result(op: object) -> bool:
 
 
 _MAY_FAIL = frozenset({CheckIndex, Loop, Branch, Run})
+_FALLIBLE = (*_MAY_FAIL, Call, Region)  # Those, and the operations that may hold them.
 
 
 def may_fail(op: object) -> bool:

@@ -130,6 +130,8 @@ class Node:
     """
 
     __slots__ = ("depth", "dtype", "op", "operands", "serial", "shape", "where")
+    shape: Shape
+    dtype: DType
 
     def __init__(
         self, op: Operation | Source, operands: tuple[Node, ...], shape: Shape, dtype: DType

@@ -64,6 +64,8 @@ def rewrite(
         return graph
     checkpoint()
     result = Rewriter(rules, cse).run(graph, _own_origins(graph, ()), epilogue)
+    if result == graph:  # Most passes change nothing, so what is known of the old graph holds.
+        vars(result).update(use_counts=graph.use_counts, op_types=graph.op_types)
     if os.environ.get("GPUDSL_VALIDATE") == "1":
         try:
             validate_intermediate(result)
@@ -107,6 +109,7 @@ class Rewriter:
         self.origins = origins
         self._rules, self._cse = rules, cse
         self._rules_by_type: dict[type, list[Rule]] = {}
+        self._unseen: set[type] = set()  # The operations that are only ever copied.
         self._positions: dict[Step, int] = {}
         self._step_origins: list[Set[Path]] = []
 
@@ -200,11 +203,11 @@ class Rewriter:
     ) -> list[int]:
         outer, self._replay = self._replay, replay
         graph, origins, use_counts = replay.graph, replay.origins, replay.graph.use_counts
-        values = replay.values
+        values, value_of = replay.values, replay.values.__getitem__
         for position, (op, old_operands, shape, dtype) in enumerate(graph.steps):
             if not use_counts[position]:
                 continue
-            operands = tuple([values[operand] for operand in old_operands])
+            operands = tuple(map(value_of, old_operands))
             if inputs is not None and type(op) is Input:
                 values[position] = inputs[op.index]
             elif type(op) is Result and not isinstance(operands[0], int):
@@ -213,8 +216,9 @@ class Rewriter:
                 replay.position = position
                 if origins is not None:
                     self.origins = origins[position]
-                step = Step(op, operands, shape, dtype)
-                values[position] = self._apply(step) if apply_rules else self.keep(step)
+                step = tuple.__new__(Step, (op, operands, shape, dtype))  # It runs no Python.
+                is_seen = apply_rules and type(op) not in self._unseen
+                values[position] = self._apply(step) if is_seen else self.keep(step)
         self._replay = outer
         return [values[output] for output in graph.outputs]
 
@@ -223,6 +227,8 @@ class Rewriter:
         if (rules := self._rules_by_type.get(op_type)) is None:
             rules = [rule for rule in self._rules if issubclass(op_type, rule.op_type)]
             self._rules_by_type[op_type] = rules
+            if not rules and op_type not in (Loop, Branch, Call):
+                self._unseen.add(op_type)
         for rule in rules:
             if (replacement := rule.apply(self, step)) is not None:
                 return replacement

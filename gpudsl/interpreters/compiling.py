@@ -31,7 +31,7 @@ from gpudsl.runtime.prebuilt import Built, BuiltGraph
 H = TypeVar("H", covariant=True)  # A description of hardware.
 
 _MOST_KERNELS = 2048  # In memory. One takes a few pages.
-_MOST_ROUTINES = 128  # Enough for two shapes of a model. One takes about 100 KB.
+_MOST_ROUTINES = 256  # With their bodies and texts: enough for a few shapes of a model.
 
 
 class Options(NamedTuple, Generic[H]):

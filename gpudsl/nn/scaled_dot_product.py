@@ -111,7 +111,7 @@ def _checked_mask(mask: object, scores: Shape) -> AnyTensor:
 
 def _checked_offset(offset: object, batch: Shape, rows: int, keys: int, *, causal: bool) -> Any:
     """An int, or an int64 tensor that broadcasts to the scores. It is clipped, so no sum wraps."""
-    is_fixed = not (isinstance(offset, Tensor | list | tuple) or getattr(offset, "shape", ()))
+    is_fixed = not (isinstance(offset, Tensor | list | tuple) or getattr(offset, "ndim", False))
     fixed = integer("attention: offset", offset) if is_fixed else None
     if not causal and fixed != 0:
         raise InvalidArgument("attention: an offset has no meaning without causal=True")

@@ -11,7 +11,7 @@ so it is small, and is complete before anything is overwritten.
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -87,14 +87,15 @@ class Region(NamedTuple):
         return [range(start, start + step * size, step) for start, step, size in axes]
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True)
+class Layout:
     """The form of a tensor's undo record."""
 
     shape: Shape
     dtype: DType
     regions: tuple[Region, ...]
 
-    @property
+    @cached_property
     def types(self) -> list[TensorType]:
         """Those of the record's arrays: for each region, any positions and then the elements."""
         found: list[TensorType] = []
@@ -103,12 +104,12 @@ class Layout(NamedTuple):
             found.append((shape, self.dtype))
         return found
 
-    @property
+    @cached_property
     def tensor_bytes(self) -> int:
         """The size of the tensor."""
         return math.prod(self.shape) * self.dtype.itemsize
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """The size of the record."""
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.types)
@@ -130,7 +131,7 @@ class Update(NamedTuple):
 
 
 class Save(NamedTuple):
-    """A graph with the inputs of another, and for each of its steps, the step there to blame.
+    """A graph with some `inputs` of another, and for each of its steps, the step there to blame.
 
     If it can fail only by a check of a scalar, `scalar_checks` has each such scalar's number and
     its check. `arrays` has the number of the output for each array that is saved, since updates
@@ -139,6 +140,7 @@ class Save(NamedTuple):
 
     graph: Graph
     origins: list[int]
+    inputs: list[int]
     arrays: list[int]
     scalar_checks: list[tuple[int, CheckIndex]] | None
 
@@ -334,9 +336,10 @@ def overwriting(graph: Graph, updates: Sequence[Update]) -> InPlaceGraph:
 
 def saving(graph: Graph, updates: Sequence[Update], taken: Collection[int]) -> Save:
     """Computes the extra inputs of `overwriting`, and then the record of each input in `taken`."""
-    leaves = [k for k, step in enumerate(graph.steps) if isinstance(step.op, Input | Parameter)]
+    leaves = {x.op: k for k, x in enumerate(graph.steps) if isinstance(x.op, (Input, Parameter))}
+    roots = [k for op, k in leaves.items() if isinstance(op, Parameter) or op.index in taken]
     every = _extended(graph, updates)
-    kept = exported.cone(every, [*leaves, *(x for update in updates for x in update.positions)])
+    kept = exported.cone(every, [*roots, *(x for update in updates for x in update.positions)])
     blamed = [*range(len(graph.steps)), *(owner for _, owner in _added(updates))]
     places: dict[Step, int] = {}  # Equal steps are merged, since each layer of a model has its own.
     origins: list[int] = []
@@ -346,21 +349,22 @@ def saving(graph: Graph, updates: Sequence[Update], taken: Collection[int]) -> S
             origins.append(origin)
         return place
 
-    new: dict[int, int] = {}
+    new, inputs = dict[int, int](), dict[int, int]()
     for old in kept:
         op, operands, shape, dtype = every[old]
+        if isinstance(op, Input):
+            op = Input(inputs.setdefault(op.index, len(inputs)), op.packed)
         new[old] = add(Step(op, tuple([new[x] for x in operands]), shape, dtype), blamed[old])
     saved = [new[x] for x in _handed_over(graph, updates)]
-    inputs = {every[old].op: new[old] for old in leaves}
-    for number, output, (_, dtype, regions), positions, _ in updates:
-        rest, origin = (new[x] for x in positions), graph.outputs[output]
-        for view, shape, place in regions if number in taken else ():
+    for number, output, layout, positions, _ in updates:
+        rest, origin, dtype = (new[x] for x in positions), graph.outputs[output], layout.dtype
+        for view, shape, place in layout.regions if number in taken else ():
             at = [] if place else [next(rest)]
-            whole = add(Step(Reshape(), (inputs[Input(number)],), view, dtype), origin)
+            whole = add(Step(Reshape(), (new[leaves[Input(number)]],), view, dtype), origin)
             saved += [*at, add(Step(place or Gather(0), (whole, *at), shape, dtype), origin)]
     steps, outputs = tuple(places), {x: k for k, x in enumerate(dict.fromkeys(saved))}
     arrays = [outputs[x] for x in saved]
-    return Save(Graph(steps, tuple(outputs)), origins, arrays, _scalar_checks(steps))
+    return Save(Graph(steps, tuple(outputs)), origins, list(inputs), arrays, _scalar_checks(steps))
 
 
 def _scalar_checks(steps: Sequence[Step]) -> list[tuple[int, CheckIndex]] | None:

@@ -7,7 +7,7 @@ of the buffer. The second overwrites only what was saved, so it may fail or be c
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from gpudsl.base.cache import Cache, compiled_graphs
 from gpudsl.base.cancellation import Cancelled
@@ -20,6 +20,8 @@ from gpudsl.passes.undo import Layout, Save, Update
 from gpudsl.reports.plan import Plan
 from gpudsl.runtime.memory import Allocation
 from gpudsl.runtime.versions import Backing, Held, Patch, Pins, Version
+
+A = TypeVar("A")
 
 Run: TypeAlias = Callable[[Frozen, Sequence[Allocation]], list[Allocation]]
 
@@ -43,7 +45,11 @@ class Split:
         """The first run of a call, if the plan of the second has these `aliases`."""
         graph, origins, *_ = self._save(aliases)
         lines = [work.lines[k] if k < len(work.lines) else None for k in origins]
-        return work._replace(graph=graph, lines=lines)
+        return Frozen(graph, self.saved_from(work.inputs, aliases), work.scalars, lines)
+
+    def saved_from(self, inputs: Sequence[A], aliases: Aliases) -> list[A]:
+        """Those of a call's inputs that `saving` takes."""
+        return [inputs[number] for number in self._save(aliases).inputs]
 
     def arrays(self, saved: Sequence[Allocation], aliases: Aliases) -> list[Allocation]:
         """From the outputs of `saving`: the extra inputs of `overwriting`, and then the records."""
@@ -116,6 +122,8 @@ class Launcher:
 
     def current(self, version: Version) -> Backing:
         """A pinned buffer that holds `version`: the shared one, rolled back, or else a copy."""
+        if (ready := self._pins.add_current(version)) is not None:
+            return ready
         backing, root, path = self._pins.add(version)
         while path and len(path) <= _MOST_HOPS and backing.is_free:
             earlier, patch = path[0]
@@ -176,7 +184,7 @@ class Launcher:
         ]
         saving = split.saving(work, aliases)
         try:
-            saved = save(saving, inputs) if saving.graph.outputs else []
+            saved = save(saving, split.saved_from(inputs, aliases)) if saving.graph.outputs else []
         except GPUError as error:
             if not error._path:
                 raise

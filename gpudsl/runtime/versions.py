@@ -220,6 +220,15 @@ class Pins:
             content._pins.add(weakref.ref(pin, content._pins.discard))
         return Pinned(content, version, path[::-1])
 
+    def add_current(self, version: Version) -> Backing | None:
+        """A quicker `add`, for a version that is in its buffer. For any other it does nothing."""
+        with _lock:
+            if type(content := version.content) is not Backing:
+                return None
+            self._held.append(pin := _Pin())
+            content._pins.add(weakref.ref(pin, content._pins.discard))
+        return content
+
     def adopt(self, allocation: Allocation) -> Backing:
         """A pinned backing for a new buffer."""
         return self.add(Version(Backing(allocation))).backing

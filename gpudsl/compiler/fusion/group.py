@@ -182,7 +182,8 @@ class FusionGroup:
         if around[0].chain == "consumer" and not axes.isdisjoint(self.grid[-2:-1]):
             # It serves all the columns.
             return math.prod(self.trips[axis] for axis in {*axes, *self.grid[:-1]})
-        return around[0].repeats * math.prod(self.trips[axis] for axis in axes)
+        repeats = max(around[0].repeats, 1 if self.grid[-1] in axes else around[0].column_blocks)
+        return repeats * math.prod(self.trips[axis] for axis in axes)
 
     def fits_budget(self, step_id: int, copies: int, writes: int = 0) -> bool:
         """Whether so many `copies` of a step fit, should its operands all become buffers.

@@ -11,6 +11,7 @@ import itertools
 import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from gpudsl.base.dtypes import BOOL, F32, I64, DType, is_float
@@ -59,8 +60,15 @@ class Term:
 
     def apply(self, operation: str, *others: Number, dtype: DType | None = None) -> Term:
         """An operation with this term as its first operand."""
-        terms = (self, *map(self.like, others))
-        return self.builder.lanewise(operation, terms, self.dtype if dtype is None else dtype)
+        terms, lanes = [self], self.lanes
+        for other in others:
+            term = other if isinstance(other, Term) else self.builder.literal(other, self.dtype)
+            terms.append(term)
+            if term.lanes > lanes:
+                lanes = term.lanes
+        if lanes > 1:
+            terms = [term.splat(lanes) for term in terms]
+        return self.builder.let(operation, terms, self.dtype if dtype is None else dtype, lanes)
 
     def convert(self, dtype: DType) -> Term:
         """The same number in `dtype`, as in C."""
@@ -155,9 +163,23 @@ class Term:
         return self.like(other) <= self
 
 
+def _literal(value: float, dtype: DType, lanes: int) -> ir.Literal:
+    if is_float(dtype):
+        bits = int.from_bytes(struct.pack("<f" if dtype == F32 else "<d", value), "little")
+    elif dtype == BOOL:
+        bits = int(bool(value))
+    else:
+        bias = 1 << (8 * dtype.itemsize - 1) if dtype.kind == "i" else 0
+        bits = (int(value) + bias) % (1 << 8 * dtype.itemsize) - bias
+    return ir.Literal(bits, dtype, lanes)
+
+
+_integer_literal = lru_cache(maxsize=1024)(_literal)  # As keys, 0.0 and -0.0 would be equal.
+
+
 class _Block(NamedTuple):
     statements: list[ir.Statement]
-    expressions: dict[Hashable, Term]  # For common subexpression elimination.
+    expressions: dict[Hashable, ir.Register]  # For common subexpression elimination.
     assigns: dict[ir.Register, None]
 
 
@@ -207,6 +229,7 @@ class Builder:
         self.definitions: dict[int, tuple[str, tuple[ir.Operand, ...]]] = {}
         self._numbers = itertools.count()
         self._arguments: dict[Hashable, tuple[int, ir.Argument]] = {}
+        self._sizes: dict[Hashable, ir.Register] = {}
         self._scope: Hashable = None
         self._private: list[tuple[DType, int]] = []
         self._keyed: dict[Hashable, ir.Private] = {}
@@ -232,15 +255,8 @@ class Builder:
 
     def literal(self, value: float, dtype: DType | None = None, lanes: int = 1) -> Term:
         """A number, by default an index. An integer wraps into range, and a float rounds."""
-        dtype = self.index if dtype is None else dtype
-        if is_float(dtype):
-            bits = int.from_bytes(struct.pack("<f" if dtype == F32 else "<d", value), "little")
-        elif dtype == BOOL:
-            bits = int(bool(value))
-        else:
-            bias = 1 << (8 * dtype.itemsize - 1) if dtype.kind == "i" else 0
-            bits = (int(value) + bias) % (1 << 8 * dtype.itemsize) - bias
-        return Term(self, ir.Literal(bits, dtype, lanes), 0)
+        make = _integer_literal if type(value) is int else _literal
+        return Term(self, make(value, self.index if dtype is None else dtype, lanes), 0)
 
     def register(self, dtype: DType, lanes: int, depth: int | None = None) -> Term:
         """A new register, of the current block unless `depth` is given."""
@@ -254,22 +270,26 @@ class Builder:
     def let(
         self,
         operation: str,
-        terms: tuple[Term, ...],
+        terms: Sequence[Term],
         dtype: DType,
         lanes: int,
         order: tuple[int, ...] = (),
     ) -> Term:
         """A pure operation on exactly these operands, hoisted and shared with an equal one."""
         assert ir.OPERATIONS[operation] == len(terms)
-        operands = tuple([term.operand for term in terms])
-        depth = max([term.depth for term in terms], default=0)
+        depth = 0
+        operands: tuple[ir.Operand, ...] = ()
+        for term in terms:
+            operands += (term.operand,)
+            if term.depth > depth:
+                depth = term.depth
         block, key = self.blocks[depth], (operation, operands, dtype, lanes, order)
-        result = block.expressions.get(key)
-        if result is None:
-            result = block.expressions[key] = self.register(dtype, lanes, depth)
-            block.statements.append(ir.Let(result.register, operation, operands, order))
-            self.definitions[result.register.number] = operation, operands
-        return result
+        if (register := block.expressions.get(key)) is None:
+            register = tuple.__new__(ir.Register, (next(self._numbers), dtype, lanes))
+            block.expressions[key] = register
+            block.statements.append(ir.Let(register, operation, operands, order))
+            self.definitions[register[0]] = operation, operands
+        return Term(self, register, depth)
 
     def lanewise(self, operation: str, terms: tuple[Term, ...], dtype: DType) -> Term:
         """A pure operation on each lane. Scalar operands are broadcast to match the others."""
@@ -306,7 +326,10 @@ class Builder:
 
     def size(self, key: Hashable, value: int) -> Term:
         """An extent, stride or offset, passed as a run-time argument so that code is shared."""
-        return self.scalar(key, ir.SizeArgument(value), self.index)
+        if (register := self._sizes.get((self._scope, key))) is None:
+            size = self.scalar(key, ir.SizeArgument(value), self.index)
+            register = self._sizes[self._scope, key] = size.register
+        return Term(self, register, 0)
 
     def private(self, dtype: DType, size: int, key: Hashable = None) -> ir.Private:
         """A new array for each thread, or with `key` the one that equal requests share."""

@@ -11,7 +11,7 @@ or a matrix operation.
 from __future__ import annotations
 
 import typing
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -144,7 +144,8 @@ class Access(NamedTuple):
         return f"{name}[{self.offset} by {self.stride}{f' for {self.count}' if self.count else ''}]"
 
 
-@dataclass(frozen=True, slots=True)
+# It is never changed. But there are so many that the slow `__init__` of a frozen class would show.
+@dataclass(unsafe_hash=True, slots=True)
 class Let:
     """A pure operation."""
 
@@ -425,13 +426,22 @@ class Routine(NamedTuple):
     def __str__(self) -> str:
         return "\n".join(_lines(self.body))
 
-    def without_sizes(self) -> Hashable:
+    def code(self) -> Code:
         """All that its text may depend on."""
         kinds = [
-            (type(x), getattr(x, "number", None), getattr(x, "symbol", None))
-            for x in self.arguments
+            (type(x), getattr(x, "number", getattr(x, "symbol", None))) for x in self.arguments
         ]
-        return self._replace(arguments=(), tasks=0, reread_bytes=0), *kinds
+        return Code(
+            self.body, (self._replace(body=(), arguments=(), tasks=0, reread_bytes=0), *kinds)
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Code:
+    """A routine without its sizes, as a key. Its body is only compared, since hashing is slow."""
+
+    body: Body = field(hash=False)
+    rest: tuple[object, ...]
 
 
 def c_bytes(text: str) -> bytes:

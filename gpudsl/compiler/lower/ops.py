@@ -132,6 +132,7 @@ class Contraction(LoweredOp):
             and one `producer` may run inside it to make them.
         has_rows: False if `left` is one row. The grid then has no axis for `i`.
         repeats: How many times fusion reckons that it computes each element of an operand.
+        column_blocks: If it is more, the same for `left`, which each block of columns computes.
     """
 
     label: str = "sum"
@@ -141,6 +142,7 @@ class Contraction(LoweredOp):
     chain: Literal["producer", "consumer"] | None = None
     has_rows: bool = True
     repeats: float = 2  # Once for each large block.
+    column_blocks: int = field(default=1, kw_only=True)
 
     def result_type(self, operands: Sequence[TensorType]) -> TensorType:
         ((*batch, rows, inner), dtype), (right, right_dtype) = operands

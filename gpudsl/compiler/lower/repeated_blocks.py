@@ -192,7 +192,7 @@ class _Stages:
             if n not in refused
         }
 
-    def with_calls(self, calls: dict[int, tuple[_Block, Sequence[int], Graph]]) -> Graph:
+    def with_calls(self, calls: dict[int, tuple[_Block, tuple[int, ...], Graph]]) -> Graph:
         """The graph with these blocks as calls. Each has its results and its lowered body."""
         graph, steps, first = self.graph, self.graph.steps, self.first
         origins = graph.origins or [{(position,)} for position in range(len(steps))]

@@ -9,6 +9,7 @@ are padded with zeros.
 """
 
 import math
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -28,7 +29,8 @@ from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 SCORES = "_scores"  # The name for a matmul whose result goes into an attention.
 
 
-class Heads(NamedTuple):
+@dataclass(frozen=True)
+class Heads:
     """The shapes of attention that a device's emitter takes.
 
     Attributes:

@@ -66,11 +66,15 @@ def is_expanded(steps: Sequence[Step], step_id: int) -> bool:
     return stored * _LEAST_EXPANSION <= steps[step_id].nbytes
 
 
-def lower_matmul(split_k: SplitK, rewriter: Rewriter, step: Step) -> int:
+def lower_matmul(split_k: SplitK, rewriter: Rewriter, step: Step, column_blocks: int = 1) -> int:
     """The rule for a claimed product that fuses with the work before and after it."""
     inner = rewriter.steps[step.operands[0]].shape[-1]
     chunk = min(split_k(math.prod(step.shape), inner), LONGEST_PRODUCT)
-    op = Contraction(chunk=chunk if chunk < inner else None, has_rows=step.shape[-2] > 1)
+    op = Contraction(
+        chunk=chunk if chunk < inner else None,
+        has_rows=step.shape[-2] > 1,
+        column_blocks=column_blocks,
+    )
     return contract(rewriter, step, op)
 
 

@@ -13,6 +13,7 @@ scores, and queries and keys a K-tile at a time, packed again for each tile of s
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -51,21 +52,24 @@ _BLOCK_BYTES = 128 << 10  # Of a task's queries and results, so that they stay i
 _TASKS_PER_THREAD = 4
 
 
+@dataclass(frozen=True)
+class _Heads(Heads):
+    """Also takes under `fewest_rows` queries, if their heads are narrow."""
+
+    threads: int
+
+    def fit(self, result: Step, keys: int) -> bool:
+        if result.shape[-2] >= self.fewest_rows:
+            return super().fit(result, keys)
+        is_narrow = result.shape[-1] * result.dtype.itemsize <= self.widest_bytes
+        is_shared = math.prod(result.shape[:-1]) >= self.threads
+        most = LONGEST_PRODUCT if is_shared else _MOST_UNSHARED_KEYS
+        return result.dtype in (F32, F64) and is_narrow and _FEWEST_KEYS <= keys <= most
+
+
 def specialists(target: CpuTarget) -> list[Specialist[ir.Routine]]:
     """The attention specialists of a processor."""
-
-    class CpuHeads(Heads):
-        """Also takes under `fewest_rows` queries, if their heads are narrow."""
-
-        def fit(self, result: Step, keys: int) -> bool:
-            if result.shape[-2] >= self.fewest_rows:
-                return super().fit(result, keys)
-            is_narrow = result.shape[-1] * result.dtype.itemsize <= self.widest_bytes
-            is_shared = math.prod(result.shape[:-1]) >= target.processor.threads
-            most = LONGEST_PRODUCT if is_shared else _MOST_UNSHARED_KEYS
-            return result.dtype in (F32, F64) and is_narrow and _FEWEST_KEYS <= keys <= most
-
-    heads = CpuHeads(_WIDEST_BYTES, _FEWEST_ROWS)
+    heads = _Heads(_WIDEST_BYTES, _FEWEST_ROWS, target.processor.threads)
     return attention_specialists(heads, partial(_emit_attention, target=target))
 
 

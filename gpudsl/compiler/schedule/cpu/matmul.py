@@ -18,6 +18,7 @@ from typing import NamedTuple
 from gpudsl.base.dtypes import I64
 from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
+from gpudsl.compiler.hardware import LARGE_BYTES
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
 from gpudsl.compiler.schedule.context import backward_slice
@@ -36,6 +37,7 @@ from gpudsl.compiler.schedule.matmul import (
     Product,
     claims_matmul,
     find_product,
+    is_expanded,
     lower_matmul,
     strides,
 )
@@ -52,6 +54,7 @@ _SMALL_PRODUCT, _SMALL_TILE_ROWS = 1 << 21, 4
 # A smaller matrix times a vector is left to general fusion, which can merge it with other work,
 # and in a loop gives each core the rows that are in its cache.
 _LEAST_STREAMED, _LEAST_STREAMED_SIDE = 1 << 20, 128
+_LEAST_UNPACKED = 1 << 14  # But general fusion takes twice as long over quantised weights.
 _MOST_THIN_COLUMNS = 8  # A product with no more is transposed, so that it has few rows.
 _LEAST_UNSPLIT_COLUMNS = 512  # These are enough to share out, however few the rows.
 _MOST_PREPACKED_ROWS = 1024  # With more, packing is too little of the work to spend memory on.
@@ -67,7 +70,9 @@ def _claims(graph: Graph, step: Step) -> bool:
     if not is_call(step, "matmul") or step.dtype.itemsize < 4:
         return claims_matmul(graph, step)
     inner, longer = graph.steps[step.operands[0]].shape[-1], max(step.shape[-2:])
-    is_large = min(inner, longer) >= _LEAST_STREAMED_SIDE and inner * longer >= _LEAST_STREAMED
+    matrix = step.operands[step.shape[-1] > step.shape[-2]]
+    least = _LEAST_UNPACKED if is_expanded(graph.steps, matrix) else _LEAST_STREAMED
+    is_large = min(inner, longer) >= _LEAST_STREAMED_SIDE and inner * longer >= least
     return is_large or claims_matmul(graph, step)
 
 
@@ -80,7 +85,11 @@ def _lower(rewriter: Rewriter, step: Step) -> int:
             _lower(rewriter, step._replace(operands=operands, shape=(*batch, columns, rows)))
         )
     is_thin = rows <= MOST_ROWS and columns >= _LEAST_UNSPLIT_COLUMNS
-    product = lower_matmul((lambda _, length: length) if is_thin else split_k, rewriter, step)
+    # A large left operand is better computed again than stored, however many blocks read it.
+    is_small = rows > MOST_ROWS and rewriter.steps[step.operands[0]].nbytes <= LARGE_BYTES
+    blocks = ceil_div(columns * step.dtype.itemsize, _BLOCK_ROW_BYTES) if is_small else 1
+    split = (lambda _, length: length) if is_thin else split_k
+    product = lower_matmul(split, rewriter, step, blocks)
     return rewriter.expand(mirrored, product)[0] if is_symmetric(rewriter.steps, step) else product
 
 

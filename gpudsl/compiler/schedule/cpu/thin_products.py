@@ -6,10 +6,11 @@ axis the matrix is contiguous in.
 """
 
 import math
+import operator
 from abc import abstractmethod
-from functools import partial
+from functools import partial, reduce
 
-from gpudsl.base.integers import ceil_div, next_power_of_two
+from gpudsl.base.integers import ceil_div, next_power_of_two, previous_power_of_two
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
@@ -24,7 +25,8 @@ _LEAST_ELEMENTS = 1 << 12  # Of the matrix. A smaller one is as quick to pack.
 _ROWS_BYTES = 32 << 10  # Of the packed rows, or of the running sums, so that they stay in L1.
 _MOST_COLUMNS = 2048  # Of one task.
 _STREAMS = 16  # The rows of the matrix that are read side by side, if it is contiguous in those.
-_DOT_COLUMNS = 4  # The same for its columns.
+_DOT_VECTORS = 4  # Of a column in each step, if it is contiguous in those.
+_GROUP_LANES = 64  # Of quantised weights in each step, so that one scale serves them all.
 
 
 def emit_thin(kernel: k.Kernel, target: CpuTarget, product: Product) -> ir.Routine | None:
@@ -49,7 +51,6 @@ class _Thin(TileContext):
 
     group: int
     depth: int
-    tasks_per_thread: int
 
     def __init__(self, kernel: k.Kernel, target: CpuTarget, product: Product) -> None:
         super().__init__(kernel, target, kernel.values[product.result].dtype)
@@ -60,11 +61,9 @@ class _Thin(TileContext):
         batch = [axis for axis in kernel.grid if axis not in (self.row, self.column)]
         count, threads = math.prod(kernel.axes[x].extent for x in batch), self.processor.threads
         cost = (height + 1) * ceil_div(columns, self.width) * kernel.axes[self.inner].extent
-        most = self.tasks_per_thread * threads if threads > 1 else 1
-        wanted = min(most, count * cost // LEAST_TASK_COST)
+        wanted = min(threads, count * cost // LEAST_TASK_COST)  # Wide blocks are long streams.
         across = even_block(ceil_div(columns, widest), 1, ceil_div(max(1, wanted), count))
-        unit = max(self.tile_lanes, _DOT_COLUMNS)
-        width = even_block(columns, across, unit)
+        width = even_block(columns, across, self.tile_lanes)
         blocks = {self.column: width} | ({} if self.row == NO_ROW else {self.row: rows})
         self.partition(blocks, max(1, 4 * LEAST_TASK_COST // cost))
 
@@ -76,7 +75,7 @@ class _Thin(TileContext):
             (left, right), depth = self.ranges[self.column], self.extent(self.inner)
             with b.loop(0, self.height * self.pitch, self.tile_lanes) as offset:
                 self.put(self.sums, offset, b.literal(0, self.dtype, self.tile_lanes))
-            low, high = self.needed(left, right, unit)
+            low, high = self.needed(left, right, self.tile_lanes)
             with b.loop(0, depth, self.depth) as start:
                 stop = (start + self.depth).apply("min", depth)
                 self.pack_rows(start, stop)
@@ -119,10 +118,11 @@ class _Thin(TileContext):
 
     def stream(self, axis: int, ahead: int) -> Term:
         """The current vector of the matrix. What lies `ahead` on `axis` is prefetched."""
+        assert self.vector is not None
         self.compute([self.right])
         for source in backward_slice(self.kernel, [self.right]) if ahead else ():
             self.prefetch(source, axis, ahead)
-        return self.zero_inactive(self.terms[self.right].splat(self.tile_lanes))
+        return self.zero_inactive(self.terms[self.right].splat(self.vector.lanes))
 
     def finish_vector(self, offset: Term) -> None:
         self.epilogue(
@@ -132,8 +132,6 @@ class _Thin(TileContext):
 
 class _Updates(_Thin):
     """Adds a multiple of each row of the matrix to each row of sums, a few rows at a time."""
-
-    tasks_per_thread = 1  # Wider blocks are longer runs of memory.
 
     def choose_tile(self, rows: int) -> int:
         most = self.processor.registers * 3 // 4
@@ -172,36 +170,44 @@ class _Updates(_Thin):
 
 
 class _Dots(_Thin):
-    """Takes the dot products of a few rows with a few columns, in one vector of sums for each."""
+    """Takes the dot products of a few rows with one column at a time.
 
-    tasks_per_thread = 4
+    The matrix is thus read as a single stream, which the hardware prefetches best, and each of its
+    vectors is unpacked once for all the rows of a group.
+    """
 
     def choose_tile(self, rows: int) -> int:
-        sums = self.processor.registers // 2 // _DOT_COLUMNS  # For each column.
-        self.group = min(sums, next_power_of_two(rows))
-        self.tile_lanes = self.width * min(2, sums // self.group)
+        self.group = ceil_div(rows, ceil_div(rows, self.processor.registers // 2))
+        self.tile_lanes = self.width
         fitting = _ROWS_BYTES // (next_power_of_two(rows) * self.dtype.itemsize)
-        self.depth = min(K_TILE * self.tile_lanes, max(fitting, 4 * K_TILE))
+        self.depth = min(2 * K_TILE * self.width, max(fitting, 4 * K_TILE))
         return _MOST_COLUMNS
 
     def multiply(self, start: Term, stop: Term, left: Term, right: Term) -> None:
-        b, zero = self.builder, self.builder.literal(0, self.dtype, self.tile_lanes)
-        # With so little work, the hardware's prefetcher did better alone.
-        is_light = self.row == NO_ROW and isinstance(self.kernel.values[self.right].op, k.Read)
+        b, width, zero = self.builder, self.width, self.builder.literal(0, self.dtype, self.width)
+        sources = (self.kernel.values[x].op for x in backward_slice(self.kernel, [self.right]))
+        is_grouped = self.group < _DOT_VECTORS and any(isinstance(x, k.DigitRead) for x in sources)
+        lanes = max(_DOT_VECTORS * width, _GROUP_LANES * is_grouped)
+        chains = min(lanes // width, previous_power_of_two(max(1, _DOT_VECTORS // self.group)))
 
         def step() -> None:
             origin = top * self.depth + (self.index[self.inner] - start)
-            factors = [self.get(self.rows, origin + row * self.depth) for row in range(self.group)]
-            for column in range(_DOT_COLUMNS):
-                self.index[self.column] = (first + column).apply("min", right - 1)
-                vector = self.stream(self.column, 0 if is_light else _DOT_COLUMNS)
-                for factor, totals in zip(factors, tile, strict=True):
-                    totals[column].set(factor.mad(vector, totals[column].get()))
+            vector = self.stream(self.column, 0)
+            for number, lane in enumerate(range(0, vector.lanes, width)):
+                part = vector.extract(lane, width) if vector.lanes > width else vector
+                for row, totals in enumerate(tile):
+                    factor = self.get(self.rows, origin + (row * self.depth + lane))
+                    totals[number % chains].set(factor.mad(part, totals[number % chains].get()))
 
-        with b.loop(left, right, _DOT_COLUMNS) as first, b.loop(0, self.height, self.group) as top:
-            tile = [[Accumulator(zero) for _ in range(_DOT_COLUMNS)] for _ in range(self.group)]
-            self.vector_loop(self.inner, start, stop, self.tile_lanes, step)
-            for row, totals in enumerate(tile):
-                offset = (top + row) * self.pitch + (first - self.ranges[self.column][0])
-                found = lane_sums([total.get() for total in totals], self.width)
-                self.put(self.sums, offset, found + self.get(self.sums, offset, _DOT_COLUMNS))
+        with b.loop(left, right) as column, b.loop(0, self.height, self.group) as top:
+            self.index[self.column] = column
+            tile = [[Accumulator(zero) for _ in range(chains)] for _ in range(self.group)]
+            rest = self.vector_end(start, stop, lanes)
+            self.main_loop(self.inner, start, rest, lanes, step)
+            self.vector_loop(self.inner, rest, stop, width, step)
+            sums = [reduce(operator.add, (total.get() for total in totals)) for totals in tile]
+            padding = [zero] * (max(2, next_power_of_two(self.group)) - self.group)
+            found = lane_sums([*sums, *padding], width)
+            for row in range(self.group):
+                offset = (top + row) * self.pitch + (column - self.ranges[self.column][0])
+                self.put(self.sums, offset, found.extract(row, 1) + self.get(self.sums, offset, 1))

@@ -1,0 +1,1 @@
+"""SmolLM2 as a stream of tokens: beside transformers, quantised, and at new lengths."""
