@@ -163,7 +163,7 @@ class _Unpickler(pickle.Unpickler):
 
     def __init__(self, data: bytes, kind: type) -> None:
         super().__init__(io.BytesIO(data))
-        allowed = (*records.records_in(kind), _dtype, ScopedLine)
+        allowed: tuple[Any, ...] = (*records.records_in(kind), _dtype, ScopedLine)
         self._allowed = {(x.__module__, x.__qualname__): x for x in allowed}
 
     def find_class(self, module: str, name: str) -> Any:

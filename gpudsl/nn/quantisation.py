@@ -39,7 +39,7 @@ class Quantized:
     scales: Any
     zeros: Any = None
 
-    __array_ufunc__ = None  # So that NumPy leaves `array @ weights` to `__rmatmul__`.
+    __array_ufunc__ = None  # So that arrays and tensors leave `x @ weights` to `__rmatmul__`.
 
     @property
     def bits(self) -> int:

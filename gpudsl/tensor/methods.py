@@ -51,6 +51,12 @@ def _arithmetic(function: _Function, *, reflected: bool = False) -> _Function:
     return method
 
 
+def _matmul(self: AnyTensor, other: Any) -> Any:
+    """As in NumPy, an operand whose `__array_ufunc__` is None is left to do the product itself."""
+    defers = getattr(other, "__array_ufunc__", False) is None
+    return NotImplemented if defers else contractions.matmul(self, other)
+
+
 def _equality(function: _Function) -> _Function:
     """`==` or `!=`, which leaves a comparison with None to Python."""
     return lambda self, other: NotImplemented if other is None else function(self, other)
@@ -116,7 +122,7 @@ METHODS: dict[str, object] = {
     "__le__": elementwise.less_equal,
     "__gt__": elementwise.greater,
     "__ge__": elementwise.greater_equal,
-    "__matmul__": contractions.matmul,
+    "__matmul__": _matmul,
     "__rmatmul__": lambda self, other: contractions.matmul(other, self),
     "__array_ufunc__": numpy_protocols.array_ufunc,
     "__array_function__": numpy_protocols.array_function,

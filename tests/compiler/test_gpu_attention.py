@@ -29,7 +29,7 @@ def simulator(request):
 
 
 def causal(q, k, v):
-    return attend(q, k, v, causal=True)
+    return attend(q, k, v, causal=True, offset=k.shape[-2] - q.shape[-2])
 
 
 def specs(batch, rows, keys, head, dtype):
@@ -112,6 +112,23 @@ def test_a_length_in_a_tensor_ends_the_keys_of_a_single_query(visits):
     heads = operands((2,), 1, 256, 128, 128, HALF)  # A tile has 32 keys.
     cases = [(*heads, np.array(x, np.int32)) for x in ([256, 256], [33, 96], [0, 1])]
     assert visits(f, *cases) == [16, 2 + 3, 1 + 1]
+
+
+def test_the_empty_slots_of_a_cache_are_skipped_whatever_they_hold(visits):
+    def f(q, k, v, offset):
+        return [attend(q, k, v, causal=True, offset=offset)]
+
+    (q, _, _), (_, k, v) = (operands((heads,), 1, 256, 128, 128, HALF) for heads in (8, 2))
+    k[:, 100:] = v[:, 100:] = np.nan  # A tile has 32 keys, and a block has a group of heads.
+    assert visits(f, *((q, k, v, np.array(x)) for x in (0, 32, 99))) == [2 * 1, 2 * 2, 2 * 4]
+
+
+def test_halves_with_an_offset_keep_the_tensor_cores():
+    def f(q, k, v, offset):
+        return attend(q, k, v, causal=True, offset=offset)
+
+    found = kernels(f, [*specs((64,), 999, 4096, 128, HALF), np.int32(0)])
+    assert [kernel.emitter for kernel in found] == ["mma attention"]
 
 
 def banded(i, j, offsets, width):

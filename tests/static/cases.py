@@ -346,6 +346,9 @@ def decoder_layers(x: Tensor[f32, Time, In], key: gd.random.Key, ids: Tensor1[i3
     assert_type(gd.nn.cross_entropy(x, ids), Tensor[f32, *tuple[Any, ...]])
     assert_type(gd.random.categorical(key, x), Tensor[np.int64, *tuple[Any, ...]])
     assert_type(gd.random.permutation(key, x), Tensor[f32, *tuple[Any, ...]])
+    assert_type(gd.nn.quantize(x, 4, group=32), gd.nn.Quantized)
+    gd.nn.attention(x, x @ gd.nn.quantize(x).T, gd.nn.quantize(x)[ids], causal=True, offset=ids[0])
+    gd.nn.quantize(x, bits="4")  # rejected
     gd.nn.rope(x, base=x)  # rejected
     gd.nn.one_hot(ids, 2.5)  # rejected
     gd.random.choice(key, [1, 2])  # rejected

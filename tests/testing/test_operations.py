@@ -151,6 +151,7 @@ OPERATIONS = {
     ),
     nn.resize: lambda x, _: [nn.resize(x, (9, 74), None, way) for way in ("nearest", "linear")],
     nn.attention: lambda x, y: (nn.attention(x, y, y), nn.attention(x, y, x, causal=True)),
+    nn.quantize: lambda x, _: [nn.quantize(x[:, :36], n, group=12).dequantize() for n in (4, 8)],
     **each("key", lambda f, x, _: f(integers(x)), random),
     **each("split fold_in bits", lambda f, *_: f(KEY, 5), random),
     random.integers: lambda *_: random.integers(KEY, 99, -3, 1000),
@@ -162,7 +163,12 @@ OPERATIONS = {
     random.uniform: lambda x, _: random.uniform(KEY, 999, x.dtype, -0.3, 1.7),
 }
 # These describe types, move data or build programs, and compute nothing.
-NOT_OPERATIONS = ("gpudsl.tensor.inspection", "gpudsl.kernels.decorators", "gpudsl.aot.")
+NOT_OPERATIONS = (
+    "gpudsl.base.scopes",
+    "gpudsl.tensor.inspection",
+    "gpudsl.kernels.decorators",
+    "gpudsl.aot.",
+)
 PROGRAM_BUILDERS = tuple(
     f"gpudsl.effects.{name}"
     for name in [

@@ -80,12 +80,14 @@ def jax_average(x, window, stride=None, padding=0, *, count_include_pad=True):
     return total / (np.broadcast_to(window, 2).prod() if count_include_pad else count)
 
 
-def jax_attention(q, k, v, mask=None, *, causal=False, scale=None):
+def jax_attention(q, k, v, mask=None, *, causal=False, scale=None, offset=0):
     """`jax.nn.dot_product_attention` takes its softmax in float32, whatever it is given."""
+    if q.ndim > 2:
+        k, v = (jnp.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if mask is not None:
         scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + mask
-    seen = np.tri(*scores.shape[-2:], dtype=bool) | (not causal)
+    seen = np.tri(*scores.shape[-2:], offset, dtype=bool) | (not causal)
     return jax.nn.softmax(scores, where=seen) @ v
 
 
@@ -454,6 +456,15 @@ def add_layers():
     q, k, v = normal(2, 5, 6), normal(1, 7, 6), normal(2, 7, 3)
     calls("attention", q, k, v)
     calls("attention", q, k, v, causal=True, scale=0.7)
+    calls("attention", normal(4, 3, 6), k, v, causal=True, offset=2, note="grouped")
+    cases(
+        "attention",
+        lambda f, *xs: f(*xs, causal=True, offset=np.array([1, 0, 4, -1])),
+        *(normal(4, 3, 6), k, v),
+        note="with an offset for each head",
+        jax=False,
+    )
+    cases("quantize", lambda f, x, w: x @ f(w, 4, group=2).T, q, distinct(7, 6), jax=False)
     calls("attention", q, k, v, normal(5, 7), note="with a bias")
     seen = np.arange(35).reshape(5, 7) % 3 > 0
     cases("attention", lambda f, *xs: f(*xs, seen), q, k, v, note="masked")
