@@ -127,6 +127,8 @@ class Decoding(TileContext):
         vector of the results.
         """
         b, lanes = self.builder, _SUMS * self.width
+        if 2 * lanes <= _KEY_TILE and self.kernel.axes[outer.axis].is_multiple_of(2 * lanes):
+            lanes *= 2  # A usual head is then read in one pass.
 
         def load(lanes: int) -> Term:
             self.compute([matrix])

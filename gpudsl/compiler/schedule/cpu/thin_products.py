@@ -8,7 +8,7 @@ axis the matrix is contiguous in.
 import math
 import operator
 from abc import abstractmethod
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
 from gpudsl.base.integers import ceil_div, next_power_of_two, previous_power_of_two
 from gpudsl.compiler.fusion import kernel as k
@@ -25,8 +25,10 @@ _LEAST_ELEMENTS = 1 << 12  # Of the matrix. A smaller one is as quick to pack.
 _ROWS_BYTES = 32 << 10  # Of the packed rows, or of the running sums, so that they stay in L1.
 _MOST_COLUMNS = 2048  # Of one task.
 _STREAMS = 16  # The rows of the matrix that are read side by side, if it is contiguous in those.
-_DOT_VECTORS = 4  # Of a column in each step, if it is contiguous in those.
-_GROUP_LANES = 64  # Of quantised weights in each step, so that one scale serves them all.
+_MOST_DOT_STREAMS = 4  # The same for its columns.
+_UNPACKED_VECTORS = 4  # Of a column of quantised weights, in each step.
+_GROUP_LANES = 64  # The same for very few rows, so that one scale serves them all.
+_TASK_BYTES = 4 << 20  # Of the matrix. Smaller tasks break its streams, and larger ones its reuse.
 
 
 def emit_thin(kernel: k.Kernel, target: CpuTarget, product: Product) -> ir.Routine | None:
@@ -51,6 +53,7 @@ class _Thin(TileContext):
 
     group: int
     depth: int
+    most_tasks_per_thread = 1  # Wider blocks are longer runs of memory.
 
     def __init__(self, kernel: k.Kernel, target: CpuTarget, product: Product) -> None:
         super().__init__(kernel, target, kernel.values[product.result].dtype)
@@ -61,9 +64,11 @@ class _Thin(TileContext):
         batch = [axis for axis in kernel.grid if axis not in (self.row, self.column)]
         count, threads = math.prod(kernel.axes[x].extent for x in batch), self.processor.threads
         cost = (height + 1) * ceil_div(columns, self.width) * kernel.axes[self.inner].extent
-        wanted = min(threads, count * cost // LEAST_TASK_COST)  # Wide blocks are long streams.
+        nbytes = count * columns * kernel.axes[self.inner].extent * self.dtype.itemsize
+        each = min(self.most_tasks_per_thread, ceil_div(nbytes, threads * _TASK_BYTES))
+        wanted = min(each * threads if threads > 1 else 1, count * cost // LEAST_TASK_COST)
         across = even_block(ceil_div(columns, widest), 1, ceil_div(max(1, wanted), count))
-        width = even_block(columns, across, self.tile_lanes)
+        width = even_block(columns, across, unit := max(self.tile_lanes, _MOST_DOT_STREAMS))
         blocks = {self.column: width} | ({} if self.row == NO_ROW else {self.row: rows})
         self.partition(blocks, max(1, 4 * LEAST_TASK_COST // cost))
 
@@ -75,7 +80,7 @@ class _Thin(TileContext):
             (left, right), depth = self.ranges[self.column], self.extent(self.inner)
             with b.loop(0, self.height * self.pitch, self.tile_lanes) as offset:
                 self.put(self.sums, offset, b.literal(0, self.dtype, self.tile_lanes))
-            low, high = self.needed(left, right, self.tile_lanes)
+            low, high = self.needed(left, right, unit)
             with b.loop(0, depth, self.depth) as start:
                 stop = (start + self.depth).apply("min", depth)
                 self.pack_rows(start, stop)
@@ -170,44 +175,73 @@ class _Updates(_Thin):
 
 
 class _Dots(_Thin):
-    """Takes the dot products of a few rows with one column at a time.
+    """Takes the dot products of a few rows with a few columns, in vectors of sums for each pair.
 
-    The matrix is thus read as a single stream, which the hardware prefetches best, and each of its
-    vectors is unpacked once for all the rows of a group.
+    The columns are far apart, so that each is part of a long stream for the hardware to prefetch.
+    Weights that are unpacked are taken one column at a time, for as many rows as possible.
     """
 
+    most_tasks_per_thread = 4
+
     def choose_tile(self, rows: int) -> int:
-        self.group = ceil_div(rows, ceil_div(rows, self.processor.registers // 2))
+        sources = [self.kernel.values[x].op for x in backward_slice(self.kernel, [self.right])]
+        is_unpacked = any(isinstance(op, k.DigitRead) for op in sources)
+        sums = self.processor.registers // 2
+        self.group = ceil_div(rows, ceil_div(rows, sums if is_unpacked else sums // 2))
+        self.streams = (
+            1 if is_unpacked else min(_MOST_DOT_STREAMS, sums // next_power_of_two(self.group))
+        )
         self.tile_lanes = self.width
+        vectors = _UNPACKED_VECTORS if is_unpacked else max(1, sums // self.group // self.streams)
+        self.step = max(vectors * self.width, _GROUP_LANES * (is_unpacked and rows < vectors))
         fitting = _ROWS_BYTES // (next_power_of_two(rows) * self.dtype.itemsize)
         self.depth = min(2 * K_TILE * self.width, max(fitting, 4 * K_TILE))
         return _MOST_COLUMNS
 
     def multiply(self, start: Term, stop: Term, left: Term, right: Term) -> None:
         b, width, zero = self.builder, self.width, self.builder.literal(0, self.dtype, self.width)
-        sources = (self.kernel.values[x].op for x in backward_slice(self.kernel, [self.right]))
-        is_grouped = self.group < _DOT_VECTORS and any(isinstance(x, k.DigitRead) for x in sources)
-        lanes = max(_DOT_VECTORS * width, _GROUP_LANES * is_grouped)
-        chains = min(lanes // width, previous_power_of_two(max(1, _DOT_VECTORS // self.group)))
+        # So many sums for each pair hide the latency of a multiply-add.
+        chains = min(
+            self.step // width, previous_power_of_two(max(1, _UNPACKED_VECTORS // self.group))
+        )
+        span = (right - left + (self.streams - 1)) >> self.streams.bit_length() - 1
 
         def step() -> None:
             origin = top * self.depth + (self.index[self.inner] - start)
-            vector = self.stream(self.column, 0)
-            for number, lane in enumerate(range(0, vector.lanes, width)):
-                part = vector.extract(lane, width) if vector.lanes > width else vector
-                for row, totals in enumerate(tile):
-                    factor = self.get(self.rows, origin + (row * self.depth + lane))
-                    totals[number % chains].set(factor.mad(part, totals[number % chains].get()))
+            factors = cache(
+                lambda row, lane: self.get(self.rows, origin + (row * self.depth + lane))
+            )
+            for column, pairs in zip(columns, tile, strict=True):
+                self.index[self.column] = column.apply("min", right - 1)
+                vector = self.stream(self.column, 0)
+                for number, lane in enumerate(range(0, vector.lanes, width)):
+                    part = vector.extract(lane, width) if vector.lanes > width else vector
+                    for row, total in enumerate(totals[number % chains] for totals in pairs):
+                        total.set(factors(row, lane).mad(part, total.get()))
 
-        with b.loop(left, right) as column, b.loop(0, self.height, self.group) as top:
-            self.index[self.column] = column
-            tile = [[Accumulator(zero) for _ in range(chains)] for _ in range(self.group)]
-            rest = self.vector_end(start, stop, lanes)
-            self.main_loop(self.inner, start, rest, lanes, step)
+        with b.loop(left, left + span) as first, b.loop(0, self.height, self.group) as top:
+            columns = [first + span * stream for stream in range(self.streams)]
+            tile = [
+                [[Accumulator(zero) for _ in range(chains)] for _ in range(self.group)]
+                for _ in columns
+            ]
+            rest = self.vector_end(start, stop, self.step) if self.step > width else start
+            if self.step > width:
+                self.main_loop(self.inner, start, rest, self.step, step)
             self.vector_loop(self.inner, rest, stop, width, step)
-            sums = [reduce(operator.add, (total.get() for total in totals)) for totals in tile]
-            padding = [zero] * (max(2, next_power_of_two(self.group)) - self.group)
-            found = lane_sums([*sums, *padding], width)
-            for row in range(self.group):
-                offset = (top + row) * self.pitch + (column - self.ranges[self.column][0])
-                self.put(self.sums, offset, found.extract(row, 1) + self.get(self.sums, offset, 1))
+            sums = [reduce(operator.add, (x.get() for x in own)) for pairs in tile for own in pairs]
+            offsets = [  # A column past the last has padding for its sum.
+                (top + row) * self.pitch + (column - self.ranges[self.column][0])
+                for column in columns
+                for row in range(self.group)
+            ]
+            for some in range(0, len(sums), width):
+                self.add_sums(offsets[some : some + width], sums[some : some + width])
+
+    def add_sums(self, offsets: list[Term], vectors: list[Term]) -> None:
+        """Adds the lanes of each vector to `sums` at its offset."""
+        zero = self.builder.literal(0, self.dtype, self.width)
+        padding = [zero] * (max(2, next_power_of_two(len(vectors))) - len(vectors))
+        found = lane_sums([*vectors, *padding], self.width)
+        for lane, offset in enumerate(offsets):
+            self.put(self.sums, offset, found.extract(lane, 1) + self.get(self.sums, offset, 1))
