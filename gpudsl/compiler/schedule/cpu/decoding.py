@@ -26,7 +26,6 @@ from gpudsl.compiler.schedule.matmul import strides
 _KEY_TILE = 64
 _MOST_ROWS = 8
 _SUMS = 4  # Independent vectors of sums, which hide the latency of a multiply-add.
-_TASKS_PER_THREAD = 4
 
 
 class _Span(NamedTuple):
@@ -46,7 +45,8 @@ class Decoding(TileContext):
         pitch = even_block(max(depth, columns), 1, _SUMS * self.width)
         count, keys = math.prod(batch), kernel.axes[attn.key].extent
         cost = rows * keys * (depth + columns) // self.width
-        wanted = min(_TASKS_PER_THREAD * self.processor.threads, cost * count // LEAST_TASK_COST)
+        # Queries that are split up read their keys again, so that is only done to fill the threads.
+        wanted = min(self.processor.threads, cost * count // LEAST_TASK_COST)
         block = even_block(rows, max(ceil_div(rows, _MOST_ROWS), ceil_div(wanted, count)), 1)
         self.partition({attn.row: block, attn.column: columns}, max(1, LEAST_TASK_COST // cost))
 
