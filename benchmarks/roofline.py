@@ -11,6 +11,7 @@ import numpy as np
 from gpudsl.interpreters.llvm import machine, native
 
 _COPIED_BYTES, _ITERATIONS, _CHAINS, _TRIES = 256 << 20, 5_000_000, 12, 9
+_STREAMS = 4  # A core reads faster from a few places at once than from one.
 
 
 class Roofline(NamedTuple):
@@ -62,8 +63,27 @@ def measure_roofline() -> Roofline:
     )
 
 
+def _read_loop() -> str:
+    """LLVM IR that reads `count` cache lines from each of a few adjacent streams."""
+    kind, streams = "<16 x i32>", range(_STREAMS)
+    lines = [
+        "define void @read(ptr %p, i64 %count) {\nentry:\n  br label %loop",
+        "loop:\n  %i = phi i64 [0, %entry], [%j, %loop]",
+    ]
+    for n in streams:
+        lines += [f"  %s{n} = mul i64 %count, {n}\n  %k{n} = add i64 %s{n}, %i"]
+        lines += [f"  %a{n} = getelementptr {kind}, ptr %p, i64 %k{n}"]
+        lines += [f"  %x{n} = load volatile {kind}, ptr %a{n}, align 4"]
+    lines += ["  %j = add i64 %i, 1\n  %more = icmp slt i64 %j, %count"]
+    lines += ["  br i1 %more, label %loop, label %done\ndone:\n  ret void\n}"]
+    return "\n".join([f'target triple = "{machine.host().triple}"', *lines])
+
+
 def measure_reading() -> float:
-    """The bytes per second that every core reads, as NumPy takes the maximum of 512 MiB."""
+    """The bytes per second that all the cores read of 512 MiB, in a loop that does nothing else."""
     threads = machine.usable_cores()
-    source = np.ones((threads, 2 * _COPIED_BYTES // threads // 4), np.int32)
-    return source.nbytes / _best_seconds(lambda thread: source[thread].max(), threads)
+    count = 2 * _COPIED_BYTES // (threads * _STREAMS * 64)
+    source = np.ones((threads, _STREAMS * count * 64), np.uint8)
+    library = native.Library(native.object_code(_read_loop(), machine.host()), ["read"])
+    read = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library["read"])
+    return source.nbytes / _best_seconds(lambda n: read(source[n].ctypes.data, count), threads)
