@@ -38,7 +38,7 @@ quick: .venv/dev/ready .venv/wheels/ready
 	$(PYTEST) -m 'not sweep' $(OPTIONS)
 
 # The slow tests: conformance on every GPU interpreter and on jax, the fuzzers' long runs, planted
-# bugs, the vendors' toolchains, the service, a Dask cluster, the pretrained model, and the package
+# bugs, the vendors' toolchains, the service, a Dask cluster, the pretrained models, and the package
 # as others install it. `conformance` samples the slowest interpreters' cases; `matrix` runs all.
 # With as many units as a small GPU, PoCL gets the same plans on any host, and tiles that it
 # compiles sooner.

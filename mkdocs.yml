@@ -18,6 +18,7 @@ nav:
       - tutorials/embeddings.md
       - tutorials/neighbours.md
       - tutorials/server.md
+      - tutorials/chat.md
       - tutorials/digits.md
       - tutorials/fitting.md
       - tutorials/oracle.md

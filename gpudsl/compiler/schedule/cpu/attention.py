@@ -13,7 +13,6 @@ scores, and queries and keys a K-tile at a time, packed again for each tile of s
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -46,30 +45,28 @@ from gpudsl.graph.graph import Step
 _WIDEST_BYTES = 2 << 10
 _FEWEST_ROWS = 8  # Fewer queries would leave most lanes idle, so they have a kernel of their own.
 _FEWEST_KEYS = 32  # For few queries. With fewer, general fusion does as well in less code.
-_MOST_UNSHARED_KEYS = 1 << 14  # With more, and fewer queries than threads, products share them out.
+# Fewer queries in all cannot occupy the threads. With more keys, separate products share those out.
+_FEWEST_SHARED, _MOST_UNSHARED_KEYS = 4, 1 << 14
 _KEY_TILE = 96  # Keys packed at a time: a whole number of register tiles on every processor.
 _BLOCK_BYTES = 128 << 10  # Of a task's queries and results, so that they stay in L2.
 _TASKS_PER_THREAD = 4
 
 
-@dataclass(frozen=True)
 class _Heads(Heads):
     """Also takes under `fewest_rows` queries, if their heads are narrow."""
-
-    threads: int
 
     def fit(self, result: Step, keys: int) -> bool:
         if result.shape[-2] >= self.fewest_rows:
             return super().fit(result, keys)
         is_narrow = result.shape[-1] * result.dtype.itemsize <= self.widest_bytes
-        is_shared = math.prod(result.shape[:-1]) >= self.threads
+        is_shared = math.prod(result.shape[:-1]) >= _FEWEST_SHARED
         most = LONGEST_PRODUCT if is_shared else _MOST_UNSHARED_KEYS
         return result.dtype in (F32, F64) and is_narrow and _FEWEST_KEYS <= keys <= most
 
 
 def specialists(target: CpuTarget) -> list[Specialist[ir.Routine]]:
     """The attention specialists of a processor."""
-    heads = _Heads(_WIDEST_BYTES, _FEWEST_ROWS, target.processor.threads)
+    heads = _Heads(_WIDEST_BYTES, _FEWEST_ROWS)
     return attention_specialists(heads, partial(_emit_attention, target=target))
 
 

@@ -194,16 +194,14 @@ class _Dots(_Thin):
         self.tile_lanes = self.width
         vectors = _UNPACKED_VECTORS if is_unpacked else max(1, sums // self.group // self.streams)
         self.step = max(vectors * self.width, _GROUP_LANES * (is_unpacked and rows < vectors))
+        # So many sums for each pair hide the latency of a multiply-add.
+        self.chains = min(vectors, previous_power_of_two(max(1, _UNPACKED_VECTORS // self.group)))
         fitting = _ROWS_BYTES // (next_power_of_two(rows) * self.dtype.itemsize)
-        self.depth = min(2 * K_TILE * self.width, max(fitting, 4 * K_TILE))
+        self.depth = min(K_TILE * self.chains * self.width, max(fitting, 4 * K_TILE))
         return _MOST_COLUMNS
 
     def multiply(self, start: Term, stop: Term, left: Term, right: Term) -> None:
         b, width, zero = self.builder, self.width, self.builder.literal(0, self.dtype, self.width)
-        # So many sums for each pair hide the latency of a multiply-add.
-        chains = min(
-            self.step // width, previous_power_of_two(max(1, _UNPACKED_VECTORS // self.group))
-        )
         span = (right - left + (self.streams - 1)) >> self.streams.bit_length() - 1
 
         def step() -> None:
@@ -216,13 +214,13 @@ class _Dots(_Thin):
                 vector = self.stream(self.column, 0)
                 for number, lane in enumerate(range(0, vector.lanes, width)):
                     part = vector.extract(lane, width) if vector.lanes > width else vector
-                    for row, total in enumerate(totals[number % chains] for totals in pairs):
+                    for row, total in enumerate(totals[number % self.chains] for totals in pairs):
                         total.set(factors(row, lane).mad(part, total.get()))
 
         with b.loop(left, left + span) as first, b.loop(0, self.height, self.group) as top:
             columns = [first + span * stream for stream in range(self.streams)]
             tile = [
-                [[Accumulator(zero) for _ in range(chains)] for _ in range(self.group)]
+                [[Accumulator(zero) for _ in range(self.chains)] for _ in range(self.group)]
                 for _ in columns
             ]
             rest = self.vector_end(start, stop, self.step) if self.step > width else start
