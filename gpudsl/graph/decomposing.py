@@ -25,7 +25,7 @@ def decomposed(graph: Graph, lines: list[Line]) -> tuple[Graph, list[Line]]:
     def splice(body: Graph, lines: Sequence[Line], inputs: Sequence[int] | None) -> list[int]:
         values: list[Any] = []
         for (op, old_operands, shape, dtype), line in zip(body.steps, lines, strict=True):
-            operands = tuple([values[operand] for operand in old_operands])
+            operands = tuple(map(values.__getitem__, old_operands))
             if inputs is not None and type(op) is Input:
                 values.append(inputs[op.index])
             elif type(op) is Result and type(operands[0]) is list:
@@ -42,7 +42,7 @@ def decomposed(graph: Graph, lines: list[Line]) -> tuple[Graph, list[Line]]:
                     op = with_bodies(op, [x for x, _ in bodies])
                     line = Site(line_of(line), [x for _, x in bodies])
                 values.append(len(steps))
-                steps.append(Step(op, operands, shape, dtype))
+                steps.append(tuple.__new__(Step, (op, operands, shape, dtype)))
                 new_lines.append(line)
         return [values[output] for output in body.outputs]
 

@@ -57,12 +57,18 @@ def freeze(
     scalars: list[np.generic | Placeholder] = []
     lines: list[Line] = []
     position: dict[Node, int] = {}
-    order = _order(roots, lambda _: False)
+    place_of, order = position.__getitem__, _order(roots, lambda _: False)
     structural = _structural_constants(order) if lift_floats else ()
     for node in order:
         source = node.op
         op: Operation
         dtype = node.dtype
+        if node.operands:  # Most are no leaf, and this loop is much of the time to trace.
+            operands = tuple(map(place_of, node.operands))
+            position[node] = len(steps)
+            steps.append(tuple.__new__(Step, (source, operands, node.shape, dtype)))
+            lines.append(node.where)
+            continue
         if isinstance(source, Placeholder) and source.is_scalar:
             op = Parameter(len(scalars))
             scalars.append(source)
@@ -79,7 +85,7 @@ def freeze(
             scalars.append(source.value(dtype))
         else:
             op = source
-        steps.append(Step(op, tuple([position[x] for x in node.operands]), node.shape, dtype))
+        steps.append(Step(op, (), node.shape, dtype))
         if dtype != node.dtype:
             steps.append(Step(Map("cast"), (len(steps) - 1,), node.shape, node.dtype))
         lines += [node.where] * (len(steps) - len(lines))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -47,6 +48,8 @@ MAX_RANK = 64  # NumPy's, since every result becomes a NumPy array.
 MAX_BYTES = 2**63 - 1
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal")
+# Most steps share these, which makes graphs smaller and quicker to compare.
+_map, _RESHAPE, _BROADCAST = cache(Map), Reshape(), Broadcast()
 
 next_serial = itertools.count().__next__  # A node that is built later has a higher one.
 
@@ -204,7 +207,7 @@ def full(value: float, shape: Shape, dtype: DType) -> Node:
 
 def cast(x: Node, dtype: DType) -> Node:
     """`x` converted to `dtype`."""
-    return x if x.dtype == dtype else Node(Map("cast"), (x,), x.shape, dtype)
+    return x if x.dtype == dtype else Node(_map("cast"), (x,), x.shape, dtype)
 
 
 def bitcast(x: Node, dtype: DType) -> Node:
@@ -216,7 +219,7 @@ def elementwise(name: str, operands: Sequence[Node], dtype: DType) -> Node:
     """A scalar operation over operands that broadcast together."""
     shape = common_shape(name, [x.shape for x in operands])
     broadcasts = tuple(broadcast(x, shape) if x.shape else x for x in operands)
-    return Node(Map(name), broadcasts, shape, dtype)
+    return Node(_map(name), broadcasts, shape, dtype)
 
 
 def apply(name: str, *operands: Node | float) -> Node:
@@ -228,6 +231,8 @@ def apply(name: str, *operands: Node | float) -> Node:
 
 def common_shape(name: str, shapes: Sequence[Shape]) -> Shape:
     """The shape that all of `shapes` broadcast to."""
+    if shapes and shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
     result = max(shapes, key=len, default=())
     for shape in shapes:
         if shape and shape != result:
@@ -241,15 +246,17 @@ def common_shape(name: str, shapes: Sequence[Shape]) -> Shape:
 
 def broadcast(x: Node, shape: Shape) -> Node:
     """`x` repeated to `shape`, which it is known to broadcast to."""
+    if x.shape == shape:
+        return x
     x = reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
-    return x if x.shape == shape else Node(Broadcast(), (x,), shape, x.dtype)
+    return x if x.shape == shape else Node(_BROADCAST, (x,), shape, x.dtype)
 
 
 def reshape(x: Node, shape: Shape) -> Node:
     """`x` with another shape of the same size."""
     if x.shape != shape and isinstance(x.op, Reshape):
         (x,) = x.operands
-    return x if x.shape == shape else Node(Reshape(), (x,), shape, x.dtype)
+    return x if x.shape == shape else Node(_RESHAPE, (x,), shape, x.dtype)
 
 
 def transpose(x: Node, axes: tuple[int, ...]) -> Node:

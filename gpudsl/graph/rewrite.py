@@ -196,6 +196,8 @@ class Rewriter:
         if epilogue is not None:
             self.origins = frozenset()
             outputs = epilogue(self, list(outputs))
+        # A rule may hold this rewriter, and only the cyclic collector could then free the graph.
+        self._rules, self._rules_by_type = (), {}
         return Graph(tuple(self.steps), tuple(outputs), origins=self._step_origins)
 
     def _play(

@@ -13,7 +13,9 @@ from gpudsl.tensor.arguments import integer
 from gpudsl.tensor.contractions import matmul
 from gpudsl.tensor.elementwise import abs as magnitude
 from gpudsl.tensor.elementwise import clip, maximum, minimum, where
+from gpudsl.tensor.inspection import finfo
 from gpudsl.tensor.joining import concat
+from gpudsl.tensor.number_parts import floor
 from gpudsl.tensor.number_parts import round as rounded
 from gpudsl.tensor.operands import tensor_of
 from gpudsl.tensor.tensor import AnyTensor
@@ -26,7 +28,8 @@ class Quantized:
     """Weights of shape `(..., groups * group)`, each `(code - zero) * scale`. See `quantize`.
 
     It is a tree, so it can be uploaded, passed to a `jit` function or built into a bundle. It
-    stands in for the weights in `x @ w.T`, `x @ w` and `w[rows]`.
+    stands in for the weights in `x @ w.T`, `x @ w` and `w[rows]`. A bundle returns it as a named
+    tuple, of which `Quantized(*fields)` makes one again.
 
     Attributes:
         codes: With 8 bits, int8 of shape `(..., groups, group)`. With 4, uint8 of shape
@@ -63,7 +66,7 @@ class Quantized:
         return sum(x.nbytes for x in (self.codes, self.scales, self.zeros) if x is not None)
 
     def dequantize(self) -> AnyTensor:
-        """The weights as floats. A product unpacks them in registers, and never stores them."""
+        """The weights as floats. A product unpacks them in registers, except in a gradient."""
         codes, scales, zeros = self._checked()
         wide = accumulator(scales.dtype)
         if zeros is None:
@@ -124,8 +127,8 @@ def quantize(weights: Any, /, bits: int = 8, *, group: int = 64) -> Quantized:
     """Rounds float weights to 8 or 4 bits, with a scale for each `group` along the last axis.
 
     With 8 bits, 127 steps span a group's largest magnitude. With 4, 15 steps span its range and 0.
-    So 0 stays exact, and no weight moves by more than about half a step. A group with an infinity
-    or a NaN becomes NaN.
+    So 0 stays exact, and no weight moves by more than about half a step, or by a whole one next to
+    the largest float. A group with an infinity or a NaN becomes NaN.
     """
     x, bits, group = tensor_of(weights), integer("quantize: bits", bits), _group_length(group)
     if bits not in (4, 8):
@@ -146,7 +149,11 @@ def quantize(weights: Any, /, bits: int = 8, *, group: int = 64) -> Quantized:
         span = high / _TOP_NIBBLE - low / _TOP_NIBBLE  # Their difference may overflow.
     scales = where(span == math.inf, math.nan, span).astype(x.dtype)
     step = where(scales > 0, scales, 1).astype(wide)
-    codes = rounded(groups / step)
+    limits = finfo(x.dtype)
+    most = floor(
+        float(limits.max) * (1 - float(limits.eps)) / step
+    )  # Or its weight would overflow.
+    codes = clip(rounded(groups / step), -most, most)
     if bits == 8:
         return Quantized(clip(codes, -_TOP_BYTE, _TOP_BYTE).astype(I8), scales)
     zeros = clip(rounded(-low / step), 0, _TOP_NIBBLE)

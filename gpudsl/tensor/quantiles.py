@@ -98,9 +98,9 @@ def _at(rows: AnyTensor, positions: Any) -> AnyTensor:
     return Tensor(node.gather(node_of(rows.T), node_of(clipped), 0))
 
 
-def _interpolated(rows: AnyTensor, positions: Any, dtype: Any) -> AnyTensor:
-    """`_at` for positions between elements, in `dtype`. As in NumPy, from the nearer element."""
-    wide, below = accumulator(dtype), np.floor(positions)
+def _interpolated(rows: AnyTensor, positions: Any, below: Any, dtype: Any) -> AnyTensor:
+    """`_at` for positions from `below` to the next, in `dtype`. As in NumPy, from the nearer."""
+    wide = accumulator(dtype)
     own = accumulator(rows.dtype) if is_float(rows.dtype) else wide
     low, high = (_at(rows, x).astype(own) for x in (below, below + 1))
     share, span = positions - below, high - low
@@ -141,6 +141,10 @@ def quantile(
             results = _at(rows, positions)
         else:
             dtype = promote(rows.dtype, float if is_weak(q) else kind)
-            results = _interpolated(rows, positions, dtype)
+            # At a whole position this decides which neighbour may be infinite, as it does in NumPy.
+            below = (
+                np.ceil(positions) - 1 if method == "averaged_inverted_cdf" else np.floor(positions)
+            )
+            results = _interpolated(rows, positions, below, dtype)
     results = _with_nans(results, rows).reshape((*given.shape, *shape))
     return checked(results, q, lambda x: (x >= 0) & (x <= 1), "quantile: q must be from 0 to 1")

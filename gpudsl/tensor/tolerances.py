@@ -22,7 +22,7 @@ def isclose(
 ) -> AnyTensor:
     """Whether `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
     x, y, relative, absolute = map(operand, (a, b, rtol, atol))
-    if isinstance(y, Tensor) and not is_float(y.dtype):
+    if not (is_float(y.dtype) if isinstance(y, Tensor) else isinstance(y, float)):
         y = y * 1.0  # Or the difference of two integers could wrap.
     close = (abs(x - y) <= absolute + relative * abs(y)) & (abs(y) < math.inf) | (x == y)
     return tensor_of(close | (x != x) & (y != y) if equal_nan else close)

@@ -8,9 +8,11 @@ import pytest
 
 import gpudsl as gd
 from gpudsl.compiler import pipeline
+from gpudsl.compiler.lower import repeated_blocks
 from gpudsl.compiler.lower.ops import BlockCall
 from gpudsl.interpreters import LLVM
 from gpudsl.testing.conformance.subject import value
+from gpudsl.tracing.trace import trace
 
 WIDTH, SLOTS = 32, 40
 
@@ -167,6 +169,39 @@ def test_which_blocks_are_outlined(fused, name):
     f, count = NETWORKS[name]
     assert_agrees(f, floats(99, 9, WIDTH), matrices(4))
     assert calls(fused) == count
+
+
+def test_no_large_value_is_stored_to_leave_or_enter_a_block():
+    def pairs(x, a, *_):
+        differences = (x @ a)[:, None] - x
+        return gd.tanh(differences).mean(1), (differences**2).sum()
+
+    x = gd.Spec((1024, WIDTH), gd.float32)
+    assert value(gd.explain(residual(pairs), x, matrices(6), on="llvm")).peak_bytes < 4 << 20
+
+    def from_outer(u, weights):
+        return residual(lambda x, w, _: (gd.tanh(x @ w)[:, None],))(u[:, None] * u, weights)[
+            0
+        ].sum()
+
+    u = gd.Spec(4096, gd.float32)
+    assert value(gd.explain(from_outer, u, [[u]] * 6, on="llvm")).peak_bytes < 1.1 * (64 << 20)
+
+
+def test_a_chain_beside_the_blocks_is_not_copied_into_each(monkeypatch):
+    def f(x, w, t):
+        for _ in range(400):
+            t = t + 0.125
+            x = x + gd.tanh(x @ w + t)
+        return x
+
+    visits, is_copied = [], repeated_blocks._Stages._is_copied
+    monkeypatch.setattr(
+        repeated_blocks._Stages, "_is_copied", lambda *xs: visits.append(0) or is_copied(*xs)
+    )
+    graph = trace(f, (floats(0, 9, WIDTH), floats(0, WIDTH, WIDTH), np.float32(0)))[0].frozen.graph
+    assert repeated_blocks.outline_repeated_blocks(graph, None) is graph
+    assert len(visits) <= 16 * len(graph.steps)
 
 
 MOVES = [

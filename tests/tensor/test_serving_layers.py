@@ -76,3 +76,11 @@ def test_a_product_never_stores_quantised_weights_as_floats(bits, rows):
     assert [kernel.emitter for kernel in plan.kernels] == ["matmul"]
     assert plan.peak_bytes == w.nbytes + 2 * x.nbytes
     assert (x[:, :576] @ w).shape == (rows, 576)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_nor_do_two_products(bits):
+    w = value(gd.jit(nn.quantize, on="cpu")(np.ones((1024, 1024), np.float32), bits))
+    x = gd.Spec((2, 1024), gd.float32)
+    plan = value(gd.explain(lambda x, w: gd.tanh(x @ w.T) @ w, x, w, on="llvm"))
+    assert plan.peak_bytes < w.nbytes + 100_000

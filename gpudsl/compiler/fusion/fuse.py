@@ -18,6 +18,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence, Set
 
+from gpudsl.base.dtypes import is_float
 from gpudsl.compiler.fusion.affine import Affine, path
 from gpudsl.compiler.fusion.block_scans import add_scan, can_scan
 from gpudsl.compiler.fusion.group import Element, FusionGroup
@@ -31,6 +32,7 @@ from gpudsl.compiler.hardware import SHORTEST_TILED_SIDE, TINY, Limits
 from gpudsl.compiler.lower.facts import (
     behind_reshapes,
     behind_views,
+    is_expanded,
     is_update,
     last_long_axis,
     squeezed,
@@ -93,6 +95,7 @@ def fuse(graph: Graph, limits: Limits, owned: Set[int] = frozenset()) -> Fused:
         group.make(group.sources()) if isinstance(group, OpaqueGroup) else outline(group)
         for group in reversed(fuser.groups)
     ]
+    del fuser.materialiser  # It refers back, which would leave all this to the cyclic collector.
     return Fused(launches, fuser.temporaries)
 
 
@@ -144,11 +147,23 @@ class _Fuser(FusionState):
             # If anything is stored of a widening cast, its operand takes less room.
             widens = op == Map("cast") and self.steps[step.operands[0]].nbytes < step.nbytes
             widens = widens or (self.feeds_gpu_attention(uses) and self.scales_halves(step_id))
+            widens = widens or self.unpacks_weights(step_id, uses)
             if not (
                 self.inline(step_id, uses, math.inf if widens else waste)
                 or self.rematerialise(step_id, uses, waste)
             ):
                 self.store(step_id, uses, slots)
+
+    def unpacks_weights(self, step_id: int, uses: Uses) -> bool:
+        """Whether a step cheaply dequantises a large matrix, for a few products."""
+        op, _, _, dtype = step = self.steps[step_id]
+        return (
+            (isinstance(op, Map) and is_float(dtype) and step.nbytes > _CACHED_BYTES)
+            and self.facts[step_id].work <= _TABLE_COST
+            and 1 < len(uses) <= _MOST_USES
+            and all(group.contractions for group in uses)
+            and is_expanded(self.steps, step_id)
+        )
 
     def feeds_gpu_attention(self, uses: Uses) -> bool:
         """Whether every use is in an attention kernel of a GPU."""

@@ -36,6 +36,8 @@ GATHER_COST = 6  # Of a read at a position that depends on data, in additions.
 _MOST_WORK = 1 << 20  # Estimates saturate: a graph with shared parts would double them each step.
 _MOST_INDEX_WORK = 6
 _MOST_PACKED = 8  # A view that repeats each stored element more often counts as a broadcast.
+_LEAST_EXPANSION = 1.5  # An operand this much larger than its data is left to a fused kernel.
+_EXPANDING = Map | Reshape | Broadcast | Transpose | Slice | Assemble | DigitView | DigitIota
 _EXPANSION = 4  # An oversized value has over this many elements for each that it is computed from.
 
 # Attributes of an isolated `Contraction`: it reads halves, and it can round its result to them.
@@ -121,6 +123,20 @@ def behind_views(steps: Sequence[Step], step_id: int) -> int:
     while isinstance(steps[step_id].op, Reshape | Broadcast | Transpose | Slice):
         (step_id,) = steps[step_id].operands
     return step_id
+
+
+def is_expanded(steps: Sequence[Step], step_id: int) -> bool:
+    """Whether a value is elementwise work on much less data, as a dequantised matrix is."""
+    step_id = behind_views(steps, step_id)
+    seen, pending, stored = {step_id}, [step_id], 0
+    while pending:
+        step = steps[pending.pop()]
+        if isinstance(step.op, _EXPANDING):
+            pending += set(step.operands) - seen
+            seen.update(step.operands)
+        else:
+            stored += step.nbytes
+    return stored * _LEAST_EXPANSION <= steps[step_id].nbytes
 
 
 def widened_halves(steps: Sequence[Step], step_id: int) -> int | None:

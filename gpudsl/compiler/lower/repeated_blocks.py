@@ -9,8 +9,8 @@ all that lies between two cuts. Its body has its own copy of the views, masks, i
 dequantisation that it uses, so that they still fuse. The linker expands each call, and the plan has
 a launch for every kernel of every block.
 
-A block stays in place if it can fail by its data, or if a later product needs its inner values, as
-a gradient's does. A check that does not depend on the cuts is made once, outside.
+A block stays in place if it can fail by its data, or if later work needs an inner value that is
+large or leads to a product, as a gradient does. A check that depends on no cut is made outside.
 """
 
 from collections import Counter
@@ -18,11 +18,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gpudsl.base.dtypes import BOOL, is_float
+from gpudsl.compiler.hardware import LARGE_BYTES
+from gpudsl.compiler.lower.facts import behind_reshapes, is_update
 from gpudsl.compiler.lower.ops import BlockCall, BlockResult
 from gpudsl.graph import primitives as p
 from gpudsl.graph.graph import Graph, Step, is_multi_result, may_fail
 
 _FEWEST_REPEATS = 3
+# For each step of the graph. If every block copied one long chain, the work would be quadratic.
+_MOST_VISITS = 16
 _PRODUCTS = frozenset({"matmul", "convolution", "transposed_convolution"})
 _VIEWS = frozenset({p.Reshape, p.Broadcast, p.Transpose, p.Slice, p.Window})
 _LEAVES = frozenset({p.Constant, p.Parameter, p.Iota})
@@ -71,7 +75,7 @@ def _cuts(graph: Graph) -> list[int]:
     steps, ranks = graph.steps, list[int]()
     level = len(steps)  # A rank counts the products on the longest path, and then its steps.
     for op, operands, _, _ in steps:
-        rank = max([ranks[x] for x in operands], default=0)
+        rank = max(map(ranks.__getitem__, operands)) if operands else 0
         ranks.append(rank + (level if _is_product(op) else 1))
     position = max(graph.outputs, key=ranks.__getitem__, default=None)
     cuts: list[int] = []
@@ -100,12 +104,14 @@ class _Stages:
 
     def __init__(self, graph: Graph, cuts: Sequence[int]) -> None:
         self.graph, self.cuts, steps = graph, cuts, graph.steps
+        self._visits_left = _MOST_VISITS * len(steps)
         self.stage: list[int] = []
         self.first: list[int] = []
         passed_on: list[int] = []
-        numbers, values = {x: n for n, x in enumerate(cuts)}, dict[object, int]()
+        self._numbers = numbers = {x: n for n, x in enumerate(cuts)}
+        values: dict[object, int] = {}
         for position, (op, operands, shape, dtype) in enumerate(steps):
-            stage = max([passed_on[x] for x in operands], default=_ASIDE)
+            stage = max(map(passed_on.__getitem__, operands)) if operands else _ASIDE
             self.stage.append(stage)
             passed_on.append(numbers.get(position, stage))
             if stage == _ASIDE and type(op) in _MERGED and position not in numbers:
@@ -130,13 +136,15 @@ class _Stages:
     def block(self, number: int) -> _Block | None:
         """The steps from one cut to the next, in an order that depends only on their structure."""
         steps, (start, end) = self.graph.steps, self.cuts[number : number + 2]
-        stage, first, cuts = self.stage, self.first, set(self.cuts) - {end}
+        stage, first, cuts = self.stage, self.first, self._numbers
         if stage[end] != number:
             return None
         body, sources = [Step(p.Input(0), (), *steps[start].type)], [start]
         places, inputs, stack = {start: 0}, {start: 0}, [end]
         while stack:
-            position = stack[-1]
+            position, self._visits_left = stack[-1], self._visits_left - 1
+            if self._visits_left < 0:
+                return None
             if position in places:
                 stack.pop()
                 continue
@@ -157,8 +165,12 @@ class _Stages:
                 stack += reversed(missing)
             else:
                 places[position] = len(body)
-                body.append(Step(op, tuple([places[x] for x in operands]), shape, dtype))
+                body.append(Step(op, tuple(map(places.__getitem__, operands)), shape, dtype))
                 sources.append(position)
+        # A large stream of which the products make only a summary need never be stored twice.
+        largest = max([x.nbytes for x in body if _is_product(x.op)], default=0)
+        if body[0].nbytes > max(LARGE_BYTES, largest):
+            return None
         return _Block(tuple(body), sources, list(inputs))
 
     def _is_copied(self, position: int) -> bool:
@@ -170,6 +182,13 @@ class _Stages:
             return False
         is_free = not (shape and is_float(dtype)) or (type(op) is p.Map and op.name in _FREE_MAPS)
         return is_free or self.first[position] not in self.shared
+
+    def _may_be_stored(self, position: int) -> bool:
+        """Whether an inner value is an update, which is stored anyway, or no larger than a cut."""
+        steps, cut = self.graph.steps, self.cuts[self.stage[position]]
+        is_small = steps[position].nbytes <= steps[cut].nbytes
+        is_stored = is_update(steps, steps[behind_reshapes(steps, position)])
+        return (is_small or is_stored) and not is_multi_result(steps[position].op)
 
     def _members(self, number: int, block: _Block) -> list[int]:
         return [x for x in block.sources if self.stage[x] == number]
@@ -184,7 +203,7 @@ class _Stages:
             for x in operands:
                 if x in owner and owner[x] != owner.get(user) and x not in ends:
                     leaving.add(x)
-                    if self.feeds[user] or is_multi_result(graph.steps[x].op):
+                    if self.feeds[user] or not self._may_be_stored(x):
                         refused.add(owner[x])
         return {
             n: [x for x in reversed(self._members(n, block)) if x in leaving or x in ends]

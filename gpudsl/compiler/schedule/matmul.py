@@ -7,16 +7,13 @@ from typing import NamedTuple, TypeAlias
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import TINY
 from gpudsl.compiler.lower.contractions import contract
-from gpudsl.compiler.lower.facts import behind_views
 from gpudsl.compiler.lower.ops import Contraction
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.graph.graph import Graph, Step, is_call
-from gpudsl.graph.primitives import Assemble, Broadcast, Map, Reshape, Slice, Transpose
 from gpudsl.graph.rewrite import Rewriter
 
 # A specialist adds its K-tiles one after another, so its error would grow past this many terms.
 LONGEST_PRODUCT = 1 << 16
-_LEAST_EXPANSION = 1.5  # An operand this much larger than its data is left to a fused kernel.
 
 # From the number of results and of terms in each, to the most terms in one split-K chunk.
 SplitK: TypeAlias = Callable[[int, int], int]
@@ -50,20 +47,6 @@ def claims_matmul(graph: Graph, step: Step) -> bool:
 def terms_up_to(most: int, steps: Sequence[Step], step: Step) -> int:
     """The number of terms in each sum of a call of `matmul`, or `most` if that is fewer."""
     return min(steps[step.operands[0]].shape[-1], most)
-
-
-def is_expanded(steps: Sequence[Step], step_id: int) -> bool:
-    """Whether a value is elementwise work on much less data, as a dequantised matrix is."""
-    step_id = behind_views(steps, step_id)
-    seen, pending, stored = {step_id}, [step_id], 0
-    while pending:
-        step = steps[pending.pop()]
-        if isinstance(step.op, Map | Reshape | Broadcast | Transpose | Slice | Assemble):
-            pending += set(step.operands) - seen
-            seen.update(step.operands)
-        else:
-            stored += step.nbytes
-    return stored * _LEAST_EXPANSION <= steps[step_id].nbytes
 
 
 def lower_matmul(split_k: SplitK, rewriter: Rewriter, step: Step, column_blocks: int = 1) -> int:

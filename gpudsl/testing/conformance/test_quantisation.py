@@ -58,3 +58,14 @@ def test_it_stands_in_for_its_weights(call, bits, group):
     arguments = weights(18, 384), np.array([[129, 0], [-1, 7]])
     for got, expected in zip(call(f, w, *arguments), f(unpacked(w), *arguments), strict=True):
         np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-4)
+
+
+def test_the_largest_weights_stay_finite(call):
+    given = [np.array([1, 0, -1, 0.5], x) * gd.finfo(x).max for x in (gd.float16, gd.float32)]
+    got = call(
+        lambda xs: [gd.nn.quantize(x, n, group=4).dequantize() for x in xs for n in (8, 4)], given
+    )
+    for restored, top, step in zip(
+        got, np.repeat([x[0] for x in given], 2), [1 / 127, 2 / 15] * 2, strict=True
+    ):
+        np.testing.assert_allclose(restored.astype(float) / top, [1, 0, -1, 0.5], atol=1.1 * step)

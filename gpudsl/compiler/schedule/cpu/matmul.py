@@ -21,6 +21,7 @@ from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.hardware import LARGE_BYTES
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Term
+from gpudsl.compiler.lower.facts import is_expanded
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.cpu.context import LEAST_TASK_COST, CpuTarget
 from gpudsl.compiler.schedule.cpu.split_reductions import split_k
@@ -37,7 +38,6 @@ from gpudsl.compiler.schedule.matmul import (
     Product,
     claims_matmul,
     find_product,
-    is_expanded,
     lower_matmul,
     strides,
 )

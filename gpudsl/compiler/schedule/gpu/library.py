@@ -12,14 +12,13 @@ from gpudsl.compiler.fusion.affine import Affine, Axis
 from gpudsl.compiler.fusion.indices import ZERO, is_flat, offset_of, through_view
 from gpudsl.compiler.hardware import CodegenTarget, DeviceSpec
 from gpudsl.compiler.lower.contractions import contract
-from gpudsl.compiler.lower.facts import ROUNDS, WIDENS, half_operands
+from gpudsl.compiler.lower.facts import ROUNDS, WIDENS, half_operands, is_expanded
 from gpudsl.compiler.lower.ops import Contraction
 from gpudsl.compiler.schedule.interface import Specialist
 from gpudsl.compiler.schedule.matmul import (
     LONGEST_PRODUCT,
     claims_matmul,
     find_product,
-    is_expanded,
     terms_up_to,
 )
 from gpudsl.graph.graph import Graph, Step

@@ -10,13 +10,13 @@ from gpudsl.base.integers import ceil_div
 from gpudsl.compiler.fusion import kernel as k
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.loops.builder import Accumulator, Term
-from gpudsl.compiler.lower.facts import half_operands
+from gpudsl.compiler.lower.facts import half_operands, is_expanded
 from gpudsl.compiler.schedule.context import backward_slice
 from gpudsl.compiler.schedule.gpu import fragments as mma
 from gpudsl.compiler.schedule.gpu.context import ACCESS_BYTES, WARP
 from gpudsl.compiler.schedule.gpu.k_tiles import KTile
 from gpudsl.compiler.schedule.gpu.matmul import Fragment, TiledProduct
-from gpudsl.compiler.schedule.matmul import Product, claims_matmul, is_expanded
+from gpudsl.compiler.schedule.matmul import Product, claims_matmul
 from gpudsl.graph.graph import Graph, Step, is_call
 
 _FEWEST_SUMS = 128  # In each result matrix. Below that, most of the smallest tile is padding.
