@@ -177,6 +177,12 @@ def test_a_new_process_answers_from_the_bundle_with_no_tracing_and_no_compiling(
     np.testing.assert_array_equal(answers(generator, on, 4), expected)
 
 
+def test_the_command_names_a_prompt_that_is_longer_than_the_cache(small):
+    done = command("w5 " * 9, "--model", small, "--slots", 5)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "tokens, and --slots is 5" in done.stderr
+
+
 def test_a_model_that_would_be_wrong_is_refused(tmp_path):
     for change, words in [
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),

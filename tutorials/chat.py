@@ -107,7 +107,10 @@ def run(options: argparse.Namespace) -> None:
             return
         generator = jitted(model)
     sampling = Sampling(options.temperature, options.top_p, np.int64(options.seed))
-    stream = generator.tokens(prompt_of(options.question, tokenizer), sampling).take(options.most)
+    prompt = prompt_of(options.question, tokenizer)
+    if prompt.size > generator.slots:
+        raise ValueError(f"the prompt has {prompt.size} tokens, and --slots is {generator.slots}")
+    stream = generator.tokens(prompt, sampling).take(options.most)
     for text in words(stream, tokenizer, options.on):
         print(text, end="", flush=True)
     print()
