@@ -11,6 +11,8 @@ from types import ModuleType as _ModuleType
 from typing import TYPE_CHECKING
 
 from numpy import bool as bool
+from numpy import complex64 as complex64
+from numpy import complex128 as complex128
 from numpy import float16 as float16
 from numpy import float32 as float32
 from numpy import float64 as float64
@@ -178,6 +180,7 @@ from gpudsl.tensor.joining import unstack as unstack
 from gpudsl.tensor.joining import vstack as vstack
 from gpudsl.tensor.manipulation import astype as astype
 from gpudsl.tensor.manipulation import broadcast_arrays as broadcast_arrays
+from gpudsl.tensor.manipulation import broadcast_shapes as broadcast_shapes
 from gpudsl.tensor.manipulation import broadcast_to as broadcast_to
 from gpudsl.tensor.manipulation import expand_dims as expand_dims
 from gpudsl.tensor.manipulation import flip as flip
@@ -189,6 +192,7 @@ from gpudsl.tensor.manipulation import reshape as reshape
 from gpudsl.tensor.manipulation import squeeze as squeeze
 from gpudsl.tensor.manipulation import swapaxes as swapaxes
 from gpudsl.tensor.manipulation import transpose as transpose
+from gpudsl.tensor.number_parts import angle as angle
 from gpudsl.tensor.number_parts import ceil as ceil
 from gpudsl.tensor.number_parts import conj as conj
 from gpudsl.tensor.number_parts import copysign as copysign
@@ -222,6 +226,7 @@ from gpudsl.tensor.reductions import prod as prod
 from gpudsl.tensor.reductions import sum as sum
 from gpudsl.tensor.sorting import TopK as TopK
 from gpudsl.tensor.sorting import argsort as argsort
+from gpudsl.tensor.sorting import isin as isin
 from gpudsl.tensor.sorting import searchsorted as searchsorted
 from gpudsl.tensor.sorting import sort as sort
 from gpudsl.tensor.sorting import top_k as top_k
@@ -303,15 +308,6 @@ arctanh = atanh
 
 _methods.attach_methods(namespace=_import_module(__name__))
 
-_NO_COMPLEX = "there are no complex dtypes: keep the real and imaginary parts in two tensors"
-_OMITTED = {
-    "complex64": _NO_COMPLEX,
-    "complex128": _NO_COMPLEX,
-    "fft": "the Array API's fft extension is left out: download the tensor and use numpy.fft",
-    "linalg": "the Array API's linalg extension is left out: there are matmul, vecdot, tensordot, "
-    "outer and einsum; for the rest, download the tensor and use numpy.linalg",
-}
-
 if TYPE_CHECKING:  # With no `__getattr__` in sight, type checkers reject unknown names.
     from gpudsl.aot import Bundle as Bundle
     from gpudsl.aot import Entry as Entry
@@ -330,7 +326,7 @@ else:
     __all__ += ["bfloat16", *_FROM_AOT]
 
     def __getattr__(name):
-        """Loads what is slow or optional on first use, and says why a standard name is missing."""
+        """Loads what is slow or optional on first use."""
         if name == "bfloat16":
             return _dtypes.bf16().type
         if name in ("aot", "distributed", "interpreters", "testing"):
@@ -339,5 +335,4 @@ else:
             from gpudsl import aot
 
             return getattr(aot, name)
-        reason = f": {_OMITTED[name]}" if name in _OMITTED else ""
-        raise AttributeError(f"module 'gpudsl' has no attribute {name!r}{reason}")
+        raise AttributeError(f"module 'gpudsl' has no attribute {name!r}")

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpudsl.base.dtypes import F32, F64, DType, bf16, is_bfloat16, is_float, is_integer
+from gpudsl.base.errors import InvalidArgument
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -13,6 +14,7 @@ def cast(x: Array, dtype: DType) -> Array:
     """`x` as `dtype`: floats round once to nearest even, and saturate into integers."""
     if x.dtype == dtype:
         return x
+    check_cast(x.dtype, dtype)
     if not x.size:  # Its other axes may be too long for a wider type.
         return np.empty(x.shape, dtype)
     with np.errstate(all="ignore"):
@@ -23,6 +25,14 @@ def cast(x: Array, dtype: DType) -> Array:
         if is_bfloat16(dtype) and x.dtype != F32:
             return _round_to_bfloat16(x)
         return x.astype(dtype)
+
+
+def check_cast(source: DType, target: DType) -> None:
+    """Refuses a conversion that would drop an imaginary part."""
+    if source.kind == "c" and target.kind not in "cb":
+        raise InvalidArgument(
+            f"{source} to {target} would drop the imaginary part: take the real part or abs first"
+        )
 
 
 def _saturate(x: Array, dtype: DType) -> Array:

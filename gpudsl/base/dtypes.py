@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 
 DType: TypeAlias = np.dtype[Any]
-# Python's `int` and `float` stand for weak scalars, as in `numpy.ufunc.resolve_dtypes`.
-Promotable: TypeAlias = DType | type[int] | type[float]
+# Python's `int`, `float` and `complex` stand for weak scalars, as in `numpy.ufunc.resolve_dtypes`.
+Promotable: TypeAlias = DType | type[int] | type[float] | type[complex]
 
 BOOL: DType = np.dtype(np.bool_)
 SIGNED: tuple[DType, ...] = tuple(np.dtype(f"i{size}") for size in (1, 2, 4, 8))
@@ -27,7 +27,9 @@ _FLOATS: tuple[DType, ...] = tuple(np.dtype(f"f{size}") for size in (2, 4, 8))
 I8, I16, I32, I64 = SIGNED
 U8, U16, U32, U64 = UNSIGNED
 F16, F32, F64 = _FLOATS
-NUMPY_DTYPES = (BOOL, *SIGNED, *UNSIGNED, *_FLOATS)  # All but bfloat16.
+COMPLEX: tuple[DType, ...] = (np.dtype(np.complex64), np.dtype(np.complex128))
+C64, C128 = COMPLEX
+NUMPY_DTYPES = (BOOL, *SIGNED, *UNSIGNED, *_FLOATS, *COMPLEX)  # All but bfloat16.
 
 _CANONICAL = {dtype: dtype for dtype in NUMPY_DTYPES}
 _BY_TYPE = {dtype.type: dtype for dtype in NUMPY_DTYPES}
@@ -48,8 +50,8 @@ def floats() -> tuple[DType, ...]:
     return F16, bf16(), F32, F64
 
 
-def every_dtype() -> tuple[DType, ...]:
-    """All the types."""
+def real_dtypes() -> tuple[DType, ...]:
+    """All the types but the complex ones."""
     return BOOL, *SIGNED, *UNSIGNED, *floats()
 
 
@@ -66,8 +68,28 @@ def is_bfloat16(dtype: DType) -> bool:
 
 
 def is_float(dtype: DType) -> bool:
-    """Whether this is a floating type. NumPy's `kind` does not say so for bfloat16."""
+    """Whether this is a real floating type. NumPy's `kind` does not say so for bfloat16."""
     return dtype in _IS_FLOAT or is_bfloat16(dtype)
+
+
+def is_complex(dtype: DType) -> bool:
+    """Whether this is complex64 or complex128."""
+    return dtype.kind == "c"
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Whether this is a floating type, real or complex."""
+    return dtype.kind == "c" or is_float(dtype)
+
+
+def real_dtype(dtype: DType) -> DType:
+    """The type of the parts of a complex type. Any other is its own."""
+    return dtype if dtype.kind != "c" else F32 if dtype == C64 else F64
+
+
+def complex_dtype(dtype: DType) -> DType:
+    """The narrowest complex type that NumPy deems to hold `dtype`."""
+    return promote(dtype, C64)
 
 
 def is_half(dtype: DType) -> bool:
@@ -109,13 +131,11 @@ def as_dtype(spec: object) -> DType:
 
 
 def _advice(dtype: DType) -> str:
-    if dtype.kind == "c":
-        return "pass the real and imaginary parts of complex data as two arrays"
     if dtype.kind in "SUT":
         return "strings are not numbers"
     if dtype.kind == "O":
         return "it holds Python objects, not numbers that fit 64 bits"
-    return f"convert it to one of {', '.join(map(str, every_dtype()))}"
+    return f"convert it to one of {', '.join(map(str, (*real_dtypes(), *COMPLEX)))}"
 
 
 def without_bfloat16(operands: Iterable[Promotable]) -> tuple[list[Promotable], DType]:

@@ -11,12 +11,14 @@ import safetensors.numpy
 from numpy.lib import format as npy
 
 from gpudsl.base.casting import Array
-from gpudsl.base.dtypes import NUMPY_DTYPES, as_dtype, is_bfloat16
+from gpudsl.base.dtypes import BOOL, C128, NUMPY_DTYPES, as_dtype, is_bfloat16
 from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.base.files import atomic_file
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
-_SAFETENSORS_DTYPES = {f"{x.kind.upper()}{8 * x.itemsize}": x.name for x in NUMPY_DTYPES[1:]}
+_SAFETENSORS_DTYPES = {
+    f"{x.kind.upper()}{8 * x.itemsize}": x.name for x in NUMPY_DTYPES if x not in (BOOL, C128)
+}
 _SAFETENSORS_DTYPES |= {"BOOL": "bool", "BF16": "bfloat16"}
 _MOST_NAMES_SHOWN = 12
 
@@ -113,6 +115,8 @@ def write(path: Path, arrays: dict[str, Array]) -> None:
         )
     if suffix != ".safetensors" and any(is_bfloat16(x.dtype) for x in arrays.values()):
         raise InvalidArgument(f"{suffix} has no bfloat16: use .safetensors")
+    if suffix == ".safetensors" and any(x.dtype == C128 for x in arrays.values()):
+        raise InvalidArgument(f"{suffix} has no complex128: use .npz, or convert it to complex64")
     with atomic_file(path) as file:
         if suffix == ".npy":
             npy.write_array(file, next(iter(arrays.values())), allow_pickle=False)

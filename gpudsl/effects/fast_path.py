@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpudsl.base.dtypes import NUMPY_DTYPES, as_dtype
+from gpudsl.base.dtypes import NUMPY_DTYPES, as_dtype, is_complex
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.node import HostData
 from gpudsl.runtime.connection import Connection
@@ -21,7 +21,7 @@ from gpudsl.tracing.guards import Guard
 from gpudsl.tracing.trace import Trace
 
 _ROW_MAJOR_AND_ALIGNED = 0x101  # In NumPy's flags.
-_SCALARS = {float, *(x.type for x in NUMPY_DTYPES)}
+_SCALARS = {float, *(x.type for x in NUMPY_DTYPES if not is_complex(x))}
 
 
 def fast_path_key(args: tuple[Any, ...], *, is_exact: bool) -> Hashable | None:

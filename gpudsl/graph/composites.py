@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from gpudsl.base.dtypes import accumulator, is_float, is_half
+from gpudsl.base.dtypes import accumulator, is_float, is_half, is_inexact
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import node
 from gpudsl.graph.freeze import define
@@ -98,7 +98,7 @@ def _attention(scores: Node, values: Node, *, guarded: bool) -> list[Node]:
 def sorting_order(x: Node, axis: int, descending: bool) -> Node:
     """The positions that sort `axis` stably. NaN comes last in both directions."""
     if descending:  # Both keep ties as ties, and NaN as NaN.
-        x = node.elementwise("negative" if is_float(x.dtype) else "bitwise_invert", [x], x.dtype)
+        x = node.elementwise("negative" if is_inexact(x.dtype) else "bitwise_invert", [x], x.dtype)
     return node.argsort(x, axis)
 
 
@@ -111,6 +111,7 @@ def _sort(x: Node, *, axis: int, descending: bool) -> list[Node]:
 def _top_k(x: Node, *, k: int, axis: int) -> list[Node]:
     """The `k` largest elements along `axis`, and their positions. NaN is largest; ties go first."""
     _require(type(k) is type(axis) is int and 0 <= axis < len(x.shape), "top_k")
+    node.check_real("top_k", x)
     length = x.shape[axis]
     _require(0 <= k <= length, "top_k")
     if k == 1:

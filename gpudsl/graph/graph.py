@@ -124,6 +124,14 @@ class Graph:
         return own.union(*{body.op_types for op in owners for body in bodies_of(op)})
 
     @cached_property
+    def dtypes(self) -> frozenset[DType]:
+        """The dtypes of its steps, those in the bodies of its steps included."""
+        own = frozenset([step.dtype for step in self.steps])
+        if not any(issubclass(kind, _NESTING) for kind in self.op_types):
+            return own
+        return own.union(*{body.dtypes for step in self.steps for body in bodies_of(step.op)})
+
+    @cached_property
     def use_counts(self) -> Sequence[int]:
         """For each step, how many times it is an output or an operand of a live step.
 

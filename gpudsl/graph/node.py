@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpudsl.base.casting import Array
-from gpudsl.base.dtypes import BOOL, I64, DType, as_dtype
+from gpudsl.base.casting import Array, check_cast
+from gpudsl.base.dtypes import BOOL, I64, DType, as_dtype, complex_dtype, is_complex, real_dtype
 from gpudsl.base.errors import InvalidShape
 from gpudsl.base.location import caller
 from gpudsl.graph.graph import Operation, Shape, TensorType, bodies_of
@@ -43,6 +43,7 @@ from gpudsl.graph.primitives import (
     Window,
 )
 from gpudsl.graph.scalar_ir import Program
+from gpudsl.graph.scalar_ops import COMPLEX_OPS, needs_reals
 
 MAX_RANK = 64  # NumPy's, since every result becomes a NumPy array.
 MAX_BYTES = 2**63 - 1
@@ -50,6 +51,7 @@ MAX_BYTES = 2**63 - 1
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 # Most steps share these, which makes graphs smaller and quicker to compare.
 _map, _RESHAPE, _BROADCAST = cache(Map), Reshape(), Broadcast()
+_COMPLEX = Map("complex")
 
 next_serial = itertools.count().__next__  # A node that is built later has a higher one.
 
@@ -207,7 +209,51 @@ def full(value: float, shape: Shape, dtype: DType) -> Node:
 
 def cast(x: Node, dtype: DType) -> Node:
     """`x` converted to `dtype`."""
-    return x if x.dtype == dtype else Node(_map("cast"), (x,), x.shape, dtype)
+    if x.dtype == dtype:
+        return x
+    check_cast(x.dtype, dtype)
+    if is_complex(dtype) and x.op == _COMPLEX:  # So a Python number needs no complex128.
+        return from_parts(*(cast(part, real_dtype(dtype)) for part in x.operands))
+    return Node(_map("cast"), (x,), x.shape, dtype)
+
+
+def from_parts(real: Node, imag: Node) -> Node:
+    """The complex numbers with these parts, which are both float32 or both float64."""
+    return elementwise("complex", [real, imag], complex_dtype(real.dtype))
+
+
+def real(x: Node) -> Node:
+    """The real part of any number."""
+    return _part("real", x) if is_complex(x.dtype) else x
+
+
+def imag(x: Node) -> Node:
+    """The imaginary part of any number."""
+    return _part("imag", x) if is_complex(x.dtype) else full(0, x.shape, x.dtype)
+
+
+def _part(name: str, x: Node) -> Node:
+    return Node(_map(name), (x,), x.shape, real_dtype(x.dtype))
+
+
+def conj(x: Node) -> Node:
+    """The complex conjugate of any number."""
+    return from_parts(real(x), apply("negative", imag(x))) if is_complex(x.dtype) else x
+
+
+def scaled(name: str, a: Node, b: Node) -> Node | None:
+    """A complex number times or over a real one, by parts as in C99. None for any other pair."""
+    if is_complex(a.dtype) and not is_complex(b.dtype):
+        return from_parts(apply(name, real(a), b), apply(name, imag(a), b))
+    is_reflected = name == "multiply" and is_complex(b.dtype) and not is_complex(a.dtype)
+    return scaled(name, b, a) if is_reflected else None
+
+
+def check_real(name: str, *xs: Node) -> None:
+    """Refuses complex operands, for which the operation `name` has no meaning."""
+    for x in xs:
+        if x.dtype.kind == "c":
+            raise needs_reals(name, x.dtype)
 
 
 def bitcast(x: Node, dtype: DType) -> Node:
@@ -217,6 +263,8 @@ def bitcast(x: Node, dtype: DType) -> Node:
 
 def elementwise(name: str, operands: Sequence[Node], dtype: DType) -> Node:
     """A scalar operation over operands that broadcast together."""
+    if name not in COMPLEX_OPS:
+        check_real(name, operands[0])
     shape = common_shape(name, [x.shape for x in operands])
     broadcasts = tuple(broadcast(x, shape) if x.shape else x for x in operands)
     return Node(_map(name), broadcasts, shape, dtype)
@@ -226,6 +274,7 @@ def apply(name: str, *operands: Node | float) -> Node:
     """`elementwise` with no promotion, for passes. Numbers take the dtype of the last node."""
     dtype = [x.dtype for x in operands if isinstance(x, Node)][-1]
     nodes = [x if isinstance(x, Node) else constant(np.array(x, dtype)) for x in operands]
+    dtype = real_dtype(dtype) if name == "abs" else dtype
     return elementwise(name, nodes, BOOL if name in _COMPARISONS else dtype)
 
 
@@ -334,6 +383,8 @@ def scatter(
 
     Only `set` takes half floats, and bools have no `sum` or `prod`.
     """
+    if combine in ("min", "max"):
+        check_real(combine, x)
     return Node(Scatter(combine, ascending), (x, positions, updates), x.shape, x.dtype)
 
 
@@ -351,7 +402,11 @@ def gather_along(x: Node, positions: Node, axis: int) -> Node:
 
 
 def argsort(x: Node, axis: int) -> Node:
-    """The positions that sort `axis` of `x`."""
+    """The positions that sort `axis` of `x`. Complex numbers go by their real parts first."""
+    if is_complex(x.dtype):
+        minor = argsort(imag(x), axis)
+        major = apply("where", apply("not_equal", x, x), math.nan, real(x))
+        return gather_along(minor, argsort(gather_along(major, minor, axis), axis), axis)
     order = (*(k for k in range(len(x.shape)) if k != axis), axis)
     rows = transpose(x, order)
     return transpose(
@@ -368,6 +423,7 @@ def run(
     program: Program, shape: Shape, arguments: Sequence[Node], tables: Sequence[Node] = ()
 ) -> list[Node]:
     """The results of `program` for each element of `shape`, which its `arguments` broadcast to."""
+    check_real(f"the kernel {program.functions[0].name}", *arguments, *tables)
     broadcasts = [broadcast(x, shape) if x.shape else x for x in arguments]
     owner = Node(Run(program), (*broadcasts, *tables), shape, BOOL)
     return results_of(owner, [(shape, dtype) for dtype in program.functions[0].results])
@@ -397,7 +453,11 @@ def results_of(owner: Node, types: Sequence[TensorType]) -> list[Node]:
 
 def reduce(monoid: Monoid, x: Node, axes: tuple[int, ...]) -> Node:
     """`x` reduced over ascending `axes`, which stay with length 1."""
-    if monoid not in ("sum", "prod") and any(x.shape[axis] == 0 for axis in axes):
-        raise InvalidShape(f"{monoid}: an empty axis has no {monoid}, shape {x.shape}, axes {axes}")
+    if monoid not in ("sum", "prod"):
+        check_real(monoid, x)
+        if any(x.shape[axis] == 0 for axis in axes):
+            raise InvalidShape(
+                f"{monoid}: an empty axis has no {monoid}, shape {x.shape}, axes {axes}"
+            )
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     return Node(Reduce(monoid, axes), (x,), shape, I64 if monoid.startswith("arg") else x.dtype)

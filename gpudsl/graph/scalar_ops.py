@@ -83,6 +83,14 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "erf": ScalarOp(np.exp, 46),  # NumPy has neither. Their dtypes are those of `exp`.
     "erfc": ScalarOp(np.exp, 64),
 }
+# The operations that take a complex number apart and make one. Only a tensor has them.
+PART_OPS = ("real", "imag", "complex")
+# All that take complex operands.
+COMPLEX_OPS = frozenset(
+    {*PART_OPS, "cast", "where", "equal", "not_equal", "add", "subtract", "multiply", "divide"}
+    | {"pow", "negative", "abs", "sign", "sqrt", "exp", "expm1", "log", "log1p", "log2", "log10"}
+    | {f"{a}{name}{h}" for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")}
+)
 # The exponents that need no general `pow` when they are constants, and the operation for each.
 CONSTANT_POWERS = {n / 2: f"x^{n / 2:g}" for n in range(-32, 33)}
 # The operations that only the compiler's lowering makes, with their costs.
@@ -93,6 +101,14 @@ LOWERED_OPS |= {
     for y, name in CONSTANT_POWERS.items()
 }
 COSTS = {name: op.cost for name, op in SCALAR_OPS.items()} | LOWERED_OPS
+COSTS |= dict.fromkeys(PART_OPS, 0)
+
+
+def needs_reals(name: str, dtype: DType) -> InvalidArgument:
+    """The error for an operation that has no meaning for the complex type `dtype`."""
+    return InvalidArgument(
+        f"{name} is not defined for {dtype}: apply it to gd.real(x), gd.imag(x) or abs(x)"
+    )
 
 
 # `_typed` is part of the key because NumPy's float64 compares equal to Python's `float`.
@@ -102,6 +118,8 @@ def _resolve(name: str, operands: tuple[Any, ...], _typed: object) -> tuple[DTyp
     assert ufunc is not None
     if not any(isinstance(x, np.dtype) for x in operands):
         operands = tuple(np.dtype(x) for x in operands)
+    if dtypes.is_complex(common := dtypes.promote(*operands)) and name not in COMPLEX_OPS:
+        raise needs_reals(name, common)
     substitutes, half = dtypes.without_bfloat16(operands)
     try:
         resolved = ufunc.resolve_dtypes((*substitutes, None))

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from gpudsl.base.dtypes import BOOL, I64, DType, is_float
+from gpudsl.base.dtypes import BOOL, I64, DType, is_complex, is_float, real_dtype
 from gpudsl.base.errors import InvalidArgument, require
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.graph import TensorType
-from gpudsl.graph.scalar_ops import SCALAR_OPS, signature
+from gpudsl.graph.scalar_ops import COMPLEX_OPS, PART_OPS, SCALAR_OPS, signature
 
 _FOR_FLOATS = ("floor", "ceil", "trunc", "round")
 _MOST_FUNCTIONS, _MOST_INLINED, _MOST_LOCAL_ELEMENTS = 256, 200_000, 1 << 20
@@ -14,9 +14,14 @@ _MOST_FUNCTIONS, _MOST_INLINED, _MOST_LOCAL_ELEMENTS = 256, 200_000, 1 << 20
 
 def check_operation(name: str, operands: Sequence[DType], result: DType) -> None:
     """Checks that the scalar operation `name` exists, and has exactly this signature."""
-    require(name in SCALAR_OPS, f"there is no operation {name[:40]!r}")
-    if name == "cast":
-        is_valid = len(operands) == 1
+    require(name in SCALAR_OPS or name in PART_OPS, f"there is no operation {name[:40]!r}")
+    if name in PART_OPS:
+        whole = result if name == "complex" else next(iter(operands), BOOL)
+        part = real_dtype(whole)
+        expected = (part, part, whole) if name == "complex" else (whole, part)
+        is_valid = is_complex(whole) and (*operands, result) == expected
+    elif name == "cast":
+        is_valid = len(operands) == 1 and (not is_complex(operands[0]) or result.kind in "cb")
     elif name == "bitcast":
         kinds = {(is_float(x), x.itemsize) for x in (*operands, result) if x != BOOL}
         is_valid = len(operands) == 1 and kinds == {(k, result.itemsize) for k in (False, True)}
@@ -25,6 +30,7 @@ def check_operation(name: str, operands: Sequence[DType], result: DType) -> None
     else:
         is_valid = len(operands) == ufunc.nin and len(set(operands)) == 1
         is_valid = is_valid and signature(name, tuple(operands)) == (*operands, result)
+    is_valid = is_valid and (name in COMPLEX_OPS or not any(map(is_complex, (*operands, result))))
     is_valid = is_valid and (name not in _FOR_FLOATS or is_float(result))
     require(is_valid, f"{name} does not give {result} of {', '.join(map(str, operands))}")
 
@@ -33,6 +39,8 @@ def check_program(program: s.Program, tables: Sequence[TensorType]) -> None:
     """Checks types, definite assignment, and that every path returns or fails."""
     functions, checker = program.functions, _Checker(program, tables)
     require(len(functions) <= _MOST_FUNCTIONS, f"it has over {_MOST_FUNCTIONS} functions")
+    dtypes = (*program.dtypes, *(dtype for _, dtype in tables))
+    require(not any(map(is_complex, dtypes)), "only a tensor is complex")
     for function in functions:
         checker.function(function)
     sizes: dict[int, int] = {}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpudsl.base.dtypes import BOOL, I32, I64, DType, is_half, is_integer
+from gpudsl.base.dtypes import BOOL, I32, I64, DType, is_complex, is_half, is_integer
 from gpudsl.base.errors import GPUError, InvalidArgument, require
 from gpudsl.graph import primitives as p
 from gpudsl.graph.composites import COMPOSITES, instantiate
@@ -67,7 +67,7 @@ class _Validator(NamedTuple):
         match op, xs:
             case p.Input(index), [] if index in self.inputs:
                 return self.inputs[index]
-            case p.Parameter(index), [] if index in self.scalars:
+            case p.Parameter(index), [] if index in self.scalars and not is_complex(dtype):
                 return (), self.scalars[index]
             case p.Constant(bits), [] if len(bits) == dtype.itemsize:
                 require(dtype != BOOL or bits[0] < 2, "a bool is 0 or 1")
@@ -101,7 +101,7 @@ class _Validator(NamedTuple):
                 fits = rows.dtype == I64 and new.type == ((*rows.shape, x.shape[1]), x.dtype)
                 require(fits, "its updates do not fit")
                 return x.shape, x.dtype if combine == "set" else _reduced_dtype(combine, x.dtype)
-            case p.Sort(), [x] if x.shape:
+            case p.Sort(), [x] if x.shape and not is_complex(x.dtype):
                 return x.shape, I64
             case p.Scan(monoid, axis), [x] if 0 <= axis < len(x.shape) and "arg" not in monoid:
                 return x.shape, _reduced_dtype(monoid, x.dtype)
@@ -167,7 +167,8 @@ def _reduced_type(monoid: p.Monoid, axes: Sequence[int], operand: TensorType) ->
 
 def _reduced_dtype(monoid: str, dtype: DType) -> DType:
     adds_bools = dtype == BOOL and monoid in ("sum", "prod")
-    require(not (is_half(dtype) or adds_bools), f"{dtype} has no {monoid}")
+    lacks_order = is_complex(dtype) and monoid not in ("sum", "prod")
+    require(not (is_half(dtype) or adds_bools or lacks_order), f"{dtype} has no {monoid}")
     return I64 if monoid.startswith("arg") else dtype
 
 

@@ -23,6 +23,7 @@ from gpudsl.graph.compatibility import without_stripped_names
 from gpudsl.graph.digest import digest
 from gpudsl.graph.graph import Aliases, Graph
 from gpudsl.passes import undo
+from gpudsl.passes.complex_numbers import without_complex
 from gpudsl.reports.cost import boundary_bytes, count_flops
 from gpudsl.reports.plan import Plan, PlannedCopy, PlannedKernel
 from gpudsl.runtime.interpreter import Device, Executable
@@ -88,8 +89,8 @@ class CodeGenerator(ABC, Generic[H]):
     def plan(self, graph: Graph, *, with_loops: bool = False) -> ExecutionPlan:
         """Compiles `graph` as far as kernel text."""
         legal, policy = self.legalise(without_stripped_names(graph)), self.options.policy
-        return pipeline.compile_graph(
-            legal,
+        plan = pipeline.compile_graph(
+            without_complex(legal),
             self.schedule(),
             policy,
             self.print_kernel,
@@ -97,6 +98,7 @@ class CodeGenerator(ABC, Generic[H]):
             undo.aliases_of(graph),
             self.routines,
         )
+        return plan._replace(outputs=(*legal.output_types, *plan.outputs[len(legal.outputs) :]))
 
     def plan_bundle(self, graph: Graph) -> ExecutionPlan:
         """Like `plan`, with companions if `graph` could update resident tensors in place."""

@@ -19,6 +19,7 @@ Dims = TypeVarTuple("Dims")
 def floats(*xs: object) -> tuple[list[Any], DType]:
     """The tensors cast to the dtype to compute in, and the dtype of the result."""
     nodes = list(map(node_of, xs))
+    node.check_real("a layer", *nodes)
     dtype = signature("exp", (promote(*(x.dtype for x in nodes)),))[-1]
     return [Tensor(node.cast(x, accumulator(dtype))) for x in nodes], dtype
 

@@ -15,6 +15,7 @@ All other float64 work is demoted to float32 if float64 steps connect it to a pa
 the user has then asked for that precision. If not, it is `Unsupported`. A loop or a branch connects
 all of its float64 operands and results, and the host's scalars reach its bodies as parameters.
 A composite is demoted or refused as a whole. Any other call with float64 in it is inlined first.
+Complex128 work is split into float64 parts before all this.
 """
 
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -24,7 +25,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpudsl.base.casting import Array, cast
-from gpudsl.base.dtypes import BOOL, F32, F64, I32, U8, DType, is_float
+from gpudsl.base.dtypes import BOOL, C128, F32, F64, I32, U8, DType, is_float
 from gpudsl.base.errors import Unsupported
 from gpudsl.base.float64_causes import CAUSES
 from gpudsl.graph import node
@@ -35,6 +36,7 @@ from gpudsl.graph.primitives import Call, Constant, Control, Input, Map, Paramet
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.passes import host_scalars
 from gpudsl.passes.calls import inline_call
+from gpudsl.passes.complex_numbers import with_parts
 from gpudsl.passes.float64_analysis import Float64Analysis, has_float64, stored
 from gpudsl.passes.float64_sources import Float64Sources, Source
 
@@ -65,10 +67,11 @@ class Legalised(NamedTuple):
         return [convert(values[number]).flat[0] for number, convert in self.parameters]
 
 
-def refuse_float64(backend: str, *, is_option: bool = False) -> Unsupported:
+def refuse_float64(backend: str, dtype: DType, *, is_option: bool = False) -> Unsupported:
     """The failure for float64 data that was not packed. `is_option` if `float64=False` is why."""
     advice = "convert it to float32, upload it with pack=PackMode.PREFER_F32"
-    return _unsupported(backend, is_option, f"this data is float64: {advice}")
+    advice = "convert it to complex64" if dtype == C128 else advice
+    return _unsupported(backend, is_option, f"this data is {dtype}: {advice}")
 
 
 def origins_at(graph: Graph, path: Path) -> Set[Path]:
@@ -92,6 +95,7 @@ def without_float64(graph: Graph, backend: str, *, is_option: bool = False) -> L
     """
     if not any(map(has_float64, graph.steps)):
         return Legalised(graph, {}, None)
+    graph = with_parts(graph, {C128})
     graph, host = rewrite(graph, [Rule(Call, _inline_unless_composite)]), _Host([], {}, [])
     refuse = partial(_refusal, graph, backend=backend, is_option=is_option)
     legal = rewrite(graph, _Scope(graph, (), refuse, host, None).rules())
@@ -128,7 +132,7 @@ def _refusal(graph: Graph, path: Path, backend: str, is_option: bool) -> Unsuppo
         origin = path
     step, (what, advice) = graph.step_at(origin), CAUSES[cause]
     if isinstance(step.op, Input):
-        error = refuse_float64(backend, is_option=is_option)
+        error = refuse_float64(backend, step.dtype, is_option=is_option)
     else:
         if isinstance(step.op, Run):
             what = f"running the kernel {step.op.program.functions[0].name} in float64"

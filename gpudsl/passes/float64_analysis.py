@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from gpudsl.base.dtypes import BOOL, F32, F64, DType
+from gpudsl.base.dtypes import BOOL, C64, C128, F32, F64, DType, real_dtype
 from gpudsl.graph.graph import Graph, Step, bodies_of, may_fail
 from gpudsl.graph.primitives import (
     Constant,
@@ -22,7 +22,7 @@ _COMPARISONS = frozenset(map(Map, ("less", "less_equal", "equal", "not_equal")))
 
 def stored(dtype: DType) -> DType:
     """The type that stands for `dtype` on the device."""
-    return F32 if dtype == F64 else dtype
+    return F32 if dtype == F64 else C64 if dtype == C128 else dtype
 
 
 def has_float64(step: Step) -> bool:
@@ -30,7 +30,7 @@ def has_float64(step: Step) -> bool:
     if isinstance(step.op, Run):
         return F64 in step.op.program.dtypes
     inner = (x for body in bodies_of(step.op) for x in body.steps)
-    return step.dtype == F64 or any(map(has_float64, inner))
+    return real_dtype(step.dtype) == F64 or any(map(has_float64, inner))
 
 
 class Float64Analysis:
@@ -55,7 +55,12 @@ class Float64Analysis:
             if (
                 isinstance(op, Parameter | Constant)
                 or (isinstance(op, Input) and op.index in self.given)
-                or (isinstance(op, Map) and is_wide and self.host.issuperset(operands))
+                or (
+                    isinstance(op, Map)
+                    and is_wide
+                    and dtype != C128
+                    and self.host.issuperset(operands)
+                )
             ):
                 self.host.add(position)
             elif wide and (op == _WHERE or isinstance(op, View)) and all(map(self.is_exact, wide)):
@@ -132,7 +137,7 @@ class Float64Analysis:
         allowed = set(rounded) if self.is_body else set()
         for position, step in enumerate(steps):
             is_live_input = isinstance(step.op, Input) and self.graph.use_counts[position]
-            if is_live_input and step.dtype == F64 and position not in self.host:
+            if is_live_input and real_dtype(step.dtype) == F64 and position not in self.host:
                 if not self.is_body:
                     return position
                 allowed.add(position)

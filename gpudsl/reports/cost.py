@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from gpudsl.graph import primitives as p
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.graph import Graph, Step
-from gpudsl.graph.scalar_ops import SCALAR_OPS
+from gpudsl.graph.scalar_ops import COSTS
 
 # In scalar operations, for `by_cost`: the overhead of an iteration, and an unknown trip count.
 _TRIP_COST, _UNKNOWN_TRIPS = 1000, 1 << 40
@@ -37,7 +37,7 @@ def step_flops(graph: Graph, step: Step, *, by_cost: bool = False) -> int:
     op, operands, shape, _ = step
     match op:
         case p.Map(name) if name != "cast":
-            return math.prod(shape) * (SCALAR_OPS[name].cost if by_cost else 1)
+            return math.prod(shape) * (COSTS[name] if by_cost else 1)
         case p.Scatter():
             updates = math.prod(graph.steps[operands[2]].shape)
             return updates * _RANDOM_ACCESS_COST + math.prod(shape) if by_cost else updates

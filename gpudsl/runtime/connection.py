@@ -20,10 +20,10 @@ from gpudsl.reports.plan import Plan
 from gpudsl.reports.widening_search import widenings_in
 from gpudsl.runtime.deferred import DEFERRED, DeferredChecks, settle_run
 from gpudsl.runtime.failures import Blame, guarded, guarded_once, typed
-from gpudsl.runtime.float64 import legal_graph
 from gpudsl.runtime.in_place import Launcher, Split
 from gpudsl.runtime.interpreter import CONNECTIONS, HostDevice, Interpreter, PackedInput
 from gpudsl.runtime.layouts import adapted
+from gpudsl.runtime.legalising import Lacks, legal_graph
 from gpudsl.runtime.memory import Allocation
 from gpudsl.runtime.observing import OBSERVERS
 from gpudsl.runtime.prebuilt import BuiltGraph
@@ -84,8 +84,8 @@ class Connection(Store):
         compiled, outputs = self._launch(work, None)
         settle_run()
         return [
-            with_room(cast, self._receive(self._device.take, held, shape), dtype)
-            for (shape, dtype, _, _), held in zip(compiled.outputs, outputs, strict=True)
+            with_room(cast, self._receive(self._device.take, stored, held, shape), dtype)
+            for (shape, dtype, stored, _), held in zip(compiled.outputs, outputs, strict=True)
         ]
 
     def direct_fetch(self, work: Frozen) -> Callable[[Sequence[Array], Sequence[Any]], Any] | None:
@@ -209,7 +209,7 @@ def _plan_of(work: Frozen, interpreter: Interpreter, arch: str | None) -> Plan:
         return guarded(KernelFailed, what, interpreter.explain, graph, arch)
 
     with Blame(work, or_output=False):
-        legal = None if interpreter.float64 else legal_graph(work.graph, interpreter.name)
+        legal = legal_graph(work.graph, Lacks.of(interpreter))
         plan = legal.plan(legal.blaming(explain, legal.graph)) if legal else explain(work.graph)
     return plan._with_lines(work.graph, work.lines)
 

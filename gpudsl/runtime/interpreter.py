@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from gpudsl.base.casting import Array
-from gpudsl.base.dtypes import F64, DType, every_dtype
+from gpudsl.base.dtypes import F64, DType, real_dtypes
 from gpudsl.base.errors import InvalidArgument, Unsupported
 from gpudsl.graph.compatibility import with_single_result_calls
 from gpudsl.graph.graph import Aliases, Graph, Shape
@@ -200,6 +200,8 @@ class Interpreter(ABC):
             rules for a device that lacks the type.
         multi_result_calls: Whether it runs a `Call` that has several results. If not, it is given
             a call for each result instead.
+        complex_numbers: Whether it takes complex arrays and graphs. If not, it is given each such
+            array as a vector of its real and imaginary parts, and graphs that work on those.
     """
 
     name: str
@@ -207,6 +209,7 @@ class Interpreter(ABC):
     cache: bool = True
     float64: bool = True
     multi_result_calls: bool = False
+    complex_numbers: bool = False
     _views: Views = "none"
 
     def __init__(
@@ -230,8 +233,11 @@ class Interpreter(ABC):
         """Opens the device with this id."""
 
     def dtypes(self) -> frozenset[DType]:
-        """The types that the default device has. Only float64 may be missing."""
-        return frozenset(every_dtype()) - (set() if self.float64 else {F64})
+        """The real types that the default device has. Only float64 may be missing.
+
+        A device has the complex types whose parts it has.
+        """
+        return frozenset(real_dtypes()) - (set() if self.float64 else {F64})
 
     def deviations(self) -> frozenset[Deviation]:
         """The ways in which the default device may depart from the semantics."""

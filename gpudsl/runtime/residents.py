@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gpudsl.base.casting import Array
-from gpudsl.base.dtypes import F64, DType, as_dtype
+from gpudsl.base.dtypes import DType, as_dtype, real_dtype
 from gpudsl.base.errors import DeviceUnavailable, InvalidArgument, Other, TransferFailed
 from gpudsl.base.idle_memory import with_room
 from gpudsl.graph.graph import Shape
@@ -20,9 +20,9 @@ from gpudsl.graph.node import Exportable, HostData, Source
 from gpudsl.passes.undo import LEAST_BYTES
 from gpudsl.runtime.deferred import DEFERRED, Mark, settle_run
 from gpudsl.runtime.failures import devices_of, guarded
-from gpudsl.runtime.float64 import refuse_data
 from gpudsl.runtime.in_place import Launcher
 from gpudsl.runtime.interpreter import Device, Interpreter
+from gpudsl.runtime.legalising import Lacks
 from gpudsl.runtime.memory import Allocation, MemoryTracker
 from gpudsl.runtime.observing import report
 from gpudsl.runtime.runner import Runner
@@ -77,7 +77,7 @@ class Store:
             raise DeviceUnavailable(f"{name} has no device {device!r}; its devices are {ids}")
         chosen = ids[0] if device is None else device
         self.memory = MemoryTracker(interpreter.memory_limit)
-        self._float64 = interpreter.float64
+        self._lacks = Lacks.of(interpreter)
         # A `WeakKeyDictionary` runs Python as a finaliser, which drops a signal handler's error.
         self._allocations: dict[weakref.ref[Source], Held] = {}
         self._borrowers: weakref.WeakSet[Store] = weakref.WeakSet()
@@ -142,7 +142,8 @@ class Store:
     def read(self, source: Resident) -> Array:
         """A host copy of elements that are resident here."""
         settle_run()
-        held, download = self._allocation(source), partial(self._receive, self._device.download)
+        held = self._allocation(source)
+        download = partial(self._receive, self._device.download, source.dtype)
         if isinstance(held, Version):
             return held.read(download, source.shape)
         return download(held, source.shape)
@@ -160,8 +161,9 @@ class Store:
     def _send(self, array: Array) -> Allocation:
         self.check_open()
         with report("upload", self.name, array.nbytes):
-            if not self._float64 and array.dtype == F64:
-                raise refuse_data(self.name)
+            self._lacks.check_data(array.dtype)
+            if self._lacks.splits(array.dtype):
+                array = array.reshape(-1).view(real_dtype(array.dtype))
             (allocation,) = self.memory.reserve([array.nbytes])
             what = f"upload to {self.name}"
             allocation.buffer = guarded(TransferFailed, what, self._device.upload, array)
@@ -196,9 +198,9 @@ class Store:
     def _import(self, source: Source) -> Held:
         """A buffer for data from elsewhere: shared if this device can use it, or else copied."""
         self.check_open()
-        if not self._float64 and source.dtype == F64:
-            raise refuse_data(self.name)
-        if isinstance(source, Resident) and type(self._device).share is not Device.share:
+        self._lacks.check_data(source.dtype)
+        can_share = type(self._device).share is not Device.share
+        if isinstance(source, Resident) and can_share and not self._lacks.splits(source.dtype):
             home, what = source.home, f"sharing a buffer with {self.name}"
             share = partial(guarded, TransferFailed, what, self._device.share, home._device)
             if (ours := home._export(source, share)) is not None:
@@ -207,6 +209,8 @@ class Store:
 
     def _export(self, source: Resident, share: Callable[[Any], Any]) -> Any:
         """What `share` makes of a buffer. Unless that is None, the buffer is never overwritten."""
+        if self._lacks.splits(source.dtype):
+            return None
         if not isinstance(held := self._allocation(source), Version):
             return share(held.buffer)
         with Pins() as pins:
@@ -215,10 +219,14 @@ class Store:
                 backing.is_shared = True
             return shared
 
-    def _receive(self, method: Callable[[Any], Array], held: Allocation, shape: Shape) -> Array:
+    def _receive(
+        self, method: Callable[[Any], Array], dtype: DType, held: Allocation, shape: Shape
+    ) -> Array:
         with report("download", self.name) as event:
             what = f"download from {self.name}"
             array = np.asarray(guarded(TransferFailed, what, method, held.buffer))
+            if self._lacks.splits(dtype):
+                array = np.ascontiguousarray(array).reshape(-1).view(dtype)
             if array.size != math.prod(shape):
                 raise TransferFailed(f"{self.name} gave {array.size} elements for shape {shape}")
             if event:

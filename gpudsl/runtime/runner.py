@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gpudsl.base.cache import Cache, compiled_graphs
-from gpudsl.base.dtypes import DType
+from gpudsl.base.dtypes import DType, is_complex
 from gpudsl.base.errors import GPUError, KernelFailed
 from gpudsl.base.idle_memory import with_room
 from gpudsl.base.shutdown import before_exit
@@ -21,9 +21,9 @@ from gpudsl.graph.primitives import Loop, Run
 from gpudsl.passes.undo import InPlaceGraph
 from gpudsl.runtime.deferred import DeferredChecks
 from gpudsl.runtime.failures import Blame, guarded, typed
-from gpudsl.runtime.float64 import legal_graph
 from gpudsl.runtime.in_place import UpdateCache
 from gpudsl.runtime.interpreter import Device, Executable, Interpreter, Prepacking, Queue
+from gpudsl.runtime.legalising import Lacks, legal_graph
 from gpudsl.runtime.memory import Allocation, MemoryTracker
 from gpudsl.runtime.observing import OBSERVERS, Event, report, wants_kernel_times
 
@@ -66,7 +66,7 @@ class Runner:
         self._running = f"running on {self._name}"
         self._interpreter = weakref.ref(interpreter)
         self._caching, self._adapt = interpreter.cache, interpreter._graph_adapter()
-        self._float64 = interpreter.float64
+        self._lacks = Lacks.of(interpreter)
         self.compiled: Cache[Compiled] = compiled_graphs(lambda compiled: compiled.steps)
         self.updates = UpdateCache() if device._updates_in_place else None
         self._rejected: Cache[tuple[int, GPUError]] = compiled_graphs(lambda known: known[0])
@@ -158,14 +158,17 @@ class Runner:
             raise
 
     def _compile(self, graph: Graph) -> Compiled:
-        legal = None if self._float64 else legal_graph(graph, self._name)
+        legal = legal_graph(graph, self._lacks)
         if legal is None or (legal.is_exact and self._device._is_prebuilt(graph)):
             return self._compile_as_given(graph)
         compiled = legal.blaming(self._compile_as_given, legal.graph)
         pairs = zip(compiled.outputs, (graph.steps[k] for k in graph.outputs), strict=True)
         return compiled._replace(
             executable=legal.executable(compiled.executable),
-            outputs=[x._replace(dtype=step.dtype, nbytes=step.nbytes) for x, step in pairs],
+            outputs=[
+                Output(*step.type, to if is_complex(to) else x.stored, step.nbytes)
+                for (x, step), to in zip(pairs, legal.stored, strict=True)
+            ],
             prepacking=compiled.prepacking and legal.prepacking(compiled.prepacking),
             queue=compiled.queue and legal.queue(compiled.queue),
             is_plain=compiled.is_plain and not (self.updates and self.updates.updates(graph)),

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpudsl.base.dtypes import BOOL, DType, as_dtype, is_float
+from gpudsl.base.dtypes import BOOL, DType, as_dtype, is_complex, is_float, real_dtype
 from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
 from gpudsl.graph.node import Node
@@ -44,6 +44,14 @@ def _regrouped(bits: Node, dtype: DType) -> Node:
     return node.reshape(joined, groups.shape[:-1])
 
 
+def _check_whole(source: Node, wanted: DType) -> None:
+    if not source.shape or source.shape[-1] * source.dtype.itemsize % wanted.itemsize:
+        raise InvalidShape(
+            f"bitcast: {source.dtype} of shape {source.shape} needs a last axis "
+            f"that holds a whole number of {wanted}"
+        )
+
+
 @typed(like.bitcast)
 def bitcast(x: Any, /, dtype: Any) -> AnyTensor:
     """The bits of `x` as elements of `dtype`. It is also `x.view(dtype)`, as in NumPy.
@@ -55,12 +63,17 @@ def bitcast(x: Any, /, dtype: Any) -> AnyTensor:
         return Tensor(source)
     if wanted == BOOL:
         raise InvalidArgument("bitcast: most bytes are no bool, so write `x.view(gd.uint8) != 0`")
+    if is_complex(source.dtype):
+        parts = [node.reshape(f(source), (*source.shape, 1)) for f in (node.real, node.imag)]
+        *leading, length = source.shape or (1,)
+        pairs = node.reshape(node.concatenate(parts, len(source.shape)), (*leading, 2 * length))
+        return bitcast(Tensor(pairs), wanted)
+    if is_complex(wanted):
+        reals = bitcast(Tensor(source), real_dtype(wanted))
+        _check_whole(reals._node, wanted)
+        return Tensor(node.from_parts(reals[..., ::2]._node, reals[..., 1::2]._node))
     bits = _same_bits(source, _unsigned(source.dtype))
     if wanted.itemsize != source.dtype.itemsize:
-        if not source.shape or source.shape[-1] * source.dtype.itemsize % wanted.itemsize:
-            raise InvalidShape(
-                f"bitcast: {source.dtype} of shape {source.shape} needs a last axis "
-                f"that holds a whole number of {wanted}"
-            )
+        _check_whole(source, wanted)
         bits = _regrouped(bits, _unsigned(wanted))
     return Tensor(_same_bits(bits, wanted))

@@ -261,8 +261,8 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> AnyTensor:
 
 @typed(like.vecdot)
 def vecdot(x1: Any, x2: Any, /, axis: SupportsIndex = -1) -> AnyTensor:
-    """The dot products of the vectors along `axis`. The other axes broadcast."""
-    a, b = node_of(x1), node_of(x2)
+    """The dot products of the vectors along `axis`, with `x1` conjugated. Other axes broadcast."""
+    a, b = node.conj(node_of(x1)), node_of(x2)
     left, right = (axis_of("vecdot", axis, len(x.shape)) for x in (a, b))
     if a.shape[left] != b.shape[right]:
         raise InvalidShape(f"vecdot: lengths differ on axis {axis} of {a.shape} and {b.shape}")

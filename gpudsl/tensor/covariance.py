@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from typing import Any, SupportsIndex
 
-from gpudsl.base.dtypes import F64, DType, accumulator
+from gpudsl.base.dtypes import (
+    F64,
+    DType,
+    accumulator,
+    as_dtype,
+    complex_dtype,
+    is_complex,
+    real_dtype,
+)
 from gpudsl.base.errors import InvalidShape
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import float_dtype, integer
@@ -36,7 +44,7 @@ def _variables(m: Any, y: Any, rowvar: bool, dtype: DType) -> AnyTensor:
 
 
 def _weights(name: str, given: Any, x: AnyTensor) -> AnyTensor:
-    weights = tensor_as(given, x.dtype)
+    weights = tensor_as(given, real_dtype(x.dtype))
     if weights.shape != x.shape[1:]:
         raise InvalidShape(f"cov: {name} has shape {weights.shape}, and not {x.shape[1:]}")
     message = f"cov: {name} must not be negative or NaN, and one must be positive"
@@ -67,12 +75,14 @@ def cov(
         aweights: The importance of each observation.
         dtype: That of the arithmetic and the result. By default float64, as in NumPy.
     """
-    dtype = F64 if dtype is None else float_dtype("cov", dtype)
+    dtype = F64 if dtype is None else float_dtype("cov", real_dtype(as_dtype(dtype)))
+    if any(x is not None and is_complex(node_of(x).dtype) for x in (m, y)):
+        dtype = complex_dtype(dtype)
     x = _variables(m, y, rowvar, accumulator(dtype))
     correction = int(not bias) if ddof is None else integer("cov: ddof", ddof)
     if fweights is None and aweights is None:
         weighted = centred = x - x.mean(1, keepdims=True)
-        divisor: AnyTensor = Tensor(converted(x.shape[1] - correction, x.dtype))
+        divisor: AnyTensor = Tensor(converted(x.shape[1] - correction, real_dtype(x.dtype)))
     else:
         counts: Any = 1
         if fweights is not None:
@@ -83,5 +93,5 @@ def cov(
         centred = x - (x * weights).sum(1, keepdims=True) / weights.sum()
         weighted = centred * weights
         divisor = weights.sum() - correction * ((weights * importance).sum() / weights.sum())
-    result: AnyTensor = (centred @ weighted.T / maximum(divisor, 0)).astype(dtype)
+    result: AnyTensor = (centred @ weighted.T.conj() / maximum(divisor, 0)).astype(dtype)
     return result.reshape(()) if result.size == 1 else result

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpudsl.base.dtypes import BOOL, I64, U64, is_integer, promote
+from gpudsl.base.dtypes import BOOL, I64, U64, is_complex, is_integer, promote, real_dtype
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import node
 from gpudsl.graph.scalar_ops import signature
@@ -15,11 +15,17 @@ from gpudsl.tensor.operands import converted, fits, is_python_number, node_of, o
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
+_MULTIPLIED_POWERS = range(-100, 101)  # Of a complex number, as in NumPy.
+
 
 def apply(name: str, *xs: Any) -> AnyTensor:
     """Applies the scalar op `name` to tensors, arrays or Python numbers, after promotion."""
     operands = [operand(x) for x in xs]
-    *dtypes, result = signature(name, promotables(*operands))
+    *dtypes, result = signature(name, kinds := promotables(*operands))
+    if result.kind == "c" and name in ("multiply", "divide"):
+        own = (result if is_complex(promote(kind)) else real_dtype(result) for kind in kinds)
+        if (by_parts := node.scaled(name, *map(converted, operands, own))) is not None:
+            return Tensor(by_parts)
     return Tensor(node.elementwise(name, list(map(converted, operands, dtypes)), result))
 
 
@@ -88,6 +94,8 @@ def pow(x1: Any, x2: Any, /) -> AnyTensor:
     """`x1 ** x2`. Between integers, a negative element of `x2` truncates `1 / x1 ** -x2`."""
     base, exponent = operand(x1), operand(x2)
     dtype = signature("pow", promotables(base, exponent))[-1]
+    if is_complex(dtype) and type(exponent) in (int, float) and exponent in _MULTIPLIED_POWERS:
+        return _by_squaring(Tensor(converted(base, dtype)), int(exponent))
     if type(exponent) is int:
         if exponent < 0 and is_integer(dtype):
             raise InvalidArgument(f"pow: {dtype} to the negative power {exponent}: use a float")
@@ -95,6 +103,15 @@ def pow(x1: Any, x2: Any, /) -> AnyTensor:
             x: AnyTensor = Tensor(converted(base, dtype))
             return apply("multiply", x, x if exponent == 2 else apply("multiply", x, x))
     return apply("pow", base, exponent)
+
+
+def _by_squaring(x: AnyTensor, n: int) -> AnyTensor:
+    if n < 0:
+        return _by_squaring(apply("divide", 1, x), -n)
+    if n < 2:
+        return x if n else Tensor(node.full(1, x.shape, x.dtype))
+    even = _by_squaring(x * x, n // 2)
+    return even * x if n % 2 else even
 
 
 @typed(like.unary)
@@ -125,7 +142,7 @@ def positive(x: Any, /) -> AnyTensor:
     return Tensor(node_of(x))
 
 
-@typed(like.unary)
+@typed(like.real_valued)
 def abs(x: Any, /) -> AnyTensor:
     """The magnitude. The most negative integer stays as it is."""
     return apply("abs", x)

@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from gpudsl.base.dtypes import F64, I64, DType, accumulator, is_float
+from gpudsl.base.dtypes import F64, I64, DType, accumulator, is_inexact, real_dtype
 from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import Axes, axes_of, integer
@@ -31,7 +31,7 @@ def _steps(spacing: Any, length: int, dtype: DType) -> AnyTensor:
             f"gradient: a spacing is one number or {length} coordinates, not of shape {given.shape}"
         )
     if given.ndim:  # Subtracted before they are rounded, since coordinates may dwarf their steps.
-        given = given.astype(accumulator(given.dtype) if is_float(given.dtype) else I64)
+        given = given.astype(accumulator(given.dtype) if is_inexact(given.dtype) else I64)
         with np.errstate(all="ignore"):
             given = given[1:] - given[:-1]
         given = given[0] if isinstance(given, np.ndarray) and (given == given[0]).all() else given
@@ -62,7 +62,7 @@ def _slopes(x: AnyTensor, axis: int, spacing: Any, order: int) -> AnyTensor:
             f"gradient: edge_order={order} needs {order + 1} samples, "
             f"and axis {axis} of {x.shape} has {length}"
         )
-    f, steps = x.swapaxes(axis, -1), _steps(spacing, length, x.dtype)
+    f, steps = x.swapaxes(axis, -1), _steps(spacing, length, real_dtype(x.dtype))
     each = broadcast_to(steps, length - 1)
     last = _at_start(f[..., ::-1], -each[::-1], order)
     parts = _at_start(f, each, order), _interior(f, steps), last
@@ -96,7 +96,7 @@ def gradient(
             f"gradient: give one number, or a spacing for each of {len(axes)} axes, "
             f"and not {len(spacings)}"
         )
-    dtype = x.dtype if is_float(x.dtype) else F64
+    dtype = x.dtype if is_inexact(x.dtype) else F64
     wide = x.astype(accumulator(dtype))
     slopes = [
         _slopes(wide, *each, order).astype(dtype) for each in zip(axes, spacings, strict=True)

@@ -87,7 +87,7 @@ def is_scalar_list(data: object) -> bool:
         return False
     kinds = element_types(data)
     # In a list with no numbers, Nones are optional arguments, not missing data.
-    if NoneType in kinds and kinds.isdisjoint((int, float)):
+    if NoneType in kinds and kinds.isdisjoint((int, float, complex)):
         return False
     return all(issubclass(kind, _SCALARS) for kind in kinds)
 
@@ -136,8 +136,8 @@ def _convert(data: Any, wanted: DType | None) -> Array:
         if hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
             return np.from_dlpack(data)
         array = np.asanyarray(data, direct)
-        if array.dtype == object and wanted is not None and kinds <= {bool, int, float}:
-            array = array.astype(np.float64)  # Integers past 64 bits.
+        if array.dtype == object and wanted is not None and kinds <= {bool, int, float, complex}:
+            array = array.astype(complex if complex in kinds else float)  # Integers past 64 bits.
     except (GPUError, MemoryError):
         raise
     except Exception as error:
@@ -150,7 +150,7 @@ def _convert(data: Any, wanted: DType | None) -> Array:
             raise InvalidShape("the list is ragged: its rows differ in length or depth") from None
         raise InvalidArgument(f"cannot read a {type(data).__name__} as an array: {error}") from None
     _refuse_lossy({type(array)})
-    if array.dtype == object and (unsupported := kinds - {bool, int, float}):
+    if array.dtype == object and (unsupported := kinds - {bool, int, float, complex}):
         names = ", ".join(sorted(kind.__name__ for kind in unsupported))
         raise InvalidArgument(f"array data must be numbers, not objects: got {names}")
     return np.asarray(array)

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from gpudsl.base import dtypes
-from gpudsl.base.dtypes import F64, I64, DType, as_dtype, promote
+from gpudsl.base.dtypes import C128, F64, I64, DType, as_dtype, promote
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph.node import MAX_RANK
 from gpudsl.tensor.arguments import LazyDevice, check_device, one_of
 from gpudsl.tensor.operands import is_python_number, promotable
 from gpudsl.tensor.tensor import Tensor
 
-API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 _KINDS = {  # As NumPy's `dtype.kind` codes.
     "bool": "b",
@@ -23,13 +23,12 @@ _KINDS = {  # As NumPy's `dtype.kind` codes.
     "unsigned integer": "u",
     "integral": "iu",
     "real floating": "f",
-    "complex floating": "",
-    "numeric": "iuf",
+    "complex floating": "c",
+    "numeric": "iufc",
 }
 
 
 def _dtype_of(x: object) -> DType:
-    x = complex if isinstance(x, complex) else x
     return as_dtype(x.dtype if isinstance(x, Tensor | np.ndarray | np.generic) else x)
 
 
@@ -95,8 +94,8 @@ class IntegerInfo:
 
 
 def finfo(type: object, /) -> FloatInfo:
-    """The limits of a float dtype, or of a tensor's, as Python numbers."""
-    if not dtypes.is_float(dtype := _dtype_of(type)):
+    """The limits of a float dtype, or of a tensor's, as Python numbers. Or those of its parts."""
+    if not dtypes.is_float(dtype := dtypes.real_dtype(_dtype_of(type))):
         raise InvalidArgument(f"finfo: {dtype} is not a float type")
     info: Any
     if dtypes.is_bfloat16(dtype):
@@ -138,9 +137,9 @@ class NamespaceInfo:
         return list(LazyDevice)
 
     def default_dtypes(self, *, device: object = None) -> dict[str, DType]:
-        """NumPy's default dtypes. There is no complex one."""
+        """NumPy's default dtypes."""
         check_device("default_dtypes", device)
-        return {"real floating": F64, "integral": I64, "indexing": I64}
+        return {"real floating": F64, "complex floating": C128, "integral": I64, "indexing": I64}
 
     def dtypes(self, *, device: object = None, kind: object = None) -> dict[str, DType]:
         """The standard's dtypes of a kind, by name. It does not have the half types."""

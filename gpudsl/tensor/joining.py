@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from gpudsl.base.dtypes import I64, as_dtype, is_float, is_integer, promote
+from gpudsl.base.dtypes import I64, as_dtype, is_inexact, is_integer, promote
 from gpudsl.base.errors import InvalidArgument, InvalidShape, OutOfMemory
 from gpudsl.graph import node
 from gpudsl.graph.node import Node
@@ -172,7 +172,7 @@ def repeat(x: Any, /, repeats: Any, axis: SupportsIndex | None = None) -> AnyTen
         )
     source, axis = resolve_axis("repeat", node_of(x), axis)
     counts, length = host_array(repeats, copy=False), source.shape[axis]
-    if counts.size and is_float(counts.dtype):
+    if counts.size and is_inexact(counts.dtype):
         raise InvalidArgument(f"repeat: a count must be an integer, not {counts.flat[0]}")
     if counts.shape not in ((), (1,), (length,)):
         raise InvalidShape(f"repeat: counts of shape {counts.shape} do not fit length {length}")

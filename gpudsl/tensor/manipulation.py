@@ -57,6 +57,12 @@ def broadcast_arrays(*arrays: Any) -> list[AnyTensor]:
     return [Tensor(node.broadcast(x, shape)) for x in sources]
 
 
+def broadcast_shapes(*shapes: ShapeLike) -> tuple[int, ...]:
+    """The shape that these shapes broadcast to."""
+    name = "broadcast_shapes"
+    return node.common_shape(name, [arguments.shape_of(name, shape) for shape in shapes])
+
+
 @typed(like.permute_dims)
 def permute_dims(x: Any, /, axes: Axes | None = None) -> AnyTensor:
     """`x` with its axes in the order given, or reversed when none is."""

@@ -44,7 +44,7 @@ def _arithmetic(function: _Function, *, reflected: bool = False) -> _Function:
 
     def method(*xs: Any) -> Any:
         result = function(*(xs[::-1] if reflected else xs))
-        if result._node.dtype.itemsize == 8 and all(map(is_weak, xs)):
+        if result._node.dtype.itemsize >= 8 and all(map(is_weak, xs)):
             return Tensor(result._node, weak=True)
         return result
 
@@ -86,6 +86,7 @@ _NAMED_METHODS: dict[str, _Function] = {
     "astype": manipulation.astype,
     "clip": elementwise.clip,
     "conj": number_parts.conj,
+    "conjugate": number_parts.conj,
     "cumprod": statistics.cumprod,
     "cumsum": statistics.cumsum,
     "diagonal": diagonals.diagonal,
@@ -127,6 +128,8 @@ METHODS: dict[str, object] = {
     "__array_ufunc__": numpy_protocols.array_ufunc,
     "__array_function__": numpy_protocols.array_function,
     "__getitem__": indexing.getitem,
+    "real": property(number_parts.real, doc="The real part."),
+    "imag": property(number_parts.imag, doc="The imaginary part."),
     "at": property(updates.Indexer, doc="Pure updates, such as `x.at[index].set(v)`."),
     **{name: _method(f) for name, f in _NAMED_METHODS.items()},
 }

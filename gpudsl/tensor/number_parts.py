@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from gpudsl.base.dtypes import BOOL, DType, accumulator, is_float
+from gpudsl.base.dtypes import BOOL, DType, accumulator, is_complex, is_float, is_inexact
 from gpudsl.graph import node
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import integer
 from gpudsl.tensor.elementwise import apply, where
-from gpudsl.tensor.operands import converted, fits, tensor_of
+from gpudsl.tensor.operands import converted, fits, node_of, tensor_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
@@ -23,7 +24,12 @@ def _full_like(x: AnyTensor, value: int, dtype: DType) -> AnyTensor:
 
 def _to_integral(name: str, x: Any) -> AnyTensor:
     tensor = tensor_of(x)
-    return apply(name, tensor) if is_float(tensor.dtype) else tensor
+    return apply(name, tensor) if is_inexact(tensor.dtype) else tensor
+
+
+def by_parts(f: Callable[[AnyTensor], AnyTensor], z: AnyTensor) -> AnyTensor:
+    """`f` of the real part and of the imaginary part of complex numbers."""
+    return Tensor(node.from_parts(f(real(z))._node, f(imag(z))._node))
 
 
 @typed(like.unary)
@@ -47,7 +53,7 @@ def trunc(x: Any, /) -> AnyTensor:
 @typed(like.floating)
 def rint(x: Any, /) -> AnyTensor:
     """The nearest integer, as a float. Ties go to even."""
-    return apply("round", x)
+    return by_parts(rint, z) if is_complex((z := tensor_of(x)).dtype) else apply("round", x)
 
 
 @overload
@@ -61,6 +67,8 @@ def round(x: Any, /, decimals: int = 0) -> AnyTensor:
     its own. A float too large to scale is returned unchanged.
     """
     tensor, places = tensor_of(x), integer("round: decimals", decimals)
+    if is_complex(tensor.dtype):
+        return by_parts(lambda part: round(part, places), tensor)
     if places == 0 or (places > 0 and not is_float(tensor.dtype)):
         return _to_integral("round", tensor)
     if not is_float(tensor.dtype):
@@ -84,7 +92,7 @@ def _nearest_multiple(x: AnyTensor, step: int) -> AnyTensor:
 
 @typed(like.unary)
 def sign(x: Any, /) -> AnyTensor:
-    """-1, 0 or 1. Both zeros give +0, and NaN gives NaN."""
+    """-1, 0 or 1, or if complex `x / abs(x)`. Both zeros give +0, and NaN gives NaN."""
     return apply("sign", x)
 
 
@@ -92,7 +100,7 @@ def sign(x: Any, /) -> AnyTensor:
 def signbit(x: Any, /) -> AnyTensor:
     """Whether `x` is negative, -0, or a NaN whose sign bit is set."""
     tensor = tensor_of(x)
-    if is_float(tensor.dtype):
+    if is_inexact(tensor.dtype):
         return apply("signbit", tensor)
     return apply("less", tensor, 0) if tensor.dtype.kind == "i" else _full_like(tensor, False, BOOL)
 
@@ -121,8 +129,9 @@ def isnan(x: Any, /) -> AnyTensor:
 
 @typed(like.predicate)
 def isinf(x: Any, /) -> AnyTensor:
-    """Whether `x` is an infinity of either sign."""
-    tensor = tensor_of(x)
+    """Whether `x` is an infinity of either sign, or has one as a part."""
+    if is_complex((tensor := tensor_of(x)).dtype):
+        return isinf(real(tensor)) | isinf(imag(tensor))
     if not is_float(tensor.dtype):
         return _full_like(tensor, False, BOOL)
     return apply("equal", apply("abs", tensor), math.inf)
@@ -130,27 +139,33 @@ def isinf(x: Any, /) -> AnyTensor:
 
 @typed(like.predicate)
 def isfinite(x: Any, /) -> AnyTensor:
-    """Whether `x` is neither an infinity nor NaN."""
-    tensor = tensor_of(x)
+    """Whether `x` is neither an infinity nor NaN, and has neither as a part."""
+    if is_complex((tensor := tensor_of(x)).dtype):
+        return isfinite(real(tensor)) & isfinite(imag(tensor))
     if not is_float(tensor.dtype):
         return _full_like(tensor, True, BOOL)
     return apply("less", apply("abs", tensor), math.inf)
 
 
-@typed(like.unary)
+@typed(like.real_valued)
 def real(x: Any, /) -> AnyTensor:
-    """The real part, which is `x`: no dtype is complex."""
-    return tensor_of(x)
+    """The real part."""
+    return Tensor(node.real(node_of(x)))
 
 
-@typed(like.unary)
+@typed(like.real_valued)
 def imag(x: Any, /) -> AnyTensor:
-    """The imaginary part, which is 0: no dtype is complex."""
-    tensor = tensor_of(x)
-    return _full_like(tensor, 0, tensor.dtype)
+    """The imaginary part, which for a real number is 0."""
+    return Tensor(node.imag(node_of(x)))
 
 
 @typed(like.unary)
 def conj(x: Any, /) -> AnyTensor:
-    """The complex conjugate, which is `x`: no dtype is complex."""
-    return tensor_of(x)
+    """The complex conjugate, which for a real number is itself."""
+    return Tensor(node.conj(node_of(x)))
+
+
+def angle(z: Any, deg: bool = False) -> AnyTensor:
+    """The argument, from `-pi` to `pi`, or with `deg` from -180 to 180."""
+    radians = apply("atan2", imag(z), real(z))
+    return radians * (180 / math.pi) if deg else radians

@@ -13,7 +13,20 @@ from typing import Any
 import numpy as np
 
 from gpudsl.base.casting import Array, cast
-from gpudsl.base.dtypes import BOOL, I64, DType, Promotable, as_dtype, is_float, is_integer, promote
+from gpudsl.base.dtypes import (
+    BOOL,
+    C128,
+    F64,
+    I64,
+    DType,
+    Promotable,
+    as_dtype,
+    is_complex,
+    is_float,
+    is_inexact,
+    is_integer,
+    promote,
+)
 from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
 from gpudsl.graph.graph import Shape
@@ -28,7 +41,7 @@ SNAPSHOT: ContextVar[Callable[[Array], Node] | None] = ContextVar("snapshot", de
 
 def is_python_number(x: object) -> bool:
     """Whether `x` is a weak scalar. NumPy's float64 is a Python float too, but is not weak."""
-    return isinstance(x, int | float) and not isinstance(x, np.generic)
+    return isinstance(x, int | float | complex) and not isinstance(x, np.generic)
 
 
 def is_weak(x: object) -> bool:
@@ -66,7 +79,11 @@ def tensor_as(x: object, dtype: object) -> AnyTensor:
 
 def constant_node(array: Array) -> Node:
     """The constant node for `array`, which is not copied and must never be mutated."""
-    return node.leaf(HostData(array)) if array.ndim else node.constant(array)
+    if array.ndim:
+        return node.leaf(HostData(array))
+    if is_complex(array.dtype):  # As two floats, which can be parameters.
+        return node.from_parts(node.constant(array.real), node.constant(array.imag))
+    return node.constant(array)
 
 
 def node_as(x: object, dtype: object) -> Node:
@@ -77,7 +94,7 @@ def node_as(x: object, dtype: object) -> Node:
 def cast_by_rule(name: str, x: Node, dtype: DType, casting: str = "same_kind") -> Node:
     """`x` cast to `dtype`, if NumPy's rule `casting` allows that."""
     source, target = (
-        "buif".index("f" if is_float(each) else each.kind) for each in (x.dtype, dtype)
+        "buifc".index("f" if is_float(each) else each.kind) for each in (x.dtype, dtype)
     )
     allows = dict.fromkeys(("no", "equiv"), x.dtype == dtype)
     allows |= {
@@ -110,21 +127,24 @@ def operand(x: object) -> Any:
     return x if isinstance(x, Tensor) or is_python_number(x) else tensor_of(x)
 
 
-def promotable(x: AnyTensor | float) -> Promotable:
+def promotable(x: AnyTensor | complex) -> Promotable:
     """What an operand contributes to type promotion."""
     if isinstance(x, Tensor):
-        return float if x._weak and is_float(x._node.dtype) else x._node.dtype
-    return BOOL if isinstance(x, bool) else int if isinstance(x, int) else float
+        dtype = x._node.dtype
+        return {"f": float, "c": complex}.get(dtype.kind, dtype) if x._weak else dtype
+    if isinstance(x, int):
+        return BOOL if isinstance(x, bool) else int
+    return complex if isinstance(x, complex) else float
 
 
-def promotables(*xs: AnyTensor | float) -> tuple[Promotable, ...]:
+def promotables(*xs: AnyTensor | complex) -> tuple[Promotable, ...]:
     """`promotable` of each operand of one operation.
 
     A weak int tensor, such as a loop counter, does not widen a float. Among integers it stays an
     int64, since its value is unknown and might not fit their dtype.
     """
     types = tuple(map(promotable, xs))
-    if not any(isinstance(type_, np.dtype) and is_float(type_) for type_ in types):
+    if not any(isinstance(type_, np.dtype) and is_inexact(type_) for type_ in types):
         return types
     return tuple(
         int if is_weak(x) and type_ is I64 else type_ for x, type_ in zip(xs, types, strict=True)
@@ -137,13 +157,14 @@ def fits(value: int, dtype: DType) -> bool:
     return limits.min <= value <= limits.max
 
 
-def converted(x: AnyTensor | float, dtype: DType) -> Node:
+def converted(x: AnyTensor | complex, dtype: DType) -> Node:
     """A tensor or a Python number as a node of `dtype`. An int that does not fit is an error."""
     if isinstance(x, Tensor):
         return node.cast(x._node, dtype)
     try:
-        value = np.array(x, dtype if is_integer(dtype) else np.float64)
+        wide = C128 if isinstance(x, complex) else dtype if is_integer(dtype) else F64
+        value = np.array(x, wide)
     except OverflowError:
         shown = x if abs(x) < 10**40 else "given"
         raise InvalidArgument(f"the Python integer {shown} does not fit {dtype}") from None
-    return node.constant(cast(value, dtype))
+    return constant_node(cast(value, dtype))

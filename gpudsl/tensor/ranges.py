@@ -11,7 +11,22 @@ import sys
 from fractions import Fraction
 from typing import Any, SupportsIndex
 
-from gpudsl.base.dtypes import BOOL, F32, F64, I64, DType, accumulator, as_dtype, is_float, promote
+import numpy as np
+
+from gpudsl.base.casting import check_cast
+from gpudsl.base.dtypes import (
+    BOOL,
+    F32,
+    F64,
+    I64,
+    DType,
+    accumulator,
+    as_dtype,
+    is_complex,
+    is_float,
+    promote,
+    real_dtype,
+)
 from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
 from gpudsl.tensor import elementwise
@@ -109,6 +124,8 @@ def arange(
     # A quotient that underflows still has its first term.
     length = max(math.ceil(steps), 1) if (stop > start if step > 0 else stop < start) else 0
     wanted = as_dtype(dtype) if dtype is not None else I64 if is_integral else F64
+    if is_complex(wanted):
+        return arange(start, stop, step, real_dtype(wanted)).astype(wanted)
     if length < 2:
         return Tensor(node.broadcast(node_of(start if length else 0, wanted), (length,)))
     if wanted == F64:
@@ -159,6 +176,12 @@ def linspace(
     wanted = natural if dtype is None else as_dtype(dtype)
     if wanted == BOOL:
         raise InvalidArgument("linspace: dtype must be a number type, not bool")
+    if is_complex(wanted) or is_complex(natural):
+        check_cast(natural, wanted)
+        ends = [x if isinstance(x, Tensor) else np.asarray(x) for x in map(operand, (start, stop))]
+        parts = ((ends[0].real, ends[1].real), (ends[0].imag, ends[1].imag))
+        lines = (linspace(*x, length, endpoint, dtype=real_dtype(wanted)) for x in parts)
+        return Tensor(node.from_parts(*map(node_of, lines)))
     if wanted == F64 or not (_is_finite(start) and _is_finite(stop)):
         terms = _float_linspace(start, stop, length, steps, wanted if is_float(wanted) else natural)
         return (terms if is_float(wanted) else terms // 1).astype(wanted)

@@ -12,7 +12,7 @@ from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import Monoid
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import Axes, axes_or_all
-from gpudsl.tensor.operands import converted, node_of
+from gpudsl.tensor.operands import node_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
@@ -29,7 +29,7 @@ def total_dtype(given: DType, wanted: Any) -> DType:
     """The dtype of a sum or a product."""
     if wanted is not None:
         return dtypes.as_dtype(wanted)
-    return given if dtypes.is_float(given) else U64 if given.kind == "u" else I64
+    return given if dtypes.is_inexact(given) else U64 if given.kind == "u" else I64
 
 
 def _total(x: Node, axes: tuple[int, ...], dtype: DType, monoid: Monoid = "sum") -> Node:
@@ -101,7 +101,7 @@ def mean(
     source = node_of(x)
     axes = axes_or_all("mean", axis, len(source.shape))
     if dtype is None:
-        dtype = source.dtype if dtypes.is_float(source.dtype) else F64
+        dtype = source.dtype if dtypes.is_inexact(source.dtype) else F64
     dtype = dtypes.as_dtype(dtype)
     total = _total(source, axes, dtype)
     count = math.prod(source.shape[k] for k in axes)
@@ -110,8 +110,8 @@ def mean(
         exact: AnyTensor = Tensor(node.cast(total, I64))
         result = node_of((exact + (exact < 0) * (count - 1)) // count)
     else:
-        total = total if dtypes.is_float(dtype) else node.cast(total, F64)
-        result = node.elementwise("divide", [total, converted(count, total.dtype)], total.dtype)
+        total = total if dtypes.is_inexact(dtype) else node.cast(total, F64)
+        result = node_of(Tensor(total) / count)
     return _reduced_result(node.cast(result, dtype), source, axes, keepdims)
 
 

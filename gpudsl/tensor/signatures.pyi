@@ -24,7 +24,8 @@ from gpudsl.tensor.updates import Indexer
 _Signature = TypeVar("_Signature")
 D = TypeVar("D", bound=np.generic)
 E = TypeVar("E", bound=np.generic)
-F = TypeVar("F", bound=np.floating[Any])
+F = TypeVar("F", bound=np.inexact[Any])
+Real = TypeVar("Real", bound=np.floating[Any] | np.integer[Any] | np.bool_)
 Int = TypeVar("Int", bound=np.integer[Any] | np.bool_)
 Num = TypeVar("Num", bound=np.number[Any])
 S = TypeVarTuple("S")
@@ -38,7 +39,7 @@ _Of0: TypeAlias = T[D, *tuple[()]]
 # In practice only a tensor of unknown rank matches this. Such a one matches every overload, so it
 # must be caught first, or the result would claim a rank that nobody knows.
 _Unranked: TypeAlias = T[D, None, None, None, None, None, None, None, None, None]
-_Host: TypeAlias = NDArray[Any] | list[Any] | tuple[Any, ...] | np.generic | float
+_Host: TypeAlias = NDArray[Any] | list[Any] | tuple[Any, ...] | np.generic | complex
 _Axis: TypeAlias = int | np.integer[Any]
 _Bool: TypeAlias = np.bool_
 
@@ -171,6 +172,20 @@ def predicate(x: _Host, /) -> _Of[_Bool]: ...
 def unary(x: T[D, *S], /) -> T[D, *S]: ...
 @overload
 def unary(x: _Host, /) -> _Of[Any]: ...
+@overload
+def real_valued(x: T[Real, *S], /) -> T[Real, *S]: ...
+@overload
+def real_valued(x: T[np.complex64, *S], /) -> T[np.float32, *S]: ...
+@overload
+def real_valued(x: T[np.complex128, *S], /) -> T[np.float64, *S]: ...
+@overload
+def real_valued(x: T[D, *S], /) -> T[Any, *S]: ...
+@overload
+def real_valued(x: _Host, /) -> _Of[Any]: ...
+@overload
+def isin(x1: T[D, *S], x2: object, /, *, invert: bool = False) -> T[_Bool, *S]: ...
+@overload
+def isin(x1: _Host, x2: object, /, *, invert: bool = False) -> _Of[_Bool]: ...
 @overload
 def floating(x: T[F, *S], /) -> T[F, *S]: ...
 @overload
@@ -369,3 +384,13 @@ class Reversed:
 
 class MatrixTransposed:
     def __get__(self, x: T[D, *S, M, N], owner: object, /) -> T[D, *S, N, M]: ...
+
+class Part:
+    @overload
+    def __get__(self, x: T[Real, *S], owner: object, /) -> T[Real, *S]: ...
+    @overload
+    def __get__(self, x: T[np.complex64, *S], owner: object, /) -> T[np.float32, *S]: ...
+    @overload
+    def __get__(self, x: T[np.complex128, *S], owner: object, /) -> T[np.float64, *S]: ...
+    @overload
+    def __get__(self, x: T[D, *S], owner: object, /) -> T[Any, *S]: ...

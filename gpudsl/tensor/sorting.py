@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Generic, Literal, NamedTuple, SupportsIndex, TypeVar
 
 import numpy as np
 
-from gpudsl.base.dtypes import F32, F64, I64, U64, is_float, is_integer, promote
+from gpudsl.base.dtypes import F32, F64, I64, U64, is_complex, is_float, is_integer, promote
 from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import composites, node
 from gpudsl.tensor import elementwise
 from gpudsl.tensor import signatures as like
-from gpudsl.tensor.arguments import axis_of, integer, one_of
+from gpudsl.tensor.arguments import axis_of, flag, integer, one_of
 from gpudsl.tensor.axes import resolve_axis
-from gpudsl.tensor.operands import node_of, tensor_of
+from gpudsl.tensor.operands import node_of, operand, tensor_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 
 D = TypeVar("D", bound=np.generic)
+
+_MOST_COMPARED = 64  # With more elements to look among, a binary search is quicker.
 
 
 def _check_kind(name: str, kind: str | None) -> None:
@@ -37,6 +40,7 @@ def argsort(
 ) -> AnyTensor:
     """The positions that sort `axis`, or the flattened tensor.
 
+    Complex numbers go by their real parts, and then their imaginary ones.
     In both directions NaN comes last and ties keep their order, whatever `kind` and `stable` say.
     """
     _check_kind("argsort", kind)
@@ -92,6 +96,9 @@ def _less(a: AnyTensor, b: AnyTensor) -> AnyTensor:
 
 def _precedes(a: AnyTensor, b: AnyTensor) -> AnyTensor:
     """`a < b` in the order of a sort."""
+    if is_complex(a.dtype) or is_complex(b.dtype):
+        first, second = (elementwise.where(z != z, math.nan, z.real) for z in (a, b))
+        return _precedes(first, second) | ~_precedes(second, first) & _precedes(a.imag, b.imag)
     return _less(a, b) | ((b != b) & (a == a)) if is_float(b.dtype) else _less(a, b)
 
 
@@ -123,3 +130,18 @@ def searchsorted(
         is_past = _precedes(probe, keys) if is_left else ~_precedes(keys, probe)
         low, size = elementwise.where(is_past, low + step, low), size - step
     return Tensor(node.broadcast(node_of(low), keys.shape))
+
+
+@typed(like.isin)
+def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> AnyTensor:
+    """Whether each element of `x1` equals one of `x2`, or with `invert` none. NaN equals none."""
+    keys, known = operand(x1), operand(x2)
+    if not all(isinstance(x, Tensor) and x.shape for x in (keys, known)):
+        found = elementwise.equal(keys, known)
+        found = found.any() if getattr(known, "shape", ()) else found
+    elif known.size <= _MOST_COMPARED:
+        found = (keys[..., None] == known.ravel()).any(-1)
+    else:
+        table = sort(known, axis=None)
+        found = Tensor(node.gather(table._node, searchsorted(table, keys)._node, 0)) == keys
+    return ~found if flag("isin: invert", invert) else found

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, Literal, SupportsIndex
 
-from gpudsl.base.dtypes import BOOL, F64, accumulator, is_float
+from gpudsl.base.dtypes import BOOL, F64, accumulator, is_complex, is_inexact, real_dtype
 from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
 from gpudsl.graph.node import Node
@@ -114,7 +114,8 @@ def _var_or_std(
     name: str, x: Node, axis: Axes | None, dtype: Any, correction: Any, ddof: Any, keepdims: bool
 ) -> AnyTensor:
     axes = axes_or_all(name, axis, len(x.shape))
-    dtype = float_dtype(name, dtype) if dtype is not None else x.dtype if is_float(x.dtype) else F64
+    natural = real_dtype(x.dtype) if is_inexact(x.dtype) else F64
+    dtype = natural if dtype is None else float_dtype(name, dtype)
     if ddof is not None and not (isinstance(correction, int | float) and correction == 0):
         raise InvalidArgument(f"{name}: correction and ddof are one thing, so give only one")
     offset, count = correction if ddof is None else ddof, math.prod(x.shape[k] for k in axes)
@@ -125,10 +126,15 @@ def _var_or_std(
         degrees_of_freedom = max(count - number, 0)
     else:
         raise InvalidArgument(f"{name}: the correction must be a number, not {offset!r}")
-    wide: AnyTensor = Tensor(node.cast(x, accumulator(dtype)))
-    squares = elementwise.square(wide - reductions.mean(wide, axes, keepdims=True))
+
+    def squared_deviations(part: Node) -> AnyTensor:
+        wide: AnyTensor = Tensor(node.cast(part, accumulator(dtype)))
+        return elementwise.square(wide - reductions.mean(wide, axes, keepdims=True))
+
+    squares = squared_deviations(node.real(x))
+    squares = squares + squared_deviations(node.imag(x)) if is_complex(x.dtype) else squares
     total = reductions.sum(squares, axes, keepdims=keepdims)
-    result = total / Tensor(converted(degrees_of_freedom, wide.dtype))
+    result = total / Tensor(converted(degrees_of_freedom, total.dtype))
     return (elementwise.sqrt(result) if name == "std" else result).astype(dtype)
 
 

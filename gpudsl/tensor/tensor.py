@@ -184,6 +184,9 @@ class Tensor(Generic[D, *Dims]):
         at: like.At
         """Pure updates: `x.at[index].set(v)`, and `add`, `multiply`, `min` and `max` likewise."""
 
+        real: like.Part
+        imag: like.Part
+
         def __array_namespace__(self, /, *, api_version: str | None = None) -> Any: ...
         def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *xs: Any, **kw: Any) -> Any: ...
         def __array_function__(self, function: Any, types: Any, args: Any, kw: Any, /) -> Any: ...
@@ -199,7 +202,7 @@ class Tensor(Generic[D, *Dims]):
         __ge__ = like.comparison
         __neg__ = like.unary
         __pos__ = like.unary
-        __abs__ = like.unary
+        __abs__ = like.real_valued
         __invert__ = like.unary
         __add__ = __radd__ = like.arithmetic
         __sub__ = __rsub__ = like.arithmetic
@@ -220,7 +223,7 @@ class Tensor(Generic[D, *Dims]):
         argsort = like.argsort
         astype = like.astype
         clip = like.clip
-        conj = like.unary
+        conj = conjugate = like.unary
         cumprod = like.cumsum
         cumsum = like.cumsum
         diagonal = like.diagonal

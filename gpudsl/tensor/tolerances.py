@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gpudsl.base.dtypes import is_float
+from gpudsl.base.dtypes import is_complex, is_float, is_inexact
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import flag
 from gpudsl.tensor.elementwise import where
 from gpudsl.tensor.inspection import finfo
+from gpudsl.tensor.number_parts import by_parts
 from gpudsl.tensor.operands import broadcast_node, node_as, operand, tensor_of
 from gpudsl.tensor.signatures import typed
 from gpudsl.tensor.tensor import AnyTensor, Tensor
@@ -22,7 +23,7 @@ def isclose(
 ) -> AnyTensor:
     """Whether `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
     x, y, relative, absolute = map(operand, (a, b, rtol, atol))
-    if not (is_float(y.dtype) if isinstance(y, Tensor) else isinstance(y, float)):
+    if not (is_inexact(y.dtype) if isinstance(y, Tensor) else isinstance(y, float | complex)):
         y = y * 1.0  # Or the difference of two integers could wrap.
     close = (abs(x - y) <= absolute + relative * abs(y)) & (abs(y) < math.inf) | (x == y)
     return tensor_of(close | (x != x) & (y != y) if equal_nan else close)
@@ -36,6 +37,8 @@ def nan_to_num(
     if not flag("nan_to_num: copy", copy):
         raise InvalidArgument("nan_to_num: tensors are immutable: write `x = gd.nan_to_num(x)`")
     result = source = tensor_of(x)
+    if is_complex(source.dtype):
+        return by_parts(lambda part: nan_to_num(part, True, nan, posinf, neginf), source)
     if not is_float(source.dtype):
         return source
     largest = finfo(source.dtype).max

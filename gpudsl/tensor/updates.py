@@ -7,7 +7,16 @@ from typing import Any, Generic, SupportsIndex, TypeVar, TypeVarTuple
 
 import numpy as np
 
-from gpudsl.base.dtypes import BOOL, I64, accumulator, is_float, is_integer, promote
+from gpudsl.base.dtypes import (
+    BOOL,
+    I64,
+    accumulator,
+    is_complex,
+    is_float,
+    is_inexact,
+    is_integer,
+    promote,
+)
 from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.graph import node
 from gpudsl.graph.graph import Shape
@@ -82,16 +91,16 @@ class Update(Generic[D, *Dims]):
 
     def _combine(self, name: str, combine: Combine, values: object) -> Tensor[D, *Dims]:
         dtype = self._x.dtype
-        if isinstance(values, list | tuple) and (is_float(dtype) or not values):
+        if isinstance(values, list | tuple) and (is_inexact(dtype) or not values):
             values = Tensor(node_as(values, dtype))  # Python's floats are weak in a list too.
         given = operand(values)
         kind = promotable(given)
         common = promote(dtype, kind)
-        if is_float(dtype) and not (isinstance(given, Tensor) and is_float(given.dtype)):
+        if is_inexact(dtype) and not is_inexact(promote(kind)):
             common = dtype  # Integer values do not widen a float tensor.
         elif combine in ("sum", "prod") and is_integer(dtype) and is_integer(promote(kind)):
             common = dtype  # The result wraps anyway.
-        if (is_float(common), common == BOOL) != (is_float(dtype), dtype == BOOL):
+        if any(is_kind(common) != is_kind(dtype) for is_kind in (is_float, is_complex, is_integer)):
             raise InvalidArgument(
                 f"at[...].{name}: these values would make {common} of a tensor of {dtype}: "
                 "convert one of them with astype"
@@ -166,7 +175,7 @@ def bincount(x: Any, /, weights: Any = None, *, length: SupportsIndex) -> Tensor
     """
     (size,) = shape_of("bincount", integer("bincount: the length", length))
     bins = node_of(x, I64 if isinstance(x, list | tuple) and not x else None)
-    if is_float(bins.dtype):
+    if is_inexact(bins.dtype):
         raise InvalidArgument(f"bincount: x must hold integers, not {bins.dtype}")
     if len(bins.shape) != 1:
         raise InvalidShape(f"bincount: x must have one axis, not shape {bins.shape}")

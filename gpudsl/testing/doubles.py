@@ -64,6 +64,7 @@ class Proxy(Interpreter):
     cache = _forwarded("cache")
     float64 = _forwarded("float64")
     multi_result_calls = _forwarded("multi_result_calls")
+    complex_numbers = _forwarded("complex_numbers")
 
     def __init__(self, target: Target | None) -> None:
         self.target = snapshot(target)

@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as hnp
 
 import gpudsl as gd
 from gpudsl.base.casting import Array, cast
-from gpudsl.base.dtypes import F32, DType, as_dtype, every_dtype, is_bfloat16, is_float
+from gpudsl.base.dtypes import F32, DType, as_dtype, is_bfloat16, is_float, real_dtypes
 from gpudsl.graph.graph import Shape
 from gpudsl.tensor.tensor import AnyTensor
 
@@ -23,7 +23,7 @@ _MAX_ELEMENTS = 4096
 
 def dtypes() -> st.SearchStrategy[DType]:
     """All thirteen dtypes. They shrink towards float32."""
-    return st.sampled_from(list(dict.fromkeys([F32, *every_dtype()])))
+    return st.sampled_from(list(dict.fromkeys([F32, *real_dtypes()])))
 
 
 def shapes(max_rank: int = 3, max_side: int = 9, min_side: int = 0) -> st.SearchStrategy[Shape]:

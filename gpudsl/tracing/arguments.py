@@ -221,7 +221,7 @@ def flatten_arguments(
             kinds.append(Dynamic(value.shape, value.dtype, value.dtype))
         elif isinstance(value, Dim):
             raise InvalidArgument(f"{value!r} is not an argument: it is a length in a Spec's shape")
-        elif isinstance(value, np.generic) and not isinstance(value, str):
+        elif isinstance(value, np.generic) and not isinstance(value, str | np.complexfloating):
             dtype = as_dtype(value.dtype)
             kinds.append(Dynamic((), dtype, dtype, is_scalar=True))
         elif isinstance(value, float):
@@ -231,7 +231,8 @@ def flatten_arguments(
             kinds.append(value if isinstance(value, Static) else Static(value))
         elif isinstance(value, np.ndarray | list | complex) or is_array_like(value):
             array = values[index] = read(value)
-            kinds.append(Dynamic(array.shape, array.dtype, array.dtype))
+            is_weak = type(value) is complex
+            kinds.append(Dynamic(array.shape, array.dtype, array.dtype, is_weak=is_weak))
         else:
             raise InvalidArgument(
                 f"a {type(value).__name__} object is not array data: "

@@ -14,7 +14,17 @@ import numpy as np
 
 from gpudsl.base import trees
 from gpudsl.base.accumulators import GROWING
-from gpudsl.base.dtypes import BOOL, F64, I64, DType, Promotable, is_float, is_integer, promote
+from gpudsl.base.dtypes import (
+    BOOL,
+    C128,
+    F64,
+    I64,
+    DType,
+    Promotable,
+    is_float,
+    is_integer,
+    promote,
+)
 from gpudsl.base.errors import GPUError, InvalidArgument, InvalidShape
 from gpudsl.graph.node import Node, Placeholder
 from gpudsl.graph.primitives import Constant, Control, Map, TraceOp
@@ -90,8 +100,11 @@ def as_data(leaf: object, what: str, path: str) -> Any:
         raise type(error)(f"{place} is a {kind}, and no tensor: {error.message}") from None
 
 
+_PYTHON_TYPES = {"i": int, "f": float, "c": complex}
+
+
 class Type(NamedTuple):
-    """A dtype. A weak one is int64 or float64, and stands for a Python number."""
+    """A dtype. A weak one is int64, float64 or complex128, and stands for a Python number."""
 
     dtype: DType
     weak: bool = False
@@ -99,11 +112,12 @@ class Type(NamedTuple):
     @property
     def promotable(self) -> Promotable:
         """What it contributes to type promotion."""
-        return (float if is_float(self.dtype) else int) if self.weak else self.dtype
+        return _PYTHON_TYPES[self.dtype.kind] if self.weak else self.dtype
 
     def __str__(self) -> str:
-        number = "a Python float" if self.dtype == F64 else "a Python int"
-        return number if self.weak else str(self.dtype)
+        return (
+            f"a Python {_PYTHON_TYPES[self.dtype.kind].__name__}" if self.weak else str(self.dtype)
+        )
 
 
 WEAK_INT, WEAK_FLOAT = Type(I64, weak=True), Type(F64, weak=True)
@@ -170,7 +184,7 @@ def source_types(result: Any, weak: Collection[Node]) -> Iterable[Type]:
     stack, seen = [result._node], {result._node}
     while stack:
         x = stack.pop()
-        is_wide = x.dtype in (I64, F64)
+        is_wide = x.dtype in (I64, F64, C128)
         truncates = x.dtype == I64 and any(is_float(used.dtype) for used in x.operands)
         if is_wide and isinstance(x.op, Map | TraceOp) and not truncates:
             stack += [used for used in x.operands if used not in seen]

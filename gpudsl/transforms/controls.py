@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from gpudsl.base import signals
-from gpudsl.base.dtypes import is_float
+from gpudsl.base.dtypes import is_inexact
 from gpudsl.base.errors import GPUError, InvalidArgument
 from gpudsl.base.location import caller
 from gpudsl.base.trees import describe
@@ -30,7 +30,7 @@ _PROBING: ContextVar[tuple[object, ...]] = ContextVar("probing")
 def stop_gradient(x: T) -> T:
     """A tree of tensors as it is, but with no derivative passing through it."""
     given = data_in(x)
-    return given.of([STOP_GRADIENT.of(y) if is_float(y.dtype) else y for y in given.nodes])  # type: ignore[no-any-return]
+    return given.of([STOP_GRADIENT.of(y) if is_inexact(y.dtype) else y for y in given.nodes])  # type: ignore[no-any-return]
 
 
 def checkpoint(f: F) -> F:
@@ -152,7 +152,7 @@ class _Rule:
                 f"cotangent or None for each argument, not {describe(found)}"
             )
         return [
-            cotangent if cotangent and is_float(x.dtype) else zeros_like(x)
+            cotangent if cotangent and is_inexact(x.dtype) else zeros_like(x)
             for tree, given in zip(self.arguments, found, strict=True)
             for x, cotangent in zip(
                 tree.nodes, tree.matching("custom_vjp", given, "its cotangent"), strict=True

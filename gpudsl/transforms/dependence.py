@@ -10,7 +10,7 @@ from operator import or_
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from gpudsl.base.dtypes import is_float
+from gpudsl.base.dtypes import is_complex, is_inexact
 from gpudsl.graph.graph import Graph, Step, bodies_of, may_fail
 from gpudsl.graph.node import Node
 from gpudsl.graph.primitives import Branch, CheckIndex, Control, Input, Loop, Map, Result, Run
@@ -57,7 +57,7 @@ def dependence(graph: Graph, *, differential: bool) -> Dependence:
     failure: int | None = None
     for step in graph.steps:
         if isinstance(step.op, Input):
-            values.append([(is_float(step.dtype) or not differential) << step.op.index])
+            values.append([(is_inexact(step.dtype) or not differential) << step.op.index])
         elif isinstance(step.op, Result):
             values.append([values[step.operands[0]][step.op.index]])
         else:
@@ -84,7 +84,7 @@ def of_step(step: Step, *, differential: bool) -> Dependence:
         elif isinstance(op, Branch):
             failure = None if failure is None else failure | 1
         elif not isinstance(op, Checkpoint):  # Its rule may use any operand.
-            kinds = (is_float(dtype) or not differential for _, dtype in bodies[0].output_types)
+            kinds = (is_inexact(dtype) or not differential for _, dtype in bodies[0].output_types)
             results = [every * kind for kind in kinds]
         if isinstance(op, Control) and not differential:
             flag = results[0] if isinstance(op, Loop) else 1
@@ -92,7 +92,7 @@ def of_step(step: Step, *, differential: bool) -> Dependence:
         return Dependence(results, failure)
     if isinstance(op, Run):
         results = [
-            every * (is_float(x) or not differential) for x in op.program.functions[0].results
+            every * (is_inexact(x) or not differential) for x in op.program.functions[0].results
         ]
         return Dependence(results, every if op.program.reasons else None)
     if differential and not _has_derivative(step):
@@ -112,8 +112,8 @@ def can_fail(x: Node) -> bool:
 
 def _has_derivative(step: Step) -> bool:
     op = step.op
-    is_flat = isinstance(op, Map) and op.name in PIECEWISE_CONSTANT
-    return is_float(step.dtype) and not is_flat and not (isinstance(op, Layer) and not op.tangent)
+    is_flat = isinstance(op, Map) and op.name in PIECEWISE_CONSTANT and not is_complex(step.dtype)
+    return is_inexact(step.dtype) and not is_flat and not (isinstance(op, Layer) and not op.tangent)
 
 
 def carried(outputs: Sequence[int], inputs: int) -> list[int]:
@@ -137,7 +137,7 @@ def useful_results(graph: Graph, wanted: int) -> list[int]:
             continue
         step = graph.steps[position]
         if isinstance(step.op, Result):
-            useful[step.operands[0]] |= is_float(step.dtype) << step.op.index
+            useful[step.operands[0]] |= is_inexact(step.dtype) << step.op.index
             continue
         operands = through(useful[position], of_step(step, differential=True).outputs)
         useful[position] *= bool(operands)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
-from gpudsl.base.dtypes import accumulator, is_float
+from gpudsl.base.dtypes import accumulator, is_complex, is_inexact
 from gpudsl.base.errors import InvalidArgument, InvalidShape
 from gpudsl.base.trees import describe
 from gpudsl.graph import node
@@ -23,9 +23,12 @@ R = TypeVar("R")
 P = ParamSpec("P")
 
 
-def _value_and_grad(name: str, f: Any, argnums: ArgNums, has_aux: bool) -> Callable[..., Any]:
+def _value_and_grad(
+    name: str, f: Any, argnums: ArgNums, has_aux: bool, holomorphic: bool
+) -> Callable[..., Any]:
     argument_numbers(name, argnums)
     has_aux = flag(f"{name}: has_aux", has_aux)
+    holomorphic = flag(f"{name}: holomorphic", holomorphic)
 
     @wrapping(name, f)
     def both(*args: Any, **kwargs: Any) -> Any:
@@ -42,6 +45,10 @@ def _value_and_grad(name: str, f: Any, argnums: ArgNums, has_aux: bool) -> Calla
                 f"{name}: the result must have shape (), not {shape}: sum it, or use gd.jacobian "
                 "for all of its derivatives, or gd.vmap for one gradient of each example"
             )
+        if is_complex(dtype := traced.result.nodes[0].dtype) != holomorphic:
+            advice = "return a real number such as its abs, or pass holomorphic=True"
+            advice = "holomorphic=True is for a complex one" if holomorphic else advice
+            raise InvalidArgument(f"{name}: the result is {dtype}: {advice}")
         since, tape = node.next_serial(), traced.record()
         value, *aux = tape.outputs
         cotangents = traced.pull_back(tape, [node.full(1, (), accumulator(value.dtype))])
@@ -54,29 +61,37 @@ def _value_and_grad(name: str, f: Any, argnums: ArgNums, has_aux: bool) -> Calla
 
 @overload
 def value_and_grad(
-    f: Callable[Concatenate[A, P], R], argnums: Literal[0] = 0, *, has_aux: Literal[False] = False
+    f: Callable[Concatenate[A, P], R],
+    argnums: Literal[0] = 0,
+    *,
+    has_aux: Literal[False] = False,
+    holomorphic: bool = False,
 ) -> Callable[Concatenate[A, P], tuple[R, A]]: ...
 @overload
 def value_and_grad(
-    f: Callable[P, Any], argnums: ArgNums = 0, *, has_aux: bool = False
+    f: Callable[P, Any], argnums: ArgNums = 0, *, has_aux: bool = False, holomorphic: bool = False
 ) -> Callable[P, tuple[Any, Any]]: ...
 def value_and_grad(
-    f: Callable[..., Any], argnums: ArgNums = 0, *, has_aux: bool = False
+    f: Callable[..., Any], argnums: ArgNums = 0, *, has_aux: bool = False, holomorphic: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `grad`, but gives `(value, gradient)`, or with `has_aux` `((value, aux), gradient)`."""
-    return _value_and_grad("value_and_grad", f, argnums, has_aux)
+    return _value_and_grad("value_and_grad", f, argnums, has_aux, holomorphic)
 
 
 @overload
 def grad(
-    f: Callable[Concatenate[A, P], R], argnums: Literal[0] = 0, *, has_aux: Literal[False] = False
+    f: Callable[Concatenate[A, P], R],
+    argnums: Literal[0] = 0,
+    *,
+    has_aux: Literal[False] = False,
+    holomorphic: bool = False,
 ) -> Callable[Concatenate[A, P], A]: ...
 @overload
 def grad(
-    f: Callable[P, Any], argnums: ArgNums = 0, *, has_aux: bool = False
+    f: Callable[P, Any], argnums: ArgNums = 0, *, has_aux: bool = False, holomorphic: bool = False
 ) -> Callable[P, Any]: ...
 def grad(
-    f: Callable[..., Any], argnums: ArgNums = 0, *, has_aux: bool = False
+    f: Callable[..., Any], argnums: ArgNums = 0, *, has_aux: bool = False, holomorphic: bool = False
 ) -> Callable[..., Any]:
     """The function that gives the gradient of `f`, by reverse mode.
 
@@ -85,8 +100,11 @@ def grad(
         argnums: The position of the argument to differentiate by, which is a tree of floats. The
             gradient is a tree like it. Several positions give a tuple of gradients.
         has_aux: Whether `f` gives `(result, aux)`. The new function then gives `(gradient, aux)`.
+        holomorphic: Promises that `f` is, and has a complex result. The gradient is `df/dz`. That
+            of a real result by `z = x + iy` is `df/dx - i df/dy`, as in JAX: descend along its
+            conjugate.
     """
-    both = _value_and_grad("grad", f, argnums, has_aux)
+    both = _value_and_grad("grad", f, argnums, has_aux, holomorphic)
 
     @wrapping("grad", f)
     def gradient(*args: Any, **kwargs: Any) -> Any:
@@ -108,7 +126,7 @@ def vjp(f: Callable[..., R], *primals: Any) -> tuple[R, Callable[[Any], tuple[An
 
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
         given = traced.result.matching("vjp", cotangent, "the cotangent")
-        floats = [widened(x) if x and is_float(x.dtype) else None for x in given]
+        floats = [widened(x) if x and is_inexact(x.dtype) else None for x in given]
         return traced.per_argument(failing_too(traced.pull_back(tape, floats), tape.outputs, since))
 
     return traced.result.of(tape.outputs), pull_back
@@ -137,7 +155,7 @@ def jvp(f: Callable[..., R], primals: Sequence[Any], tangents: Sequence[Any]) ->
     ]
     values, found = traced.push_forward(given)
     rounded = (
-        node.cast(t, y.dtype) if is_float(y.dtype) else None
+        node.cast(t, y.dtype) if is_inexact(y.dtype) else None
         for y, t in zip(values, found, strict=True)
     )
     return traced.result.of(values), traced.result.of(list(rounded))

@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
-from gpudsl.base.dtypes import accumulator, is_float
+from gpudsl.base.dtypes import accumulator, complex_dtype, is_complex, is_inexact
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import node
 from gpudsl.graph.node import Node, apply
+from gpudsl.tensor.arguments import flag
 from gpudsl.tensor.tensor import AnyTensor, Tensor
 from gpudsl.transforms.batching.lanes import Value
 from gpudsl.transforms.functions import wrapping
@@ -26,34 +27,53 @@ from gpudsl.transforms.traced import (
 P = ParamSpec("P")
 
 
-def jacobian(f: Callable[P, Any], argnums: ArgNums = 0) -> Callable[P, Any]:
+def jacobian(
+    f: Callable[P, Any], argnums: ArgNums = 0, *, holomorphic: bool = False
+) -> Callable[P, Any]:
     """The function that gives every first derivative of `f`.
 
     Its result is a tree like that of `f`. In place of each tensor `y` it has what `grad` would,
     with the shape `y.shape + x.shape` for each tensor `x`. It uses forward mode unless `f` has
-    fewer outputs than inputs, or calls a `custom_vjp`.
+    fewer outputs than inputs, or calls a `custom_vjp`. If both its arguments and its results are
+    complex, it must be `holomorphic`.
     """
-    return _jacobian("jacobian", f, argnums)
+    return _jacobian("jacobian", f, argnums, holomorphic)
 
 
-def hessian(f: Callable[P, Any], argnums: ArgNums = 0) -> Callable[P, Any]:
+def hessian(
+    f: Callable[P, Any], argnums: ArgNums = 0, *, holomorphic: bool = False
+) -> Callable[P, Any]:
     """The function that gives every second derivative of `f`: the `jacobian` of its `jacobian`."""
-    return _jacobian("hessian", _jacobian("hessian", f, argnums), argnums)
+    return _jacobian("hessian", _jacobian("hessian", f, argnums, holomorphic), argnums, holomorphic)
 
 
-def _jacobian(name: str, f: Any, argnums: ArgNums) -> Callable[..., Any]:
+def _jacobian(name: str, f: Any, argnums: ArgNums, holomorphic: bool) -> Callable[..., Any]:
     argument_numbers(name, argnums)
+    holomorphic = flag(f"{name}: holomorphic", holomorphic)
 
     @wrapping(name, f)
     def derivatives(*args: Any, **kwargs: Any) -> Any:
         traced = trace_by(name, f, args, kwargs, argument_numbers(name, argnums, len(args)))
         for place, y in traced.result.places():
-            if not is_float(y.dtype):
+            if not is_inexact(y.dtype):
                 raise InvalidArgument(f"{name}: {place} is {y.dtype}, which has no derivative")
+        takes, gives = (
+            any(is_complex(x.dtype) for x in xs) for xs in (traced.inputs, traced.result.nodes)
+        )
+        if holomorphic and not all(
+            is_complex(x.dtype) for x in (*traced.inputs, *traced.result.nodes)
+        ):
+            raise InvalidArgument(f"{name}: holomorphic=True is for complex arguments and results")
+        if takes and gives and not holomorphic:
+            raise InvalidArgument(
+                f"{name}: a complex function of complex arguments has one Jacobian only if it is "
+                "holomorphic: pass holomorphic=True, or split it into real and imaginary parts"
+            )
         inputs, outputs = (
             sum(math.prod(x.shape) for x in xs) for xs in (traced.inputs, traced.result.nodes)
         )
         is_reverse = outputs < inputs or CustomVJP in traced.function.body.graph.op_types
+        is_reverse = is_reverse if takes == gives else takes  # The basis must be the real side's.
         rows = (_by_rows if is_reverse else _by_columns)(traced)
         tensors: list[list[AnyTensor]] = [list(map(Tensor, row)) for row in rows]
         return traced.result.of([as_asked(argnums, traced.per_argument(row)) for row in tensors])
@@ -75,7 +95,8 @@ def _by_columns(traced: Traced) -> list[list[Node]]:
 
     def block(column: Node, x: Node) -> Node:
         axes, rank = range(len(column.shape)), len(x.shape)
-        return node.cast(node.transpose(column, (*axes[rank:], *axes[:rank])), x.dtype)
+        dtype = complex_dtype(x.dtype) if is_complex(column.dtype) else x.dtype
+        return node.cast(node.transpose(column, (*axes[rank:], *axes[:rank])), dtype)
 
     outputs = range(len(traced.result.nodes))
     return [

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from gpudsl.base.dtypes import is_float
+from gpudsl.base.dtypes import is_inexact
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.base.trees import describe
 from gpudsl.graph import node
@@ -42,7 +42,7 @@ class Traced(NamedTuple):
     @property
     def wanted(self) -> int:
         """The set of the outputs that have derivatives."""
-        return mask_of(is_float(x.dtype) for x in self.result.nodes)
+        return mask_of(is_inexact(x.dtype) for x in self.result.nodes)
 
     def per_argument(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """Trees like the arguments, from a value for each input."""
@@ -83,7 +83,7 @@ def trace_by(
     """Traces `f` for the arguments at `numbers`. `name` is the transformation's, for errors."""
     arguments = [Tensors(args[k], f"argument {k}") for k in numbers]
     for place, x in (pair for argument in arguments for pair in argument.places()):
-        if not is_float(x.dtype):
+        if not is_inexact(x.dtype):
             raise InvalidArgument(
                 f"{name}: {place} is {x.dtype}, which has no derivative: make it a float, or "
                 "leave it out of the arguments to differentiate by"
@@ -100,7 +100,7 @@ def trace_by(
             )
         returned, extra = returned
     result, aux = Tensors(returned, "the result", is_argument=False), tensors_only(extra)
-    if not any(is_float(x.dtype) for x in result.nodes):
+    if not any(is_inexact(x.dtype) for x in result.nodes):
         found = result.nodes[0].dtype if result.nodes else describe(returned)
         raise InvalidArgument(f"{name}: the result is {found}, which has no derivative")
     function = enclosed([*result.nodes, *aux.nodes], [x for nodes in leaves for x in nodes], since)

@@ -70,7 +70,7 @@ def test_run_reads_and_writes_each_format(command):
         assert dict(saved) == {"0": 2, "1": 2, "2": 2}
 
 
-def test_every_dtype_survives_safetensors(tmp_path):
+def test_real_dtypes_survives_safetensors(tmp_path):
     every = {str(x): np.ones((2, k % 3), x) for k, x in enumerate(gd.interpreters.CPU().dtypes())}
     every |= {"scalar": np.array(2.5), "transposed": np.arange(6).reshape(2, 3).T}
     arrays.write(tmp_path / "all.safetensors", every)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from gpudsl.base.dtypes import F32, U64, every_dtype, is_float
+from gpudsl.base.dtypes import F32, U64, is_float, real_dtypes
 from gpudsl.compiler.hardware import CodegenTarget
 from gpudsl.compiler.loops import ir
 from gpudsl.compiler.lower import gpu_sorts, sorts
@@ -195,7 +195,7 @@ def test_a_whole_device():
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("dtype", [x for x in every_dtype() if x.name not in ("int16", "float32")])
+@pytest.mark.parametrize("dtype", [x for x in real_dtypes() if x.name not in ("int16", "float32")])
 def test_each_dtype(dtype):
     """The two that are left out are sorted by the other tests."""
     long, short = drawn((2, 2100), dtype), drawn((3, 100), dtype)

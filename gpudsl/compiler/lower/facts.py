@@ -271,7 +271,8 @@ def _facts_of(step: Step, steps: Sequence[Step], facts: Sequence[Facts]) -> Fact
                 axis = facts[behind[0]].contiguous_axis  # Disjoint windows repeat nothing.
                 axis = len(shape) - 1 if axis == slid.axis else axis
             is_kept = axis is not None and shape[axis] > 1
-            return Facts(known.work, level, False, axis if is_kept else None)
+            is_part = len(shape) == 1 and by == (2,) and known.reads_flat  # Of complex numbers.
+            return Facts(known.work, level, is_part, axis if is_kept else None)
         case Reshape() if axis is not None and squeezed(source) == squeezed(shape):
             long_axes = [k for k, size in enumerate(shape) if size != 1]
             return known._replace(contiguous_axis=long_axes[len(squeezed(source[:axis]))])

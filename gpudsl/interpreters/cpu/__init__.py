@@ -27,7 +27,7 @@ class CPU(Interpreter):
     """
 
     name = "cpu"
-    multi_result_calls = True
+    multi_result_calls = complex_numbers = True
 
     def __init__(
         self,

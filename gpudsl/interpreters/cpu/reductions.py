@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpudsl.base.casting import Array
-from gpudsl.base.dtypes import I64, is_float
+from gpudsl.base.dtypes import I64, is_float, is_inexact
 from gpudsl.interpreters.cpu.scalars import apply, wide
 
 # A longer sum of products is split in halves. Narrower floats leave float64 many bits to spare.
@@ -54,7 +54,7 @@ def _joined(terms: Array) -> Array:
 
 def _prod(x: Array, axes: tuple[int, ...]) -> Any:
     if not (is_float(x.dtype) and x.size):
-        return x.prod(axes, x.dtype, keepdims=True)
+        return wide(x).prod(axes, wide(x).dtype, keepdims=True)
     terms = _split("prod", x)
     for axis in axes:
         terms = np.moveaxis(terms, axis, 0)
@@ -74,8 +74,8 @@ def _min(x: Array, axes: tuple[int, ...]) -> Any:
 
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b`, with floats as float64, and a long sum of those split pairwise."""
-    half, most = a.shape[-1] // 2, _SERIAL_TERMS if a.itemsize == 8 else _SERIAL_NARROW_TERMS
-    if a.shape[-1] <= most or not is_float(a.dtype):
+    half, most = a.shape[-1] // 2, _SERIAL_TERMS if a.real.itemsize == 8 else _SERIAL_NARROW_TERMS
+    if a.shape[-1] <= most or not is_inexact(a.dtype):
         return wide(a) @ wide(b) + 0  # type: ignore[no-any-return]
     return matmul(a[..., :half], b[..., :half, :]) + matmul(a[..., half:], b[..., half:, :])
 

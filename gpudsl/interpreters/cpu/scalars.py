@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpudsl.base.casting import Array, cast
-from gpudsl.base.dtypes import F32, F64, DType, is_bfloat16, is_float
+from gpudsl.base.dtypes import C128, F32, F64, DType, is_bfloat16, is_complex, is_float
 from gpudsl.base.host_functions import FUNCTIONS
 from gpudsl.graph.graph import Operation
 from gpudsl.graph.scalar_ops import SCALAR_OPS
+from gpudsl.interpreters.cpu import complex_scalars
 
 
 class Settings(NamedTuple):
@@ -21,6 +22,8 @@ class Settings(NamedTuple):
 
 def apply(name: str, *xs: Array) -> Any:
     """Applies a scalar operation. The result may be wider than its dtype: the caller rounds it."""
+    if name == "complex" or is_complex(xs[-1].dtype):
+        return complex_scalars.apply(name, *xs)
     if name == "nextafter":  # The neighbour in the operands' own type.
         return np.where(xs[0] == xs[1], xs[1], np.nextafter(*xs))
     rule = _RULES.get(name) or SCALAR_OPS[name].ufunc
@@ -31,8 +34,8 @@ def apply(name: str, *xs: Array) -> Any:
 
 
 def wide(x: Array) -> Array:
-    """`x` as float64, if it is a float."""
-    return cast(x, F64) if is_float(x.dtype) else x
+    """`x` as float64, if it is a float, and as complex128 if it is complex."""
+    return cast(x, F64) if is_float(x.dtype) else cast(x, C128) if is_complex(x.dtype) else x
 
 
 def _pow(x: Array, y: Array) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from gpudsl.base.cache import Cache
 from gpudsl.base.casting import Array
 from gpudsl.base.disk_cache import Store
-from gpudsl.base.dtypes import F64, U8, DType
+from gpudsl.base.dtypes import F64, U8, DType, real_dtype
 from gpudsl.base.errors import KernelFailed, Other, Unsupported
 from gpudsl.compiler.hardware import DeviceSpec
 from gpudsl.compiler.plan.execution_plan import ExecutionPlan
@@ -37,8 +37,8 @@ class GPUDevice(CompilingDevice[DeviceSpec]):
         self._driver, self._dialect = driver, generator.dialect
 
     def upload(self, array: Array) -> Buffer:
-        if array.dtype == F64 and not self._options.hardware.float64:
-            raise refuse_float64(self._generator.backend)
+        if real_dtype(array.dtype) == F64 and not self._options.hardware.float64:
+            raise refuse_float64(self._generator.backend, array.dtype)
         memory = self._driver.write(array.reshape(-1).view(U8)) if array.size else None
         return Buffer(memory, array.dtype, array.size)
 

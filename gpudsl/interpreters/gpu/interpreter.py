@@ -49,7 +49,7 @@ class GPUInterpreter(Interpreter):
     """
 
     dialect: ClassVar[Dialect]
-    multi_result_calls = True
+    multi_result_calls = complex_numbers = True
     _views = "compact"
 
     def __init__(

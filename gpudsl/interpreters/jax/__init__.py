@@ -25,7 +25,7 @@ class JAX(Interpreter):
     """
 
     name = "jax"
-    multi_result_calls = True
+    multi_result_calls = complex_numbers = True
 
     def devices(self) -> list[DeviceInfo]:
         return [

@@ -14,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gpudsl.base.dtypes import is_float
+from gpudsl.base.dtypes import is_float, is_inexact
 from gpudsl.interpreters.jax.meshes import sharded_as, varying_as, with_fallback
 from gpudsl.interpreters.jax.settings import tracing_settings
 
@@ -89,7 +89,7 @@ def _jvp(
 ) -> Any:
     results, xs = _ATTACH.bind(*operands, rule=rule, count=count), list(operands[count:])
     given = [
-        t if is_float(x.dtype) and type(t) is not ad.Zero else None
+        t if is_inexact(x.dtype) and type(t) is not ad.Zero else None
         for x, t in zip(xs, tangents[count:], strict=True)
     ]
 

@@ -15,10 +15,11 @@ import jax
 from jax import Array, lax
 from jax import numpy as jnp
 
-from gpudsl.base.dtypes import DType, accumulator, is_float
+from gpudsl.base.dtypes import DType, accumulator, is_complex, is_float, is_inexact
 from gpudsl.graph import primitives as p
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.graph import Graph, Operation, Step, TensorType
+from gpudsl.graph.scalar_ops import PART_OPS
 from gpudsl.interpreters.jax import reductions, scalars
 from gpudsl.interpreters.jax.contractions import contract, with_zeros_winning
 from gpudsl.interpreters.jax.convolutions import convolve
@@ -30,7 +31,7 @@ from gpudsl.interpreters.jax.derivatives import (
 )
 from gpudsl.interpreters.jax.faults import Fault, halved, report
 from gpudsl.interpreters.jax.host import captured
-from gpudsl.interpreters.jax.lowering import Lowering, constant_at
+from gpudsl.interpreters.jax.lowering import Lowering, alone, constant_at
 from gpudsl.interpreters.jax.pullbacks import transpose_of
 from gpudsl.interpreters.jax.tangents import Operand, backward_graph, tangent_graph
 from gpudsl.interpreters.jax.zero_wins import ORDINARY, ZERO_WINS, times
@@ -63,6 +64,12 @@ class DifferentiableLowering(Lowering):
         value = partial(_value, step, types, x64)
         is_native = is_float(step.dtype) and self._is_transformable(step.dtype)
         match op:
+            case p.Map(name) | Product(name) if any(is_complex(x) for _, x in (step.type, *types)):
+                if name in _LINEAR or name in PART_OPS or not is_inexact(step.dtype):
+                    return value(*xs)
+                if name == "multiply":  # Its slope is a product again.
+                    return xs[0] * xs[1]
+                return _with_rule(op, value(*stopped(xs)), xs, constants, x64)
             case p.Map(name):
                 return _scalar(name, xs, step.dtype, constants, x64)
             case Product(name):
@@ -87,7 +94,7 @@ class DifferentiableLowering(Lowering):
                 return reductions.matmul(xs[0], xs[1], _BLOCK_TERMS)
             case p.Reduce("sum", axes) if _is_short_sum(axes, xs[0]):
                 return reductions.short_sum(xs[0])
-            case _ if _has_rule(op) and is_float(step.dtype):
+            case _ if _has_rule(op) and is_inexact(step.dtype):
                 return _with_rule(op, value(*stopped(xs)), xs, constants, x64)
             case Recurrence(axis):
                 return lax.associative_scan(_compose, tuple(xs), axis=axis)[1]
@@ -110,7 +117,7 @@ class DifferentiableLowering(Lowering):
     ) -> list[Array]:
         """The results of a `custom_vjp`. What its function captured goes through the body."""
         detached, backward = self._detached(), cache(partial(backward_graph, op, types))
-        floats = [k for k, (_, dtype) in enumerate(op.body.output_types) if is_float(dtype)]
+        floats = [k for k, (_, dtype) in enumerate(op.body.output_types) if is_inexact(dtype)]
         others = [k for k in range(len(op.body.outputs)) if k not in floats]
         count, end = len(xs), len(xs) + len(others)
 
@@ -183,11 +190,7 @@ def _has_rule(op: Operation) -> bool:
 
 def _value(step: Step, types: tuple[TensorType, ...], x64: bool, *xs: Array) -> Array:
     """The result of a step that cannot fail, by code that JAX is not to differentiate."""
-    if isinstance(step.op, p.TraceOp):
-        graph = step.op.decomposition(types)
-    else:
-        inputs = [Step(p.Input(k), (), *kind) for k, kind in enumerate(types)]
-        graph = Graph((*inputs, step._replace(operands=tuple(range(len(xs))))), (len(xs),))
+    graph = step.op.decomposition(types) if isinstance(step.op, p.TraceOp) else alone(step, types)
     return Lowering(None, checked=False, x64=x64).evaluate(graph, xs)[0]
 
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax import numpy as jnp
 
 from gpudsl.base import trees
-from gpudsl.base.dtypes import BOOL, F32, F64, is_float, is_integer
+from gpudsl.base.dtypes import BOOL, F32, F64, is_float, is_inexact, is_integer, real_dtype
 from gpudsl.base.errors import InvalidArgument, Unsupported
 from gpudsl.graph import primitives as p
 from gpudsl.graph.decomposing import decomposed
@@ -159,8 +159,8 @@ def _refuse_float64(work: Frozen) -> None:
         for step_id, (op, operands, shape, dtype) in enumerate(graph.steps):
             has_data.append(bool(shape) or isinstance(op, p.Input))
             has_data[step_id] |= any(has_data[operand] for operand in operands)
-            if dtype == F64 and step_id in graph.outputs and has_data[step_id]:
-                raise _needs_x64("a float64 result").at_step(step_id)
+            if real_dtype(dtype) == F64 and step_id in graph.outputs and has_data[step_id]:
+                raise _needs_x64(f"a {dtype} result").at_step(step_id)
 
 
 def _refuse_float64_tangents(graph: Graph, from_caller: Sequence[bool]) -> None:
@@ -169,11 +169,11 @@ def _refuse_float64_tangents(graph: Graph, from_caller: Sequence[bool]) -> None:
     for step_id, (op, operands, _, dtype) in enumerate(graph.steps):
         given = [flows[operand] for operand in operands]
         reached = from_caller[op.index] if isinstance(op, p.Input) else any(given)
-        flows.append(reached and (is_float(dtype) or is_multi_result(op)))
+        flows.append(reached and (is_inexact(dtype) or is_multi_result(op)))
         is_python_float = isinstance(op, p.Result) and not graph.steps[step_id].shape
         flows[step_id] &= not (is_python_float and dtype == F64)
-        if flows[step_id] and dtype == F64:
-            raise _needs_x64("float64 data").at_step(step_id)
+        if flows[step_id] and real_dtype(dtype) == F64:
+            raise _needs_x64(f"{dtype} data").at_step(step_id)
         for body, inner in enumerate(op.bodies if isinstance(op, p.Control) else ()):
             try:
                 _refuse_float64_tangents(inner, given)

@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array, lax
 from jax import numpy as jnp
 
-from gpudsl.base.dtypes import I32, I64, U64, DType, is_float
+from gpudsl.base.dtypes import I32, I64, U64, DType, is_complex, is_float
 from gpudsl.base.errors import out_of_range
 from gpudsl.graph import primitives as p
-from gpudsl.graph.graph import Graph, Shape, Step
+from gpudsl.graph.graph import Graph, Shape, Step, TensorType, is_call
 from gpudsl.graph.scalar_ir import Program
+from gpudsl.graph.scalar_ops import PART_OPS
 from gpudsl.interpreters.jax import reductions, scalars
 from gpudsl.interpreters.jax.faults import Check, Fault
 from gpudsl.interpreters.jax.meshes import varying_as
@@ -25,6 +26,7 @@ from gpudsl.interpreters.jax.windows import (
     windows,
     with_strided_windows,
 )
+from gpudsl.passes.complex_numbers import with_parts
 from gpudsl.passes.kernel_inlining import flatten
 
 
@@ -178,7 +180,11 @@ class Lowering:
     def _step(
         self, graph: Graph, step: Step, xs: Any, inputs: Sequence[Array], path: tuple[int, ...]
     ) -> Any:
+        if parts := _by_parts(step, tuple(graph.steps[x].type for x in step.operands)):
+            return self.evaluate(parts, xs, (*path, 0))[0]
         match step.op:
+            case p.Map("real" | "imag" | "complex" as name):
+                return getattr(lax, name)(*jnp.broadcast_arrays(*xs))
             case p.Input(index):
                 return inputs[index]
             case p.Parameter(index):
@@ -247,6 +253,25 @@ class Lowering:
         if self.one is None or not is_float(total.dtype):
             return total
         return scalars.apply("add", [total, jnp.zeros((), total.dtype)], total.dtype, self.one)
+
+
+def alone(step: Step, operands: Sequence[TensorType]) -> Graph:
+    """The graph of one step, whose inputs are its `operands`."""
+    inputs = [Step(p.Input(k), (), *kind) for k, kind in enumerate(operands)]
+    return Graph((*inputs, step._replace(operands=tuple(range(len(inputs))))), (len(inputs),))
+
+
+def _by_parts(step: Step, operands: tuple[TensorType, ...]) -> Graph | None:
+    """For arithmetic on complex numbers, a graph that does it on their parts.
+
+    XLA's own overflows early, and has other special values.
+    """
+    if not any(is_complex(dtype) for _, dtype in (step.type, *operands)):
+        return None
+    is_arithmetic = isinstance(step.op, p.Map | p.Reduce | p.Scan | p.Scatter)
+    if (is_arithmetic and step.name not in PART_OPS) or is_call(step, "matmul"):
+        return with_parts(alone(step, operands))
+    return None
 
 
 def constant_at(graph: Graph, position: int) -> p.Constant | None:

@@ -33,7 +33,7 @@ class LLVM(Interpreter):
     """
 
     name = "llvm"
-    multi_result_calls = True
+    multi_result_calls = complex_numbers = True
     _views = "all"
 
     def __init__(

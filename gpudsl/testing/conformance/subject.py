@@ -34,7 +34,7 @@ def refused():
 def expectation(arguments):
     """What to expect of a test with these arguments: `refused()` if it needs a missing float64."""
     lacks_it = any(isinstance(x, Subject) and not x.has_float64 for x in arguments)
-    needs_it = any(x is gd.float64 for x in arguments)
+    needs_it = any(x is gd.float64 or x is gd.complex128 for x in arguments)
     return refused() if lacks_it and needs_it else contextlib.nullcontext()
 
 

@@ -97,7 +97,7 @@ def test_half_products_round_once(call, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_dtype(call, dtype):
+def test_real_dtypes(call, dtype):
     a, b = whole_numbers((15, 40), dtype, 1), whole_numbers((40, 70), dtype, 2)
     if dtype is gd.bool:
         a, b = a & np.eye(15, 40, dtype=bool), b & ~b[::-1]

@@ -40,7 +40,7 @@ def quotient(count, total):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_dtype(call, dtype):
+def test_real_dtypes(call, dtype):
     x = whole_numbers((19, 37), dtype)
     cases = list(itertools.product(NAMES, [0, -1]))
     # A mean of integers is float64 unless it is given another type.

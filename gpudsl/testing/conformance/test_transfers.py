@@ -85,7 +85,7 @@ def round_trip(data, on, **options):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_dtype_comes_back_whole(subject, dtype):
+def test_real_dtypes_comes_back_whole(subject, dtype):
     x = special_values(dtype)
     assert_same(round_trip(x, subject.target), x)
     subject.assert_follows(np.array([subject(lambda x: x, scalar) for scalar in x]), np.array, x)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from gpudsl.base.dtypes import accumulator, is_float
+from gpudsl.base.dtypes import accumulator, is_inexact
 from gpudsl.graph import composites, node
 from gpudsl.graph.node import Node
 from gpudsl.transforms.autodiff.cotangents import Sum
@@ -124,7 +124,7 @@ def custom_rule(step: Active) -> list[Dual]:
     elif any(given):  # Forward mode is the transpose of `backward`.
         zeros = [or_zeros(None, y) for y in results]
         linear, constants = closure(backward, zeros)
-        floats = mask_of(is_float(y.dtype) for y in results)
+        floats = mask_of(is_inexact(y.dtype) for y in results)
         tape = step.mode.record(linear, [*zeros, *constants], floats, mask_of(given))
         found = tape.pull_back(given)
         terms.append([Dual(y, found.get(k)) for k, y in enumerate(results)])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
-from gpudsl.base.dtypes import accumulator, is_half
+from gpudsl.base.dtypes import accumulator, is_complex, is_half
 from gpudsl.graph import node
 from gpudsl.graph.node import Node, apply
 from gpudsl.tensor import elementwise as e
@@ -133,6 +133,34 @@ SLOPES: dict[str, Sequence[Slope]] = {
 }
 
 
+def _along_direction(t: AnyTensor, z: AnyTensor) -> AnyTensor:
+    """`t` in the frame of `z`: its real part is radial, and its imaginary part tangential."""
+    return times(t, e.apply("sign", z).conj())
+
+
+def _of_parts(re: Any, im: Any, like: AnyTensor) -> AnyTensor:
+    return Tensor(node.from_parts(converted(re, like.dtype), converted(im, like.dtype)))
+
+
+def _turn(t: AnyTensor, y: AnyTensor, z: AnyTensor) -> AnyTensor:
+    angle = over(_along_direction(t, z).imag, abs(z))
+    return times(_of_parts(0, angle, angle), y)
+
+
+# Where a complex operand or result needs another row. The other functions are holomorphic.
+COMPLEX_SLOPES: dict[str, Sequence[Slope]] = {
+    "real": (lambda t, y, z: t.real,),
+    "imag": (lambda t, y, z: t.imag,),
+    "complex": (lambda t, *_: _of_parts(t, 0, t), lambda t, *_: _of_parts(0, t, t)),
+    "abs": (lambda t, y, z: _along_direction(t, z).real,),
+    "sign": (_turn,),
+    "asin": (lambda t, y, z: over(t, e.apply("cos", y)),),
+    "acos": (lambda t, y, z: over(-t, e.apply("sin", y)),),
+    "asinh": (lambda t, y, z: over(t, e.apply("cosh", y)),),
+    "acosh": (lambda t, y, z: over(t, e.apply("sinh", y)),),
+}
+
+
 def widened(x: Node) -> Node:
     """A half float as the float32 that derivatives are computed in. Anything else as it is."""
     return node.cast(x, accumulator(x.dtype)) if is_half(x.dtype) else x
@@ -152,10 +180,12 @@ def scalar_tangent(
         return tangents[0] and widened(node.cast(tangents[0], result.dtype))
     xs = list(map(widened, operands))
     y = node.elementwise(name, xs, xs[-1].dtype) if is_half(result.dtype) else result
+    is_special = name in COMPLEX_SLOPES and (is_complex(y.dtype) or is_complex(xs[0].dtype))
+    slopes = (COMPLEX_SLOPES if is_special else SLOPES)[name]
     return total(
         [
             slope(*map(Tensor, (node.broadcast(t, y.shape), y, *xs)))._node
-            for slope, t in zip(SLOPES[name], tangents, strict=False)
+            for slope, t in zip(slopes, tangents, strict=False)
             if slope is not None and t is not None
         ]
     )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
+from gpudsl.base.dtypes import is_complex
 from gpudsl.graph import node
 from gpudsl.graph import primitives as p
 from gpudsl.graph.coverage import disjoint_groups
@@ -59,7 +60,14 @@ def _map(x: Node, g: Node, k: int) -> Node:
     if name == "where":
         return apply("where", operands[0], *((g, 0) if k == 1 else (0, g)))
     if name == "cast":
+        return node.cast(g if is_complex(operands[0].dtype) else node.real(g), operands[0].dtype)
+    # As in JAX, a cotangent pairs with a tangent as `real(g * t)`, with no conjugate.
+    if name == "complex":
+        return apply("negative", node.imag(g)) if k else node.real(g)
+    if name == "real":
         return node.cast(g, operands[0].dtype)
+    if name == "imag":
+        return node.from_parts(node.full(0, (), g.dtype), apply("negative", g))
     if name == "negative" or (name, k) == ("subtract", 1):
         constant = uniform(g)
         return apply("negative", g) if constant is None else node.full(-constant, g.shape, g.dtype)

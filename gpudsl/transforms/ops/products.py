@@ -1,5 +1,6 @@
 """The elementwise products of the chain rule, in which an exact zero wins over infinity and NaN."""
 
+import cmath
 import math
 import operator
 from dataclasses import dataclass
@@ -76,4 +77,4 @@ def plain_product(name: str, a: Node, b: Node) -> Node:
 
 
 def _is_ordinary(value: float | None) -> bool:
-    return value is not None and value != 0 and math.isfinite(value)
+    return value is not None and value != 0 and cmath.isfinite(value)

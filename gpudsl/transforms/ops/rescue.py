@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gpudsl.base.dtypes import BOOL, I64
+from gpudsl.base.dtypes import BOOL, I64, is_complex
 from gpudsl.graph import node
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.node import Node, apply
@@ -42,6 +42,8 @@ def rescued(
     plain: Node, labels: Sequence[int], factors: Sequence[Factor], sizes: Mapping[int, int]
 ) -> Node:
     """`plain`, the product of `factors` summed over the labels in `sizes` but its own `labels`."""
+    if is_complex(plain.dtype):  # Scalar programs are real.
+        return plain
     code = _Code(sizes)
     given, position = code.fresh(plain.dtype), code.fresh(I64)
     total, error, term = code.fresh(plain.dtype), code.fresh(plain.dtype), code.fresh(I64)

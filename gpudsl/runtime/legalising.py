@@ -1,54 +1,84 @@
-"""The option `float64=False`: gives any interpreter the graphs that one with no float64 would run.
+"""Gives an interpreter graphs without the types that it lacks: float64, or complex numbers.
 
 The runtime legalises each graph before the interpreter sees it. So every interpreter accepts the
-same programs, and none has code of its own for this, the oracle least of all.
+same programs, and none needs code of its own for `float64=False`, the oracle least of all.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gpudsl.base.errors import GPUError, Unsupported
+from gpudsl.base.dtypes import F64, DType, is_complex, real_dtype
+from gpudsl.base.errors import GPUError
 from gpudsl.graph.graph import Graph, Path, with_bodies
 from gpudsl.graph.primitives import Control, Input
-from gpudsl.passes.float64 import origins_at, refuse_float64, without_float64
+from gpudsl.passes.complex_numbers import has_complex, without_complex
+from gpudsl.passes.float64 import Legalised, origins_at, refuse_float64, without_float64
 from gpudsl.passes.float64_analysis import has_float64
 from gpudsl.passes.parameters import hoist_parameters
 from gpudsl.passes.undo import InPlaceGraph
 from gpudsl.reports.cost import count_flops
 from gpudsl.reports.plan import Plan, PlannedKernel
-from gpudsl.runtime.interpreter import Executable, Prepacking, Queue, Queued, Timed
+from gpudsl.runtime.interpreter import Executable, Interpreter, Prepacking, Queue, Queued, Timed
 
 A = TypeVar("A")
 
 
-def legal_graph(graph: Graph, backend: str) -> "LegalGraph | None":
-    """`graph` with no float64, or None if it has none. Raises `Unsupported` if it must have."""
-    return LegalGraph(graph, backend) if any(map(has_float64, graph.steps)) else None
+def legal_graph(graph: Graph, interpreter: "Lacks") -> "LegalGraph | None":
+    """`graph` in the types that an interpreter has, or None if it is so already.
+
+    Raises:
+        Unsupported: If it must have float64, blaming the step that brought that in.
+    """
+    lacks = interpreter._replace(
+        float64=interpreter.float64 and any(map(has_float64, graph.steps)),
+        complex_numbers=interpreter.complex_numbers and has_complex(graph),
+    )
+    return LegalGraph(graph, lacks) if lacks.float64 or lacks.complex_numbers else None
 
 
-def refuse_data(backend: str) -> Unsupported:
-    """The failure for an upload of float64."""
-    return refuse_float64(backend, is_option=True)
+class Lacks(NamedTuple):
+    """The name of an interpreter, and whether it lacks each kind of type."""
+
+    name: str
+    float64: bool
+    complex_numbers: bool
+
+    @staticmethod
+    def of(interpreter: Interpreter) -> "Lacks":
+        """What `interpreter` lacks."""
+        return Lacks(interpreter.name, not interpreter.float64, not interpreter.complex_numbers)
+
+    def check_data(self, dtype: DType) -> None:
+        """Refuses an upload that needs float64."""
+        if self.float64 and real_dtype(dtype) == F64:
+            raise refuse_float64(self.name, dtype, is_option=True)
+
+    def splits(self, dtype: DType) -> bool:
+        """Whether the interpreter holds data of this type as a vector of its parts."""
+        return self.complex_numbers and is_complex(dtype)
 
 
 class LegalGraph:
-    """A graph with no float64, and the way from what is made of it back to the user's graph.
+    """A legalised graph, and the way from what is made of it back to the user's graph.
 
     Attributes:
         graph: What the interpreter is given.
         is_exact: Whether the user's graph gives the same results, since no packed data is demoted.
-
-    Raises:
-        Unsupported: Blaming the step that brought float64 in.
+        stored: The dtype in which each output is kept.
     """
 
-    def __init__(self, written: Graph, backend: str) -> None:
-        self._written, self._legal = written, without_float64(written, backend, is_option=True)
+    def __init__(self, written: Graph, lacks: Lacks) -> None:
+        self._written, self._legal = written, Legalised(written, {}, None)
+        if lacks.float64:
+            self._legal = without_float64(written, lacks.name, is_option=True)
         self.is_exact = not any(isinstance(x.op, Input) and x.op.packed for x in written.steps)
-        self._rewritten, self._parameters = hoist_parameters(self._legal.graph)
+        graph = self._legal.graph
+        self.stored = [dtype for _, dtype in graph.output_types]
+        graph = without_complex(graph) if lacks.complex_numbers else graph
+        self._rewritten, self._parameters = hoist_parameters(graph)
         self.graph = graph = _without_origins(self._rewritten)
         if isinstance(written, InPlaceGraph):
             self.graph = InPlaceGraph(graph.steps, graph.outputs, written.aliases)
@@ -69,11 +99,10 @@ class LegalGraph:
             outputs, times = self._call(legal.timed, inputs, scalars)
             return outputs, [x._replace(steps=self._origins(x.steps)) for x in times]
 
-        stored = [dtype for _, dtype in self.graph.output_types]
-        is_demoted = self.graph.output_types != self._written.output_types
+        is_unchanged = self.graph.output_types == self._written.output_types
         return legal._replace(
             run=lambda inputs, scalars: self._call(legal.run, inputs, scalars),
-            dtypes=legal.dtypes or (stored if is_demoted else None),
+            dtypes=legal.dtypes or (None if is_unchanged else self.stored),
             timed=legal.timed and timed,
         )
 
