@@ -8,13 +8,14 @@ function of nodes and keyword attributes, and give it a row in `COMPOSITES`.
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
 from gpudsl.base.dtypes import accumulator, is_float, is_half, is_inexact
 from gpudsl.base.errors import InvalidArgument
-from gpudsl.graph import node
+from gpudsl.graph import fourier, node
+from gpudsl.graph.expressions import Expr, on_nodes
 from gpudsl.graph.freeze import define
 from gpudsl.graph.graph import TensorType
 from gpudsl.graph.node import Node, Placeholder, apply
@@ -48,9 +49,11 @@ def instantiate(name: str, operands: tuple[TensorType, ...], attributes: Attribu
     return Call(name, body, attributes)
 
 
+@cache
 def has_attributes(name: str) -> bool:
     """Whether `name` is a composite that takes any."""
-    return name in COMPOSITES and COMPOSITES[name].__code__.co_kwonlyargcount > 0
+    parameters = inspect.signature(COMPOSITES[name]).parameters if name in COMPOSITES else {}
+    return any(x.kind is x.KEYWORD_ONLY for x in parameters.values())
 
 
 def _require(holds: bool, name: str) -> None:
@@ -202,6 +205,16 @@ def _barrier(x: Node, after: Node) -> list[Node]:
     return [x]
 
 
+def expression(name: str, *operands: Expr, **attributes: Attribute) -> list[Expr]:
+    """Like `call`, for expressions."""
+    return list(map(Expr, call(name, *(x.node for x in operands), **attributes)))
+
+
+def _nesting(*functions: Callable[..., Sequence[Expr]]) -> dict[str, Callable[..., list[Node]]]:
+    """Rows for decompositions that call other composites, and so take `expression` first."""
+    return {f.__name__: on_nodes(partial(f, expression)) for f in functions}
+
+
 COMPOSITES: dict[str, Callable[..., Sequence[Node]]] = {
     "matmul": _matmul,
     "softmax": _softmax,
@@ -211,4 +224,5 @@ COMPOSITES: dict[str, Callable[..., Sequence[Node]]] = {
     "convolution": _convolution,
     "transposed_convolution": _transposed_convolution,
     "barrier": _barrier,
+    **_nesting(fourier.fft, fourier.rfft, fourier.irfft),
 }

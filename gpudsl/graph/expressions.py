@@ -18,6 +18,9 @@ from gpudsl.graph.node import Node, Placeholder
 from gpudsl.graph.primitives import Loop, Monoid
 
 Operand: TypeAlias = "Expr | float"
+Composite: TypeAlias = Callable[
+    ..., list["Expr"]
+]  # Calls one, by its name, operands and attributes.
 
 
 def call(name: str, *operands: Operand) -> Expr:

@@ -26,6 +26,7 @@ from gpudsl.compiler.fusion.indices import BUFFER, ZERO, Index, axes_in, is_flat
 from gpudsl.compiler.fusion.launches import Fused, Slot
 from gpudsl.compiler.fusion.materialised import MaterialisedOp, Materialiser, OpaqueGroup
 from gpudsl.compiler.fusion.outline import outline
+from gpudsl.compiler.fusion.rowwise import add_rowwise, can_be_epilogue
 from gpudsl.compiler.fusion.state import FusionState, Uses
 from gpudsl.compiler.fusion.updates import Updates, order_updates
 from gpudsl.compiler.hardware import SHORTEST_TILED_SIDE, TINY, Limits
@@ -45,6 +46,7 @@ from gpudsl.compiler.lower.ops import (
     DigitView,
     ProgramResult,
     Reduction,
+    Rowwise,
     ScalarArgument,
     WindowedContraction,
 )
@@ -137,6 +139,8 @@ class _Fuser(FusionState):
             slot = slots.pop() if slots else self.temporary(step)
             self.load(step_id, uses, slot, slots)
             self.materialiser.materialise(step_id, op, slot)
+        elif isinstance(op, Rowwise):
+            self.place_rowwise(step_id, uses, slots)
         elif slots or need_buffer or step_id in self.analysis.stored:
             self.store(step_id, uses, slots)
         elif self.must_be_seen(step_id, uses) and self.inline(step_id, uses, math.inf):
@@ -153,6 +157,17 @@ class _Fuser(FusionState):
                 or self.rematerialise(step_id, uses, waste)
             ):
                 self.store(step_id, uses, slots)
+
+    def place_rowwise(self, step_id: int, uses: Uses, slots: list[Slot]) -> None:
+        """Makes its one user its epilogue, or else stores it."""
+        step, (group, indices) = self.steps[step_id], next(iter(uses.items()), (None, []))
+        is_stored = slots or len(uses) != 1 or BUFFER in indices or step_id in self.analysis.stored
+        if group is None or is_stored or not can_be_epilogue(group, step.shape, indices):
+            slot = slots.pop() if slots else self.temporary(step)
+            self.load(step_id, uses, slot, slots)
+            group = self.new_group(step.shape)
+            indices = [group.write(slot, step_id).index]
+        self.add_uses(group, *add_rowwise(group, step_id, indices))
 
     def unpacks_weights(self, step_id: int, uses: Uses) -> bool:
         """Whether a step cheaply dequantises a large matrix, for a few products."""
@@ -388,7 +403,7 @@ class _Fuser(FusionState):
             for slot in rest:
                 copy.write(slot, step_id)
             uses[copy].append(copy.index)
-        group = self.group_to_join(step_id, uses, slots) or self.new_group(step.shape)
+        group = self.group_to_join(step_id, uses, slots) or self.new_group(step.shape, step_id)
         uses.pop(group, None)
         slots = slots or [self.temporary(step)]
         self.load(step_id, uses, slots[0], ())

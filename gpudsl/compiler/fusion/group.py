@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence, Set
 from typing import Literal, NamedTuple
 
 from gpudsl.base.integers import ceil_div
@@ -95,13 +95,22 @@ class FusionGroup:
         is_closed: Whether it takes on no other results, and only the cheapest producers.
         takes_costly: Whether it takes any producer even so, since its points all run at once.
         is_piecewise: Whether it computes an assembly, and so may ask for elements out of range.
-        is_specialised: Whether it has a GPU's scan or atomics, and so must stay elementwise.
+        is_specialised: Whether it must stay elementwise: it has a GPU's scan or atomics, or was
+            given the `grid` of a `Rowwise` step's epilogue, which may split its shape's axes.
         convolution: The first step that is one of its shape. Such a grid is never unrolled.
+        rows_of: For each loop of a `Rowwise` step's operands, how often its body runs.
         serves: The materialised steps that it writes to.
         index: That of the element which each point of the grid writes.
     """
 
-    def __init__(self, analysis: Analysis, limits: Limits, shape: Shape, number: int) -> None:
+    def __init__(
+        self,
+        analysis: Analysis,
+        limits: Limits,
+        shape: Shape,
+        number: int,
+        grid: Shape | None = None,
+    ) -> None:
         self.analysis, self.steps, self.limits = analysis, analysis.steps, limits
         self.shape, self.number = shape, number
         self.axes: list[Axis] = []
@@ -113,10 +122,12 @@ class FusionGroup:
         self.definitions: list[Definition] = []
         self.writes: list[tuple[Slot, Affine, Element]] = []
         self.rematerialised: set[int] = set()
-        self.is_closed = self.takes_costly = self.is_piecewise = self.is_specialised = False
+        self.is_closed = self.takes_costly = self.is_piecewise = False
         self.serves: set[int] = set()
+        self.rows_of: dict[int, int] = {}
+        self.is_specialised = grid is not None
 
-        extents = [size for size in shape if size > 1]
+        extents = [size for size in grid or shape if size > 1]
         looped = len(extents)
         self.convolution = analysis.convolutions.get(tuple(extents))
         while looped > 1 and extents[looped - 1] <= TINY and self.convolution is None:
@@ -124,8 +135,34 @@ class FusionGroup:
                 break
             looped -= 1
         self.grid = self._add_axes(None, extents, [n >= looped for n in range(len(extents))])
-        positions = map(Affine.of, self.grid)
-        self.index: Index = tuple(next(positions) if size > 1 else ZERO for size in shape)
+        axes = iter(self.grid)
+        self.index: Index = tuple(self._position(size, axes) for size in shape)
+
+    def _position(self, length: int, axes: Iterator[int]) -> Affine:
+        """The position on an axis of `length`, which the next few of the grid's `axes` make up."""
+        position = ZERO
+        while length > 1:
+            length //= (extent := self.axes[axis := next(axes)].extent)
+            position = Affine.weighted([(position, extent), (Affine.of(axis), 1)])
+        return position
+
+    def roll(self, loops: Set[int]) -> None:
+        """Makes loops of these axes of the grid, if they were to be unrolled. It has no others."""
+        parent = None
+        for axis in self.grid:
+            is_unrolled = self.axes[axis].unrolled and axis not in loops
+            self.axes[axis] = self.axes[axis]._replace(parent=parent, unrolled=is_unrolled)
+            parent = parent if is_unrolled else axis
+
+    def add_row_loops(self, extents: Shape, batch: Set[int]) -> tuple[int, ...]:
+        """Loops that run once for each point of the axes `batch`, within all loops so far."""
+        parent = innermost(n for n, axis in enumerate(self.axes) if not axis.unrolled)
+        axes = self._add_axes(parent, extents, [False] * len(extents))
+        self.rows_of |= dict.fromkeys(axes, math.prod(extents) * self._points(batch))
+        return axes
+
+    def _points(self, axes: Set[int]) -> int:
+        return math.prod(self.axes[axis].extent for axis in axes)
 
     def _add_axes(
         self, parent: int | None, extents: Sequence[int], unrolled: Sequence[bool], level: int = 0
@@ -176,6 +213,8 @@ class FusionGroup:
     def evaluations(self, index: Index) -> float:
         """How many times the kernel would compute an element at `index`."""
         axes = axes_in(index)
+        if in_rows := [self.rows_of[axis] for axis in axes if axis in self.rows_of]:
+            return max(in_rows)
         around = [op for axis, op in self.contractions.items() if axis in axes]
         if not around:
             return self.iterations(self.scope(index)) * self.copies(index)

@@ -17,7 +17,7 @@ from gpudsl.compiler.fusion.affine import Affine, Axis
 from gpudsl.compiler.fusion.lattices import lattice_of
 from gpudsl.compiler.fusion.traffic import Touch, distinct_bytes, largest_touches
 from gpudsl.compiler.lower.facts import GATHER_COST
-from gpudsl.compiler.lower.ops import Contraction
+from gpudsl.compiler.lower.ops import Contraction, RowRoutine
 from gpudsl.graph import scalar_ir
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.primitives import Combine as Combining
@@ -203,6 +203,18 @@ class Table:
 
 
 @dataclass(frozen=True, slots=True)
+class RowTable(Table):
+    """One row of the result of a `Rowwise` step. Each operand is computed over its `operand_axes`.
+
+    Only a specialist emits it, and then once for each row, wherever the loop nest puts it.
+    """
+
+    routine: RowRoutine
+    operand_axes: tuple[tuple[int, ...], ...]
+    batched: int
+
+
+@dataclass(frozen=True, slots=True)
 class Lookup:
     """An element of the operand, which is a table."""
 
@@ -288,6 +300,10 @@ class Kernel(NamedTuple):
                     names.append(f"{monoid} of each chunk")
                 case Scan(monoid):
                     names.append(f"running {monoid}")
+                case RowTable():
+                    names.append(
+                        f"{op.routine.name}{[self.axes[x].extent for x in op.operand_axes[0]]}"
+                    )
                 case Fold(_, axes):
                     names.append(f"{op.label}{[self.axes[axis].extent for axis in axes]}")
         grid = [self.axes[axis].extent for axis in self.grid]
@@ -403,6 +419,11 @@ class Kernel(NamedTuple):
     def prints(self) -> bool:
         """Whether any of its scalar programs does."""
         return any(program.prints for program in self.programs(range(len(self.values))))
+
+    def needs_specialist(self) -> bool:
+        """Whether it is built around a contraction or a row routine."""
+        ops = (op for op, _, _ in self.values)
+        return any(isinstance(x, RowTable) or (isinstance(x, Fold) and x.contraction) for x in ops)
 
     def ordered_axes(self) -> set[int]:
         """The axes of the folds that must take their terms in order."""

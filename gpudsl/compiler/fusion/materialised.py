@@ -147,7 +147,7 @@ class Materialiser:
         for step_id, slot, place, whole in parts:
             group = by_shape.get(shape := self.steps[step_id].shape)
             if group is None or len(group.writes) >= state.limits.buffers // 3:
-                group = by_shape[shape] = state.new_group(shape)
+                group = by_shape[shape] = state.new_group(shape, step_id)
             group.serves.add(owner)
             offset = None if place is None else placed(place, group.index, whole)
             state.add_uses(group, group.write(slot, step_id, offset))

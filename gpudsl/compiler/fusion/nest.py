@@ -117,9 +117,12 @@ def _lines(kernel: k.Kernel, loop: Loop) -> Iterator[str]:
         fold = kernel.values[value_id]
         yield f"v{value_id}: {fold.dtype} <- {format_value(fold)}"
     if loop.fills is not None:
-        table, (operand,), _ = kernel.values[loop.fills]
+        table, operands, _ = kernel.values[loop.fills]
         assert isinstance(table, k.Table)
-        yield f"v{loop.fills}[{table.offset}] = v{operand}"
+        if isinstance(table, k.RowTable):
+            yield f"v{loop.fills} <- {table.routine.name}({', '.join(f'v{x}' for x in operands)})"
+        else:
+            yield f"v{loop.fills}[{table.offset}] = v{operands[0]}"
     for buffer, offset, value in loop.writes:
         yield f"buffer{buffer}[{offset}] = v{value}"
 

@@ -31,7 +31,7 @@ def coalesce(kernel: Kernel) -> Kernel:
     """An equal kernel in which axes that are contiguous for every access have become one."""
     if any(map(_is_windowed, (op for op, _, _ in kernel.values))):
         return kernel
-    nests = [op.axes for op, _, _ in kernel.values if isinstance(op, Fold | Table)]
+    nests = [op.axes for op, _, _ in kernel.values if type(op) in (Fold, Table)]
     # The emitter of a contraction needs its columns to stay an axis of their own.
     contracts = any(isinstance(op, Fold) and op.contraction for op, _, _ in kernel.values)
     for nest in dict.fromkeys([kernel.grid[:-1] if contracts else kernel.grid, *nests]):
@@ -124,7 +124,7 @@ def unroll(kernel: Kernel) -> Kernel:
     unrolled_tables = set[int]()
     for value_id, (op, operands, dtype) in enumerate(kernel.values):
         free = {axis for operand in operands for axis in depends[operand]}
-        if isinstance(op, Table) and all(kernel.axes[axis].unrolled for axis in op.axes):
+        if type(op) is Table and all(kernel.axes[axis].unrolled for axis in op.axes):
             unrolled_tables.add(value_id)
             depends.append(sorted(free.difference(op.axes)))
             copies.append({})

@@ -40,9 +40,10 @@ class FusionState:
         for step_id, index in elements:
             self.uses[step_id][group, index] = None
 
-    def new_group(self, shape: Shape) -> FusionGroup:
-        """A group over a grid of `shape`, which runs before all that there are so far."""
-        self.groups.append(FusionGroup(self.analysis, self.limits, shape, len(self.groups)))
+    def new_group(self, shape: Shape, step_id: int | None = None) -> FusionGroup:
+        """A group over `shape`, which runs before all so far. It may be for that whole step."""
+        grid = None if step_id is None else self.analysis.epilogue_grids.get(step_id)
+        self.groups.append(FusionGroup(self.analysis, self.limits, shape, len(self.groups), grid))
         return self.groups[-1]
 
     def temporary(self, step: Step) -> Slot:

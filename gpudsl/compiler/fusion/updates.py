@@ -22,7 +22,14 @@ from typing import NamedTuple
 
 from gpudsl.compiler.hardware import CACHE_LINE
 from gpudsl.compiler.lower.facts import behind_reshapes, is_update, squeezed
-from gpudsl.compiler.lower.ops import BlockCall, Contraction, DigitView, ProgramResult, Reduction
+from gpudsl.compiler.lower.ops import (
+    BlockCall,
+    Contraction,
+    DigitView,
+    ProgramResult,
+    Reduction,
+    Rowwise,
+)
 from gpudsl.compiler.lower.scan_ops import BlockScan
 from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.primitives import (
@@ -50,7 +57,7 @@ _REDUCED = -1  # Among the buffers that a step is computed from, it stands for s
 
 _FUSES = (
     Map | View | DigitView | Gather | Reduction | Contraction | ProgramResult | Assemble | BlockScan
-)
+) | Rowwise
 
 
 class Updates(NamedTuple):

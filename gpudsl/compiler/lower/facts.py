@@ -1,6 +1,8 @@
 """A forward analysis of a lowered graph: what each value costs, and how its data is laid out."""
 
+import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from gpudsl.compiler.lower.ops import (
     DigitView,
     ProgramResult,
     Reduction,
+    Rowwise,
     WindowedContraction,
 )
 from gpudsl.graph.graph import Graph, Path, Shape, Step
@@ -77,6 +80,8 @@ class Analysis:
         stored: The steps that must go to a buffer, whatever their cost.
         isolated: Those of them that a library writes, in a launch that does nothing else.
         convolutions: The first `WindowedContraction` with each squeezed shape.
+        epilogue_grids: For each step that is elementwise work on a `Rowwise` result, the extents
+            of a grid on which it reads that at affine positions.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -85,6 +90,7 @@ class Analysis:
         self.stored: set[int] = set()
         self.isolated: set[int] = set()
         self.convolutions: dict[Shape, int] = {}
+        self.epilogue_grids = _epilogue_grids(graph.steps) if Rowwise in graph.op_types else {}
         for step_id, (op, _, shape, _) in enumerate(graph.steps):
             if isinstance(op, WindowedContraction):
                 self.convolutions.setdefault(squeezed(shape), step_id)
@@ -99,6 +105,19 @@ class Analysis:
         origins = self.graph.origins
         assert origins is not None
         return {path for step_id in step_ids for path in origins[step_id]}
+
+
+def _epilogue_grids(steps: Sequence[Step]) -> dict[int, Shape]:
+    grids: dict[int, Shape] = {}
+    for step_id, (op, operands, shape, _) in enumerate(steps):
+        known = [grids[x] for x in operands if x in grids]
+        if isinstance(op, Rowwise) or (known and isinstance(op, Slice | Transpose | Assemble)):
+            grids[step_id] = squeezed(shape)
+        elif known and isinstance(op, Map | Reshape):  # Axes that a reshape merges stay apart.
+            finest, ends = max(known, key=len), set(itertools.accumulate(shape, operator.mul))
+            is_finer = ends <= {1, *itertools.accumulate(finest, operator.mul)}
+            grids[step_id] = finest if is_finer and math.prod(finest) in ends else squeezed(shape)
+    return grids
 
 
 def _buffers_around(graph: Graph, step_id: int, op: Contraction) -> list[int]:

@@ -169,6 +169,38 @@ class WindowedContraction(Contraction):
         return self.shape, dtype
 
 
+class RowRoutine:
+    """What a `Rowwise` step does to each row."""
+
+    __slots__ = ()
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """What `explain` calls it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rowwise(LoweredOp):
+    """Each row of the result, of `size` elements, from the same row of each operand.
+
+    A specialist's emitter runs the `routine` in scratch memory, with the work that makes the
+    operands as its prologue and that on the result as its epilogue. The first `batched` operands
+    have the result's `rank` leading axes, and a row is all the rest. The others serve all rows.
+    """
+
+    routine: RowRoutine
+    batched: int
+    rank: int
+    size: int
+
+    def result_type(self, operands: Sequence[TensorType]) -> TensorType:
+        batch, dtype = operands[0][0][: self.rank], operands[0][1]
+        fits = all((x[: self.rank], y) == (batch, dtype) for x, y in operands[: self.batched])
+        require(fits, "its operands do not fit")
+        return (*batch, self.size), dtype
+
+
 @dataclass(frozen=True, slots=True)
 class ProgramResult(LoweredOp):
     """The `number`th result of an inlined scalar program, whose operands are those of its `Run`.

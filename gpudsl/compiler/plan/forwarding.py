@@ -80,8 +80,7 @@ def _scatters(kernel: k.Kernel) -> bool:
 
 def _is_plain(kernel: k.Kernel) -> bool:
     """Whether its points may run in any order, and only the general emitters would take it."""
-    ops = [op for op, _, _ in kernel.values]
-    if any(isinstance(x, k.Scan | k.Run) or (isinstance(x, k.Fold) and x.contraction) for x in ops):
+    if kernel.needs_specialist() or any(isinstance(x.op, k.Scan | k.Run) for x in kernel.values):
         return False
     return not kernel.serial_axes(k.Scatter)
 

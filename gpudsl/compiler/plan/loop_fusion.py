@@ -171,8 +171,7 @@ def _loops(kernel: k.Kernel) -> list[int]:
 
 def _is_general(kernel: k.Kernel) -> bool:
     """Whether a kernel needs no specialist, and prints nothing."""
-    contracts = any(isinstance(op, k.Fold) and op.contraction for op, _, _ in kernel.values)
-    return not (contracts or kernel.prints())
+    return not (kernel.needs_specialist() or kernel.prints())
 
 
 def _can_unroll(kernel: k.Kernel) -> bool:

@@ -130,6 +130,8 @@ def _reads_first(launch: Launch | Nested, read: _Access, writes: Sequence[_Acces
     if not isinstance(kernel, k.Kernel):
         return False
     is_own = read.offset is not None and all(write.offset == read.offset for write in writes)
+    if any(isinstance(op, k.RowTable) for op, _, _ in kernel.values):  # Rows may be done twice.
+        return False
     return not kernel.grid or (is_own and has_one_thread_at_each_point(kernel))
 
 

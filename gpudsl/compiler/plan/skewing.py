@@ -101,7 +101,7 @@ def _extent(kernel: k.Kernel) -> int:
 def _is_general(kernel: k.Kernel, written: set[int]) -> bool:
     """Whether the general emitter can run any block of it, and its accesses are all in sight."""
     for op, _, _ in kernel.values:
-        if isinstance(op, k.Scan) or (isinstance(op, k.Fold) and op.contraction):
+        if isinstance(op, k.Scan):
             return False
         if isinstance(op, k.Run) and any(buffer in written for buffer, _ in op.tables):
             return False
@@ -110,7 +110,8 @@ def _is_general(kernel: k.Kernel, written: set[int]) -> bool:
         n for n, x in enumerate(kernel.axes) if x.parent is None and x.extent > 1 and not x.unrolled
     ]
     is_ordered = bool(kernel.serial_axes(k.Scatter)) or any(axis.limit for axis in kernel.axes)
-    return outermost == list(kernel.grid[:1]) and not (kernel.prints() or is_ordered)
+    is_special = kernel.prints() or is_ordered or kernel.needs_specialist()
+    return outermost == list(kernel.grid[:1]) and not is_special
 
 
 def _reaches(kernel: k.Kernel, memories: Sequence[Hashable]) -> Iterator[_Reach]:

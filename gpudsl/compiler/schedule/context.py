@@ -74,6 +74,8 @@ class EmitterContext(ABC):
         non_temporal: Whether `write` bypasses the caches with its full vectors.
     """
 
+    interleaves = False  # Whether two writes with a stride of 2 become one store.
+
     def __init__(self, kernel: k.Kernel, arithmetic: Arithmetic, builder: Builder) -> None:
         self.kernel = kernel
         self.arithmetic = arithmetic
@@ -341,9 +343,33 @@ class EmitterContext(ABC):
     def write(self, writes: Sequence[k.Write]) -> None:
         """Stores the kernel's results at the current point."""
         non_temporal = self.non_temporal and self.vector is not None and self.vector.count is None
-        for buffer, offset, value_id in writes:
+        is_whole = self.vector is not None and self.vector.count is None and self.vector.step == 1
+        axis = self.vector.axis if self.vector and is_whole and self.interleaves else None
+        for (buffer, offset, value_id), partner in self.paired(writes, axis):
             access, lanes = self.buffer_access(buffer, offset, self.kernel.values[value_id].dtype)
-            self.builder.store(access, self.terms[value_id].splat(lanes), non_temporal=non_temporal)
+            value = self.terms[value_id].splat(lanes)
+            if partner is not None:
+                order = (n // 2 + n % 2 * lanes for n in range(2 * lanes))
+                value = value.permute(self.terms[partner.value], order)
+                access = access._replace(stride=self.builder.literal(1).operand)
+            self.builder.store(access, value, non_temporal=non_temporal)
+
+    @staticmethod
+    def paired(writes: Sequence[k.Write], axis: int | None) -> list[tuple[k.Write, k.Write | None]]:
+        """Each write, with any that fills its gaps along `axis`, as a complex number's parts do."""
+        pairs: list[tuple[k.Write, k.Write | None]] = []
+        for write in writes:
+            before = write.buffer, write.offset._replace(constant=write.offset.constant - 1)
+            if (
+                pairs
+                and pairs[-1][1] is None
+                and pairs[-1][0][:2] == before
+                and write.offset.stride(axis) == 2
+            ):
+                pairs[-1] = pairs[-1][0], write
+            else:
+                pairs.append((write, None))
+        return pairs
 
     def epilogue(self, value_id: int, result: Term) -> None:
         """Given the `result` of the fold `value_id`, computes and stores all that follows it."""

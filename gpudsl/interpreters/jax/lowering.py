@@ -228,6 +228,8 @@ class Lowering:
                 return self._from_zero(result) if monoid == "sum" else result
             case p.Call("matmul") if self._is_transformable(step.dtype):
                 return self._from_zero(reductions.matmul(*xs))
+            case p.Call("fft"):
+                return lax.fft(xs[0], lax.FftType.FFT, step.shape[-1:])
             case p.Call("barrier"):
                 return lax.optimization_barrier((xs[0], lax.stop_gradient(xs[1])))[0]  # type: ignore[no-untyped-call]
             case p.Call(_, body):

@@ -132,6 +132,8 @@ RULES: dict[object, Rule] = {
     "sort": _through_body,
     "top_k": _top_k,
     **dict.fromkeys(("convolution", "transposed_convolution"), _from(_convolution)),
+    "fft": _from(_linear),
+    **dict.fromkeys(("rfft", "irfft"), _through_body),
     "barrier": _from(_first),
     Product: _from(_scalar),
     Contraction: _from(

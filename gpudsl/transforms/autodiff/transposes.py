@@ -242,6 +242,11 @@ def _convolution(x: Node, g: Node, k: int) -> Node:
     return transposed.of(*(known[role] for role in roles[k].others))
 
 
+def _call(x: Node, g: Node, _: int) -> Node:
+    """The matrix of `fft` is symmetric."""
+    return Node(x.op, (g,), g.shape, g.dtype)
+
+
 TRANSPOSES: dict[type, Callable[[Node, Sum, _Sums], None]] = {
     p.Map: _each(_map),
     p.Reshape: _reshape,
@@ -254,6 +259,7 @@ TRANSPOSES: dict[type, Callable[[Node, Sum, _Sums], None]] = {
     p.Scatter: _scatter,
     p.Scan: _each(_cumulative_sum),
     p.Reduce: _each(lambda x, g, _: node.broadcast(g, x.operands[0].shape)),
+    p.Call: _each(_call),
     Product: _each(_map),
     Contraction: _each(_contraction),
     Convolution: _each(_convolution),

@@ -212,6 +212,7 @@ RULES: dict[object, Rule] = {
     "matmul": _matmul,
     **dict.fromkeys(("softmax", "attention", "sort", "top_k"), _composite),
     **dict.fromkeys(("convolution", "transposed_convolution"), _one(_convolution)),
+    **dict.fromkeys(("fft", "rfft", "irfft"), _composite),
     "barrier": _barrier,
     Product: _one(_elementwise),
     Contraction: _one(_contraction),

@@ -35,6 +35,8 @@ class CpuTarget(NamedTuple):
 class TaskContext(EmitterContext):
     """Emits one task: a block of the grid, run by one thread. `ranges` bounds it on each axis."""
 
+    interleaves = True
+
     def __init__(self, kernel: Kernel, target: CpuTarget) -> None:
         self.processor = cpu = target.processor
         arithmetic = Arithmetic(cpu.converts_half, target.fast_math, has_fma=cpu.has_fma)

@@ -10,6 +10,7 @@ from gpudsl.compiler.lower.sort_ops import Select, SortPass
 from gpudsl.compiler.schedule.cpu import attention
 from gpudsl.compiler.schedule.cpu.context import CpuTarget
 from gpudsl.compiler.schedule.cpu.convolution import convolution_specialist
+from gpudsl.compiler.schedule.cpu.fourier import fourier_specialist
 from gpudsl.compiler.schedule.cpu.general import emit_blocked, emit_general
 from gpudsl.compiler.schedule.cpu.loop_kernels import emit_loop
 from gpudsl.compiler.schedule.cpu.matmul import matmul_specialist
@@ -35,5 +36,10 @@ def cpu_schedule(processor: Processor, *, fast_math: bool, debug: bool) -> Sched
             Select: partial(emit_select, target=target),
             SortPass: partial(emit_sort, target=target),
         },
-        (*attention.specialists(target), *convolutions, matmul_specialist(target)),
+        (
+            fourier_specialist(target),
+            *attention.specialists(target),
+            *convolutions,
+            matmul_specialist(target),
+        ),
     )

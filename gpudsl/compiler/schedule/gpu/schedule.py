@@ -7,7 +7,7 @@ from gpudsl.compiler.fusion.kernel import Kernel
 from gpudsl.compiler.fusion.loop_kernel import LoopKernel
 from gpudsl.compiler.hardware import CodegenTarget, Limits
 from gpudsl.compiler.loops.ir import Routine
-from gpudsl.compiler.schedule.gpu import attention, convolution, library, products, sorts
+from gpudsl.compiler.schedule.gpu import attention, convolution, fourier, library, products, sorts
 from gpudsl.compiler.schedule.gpu.atomic_scatters import emit_atomic_scatter
 from gpudsl.compiler.schedule.gpu.combine import EXCHANGE_WORDS
 from gpudsl.compiler.schedule.gpu.general import emit_general
@@ -23,7 +23,7 @@ _SERIAL_WORK = 1 << 15  # A block does this much in about the time that a launch
 _STORE_COST = 80  # GPUs do about ten operations for each byte that they can move.
 _LAUNCH_WORK = 1 << 22  # Some tens of milliseconds, far below any watchdog's limit.
 _UNROLLED_TERMS = 16  # What the outer loop does not change then stays in registers.
-_BY_PREFERENCE = attention, convolution, library, products
+_BY_PREFERENCE = fourier, attention, convolution, library, products
 
 
 def gpu_schedule(target: CodegenTarget) -> Schedule[Scheduled]:
