@@ -72,7 +72,7 @@ fuzz-gpu: .venv/dev/ready
 # Copy its chart to docs/performance.svg when that page's figures are renewed.
 bench: .venv/bench/ready
 	rm -f build/ratios.json
-	for each in "" .layers .gradients .loops .kernels .simulation .resnet .embeddings .language; do \
+	for each in "" .layers .gradients .loops .kernels .numerics .simulation .resnet .embeddings .language; do \
 		.venv/bench/bin/python -m benchmarks$$each --ratios build/ratios.json && echo || exit; \
 	done
 	.venv/bench/bin/python -m benchmarks.chart build/ratios.json build/performance.svg

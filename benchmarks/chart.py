@@ -8,7 +8,11 @@ from typing import Any
 
 from benchmarks import ratios
 
-_COLUMNS = (ratios.ARRAYS, ratios.MODELS), (ratios.LAYERS, ratios.GRADIENTS), (ratios.KERNELS,)
+_COLUMNS = (
+    (ratios.ARRAYS, ratios.MODELS),
+    (ratios.LAYERS, ratios.GRADIENTS),
+    (ratios.KERNELS, ratios.NUMERICS),
+)
 _FASTER, _SLOWER = "#3f51b5", "#d84315"
 _LONGEST_BAR = 16  # A ratio beyond this, either way, is cut short. Its label is not.
 _ROW_INCHES, _COLUMN_INCHES, _HEADING_ROWS = 0.17, 3.4, 2.6

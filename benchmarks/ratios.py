@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 ARRAYS, LAYERS, KERNELS, MODELS = "array workloads", "layers", "scientific kernels", "models"
-GRADIENTS = "gradients"
+GRADIENTS, NUMERICS = "gradients", "FFT and linalg"
 
 
 def add_option(parser: argparse.ArgumentParser) -> None:

@@ -26,6 +26,7 @@ from numpy import uint32 as uint32
 from numpy import uint64 as uint64
 
 from gpudsl import fft as fft
+from gpudsl import linalg as linalg
 from gpudsl import nn as nn
 from gpudsl import random as random
 from gpudsl import tree as tree
@@ -323,8 +324,8 @@ else:
         for name, value in globals().copy().items()
         if not (name.startswith("_") or name == "TYPE_CHECKING" or isinstance(value, _ModuleType))
     ]
-    __all__ += ["__array_api_version__", "__array_namespace_info__", "nn", "random", "tree"]
-    __all__ += ["fft"]
+    __all__ += ["__array_api_version__", "__array_namespace_info__", "fft", "linalg"]
+    __all__ += ["nn", "random", "tree"]
     __all__ += ["bfloat16", *_FROM_AOT]
 
     def __getattr__(name):

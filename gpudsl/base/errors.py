@@ -1,5 +1,6 @@
 """The kinds of failure. Each is an exception and a plain, comparable value."""
 
+import re
 import sys
 from typing import Any, Self
 
@@ -143,16 +144,26 @@ def slice_out_of_range(start: int | str, size: int, axis: int, length: int) -> I
     )
 
 
-# In place of an axis in the `bounds` of a device's fault: how one of `vmap`'s lanes has failed.
-LANE_INDEX, LANE_UNSIGNED_INDEX, LANE_FAILURE = -1, -2, -3
+# In place of an axis in the `bounds` of a device's fault: a failure whose message is given, such as
+# that of one of `vmap`'s lanes.
+BAD_VALUE, BAD_UNSIGNED_VALUE, LANE_FAILURE = -1, -2, -3
+
+
+def _coordinates(position: int, lengths: str) -> str:
+    found: list[int] = []
+    for length in reversed(lengths.split(",") if lengths else ()):
+        position, rest = divmod(position, int(length))
+        found.insert(0, rest)
+    return str((position, *found) if found else position)
 
 
 def device_fault(message: str, bounds: tuple[int, int] | None, index: int) -> GPUError:
     """The error for a fault that device code has recorded, with one integer, `index`.
 
     Without `bounds` it is a `KernelFailed`. They are otherwise the axis and the length for a bad
-    index, or else a kind of failure in a lane and the number of lanes. `index` is then
-    `value * lanes + lane`, or with 0 lanes the value alone, which goes in the `{}` of a bad index.
+    index, or else a kind of failure and the number of lanes. `index` is then
+    `value * lanes + lane`, or with 0 lanes the value alone. That goes in the message's `{}`, or as
+    coordinates in a `{3,4}`, which has the lengths of all axes but the first.
     """
     if bounds is None:
         return KernelFailed(message)
@@ -160,7 +171,10 @@ def device_fault(message: str, bounds: tuple[int, int] | None, index: int) -> GP
     if kind >= 0:
         return out_of_range(index, *bounds)
     value, lane = divmod(index, lanes) if lanes else (index, None)
-    text = message.replace("{}", str(value % 2**64 if kind == LANE_UNSIGNED_INDEX else value))
+    value = value % 2**64 if kind == BAD_UNSIGNED_VALUE else value
+    text = re.sub(
+        r"{([1-9]\d*(?:,[1-9]\d*)*|)}", lambda found: _coordinates(value, found[1]), message
+    )
     error = KernelFailed(message) if kind == LANE_FAILURE else InvalidArgument(text)
     error.lane = lane
     return error

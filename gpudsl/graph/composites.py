@@ -14,7 +14,7 @@ import numpy as np
 
 from gpudsl.base.dtypes import accumulator, is_float, is_half, is_inexact
 from gpudsl.base.errors import InvalidArgument
-from gpudsl.graph import fourier, node
+from gpudsl.graph import factorisations, fourier, node
 from gpudsl.graph.expressions import Expr, on_nodes
 from gpudsl.graph.freeze import define
 from gpudsl.graph.graph import TensorType
@@ -215,6 +215,10 @@ def _nesting(*functions: Callable[..., Sequence[Expr]]) -> dict[str, Callable[..
     return {f.__name__: on_nodes(partial(f, expression)) for f in functions}
 
 
+# Only other composites call these, so `grad` and `vmap` never meet them.
+INNER = _nesting(*factorisations.PRIVATE) | {
+    f.__name__: on_nodes(f) for f in factorisations.ROUTINES
+}
 COMPOSITES: dict[str, Callable[..., Sequence[Node]]] = {
     "matmul": _matmul,
     "softmax": _softmax,
@@ -224,5 +228,6 @@ COMPOSITES: dict[str, Callable[..., Sequence[Node]]] = {
     "convolution": _convolution,
     "transposed_convolution": _transposed_convolution,
     "barrier": _barrier,
-    **_nesting(fourier.fft, fourier.rfft, fourier.irfft),
+    **_nesting(fourier.fft, fourier.rfft, fourier.irfft, *factorisations.PUBLIC),
+    **INNER,
 }

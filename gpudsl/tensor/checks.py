@@ -8,17 +8,15 @@ from typing import Any
 import numpy as np
 
 from gpudsl.base.dtypes import BOOL, I64, U8
-from gpudsl.base.errors import LANE_INDEX, InvalidArgument, out_of_range
+from gpudsl.base.errors import BAD_VALUE, InvalidArgument, out_of_range
 from gpudsl.base.location import caller
 from gpudsl.graph import node
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.node import Node
+from gpudsl.tensor.axes import flat
 from gpudsl.tensor.host import element_types, host_array
 from gpudsl.tensor.operands import node_of, tensor_of
 from gpudsl.tensor.tensor import AnyTensor, Tensor
-
-# As the `bounds` of a scalar program's failure, these make its message an `InvalidArgument`.
-_AS_INVALID_ARGUMENT = LANE_INDEX, 0
 
 
 def is_host_data(*values: object) -> bool:
@@ -44,12 +42,21 @@ def checked(
         if not verdict:
             raise InvalidArgument(message)
         return result
-    holds = s.Variable(0, BOOL)
-    failure = s.Fail(s.Reason(caller() or "", message, _AS_INVALID_ARGUMENT))
-    body = s.If(holds, (), (failure,)), s.Return((holds,))
-    program = s.Program((s.Function("check", (holds,), (BOOL,), body),))
-    (passed,) = node.run(program, (), [node_of(verdict)])
-    return Tensor(node.apply("where", passed, node_of(result), 0))
+    has_failed = failing_at(node_of(~verdict), message)
+    return Tensor(node.apply("where", has_failed, 0, node_of(result)))
+
+
+def failing_at(flags: Node, message: str) -> Node:
+    """False, or `InvalidArgument` if a flag is set. `message` is as `device_fault` takes it."""
+    if 0 in flags.shape:
+        return node.full(False, (), BOOL)
+    row = flat(flags)
+    first = node.reshape(node.reduce("argmax", row, (0,)), ())
+    is_set, position = s.Variable(0, BOOL), s.Variable(1, I64)
+    failure = s.Fail(s.Reason(caller() or "", message, (BAD_VALUE, 0)), position)
+    body = s.If(is_set, (failure,)), s.Return((is_set,))
+    program = s.Program((s.Function("check", (is_set, position), (BOOL,), body),))
+    return node.run(program, (), [node.gather(row, first, 0), first])[0]
 
 
 def checked_classes(x: Node, axis: int, count: int) -> Node:

@@ -16,7 +16,7 @@ from gpudsl.tensor.refusals import DOWNLOAD
 from gpudsl.tensor.tensor import AnyTensor
 
 _MODULES = ("numpy", "numpy.lib.stride_tricks")  # `numpy.emath.sqrt`, say, is another function.
-_ALSO_IN_LINALG = ("matmul", "matrix_transpose", "outer", "tensordot", "vecdot")
+_EXTENSIONS = ("numpy.fft", "numpy.linalg")
 _ALIASES = {"amax": "max", "amin": "min"}
 _ATTRIBUTES = ("shape", "ndim", "size")
 _PARAMETERS = {"a_min": "min", "a_max": "max", "x": "x1", "y": "x2"}
@@ -61,9 +61,10 @@ def array_function(
 ) -> Any:
     """`Tensor.__array_function__`."""
     name = function.__name__
-    is_synonym = function.__module__ == "numpy.linalg" and name in _ALSO_IN_LINALG
-    if function.__module__ not in _MODULES and not is_synonym:
-        raise _refusal(f"{function.__module__.removeprefix('numpy.')}.{name}")
+    if (module := function.__module__) not in _MODULES:
+        name = f"{module.removeprefix('numpy.')}.{name}"
+        if module not in _EXTENSIONS:
+            raise _refusal(name)
     if name in _ATTRIBUTES:  # NumPy answers for an array of this shape that holds no data.
         hollow = np.broadcast_to(0, self.shape)
         return function(hollow, *args[1:], **{k: x for k, x in kwargs.items() if x is not self})
@@ -79,7 +80,9 @@ def _refusal(name: str) -> InvalidArgument:
 
 
 def _counterpart(x: AnyTensor, name: str, shown: str) -> Callable[..., Any]:
-    ours = vars(x.__array_namespace__()).get(name)
+    ours = x.__array_namespace__()
+    for part in name.split("."):
+        ours = vars(ours).get(part)
     if not inspect.isfunction(ours):
         raise _refusal(shown)
     if ours.__module__ == "gpudsl.effects.selections":

@@ -8,7 +8,7 @@ import gpudsl as gd
 from gpudsl.base.dtypes import F32, is_float
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.graph import primitives as p
-from gpudsl.graph.composites import COMPOSITES, call
+from gpudsl.graph.composites import COMPOSITES, INNER, call
 from gpudsl.graph.scalar_ops import SCALAR_OPS, signature
 from gpudsl.transforms.autodiff import rules as derivatives
 from gpudsl.transforms.autodiff.slopes import SLOPES
@@ -26,7 +26,7 @@ def concrete(base):
 
 def operations():
     kinds = {*typing.get_args(p.Primitive), *concrete(p.TraceOp)} - UNRULED - {Opaque}
-    return kinds | set(COMPOSITES)
+    return kinds | (COMPOSITES.keys() - INNER.keys())
 
 
 def names(operations):

@@ -51,7 +51,7 @@ from gpudsl.compiler.lower.ops import (
     WindowedContraction,
 )
 from gpudsl.compiler.lower.scan_ops import BlockScan
-from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.graph import Graph, Shape, Step
 from gpudsl.graph.primitives import (
     Assemble,
     Control,
@@ -107,6 +107,7 @@ class _Fuser(FusionState):
         self.materialiser, self.before = Materialiser(self), updates.before
         self.groups_from: dict[int, int] = {}  # The groups from that number on precede this step.
         self.programs: dict[Hashable, FusionGroup] = {}  # The group for all of a program's results.
+        self.epilogues: dict[Shape, FusionGroup] = {}  # The latest for work on a `Rowwise` result.
         self.outputs: dict[int, list[Slot]] = defaultdict(list)
         self.choices: list[int] = []
         for step_id in range(len(self.steps)):
@@ -404,6 +405,8 @@ class _Fuser(FusionState):
                 copy.write(slot, step_id)
             uses[copy].append(copy.index)
         group = self.group_to_join(step_id, uses, slots) or self.new_group(step.shape, step_id)
+        if step_id in self.analysis.epilogue_grids and not (group.is_closed or group.takes_costly):
+            self.epilogues[step.shape] = group
         uses.pop(group, None)
         slots = slots or [self.temporary(step)]
         self.load(step_id, uses, slots[0], ())
@@ -426,6 +429,12 @@ class _Fuser(FusionState):
             ):
                 self.programs[key] = self.new_group(shape)
             return self.programs[key]
+        if step_id in self.analysis.epilogue_grids:  # Both parts of a result need one epilogue.
+            group = self.epilogues.get(shape)
+            is_early = group and group.number > max([first - 1, *(user.number for user in uses)])
+            is_open = group and is_early and group.is_elementwise() and not group.takes_costly
+            if group and is_open and group.fits_budget(step_id, 1, len(slots) or 1):
+                return group
         reduces = isinstance(op, Reduction | Contraction)
         if (reduces and step_id in self.analysis.stored) or step_id in self.analysis.isolated:
             return None

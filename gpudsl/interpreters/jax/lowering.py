@@ -17,6 +17,7 @@ from gpudsl.graph.scalar_ir import Program
 from gpudsl.graph.scalar_ops import PART_OPS
 from gpudsl.interpreters.jax import reductions, scalars
 from gpudsl.interpreters.jax.faults import Check, Fault
+from gpudsl.interpreters.jax.library import LIBRARY
 from gpudsl.interpreters.jax.meshes import varying_as
 from gpudsl.interpreters.jax.programs import MaskedRun
 from gpudsl.interpreters.jax.scans import as_scan
@@ -228,8 +229,9 @@ class Lowering:
                 return self._from_zero(result) if monoid == "sum" else result
             case p.Call("matmul") if self._is_transformable(step.dtype):
                 return self._from_zero(reductions.matmul(*xs))
-            case p.Call("fft"):
-                return lax.fft(xs[0], lax.FftType.FFT, step.shape[-1:])
+            case p.Call(name, _, attributes) if name in LIBRARY:
+                results = list(LIBRARY[name](*xs, **dict(attributes)))
+                return results[0] if len(results) == 1 else results
             case p.Call("barrier"):
                 return lax.optimization_barrier((xs[0], lax.stop_gradient(xs[1])))[0]  # type: ignore[no-untyped-call]
             case p.Call(_, body):

@@ -6,7 +6,7 @@ from gpudsl.base.dtypes import accumulator
 from gpudsl.graph import node
 from gpudsl.graph import primitives as p
 from gpudsl.graph.node import Node
-from gpudsl.transforms.autodiff import monoids
+from gpudsl.transforms.autodiff import factorisations, monoids
 from gpudsl.transforms.autodiff.attention import attention_tangent
 from gpudsl.transforms.autodiff.branches import branch_rule
 from gpudsl.transforms.autodiff.kernels import kernel_rule
@@ -134,6 +134,7 @@ RULES: dict[object, Rule] = {
     **dict.fromkeys(("convolution", "transposed_convolution"), _from(_convolution)),
     "fft": _from(_linear),
     **dict.fromkeys(("rfft", "irfft"), _through_body),
+    **factorisations.RULES,
     "barrier": _from(_first),
     Product: _from(_scalar),
     Contraction: _from(

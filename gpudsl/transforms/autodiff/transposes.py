@@ -15,7 +15,7 @@ from gpudsl.graph import primitives as p
 from gpudsl.graph.coverage import disjoint_groups
 from gpudsl.graph.graph import Shape
 from gpudsl.graph.node import Node, apply, line_of
-from gpudsl.tensor.axes import flip_axis, move_axis, replace_axis
+from gpudsl.tensor.axes import flip_axis, matrix_transposed, move_axis, replace_axis
 from gpudsl.transforms.autodiff.cotangents import Part, Sum
 from gpudsl.transforms.facts import are_distinct, clipped, in_range, last_equal, uniform
 from gpudsl.transforms.ops.contractions import Contraction, Labelled, contract
@@ -243,8 +243,8 @@ def _convolution(x: Node, g: Node, k: int) -> Node:
 
 
 def _call(x: Node, g: Node, _: int) -> Node:
-    """The matrix of `fft` is symmetric."""
-    return Node(x.op, (g,), g.shape, g.dtype)
+    """An `fft`, whose matrix is symmetric, or a `solution` for the matrices before its operand."""
+    return Node(x.op, (*map(matrix_transposed, x.operands[:-1]), g), g.shape, g.dtype)
 
 
 TRANSPOSES: dict[type, Callable[[Node, Sum, _Sums], None]] = {

@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from gpudsl.base.dtypes import BOOL, I64
-from gpudsl.base.errors import LANE_FAILURE, LANE_INDEX, out_of_range
+from gpudsl.base.errors import BAD_VALUE, LANE_FAILURE, out_of_range
 from gpudsl.graph import node
 from gpudsl.graph import scalar_ir as s
 from gpudsl.graph.graph import Graph
@@ -65,7 +65,7 @@ def site_of(reason: s.Reason, bounds: tuple[int, int] | None) -> tuple[Site, int
         return Site(reason.where, reason.message, LANE_FAILURE), 1
     if bounds[0] < 0:
         return Site(reason.where, reason.message, bounds[0]), bounds[1]
-    return Site(reason.where, out_of_range("{}", *bounds).message, LANE_INDEX), 1
+    return Site(reason.where, out_of_range("{}", *bounds).message, BAD_VALUE), 1
 
 
 def names_lanes(graph: Graph) -> bool:

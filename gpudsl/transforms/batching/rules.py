@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from gpudsl.base.dtypes import I64, U64
-from gpudsl.base.errors import LANE_INDEX, LANE_UNSIGNED_INDEX, out_of_range, slice_out_of_range
+from gpudsl.base.errors import BAD_UNSIGNED_VALUE, BAD_VALUE, out_of_range, slice_out_of_range
 from gpudsl.base.location import caller
 from gpudsl.graph import composites, node
 from gpudsl.graph import primitives as p
@@ -66,7 +66,7 @@ def _check_index(lanes: Lanes, visit: Visit, operands: list[Value]) -> list[Valu
     error = out_of_range("{}", *bounds)
     if size is not None:
         error = slice_out_of_range("{}", size, check.axis, check.length + size - 1)
-    kind = LANE_UNSIGNED_INDEX if indices.dtype == U64 else LANE_INDEX
+    kind = BAD_UNSIGNED_VALUE if indices.dtype == U64 else BAD_VALUE
     lanes.sites.append(Site(str(caller() or ""), error.message, kind))
     suspects = indices if is_batched else lanes.spread(Value(first_suspect(indices, check)))
     failed = both(lanes.live(), is_out_of_range(suspects, check))
@@ -131,6 +131,17 @@ def _matmul(lanes: Lanes, visit: Visit, operands: list[Value]) -> list[Value]:
     )
     result = node.reshape(rows, (*left.shape[:2], right.shape[1]))
     return [Value(result if a.is_batched else move_axis(result, 2, 1), True)]
+
+
+def _solve(lanes: Lanes, visit: Visit, operands: list[Value]) -> list[Value]:
+    """Where the matrices are shared, the lanes become more columns of the right side."""
+    a, b = operands
+    if a.is_batched:
+        return _composite(lanes, visit, operands)
+    last = len(b.shape) - 1
+    moved, shape = move_axis(b.node, 0, last), (*b.shape[:-1], lanes.size * b.shape[-1])
+    x, *flags = composites.call(visit.op.name, a.node, node.reshape(moved, shape))
+    return [Value(move_axis(node.reshape(x, moved.shape), last, 0), True), *map(Value, flags)]
 
 
 def _contraction(lanes: Lanes, visit: Visit, operands: list[Value]) -> Node:
@@ -213,6 +224,8 @@ RULES: dict[object, Rule] = {
     **dict.fromkeys(("softmax", "attention", "sort", "top_k"), _composite),
     **dict.fromkeys(("convolution", "transposed_convolution"), _one(_convolution)),
     **dict.fromkeys(("fft", "rfft", "irfft"), _composite),
+    **dict.fromkeys(("solve", "solution"), _solve),
+    **dict.fromkeys(("det", "slogdet", "cholesky", "qr", "eigh", "svd", "eig"), _composite),
     "barrier": _barrier,
     Product: _one(_elementwise),
     Contraction: _one(_contraction),
