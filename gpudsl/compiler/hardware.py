@@ -70,6 +70,7 @@ class Processor:
         non_temporal_stores: Whether it has non-temporal stores.
         tile_bytes: What fits a core's own cache with room to spare. Results do not depend on it.
         has_fma: Whether an instruction does a fused multiply-add.
+        lapack: Whether kernels may call that library.
     """
 
     vector_bytes: int
@@ -80,6 +81,7 @@ class Processor:
     non_temporal_stores: bool = False
     tile_bytes: int = 640 << 10
     has_fma: bool = True
+    lapack: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,7 @@ class DeviceSpec:
         registers: The 32-bit registers of a block of any size, or 0 if the device may refuse a
             large block that needs many.
         resident_threads: The threads of a unit, if its driver reserves a stack for every one.
+        solvers: Whether its driver has libraries for factorisations and Fourier transforms.
     """
 
     arch: str
@@ -125,6 +128,7 @@ class DeviceSpec:
     half_blas: bool = False
     registers: int = 0
     resident_threads: int = 0
+    solvers: bool = False
 
 
 class CodegenTarget(NamedTuple):

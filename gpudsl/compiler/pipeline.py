@@ -42,11 +42,13 @@ from gpudsl.compiler.plan.execution_plan import ExecutionPlan, KernelSource
 from gpudsl.compiler.plan.linker import Emit, Scheduled, link
 from gpudsl.compiler.schedule.gpu.library import LibraryRoutine
 from gpudsl.compiler.schedule.interface import R, Schedule, Specialist
+from gpudsl.graph.factorisations import NO_EIGENSOLVER
 from gpudsl.graph.graph import Aliases, Graph, Step, is_call, may_fail
 from gpudsl.graph.primitives import Call, Input
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.passes.bounds_checks import FaultSite, with_fault
 from gpudsl.passes.calls import inline_call
+from gpudsl.passes.capabilities import is_eigensolver
 
 Policy: TypeAlias = Literal["prefer_specialist", "general", "cross_check"]
 
@@ -86,8 +88,14 @@ def lower(
         found = claimant(rewriter)
         return found and found.lower(rewriter, step)
 
-    def inline_fallible(rewriter: Rewriter, step: Step) -> Replacement:
-        return inline_call(rewriter, step) if may_fail(step.op) else rewriter.keep(step)
+    def open_control(rewriter: Rewriter, step: Step) -> Replacement:
+        """The passes for loops and for faults do not enter calls."""
+        if not may_fail(step.op):
+            return rewriter.keep(step)
+        lowered = lower_claimed(rewriter, step)
+        if lowered is None and is_eigensolver(step):
+            raise Unsupported(NO_EIGENSOLVER).at_step(*min(rewriter.origins))
+        return inline_call(rewriter, step) if lowered is None else lowered
 
     graph = lower_barriers(graph)
     for specialist in specialists:
@@ -95,7 +103,7 @@ def lower(
     if policy == "cross_check":
         graph = rewrite(graph, [Rule(Call, check_claimed)])
     if Call in graph.op_types and any(map(may_fail, (x.op for _, x, _ in graph.nested()))):
-        graph = rewrite(graph, [Rule(Call, inline_fallible)])
+        graph = rewrite(graph, [Rule(Call, open_control)])
     graph = hoist_invariants(sink_conditions(simplify_indexing(prepare_bodies(graph), limits)))
     graph = hoist_tables(narrow_gathers(graph))
     graph, fault_sites = with_fault(graph)

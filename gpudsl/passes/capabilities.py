@@ -5,8 +5,9 @@ from typing import Literal, TypeAlias
 
 from gpudsl.base.errors import Unsupported
 from gpudsl.graph import scalar_ir as s
-from gpudsl.graph.graph import Graph
+from gpudsl.graph.graph import Graph, Step, is_call
 from gpudsl.graph.primitives import Run
+from gpudsl.passes.complex_numbers import PLANAR
 
 Capability: TypeAlias = Literal["recursion", "extern", "print"]
 
@@ -18,6 +19,11 @@ def refuse_lacking(graph: Graph, backend: str, has: Collection[Capability], *, d
             for capability, message, where in _needs(step.op.program, debug):
                 if capability not in has:
                     raise Unsupported(f"{backend} {message}", where=where).at_step(*path)
+
+
+def is_eigensolver(step: Step) -> bool:
+    """Whether it is the one call whose body only fails, since a library must compute it."""
+    return is_call(step, "geev") or is_call(step, PLANAR + "geev")
 
 
 def _needs(program: s.Program, debug: bool) -> Iterator[tuple[Capability, str, str | None]]:

@@ -125,7 +125,7 @@ class _Splitter:
         if isinstance(op, p.Call):
             if op.name in (*_BILINEAR, "barrier") and step.dtype in self.dtypes:
                 return self.split(rewriter, step)
-            op = _planar(op, types, self.dtypes)
+            op = planar(op, types, self.dtypes)
         else:
             rules = _Splitter(self.dtypes, types).body_rules()
             op = with_bodies(op, [rewriter.body(k, rules, _flatten) for k in range(len(bodies))])
@@ -168,7 +168,10 @@ def _flatten(_: Rewriter, outputs: list[Any]) -> list[int]:
 
 
 @lru_cache(maxsize=512)
-def _planar(op: p.Call, operands: tuple[TensorType, ...], dtypes: frozenset[DType]) -> p.Call:
+def planar(
+    op: p.Call, operands: tuple[TensorType, ...], dtypes: frozenset[DType] = _EVERY
+) -> p.Call:
+    """The call `op`, for operands of these types, with two reals in place of each of `dtypes`."""
     body = rewrite(op.body, _Splitter(dtypes, operands).body_rules(), _flatten)
     return p.Call(PLANAR + op.name.removeprefix(PLANAR), body, op.attributes)
 

@@ -20,7 +20,7 @@ from gpudsl.passes.bounds_checks import FaultSite
 # A bundle whose plan has another version is compiled again from its graph. Raise this when a
 # record in a plan changes, or the calling convention of kernels or of the native runtime, or the
 # numbering of the scalars that float64 legalisation adds.
-VERSION = 6
+VERSION = 7
 
 
 class KernelSource(NamedTuple):

@@ -40,7 +40,7 @@ class Context(Locking):
     def __init__(self, libraries: Libraries, device: int) -> None:
         self.is_open = False
         super().__init__()
-        self.cupy, self.api, _, cublas, self._owner = libraries
+        self.cupy, self.api, _, cublas, self._owner, _ = libraries
         self.device, self.check = device, partial(check, self.api)
         cuda = self.cupy.cuda
         self._current_stream = cuda.get_current_stream

@@ -34,13 +34,13 @@ class CUDADriver(Driver):
     """
 
     def __init__(self, libraries: Libraries, device: int) -> None:
-        cupy, _, self._nvrtc, cublas, owner = libraries
+        cupy, _, self._nvrtc, cublas, owner, solvers = libraries
         self._context = context = Context(libraries, device)
         self._alloc, self._modules = cupy.cuda.alloc, Modules(context)
         self._blocks = Blocks(context)
         self._hazards = Hazards(context, self._blocks)
         self._exchange = dlpack.Exchange(context, self._blocks, self._hazards)
-        self._replayer = Replayer(context, self._hazards, cublas, self._build_helpers)
+        self._replayer = Replayer(context, self._hazards, cublas, self._build_helpers, solvers)
         properties = cupy.cuda.runtime.getDeviceProperties(device)
         self.profile = replace(
             profile_of(arch_of(properties), properties["multiProcessorCount"]),
@@ -48,6 +48,7 @@ class CUDADriver(Driver):
             most_threads=properties["maxThreadsPerBlock"],
             most_blocks=properties["maxGridSize"][0],
             blas=cublas is not None,
+            solvers=solvers is not None,
         )
         if owner:  # The simulator's pool keeps no memory.
             idle_memory.POOLS[f"cuda:{device}"] = self._free_idle
@@ -121,7 +122,7 @@ class CUDADriver(Driver):
             replay = self._replayer.prepare([template].copy, len(spans))
             replay([span.memory for span in spans], [0] * len(spans), [])
             if debug:
-                label = command.label if isinstance(command, Dispatch) else "cuBLAS"
+                label = command.label if isinstance(command, Dispatch) else "a library call"
                 self._context.call(KernelFailed, label, self._context.wait)
 
     def _free_idle(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from gpudsl.base.errors import DeviceUnavailable
 from gpudsl.interpreters.cuda.nvrtc import architectures
 from gpudsl.interpreters.cuda.profiles import OLDEST, capability
+from gpudsl.interpreters.cuda.solvers import Solvers, load_solvers
 from gpudsl.interpreters.gpu.loading import Owner
 
 # For each major version of CUDA, gpudsl's extra and what that installs.
@@ -40,6 +41,7 @@ class Libraries(NamedTuple):
         nvrtc: `cuda.bindings.nvrtc`.
         cublas: `cupy.cuda.cublas`, or None where cuBLAS is not installed.
         owner: None for stand-ins, which a forked child can go on using.
+        solvers: None where cuSOLVER or cuFFT is not installed.
     """
 
     cupy: Any
@@ -47,6 +49,7 @@ class Libraries(NamedTuple):
     nvrtc: Any
     cublas: Any
     owner: Owner | None
+    solvers: Solvers | None = None
 
 
 def load() -> Libraries:
@@ -72,10 +75,11 @@ def load() -> Libraries:
     except Exception as error:  # Each layer has its own way to say that a library is missing.
         reason = str(error).strip().partition("\n")[0]
         raise DeviceUnavailable(f"cuda needs {_extra(version.value)} ({reason})") from None
-    cublas = None
+    cublas = solvers = None
     with contextlib.suppress(ImportError):
         cublas = cupy.cuda.cublas
-    return Libraries(cupy, api, nvrtc, cublas, Owner("CUDA"))
+        solvers = load_solvers(cupy)
+    return Libraries(cupy, api, nvrtc, cublas, Owner("CUDA"), solvers)
 
 
 def _driver_is(version: int) -> str:

@@ -46,6 +46,7 @@ def profile_of(arch: str, units: int) -> DeviceSpec:
         matrix_unit="mma" if capability(arch) >= FIRST_WITH_MMA else None,
         blas=True,
         half_blas=True,
+        solvers=True,
         registers=64 << 10,
         resident_threads=_RESIDENT_THREADS.get(arch, 1536),
     )

@@ -9,6 +9,7 @@ from operator import add
 from typing import Any, TypeAlias
 
 from gpudsl.base.errors import KernelFailed, Other, OutOfMemory
+from gpudsl.compiler.lower.library_calls import Job
 from gpudsl.compiler.plan.memory import FREE_STACK_BYTES
 from gpudsl.compiler.schedule.gpu.library import Gemm
 from gpudsl.interpreters.cuda import graphs
@@ -17,6 +18,7 @@ from gpudsl.interpreters.cuda.context import Context
 from gpudsl.interpreters.cuda.hazards import Hazards
 from gpudsl.interpreters.cuda.kernels import Kernels
 from gpudsl.interpreters.cuda.modules import Function
+from gpudsl.interpreters.cuda.solvers import Solution, Solvers
 from gpudsl.interpreters.cuda.status import KERNEL_FAULTS, NO_MEMORY, CallError
 from gpudsl.interpreters.cuda.streams import Stream
 from gpudsl.interpreters.gpu.driver import Prepared, Template
@@ -26,7 +28,7 @@ LEAST_IN_GRAPH = 5
 # In all the batches that a device keeps packed or as graphs. A node takes a few kilobytes.
 MOST_KEPT = 16 << 10
 
-_Step: TypeAlias = Kernels | Product | graphs.Graph
+_Step: TypeAlias = Kernels | Product | Solution | graphs.Graph
 
 
 class Replayer:
@@ -35,6 +37,7 @@ class Replayer:
     Args:
         cublas: The library, if it is installed.
         build: Compiles a source, and gives the kernels named.
+        solvers: cuSOLVER and cuFFT, if they are installed.
     """
 
     def __init__(
@@ -43,7 +46,9 @@ class Replayer:
         hazards: Hazards,
         cublas: Any,
         build: Callable[[str, Sequence[str]], list[Function]],
+        solvers: Solvers | None,
     ) -> None:
+        self._solvers = solvers
         self.context, self.hazards, self._build = context, hazards, build
         self._blas: defaultdict[Stream, Blas] = defaultdict(partial(Blas, cublas))
         self._helpers: list[Function] | None = None  # Empty where graphs cannot be used.
@@ -58,8 +63,10 @@ class Replayer:
     def pack(self, stream: Stream, templates: Iterable[Template], places: int) -> list[_Step]:
         """Steps that make one call for each command."""
         steps: list[_Step] = []
-        for is_product, group in groupby(templates, lambda x: isinstance(x.command, Gemm)):
-            if is_product:
+        for kind, group in groupby(templates, lambda x: type(x.command)):
+            if kind is Job:
+                steps += [Solution(self._solvers, x.command, x.regions) for x in group]  # type: ignore[arg-type]
+            elif kind is Gemm:
                 blas = self._blas[stream]
                 steps += [Product(blas, x.command, x.regions) for x in group]  # type: ignore[arg-type]
             else:

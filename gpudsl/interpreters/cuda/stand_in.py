@@ -27,6 +27,7 @@ from gpudsl.interpreters.cuda.stand_in_errors import CUDAError, Result
 from gpudsl.interpreters.cuda.stand_in_objects import host_bytes
 from gpudsl.interpreters.cuda.stand_in_pool import MemoryPool
 from gpudsl.interpreters.cuda.stand_in_races import History, Timeline
+from gpudsl.interpreters.cuda.stand_in_solvers import stand_in_solvers
 from gpudsl.interpreters.cuda.stand_in_streams import Event, Queue
 
 MEMORY_BYTES = 8 << 30
@@ -332,4 +333,6 @@ def stand_ins(arch: str) -> Libraries:
     nvrtc, live = Nvrtc(arch), dict[int, range]()
     api = Api(PROFILES[arch], nvrtc._program, live)
     cupy = Cupy(arch, api, live)
-    return Libraries(cupy, api, nvrtc, cupy.cuda.cublas, None)
+    return Libraries(
+        cupy, api, nvrtc, cupy.cuda.cublas, None, stand_in_solvers(cupy._current_stream)
+    )

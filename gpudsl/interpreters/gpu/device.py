@@ -129,4 +129,5 @@ def _can_run(device: DeviceSpec, plan: ExecutionPlan, planned: DeviceSpec) -> bo
         and all(launch.threads <= device.most_threads for launch in launches)
         and all(launch.tasks <= device.most_blocks for launch in launches)
         and (device.blas or all(isinstance(launch.kernel, str) for launch in launches))
+        and (device.solvers or all(x.emitter not in ("cusolver", "cufft") for x in launches))
     )

@@ -8,6 +8,7 @@ from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import DType
 from gpudsl.base.errors import Unsupported
 from gpudsl.compiler.hardware import DeviceSpec
+from gpudsl.compiler.lower.library_calls import Job
 from gpudsl.compiler.schedule.gpu.library import Gemm
 from gpudsl.graph.graph import Shape
 from gpudsl.runtime.prebuilt import Built
@@ -44,9 +45,9 @@ class Dispatch(NamedTuple):
 
 
 class LibraryCall(NamedTuple):
-    """One call of the vendor's BLAS. Only a driver whose profile has `blas` is given one."""
+    """One call of a vendor's library, for a driver whose profile has `blas` or `solvers`."""
 
-    gemm: Gemm
+    gemm: Gemm | Job
     left: Span
     right: Span
     result: Span
@@ -73,7 +74,7 @@ class Field(NamedTuple):
 class Template(NamedTuple):
     """A command that lacks the buffers and scalars of a run."""
 
-    command: Dispatch | Gemm
+    command: Dispatch | Gemm | Job
     regions: Sequence[Region]
     fields: Sequence[Field] = ()
 

@@ -4,7 +4,7 @@ from gpudsl.base.errors import InvalidArgument
 from gpudsl.compiler.pipeline import Policy, as_policy
 from gpudsl.graph.graph import Graph
 from gpudsl.interpreters.compiling import Options
-from gpudsl.interpreters.llvm import machine
+from gpudsl.interpreters.llvm import machine, native
 from gpudsl.interpreters.llvm.device import LLVMDevice
 from gpudsl.interpreters.llvm.generator import LLVMGenerator
 from gpudsl.reports.plan import Plan
@@ -27,6 +27,7 @@ class LLVM(Interpreter):
         policy: `prefer_specialist` uses the tiled matmul and attention, `general` never does,
             and `cross_check` runs both and fails with `KernelFailed` if they disagree.
         float64: False refuses float64 as Metal does, naming the line that brought it in.
+        lapack: False factorises large matrices without that library, even if SciPy is installed.
 
     Raises:
         InvalidArgument: For an option that is out of range.
@@ -46,6 +47,7 @@ class LLVM(Interpreter):
         memory_limit: int | None = None,
         policy: Policy = "prefer_specialist",
         float64: bool = True,
+        lapack: bool = True,
     ) -> None:
         super().__init__(cache=cache, memory_limit=memory_limit, float64=float64)
         if threads is not None:
@@ -56,16 +58,21 @@ class LLVM(Interpreter):
         self.fast_math = bool(fast_math)
         self.debug = bool(debug)
         self.policy = as_policy(policy)
+        self.lapack = bool(lapack)
 
     def devices(self) -> list[DeviceInfo]:
         return [DeviceInfo(0, self.name, machine.host().cpu, unified_memory=True)]
 
     def open(self, device: int) -> HostDevice:
-        options = self._options(machine.host())
-        return LLVMDevice(LLVMGenerator(LLVM.name, options), options, cache=self.cache)
+        generator = self._generator(LLVM.name, machine.host())
+        return LLVMDevice(generator, (generator.options, generator.lapack), cache=self.cache)
 
     def explain(self, graph: Graph, arch: str | None) -> Plan:
-        return LLVMGenerator(self.name, self._options(machine.named(arch))).explain(graph)
+        return self._generator(self.name, machine.named(arch)).explain(graph)
+
+    def _generator(self, name: str, target: machine.Machine) -> LLVMGenerator:
+        lapack = self.lapack and native.has_lapack()
+        return LLVMGenerator(name, self._options(target), lapack=lapack)
 
     def _options(self, target: machine.Machine) -> Options[machine.Machine]:
         threads = self.threads or own_cores(machine.usable_cores())

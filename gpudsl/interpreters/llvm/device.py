@@ -11,6 +11,7 @@ from gpudsl.interpreters.compiling import CompilingDevice, MemoryCaches
 from gpudsl.interpreters.llvm import runtime
 from gpudsl.interpreters.llvm.code import Code, load_kernel
 from gpudsl.interpreters.llvm.executable import NativeExecutable
+from gpudsl.interpreters.llvm.generator import LLVMGenerator
 from gpudsl.interpreters.llvm.machine import Machine
 from gpudsl.reports.cost import boundary_bytes, count_flops
 from gpudsl.runtime.interpreter import Executable, HostDevice, Prepacking
@@ -23,6 +24,7 @@ class LLVMDevice(CompilingDevice[Machine], HostDevice):
     """Compiles each kernel on its own, and starts those of a small graph at tier 0."""
 
     caches = MemoryCaches()
+    _generator: LLVMGenerator
 
     def link(
         self, graph: Graph, plan: ExecutionPlan, kernels: Cache[Code], store: Store
@@ -47,6 +49,8 @@ class LLVMDevice(CompilingDevice[Machine], HostDevice):
     def link_bundle(self, graph: BuiltGraph, plan: ExecutionPlan) -> NativeExecutable | None:
         binaries = graph.built.binaries
         if not self._options.hardware.can_run(Machine(**graph.built.profile)):
+            return None
+        if not self._generator.lapack and any(x.emitter == "lapack" for x in plan.launches):
             return None
         runtime.offer(binaries["runtime.o"])
         objects = {kernel.name: binaries[f"{kernel.name}.o"] for kernel in plan.kernels}

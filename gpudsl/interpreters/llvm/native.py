@@ -2,6 +2,7 @@
 
 import ctypes
 import ctypes.util
+import importlib.util
 import itertools
 import weakref
 from collections.abc import Callable, Iterable
@@ -10,10 +11,18 @@ from typing import Any, TypeVar
 
 from gpudsl.base import signals
 from gpudsl.base.errors import InvalidArgument
+from gpudsl.compiler.schedule.cpu import lapack
 from gpudsl.interpreters.llvm.machine import LLVM_LOCK, Machine, binding, host
 from gpudsl.interpreters.llvm.printer import WANTS_PEEPHOLES
 
 A = TypeVar("A")
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 _library_numbers = itertools.count()
 
@@ -93,8 +102,17 @@ def _combine_instructions(module: Any, target: Any) -> None:
 
 
 @cache
+def has_lapack() -> bool:
+    """Whether the `lapack` extra is installed. It is imported only when a plan needs it."""
+    return importlib.util.find_spec("scipy") is not None
+
+
+@cache
 def address_of(library: str | None, symbol: str) -> int:
     """The address of a C function. Its library stays loaded."""
+    if library == lapack.LIBRARY:
+        capsule = importlib.import_module(library).__pyx_capi__[symbol]
+        return int(_capsule_pointer(capsule, _capsule_name(capsule)))
     try:
         function = ctypes.CDLL(library or ctypes.util.find_library("m"))[symbol]
     except (OSError, AttributeError) as error:

@@ -13,6 +13,7 @@ from gpudsl.compiler.fusion.indices import ZERO, is_flat, offset_of, through_vie
 from gpudsl.compiler.hardware import CodegenTarget, DeviceSpec
 from gpudsl.compiler.lower.contractions import contract
 from gpudsl.compiler.lower.facts import ROUNDS, WIDENS, half_operands, is_expanded
+from gpudsl.compiler.lower.library_calls import Job
 from gpudsl.compiler.lower.ops import Contraction
 from gpudsl.compiler.schedule.interface import Specialist
 from gpudsl.compiler.schedule.matmul import (
@@ -70,9 +71,9 @@ class Gemm(NamedTuple):
 
 
 class LibraryRoutine(NamedTuple):
-    """A kernel as GEMM calls. `buffers` are the kernel's numbers for left, right and result."""
+    """A kernel as library calls. `buffers` are its numbers for two operands and the result."""
 
-    calls: tuple[Gemm, ...]
+    calls: tuple[Gemm | Job, ...]
     buffers: tuple[int, int, int]
     emitter: str = "blas"
 

@@ -7,7 +7,17 @@ from gpudsl.compiler.fusion.kernel import Kernel
 from gpudsl.compiler.fusion.loop_kernel import LoopKernel
 from gpudsl.compiler.hardware import CodegenTarget, Limits
 from gpudsl.compiler.loops.ir import Routine
-from gpudsl.compiler.schedule.gpu import attention, convolution, fourier, library, products, sorts
+from gpudsl.compiler.lower.library_calls import LibraryKernel
+from gpudsl.compiler.schedule.gpu import (
+    attention,
+    convolution,
+    fourier,
+    library,
+    products,
+    small_matrices,
+    solvers,
+    sorts,
+)
 from gpudsl.compiler.schedule.gpu.atomic_scatters import emit_atomic_scatter
 from gpudsl.compiler.schedule.gpu.combine import EXCHANGE_WORDS
 from gpudsl.compiler.schedule.gpu.general import emit_general
@@ -23,7 +33,7 @@ _SERIAL_WORK = 1 << 15  # A block does this much in about the time that a launch
 _STORE_COST = 80  # GPUs do about ten operations for each byte that they can move.
 _LAUNCH_WORK = 1 << 22  # Some tens of milliseconds, far below any watchdog's limit.
 _UNROLLED_TERMS = 16  # What the outer loop does not change then stays in registers.
-_BY_PREFERENCE = fourier, attention, convolution, library, products
+_BY_PREFERENCE = fourier, small_matrices, solvers, attention, convolution, library, products
 
 
 def gpu_schedule(target: CodegenTarget) -> Schedule[Scheduled]:
@@ -50,7 +60,11 @@ def gpu_schedule(target: CodegenTarget) -> Schedule[Scheduled]:
         limits,
         partial(choose_chunk, target=target),
         partial(_emit, target=target),
-        {**sorts.emitters(target), LoopKernel: partial(emit_loop, target=target)},
+        {
+            **sorts.emitters(target),
+            LibraryKernel: solvers.emit_job,
+            LoopKernel: partial(emit_loop, target=target),
+        },
         tuple(x for module in _BY_PREFERENCE for x in module.specialists(target)),
     )
 

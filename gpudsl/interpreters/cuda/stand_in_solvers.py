@@ -1,0 +1,42 @@
+"""Stand-ins for cuSOLVER and cuFFT, which are closed and so have no kernel text to simulate.
+
+They compute with NumPy and SciPy, whose functions cupy's mirror. What they test is the calls: the
+layout of each operand and result, and the order on the stream.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import math
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from gpudsl.base.casting import Array
+from gpudsl.interpreters.cuda.solvers import Solvers
+from gpudsl.interpreters.cuda.stand_in_objects import host_bytes
+from gpudsl.interpreters.cuda.stand_in_streams import Queue
+
+
+def stand_in_solvers(current_stream: Callable[[], Queue]) -> Solvers | None:
+    """The stand-ins, or without SciPy a device that has no such libraries."""
+    if importlib.util.find_spec("scipy") is None:
+        return None
+
+    def of_scipy(name: str) -> Callable[..., Any]:
+        return lambda *xs, **options: getattr(importlib.import_module("scipy.linalg"), name)(
+            *xs, **options
+        )
+
+    def array(address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return host_bytes(address, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+    def submit(work: Callable[[], None], reads: Sequence[int], writes: Sequence[int]) -> None:
+        queue = current_stream()
+        with queue._device._lock:
+            queue._submit("a call of cuSOLVER or cuFFT", work, reads=reads, writes=writes)
+
+    lu = SimpleNamespace(lu_factor=of_scipy("lu_factor"), lu_solve=of_scipy("lu_solve"))
+    return Solvers(np, lu, contextlib.nullcontext, array, submit)
