@@ -20,7 +20,7 @@ from gpudsl.compiler.lower.barriers import lower_barriers, remove_barriers
 from gpudsl.compiler.lower.bodies import prepare_bodies
 from gpudsl.compiler.lower.conditional_updates import sink_conditions
 from gpudsl.compiler.lower.contractions import sink_reshapes, widen_last
-from gpudsl.compiler.lower.cross_check import cross_check
+from gpudsl.compiler.lower.cross_check import cross_check, cross_check_transform
 from gpudsl.compiler.lower.gathers import narrow_gathers
 from gpudsl.compiler.lower.gpu_sorts import lower_sorted_rows
 from gpudsl.compiler.lower.hoisting import hoist_invariants, hoist_tables
@@ -34,6 +34,7 @@ from gpudsl.compiler.lower.programs import lower_programs
 from gpudsl.compiler.lower.reciprocals import multiply_by_reciprocals
 from gpudsl.compiler.lower.reductions import lower_reductions
 from gpudsl.compiler.lower.repeated_blocks import outline_repeated_blocks
+from gpudsl.compiler.lower.residuals import check_residual
 from gpudsl.compiler.lower.scans import lower_scans
 from gpudsl.compiler.lower.scatters import lower_scatters
 from gpudsl.compiler.lower.simplify import simplify
@@ -49,6 +50,7 @@ from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.passes.bounds_checks import FaultSite, with_fault
 from gpudsl.passes.calls import inline_call
 from gpudsl.passes.capabilities import is_eigensolver
+from gpudsl.passes.complex_numbers import PLANAR
 
 Policy: TypeAlias = Literal["prefer_specialist", "general", "cross_check"]
 
@@ -79,8 +81,11 @@ def lower(
 
     def check_claimed(rewriter: Rewriter, step: Step) -> Replacement:
         found = claimant(rewriter)
-        if found is None:
-            return None
+        assert isinstance(step.op, Call)
+        if found is None:  # A claimed call may be within it.
+            return inline_call(rewriter, step) if Call in step.op.body.op_types else None
+        if is_call(step, PLANAR + "fft"):
+            return cross_check_transform(rewriter, step)
         unchecked = found.unchecked_terms(rewriter.steps, step)
         return cross_check(rewriter, step, found.factors, unchecked)
 
@@ -101,7 +106,7 @@ def lower(
     for specialist in specialists:
         graph = specialist.recognise(graph) if specialist.recognise else graph
     if policy == "cross_check":
-        graph = rewrite(graph, [Rule(Call, check_claimed)])
+        graph = rewrite(graph, [Rule(Call, check_residual), Rule(Call, check_claimed)])
     if Call in graph.op_types and any(map(may_fail, (x.op for _, x, _ in graph.nested()))):
         graph = rewrite(graph, [Rule(Call, open_control)])
     graph = hoist_invariants(sink_conditions(simplify_indexing(prepare_bodies(graph), limits)))

@@ -60,8 +60,9 @@ def pivots(composite: Composite, a: Expr) -> list[Expr]:
 
 
 def det(composite: Composite, a: Expr) -> list[Expr]:
-    """The determinant."""
-    return [composite("pivots", a)[0].reduce("prod", -1)[..., 0] + 0.0]
+    """The determinant. A product of reals overflows only if its value does."""
+    (row,) = composite("pivots", a)
+    return [(m.phase(row).reduce("prod", -1) * abs(row).reduce("prod", -1))[..., 0] + 0.0]
 
 
 def slogdet(composite: Composite, a: Expr) -> list[Expr]:
@@ -90,11 +91,9 @@ def qr(composite: Composite, a: Expr, *, complete: bool) -> list[Expr]:
         m.row_numbers(r),
         m.column_numbers(r),
     )
-    r = m.poisoned(is_bad, r * phases.adjoint * scale + 0.0)
-    return [
-        m.poisoned(is_bad, q * phases + 0.0),
-        where(rows < columns, r, where(rows == columns, r.real, 0)),
-    ]
+    r = r * phases.adjoint * scale + 0.0
+    r = m.poisoned(is_bad, where(rows == columns, r.real, r))
+    return [m.poisoned(is_bad, q * phases + 0.0), where(rows <= columns, r, 0)]
 
 
 def eigh(composite: Composite, a: Expr, *, vectors: bool) -> list[Expr]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from gpudsl.base.casting import Array, cast
-from gpudsl.base.dtypes import F64, accumulator, is_float, is_half
+from gpudsl.base.dtypes import accumulator, is_half, is_inexact
 from gpudsl.base.errors import GPUError
 from gpudsl.effects.results import GPUResult, GPUSuccess
 from gpudsl.graph import primitives as p
@@ -22,7 +22,7 @@ from gpudsl.interpreters.cpu import programs
 from gpudsl.interpreters.cpu.perturbed import Perturbed
 from gpudsl.interpreters.cpu.scalars import Settings
 from gpudsl.testing.cases import Case
-from gpudsl.testing.judging import Tolerance, judge
+from gpudsl.testing.judging import Tolerance, in_double, judge
 
 _ITERATIONS = 8  # How many of a loop's first iterations are searched.
 # A half type's perturbations are whole units, already above its rounding errors. With the judge's
@@ -150,8 +150,8 @@ def _comparable(left: Array, right: Array) -> Array:
 
 def _with_both_moves(left: Array, right: Array, moved_left: Array, moved_right: Array) -> Array:
     """`left`, moved as far as both groupings were: only one of them may have rounded."""
-    if not is_float(left.dtype):
+    if not is_inexact(left.dtype):
         return np.where(moved_right != right, right, moved_left)
-    x, y, moved_x, moved_y = (cast(each, F64) for each in (left, right, moved_left, moved_right))
+    x, y, moved_x, moved_y = (in_double(each) for each in (left, right, moved_left, moved_right))
     move = (abs(moved_x - x) + abs(moved_y - y)) / (_HALF_DISCOUNT if is_half(left.dtype) else 1)
     return cast(x + move, accumulator(left.dtype))

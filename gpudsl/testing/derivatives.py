@@ -9,7 +9,7 @@ import numpy as np
 
 from gpudsl.base import trees
 from gpudsl.base.casting import Array, cast
-from gpudsl.base.dtypes import DType, is_float
+from gpudsl.base.dtypes import DType, complex_dtype, is_complex, is_inexact
 from gpudsl.effects.program import GPU
 from gpudsl.effects.results import GPUFailed
 from gpudsl.effects.transfers import download
@@ -45,8 +45,13 @@ class Flat(NamedTuple):
         given, names = _floats_only(args), list[str]()
 
         def on_nodes(*nodes: Node) -> list[Node]:
-            result = data_in(call(f, given.of(nodes), {}), "result", is_argument=False)
-            floats = {name: x for name, x in result.places() if is_float(x.dtype)}
+            rest = iter(nodes)
+            whole = [
+                node.from_parts(next(rest), next(rest)) if is_complex(x.dtype) else next(rest)
+                for x in given.nodes
+            ]
+            result = data_in(call(f, given.of(whole), {}), "result", is_argument=False)
+            floats = _parts({name: x for name, x in result.places() if is_inexact(x.dtype)})
             names.extend(floats)
             return list(floats.values())
 
@@ -106,17 +111,29 @@ class Flat(NamedTuple):
 
 
 def floats_in(args: tuple[Any, ...], python_float: DType) -> dict[str, Node]:
-    """The float leaves of `args`, by the words that refer to them."""
+    """The float leaves of `args`, by the words that refer to them. A complex leaf is two."""
     given, leaves = _floats_only(args), trees.by_path(args)
-    return {
-        name: node.full(leaves[path], (), python_float) if type(leaves.get(path)) is float else x
-        for path, (name, x) in zip(given.paths, given.places(), strict=True)
-    }
+    dtypes: dict[type, DType] = {float: python_float, complex: complex_dtype(python_float)}
+    found = dict(given.places())
+    for path, name in zip(given.paths, list(found), strict=True):
+        if type(number := leaves.get(path)) in dtypes:
+            found[name] = node.full(number, (), dtypes[type(number)])
+    return _parts(found)
+
+
+def _parts(leaves: dict[str, Node]) -> dict[str, Node]:
+    found = {}
+    for name, x in leaves.items():
+        is_split = is_complex(x.dtype)
+        found |= (
+            {f"{name}.real": node.real(x), f"{name}.imag": node.imag(x)} if is_split else {name: x}
+        )
+    return found
 
 
 def _floats_only(args: tuple[Any, ...]) -> Tensors:
     def is_floats(x: Any) -> bool:
-        return any(is_float(y.dtype) for y in data_in(x).nodes)
+        return any(is_inexact(y.dtype) for y in data_in(x).nodes)
 
     return Tensors(args, "args", is_floats)
 

@@ -14,7 +14,7 @@ from returns.result import Failure
 
 from gpudsl.base import trees
 from gpudsl.base.casting import Array, cast
-from gpudsl.base.dtypes import F32, F64, is_float, is_half
+from gpudsl.base.dtypes import C128, F32, F64, is_complex, is_float, is_half, is_inexact
 from gpudsl.base.errors import GPUError
 from gpudsl.effects.results import GPUFailed, GPUResult
 from gpudsl.runtime.interpreter import DeviceInfo
@@ -86,8 +86,8 @@ def leaves_of(outcome: GPUResult[Any]) -> dict[str, Any]:
 def is_numeric(x: Any) -> bool:
     """Whether a leaf is compared element by element."""
     if isinstance(x, np.ndarray | np.generic):
-        return x.dtype.kind in "biuf" or is_float(x.dtype)
-    return isinstance(x, float) or (isinstance(x, int) and -(2**63) <= x < 2**63)
+        return x.dtype.kind in "biufc" or is_float(x.dtype)
+    return isinstance(x, float | complex) or (isinstance(x, int) and -(2**63) <= x < 2**63)
 
 
 def _form(x: Any) -> Any:
@@ -107,7 +107,14 @@ def _structural_mismatch(got: dict[str, Any], want: dict[str, Any]) -> Differenc
     return None
 
 
+def in_double(x: Array) -> Array:
+    """`x` as float64, or as complex128 if it is complex."""
+    return cast(x, C128 if is_complex(x.dtype) else F64)
+
+
 def _same(a: Array, b: Array) -> Array:
+    if is_complex(a.dtype):
+        return np.asarray(_same(a.real, b.real) & _same(a.imag, b.imag))
     if not is_float(a.dtype):
         return np.asarray(a == b)
     a, b = cast(a, F64), cast(b, F64)
@@ -115,12 +122,12 @@ def _same(a: Array, b: Array) -> Array:
 
 
 class _LeafComparison:
-    """Two arrays as flat float64 values, and the error that is allowed in each element."""
+    """Two arrays as flat doubles, and the error that is allowed in each element."""
 
     def __init__(self, path: str, got: Array, want: Array) -> None:
         self.path, self.shape, self.got, self.want = path, got.shape, got.ravel(), want.ravel()
-        self.differs, self.exact = ~_same(self.got, self.want), cast(self.want, F64)
-        self.error = np.where(self.differs, abs(cast(self.got, F64) - self.exact), 0)
+        self.differs, self.exact = ~_same(self.got, self.want), in_double(self.want)
+        self.error = np.where(self.differs, abs(in_double(self.got) - self.exact), 0)
         self.allowed, self.explained = np.zeros(got.size), ~self.differs
 
     def allow(self, tolerance: Tolerance) -> None:
@@ -132,8 +139,8 @@ class _LeafComparison:
             return
         perturbed, margin = perturbed.ravel(), max(_MARGIN / gain, 1)
         has_moved = ~_same(perturbed, self.want)
-        if is_float(perturbed.dtype):
-            got, moved = cast(self.got, F64), cast(perturbed, F64)
+        if is_inexact(perturbed.dtype):
+            got, moved = in_double(self.got), in_double(perturbed)
             move = abs(moved - self.exact)
             self.allowed = np.fmax(self.allowed, np.where(np.isfinite(move), margin * move, 0))
             self.explained |= has_moved & (self.error <= self.allowed) & np.isfinite(self.error)
@@ -164,8 +171,8 @@ class _LeafComparison:
             return math.inf
         dtype, sizes = self.want.dtype, abs(self.exact)
         ratios = np.where(self.allowed > 0, self.allowed / sizes, 0)
-        if is_float(dtype):  # Leaves out what is masked, or has underflowed.
-            tiny = np.finfo(dtype if dtype.kind == "f" else F32).tiny
+        if is_inexact(dtype):  # Leaves out what is masked, or has underflowed.
+            tiny = np.finfo(dtype if dtype.kind in "fc" else F32).tiny
             ratios = ratios[np.isfinite(sizes) & (np.maximum(sizes, self.allowed) >= tiny)]
         return float(np.quantile(ratios, 0.5, method="higher")) if ratios.size else 0.0
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpudsl.base.casting import Array, cast
-from gpudsl.base.dtypes import F64, I64, is_float
+from gpudsl.base.dtypes import F64, I64, is_complex, is_inexact
 from gpudsl.base.errors import GPUError
 from gpudsl.base.text import printable, source_at
 from gpudsl.effects.program import GPU, not_a_program
@@ -17,8 +17,9 @@ from gpudsl.effects.results import GPUFailed
 from gpudsl.graph import primitives as p
 from gpudsl.graph.freeze import Frozen
 from gpudsl.graph.node import line_at
+from gpudsl.interpreters.cpu.library import LIBRARY
 from gpudsl.testing.cases import Case, launches_of
-from gpudsl.testing.judging import is_numeric, leaves_of
+from gpudsl.testing.judging import in_double, is_numeric, leaves_of
 from gpudsl.transforms.ops import rescue
 
 _CHECKPOINT = 64  # A loop's carry is kept once in so many iterations, and the rest recomputed.
@@ -103,7 +104,7 @@ def trace_nan(program: GPU[Any]) -> NanReport:
         return NanReport(failure=outcome.failure())
     leaves = {k: np.asarray(x) for k, x in leaves_of(outcome).items() if is_numeric(x)}
     for test, (place, x) in itertools.product((np.isnan, np.isinf), leaves.items()):
-        if is_float(x.dtype) and (found := np.flatnonzero(test(cast(x, F64)))).size:
+        if is_inexact(x.dtype) and (found := np.flatnonzero(test(_reals(x)))).size:
             backtracker = _Backtracker([(x.case, x.work) for x in launches])
             with np.errstate(all="ignore"):
                 backtracker.follow(x, int(found[0]))
@@ -116,7 +117,12 @@ def _index(x: Array, position: int) -> tuple[int, ...]:
 
 
 def _element(x: Array, position: int) -> float:
-    return float(x[_index(x, position)] if x.shape else x)
+    return float(_reals(np.asarray(x[_index(x, position)] if x.shape else x)))
+
+
+def _reals(x: Array) -> Array:
+    """`x` as float64. A complex number stands as its magnitude, or as NaN if either part is."""
+    return np.where(np.isnan(x), np.nan, abs(in_double(x))) if is_complex(x.dtype) else in_double(x)
 
 
 def _first_culprit(terms: Array, value: float) -> int | None:
@@ -177,18 +183,20 @@ class _Backtracker:
                 return owner.operands[0], position
             if isinstance(case.graph.steps[parent].op, p.Run):
                 return self.through_kernel(case, step_id, position)
-            return self.through_bodies(case, parent, step.op.index, position)
-        if isinstance(step.op, p.Call) and step.op.name not in ("matmul", "softmax"):
+            if owner.name not in LIBRARY:
+                return self.through_bodies(case, parent, step.op.index, position)
+        if isinstance(step.op, p.Call) and step.op.name not in ("matmul", "softmax", *LIBRARY):
             return self.through_bodies(case, step_id, 0, position)
         terms = [
             (x, places, np.atleast_1d(case.values[x]).flat[places])
             for x, places in self.terms(case, step_id, position)
         ]
-        flat = np.concatenate([np.empty(0), *(cast(x, F64) for _, _, x in terms)])
+        flat = np.concatenate([np.empty(0), *(_reals(x) for _, _, x in terms)])
         worst = _first_culprit(flat, value)
         if worst is None or math.isnan(value) != math.isnan(flat[worst]):
             extremes = flat if len(flat) <= 3 else (np.nanmin(flat), np.nanmax(flat))
-            self.record(case, step_id, position, extremes)
+            blamed = step.operands[0] if isinstance(step.op, p.Result) else None
+            self.record(case, step_id, position, extremes, blamed)
         if worst is None:
             return None
         ends = list(itertools.accumulate(len(places) for _, places, _ in terms))
@@ -198,6 +206,8 @@ class _Backtracker:
     def terms(self, case: Case, step_id: int, position: int) -> list[tuple[int, Array]]:
         """The positions in each operand that an element is made of."""
         op, operands, shape, _ = step = case.graph.steps[step_id]
+        if isinstance(op, p.Result):
+            op, operands, _, _ = case.graph.steps[operands[0]]
         xs, index = [case.values[k] for k in operands], _index(case.values[step_id], position)
 
         def region(number: int, *parts: int | slice) -> tuple[int, Array]:
@@ -224,11 +234,14 @@ class _Backtracker:
                 return [(x, places[counts]) for x, places in factors]
             case p.Call("softmax"):
                 return [region(0, *index[:-1], full)]
+            case p.Call(name):  # Of the library: a transform of a row, or a function of matrices.
+                own = (full,) * (1 if name.endswith("fft") else 2)
+                return [region(k, *index[: x.ndim - len(own)], *own) for k, x in enumerate(xs)]
             case p.Scatter(combine) if combine != "set":
                 rows = np.flatnonzero(xs[1] == index[0])
                 return [region(0, *index), (operands[2], rows * shape[1] + index[1])]
         # All else only moves data, so it can be run on the positions themselves.
-        moved = [k for k, x in enumerate(xs) if is_float(x.dtype)]
+        moved = [k for k, x in enumerate(xs) if is_inexact(x.dtype)]
         starts = [0, *itertools.accumulate(xs[k].size for k in moved)]
         for k, start in zip(moved, starts, strict=False):
             xs[k] = np.arange(start, start + xs[k].size).reshape(xs[k].shape)

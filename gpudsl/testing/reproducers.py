@@ -80,6 +80,8 @@ def _array(x: Array) -> str:
 
 
 def _number(x: np.generic) -> str:
+    if isinstance(x, np.complexfloating):
+        return f"complex({_number(x.real)}, {_number(x.imag)})"
     if is_float(x.dtype) and x.dtype.type(float(str(x))) != x:
         return repr(cast(np.asarray(x), F64).item())
     return repr(float(str(x))) if is_float(x.dtype) else str(x)

@@ -9,7 +9,7 @@ from types import UnionType
 import numpy as np
 
 from gpudsl.base.casting import Array, cast
-from gpudsl.base.dtypes import F64, is_float
+from gpudsl.base.dtypes import is_inexact
 from gpudsl.base.errors import GPUError
 from gpudsl.graph import primitives as p
 from gpudsl.graph.compatibility import map_steps
@@ -17,7 +17,7 @@ from gpudsl.graph.composites import COMPOSITES, instantiate
 from gpudsl.graph.graph import Graph, Step, is_multi_result
 from gpudsl.graph.validation import validate
 from gpudsl.testing.cases import LEAVES, Case
-from gpudsl.testing.judging import Difference
+from gpudsl.testing.judging import Difference, in_double
 
 _MAX_TRIES = 400  # Each may compile. Not a time limit, so that a report is the same everywhere.
 _MAX_ITERATIONS = 32  # How many of a loop's first iterations are tried as cases of their own.
@@ -120,7 +120,7 @@ def _computes(step: Step, free: UnionType) -> bool:
 
 def _rounded(x: Array, digits: int) -> Array:
     with np.errstate(all="ignore"):
-        return cast(np.asarray(cast(x, F64).round(digits)), x.dtype) if is_float(x.dtype) else x
+        return cast(np.asarray(in_double(x).round(digits)), x.dtype) if is_inexact(x.dtype) else x
 
 
 def _resized(old: int, new: int, owner: Graph, step: Step) -> Step:

@@ -17,7 +17,7 @@ from typing import TypeAlias
 import numpy as np
 
 from gpudsl.base.casting import Array, cast
-from gpudsl.base.dtypes import F64, DType, is_float
+from gpudsl.base.dtypes import C128, F64, DType, is_complex, is_float
 from gpudsl.base.errors import KernelFailed
 from gpudsl.graph import node
 from gpudsl.graph import primitives as p
@@ -25,6 +25,7 @@ from gpudsl.graph.decomposing import decomposed
 from gpudsl.graph.freeze import define
 from gpudsl.graph.graph import Graph, Operation, Step, bodies_of, with_bodies
 from gpudsl.graph.node import Node
+from gpudsl.interpreters.cpu.complex_scalars import from_parts
 from gpudsl.interpreters.cpu.oracle import evaluate
 from gpudsl.interpreters.cpu.perturbed import Perturbed
 from gpudsl.interpreters.cpu.scalars import Settings, wide
@@ -76,6 +77,8 @@ class Widened:
         random = np.random.default_rng(seed)
 
         def moved(x: Array) -> Array:
+            if is_complex(x.dtype):
+                return from_parts(moved(x.real), moved(x.imag))
             if not is_float(x.dtype):
                 return x
             eps = finfo(x.dtype).eps
@@ -109,7 +112,7 @@ class Widened:
                 return self._held.setdefault((id(op), visits[id(op)]), x)
             return inner.adjust(op, xs, x, dtype)
 
-        return joined(evaluate(graph, inputs, (), Settings(False, adjust)))
+        return joined(evaluate(graph, inputs, (), inner._replace(adjust=adjust)))
 
 
 def joined(arrays: Sequence[Array]) -> Array:
@@ -140,7 +143,7 @@ def _marked(graph: Graph) -> Graph:
 
 
 def _wide_dtype(dtype: DType) -> DType:
-    return F64 if is_float(dtype) else dtype
+    return F64 if is_float(dtype) else C128 if is_complex(dtype) else dtype
 
 
 def _wide_bitcast(operand: Step, dtype: DType) -> p.Call:

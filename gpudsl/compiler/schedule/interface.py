@@ -24,7 +24,6 @@ class Specialist(NamedTuple, Generic[R]):
         factors: For `cross_check`: the operands that are signed factors in its sum of products.
         unchecked_terms: For `cross_check`: how many terms of each sum of a call hardware or a
             library adds in any way.
-        normwise: For `cross_check`: whether its errors are relative to the largest result.
     """
 
     claims: Callable[[Graph, Step], bool]
@@ -33,7 +32,6 @@ class Specialist(NamedTuple, Generic[R]):
     recognise: Callable[[Graph], Graph] | None = None
     factors: tuple[int, ...] = (0, 1)
     unchecked_terms: Callable[[Sequence[Step], Step], int] = lambda _steps, _call: 0
-    normwise: bool = False
 
 
 class Schedule(NamedTuple, Generic[R]):

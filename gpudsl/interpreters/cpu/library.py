@@ -10,6 +10,7 @@ import numpy as np
 
 from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import C128, is_complex
+from gpudsl.graph.primitives import Call
 from gpudsl.interpreters.cpu.scalars import wide
 
 _LEADING_SHARE = 0.9
@@ -133,6 +134,11 @@ def _eig(a: Array, *, vectors: bool) -> list[Array]:
     order = values.argsort(kind="stable")
     basis = np.take_along_axis(basis, order[..., None, :], -1)
     return [np.take_along_axis(values, order, -1), _in_phase(basis)[0]]
+
+
+def compute(op: Call, xs: Sequence[Array]) -> list[Array]:
+    """The results of a call whose name is in `LIBRARY`, before they are rounded."""
+    return list(map(np.asarray, LIBRARY[op.name](*xs, **dict(op.attributes))))
 
 
 LIBRARY: dict[str, Callable[..., Sequence[Any]]] = {

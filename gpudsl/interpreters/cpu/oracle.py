@@ -12,7 +12,7 @@ from gpudsl.base.errors import GPUError, OutOfMemory, out_of_range
 from gpudsl.graph import primitives as p
 from gpudsl.graph.graph import Graph, Shape, Step, is_multi_result
 from gpudsl.interpreters.cpu import programs, reductions
-from gpudsl.interpreters.cpu.library import LIBRARY
+from gpudsl.interpreters.cpu.library import LIBRARY, compute
 from gpudsl.interpreters.cpu.scalars import Settings, apply
 
 
@@ -47,7 +47,7 @@ def value_of(
                 return programs.run(step.op.program, xs, step.shape, settings)
             if isinstance(step.op, p.Call) and is_multi_result(step.op):
                 if step.op.name in LIBRARY:
-                    return _several(step.op, xs, settings)
+                    return _of_library(step.op, xs, settings)
                 return evaluate(step.op.body, xs, (), settings)
             value = np.asarray(_step(step, xs, inputs, scalars, settings))
             return cast(settings.adjust(step.op, xs, value, step.dtype), step.dtype)
@@ -57,9 +57,9 @@ def value_of(
         raise error.at_step(step_id) from None
 
 
-def _several(op: p.Call, xs: list[Array], settings: Settings) -> list[Array]:
-    results = zip(LIBRARY[op.name](*xs, **dict(op.attributes)), op.body.output_types, strict=True)
-    return [cast(np.asarray(y), dtype) for y, (_, dtype) in results]
+def _of_library(op: p.Call, xs: list[Array], settings: Settings) -> list[Array]:
+    results = zip((settings.library or compute)(op, xs), op.body.output_types, strict=True)
+    return [cast(y, dtype) for y, (_, dtype) in results]
 
 
 def _control(step_id: int, op: p.Control, xs: list[Array], settings: Settings) -> list[Array]:
@@ -129,8 +129,8 @@ def _step(
             return reductions.REDUCTIONS[monoid](xs[0], axes)
         case p.Call("matmul"):
             return reductions.matmul(*xs)
-        case p.Call(name, _, attributes) if name in LIBRARY:
-            return LIBRARY[name](*xs, **dict(attributes))[0]
+        case p.Call(name) as call if name in LIBRARY:
+            return _of_library(call, xs, settings)[0]
         case p.Call(_, body):
             return evaluate(body, xs, (), settings)[0]
         case p.Result(index):

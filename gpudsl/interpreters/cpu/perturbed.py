@@ -5,21 +5,35 @@ program then propagates the error, through branches, ties and loops, as no formu
 step is left alone, so integers and data that is only moved have no error at all.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gpudsl.base.casting import Array, cast
-from gpudsl.base.dtypes import F32, F64, U64, DType, is_bfloat16, is_float, is_half
+from gpudsl.base.dtypes import (
+    F32,
+    F64,
+    U64,
+    DType,
+    is_bfloat16,
+    is_complex,
+    is_half,
+    is_inexact,
+    real_dtype,
+)
 from gpudsl.graph import primitives as p
 from gpudsl.graph.graph import Operation
 from gpudsl.interpreters.cpu import CPU, reductions
+from gpudsl.interpreters.cpu.backward_errors import perturbed_results
+from gpudsl.interpreters.cpu.complex_scalars import from_parts
 from gpudsl.interpreters.cpu.scalars import IN_FLOAT64, Settings, apply, wide
 from gpudsl.runtime.interpreter import Deviation, Interpreter
 from gpudsl.runtime.regions import RegionPath, current_path
 
 _ARITHMETIC = {"add", "subtract", "multiply", "divide", "sqrt"}
+_COMPLEX_MOVES = {"cast", "where", "real", "imag", "negative"}
 # In epsilons, relative to a function's value and to the sum of the magnitudes of a sum's terms.
 _FUNCTION_ERROR, _SUM_ERROR = 2, 6
 # An update adds a row's terms in order: any number of them in float64, or this many in float32. The
@@ -57,13 +71,22 @@ class Perturbed(CPU):
         return self._generators[region]
 
     def _settings(self) -> Settings:
-        return Settings(False, self._adjust)
+        return Settings(False, self._adjust, self._library)
+
+    def _finfo(self, dtype: DType) -> Any:
+        return np.finfo(F32 if is_half(dtype) or self._lacks_float64 else dtype)
+
+    def _library(self, op: p.Call, xs: Sequence[Array]) -> list[Array]:
+        finfo = self._finfo(xs[0].dtype)
+        return perturbed_results(op, xs, finfo, self._perturb, self._random, self._seed)
 
     def _adjust(self, op: Operation, xs: Sequence[Array], x: Array, dtype: DType) -> Array:
-        if not is_float(dtype) or not x.size or isinstance(op, p.View):
+        if not is_inexact(dtype) or not x.size or isinstance(op, p.View):
             return x
-        finfo = np.finfo(F32 if is_half(dtype) or self._lacks_float64 else dtype)
+        finfo = self._finfo(dtype)
         match op:
+            case p.Map(name) if any(is_complex(operand.dtype) for operand in xs):
+                x = self._of_complex(name, xs, x, finfo)
             case p.Map(name) if self._regrouped and is_half(dtype):
                 x = self._of_half(name, x, dtype)
             case p.Map(name):
@@ -90,11 +113,13 @@ class Perturbed(CPU):
             case p.Scatter("prod"):
                 x = self._of_product(x, _scattered(_rounds(xs[2]), xs[1], len(x)), finfo)
         if finfo.dtype.itemsize in self._flushed:
-            x = np.where(abs(wide(x)) < finfo.tiny, np.copysign(0, wide(x)), wide(x))
+            x = _by_parts(lambda y: np.where(abs(y) < finfo.tiny, np.copysign(0, y), y), wide(x))
         return x
 
     def _perturb(self, x: Array, bound: Array) -> Array:
         """`x` moved by half of `bound` or more. Seeds up to 3 move all elements the same way."""
+        if is_complex(x.dtype):
+            return _by_parts(partial(self._perturb, bound=bound), wide(x))
         shares = self._random.uniform(-0.5, 0.5, x.shape)
         signs = np.sign(shares) if self._seed > 3 else 1 - self._seed // 2 * 2
         moves = np.isfinite(x) & (bound > 0)
@@ -127,6 +152,23 @@ class Perturbed(CPU):
             size, is_rounded = abs(wide(xs[0])) + abs(wide(xs[1])), ~_are_integral(xs, finfo)
         return self._perturb(exact, (finfo.eps * size + finfo.smallest_subnormal) * is_rounded)
 
+    def _of_complex(self, name: str, xs: Sequence[Array], x: Array, finfo: Any) -> Array:
+        """A function's error is relative to the magnitude of its result, and not to each part."""
+        if name in _COMPLEX_MOVES:
+            return x
+        if name in ("add", "subtract"):
+            parts = ([part(y) for y in xs] for part in (np.real, np.imag))
+            real = real_dtype(xs[0].dtype)
+            return from_parts(
+                *(wide(self._of_map(name, y, apply(name, *y), real, finfo)) for y in parts)
+            )
+        size = abs(_by_parts(lambda part: np.where(np.isfinite(part), part, 0), wide(x)))
+        if name == "pow":  # It is `exp(w * log(z))`.
+            size = size * np.fmax(1, abs(xs[1]) * (1 + abs(np.log(wide(xs[0]) + (xs[0] == 0)))))
+        bound = _FUNCTION_ERROR * (finfo.eps * size + finfo.smallest_subnormal)
+        is_exact = name == "multiply" and _are_integral([*xs, x], finfo)
+        return self._perturb(wide(x), np.where(is_exact, 0, bound))
+
     def _of_half(self, name: str, x: Array, dtype: DType) -> Array:
         """`x` moved by about a unit in the last place of `dtype`, unless the step is exact."""
         if name not in {*_ARITHMETIC, *IN_FLOAT64, "pow", "cast"}:
@@ -151,8 +193,14 @@ class Perturbed(CPU):
         return self._perturb(x, roundings * unit_error / 2)
 
 
+def _by_parts(f: Callable[[Array], Array], x: Array) -> Array:
+    return from_parts(f(x.real), f(x.imag)) if is_complex(x.dtype) else f(x)
+
+
 def _rounds(factors: Array) -> Array:
-    """1 for each factor that may cause a rounding, and 0 for a power of two."""
+    """The roundings that each factor may cause. A power of two causes none."""
+    if is_complex(factors.dtype):
+        return np.full(factors.shape, 3.0)
     return np.asarray(abs(np.frexp(wide(factors))[0]) != 0.5, F64)
 
 

@@ -9,15 +9,20 @@ from gpudsl.base.casting import Array, cast
 from gpudsl.base.dtypes import C128, F32, F64, DType, is_bfloat16, is_complex, is_float
 from gpudsl.base.host_functions import FUNCTIONS
 from gpudsl.graph.graph import Operation
+from gpudsl.graph.primitives import Call
 from gpudsl.graph.scalar_ops import SCALAR_OPS
 from gpudsl.interpreters.cpu import complex_scalars
 
 
 class Settings(NamedTuple):
-    """`debug` enables printing. `adjust(op, operands, value, dtype)` may replace a step's value."""
+    """`debug` enables printing. `adjust(op, operands, value, dtype)` may replace a step's value.
+
+    `library(call, operands)` may stand in for NumPy's `fft` and `linalg`.
+    """
 
     debug: bool = False
     adjust: Callable[[Operation, Sequence[Array], Array, DType], Array] = lambda op, xs, x, _: x
+    library: Callable[[Call, Sequence[Array]], list[Array]] | None = None
 
 
 def apply(name: str, *xs: Array) -> Any:

@@ -40,9 +40,7 @@ def fourier_specialist(target: CpuTarget) -> Specialist[ir.Routine]:
             return None
         return _Transform(kernel, rows, routine, target).finish("fft")
 
-    return Specialist(
-        claims, partial(lower_transform, processor.registers // 2), emit, normwise=True
-    )
+    return Specialist(claims, partial(lower_transform, processor.registers // 2), emit)
 
 
 class _Transform(RowEmitter):

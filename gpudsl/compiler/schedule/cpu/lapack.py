@@ -41,7 +41,7 @@ def specialists(threads: int) -> list[Specialist[ir.Routine]]:
         calls = _Calls(job, threads)
         return calls.tasks * calls.task_bytes
 
-    return [Specialist(claims, partial(lower_job, workspace), lambda _: None, normwise=True)]
+    return [Specialist(claims, partial(lower_job, workspace), lambda _: None)]
 
 
 def emit_lapack(kernel: LibraryKernel, threads: int) -> ir.Routine:
@@ -121,6 +121,14 @@ class _Calls:
         self._extern(None, "memcpy", target, source, self._size(length * self.dtype.itemsize))
         return target
 
+    def _padded(self, a: Term) -> tuple[Term, int]:
+        """A copy, and its leading dimension: an odd number of cache lines, which do not collide."""
+        line = CACHE_LINE // self.dtype.itemsize
+        pitch = (ceil_div(self.rows, line) | 1) * line
+        copy = self._array(pitch * self.columns, self.dtype)
+        self._call("lacpy", "A", self.rows, self.columns, a, self.rows, copy, pitch)
+        return copy, pitch
+
     def _poison(self, result: Term, has_failed: Term) -> None:
         with self.builder.when(has_failed):
             self.builder.store(self._at(result), self.builder.literal(math.nan, self.real))
@@ -177,12 +185,12 @@ class _Calls:
         )
         work = *self._work(4 * square), *reals, self._array(8 * m, I32)
         self._poison(
-            values, self._call("gesdd", job, m, n, self._copy(a), m, values, *bases, *work)
+            values, self._call("gesdd", job, m, n, *self._padded(a), values, *bases, *work)
         )
 
     def _geev(self, a: Term, values: Term, vectors: Term | None = None) -> None:
         b, n = self.builder, self.rows
-        start = "geev", "N", "N" if vectors is None else "V", n, self._copy(a), n
+        start = "geev", "N", "N" if vectors is None else "V", n, *self._padded(a)
         if is_complex(self.dtype):
             bases, work = (values, 1, values if vectors is None else vectors, n), self._work(0)
             self._poison(

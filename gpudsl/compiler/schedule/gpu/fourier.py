@@ -58,7 +58,7 @@ def specialists(target: CodegenTarget) -> list[Specialist[ir.Routine]]:
             return None
         return _Transform(kernel, rows, routine, target).finish("fft")
 
-    return [Specialist(claims, partial(lower_transform, _WIDEST_RADIX), emit, normwise=True)]
+    return [Specialist(claims, partial(lower_transform, _WIDEST_RADIX), emit)]
 
 
 class _Transform(BlockContext):

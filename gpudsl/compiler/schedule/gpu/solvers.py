@@ -14,7 +14,7 @@ _LONGEST_OWN_TRANSFORM = 4096  # Up to here even a prime length is convolved in 
 def specialists(target: CodegenTarget) -> list[Specialist[LibraryRoutine]]:
     """The specialist, if the device has those libraries."""
     lower = partial(lower_job, lambda _: 0)
-    return [Specialist(_claims, lower, lambda _: None, normwise=True)] * target.spec.solvers
+    return [Specialist(_claims, lower, lambda _: None)] * target.spec.solvers
 
 
 def _claims(graph: Graph, step: Step) -> bool:
