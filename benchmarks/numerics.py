@@ -36,7 +36,7 @@ def system(dtype: type, *shape: int) -> list[np.ndarray]:
 
 
 def spectrogram(xp: Any, signal: Any, window: Any) -> Any:
-    """The power of each frequency in each frame. Every library frames the signal its best way."""
+    """The power of each frequency in each frame. Each library frames it in its own way."""
     if xp.__name__ == "torch":
         spectra = xp.stft(signal, _FRAME, _HOP, window=window, center=False, return_complex=True).T
     elif xp.__name__ == "jax.numpy":

@@ -74,6 +74,7 @@ def test_mandelbrot(tmp_path):
         ("photograph", "equalised  is within"),
         ("heat", "0.2127"),
         pytest.param("fitting", "6: diffusivity 0.169", marks=pytest.mark.sweep),
+        pytest.param("deblur", "restored: 27.5 dB", marks=pytest.mark.sweep),
         ("seismic", "1978 m/s and 592 m"),
     ],
 )

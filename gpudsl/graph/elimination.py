@@ -90,5 +90,5 @@ def geqrf(a: Expr, *, complete: bool) -> list[Expr]:
         return [reflected(q, *(m.take(x, count - 1 - done, -1) for x in (vectors, weights)))]
 
     kept = height if complete else count
-    start = m.identity(height, kept, a.dtype).broadcast(*batch, height, kept)
+    start = m.identity((*batch, height, kept), a.dtype)
     return [*for_loop(count, accumulate, start), r[..., :kept, :]]

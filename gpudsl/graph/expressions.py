@@ -121,10 +121,13 @@ class Expr:
         items[items.index(...) : items.index(...) + 1] = [slice(None)] * skipped
         lengths, ranges, shape = iter(self.shape), [], []
         for item in items:
-            taken = range(1) if item is None else range(next(lengths))[item]
-            ranges += [] if item is None else [taken if type(taken) is range else [taken]]
-            shape += [len(taken)] if type(taken) is range else []
-        ranges = [x if type(x) is range else range(x[0], x[0] + 1) for x in ranges]
+            if item is None:
+                shape.append(1)
+            elif isinstance(taken := range(next(lengths))[item], range):
+                ranges.append(taken)
+                shape.append(len(taken))
+            else:
+                ranges.append(range(taken, taken + 1))
         return Expr(node.take_ranges(self.node, ranges)).reshape(*shape)
 
     def __neg__(self) -> Expr:

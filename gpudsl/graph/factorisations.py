@@ -151,30 +151,27 @@ def geev(a: Expr, *, vectors: bool) -> list[Expr]:
     ]
 
 
-def _checked(f: Callable[..., list[Expr]]) -> Callable[..., list[Expr]]:
-    """`f`, which first checks the types of its operands and attributes. They may be a file's."""
+def _checked(*functions: Callable[..., list[Expr]]) -> list[Callable[..., list[Expr]]]:
+    """The functions, which first check their operands and attributes. Those may be a file's."""
 
-    @functools.wraps(f)
-    def checked(*operands: Expr, **attributes: object) -> list[Expr]:
+    def checked(
+        f: Callable[..., list[Expr]], *operands: object, **attributes: object
+    ) -> list[Expr]:
         xs = [x for x in operands if isinstance(x, Expr)]
-        fits = all(
-            len(x.shape) > 1 and 0 not in x.shape and real_dtype(x.dtype) in (F32, F64) for x in xs
-        )
+        fits = all(x.shape[1:] and all(x.shape) and real_dtype(x.dtype) in (F32, F64) for x in xs)
         fits = fits and all(type(x) is bool for x in attributes.values())
+        may_be_oblong = f in (qr, svd, elimination.geqrf, jacobi.gesdd)
         require(
-            fits
-            and (
-                f in (qr, svd, elimination.geqrf, jacobi.gesdd) or len(set(xs[0].shape[-2:])) == 1
-            ),
+            fits and (may_be_oblong or len(set(xs[0].shape[-2:])) == 1),
             f"{f.__name__} takes matrices",
         )
         return f(*operands, **attributes)
 
-    return checked
+    return [functools.wraps(f)(functools.partial(checked, f)) for f in functions]
 
 
 # Those that tensors are made of, those that only they call, and those that call nothing.
-PUBLIC = list(map(_checked, (solve, solution, det, slogdet, cholesky, qr, eigh, svd, eig)))
-PRIVATE = [_checked(pivots)]
+PUBLIC = _checked(solve, solution, det, slogdet, cholesky, qr, eigh, svd, eig)
+PRIVATE = _checked(pivots)
 _DIRECT = elimination.getrf, elimination.gesv, elimination.potrf, elimination.geqrf
-ROUTINES = list(map(_checked, (*_DIRECT, jacobi.heevd, jacobi.gesdd, geev)))
+ROUTINES = _checked(*_DIRECT, jacobi.heevd, jacobi.gesdd, geev)

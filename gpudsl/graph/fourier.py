@@ -11,13 +11,13 @@ kernel for short rows gets the long and the prime lengths from here.
 | even, of real data | one complex transform of half the length |
 """
 
-import itertools
 import math
 
 import numpy as np
 
 from gpudsl.base.dtypes import F32, F64, I32, I64, DType, complex_dtype, is_complex, real_dtype
 from gpudsl.base.errors import require
+from gpudsl.base.integers import ceil_div
 from gpudsl.graph.expressions import (
     Composite,
     Expr,
@@ -118,8 +118,7 @@ def _bluestein(composite: Composite, z: Expr) -> Expr:
 
 def _padded_length(least: int) -> int:
     """The least length from `least` on that is a power of two times a small odd number."""
-    odd = (3**a * 5**b for a, b in itertools.product(range(3), range(2)))
-    return min(x << (-(-least // x) - 1).bit_length() for x in odd)
+    return min(x << (ceil_div(least, x) - 1).bit_length() for x in (1, 3, 5, 9, 15, 45))
 
 
 def rfft(composite: Composite, x: Expr) -> list[Expr]:

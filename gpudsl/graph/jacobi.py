@@ -82,7 +82,7 @@ def _matters(coupling: Expr, own: Expr, other: Expr) -> Expr:
 
 def _basis(x: Expr, wanted: bool) -> list[Expr]:
     n = x.shape[-1]
-    return [m.identity(n, n, x.dtype).broadcast(*x.shape[:-2], n, n)] if wanted else []
+    return [m.identity((*x.shape[:-2], n, n), x.dtype)] if wanted else []
 
 
 def heevd(a: Expr, *, vectors: bool) -> list[Expr]:

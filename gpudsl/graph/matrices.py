@@ -7,6 +7,7 @@ import numpy as np
 from gpudsl.base.dtypes import BOOL, F32, I32, I64, DType, is_complex, real_dtype
 from gpudsl.graph import node
 from gpudsl.graph.expressions import Expr, call, concatenate, full, iota, where
+from gpudsl.graph.graph import Shape
 
 # A vector's phase is that of its first element with this share of the largest magnitude. With the
 # largest itself, rounding would choose between the equal elements that symmetric problems have.
@@ -28,9 +29,9 @@ def column_numbers(x: Expr) -> Expr:
     return iota(x.shape[-1], I32)[None]
 
 
-def identity(rows: int, columns: int, dtype: DType) -> Expr:
-    """Ones on the diagonal."""
-    return (iota(rows, I32)[:, None] == iota(columns, I32)).astype(dtype)
+def identity(shape: Shape, dtype: DType) -> Expr:
+    """Matrices with ones on the diagonal."""
+    return (iota(shape[-2], I32)[:, None] == iota(shape[-1], I32)).astype(dtype).broadcast(*shape)
 
 
 def take(x: Expr, positions: Expr, axis: int) -> Expr:

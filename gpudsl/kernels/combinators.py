@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 
 from gpudsl.base.accumulators import GROWING, is_narrow, warn_narrow
-from gpudsl.base.dtypes import BOOL, F64, I64, DType, is_float, promote
+from gpudsl.base.dtypes import BOOL, F64, I64, DType, is_complex, is_float, promote
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.base.location import caller
 from gpudsl.graph import node
@@ -225,6 +225,10 @@ def _float_dtype(*choices: Sequence[Any]) -> DType:
 
 
 def _type(x: Any, float_dtype: DType) -> ScalarType:
+    if isinstance(x, complex) or (isinstance(x, Tensor) and is_complex(x.dtype)):
+        raise InvalidArgument(
+            "a kernel has no complex numbers: pass the real and imaginary parts as two floats"
+        )
     if isinstance(x, int):
         return ScalarType(BOOL) if isinstance(x, bool) else ScalarType(I64, True, v.INTEGERS)
     is_python_float = isinstance(x, float) or is_weak_float(x)

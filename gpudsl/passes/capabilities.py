@@ -1,10 +1,11 @@
-"""Refuses a scalar program that needs a capability which a back end lacks."""
+"""Refuses a step that needs a capability which a back end lacks."""
 
 from collections.abc import Collection, Iterator
 from typing import Literal, TypeAlias
 
 from gpudsl.base.errors import Unsupported
 from gpudsl.graph import scalar_ir as s
+from gpudsl.graph.factorisations import NO_EIGENSOLVER
 from gpudsl.graph.graph import Graph, Step, is_call
 from gpudsl.graph.primitives import Run
 from gpudsl.passes.complex_numbers import PLANAR
@@ -24,6 +25,13 @@ def refuse_lacking(graph: Graph, backend: str, has: Collection[Capability], *, d
 def is_eigensolver(step: Step) -> bool:
     """Whether it is the one call whose body only fails, since a library must compute it."""
     return is_call(step, "geev") or is_call(step, PLANAR + "geev")
+
+
+def refuse_eigensolver(graph: Graph) -> None:
+    """Raises `Unsupported` for the first `eig` of `graph`."""
+    for path, step, _ in graph.nested():
+        if is_call(step, "eig"):
+            raise Unsupported(NO_EIGENSOLVER).at_step(*path)
 
 
 def _needs(program: s.Program, debug: bool) -> Iterator[tuple[Capability, str, str | None]]:

@@ -14,6 +14,7 @@ from gpudsl.base.dtypes import F64, DType, is_complex, real_dtype
 from gpudsl.base.errors import GPUError
 from gpudsl.graph.graph import Graph, Path, with_bodies
 from gpudsl.graph.primitives import Control, Input
+from gpudsl.passes.capabilities import refuse_eigensolver
 from gpudsl.passes.complex_numbers import has_complex, without_complex
 from gpudsl.passes.float64 import Legalised, origins_at, refuse_float64, without_float64
 from gpudsl.passes.float64_analysis import has_float64
@@ -77,7 +78,9 @@ class LegalGraph:
         self.is_exact = not any(isinstance(x.op, Input) and x.op.packed for x in written.steps)
         graph = self._legal.graph
         self.stored = [dtype for _, dtype in graph.output_types]
-        graph = without_complex(graph) if lacks.complex_numbers else graph
+        if lacks.complex_numbers:
+            refuse_eigensolver(written)
+            graph = without_complex(graph)
         self._rewritten, self._parameters = hoist_parameters(graph)
         self.graph = graph = _without_origins(self._rewritten)
         if isinstance(written, InPlaceGraph):

@@ -239,6 +239,7 @@ def max_pool2d(
     torch, a last window may overhang the padding, unless it would start after the data.
     """
     source = node_of(x)
+    node.check_real("max_pool2d", source)
     lowest, _ = extremes(source.dtype)
     _, geometry = _pooling_axes("max_pool2d", source, window, stride, padding, ceil_mode)
     return _windows(source, geometry, lowest).max((-2, -1))

@@ -116,13 +116,13 @@ def floats_in(args: tuple[Any, ...], python_float: DType) -> dict[str, Node]:
     dtypes: dict[type, DType] = {float: python_float, complex: complex_dtype(python_float)}
     found = dict(given.places())
     for path, name in zip(given.paths, list(found), strict=True):
-        if type(number := leaves.get(path)) in dtypes:
-            found[name] = node.full(number, (), dtypes[type(number)])
+        if (dtype := dtypes.get(type(leaves.get(path)))) is not None:
+            found[name] = node.full(leaves[path], (), dtype)
     return _parts(found)
 
 
 def _parts(leaves: dict[str, Node]) -> dict[str, Node]:
-    found = {}
+    found: dict[str, Node] = {}
     for name, x in leaves.items():
         is_split = is_complex(x.dtype)
         found |= (

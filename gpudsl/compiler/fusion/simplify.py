@@ -13,6 +13,7 @@ from gpudsl.compiler.fusion.kernel import (
     Kernel,
     Lookup,
     Read,
+    RowTable,
     Scatter,
     Table,
     Values,
@@ -31,7 +32,8 @@ def coalesce(kernel: Kernel) -> Kernel:
     """An equal kernel in which axes that are contiguous for every access have become one."""
     if any(map(_is_windowed, (op for op, _, _ in kernel.values))):
         return kernel
-    nests = [op.axes for op, _, _ in kernel.values if type(op) in (Fold, Table)]
+    loops = (op for op, _, _ in kernel.values if isinstance(op, Fold | Table))
+    nests = [op.axes for op in loops if not isinstance(op, RowTable)]
     # The emitter of a contraction needs its columns to stay an axis of their own.
     contracts = any(isinstance(op, Fold) and op.contraction for op, _, _ in kernel.values)
     for nest in dict.fromkeys([kernel.grid[:-1] if contracts else kernel.grid, *nests]):

@@ -108,15 +108,15 @@ def _job(op: Call, operands: Sequence[Step]) -> Job:
     if routine in _TRANSPOSED_OPERAND:
         shapes[-1] = shapes[-1][::-1]
     values, square = ((1, columns), real), ((columns, columns), dtype)
-    types: list[TensorType] = {
+    special: dict[str, list[TensorType]] = {
         "getrf": [square, ((1, 1), real)],
         "geqrf": [((kept, rows), dtype), ((columns, rows), dtype)],
         "heevd": [values, square][:wanted],
         "gesdd": [values, ((rows, kept), dtype), square][: 2 * wanted - 1],
         "geev": [(x, complex_dtype(real)) for x, _ in (values, square)][:wanted],
-    }.get(routine, [(shape, dtype) for shape in shapes])
+    }
     problems, results = math.prod(operands[0].shape[:-own]), list[Section]()
-    for shape, kind in types:
+    for shape, kind in special.get(routine, [(shape, dtype) for shape in shapes]):
         results.append(Section(shape, kind, _after(results[-1], problems) if results else 0))
     return Job(routine, problems, tuple(Section(x, dtype) for x in shapes), tuple(results))
 

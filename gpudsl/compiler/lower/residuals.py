@@ -38,7 +38,7 @@ def _largest(x: Expr) -> Expr:
 
 
 def _not_orthonormal(q: Expr) -> Expr:
-    return _times(q.adjoint, q) - m.identity(q.shape[-1], q.shape[-1], q.dtype)
+    return _times(q.adjoint, q) - m.identity(q.shape[-1:] * 2, q.dtype)
 
 
 def _solve(a: Expr, b: Expr, x: Expr, _: Expr) -> _Errors:
@@ -49,7 +49,7 @@ def _pivots(a: Expr, found: Expr) -> _Errors:
     """The determinant has no residual, so it is compared as closely as the condition allows."""
     body = plain(composites.instantiate("pivots", ((a.shape, a.dtype),)))
     ours, theirs = found[..., None, :], Expr(node.call(body, [a.node])[0])[..., None, :]
-    eye = m.identity(*a.shape[-2:], a.dtype).broadcast(*a.shape)
+    eye = m.identity(a.shape, a.dtype)
     condition = abs(a).sum(-2, -1) * _largest(composites.expression("solve", a, eye)[0])
     size = where(condition * m.epsilon(a) < 1 / _ROUNDINGS, condition, math.inf)
     logarithms = call("log", abs(ours)), call("log", abs(theirs))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpudsl.base.dtypes import DType, as_dtype
+from gpudsl.base.dtypes import DType, as_dtype, is_complex
 from gpudsl.base.errors import InvalidArgument, TransferFailed
 from gpudsl.graph.graph import Shape
 from gpudsl.interpreters.cuda.blocks import Block, Blocks
@@ -44,7 +44,7 @@ class Exchange:
                     self._blocks.share(block, is_lent=True)
                 return block, shape, dtype
             # As integers, a copy keeps every bit and needs no support for halves.
-            own = array.view(f"u{dtype.itemsize}").copy()
+            own = (array if is_complex(dtype) else array.view(f"u{dtype.itemsize}")).copy()
             # The producer may change or reuse its memory as soon as this returns.
             if isinstance(obj, context.cupy.ndarray):
                 callers_stream.wait_event(stream.cupy_stream.record())

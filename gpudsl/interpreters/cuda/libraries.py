@@ -16,11 +16,15 @@ from gpudsl.interpreters.gpu.loading import Owner
 
 # For each major version of CUDA, gpudsl's extra and what that installs.
 _EXTRAS = {
-    13: ("cuda", "cupy-cuda13x cuda-bindings nvidia-cuda-nvrtc nvidia-cuda-runtime nvidia-cublas"),
+    13: (
+        "cuda",
+        "cupy-cuda13x cuda-bindings nvidia-cuda-nvrtc nvidia-cuda-runtime nvidia-cublas"
+        " nvidia-cufft nvidia-cusolver",
+    ),
     12: (
         "cuda12",
         "cupy-cuda12x 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12"
-        " nvidia-cublas-cu12",
+        " nvidia-cublas-cu12 nvidia-cufft-cu12 nvidia-cusolver-cu12",
     ),
 }
 _INSUFFICIENT_DRIVER = 35

@@ -8,6 +8,12 @@ from jax import numpy as jnp
 from jax.scipy.linalg import lu_solve
 
 
+def _fft(z: Array) -> list[Array]:
+    """XLA on a CPU may give an FFT a column-major operand, and then fail. A vector has no order."""
+    rows = lax.optimization_barrier(z.reshape(-1)).reshape(z.shape)  # type: ignore[no-untyped-call]
+    return [lax.fft(rows, lax.FftType.FFT, z.shape[-1:])]
+
+
 def _getrf(a: Array) -> list[Array]:
     factors, pivots, _ = lax.linalg.lu(a)
     swaps = (pivots != jnp.arange(a.shape[-1])).sum(-1)
@@ -38,7 +44,7 @@ def _geev(a: Array, *, vectors: bool) -> list[Array]:
 
 
 LIBRARY: dict[str, Callable[..., Sequence[Any]]] = {
-    "fft": lambda z: [lax.fft(z, lax.FftType.FFT, z.shape[-1:])],
+    "fft": _fft,
     "getrf": _getrf,
     "gesv": _gesv,
     "potrf": lambda a: [lax.linalg.cholesky(a, symmetrize_input=False)],

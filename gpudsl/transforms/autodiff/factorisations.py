@@ -35,7 +35,7 @@ def _dot(first: Expr, *rest: Expr) -> Expr:
 
 
 def _inverse(a: Expr) -> Expr:
-    return expression("solution", a, m.identity(*a.shape[-2:], a.dtype).broadcast(*a.shape))[0]
+    return expression("solution", a, m.identity(a.shape, a.dtype))[0]
 
 
 def _imaginary(x: Expr) -> Expr:
@@ -160,28 +160,22 @@ def _gauge(vectors: Expr, moved: Expr) -> Expr:
 
 
 def _eigen(step: Active, a: Expr, t: Expr, *, vectors: bool) -> list[tuple[Expr, Expr]]:
-    is_hermitian, (values, basis) = (
-        step.op.name == "eigh",
-        expression(step.op.name, a, vectors=True),
-    )
+    values, basis = expression(step.op.name, a, vectors=True)
+    is_hermitian = step.op.name == "eigh"
     values, t = _spread(step, values[..., None, :], 1), m.hermitian(t) if is_hermitian else t
-    dual, pushed = (
-        basis.adjoint if is_hermitian else _inverse(basis),
-        _dot(t.astype(basis.dtype), basis),
-    )
+    dual = basis.adjoint if is_hermitian else _inverse(basis)
+    pushed = _dot(t.astype(basis.dtype), basis)
     rates = (dual.transposed * pushed).sum(-2)[..., 0, :]
     found = [(values[..., 0, :], rates.real if is_hermitian else rates)]
     if not vectors:
         return found
-    moved = _dot(
-        basis, _dot(dual, pushed) * _reciprocals(values - values.transposed, _noise(values))
-    )
+    weights = _reciprocals(values - values.transposed, _noise(values))
+    moved = _dot(basis, _dot(dual, pushed) * weights)
     if not is_hermitian:  # The columns keep their norms.
         moved = moved - basis * (basis.conj() * moved).sum(-2).real
-    return [
-        *found,
-        (basis, moved - basis * _gauge(basis, moved) if is_complex(basis.dtype) else moved),
-    ]
+    if is_complex(basis.dtype):
+        moved = moved - basis * _gauge(basis, moved)
+    return [*found, (basis, moved)]
 
 
 def _svd(
@@ -189,11 +183,8 @@ def _svd(
 ) -> list[tuple[Expr, Expr]]:
     values, whole_u, whole_vh = expression("svd", a, vectors=True, complete=complete)
     count, whole_v = values.shape[-1], whole_vh.adjoint
-    values, u, v = (
-        _spread(step, values[..., None, :], -1),
-        whole_u[..., :count],
-        whole_v[..., :count],
-    )
+    values = _spread(step, values[..., None, :], -1)
+    u, v = whole_u[..., :count], whole_v[..., :count]
     pushed, noise = _dot(t, v), _noise(values)
     found = [(values[..., 0, :], (u.conj() * pushed).sum(-2).real[..., 0, :])]
     if not vectors:

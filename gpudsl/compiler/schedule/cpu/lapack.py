@@ -160,33 +160,24 @@ class _Calls:
         self._call("ungqr", m, kept, count, self._copy(r, q, m * count), m, scales, *work)
 
     def _heevd(self, a: Term, values: Term, vectors: Term | None = None) -> None:
-        n, square = self.rows, 0 if vectors is None else 2 * self.rows**2
-        reals = self._work(square, self.real) if is_complex(self.dtype) else ()
-        work, job = (
-            (*self._work(square), *reals, *self._work(0, I32)),
-            "N" if vectors is None else "V",
-        )
-        self._poison(
-            values, self._call("heevd", job, "L", n, self._copy(a, vectors), n, values, *work)
-        )
+        n, (job, length) = self.rows, ("N", 0) if vectors is None else ("V", 2 * self.rows**2)
+        kinds = dict.fromkeys((self.dtype, self.real))
+        work = [*(x for kind in kinds for x in self._work(length, kind)), *self._work(0, I32)]
+        has_failed = self._call("heevd", job, "L", n, self._copy(a, vectors), n, values, *work)
+        self._poison(values, has_failed)
 
     def _gesdd(self, a: Term, values: Term, u: Term | None = None, vh: Term | None = None) -> None:
-        m, n = (
-            self.rows,
-            self.columns,
-        )  # It is wide, so its left vectors are V and its right ones U.
-        kept = 1 if u is None else self.job.results[1].shape[1]
-        job, square = ("N", 0) if u is None else ("A" if kept > m else "S", m * m)
+        """The library sees a wide matrix, whose left vectors are `V` and whose right ones `U`."""
+        m, n, wanted = self.rows, self.columns, u is not None
+        kept = self.job.results[1].shape[1] if wanted else 1
+        job = "N" if not wanted else "A" if kept > m else "S"
         bases = values if vh is None else vh, m, values if u is None else u, kept
-        reals = (
-            self._work(5 * square + 2 * n * m * (u is not None), self.real)[:1]
-            if is_complex(self.dtype)
-            else ()
-        )
-        work = *self._work(4 * square), *reals, self._array(8 * m, I32)
-        self._poison(
-            values, self._call("gesdd", job, m, n, *self._padded(a), values, *bases, *work)
-        )
+        work: list[Term | int] = [*self._work(4 * m * m * wanted)]
+        if is_complex(self.dtype):
+            work.append(self._work((5 * m + 2 * n) * m * wanted, self.real)[0])
+        work.append(self._array(8 * m, I32))
+        has_failed = self._call("gesdd", job, m, n, *self._padded(a), values, *bases, *work)
+        self._poison(values, has_failed)
 
     def _geev(self, a: Term, values: Term, vectors: Term | None = None) -> None:
         b, n = self.builder, self.rows
