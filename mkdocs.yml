@@ -13,6 +13,7 @@ nav:
   - index.md
   - Tutorials:
       - tutorials/photograph.md
+      - tutorials/deblur.md
       - tutorials/heat.md
       - tutorials/seismic.md
       - tutorials/embeddings.md
@@ -32,6 +33,7 @@ nav:
       - control-flow.md
       - kernels.md
       - transformations.md
+      - linalg.md
       - nn-random.md
       - semantics.md
   - Running:

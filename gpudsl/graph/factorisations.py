@@ -52,11 +52,8 @@ def pivots(composite: Composite, a: Expr) -> list[Expr]:
     """The pivots of an LU factorisation, signed so that their product is the determinant."""
     factors, is_odd = composite("getrf", a)
     row = m.diagonal(factors)
-    return [
-        m.poisoned(m.is_not_finite(a), where(is_odd & (m.column_numbers(a) == 0), -row, row))[
-            ..., 0, :
-        ]
-    ]
+    signed = where(is_odd & (m.column_numbers(a) == 0), -row, row)
+    return [m.poisoned(m.is_not_finite(a), signed)[..., 0, :]]
 
 
 def det(composite: Composite, a: Expr) -> list[Expr]:
@@ -86,11 +83,8 @@ def qr(composite: Composite, a: Expr, *, complete: bool) -> list[Expr]:
     """`Q`, and `R` with a real diagonal that is not negative."""
     scaled, scale, is_bad = m.equilibrated(a)
     q, r = composite("geqrf", scaled, complete=complete)
-    phases, rows, columns = (
-        m.widened_phases(m.diagonal(r), q),
-        m.row_numbers(r),
-        m.column_numbers(r),
-    )
+    phases = m.widened_phases(m.diagonal(r), q)
+    rows, columns = m.row_numbers(r), m.column_numbers(r)
     r = r * phases.adjoint * scale + 0.0
     r = m.poisoned(is_bad, where(rows == columns, r.real, r))
     return [m.poisoned(is_bad, q * phases + 0.0), where(rows <= columns, r, 0)]
@@ -113,12 +107,8 @@ def svd(composite: Composite, a: Expr, *, vectors: bool, complete: bool) -> list
     if bases:
         (u, phases), v, count = m.in_phase(bases[is_wide]), bases[not is_wide], values.shape[-1]
         paired = v[..., :count] * phases[..., :count].conj() + 0.0
-        v = (
-            concatenate([paired, m.in_phase(v[..., count:])[0]], -1)
-            if v.shape[-1] > count
-            else paired
-        )
-        bases = [u, v.adjoint]
+        spare = m.in_phase(v[..., count:])[:1] if v.shape[-1] > count else ()
+        bases = [u, concatenate([paired, *spare], -1).adjoint]
     values, *bases = (m.poisoned(is_bad, x) for x in (values * scale, *bases))
     return [values[..., 0, :], *bases]
 

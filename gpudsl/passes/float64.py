@@ -67,7 +67,7 @@ class Legalised(NamedTuple):
         return [convert(values[number]).flat[0] for number, convert in self.parameters]
 
 
-def refuse_float64(backend: str, dtype: DType, *, is_option: bool = False) -> Unsupported:
+def refuse_float64(backend: str, dtype: DType = F64, *, is_option: bool = False) -> Unsupported:
     """The failure for float64 data that was not packed. `is_option` if `float64=False` is why."""
     advice = "convert it to float32, upload it with pack=PackMode.PREFER_F32"
     advice = "convert it to complex64" if dtype == C128 else advice

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from gpudsl.base.dtypes import BOOL, DType, accumulator, is_complex, is_float, is_inexact
+from gpudsl.base.dtypes import BOOL, F64, DType, accumulator, is_complex, is_float, is_inexact
 from gpudsl.graph import node
 from gpudsl.tensor import signatures as like
 from gpudsl.tensor.arguments import integer
@@ -167,5 +167,6 @@ def conj(x: Any, /) -> AnyTensor:
 
 def angle(z: Any, deg: bool = False) -> AnyTensor:
     """The argument, from `-pi` to `pi`, or with `deg` from -180 to 180."""
-    radians = apply("atan2", imag(z), real(z))
+    x = real(z)
+    radians = apply("atan2", imag(z), x.astype(F64) if x.dtype == BOOL else x)  # As in NumPy.
     return radians * (180 / math.pi) if deg else radians

@@ -124,10 +124,10 @@ def floats_in(args: tuple[Any, ...], python_float: DType) -> dict[str, Node]:
 def _parts(leaves: dict[str, Node]) -> dict[str, Node]:
     found: dict[str, Node] = {}
     for name, x in leaves.items():
-        is_split = is_complex(x.dtype)
-        found |= (
-            {f"{name}.real": node.real(x), f"{name}.imag": node.imag(x)} if is_split else {name: x}
-        )
+        if is_complex(x.dtype):
+            found |= {f"{name}.real": node.real(x), f"{name}.imag": node.imag(x)}
+        else:
+            found[name] = x
     return found
 
 

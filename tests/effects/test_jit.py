@@ -146,7 +146,6 @@ def test_bad_calls_are_failures():
         "gd.stack": gd.run(gd.upload([gd.asarray(X)])),
         "gd.run": gd.jit(gd.download)(X),
         "gd.where": gd.jit(lambda x: x if x[0] > 0 else -x)(X),
-        "complex": gd.run(f.program(1j)),
         "function": gd.jit(3)(X),
     }
     for words, outcome in outcomes.items():

@@ -103,7 +103,6 @@ def test_what_cannot_be_borrowed_says_why(driver):
         (needs_grad, "detach"),
         (foreign(X, (2, 1)), "on CUDA device 1"),
         (X, "not in CUDA memory"),
-        (foreign(X.astype(np.complex64)), "complex"),
         (object(), "__dlpack_device__"),
     ]:
         with pytest.raises(gd.InvalidArgument, match=message):

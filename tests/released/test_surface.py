@@ -33,6 +33,8 @@ def test_names_and_signatures():
                 yield f"it is no longer a {base}"
 
     names = recorded("names.json")
+    version = names["gpudsl.__array_api_version__"].pop("value").strip("'")  # It names the latest.
+    assert gd.zeros(1).__array_namespace__(api_version=version) is gd
     found = [f"{path}: {why}" for path, old in names.items() for why in problems(path, old)]
     assert not found, "\n".join(found)
 

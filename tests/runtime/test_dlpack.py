@@ -102,9 +102,9 @@ def test_dtype_shape_and_pack_are_applied_on_the_device(cuda):
     ("data", "options", "kind"),
     [
         (X, {"shape": 7}, gd.InvalidShape),
-        (X, {"dtype": "complex64"}, gd.InvalidArgument),
+        (X, {"dtype": "clongdouble"}, gd.InvalidArgument),
         (X, {"pack": gd.PackMode.PREFER_I8}, gd.InvalidArgument),
-        (X.astype(complex), {}, gd.InvalidArgument),
+        (X.astype(complex), {"dtype": "float64"}, gd.InvalidArgument),
     ],
 )
 def test_bad_arguments_give_a_program_that_fails(cuda, data, options, kind):

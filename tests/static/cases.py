@@ -197,7 +197,7 @@ def creation(x: Tensor[f32, Batch, In], v: Tensor1[f32], kind: str, shape: list[
     softmax(gd.eye(3))  # rejected
     softmax(gd.arange(3, dtype=f32))  # rejected
     gd.zeros(3, device="cuda")  # rejected
-    gd.complex64(1)  # rejected
+    gd.complex256(1)  # rejected
 
 
 def rearranging(x: Tensor[f32, Batch, In], v: Tensor1[f32], d: Tensor2[f64]) -> None:

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import math
+import operator
 import pickle
 
 import array_api_compat
@@ -17,14 +18,12 @@ import gpudsl as gd
 from gpudsl.testing.conformance.definitions import DTYPES, FLOATS, INTEGERS, assert_same
 from gpudsl.testing.conformance.subject import Subject
 
-# What array_api_strict has beyond the main namespace of 2024.12 for real dtypes.
-LEFT_OUT = {"complex64", "complex128", "fft", "linalg"}
-NOT_STANDARD = {"ArrayAPIStrictFlags", "Device", "__version__", "broadcast_shapes", "isin"}
-STANDARD = sorted(
-    name
-    for name in set(array_api_strict.__all__) - LEFT_OUT - NOT_STANDARD
-    if not name.endswith("_flags")
-)
+NOT_STANDARD = {"ArrayAPIStrictFlags", "Device", "__version__"}
+STANDARD = [
+    *sorted(x for x in set(array_api_strict.__all__) - NOT_STANDARD if not x.endswith("_flags")),
+    *(f"fft.{name}" for name in array_api_strict.fft.__all__),
+    *(f"linalg.{name}" for name in array_api_strict.linalg.__all__),
+]
 NUMPY_DTYPES = [each for each in DTYPES if each is not gd.bfloat16]
 KINDS = ["bool", "signed integer", "unsigned integer", "integral", "real floating", "numeric"]
 x = gd.zeros((2, 3), gd.float32)
@@ -47,7 +46,7 @@ def assert_takes_every_call(ours, standard):
 
 @pytest.mark.parametrize("name", STANDARD)
 def test_every_name_and_signature_of_the_standard(name):
-    ours, standard = getattr(gd, name), getattr(array_api_strict, name)
+    ours, standard = map(operator.attrgetter(name), (gd, array_api_strict))
     if inspect.isfunction(standard):
         assert_takes_every_call(ours, standard)
         assert ours.__doc__
@@ -72,26 +71,11 @@ def test_an_augmented_assignment_rebinds_the_name():
     ]
 
 
-@pytest.mark.parametrize(
-    ("name", "words"),
-    [
-        ("complex64", "imaginary"),
-        ("complex128", "imaginary"),
-        ("fft", "numpy.fft"),
-        ("linalg", "einsum"),
-    ],
-)
-def test_what_is_left_out_says_so(name, words):
-    assert not hasattr(gd, name)
-    with pytest.raises(AttributeError, match=words):
-        getattr(gd, name)
-
-
 def test_the_namespace_and_its_constants():
     assert x.__array_namespace__() is x.__array_namespace__(api_version="2023.12") is gd
     assert array_api_compat.array_namespace(x, 1.0) is gd
     assert array_api_compat.is_lazy_array(x)
-    assert gd.__array_api_version__ == "2024.12"
+    assert gd.__array_api_version__ == "2025.12"
     assert (gd.e, gd.pi, gd.inf, gd.newaxis) == (math.e, math.pi, math.inf, None)
     assert math.isnan(gd.nan)
     assert (x * gd.pi).dtype == gd.float32
@@ -119,8 +103,7 @@ def test_the_namespace_info():
     assert defaults["integral"] == gd.arange(1).dtype
     assert defaults["indexing"] == x.argsort().dtype
     for kind in [None, *KINDS, "complex floating", ("bool", "real floating")]:
-        real = {k: each for k, each in numpys.dtypes(kind=kind).items() if k not in LEFT_OUT}
-        assert info.dtypes(kind=kind) == real
+        assert info.dtypes(kind=kind) == numpys.dtypes(kind=kind)
 
 
 def test_dtype_functions_are_numpys():

@@ -73,7 +73,7 @@ REFUSED = {
     "np.nonzero(x)": "yield from gd.nonzero",
     "np.spacing(x)": "gd.download",
     "np.emath.sqrt(x)": "gd.download",
-    "np.linalg.norm(x)": "linalg.norm cannot",
+    "np.linalg.cond(x)": "linalg.cond cannot",
     "np.subtract.reduce(x)": "subtract.reduce",
     "np.add(np.ma.masked_array(A), x)": "mask",
 }

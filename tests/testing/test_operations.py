@@ -46,6 +46,7 @@ OPERATIONS = {
     **each(
         "abs negative positive reciprocal square exp expm1 sin cos tan atan sinh cosh tanh asinh "
         "erf erfc ceil floor trunc rint sign signbit isfinite isinf isnan conj real imag "
+        "angle "
         "logical_not ones_like zeros_like empty_like tril triu flip ravel transpose "
         "matrix_transpose unstack diff asarray nonzero unique_all unique_counts unique_inverse "
         "unique_values",
@@ -56,7 +57,7 @@ OPERATIONS = {
     **each(
         "add subtract multiply divide floor_divide remainder maximum minimum atan2 hypot logaddexp "
         "copysign nextafter equal not_equal less less_equal greater greater_equal logical_and "
-        "logical_or logical_xor vecdot broadcast_arrays",
+        "logical_or logical_xor vecdot broadcast_arrays isin",
         lambda f, x, y: f(x, y),
     ),
     **each(
@@ -79,6 +80,7 @@ OPERATIONS = {
     **each("tile permute_dims", lambda f, x, _: f(x, (1, 0))),
     **each("diag diagonal trace nan_to_num gradient", lambda f, x, _: f(x)),
     **each("hstack vstack", lambda f, x, y: f([x, y])),
+    gd.broadcast_shapes: lambda x, y: gd.broadcast_to(x, gd.broadcast_shapes((2, 1, 1), y.shape)),
     gd.bitcast: lambda x, _: gd.bitcast(x, gd.uint8),
     gd.isclose: lambda x, y: gd.isclose(x, y, 0.3, 0.2),
     gd.median: lambda x, _: along_each(gd.median, x[1:]),

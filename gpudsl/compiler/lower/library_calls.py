@@ -108,7 +108,7 @@ def _job(op: Call, operands: Sequence[Step]) -> Job:
     if routine in _TRANSPOSED_OPERAND:
         shapes[-1] = shapes[-1][::-1]
     values, square = ((1, columns), real), ((columns, columns), dtype)
-    special: dict[str, list[TensorType]] = {
+    special: dict[str, Sequence[TensorType]] = {
         "getrf": [square, ((1, 1), real)],
         "geqrf": [((kept, rows), dtype), ((columns, rows), dtype)],
         "heevd": [values, square][:wanted],
@@ -142,10 +142,8 @@ def lower_job(workspace: Callable[[Job], int], rewriter: Rewriter, step: Step) -
             for x, (shape, dtype) in parts
         ]
 
-    given, kernel = (
-        rewriter.expand(on_nodes(operands), *step.operands),
-        LibraryKernel(job, workspace(job)),
-    )
+    given = rewriter.expand(on_nodes(operands), *step.operands)
+    kernel = LibraryKernel(job, workspace(job))
     buffer = rewriter.add(
         kernel, given, *kernel.result_type([rewriter.steps[x].type for x in given])
     )

@@ -46,7 +46,7 @@ def _stored(graph: Graph, varies: Sequence[bool]) -> set[int]:
     for output in graph.outputs:
         nests[output].add(graph.steps[output].shape)
     stored = set()
-    for position, (op, operands, _, _) in reversed(list(enumerate(graph.steps))):
+    for position, (op, operands, shape, _) in reversed(list(enumerate(graph.steps))):
         readers = nests[position]
         is_repeated = position in varying and (len(readers) > 1 or None in readers)
         if isinstance(op, p.Reduce | p.Assemble) or (isinstance(op, p.Map) and is_repeated):
@@ -54,10 +54,8 @@ def _stored(graph: Graph, varies: Sequence[bool]) -> set[int]:
             readers = {position}
         for operand in operands if nests[position] else ():
             repeats = isinstance(op, p.Broadcast | p.Gather | p.Loop)
-            is_scalar = (
-                isinstance(op, p.Map) and graph.steps[operand].shape != graph.steps[position].shape
-            )
-            nests[operand] |= {None} if repeats or is_scalar else readers
+            repeats |= isinstance(op, p.Map) and graph.steps[operand].shape != shape
+            nests[operand] |= {None} if repeats else readers
     return {position for position in stored if nests[position]}
 
 

@@ -15,6 +15,7 @@ from gpudsl.interpreters.cpu.library import compute
 from gpudsl.interpreters.cpu.scalars import wide
 
 _TRANSFORM_ERROR = 2  # In epsilons of the largest element of the result's row.
+_CANCELLED = 16  # A term within so many of those errors may be zero, but for earlier ones.
 _DOUBLE_EPSILON = 2.0**-52
 
 
@@ -31,7 +32,7 @@ def perturbed_results(
     if op.name.endswith("fft"):
         (y,) = compute(op, xs)
         bound = _TRANSFORM_ERROR * finfo.eps * abs(y).max(-1, keepdims=True)
-        is_zero = (abs(y) <= bound) & (seed % 4 == 1)  # Terms often cancel exactly.
+        is_zero = (abs(y) <= _CANCELLED * bound) & (seed % 4 == 1)  # Terms often cancel exactly.
         y = np.where(is_zero, 0, perturb(y, bound + finfo.smallest_subnormal * a.shape[-1]))
         # The algorithm decides which terms an infinity reaches, and which it makes NaN.
         is_unsafe = ~(abs(a).sum(-1, keepdims=True) * a.shape[-1] <= finfo.max)

@@ -10,13 +10,13 @@ import gpudsl as gd
 from gpudsl.tensor import elementwise, number_parts, transcendental
 from gpudsl.testing.conformance.definitions import FLOATS, INTEGERS
 
-# Every public elementwise function, under its own name, but for the two with tests of their own.
+# Every public elementwise function, under its own name, but for those with tests of their own.
 NAMES = [
     name
     for module in (elementwise, number_parts, transcendental)
     for name, f in vars(module).items()
     if inspect.isfunction(f) and f.__module__ == module.__name__ and f is getattr(gd, name, None)
-    if name not in ("where", "clip")
+    if name not in ("where", "clip", "angle")
 ]
 
 

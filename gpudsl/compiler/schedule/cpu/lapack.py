@@ -190,11 +190,8 @@ class _Calls:
             return
         parts = self._array(n, self.real), self._array(n, self.real)
         packed = values if vectors is None else self._array(n * n, self.real)
-        has_failed, size = (
-            self._call(*start, *parts, values, 1, packed, n, *self._work(0)),
-            self._size(n),
-        )
-        with b.loop(0, size) as j:
+        has_failed = self._call(*start, *parts, values, 1, packed, n, *self._work(0))
+        with b.loop(0, self._size(n)) as j:
             re, im = (b.load(self._at(part, j), self.real, 1) for part in parts)
             b.store(self._at(values, j * 2), re)
             b.store(self._at(values, j * 2 + 1), im)

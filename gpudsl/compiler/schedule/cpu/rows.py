@@ -162,11 +162,8 @@ class RowEmitter(TaskContext):
         return {x: self.vectors(("square", x), self.lanes, size) for x, size in sizes.items()}
 
     def _prologue(self, phase: Phase) -> None:
-        b, along, values = (
-            self.builder,
-            self._axis_along(phase),
-            needed_for(self.kernel, phase.roots),
-        )
+        b, along = self.builder, self._axis_along(phase)
+        values = needed_for(self.kernel, phase.roots)
 
         def compute() -> None:
             self._evaluate(values)
@@ -210,11 +207,8 @@ class RowEmitter(TaskContext):
         return sorted(derived & {*used, *self.rows.epilogue.roots})
 
     def _epilogue(self, phase: Phase) -> None:
-        b, along, values = (
-            self.builder,
-            self._axis_along(phase),
-            needed_for(self.kernel, phase.roots),
-        )
+        b, along = self.builder, self._axis_along(phase)
+        values = needed_for(self.kernel, phase.roots)
         self.non_temporal = self._is_non_temporal(along)
 
         def finish(value_ids: Sequence[int], lane: Term | None = None) -> None:
