@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from benchmarks import chart, ratios
+from benchmarks import chart, numerics, ratios
 from benchmarks.layers import cases
 
 
@@ -30,3 +30,11 @@ def test_speeds_from_several_runs_make_one_chart(tmp_path):
     text = (tmp_path / "chart.svg").read_text()
     for words in "won", "100", "lost", "0.01", "level", "mean 1.00, worst 0.01":
         assert f"<!-- {words} -->" in text
+
+
+def test_the_spectrogram_and_the_eigenproblem_mean_the_same_in_each_library():
+    signal, window = numerics.normal(float, 2048), np.hanning(1024)
+    matrices = numerics.positive_definite(float, 5, 3)
+    for f, xs in [(numerics.spectrogram, (signal, window)), (numerics.eigenproblem, (matrices,))]:
+        got = gd.jit(lambda *xs, f=f: f(gd, *xs), on="cpu")(*xs).unwrap()
+        np.testing.assert_allclose(got, f(np, *xs), 1e-9, strict=True)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence, Set
 from functools import lru_cache, partial
 from typing import Any
 
-from gpudsl.base.dtypes import BOOL, COMPLEX, DType, is_complex, real_dtype
+from gpudsl.base.dtypes import BOOL, COMPLEX, DType, complex_dtype, is_complex, real_dtype
 from gpudsl.graph import composites, node
 from gpudsl.graph import primitives as p
 from gpudsl.graph.expressions import Expr, concatenate, full, where
@@ -125,7 +125,7 @@ class _Splitter:
         if isinstance(op, p.Call):
             if op.name in (*_BILINEAR, "barrier") and step.dtype in self.dtypes:
                 return self.split(rewriter, step)
-            op = planar(op, types, self.dtypes)
+            op = _planar(op, types, self.dtypes)
         else:
             rules = _Splitter(self.dtypes, types).body_rules()
             op = with_bodies(op, [rewriter.body(k, rules, _flatten) for k in range(len(bodies))])
@@ -167,11 +167,17 @@ def _flatten(_: Rewriter, outputs: list[Any]) -> list[int]:
     return _flat(outputs)
 
 
+def reinstantiated(op: p.Call, operands: Sequence[TensorType]) -> p.Call:
+    """The call of a composite, which may be planar, for real operands of other types."""
+    name = op.name.removeprefix(PLANAR)
+    if name != op.name and len(operands) % 2 == 0:  # The others take one real, such as `rfft`.
+        operands = [(shape, complex_dtype(dtype)) for shape, dtype in operands[::2]]
+    call = composites.instantiate(name, tuple(operands), op.attributes)
+    return call if name == op.name else _planar(call, tuple(operands), _EVERY)
+
+
 @lru_cache(maxsize=512)
-def planar(
-    op: p.Call, operands: tuple[TensorType, ...], dtypes: frozenset[DType] = _EVERY
-) -> p.Call:
-    """The call `op`, for operands of these types, with two reals in place of each of `dtypes`."""
+def _planar(op: p.Call, operands: tuple[TensorType, ...], dtypes: frozenset[DType]) -> p.Call:
     body = rewrite(op.body, _Splitter(dtypes, operands).body_rules(), _flatten)
     return p.Call(PLANAR + op.name.removeprefix(PLANAR), body, op.attributes)
 

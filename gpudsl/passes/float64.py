@@ -29,14 +29,14 @@ from gpudsl.base.dtypes import BOOL, C128, F32, F64, I32, U8, DType, is_float
 from gpudsl.base.errors import Unsupported
 from gpudsl.base.float64_causes import CAUSES
 from gpudsl.graph import node
-from gpudsl.graph.composites import COMPOSITES, instantiate
+from gpudsl.graph.composites import COMPOSITES
 from gpudsl.graph.graph import Graph, Path, Step, with_bodies
 from gpudsl.graph.node import Node, apply
 from gpudsl.graph.primitives import Call, Constant, Control, Input, Map, Parameter, Run
 from gpudsl.graph.rewrite import Replacement, Rewriter, Rule, rewrite
 from gpudsl.passes import host_scalars
 from gpudsl.passes.calls import inline_call
-from gpudsl.passes.complex_numbers import with_parts
+from gpudsl.passes.complex_numbers import PLANAR, reinstantiated, with_parts
 from gpudsl.passes.float64_analysis import Float64Analysis, has_float64, stored
 from gpudsl.passes.float64_sources import Float64Sources, Source
 
@@ -115,7 +115,7 @@ class _Host(NamedTuple):
 
 def _inline_unless_composite(rewriter: Rewriter, step: Step) -> Replacement:
     assert isinstance(step.op, Call)
-    if step.op.name in COMPOSITES or not has_float64(step):
+    if step.op.name.removeprefix(PLANAR) in COMPOSITES or not has_float64(step):
         return rewriter.keep(step)
     return inline_call(rewriter, step)
 
@@ -175,7 +175,7 @@ def _demote(rewriter: Rewriter, step: Step) -> int:
     if isinstance(op, Run) and F64 in op.program.dtypes:
         op = Run(op.program.retyped(stored, lambda x: cast(x, stored(x.dtype))))
     elif isinstance(op, Call) and has_float64(step):  # Its constants may depend on the dtype.
-        op = instantiate(op.name, tuple(rewriter.steps[x].type for x in operands), op.attributes)
+        op = reinstantiated(op, [rewriter.steps[x].type for x in operands])
     return rewriter.add(op, operands, shape, dtype)
 
 

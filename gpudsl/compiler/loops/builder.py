@@ -291,12 +291,6 @@ class Builder:
             self.definitions[register[0]] = operation, operands
         return Term(self, register, depth)
 
-    def lanewise(self, operation: str, terms: tuple[Term, ...], dtype: DType) -> Term:
-        """A pure operation on each lane. Scalar operands are broadcast to match the others."""
-        lanes = max([term.lanes for term in terms])
-        terms = tuple([term.splat(lanes) for term in terms])
-        return self.let(operation, terms, dtype, lanes)
-
     def pin(self, term: Term) -> Term:
         """A copy of `term` that keeps all that uses it from being hoisted out of this block."""
         copy = self.register(term.dtype, term.lanes)

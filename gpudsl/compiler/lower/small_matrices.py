@@ -8,15 +8,13 @@ import math
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from gpudsl.base.dtypes import complex_dtype
 from gpudsl.compiler.lower.ops import RowRoutine, Rowwise
-from gpudsl.graph import composites
 from gpudsl.graph.expressions import Expr, on_nodes
-from gpudsl.graph.graph import Graph, Step, TensorType
-from gpudsl.graph.primitives import Attributes, Call
+from gpudsl.graph.graph import Graph, Step
+from gpudsl.graph.primitives import Call
 from gpudsl.graph.rewrite import Rewriter, Rule, rewrite
 from gpudsl.passes.calls import inline_call
-from gpudsl.passes.complex_numbers import PLANAR, planar
+from gpudsl.passes.complex_numbers import PLANAR, reinstantiated
 
 _COMPOSITES = ("solve", "pivots", "cholesky", "qr", "eigh", "svd")
 
@@ -51,18 +49,13 @@ def matrices_of(graph: Graph, step: Step) -> tuple[int, int] | None:
 def row_program(operands: list[Step], call: Step) -> RowProgram:
     """The program for one problem of a call that has `matrices_of`."""
     assert isinstance(call.op, Call)
-    types = tuple((x.shape[-2:], x.dtype) for x in operands)
-    return _program(call.op.name, types, call.op.attributes)
+    return _program(reinstantiated(call.op, [(x.shape[-2:], x.dtype) for x in operands]))
 
 
 @lru_cache(maxsize=128)
-def _program(name: str, operands: tuple[TensorType, ...], attributes: Attributes) -> RowProgram:
-    composite = name.removeprefix(PLANAR)
-    if name != composite:
-        operands = tuple((shape, complex_dtype(dtype)) for shape, dtype in operands[::2])
-    call = composites.instantiate(composite, operands, attributes)
-    body = (call if name == composite else planar(call, operands)).body
-    return RowProgram(composite, rewrite(body, [Rule(Call, inline_call)], cse=True))
+def _program(call: Call) -> RowProgram:
+    body = rewrite(call.body, [Rule(Call, inline_call)], cse=True)
+    return RowProgram(call.name.removeprefix(PLANAR), body)
 
 
 def lower_factorisation(rewriter: Rewriter, step: Step) -> int | list[int]:

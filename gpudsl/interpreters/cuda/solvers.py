@@ -22,14 +22,14 @@ class Solvers(NamedTuple):
 
     Attributes:
         xp: Has NumPy's `linalg`, `fft` and `arange`.
-        lu: Has SciPy's `lu_factor` and `lu_solve`.
+        lu: The name of a module with `lu_factor` and `lu_solve`, which is slow to import.
         raising: A context in which a routine that fails raises `LinAlgError`.
         array: The array of a shape and a dtype at an address.
         submit: Queues a function, given the addresses that it reads and those that it writes.
     """
 
     xp: Any
-    lu: Any
+    lu: str
     raising: Callable[[], Any]
     array: Callable[[int, tuple[int, ...], np.dtype[Any]], Any]
     submit: Callable[[Callable[[], None], Sequence[int], Sequence[int]], object]
@@ -38,14 +38,13 @@ class Solvers(NamedTuple):
 def load_solvers(cupy: Any) -> Solvers:
     """The real libraries. Raises `ImportError` if one is not installed."""
     _ = cupy.cuda.cusolver, cupy.cuda.cufft
-    cupyx, lu = map(importlib.import_module, ["cupyx", "cupyx.scipy.linalg"])
 
     def array(address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         memory = cupy.cuda.UnownedMemory(address, math.prod(shape) * dtype.itemsize, None)
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
-    raising = partial(cupyx.errstate, linalg="raise")
-    return Solvers(cupy, lu, raising, array, lambda work, _reads, _writes: work())
+    raising = partial(importlib.import_module("cupyx").errstate, linalg="raise")
+    return Solvers(cupy, "cupyx.scipy.linalg", raising, array, lambda work, _reads, _writes: work())
 
 
 class Solution:
@@ -85,8 +84,9 @@ class Solution:
             results[0][...] = math.nan
 
     def _results(self, a: Any, *right: Any) -> Sequence[Any]:
-        xp, lu, (routine, _, _, results) = self._solvers.xp, self._solvers.lu, self._job
+        xp, (routine, _, _, results) = self._solvers.xp, self._job
         if routine in ("getrf", "gesv"):
+            lu = importlib.import_module(self._solvers.lu)
             factors, swaps = found = lu.lu_factor(a.T, check_finite=False)
             if right:
                 return factors.T, lu.lu_solve(found, right[0].T, trans=1, check_finite=False).T

@@ -5,11 +5,9 @@ layout of each operand and result, and the order on the stream.
 """
 
 import contextlib
-import importlib
 import importlib.util
 import math
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,11 +23,6 @@ def stand_in_solvers(current_stream: Callable[[], Queue]) -> Solvers | None:
     if importlib.util.find_spec("scipy") is None:
         return None
 
-    def of_scipy(name: str) -> Callable[..., Any]:
-        return lambda *xs, **options: getattr(importlib.import_module("scipy.linalg"), name)(
-            *xs, **options
-        )
-
     def array(address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return host_bytes(address, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
@@ -38,5 +31,4 @@ def stand_in_solvers(current_stream: Callable[[], Queue]) -> Solvers | None:
         with queue._device._lock:
             queue._submit("a call of cuSOLVER or cuFFT", work, reads=reads, writes=writes)
 
-    lu = SimpleNamespace(lu_factor=of_scipy("lu_factor"), lu_solve=of_scipy("lu_solve"))
-    return Solvers(np, lu, contextlib.nullcontext, array, submit)
+    return Solvers(np, "scipy.linalg", contextlib.nullcontext, array, submit)

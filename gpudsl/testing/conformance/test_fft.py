@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
+from gpudsl.testing.conformance.subject import value
 from gpudsl.testing.conformance.transform_errors import fft_error, normal
 
 MOST_EPSILONS = 8
@@ -77,3 +78,10 @@ def test_a_spectrogram_and_its_gradient(subject):
     np.testing.assert_allclose(got, power(np, x, w), 0, 1e-4)
     ahead, behind = (power(np, x + step * direction, w).sum() for step in (1, -1))
     assert gradient @ direction == pytest.approx((ahead - behind) / 2, 1e-5)  # It is quadratic.
+
+
+def test_packed_float64_is_transformed_on_any_device(subject):
+    x = normal(np.float64, 40)
+    spectrum = gd.upload(x, pack=gd.PackMode.PREFER_F32).map(gd.fft.rfft)
+    got = value(gd.run(spectrum.flat_map(gd.download), subject.target))
+    np.testing.assert_allclose(got, np.fft.rfft(x), 0, 1e-5, strict=True)
