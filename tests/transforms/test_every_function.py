@@ -181,6 +181,12 @@ def add_elementwise():
     x, signs = normal(2, 3), np.array([1, -1, 1])
     calls("abs negative positive square exp expm1 sin cos atan sinh cosh tanh asinh", x)
     calls("erf erfc conj real imag asarray relu sigmoid silu softplus", x)
+    cases("angle", lambda f, x, y: f(x + 1j * y), x, unit(2, 3))
+    case(
+        "broadcast_shapes",
+        lambda m, x: m.broadcast_to(x, m.broadcast_shapes((2, 1, 1), x.shape)),
+        x,
+    )
     calls("ceil floor trunc rint round sign", 2 + unit(2, 3) / 2)
     calls("reciprocal tan asin acos atanh", unit(2, 3) * signs)
     calls("sqrt log log2 log10 log1p", unit(2, 3))

@@ -27,6 +27,7 @@ LIBRARY = "scipy.linalg.cython_lapack"
 _PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
 _REAL_NAMES = {"heevd": "syevd", "ungqr": "orgqr"}
 _THREADED = 10_000  # From about this many elements, the library has its own threads share a matrix.
+_MOST_CALLERS = 32  # OpenBLAS is built with buffers for a fixed number.
 _BLOCK = 64  # The widest panel that the blocked algorithms ask workspace for.
 
 
@@ -62,7 +63,7 @@ class _Calls:
         self.builder = b = Builder()
         (self.columns, self.rows), self.dtype, _ = job.operands[0]  # As the library sees it.
         self.job, self.real, self.longest = job, real_dtype(self.dtype), self.rows * self.columns
-        self.tasks = 1 if self.rows * self.columns >= _THREADED else min(job.problems, threads)
+        self.tasks = 1 if self.longest >= _THREADED else min(job.problems, threads, _MOST_CALLERS)
         self.task_bytes = self._slots = 0
         buffers = [
             b.scalar(("buffer", n), ir.BufferArgument(n, 0), I64)
