@@ -44,8 +44,8 @@ def solve(composite: Composite, a: Expr, b: Expr) -> list[Expr]:
 
 
 def solution(composite: Composite, a: Expr, b: Expr) -> list[Expr]:
-    """The first result of `solve`, for derivatives."""
-    return composite("solve", a, b)[:1]
+    """The first result of `solve`, for derivatives. So a column of zeros wins over NaN."""
+    return [where((b == 0).reduce("min", -2), 0, composite("solve", a, b)[0])]
 
 
 def pivots(composite: Composite, a: Expr) -> list[Expr]:

@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 # The rules that are being traced only to find what they capture. A rule may call its own function.
 _PROBING: ContextVar[tuple[object, ...]] = ContextVar("probing")
+# Closures of one function may nest, each with its own captures. More than this may be a recursion.
+_MOST_ALIKE = 4
 
 
 def stop_gradient(x: T) -> T:
@@ -80,6 +82,10 @@ def _is_tensor_or_array(x: object) -> bool:
     return isinstance(x, Tensor) or (type(x) is not list and is_array_like(x))
 
 
+def _code_of(f: object) -> object:
+    return getattr(f, "__code__", type(f))
+
+
 def _by_position(f: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A call's arguments and their defaults, by position where they can be."""
     try:
@@ -108,10 +114,10 @@ class _Rule:
 
     def probed(self) -> "_Rule":
         """With `captured` found, by a trace. If that fails, so will the trace that is used."""
-        key, outer = getattr(self.backward, "__code__", type(self.backward)), _PROBING.get(())
-        if key in outer:
+        alike = [x for x in _PROBING.get(()) if _code_of(x) is _code_of(self.backward)]
+        if len(alike) >= _MOST_ALIKE or any(x is self.backward for x in alike):
             return self
-        token = _PROBING.set((*outer, key))
+        token = _PROBING.set((*_PROBING.get(()), self.backward))
         try:
             return replace(self, captured=self.traced().captured)
         except Exception as error:

@@ -29,7 +29,8 @@ def short_and_long(test):
 def features_of(target, request):
     subject = Subject(target)
     moves = request.config.getoption("--moves") or Features().moves
-    return Features(subject.has_float64, not subject.rounds_division, moves)
+    has_eig = not subject.name.startswith(("metal", "opencl"))
+    return Features(subject.has_float64, not subject.rounds_division, moves, has_eig)
 
 
 def seeds(request, usual_count, usual_first=0):

@@ -21,6 +21,7 @@ class Features(NamedTuple):
     float64: bool = True
     exact_division: bool = True
     moves: int = 10
+    eig: bool = True
 
 
 class Refused(Exception):

@@ -290,6 +290,26 @@ def attended(s, x):
 
 
 @move()
+def filtered(s, x):
+    s.require(x.ndim and x.size)
+    axis = s.axis(x)
+    if s.chance(0.5):
+        return gd.fft.irfft(gd.fft.rfft(x, axis=axis) * (0.3 + 0.4j), s.randint(1, 9), axis)
+    return gd.fft.ifft(x + 1j * s.like(x, x.shape), axis=axis).imag
+
+
+@move(2)
+def factorised(s, x):
+    """The matrices are near a diagonal one, whose values are far apart."""
+    n, linalg = s.choice([1, 2, 3]), gd.linalg
+    a = gd.diag(gd.arange(1, n + 1, dtype=x.dtype)) + 0.1 * gd.sin(s.like(x, (2, n, n), x))
+    choices = [linalg.inv, linalg.det, linalg.slogdet, linalg.cholesky, linalg.qr, linalg.eigh]
+    choices += [linalg.svd, *[linalg.eig] * s.features.eig]
+    results = (s.choice(gd.tree.leaves(f(a))[-2:]) for f in s.sample(choices, 3))
+    return sum((y.real * 0.3).reshape(2, -1)[:, -1] for y in results)
+
+
+@move()
 def noisy(s, x):
     key = gd.random.fold_in(gd.random.key(s.randrange(99)), s.number(5))
     if s.chance(0.5):

@@ -149,3 +149,20 @@ def test_a_rule_may_leave_out_defaults_and_python_values_stay_as_they_are():
         lambda p, y, g: (g.ravel() * 4 * p[1], None, None),
     )
     assert_array_equal(slope(lambda x: f(x, 0.5, [3, 1])), [2, 2, 2])
+
+
+def test_nested_rules_from_one_factory_each_find_their_captures():
+    def customised(f):
+        return gd.custom_vjp(f, lambda primals, _, g: gd.vjp(f, *primals)[1](g))
+
+    def outer(x):
+        scale = gd.cos(x)
+        return customised(lambda y: gd.sin(y) * scale)(x * 2)
+
+    def f(x):
+        return customised(lambda y: gd.checkpoint(outer)(y))(x)
+
+    x = np.array([0.3, 1.1])
+    got = gd.jit(gd.vmap(gd.value_and_grad(f)), on="cpu")(x).unwrap()
+    slopes = 2 * np.cos(2 * x) * np.cos(x) - np.sin(2 * x) * np.sin(x)
+    np.testing.assert_allclose(got, [np.sin(2 * x) * np.cos(x), slopes])

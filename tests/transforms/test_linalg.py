@@ -73,3 +73,11 @@ def test_the_determinant_of_a_singular_matrix_has_its_cofactors():
     np.testing.assert_allclose(
         gradient(linalg.det, np.array([[1.0, 2], [2, 4]])), [[4, -2], [-2, 1]]
     )
+
+
+def test_a_matrix_that_where_drops_has_no_slope_even_if_it_holds_nan():
+    def f(a):
+        return gd.where(gd.asarray([True, False]), linalg.inv(a).sum((1, 2)), 0).sum()
+
+    got = gradient(f, np.array([np.eye(2), np.full((2, 2), np.nan)]))
+    np.testing.assert_array_equal(got, [-np.ones((2, 2)), np.zeros((2, 2))])

@@ -49,8 +49,9 @@ def specialists(target: CodegenTarget) -> list[Specialist[ir.Routine]]:
     """The `fft` specialist."""
 
     def claims(graph: Graph, step: Step) -> bool:
-        found, dtype = short_rows(graph, step), graph.steps[step.operands[0]].dtype
-        return found is not None and found[1] <= _capacity(target, dtype)
+        if (found := short_rows(graph, step)) is None:
+            return False
+        return found[1] <= _capacity(target, graph.steps[step.operands[0]].dtype)
 
     def emit(kernel: k.Kernel) -> ir.Routine | None:
         rows = find_rows(kernel)

@@ -30,9 +30,9 @@ def specialists(target: CodegenTarget) -> list[Specialist[ir.Routine]]:
     """The `small matrices` specialist."""
 
     def claims(graph: Graph, step: Step) -> bool:
-        found, operands = matrices_of(graph, step), [graph.steps[x] for x in step.operands]
-        if found is None or found[1] > _MOST_ELEMENTS:
+        if (found := matrices_of(graph, step)) is None or found[1] > _MOST_ELEMENTS:
             return False
+        operands = [graph.steps[x] for x in step.operands]
         return footprint(row_program(operands, step)) * operands[0].dtype.itemsize <= _MOST_BYTES
 
     def emit(kernel: k.Kernel) -> ir.Routine | None:
