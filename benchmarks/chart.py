@@ -9,9 +9,9 @@ from typing import Any
 from benchmarks import ratios
 
 _COLUMNS = (
-    (ratios.ARRAYS, ratios.MODELS),
+    (ratios.ARRAYS, ratios.NUMERICS),
     (ratios.LAYERS, ratios.GRADIENTS),
-    (ratios.KERNELS, ratios.NUMERICS),
+    (ratios.KERNELS, ratios.MODELS),
 )
 _FASTER, _SLOWER = "#3f51b5", "#d84315"
 _LONGEST_BAR = 16  # A ratio beyond this, either way, is cut short. Its label is not.

@@ -8,7 +8,7 @@ import pytest
 
 import gpudsl as gd
 from gpudsl.tensor.axes import flip_axis
-from gpudsl.transforms.autodiff import attention, loops, slopes, transposes
+from gpudsl.transforms.autodiff import attention, duals, loops, slopes, transposes
 from gpudsl.transforms.autodiff import rules as derivatives
 from gpudsl.transforms.batching import control
 from gpudsl.transforms.batching import rules as batching
@@ -215,8 +215,10 @@ def test_a_planted_bug_breaks_a_law(bug, request):
     (plan, plant), features = BUGS[bug], Features(moves=FEW_MOVES)
     with pytest.MonkeyPatch.context() as patch:
         plant(patch)
+        duals.with_tangents.cache_clear()  # A kernel's derivative keeps its slopes.
         with pytest.raises(pytest.fail.Exception) as caught:  # noqa: PT012
             for seed in range(plan.count):
                 check(request, [plan], "cpu", [seed], features)
+    duals.with_tangents.cache_clear()
     assert f"--first-seed {seed} --programs 1" in str(caught.value)
     check(request, [plan], "cpu", [seed], features)
