@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gpudsl.base.dtypes import BOOL, F32, I32, I64, DType, is_complex, real_dtype
+from gpudsl.base.dtypes import BOOL, F32, I32, I64, DType, is_complex
 from gpudsl.graph import node
 from gpudsl.graph.expressions import Expr, call, concatenate, full, iota, where
 from gpudsl.graph.graph import Shape
@@ -139,9 +139,9 @@ def any_at_all(flags: Expr) -> Expr:
     return flags.reduce("max", *range(len(flags.shape))).reshape()
 
 
-def for_each_matrix(x: Expr, value: float, dtype: DType = BOOL) -> Expr:
+def for_each_matrix(x: Expr, value: bool) -> Expr:
     """A 1 x 1 matrix of `value` for each matrix of `x`."""
-    return full(value, (*x.shape[:-2], 1, 1), real_dtype(dtype))
+    return full(value, (*x.shape[:-2], 1, 1), BOOL)
 
 
 def widened_phases(x: Expr, matrix: Expr) -> Expr:

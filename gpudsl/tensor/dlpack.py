@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpudsl.base.capsules import name_of, pointer_in
 from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import U16, bf16
 from gpudsl.base.errors import InvalidArgument
@@ -15,13 +16,6 @@ _UINT, _BFLOAT = 1, 4  # DLPack's type codes.
 _FLAGS_START = 24  # In a versioned tensor, after the version, the manager and the deleter.
 _VERSIONED_HEADER_START = _FLAGS_START + 8
 _IS_COPIED = 2  # Among the flags.
-
-_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
 
 
 class _Header(ctypes.Structure):
@@ -47,9 +41,9 @@ class _Exported:
 
 
 def _header_of(capsule: object) -> _Header:
-    name = _name_of(capsule)
+    name = name_of(capsule)
     start = {b"dltensor": 0, b"dltensor_versioned": _VERSIONED_HEADER_START}[name]
-    return _Header.from_address(_pointer_in(capsule, name) + start)
+    return _Header.from_address(pointer_in(capsule, name) + start)
 
 
 def bfloat16_view(data: Any) -> Array | None:
@@ -110,6 +104,6 @@ def export(
     capsule = (array.view(U16) if is_bfloat else array).__dlpack__(max_version=max_version)
     if is_bfloat:
         _header_of(capsule).code = _BFLOAT
-    if is_copied and (name := _name_of(capsule)) == b"dltensor_versioned":
-        ctypes.c_uint64.from_address(_pointer_in(capsule, name) + _FLAGS_START).value |= _IS_COPIED
+    if is_copied and (name := name_of(capsule)) == b"dltensor_versioned":
+        ctypes.c_uint64.from_address(pointer_in(capsule, name) + _FLAGS_START).value |= _IS_COPIED
     return capsule

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import gpudsl as gd
-from gpudsl.tensor.dlpack import _Exported, _pointer_in, bfloat16_view
+from gpudsl.base.capsules import pointer_in
+from gpudsl.tensor.dlpack import _Exported, bfloat16_view
 
 LARGE = (1 << 10, 1 << 7)
 
@@ -74,7 +75,7 @@ def test_bfloat16_and_a_consumer_of_the_first_protocol():
 @pytest.mark.parametrize("copy", [None, True])
 def test_the_flags_say_whether_it_is_read_only_or_a_copy(copy):
     capsule = computed(np.ones(3)).__dlpack__(max_version=(1, 0), copy=copy)
-    flags = ctypes.c_uint64.from_address(_pointer_in(capsule, b"dltensor_versioned") + 24)
+    flags = ctypes.c_uint64.from_address(pointer_in(capsule, b"dltensor_versioned") + 24)
     assert flags.value == (2 if copy else 1)
 
 

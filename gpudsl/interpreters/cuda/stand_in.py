@@ -15,6 +15,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from gpudsl.base.capsules import name_of, pointer_in
 from gpudsl.base.casting import Array
 from gpudsl.base.dtypes import as_dtype
 from gpudsl.interpreters import simulator
@@ -92,12 +93,10 @@ class _DLTensor(ctypes.Structure):
 
 
 def _tensor_in(capsule: Any) -> _DLTensor:
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
-    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    name = name_of(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    name = name_of(capsule)
     if name.startswith(b"used"):
         raise ValueError("a DLPack tensor cannot be consumed twice")
-    start = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+    start = pointer_in(capsule, name)
     return _DLTensor.from_address(start + (_HEADER_BYTES if name.endswith(b"versioned") else 0))
 
 

@@ -10,19 +10,13 @@ from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 from gpudsl.base import signals
+from gpudsl.base.capsules import name_of, pointer_in
 from gpudsl.base.errors import InvalidArgument
 from gpudsl.compiler.schedule.cpu import lapack
 from gpudsl.interpreters.llvm.machine import LLVM_LOCK, Machine, binding, host
 from gpudsl.interpreters.llvm.printer import WANTS_PEEPHOLES
 
 A = TypeVar("A")
-
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 _library_numbers = itertools.count()
 
@@ -112,7 +106,7 @@ def address_of(library: str | None, symbol: str) -> int:
     """The address of a C function. Its library stays loaded."""
     if library == lapack.LIBRARY:
         capsule = importlib.import_module(library).__pyx_capi__[symbol]
-        return int(_capsule_pointer(capsule, _capsule_name(capsule)))
+        return pointer_in(capsule, name_of(capsule))
     try:
         function = ctypes.CDLL(library or ctypes.util.find_library("m"))[symbol]
     except (OSError, AttributeError) as error:
